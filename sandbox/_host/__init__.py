@@ -1,0 +1,1 @@
+"""The trusted side: it starts workers, and believes nothing that they send."""

@@ -1,0 +1,150 @@
+"""Python objects as plain data: none, booleans, numbers, text, bytes, lists and maps."""
+
+import dataclasses
+import datetime
+import enum
+import sys
+from collections import deque
+from collections.abc import Collection, Iterable, Mapping, MappingView, Set
+from typing import Any
+
+from sandbox._wire import bounds
+
+_SCALARS = frozenset({type(None), bool, float})
+_WRITTEN_AS_TEXT = (("decimal", "Decimal"), ("uuid", "UUID"), ("pathlib", "PurePath"))
+
+
+class Named:
+    """A host function or namespace inside a sandbox. It crosses as its name."""
+
+    __name__: str
+
+
+def plain(value: object, *, or_repr: bool = False, outer_levels: int = 0) -> Any:
+    """Copy a value as plain data.
+
+    An object with no plain form is a `TypeError`, or with `or_repr` becomes its `repr`. A value
+    past a limit is a `ValueError`, raised before the copy can grow past it. `outer_levels` of
+    nesting, such as a list of arguments, do not count as depth.
+    """
+    if type(value) in _SCALARS:
+        return value
+    return _Copier(or_repr, bounds.VALUE_DEPTH + outer_levels).copy(value)
+
+
+class _Copier:
+    def __init__(self, or_repr: bool, max_depth: int) -> None:
+        self._or_repr = or_repr
+        self._max_depth = max_depth
+        self._size = 0
+        self._elements = 0
+        self._path: list[int] = []
+
+    def copy(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is str or kind is bytes:
+            self._size += len(value)
+        elif kind is int:
+            self._size += value.bit_length() >> 3
+        elif kind not in _SCALARS:
+            return self._compound(value, value if kind is list or kind is dict else _simpler(value))
+        if self._size > bounds.VALUE_SIZE:
+            raise ValueError(bounds.TOO_LARGE)
+        return value
+
+    def _compound(self, original: object, form: Any) -> Any:
+        if form is NotImplemented:
+            return self._repr(original, f"a value of type {type(original).__name__}")
+        if isinstance(form, str | bytes) or not isinstance(form, Collection):
+            return self.copy(form)
+        self._elements += len(form)
+        if self._elements > bounds.VALUE_ELEMENTS:
+            raise ValueError(bounds.TOO_MANY)
+        if len(self._path) == self._max_depth:
+            repeats = len(set(self._path)) < len(self._path)
+            raise ValueError(bounds.CYCLE if repeats else bounds.TOO_DEEP)
+        self._path.append(id(original))
+        copy = self._map(form) if isinstance(form, Mapping) else list(map(self.copy, form))
+        self._path.pop()
+        return copy
+
+    def _map(self, value: Mapping[Any, Any]) -> dict[Any, Any]:
+        copy = {self._key(key): self.copy(item) for key, item in value.items()}
+        if len(copy) < len(value):
+            raise ValueError("two keys of a map have the same plain form")
+        return copy
+
+    def _key(self, key: object) -> Any:
+        copy = self.copy(key)
+        if type(copy) is str:
+            return copy
+        if isinstance(copy, list | dict):
+            return self._repr(key, f"a map key of type {type(key).__name__}")
+        # Python's hash of an integer is predictable, so larger ones could be made to collide.
+        if isinstance(copy, int) and not -(2**63) <= copy < 2**64:
+            raise ValueError("an integer beyond 64 bits cannot be a map's key")
+        return copy
+
+    def _repr(self, value: object, what: str) -> Any:
+        if not self._or_repr:
+            raise TypeError(
+                f"{what} is not plain data: use none, booleans, numbers, text, bytes, lists or maps"
+            )
+        return self.copy(repr(value))
+
+
+def _simpler(value: Any) -> Any:
+    """One step towards a value's plain form, or `NotImplemented`."""
+    match value:
+        case Named():
+            return value.__name__
+        case enum.Enum():
+            return value.value if type(value.value) in _SCALARS else _simpler(value.value)
+        case str():
+            return str.__str__(value)
+        case int():
+            return int(value)
+        case float():
+            return float(value)
+        case bytes() | bytearray() | memoryview():
+            return bytes(value)
+        case Mapping() | list() | tuple() | deque() | range() | MappingView():
+            return value
+        case Set():
+            return _in_order(value)
+        case datetime.date() | datetime.time():
+            return value.isoformat()
+        case datetime.timedelta():
+            return value.total_seconds()
+        case type():
+            return NotImplemented
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if _is(value, "pydantic.main", "BaseModel"):
+        dumped = value.model_dump()
+        return dumped if dumped is None or type(dumped) is bool else _simpler(dumped)
+    if _is(value, "numpy", "ndarray") or _is(value, "numpy", "generic"):
+        return _from_numpy(value)
+    if any(_is(value, module, name) for module, name in _WRITTEN_AS_TEXT):
+        return str(value)
+    return NotImplemented
+
+
+def _is(value: object, module: str, name: str) -> bool:
+    """`isinstance`, without importing a module that nobody has used."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+
+
+def _in_order(items: Iterable[Any]) -> list[Any]:
+    try:
+        return sorted(items)
+    except TypeError:
+        return list(items)
+
+
+def _from_numpy(value: Any) -> Any:
+    if value.size > bounds.VALUE_ELEMENTS:
+        raise ValueError(bounds.TOO_MANY)
+    # tolist() would turn a date with nanoseconds into a bare integer.
+    listed = (value.astype(str) if value.dtype.kind in "mM" else value).tolist()
+    return NotImplemented if type(listed) is type(value) else listed

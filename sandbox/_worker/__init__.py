@@ -1,0 +1,1 @@
+"""The fork server, and the confined processes that it makes."""

@@ -1,0 +1,77 @@
+-- The globals that every snippet starts with: the parts of Lua's library that only compute.
+local values, host = ...
+
+local concat, pack, metatable_of = table.concat, table.pack, debug.getmetatable
+local error, load, pcall, select, tostring, type, xpcall =
+  error, load, pcall, select, tostring, type, xpcall
+
+local globals = {}
+for _, name in ipairs {
+  "_VERSION", "assert", "collectgarbage", "error", "getmetatable", "ipairs", "next", "pairs",
+  "rawequal", "rawget", "rawlen", "rawset", "select", "setmetatable", "tonumber", "tostring",
+  "type", "coroutine", "math", "string", "table", "utf8",
+} do
+  globals[name] = _G[name]
+end
+globals._G = globals
+globals.os = { clock = os.clock, date = os.date, difftime = os.difftime, time = os.time }
+string.dump = nil
+
+-- Text only: malformed bytecode can corrupt the interpreter.
+function globals.load(chunk, name, _, ...)
+  if select("#", ...) > 0 then return load(chunk, name, "t", ...) end
+  return load(chunk, name, "t", globals)
+end
+
+-- Once the host has ended a snippet, whatever catches the error throws it again.
+local function unless_halted(...)
+  if host.halted then error(host.HALT) end
+  return ...
+end
+
+local function catching(catch)
+  return function(...) return unless_halted(catch(...)) end
+end
+
+globals.pcall = catching(pcall)
+coroutine.resume, coroutine.close = catching(coroutine.resume), catching(coroutine.close)
+
+function globals.xpcall(body, handler, ...)
+  if type(handler) ~= "function" then error("bad argument #2 to 'xpcall' (function expected)", 2) end
+  local function handle(problem)
+    if host.halted then return problem end
+    return handler(problem)
+  end
+  return unless_halted(xpcall(body, handle, ...))
+end
+
+local function to_json(value, or_text)
+  return host.ask("to_json", values.encode(value, nil, or_text))
+end
+
+globals.json = {
+  null = values.null,
+  encode = function(value) return to_json(value) end,
+  decode = function(text)
+    if type(text) ~= "string" then error("json.decode needs a string, not " .. type(text), 2) end
+    return values.decode(host.ask("from_json", text))
+  end,
+}
+
+-- A table is shown by its contents, because its address tells a reader nothing.
+local function show(value)
+  local metatable = metatable_of(value)
+  if type(value) == "table" and not (metatable and rawget(metatable, "__tostring")) then
+    local ok, text = pcall(to_json, value, true)
+    if ok then return text end
+  end
+  return tostring(value)
+end
+
+function globals.print(...)
+  local shown = pack(...)
+  for i = 1, shown.n do shown[i] = show(shown[i]) end
+  host.ask("print", concat(shown, "\t") .. "\n")
+end
+
+return globals, show

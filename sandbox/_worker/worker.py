@@ -1,0 +1,95 @@
+"""The life of one forked process: confine itself, then run snippets until it is killed."""
+
+import os
+from typing import NamedTuple, Protocol
+
+from sandbox._wire import bounds
+from sandbox._wire.messages import (
+    Done,
+    Failure,
+    Interface,
+    Open,
+    Ready,
+    Restored,
+    Run,
+    Saved,
+    Unavailable,
+    frame,
+)
+from sandbox._worker.confinement import Confinement
+from sandbox._worker.link import CHANNEL, Link
+
+_QUICK_SNAPSHOT = 2 * bounds.KB
+# Encoded ahead of time, as there may be no memory left to do it with.
+_OUT_OF_MEMORY = frame(Done(failure=Failure("memory", "")))
+
+
+class Snapshot(NamedTuple):
+    data: bytes
+    lost: list[str]
+    overflowed: bool
+    """Whether something is among `lost` only for want of room."""
+
+
+class Engine(Protocol):
+    def reseed(self) -> None: ...
+
+    def declare(self, interface: Interface) -> None: ...
+
+    def run(self, code: bytes, inputs: bytes) -> Done:
+        """Run a snippet, or raise `MemoryError`. None of its code may run after this returns."""
+
+    def save(self, room: int) -> Snapshot: ...
+
+    def restore(self, snapshot: bytes) -> None: ...
+
+
+class Worker:
+    def __init__(self, engine: Engine, link: Link, confinement: Confinement) -> None:
+        self._engine = engine
+        self._link = link
+        self._confinement = confinement
+        self._last_snapshot = b""
+
+    def live(self, channel: int, memory: int) -> None:
+        os.dup2(channel, CHANNEL)
+        try:
+            self._confinement.enter(memory)
+        except OSError as error:
+            self._link.send(Unavailable(Confinement.explain(error)))
+            return
+        self._engine.reseed()
+        self._link.send(Ready(os.getpid()))
+        try:
+            while True:
+                match self._link.receive():
+                    case Open() as message:
+                        self._open(message)
+                    case Run() as message:
+                        self._run(message)
+        except MemoryError:
+            os.write(CHANNEL, _OUT_OF_MEMORY)
+
+    def _open(self, message: Open) -> None:
+        self._confinement.mark_in_use()
+        self._engine.declare(message.interface)
+        if message.snapshot:
+            self._engine.restore(message.snapshot)
+            self._link.send(Restored())
+
+    def _run(self, message: Run) -> None:
+        self._link.begin_run()
+        done = self._engine.run(message.code, bytes(message.inputs))
+        # A small snapshot rides with the reply. A large one follows, so as not to delay it.
+        snapshot = self._engine.save(_QUICK_SNAPSHOT)
+        if not snapshot.overflowed:
+            done.saved = self._saved(snapshot)
+        self._link.send(done)
+        if snapshot.overflowed:
+            del done
+            self._link.send(self._saved(self._engine.save(bounds.SNAPSHOT_SIZE)))
+
+    def _saved(self, snapshot: Snapshot) -> Saved:
+        changed = snapshot.data != self._last_snapshot
+        self._last_snapshot = snapshot.data
+        return Saved(snapshot.data if changed else None, sorted(snapshot.lost))

@@ -1,0 +1,57 @@
+"""Watching real worker processes."""
+
+import time
+from contextlib import suppress
+
+import anyio
+import psutil
+import pytest
+
+both_backends = pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
+
+SPIN = {
+    "lua": "while true do pcall(function() while true do end end) end",
+    "python": "while True:\n try:\n  while True: pass\n except BaseException: pass",
+}
+LONG_C_CALL = {
+    "lua": 'return ("a"):rep(60):find(("a-"):rep(30) .. "b")',
+    "python": "9 ** 9 ** 9",
+}
+
+
+def alive(process):
+    """A process that has released its memory runs no more, though it may not be reaped yet."""
+    try:
+        return process.is_running() and process.memory_info().vms > 0
+    except psutil.NoSuchProcess:
+        return False
+
+
+def workers(root=None):
+    """The processes below `root` that have been given to a sandbox. Spares are left out."""
+    found = []
+    for process in (root or psutil.Process()).children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            if process.name() in ("sandbox-lua", "sandbox-python") and alive(process):
+                found.append(process)
+    return found
+
+
+def wait_until(condition, seconds=20):
+    """Poll for a change in another process, which has no event to wait on."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.005)
+    return result
+
+
+async def until(condition):
+    with anyio.fail_after(20):
+        while not (result := condition()):
+            await anyio.sleep(0.005)
+    return result
+
+
+async def no_workers():
+    await until(lambda: not workers())

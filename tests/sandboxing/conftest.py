@@ -1,0 +1,21 @@
+import pytest
+
+from sandbox import Sandbox
+
+
+@pytest.fixture
+async def box(language):
+    async with Sandbox(language) as box:
+        yield box
+
+
+@pytest.fixture
+async def lua():
+    async with Sandbox("lua") as box:
+        yield box
+
+
+@pytest.fixture
+async def python():
+    async with Sandbox("python") as box:
+        yield box
