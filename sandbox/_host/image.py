@@ -31,7 +31,7 @@ def choose_image(
     if platform != "linux" and isolation == "kernel":
         _warn_once()
         isolation = "process"
-    return Image(language, isolation, imports, prelude and str(prelude))
+    return Image(language, isolation, imports, str(prelude) if prelude else None)
 
 
 @functools.cache

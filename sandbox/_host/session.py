@@ -171,9 +171,10 @@ class Session:
         self._snapshot_due = True
         if done.saved:
             self._keep(done.saved)
-        error = done.failure and SnippetError(
-            done.failure.kind, done.failure.message[: 2 * bounds.MESSAGE_LENGTH], done.failure.line
-        )
+        error = None
+        if failure := done.failure:
+            message = failure.message[: 2 * bounds.MESSAGE_LENGTH]
+            error = SnippetError(failure.kind, message, failure.line)
         return Result(done.value, process.take_output(), error, assigned=done.assigned)
 
     def _keep(self, saved: Saved) -> None:
@@ -208,12 +209,16 @@ def _request(code: str, inputs: Mapping[str, object] | None) -> Run | SnippetErr
     if len(source) > bounds.CODE_SIZE:
         limit = bounds.CODE_SIZE // bounds.KB
         return SnippetError("refused", f"the code is longer than the limit of {limit} kB")
-    if not inputs:
-        return Run(source, _NO_INPUTS)
+    return Run(source, Raw(pack(plain_inputs(inputs))) if inputs else _NO_INPUTS)
+
+
+def plain_inputs(inputs: Mapping[str, object]) -> list[Any]:
+    """Copies of the inputs, as `[name, value]` pairs."""
     for name in inputs:
         if not (isinstance(name, str) and name.isidentifier()):
             raise ValueError(f"the input {name!r} needs a name that a variable could have")
-    return Run(source, Raw(pack(plain(list(inputs.items()), outer_levels=2))))
+    pairs: list[Any] = plain(list(inputs.items()), outer_levels=2)
+    return pairs
 
 
 def _reply(value: object, name: str) -> Return | Raise:

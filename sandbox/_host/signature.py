@@ -98,10 +98,10 @@ class Signature:
             return True
         first = self.parameters[0]
         if not isinstance(table, dict):
-            return first.default is not first.empty and not _is_table(first.annotation)
-        if len(self.parameters) == 1 and _is_map(first.annotation):
+            return first.default is not first.empty and not is_table(first.annotation)
+        if len(self.parameters) == 1 and is_map(first.annotation):
             return False
-        if first.annotation in _UNTYPED or _is_map(first.annotation):
+        if first.annotation in _UNTYPED or is_map(first.annotation):
             # It could be the first argument instead, and is if its keys are not parameters.
             named = {p.name for p in self.parameters if p.kind not in _VARIADIC}
             if len(self.parameters) == 1:
@@ -174,7 +174,7 @@ def _members(hint: Any) -> tuple[Any, ...]:
     return (origin or hint,)
 
 
-def _is_map(hint: Any) -> bool:
+def is_map(hint: Any) -> bool:
     return any(
         isinstance(kind, type)
         and (
@@ -186,8 +186,8 @@ def _is_map(hint: Any) -> bool:
     )
 
 
-def _is_table(hint: Any) -> bool:
-    return _is_map(hint) or any(
+def is_table(hint: Any) -> bool:
+    return is_map(hint) or any(
         isinstance(kind, type)
         and issubclass(kind, Collection)
         and not issubclass(kind, str | bytes)

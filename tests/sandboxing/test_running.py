@@ -40,8 +40,10 @@ async def test_an_input_of_none_replaces_the_variable(box):
 
 
 async def test_sandboxes_share_neither_variables_nor_random_numbers(language, pick):
-    draw = pick("seen = mine; mine = 1; return {seen == nil, math.random(1 << 60)}",
-                "import random\nfresh = 'mine' not in dir()\nmine = 1\n[fresh, random.random()]")  # fmt: skip
+    draw = pick(
+        "seen = mine; mine = 1; return {seen == nil, math.random(1 << 60)}",
+        "import random\nfresh = 'mine' not in dir()\nmine = 1\n[fresh, random.random()]",
+    )
     draws = []
     for _ in range(3):
         async with Sandbox(language) as box:

@@ -129,7 +129,8 @@ class Snapshots:
             if kind == _BY_NAME:
                 return self._named[parts[0]]
             # Lists and dicts exist before their contents do, which lets those point back.
-            index, value = len(seen), {"list": [], "dict": {}}.get(kind)
+            index = len(seen)
+            value: object = [] if kind == "list" else {} if kind == "dict" else None
             seen.append(value)
             parts = [build(part) for part in parts]
             if isinstance(value, list):

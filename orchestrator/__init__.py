@@ -1,0 +1,46 @@
+"""Agents that orchestrate other agents, by writing code that runs in a sandbox."""
+
+from orchestrator._definitions.agent import Agent, delegate_to
+from orchestrator._definitions.budget import Budget, RateLimit
+from orchestrator._definitions.config import Config
+from orchestrator._definitions.context import Context
+from orchestrator._definitions.contracts import delegation
+from orchestrator._definitions.errors import (
+    BudgetExceeded,
+    ConfigError,
+    InvalidResult,
+    OrchestratorError,
+    OutcomeError,
+)
+from orchestrator._definitions.outcome import Cancel, Ok, Outcome
+from orchestrator._definitions.reason import Reason
+from orchestrator._definitions.trace import Node
+from orchestrator._definitions.usage import Usage
+from orchestrator._delegating.prices import register_rates
+from orchestrator._runtime.chat import Chat
+from orchestrator._runtime.orchestrator import Orchestrator, run
+
+__all__ = [
+    "Agent",
+    "Budget",
+    "BudgetExceeded",
+    "Cancel",
+    "Chat",
+    "Config",
+    "ConfigError",
+    "Context",
+    "InvalidResult",
+    "Node",
+    "Ok",
+    "Orchestrator",
+    "OrchestratorError",
+    "Outcome",
+    "OutcomeError",
+    "RateLimit",
+    "Reason",
+    "Usage",
+    "delegate_to",
+    "delegation",
+    "register_rates",
+    "run",
+]

@@ -1,0 +1,3 @@
+from orchestrator._cli.main import main
+
+main()

@@ -1,0 +1,69 @@
+"""Reading the files that the command is given."""
+
+import importlib.util
+import sys
+import traceback
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+from typing import Literal
+
+from orchestrator._definitions.agent import Agent, AgentLike
+from orchestrator._definitions.errors import ConfigError
+from sandbox._wire.bounds import CODE_SIZE
+
+_LANGUAGES: dict[str, Literal["lua", "python"]] = {".lua": "lua", ".py": "python"}
+
+
+def read_script(path: Path) -> tuple[str, Literal["lua", "python"]]:
+    if path.suffix.lower() not in _LANGUAGES:
+        raise ConfigError(f"cannot tell the language of {path}: its name must end in .lua or .py")
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            code = file.read(CODE_SIZE + 1)  # enough for the sandbox to refuse a longer one
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path} is not in the UTF-8 encoding: save it as UTF-8") from None
+    if "\0" in code:
+        raise ConfigError(f"{path} holds NUL bytes, as UTF-16 does: save it as UTF-8")
+    return code, _LANGUAGES[path.suffix.lower()]
+
+
+def load_agent(reference: str) -> AgentLike:
+    """Find `FILE:Agent`. The file is the host's own code, and runs unconfined."""
+    file, _, name = reference.rpartition(":")
+    if not file:
+        raise ConfigError(f"name the agent as FILE:Agent, such as {reference}:Researcher")
+    members = vars(_import(Path(file)))
+    agents: dict[str, AgentLike] = {
+        key: value for key, value in members.items() if _is_agent(value)
+    }
+    if name not in agents:
+        raise ConfigError(f"{file} has no agent '{name}'. It has: {', '.join(agents) or 'none'}.")
+    return agents[name]
+
+
+def _is_agent(value: object) -> bool:
+    kind = value if isinstance(value, type) else type(value)
+    return issubclass(kind, Agent) and kind is not Agent
+
+
+def _import(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise ConfigError(f"there is no file {path}")
+    path = path.resolve()
+    name = f"{path.stem}_agents" if path.stem in sys.modules else path.stem
+    loader = SourceFileLoader(name, str(path))
+    spec = importlib.util.spec_from_file_location(name, path, loader=loader)
+    assert spec
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(path.parent))  # as for a script, so that it can import its neighbours
+    try:
+        loader.exec_module(module)
+    except Exception as error:
+        stack = traceback.extract_tb(error.__traceback__)
+        lines = [f", line {frame.lineno}" for frame in stack if frame.filename == str(path)]
+        where = f"{path.name}{lines[-1] if lines else ''}"
+        raise ConfigError(f"{where}: {type(error).__name__}: {error}") from None
+    return module

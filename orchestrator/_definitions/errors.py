@@ -1,0 +1,33 @@
+from orchestrator._definitions.reason import Reason
+
+
+class OrchestratorError(Exception):
+    """The base of every error that this package raises."""
+
+
+class ConfigError(OrchestratorError):
+    """A mistake in a definition or a setting. The message names the fix."""
+
+
+class OutcomeError(OrchestratorError):
+    """A cancel, raised: by `unwrap()`, or by a `start` that was refused."""
+
+    def __init__(self, reason: Reason) -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.__cause__ = reason.cause
+
+
+class BudgetExceeded(OutcomeError):
+    """A budget with `on_exceeded="raise"` ran out."""
+
+
+class InvalidResult(OutcomeError):
+    """A contract with `on_invalid="raise"` got no valid result."""
+
+
+class Refusal(Exception):
+    """Unwinds to the edge of the agent's turn, where it becomes a `Cancel`. Users never see it."""
+
+    def __init__(self, reason: Reason) -> None:
+        self.reason = reason

@@ -1,0 +1,77 @@
+"""Data as text, for models, traces and the command line."""
+
+import base64
+import json
+import math
+from collections.abc import Iterator
+
+_quote = json.JSONEncoder(ensure_ascii=False).encode
+# Python refuses to write much longer integers in decimal, because that takes quadratic time.
+_DECIMAL_BITS = 14_000
+
+
+def as_text(data: object, limit: int | None = None) -> str:
+    """Text as itself, and anything else as JSON."""
+    if isinstance(data, str):
+        return cut(_encodable(data[: limit and limit + 1]), limit)
+    return as_json(data, limit)
+
+
+def as_json(data: object, limit: int | None = None) -> str:
+    """Valid JSON, unless it is cut. The work done is in proportion to `limit`, not to the data."""
+    pieces, length = [], 0
+    for piece in _pieces(data, limit):
+        pieces.append(piece)
+        length += len(piece)
+        if limit and length > limit:
+            break
+    return cut(_encodable("".join(pieces)), limit)
+
+
+def cut(text: str, limit: int | None) -> str:
+    if limit is None or len(text) <= limit:
+        return text
+    return f"{text[:limit]}\n[cut after {limit:,} characters]"
+
+
+def listed(names: list[str]) -> str:
+    return " and ".join([", ".join(names[:-1]), names[-1]] if len(names) > 1 else names)
+
+
+def _encodable(text: str) -> str:
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
+def _pieces(data: object, limit: int | None) -> Iterator[str]:
+    if isinstance(data, dict):
+        yield "{"
+        for index, (key, value) in enumerate(data.items()):
+            name = _scalar(key, limit)
+            name = name if name.startswith('"') else _quote(name)
+            yield f", {name}: " if index else f"{name}: "
+            yield from _pieces(value, limit)
+        yield "}"
+    elif isinstance(data, list | tuple):
+        yield "["
+        for index, item in enumerate(data):
+            if index:
+                yield ", "
+            yield from _pieces(item, limit)
+        yield "]"
+    else:
+        yield _scalar(data, limit)
+
+
+def _scalar(value: object, limit: int | None) -> str:
+    match value:
+        case str():
+            return _quote(value[:limit])
+        case bytes():
+            return _quote(f"base64:{base64.b64encode(value[:limit]).decode()}")
+        case int() if value.bit_length() > _DECIMAL_BITS:
+            return _quote(hex(value))
+        case float() if not math.isfinite(value):
+            return _quote(str(value))
+        case None | int() | float():
+            return _quote(value)
+    return _quote(repr(value))

@@ -1,0 +1,225 @@
+"""Every call to an agent passes through here, whether from a snippet, a model or the host."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import anyio.lowlevel
+
+from orchestrator._definitions.errors import OrchestratorError, Refusal
+from orchestrator._definitions.outcome import Cancel, Ok, Outcome
+from orchestrator._definitions.plan import Target
+from orchestrator._definitions.reason import Reason
+from orchestrator._definitions.text import as_text
+from orchestrator._delegating.accounts import Accounts, Reservation
+from orchestrator._delegating.frame import PREVIEW, Frame, Headcount
+from orchestrator._delegating.jobs import end_all
+from orchestrator._delegating.protocols import Callee, Script, Standing, Start
+from orchestrator._delegating.resident import MAX_QUEUED, Resident
+from sandbox._host.concurrency import task_group
+
+
+class QueueFull(OrchestratorError):
+    pass
+
+
+class Caller:
+    """One turn of an agent, or one start by the host, as the place that calls come from."""
+
+    def __init__(
+        self, start: Start, standing: Standing, accounts: Accounts, residents: dict[str, Resident]
+    ) -> None:
+        self._start = start
+        self._standing = standing
+        self.accounts = accounts
+        self.residents = residents
+        """The caller's own long-lived agents. No other id means anything here."""
+
+    async def call(self, target: Target, task: Any, frame: Frame) -> Outcome:
+        """Run a fresh agent to its end."""
+
+        async def admit_and_run(inner: Frame) -> Any:
+            reservation = Reservation(self.accounts.of(target), inner)
+            try:
+                callee = await self._admit(target, inner)
+            except BaseException:
+                reservation.refund()
+                raise
+            try:
+                return await self._turn(callee, task, reservation, inner, last=True)
+            finally:
+                inner.run.gate.release_agent()
+
+        return await traced(frame, target, task, admit_and_run)
+
+    async def call_all(
+        self,
+        calls: Sequence[tuple[Target, Any]],
+        frame: Frame,
+        width: int | None,
+        timeout: float | None = None,
+    ) -> list[Outcome]:
+        """Run fresh agents, `width` at a time and `timeout` in all. They are admitted in order."""
+        outcomes: dict[int, Outcome] = {}
+        waiting = iter(enumerate(calls))
+
+        async def work() -> None:
+            for index, (target, task) in waiting:
+                outcomes[index] = await self.call(target, task, frame)
+                await anyio.lowlevel.checkpoint()  # a refusal awaits nothing
+
+        with anyio.move_on_after(timeout):
+            async with task_group() as tasks:
+                for _ in range(min(len(calls), width or len(calls))):
+                    tasks.start_soon(work)
+        return [outcomes[i] if i in outcomes else _timed_out(timeout) for i in range(len(calls))]
+
+    async def link(self, target: Target, frame: Frame, idle_timeout: float | None) -> Resident:
+        """Start a long-lived agent, or raise `Refusal`."""
+        try:
+            callee = await self._admit(target, frame)
+        except Refusal as refusal:
+            refused(frame, target, None, refusal)
+            raise
+        resident = Resident(callee, target, idle_timeout or callee.plan.config.idle_timeout)
+        # Not the frame: it holds a whole trace, and the agent may outlive that by far.
+        gate, residents = frame.run.gate, self.residents
+
+        def on_end() -> None:
+            del residents[callee.id]
+            gate.release_agent()
+
+        residents[callee.id] = resident
+        frame.track(resident)
+        frame.run.spawn(partial(resident.live, on_end))
+        return resident
+
+    async def ask(self, resident: Resident, task: Any, frame: Frame) -> Outcome:
+        """Send a message, and wait for the turn that answers it."""
+        try:
+            reservation = Reservation(self.accounts.of(resident.target), frame)
+        except Refusal as refusal:
+            return refused(frame, resident.target, task, refusal)
+        turn = self._resident_turn(resident, task, reservation, frame)
+        return await resident.deliver(resident.post(), turn)
+
+    def cast(self, resident: Resident, task: Any, frame: Frame) -> Cancel | None:
+        """Queue a message. Give a cancel if a budget refuses it."""
+        if resident.full:
+            raise QueueFull(
+                f"{resident.target.name} already has {MAX_QUEUED} messages waiting: "
+                "wait for it with a call before sending more"
+            )
+        try:
+            reservation = Reservation(self.accounts.of(resident.target), frame)
+        except Refusal as refusal:
+            return refused(frame, resident.target, task, refusal)
+        job = resident.post()
+
+        async def deliver() -> None:
+            try:
+                await resident.deliver(job, self._resident_turn(resident, task, reservation, frame))
+            except Exception as error:
+                frame.run.fail(error)
+            finally:
+                frame.untrack(job)
+
+        frame.track(job)
+        frame.run.spawn(deliver)
+        return None
+
+    def _resident_turn(
+        self, resident: Resident, task: Any, reservation: Reservation, frame: Frame
+    ) -> Callable[[], Awaitable[Outcome]]:
+        turn = partial(self._turn, resident.callee, task, reservation, last=False)
+        return partial(traced, frame, resident.target, task, turn)
+
+    async def _turn(
+        self, callee: Callee, task: Any, reservation: Reservation, frame: Frame, *, last: bool
+    ) -> Any:
+        frame.ledgers += tuple(reservation.ledgers)
+        frame.node.details["conversation"] = callee.id
+        if self._standing.depth < 0:
+            frame.headcount = Headcount()
+        with reservation.timing():
+            try:
+                return await callee.turn(task, frame, last=last)
+            except Refusal:
+                raise
+            except BaseException:
+                await end_all(frame.work)
+                raise
+
+    async def _admit(self, target: Target, frame: Frame) -> Callee:
+        standing, headcount = self._standing, frame.headcount
+        if standing.max_depth is not None and standing.depth >= standing.max_depth:
+            message = (
+                f"Delegation may go only {standing.max_depth} levels deep. Do this work yourself."
+            )
+            used = standing.depth
+            raise Refusal(Reason("depth_exceeded", message, "max_depth", standing.max_depth, used))
+        if (allowed := standing.max_tree_agents) is not None and headcount.started >= allowed:
+            message = (
+                f"This run has started all the {allowed:,} agents that it may (max_tree_agents). "
+                "Carry on with what you have."
+            )
+            used = headcount.started
+            raise Refusal(Reason("budget_exceeded", message, "max_tree_agents", allowed, used))
+        with ExitStack() as undo:
+            headcount.started += 1
+            undo.callback(headcount.release)
+            await frame.run.gate.admit_agent()
+            undo.callback(frame.run.gate.release_agent)
+            callee = self._instantiate(target, frame)
+            undo.pop_all()
+        return callee
+
+    def _instantiate(self, target: Target, frame: Frame) -> Callee:
+        context, added = self._standing.context, target.site.context
+        try:
+            if callable(added):
+                with frame.context(context) as callers:
+                    added = added(callers)
+            context = {**context, **added} if added else context
+            return self._start(target, self._standing.below(target.site.plan, context))
+        except OrchestratorError:
+            raise
+        except Exception as error:
+            raise Refusal(
+                Reason.raised("failed", f"{target.name} could not start", error)
+            ) from error
+
+
+async def traced(
+    frame: Frame, target: Target, task: Any, work: Callable[[Frame], Awaitable[Any]]
+) -> Outcome:
+    """Run an agent's turn under a node of its own, and turn a refusal into a cancel."""
+    try:
+        with frame.child("agent", target.name, _shown(task)) as inner:
+            value = await work(inner)
+            inner.node.result = as_text(value, PREVIEW)
+    except Refusal as refusal:
+        return Cancel(refusal.reason, trace=inner.node)
+    return Ok(value, trace=inner.node)
+
+
+def refused(frame: Frame, target: Target, task: Any, refusal: Refusal) -> Cancel:
+    with frame.child("agent", target.name, _shown(task)) as inner:
+        inner.node.fail(refusal.reason.error, refusal.reason.message)
+    return Cancel(refusal.reason, trace=inner.node)
+
+
+def _timed_out(seconds: float | None) -> Cancel:
+    message = f"The call ran past the timeout of {seconds:g} s, and was stopped."
+    return Cancel(Reason("timeout", message, "timeout", seconds, seconds))
+
+
+def _shown(task: Any) -> str:
+    return "" if task is None else as_text(task.code if isinstance(task, Script) else task, PREVIEW)
+
+
+def combined(outcomes: list[Outcome]) -> Outcome:
+    """All the values in order, or the first cancel in order."""
+    cancels = (outcome for outcome in outcomes if not outcome.ok)
+    return next(cancels, Ok([outcome.value for outcome in outcomes]))

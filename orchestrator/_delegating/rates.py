@@ -1,0 +1,124 @@
+"""Rate limits. Their counters sit behind `Counters`, so that processes could share them."""
+
+import bisect
+import threading
+import time
+from collections.abc import Mapping
+from typing import Protocol
+
+from orchestrator._definitions.budget import RateLimit
+from orchestrator._definitions.errors import Refusal
+from orchestrator._definitions.reason import Reason
+
+RUNNING = "max_running_agents"
+
+
+class Counters(Protocol):
+    async def take(self, limit: RateLimit, amounts: Mapping[str, int]) -> list[str]:
+        """Add to all these counters at once, or to none. Give those that are at their limit."""
+
+    def add(self, limit: RateLimit, counter: str, amount: int) -> None:
+        """Record what has already happened, without blocking, from any thread."""
+
+
+class Gate:
+    """One run's rate limit, if it has one."""
+
+    def __init__(self, counters: Counters, limit: RateLimit | None) -> None:
+        self._counters = counters
+        self._limit = limit
+
+    async def admit_agent(self) -> None:
+        await self._take({"max_agents": 1, RUNNING: 1, "max_tokens": 0})
+
+    async def admit_request(self) -> None:
+        await self._take({"max_tokens": 0})
+
+    async def admit_snippet(self) -> None:
+        await self._take({"max_evals": 1})
+
+    def release_agent(self) -> None:
+        if self._limit:
+            self._counters.add(self._limit, RUNNING, -1)
+
+    def spend(self, tokens: int) -> None:
+        if self._limit:
+            self._counters.add(self._limit, "max_tokens", tokens)
+
+    async def _take(self, amounts: Mapping[str, int]) -> None:
+        if self._limit and (violations := await self._counters.take(self._limit, amounts)):
+            reached = ", ".join(f"{name} is {getattr(self._limit, name)}" for name in violations)
+            message = (
+                f"A rate limit was reached ({reached}, over {self._limit.window:g} s). "
+                "Carry on with what you have."
+            )
+            raise Refusal(Reason("rate_limited", message, violations=violations))
+
+
+class _Series:
+    """Amounts over time, kept as running totals so that any window's sum is one subtraction."""
+
+    def __init__(self) -> None:
+        self.longest_window = 0.0
+        self._times: list[float] = []
+        self._totals = [0]
+
+    def add(self, now: float, amount: int) -> None:
+        self._times.append(now)
+        self._totals.append(self._totals[-1] + amount)
+
+    def since(self, start: float) -> int:
+        return self._totals[-1] - self._totals[bisect.bisect(self._times, start)]
+
+    def prune(self, now: float) -> bool:
+        """Forget what no window reaches. Say whether anything is left."""
+        old = bisect.bisect(self._times, now - self.longest_window)
+        del self._times[:old], self._totals[:old]
+        return bool(self._times)
+
+
+class MemoryCounters:
+    _PRUNE_EVERY = 60
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._series: dict[tuple[object, str], _Series] = {}
+        self._running: dict[object, int] = {}
+        self._pruned = time.monotonic()
+
+    async def take(self, limit: RateLimit, amounts: Mapping[str, int]) -> list[str]:
+        with self._lock:
+            violations = [
+                name
+                for name in amounts
+                if (allowed := getattr(limit, name)) is not None
+                and self._count(limit, name) >= allowed
+            ]
+            if not violations:
+                for name, amount in amounts.items():
+                    self.add(limit, name, amount)
+            return violations
+
+    def add(self, limit: RateLimit, counter: str, amount: int) -> None:
+        with self._lock:
+            now = time.monotonic()
+            if counter == RUNNING:
+                if running := self._running.pop(limit.key, 0) + amount:
+                    self._running[limit.key] = running
+            elif amount:
+                self._of(limit, counter).add(now, amount)
+            if now > self._pruned + self._PRUNE_EVERY:
+                self._pruned = now
+                self._series = {
+                    k: series for k, series in self._series.items() if series.prune(now)
+                }
+
+    def _count(self, limit: RateLimit, counter: str) -> int:
+        if counter == RUNNING:
+            return self._running.get(limit.key, 0)
+        return self._of(limit, counter).since(time.monotonic() - limit.window)
+
+    def _of(self, limit: RateLimit, counter: str) -> _Series:
+        series = self._series.setdefault((limit.key, counter), _Series())
+        series.longest_window = max(series.longest_window, limit.window)
+        return series

@@ -1,0 +1,1 @@
+"""Conversations, and the loop between a model and its sandbox."""

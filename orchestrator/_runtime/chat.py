@@ -1,0 +1,83 @@
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from orchestrator._definitions.budget import Budget
+from orchestrator._definitions.errors import OutcomeError
+from orchestrator._definitions.outcome import Cancel, Outcome
+from orchestrator._definitions.usage import Usage
+from orchestrator._delegating.frame import Frame
+from orchestrator._delegating.jobs import STOPPED, end_all
+from orchestrator._delegating.ledger import Ledger
+from orchestrator._delegating.resident import Resident
+from orchestrator._runtime.conversation import Conversation
+from orchestrator._runtime.engine import Engine
+from orchestrator._runtime.launch import Launch, script_for, task_for
+
+if TYPE_CHECKING:
+    from pydantic_ai.messages import ModelMessage
+
+
+class Chat:
+    """A conversation with an agent, from `Orchestrator.start`. It takes its turns in order."""
+
+    def __init__(self, engine: Engine, launch: Launch, resident: Resident) -> None:
+        self._engine = engine
+        self._launch = launch
+        self._resident = resident
+        self._total = Ledger(Budget(), "")
+
+    @property
+    def id(self) -> str:
+        return self._resident.callee.id
+
+    @property
+    def messages(self) -> "list[ModelMessage]":
+        """The history so far, as pydantic-ai messages."""
+        conversation = self._resident.callee
+        assert isinstance(conversation, Conversation)
+        return conversation.history.messages[:] if conversation.history else []
+
+    @property
+    def usage(self) -> Usage:
+        """The total over all turns, with all descendants."""
+        return self._total.usage
+
+    async def call(self, message: Any) -> Outcome:
+        """Send a message and wait for the answer."""
+        return await self._ask(task_for(self._resident.target, message))
+
+    async def eval(self, code: str, *, inputs: Mapping[str, Any] | None = None) -> Outcome:
+        """Run a script as a turn of this conversation. The model does not see it."""
+        return await self._ask(script_for(code, inputs))
+
+    async def cast(self, message: Any) -> None:
+        """Queue a message without waiting. Raises `OutcomeError` if it is refused."""
+        task = task_for(self._resident.target, message)
+
+        async def cast() -> Cancel | None:
+            if self._resident.retired:
+                return Cancel(STOPPED)
+            root = self._root()
+            root.run.job.finish()  # nobody waits, so an error can only be logged
+            return self._launch.caller.cast(self._resident, task, root)
+
+        if (cancel := await self._engine.on_its_loop(cast)) is not None:
+            raise OutcomeError(cancel.reason)
+
+    async def stop(self) -> None:
+        """End the conversation now, with all its sub-agents. A running turn gives `stopped`."""
+        await self._engine.on_its_loop(lambda: end_all([self._resident]))
+
+    async def _ask(self, task: Any) -> Outcome:
+        async def ask() -> Outcome:
+            if self._resident.retired:
+                return Cancel(STOPPED)
+            root = self._root()
+            return await self._engine.run(
+                root, lambda: self._launch.caller.ask(self._resident, task, root)
+            )
+
+        return await self._engine.on_its_loop(ask)
+
+    def _root(self) -> Frame:
+        return self._engine.root(self._launch.gate, self._total)

@@ -1,0 +1,54 @@
+"""A conversation's messages, kept in a form that every provider accepts."""
+
+from dataclasses import replace
+from typing import cast
+
+from pydantic_ai.messages import (
+    ModelMessage,
+    ModelRequest,
+    ModelRequestPart,
+    ModelResponse,
+    TextPart,
+    ToolCallPart,
+    ToolReturnPart,
+    UserPromptPart,
+)
+
+
+class History:
+    """Requests and responses alternate, and every tool call gets its result."""
+
+    def __init__(self, conversation_id: str, instructions: str) -> None:
+        self.messages: list[ModelMessage] = []
+        self._conversation_id = conversation_id
+        self._instructions = instructions
+        self._unanswered: list[ToolCallPart] = []
+
+    def say(self, text: str) -> None:
+        self._add(UserPromptPart(text))
+
+    def record(self, response: ModelResponse) -> None:
+        if not response.tool_calls and not (response.text or "").strip():
+            # Providers reject an empty message when it is sent back to them.
+            response = replace(response, parts=[TextPart("(no reply)")])
+        self.messages.append(response)
+        self._unanswered = list(response.tool_calls)
+
+    def answer(self, call: ToolCallPart, text: str) -> None:
+        self._unanswered = [other for other in self._unanswered if other is not call]
+        self._add(ToolReturnPart(call.tool_name, text, call.tool_call_id))
+
+    def answer_the_rest(self, text: str) -> None:
+        for call in self._unanswered:
+            self.answer(call, text)
+
+    def _add(self, part: ModelRequestPart) -> None:
+        extends = bool(self.messages) and isinstance(self.messages[-1], ModelRequest)
+        earlier = cast(ModelRequest, self.messages.pop()).parts if extends else ()
+        self.messages.append(
+            ModelRequest(
+                [*earlier, part],
+                instructions=self._instructions,
+                conversation_id=self._conversation_id,
+            )
+        )

@@ -1,0 +1,41 @@
+import subprocess
+import sys
+from importlib import metadata
+from pathlib import Path
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+def output_of(name):
+    command = [sys.executable, EXAMPLES / name]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def test_the_demo_audits_what_is_really_installed():
+    output = output_of("licence_audit.py")
+    packages = len({distribution.name for distribution in metadata.distributions()})
+    assert "the replies are scripted" in output
+    assert f"{packages} packages, {-(-packages // 10)} reviewers" in output
+    assert "certifi: " in output and "(weak copyleft)" in output
+
+
+def test_the_untrusted_script_is_contained():
+    total, no_files, timeout, cart = output_of("untrusted_script.py").splitlines()
+    assert (total, cart) == ("5", "['bolt', 'nut']")
+    assert "no files" in no_files and "timeout" in timeout
+
+
+def test_the_long_lived_agent_remembers():
+    assert output_of("long_lived.py") == "['buy bolts', 'buy nuts', 'build the shelf']\n"
+
+
+def test_the_timeout_ends_the_tree():
+    output = output_of("timeout.py")
+    assert output.count("<agent Stubborn: cancelled>") == 2
+    assert output.endswith("the first draft\n")
+
+
+def test_the_researcher_is_held_to_three_summaries():
+    output = output_of("research.py")
+    assert "sched: (budget_exceeded)" in output and "bisect: Bisection algorithms." in output
+    assert "7 requests" in output
