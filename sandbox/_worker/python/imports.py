@@ -50,8 +50,8 @@ class Importer:
         self._allowed = allowed
         for name in STANDARD:
             importlib.import_module(name)
-        for name in (*_LOADED_LATE, *_codecs()):
-            with suppress(ImportError):  # some belong to another platform or version
+        for name in (*sys.stdlib_module_names.intersection(_LOADED_LATE), *_codecs()):
+            with suppress(ImportError):  # some belong to another platform
                 importlib.import_module(name)
         _hold_time_zones()
         for name in allowed:
