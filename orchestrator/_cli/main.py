@@ -75,6 +75,17 @@ def evaluate(
     _finish(outcome, json, show_output=True)
 
 
+@app.command()
+def doctor() -> None:
+    """Try the sandbox's confinement on this machine, and report what is in force."""
+    from orchestrator._cli.doctor import examine
+
+    findings = list(examine())
+    for finding in findings:
+        write(str(finding), sys.stdout)
+    raise typer.Exit(OK if all(finding.sound for finding in findings) else CANCELLED)
+
+
 def main() -> None:
     app(prog_name="orchestrator")
 

@@ -69,10 +69,16 @@ class Process:
 
     @property
     def gone(self) -> bool:
-        if self._socket.fileno() < 0:
-            return True
+        return self._socket.fileno() < 0 or self._has(select.POLLHUP)
+
+    @property
+    def at_rest(self) -> bool:
+        """Alive, and with nothing to say, as it must be between runs."""
+        return not self._buffer and not self._has(select.POLLHUP | select.POLLIN)
+
+    def _has(self, events: int) -> bool:
         poll = select.poll()
-        poll.register(self._socket, select.POLLHUP)
+        poll.register(self._socket, events)
         return bool(poll.poll(0))
 
     async def send(self, *messages: Message) -> None:

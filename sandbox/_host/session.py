@@ -102,7 +102,7 @@ class Session:
                     "so they are as that run found them; this snippet was not run"
                 )
             self._keep(saved)
-        if self._process and self._process.gone:
+        if self._process and not self._process.at_rest:
             await self._discard()
         lost = self.take_lost()
         process = await self.start()

@@ -10,7 +10,7 @@ from typing import Any
 
 from sandbox._wire import bounds
 
-_SCALARS = frozenset({type(None), bool, float})
+_SCALARS = frozenset({type(None), bool, int, float})
 _WRITTEN_AS_TEXT = (("decimal", "Decimal"), ("uuid", "UUID"), ("pathlib", "PurePath"))
 
 
@@ -44,40 +44,43 @@ class _Copier:
         kind = type(value)
         if kind is str or kind is bytes:
             self._size += len(value)
-        elif kind is int:
-            self._size += value.bit_length() >> 3
-        elif kind not in _SCALARS:
-            return self._compound(value, value if kind is list or kind is dict else _simpler(value))
-        if self._size > bounds.VALUE_SIZE:
-            raise ValueError(bounds.TOO_LARGE)
-        return value
-
-    def _compound(self, original: object, form: Any) -> Any:
+            if self._size > bounds.VALUE_SIZE:
+                raise ValueError(bounds.TOO_LARGE)
+            return value
+        if kind is list or kind is dict or kind is tuple:
+            return self._container(value, value, kind is dict)
+        if kind in _SCALARS:
+            return value
+        form = _simpler(value)
         if form is NotImplemented:
-            return self._repr(original, f"a value of type {type(original).__name__}")
+            return self._repr(value, f"a value of type {kind.__name__}")
         if isinstance(form, str | bytes) or not isinstance(form, Collection):
             return self.copy(form)
+        return self._container(value, form, isinstance(form, Mapping))
+
+    def _container(self, original: object, form: Any, is_map: bool) -> Any:
         self._elements += len(form)
         if self._elements > bounds.VALUE_ELEMENTS:
             raise ValueError(bounds.TOO_MANY)
-        if len(self._path) == self._max_depth:
-            repeats = len(set(self._path)) < len(self._path)
-            raise ValueError(bounds.CYCLE if repeats else bounds.TOO_DEEP)
-        self._path.append(id(original))
-        copy = self._map(form) if isinstance(form, Mapping) else list(map(self.copy, form))
-        self._path.pop()
-        return copy
-
-    def _map(self, value: Mapping[Any, Any]) -> dict[Any, Any]:
-        copy = {self._key(key): self.copy(item) for key, item in value.items()}
-        if len(copy) < len(value):
-            raise ValueError("two keys of a map have the same plain form")
-        return copy
+        path, copy = self._path, self.copy
+        if len(path) == self._max_depth:
+            raise ValueError(bounds.CYCLE if len(set(path)) < len(path) else bounds.TOO_DEEP)
+        path.append(id(original))
+        result: Any
+        if is_map:
+            result = {
+                (copy if type(key) is str else self._key)(key): copy(item)
+                for key, item in form.items()
+            }
+            if len(result) < len(form):
+                raise ValueError("two keys of a map have the same plain form")
+        else:
+            result = [item if type(item) in _SCALARS else copy(item) for item in form]
+        path.pop()
+        return result
 
     def _key(self, key: object) -> Any:
         copy = self.copy(key)
-        if type(copy) is str:
-            return copy
         if isinstance(copy, list | dict):
             return self._repr(key, f"a map key of type {type(key).__name__}")
         # Python's hash of an integer is predictable, so larger ones could be made to collide.

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from sandbox._wire import bounds
 from sandbox._wire.messages import Failure, Interface, sendable
 
+NESTED_TOO_DEEPLY = "the code is nested too deeply: split it into simpler statements"
 _STACK_ENDS = 5
 
 
@@ -41,7 +42,7 @@ def clipped(message: str) -> str:
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
-    """A " Did you mean ...?", or nothing. `find` also matches `Orders.find`."""
+    """A " Did you mean ...?", or nothing. `find` also matches `Orders.find`; later ones win."""
     by_spelling = {option.rpartition(".")[2].lower(): option for option in known}
     matches = difflib.get_close_matches(name.lower()[:100], by_spelling, n=1, cutoff=0.7)
     return f" Did you mean '{by_spelling[matches[0]]}'?" if matches else ""

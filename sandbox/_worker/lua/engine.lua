@@ -91,7 +91,10 @@ end
 
 local function compile(code, chunk_name)
   -- A to-be-closed variable rules out tail calls, which would take the snippet off the stack.
-  local function try(text) return load("local _ <close> = nil; " .. text, chunk_name, "t", globals) end
+  local function try(text)
+    -- Under pcall, or lupa would add our own stack to the error for code that is nested too deeply.
+    return select(2, pcall(load, "local _ <close> = nil; " .. text, chunk_name, "t", globals))
+  end
   local chunk = try("return " .. code)
   if chunk then return chunk end
   local statements, problem = try(code)

@@ -109,7 +109,7 @@ class LuaEngine:
         text = _text(problem)
         position = _POSITION.match(text)
         message = text[position.end() :] if position else text
-        if message == "not enough memory":
+        if message in ("not enough memory", "resulting string too large"):
             raise MemoryError
         stack = [hints.Frame(line, _text(name), run == self._runs) for line, name, run in frames]
         # Inside a coroutine, only the message knows where the error began.
@@ -118,6 +118,8 @@ class LuaEngine:
             if all(frame.line != int(line) for frame in stack):
                 stack.insert(0, hints.Frame(int(line), "", int(run) == self._runs))
         if status == b"syntax":
+            if message == "C stack overflow":
+                message = hints.NESTED_TOO_DEEPLY
             return Failure("syntax", hints.clipped(message), stack[0].line if stack else None)
         return hints.failure(*self._explain(message), stack)
 
@@ -129,7 +131,7 @@ class LuaEngine:
         if place != "global":
             if name in _WITHHELD_FROM_OS:
                 return "refused", f"{message}. `os` has only time, date, clock and difftime."
-            fields = (name for name in known if "." in name)
+            fields = (name for name in (*known, *self._interface.functions) if "." in name)
             suggestion = hints.nearest(name, fields) if "call" in message else ""
             return "runtime", message + (suggestion and f".{suggestion}")
         if name in _WITHHELD:

@@ -152,7 +152,7 @@ class PythonEngine:
 
 def _syntax_failure(error: Exception) -> Failure:
     if isinstance(error, RecursionError | MemoryError):
-        return Failure("syntax", "the code is nested too deeply: split it into simpler statements")
+        return Failure("syntax", hints.NESTED_TOO_DEEPLY)
     if not isinstance(error, SyntaxError):
         return Failure("syntax", sendable(str(error)))
     message = f"{type(error).__name__}: {error.msg}"

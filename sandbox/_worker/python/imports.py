@@ -28,12 +28,14 @@ STANDARD = (
     *("io", "ipaddress", "itertools", "json", "keyword", "math", "numbers", "operator", "pprint"),
     *("queue", "random", "re", "reprlib", "secrets", "shlex", "statistics", "string", "struct"),
     *("textwrap", "time", "tomllib", "types", "typing", "unicodedata", "urllib.parse", "uuid"),
+    *("configparser", "email.utils", "gzip", "json.decoder", "json.encoder"),
     *("warnings", "weakref", "xml.etree.ElementTree", "zlib", "zoneinfo"),
 )
 _LOADED_LATE = ("_strptime", "_pylong", "copyreg", "locale", "stringprep", "pyexpat")
 _WITHHELD = {
     "io": {"open", "open_code", "FileIO"},
     "codecs": {"open"},
+    "gzip": {"open"},
     "types": {"CodeType", "FrameType"},
 }
 

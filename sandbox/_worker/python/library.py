@@ -36,7 +36,7 @@ class Halted(BaseException):
 
 
 class Output(io.TextIOBase):
-    """Standard output, for libraries that write to it."""
+    """Standard output and standard error."""
 
     def __init__(self, link: Link) -> None:
         self._link = link
@@ -59,13 +59,11 @@ def checked_getattr(target: object, name: str, *default: object) -> Any:
 
 
 def snippet_builtins(link: Link, importer: Callable[..., object]) -> dict[str, Any]:
-    output = Output(link)
-
     def print(*values: object, file: Any = None, **options: Any) -> None:
         # One message a call, not one for each value and separator.
         text = io.StringIO()
         builtins.print(*values, file=text, **options)
-        (output if file is None else file).write(text.getvalue())
+        (sys.stdout if file is None else file).write(text.getvalue())
 
     def stop_if_halted() -> None:
         if link.halted:

@@ -21,7 +21,7 @@ INSIDES = INSPECT_ATTRIBUTES | {
     *("__import__", "__loader__", "__spec__"),
 }
 _ORDINARY = (
-    *("Module", "Name", "Call", "Subscript", "Assign", "AugAssign", "AnnAssign", "For"),
+    *("Module", "Call", "Subscript", "Assign", "AugAssign", "AnnAssign", "For"),
     *("comprehension", "FunctionDef", "Lambda", "ClassDef", "Nonlocal", "Import"),
     *("Match", "match_case", "MatchValue", "MatchSingleton", "MatchSequence", "MatchMapping"),
     *("MatchStar", "MatchAs", "MatchOr", "TypeAlias", "TypeVar", "TypeVarTuple", "ParamSpec"),
@@ -53,6 +53,11 @@ class Policy(RestrictingNodeTransformer):
         self.node_contents_visit(node)
         if node.attr == "__dict__" and isinstance(node.ctx, ast.Load):
             return _call(ATTRIBUTES_OF, node, node.value)
+        return node
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        if node.id in INSIDES and isinstance(node.ctx, ast.Load):
+            self._check(node, node.id)
         return node
 
     def visit_ImportFrom(self, node: ast.ImportFrom) -> ast.AST:

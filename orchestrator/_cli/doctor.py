@@ -1,0 +1,102 @@
+"""Tries to get out of a sandbox. Every target is a file, socket or process made for the purpose."""
+
+import platform
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from sandbox import Limits, Sandbox, SandboxError
+from sandbox._wire.bounds import MB
+from sandbox._wire.messages import Isolation
+
+# With these allowed, the language layer is out of the way and only the kernel is left.
+_MODULES = ["ctypes", "os", "resource", "socket", "subprocess"]
+_ESCAPES = {
+    "reading a file": "os.read(os.open(canary, os.O_RDONLY), 9)",
+    "writing a file": "os.write(os.open(canary, os.O_WRONLY), b'x')",
+    "connecting a socket": "socket.socket().connect(('127.0.0.1', port))",
+    "starting a process": "os.fork() or os._exit(0)",
+    "signalling a process": "os.kill(bystander, 0)",
+    "changing its own limits": "resource.setrlimit(resource.RLIMIT_CORE, (0, 0))",
+}
+_SPIN = "while True:\n try:\n  while True: pass\n except BaseException: pass"
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: str
+    state: str
+    sound: bool = True
+
+    def __str__(self) -> str:
+        return f"{'ok  ' if self.sound else 'FAIL'}  {self.subject}: {self.state}"
+
+
+def examine(isolation: Isolation = "kernel") -> Iterator[Finding]:
+    system = f"{platform.system()} {platform.release()}, Python {platform.python_version()}"
+    yield Finding("machine", system)
+    try:
+        with _targets() as targets:
+            yield from _escapes(isolation, targets)
+            yield _landlock(isolation, targets)
+        yield from _limits(isolation)
+    except SandboxError as error:
+        yield Finding("sandbox", str(error), sound=False)
+
+
+@contextmanager
+def _targets() -> Iterator[dict[str, object]]:
+    with ExitStack() as stack:
+        canary = Path(stack.enter_context(tempfile.TemporaryDirectory()), "canary")
+        canary.write_text("unread")
+        listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+        waits = [sys.executable, "-c", "import sys; sys.stdin.read()"]
+        bystander = stack.enter_context(subprocess.Popen(waits, stdin=subprocess.PIPE))
+        yield {"canary": canary, "port": listener.getsockname()[1], "bystander": bystander.pid}
+
+
+def _escapes(isolation: Isolation, targets: dict[str, object]) -> Iterator[Finding]:
+    with Sandbox("python", allow_imports=_MODULES, isolation=isolation) as box:
+        kernel = box.isolation == "kernel"
+        yield Finding("isolation", "kernel (seccomp)" if kernel else "process only", kernel)
+        box.run_sync(f"import {', '.join(_MODULES)}", inputs=targets)
+        for subject, code in _ESCAPES.items():
+            error = box.run_sync(code).error
+            # setrlimit turns the kernel's refusal into a ValueError of its own.
+            blocked = bool(error and error.message.startswith(("PermissionError", "ValueError")))
+            yield Finding(subject, "blocked" if blocked else str(error or "POSSIBLE"), blocked)
+        names = box.run_sync("list(os.environ)").value
+        yield Finding("environment", f"holds {names}" if names else "empty", names == [])
+
+
+def _landlock(isolation: Isolation, targets: dict[str, object]) -> Finding:
+    def can_read(file: str) -> bool:
+        return not box.run_sync(f"import os, msgspec; os.open({file}, 0)", inputs=targets).error
+
+    subject = "files, with installed packages allowed"
+    with Sandbox("python", allow_imports=["os", "msgspec"], isolation=isolation) as box:
+        if can_read("canary"):
+            return Finding(subject, "ALL READABLE", sound=False)
+        if can_read("msgspec.__file__"):
+            return Finding(subject, "only the interpreter's libraries (Landlock)")
+    return Finding(subject, "none, as there is no Landlock; packages cannot load parts late")
+
+
+def _limits(isolation: Isolation) -> Iterator[Finding]:
+    trials = {
+        "timeout": (Limits(timeout=0.1), _SPIN),
+        "memory": (Limits(memory=32 * MB), f"len(bytearray({64 * MB}))"),
+    }
+    for kind, (limits, code) in trials.items():
+        with Sandbox("python", limits=limits, isolation=isolation) as box:
+            error = box.run_sync(code).error
+        enforced = bool(error and error.kind == kind)
+        yield Finding(f"{kind} limit", "enforced" if enforced else "NOT ENFORCED", enforced)
+    with Sandbox("lua", isolation=isolation) as box:
+        result = box.run_sync("_VERSION")
+    yield Finding("Lua", str(result.error or result.value), not result.error)

@@ -1,0 +1,111 @@
+"""The second layer. For Python it is a guide rail, and the kernel is the boundary."""
+
+import pytest
+
+from sandbox import Sandbox
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "import os",
+        "import sys",
+        "from os import path",
+        "from . import x",
+        "import importlib",
+        "import builtins",
+        "import urllib.request",
+        "__import__('math')",
+        "__builtins__",
+        "().__class__.__base__.__subclasses__()",
+        "print.__globals__",
+        "(lambda: 1).__code__",
+        "len.__self__",
+        "(x for x in ()).gi_frame",
+        "try: 1/0\nexcept Exception as e: e.__traceback__.tb_frame",
+        "getattr(print, '__glob' + 'als__')",
+        "setattr(lambda: 1, '__code__', None)",
+        "object.__getattribute__(print, '__globals__')",
+        "import operator; operator.attrgetter('__call__.__globals__')",
+        "import operator; operator.methodcaller('__subclasses__')",
+        "match print:\n case object(__globals__=g): pass",
+        "from json import __builtins__",
+        "f'{print.__globals__}'",
+        "exec('1')",
+        "compile('1', '', 'eval')",
+        "breakpoint()",
+    ],
+)
+async def test_python_refuses_the_ways_inside(python, code):
+    assert (await python.run(code)).error.kind == "refused"
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "import random; random._os",
+        "import typing; typing.sys",
+        "import uuid; uuid.os",
+        "import io; io.open",
+        "type.__dict__['__subclasses__']",
+        "vars(type)['__subclasses__']",
+        "getattr(type, '__dict__')['__subclasses__']",
+    ],
+)
+async def test_python_leaves_out_what_would_lead_inside(python, code):
+    assert (await python.run(code)).error.message.startswith(("AttributeError", "KeyError"))
+
+
+async def test_a_refused_import_can_be_caught_as_an_import_error(python):
+    assert (await python.run("try: import numpy\nexcept ImportError: n = 0\nn")).value == 0
+
+
+async def test_lua_has_exactly_these_globals(lua):
+    names = await lua.run("local t = {}; for k in pairs(_G) do t[#t + 1] = k end; return t")
+    assert " ".join(sorted(names.value)) == (
+        "_G _VERSION assert collectgarbage coroutine error getmetatable ipairs json load math next "
+        "os pairs pcall print rawequal rawget rawlen rawset select setmetatable string table "
+        "tonumber tostring type utf8 xpcall"
+    )
+    assert sorted((await lua.run("os")).value) == ["clock", "date", "difftime", "time"]
+
+
+async def test_lua_loads_text_into_the_same_globals_and_never_bytecode(lua):
+    assert (await lua.run("x = 2; return load('return x, io')()")).value == [2, None]
+    assert "binary chunk" in (await lua.run("select(2, load('\\27Lua', 'c', 'b'))")).value
+    assert (await lua.run("string.dump or ('').dump")).value is None
+
+
+async def test_no_python_object_is_reachable_from_lua():
+    def fail():
+        raise ValueError
+
+    walk = """
+        local kinds, seen = {}, {}
+        local function visit(v)
+          kinds[type(v)] = true
+          if type(v) ~= "table" or seen[v] then return end
+          seen[v] = true
+          visit(getmetatable(v))
+          for key, item in next, v do visit(key); visit(item) end
+        end
+        visit{_G, getmetatable(""), Host.get(), {pcall(fail)}, {pcall(json.decode, "{")}}
+        return kinds
+    """
+    functions = {"fail": fail, "Host": {"get": lambda: {"a": [b"", None]}}}
+    async with Sandbox("lua", functions=functions) as box:
+        kinds = (await box.run(walk)).value
+    assert kinds.keys() == {"nil", "boolean", "number", "string", "table", "function"}
+
+
+async def test_a_snippet_that_wrecks_luas_library_does_not_wreck_the_sandbox():
+    wreck = """
+        for _, library in ipairs{string, table, math, utf8} do
+          for name in pairs(library) do library[name] = nil end
+        end
+        setmetatable(_G, {__index = error, __newindex = error}); type, pairs, tostring = nil
+    """
+    async with Sandbox("lua", functions={"echo": lambda x: x}) as box:
+        assert (await box.run(wreck)).error is None
+        result = await box.run("print({x}); return echo({x, 1.5})", inputs={"x": "é"})
+    assert (result.value, result.output) == (["é", 1.5], '["é"]\n')
