@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint bench
 
 demo: .venv/.runtime
 	@$(BIN)/python examples/licence_audit.py $(MODEL)
@@ -15,6 +15,9 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+bench: .venv/.bench
+	$(BIN)/python -m tests.benchmarks $(ONLY)
+
 .venv/.runtime: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --upgrade "pip>=25.1"
@@ -23,4 +26,8 @@ lint: .venv/.dev
 
 .venv/.dev: .venv/.runtime
 	$(BIN)/pip install --quiet --group dev
+	@touch $@
+
+.venv/.bench: .venv/.dev
+	$(BIN)/pip install --quiet --group bench
 	@touch $@

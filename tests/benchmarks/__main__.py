@@ -1,0 +1,24 @@
+"""`python -m tests.benchmarks [NAME...]`. Figures are medians, with their quartiles."""
+
+import os
+import platform
+import subprocess
+import sys
+from importlib.metadata import version
+
+import anyio
+
+from tests.benchmarks import delegation, sandboxes, scale  # noqa: F401  (they register themselves)
+from tests.benchmarks.harness import BENCHMARKS
+
+if len(sys.argv) == 2:
+    anyio.run(BENCHMARKS[sys.argv[1]])
+else:
+    peers = ", ".join(
+        f"{p} {version(p)}" for p in ("pydantic-monty", "smolagents", "pydantic-ai-slim")
+    )
+    print(f"{os.cpu_count()} cores, {platform.platform()}, Python {platform.python_version()}")
+    print(peers, flush=True)
+    # Each in a new interpreter, so that none inherits another's heap or processes.
+    for name in sys.argv[1:] or BENCHMARKS:
+        subprocess.run([sys.executable, "-m", "tests.benchmarks", name], check=True)

@@ -1,0 +1,191 @@
+"""The sandbox alone, beside pydantic-monty, smolagents and plain CPython."""
+
+import itertools
+import subprocess
+import sys
+import time
+from contextlib import AsyncExitStack
+from functools import partial
+from pathlib import Path
+
+import anyio
+import psutil
+from pydantic_monty import AsyncMonty
+
+from sandbox import Sandbox
+from tests.benchmarks.harness import benchmark, race, report, same, timed
+from tests.processes import workers
+
+LANGUAGES = ("lua", "python")
+ROWS = """
+rows = [{"id": i, "team": f"t{i % 50}", "score": i * 7 % 101} for i in range(20000)]
+groups = {}
+for row in rows:
+    groups.setdefault(row["team"], []).append(row["score"])
+sum(max(scores) for scores in groups.values())
+"""
+METHODS = """
+class Counter:
+    def __init__(self):
+        self.total = 0
+    def add(self, word):
+        self.total = self.total + len(word.strip().lower().replace("a", "bb"))
+counter = Counter()
+for i in range(50000):
+    counter.add(" Banana ")
+counter.total
+"""
+
+
+async def echo(value):
+    return value
+
+
+async def value_of(box, code):
+    return (await box.run(code)).value
+
+
+async def live(stack, **functions):
+    """For each contender, a function that runs code in a live sandbox and gives its value."""
+    pool = await stack.enter_async_context(AsyncMonty())
+    session = await stack.enter_async_context(pool.checkout(limits={"max_suspensions": 10**9}))
+    runners = {"monty": partial(session.feed_run, external_lookup=functions or None)}
+    for language in LANGUAGES:
+        box = await stack.enter_async_context(Sandbox(language, functions=functions))
+        runners[language] = partial(value_of, box)
+    return runners
+
+
+@benchmark
+async def snippet():
+    numbers = itertools.count()
+
+    async def trivial(run):
+        n = next(numbers)
+        same(await run(f"{n} + 1"), n + 1)
+
+    async with AsyncExitStack() as stack:
+        runners = await live(stack)
+        contenders = {name: timed(partial(trivial, run)) for name, run in runners.items()}
+        samples = await race(contenders, rounds=30, each=100)
+    report("A trivial snippet", samples, times={"lua": 0.75, "python": 1}, of="monty")
+
+
+@benchmark
+async def host_call():
+    loops = {
+        "monty": "n = 0\nfor i in range(500): n += await echo(i)\nn",
+        "python": "n = 0\nfor i in range(500): n += echo(i)\nn",
+        "lua": "local n = 0; for i = 0, 499 do n = n + echo(i) end; return n",
+    }
+
+    async def calls(name):
+        same(await runners[name](loops[name]), sum(range(500)))
+
+    async with AsyncExitStack() as stack:
+        runners = await live(stack, echo=echo)
+        samples = await race({n: timed(partial(calls, n), per=500) for n in runners}, rounds=20)
+    report(
+        "A call to an async host function", samples, times=dict.fromkeys(LANGUAGES, 0.5), of="monty"
+    )
+
+
+async def open_and_run(name, pool, stack):
+    if name == "monty":
+        session = await stack.enter_async_context(pool.checkout())
+        same(await session.feed_run("1 + 1"), 2)
+    else:
+        same(await value_of(await stack.enter_async_context(Sandbox(name)), "1 + 1"), 2)
+
+
+@benchmark
+async def open_run_close():
+    async def once(name):
+        async with AsyncExitStack() as stack:
+            await open_and_run(name, pool, stack)
+
+    async with AsyncMonty() as pool:
+        contenders = {n: timed(partial(once, n), pause=0.01) for n in ("monty", *LANGUAGES)}
+        samples = await race(contenders, rounds=15, each=20)
+    report("Open, run, close; 10 ms apart", samples, times=dict.fromkeys(LANGUAGES, 2), of="monty")
+
+
+async def with_200_open(name, measure):
+    await anyio.sleep(0.5)  # the last round's processes are still exiting
+    async with AsyncMonty(max_processes=200) as pool, AsyncExitStack() as stack:
+        started = time.perf_counter()
+        await anyio.gather(*(open_and_run(name, pool, stack) for _ in range(200)))
+        return measure(name, time.perf_counter() - started)
+
+
+@benchmark
+async def open_200():
+    def each(name, seconds):
+        return 1000 * seconds / 200
+
+    contenders = {n: partial(with_200_open, n, each) for n in ("monty", *LANGUAGES)}
+    samples = await race(contenders, rounds=7)
+    report("Open and run, 200 at once", samples, times=dict.fromkeys(LANGUAGES, 1.5), of="monty")
+
+
+@benchmark
+async def memory():
+    def pss(name, seconds):
+        family = psutil.Process().children(recursive=True)
+        processes = [p for p in family if "monty" in p.name()] if name == "monty" else workers()
+        same(len(processes), 200)
+        return sum(process.memory_full_info().pss for process in processes) / 200 / 1e6
+
+    contenders = {n: partial(with_200_open, n, pss) for n in ("monty", *LANGUAGES)}
+    samples = await race(contenders, rounds=3, unit="MB")
+    report(
+        "Memory (PSS) of each of 200 live sandboxes", samples, at_most={"lua": 1.5, "python": 2.5}
+    )
+
+
+@benchmark
+async def computation():
+    from smolagents import LocalPythonExecutor
+
+    async def in_cpython(code):
+        *statements, last = code.strip().splitlines()
+        exec("\n".join(statements), namespace)
+        return eval(last, namespace)
+
+    async def in_smolagents(code):
+        executor = LocalPythonExecutor([])
+        executor.send_tools({})
+        return executor(code).output
+
+    async def compute(run, code, expected):
+        same(await run(code), expected)
+
+    for title, code, target in (("20,000 rows", ROWS, 1.15), ("Method calls", METHODS, 1.5)):
+        namespace = {}
+        expected = await in_cpython(code)
+        async with AsyncExitStack() as stack:
+            runners = await live(stack) | {"cpython": in_cpython}
+            del runners["lua"]
+            # The pause is a model's pace: it lets the previous run's variables be saved.
+            contenders = {
+                name: timed(partial(compute, run, code, expected), pause=0.15)
+                for name, run in runners.items()
+            }
+            samples = await race(contenders, rounds=21)
+        if code is ROWS:
+            slow = timed(partial(compute, in_smolagents, code, expected))
+            samples |= await race({"smolagents": slow}, rounds=2)
+        report(title, samples, times={"python": target}, of="cpython")
+
+
+@benchmark
+async def cold_start():
+    program = "from sandbox import Sandbox; assert Sandbox({!r}).run_sync('1').value == 1"
+    commands = {name: [sys.executable, "-c", program.format(name)] for name in LANGUAGES}
+    commands["orchestrator --help"] = [Path(sys.executable).with_name("orchestrator"), "--help"]
+
+    async def launch(command):
+        subprocess.run(command, check=True, capture_output=True)
+
+    samples = await race({n: timed(partial(launch, c)) for n, c in commands.items()}, rounds=11)
+    report("A new interpreter, to its exit", samples, at_most=dict.fromkeys(commands, 500))
