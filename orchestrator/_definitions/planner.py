@@ -1,7 +1,9 @@
 """Reads an agent and all that it can reach, so that mistakes surface before any model call."""
 
+import importlib.util
 import inspect
 import os
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -71,6 +73,7 @@ class _Planner:
         _check_names(plan, sites)
         plan.sites = {site.name: site for site in sites}
         _check_methods(plan, kind)
+        _check_imports(plan)
         return plan
 
     def _site(self, entry: Any, caller: Config) -> Site:
@@ -95,6 +98,11 @@ class _Planner:
 
 def _class_of(agent: Any) -> type[Agent]:
     kind = agent if isinstance(agent, type) else type(agent)
+    if kind is CallSite:
+        raise ConfigError(
+            "delegate_to(...) belongs in an agent's `agents`. Here, give the agent itself, and "
+            "pass model=, budget= or context= as keywords."
+        )
     if not issubclass(kind, Agent):
         raise ConfigError(f"{agent!r} is not an agent: give a subclass of Agent, or an instance")
     return kind
@@ -177,6 +185,15 @@ def _written_names(plan: Plan, sites: list[Site]) -> Iterable[str]:
     for site in sites:
         yield site.name
         yield from site.contracts
+
+
+def _check_imports(plan: Plan) -> None:
+    for name in plan.config.allow_imports:
+        package = name.partition(".")[0]
+        if not package or (package not in sys.modules and not importlib.util.find_spec(package)):
+            raise ConfigError(
+                f"{plan.name}'s allow_imports names '{name}': install it, or take it off the list"
+            )
 
 
 def _check_methods(plan: Plan, kind: type[Agent]) -> None:

@@ -18,7 +18,7 @@ from orchestrator._delegating.ledger import least_left
 from orchestrator._delegating.resident import Resident
 from sandbox._host.calls import CallFailed
 from sandbox._host.signature import signature_of
-from sandbox._wire.values import plain
+from sandbox._wire.values import fits_lua, plain
 
 Pair: TypeAlias = list[Any]
 
@@ -90,7 +90,7 @@ class AgentTool:
         target, config = self._target(agent), self._plan.config
         if not target.site.open:
             raise DelegationError(f"{target.site.name} cannot be long-lived here: use call")
-        running = sum(not resident.retired for resident in self._caller.residents.values())
+        running = sum(resident.running for resident in self._caller.residents.values())
         if config.max_sub_agents and running >= config.max_sub_agents:
             raise DelegationError(
                 f"you already have {running} long-lived sub-agents, which is the limit "
@@ -131,7 +131,12 @@ class AgentTool:
 
     async def gather(self, tasks: Any) -> list[Pair]:
         calls, width = self._calls(tasks), self._plan.config.max_sub_agents
-        return list(map(as_pair, await self._caller.call_all(calls, self._frame, width)))
+        pairs = list(map(as_pair, await self._caller.call_all(calls, self._frame, width)))
+        if self._plan.config.language != "lua":
+            return pairs
+        # Lua would otherwise reject the whole list for one of its values.
+        unfit = Reason("failed", "The result holds a number or text that does not fit in Lua.")
+        return [pair if fits_lua(pair) else as_pair(Cancel(unfit)) for pair in pairs]
 
     async def pipeline(self, agents: Any) -> None:
         """Only the check. The steps hold the snippet's functions, so the prelude runs them."""

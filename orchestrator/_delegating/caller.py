@@ -1,7 +1,7 @@
 """Every call to an agent passes through here, whether from a snippet, a model or the host."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from orchestrator._definitions.reason import Reason
 from orchestrator._definitions.text import as_text
 from orchestrator._delegating.accounts import Accounts, Reservation
 from orchestrator._delegating.frame import PREVIEW, Frame, Headcount
-from orchestrator._delegating.jobs import end_all
+from orchestrator._delegating.jobs import STOPPED, Deadline, Job, end_all
 from orchestrator._delegating.protocols import Callee, Script, Standing, Start
 from orchestrator._delegating.resident import MAX_QUEUED, Resident
 from sandbox._host.concurrency import task_group
@@ -36,20 +36,23 @@ class Caller:
         self.residents = residents
         """The caller's own long-lived agents. No other id means anything here."""
 
-    async def call(self, target: Target, task: Any, frame: Frame) -> Outcome:
+    async def call(
+        self, target: Target, task: Any, frame: Frame, deadline: Deadline | None = None
+    ) -> Outcome:
         """Run a fresh agent to its end."""
 
         async def admit_and_run(inner: Frame) -> Any:
-            reservation = Reservation(self.accounts.of(target), inner)
-            try:
-                callee = await self._admit(target, inner)
-            except BaseException:
-                reservation.refund()
-                raise
-            try:
-                return await self._turn(callee, task, reservation, inner, last=True)
-            finally:
-                inner.run.gate.release_agent()
+            with deadline.enforced() if deadline else nullcontext():
+                reservation = Reservation(self.accounts.of(target), inner)
+                try:
+                    callee = await self._admit(target, inner)
+                except BaseException:
+                    reservation.refund()
+                    raise
+                try:
+                    return await self._turn(callee, task, reservation, inner, last=True)
+                finally:
+                    inner.run.gate.release_agent()
 
         return await traced(frame, target, task, admit_and_run)
 
@@ -63,24 +66,25 @@ class Caller:
         """Run fresh agents, `width` at a time and `timeout` in all. They are admitted in order."""
         outcomes: dict[int, Outcome] = {}
         waiting = iter(enumerate(calls))
+        deadline = Deadline(timeout) if timeout else None
 
         async def work() -> None:
             for index, (target, task) in waiting:
-                outcomes[index] = await self.call(target, task, frame)
+                outcomes[index] = await self.call(target, task, frame, deadline)
                 await anyio.lowlevel.checkpoint()  # a refusal awaits nothing
 
-        with anyio.move_on_after(timeout):
-            async with task_group() as tasks:
-                for _ in range(min(len(calls), width or len(calls))):
-                    tasks.start_soon(work)
-        return [outcomes[i] if i in outcomes else _timed_out(timeout) for i in range(len(calls))]
+        async with task_group() as tasks:
+            for _ in range(min(len(calls), width or len(calls))):
+                tasks.start_soon(work)
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        return [outcomes[index] for index in range(len(calls))]
 
     async def link(self, target: Target, frame: Frame, idle_timeout: float | None) -> Resident:
         """Start a long-lived agent, or raise `Refusal`."""
         try:
             callee = await self._admit(target, frame)
         except Refusal as refusal:
-            refused(frame, target, None, refusal)
+            refused(frame, target, None, refusal.reason)
             raise
         resident = Resident(callee, target, idle_timeout or callee.plan.config.idle_timeout)
         # Not the frame: it holds a whole trace, and the agent may outlive that by far.
@@ -98,42 +102,59 @@ class Caller:
     async def ask(self, resident: Resident, task: Any, frame: Frame) -> Outcome:
         """Send a message, and wait for the turn that answers it."""
         try:
-            reservation = Reservation(self.accounts.of(resident.target), frame)
+            _, deliver = self._post(resident, task, frame)
         except Refusal as refusal:
-            return refused(frame, resident.target, task, refusal)
-        turn = self._resident_turn(resident, task, reservation, frame)
-        return await resident.deliver(resident.post(), turn)
+            return refused(frame, resident.target, task, refusal.reason)
+        return await deliver()
 
     def cast(self, resident: Resident, task: Any, frame: Frame) -> Cancel | None:
-        """Queue a message. Give a cancel if a budget refuses it."""
+        """Queue a message. Give a cancel if it is refused."""
         if resident.full:
             raise QueueFull(
                 f"{resident.target.name} already has {MAX_QUEUED} messages waiting: "
                 "wait for it with a call before sending more"
             )
         try:
-            reservation = Reservation(self.accounts.of(resident.target), frame)
+            job, deliver = self._post(resident, task, frame)
         except Refusal as refusal:
-            return refused(frame, resident.target, task, refusal)
-        job = resident.post()
+            return refused(frame, resident.target, task, refusal.reason)
 
-        async def deliver() -> None:
+        async def unattended() -> None:
             try:
-                await resident.deliver(job, self._resident_turn(resident, task, reservation, frame))
+                await deliver()
             except Exception as error:
                 frame.run.fail(error)
             finally:
                 frame.untrack(job)
 
         frame.track(job)
-        frame.run.spawn(deliver)
+        frame.run.spawn(unattended)
         return None
 
-    def _resident_turn(
-        self, resident: Resident, task: Any, reservation: Reservation, frame: Frame
-    ) -> Callable[[], Awaitable[Outcome]]:
-        turn = partial(self._turn, resident.callee, task, reservation, last=False)
-        return partial(traced, frame, resident.target, task, turn)
+    def _post(
+        self, resident: Resident, task: Any, frame: Frame
+    ) -> tuple[Job, Callable[[], Awaitable[Outcome]]]:
+        """Reserve a call and a place in the queue. What this gives must then be awaited."""
+        if resident.retired:
+            raise Refusal(STOPPED)
+        reservation = Reservation(self.accounts.of(resident.target), frame)
+        job, started = resident.post(), False
+
+        async def turn(inner: Frame) -> Any:
+            nonlocal started
+            started = True
+            return await self._turn(resident.callee, task, reservation, inner, last=False)
+
+        async def deliver() -> Outcome:
+            try:
+                traced_turn = partial(traced, frame, resident.target, task, turn)
+                outcome = await resident.deliver(job, traced_turn)
+            finally:
+                if not started:
+                    reservation.refund()
+            return outcome if started else refused(frame, resident.target, task, STOPPED)
+
+        return job, deliver
 
     async def _turn(
         self, callee: Callee, task: Any, reservation: Reservation, frame: Frame, *, last: bool
@@ -161,7 +182,7 @@ class Caller:
             raise Refusal(Reason("depth_exceeded", message, "max_depth", standing.max_depth, used))
         if (allowed := standing.max_tree_agents) is not None and headcount.started >= allowed:
             message = (
-                f"This run has started all the {allowed:,} agents that it may (max_tree_agents). "
+                f"This run has started {headcount.started:,} agents (max_tree_agents: {allowed:,}). "
                 "Carry on with what you have."
             )
             used = headcount.started
@@ -204,15 +225,10 @@ async def traced(
     return Ok(value, trace=inner.node)
 
 
-def refused(frame: Frame, target: Target, task: Any, refusal: Refusal) -> Cancel:
+def refused(frame: Frame, target: Target, task: Any, reason: Reason) -> Cancel:
     with frame.child("agent", target.name, _shown(task)) as inner:
-        inner.node.fail(refusal.reason.error, refusal.reason.message)
-    return Cancel(refusal.reason, trace=inner.node)
-
-
-def _timed_out(seconds: float | None) -> Cancel:
-    message = f"The call ran past the timeout of {seconds:g} s, and was stopped."
-    return Cancel(Reason("timeout", message, "timeout", seconds, seconds))
+        inner.node.fail(reason.error, reason.message)
+    return Cancel(reason, trace=inner.node)
 
 
 def _shown(task: Any) -> str:

@@ -40,6 +40,8 @@ class Run:
     gate: Gate
     job: Job = field(default_factory=Job)
     error: Exception | None = None
+    paid_tools: set[str] = field(default_factory=set)
+    """The tools that have reported usage, which a spent budget therefore refuses."""
 
     def fail(self, error: Exception) -> None:
         """Bring an error to the host from a task that nobody is waiting on."""
@@ -125,6 +127,15 @@ class Frame:
         for ledger in self.ledgers:
             ledger.check("max_tokens", "max_cost")
 
+    async def admit_spending(self) -> None:
+        """Before anything that costs tokens: a model's request, or host code that reports some."""
+        self.check_spending()
+        await self.run.gate.admit_request()
+
+    @property
+    def cost_is_capped(self) -> bool:
+        return any(ledger.budget.max_cost is not None for ledger in self.ledgers)
+
     @property
     def rates(self) -> Rates | None:
         """The inline rates of the nearest budget that has any."""
@@ -151,10 +162,12 @@ class Frame:
             raise
 
     def _charge_reported(self, usage: Usage) -> None:
+        if self.node.kind == "tool":
+            self.run.paid_tools.add(self.node.name)
         if usage.cost is None and (rates := self.rates):
             usage = replace(usage, cost=cost_at(rates, usage.input_tokens, usage.output_tokens))
         self.charge(usage)
-        if usage.cost is None and any(x.budget.max_cost is not None for x in self.ledgers):
+        if usage.cost is None and self.cost_is_capped:
             raise ConfigError(
                 "max_cost cannot hold over usage with no price: pass cost= to add_usage, or give "
                 "the budget rates="

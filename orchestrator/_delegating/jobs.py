@@ -1,10 +1,12 @@
 """Work that can be ended from outside the task that does it."""
 
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Iterator
+from contextlib import contextmanager
 from typing import Protocol
 
 import anyio
 
+from orchestrator._definitions.errors import Refusal
 from orchestrator._definitions.outcome import Cancel, Outcome
 from orchestrator._definitions.reason import Reason
 
@@ -57,3 +59,21 @@ class Job:
 
     async def wait(self) -> None:
         await self._done.wait()
+
+
+class Deadline:
+    """One timeout over several calls. Each enforces it itself, so that its trace shows it."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._at = anyio.current_time() + seconds
+
+    @contextmanager
+    def enforced(self) -> Iterator[None]:
+        if anyio.current_time() < self._at:
+            with anyio.move_on_at(self._at) as scope:
+                yield
+            if not scope.cancelled_caught:
+                return
+        message = f"The call ran past the timeout of {self._seconds:g} s, and was stopped."
+        raise Refusal(Reason("timeout", message, "timeout", self._seconds, self._seconds))

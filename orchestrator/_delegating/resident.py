@@ -42,6 +42,11 @@ class Resident:
             self._closed.set()
 
     @property
+    def running(self) -> bool:
+        """Still true after `stop`, while its last turn finishes."""
+        return not self.retired or bool(self._queue)
+
+    @property
     def full(self) -> bool:
         return len(self._queue) > MAX_QUEUED
 
@@ -51,8 +56,6 @@ class Resident:
         self._queue[job] = anyio.Event()
         self._lifetime.deadline = math.inf
         self._advance()
-        if self.retired:
-            job.abort()
         return job
 
     async def deliver(self, job: Job, turn: Callable[[], Awaitable[Outcome]]) -> Outcome:

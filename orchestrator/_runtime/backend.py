@@ -27,6 +27,7 @@ class Backend:
         self._owned = isinstance(model, str)
         self._model = _connect(model) if isinstance(model, str) else model
         self.name = model if isinstance(model, str) else f"{model.system}:{model.model_name}"
+        self._priced = False
         self._unpriced: set[tuple[str | None, ...]] = set()
 
     async def request(
@@ -36,8 +37,9 @@ class Backend:
         parameters: ModelRequestParameters,
         frame: Frame,
     ) -> ModelResponse:
-        frame.check_spending()
-        await frame.run.gate.admit_request()
+        if frame.cost_is_capped and not frame.rates:
+            self.require_price(frame.node.name)  # `__init__` can set what no earlier check saw
+        await frame.admit_spending()
         # Past this point, a cancellation is charged as a request in flight.
         await anyio.lowlevel.checkpoint_if_cancelled()
         sent = as_text(_text_of(messages[-1]), PREVIEW)
@@ -66,12 +68,19 @@ class Backend:
             inner.node.result = as_text(_text_of(response), PREVIEW)
         return response
 
-    @property
-    def priced(self) -> bool:
-        """Whether its requests have a price without inline rates."""
+    def require_price(self, agent: str) -> None:
+        self._priced = self._priced or self._has_price()
+        if not self._priced:
+            raise ConfigError(
+                f"max_cost cannot hold over {agent}, because its model '{self.name}' has no known "
+                "price: give the budget rates={'input': ..., 'output': ...}, or call "
+                "register_rates()"
+            )
+
+    def _has_price(self) -> bool:
         # A FallbackModel is billed as whichever of its models answers.
         if members := getattr(self._model, "models", None):
-            return all(Backend(member).priced for member in members)
+            return all(Backend(member)._has_price() for member in members)
         return self._listed_cost(RequestUsage(input_tokens=1), None) is not None
 
     async def close(self) -> None:

@@ -6,7 +6,6 @@ from orchestrator._definitions.errors import OutcomeError
 from orchestrator._definitions.outcome import Cancel, Outcome
 from orchestrator._definitions.usage import Usage
 from orchestrator._delegating.frame import Frame
-from orchestrator._delegating.jobs import STOPPED, end_all
 from orchestrator._delegating.ledger import Ledger
 from orchestrator._delegating.resident import Resident
 from orchestrator._runtime.conversation import Conversation
@@ -55,8 +54,6 @@ class Chat:
         task = task_for(self._resident.target, message)
 
         async def cast() -> Cancel | None:
-            if self._resident.retired:
-                return Cancel(STOPPED)
             root = self._root()
             root.run.job.finish()  # nobody waits, so an error can only be logged
             return self._launch.caller.cast(self._resident, task, root)
@@ -66,12 +63,16 @@ class Chat:
 
     async def stop(self) -> None:
         """End the conversation now, with all its sub-agents. A running turn gives `stopped`."""
-        await self._engine.on_its_loop(lambda: end_all([self._resident]))
+
+        async def stop() -> None:
+            # The wait is not shielded, because the caller may be a tool in the very turn that ends.
+            self._resident.abort()
+            await self._resident.wait()
+
+        await self._engine.on_its_loop(stop)
 
     async def _ask(self, task: Any) -> Outcome:
         async def ask() -> Outcome:
-            if self._resident.retired:
-                return Cancel(STOPPED)
             root = self._root()
             return await self._engine.run(
                 root, lambda: self._launch.caller.ask(self._resident, task, root)

@@ -73,6 +73,7 @@ class Conversation:
         try:
             if self.plan.uses_model:
                 return await self._ask_model(task, caller, frame)
+            await frame.admit_spending()
             with self._host_code("handle", frame) as context:
                 signature = signature_of(self._agent.handle, Context)
                 arguments = signature.bind(self.plan.name, [task], {})

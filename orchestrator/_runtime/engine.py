@@ -68,10 +68,12 @@ class Engine:
         if not self._closed:
             self.block_on(self._shut_down)
 
-    def root(self, gate: Gate, *ledgers: Ledger) -> Frame:
-        """The place from which one call by the host starts."""
+    def check_open(self) -> None:
         if self._closed:
             raise OrchestratorError("this orchestrator is closed: make a new one")
+
+    def root(self, gate: Gate, *ledgers: Ledger) -> Frame:
+        """The place from which one call by the host starts."""
         return Frame.root(Run(self._emit, self._spawn, gate), *ledgers)
 
     async def run(self, root: Frame, work: Callable[[], Awaitable[Outcome]]) -> Outcome:

@@ -38,6 +38,7 @@ class Launch:
     def __init__(
         self, engine: Engine, base: Config, keywords: dict[str, Any], *, one_call: bool = False
     ) -> None:
+        engine.check_open()
         options = _Options(**keywords)
         self._engine = engine
         self._base = base

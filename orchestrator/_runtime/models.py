@@ -43,12 +43,8 @@ class Models:
                 continue
             seen.add((plan, capped, inline))
             backend = self._connect_if_possible(plan)
-            if backend and capped and not inline and not backend.priced:
-                raise ConfigError(
-                    f"max_cost cannot hold over {plan.name}, because its model '{backend.name}' "
-                    "has no known price: give the budget rates={'input': ..., 'output': ...}, or "
-                    "call register_rates()"
-                )
+            if backend and capped and not inline:
+                backend.require_price(plan.name)
             waiting += _below(plan, above)
 
     async def close(self) -> None:

@@ -143,7 +143,10 @@ class Orchestrator:
     ) -> Outcome:
         async def group() -> Outcome:
             launch = Launch(self._engine, self._config, options)
-            pairs = [(launch.target(agent), task) for agent, task in entries]
+            listed = list(entries)
+            if not all(isinstance(entry, tuple | list) and len(entry) == 2 for entry in listed):
+                raise ConfigError(f"{name} takes a list of pairs: [(Agent, task), ...]")
+            pairs = [(launch.target(agent), task) for agent, task in listed]
             root = self._engine.root(launch.gate)
 
             async def traced() -> Outcome:

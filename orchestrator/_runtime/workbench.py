@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from orchestrator._definitions.errors import ConfigError
+from orchestrator._definitions.errors import ConfigError, OutcomeError, Refusal
 from orchestrator._definitions.plan import Plan, Site
 from orchestrator._definitions.text import as_json, as_text, listed
 from orchestrator._definitions.trace import Node
@@ -106,6 +106,8 @@ class _Host:
             self._frame.child("tool", tool.name, shown) as frame,
             frame.context(self._bench.context) as context,
         ):
+            if tool.name in frame.run.paid_tools:
+                await _admit(frame)
             value = await tool.call(args, kwargs, self._bench.language, context)
             frame.node.result = as_text(value, PREVIEW)
         return value
@@ -113,6 +115,13 @@ class _Host:
     def abandon(self) -> None:
         for work in list(self._frame.work):
             work.abort()
+
+
+async def _admit(frame: Frame) -> None:
+    try:
+        await frame.admit_spending()
+    except Refusal as refusal:
+        raise CallFailed(OutcomeError(refusal.reason)) from None
 
 
 @contextmanager

@@ -1,7 +1,9 @@
 """Two things that anyio does almost, but not quite, as we need."""
 
+import asyncio
 import contextvars
 import inspect
+import math
 import threading
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
@@ -60,7 +62,14 @@ def is_async(function: Callable[..., Any]) -> bool:
 
 async def invoke(function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
     """Call the host's code, sync or async, without blocking the event loop."""
-    if is_async(function):
-        return await function(*args, **kwargs)
-    result = await in_thread(lambda: function(*args, **kwargs))
-    return await result if inspect.isawaitable(result) else result
+    try:
+        if is_async(function):
+            return await function(*args, **kwargs)
+        result = await in_thread(lambda: function(*args, **kwargs))
+        return await result if inspect.isawaitable(result) else result
+    except asyncio.CancelledError as error:
+        # Awaiting a cancelled task raises this too, and would end a task that nobody cancelled.
+        task = asyncio.current_task()
+        if anyio.current_effective_deadline() == -math.inf or (task and task.cancelling()):
+            raise
+        raise RuntimeError("it awaited something that had been cancelled") from error

@@ -61,9 +61,12 @@ class Signature:
             written = inspect.signature(function)
         except ValueError:  # a built-in that does not say
             written = inspect.signature(lambda *args, **kwargs: None)
+        # What a partial has bound is often a tenant or a path, and is not the snippet's to change.
+        self._pinned = set(function.keywords if isinstance(function, partial) else ())
         parameters = [
             parameter.replace(annotation=_resolve(parameter.annotation, function))
             for parameter in list(written.parameters.values())[method:]
+            if parameter.name not in self._pinned
         ]
         self._whole = inspect.Signature(parameters)
         self._supplied = [p.name for p in parameters if supplied in _members(p.annotation)]
@@ -112,6 +115,8 @@ class Signature:
     def bind(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         """Validate a call, and give its arguments by name. A `TypeError` shows the right form."""
         try:
+            for key in self._pinned.intersection(kwargs):
+                raise TypeError(f"got an unexpected keyword argument {key!r}")
             if self._positional and not kwargs and len(args) == len(self.parameters):
                 arguments = dict(zip(self._visible.parameters, args, strict=True))
             else:

@@ -46,6 +46,8 @@ def validate(adapter: TypeAdapter[Any], value: Any, name: str = "") -> Any:
             return adapter.validate_python(value)
         except ValidationError as error:
             errors = error.errors(include_url=False, include_context=False)
+        except Exception as error:  # pydantic passes on what else a validator raises
+            raise Mismatch([Problem(name, f"{type(error).__name__}: {error}")]) from error
         empty = [e["loc"] for e in errors if e["type"] in _WANTED_A_MAP and e["input"] == []]
         value, changed = with_empty_maps(value, empty)
         if not changed:

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Mapping, MappingView, Set
 from typing import Any
 
 from sandbox._wire import bounds
+from sandbox._wire.messages import sendable
 
 _SCALARS = frozenset({type(None), bool, int, float})
 _WRITTEN_AS_TEXT = (("decimal", "Decimal"), ("uuid", "UUID"), ("pathlib", "PurePath"))
@@ -30,6 +31,17 @@ def plain(value: object, *, or_repr: bool = False, outer_levels: int = 0) -> Any
     if type(value) in _SCALARS:
         return value
     return _Copier(or_repr, bounds.VALUE_DEPTH + outer_levels).copy(value)
+
+
+def fits_lua(data: Any) -> bool:
+    """Whether plain data is free of integers beyond 64 bits and of lone surrogates."""
+    if isinstance(data, dict):
+        return fits_lua([*data, *data.values()])
+    if isinstance(data, list):
+        return all(map(fits_lua, data))
+    if isinstance(data, str):
+        return data.isascii() or sendable(data) == data
+    return not isinstance(data, int) or -(2**63) <= data < 2**63
 
 
 class _Copier:

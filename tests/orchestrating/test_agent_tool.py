@@ -135,6 +135,10 @@ AgentTool.call(id, 4).value
         assert "max_sub_agents" in await error(two + third, max_sub_agents=2)
         assert await value(two + "AgentTool.stop(a)\n" + third, max_sub_agents=2)
 
+    async def test_a_stopped_one_holds_its_place_while_its_turn_finishes(self, error):
+        script = "AgentTool.stop(AgentTool.start_link(Held, 'wait').value)\n"
+        assert "max_sub_agents" in await error(script * 3, max_sub_agents=2)
+
     async def test_cast_raises_when_the_queue_is_full(self, error):
         start = "id = AgentTool.start_link(Held, 'wait').value\n"
         assert "100 messages waiting" in await error(
@@ -288,6 +292,12 @@ class TestFanOut:
         outcome = await orc.eval(agent(agents=[Odd]), script, max_sub_agents=3)
         assert outcome.value == [1, "failed", 3, "failed", 5, "failed", 7]
         assert max(peaks) == 3
+
+
+async def test_a_result_that_lua_cannot_hold_costs_gather_only_that_result(orc):
+    Lead = agent(agents=[Echo, agent("Huge", code("finish(2**70)"), language="python")])
+    outcome = await orc.eval(Lead, "AgentTool.gather{{Echo, 1}, {Huge, 1}}", language="lua")
+    assert [status for status, _ in outcome.value] == ["ok", "cancel"]
 
 
 class TestChains:

@@ -8,8 +8,11 @@ from orchestrator import (
     Agent,
     Budget,
     BudgetExceeded,
+    Config,
+    ConfigError,
     Context,
     Orchestrator,
+    RateLimit,
     delegate_to,
     delegation,
     register_rates,
@@ -318,3 +321,58 @@ class TestPrices:
             200,
         )
         assert "pass cost=" in unpriced.reason.message
+
+
+class TestReportedUsage:
+    class Foreign(Agent):
+        """Spends a dollar a message."""
+
+        async def handle(self, task, context: Context):
+            await anyio.wait_all_tasks_blocked()
+            context.add_usage(input_tokens=1000, cost=1)
+
+    async def test_it_stops_messages_that_were_already_queued(self, orc):
+        chat = await orc.start(self.Foreign, budget=Budget(max_cost=1))
+        for _ in range(5):
+            await chat.cast("x")
+        assert (await chat.call("x")).reason.limit == "max_cost"
+        assert chat.usage.cost == 1
+
+    async def test_it_counts_against_a_rate_limit(self, orc):
+        chat = await orc.start(self.Foreign, rate_limit=RateLimit(max_tokens=1000))
+        assert [(await chat.call("x")).ok for _ in range(2)] == [True, False]
+
+    async def test_it_stops_the_tool_that_reports_it_and_no_other(self, orc, pick):
+        def paid(context: Context):
+            context.add_usage(cost=1)
+
+        def free():
+            return "still here"
+
+        script = pick(
+            "for i = 1, 5 do pcall(paid) end; return free()",
+            "for i in range(5):\n try: paid()\n except Exception: pass\nfree()",
+        )
+        outcome = await orc.eval(agent(tools=[paid, free]), script, budget=Budget(max_cost=2))
+        assert (outcome.value, outcome.usage.cost) == ("still here", 2)
+
+
+def test_max_cost_refuses_an_unpriced_model_that_init_chose():
+    model = ScriptedModel("never")
+
+    class Late(Agent):
+        """Chooses its model when it is made."""
+
+        def __init__(self):
+            self.config = Config(model=model)
+
+    with pytest.raises(ConfigError, match="no known price"):
+        orchestrator.run(Late, "go", budget=Budget(max_cost=1))
+    assert model.requests == []
+
+
+async def test_a_dropped_message_gives_its_reservation_back(orc):
+    Lead = agent(agents=[Held(), Echo], budget=Budget(max_calls=5))
+    script = "id = AgentTool.start_link(Held, 'wait').value\n" + "AgentTool.cast(id, 'x')\n" * 3
+    script += "AgentTool.stop(id)\nAgentTool.call(Echo)\nAgentTool.budget()['calls']"
+    assert (await orc.eval(Lead, script)).value == 3

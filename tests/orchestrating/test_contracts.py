@@ -139,7 +139,8 @@ async def test_a_native_call_is_under_the_sandbox_timeout(orc):
     Lead = agent(
         "Lead", tool_call("Slow_work"), lambda r: r.last, agents=[slow], sandbox_timeout=0.1
     )
-    assert '"error": "timeout"' in (await orc.execute(Lead, "go")).value
+    outcome = await orc.execute(Lead, "go")
+    assert '"error": "timeout"' in outcome.value and outcome.trace.children[1].error == "timeout"
     assert slow.cancelled == ["wait"]
 
 

@@ -100,3 +100,12 @@ async def test_the_host_runs_steps_in_a_pipeline(orc):
     assert (await orc.pipeline([(Shout, "a"), (Shout, lambda prev: prev + "b")])).value == "AB"
     assert (await orc.pipeline([(Broken, "a"), (held, "b")])).reason.error == "failed"
     assert held.started == []
+
+
+async def test_a_chats_own_tool_can_stop_it(orc):
+    async def hang_up():
+        await chat.stop()
+
+    chat = await orc.start(agent(tools=[hang_up]))
+    assert (await chat.eval("hang_up()")).reason.error == "stopped"
+    assert (await chat.eval("1")).trace.error == "stopped"

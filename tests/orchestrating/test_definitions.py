@@ -1,3 +1,4 @@
+import anyio
 import pytest
 
 import orchestrator
@@ -56,6 +57,7 @@ def with_member(name, value):
         (with_member("tools", [finish]), "'finish' names a built-in and a tool. Rename"),
         (with_member("tools", [unresolved]), "'Missing'.*top level"),
         (with_member("config", {"language": "lua"}), r"must be a Config\(...\)"),
+        (with_member("config", Config(allow_imports=["no_such_module"])), "install it"),
         (with_member("returns", object()), "must be a type hint"),
         (with_member("agents", [Shout, Shout]), "'Shout' names a sub-agent and a sub-agent.*alias"),
         (with_member("agents", [delegate_to(Shout, alias="end")]), "keyword in Lua"),
@@ -83,6 +85,8 @@ def test_a_mistake_anywhere_in_the_tree_is_raised_before_any_model_call(sub_agen
         (lambda: orchestrator.run(Bare, "go"), "Bare has no model.*ORCHESTRATOR_MODEL"),
         (lambda: orchestrator.run(Shout, "go", contxt={}), "Did you mean 'context'"),
         (lambda: orchestrator.run(agent(), object()), "type object is not plain data"),
+        (lambda: orchestrator.run(delegate_to(Shout), "a"), "give the agent itself"),
+        (lambda: anyio.run(Orchestrator().parallel, [Shout]), "a list of pairs"),
         (lambda: Orchestrator({"model": "x"}), "must be a Config"),
     ],
 )

@@ -2,10 +2,12 @@ import asyncio
 import threading
 import time
 from dataclasses import dataclass
+from functools import partial
+from typing import Annotated
 
 import anyio
 import pytest
-from pydantic import BaseModel
+from pydantic import AfterValidator, BaseModel
 
 import orchestrator
 from orchestrator import Agent, Config, Context, Orchestrator, OrchestratorError, OutcomeError
@@ -304,3 +306,33 @@ async def test_an_exception_in_the_block_leaves_async_with_as_itself():
 async def test_a_script_that_runs_out_says_so(orc):
     outcome = await orc.execute(agent(), "go", model=ScriptedModel(code("1")))
     assert "no reply left for: Value: 1" in outcome.reason.message
+
+
+async def test_awaiting_a_cancelled_task_is_a_failure_and_not_a_cancellation(orc):
+    class Careless(Agent):
+        """Awaits what it has cancelled."""
+
+        async def handle(self, task):
+            pending = asyncio.create_task(asyncio.Event().wait())
+            pending.cancel()
+            await pending
+
+    assert (await orc.parallel([(Careless, 1)])).reason.error == "failed"
+    assert (await orc.eval(agent(tools=[Careless().handle]), "handle(1)")).reason.error == "runtime"
+
+
+async def test_whatever_a_validator_raises_only_makes_the_result_invalid(orc):
+    returns = Annotated[str, AfterValidator(lambda key: {"a": "A"}[key])]
+    Lead = agent("Lead", "z", "a", returns=returns)
+    assert (await orc.execute(Lead, "go")).value == "A"
+    assert "KeyError: 'z'" in Lead.model.requests[1].last
+
+
+async def test_a_snippet_cannot_override_what_a_partial_has_bound(orc, pick):
+    def query(text: str, user: str, **filters):
+        return user
+
+    Lead = agent(tools=[partial(query, user="u1")])
+    assert (await orc.eval(Lead, "query('a')")).value == "u1"
+    forged = pick("query{text = 'a', user = 'u2'}", "query('a', user='u2')")
+    assert "unexpected keyword argument 'user'" in (await orc.eval(Lead, forged)).reason.message

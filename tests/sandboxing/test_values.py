@@ -157,3 +157,8 @@ async def test_each_limit_on_a_value_holds_at_its_edge_and_is_named(language, pi
         ):
             assert (await box.run(code % limit)).error is None
             assert name in (await box.run(code % (limit + 1))).error.message
+
+
+async def test_keys_that_would_merge_are_an_error(box, pick):
+    code = pick("{'a', [true] = 'b'}", "import decimal; {'1': 'a', decimal.Decimal(1): 'b'}")
+    assert "two keys" in (await box.run(code)).error.message

@@ -80,6 +80,8 @@ function values.encode(value, count, or_text)
     else
       for key, item in next, t do
         if type(key) == "table" and not names[key] then not_plain(key, "a table used as a key")
+        elseif type(key) == "boolean" and rawget(t, key and 1 or 0) ~= nil then
+          error("two keys of a map have the same plain form: to the host, true is 1 and false is 0", 0)
         else put(key) end
         put(item, depth + 1)
       end
