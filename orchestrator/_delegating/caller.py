@@ -182,7 +182,7 @@ class Caller:
             raise Refusal(Reason("depth_exceeded", message, "max_depth", standing.max_depth, used))
         if (allowed := standing.max_tree_agents) is not None and headcount.started >= allowed:
             message = (
-                f"This run has started {headcount.started:,} agents (max_tree_agents: {allowed:,}). "
+                f"This run has started {headcount.started:,} agents, of max_tree_agents {allowed}. "
                 "Carry on with what you have."
             )
             used = headcount.started

@@ -44,6 +44,9 @@ class Callee(Protocol):
     async def turn(self, task: Any, frame: Frame, *, last: bool) -> Any:
         """Give the turn's value, or raise `Refusal`."""
 
+    async def rest(self) -> None:
+        """It is idle, and may give up what it can get back unnoticed."""
+
     async def close(self) -> None: ...
 
 

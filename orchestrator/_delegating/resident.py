@@ -11,6 +11,7 @@ from orchestrator._delegating.jobs import Job
 from orchestrator._delegating.protocols import Callee
 
 MAX_QUEUED = 100
+_SECONDS_TO_REST = 1
 
 
 class Resident:
@@ -24,13 +25,18 @@ class Resident:
         self.retired = False
         self._idle_timeout = math.inf if idle_timeout is None else idle_timeout
         self._lifetime = anyio.CancelScope(deadline=anyio.current_time() + self._idle_timeout)
+        self._wakeful = anyio.CancelScope()
         self._queue: dict[Job, anyio.Event] = {}
         self._closed = anyio.Event()
 
     async def live(self, on_end: Callable[[], None]) -> None:
         try:
             with self._lifetime:
-                await anyio.sleep_forever()
+                while True:
+                    with self._wakeful:
+                        await anyio.sleep_forever()
+                    self._wakeful = anyio.CancelScope()
+                    await self.callee.rest()
             self.stop()
             await self._drain()
         finally:
@@ -54,7 +60,7 @@ class Resident:
         """Take the next place in the queue. It must then be passed to `deliver`."""
         job = Job()
         self._queue[job] = anyio.Event()
-        self._lifetime.deadline = math.inf
+        self._lifetime.deadline = self._wakeful.deadline = math.inf
         self._advance()
         return job
 
@@ -89,6 +95,7 @@ class Resident:
             next(iter(self._queue.values())).set()
         else:
             self._lifetime.deadline = anyio.current_time() + self._idle_timeout
+            self._wakeful.deadline = anyio.current_time() + _SECONDS_TO_REST
 
     async def _drain(self) -> None:
         for job in list(self._queue):

@@ -58,10 +58,14 @@ class Conversation:
             if last or self.plan.config.binding_scope != "conversation":
                 await self.close()
 
+    async def rest(self) -> None:
+        if self._workbench:
+            await self._workbench.session.park()
+
     async def close(self) -> None:
         """End its process and its sub-agents. Only its history is left."""
         if self._workbench:
-            self._workbench.reset()
+            self._workbench.session.reset()
         await end_all(self._residents.values())
 
     async def _work(self, task: Any, caller: Caller, frame: Frame) -> Any:
@@ -121,4 +125,4 @@ class Conversation:
             return await self._workbench.run(code, inputs, caller, frame)
         finally:
             if self.plan.config.binding_scope == "iteration":
-                self._workbench.reset()
+                self._workbench.session.reset()

@@ -53,7 +53,7 @@ class Workbench:
         with _as_our_error():
             image = choose_image(self.language, config.isolation, imports, _PRELUDES[self.language])
         limits = Limits(timeout=config.sandbox_timeout, memory=config.sandbox_memory)
-        self._session = Session(image, _interface(plan), limits)
+        self.session = Session(image, _interface(plan), limits)
 
     async def run(
         self, code: str, inputs: Mapping[str, Any] | None, caller: Caller, frame: Frame
@@ -63,7 +63,7 @@ class Workbench:
             await frame.run.gate.admit_snippet()
             host = _Host(self, caller, inner)
             with _as_our_error():
-                result = await self._session.run(code, host, inputs)
+                result = await self.session.run(code, host, inputs)
             value = host.final[0] if host.final else result.value
             inner.node.output = result.output
             if result.error:
@@ -73,10 +73,6 @@ class Workbench:
             if result.error and result.error.kind in KILLED:
                 await end_all(inner.work)
         return Snippet(result, inner.node, bool(host.final), value)
-
-    def reset(self) -> None:
-        """End the process, and forget the variables."""
-        self._session.reset()
 
 
 class _Host:

@@ -2,8 +2,6 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Self
 
-import anyio
-
 from sandbox._host.background import background
 from sandbox._host.errors import SandboxError
 from sandbox._host.functions import Functions, FunctionTable
@@ -12,8 +10,6 @@ from sandbox._host.limits import Limits
 from sandbox._host.result import Result
 from sandbox._host.session import Session
 from sandbox._wire.messages import Isolation, Language
-
-_CLOSED = "this sandbox is closed: make a new one"
 
 
 class Sandbox:
@@ -36,9 +32,6 @@ class Sandbox:
         self._functions = FunctionTable(functions or {}, language)
         self._session = Session(self._image, self._functions.interface, limits or Limits())
         self._on_callers_loop = False
-        self._closed = False
-        self._one_at_a_time = anyio.Lock(fast_acquire=True)
-        self._running: anyio.CancelScope | None = None
 
     @property
     def isolation(self) -> Isolation:
@@ -48,31 +41,30 @@ class Sandbox:
     async def run(self, code: str, *, inputs: Mapping[str, object] | None = None) -> Result:
         """Run a snippet, with each of `inputs` copied into a variable first."""
         if self._on_callers_loop:
-            return await self._run(code, inputs)
-        return await background().run(partial(self._run, code, inputs))
+            return await self._session.run(code, self._functions, inputs)
+        return await background().run(partial(self._session.run, code, self._functions, inputs))
 
     def run_sync(self, code: str, *, inputs: Mapping[str, object] | None = None) -> Result:
         """`run`, blocking."""
         self._refuse_on_callers_loop("use `await box.run(...)`")
-        return background().block_on(partial(self._run, code, inputs))
+        return background().block_on(partial(self._session.run, code, self._functions, inputs))
 
     def close(self) -> None:
         """End the process, and any run that is under way."""
         self._refuse_on_callers_loop("it closes at the end of that block")
-        if not self._closed:
-            background().block_on(self._close)
+        background().block_on(self._session.close)
 
     async def __aenter__(self) -> Self:
-        await self._start()
+        await self._session.start()
         self._on_callers_loop = True
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._close()
+        await self._session.close()
         self._on_callers_loop = False
 
     def __enter__(self) -> Self:
-        background().block_on(self._start)
+        background().block_on(self._session.start)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -81,27 +73,3 @@ class Sandbox:
     def _refuse_on_callers_loop(self, advice: str) -> None:
         if self._on_callers_loop:
             raise SandboxError(f"this sandbox was opened with `async with`: {advice}")
-
-    async def _start(self) -> None:
-        if self._closed:
-            raise SandboxError(_CLOSED)
-        await self._session.start()
-
-    async def _run(self, code: str, inputs: Mapping[str, object] | None) -> Result:
-        async with self._one_at_a_time:
-            try:
-                with anyio.CancelScope() as self._running:
-                    if not self._closed:
-                        return await self._session.run(code, self._functions, inputs)
-            finally:
-                self._running = None
-        raise SandboxError(_CLOSED)
-
-    async def _close(self) -> None:
-        self._closed = True
-        if self._running:
-            self._running.cancel()
-            with anyio.CancelScope(shield=True):
-                async with self._one_at_a_time:
-                    pass
-        self._session.reset()

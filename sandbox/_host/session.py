@@ -1,6 +1,7 @@
 """A sandbox's variables and runs, across however many processes that takes."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +11,7 @@ from msgspec import Raw
 from sandbox._host import forks
 from sandbox._host.calls import CallFailed, EndSnippet, Host
 from sandbox._host.concurrency import task_group
+from sandbox._host.errors import SandboxError
 from sandbox._host.frames import WorkerLost, violation
 from sandbox._host.limits import Limits
 from sandbox._host.process import DIED, Process
@@ -28,6 +30,8 @@ from sandbox._wire.messages import (
     Return,
     Run,
     Saved,
+    Survey,
+    Surveyed,
     ToHost,
 )
 from sandbox._wire.packing import pack
@@ -53,6 +57,9 @@ class Session:
         self._unsaved: list[str] = []
         self._snapshot_due = False
         self._halted = False
+        self._closed = False
+        self._one_at_a_time = anyio.Lock(fast_acquire=True)
+        self._clock: anyio.CancelScope | None = None
 
     async def run(
         self, code: str, host: Host, inputs: Mapping[str, object] | None = None
@@ -60,20 +67,44 @@ class Session:
         request = _request(code, inputs)
         if isinstance(request, SnippetError):
             return Result(error=request)
-        self._halted = False
-        try:
-            lost = await self._make_ready()
-            result = await self._run(request, host)
-        except WorkerLost as cause:
-            return await self._kill("crashed", str(cause))
-        except BaseException:
-            # A snapshot on its way is still good: nothing has run since.
-            if not self._snapshot_due:
-                await self._discard()
-            raise
+        async with self._one_at_a_time:
+            self._halted = False
+            try:
+                lost = await self._make_ready()
+                result = await self._run(request, host)
+            except WorkerLost as cause:
+                return await self._kill("crashed", str(cause))
+            except BaseException:
+                # A snapshot on its way is still good: nothing has run since.
+                if not self._snapshot_due:
+                    await self._discard()
+                raise
         return replace(result, lost=sorted({*lost, *result.lost})) if lost else result
 
+    async def park(self) -> None:
+        """Give up the process, if the next run would be none the wiser."""
+        async with self._one_at_a_time:
+            with suppress(WorkerLost):  # the next run will find that out, and report it
+                await self._collect_snapshot()
+                if (process := self._process) and process.at_rest and not self._unsaved:
+                    await process.send(Survey())
+                    if await _housekeeping(process) == Surveyed(pristine=True):
+                        self._process = None
+                        process.close()
+
+    async def close(self) -> None:
+        """End it for good, with any run that is under way."""
+        self._closed = True
+        if self._one_at_a_time.locked():
+            if self._clock:
+                self._clock.cancel()
+            with anyio.CancelScope(shield=True):
+                async with self._one_at_a_time:
+                    pass
+        self.reset()
+
     async def start(self) -> Process:
+        self._check_open()
         if self._process is None:
             self._process = await Process.start(self._image, self._limits.memory or 0)
             self._opened = False
@@ -85,7 +116,7 @@ class Session:
             self._process.close()
         self._process, self._snapshot, self._unsaved, self._snapshot_due = None, b"", [], False
 
-    def take_lost(self) -> list[str]:
+    def _take_lost(self) -> list[str]:
         """The variables that went with a process and have not been reported yet."""
         if self._process:
             return []
@@ -94,17 +125,10 @@ class Session:
 
     async def _make_ready(self) -> list[str]:
         """Have a live process that holds the variables, with a copy of them safe on the host."""
-        if self._process and self._snapshot_due:
-            saved = await _housekeeping(self._process)
-            if not isinstance(saved, Saved):
-                raise WorkerLost(
-                    "the sandbox's process died before it had saved the previous run's variables, "
-                    "so they are as that run found them; this snippet was not run"
-                )
-            self._keep(saved)
+        await self._collect_snapshot()
         if self._process and not self._process.at_rest:
             await self._discard()
-        lost = self.take_lost()
+        lost = self._take_lost()
         process = await self.start()
         if self._snapshot and not self._opened:
             self._opened = True
@@ -114,9 +138,23 @@ class Session:
                 raise WorkerLost("the variables could not be restored, and are all lost")
         return lost
 
+    async def _collect_snapshot(self) -> None:
+        if self._process and self._snapshot_due:
+            saved = await _housekeeping(self._process)
+            if not isinstance(saved, Saved):
+                raise WorkerLost(
+                    "the sandbox's process died before it had saved the previous run's variables, "
+                    "so they are as that run found them; this snippet was not run"
+                )
+            self._keep(saved)
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise SandboxError("this sandbox is closed: make a new one")
+
     async def _run(self, request: Run, host: Host) -> Result:
         process = await self.start()
-        with anyio.move_on_after(self._limits.timeout):
+        with anyio.move_on_after(self._limits.timeout) as self._clock:
             if self._opened:
                 await process.send(request)
             else:
@@ -127,6 +165,7 @@ class Session:
             if isinstance(message, Call):
                 message = await self._serve(process, message, host)
             return await self._conclude(process, message)
+        self._check_open()
         return await self._kill(
             "timeout", f"the snippet ran past its timeout of {self._limits.timeout:g} s"
         )
@@ -189,7 +228,7 @@ class Session:
         output = await self._discard()
         # A snippet that was told to end has ended, even if it took a kill.
         error = None if self._halted else SnippetError(kind, message)
-        return Result(output=output, error=error, lost=self.take_lost())
+        return Result(output=output, error=error, lost=self._take_lost())
 
     async def _discard(self) -> str:
         process, self._process, self._snapshot_due = self._process, None, False

@@ -5,6 +5,7 @@
     host:   Run             worker: Print and Call, in any number; then Done
                             (the host answers each Call with Return, Raise or Halt)
                             worker: Saved, unless it came with Done
+host:   Survey          worker: Surveyed
 
 Values for a worker travel as `Raw`, because each engine decodes them into its own types.
 """
@@ -74,6 +75,14 @@ class Halt(Message):
     """The snippet ends at this call, and keeps its variables."""
 
 
+class Survey(Message):
+    """Asks whether a fresh worker with the same variables would be no different."""
+
+
+class Surveyed(Message):
+    pristine: bool
+
+
 class Ready(Message):
     pid: int
 
@@ -117,8 +126,8 @@ class Done(Message):
     saved: Saved | None = None
 
 
-ToWorker: TypeAlias = Open | Run | Return | Raise | Halt
-ToHost: TypeAlias = Ready | Unavailable | Restored | Print | Call | Saved | Done
+ToWorker: TypeAlias = Open | Run | Return | Raise | Halt | Survey
+ToHost: TypeAlias = Ready | Unavailable | Restored | Print | Call | Saved | Done | Surveyed
 
 _encode = msgspec.msgpack.Encoder().encode
 

@@ -21,7 +21,7 @@ from sandbox._wire.messages import (
 CHANNEL = 63
 """The socket's descriptor: above all others, so that one comparison keeps it from being closed."""
 
-_decode = msgspec.msgpack.Decoder(ToWorker).decode
+decode = msgspec.msgpack.Decoder(ToWorker).decode
 
 
 class Link:
@@ -58,7 +58,7 @@ class Link:
 
     def receive(self) -> ToWorker:
         (length,) = LENGTH.unpack(self._read(LENGTH.size))
-        message: ToWorker = _decode(self._read(length))
+        message: ToWorker = decode(self._read(length))
         return message
 
     def _read(self, size: int) -> bytearray:

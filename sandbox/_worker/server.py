@@ -18,6 +18,7 @@ from sandbox._worker.confinement import Confinement
 from sandbox._worker.link import Link
 from sandbox._worker.worker import Engine, Worker
 
+_REHEARSALS = 20
 _ENVIRONMENT = {
     "TZ": "UTC0",
     # Numeric libraries start threads on import unless told not to, and a fork has only one.
@@ -65,7 +66,10 @@ def _load(image: Image) -> Worker:
         from sandbox._worker.python.engine import PythonEngine
 
         engine = PythonEngine(image, link)
-    return Worker(engine, link, Confinement(image))
+    worker = Worker(engine, link, Confinement(image))
+    for _ in range(_REHEARSALS):
+        worker.rehearse()
+    return worker
 
 
 def _fork(worker: Worker | Exception, channel: int, memory: int) -> None:

@@ -3,8 +3,11 @@
 import os
 from typing import NamedTuple, Protocol
 
+from msgspec import Raw
+
 from sandbox._wire import bounds
 from sandbox._wire.messages import (
+    LENGTH,
     Done,
     Failure,
     Interface,
@@ -13,11 +16,14 @@ from sandbox._wire.messages import (
     Restored,
     Run,
     Saved,
+    Survey,
+    Surveyed,
     Unavailable,
     frame,
 )
+from sandbox._wire.packing import pack
 from sandbox._worker.confinement import Confinement
-from sandbox._worker.link import CHANNEL, Link
+from sandbox._worker.link import CHANNEL, Link, decode
 
 _QUICK_SNAPSHOT = 2 * bounds.KB
 # Encoded ahead of time, as there may be no memory left to do it with.
@@ -36,12 +42,15 @@ class Engine(Protocol):
 
     def declare(self, interface: Interface) -> None: ...
 
-    def run(self, code: bytes, inputs: bytes) -> Done:
+    def run(self, code: bytes, inputs: bytes, number: int) -> Done:
         """Run a snippet, or raise `MemoryError`. None of its code may run after this returns."""
 
     def save(self, room: int) -> Snapshot: ...
 
     def restore(self, snapshot: bytes) -> None: ...
+
+    def is_pristine(self) -> bool:
+        """Whether snippets have left no state outside their variables."""
 
 
 class Worker:
@@ -50,6 +59,17 @@ class Worker:
         self._link = link
         self._confinement = confinement
         self._last_snapshot = b""
+        self._runs = 0
+
+    def rehearse(self) -> None:
+        """Go through a run with nobody waiting.
+
+        In the server, that lets Python finish specializing this code before it is shared. In a
+        spare, it takes the page faults of a first run ahead of time.
+        """
+        request = decode(frame(Run(b"1 + 1", Raw(pack([]))))[LENGTH.size :])
+        assert isinstance(request, Run)
+        frame(self._answer(request, 0))
 
     def live(self, channel: int, memory: int) -> None:
         os.dup2(channel, CHANNEL)
@@ -60,13 +80,16 @@ class Worker:
             return
         self._engine.reseed()
         self._link.send(Ready(os.getpid()))
+        self.rehearse()
         try:
             while True:
-                match self._link.receive():
-                    case Open() as message:
-                        self._open(message)
-                    case Run() as message:
-                        self._run(message)
+                message = self._link.receive()
+                if isinstance(message, Run):
+                    self._run(message)
+                elif isinstance(message, Open):
+                    self._open(message)
+                elif isinstance(message, Survey):
+                    self._link.send(Surveyed(self._engine.is_pristine()))
         except MemoryError:
             os.write(CHANNEL, _OUT_OF_MEMORY)
 
@@ -78,16 +101,21 @@ class Worker:
             self._link.send(Restored())
 
     def _run(self, message: Run) -> None:
+        self._runs += 1
+        done = self._answer(message, self._runs)
+        self._link.send(done)
+        if not done.saved:
+            del done
+            self._link.send(self._saved(self._engine.save(bounds.SNAPSHOT_SIZE)))
+
+    def _answer(self, message: Run, number: int) -> Done:
         self._link.begin_run()
-        done = self._engine.run(message.code, bytes(message.inputs))
+        done = self._engine.run(message.code, bytes(message.inputs), number)
         # A small snapshot rides with the reply. A large one follows, so as not to delay it.
         snapshot = self._engine.save(_QUICK_SNAPSHOT)
         if not snapshot.overflowed:
             done.saved = self._saved(snapshot)
-        self._link.send(done)
-        if snapshot.overflowed:
-            del done
-            self._link.send(self._saved(self._engine.save(bounds.SNAPSHOT_SIZE)))
+        return done
 
     def _saved(self, snapshot: Snapshot) -> Saved:
         changed = snapshot.data != self._last_snapshot

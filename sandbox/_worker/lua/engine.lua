@@ -4,14 +4,15 @@
 -- passes between the two languages is a string, a number or a boolean.
 local python, module, bounds, prelude = ...
 
-local format, match, sub = string.format, string.match, string.sub
-local pack, getinfo, metatable_of = table.pack, debug.getinfo, debug.getmetatable
-local randomseed, utf8_len = math.randomseed, utf8.len
+local match, sub = string.match, string.sub
+local concat, pack, getinfo, metatable_of = table.concat, table.pack, debug.getinfo, debug.getmetatable
+local randomseed = math.randomseed
 local collectgarbage, error, load, next, pcall, rawequal, rawget, rawset, tostring, type, xpcall =
   collectgarbage, error, load, next, pcall, rawequal, rawget, rawset, tostring, type, xpcall
 
 local NO_MEMORY = "not enough memory"
-local host = { halted = false, HALT = {} }
+local SMALL_HEAP_KB = 512
+local host = { halted = false, seeded = false, HALT = {} }
 
 function host.ask(...)
   local survived, status, answer = pcall(python, ...)
@@ -47,19 +48,7 @@ if prelude then
   }
 end
 
-local built_in = {}
-for name, value in next, globals do built_in[name] = value end
-
-local function variables()
-  local found = {}
-  for name, value in next, globals do
-    if not rawequal(value, built_in[name]) and type(name) == "string" and utf8_len(name) then
-      found[name] = value
-    end
-  end
-  return found
-end
-
+local scope = module.scope(globals)
 local engine = {}
 
 function engine.reseed(first, second) randomseed(first, second) end
@@ -69,24 +58,23 @@ function engine.add_namespace(name, usage)
     __tostring = function() return name end,
     __call = function() error(name .. " is not a function. " .. usage, 0) end,
   })
-  globals[name], built_in[name], values.names[namespace] = namespace, namespace, name
+  values.names[namespace] = name
+  scope.adopt(namespace)
+  scope.provide(globals, name, namespace)
 end
 
 function engine.add_function(name, adapter)
   local function call(...) return call_host(name, ...) end
   if adapter then call = adapters[adapter](call) end
   local prefix, member = match(name, "^(.+)%.(.+)$")
-  if not prefix then
-    globals[name], built_in[name], values.names[call] = call, call, name
-    return
-  end
-  local namespace = built_in[prefix]
+  local namespace = prefix and scope.provided(prefix)
   -- Orders:find(1) means the same as Orders.find(1).
   local function method(...)
     if rawequal((...), namespace) then return call(select(2, ...)) end
     return call(...)
   end
-  namespace[member], values.names[method] = method, name
+  values.names[namespace and method or call] = name
+  scope.provide(namespace or globals, member or name, namespace and method or call)
 end
 
 local function compile(code, chunk_name)
@@ -142,10 +130,12 @@ local function assign(inputs)
   end
 end
 
--- Tells one value from another without keeping it alive.
-local function identity(value)
-  local kind = type(value)
-  return (kind == "number" or kind == "boolean") and value or format("%p", value)
+-- A restart makes a collection due at once. Over a small heap that would cost more than the snippet,
+-- and would copy every page that the worker shares with its server.
+local function resume_collector()
+  collectgarbage("restart")
+  local room = SMALL_HEAP_KB - collectgarbage("count") // 1
+  if room > 0 then collectgarbage("step", -room) end
 end
 
 local function run(code, number)
@@ -158,28 +148,29 @@ local function run(code, number)
   return "runtime", values.encode { describe(result[1]), result[2] }
 end
 
--- Gives a status, its packed details, and the packed names of the variables that were set.
+-- Gives a status, its packed details, and the names of the variables that were set.
 function engine.run(code, inputs, number)
   host.halted = false
   local assigned_inputs, problem = pcall(assign, inputs)
-  if not assigned_inputs then return "runtime", values.encode { problem, {} }, values.encode {} end
-  local before = variables()
-  for name, value in next, before do before[name] = identity(value) end
-  collectgarbage("restart")
+  if not assigned_inputs then return "runtime", values.encode { problem, {} }, "" end
+  local before = scope.identities()
+  resume_collector()
   local status, details = run(code, number)
   -- A collection between runs could call a snippet's __gc, with no deadline over it.
   collectgarbage("stop")
   local assigned = {}
-  for name, value in next, variables() do
-    if before[name] ~= identity(value) then assigned[#assigned + 1] = name end
+  for name, identity in next, scope.identities() do
+    if before[name] ~= identity then assigned[#assigned + 1] = name end
   end
-  return status, details, values.encode(assigned)
+  return status, details, concat(assigned, "\0")
 end
 
 function engine.save(room)
-  local data, lost, overflowed = snapshot.save(variables(), room)
-  return data, values.encode(lost), overflowed
+  local data, lost, overflowed = snapshot.save(scope.variables(), room)
+  return data, concat(lost, "\0"), overflowed
 end
+
+function engine.is_pristine() return not host.seeded and scope.is_pristine() end
 
 function engine.restore(data) snapshot.restore(data, globals) end
 
@@ -189,7 +180,7 @@ function engine.names()
   for name, value in next, globals do
     if type(name) == "string" and name ~= "_G" then
       names[#names + 1] = name
-      if type(value) == "table" and built_in[name] then
+      if type(value) == "table" and scope.provided(name) then
         for field in next, value do names[#names + 1] = name .. "." .. tostring(field) end
       end
     end
@@ -197,4 +188,5 @@ function engine.names()
   return values.encode(names)
 end
 
+collectgarbage()
 return engine

@@ -34,7 +34,7 @@ class LuaEngine:
     def __init__(self, image: Image, link: Link) -> None:
         self._link = link
         self._interface = Interface()
-        self._runs = 0
+        self._run = 0
         self._recent_code: deque[bytes] = deque(maxlen=10)
         self._runtime = lua = LuaRuntime(
             encoding=None,
@@ -69,12 +69,12 @@ class LuaEngine:
         for name, adapter in interface.functions.items():
             self._lua["add_function"](name.encode(), adapter and adapter.encode())
 
-    def run(self, code: bytes, inputs: bytes) -> Done:
-        self._runs += 1
+    def run(self, code: bytes, inputs: bytes, number: int) -> Done:
+        self._run = number
         if code.startswith(b"#!"):
             code = b"--" + code
-        status, details, assigned = self._lua["run"](code, inputs, self._runs)
-        done = Done(assigned=sorted(unpack(assigned)))
+        status, details, assigned = self._lua["run"](code, inputs, self._run)
+        done = Done(assigned=_names(assigned))
         if status == b"ok":
             done.value = Raw(details)
         else:
@@ -84,10 +84,13 @@ class LuaEngine:
 
     def save(self, room: int) -> Snapshot:
         data, lost, overflowed = self._lua["save"](room)
-        return Snapshot(data, unpack(lost), overflowed)
+        return Snapshot(data, _names(lost), overflowed)
 
     def restore(self, snapshot: bytes) -> None:
         self._lua["restore"](snapshot)
+
+    def is_pristine(self) -> bool:
+        return bool(self._lua["is_pristine"]())
 
     def _answer(self, request: bytes, subject: bytes, args: bytes = b"") -> tuple[bytes, bytes]:
         if request == b"print":
@@ -111,12 +114,12 @@ class LuaEngine:
         message = text[position.end() :] if position else text
         if message in ("not enough memory", "resulting string too large"):
             raise MemoryError
-        stack = [hints.Frame(line, _text(name), run == self._runs) for line, name, run in frames]
+        stack = [hints.Frame(line, _text(name), run == self._run) for line, name, run in frames]
         # Inside a coroutine, only the message knows where the error began.
         origin = re.findall(r"snippet(\d+):(\d+)", position[0])[-1:] if position else []
         for run, line in origin:
             if all(frame.line != int(line) for frame in stack):
-                stack.insert(0, hints.Frame(int(line), "", int(run) == self._runs))
+                stack.insert(0, hints.Frame(int(line), "", int(run) == self._run))
         if status == b"syntax":
             if message == "C stack overflow":
                 message = hints.NESTED_TOO_DEEPLY
@@ -150,6 +153,10 @@ class LuaEngine:
 
 def _no_attributes(*_: object) -> NoReturn:
     raise AttributeError("Python objects are closed to Lua")
+
+
+def _names(joined: bytes) -> list[str]:
+    return sorted(joined.decode().split("\0")) if joined else []
 
 
 def _text(string: str | bytes) -> str:

@@ -17,6 +17,12 @@ globals._G = globals
 globals.os = { clock = os.clock, date = os.date, difftime = os.difftime, time = os.time }
 string.dump = nil
 
+local randomseed = math.randomseed
+function math.randomseed(...)
+  host.seeded = true
+  return randomseed(...)
+end
+
 -- Text only: malformed bytecode can corrupt the interpreter.
 function globals.load(chunk, name, _, ...)
   if select("#", ...) > 0 then return load(chunk, name, "t", ...) end

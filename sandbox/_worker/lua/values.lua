@@ -56,6 +56,8 @@ end
 -- Encodes `value`; or, given a `count`, that many of its items as a list, nils included.
 -- With `or_text`, what has no plain form becomes its tostring() instead of an error.
 function values.encode(value, count, or_text)
+  if value == nil then return "\xc0" end
+  if math_type(value) == "integer" then return pack(">Bi8", 0xd3, value) end
   local add, result = values.buffer()
   local size, elements, open = 0, 0, {}
   local put

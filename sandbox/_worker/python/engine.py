@@ -24,8 +24,16 @@ from sandbox._worker.python.snapshot import Snapshots
 from sandbox._worker.worker import Snapshot
 
 _FILE_PREFIX = "<snippet "
+_MODULE_ATTRIBUTES = {
+    *vars(ModuleType("")),
+    "__builtins__",
+    "__annotations__",
+    "__warningregistry__",
+}
 # Above the usual 1,000, because our frames and the policy's walk of the syntax tree use some.
 _RECURSION_LIMIT = 2500
+# With the inherited heap frozen, the usual 700 would set off full collections far too often.
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 5000
 
 
 class PythonEngine:
@@ -40,9 +48,10 @@ class PythonEngine:
         main = sys.modules["__main__"] = ModuleType("__main__")
         self._globals = vars(main)
         self._globals["__builtins__"] = self._builtins
-        self._runs = 0
+        self._filename = ""
         sys.stdout = sys.stderr = Output(link)
         sys.setrecursionlimit(_RECURSION_LIMIT)
+        gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
         warnings.simplefilter("ignore")
 
     def reseed(self) -> None:
@@ -66,8 +75,8 @@ class PythonEngine:
         (vars(self._builtins[namespace]) if namespace else self._builtins)[member] = value
         self._snapshots.add_name(name, value)
 
-    def run(self, code: bytes, inputs: bytes) -> Done:
-        self._runs += 1
+    def run(self, code: bytes, inputs: bytes, number: int) -> Done:
+        self._filename = f"{_FILE_PREFIX}{number}>"
         self._globals.update(unpack(inputs))
         before = {name: id(value) for name, value in self._variables().items()}
         done = self._compile_and_execute(code)
@@ -105,15 +114,15 @@ class PythonEngine:
     def restore(self, snapshot: bytes) -> None:
         self._globals.update(self._snapshots.restore(snapshot))
 
-    @property
-    def _filename(self) -> str:
-        return f"{_FILE_PREFIX}{self._runs}>"
+    def is_pristine(self) -> bool:
+        # A module may hold state, such as a random seed, after its name is gone.
+        return not self._importer.used
 
     def _variables(self) -> dict[str, Any]:
         return {
             name: value
             for name, value in self._globals.items()
-            if type(name) is str and name.isidentifier() and not name[:2] == name[-2:] == "__"
+            if name not in _MODULE_ATTRIBUTES and type(name) is str and name.isidentifier()
         }
 
     def _failure(self, error: BaseException) -> Failure:

@@ -49,6 +49,7 @@ class Importer:
 
     def __init__(self, allowed: Sequence[str]) -> None:
         self.interface = Interface()
+        self.used = False
         self._allowed = allowed
         for name in STANDARD:
             importlib.import_module(name)
@@ -72,6 +73,7 @@ class Importer:
             # C code is loading a helper, as strptime does. It looks in sys.modules afterwards.
             importlib.import_module(name)
             return None
+        self.used = True
         if level == 0 and any(f"{name}.".startswith(f"{allowed}.") for allowed in self._allowed):
             return __import__(name, fromlist=fromlist or ())
         if level == 0 and name in self._views:
