@@ -13,7 +13,7 @@ from sandbox._wire.packing import BIG_INTEGER, SURROGATE_TEXT, decode_extension
 MAX_FRAME = bounds.VALUE_SIZE + bounds.MB
 _MAX_ELEMENTS = bounds.VALUE_ELEMENTS + 10_000
 _MAX_DEPTH = bounds.VALUE_DEPTH + 2
-_BYTES_BETWEEN_PAUSES = 16 * bounds.KB
+_STEPS_BETWEEN_PAUSES = 4096
 
 _FIXED_SIZES = {
     **dict.fromkeys([*range(0x80), 0xC0, 0xC2, 0xC3, *range(0xE0, 0x100)], 1),
@@ -33,6 +33,7 @@ _HEADERS = {
 }
 
 _decoder = msgspec.msgpack.Decoder(ToHost, ext_hook=decode_extension)
+_lock: anyio.lowlevel.RunVar[anyio.Lock] = anyio.lowlevel.RunVar("large frames")
 
 
 class WorkerLost(Exception):
@@ -46,11 +47,19 @@ def violation(what: str) -> WorkerLost:
 async def decode(frame: bytes | bytearray) -> ToHost:
     try:
         for _ in _inspect(frame):
-            await anyio.lowlevel.checkpoint()
+            # One slice of one large frame for each turn of the loop, however many are waiting.
+            async with _turns():
+                await anyio.lowlevel.checkpoint()
         message: ToHost = _decoder.decode(frame)
     except (msgspec.DecodeError, ValueError, LookupError):
         raise violation("a malformed message") from None
     return message
+
+
+def _turns() -> anyio.Lock:
+    if _lock.get(None) is None:
+        _lock.set(anyio.Lock())
+    return _lock.get()
 
 
 def _inspect(frame: bytes | bytearray) -> Iterator[None]:
@@ -58,15 +67,15 @@ def _inspect(frame: bytes | bytearray) -> Iterator[None]:
 
     Decoding first would be too late: 32 MB of empty lists takes gigabytes.
     """
-    at, pause, elements = 0, _BYTES_BETWEEN_PAUSES, 0
+    at = steps = elements = 0
     left, in_map = 1, False
     outer: list[tuple[int, bool]] = []
     while left or outer:
         if not left:
             left, in_map = outer.pop()
             continue
-        if at > pause:
-            pause = at + _BYTES_BETWEEN_PAUSES
+        steps += 1
+        if not steps % _STEPS_BETWEEN_PAUSES:
             yield
         left -= 1
         if size := _SCALAR_SIZE[frame[at]]:

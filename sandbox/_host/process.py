@@ -4,6 +4,7 @@ import os
 import select
 import signal
 import socket
+import time
 import weakref
 from contextlib import suppress
 from typing import Self
@@ -21,6 +22,8 @@ MAX_PROCESSES = 4096
 DIED = "the sandbox's process died: it crashed, or was killed from outside"
 
 _READ_SIZE = 64 * bounds.KB
+_QUICK = 0.0001
+_NOTHING = memoryview(b"")
 _START_ATTEMPTS = 6
 _SECONDS_TO_DIE = 5
 _live: weakref.WeakSet["Process"] = weakref.WeakSet()
@@ -29,6 +32,10 @@ _live: weakref.WeakSet["Process"] = weakref.WeakSet()
 class Process:
     def __init__(self, channel: socket.socket) -> None:
         self._socket = channel
+        self._poll = select.poll()
+        self._poll.register(channel, select.POLLIN)
+        self._was_quick = False
+        self._unsent = _NOTHING
         self._pid: int | None = None
         self._buffer = bytearray()
         self._output = bytearray()
@@ -69,32 +76,29 @@ class Process:
 
     @property
     def gone(self) -> bool:
-        return self._socket.fileno() < 0 or self._has(select.POLLHUP)
+        return self._socket.fileno() < 0 or any(e & select.POLLHUP for _, e in self._poll.poll(0))
 
     @property
     def at_rest(self) -> bool:
         """Alive, and with nothing to say, as it must be between runs."""
-        return not self._buffer and not self._has(select.POLLHUP | select.POLLIN)
+        return not self._buffer and not self._poll.poll(0)
 
-    def _has(self, events: int) -> bool:
-        poll = select.poll()
-        poll.register(self._socket, events)
-        return bool(poll.poll(0))
-
-    async def send(self, *messages: Message) -> None:
-        data = memoryview(b"".join(map(frame, messages)))
-        while data:
-            try:
-                data = data[self._socket.send(data) :]
-            except BlockingIOError:
-                await anyio.wait_writable(self._socket)
-            except ConnectionError:
-                return  # `receive` reports it, after whatever the worker said last
+    def send(self, *messages: Message) -> None:
+        """Send what fits now. `receive` sends the rest, under its caller's deadline."""
+        self._unsent = memoryview(b"".join(map(frame, messages)))
+        self._write()
 
     async def receive(self) -> ToHost:
         """The next message that is not printed output."""
-        if len(self._buffer) > _READ_SIZE // 64:
-            await anyio.lowlevel.checkpoint()  # a flood must not keep the loop to itself
+        while self._unsent:
+            await anyio.wait_writable(self._socket)
+            self._write()
+        await anyio.lowlevel.checkpoint()
+        # Going to sleep and waking costs more than a quick worker's whole answer. So one that was
+        # quick last time is polled for a moment first.
+        patience = time.perf_counter() + _QUICK
+        while self._was_quick and not self._buffer and time.perf_counter() < patience:
+            self._read()
         while True:
             while (body := self._next_frame()) is None:
                 await anyio.wait_readable(self._socket)
@@ -102,8 +106,17 @@ class Process:
             message = await frames.decode(body)
             del self._buffer[: LENGTH.size + len(body)]  # only now: decoding can be cancelled
             if not isinstance(message, Print):
+                self._was_quick = time.perf_counter() < patience + _QUICK
                 return message
             self._output += message.text[: bounds.OUTPUT_SIZE + 1 - len(self._output)]
+
+    def _write(self) -> None:
+        try:
+            self._unsent = self._unsent[self._socket.send(self._unsent) :] or _NOTHING
+        except BlockingIOError:
+            pass
+        except ConnectionError:
+            self._unsent = _NOTHING  # reading reports it, after whatever the worker said last
 
     def _read(self) -> None:
         try:

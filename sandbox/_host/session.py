@@ -70,8 +70,8 @@ class Session:
         async with self._one_at_a_time:
             self._halted = False
             try:
-                lost = await self._make_ready()
-                result = await self._run(request, host)
+                process, lost = await self._make_ready()
+                result = await self._run(process, request, host)
             except WorkerLost as cause:
                 return await self._kill("crashed", str(cause))
             except BaseException:
@@ -87,7 +87,7 @@ class Session:
             with suppress(WorkerLost):  # the next run will find that out, and report it
                 await self._collect_snapshot()
                 if (process := self._process) and process.at_rest and not self._unsaved:
-                    await process.send(Survey())
+                    process.send(Survey())
                     if await _housekeeping(process) == Surveyed(pristine=True):
                         self._process = None
                         process.close()
@@ -123,7 +123,7 @@ class Session:
         lost, self._unsaved = self._unsaved, []
         return lost
 
-    async def _make_ready(self) -> list[str]:
+    async def _make_ready(self) -> tuple[Process, list[str]]:
         """Have a live process that holds the variables, with a copy of them safe on the host."""
         await self._collect_snapshot()
         if self._process and not self._process.at_rest:
@@ -132,11 +132,12 @@ class Session:
         process = await self.start()
         if self._snapshot and not self._opened:
             self._opened = True
-            await process.send(Open(self._interface, self._snapshot))
+            process.send(Open(self._interface, self._snapshot))
             if not isinstance(await _housekeeping(process), Restored):
                 self._snapshot = b""
                 raise WorkerLost("the variables could not be restored, and are all lost")
-        return lost
+        self._check_open()
+        return process, lost
 
     async def _collect_snapshot(self) -> None:
         if self._process and self._snapshot_due:
@@ -152,15 +153,14 @@ class Session:
         if self._closed:
             raise SandboxError("this sandbox is closed: make a new one")
 
-    async def _run(self, request: Run, host: Host) -> Result:
-        process = await self.start()
+    async def _run(self, process: Process, request: Run, host: Host) -> Result:
+        if self._opened:
+            process.send(request)
+        else:
+            self._opened = True
+            process.send(Open(self._interface, b""), request)
+            forks.restock(self._image, self._limits.memory or 0)
         with anyio.move_on_after(self._limits.timeout) as self._clock:
-            if self._opened:
-                await process.send(request)
-            else:
-                self._opened = True
-                await process.send(Open(self._interface, b""), request)
-                forks.restock(self._image, self._limits.memory or 0)
             message = await process.receive()
             if isinstance(message, Call):
                 message = await self._serve(process, message, host)
@@ -175,7 +175,7 @@ class Session:
         async with task_group() as tasks:
             tasks.start_soon(_watch, process, host, finished)
             while isinstance(message, Call) and not self._halted:
-                await process.send(await self._answer(message, host))
+                process.send(await self._answer(message, host))
                 if self._halted:
                     with anyio.move_on_after(_SECONDS_TO_HALT):
                         message = await process.receive()

@@ -4,6 +4,7 @@ It never sees a snippet or a value, so no worker can find another's data in inhe
 """
 
 import gc
+import importlib
 import os
 import signal
 import socket
@@ -56,6 +57,7 @@ def _load(image: Image) -> Worker:
     for name, value in _ENVIRONMENT.items():
         os.putenv(name, value)
     time.tzset()
+    _import_without_fork_hooks("threading", "random")
     link = Link()
     engine: Engine
     if image.language == "lua":
@@ -70,6 +72,17 @@ def _load(image: Image) -> Worker:
     for _ in range(_REHEARSALS):
         worker.rehearse()
     return worker
+
+
+def _import_without_fork_hooks(*modules: str) -> None:
+    """These hooks would copy a hundred pages in every worker, for nothing: the server has no other
+    thread to clear up after, and each engine reseeds its own random numbers.
+    """
+    register = os.register_at_fork
+    os.register_at_fork = lambda **hooks: None
+    for name in modules:
+        importlib.import_module(name)
+    os.register_at_fork = register
 
 
 def _fork(worker: Worker | Exception, channel: int, memory: int) -> None:

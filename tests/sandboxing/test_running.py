@@ -1,10 +1,14 @@
 import asyncio
+import gc
+import subprocess
+import sys
 import threading
 
 import anyio
 import pytest
 
 from sandbox import Limits, Sandbox, SandboxError
+from sandbox._host import process
 from tests.processes import SPIN, both_backends, no_workers, workers
 
 
@@ -138,3 +142,23 @@ def test_macos_gets_process_isolation_and_one_warning(monkeypatch):
         boxes = [Sandbox("lua"), Sandbox("lua")]
     assert [box.isolation for box in boxes] == ["process", "process"]
     assert len(warned) == 1
+
+
+def test_sandboxes_are_not_held_to_the_soft_limit_on_descriptors():
+    program = """
+import resource, sandbox
+resource.setrlimit(resource.RLIMIT_NOFILE, (64, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+boxes = [sandbox.Sandbox("lua") for _ in range(150)]
+print(sum(box.run_sync("1").value for box in boxes))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program]) == b"150\n"
+
+
+async def test_past_the_cap_a_sandbox_is_refused_until_one_closes(monkeypatch):
+    gc.collect()  # sandboxes that other tests left open
+    monkeypatch.setattr(process, "MAX_PROCESSES", len(process._live) + 1)
+    async with Sandbox("lua"):
+        with pytest.raises(SandboxError, match="close some"):
+            await Sandbox("lua").run("1")
+    async with Sandbox("lua") as box:
+        assert (await box.run("1")).value == 1

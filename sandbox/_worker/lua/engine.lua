@@ -11,8 +11,8 @@ local collectgarbage, error, load, next, pcall, rawequal, rawget, rawset, tostri
   collectgarbage, error, load, next, pcall, rawequal, rawget, rawset, tostring, type, xpcall
 
 local NO_MEMORY = "not enough memory"
-local SMALL_HEAP_KB = 512
-local host = { halted = false, seeded = false, HALT = {} }
+local FIRST_COLLECTION_KB = 256
+local host = { halted = false, seeded = false, has_finalizers = false, HALT = {} }
 
 function host.ask(...)
   local survived, status, answer = pcall(python, ...)
@@ -51,7 +51,11 @@ end
 local scope = module.scope(globals)
 local engine = {}
 
-function engine.reseed(first, second) randomseed(first, second) end
+function engine.reseed(first, second)
+  randomseed(first, second)
+  -- The first collection copies every page shared with the server, so a small job goes without.
+  collectgarbage("step", -FIRST_COLLECTION_KB)
+end
 
 function engine.add_namespace(name, usage)
   local namespace = setmetatable({}, {
@@ -130,14 +134,6 @@ local function assign(inputs)
   end
 end
 
--- A restart makes a collection due at once. Over a small heap that would cost more than the snippet,
--- and would copy every page that the worker shares with its server.
-local function resume_collector()
-  collectgarbage("restart")
-  local room = SMALL_HEAP_KB - collectgarbage("count") // 1
-  if room > 0 then collectgarbage("step", -room) end
-end
-
 local function run(code, number)
   local chunk, problem = compile(code, "=snippet" .. number)
   if not chunk then return "syntax", values.encode { problem, {} } end
@@ -154,10 +150,10 @@ function engine.run(code, inputs, number)
   local assigned_inputs, problem = pcall(assign, inputs)
   if not assigned_inputs then return "runtime", values.encode { problem, {} }, "" end
   local before = scope.identities()
-  resume_collector()
+  if host.has_finalizers then collectgarbage("restart") end
   local status, details = run(code, number)
   -- A collection between runs could call a snippet's __gc, with no deadline over it.
-  collectgarbage("stop")
+  if host.has_finalizers then collectgarbage("stop") end
   local assigned = {}
   for name, identity in next, scope.identities() do
     if before[name] ~= identity then assigned[#assigned + 1] = name end
@@ -170,7 +166,7 @@ function engine.save(room)
   return data, concat(lost, "\0"), overflowed
 end
 
-function engine.is_pristine() return not host.seeded and scope.is_pristine() end
+function engine.is_pristine() return not host.seeded and not host.has_finalizers and scope.is_pristine() end
 
 function engine.restore(data) snapshot.restore(data, globals) end
 
@@ -188,5 +184,4 @@ function engine.names()
   return values.encode(names)
 end
 
-collectgarbage()
 return engine

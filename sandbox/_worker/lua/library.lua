@@ -8,7 +8,7 @@ local error, load, pcall, select, tostring, type, xpcall =
 local globals = {}
 for _, name in ipairs {
   "_VERSION", "assert", "collectgarbage", "error", "getmetatable", "ipairs", "next", "pairs",
-  "rawequal", "rawget", "rawlen", "rawset", "select", "setmetatable", "tonumber", "tostring",
+  "rawequal", "rawget", "rawlen", "rawset", "select", "tonumber", "tostring",
   "type", "coroutine", "math", "string", "table", "utf8",
 } do
   globals[name] = _G[name]
@@ -16,6 +16,12 @@ end
 globals._G = globals
 globals.os = { clock = os.clock, date = os.date, difftime = os.difftime, time = os.time }
 string.dump = nil
+
+function globals.setmetatable(t, ...)
+  local metatable = ...
+  if type(metatable) == "table" and rawget(metatable, "__gc") then host.has_finalizers = true end
+  return setmetatable(t, ...)
+end
 
 local randomseed = math.randomseed
 function math.randomseed(...)

@@ -1,6 +1,7 @@
 """Runs Python snippets in one lasting namespace."""
 
 import gc
+import random
 import runpy
 import sys
 import traceback
@@ -55,7 +56,7 @@ class PythonEngine:
         warnings.simplefilter("ignore")
 
     def reseed(self) -> None:
-        # The random module does this by itself after a fork.
+        random.seed()
         if "numpy.random" in sys.modules:
             sys.modules["numpy.random"].seed()
 

@@ -26,6 +26,7 @@ _ORDINARY = (
     *("Match", "match_case", "MatchValue", "MatchSingleton", "MatchSequence", "MatchMapping"),
     *("MatchStar", "MatchAs", "MatchOr", "TypeAlias", "TypeVar", "TypeVarTuple", "ParamSpec"),
 )
+_LEAVES = ("Constant", "Load", "Store", *(kind.__name__ for kind in ast.operator.__subclasses__()))
 _ASYNC = ("AsyncFunctionDef", "AsyncFor", "AsyncWith", "Await")
 
 
@@ -50,7 +51,7 @@ class Policy(RestrictingNodeTransformer):
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
         self._check(node, node.attr)
-        self.node_contents_visit(node)
+        node.value = self.visit(node.value)
         if node.attr == "__dict__" and isinstance(node.ctx, ast.Load):
             return _call(ATTRIBUTES_OF, node, node.value)
         return node
@@ -96,6 +97,8 @@ class Policy(RestrictingNodeTransformer):
 
 for _name in _ORDINARY:
     setattr(Policy, f"visit_{_name}", Policy.node_contents_visit)
+for _name in _LEAVES:
+    setattr(Policy, f"visit_{_name}", lambda self, node: node)
 for _name in _ASYNC:
     setattr(Policy, f"visit_{_name}", Policy._refuse_async)
 

@@ -1,0 +1,66 @@
+-- Tells a snippet's own variables from what the sandbox put among its globals.
+local globals = ...
+
+local format, metatable_of, utf8_len = string.format, debug.getmetatable, utf8.len
+local next, rawequal, rawget, type = next, rawequal, rawget, type
+
+local scope = {}
+-- The tables that the sandbox provides, each with a copy of what it put there.
+local provided = {}
+-- The name of each provided global, by its value, which is the quicker way round to ask.
+local name_of = {}
+
+function scope.provide(holder, name, value)
+  holder[name], provided[holder][name] = value, value
+  if rawequal(holder, globals) then name_of[value] = name end
+end
+
+function scope.adopt(holder)
+  provided[holder] = { [provided] = metatable_of(holder) }
+  for name, value in next, holder do scope.provide(holder, name, value) end
+end
+
+scope.adopt(globals)
+scope.adopt(metatable_of(""))
+for _, value in next, globals do
+  if type(value) == "table" and not provided[value] then scope.adopt(value) end
+end
+
+function scope.provided(name) return provided[globals][name] end
+
+local function is_variable_name(name) return type(name) == "string" and utf8_len(name) end
+
+function scope.variables()
+  local found = {}
+  for name, value in next, globals do
+    if name_of[value] ~= name and is_variable_name(name) then found[name] = value end
+  end
+  return found
+end
+
+-- Tells one value from another without keeping it alive.
+function scope.identities()
+  local found = scope.variables()
+  for name, value in next, found do
+    local kind = type(value)
+    if kind ~= "number" and kind ~= "boolean" then found[name] = format("%p", value) end
+  end
+  return found
+end
+
+-- Whether snippets have changed nothing but their variables.
+function scope.is_pristine()
+  for holder, original in next, provided do
+    if not rawequal(metatable_of(holder), original[provided]) then return false end
+    for name, value in next, original do
+      if name ~= provided and not rawequal(rawget(holder, name), value) then return false end
+    end
+    for name in next, holder do
+      local is_variable = rawequal(holder, globals) and is_variable_name(name)
+      if original[name] == nil and not is_variable then return false end
+    end
+  end
+  return true
+end
+
+return scope
