@@ -12,6 +12,7 @@ from orchestrator._definitions.errors import (
     OrchestratorError,
     OutcomeError,
 )
+from orchestrator._definitions.human import HumanTool
 from orchestrator._definitions.outcome import Cancel, Ok, Outcome
 from orchestrator._definitions.reason import Reason
 from orchestrator._definitions.trace import Node
@@ -29,6 +30,7 @@ __all__ = [
     "Config",
     "ConfigError",
     "Context",
+    "HumanTool",
     "InvalidResult",
     "Node",
     "Ok",
@@ -44,3 +46,10 @@ __all__ = [
     "register_rates",
     "run",
 ]
+
+
+def load_ipython_extension(shell: object) -> None:
+    """Called by `%load_ext orchestrator`."""
+    from orchestrator._notebook.magics import load
+
+    load(shell)

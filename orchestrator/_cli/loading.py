@@ -3,10 +3,12 @@
 import importlib.util
 import sys
 import traceback
+from collections.abc import Callable
+from contextlib import redirect_stdout
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
-from typing import Literal
+from typing import Any, Literal
 
 from orchestrator._definitions.agent import Agent, AgentLike
 from orchestrator._definitions.errors import ConfigError
@@ -32,16 +34,23 @@ def read_script(path: Path) -> tuple[str, Literal["lua", "python"]]:
 
 def load_agent(reference: str) -> AgentLike:
     """Find `FILE:Agent`. The file is the host's own code, and runs unconfined."""
+    agent: AgentLike = _find(reference, "agent", _is_agent)
+    return agent
+
+
+def load_verifier(reference: str) -> Any:
+    verifier = _find(reference, "verifier", lambda value: hasattr(value, "verify_token"))
+    return verifier() if isinstance(verifier, type) else verifier
+
+
+def _find(reference: str, what: str, fits: Callable[[object], bool]) -> Any:
     file, _, name = reference.rpartition(":")
     if not file:
-        raise ConfigError(f"name the agent as FILE:Agent, such as {reference}:Researcher")
-    members = vars(_import(Path(file)))
-    agents: dict[str, AgentLike] = {
-        key: value for key, value in members.items() if _is_agent(value)
-    }
-    if name not in agents:
-        raise ConfigError(f"{file} has no agent '{name}'. It has: {', '.join(agents) or 'none'}.")
-    return agents[name]
+        raise ConfigError(f"name the {what} as FILE:{what.title()}, such as {reference}:Name")
+    found = {key: value for key, value in vars(_import(Path(file))).items() if fits(value)}
+    if name not in found:
+        raise ConfigError(f"{file} has no {what} '{name}'. It has: {', '.join(found) or 'none'}.")
+    return found[name]
 
 
 def _is_agent(value: object) -> bool:
@@ -53,6 +62,8 @@ def _import(path: Path) -> ModuleType:
     if not path.is_file():
         raise ConfigError(f"there is no file {path}")
     path = path.resolve()
+    if getattr(sys.modules.get(path.stem), "__file__", None) == str(path):
+        return sys.modules[path.stem]
     name = f"{path.stem}_agents" if path.stem in sys.modules else path.stem
     loader = SourceFileLoader(name, str(path))
     spec = importlib.util.spec_from_file_location(name, path, loader=loader)
@@ -60,7 +71,8 @@ def _import(path: Path) -> ModuleType:
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     sys.path.insert(0, str(path.parent))  # as for a script, so that it can import its neighbours
     try:
-        loader.exec_module(module)
+        with redirect_stdout(sys.stderr):
+            loader.exec_module(module)
     except Exception as error:
         stack = traceback.extract_tb(error.__traceback__)
         lines = [f", line {frame.lineno}" for frame in stack if frame.filename == str(path)]

@@ -11,6 +11,8 @@ class Agent:
     """Subclass this. The docstring is the agent's instruction.
 
     A model does the agent's work, unless it defines `handle(self, task)`, sync or async.
+    If it defines `guard(self, code)`, that sees each snippet first, and denies it by returning a
+    reason.
     """
 
     tools: Sequence[Any] = ()

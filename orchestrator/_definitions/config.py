@@ -23,6 +23,8 @@ class Config(Settings):
     """`None` for an agent that runs no code."""
     protocol: Literal["tools", "text"] = "tools"
     """`"text"` takes code from fenced blocks, for models without tool calls."""
+    tool_docs: Literal["full", "on_demand"] = "full"
+    """`"on_demand"` gives each tool one line of the prompt, and `help(name)` the rest."""
     sandbox_timeout: Seconds | None = Limits.timeout
     """For one snippet and all that it waits on."""
     sandbox_memory: Annotated[int, Field(ge=MB, lt=2**62)] | None = Limits.memory

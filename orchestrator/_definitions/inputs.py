@@ -84,10 +84,7 @@ class SchemaInputs:
             ) from None
 
     def bind(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-        if len(args) == 1 and not kwargs and (isinstance(args[0], dict) or args[0] in (None, [])):
-            given = dict(args[0] or {})
-        else:
-            given = dict(zip(self._names, args, strict=False)) | kwargs
+        given = by_name(self._names, args, kwargs)
         if self._names:
             given = {key: value for key, value in given.items() if key in self._names}
         try:
@@ -103,6 +100,15 @@ class SchemaInputs:
         # An optional property that was left out is None, unless the method has a default.
         absent = {p.name: None for p in self.signature.parameters if _is_needed(p, self._names)}
         return self._callable.bind(**absent | fields).arguments
+
+
+def by_name(names: list[str], args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Arguments for a schema's properties, given in one map, in order, or by keyword."""
+    if len(args) == 1 and not kwargs and (isinstance(args[0], dict) or args[0] in (None, [])):
+        return dict(args[0] or {})
+    if len(args) > len(names):
+        raise TypeError(f"too many arguments: it takes {', '.join(names) or 'none'}")
+    return dict(zip(names, args, strict=False)) | kwargs
 
 
 def _is_needed(parameter: Parameter, properties: list[str]) -> bool:

@@ -21,6 +21,11 @@ class _Record:
         """What this agent's own snippets printed."""
         return "".join(node.output for node in self.trace.children) if self.trace else ""
 
+    def _repr_html_(self) -> str | None:
+        from orchestrator._display.html import fragment
+
+        return fragment(self.trace) if self.trace else None
+
 
 @dataclass(frozen=True)
 class Ok(_Record):

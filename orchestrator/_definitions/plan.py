@@ -28,6 +28,8 @@ class Plan:
     replan: Callable[[Agent], "Plan"] | None
     """For a class whose instances may define more than the class does."""
     sites: dict[str, "Site"] = field(default_factory=dict)
+    delegates: bool = True
+    """Whether `AgentTool` exists for it."""
     memo: dict[object, Any] = field(default_factory=dict, init=False)
     """For what the runtime works out from this plan."""
 
@@ -42,6 +44,11 @@ class Plan:
             for site in self.sites.values()
             for name, contract in site.contracts.items()
         }
+
+    def alone(self) -> "Plan":
+        """This plan with nothing that leads to another agent or to a person."""
+        tools = [tool for tool in self.tools if not tool.asks_a_person]
+        return replace(self, tools=tools, sites={}, delegates=False)
 
     def narrowed(self, delegations: Narrowing) -> "Plan":
         """This plan with only the named agents and contracts left to delegate to."""
@@ -87,6 +94,7 @@ class Target:
     delegations: Narrowing = True
     budgets: tuple[Budget, ...] = ()
     """With `delegations`, the host's own terms for the calls that the agent makes."""
+    alone: bool = False
 
     @property
     def name(self) -> str:

@@ -163,7 +163,8 @@ def _check_names(plan: Plan, sites: list[Site]) -> None:
     owners = [(tool.name, "a tool") for tool in plan.tools]
     owners += [(site.name, "a sub-agent") for site in sites]
     native = [(f"{site.name}_{name}", "a contract") for site in sites for name in site.contracts]
-    for names, reserved in ((owners, _RESERVED), (native, _NATIVE_RESERVED)):
+    helper = ["help"] if plan.config.tool_docs == "on_demand" else []
+    for names, reserved in ((owners, (*_RESERVED, *helper)), (native, _NATIVE_RESERVED)):
         taken = dict.fromkeys(reserved, "a built-in")
         for name, owner in names:
             if name in taken:
@@ -180,6 +181,7 @@ def _check_names(plan: Plan, sites: list[Site]) -> None:
 
 def _written_names(plan: Plan, sites: list[Site]) -> Iterable[str]:
     for tool in plan.tools:
+        yield tool.name
         for function in tool.functions:
             yield from function.name.split(".")
     for site in sites:
@@ -208,10 +210,15 @@ def _check_methods(plan: Plan, kind: type[Agent]) -> None:
             raise ConfigError(
                 f"{plan.name}() cannot be made ({error}): list an instance in place of the class"
             ) from None
-    if not plan.uses_model:
+    for method, argument in (("handle", "task"), ("guard", "code")):
         try:
-            handle = inspect.getattr_static(plan.agent, "handle")
-            parameters = signature_of(handle, Context, method=True).parameters
-            inspect.Signature(parameters).bind("task")
+            if function := getattr(plan.agent, method, None):
+                needs_self = plan.agent is kind and inspect.isfunction(
+                    inspect.getattr_static(kind, method)
+                )
+                signature = signature_of(function, Context, method=needs_self)
+                inspect.Signature(signature.parameters).bind(argument)
         except TypeError as error:
-            raise ConfigError(f"{plan.name}.handle must take (self, task): {error}") from None
+            raise ConfigError(
+                f"{plan.name}.{method} must take (self, {argument}): {error}"
+            ) from None

@@ -5,6 +5,8 @@ import json
 import math
 from collections.abc import Iterator
 
+from orchestrator._definitions.media import is_media
+
 _quote = json.JSONEncoder(ensure_ascii=False).encode
 # Python refuses to write much longer integers in decimal, because that takes quadratic time.
 _DECIMAL_BITS = 14_000
@@ -74,4 +76,4 @@ def _scalar(value: object, limit: int | None) -> str:
             return _quote(str(value))
         case None | int() | float():
             return _quote(value)
-    return _quote(repr(value))
+    return _quote(f"<{type(value).__name__}>" if is_media(value) else repr(value))

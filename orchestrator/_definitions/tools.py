@@ -1,15 +1,44 @@
 """An agent's `tools`, under the names that snippets call them by."""
 
 import inspect
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
 from orchestrator._definitions.agent import Agent
 from orchestrator._definitions.context import Context
 from orchestrator._definitions.errors import ConfigError
+from orchestrator._definitions.human import HumanTool
 from sandbox._host.functions import HostFunction
+from sandbox._wire.messages import Language
+
+
+class SchemaFunction(Protocol):
+    """A function of another process, described by JSON Schemas."""
+
+    name: str
+    description: str
+    inputs: dict[str, Any]
+    returns: dict[str, Any] | None
+
+    async def call(
+        self, args: list[Any], kwargs: dict[str, Any], language: Language, supplied: object = None
+    ) -> object: ...
+
+
+Function: TypeAlias = HostFunction | SchemaFunction
+
+
+class ToolServer(ABC):
+    """A namespace whose functions are known only once it is connected to."""
+
+    name: str
+
+    @abstractmethod
+    def connect(self) -> AbstractAsyncContextManager[Sequence[SchemaFunction]]: ...
 
 
 @dataclass(frozen=True)
@@ -17,9 +46,11 @@ class Tool:
     """One entry of `tools`."""
 
     name: str
-    functions: list[HostFunction]
+    functions: Sequence[Function]
     is_namespace: bool = False
     description: str = ""
+    server: ToolServer | None = None
+    asks_a_person: bool = False
 
 
 def tool_from(entry: object) -> Tool:
@@ -27,11 +58,19 @@ def tool_from(entry: object) -> Tool:
         raise ConfigError(f"{entry!r} is an agent: list it in `agents`, not in `tools`")
     if isinstance(entry, type):
         raise ConfigError(f"the tool {entry.__name__} is a class: list {entry.__name__}() instead")
+    if isinstance(entry, ToolServer):
+        return Tool(entry.name, [], is_namespace=True, server=entry)
+    if type(entry).__module__.startswith("mcp."):
+        raise ConfigError(
+            'an MCP server needs a name for its functions: list MCPTools("Name", server), from '
+            "orchestrator.mcp"
+        )
     if callable(entry):
         name = getattr(original(entry), "__name__", type(entry).__name__)
         if name == "<lambda>":
             raise ConfigError("a lambda has no name to be called by: define the tool with `def`")
-        return Tool(name, [_function(name, entry)])
+        owner = getattr(original(entry), "__self__", None)
+        return Tool(name, [_function(name, entry)], asks_a_person=isinstance(owner, HumanTool))
     name = type(entry).__name__
     methods = [
         _function(f"{name}.{member}", getattr(entry, member))
@@ -42,7 +81,8 @@ def tool_from(entry: object) -> Tool:
         raise ConfigError(
             f"the tool {entry!r} must be a function, or an object with public methods"
         )
-    return Tool(name, methods, True, inspect.cleandoc(type(entry).__doc__ or ""))
+    description = inspect.cleandoc(type(entry).__doc__ or "")
+    return Tool(name, methods, True, description, asks_a_person=isinstance(entry, HumanTool))
 
 
 def original(function: Callable[..., Any]) -> Callable[..., Any]:

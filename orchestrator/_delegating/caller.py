@@ -171,6 +171,8 @@ class Caller:
             except BaseException:
                 await end_all(frame.work)
                 raise
+            finally:
+                frame.note_budgets(reservation.ledgers)
 
     async def _admit(self, target: Target, frame: Frame) -> Callee:
         standing, headcount = self._standing, frame.headcount

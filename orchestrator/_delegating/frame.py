@@ -123,6 +123,10 @@ class Frame:
         for frame in self.lineage():
             frame.work.discard(work)
 
+    def note_budgets(self, ledgers: list[Ledger]) -> None:
+        if lines := [line for ledger in ledgers for line in ledger.statement()]:
+            self.node.details.setdefault("budgets", []).extend(lines)
+
     def check_spending(self) -> None:
         for ledger in self.ledgers:
             ledger.check("max_tokens", "max_cost")

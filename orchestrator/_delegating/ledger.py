@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import anyio
 
@@ -39,6 +39,14 @@ class Ledger:
     def left(self, limit: str) -> float | None:
         allowed: float | None = getattr(self.budget, limit)
         return None if allowed is None else max(allowed - self.used(limit), 0)
+
+    def statement(self) -> list[dict[str, Any]]:
+        """How much of each limit is used, for the trace."""
+        return [
+            {"subject": self._subject, "limit": limit, "used": self.used(limit), "allowed": allowed}
+            for limit in LIMITS
+            if (allowed := getattr(self.budget, limit)) is not None
+        ]
 
     def check(self, *limits: str) -> None:
         for limit in limits:

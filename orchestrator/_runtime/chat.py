@@ -32,9 +32,8 @@ class Chat:
     @property
     def messages(self) -> "list[ModelMessage]":
         """The history so far, as pydantic-ai messages."""
-        conversation = self._resident.callee
-        assert isinstance(conversation, Conversation)
-        return conversation.history.messages[:] if conversation.history else []
+        history = conversation_of(self).history
+        return history.messages[:] if history else []
 
     @property
     def usage(self) -> Usage:
@@ -82,3 +81,9 @@ class Chat:
 
     def _root(self) -> Frame:
         return self._engine.root(self._launch.gate, self._total)
+
+
+def conversation_of(chat: Chat) -> Conversation:
+    conversation = chat._resident.callee
+    assert isinstance(conversation, Conversation)
+    return conversation

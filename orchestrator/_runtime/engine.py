@@ -17,16 +17,21 @@ from orchestrator._delegating.ledger import Ledger
 from orchestrator._delegating.rates import Counters, Gate, MemoryCounters
 from orchestrator._delegating.resident import Resident
 from orchestrator._runtime.models import Models
+from orchestrator._runtime.servers import Servers
 from sandbox import SandboxError
-from sandbox._host.background import background
+from sandbox._host.background import background, interruptible
 from sandbox._host.concurrency import task_group
 
 T = TypeVar("T")
+
+ONLOOKERS: list[Callable[[Event], object]] = []
+"""Told of the events of every orchestrator. The notebook extension is one."""
 
 
 class Engine:
     def __init__(self, listeners: list[Callable[[Event], object]]) -> None:
         self.models = Models()
+        self.servers = Servers(self._spawn)
         self.counters: Counters = MemoryCounters()
         self.chats: dict[str, Resident] = {}
         self._listeners = listeners
@@ -51,7 +56,7 @@ class Engine:
 
     async def on_its_loop(self, work: Callable[[], Awaitable[T]]) -> T:
         if self._tasks:
-            return await work()
+            return await interruptible(work)
         self._in_background = True
         return await background().run(work)
 
@@ -92,13 +97,14 @@ class Engine:
         self._closed = True
         await end_all([*self._running, *self.chats.values()])
         with anyio.CancelScope(shield=True):
+            await self.servers.close()
             await self.models.close()
 
     def _spawn(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
         (self._tasks or background().tasks).start_soon(work)
 
     def _emit(self, event: Event) -> None:
-        for listener in self._listeners:
+        for listener in (*self._listeners, *ONLOOKERS):
             try:
                 listener(event)
             except Exception:

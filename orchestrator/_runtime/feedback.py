@@ -1,8 +1,11 @@
 """What a model is told about a snippet that it wrote."""
 
+from typing import Any
+
 from orchestrator._definitions.config import Config
 from orchestrator._definitions.text import as_json, cut
 from orchestrator._definitions.trace import Node
+from orchestrator._display.text import one_line
 from orchestrator._runtime.workbench import KILLED, Snippet
 
 _CALLS_SHOWN = 20
@@ -10,20 +13,20 @@ _CALL_LENGTH = 200
 
 
 def report(snippet: Snippet, config: Config) -> str:
-    result, limit = snippet.result, config.max_message_length
-    # The error and the value come first, so that a flood of output cannot crowd them out.
-    parts = []
-    if result.error:
-        parts.append(f"Error ({result.error.kind}): {failure(snippet)}")
-    elif result.value is not None:
-        parts.append(f"Value: {as_json(result.value, limit)}")
-    if result.lost and not result.error:
-        parts.append(_lost(result.lost))
-    if result.output:
-        parts.append(f"Output:\n{result.output}")
+    result = snippet.result
+    problem = f"Error ({result.error.kind}): {failure(snippet)}" if result.error else None
+    told = wording(problem, result.value, snippet.node, config.max_message_length)
+    return f"{_lost(result.lost)}\n{told}" if result.lost and not result.error else told
+
+
+def wording(problem: str | None, value: Any, snippet: Node, limit: int | None) -> str:
+    # The error or the value comes first, so that a flood of output cannot crowd it out.
+    parts = [problem] if problem else [] if value is None else [f"Value: {as_json(value, limit)}"]
+    if snippet.output:
+        parts.append(f"Output:\n{snippet.output}")
     if not parts:
-        assigned = f" It set {', '.join(result.assigned)}." if result.assigned else ""
-        parts.append(f"The snippet ran, and returned and printed nothing.{assigned}")
+        names = ", ".join(snippet.details["assigned"])
+        parts = [f"The snippet returned and printed nothing.{names and f' It set {names}.'}"]
     return cut("\n".join(parts), limit)
 
 
@@ -49,15 +52,10 @@ def _lost(names: list[str]) -> str:
 
 def _calls(heading: str, calls: list[Node]) -> list[str]:
     lines = [
-        f"- {call.name} {_brief(call.input)}"
-        + (f" -> {_brief(call.result)}" if call.result else "")
+        f"- {call.name} {one_line(call.input, _CALL_LENGTH)}"
+        + (f" -> {one_line(call.result, _CALL_LENGTH)}" if call.result else "")
         for call in calls[:_CALLS_SHOWN]
     ]
     if len(calls) > _CALLS_SHOWN:
         lines.append(f"- and {len(calls) - _CALLS_SHOWN} more")
     return [f"{heading}:", *lines] if calls else []
-
-
-def _brief(text: str) -> str:
-    line = " ".join(text.split())
-    return line if len(line) <= _CALL_LENGTH else f"{line[:_CALL_LENGTH]}..."

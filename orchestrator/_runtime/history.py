@@ -14,18 +14,23 @@ from pydantic_ai.messages import (
     UserPromptPart,
 )
 
+from orchestrator._definitions.media import is_media, parts_of
+from orchestrator._definitions.text import as_text
+
 
 class History:
     """Requests and responses alternate, and every tool call gets its result."""
 
-    def __init__(self, conversation_id: str, instructions: str) -> None:
+    def __init__(self, conversation_id: str) -> None:
         self.messages: list[ModelMessage] = []
         self._conversation_id = conversation_id
-        self._instructions = instructions
+        self.instructions = ""
         self._unanswered: list[ToolCallPart] = []
 
-    def say(self, text: str) -> None:
-        self._add(UserPromptPart(text))
+    def say(self, task: object) -> None:
+        parts = parts_of(task)
+        content = [p if is_media(p) else as_text(p) for p in parts] if parts else as_text(task)
+        self._add(UserPromptPart(content))
 
     def record(self, response: ModelResponse) -> None:
         if not response.tool_calls and not (response.text or "").strip():
@@ -48,7 +53,7 @@ class History:
         self.messages.append(
             ModelRequest(
                 [*earlier, part],
-                instructions=self._instructions,
+                instructions=self.instructions,
                 conversation_id=self._conversation_id,
             )
         )

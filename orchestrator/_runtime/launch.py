@@ -10,6 +10,7 @@ from orchestrator._definitions.budget import Budget, RateLimit
 from orchestrator._definitions.config import Config
 from orchestrator._definitions.contracts import BoundContract, Narrowing
 from orchestrator._definitions.errors import ConfigError
+from orchestrator._definitions.media import is_media, parts_of
 from orchestrator._definitions.plan import Target
 from orchestrator._definitions.planner import plan_root
 from orchestrator._definitions.settings import given
@@ -53,7 +54,7 @@ class Launch:
             budget = budget.model_copy(update={"max_calls": None})
         self.gate = Gate(engine.counters, options.rate_limit)
         self.caller = Caller(
-            partial(Conversation, engine.models),
+            partial(Conversation, engine.models, engine.servers),
             Standing(dict(options.context or {})),
             Accounts([budget] if budget else [], "this run"),
             engine.chats,
@@ -79,11 +80,21 @@ def task_for(target: Target, task: Any) -> Any:
     """A copy of the host's task, checked."""
     try:
         if target.contract:
-            return target.prepare(plain(task))
+            named = isinstance(task, dict)
+            return target.prepare(
+                {k: _copied(v) for k, v in task.items()} if named else _copied(task)
+            )
         # Host code may be handed any object. Only what a model has to read must be plain.
-        return plain(task) if target.site.plan.uses_model else task
+        return _copied(task) if target.site.plan.uses_model else task
     except (TypeError, ValueError) as error:
         raise ConfigError(f"the task for {target.name} cannot be used: {error}") from None
+
+
+def _copied(task: Any) -> Any:
+    """Plain data, but for media, which may be the whole of it or an item."""
+    if parts := parts_of(task):
+        return task if is_media(task) else [p if is_media(p) else plain(p) for p in parts]
+    return plain(task)
 
 
 def script_for(code: str, inputs: Mapping[str, Any] | None) -> Script:

@@ -39,10 +39,9 @@ class Notation:
             return text
         return f"{text} -> {self._hint(signature.returns, 'serialization')}"
 
-    def contract(self, name: str, inputs: dict[str, Any], returns: dict[str, Any] | None) -> str:
+    def call(self, name: str, inputs: dict[str, Any]) -> str:
         fields = self._fields(inputs, inputs, ())
-        call = f"{name}{{{fields}}}" if self._language == "lua" else f"{name}({fields})"
-        return f"{call} -> outcome" + (f" of {self.shape(returns)}" if returns else "")
+        return f"{name}{{{fields}}}" if self._language == "lua" else f"{name}({fields})"
 
     def shape(self, schema: dict[str, Any]) -> str:
         return self._shape(schema, schema, ())

@@ -1,7 +1,8 @@
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, closing
+from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from orchestrator._definitions.agent import AgentLike
 from orchestrator._definitions.config import Config
@@ -11,7 +12,7 @@ from orchestrator._definitions.outcome import Ok, Outcome
 from orchestrator._definitions.plan import Target
 from orchestrator._delegating.caller import combined
 from orchestrator._delegating.frame import Frame
-from orchestrator._runtime.chat import Chat
+from orchestrator._runtime.chat import Chat, conversation_of
 from orchestrator._runtime.engine import Engine
 from orchestrator._runtime.launch import Launch, Subject, script_for, task_for
 from orchestrator._runtime.telemetry import Telemetry
@@ -20,6 +21,7 @@ from sandbox._host.concurrency import is_async
 if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider
 
+T = TypeVar("T")
 Pair = tuple[Target, Any]
 
 
@@ -69,17 +71,7 @@ class Orchestrator:
 
     async def start(self, agent: Subject, **options: Any) -> Chat:
         """Begin a conversation. Raises `OutcomeError` if a rate limit refuses it."""
-
-        async def start() -> Chat:
-            launch = Launch(self._engine, self._config, options)
-            root = self._engine.root(launch.gate)
-            try:
-                resident = await launch.caller.link(launch.target(agent), root, None)
-            except Refusal as refusal:
-                raise OutcomeError(refusal.reason) from None
-            return Chat(self._engine, launch, resident)
-
-        return await self._engine.on_its_loop(start)
+        return await self._engine.on_its_loop(partial(self._start, agent, options))
 
     async def parallel(self, tasks: Iterable[tuple[Subject, Any]], **options: Any) -> Outcome:
         """Run all the tasks at once. Give their values in order, or the first cancel in order."""
@@ -116,6 +108,15 @@ class Orchestrator:
     async def __aexit__(self, *exception: Any) -> bool | None:
         assert self._entered
         return await self._entered.__aexit__(*exception)
+
+    async def _start(self, agent: Subject, options: dict[str, Any], *, alone: bool = False) -> Chat:
+        launch = Launch(self._engine, self._config, options)
+        target = replace(launch.target(agent), alone=alone)
+        try:
+            resident = await launch.caller.link(target, self._engine.root(launch.gate), None)
+        except Refusal as refusal:
+            raise OutcomeError(refusal.reason) from None
+        return Chat(self._engine, launch, resident)
 
     async def _execute(self, agent: Subject, task: Any, options: dict[str, Any]) -> Outcome:
         launch = Launch(self._engine, self._config, options, one_call=True)
@@ -171,10 +172,24 @@ def run(
 ) -> Outcome:
     """`Orchestrator.execute`, blocking. It also works where an event loop is already running."""
     orchestrator = Orchestrator(config, on_event=on_event)
-    return blocking(orchestrator, partial(orchestrator.execute, agent, task, **options))
-
-
-def blocking(orchestrator: Orchestrator, work: Callable[[], Awaitable[Outcome]]) -> Outcome:
-    """Block on one piece of work, then close the orchestrator."""
     with closing(orchestrator):
-        return orchestrator._engine.block_on(work)
+        return block_on(orchestrator, partial(orchestrator.execute, agent, task, **options))
+
+
+# For the front ends, which need a little more than users are promised.
+
+
+def block_on(orchestrator: Orchestrator, work: Callable[[], Awaitable[T]]) -> T:
+    return orchestrator._engine.block_on(work)
+
+
+async def start_alone(orchestrator: Orchestrator, agent: Subject, **options: Any) -> Chat:
+    """`start`, with nothing that leads to another agent or to a person."""
+    return await orchestrator._start(agent, options, alone=True)
+
+
+def redefine(orchestrator: Orchestrator, chat: Chat, agent: Subject, **options: Any) -> None:
+    """Go on with a chat's history and variables, as this agent and with these settings."""
+    target = Launch(orchestrator._engine, orchestrator._config, options).target(agent)
+    conversation_of(chat).define(target)
+    chat._resident.target = target

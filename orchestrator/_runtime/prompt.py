@@ -1,17 +1,14 @@
 """An agent's instructions. Equal definitions give equal bytes, so providers can cache them."""
 
-import functools
-import inspect
 import json
-import textwrap
 
 from orchestrator._definitions.config import Config
 from orchestrator._definitions.plan import Plan, Site
 from orchestrator._definitions.schema import Schema
-from orchestrator._definitions.tools import original
+from orchestrator._runtime import manual
 from orchestrator._runtime.notation import Notation
-from sandbox._host.signature import Signature
 
+_NAMES = {"lua": "Lua 5.4", "python": "Python"}
 _LANGUAGE = {
     "lua": """\
 `return` a value or `print` it to see it. A `local` ends with its snippet.
@@ -67,15 +64,26 @@ def instructions(plan: Plan, returns: Schema | None) -> str:
     return "\n\n".join(sections)
 
 
+def for_a_client(plan: Plan, language: str) -> str:
+    """For a model that is not ours, and that has the tools `repl` and `help`."""
+    lines = [plan.instruction, "", f"Runs {_NAMES[language]} in a sandbox.", _LANGUAGE[language]]
+    lines.append("Global variables last from call to call.")
+    if plan.tools:
+        lines += ["Your code can call these; the tool `help` gives their arguments."]
+    return "\n".join([*lines, *manual.in_brief(plan)])
+
+
 def _code(config: Config, language: str) -> str:
-    name = "Lua 5.4" if language == "lua" else "Python"
     how = (
         "Call the tool `run_code` to run it."
         if config.protocol == "tools"
         else f"To run it, reply with one fenced block:\n\n```{language}\nprint(1 + 1)\n```\n\n"
         "Then stop: the result comes in the next message."
     )
-    lines = [f"You can work by writing {name}, which runs in a sandbox. {how}", _LANGUAGE[language]]
+    lines = [
+        f"You can work by writing {_NAMES[language]}, which runs in a sandbox. {how}",
+        _LANGUAGE[language],
+    ]
     if language == "python" and config.allow_imports:
         lines.append(f"You can also import {', '.join(config.allow_imports)}.")
     lines.append(_VARIABLES[config.binding_scope])
@@ -87,19 +95,11 @@ def _code(config: Config, language: str) -> str:
 
 
 def _tools(plan: Plan, language: str) -> str:
-    entries = []
-    for tool in plan.tools:
-        if tool.description:
-            entries.append(_entry(tool.name, tool.description))
-        for function in tool.functions:
-            heading = _heading(function.name, function.signature, language)
-            entries.append(_entry(heading, inspect.getdoc(original(function.function))))
-    return "\n".join(["# Functions", "Call these from your code. They need no import.", *entries])
-
-
-@functools.lru_cache(maxsize=1024)
-def _heading(name: str, signature: Signature, language: str) -> str:
-    return Notation(language).function(name, signature)
+    lines = ["# Functions", "Call these from your code. They need no import."]
+    if plan.config.tool_docs == "full":
+        return "\n".join([*lines, *manual.in_full(plan, language)])
+    lines.append('Before you use one, read its arguments: `print(help("name"))`.')
+    return "\n".join([*lines, *manual.in_brief(plan)])
 
 
 def _sub_agents(plan: Plan, language: str) -> str:
@@ -122,13 +122,12 @@ def _site(site: Site, notation: Notation) -> list[str]:
     else:
         heading = site.name + (f" -> {notation.shape(default.json)}" if default else "")
     # The rest of a docstring is for the sub-agent's own model.
-    entries = [_entry(heading, site.plan.instruction.partition("\n\n")[0])]
+    entries = [manual.entry(heading, site.plan.instruction.partition("\n\n")[0])]
     for name, contract in site.contracts.items():
         returns = contract.returns or default
-        call = notation.contract(
-            f"{site.name}.{name}", contract.inputs.json, returns.json if returns else None
-        )
-        entries.append(_entry(call, contract.description))
+        call = notation.call(f"{site.name}.{name}", contract.inputs.json)
+        result = f"outcome of {notation.shape(returns.json)}" if returns else "outcome"
+        entries.append(manual.entry(f"{call} -> {result}", contract.description))
     return entries
 
 
@@ -149,7 +148,3 @@ def _answering(config: Config, returns: Schema | None) -> str:
             f"spares you from copying it out.{shape}"
         )
     return "\n".join(["# Answering", *lines])
-
-
-def _entry(heading: str, description: str | None) -> str:
-    return f"{heading}\n{textwrap.indent(description, '    ')}" if description else heading

@@ -50,7 +50,7 @@ class Turn:
     run_snippet: Callable[[str], Awaitable[Snippet]]
 
     async def take(self, task: Any) -> Any:
-        self.history.say(as_text(task))
+        self.history.say(task)
         try:
             return await self._loop()
         except Refusal as refusal:

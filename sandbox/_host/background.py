@@ -5,12 +5,14 @@ a provider's client dies with the loop that first used it. Both need a loop that
 """
 
 import os
+import sys
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
 import anyio
+import anyio.lowlevel
 from anyio.abc import TaskGroup
 from anyio.from_thread import BlockingPortal
 
@@ -19,7 +21,6 @@ from sandbox._host.errors import SandboxError
 
 T = TypeVar("T")
 
-# ipykernel delivers an interrupt to a top-level `await` only when its loop next wakes.
 _TICK = 0.1
 
 
@@ -66,10 +67,7 @@ class BackgroundLoop:
             return await work()
         future, cancel = self._submit(work)
         try:
-            async with task_group() as tasks:
-                tasks.start_soon(_tick)
-                await in_thread(lambda: wait([future]))
-                tasks.cancel_scope.cancel()
+            await interruptible(lambda: in_thread(lambda: wait([future])))
         except BaseException:
             with anyio.CancelScope(shield=True):
                 await in_thread(cancel)
@@ -94,9 +92,21 @@ class BackgroundLoop:
         return future, cancel
 
 
-async def _tick() -> None:
-    while True:
-        await anyio.sleep(_TICK)
+async def interruptible(work: Callable[[], Awaitable[T]]) -> T:
+    """ipykernel delivers an interrupt to a top-level `await` only when its loop next wakes."""
+    if "ipykernel" not in sys.modules:
+        return await work()
+
+    async def tick() -> None:
+        while True:
+            await anyio.sleep(_TICK)
+
+    async with task_group() as tasks:
+        tasks.start_soon(tick)
+        result = await work()
+        tasks.cancel_scope.cancel()
+    await anyio.lowlevel.checkpoint_if_cancelled()
+    return result
 
 
 _lock = threading.Lock()

@@ -9,6 +9,7 @@ from sandbox._host.signature import check_name, signature_of
 from sandbox._wire.messages import Interface, Language
 
 Functions: TypeAlias = Mapping[str, Callable[..., Any] | Mapping[str, Callable[..., Any]]]
+_MEMBERS_SHOWN = 20
 
 
 class HostFunction:
@@ -39,7 +40,8 @@ class HostFunction:
 
 
 def namespace_usage(name: str, members: list[str]) -> str:
-    return f"It has {', '.join(f'{name}.{member}' for member in members) or 'no functions'}."
+    shown = ", ".join(f"{name}.{member}" for member in members[:_MEMBERS_SHOWN]) or "no functions"
+    return f"It has {shown}{', and more' if len(members) > _MEMBERS_SHOWN else ''}."
 
 
 class FunctionTable:

@@ -2,7 +2,7 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Self
 
-from sandbox._host.background import background
+from sandbox._host.background import background, interruptible
 from sandbox._host.errors import SandboxError
 from sandbox._host.functions import Functions, FunctionTable
 from sandbox._host.image import choose_image
@@ -40,9 +40,8 @@ class Sandbox:
 
     async def run(self, code: str, *, inputs: Mapping[str, object] | None = None) -> Result:
         """Run a snippet, with each of `inputs` copied into a variable first."""
-        if self._on_callers_loop:
-            return await self._session.run(code, self._functions, inputs)
-        return await background().run(partial(self._session.run, code, self._functions, inputs))
+        run = partial(self._session.run, code, self._functions, inputs)
+        return await (interruptible if self._on_callers_loop else background().run)(run)
 
     def run_sync(self, code: str, *, inputs: Mapping[str, object] | None = None) -> Result:
         """`run`, blocking."""

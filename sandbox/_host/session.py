@@ -52,7 +52,8 @@ class Session:
         self._interface = interface
         self._limits = limits
         self._process: Process | None = None
-        self._opened = False
+        self._declared = False
+        self._needs_restore = False
         self._snapshot = b""
         self._unsaved: list[str] = []
         self._snapshot_due = False
@@ -81,6 +82,13 @@ class Session:
                 raise
         return replace(result, lost=sorted({*lost, *result.lost})) if lost else result
 
+    def redeclare(self, image: Image, interface: Interface, limits: Limits) -> None:
+        """Change what snippets can call, between runs. The variables stay if the process can."""
+        if (image, limits.memory) != (self._image, self._limits.memory):
+            self.reset()
+        self._declared = self._declared and interface == self._interface
+        self._image, self._interface, self._limits = image, interface, limits
+
     async def park(self) -> None:
         """Give up the process, if the next run would be none the wiser."""
         async with self._one_at_a_time:
@@ -107,7 +115,7 @@ class Session:
         self._check_open()
         if self._process is None:
             self._process = await Process.start(self._image, self._limits.memory or 0)
-            self._opened = False
+            self._declared, self._needs_restore = False, bool(self._snapshot)
         return self._process
 
     def reset(self) -> None:
@@ -130,8 +138,8 @@ class Session:
             await self._discard()
         lost = self._take_lost()
         process = await self.start()
-        if self._snapshot and not self._opened:
-            self._opened = True
+        if self._needs_restore:
+            self._declared, self._needs_restore = True, False
             process.send(Open(self._interface, self._snapshot))
             if not isinstance(await _housekeeping(process), Restored):
                 self._snapshot = b""
@@ -154,10 +162,10 @@ class Session:
             raise SandboxError("this sandbox is closed: make a new one")
 
     async def _run(self, process: Process, request: Run, host: Host) -> Result:
-        if self._opened:
+        if self._declared:
             process.send(request)
         else:
-            self._opened = True
+            self._declared = True
             process.send(Open(self._interface, b""), request)
             forks.restock(self._image, self._limits.memory or 0)
         with anyio.move_on_after(self._limits.timeout) as self._clock:

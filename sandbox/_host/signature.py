@@ -28,13 +28,17 @@ _UNTYPED = (Parameter.empty, Any, object)
 _cache: weakref.WeakKeyDictionary[Any, dict[Any, "Signature"]] = weakref.WeakKeyDictionary()
 
 
+def is_keyword(name: str, language: Language) -> bool:
+    return name in _LUA_KEYWORDS if language == "lua" else keyword.iskeyword(name)
+
+
 def check_name(name: object, language: Language) -> None:
     """Raise `ValueError` unless a snippet could write this name."""
     if not (
         isinstance(name, str) and name.isidentifier() and (name.isascii() or language != "lua")
     ):
         raise ValueError(f"{name!r} is not a valid name in {language.title()}")
-    if name in _LUA_KEYWORDS if language == "lua" else keyword.iskeyword(name):
+    if is_keyword(name, language):
         raise ValueError(f"{name!r} is a keyword in {language.title()}")
 
 

@@ -63,7 +63,9 @@ class _Copier:
             return self._container(value, value, kind is dict)
         if kind in _SCALARS:
             return value
-        form = _simpler(value)
+        # As a snippet's own value, a table reads better as its repr.
+        is_table = not self._or_repr and _is(value, "pandas", "DataFrame")
+        form = _records(value) if is_table else _simpler(value)
         if form is NotImplemented:
             return self._repr(value, f"a value of type {kind.__name__}")
         if isinstance(form, str | bytes) or not isinstance(form, Collection):
@@ -155,6 +157,17 @@ def _in_order(items: Iterable[Any]) -> list[Any]:
         return sorted(items)
     except TypeError:
         return list(items)
+
+
+def _records(frame: Any) -> Any:
+    if frame.size > bounds.VALUE_ELEMENTS:
+        raise ValueError(bounds.TOO_MANY)
+    # An index is data if it has a name or is more than row numbers.
+    if any(frame.index.names) or frame.index.dtype.kind != "i":
+        frame = frame.reset_index()
+    if not frame.columns.is_unique:
+        raise ValueError("the DataFrame has two columns with one name")
+    return frame.astype(object).where(frame.notna(), None).to_dict("records")
 
 
 def _from_numpy(value: Any) -> Any:

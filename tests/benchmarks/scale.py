@@ -58,14 +58,15 @@ async def idle_conversations():
 
 @benchmark
 async def endurance():
-    Child = agent("Child", lambda r: code(SPIN["lua"] if r.task == "100" else "finish(1)"))
-    Lead = agent(agents=[delegate_to(Child, budget=Budget(timeout=0.1))])
+    def lead():  # a new one each time, because a scripted model keeps what it was asked
+        Child = agent("Child", lambda r: code(SPIN["lua"] if r.task == "100" else "finish(1)"))
+        return agent(agents=[delegate_to(Child, budget=Budget(timeout=0.1))])
+
     script = "local n = 0; for i = 1, 100 do n = n + (AgentTool.call(Child, i).value or 0) end\nn"
     print("\n20,000 delegations in a row, one in a hundred timing out")
     async with Orchestrator() as orc:
         for hundreds in range(1, 201):
-            same((await orc.eval(Lead, script)).value, 99)
-            Child.model.requests.clear()
+            same((await orc.eval(lead(), script)).value, 99)
             if hundreds in (20, 100, 200):
                 await no_workers()
                 gc.collect()

@@ -98,7 +98,7 @@ class Messages:
                 elif block["type"] == "tool_result":
                     yield "result", block["tool_use_id"], _text(block["content"])
                 else:
-                    yield message["role"], None, block["text"]
+                    yield message["role"], None, block.get("text", block["type"])
 
     def write(self, text, calls, model):
         content = [{"type": "text", "text": text}] if text else []

@@ -15,7 +15,7 @@ MORE_THAN_DATA = [
     ("lua", "function f() return true end", "f()"),
     ("lua", "function string.yes() return true end", "('').yes()"),
     ("lua", "math.randomseed(7)", "math.random(100) == 64"),
-    ("lua", "setmetatable(_G, {__index = function() return true end})", "anything"),
+    ("lua", "setmetatable(_G, {__index = function() return true end}); x = 1", "anything"),
     ("lua", "pairs = nil", "pairs == nil"),
     ("lua", "_G[1] = true", "_G[1]"),
     ("python", "f = lambda: True", "f()"),

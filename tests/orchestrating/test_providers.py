@@ -1,8 +1,12 @@
 """The providers' real SDKs, against a loopback server that rejects a malformed history."""
 
+import base64
+import json
+
 import anyio
 import pytest
 from pydantic import BaseModel
+from pydantic_ai import BinaryContent
 
 import orchestrator
 from orchestrator import Agent, Config, Orchestrator
@@ -94,3 +98,16 @@ async def test_cancelled_turns_leave_a_history_that_the_provider_accepts(provide
                 tasks.cancel_scope.cancel()
         assert (await chat.call("finish early")).unwrap() == 1
         assert (await chat.call("again")).unwrap() == "fine"
+
+
+def test_an_image_in_a_task_reaches_the_model_and_stays_out_of_the_trace(provider):
+    pixels = b"\x89PNG\r\n\x1a\n" + bytes(range(99))
+    provider.reply = lambda request: "a gradient"
+    outcome = orchestrator.run(
+        Lead, ["What is this?", BinaryContent(pixels, media_type="image/png")]
+    )
+    assert base64.b64encode(pixels).decode() in json.dumps(provider.requests[0].body)
+    assert (outcome.value, outcome.trace.input) == (
+        "a gradient",
+        '["What is this?", "<BinaryContent>"]',
+    )

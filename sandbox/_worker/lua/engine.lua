@@ -57,6 +57,8 @@ function engine.reseed(first, second)
   collectgarbage("step", -FIRST_COLLECTION_KB)
 end
 
+function engine.withdraw(name) scope.withdraw(name) end
+
 function engine.add_namespace(name, usage)
   local namespace = setmetatable({}, {
     __tostring = function() return name end,

@@ -63,6 +63,8 @@ class LuaEngine:
         self._lua["reseed"](*memoryview(os.urandom(16)).cast("q"))
 
     def declare(self, interface: Interface) -> None:
+        for name in (*self._interface.namespaces, *self._interface.functions):
+            self._lua["withdraw"](name.encode())
         self._interface = interface
         for name, usage in interface.namespaces.items():
             self._lua["add_namespace"](name.encode(), usage.encode())

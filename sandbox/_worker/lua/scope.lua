@@ -2,7 +2,7 @@
 local globals = ...
 
 local format, metatable_of, utf8_len = string.format, debug.getmetatable, utf8.len
-local next, rawequal, rawget, type = next, rawequal, rawget, type
+local next, rawequal, rawget, rawset, type = next, rawequal, rawget, rawset, type
 
 local scope = {}
 -- The tables that the sandbox provides, each with a copy of what it put there.
@@ -11,8 +11,14 @@ local provided = {}
 local name_of = {}
 
 function scope.provide(holder, name, value)
-  holder[name], provided[holder][name] = value, value
+  rawset(holder, name, value)
+  provided[holder][name] = value
   if rawequal(holder, globals) then name_of[value] = name end
+end
+
+function scope.withdraw(name)
+  if rawequal(rawget(globals, name), provided[globals][name]) then rawset(globals, name, nil) end
+  provided[globals][name] = nil
 end
 
 function scope.adopt(holder)

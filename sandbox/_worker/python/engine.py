@@ -61,6 +61,8 @@ class PythonEngine:
             sys.modules["numpy.random"].seed()
 
     def declare(self, interface: Interface) -> None:
+        for name in (*self._importer.interface.namespaces, *self._importer.interface.functions):
+            self._builtins.pop(name, None)
         self._importer.interface = interface
         host = partial(call_host, self._link)
         for name, usage in interface.namespaces.items():

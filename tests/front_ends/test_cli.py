@@ -69,7 +69,7 @@ def test_a_cancel_exits_with_1(cli):
     result = cli("eval", "s.lua", "--timeout", "0.2", "--json", script=SPIN["lua"])
     printed = json.loads(result.stdout)
     assert (result.exit_code, printed["ok"], printed["reason"]["error"]) == (1, False, "timeout")
-    plain = cli("eval", "s.py", script="print('a')\n1 / 0")
+    plain = cli("eval", "s.py", "--quiet", script="print('a')\n1 / 0")
     assert (plain.exit_code, plain.stdout) == (1, "a\n")
     assert plain.stderr == "runtime: line 2: ZeroDivisionError: division by zero\n"
 
@@ -96,6 +96,11 @@ def test_control_sequences_are_shown_and_not_obeyed(cli):
         (["eval", "nowhere.lua"], "No such file"),
         (["eval", "script.txt"], ".lua or .py"),
         (["eval", "team.py", "--timeout", "-1"], "greater than 0"),
+        (["eval", "team.py", "--trace", "out.txt"], ".html or .json"),
+        (["eval", "team.py", "--trace", "nowhere/out.html"], "cannot write"),
+        (["prompt", "team.py:Shout"], "no model is told"),
+        (["mcp", "team.py:Lead", "--host", "0.0.0.0"], "give a bearer token"),
+        (["mcp", "team.py:Lead", "--verifier", "team.py:Lead"], "no verifier 'Lead'"),
         (["eval"], "Missing argument"),
     ],
 )
@@ -120,7 +125,7 @@ def test_misuse_exits_with_2_and_names_the_cause(cli, arguments, message):
 def test_scripts_as_people_save_them_run_as_clean_ones_do(cli, suffix, saved):
     result = cli("eval", f"größe 東京{suffix}", script=saved("\nprint('é🚀')\nnope()\n"))
     assert result.stdout == "é🚀\n"
-    assert result.stderr.startswith("runtime: line 3: ")
+    assert result.stderr.splitlines()[-1].startswith("runtime: line 3: ")
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])

@@ -1,0 +1,94 @@
+"""A run's progress, on standard error: a live tree on a terminal, and plain lines otherwise."""
+
+import sys
+from collections.abc import Iterator
+from itertools import islice
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.text import Text
+
+from orchestrator._definitions.events import Event, Started
+from orchestrator._definitions.trace import Node
+from orchestrator._display import text
+
+_STYLES = {"running": "blue", "ok": "green", "error": "red", "cancelled": "dim"}
+_RECENT = 4
+
+
+class Progress:
+    """Follows one run at a time."""
+
+    def __init__(self, *, quiet: bool) -> None:
+        self.root: Node | None = None
+        self._quiet = quiet
+        self._console = Console(file=sys.stderr) if sys.stderr.isatty() else None
+        self._live: Live | None = None
+        self._questions = 0
+
+    def __call__(self, event: Event) -> None:
+        node, started = event.node, isinstance(event, Started)
+        if node.parent is None:
+            self.root = node
+        if self._quiet:
+            return
+        if self._console:
+            if node.kind == "tool" and node.details.get("asks_a_person"):
+                self._questions += 1 if started else -1
+            # The tree gives way to a question, which it would draw over.
+            self._draw(bool(self.root and self.root.status == "running" and not self._questions))
+        elif not started or node.kind == "agent":
+            text.write(_row(node, _depth(node)).plain, sys.stderr)
+        if node is self.root and not started:
+            if self._console:
+                self._console.print(self._tree(), no_wrap=True, overflow="ellipsis")
+            text.write(text.closing_line(node), sys.stderr)
+
+    def _draw(self, wanted: bool) -> None:
+        if wanted and not self._live:
+            self._live = Live(
+                console=self._console,
+                get_renderable=self._tree,
+                transient=True,
+                refresh_per_second=8,
+            )
+            self._live.start(refresh=True)
+        elif self._live and not wanted:
+            self._live.stop()
+            self._live = None
+
+    def _tree(self) -> Group:
+        assert self._console and self.root
+        rows = list(islice(_rows(self.root, 0), self._console.height - 2))
+        return Group(*rows)
+
+
+def _rows(node: Node, depth: int) -> Iterator[Text]:
+    yield _row(node, depth)
+    # Below the top, what has finished folds into one row.
+    if depth > 1 and node.status != "running":
+        return
+    children = node.children[:]
+    shown = [c for c in children[:-_RECENT] if c.status == "running"] + children[-_RECENT:]
+    if hidden := len(children) + node.omitted - len(shown):
+        yield Text(f"{'  ' * (depth + 1)}({hidden:,} more)", "dim")
+    for child in shown:
+        yield from _rows(child, depth + 1)
+
+
+def _row(node: Node, depth: int) -> Text:
+    """A `Text`, so that nothing in it is read as markup."""
+    figures = [text.seconds(node), *([text.spending(node.usage)] if node.usage.tokens else [])]
+    brief = node.result if node.error or node.kind == "model" else node.input
+    return Text.assemble(
+        f"{'  ' * depth}{node.kind} ",
+        (text.visible(node.name), "bold" if node.kind == "agent" else ""),
+        (f" {text.state(node)}", _STYLES[node.status]),
+        (f" ({', '.join(figures)}) {text.one_line(brief, 60)}".rstrip(), "dim"),
+        no_wrap=True,
+        overflow="ellipsis",
+    )
+
+
+def _depth(node: Node) -> int:
+    return 1 + _depth(node.parent) if node.parent else 0

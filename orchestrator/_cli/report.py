@@ -1,0 +1,56 @@
+"""What the command leaves behind: the result, the exit status and the trace file."""
+
+import os
+import sys
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from orchestrator._definitions.errors import ConfigError
+from orchestrator._definitions.outcome import Outcome
+from orchestrator._definitions.text import as_json, as_text
+from orchestrator._definitions.trace import Node
+from orchestrator._display.text import write
+from sandbox._wire.values import plain
+
+OK, CANCELLED, MISUSE = 0, 1, 2
+
+
+def print_outcome(outcome: Outcome, *, json: bool = False, with_output: bool = False) -> int:
+    result = {"value": outcome.value} if outcome.ok else {"reason": outcome.reason.as_dict()}
+    result = plain(result, or_repr=True, outer_levels=2)
+    if json:
+        extras = {"output": outcome.output, "usage": plain(outcome.usage)}
+        write(as_json({"ok": outcome.ok, **result, **extras}), sys.stdout)
+    else:
+        write(outcome.output if with_output else "", sys.stdout)
+        if not outcome.ok:
+            write(str(outcome.reason), sys.stderr)
+        elif outcome.value is not None:
+            write(as_text(result["value"]), sys.stdout)
+    return OK if outcome.ok else CANCELLED
+
+
+def check_trace_path(path: Path) -> None:
+    """Before the run, which may be long and paid for."""
+    if path.suffix.lower() not in (".html", ".json"):
+        raise ConfigError(f"the trace's name must end in .html or .json, and {path} does not")
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise ConfigError(f"cannot write the trace to {path}")
+
+
+def save_trace(root: Node, path: Path) -> None:
+    from orchestrator._display.html import page
+
+    content = page(root) if path.suffix.lower() == ".html" else as_json(_data(root))
+    try:
+        path.write_text(content, encoding="utf-8", errors="backslashreplace")
+    except OSError as error:
+        write(f"cannot write the trace to {path}: {error.strerror}", sys.stderr)
+
+
+def _data(node: Node) -> dict[str, Any]:
+    data = {
+        field.name: getattr(node, field.name) for field in fields(node) if field.name != "parent"
+    }
+    return data | {"usage": plain(node.usage), "children": list(map(_data, node.children))}

@@ -1,0 +1,1 @@
+"""A trace, as people read it. Every text in one is untrusted."""

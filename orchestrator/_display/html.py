@@ -1,0 +1,141 @@
+"""A trace as plain HTML: no script, and nothing to fetch, so it survives being saved."""
+
+import functools
+from collections.abc import Iterator
+from html import escape
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pygments import highlight
+from pygments.formatters import HtmlFormatter
+from pygments.lexers import get_lexer_by_name
+
+from orchestrator._display import text
+
+if TYPE_CHECKING:
+    from orchestrator._definitions.trace import Node
+
+_MAX_NODES = 5000
+_MAX_LIVE_NODES = 60
+_OPEN_UP_TO = 30
+"""Of more children than this, each starts closed."""
+_OUTPUT_LENGTH = 20_000
+_LABELS = {
+    "agent": ("task", "answer"),
+    "model": ("told", "reply"),
+    "snippet": ("code", "value"),
+    "tool": ("given", "result"),
+    "group": ("", ""),
+}
+
+
+def fragment(root: "Node", *, live: bool = False) -> str:
+    """With `live`, only the rows, and few of them, as it is redrawn several times a second."""
+    rows = "".join(_Tree(root, live).node(root, opened=True))
+    footer = f'<div class="note">{escape(text.closing_line(root))}</div>'
+    # The other two classes keep a notebook from typesetting what stands between dollar signs.
+    return (
+        f'<div class="orc tex2jax_ignore mathjax_ignore"><style>{_style()}</style>'
+        f"{rows}{footer}</div>"
+    )
+
+
+def page(root: "Node") -> str:
+    policy = "default-src 'none'; style-src 'unsafe-inline'"
+    return (
+        '<!doctype html><html lang="en"><meta charset="utf-8">'
+        '<meta name="color-scheme" content="light dark">'
+        f'<meta http-equiv="Content-Security-Policy" content="{policy}">'
+        f"<title>{escape(root.name)}</title><body>{fragment(root)}</body></html>\n"
+    )
+
+
+class _Tree:
+    def __init__(self, root: "Node", live: bool) -> None:
+        self._start = root.started
+        self._span = max(text.end_of(root) - root.started, 1e-6)
+        self._live = live
+        self._left = _MAX_LIVE_NODES if live else _MAX_NODES
+
+    def node(self, node: "Node", opened: bool) -> Iterator[str]:
+        self._left -= 1
+        yield f'<details class="{node.kind} {node.status}"{" open" if opened else ""}>'
+        yield f'<summary>{self._summary(node)}</summary><div class="in">'
+        first, last = _LABELS[node.kind]
+        if not self._live:
+            shown = _code(node.input, node.name) if node.kind == "snippet" else _safe(node.input)
+            yield _row(first, shown)
+        yield from self._children(node)
+        if not self._live:
+            yield _row("output", _safe(_clipped(node.output)))
+            yield _row("error" if node.error else last, _safe(node.result), bool(node.error))
+            yield _row("budget", _safe(_budgets(node)))
+        yield "</div></details>"
+
+    def _children(self, node: "Node") -> Iterator[str]:
+        children = node.children[:]
+        if self._live:  # what is still running, or else the latest
+            recent = children[-5:]
+            children = [c for c in children if c.status == "running" or c in recent]
+        shown = 0
+        for child in children:
+            if self._left <= 0:
+                break
+            shown += 1
+            # The root's own code shows at once; below that, only the way to what went wrong.
+            top = node.parent is None and child.kind in ("snippet", "agent")
+            notable = child.status == "running" or (child.error and child.kind != "model")
+            few = len(children) <= _OPEN_UP_TO
+            yield from self.node(child, bool(few and (top or notable)))
+        if hidden := len(node.children) + node.omitted - shown:
+            yield f'<div class="note">and {hidden:,} more</div>'
+
+    def _summary(self, node: "Node") -> str:
+        left = 100 * (node.started - self._start) / self._span
+        width = 100 * (text.end_of(node) - node.started) / self._span
+        left = min(left, 99)
+        bar = f"margin-left:{left:.1f}%;width:{min(width, 100 - left):.1f}%"
+        brief = node.result if node.kind == "model" else node.input
+        cells = {
+            "kind": node.kind,
+            "name": node.name,
+            "state": "" if node.status == "ok" else text.state(node),
+            "brief": text.one_line(brief, 80) or " ",
+            "figure": text.spending(node.usage) if node.usage.tokens else "",
+            "figure time": text.seconds(node),
+        }
+        spans = "".join(f'<span class="{c}">{_safe(v)}</span>' for c, v in cells.items() if v)
+        return f'{spans}<span class="track"><i style="{bar}"></i></span>'
+
+
+def _row(label: str, html: str, problem: bool = False) -> str:
+    kind = "row problem" if problem else "row"
+    return html and f'<div class="{kind}"><span class="note">{label}</span><pre>{html}</pre></div>'
+
+
+def _safe(untrusted: str) -> str:
+    return escape(text.visible(untrusted))
+
+
+def _clipped(output: str) -> str:
+    more = len(output) - _OUTPUT_LENGTH
+    return f"{output[:_OUTPUT_LENGTH]}\n[and {more:,} more characters]" if more > 0 else output
+
+
+def _budgets(node: "Node") -> str:
+    return "\n".join(
+        f"{line['subject']}: {round(line['used'], 4):,g} of {line['allowed']:,g} ({line['limit']})"
+        for line in node.details.get("budgets", ())
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _code(source: str, language: str) -> str:
+    """Pygments escapes what it highlights."""
+    formatter = HtmlFormatter(nowrap=True)
+    return highlight(text.visible(source), get_lexer_by_name(language), formatter).rstrip()
+
+
+@functools.cache
+def _style() -> str:
+    return Path(__file__).with_name("trace.css").read_text()

@@ -1,0 +1,55 @@
+"""Words for a trace, and a way to write them that a snippet or a model cannot steer."""
+
+import re
+import time
+from typing import TYPE_CHECKING, TextIO
+
+if TYPE_CHECKING:
+    from orchestrator._definitions.trace import Node
+    from orchestrator._definitions.usage import Usage
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]|\r(?!\n)")
+
+
+def visible(text: str) -> str:
+    """Spell out control characters. Inside a JSON string, the spelling means the same."""
+    return _CONTROL.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+
+
+def write(text: str, stream: TextIO) -> None:
+    if text:
+        print(visible(text).removesuffix("\n"), file=stream, flush=True)
+
+
+def one_line(text: str, length: int) -> str:
+    line = visible(" ".join(text[: 4 * length].split()))
+    return line if len(line) <= length else f"{line[: length - 3]}..."
+
+
+def end_of(node: "Node") -> float:
+    return node.ended or time.time()
+
+
+def seconds(node: "Node") -> str:
+    elapsed = end_of(node) - node.started
+    return f"{1000 * elapsed:.0f} ms" if elapsed < 1 else f"{elapsed:.1f} s"
+
+
+def state(node: "Node") -> str:
+    return node.error or node.status
+
+
+def spending(usage: "Usage") -> str:
+    about = "about " if usage.estimated else ""
+    cost = "cost unknown" if usage.cost is None else f"${usage.cost:.4f}"
+    return f"{about}{usage.tokens:,} tokens, {cost}"
+
+
+def closing_line(root: "Node") -> str:
+    agents = sum(node.kind == "agent" for node in root.walk())
+    counts = f"{_count(agents, 'agent')}, {_count(root.usage.requests, 'request')}"
+    return f"{counts}, {spending(root.usage)}, {seconds(root)}"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,143 @@
+"""`%%lua`, `%%pysandbox` and `%%agent`."""
+
+import argparse
+import shlex
+from collections.abc import Awaitable, Callable
+from typing import Any, NoReturn
+
+from IPython.core.error import UsageError
+
+from orchestrator._definitions.agent import Agent
+from orchestrator._definitions.errors import OrchestratorError
+from orchestrator._display.text import visible
+from orchestrator._notebook.live import LiveTrees, keep_trees
+from orchestrator._runtime.chat import Chat, conversation_of
+from orchestrator._runtime.engine import ONLOOKERS
+from orchestrator._runtime.orchestrator import Orchestrator, block_on, redefine
+
+
+class Notebook(Agent):
+    """Has no tools and no sub-agents."""
+
+
+class CellFailed(Exception):
+    """Stops "Run all", and shows its message with no traceback of ours."""
+
+    def _render_traceback_(self) -> list[str]:
+        return [visible(str(self))]
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, magic: str) -> None:
+        super().__init__(f"%%{magic}", add_help=False)
+        self.add_argument("agent" if magic == "agent" else "--agent", metavar="Name")
+        self.add_argument(
+            "-i", dest="inputs", metavar="name", action="extend", type=_names, default=[]
+        )
+        self.add_argument(
+            "-o", dest="outputs", metavar="name", action="extend", type=_names, default=[]
+        )
+        self.add_argument("--timeout", metavar="seconds", type=float)
+        self.add_argument("--reset", action="store_true")
+        self.add_argument("--model")
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}\n{self.format_usage()}")
+
+
+def _names(text: str) -> list[str]:
+    names = text.split(",")
+    if not all(name.isidentifier() for name in names):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a variable's name")
+    return names
+
+
+class Cells:
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        self.orchestrator = Orchestrator()
+        self._namespace = namespace
+        self._chats: dict[tuple[str, str], Chat] = {}
+
+    def lua(self, line: str, cell: str) -> Any:
+        """Run Lua in a sandbox: %%lua [--agent Name] [-i name] [-o name] [--timeout S] [--reset]"""
+        return self._script("lua", _Parser("lua").parse_args(shlex.split(line)), cell)
+
+    def pysandbox(self, line: str, cell: str) -> Any:
+        """Run Python in a sandbox. It takes the options of %%lua."""
+        return self._script("python", _Parser("pysandbox").parse_args(shlex.split(line)), cell)
+
+    def agent(self, line: str, cell: str) -> Any:
+        """Talk to an agent: %%agent Name [-i name] [-o name] [--timeout S] [--model M] [--reset]"""
+        options = _Parser("agent").parse_args(shlex.split(line))
+
+        async def converse() -> Any:
+            chat = await self._chat(("agent", options.agent), options)
+            task: Any = cell.strip()
+            inputs = {name: self._look_up(name) for name in options.inputs}
+            plan = conversation_of(chat).plan
+            if inputs and plan.uses_model and plan.config.language:
+                (await chat.eval("", inputs=inputs)).unwrap()
+                task += f"\n\nThese variables are set in your sandbox: {', '.join(inputs)}."
+            elif inputs:
+                task = {"task": task, **inputs}
+            answer = (await chat.call(task)).unwrap()
+            self._namespace.update(dict.fromkeys(options.outputs, answer))
+            return answer
+
+        return self._run(converse)
+
+    def _script(self, language: str, options: argparse.Namespace, code: str) -> Any:
+        printed: list[str] = []
+
+        async def run() -> Any:
+            chat = await self._chat(("script", language), options, language=language)
+            inputs = {name: self._look_up(name) for name in options.inputs}
+            outcome = await chat.eval(code, inputs=inputs)
+            printed.append(outcome.output)
+            value = outcome.unwrap()
+            for name in options.outputs:
+                self._namespace[name] = (await chat.eval(name)).unwrap()
+            return value
+
+        try:
+            return self._run(run)
+        finally:
+            print(visible("".join(printed)), end="")
+
+    async def _chat(
+        self, key: tuple[str, str], options: argparse.Namespace, **settings: Any
+    ) -> Chat:
+        agent = self._look_up(options.agent) if options.agent else Notebook
+        settings |= {"binding_scope": "conversation", "idle_timeout": None}
+        if options.timeout is not None:
+            settings["sandbox_timeout"] = options.timeout
+        if options.model:
+            settings["model"] = options.model
+        if options.reset and key in self._chats:
+            await self._chats.pop(key).stop()
+        if key in self._chats:
+            redefine(self.orchestrator, self._chats[key], agent, **settings)
+        else:
+            self._chats[key] = await self.orchestrator.start(agent, **settings)
+        return self._chats[key]
+
+    def _run(self, work: Callable[[], Awaitable[Any]]) -> Any:
+        token = keep_trees.set(True)
+        try:
+            return block_on(self.orchestrator, work)
+        except OrchestratorError as error:
+            raise CellFailed(error) from None
+        finally:
+            keep_trees.reset(token)
+
+    def _look_up(self, name: str) -> Any:
+        if name not in self._namespace:
+            raise CellFailed(f"'{name}' is not defined in this notebook")
+        return self._namespace[name]
+
+
+def load(shell: Any) -> None:
+    cells = Cells(shell.user_ns)
+    for magic in (cells.lua, cells.pysandbox, cells.agent):
+        shell.register_magic_function(magic, "cell")
+    ONLOOKERS[:] = [LiveTrees()]

@@ -1,0 +1,85 @@
+"""An orchestrator's connections to tool servers: one each, made when first needed."""
+
+from collections.abc import Callable, Coroutine, Sequence
+from dataclasses import replace
+from typing import Any
+
+import anyio
+
+from orchestrator._definitions.errors import ConfigError
+from orchestrator._definitions.plan import Plan
+from orchestrator._definitions.tools import SchemaFunction, ToolServer
+from orchestrator._delegating.jobs import end_all
+
+_SECONDS_TO_CONNECT = 60
+
+
+class _Connection:
+    """It has a task of its own, because it outlives the turn that asked for it."""
+
+    def __init__(self, server: ToolServer) -> None:
+        self._server = server
+        self._functions: Sequence[SchemaFunction] = ()
+        self._error: BaseException | None = None
+        self._scope = anyio.CancelScope(deadline=anyio.current_time() + _SECONDS_TO_CONNECT)
+        self._ready, self._unwanted, self.ended = anyio.Event(), anyio.Event(), anyio.Event()
+
+    async def live(self) -> None:
+        try:
+            with self._scope:
+                async with self._server.connect() as self._functions:
+                    self._scope.deadline = float("inf")
+                    self._ready.set()
+                    await self._unwanted.wait()
+        except Exception as error:
+            self._error = error
+        finally:
+            self.ended.set()
+            self._ready.set()
+
+    async def functions(self) -> Sequence[SchemaFunction]:
+        await self._ready.wait()
+        if not self.ended.is_set():
+            return self._functions
+        error = self._error
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        cause = f"{type(error).__name__}: {error}" if error else "it did not answer"
+        raise ConfigError(f"cannot connect to the tool server {self._server.name}: {cause}")
+
+    def abort(self) -> None:
+        self._unwanted.set()
+        if not self._ready.is_set():
+            self._scope.cancel()
+
+    async def wait(self) -> None:
+        await self.ended.wait()
+
+
+class Servers:
+    def __init__(self, spawn: Callable[[Callable[[], Coroutine[Any, Any, None]]], None]) -> None:
+        self._spawn = spawn
+        self._connections: dict[ToolServer, _Connection] = {}
+
+    async def connected(self, plan: Plan) -> Plan:
+        """The plan, with its servers' functions in its tools."""
+        if not any(tool.server for tool in plan.tools):
+            return plan
+        tools = [
+            replace(tool, functions=await self._functions(tool.server)) if tool.server else tool
+            for tool in plan.tools
+        ]
+        # The same object while the connections last, so that its prompt is made once.
+        if Servers not in plan.memo or plan.memo[Servers].tools != tools:
+            plan.memo[Servers] = replace(plan, tools=tools)
+        connected: Plan = plan.memo[Servers]
+        return connected
+
+    async def close(self) -> None:
+        await end_all(self._connections.values())
+
+    async def _functions(self, server: ToolServer) -> Sequence[SchemaFunction]:
+        if server not in self._connections or self._connections[server].ended.is_set():
+            self._connections[server] = _Connection(server)
+            self._spawn(self._connections[server].live)
+        return await self._connections[server].functions()

@@ -1,0 +1,140 @@
+"""The command as a separate process, on a terminal and on pipes."""
+
+import json
+import os
+import pty
+import select
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import orchestrator
+from orchestrator.testing import ScriptedModel
+
+AGENTS = '''
+from orchestrator import Agent, Config, HumanTool
+from orchestrator.human import ask_in_terminal
+from orchestrator.testing import ScriptedModel, code
+
+def reply(request):
+    if request.task.startswith("run "):
+        return code(request.task.removeprefix("run "))
+    return f"{request.task} is message {len(request.messages) // 2 + 1}"
+
+class Helper(Agent):
+    """Helps."""
+
+class Lead(Agent):
+    """Leads."""
+    agents = [Helper]
+    tools = [HumanTool(ask_in_terminal)]
+    config = Config(model=ScriptedModel(reply, repeat=True, tokens=(10, 2)))
+'''
+COMMAND = [sys.executable, "-m", "orchestrator"]
+
+
+@pytest.fixture(autouse=True)
+def team(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "team.py").write_text(AGENTS)
+
+
+def piped(*arguments, input=""):
+    return subprocess.run([*COMMAND, *arguments], input=input, capture_output=True, text=True)
+
+
+class Terminal:
+    def __init__(self, *arguments):
+        self.fd, theirs = pty.openpty()
+        self.screen = self._unread = ""
+        self.process = subprocess.Popen(
+            [*COMMAND, *arguments],
+            stdin=theirs,
+            stderr=theirs,
+            stdout=subprocess.PIPE,
+            text=True,
+            env=os.environ | {"TERM": "xterm", "COLUMNS": "120", "LINES": "40"},
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        )
+        os.close(theirs)
+
+    def until(self, text):
+        while text not in self._unread:
+            assert select.select([self.fd], [], [], 30)[0], self.screen
+            chunk = os.read(self.fd, 65536).decode(errors="replace")
+            self.screen += chunk
+            self._unread += chunk
+        self._unread = self._unread.partition(text)[2]
+
+    def type(self, text):
+        os.write(self.fd, text.encode())
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.communicate()
+        os.close(self.fd)
+
+
+def test_piped_progress_is_plain_lines_and_the_trace_is_saved(tmp_path):
+    task = "run print('\\27[2J'); finish(AgentTool.call(Helper, '[red]\\27]0;x\\7').value)"
+    result = piped("run", "team.py:Lead", task, "--trace", "out.json")
+    lines = result.stderr.splitlines()
+    assert "\x1b" not in result.stdout + result.stderr
+    assert lines[0].startswith("agent Lead running")
+    assert any(line.startswith("    agent Helper ok") and "[red]" in line for line in lines)
+    assert lines[-1].startswith("2 agents, 2 requests, 24 tokens, cost unknown")
+    trace = json.loads((tmp_path / "out.json").read_text())
+    assert (trace["usage"]["requests"], trace["children"][1]["output"]) == (2, "\x1b[2J\n")
+
+
+def test_a_failed_run_still_leaves_its_trace_as_one_page(tmp_path):
+    (tmp_path / "s.py").write_text("1 / 0")
+    assert piped("eval", "s.py", "--trace", "out.html").returncode == 1
+    page = (tmp_path / "out.html").read_text()
+    assert page.startswith("<!doctype html>") and "ZeroDivisionError" in page
+
+
+def test_on_a_terminal_the_tree_is_live_and_gives_way_to_a_question():
+    task = "run finish(HumanTool.ask('Which \\27[31mone?'))"
+    with Terminal("run", "team.py:Lead", task) as terminal:
+        terminal.until("running")
+        terminal.until("Which \\u001b[31mone?\r\n? ")
+        terminal.type("the blue\n")
+        terminal.until("1 agent, 1 request")
+        assert terminal.process.stdout.read() == "the blue\n"
+        assert "\x1b[2K" in terminal.screen  # it redraws
+
+
+def test_a_withdrawn_question_does_not_take_the_next_line(tmp_path):
+    with Terminal("chat", "team.py:Lead", "--timeout", "1") as terminal:
+        terminal.until("> ")
+        terminal.type("run HumanTool.ask('Well?')\n")
+        terminal.until("Well?\r\n? ")
+        terminal.process.send_signal(signal.SIGINT)
+        terminal.until("withdrawn")
+        terminal.until("> ")
+        terminal.type("hello\n")
+        assert terminal.process.stdout.readline() == "hello is message 2\n"
+        terminal.until("> ")
+        terminal.type("\x04")
+        assert terminal.process.wait(30) == 0
+
+
+def test_chat_takes_a_line_a_turn_from_a_pipe():
+    result = piped("chat", "team.py:Lead", "--quiet", input="one\r\n\ntwo")
+    assert (result.stdout, result.stderr) == ("one is message 1\ntwo is message 2\n", "")
+
+
+def test_prompt_prints_exactly_what_the_model_is_told():
+    model, team = ScriptedModel("done"), {}
+    exec(AGENTS, team)
+    orchestrator.run(team["Lead"], "go", model=model)
+    [request] = model.requests
+    assert piped("prompt", "team.py:Lead").stdout == request.instructions + "\n"
+    told = json.loads(piped("prompt", "team.py:Lead", "--json").stdout)
+    assert [tool["name"] for tool in told["tools"]] == request.tools
