@@ -83,9 +83,8 @@ class Ledger:
     def _exhausted(self, limit: str) -> NoReturn:
         used = self.used(limit)
         message = (
-            f"The budget for {self._subject} is used up ({limit} is "
-            f"{getattr(self.budget, limit):g}, and {used:g} is used). Do not try again: carry on "
-            "with what you have."
+            f"The budget for {self._subject} is used up ({limit}: {round(used, 6):,.10g} of "
+            f"{getattr(self.budget, limit):,.10g}). Do not try again: carry on with what you have."
         )
         self._refuse("budget_exceeded", message, limit, used)
 

@@ -54,17 +54,19 @@ class _ForkServer:
                 return spare[1]
         if len(self._spares) == _SPARES:
             self._spares.popleft()[1].close()
-        return self._request(memory)
+        return self._request(memory, spare=False)
 
     def restock(self, memory: int) -> None:
         while len(self._spares) < _SPARES:
-            self._spares.append((memory, self._request(memory)))
+            self._spares.append((memory, self._request(memory, spare=True)))
 
-    def _request(self, memory: int) -> socket.socket:
+    def _request(self, memory: int, *, spare: bool) -> socket.socket:
         ours, theirs = socket.socketpair()
         with theirs:
             try:
-                socket.send_fds(self._control, [FORK_REQUEST.pack(memory)], [theirs.fileno()])
+                socket.send_fds(
+                    self._control, [FORK_REQUEST.pack(memory, spare)], [theirs.fileno()]
+                )
             except OSError:
                 ours.close()
                 raise

@@ -162,14 +162,12 @@ class Session:
             raise SandboxError("this sandbox is closed: make a new one")
 
     async def _run(self, process: Process, request: Run, host: Host) -> Result:
-        if self._declared:
-            process.send(request)
-        else:
-            self._declared = True
-            process.send(Open(self._interface, b""), request)
-            forks.restock(self._image, self._limits.memory or 0)
+        first, self._declared = not self._declared, True
+        process.send(*([Open(self._interface, b"")] if first else []), request)
         with anyio.move_on_after(self._limits.timeout) as self._clock:
             message = await process.receive()
+            if first:  # not sooner, or the fork would take the CPU from this run
+                forks.restock(self._image, self._limits.memory or 0)
             if isinstance(message, Call):
                 message = await self._serve(process, message, host)
             return await self._conclude(process, message)

@@ -20,8 +20,8 @@ Language: TypeAlias = Literal["lua", "python"]
 Isolation: TypeAlias = Literal["kernel", "process"]
 
 LENGTH = struct.Struct(">I")
-FORK_REQUEST = struct.Struct(">Q")
-"""What the fork server reads beside each socket: the worker's memory limit, or 0 for none."""
+FORK_REQUEST = struct.Struct(">Q?")
+"""Sent beside each socket: the worker's memory limit (0 for none), and whether it is a spare."""
 
 
 class Image(msgspec.Struct, frozen=True):

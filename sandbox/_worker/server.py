@@ -85,13 +85,13 @@ def _import_without_fork_hooks(*modules: str) -> None:
     os.register_at_fork = register
 
 
-def _fork(worker: Worker | Exception, channel: int, memory: int) -> None:
+def _fork(worker: Worker | Exception, channel: int, memory: int, spare: bool) -> None:
     try:
         if isinstance(worker, Exception):
             _refuse(channel, Unavailable(str(worker), lasting=True))
         elif os.fork() == 0:
             try:
-                worker.live(channel, memory)
+                worker.live(channel, memory, spare)
             finally:
                 os._exit(0)
     except OSError as error:

@@ -71,7 +71,7 @@ class Worker:
         assert isinstance(request, Run)
         frame(self._answer(request, 0))
 
-    def live(self, channel: int, memory: int) -> None:
+    def live(self, channel: int, memory: int, spare: bool) -> None:
         os.dup2(channel, CHANNEL)
         try:
             self._confinement.enter(memory)
@@ -80,7 +80,8 @@ class Worker:
             return
         self._engine.reseed()
         self._link.send(Ready(os.getpid()))
-        self.rehearse()
+        if spare:
+            self.rehearse()
         try:
             while True:
                 message = self._link.receive()
