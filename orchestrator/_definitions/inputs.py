@@ -10,7 +10,8 @@ from pydantic import Field, PydanticUserError, create_model
 from orchestrator._definitions.context import Context
 from orchestrator._definitions.errors import ConfigError
 from orchestrator._definitions.schema import Schema
-from sandbox._host.signature import Signature, is_map, is_table, signature_of
+from sandbox._host.signature import Signature, signature_of
+from sandbox._host.type_hints import is_map, is_table
 from sandbox._host.validation import Mismatch
 
 

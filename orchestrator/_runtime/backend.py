@@ -5,7 +5,7 @@ from typing import Any, cast
 
 import anyio.lowlevel
 from pydantic_ai.direct import model_request
-from pydantic_ai.exceptions import ModelRequestTimeout, ModelTimeoutError
+from pydantic_ai.exceptions import ModelRequestTimeout, ModelTimeoutError, UnexpectedModelBehavior
 from pydantic_ai.messages import ModelMessage, ModelResponse
 from pydantic_ai.models import Model, ModelRequestParameters, infer_model
 from pydantic_ai.settings import ModelSettings
@@ -19,6 +19,7 @@ from orchestrator._delegating.frame import PREVIEW, Frame
 from orchestrator._delegating.prices import cost_at, registered_rates
 
 _CHARACTERS_PER_TOKEN = 4
+_PERHAPS_BILLED = (ModelTimeoutError, ModelRequestTimeout, UnexpectedModelBehavior)
 _EXTRAS = ("openai", "anthropic", "google")
 
 
@@ -55,8 +56,7 @@ class Backend:
                     instrument=False,
                 )
             except BaseException as error:
-                cut_off = isinstance(error, ModelTimeoutError | ModelRequestTimeout)
-                if cut_off or not isinstance(error, Exception):
+                if isinstance(error, _PERHAPS_BILLED) or not isinstance(error, Exception):
                     inner.charge(self._estimate(messages, parameters, None, inner))
                 if not isinstance(error, Exception):
                     raise

@@ -20,7 +20,7 @@ from orchestrator._delegating.protocols import Script, Standing
 from orchestrator._delegating.rates import Gate
 from orchestrator._runtime.conversation import Conversation
 from orchestrator._runtime.engine import Engine
-from sandbox._host.session import plain_inputs
+from sandbox._host.request import plain_inputs
 from sandbox._wire.values import plain
 
 Subject: TypeAlias = AgentLike | BoundContract

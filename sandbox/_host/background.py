@@ -94,7 +94,8 @@ class BackgroundLoop:
 
 async def interruptible(work: Callable[[], Awaitable[T]]) -> T:
     """ipykernel delivers an interrupt to a top-level `await` only when its loop next wakes."""
-    if "ipykernel" not in sys.modules:
+    kernels = sys.modules.get("ipykernel.kernelbase")
+    if not (kernels and kernels.Kernel.initialized()):
         return await work()
 
     async def tick() -> None:

@@ -97,16 +97,26 @@ async def fork(image: Image, memory: int) -> socket.socket:
     while True:
         try:
             with _lock:
-                if image in _servers and not _servers[image].alive:
-                    _servers.pop(image).stop()
-                if image not in _servers:
-                    _servers[image] = _ForkServer(image)
-                return _servers[image].take(memory)
+                return _server_for(image).take(memory)
         except OSError as error:
             if error.errno not in (errno.EAGAIN, errno.ETOOMANYREFS, errno.EPIPE):
                 raise SandboxError(f"cannot start a sandbox: {error}") from error
         # The server's queue is full, or it is dying. Waiters on many loops cannot share its socket.
         await anyio.sleep(0.005)
+
+
+def warm(image: Image) -> None:
+    """Let the server load while the host is still getting ready."""
+    with _lock, suppress(OSError):  # `fork` will say why
+        _server_for(image)
+
+
+def _server_for(image: Image) -> _ForkServer:
+    if image in _servers and not _servers[image].alive:
+        _servers.pop(image).stop()
+    if image not in _servers:
+        _servers[image] = _ForkServer(image)
+    return _servers[image]
 
 
 def restock(image: Image, memory: int) -> None:

@@ -2,6 +2,7 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Self
 
+from sandbox._host import forks
 from sandbox._host.background import background, interruptible
 from sandbox._host.errors import SandboxError
 from sandbox._host.functions import Functions, FunctionTable
@@ -29,6 +30,7 @@ class Sandbox:
         isolation: Isolation = "kernel",
     ) -> None:
         self._image = choose_image(language, isolation, allow_imports)
+        forks.warm(self._image)
         self._functions = FunctionTable(functions or {}, language)
         self._session = Session(self._image, self._functions.interface, limits or Limits())
         self._on_callers_loop = False

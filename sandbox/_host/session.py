@@ -3,45 +3,35 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 import anyio
-from msgspec import Raw
 
 from sandbox._host import forks
-from sandbox._host.calls import CallFailed, EndSnippet, Host
-from sandbox._host.concurrency import task_group
+from sandbox._host.calls import Host
 from sandbox._host.errors import SandboxError
+from sandbox._host.exchange import Exchange
 from sandbox._host.frames import WorkerLost, violation
 from sandbox._host.limits import Limits
-from sandbox._host.process import DIED, Process
+from sandbox._host.process import Process
+from sandbox._host.request import request_for
 from sandbox._host.result import ErrorKind, Result, SnippetError
 from sandbox._wire import bounds
 from sandbox._wire.messages import (
     Call,
     Done,
-    Halt,
     Image,
     Interface,
-    Message,
     Open,
-    Raise,
     Restored,
-    Return,
     Run,
     Saved,
     Survey,
     Surveyed,
     ToHost,
 )
-from sandbox._wire.packing import pack
-from sandbox._wire.values import plain
 
 # Starting, saving and restoring are not the snippet's doing, so they have a clock of their own.
 _HOUSEKEEPING_SECONDS = 10
-_SECONDS_TO_HALT = 1
-_WATCH_INTERVAL = 0.25
-_NO_INPUTS = Raw(pack([]))
 
 
 class Session:
@@ -57,7 +47,7 @@ class Session:
         self._snapshot = b""
         self._unsaved: list[str] = []
         self._snapshot_due = False
-        self._halted = False
+        self._runs = 0
         self._closed = False
         self._one_at_a_time = anyio.Lock(fast_acquire=True)
         self._clock: anyio.CancelScope | None = None
@@ -65,21 +55,24 @@ class Session:
     async def run(
         self, code: str, host: Host, inputs: Mapping[str, object] | None = None
     ) -> Result:
-        request = _request(code, inputs)
+        request = request_for(code, inputs)
         if isinstance(request, SnippetError):
             return Result(error=request)
+        exchange = Exchange(host, self._interface)
+        lost: list[str] = []
         async with self._one_at_a_time:
-            self._halted = False
             try:
                 process, lost = await self._make_ready()
-                result = await self._run(process, request, host)
+                result = await self._run(process, request, exchange)
             except WorkerLost as cause:
-                return await self._kill("crashed", str(cause))
+                result = await self._kill("crashed", str(cause))
             except BaseException:
                 # A snapshot on its way is still good: nothing has run since.
                 if not self._snapshot_due:
                     await self._discard()
                 raise
+        if exchange.halted:  # it has ended as it was told to, even if that took a kill
+            result = replace(result, error=None)
         return replace(result, lost=sorted({*lost, *result.lost})) if lost else result
 
     def redeclare(self, image: Image, interface: Interface, limits: Limits) -> None:
@@ -123,6 +116,7 @@ class Session:
         if self._process:
             self._process.close()
         self._process, self._snapshot, self._unsaved, self._snapshot_due = None, b"", [], False
+        self._runs = 0
 
     def _take_lost(self) -> list[str]:
         """The variables that went with a process and have not been reported yet."""
@@ -161,7 +155,8 @@ class Session:
         if self._closed:
             raise SandboxError("this sandbox is closed: make a new one")
 
-    async def _run(self, process: Process, request: Run, host: Host) -> Result:
+    async def _run(self, process: Process, request: Run, exchange: Exchange) -> Result:
+        request.number = self._runs = self._runs + 1
         first, self._declared = not self._declared, True
         process.send(*([Open(self._interface, b"")] if first else []), request)
         with anyio.move_on_after(self._limits.timeout) as self._clock:
@@ -169,39 +164,12 @@ class Session:
             if first:  # not sooner, or the fork would take the CPU from this run
                 forks.restock(self._image, self._limits.memory or 0)
             if isinstance(message, Call):
-                message = await self._serve(process, message, host)
+                message = await exchange.serve(process, message)
             return await self._conclude(process, message)
         self._check_open()
         return await self._kill(
             "timeout", f"the snippet ran past its timeout of {self._limits.timeout:g} s"
         )
-
-    async def _serve(self, process: Process, message: ToHost, host: Host) -> ToHost:
-        finished = anyio.CancelScope()
-        async with task_group() as tasks:
-            tasks.start_soon(_watch, process, host, finished)
-            while isinstance(message, Call) and not self._halted:
-                process.send(await self._answer(message, host))
-                if self._halted:
-                    with anyio.move_on_after(_SECONDS_TO_HALT):
-                        message = await process.receive()
-                else:
-                    message = await process.receive()
-            finished.cancel()
-        return message
-
-    async def _answer(self, call: Call, host: Host) -> Message:
-        if call.name not in self._interface.functions:
-            raise violation("a call to a function that it was not given")
-        if not (isinstance(call.args, list) and _is_keywords(call.kwargs)):
-            raise violation("a malformed call")
-        try:
-            return _reply(await host.call(call.name, call.args, call.kwargs), call.name)
-        except CallFailed as failure:
-            return failure.reply
-        except EndSnippet:
-            self._halted = True
-            return Halt()
 
     async def _conclude(self, process: Process, done: ToHost) -> Result:
         if not isinstance(done, Done):
@@ -232,9 +200,7 @@ class Session:
 
     async def _kill(self, kind: ErrorKind, message: str) -> Result:
         output = await self._discard()
-        # A snippet that was told to end has ended, even if it took a kill.
-        error = None if self._halted else SnippetError(kind, message)
-        return Result(output=output, error=error, lost=self._take_lost())
+        return Result(output=output, error=SnippetError(kind, message), lost=self._take_lost())
 
     async def _discard(self) -> str:
         process, self._process, self._snapshot_due = self._process, None, False
@@ -244,58 +210,9 @@ class Session:
         return process.take_output()
 
 
-def _request(code: str, inputs: Mapping[str, object] | None) -> Run | SnippetError:
-    if not isinstance(code, str):
-        raise TypeError(f"code must be text, not {type(code).__name__}")
-    try:
-        source = code[: bounds.CODE_SIZE + 2].removeprefix("\ufeff").encode()
-    except UnicodeEncodeError:
-        return SnippetError("syntax", "the code holds a lone surrogate, which is not valid text")
-    if len(source) > bounds.CODE_SIZE:
-        limit = bounds.CODE_SIZE // bounds.KB
-        return SnippetError("refused", f"the code is longer than the limit of {limit} kB")
-    return Run(source, Raw(pack(plain_inputs(inputs))) if inputs else _NO_INPUTS)
-
-
-def plain_inputs(inputs: Mapping[str, object]) -> list[Any]:
-    """Copies of the inputs, as `[name, value]` pairs."""
-    for name in inputs:
-        if not (isinstance(name, str) and name.isidentifier()):
-            raise ValueError(f"the input {name!r} needs a name that a variable could have")
-    pairs: list[Any] = plain(list(inputs.items()), outer_levels=2)
-    return pairs
-
-
-def _reply(value: object, name: str) -> Return | Raise:
-    try:
-        return Return(Raw(pack(plain(value))))
-    except (TypeError, ValueError) as error:
-        kind = TypeError if isinstance(error, TypeError) else ValueError
-        return CallFailed(kind(f"the result of {name} cannot enter the sandbox: {error}")).reply
-
-
-def _is_keywords(kwargs: Any) -> bool:
-    return isinstance(kwargs, dict) and all(isinstance(name, str) for name in kwargs)
-
-
 async def _housekeeping(process: Process) -> ToHost | None:
     try:
         with anyio.fail_after(_HOUSEKEEPING_SECONDS):
             return await process.receive()
     except (TimeoutError, WorkerLost):
         return None
-
-
-async def _watch(process: Process, host: Host, finished: anyio.CancelScope) -> None:
-    """While the run is busy in a host function, notice a dead worker or a cancellation."""
-    try:
-        with finished:
-            # Polled, because only one task at a time may wait on the socket.
-            while True:
-                await anyio.sleep(_WATCH_INTERVAL)
-                if process.gone:
-                    raise WorkerLost(DIED)
-    finally:
-        if not finished.cancel_called:
-            process.kill()
-            host.abandon()

@@ -1,18 +1,16 @@
 """Turning a snippet's arguments into a call that a host function accepts."""
 
-import dataclasses
 import inspect
 import keyword
 import re
-import sys
-import types
 import typing
 import weakref
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable
 from functools import partial
 from inspect import Parameter
-from typing import Annotated, Any, Union
+from typing import Any
 
+from sandbox._host.type_hints import is_map, is_table, members, resolve
 from sandbox._wire.messages import Language
 
 if typing.TYPE_CHECKING:
@@ -68,17 +66,17 @@ class Signature:
         # What a partial has bound is often a tenant or a path, and is not the snippet's to change.
         self._pinned = set(function.keywords if isinstance(function, partial) else ())
         parameters = [
-            parameter.replace(annotation=_resolve(parameter.annotation, function))
+            parameter.replace(annotation=resolve(parameter.annotation, function))
             for parameter in list(written.parameters.values())[method:]
             if parameter.name not in self._pinned
         ]
         self._whole = inspect.Signature(parameters)
-        self._supplied = [p.name for p in parameters if supplied in _members(p.annotation)]
+        self._supplied = [p.name for p in parameters if supplied in members(p.annotation)]
         self.parameters = [p for p in parameters if p.name not in self._supplied]
         self._visible = inspect.Signature(self.parameters)
         self._positional = all(p.kind is p.POSITIONAL_OR_KEYWORD for p in self.parameters)
         try:
-            self.returns = _resolve(written.return_annotation, function)
+            self.returns = resolve(written.return_annotation, function)
         except TypeError:
             self.returns = Parameter.empty  # it only documents
         self.adapters: dict[str, TypeAdapter[Any]] = {}
@@ -154,51 +152,3 @@ class Signature:
     def usage(self, name: str) -> str:
         parameters = ", ".join(map(str, self.parameters))
         return f"{name}({_MODULE_PREFIX.sub('', parameters)})"
-
-
-def _resolve(hint: Any, function: Any) -> Any:
-    """Evaluate a hint that was written as text."""
-    while isinstance(function, partial):
-        function = function.func
-    function = inspect.unwrap(function)
-    module = sys.modules.get(getattr(function, "__module__", ""))
-    scope = getattr(function, "__globals__", vars(module) if module else {})
-    holder = types.SimpleNamespace(__annotations__={"hint": hint})
-    try:
-        return typing.get_type_hints(holder, scope, include_extras=True)["hint"]
-    except NameError as error:
-        raise TypeError(
-            f"the type hint {hint!r} cannot be resolved ({error}): define or import that name at "
-            "the top level of the function's module"
-        ) from None
-
-
-def _members(hint: Any) -> tuple[Any, ...]:
-    """The types that a hint allows, looking through unions and `Annotated`."""
-    origin = typing.get_origin(hint)
-    if origin is Annotated:
-        return _members(typing.get_args(hint)[0])
-    if origin is Union or origin is types.UnionType:
-        return tuple(member for option in typing.get_args(hint) for member in _members(option))
-    return (origin or hint,)
-
-
-def is_map(hint: Any) -> bool:
-    return any(
-        isinstance(kind, type)
-        and (
-            issubclass(kind, Mapping)
-            or dataclasses.is_dataclass(kind)
-            or hasattr(kind, "model_fields")
-        )
-        for kind in _members(hint)
-    )
-
-
-def is_table(hint: Any) -> bool:
-    return is_map(hint) or any(
-        isinstance(kind, type)
-        and issubclass(kind, Collection)
-        and not issubclass(kind, str | bytes)
-        for kind in _members(hint)
-    )

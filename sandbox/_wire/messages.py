@@ -58,6 +58,8 @@ class Run(Message):
     code: bytes
     inputs: Raw
     """A list of `[name, value]`: in a map, Lua would not see the names whose value is nil."""
+    number: int = 0
+    """Counts a sandbox's runs, across its processes."""
 
 
 class Return(Message):

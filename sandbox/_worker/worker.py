@@ -59,7 +59,6 @@ class Worker:
         self._link = link
         self._confinement = confinement
         self._last_snapshot = b""
-        self._runs = 0
 
     def rehearse(self) -> None:
         """Go through a run with nobody waiting.
@@ -69,7 +68,7 @@ class Worker:
         """
         request = decode(frame(Run(b"1 + 1", Raw(pack([]))))[LENGTH.size :])
         assert isinstance(request, Run)
-        frame(self._answer(request, 0))
+        frame(self._answer(request))
 
     def live(self, channel: int, memory: int, spare: bool) -> None:
         os.dup2(channel, CHANNEL)
@@ -102,16 +101,15 @@ class Worker:
             self._link.send(Restored())
 
     def _run(self, message: Run) -> None:
-        self._runs += 1
-        done = self._answer(message, self._runs)
+        done = self._answer(message)
         self._link.send(done)
         if not done.saved:
             del done
             self._link.send(self._saved(self._engine.save(bounds.SNAPSHOT_SIZE)))
 
-    def _answer(self, message: Run, number: int) -> Done:
+    def _answer(self, message: Run) -> Done:
         self._link.begin_run()
-        done = self._engine.run(message.code, bytes(message.inputs), number)
+        done = self._engine.run(message.code, bytes(message.inputs), message.number)
         # A small snapshot rides with the reply. A large one follows, so as not to delay it.
         snapshot = self._engine.save(_QUICK_SNAPSHOT)
         if not snapshot.overflowed:

@@ -60,13 +60,19 @@ async def idle_conversations():
 async def endurance():
     def lead():  # a new one each time, because a scripted model keeps what it was asked
         Child = agent("Child", lambda r: code(SPIN["lua"] if r.task == "100" else "finish(1)"))
-        return agent(agents=[delegate_to(Child, budget=Budget(timeout=0.1))])
+        return agent(
+            agents=[Child, delegate_to(Child, alias="Hurried", budget=Budget(timeout=0.1))]
+        )
 
-    script = "local n = 0; for i = 1, 100 do n = n + (AgentTool.call(Child, i).value or 0) end\nn"
+    script = """
+        local n = 0
+        for i = 1, 99 do n = n + AgentTool.call(Child, i):unwrap() end
+        return n, AgentTool.call(Hurried, 100).reason.error
+    """
     print("\n20,000 delegations in a row, one in a hundred timing out")
     async with Orchestrator() as orc:
         for hundreds in range(1, 201):
-            same((await orc.eval(lead(), script)).value, 99)
+            same((await orc.eval(lead(), script)).unwrap(), [99, "timeout"])
             if hundreds in (20, 100, 200):
                 await no_workers()
                 gc.collect()

@@ -132,9 +132,9 @@ def test_an_agent_with_no_language_is_offered_no_code():
 def test_the_exports_are_the_promised_ones():
     assert sandbox.__all__ == ["Limits", "Result", "Sandbox", "SandboxError", "SnippetError"]
     assert " ".join(orchestrator.__all__) == (
-        "Agent Budget BudgetExceeded Cancel Chat Config ConfigError Context HumanTool InvalidResult "
-        "Node Ok Orchestrator OrchestratorError Outcome OutcomeError RateLimit Reason "
-        "Usage delegate_to delegation register_rates run"
+        "Agent Budget BudgetExceeded Cancel Chat Config ConfigError Context HumanTool "
+        "InvalidResult Node Ok Orchestrator OrchestratorError Outcome OutcomeError RateLimit "
+        "Reason Usage delegate_to delegation register_rates run"
     )
     exported = [getattr(orchestrator, name) for name in orchestrator.__all__]
     errors = [kind for kind in exported if isinstance(kind, type) and issubclass(kind, Exception)]

@@ -73,6 +73,9 @@ async def test_an_error_inside_a_coroutine_has_its_own_line(lua):
 async def test_a_local_from_an_earlier_snippet_is_said_to_be_gone(lua):
     await lua.run("local first, rows = 1, {}")
     assert "was a `local` of an earlier snippet" in (await lua.run("#rows")).error.message
+    assert "local" not in (await lua.run("#other")).error.message
+    await lua.run("('x'):rep(1e10)")  # the next process has not seen those snippets
+    assert "If it was a `local`" in (await lua.run("#rows")).error.message
 
 
 async def test_a_result_names_the_variables_that_were_set(box):

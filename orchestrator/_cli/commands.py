@@ -1,0 +1,151 @@
+"""What each command does. Each gives its exit status."""
+
+import sys
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import closing, contextmanager, redirect_stdout
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import anyio
+
+from orchestrator._asking.terminal import read_line
+from orchestrator._cli.doctor import examine
+from orchestrator._cli.loading import load_agent, load_verifier, read_script
+from orchestrator._cli.progress import Progress
+from orchestrator._cli.report import (
+    CANCELLED,
+    MISUSE,
+    OK,
+    check_trace_path,
+    print_outcome,
+    save_trace,
+)
+from orchestrator._definitions.agent import Agent
+from orchestrator._definitions.budget import RateLimit
+from orchestrator._definitions.config import Config
+from orchestrator._definitions.errors import ConfigError, OrchestratorError, OutcomeError
+from orchestrator._definitions.outcome import Cancel, Outcome
+from orchestrator._definitions.text import as_json
+from orchestrator._display.text import write
+from orchestrator._runtime.chat import conversation_of
+from orchestrator._runtime.orchestrator import Orchestrator, block_on
+
+
+class Script(Agent):
+    """Has no tools and no sub-agents."""
+
+
+def perform(name: str, *args: Any, **options: Any) -> int:
+    command: Callable[..., int] = _COMMANDS[name]
+    try:
+        return command(*args, **_given(**options))
+    except OrchestratorError as error:
+        write(f"error: {error}", sys.stderr)
+        return MISUSE
+
+
+def run(
+    agent: str, task: str, *, json: bool, quiet: bool, trace: Path | None = None, **settings: Any
+) -> int:
+    with _orchestrator(settings, trace, quiet) as orc:
+        outcome = _outcome(orc, partial(orc.execute, load_agent(agent), task, **settings))
+    return print_outcome(outcome, json=json)
+
+
+def evaluate(
+    script: Path,
+    agent: str | None,
+    *,
+    json: bool,
+    quiet: bool,
+    trace: Path | None = None,
+    **settings: Any,
+) -> int:
+    code, language = read_script(script)
+    subject = load_agent(agent) if agent else Script
+    with _orchestrator(settings, trace, quiet) as orc:
+        outcome = _outcome(orc, partial(orc.eval, subject, code, language=language, **settings))
+    return print_outcome(outcome, json=json, with_output=True)
+
+
+def chat(agent: str, *, quiet: bool, **settings: Any) -> int:
+    with _orchestrator(settings, None, quiet) as orc:
+        conversation = block_on(orc, partial(orc.start, load_agent(agent), **settings))
+        cue = "> " if sys.stdin.isatty() else ""
+        while (line := block_on(orc, partial(read_line, cue))) is not None:
+            try:
+                if line.strip():
+                    print_outcome(_outcome(orc, partial(conversation.call, line)))
+            except KeyboardInterrupt:
+                write("\n(cancelled)", sys.stderr)
+    return OK
+
+
+def prompt(agent: str, *, json: bool) -> int:
+    with closing(Orchestrator()) as orc:
+        conversation = conversation_of(block_on(orc, partial(orc.start, load_agent(agent))))
+        if not conversation.plan.uses_model:
+            raise ConfigError(
+                f"{conversation.plan.name} has a `handle`, so no model is told anything"
+            )
+        briefing = block_on(orc, conversation.briefing)
+    tools = [
+        {"name": t.name, "description": t.description, "parameters": t.parameters_json_schema}
+        for t in briefing.parameters.tool_defs.values()
+    ]
+    told = {"instructions": briefing.instructions, "tools": tools}
+    write(as_json(told) if json else briefing.instructions, sys.stdout)
+    return OK
+
+
+def mcp(agent: str, *, http: bool, max_evals: int | None = None, **network: Any) -> int:
+    from orchestrator._mcp.server import serve_http, serve_stdio  # needs the extra
+
+    limit = None if max_evals is None else RateLimit(max_evals=max_evals)
+    if "verifier" in network:
+        network["verifier"] = load_verifier(network["verifier"])
+    # A token alone may have come from the environment, and so does not ask for HTTP.
+    if http or network.keys() - {"token"}:
+        anyio.run(partial(serve_http, load_agent(agent), rate_limit=limit, **network))
+    else:
+        anyio.run(partial(serve_stdio, load_agent(agent), rate_limit=limit))
+    return OK
+
+
+def doctor() -> int:
+    findings = list(examine())
+    for finding in findings:
+        write(str(finding), sys.stdout)
+    return OK if all(finding.sound for finding in findings) else CANCELLED
+
+
+_COMMANDS: dict[str, Any] = {f.__name__: f for f in (run, evaluate, chat, prompt, mcp, doctor)}
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+@contextmanager
+def _orchestrator(
+    settings: dict[str, Any], trace: Path | None, quiet: bool
+) -> Iterator[Orchestrator]:
+    if trace:
+        check_trace_path(trace)
+    progress = Progress(quiet=quiet)
+    config = Config(**_given(model=settings.get("model")))  # for the sub-agents too
+    try:
+        with closing(Orchestrator(config, on_event=progress)) as orc:
+            yield orc
+    finally:
+        if trace and progress.root:  # also after Ctrl-C
+            save_trace(progress.root, trace)
+
+
+def _outcome(orc: Orchestrator, work: Callable[[], Awaitable[Outcome]]) -> Outcome:
+    try:
+        with redirect_stdout(sys.stderr):  # standard output is for the result, not for tools
+            return block_on(orc, work)
+    except OutcomeError as error:
+        return Cancel(error.reason)

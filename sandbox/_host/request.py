@@ -1,0 +1,36 @@
+"""Checking a snippet and its inputs before they are sent."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec import Raw
+
+from sandbox._host.result import SnippetError
+from sandbox._wire import bounds
+from sandbox._wire.messages import Run
+from sandbox._wire.packing import pack
+from sandbox._wire.values import plain
+
+_NO_INPUTS = Raw(pack([]))
+
+
+def request_for(code: str, inputs: Mapping[str, object] | None) -> Run | SnippetError:
+    if not isinstance(code, str):
+        raise TypeError(f"code must be text, not {type(code).__name__}")
+    try:
+        source = code[: bounds.CODE_SIZE + 2].removeprefix("\ufeff").encode()
+    except UnicodeEncodeError:
+        return SnippetError("syntax", "the code holds a lone surrogate, which is not valid text")
+    if len(source) > bounds.CODE_SIZE:
+        limit = bounds.CODE_SIZE // bounds.KB
+        return SnippetError("refused", f"the code is longer than the limit of {limit} kB")
+    return Run(source, Raw(pack(plain_inputs(inputs))) if inputs else _NO_INPUTS)
+
+
+def plain_inputs(inputs: Mapping[str, object]) -> list[Any]:
+    """Copies of the inputs, as `[name, value]` pairs."""
+    for name in inputs:
+        if not (isinstance(name, str) and name.isidentifier()):
+            raise ValueError(f"the input {name!r} needs a name that a variable could have")
+    pairs: list[Any] = plain(list(inputs.items()), outer_levels=2)
+    return pairs
