@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -24,3 +25,8 @@ def no_real_providers(monkeypatch):
     for name in list(os.environ):
         if name.endswith(("_API_KEY", "_BASE_URL", "_AUTH_TOKEN")) or name == "ORCHESTRATOR_MODEL":
             monkeypatch.delenv(name)
+
+
+def pytest_collection_finish():
+    # A full collection over everything that the tests import can outlast their short deadlines.
+    gc.freeze()

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import closing, contextmanager, redirect_stdout
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import anyio
 
@@ -30,6 +30,8 @@ from orchestrator._definitions.text import as_json
 from orchestrator._display.text import write
 from orchestrator._runtime.chat import conversation_of
 from orchestrator._runtime.orchestrator import Orchestrator, block_on
+
+T = TypeVar("T")
 
 
 class Script(Agent):
@@ -71,7 +73,7 @@ def evaluate(
 
 def chat(agent: str, *, quiet: bool, **settings: Any) -> int:
     with _orchestrator(settings, None, quiet) as orc:
-        conversation = block_on(orc, partial(orc.start, load_agent(agent), **settings))
+        conversation = _quietly(orc, partial(orc.start, load_agent(agent), **settings))
         cue = "> " if sys.stdin.isatty() else ""
         while (line := block_on(orc, partial(read_line, cue))) is not None:
             try:
@@ -84,7 +86,7 @@ def chat(agent: str, *, quiet: bool, **settings: Any) -> int:
 
 def prompt(agent: str, *, json: bool) -> int:
     with closing(Orchestrator()) as orc:
-        conversation = conversation_of(block_on(orc, partial(orc.start, load_agent(agent))))
+        conversation = conversation_of(_quietly(orc, partial(orc.start, load_agent(agent))))
         if not conversation.plan.uses_model:
             raise ConfigError(
                 f"{conversation.plan.name} has a `handle`, so no model is told anything"
@@ -143,9 +145,13 @@ def _orchestrator(
             save_trace(progress.root, trace)
 
 
+def _quietly(orc: Orchestrator, work: Callable[[], Awaitable[T]]) -> T:
+    with redirect_stdout(sys.stderr):  # standard output is for the result, not for the host's code
+        return block_on(orc, work)
+
+
 def _outcome(orc: Orchestrator, work: Callable[[], Awaitable[Outcome]]) -> Outcome:
     try:
-        with redirect_stdout(sys.stderr):  # standard output is for the result, not for tools
-            return block_on(orc, work)
+        return _quietly(orc, work)
     except OutcomeError as error:
         return Cancel(error.reason)

@@ -1,7 +1,9 @@
 """The command's arguments. The work is in `commands`, which is loaded only when one is run."""
 
+import sys
+from io import TextIOWrapper
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any, NoReturn, cast
 
 import typer
 
@@ -116,6 +118,7 @@ def doctor() -> None:
 
 
 def main() -> None:
+    cast(TextIOWrapper, sys.stdout).reconfigure(encoding="utf-8")
     app(prog_name="orchestrator")
 
 

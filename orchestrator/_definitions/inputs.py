@@ -85,7 +85,7 @@ class SchemaInputs:
             ) from None
 
     def bind(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-        given = by_name(self._names, args, kwargs)
+        given = by_name(self.json, args, kwargs)
         if self._names:
             given = {key: value for key, value in given.items() if key in self._names}
         try:
@@ -103,13 +103,24 @@ class SchemaInputs:
         return self._callable.bind(**absent | fields).arguments
 
 
-def by_name(names: list[str], args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+def by_name(schema: dict[str, Any], args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     """Arguments for a schema's properties, given in one map, in order, or by keyword."""
-    if len(args) == 1 and not kwargs and (isinstance(args[0], dict) or args[0] in (None, [])):
+    properties = schema.get("properties", {})
+    if len(args) == 1 and not kwargs and _holds_all(args[0], properties):
         return dict(args[0] or {})
-    if len(args) > len(names):
-        raise TypeError(f"too many arguments: it takes {', '.join(names) or 'none'}")
-    return dict(zip(names, args, strict=False)) | kwargs
+    if len(args) > len(properties):
+        raise TypeError(f"too many arguments: it takes {', '.join(properties) or 'none'}")
+    required = schema.get("required", ())
+    in_order = zip(properties, args, strict=False)
+    return {name: arg for name, arg in in_order if arg is not None or name in required} | kwargs
+
+
+def _holds_all(value: object, properties: dict[str, Any]) -> bool:
+    first = next(iter(properties.values()), None)
+    kind = first.get("type", "$ref" in first and "object") if isinstance(first, dict) else None
+    if isinstance(value, dict):
+        return kind != "object" or not value.keys().isdisjoint(properties)
+    return value is None or (value == [] and kind not in ("array", "object"))
 
 
 def _is_needed(parameter: Parameter, properties: list[str]) -> bool:

@@ -38,7 +38,10 @@ class ToolServer(ABC):
     name: str
 
     @abstractmethod
-    def connect(self) -> AbstractAsyncContextManager[Sequence[SchemaFunction]]: ...
+    def connect(
+        self, on_lost: Callable[[], None]
+    ) -> AbstractAsyncContextManager[Sequence[SchemaFunction]]:
+        """`on_lost` is to be called if the connection turns out to be dead."""
 
 
 @dataclass(frozen=True)

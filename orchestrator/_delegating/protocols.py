@@ -35,6 +35,8 @@ class Script:
 
     code: str
     inputs: Mapping[str, Any] | None
+    guarded: bool = True
+    """False only for our own code, which copies a variable in or out."""
 
 
 class Callee(Protocol):

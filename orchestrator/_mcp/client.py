@@ -1,11 +1,13 @@
 """An MCP server's tools, as a namespace of functions in the sandbox."""
 
+import inspect
 import re
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
 from mcp import Client
+from mcp.shared.exceptions import ConnectionClosedError
 from mcp.types import CallToolResult, TextContent, Tool
 
 from orchestrator._definitions.inputs import by_name
@@ -34,7 +36,7 @@ class MCPTools(ToolServer):
         self._options = options
 
     @asynccontextmanager
-    async def connect(self) -> AsyncIterator[Sequence[SchemaFunction]]:
+    async def connect(self, on_lost: Callable[[], None]) -> AsyncIterator[Sequence[SchemaFunction]]:
         async with Client(self._server, **self._options) as client:
             page = await client.list_tools()
             tools = list(page.tools)
@@ -47,24 +49,23 @@ class MCPTools(ToolServer):
                 name = re.sub(r"\W|^(?=\d)", "_", tool.name, flags=re.ASCII)
                 while name in functions or is_keyword(name, "lua") or is_keyword(name, "python"):
                     name += "_"
-                functions[name] = _Function(f"{self.name}.{name}", tool, client)
+                functions[name] = _Function(f"{self.name}.{name}", tool, client, on_lost)
             yield list(functions.values())
 
 
 class _Function:
-    def __init__(self, name: str, tool: Tool, client: Client) -> None:
+    def __init__(self, name: str, tool: Tool, client: Client, on_lost: Callable[[], None]) -> None:
         self.name = name
-        self.description = (tool.description or "").strip()
+        self.description = inspect.cleandoc(tool.description or "")
         self.inputs = tool.input_schema
         self.returns = tool.output_schema
-        # A result must be an object, so servers wrap any other under this one key.
-        self._wrapped = list((self.returns or {}).get("properties", ())) == ["result"]
+        self._wrapped = _is_wrapper(self.returns or {})
         if self.returns and self._wrapped:
-            self.returns = self.returns["properties"]["result"] | {
-                "$defs": self.returns.get("$defs", {})
-            }
+            definitions = {"$defs": self.returns.get("$defs", {})}
+            self.returns = self.returns["properties"]["result"] | definitions
         self._remote_name = tool.name
         self._client = client
+        self._on_lost = on_lost
 
     async def call(
         self, args: list[Any], kwargs: dict[str, Any], language: Language, supplied: object = None
@@ -73,16 +74,21 @@ class _Function:
             result = await self._client.call_tool(self._remote_name, self._arguments(args, kwargs))
             return self._value(result)
         except Exception as error:
+            if isinstance(error, ConnectionClosedError):
+                self._on_lost()
             raise CallFailed(error) from error
 
     def _arguments(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
         names = list(self.inputs.get("properties", ()))
+        # Servers tend to ignore a misspelt argument, and would then run with its default.
+        strict = (
+            {"additionalProperties": False} if "properties" in self.inputs else {}
+        ) | self.inputs
         try:
-            return schema_of(self.inputs, self.name).validate(by_name(names, args, kwargs))
+            return schema_of(strict, self.name).validate(by_name(self.inputs, args, kwargs))
         except Mismatch as error:
-            raise TypeError(
-                f"bad call to {self.name}: {error}. It takes {', '.join(names)}."
-            ) from None
+            takes = ", ".join(names) or "nothing"
+            raise TypeError(f"bad call to {self.name}: {error}. It takes {takes}.") from None
 
     def _value(self, result: CallToolResult) -> object:
         blocks = [
@@ -98,3 +104,11 @@ class _Function:
                 result.structured_content["result"] if self._wrapped else result.structured_content
             )
         return blocks[0] if len(blocks) == 1 else blocks or None
+
+
+def _is_wrapper(schema: dict[str, Any]) -> bool:
+    """A structured result is an object, so the SDK wraps any other in one. That has no title, or in
+    older versions one like `addOutput`.
+    """
+    unnamed = schema.get("title", "Output").endswith("Output")
+    return bool(unnamed) and list(schema.get("properties", ())) == ["result"]

@@ -5,6 +5,7 @@ import ipaddress
 import socket
 import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from typing import Any
 
 import uvicorn
@@ -30,7 +31,8 @@ async def serve_stdio(
 ) -> None:
     """Serve an agent's sandbox to the client on standard input and output, until it leaves."""
     async with Orchestrator(config) as orchestrator:
-        server = await Repl(orchestrator, agent, rate_limit).server()
+        with redirect_stdout(sys.stderr):  # the SDK does this too, once it is running
+            server = await Repl(orchestrator, agent, rate_limit).server()
         await server.run_stdio_async()
 
 

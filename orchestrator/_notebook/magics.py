@@ -11,7 +11,7 @@ from orchestrator._definitions.agent import Agent
 from orchestrator._definitions.errors import OrchestratorError
 from orchestrator._display.text import visible
 from orchestrator._notebook.live import LiveTrees, keep_trees
-from orchestrator._runtime.chat import Chat, conversation_of
+from orchestrator._runtime.chat import Chat, conversation_of, copy_variables
 from orchestrator._runtime.engine import ONLOOKERS
 from orchestrator._runtime.orchestrator import Orchestrator, block_on, redefine
 
@@ -76,7 +76,7 @@ class Cells:
             inputs = {name: self._look_up(name) for name in options.inputs}
             plan = conversation_of(chat).plan
             if inputs and plan.uses_model and plan.config.language:
-                (await chat.eval("", inputs=inputs)).unwrap()
+                await copy_variables(chat, inputs)
                 task += f"\n\nThese variables are set in your sandbox: {', '.join(inputs)}."
             elif inputs:
                 task = {"task": task, **inputs}
@@ -96,7 +96,10 @@ class Cells:
             printed.append(outcome.output)
             value = outcome.unwrap()
             for name in options.outputs:
-                self._namespace[name] = (await chat.eval(name)).unwrap()
+                copy = await copy_variables(chat, {}, name)
+                if copy is None and language == "lua":
+                    raise CellFailed(f"-o {name}: the sandbox has no such global. Is it `local`?")
+                self._namespace[name] = copy
             return value
 
         try:

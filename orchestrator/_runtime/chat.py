@@ -1,4 +1,5 @@
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from orchestrator._definitions.budget import Budget
@@ -87,3 +88,9 @@ def conversation_of(chat: Chat) -> Conversation:
     conversation = chat._resident.callee
     assert isinstance(conversation, Conversation)
     return conversation
+
+
+async def copy_variables(chat: Chat, into: Mapping[str, Any], out: str = "") -> Any:
+    """Set some variables, and give the value of the one named `out`."""
+    assert not out or out.isidentifier()
+    return (await chat._ask(replace(script_for(out, into), guarded=False))).unwrap()

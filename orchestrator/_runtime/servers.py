@@ -22,24 +22,28 @@ class _Connection:
         self._functions: Sequence[SchemaFunction] = ()
         self._error: BaseException | None = None
         self._scope = anyio.CancelScope(deadline=anyio.current_time() + _SECONDS_TO_CONNECT)
-        self._ready, self._unwanted, self.ended = anyio.Event(), anyio.Event(), anyio.Event()
+        self._ready, self._unwanted, self._ended = anyio.Event(), anyio.Event(), anyio.Event()
 
     async def live(self) -> None:
         try:
             with self._scope:
-                async with self._server.connect() as self._functions:
+                async with self._server.connect(self.abort) as self._functions:
                     self._scope.deadline = float("inf")
                     self._ready.set()
                     await self._unwanted.wait()
         except Exception as error:
             self._error = error
         finally:
-            self.ended.set()
+            self._ended.set()
             self._ready.set()
+
+    @property
+    def over(self) -> bool:
+        return self._unwanted.is_set() or self._ended.is_set()
 
     async def functions(self) -> Sequence[SchemaFunction]:
         await self._ready.wait()
-        if not self.ended.is_set():
+        if not self._ended.is_set():
             return self._functions
         error = self._error
         while isinstance(error, BaseExceptionGroup):
@@ -53,7 +57,7 @@ class _Connection:
             self._scope.cancel()
 
     async def wait(self) -> None:
-        await self.ended.wait()
+        await self._ended.wait()
 
 
 class Servers:
@@ -79,7 +83,7 @@ class Servers:
         await end_all(self._connections.values())
 
     async def _functions(self, server: ToolServer) -> Sequence[SchemaFunction]:
-        if server not in self._connections or self._connections[server].ended.is_set():
+        if server not in self._connections or self._connections[server].over:
             self._connections[server] = _Connection(server)
             self._spawn(self._connections[server].live)
         return await self._connections[server].functions()

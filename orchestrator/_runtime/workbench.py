@@ -71,7 +71,7 @@ class Workbench:
         with frame.child("snippet", self._toolkit.language, shown) as inner:
             await frame.run.gate.admit_snippet()
             host = Dispatcher(self._toolkit, self._context, caller, inner)
-            if denial := await guard(script.code, inner):
+            if script.guarded and (denial := await guard(script.code, inner)):
                 result = Result(error=SnippetError("refused", f"The code was not run: {denial}"))
             else:
                 with _as_our_error():

@@ -130,7 +130,7 @@ def _simpler(value: Any) -> Any:
         case Set():
             return _in_order(value)
         case datetime.date() | datetime.time():
-            return value.isoformat()
+            return value.isoformat() if value == value else None  # pandas' NaT is a date too
         case datetime.timedelta():
             return value.total_seconds()
         case type():

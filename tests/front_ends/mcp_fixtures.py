@@ -1,5 +1,6 @@
 """An agent to serve, a verifier, and a server to use. Run as a script, it serves the last."""
 
+import os
 import sys
 
 from mcp.server import MCPServer
@@ -66,6 +67,21 @@ def end(reason: str):
     if reason:
         raise ToolError(reason)
     return "ended"
+
+
+class Tally(BaseModel):
+    result: int
+
+
+@shop.tool()
+def count(entries: dict[str, int]) -> Tally:
+    return Tally(result=len(entries))
+
+
+@shop.tool()
+def crash() -> None:
+    assert __name__ == "__main__", "only as a process of its own"
+    os._exit(1)
 
 
 if __name__ == "__main__":

@@ -43,6 +43,24 @@ async def test_its_tools_are_a_namespace_in_both_languages(server):
         assert "It takes a, b." in (await orc.eval(Lead, "Shop.add('x')")).reason.message
 
 
+async def test_arguments_follow_the_same_rules_as_for_the_hosts_own_functions():
+    Lead = agent(tools=[MCPTools("Shop", mcp_fixtures.shop)])
+    async with Orchestrator() as orc:
+        outcome = await orc.eval(Lead, "Shop.add(1, nil), Shop.count{a = 1}, Shop.count{}")
+        assert outcome.value == [2, {"result": 1}, {"result": 0}]
+        assert (
+            "'bb' was unexpected"
+            in (await orc.eval(Lead, "Shop.add{a = 1, bb = 2}")).reason.message
+        )
+
+
+async def test_after_a_server_dies_the_next_snippet_reconnects():
+    async with Orchestrator() as orc:
+        chat = await orc.start(agent(tools=[MCPTools("Shop", STDIO)]))
+        assert "Connection closed" in (await chat.eval("Shop.crash()")).reason.message
+        assert (await chat.eval("Shop.add(1)")).value == 2
+
+
 async def test_an_orchestrator_connects_once_and_hangs_up_when_it_closes():
     def servers():
         return [p for p in psutil.Process().children() if mcp_fixtures.__file__ in p.cmdline()]

@@ -122,6 +122,7 @@ def test_a_timeout_is_for_one_cell_and_keeps_the_data(kernel):
     [
         ("%%lua -i nothing\n1", "'nothing' is not defined in this notebook"),
         ("%%lua --agent Lead --timeout -1\n1", "greater than 0"),
+        ("%%lua -o typo\ntpyo = 1", "no such global"),
         ("%%agent anyio\nhi", "is not an agent"),
     ],
 )
@@ -151,6 +152,12 @@ def test_an_agent_cell_holds_a_conversation_through_a_redefinition(kernel):
     assert kernel.run("%%agent Talker --reset\nhi") == "'New 1'"
     kernel.run("n = 4\n" + define % ("Sum", "code('finish(n + 1)')"))
     assert kernel.run("%%agent Talker -i n\nadd one") == "5"
+
+
+def test_a_guard_sees_the_cell_and_not_the_copying_of_its_variables(kernel):
+    kernel.run("seen = []\nclass Watched(Agent):\n 'W.'\n def guard(s, code): seen.append(code)")
+    kernel.run("%%lua --agent Watched -o y\ny = 1")
+    assert kernel.run("y, seen") == "(1, ['y = 1\\n'])"
 
 
 def test_await_and_the_blocking_api_work_across_cells(kernel):

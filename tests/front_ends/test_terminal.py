@@ -28,6 +28,7 @@ class Helper(Agent):
 
 class Lead(Agent):
     """Leads."""
+    def __init__(self): print("not for standard output")
     agents = [Helper]
     tools = [HumanTool(ask_in_terminal)]
     config = Config(model=ScriptedModel(reply, repeat=True, tokens=(10, 2)))
@@ -125,9 +126,16 @@ def test_a_withdrawn_question_does_not_take_the_next_line(tmp_path):
         assert terminal.process.wait(30) == 0
 
 
+def test_output_is_utf_8_whatever_the_locale(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    (tmp_path / "s.lua").write_text("'é'", encoding="utf-8")
+    assert subprocess.check_output([*COMMAND, "eval", "s.lua", "--quiet"]) == "é\n".encode()
+
+
 def test_chat_takes_a_line_a_turn_from_a_pipe():
     result = piped("chat", "team.py:Lead", "--quiet", input="one\r\n\ntwo")
-    assert (result.stdout, result.stderr) == ("one is message 1\ntwo is message 2\n", "")
+    assert result.stdout == "one is message 1\ntwo is message 2\n"
+    assert result.stderr == "not for standard output\n"
 
 
 def test_prompt_prints_exactly_what_the_model_is_told():

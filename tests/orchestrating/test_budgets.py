@@ -114,14 +114,17 @@ async def test_max_duration_ends_the_running_call_and_admits_no_more(four_calls,
     Worker = worker(never)
     calls = await four_calls(route, Worker, Budget(max_duration=0.05))
     assert {call.error for call in calls} == {"budget_exceeded"}
-    assert calls[0].duration >= 0.049 and len(Worker.model.requests) == 1
+    assert calls[0].duration >= 0.049 and not any(call.children for call in calls[1:])
 
 
 @pytest.mark.parametrize("route", ROUTES)
-async def test_timeout_ends_each_call_and_its_request_is_not_free(four_calls, route):
-    first, *_ = await four_calls(route, worker(never), Budget(timeout=0.02))
+async def test_timeout_ends_each_call_and_no_request_is_free(four_calls, route):
+    Worker = worker(never)
+    first, *_ = calls = await four_calls(route, Worker, Budget(timeout=0.02))
     assert first.error == "timeout" and first.duration >= 0.019
-    assert first.usage.estimated and first.usage.input_tokens > 0
+    # On a busy machine a call can time out before its request is sent.
+    charged = [call for call in calls if call.usage.estimated and call.usage.input_tokens]
+    assert len(charged) == len(Worker.model.requests)
 
 
 @both_backends

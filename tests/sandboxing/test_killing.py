@@ -48,7 +48,7 @@ data = [
     dt.datetime(2024, 1, 2, 3, 4, 5, 6, zoneinfo.ZoneInfo('Asia/Tokyo'), fold=1),
     dt.time(1, tzinfo=dt.timezone(dt.timedelta(hours=2), 'X')), decimal.Decimal('1.10'),
     fractions.Fraction(1, 3), uuid.UUID(int=5), c.Counter('aab'), c.OrderedDict(b=1, a=2),
-    c.defaultdict(list, k=[1]), c.deque([1], maxlen=3),
+    c.defaultdict(list, k=[1]), c.deque([1], maxlen=3), c.defaultdict(c.Counter),
 ]
 class Point: pass
 mixed = [shared, Point()]
@@ -69,6 +69,7 @@ async def test_lua_data_is_restored_exactly():
         loop = {}; loop.self = loop
         bytes, big, off, holes = "\\xff\\0", math.mininteger, false, {1, json.null}
         object = setmetatable({}, {}); mixed = {shared, print}; tool = echo
+        function string.trim() end
     """
     check = """
         return {aliases.a == shared and aliases.b == shared, aliases[shared], aliases[false],
@@ -76,7 +77,7 @@ async def test_lua_data_is_restored_exactly():
     """
     async with Sandbox("lua", functions={"echo": lambda x: x}, limits=SHORT) as box:
         await box.run(setup, inputs={"from_host": {}})
-        assert (await box.run(SPIN["lua"])).lost == ["mixed", "object"]
+        assert (await box.run(SPIN["lua"])).lost == ["mixed", "object", "string.trim"]
         expected = [True, 2.0, False, True, b"\xff\0", -(2**63), False, [1, None], {}, 5]
         assert repr((await box.run(check)).value) == repr(expected)
 

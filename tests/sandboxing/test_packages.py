@@ -45,3 +45,10 @@ async def test_a_sandbox_without_packages_gets_no_files_from_one_that_has_them()
     ):
         assert (await granted.run(code)).error is None
         assert (await other.run(code)).error.message.startswith("PermissionError")
+
+
+async def test_numpy_scalars_inside_plain_data_are_restored_as_they_were():
+    async with Sandbox("python", allow_imports=PACKAGES) as box:
+        await box.run("import numpy as np; totals = [np.arange(3).sum(), np.float32(1), np.True_]")
+        assert (await box.run("'x' * 10**10")).lost == ["np"]
+        assert (await box.run("repr(totals)")).value == "[np.int64(3), np.float32(1.0), np.True_]"

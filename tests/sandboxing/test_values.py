@@ -6,6 +6,7 @@ import random
 import uuid
 
 import numpy
+import pandas
 import pytest
 from pydantic import BaseModel
 
@@ -84,6 +85,7 @@ class Point:
         ({3, 1, 2}, [1, 2, 3]),
         (enum.IntEnum("Rank", "LOW").LOW, 1),
         (datetime.datetime(2024, 1, 2, 3, 4, tzinfo=datetime.UTC), "2024-01-02T03:04:00+00:00"),
+        (pandas.NaT, None),
         (decimal.Decimal("1.10"), "1.10"),
         (uuid.UUID(int=1), "00000000-0000-0000-0000-000000000001"),
         (numpy.array([[1, 2]]), [[1, 2]]),

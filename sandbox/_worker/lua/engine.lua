@@ -83,11 +83,13 @@ function engine.add_function(name, adapter)
   scope.provide(namespace or globals, member or name, namespace and method or call)
 end
 
+-- A to-be-closed variable rules out tail calls, which would take the snippet off the stack.
+local NO_TAIL_CALLS = "local __no_tail_calls <close> = nil; "
+
 local function compile(code, chunk_name)
-  -- A to-be-closed variable rules out tail calls, which would take the snippet off the stack.
   local function try(text)
     -- Under pcall, or lupa would add our own stack to the error for code that is nested too deeply.
-    return select(2, pcall(load, "local _ <close> = nil; " .. text, chunk_name, "t", globals))
+    return select(2, pcall(load, NO_TAIL_CALLS .. text, chunk_name, "t", globals))
   end
   local chunk = try("return " .. code)
   if chunk then return chunk end
@@ -165,6 +167,7 @@ end
 
 function engine.save(room)
   local data, lost, overflowed = snapshot.save(scope.variables(), room)
+  for name in next, scope.additions do lost[#lost + 1] = name end
   return data, concat(lost, "\0"), overflowed
 end
 

@@ -12,7 +12,7 @@ from sandbox._wire.messages import Done, Image, Interface, Raise, Return
 from sandbox._wire.packing import BIG_INTEGER, unpack
 from sandbox._worker.link import Link
 from sandbox._worker.lua.errors import Errors
-from sandbox._worker.lua.json_text import from_json, to_json
+from sandbox._worker.lua.json_text import CONVERSIONS
 from sandbox._worker.worker import Snapshot
 
 
@@ -81,9 +81,9 @@ class LuaEngine:
         if request == b"print":
             self._link.print(subject)
             return b"ok", b""
-        if request != b"call":
+        if request in CONVERSIONS:
             try:
-                return b"ok", to_json(subject) if request == b"to_json" else from_json(subject)
+                return b"ok", CONVERSIONS[request](subject)
             except (ValueError, TypeError, RecursionError) as error:
                 return b"error", f"json: {error}".encode()
         match self._link.call(subject.decode(), args):

@@ -12,6 +12,8 @@ _POSITION = re.compile(r"^(?:(?:snippet(\d+)|sandbox):(\d+): )+")
 _NIL_NAME = re.compile(r"attempt to .* a nil value \((global|field|method) '(\w+)'\)")
 _LOCALS = re.compile(rb"\blocal\s+(?:function\s+)?(\w+(?:\s*,\s*\w+)*)")
 _NO_MODULES = "There are no modules to load: json, string, table, math and the rest are globals."
+_NOT_LUA = ". Lua has `~=` for `!=`, and no `+=`. To give a value, write `return` before it."
+_RENAMED = {"unpack": "table.unpack", "loadstring": "load", "pow": "x ^ y", "getn": "#t"}
 _WITHHELD = {
     "io": "There are no files here; use print().",
     "debug": "Use print() and pcall().",
@@ -49,6 +51,8 @@ class Errors:
         if status == b"syntax":
             if message == "C stack overflow":
                 message = hints.NESTED_TOO_DEEPLY
+            elif message.startswith("syntax error near") or message.endswith(("'!'", "'{'")):
+                message += _NOT_LUA
             return Failure("syntax", hints.clipped(message), stack[0].line if stack else None)
         return hints.failure(*self._explain(message), stack)
 
@@ -56,6 +60,8 @@ class Errors:
         if not (nil := _NIL_NAME.fullmatch(message[:200])):
             return "runtime", message
         place, name = nil.groups()
+        if name in _RENAMED:
+            return "runtime", f"Lua 5.4 has no '{name}' there. Write `{_RENAMED[name]}`."
         known = [_text(name) for name in self._names()]
         if place != "global":
             if name in _WITHHELD_FROM_OS:

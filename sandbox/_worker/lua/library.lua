@@ -20,7 +20,9 @@ string.dump = nil
 function globals.setmetatable(t, ...)
   local metatable = ...
   if type(metatable) == "table" and rawget(metatable, "__gc") then host.has_finalizers = true end
-  return setmetatable(t, ...)
+  local ok, result = pcall(setmetatable, t, ...)
+  if not ok then error(result, 2) end  -- at the snippet's line, not at this one
+  return result
 end
 
 local randomseed = math.randomseed
@@ -57,13 +59,9 @@ function globals.xpcall(body, handler, ...)
   return unless_halted(xpcall(body, handle, ...))
 end
 
-local function to_json(value, or_text)
-  return host.ask("to_json", values.encode(value, nil, or_text))
-end
-
 globals.json = {
   null = values.null,
-  encode = function(value) return to_json(value) end,
+  encode = function(value) return host.ask("to_json", values.encode(value)) end,
   decode = function(text)
     if type(text) ~= "string" then error("json.decode needs a string, not " .. type(text), 2) end
     return values.decode(host.ask("from_json", text))
@@ -74,8 +72,8 @@ globals.json = {
 local function show(value)
   local metatable = metatable_of(value)
   if type(value) == "table" and not (metatable and rawget(metatable, "__tostring")) then
-    local ok, text = pcall(to_json, value, true)
-    if ok then return text end
+    local ok, packed = pcall(values.encode, value, nil, true)
+    if ok then return host.ask("show", packed) end
   end
   return tostring(value)
 end

@@ -10,6 +10,8 @@ local provided = {}
 -- The name of each provided global, by its value, which is the quicker way round to ask.
 local name_of = {}
 
+local function is_variable_name(name) return type(name) == "string" and utf8_len(name) end
+
 function scope.provide(holder, name, value)
   rawset(holder, name, value)
   provided[holder][name] = value
@@ -28,13 +30,21 @@ end
 
 scope.adopt(globals)
 scope.adopt(metatable_of(""))
-for _, value in next, globals do
-  if type(value) == "table" and not provided[value] then scope.adopt(value) end
+
+-- What snippets have added to the library, such as `string.trim`. A restore does not bring it back.
+scope.additions = {}
+for library_name, library in next, globals do
+  if type(library) == "table" and not provided[library] then
+    scope.adopt(setmetatable(library, {
+      __newindex = function(_, name, value)
+        rawset(library, name, value)
+        if is_variable_name(name) then scope.additions[library_name .. "." .. name] = true end
+      end,
+    }))
+  end
 end
 
 function scope.provided(name) return provided[globals][name] end
-
-local function is_variable_name(name) return type(name) == "string" and utf8_len(name) end
 
 function scope.variables()
   local found = {}

@@ -42,8 +42,8 @@ class PythonEngine:
         prelude = runpy.run_path(image.prelude) if image.prelude else {}
         self._link = link
         self._adapters = prelude.get("ADAPTERS", {})
-        self._snapshots = Snapshots(prelude.get("KINDS", ()))
         self._importer = Importer(image.imports)
+        self._snapshots = Snapshots(prelude.get("KINDS", ()))
         self._builtins = snippet_builtins(link, self._importer)
         # A real module, because dataclasses and typing look a class's module up by name.
         main = sys.modules["__main__"] = ModuleType("__main__")
@@ -156,8 +156,8 @@ class PythonEngine:
         return "runtime", f"{type(error).__name__}: {text}".removesuffix(": ")
 
     def _undefined(self, name: str) -> str:
-        if self._importer.knows(name):
-            return f"'{name}' is not defined. Write `import {name}` first."
+        if statement := self._importer.statement_for(name):
+            return f"'{name}' is not defined. Write `{statement}` first."
         known = [*filter(str.isidentifier, self._builtins), *self._variables()]
         return hints.undefined(name, known, self._importer.interface)
 

@@ -31,6 +31,7 @@ STANDARD = (
     *("configparser", "email.utils", "gzip", "json.decoder", "json.encoder"),
     *("warnings", "weakref", "xml.etree.ElementTree", "zlib", "zoneinfo"),
 )
+_OFTEN_FROM = ("collections", "dataclasses", "itertools", "functools", "typing", "math", "datetime")
 _LOADED_LATE = ("_strptime", "_pylong", "copyreg", "locale", "stringprep", "pyexpat")
 _WITHHELD = {
     "io": {"open", "open_code", "FileIO"},
@@ -80,8 +81,12 @@ class Importer:
             return self._views[name if fromlist else name.partition(".")[0]]
         raise ImportRefusal(self._refusal(name, fromlist or ()))
 
-    def knows(self, name: str) -> bool:
-        return name in self._views or name in self._allowed
+    def statement_for(self, name: str) -> str | None:
+        """The import that would define a name, if it is one that is commonly forgotten."""
+        if name in self._views or name in self._allowed:
+            return f"import {name}"
+        homes = (module for module in _OFTEN_FROM if hasattr(self._views[module], name))
+        return next((f"from {module} import {name}" for module in homes), None)
 
     def _refusal(self, name: str, wanted: Sequence[str]) -> str:
         for candidate in (name, *wanted):

@@ -5,11 +5,13 @@ A snapshot is a list of `[name, tree]`. A scalar is its own tree; any other valu
 saving runs none of a snippet's code.
 """
 
+import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Mapping
 from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from fractions import Fraction
+from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 from uuid import UUID
@@ -52,8 +54,12 @@ def _clock(kind: type, *names: str) -> Kind:
     return Kind(fields, lambda parts: kind(*parts[1:], fold=parts[0]))
 
 
+def _from_first(kind: type, parts: list[Any]) -> Any:
+    return kind(parts[0])
+
+
 def _text(kind: type) -> Kind:
-    return Kind(lambda value: [str(value)], lambda parts: kind(parts[0]))
+    return Kind(lambda value: [str(value)], partial(_from_first, kind))
 
 
 _KINDS: dict[type, Kind] = {
@@ -79,6 +85,14 @@ _KINDS: dict[type, Kind] = {
 }
 
 
+def _numpy_kinds() -> dict[type, Kind]:
+    """Its scalars, which turn up inside plain data whenever an array is summed."""
+    if not (numpy := sys.modules.get("numpy")):
+        return {}
+    kinds = (numpy.dtype(code).type for code in "?bhilqBHILQefd")
+    return {kind: Kind(lambda value: [value.item()], partial(_from_first, kind)) for kind in kinds}
+
+
 class _NotData(Exception):
     pass
 
@@ -90,11 +104,11 @@ class _NoRoom(Exception):
 class Snapshots:
     def __init__(self, tuples: Iterable[type]) -> None:
         """`tuples` are subclasses of tuple, from the prelude, that count as data."""
-        self.kinds = _KINDS | {kind: Kind(_items, kind) for kind in tuples}
+        self.kinds = _KINDS | _numpy_kinds() | {kind: Kind(_items, kind) for kind in tuples}
         self.names: dict[int, str] = {}
         self._named: dict[str, object] = {}
         self._joins = {kind.__name__: how.join for kind, how in self.kinds.items()}
-        for factory in (int, float, str, list, dict, set):
+        for factory in (bool, int, float, str, *_KINDS):
             self.add_name(f"<{factory.__name__}>", factory)
 
     def add_name(self, name: str, value: object) -> None:
