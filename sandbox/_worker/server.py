@@ -30,6 +30,7 @@ _ENVIRONMENT = {
 
 
 def serve(control_fd: int, image_json: str) -> NoReturn:
+    gc.disable()  # nearly all that it loads is kept
     control = socket.socket(fileno=control_fd)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the workers
     worker: Worker | Exception
@@ -38,7 +39,6 @@ def serve(control_fd: int, image_json: str) -> NoReturn:
     except Exception as error:
         worker = error
     # Collections in a worker would otherwise write to, and so copy, every inherited page.
-    gc.collect()
     gc.freeze()
     try:
         while True:

@@ -11,6 +11,7 @@ local collectgarbage, error, load, next, pcall, rawequal, rawget, rawset, tostri
   collectgarbage, error, load, next, pcall, rawequal, rawget, rawset, tostring, type, xpcall
 
 local NO_MEMORY = "not enough memory"
+local LARGE_SAVE = 64 * 1024
 local FIRST_COLLECTION_KB = 256
 local host = { halted = false, seeded = false, has_finalizers = false, HALT = {} }
 
@@ -167,6 +168,8 @@ end
 
 function engine.save(room)
   local data, lost, overflowed = snapshot.save(scope.variables(), room)
+  -- Clear up after a large save now, or the next snippet would pay for it.
+  if #data > LARGE_SAVE and not host.has_finalizers then collectgarbage() end
   for name in next, scope.additions do lost[#lost + 1] = name end
   return data, concat(lost, "\0"), overflowed
 end

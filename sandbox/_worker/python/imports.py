@@ -114,7 +114,10 @@ def _hold_time_zones() -> None:
     """Make zoneinfo read from memory."""
     package = Path(tzdata.__file__).parent
     names = (package / "zones").read_text().split()
-    zones = {name: (package / "zoneinfo" / name).read_bytes() for name in names}
+    zones = {}
+    for name in names:
+        with io.FileIO(f"{package}/zoneinfo/{name}") as file:
+            zones[name] = file.readall()
 
     def load(key: str) -> io.BytesIO:
         if key not in zones:
