@@ -40,6 +40,7 @@ def serve(control_fd: int, image_json: str) -> NoReturn:
         worker = error
     # Collections in a worker would otherwise write to, and so copy, every inherited page.
     gc.freeze()
+    gc.enable()
     try:
         while True:
             request, sockets, _, _ = socket.recv_fds(control, FORK_REQUEST.size, 1)
