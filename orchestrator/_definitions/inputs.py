@@ -1,7 +1,7 @@
 """A contract's arguments: declared by its method's signature, or by a schema."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from inspect import Parameter
 from typing import Annotated, Any, Protocol
 
@@ -51,18 +51,11 @@ class SignatureInputs:
             ) from None
 
     def bind(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-        if len(args) == 1 and not kwargs and self._holds_all(args[0]):
+        first = next((p.annotation for p in self._parameters.values()), None)
+        if _all_in_one(args, kwargs, self._parameters, is_map(first), is_table(first)):
             args, kwargs = [], dict(args[0] or {})
         declared = {key: value for key, value in kwargs.items() if key in self._parameters}
         return self.signature.bind(name, args, declared)
-
-    def _holds_all(self, value: object) -> bool:
-        first = next(iter(self._parameters.values()), None)
-        if isinstance(value, dict):
-            return not (first and is_map(first.annotation)) or not value.keys().isdisjoint(
-                self._parameters
-            )
-        return value is None or (value == [] and not (first and is_table(first.annotation)))
 
 
 class SchemaInputs:
@@ -106,7 +99,9 @@ class SchemaInputs:
 def by_name(schema: dict[str, Any], args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     """Arguments for a schema's properties, given in one map, in order, or by keyword."""
     properties = schema.get("properties", {})
-    if len(args) == 1 and not kwargs and _holds_all(args[0], properties):
+    first = next(iter(properties.values()), None)
+    kind = first.get("type", "$ref" in first and "object") if isinstance(first, dict) else None
+    if _all_in_one(args, kwargs, properties, kind == "object", kind in ("array", "object")):
         return dict(args[0] or {})
     if len(args) > len(properties):
         raise TypeError(f"too many arguments: it takes {', '.join(properties) or 'none'}")
@@ -115,12 +110,19 @@ def by_name(schema: dict[str, Any], args: list[Any], kwargs: dict[str, Any]) -> 
     return {name: arg for name, arg in in_order if arg is not None or name in required} | kwargs
 
 
-def _holds_all(value: object, properties: dict[str, Any]) -> bool:
-    first = next(iter(properties.values()), None)
-    kind = first.get("type", "$ref" in first and "object") if isinstance(first, dict) else None
-    if isinstance(value, dict):
-        return kind != "object" or not value.keys().isdisjoint(properties)
-    return value is None or (value == [] and kind not in ("array", "object"))
+def _all_in_one(
+    args: list[Any],
+    kwargs: dict[str, Any],
+    names: Collection[str],
+    first_is_map: bool,
+    first_is_table: bool,
+) -> bool:
+    """Whether a lone argument holds them all by name, and is not itself the first."""
+    if len(args) != 1 or kwargs:
+        return False
+    if isinstance(args[0], dict):
+        return not first_is_map or not args[0].keys().isdisjoint(names)
+    return args[0] is None or (args[0] == [] and not first_is_table)
 
 
 def _is_needed(parameter: Parameter, properties: list[str]) -> bool:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 
 from orchestrator._definitions.media import is_media
+from sandbox._wire.messages import sendable
 
 _quote = json.JSONEncoder(ensure_ascii=False).encode
 # Python refuses to write much longer integers in decimal, because that takes quadratic time.
@@ -15,7 +16,7 @@ _DECIMAL_BITS = 14_000
 def as_text(data: object, limit: int | None = None) -> str:
     """Text as itself, and anything else as JSON."""
     if isinstance(data, str):
-        return cut(_encodable(data[: limit and limit + 1]), limit)
+        return cut(sendable(data[: limit and limit + 1]), limit)
     return as_json(data, limit)
 
 
@@ -27,7 +28,7 @@ def as_json(data: object, limit: int | None = None) -> str:
         length += len(piece)
         if limit and length > limit:
             break
-    return cut(_encodable("".join(pieces)), limit)
+    return cut(sendable("".join(pieces)), limit)
 
 
 def cut(text: str, limit: int | None) -> str:
@@ -38,10 +39,6 @@ def cut(text: str, limit: int | None) -> str:
 
 def listed(names: list[str]) -> str:
     return " and ".join([", ".join(names[:-1]), names[-1]] if len(names) > 1 else names)
-
-
-def _encodable(text: str) -> str:
-    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
 def _pieces(data: object, limit: int | None) -> Iterator[str]:

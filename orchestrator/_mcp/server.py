@@ -60,7 +60,6 @@ async def serve_http(
         raise ConfigError(
             f"anyone who can reach {host} could run code here: give a bearer token or a verifier"
         )
-    address = f"[{host}]" if ":" in host else host
     options: dict[str, Any] = {"middleware": [_insist_on_sessions]}
     if verifier:
         issuer = AnyHttpUrl(f"http://localhost:{port}")  # the SDK wants one, and here never uses it
@@ -68,7 +67,7 @@ async def serve_http(
         options["token_verifier"] = verifier
     async with Orchestrator(config) as orchestrator:
         server = await Repl(orchestrator, agent, rate_limit).server(**options)
-        security = _security([*_LOOPBACK_NAMES, address, *allowed_hosts])
+        security = _security([*_LOOPBACK_NAMES, _as_in_url(host), *allowed_hosts])
         app = server.streamable_http_app(transport_security=security)
         settings = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=1)
         with _listen(host, port) as listener:
@@ -81,11 +80,13 @@ def _listen(host: str, port: int) -> socket.socket:
         listener = socket.create_server((host, port), family=family)
     except (OSError, OverflowError) as error:
         raise ConfigError(f"cannot listen on {host}, port {port}: {error}") from None
-    address = f"[{host}]" if ":" in host else host
-    print(
-        f"Serving at http://{address}:{listener.getsockname()[1]}/mcp", file=sys.stderr, flush=True
-    )
+    url = f"http://{_as_in_url(host)}:{listener.getsockname()[1]}/mcp"
+    print(f"Serving at {url}", file=sys.stderr, flush=True)
     return listener
+
+
+def _as_in_url(host: str) -> str:
+    return f"[{host}]" if ":" in host else host
 
 
 def _is_loopback(host: str) -> bool:

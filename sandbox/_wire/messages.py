@@ -141,4 +141,4 @@ def frame(message: Message) -> bytes:
 
 def sendable(text: str) -> str:
     """Spell out lone surrogates, which MessagePack's strings cannot hold."""
-    return text.encode(errors="backslashreplace").decode()
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()

@@ -40,7 +40,7 @@ def fits_lua(data: Any) -> bool:
     if isinstance(data, list):
         return all(map(fits_lua, data))
     if isinstance(data, str):
-        return data.isascii() or sendable(data) == data
+        return sendable(data) == data
     return not isinstance(data, int) or -(2**63) <= data < 2**63
 
 
