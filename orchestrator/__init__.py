@@ -15,6 +15,7 @@ if TYPE_CHECKING:
         InvalidResult,
         OrchestratorError,
         OutcomeError,
+        StoreError,
     )
     from orchestrator._definitions.human import HumanTool
     from orchestrator._definitions.outcome import Cancel, Ok, Outcome
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from orchestrator._delegating.prices import register_rates
     from orchestrator._runtime.chat import Chat
     from orchestrator._runtime.orchestrator import Orchestrator, run
+    from orchestrator._runtime.submission import Submission
 else:
     # Loaded on first use, so that `orchestrator --help` does not wait for pydantic.
     _HOMES = {
@@ -38,6 +40,7 @@ else:
             "InvalidResult",
             "OrchestratorError",
             "OutcomeError",
+            "StoreError",
         ),
         "_definitions.human": ("HumanTool",),
         "_definitions.outcome": ("Cancel", "Ok", "Outcome"),
@@ -47,6 +50,7 @@ else:
         "_delegating.prices": ("register_rates",),
         "_runtime.chat": ("Chat",),
         "_runtime.orchestrator": ("Orchestrator", "run"),
+        "_runtime.submission": ("Submission",),
     }
 
     def __getattr__(name):
@@ -78,6 +82,8 @@ __all__ = [
     "OutcomeError",
     "RateLimit",
     "Reason",
+    "StoreError",
+    "Submission",
     "Usage",
     "delegate_to",
     "delegation",

@@ -3,6 +3,8 @@ import os
 
 import pytest
 
+from tests import servers
+
 
 @pytest.fixture
 def anyio_backend():
@@ -23,8 +25,28 @@ def pick(language):
 @pytest.fixture(autouse=True)
 def no_real_providers(monkeypatch):
     for name in list(os.environ):
-        if name.endswith(("_API_KEY", "_BASE_URL", "_AUTH_TOKEN")) or name == "ORCHESTRATOR_MODEL":
+        if servers.points_elsewhere(name):
             monkeypatch.delenv(name)
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with servers.Postgres() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def temporal():
+    with servers.temporal() as server:
+        yield server.address
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def store(request, tmp_path):
+    """The URL of an empty database."""
+    if request.param == "sqlite":
+        return f"sqlite:///{tmp_path}/agents.db"
+    return request.getfixturevalue("postgres").new_database()
 
 
 def pytest_collection_finish():

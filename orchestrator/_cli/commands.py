@@ -11,8 +11,8 @@ import anyio
 
 from orchestrator._asking.terminal import read_line
 from orchestrator._cli.doctor import examine
-from orchestrator._cli.loading import load_agent, load_verifier, read_script
-from orchestrator._cli.progress import Progress
+from orchestrator._cli.loading import load_agent, load_defined_agents, load_verifier, read_script
+from orchestrator._cli.progress import Progress, row
 from orchestrator._cli.report import (
     CANCELLED,
     MISUSE,
@@ -25,7 +25,9 @@ from orchestrator._definitions.agent import Agent
 from orchestrator._definitions.budget import RateLimit
 from orchestrator._definitions.config import Config
 from orchestrator._definitions.errors import ConfigError, OrchestratorError, OutcomeError
+from orchestrator._definitions.events import Ended, Event
 from orchestrator._definitions.outcome import Cancel, Outcome
+from orchestrator._definitions.placement import check_queue
 from orchestrator._definitions.text import as_json
 from orchestrator._display.text import write
 from orchestrator._runtime.chat import conversation_of
@@ -71,9 +73,15 @@ def evaluate(
     return print_outcome(outcome, json=json, with_output=True)
 
 
-def chat(agent: str, *, quiet: bool, **settings: Any) -> int:
+def chat(agent: str, *, quiet: bool, resume: str | None = None, **settings: Any) -> int:
+    is_stored = "store" in settings
+    if resume is not None and not is_stored:
+        raise ConfigError("--resume needs the --store that holds the conversation")
     with _orchestrator(settings, None, quiet) as orc:
-        conversation = _quietly(orc, partial(orc.start, load_agent(agent), **settings))
+        begin = orc.start if resume is None else partial(orc.resume, id=resume)
+        conversation = _quietly(orc, partial(begin, load_agent(agent), **settings))
+        if is_stored:
+            write(f"To go on later, add: --resume {conversation.id}", sys.stderr)
         cue = "> " if sys.stdin.isatty() else ""
         while (line := block_on(orc, partial(read_line, cue))) is not None:
             try:
@@ -115,6 +123,36 @@ def mcp(agent: str, *, http: bool, max_evals: int | None = None, **network: Any)
     return OK
 
 
+def list_runs(store: str, *, limit: int, json: bool) -> int:
+    from orchestrator._cli.runs import print_list  # needs the extra
+
+    anyio.run(partial(print_list, store, limit, json=json))
+    return OK
+
+
+def show_run(store: str, id: str, *, json: bool, html: Path | None = None) -> int:
+    from orchestrator._cli.runs import print_run  # needs the extra
+
+    anyio.run(partial(print_run, store, id, html=html, json=json))
+    return OK
+
+
+def worker(file: Path, *, queue: str, quiet: bool, model: str | None = None, **rest: Any) -> int:
+    from orchestrator._working.roster import Roster  # needs the extra
+    from orchestrator._working.worker import serve
+
+    check_queue(queue, "--queue")
+    roster = Roster(load_defined_agents(file), Config(**_given(model=model)))
+
+    def on_event(event: Event) -> None:
+        if isinstance(event, Ended) and not event.node.parent and not quiet:
+            write(row(event.node, 0).plain, sys.stderr)
+
+    say = partial(write, stream=sys.stderr)
+    anyio.run(partial(serve, roster, queue=queue, say=say, on_event=on_event, **rest))
+    return OK
+
+
 def doctor() -> int:
     findings = list(examine())
     for finding in findings:
@@ -122,7 +160,10 @@ def doctor() -> int:
     return OK if all(finding.sound for finding in findings) else CANCELLED
 
 
-_COMMANDS: dict[str, Any] = {f.__name__: f for f in (run, evaluate, chat, prompt, mcp, doctor)}
+_COMMANDS: dict[str, Any] = {
+    command.__name__: command
+    for command in (run, evaluate, chat, prompt, mcp, list_runs, show_run, worker, doctor)
+}
 
 
 def _given(**options: Any) -> dict[str, Any]:
@@ -133,12 +174,14 @@ def _given(**options: Any) -> dict[str, Any]:
 def _orchestrator(
     settings: dict[str, Any], trace: Path | None, quiet: bool
 ) -> Iterator[Orchestrator]:
+    """It takes out of `settings` those that are the orchestrator's, and not the agent's."""
+    servers = {name: settings.pop(name, None) for name in ("store", "temporal")}
     if trace:
         check_trace_path(trace)
     progress = Progress(quiet=quiet)
     config = Config(**_given(model=settings.get("model")))  # for the sub-agents too
     try:
-        with closing(Orchestrator(config, on_event=progress)) as orc:
+        with closing(Orchestrator(config, on_event=progress, **servers)) as orc:
             yield orc
     finally:
         if trace and progress.root:  # also after Ctrl-C

@@ -38,6 +38,22 @@ def load_agent(reference: str) -> AgentLike:
     return agent
 
 
+def load_defined_agents(path: Path) -> list[AgentLike]:
+    """The agents at a file's top level, without the classes that it only imports."""
+    module = _import(path)
+    agents = [
+        value
+        for value in vars(module).values()
+        if _is_agent(value) and (not isinstance(value, type) or value.__module__ == module.__name__)
+    ]
+    if not agents:
+        raise ConfigError(
+            f"{path} defines no agent. Importing one is not enough: subclass it there, under the "
+            "same name."
+        )
+    return agents
+
+
 def load_verifier(reference: str) -> Any:
     verifier = _find(reference, "verifier", lambda value: hasattr(value, "verify_token"))
     return verifier() if isinstance(verifier, type) else verifier

@@ -23,6 +23,17 @@ Timeout = Annotated[
 ]
 Trace = Annotated[Path | None, typer.Option(help="Write the trace to this .html or .json file.")]
 Quiet = Annotated[bool, typer.Option("--quiet", help="Show no progress.")]
+_STORE = typer.Option(
+    metavar="URL", envvar="ORCHESTRATOR_STORE", help="A SQLite or PostgreSQL database."
+)
+_TEMPORAL = typer.Option(metavar="HOST:PORT", help="Temporal, for agents that have a queue.")
+Store = Annotated[str | None, _STORE]
+NeededStore = Annotated[str, _STORE]
+Temporal = Annotated[str | None, _TEMPORAL]
+NeededTemporal = Annotated[str, _TEMPORAL]
+
+runs = typer.Typer(help="Read the runs in a store.", no_args_is_help=True)
+app.add_typer(runs, name="runs")
 
 
 @app.command()
@@ -34,6 +45,8 @@ def run(
     json: Json = False,
     trace: Trace = None,
     quiet: Quiet = False,
+    store: Store = None,
+    temporal: Temporal = None,
 ) -> None:
     """Give an agent a task."""
     _perform(
@@ -43,6 +56,8 @@ def run(
         json=json,
         quiet=quiet,
         trace=trace,
+        store=store,
+        temporal=temporal,
         model=model,
         sandbox_timeout=timeout,
     )
@@ -59,6 +74,8 @@ def evaluate(
     json: Json = False,
     trace: Trace = None,
     quiet: Quiet = False,
+    store: Store = None,
+    temporal: Temporal = None,
 ) -> None:
     """Run a script in the sandbox."""
     _perform(
@@ -68,6 +85,8 @@ def evaluate(
         json=json,
         quiet=quiet,
         trace=trace,
+        store=store,
+        temporal=temporal,
         model=model,
         sandbox_timeout=timeout,
     )
@@ -75,10 +94,69 @@ def evaluate(
 
 @app.command()
 def chat(
-    agent: Reference, model: Model = None, timeout: Timeout = None, quiet: Quiet = False
+    agent: Reference,
+    model: Model = None,
+    timeout: Timeout = None,
+    quiet: Quiet = False,
+    store: Store = None,
+    temporal: Temporal = None,
+    resume: Annotated[
+        str | None, typer.Option(metavar="ID", help="Go on with this conversation from the store.")
+    ] = None,
 ) -> None:
     """Talk to an agent, a line at a time. Ctrl-C cancels a turn, and Ctrl-D ends the chat."""
-    _perform("chat", agent, quiet=quiet, model=model, sandbox_timeout=timeout)
+    servers = {"store": store, "temporal": temporal}
+    _perform(
+        "chat", agent, quiet=quiet, resume=resume, model=model, sandbox_timeout=timeout, **servers
+    )
+
+
+@runs.command("list")
+def list_runs(
+    store: NeededStore,
+    limit: Annotated[int, typer.Option(min=1, max=10_000, help="How many to list.")] = 20,
+    json: Annotated[bool, typer.Option("--json", help="Print them as a JSON list.")] = False,
+) -> None:
+    """List the latest runs."""
+    _perform("list_runs", store, limit=limit, json=json)
+
+
+@runs.command("show")
+def show_run(
+    id: str,
+    store: NeededStore,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the trace to this page instead.")
+    ] = None,
+    json: Annotated[
+        bool, typer.Option("--json", help="Print it as JSON, with its messages.")
+    ] = False,
+) -> None:
+    """Print a run's trace."""
+    _perform("show_run", store, id, html=html, json=json)
+
+
+@app.command()
+def worker(
+    file: Annotated[Path, typer.Argument(help="The Python file that defines the agents.")],
+    temporal: NeededTemporal,
+    queue: Annotated[str, typer.Option(metavar="NAME", help="The queue to serve.")],
+    store: NeededStore,
+    slots: Annotated[int, typer.Option(min=1, help="Calls to work on at once.")] = 100,
+    model: Annotated[str | None, typer.Option(help="A model, for agents that have none.")] = None,
+    quiet: Annotated[bool, typer.Option("--quiet", help="Print no line for each call.")] = False,
+) -> None:
+    """Run a file's agents for callers on other machines."""
+    _perform(
+        "worker",
+        file,
+        temporal=temporal,
+        queue=queue,
+        store=store,
+        slots=slots,
+        model=model,
+        quiet=quiet,
+    )
 
 
 @app.command()

@@ -38,7 +38,7 @@ class Progress:
             # The tree gives way to a question, which it would draw over.
             self._draw(bool(self.root and self.root.status == "running" and not self._questions))
         elif not started or node.kind == "agent":
-            text.write(_row(node, _depth(node)).plain, sys.stderr)
+            text.write(row(node, _depth(node)).plain, sys.stderr)
         if node is self.root and not started:
             if self._console:
                 self._console.print(self._tree(), no_wrap=True, overflow="ellipsis")
@@ -64,7 +64,7 @@ class Progress:
 
 
 def _rows(node: Node, depth: int) -> Iterator[Text]:
-    yield _row(node, depth)
+    yield row(node, depth)
     # Below the top, what has finished folds into one row.
     if depth > 1 and node.status != "running":
         return
@@ -76,7 +76,7 @@ def _rows(node: Node, depth: int) -> Iterator[Text]:
         yield from _rows(child, depth + 1)
 
 
-def _row(node: Node, depth: int) -> Text:
+def row(node: Node, depth: int) -> Text:
     """A `Text`, so that nothing in it is read as markup."""
     figures = [text.seconds(node), *([text.spending(node.usage)] if node.usage.tokens else [])]
     brief = node.result if node.error or node.kind == "model" else node.input

@@ -40,17 +40,24 @@ def check_trace_path(path: Path) -> None:
 
 
 def save_trace(root: Node, path: Path) -> None:
+    try:
+        write_trace(root, path, html=path.suffix.lower() == ".html")
+    except ConfigError as error:  # the result must still be printed
+        write(str(error), sys.stderr)
+
+
+def write_trace(root: Node, path: Path, *, html: bool) -> None:
     from orchestrator._display.html import page
 
-    content = page(root) if path.suffix.lower() == ".html" else as_json(_data(root))
+    content = page(root) if html else as_json(as_data(root))
     try:
         path.write_text(content, encoding="utf-8", errors="backslashreplace")
     except OSError as error:
-        write(f"cannot write the trace to {path}: {error.strerror}", sys.stderr)
+        raise ConfigError(f"cannot write the trace to {path}: {error.strerror}") from None
 
 
-def _data(node: Node) -> dict[str, Any]:
+def as_data(node: Node) -> dict[str, Any]:
     data = {
         field.name: getattr(node, field.name) for field in fields(node) if field.name != "parent"
     }
-    return data | {"usage": plain(node.usage), "children": list(map(_data, node.children))}
+    return data | {"usage": plain(node.usage), "children": list(map(as_data, node.children))}

@@ -39,6 +39,7 @@ class CallSite(Settings, title="delegate_to"):
     model: Any = None
     model_settings: Mapping[str, Any] | None = None
     context: ContextSource | None = None
+    queue: str | None = None
 
 
 def delegate_to(
@@ -51,13 +52,14 @@ def delegate_to(
     model: Any = None,
     model_settings: Mapping[str, Any] | None = None,
     context: ContextSource | None = None,
+    queue: str | None = None,
     **unknown: Never,
 ) -> CallSite:
     """List a sub-agent on the caller's terms. The sub-agent's class is not changed.
 
     `alias` renames it. `only` and `exclude` choose among its contracts, and close it to free-text
     tasks. `model` replaces its model and all that model's settings. `context` is laid over the
-    caller's, and may be a function of it.
+    caller's, and may be a function of it. `queue` has it run by a worker that serves that queue.
     """
     return CallSite(
         agent=agent,
@@ -68,5 +70,6 @@ def delegate_to(
         model=model,
         model_settings=model_settings,
         context=context,
+        queue=queue,
         **unknown,
     )

@@ -36,7 +36,7 @@ class Budget(Settings):
 
 
 class RateLimit(Settings):
-    """Limits over a rolling window, shared by all runs of one `Orchestrator` with the same key."""
+    """Limits over a rolling window, for all runs with this key in an `Orchestrator` or a store."""
 
     key: str | int = "default"
     window: Seconds = 60

@@ -1,3 +1,5 @@
+import importlib.util
+
 from orchestrator._definitions.reason import Reason
 
 
@@ -7,6 +9,10 @@ class OrchestratorError(Exception):
 
 class ConfigError(OrchestratorError):
     """A mistake in a definition or a setting. The message names the fix."""
+
+
+class StoreError(OrchestratorError):
+    """The store cannot be read or written, or a conversation in it has another owner."""
 
 
 class OutcomeError(OrchestratorError):
@@ -31,3 +37,10 @@ class Refusal(Exception):
 
     def __init__(self, reason: Reason) -> None:
         self.reason = reason
+
+
+def require_extra(extra: str, purpose: str, *modules: str) -> None:
+    if not all(map(importlib.util.find_spec, modules)):
+        raise ConfigError(
+            f'{purpose} needs a library that is missing. Install this package\'s "{extra}" extra.'
+        )

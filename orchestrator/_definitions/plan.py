@@ -9,6 +9,7 @@ from orchestrator._definitions.budget import Budget
 from orchestrator._definitions.config import Config
 from orchestrator._definitions.contracts import Contract, Narrowing
 from orchestrator._definitions.errors import ConfigError
+from orchestrator._definitions.placement import Arguments, Placement, needs_temporal
 from orchestrator._definitions.schema import Schema
 from orchestrator._definitions.settings import did_you_mean
 from orchestrator._definitions.tools import Tool
@@ -44,6 +45,20 @@ class Plan:
             for site in self.sites.values()
             for name, contract in site.contracts.items()
         }
+
+    def reachable(self) -> list["Plan"]:
+        """This plan, and all below it that run in the same process."""
+        found = [self]
+        for caller in found:
+            local = (site.plan for site in caller.sites.values() if not site.placement)
+            found += dict.fromkeys(plan for plan in local if plan not in found)
+        return found
+
+    def check_local(self) -> None:
+        for plan in self.reachable():
+            for site in plan.sites.values():
+                if site.placement:
+                    raise needs_temporal(site.name)
 
     def alone(self) -> "Plan":
         """This plan with nothing that leads to another agent or to a person."""
@@ -83,6 +98,8 @@ class Site:
     """Whether it takes free-text tasks and can be long-lived."""
     budget: Budget | None = None
     context: ContextSource | None = None
+    placement: Placement | None = None
+    """If a worker runs it. Its plan then has no sites: they are the worker's business."""
 
 
 @dataclass(frozen=True)
@@ -106,4 +123,6 @@ class Target:
 
     def bind(self, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         assert self.contract
-        return self.contract.inputs.bind(self.name, args, kwargs)
+        arguments = Arguments(self.contract.inputs.bind(self.name, args, kwargs))
+        arguments.written = args, kwargs
+        return arguments

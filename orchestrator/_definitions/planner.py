@@ -13,6 +13,7 @@ from orchestrator._definitions.config import Config
 from orchestrator._definitions.context import Context
 from orchestrator._definitions.contracts import BoundContract, Contract, Narrowing, contracts_of
 from orchestrator._definitions.errors import ConfigError
+from orchestrator._definitions.placement import Placement, place
 from orchestrator._definitions.plan import Plan, Site, Target
 from orchestrator._definitions.schema import schema_of
 from orchestrator._definitions.settings import did_you_mean, given
@@ -29,14 +30,18 @@ def plan_root(
     base: Config,
     settings: dict[str, Any],
     delegations: Narrowing,
+    queue: str | None = None,
 ) -> Target:
-    """Plan what the host starts. `settings` are the start's keywords."""
+    """Plan what the host starts, here or on a queue. `settings` are the start's keywords."""
     agent, contract = (
         (subject.agent, subject.contract) if isinstance(subject, BoundContract) else (subject, None)
     )
     from_environment = {"model": name} if (name := os.environ.get("ORCHESTRATOR_MODEL")) else {}
-    plan = _Planner(from_environment | given(base)).plan(agent, settings, None, None)
-    return Target(Site(plan.name, plan, {}), contract, delegations)
+    planner = _Planner(from_environment | given(base))
+    site = None if queue is None else CallSite(agent=agent, queue=queue)
+    plan = planner.plan(agent, settings, site, None)
+    placement = None if queue is None else planner.place(plan, queue, settings)
+    return Target(Site(plan.name, plan, {}, placement=placement), contract, delegations)
 
 
 class _Planner:
@@ -69,12 +74,22 @@ class _Planner:
             budgets=[budget] if budget else [],
             replan=replan if agent is kind and _defines_late(kind) else None,
         )
+        if site and site.queue is not None:
+            _check_contracts(kind)
+            return plan
         sites = [self._site(entry, config) for entry in _read(agent, "agents", Sequence) or ()]
         _check_names(plan, sites)
         plan.sites = {site.name: site for site in sites}
         _check_methods(plan, kind)
         _check_imports(plan)
         return plan
+
+    def place(self, plan: Plan, queue: str, keywords: dict[str, Any]) -> Placement:
+        model = plan.config.model
+        inherited = isinstance(model, str) and "model" not in plan.own_settings
+        return place(
+            plan.name, queue, self._base, ({"model": model} if inherited else {}) | keywords
+        )
 
     def _site(self, entry: Any, caller: Config) -> Site:
         if isinstance(entry, BoundContract):
@@ -86,6 +101,9 @@ class _Planner:
             plan = self.plan(entry, {}, None, caller)
             return Site(plan.name, plan, contracts_of(_class_of(entry)))
         plan = self.plan(entry.agent, {}, entry, caller)
+        backend: dict[str, Any] = {} if entry.model is None else {"model": entry.model}
+        if backend or entry.model_settings:
+            backend["model_settings"] = plan.config.model_settings
         return Site(
             name=entry.alias or plan.name,
             plan=plan,
@@ -93,6 +111,7 @@ class _Planner:
             open=entry.only is None and entry.exclude is None,
             budget=entry.budget,
             context=entry.context,
+            placement=None if entry.queue is None else self.place(plan, entry.queue, backend),
         )
 
 
@@ -198,10 +217,15 @@ def _check_imports(plan: Plan) -> None:
             )
 
 
-def _check_methods(plan: Plan, kind: type[Agent]) -> None:
+def _check_contracts(kind: type[Agent]) -> None:
     for contract in contracts_of(kind).values():
         _ = contract.inputs, contract.returns
-        if not plan.replan:
+
+
+def _check_methods(plan: Plan, kind: type[Agent]) -> None:
+    _check_contracts(kind)
+    if not plan.replan:
+        for contract in contracts_of(kind).values():
             plan.narrowed(contract.delegations)
     if plan.agent is kind and plan.replan:
         try:

@@ -5,6 +5,9 @@ from typing import Any, Literal, TypeAlias
 from orchestrator._definitions.usage import NOTHING, Usage
 
 Kind: TypeAlias = Literal["agent", "model", "snippet", "tool", "group"]
+INTERRUPTED = "interrupted"
+"""The error of work whose process died."""
+_MAX_CHILDREN = 10_000
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -50,3 +53,15 @@ class Node:
 
     def __repr__(self) -> str:
         return f"<{self.kind} {self.name}: {self.error or self.status}>"
+
+
+def adopt(parent: Node, child: Node) -> None:
+    if len(parent.children) < _MAX_CHILDREN:
+        parent.children.append(child)
+    else:
+        parent.omitted += 1
+
+
+def count(parent: Node) -> int:
+    """How many children it has had."""
+    return len(parent.children) + parent.omitted

@@ -39,8 +39,9 @@ class Reservation:
 
 
 class Accounts:
-    def __init__(self, budgets: Iterable[Budget], subject: str) -> None:
-        self.overall = [Ledger(budget, subject) for budget in budgets]
+    def __init__(self, budgets: Iterable[Budget], subject: str, key: str) -> None:
+        self.overall = [Ledger(budget, subject, f"{key}/{n}") for n, budget in enumerate(budgets)]
+        self._key = key
         self._ledgers: dict[str, Ledger] = {}
 
     def of(self, target: Target) -> list[Ledger]:
@@ -58,7 +59,16 @@ class Accounts:
             ledgers.append(self._ledger(target.name, settings))
         return ledgers
 
+    def shared(self, targets: Iterable[Target]) -> list[Ledger]:
+        """Every ledger that calls to these could meet, set to count earlier processes too."""
+        for target in targets:
+            self.of(target)
+        ledgers = [*self.overall, *self._ledgers.values()]
+        for ledger in ledgers:
+            ledger.share()
+        return ledgers
+
     def _ledger(self, subject: str, settings: dict[str, Any]) -> Ledger:
         if subject not in self._ledgers:
-            self._ledgers[subject] = Ledger(Budget(**settings), subject)
+            self._ledgers[subject] = Ledger(Budget(**settings), subject, f"{self._key}/{subject}")
         return self._ledgers[subject]

@@ -148,6 +148,7 @@ class AgentTool:
         accounts = self._caller.accounts
         own = accounts.overall if agent is None else accounts.of(self._target(agent))
         every = [*self._frame.ledgers, *own]
+        await self._frame.refresh(every)
         return {
             "calls": least_left(own, "max_calls"),
             "tokens": least_left(every, "max_tokens"),

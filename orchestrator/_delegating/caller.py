@@ -1,5 +1,6 @@
 """Every call to an agent passes through here, whether from a snippet, a model or the host."""
 
+import secrets
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack, nullcontext
 from functools import partial
@@ -13,7 +14,7 @@ from orchestrator._definitions.plan import Target
 from orchestrator._definitions.reason import Reason
 from orchestrator._definitions.text import as_text
 from orchestrator._delegating.accounts import Accounts, Reservation
-from orchestrator._delegating.frame import PREVIEW, Frame, Headcount
+from orchestrator._delegating.frame import PREVIEW, Frame
 from orchestrator._delegating.jobs import STOPPED, Deadline, Job, end_all
 from orchestrator._delegating.protocols import Callee, Script, Standing, Start
 from orchestrator._delegating.resident import MAX_QUEUED, Resident
@@ -45,7 +46,7 @@ class Caller:
             with deadline.enforced() if deadline else nullcontext():
                 reservation = Reservation(self.accounts.of(target), inner)
                 try:
-                    callee = await self._admit(target, inner)
+                    callee = await self._admit(target, inner, new_id())
                 except BaseException:
                     reservation.refund()
                     raise
@@ -71,6 +72,7 @@ class Caller:
         async def work() -> None:
             for index, (target, task) in waiting:
                 outcomes[index] = await self.call(target, task, frame, deadline)
+                await frame.save()
                 await anyio.lowlevel.checkpoint()  # a refusal awaits nothing
 
         async with task_group() as tasks:
@@ -79,20 +81,34 @@ class Caller:
         await anyio.lowlevel.checkpoint_if_cancelled()
         return [outcomes[index] for index in range(len(calls))]
 
-    async def link(self, target: Target, frame: Frame, idle_timeout: float | None) -> Resident:
-        """Start a long-lived agent, or raise `Refusal`."""
+    async def link(
+        self, target: Target, frame: Frame, idle_timeout: float | None, id: str | None = None
+    ) -> Resident:
+        """Start a long-lived agent, or bring back the one with this id. It may raise `Refusal`."""
         try:
-            callee = await self._admit(target, frame)
+            callee = await self._admit(target, frame, id or new_id(), stored=bool(id))
         except Refusal as refusal:
             refused(frame, target, None, refusal.reason)
             raise
-        resident = Resident(callee, target, idle_timeout or callee.plan.config.idle_timeout)
-        # Not the frame: it holds a whole trace, and the agent may outlive that by far.
-        gate, residents = frame.run.gate, self.residents
+        idle_timeout = idle_timeout or callee.plan.config.idle_timeout
+        return self.house(callee, target, frame, idle_timeout, frame.run.gate.release_agent)
+
+    def house(
+        self,
+        callee: Callee,
+        target: Target,
+        frame: Frame,
+        idle_timeout: float | None,
+        release: Callable[[], None] = lambda: None,
+    ) -> Resident:
+        """Make long-lived an agent that has been admitted, here or by a caller elsewhere."""
+        resident = Resident(callee, target, idle_timeout)
+        residents = self.residents  # not `self` or the frame, which the agent may far outlive
 
         def on_end() -> None:
-            del residents[callee.id]
-            gate.release_agent()
+            if residents.get(callee.id) is resident:
+                del residents[callee.id]
+            release()
 
         residents[callee.id] = resident
         frame.track(resident)
@@ -122,6 +138,7 @@ class Caller:
         async def unattended() -> None:
             try:
                 await deliver()
+                await frame.save()
             except Exception as error:
                 frame.run.fail(error)
             finally:
@@ -161,8 +178,10 @@ class Caller:
     ) -> Any:
         frame.ledgers += tuple(reservation.ledgers)
         frame.node.details["conversation"] = callee.id
+        if frame.answers_a_call:
+            frame.node.details["worker"] = frame.run.worker
         if self._standing.depth < 0:
-            frame.headcount = Headcount()
+            frame.headcount = frame.run.headcount(frame.key, callee.id)
         with reservation.timing():
             try:
                 return await callee.turn(task, frame, last=last)
@@ -174,44 +193,45 @@ class Caller:
             finally:
                 frame.note_budgets(reservation.ledgers)
 
-    async def _admit(self, target: Target, frame: Frame) -> Callee:
-        standing, headcount = self._standing, frame.headcount
+    async def _admit(
+        self, target: Target, frame: Frame, id: str, *, stored: bool = False
+    ) -> Callee:
+        standing = self._standing
         if standing.max_depth is not None and standing.depth >= standing.max_depth:
             message = (
                 f"Delegation may go only {standing.max_depth} levels deep. Do this work yourself."
             )
             used = standing.depth
             raise Refusal(Reason("depth_exceeded", message, "max_depth", standing.max_depth, used))
-        if (allowed := standing.max_tree_agents) is not None and headcount.started >= allowed:
-            message = (
-                f"This run has started {headcount.started:,} agents, of max_tree_agents {allowed}. "
-                "Carry on with what you have."
-            )
-            used = headcount.started
-            raise Refusal(Reason("budget_exceeded", message, "max_tree_agents", allowed, used))
         with ExitStack() as undo:
-            headcount.started += 1
-            undo.callback(headcount.release)
+            await frame.headcount.admit(standing.max_tree_agents)
+            undo.callback(frame.headcount.release)
             await frame.run.gate.admit_agent()
             undo.callback(frame.run.gate.release_agent)
-            callee = self._instantiate(target, frame)
+            callee = self._instantiate(target, frame, id)
+            if stored:
+                await callee.restore(frame)
             undo.pop_all()
         return callee
 
-    def _instantiate(self, target: Target, frame: Frame) -> Callee:
+    def _instantiate(self, target: Target, frame: Frame, id: str) -> Callee:
         context, added = self._standing.context, target.site.context
         try:
             if callable(added):
                 with frame.context(context) as callers:
                     added = added(callers)
             context = {**context, **added} if added else context
-            return self._start(target, self._standing.below(target.site.plan, context))
+            return self._start(target, self._standing.below(target.site.plan, context), id)
         except OrchestratorError:
             raise
         except Exception as error:
             raise Refusal(
                 Reason.raised("failed", f"{target.name} could not start", error)
             ) from error
+
+
+def new_id() -> str:
+    return f"agent_{secrets.token_hex(16)}"
 
 
 async def traced(

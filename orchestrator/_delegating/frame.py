@@ -5,8 +5,8 @@ import math
 import secrets
 import threading
 import time
-from collections.abc import Callable, Coroutine, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,16 +15,17 @@ import anyio
 from orchestrator._definitions.context import Context
 from orchestrator._definitions.errors import ConfigError, OutcomeError, Refusal
 from orchestrator._definitions.events import EVENTS, Event
-from orchestrator._definitions.trace import Kind, Node
-from orchestrator._definitions.usage import Usage
+from orchestrator._definitions.trace import Kind, Node, adopt, count
+from orchestrator._definitions.usage import NOTHING, Usage
+from orchestrator._delegating.headcount import Headcount
 from orchestrator._delegating.jobs import Job, Work
 from orchestrator._delegating.ledger import Ledger
 from orchestrator._delegating.prices import Rates, cost_at
+from orchestrator._delegating.protocols import Journal
 from orchestrator._delegating.rates import Gate
 
 PREVIEW = 2000
 """How much of a value the trace keeps."""
-_MAX_CHILDREN = 10_000
 
 logger = logging.getLogger("orchestrator")
 _charging = threading.Lock()  # sync tools charge from their own threads
@@ -38,6 +39,12 @@ class Run:
     spawn: Callable[[Callable[[], Coroutine[Any, Any, None]]], None]
     """Starts a task that the orchestrator owns."""
     gate: Gate
+    journal: Journal | None = None
+    headcount: Callable[[str, str], Headcount] = Headcount
+    """Makes the one for a root agent's turn, from the turn's key and the agent's id."""
+    call: str = ""
+    """On a worker, the id of the call that this run answers."""
+    worker: str = ""
     job: Job = field(default_factory=Job)
     error: Exception | None = None
     paid_tools: set[str] = field(default_factory=set)
@@ -53,16 +60,6 @@ class Run:
 
 
 @dataclass(eq=False, slots=True)
-class Headcount:
-    """The sub-agents started in one turn of a root agent."""
-
-    started: int = 0
-
-    def release(self) -> None:
-        self.started -= 1
-
-
-@dataclass(eq=False, slots=True)
 class Frame:
     run: Run
     node: Node
@@ -70,6 +67,13 @@ class Frame:
     ledgers: tuple[Ledger, ...]
     """Every budget above this place, outermost first."""
     headcount: Headcount
+    top: str = ""
+    """The id of the highest conversation above it in this process, once there is one."""
+    position: int = 0
+    """Among its parent's children."""
+    own_usage: Usage = NOTHING
+    """The part of its node's usage that is not its children's."""
+    _id: str = ""
     work: set[Work] = field(default_factory=set)
     """Long-lived sub-agents and casts, at any depth below. No cancel scope here holds them."""
 
@@ -80,20 +84,33 @@ class Frame:
             run, Node("group", "", secrets.token_hex(16), None, 0), None, ledgers, Headcount()
         )
 
+    @property
+    def id(self) -> str:
+        self._id = self._id or secrets.token_hex(12)
+        return self._id
+
+    @property
+    def key(self) -> str:
+        """Names the turn that runs here, also when it has moved from another worker."""
+        return self.run.call if self.answers_a_call else self.id
+
+    @property
+    def answers_a_call(self) -> bool:
+        return bool(self.run.call and self.parent and not self.parent.parent)
+
     @contextmanager
     def child(self, kind: Kind, name: str, input: str = "", **details: Any) -> Iterator["Frame"]:
         """Trace one piece of work. It ends as `ok`, unless it raises or is marked otherwise."""
         above = self.node
         parent = above if self.parent else None
         node = Node(kind, name, above.trace_id, parent, time.time(), input, details)
-        if len(above.children) < _MAX_CHILDREN:
-            above.children.append(node)
-        else:
-            above.omitted += 1
+        frame = Frame(self.run, node, self, self.ledgers, self.headcount, self.top, count(above))
+        adopt(above, node)
         started, ended = EVENTS[kind]
         self.run.emit(started(node))
+        frame.note()
         try:
-            yield Frame(self.run, node, self, self.ledgers, self.headcount)
+            yield frame
         except (Refusal, OutcomeError) as error:
             node.fail(error.reason.error, error.reason.message[:PREVIEW])
             raise
@@ -107,7 +124,20 @@ class Frame:
             node.ended = time.time()
             if node.status == "running":
                 node.status = "ok"
+            frame.note()
             self.run.emit(ended(node))
+
+    def note(self) -> None:
+        if self.run.journal:
+            self.run.journal.note(self)
+
+    async def save(self) -> None:
+        if self.run.journal:
+            await self.run.journal.save()
+
+    async def refresh(self, ledgers: Iterable[Ledger]) -> None:
+        if self.run.journal:
+            await self.run.journal.refresh(ledgers)
 
     def lineage(self) -> Iterator["Frame"]:
         frame: Frame | None = self
@@ -133,6 +163,7 @@ class Frame:
 
     async def admit_spending(self) -> None:
         """Before anything that costs tokens: a model's request, or host code that reports some."""
+        await self.refresh(self.ledgers)
         self.check_spending()
         await self.run.gate.admit_request()
 
@@ -147,11 +178,28 @@ class Frame:
 
     def charge(self, usage: Usage) -> None:
         with _charging:
+            self.own_usage += usage
+        self._add(usage, self.ledgers)
+        self.note()
+        self.run.gate.spend(usage.tokens)
+
+    def absorb(self, usage: Usage) -> None:
+        """Count what a worker spent below here. It has charged all that is in the store itself."""
+        self._add(usage, [ledger for ledger in self.ledgers if ledger.elsewhere is None])
+
+    def _add(self, usage: Usage, ledgers: Iterable[Ledger]) -> None:
+        with _charging:
             for frame in self.lineage():
                 frame.node.usage += usage
-            for ledger in self.ledgers:
+            for ledger in ledgers:
                 ledger.charge(usage)
-        self.run.gate.spend(usage.tokens)
+
+    def most_time_left(self) -> float:
+        """Work here may be ended sooner than this, as calls drain a `max_duration` together."""
+        with ExitStack() as clocks:
+            for ledger in self.ledgers:
+                clocks.enter_context(ledger.unhurried())
+            return anyio.current_effective_deadline() - anyio.current_time()
 
     @contextmanager
     def context(self, values: Mapping[str, Any]) -> Iterator[Context]:

@@ -1,11 +1,14 @@
-"""What delegation needs from the runtime: a way to start agents and to give them turns."""
+"""What delegation needs from the layers above: agents to give turns to, and a place to write."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from orchestrator._definitions.plan import Plan, Target
-from orchestrator._delegating.frame import Frame
+from orchestrator._delegating.ledger import Ledger
+
+if TYPE_CHECKING:
+    from orchestrator._delegating.frame import Frame
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,8 @@ class Standing:
     """The host's, so that a root agent's is 0."""
     max_depth: int | None = None
     max_tree_agents: int | None = None
+    top: str = ""
+    """The id of the highest conversation above it in this process, if there is one."""
 
     def below(self, plan: Plan, context: Mapping[str, Any]) -> "Standing":
         def tightened(name: str) -> int | None:
@@ -25,8 +30,13 @@ class Standing:
             limits = (getattr(self, name), getattr(plan.config, name) if applies else None)
             return min((limit for limit in limits if limit is not None), default=None)
 
-        depth = self.depth + 1
-        return Standing(context, depth, tightened("max_depth"), tightened("max_tree_agents"))
+        return replace(
+            self,
+            context=context,
+            depth=self.depth + 1,
+            max_depth=tightened("max_depth"),
+            max_tree_agents=tightened("max_tree_agents"),
+        )
 
 
 @dataclass(frozen=True)
@@ -43,7 +53,10 @@ class Callee(Protocol):
     id: str
     plan: Plan
 
-    async def turn(self, task: Any, frame: Frame, *, last: bool) -> Any:
+    async def restore(self, frame: "Frame") -> None:
+        """Take up whatever the store has under this id."""
+
+    async def turn(self, task: Any, frame: "Frame", *, last: bool) -> Any:
         """Give the turn's value, or raise `Refusal`."""
 
     async def rest(self) -> None:
@@ -52,4 +65,21 @@ class Callee(Protocol):
     async def close(self) -> None: ...
 
 
-Start: TypeAlias = Callable[[Target, Standing], Callee]
+Start: TypeAlias = Callable[[Target, Standing, str], Callee]
+"""Makes an agent that has the given id."""
+
+
+class Journal(Protocol):
+    """Where the work of one start by the host is written down."""
+
+    def note(self, frame: "Frame") -> None:
+        """This frame's node or ledgers have changed. It does not block, and suits any thread."""
+
+    async def save(self) -> None:
+        """Write all that has been noted, in one transaction."""
+
+    async def refresh(self, ledgers: Iterable[Ledger]) -> None:
+        """Learn what other processes have spent against these."""
+
+    async def release(self) -> None:
+        """Give up its conversations, so that another may resume them."""

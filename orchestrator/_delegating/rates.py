@@ -1,9 +1,10 @@
-"""Rate limits. Their counters sit behind `Counters`, so that processes could share them."""
+"""Rate limits. Their counters are in memory, or in a store that processes share."""
 
 import bisect
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Protocol
 
 from orchestrator._definitions.budget import RateLimit
@@ -21,12 +22,22 @@ class Counters(Protocol):
         """Record what has already happened, without blocking, from any thread."""
 
 
+def at_their_limit(
+    limit: RateLimit, counters: Iterable[str], count: Callable[[str], int]
+) -> list[str]:
+    return [
+        name
+        for name in counters
+        if (allowed := getattr(limit, name)) is not None and count(name) >= allowed
+    ]
+
+
 class Gate:
     """One run's rate limit, if it has one."""
 
     def __init__(self, counters: Counters, limit: RateLimit | None) -> None:
         self._counters = counters
-        self._limit = limit
+        self.limit = limit
 
     async def admit_agent(self) -> None:
         await self._take({"max_agents": 1, RUNNING: 1, "max_tokens": 0})
@@ -38,18 +49,18 @@ class Gate:
         await self._take({"max_evals": 1})
 
     def release_agent(self) -> None:
-        if self._limit:
-            self._counters.add(self._limit, RUNNING, -1)
+        if self.limit:
+            self._counters.add(self.limit, RUNNING, -1)
 
     def spend(self, tokens: int) -> None:
-        if self._limit:
-            self._counters.add(self._limit, "max_tokens", tokens)
+        if self.limit:
+            self._counters.add(self.limit, "max_tokens", tokens)
 
     async def _take(self, amounts: Mapping[str, int]) -> None:
-        if self._limit and (violations := await self._counters.take(self._limit, amounts)):
-            reached = ", ".join(f"{name} is {getattr(self._limit, name)}" for name in violations)
+        if self.limit and (violations := await self._counters.take(self.limit, amounts)):
+            reached = ", ".join(f"{name} is {getattr(self.limit, name)}" for name in violations)
             message = (
-                f"A rate limit was reached ({reached}, over {self._limit.window:g} s). "
+                f"A rate limit was reached ({reached}, over {self.limit.window:g} s). "
                 "Carry on with what you have."
             )
             raise Refusal(Reason("rate_limited", message, violations=violations))
@@ -88,12 +99,7 @@ class MemoryCounters:
 
     async def take(self, limit: RateLimit, amounts: Mapping[str, int]) -> list[str]:
         with self._lock:
-            violations = [
-                name
-                for name in amounts
-                if (allowed := getattr(limit, name)) is not None
-                and self._count(limit, name) >= allowed
-            ]
+            violations = at_their_limit(limit, amounts, partial(self._count, limit))
             if not violations:
                 for name, amount in amounts.items():
                     self.add(limit, name, amount)

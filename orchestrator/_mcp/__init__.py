@@ -1,8 +1,5 @@
 """The Model Context Protocol, in both directions."""
 
-import importlib.util
+from orchestrator._definitions.errors import require_extra
 
-from orchestrator._definitions.errors import ConfigError
-
-if not importlib.util.find_spec("mcp"):
-    raise ConfigError('MCP needs a library that is missing. Install this package\'s "mcp" extra.')
+require_extra("mcp", "MCP", "mcp")

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from orchestrator._definitions.budget import Budget
 from orchestrator._definitions.errors import OutcomeError
 from orchestrator._definitions.outcome import Cancel, Outcome
-from orchestrator._definitions.usage import Usage
+from orchestrator._definitions.usage import NOTHING, Usage
 from orchestrator._delegating.frame import Frame
 from orchestrator._delegating.ledger import Ledger
 from orchestrator._delegating.resident import Resident
@@ -18,13 +18,16 @@ if TYPE_CHECKING:
 
 
 class Chat:
-    """A conversation with an agent, from `Orchestrator.start`. It takes its turns in order."""
+    """A conversation with an agent, from `start` or `resume`. It takes its turns in order."""
 
-    def __init__(self, engine: Engine, launch: Launch, resident: Resident) -> None:
+    def __init__(
+        self, engine: Engine, launch: Launch, resident: Resident, earlier: Usage = NOTHING
+    ) -> None:
         self._engine = engine
         self._launch = launch
         self._resident = resident
         self._total = Ledger(Budget(), "")
+        self._total.charge(earlier)
 
     @property
     def id(self) -> str:
@@ -62,12 +65,17 @@ class Chat:
             raise OutcomeError(cancel.reason)
 
     async def stop(self) -> None:
-        """End the conversation now, with all its sub-agents. A running turn gives `stopped`."""
+        """End the conversation now, with all its sub-agents. A running turn gives `stopped`.
+
+        With a store, it can be resumed as it was at its last step.
+        """
 
         async def stop() -> None:
             # The wait is not shielded, because the caller may be a tool in the very turn that ends.
             self._resident.abort()
             await self._resident.wait()
+            if self._engine.store:  # so that other processes find its place in a rate limit free
+                await self._engine.store.database.settle()
 
         await self._engine.on_its_loop(stop)
 
@@ -75,13 +83,13 @@ class Chat:
         async def ask() -> Outcome:
             root = self._root()
             return await self._engine.run(
-                root, lambda: self._launch.caller.ask(self._resident, task, root)
+                root, lambda: self._launch.caller.ask(self._resident, task, root), last=False
             )
 
         return await self._engine.on_its_loop(ask)
 
     def _root(self) -> Frame:
-        return self._engine.root(self._launch.gate, self._total)
+        return self._launch.root(self._total)
 
 
 def conversation_of(chat: Chat) -> Conversation:

@@ -1,7 +1,7 @@
 """Answers one snippet's calls: to tools, to AgentTool, and to `finish`."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 from orchestrator._definitions.errors import OutcomeError, Refusal
 from orchestrator._definitions.outcome import Ok
@@ -26,10 +26,16 @@ class Dispatcher:
         """What the snippet gave to `finish`."""
 
     async def call(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> object:
-        if name in self._toolkit.functions:
-            return await self._call_tool(self._toolkit.functions[name], args, kwargs)
-        if name != "finish":
+        if name == "finish":
+            self._finish(args, kwargs)
+        try:
+            if name in self._toolkit.functions:
+                return await self._call_tool(self._toolkit.functions[name], args, kwargs)
             return await self._agent_tool.dispatch(name, args, kwargs)
+        finally:
+            await self._frame.save()
+
+    def _finish(self, args: list[Any], kwargs: dict[str, Any]) -> NoReturn:
         if len(args) + len(kwargs) > 1 or kwargs.keys() - {"value"}:
             raise CallFailed(TypeError("finish takes one value: put several in a list or a map"))
         self.answer = Ok(args[0] if args else kwargs.get("value"))
@@ -44,6 +50,7 @@ class Dispatcher:
         ):
             if tool.name in frame.run.paid_tools:
                 await _admit(frame)
+            await frame.save()  # so that a crash cannot hide that it had begun
             value = await tool.call(args, kwargs, self._toolkit.language, context)
             frame.node.result = as_text(value, PREVIEW)
         return value

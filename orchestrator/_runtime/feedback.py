@@ -1,15 +1,18 @@
 """What a model is told about a snippet that it wrote."""
 
+from dataclasses import replace
 from typing import Any
 
 from orchestrator._definitions.config import Config
 from orchestrator._definitions.text import as_json, cut
-from orchestrator._definitions.trace import Node
+from orchestrator._definitions.trace import INTERRUPTED, Node
 from orchestrator._display.text import one_line
 from orchestrator._runtime.workbench import KILLED, Snippet
 
 _CALLS_SHOWN = 20
+_CALLS_SHOWN_AFTER_A_CRASH = 100
 _CALL_LENGTH = 200
+_AS_BEFORE = "Variables that hold data are as they were before this snippet."
 
 
 def report(snippet: Snippet, config: Config) -> str:
@@ -40,22 +43,40 @@ def failure(snippet: Snippet) -> str:
         lines = [f"{error}. It was killed, with all that it had set going."]
         lines += _calls("Finished first", [c for c in calls if c.status != "cancelled"])
         lines += _calls("Stopped unfinished", [c for c in calls if c.status == "cancelled"])
-        lines.append("Variables that hold data are as they were before this snippet.")
+        lines.append(_AS_BEFORE)
     if snippet.result.lost:
         lines.append(_lost(snippet.result.lost))
     return "\n".join(lines)
+
+
+def interruption(nodes: list[Node]) -> str:
+    """What had been done in a step that a crash cut short."""
+    calls = [c for node in nodes for c in (node.children if node.kind == "snippet" else [node])]
+    finished = [call for call in calls if call.error != INTERRUPTED]
+    begun = [replace(call, result="") for call in calls if call.error == INTERRUPTED]
+    lines = [
+        "Error (interrupted): the host crashed while this was running. It was not run again, since "
+        "its calls may have had effects.",
+        *_calls("Finished first", finished, _CALLS_SHOWN_AFTER_A_CRASH),
+        *_calls("Begun, and may or may not have had effect", begun, _CALLS_SHOWN_AFTER_A_CRASH),
+    ]
+    if omitted := sum(node.omitted for node in nodes):
+        lines.append(f"It made {omitted:,} more calls after those.")
+    lines += [] if calls else ["It had made no call."]
+    return "\n".join([*lines, _AS_BEFORE])
 
 
 def _lost(names: list[str]) -> str:
     return f"Lost with the sandbox's process, so define them again: {', '.join(names)}."
 
 
-def _calls(heading: str, calls: list[Node]) -> list[str]:
-    lines = [
-        f"- {call.name} {one_line(call.input, _CALL_LENGTH)}"
-        + (f" -> {one_line(call.result, _CALL_LENGTH)}" if call.result else "")
-        for call in calls[:_CALLS_SHOWN]
-    ]
-    if len(calls) > _CALLS_SHOWN:
-        lines.append(f"- and {len(calls) - _CALLS_SHOWN} more")
+def _calls(heading: str, calls: list[Node], most: int = _CALLS_SHOWN) -> list[str]:
+    lines = [f"- {_call(call)}" for call in calls[:most]]
+    if len(calls) > most:
+        lines.append(f"- and {len(calls) - most} more, the last being {_call(calls[-1])}")
     return [f"{heading}:", *lines] if calls else []
+
+
+def _call(call: Node) -> str:
+    result = f" -> {one_line(call.result, _CALL_LENGTH)}" if call.result else ""
+    return f"{call.name} {one_line(call.input, _CALL_LENGTH)}{result}"

@@ -1,5 +1,6 @@
 """A conversation's messages, kept in a form that every provider accepts."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import cast
 
@@ -21,11 +22,12 @@ from orchestrator._definitions.text import as_text
 class History:
     """Requests and responses alternate, and every tool call gets its result."""
 
-    def __init__(self, conversation_id: str) -> None:
-        self.messages: list[ModelMessage] = []
+    def __init__(self, conversation_id: str, messages: Sequence[ModelMessage] = ()) -> None:
+        self.messages = list(messages)
         self._conversation_id = conversation_id
-        self.instructions = ""
-        self._unanswered: list[ToolCallPart] = []
+        requests = (message for message in reversed(messages) if isinstance(message, ModelRequest))
+        self.instructions = next((request.instructions or "" for request in requests), "")
+        self._unanswered = _unanswered(messages)
 
     def say(self, task: object) -> None:
         parts = parts_of(task)
@@ -47,6 +49,16 @@ class History:
         for call in self._unanswered:
             self.answer(call, text)
 
+    def interrupt(self, report: str, *, for_good: bool) -> None:
+        """Account for a step that a crash cut short, if one was under way."""
+        if self._unanswered:
+            self.answer(self._unanswered[0], report)
+            self.answer_the_rest("Interrupted too. The result before this lists all that had run.")
+        elif isinstance(self.messages[-1], ModelResponse):
+            self.say(report)
+        if for_good:
+            self.say("(A crash interrupted that task. Do not go on with it unless asked to.)")
+
     def _add(self, part: ModelRequestPart) -> None:
         extends = bool(self.messages) and isinstance(self.messages[-1], ModelRequest)
         earlier = cast(ModelRequest, self.messages.pop()).parts if extends else ()
@@ -57,3 +69,12 @@ class History:
                 conversation_id=self._conversation_id,
             )
         )
+
+
+def _unanswered(messages: Sequence[ModelMessage]) -> list[ToolCallPart]:
+    answers = 0
+    for message in reversed(messages):
+        if isinstance(message, ModelResponse):
+            return message.tool_calls[answers:]  # they are answered in order
+        answers += sum(isinstance(part, ToolReturnPart) for part in message.parts)
+    return []

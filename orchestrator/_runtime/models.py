@@ -20,7 +20,7 @@ class Models:
     def backend(self, plan: Plan) -> "Backend":
         """The agent's model, once it and all the agents that it can reach are known to have one."""
         if plan not in self._ready:
-            for reachable in _reachable(plan):
+            for reachable in plan.reachable():
                 if reachable.uses_model and reachable not in self._ready:
                     self._connect(reachable)
             self._ready[plan] = self._connect(plan)
@@ -74,16 +74,11 @@ class Models:
         return self._named[model]
 
 
-def _reachable(plan: Plan) -> list[Plan]:
-    found = [plan]
-    for caller in found:
-        found += dict.fromkeys(s.plan for s in caller.sites.values() if s.plan not in found)
-    return found
-
-
 def _below(plan: Plan, above: list[Budget | None]) -> Iterator[tuple[Plan, list[Budget | None]]]:
     """Each way to call a sub-agent, with the budgets that are then above it."""
     for site in plan.sites.values():
+        if site.placement:  # its worker checks it
+            continue
         routes = [contract.budget for contract in site.contracts.values()]
         for contract_budget in [*routes, None] if site.open else routes:
             yield site.plan, [*above, *plan.budgets, site.budget, contract_budget]

@@ -1,5 +1,5 @@
-from collections.abc import Awaitable, Callable, Iterable, Mapping
-from contextlib import AbstractAsyncContextManager, closing
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractAsyncContextManager, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar
@@ -15,6 +15,7 @@ from orchestrator._delegating.frame import Frame
 from orchestrator._runtime.chat import Chat, conversation_of
 from orchestrator._runtime.engine import Engine
 from orchestrator._runtime.launch import Launch, Subject, script_for, task_for
+from orchestrator._runtime.submission import Submission, attach, submit
 from orchestrator._runtime.telemetry import Telemetry
 from sandbox._host.concurrency import is_async
 
@@ -43,15 +44,20 @@ class Orchestrator:
         on_event: Callable[[Event], object] | None = None,
         tracer_provider: "TracerProvider | None" = None,
         trace_content: bool = False,
+        store: str | None = None,
+        temporal: str | None = None,
     ) -> None:
-        """`trace_content` puts prompts, code and results into OpenTelemetry spans."""
+        """`trace_content` puts prompts, code and results into OpenTelemetry spans.
+
+        `store` is the URL of a SQLite or PostgreSQL database, in which every step is saved.
+        `temporal` is the `HOST:PORT` through which agents that have a queue reach their workers.
+        """
         if not isinstance(config, Config | None):
             raise ConfigError(f"config must be a Config(...), not {config!r}")
         if on_event and is_async(on_event):
             raise ConfigError("on_event must be a plain function: have it put events on a queue")
         self._config = config or Config()
-        telemetry = Telemetry(tracer_provider, trace_content)
-        self._engine = Engine([telemetry, on_event] if on_event else [telemetry])
+        self._engine = Engine(Telemetry(tracer_provider, trace_content), on_event, store, temporal)
         self._entered: AbstractAsyncContextManager[None] | None = None
 
     async def execute(self, agent: Subject, task: Any = None, **options: Any) -> Outcome:
@@ -72,6 +78,34 @@ class Orchestrator:
     async def start(self, agent: Subject, **options: Any) -> Chat:
         """Begin a conversation. Raises `OutcomeError` if a rate limit refuses it."""
         return await self._engine.on_its_loop(partial(self._start, agent, options))
+
+    async def resume(self, agent: Subject, id: str, **options: Any) -> Chat:
+        """Go on with a conversation from the store. Raises `StoreError` if it has a live owner.
+
+        The keywords that it was started with still hold, unless they are given anew. But `model`,
+        `model_settings`, `context` and `isolation` are not stored, and must be.
+        """
+        return await self._engine.on_its_loop(partial(self._resume, agent, id, options))
+
+    async def submit(
+        self, agent: Subject, task: Any = None, *, queue: str, **options: Any
+    ) -> Submission:
+        """Have a worker run an agent, whatever becomes of this process or of that worker."""
+
+        async def hand_over() -> Submission:
+            launch = Launch(self._engine, self._config, options, one_call=True)
+            return await submit(self._engine, launch, launch.elsewhere(agent, queue), task)
+
+        return await self._engine.on_its_loop(hand_over)
+
+    async def attach(self, agent: Subject, id: str) -> Submission:
+        """The handle of a run that any process has submitted."""
+
+        async def find() -> Submission:
+            target = Launch(self._engine, self._config, {}).elsewhere(agent, "any")
+            return await attach(self._engine, target, id)
+
+        return await self._engine.on_its_loop(find)
 
     async def parallel(self, tasks: Iterable[tuple[Subject, Any]], **options: Any) -> Outcome:
         """Run all the tasks at once. Give their values in order, or the first cancel in order."""
@@ -112,11 +146,24 @@ class Orchestrator:
     async def _start(self, agent: Subject, options: dict[str, Any], *, alone: bool = False) -> Chat:
         launch = Launch(self._engine, self._config, options)
         target = replace(launch.target(agent), alone=alone)
-        try:
-            resident = await launch.caller.link(target, self._engine.root(launch.gate), None)
-        except Refusal as refusal:
-            raise OutcomeError(refusal.reason) from None
-        return Chat(self._engine, launch, resident)
+        with _raising_refusals():
+            return Chat(self._engine, launch, await launch.link(target))
+
+    async def _resume(self, agent: Subject, id: str, options: dict[str, Any]) -> Chat:
+        self._engine.check_open()
+        if not (store := self._engine.store):
+            raise ConfigError('resume needs a store: Orchestrator(store="sqlite:///agents.db")')
+        terms = await store.terms_of(id)
+        launch = Launch(
+            self._engine,
+            self._config,
+            terms.keywords | options,
+            one_call=terms.one_call and "budget" not in options,
+            account=terms.account,
+        )
+        target, usage = launch.target(agent), await store.usage_of(id)
+        with _raising_refusals():
+            return Chat(self._engine, launch, await launch.link(target, id), usage)
 
     async def _execute(self, agent: Subject, task: Any, options: dict[str, Any]) -> Outcome:
         launch = Launch(self._engine, self._config, options, one_call=True)
@@ -132,8 +179,10 @@ class Orchestrator:
         )
 
     async def _call(self, launch: Launch, target: Target, task: Any) -> Outcome:
-        root = self._engine.root(launch.gate)
-        return await self._engine.run(root, partial(launch.caller.call, target, task, root))
+        root = launch.root()
+        return await self._engine.run(
+            root, partial(launch.caller.call, target, task, root), last=True
+        )
 
     async def _group(
         self,
@@ -148,7 +197,7 @@ class Orchestrator:
             if not all(isinstance(entry, tuple | list) and len(entry) == 2 for entry in listed):
                 raise ConfigError(f"{name} takes a list of pairs: [(Agent, task), ...]")
             pairs = [(launch.target(agent), task) for agent, task in listed]
-            root = self._engine.root(launch.gate)
+            root = launch.root()
 
             async def traced() -> Outcome:
                 with root.child("group", name) as frame:
@@ -157,9 +206,17 @@ class Orchestrator:
                         frame.node.fail(outcome.reason.error, outcome.reason.message)
                 return outcome
 
-            return await self._engine.run(root, traced)
+            return await self._engine.run(root, traced, last=True)
 
         return await self._engine.on_its_loop(group)
+
+
+@contextmanager
+def _raising_refusals() -> Iterator[None]:
+    try:
+        yield
+    except Refusal as refusal:
+        raise OutcomeError(refusal.reason) from None
 
 
 def run(
@@ -168,10 +225,12 @@ def run(
     *,
     config: Config | None = None,
     on_event: Callable[[Event], object] | None = None,
+    store: str | None = None,
+    temporal: str | None = None,
     **options: Any,
 ) -> Outcome:
     """`Orchestrator.execute`, blocking. It also works where an event loop is already running."""
-    orchestrator = Orchestrator(config, on_event=on_event)
+    orchestrator = Orchestrator(config, on_event=on_event, store=store, temporal=temporal)
     with closing(orchestrator):
         return block_on(orchestrator, partial(orchestrator.execute, agent, task, **options))
 

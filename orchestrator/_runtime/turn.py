@@ -13,6 +13,7 @@ from orchestrator._definitions.config import Config
 from orchestrator._definitions.errors import Refusal
 from orchestrator._definitions.outcome import Ok
 from orchestrator._definitions.reason import Reason
+from orchestrator._definitions.saved import Progress
 from orchestrator._definitions.text import as_json, as_text
 from orchestrator._delegating.agent_tool import as_pair
 from orchestrator._delegating.caller import Caller
@@ -47,10 +48,13 @@ class Turn:
     history: History
     caller: Caller
     frame: Frame
+    progress: Progress
     run_snippet: Callable[[str], Awaitable[Snippet]]
+    save: Callable[[], Awaitable[None]]
+    """Comes before all that costs or has effects, so that a crash hides none of it."""
 
-    async def take(self, task: Any) -> Any:
-        self.history.say(task)
+    async def take(self) -> Any:
+        """Go on from the end of the history."""
         try:
             return await self._loop()
         except Refusal as refusal:
@@ -62,8 +66,9 @@ class Turn:
             raise
 
     async def _loop(self) -> Any:
-        config, iterations, failures = self.config, 0, 0
-        while iterations != config.max_iterations:
+        config, progress = self.config, self.progress
+        while progress.iterations != config.max_iterations:
+            await self.save()
             response = await self.backend.request(
                 self.history.messages[:],
                 config.model_settings,
@@ -75,11 +80,13 @@ class Turn:
             if steps[-1].answer:
                 return steps[-1].answer.value
             failure = next((step.failure for step in steps if step.failure), None)
-            iterations, failures = (iterations, failures + 1) if failure else (iterations + 1, 0)
+            progress.iterations += not failure
+            failures = progress.failures = progress.failures + 1 if failure else 0
             if failure and config.max_retries is not None and failures > config.max_retries:
                 message = f"The agent gave up after {failures} failed tries. {failure.message}"
                 raise Refusal(replace(failure, message=message))
-        message = f"The agent took all its {iterations} steps (max_iterations) and gave no answer."
+        taken = progress.iterations
+        message = f"The agent took all its {taken} steps (max_iterations) and gave no answer."
         raise Refusal(Reason("reached_max_iterations", message))
 
     async def _act(self, response: ModelResponse) -> list[Step]:
@@ -95,6 +102,7 @@ class Turn:
         steps = []
         for native, group in itertools.groupby(calls, self._is_contract):
             for batch in [list(group)] if native else [[call] for call in group]:
+                await self.save()
                 done = await self._call_contracts(batch) if native else [await self._call(batch[0])]
                 for call, step in zip(batch, done, strict=True):
                     self.history.answer(call, step.report)
@@ -165,6 +173,7 @@ class Turn:
     async def _run_blocks(self, blocks: list[fences.Block]) -> list[Step]:
         if not blocks[-1].closed:
             return [_failed("Your code block was cut off, so nothing ran. Send a shorter one.")]
+        await self.save()
         steps = []
         for block in blocks:
             steps.append(await self._run(block.text))

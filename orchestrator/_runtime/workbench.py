@@ -20,6 +20,7 @@ from orchestrator._runtime.toolkit import Toolkit
 from sandbox import Limits, Result, SandboxError, SnippetError
 from sandbox._host.image import choose_image
 from sandbox._host.session import Session
+from sandbox._host.variables import Variables
 
 Guard = Callable[[str, Frame], Awaitable[str | None]]
 """Gives the reason to deny some code, if there is one."""
@@ -85,7 +86,23 @@ class Workbench:
                 inner.node.result = as_text(value, PREVIEW)
             if result.error and result.error.kind in KILLED:
                 await end_all(inner.work)
+            if frame.run.journal:
+                await self._session.settle()
         return Snippet(result, inner.node, bool(host.answer), value)
+
+    @property
+    def variables(self) -> Variables | None:
+        return self._session.variables if self._session else None
+
+    def restore(self, plan: Plan, variables: Variables) -> None:
+        if variables.language != plan.config.language:
+            raise ConfigError(
+                f"this conversation's variables are {variables.language.title()}'s, and "
+                f'{plan.name} no longer writes that: resume it with language="{variables.language}"'
+            )
+        self.equip(plan)
+        assert self._session
+        self._session.adopt(variables)
 
     async def rest(self) -> None:
         if self._session:

@@ -15,6 +15,7 @@ from sandbox._host.limits import Limits
 from sandbox._host.process import Process
 from sandbox._host.request import request_for
 from sandbox._host.result import ErrorKind, Result, SnippetError
+from sandbox._host.variables import Variables
 from sandbox._wire import bounds
 from sandbox._wire.messages import (
     Call,
@@ -81,6 +82,25 @@ class Session:
             self.reset()
         self._declared = self._declared and interface == self._interface
         self._image, self._interface, self._limits = image, interface, limits
+
+    @property
+    def variables(self) -> Variables | None:
+        """As the last run left them, once `settle` has returned."""
+        if self._snapshot or self._unsaved:
+            return Variables(self._image.language, self._snapshot, self._unsaved)
+        return None
+
+    def adopt(self, variables: Variables) -> None:
+        """Go on from another session's variables. No run may be under way."""
+        self.reset()
+        self._snapshot, self._unsaved = variables.snapshot, variables.unsaved
+
+    async def settle(self) -> None:
+        """Wait for a large snapshot, which follows its run's result."""
+        if self._snapshot_due:
+            async with self._one_at_a_time:
+                with suppress(WorkerLost):  # the next run will find that out, and report it
+                    await self._collect_snapshot()
 
     async def park(self) -> None:
         """Give up the process, if the next run would be none the wiser."""

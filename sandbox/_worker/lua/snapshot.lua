@@ -4,6 +4,7 @@
 --   i integer   f float   s string   T true   F false   0 json.null   n a host name
 --   t table, m table that stays a map, k table of a prelude's kind; then entries, up to "."
 --   r the nth table again
+-- Stores keep snapshots, so a letter, once added, must stay readable.
 local values = ...
 
 local pack, sub, unpack = string.pack, string.sub, string.unpack
@@ -87,7 +88,8 @@ function snapshot.restore(data, globals)
     elseif letter == "T" or letter == "F" then return letter == "T"
     elseif letter == "0" then return null
     elseif letter == "r" then return tables[payload]
-    elseif letter == "n" then return find(names, function(name) return name == payload end)
+    elseif letter == "n" then -- a stored snapshot can outlive a tool
+      return find(names, function(name) return name == payload end) or null
     elseif letter == "." or letter == "" then return nil end
     local t = {}
     tables[#tables + 1], maps[t] = t, letter == "m" or nil

@@ -2,7 +2,7 @@
 
 A snapshot is a list of `[name, tree]`. A scalar is its own tree; any other value is
 `[kind, *parts]`, and `[n]` is the nth such value again. Only exact, known types are saved, so that
-saving runs none of a snippet's code.
+saving runs none of a snippet's code. Stores keep snapshots, so every kind must stay readable.
 """
 
 import sys
@@ -12,7 +12,7 @@ from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from fractions import Fraction
 from functools import partial
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 from uuid import UUID
 from zoneinfo import ZoneInfo
@@ -141,7 +141,7 @@ class Snapshots:
             if isinstance(kind, int):
                 return seen[kind]
             if kind == _BY_NAME:
-                return self._named[parts[0]]
+                return self._named.get(parts[0])  # a stored snapshot can outlive a tool
             # Lists and dicts exist before their contents do, which lets those point back.
             index = len(seen)
             value: object = [] if kind == "list" else {} if kind == "dict" else None
@@ -152,7 +152,8 @@ class Snapshots:
             elif isinstance(value, dict):
                 value.update(_mapping(parts))
             else:
-                seen[index] = parts[0] if kind == "text" else self._joins[kind](parts)
+                # Long text stands for itself, as does a numpy scalar where there is no numpy.
+                seen[index] = self._joins.get(kind, itemgetter(0))(parts)
             return seen[index]
 
         return {name: build(tree) for name, tree in unpack(snapshot)}

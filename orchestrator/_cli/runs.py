@@ -1,0 +1,87 @@
+"""Stored runs, in a terminal."""
+
+import sys
+from collections.abc import Callable, Iterator
+from datetime import datetime
+from functools import partial
+from json import loads
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from orchestrator._cli.progress import row
+from orchestrator._cli.report import as_data, write_trace
+from orchestrator._definitions.text import as_json
+from orchestrator._definitions.trace import Node
+from orchestrator._display import text
+from orchestrator._store import conversations, runs
+from orchestrator._store.database import Database
+from sandbox._wire.values import plain
+
+if TYPE_CHECKING:
+    from orchestrator._store.transaction import Transaction
+
+T = TypeVar("T")
+
+
+async def print_list(store: str, limit: int, *, json: bool) -> None:
+    summaries = await _read(store, partial(runs.latest, limit=limit))
+    if json:
+        text.write(as_json(plain(summaries)), sys.stdout)
+    elif summaries:
+        _print_table(
+            [("ID", "AGENT", "STATE", "UPDATED", "SPENT", "TASK"), *map(_cells, summaries)]
+        )
+    else:
+        text.write("The store has no runs.", sys.stderr)
+
+
+async def print_run(store: str, id: str, *, html: Path | None, json: bool) -> None:
+    def read(transaction: "Transaction") -> tuple[runs.Summary, Node, list[str]]:
+        [summary] = runs.summaries(transaction, [runs.root_row(transaction, id)])
+        messages = conversations.message_texts(transaction, id) if json else []
+        return summary, runs.trace_of(transaction, id), messages
+
+    summary, trace, messages = await _read(store, read)
+    if html:
+        write_trace(trace, html, html=True)
+    if json:
+        whole: Any = {"messages": list(map(loads, messages)), "trace": as_data(trace)}
+        text.write(as_json(plain(summary) | whole), sys.stdout)
+    elif not html:
+        _print_table([_cells(summary)[:-1]])
+        for line in _lines(trace, 0):
+            text.write(line, sys.stdout)
+
+
+async def _read(store: str, work: Callable[["Transaction"], T]) -> T:
+    database = Database(store, create=False)
+    try:
+        return await database.read(work)
+    finally:
+        await database.close()
+
+
+def _cells(run: runs.Summary) -> tuple[str, ...]:
+    return (
+        run.id,
+        run.agent,
+        f"{run.state}, in use" if run.in_use and run.state != "running" else run.state,
+        f"{datetime.fromtimestamp(run.updated):%Y-%m-%d %H:%M:%S}",
+        text.spending(run.usage),
+        text.one_line(run.task, 40),
+    )
+
+
+def _print_table(rows: list[tuple[str, ...]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for cells in rows:
+        text.write("  ".join(map(str.ljust, cells, widths)).rstrip(), sys.stdout)
+
+
+def _lines(node: Node, depth: int) -> Iterator[str]:
+    worker = node.details.get("worker")
+    yield row(node, depth).plain + (f" [on {worker}]" if worker else "")
+    for child in node.children:
+        yield from _lines(child, depth + 1)
+    if node.omitted:
+        yield f"{'  ' * (depth + 1)}({node.omitted:,} more)"

@@ -1,0 +1,152 @@
+"""What a caller and a worker say to each other.
+
+These wait in the store, perhaps for a worker of a later release, so a new field needs a default.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import msgspec
+
+from orchestrator._definitions import errors
+from orchestrator._definitions.errors import ConfigError, OrchestratorError, OutcomeError
+from orchestrator._definitions.outcome import Cancel, Ok, Outcome
+from orchestrator._definitions.plan import Target
+from orchestrator._definitions.reason import Reason
+from orchestrator._definitions.saved import Terms
+from orchestrator._remote.tasks import Task
+from sandbox._wire.packing import pack, unpack
+from sandbox._wire.values import plain
+
+_WRAPPING = 4  # levels that a message adds to a value
+_RAISED = {
+    kind.__name__: kind for kind in (errors.BudgetExceeded, errors.InvalidResult, ConfigError)
+}
+
+
+@dataclass(frozen=True)
+class Who:
+    agent: str
+    """The name of its class."""
+    is_instance: bool
+    contract: str | None
+    base: dict[str, Any]
+    keywords: dict[str, Any]
+
+    @classmethod
+    def of(cls, target: Target) -> Self:
+        plan, placement = target.site.plan, target.site.placement
+        assert placement
+        contract = target.contract.name if target.contract else None
+        is_instance = not isinstance(plan.agent, type)
+        return cls(plan.name, is_instance, contract, placement.base, placement.keywords)
+
+
+@dataclass(frozen=True)
+class Account:
+    """A ledger above the agent. What has been spent against it is in the store."""
+
+    budget: dict[str, Any]
+    subject: str
+    key: str
+
+
+@dataclass(frozen=True)
+class Line:
+    """What a sub-agent inherits from the callers above it, which have already admitted it."""
+
+    caller: int
+    """Its process, as the store knows it."""
+    run: str
+    turn: str
+    """The root's, whose agents are counted together."""
+    depth: int
+    max_depth: int | None
+    max_tree_agents: int | None
+    accounts: list[Account]
+    rate_limit: dict[str, Any] | None
+    trace_id: str
+    span: dict[str, str]
+    """OpenTelemetry's headers."""
+
+
+@dataclass(frozen=True)
+class Request:
+    id: str
+    """The agent's."""
+    who: Who
+    task: Task
+    context: dict[str, Any]
+    last: bool = True
+    line: Line | None = None
+    """For a sub-agent."""
+    terms: Terms | None = None
+    """For a root."""
+
+    def encoded(self) -> bytes:
+        try:
+            return pack(plain(self, outer_levels=_WRAPPING))
+        except (TypeError, ValueError) as error:
+            raise ConfigError(
+                f"the task or the settings for {self.who.agent} cannot go to a worker: {error}"
+            ) from None
+
+    @classmethod
+    def decoded(cls, data: bytes) -> "Request":
+        return msgspec.convert(unpack(data), cls)
+
+
+def plain_context(context: Mapping[str, Any], agent: str) -> dict[str, Any]:
+    """Refuse what a tool on a worker would not get back as it was."""
+    for key, value in context.items():
+        try:
+            same = type(copy := plain(value)) is type(value) and copy == value
+        except (TypeError, ValueError):
+            same = False
+        if not same:
+            raise ConfigError(
+                f"context[{key!r}] cannot go to the worker that runs {agent}, since it is not made "
+                "of none, booleans, numbers, text, bytes, lists and maps alone. Pass such a form "
+                "of it; delegate_to(..., context=...) can replace it for one sub-agent."
+            )
+    return dict(context)
+
+
+@dataclass(frozen=True)
+class Reply:
+    value: Any = None
+    reason: dict[str, Any] | None = None
+    raised: str | None = None
+    """The class of an error that ends the whole run. `value` is then its message."""
+    leftovers: bool = False
+    """Whether sub-agents that the turn started live on."""
+
+    @classmethod
+    def cancel(cls, reason: Reason, *, leftovers: bool = False) -> Self:
+        return cls(reason=plain(reason.as_dict(), or_repr=True), leftovers=leftovers)
+
+    @classmethod
+    def error(cls, error: Exception) -> Self:
+        kind = type(error).__name__
+        if isinstance(error, OutcomeError):
+            return cls(reason=cls.cancel(error.reason).reason, raised=kind)
+        return cls(str(error) if kind in _RAISED else f"{kind}: {error}", raised=kind)
+
+    def outcome(self) -> Outcome:
+        reason = Reason(**self.reason) if self.reason else None
+        if self.raised:
+            kind: Any = _RAISED.get(self.raised, OrchestratorError)
+            raise kind(reason or f"on a worker, {self.value}")
+        return Cancel(reason) if reason else Ok(self.value)
+
+    def encoded(self) -> bytes:
+        try:
+            return pack(plain(self, outer_levels=1))
+        except (TypeError, ValueError) as error:
+            reason = Reason.raised("failed", "The result cannot be sent", error)
+            return self.cancel(reason, leftovers=self.leftovers).encoded()
+
+    @classmethod
+    def decoded(cls, data: bytes) -> "Reply":
+        return msgspec.convert(unpack(data), cls)

@@ -1,0 +1,65 @@
+"""What callers and workers have to tell each other, which is too large for Temporal to carry."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from sqlalchemy import Row, delete, func, select, update
+
+from orchestrator._definitions.errors import StoreError
+from orchestrator._store.tables import calls
+from orchestrator._store.transaction import Transaction
+
+_WORKER = func.coalesce(calls.c.worker, "")
+
+
+class Taken(NamedTuple):
+    request: bytes
+    seconds_left: float
+    seconds_spent: float
+    """Since a worker first took it."""
+
+
+def post(transaction: Transaction, id: str, run: str, request: bytes, seconds: float) -> None:
+    deadline = transaction.now() + seconds if seconds < math.inf else None
+    row = {"id": id, "run": run, "request": request, "deadline": deadline}
+    transaction.execute(transaction.insert(calls).on_conflict_do_nothing(), row)
+
+
+def take(transaction: Transaction, id: str, worker: str) -> Taken | None:
+    """`None` if it has been answered or removed."""
+    now = transaction.now()
+    wanted = update(calls).where(calls.c.id == id, calls.c.request.is_not(None))
+    mine = wanted.values(worker=worker, taken=func.coalesce(calls.c.taken, now))
+    if row := transaction.execute(mine.returning(calls)).first():
+        return Taken(row.request, (row.deadline or math.inf) - now, now - row.taken)
+    return None
+
+
+def answer(transaction: Transaction, id: str, reply: bytes) -> str | None:
+    """Only the first reply counts. It gives what `remove` does."""
+    unanswered = update(calls).where(calls.c.id == id, calls.c.reply.is_(None))
+    answered = unanswered.values(reply=reply, request=None)
+    return transaction.execute(answered.returning(_WORKER)).scalar()
+
+
+def remove(transaction: Transaction, id: str) -> str | None:
+    """Give the worker that took it, "" if none did, or `None` if there was no such call."""
+    return transaction.execute(delete(calls).where(calls.c.id == id).returning(_WORKER)).scalar()
+
+
+def find(transaction: Transaction, id: str) -> Row[Any, Any]:
+    query = select(calls.c.reply, calls.c.worker).where(calls.c.id == id)
+    if row := transaction.execute(query).first():
+        return row
+    raise StoreError(f"the call {id} has been deleted from the store")
+
+
+def exists(transaction: Transaction, id: str) -> bool:
+    return bool(transaction.execute(select(calls.c.id).where(calls.c.id == id)).first())
+
+
+def waiting(transaction: Transaction, ids: Sequence[str]) -> set[str]:
+    """Those of these that have no reply yet."""
+    query = select(calls.c.id).where(calls.c.id.in_(ids), calls.c.request.is_not(None))
+    return set(transaction.execute(query).scalars())

@@ -1,0 +1,148 @@
+"""A conversation's rows: writing a step, reading one, and who owns it."""
+
+import json
+import time
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from sqlalchemy import Row, bindparam, delete, select, update
+
+from orchestrator._definitions.errors import ConfigError, StoreError
+from orchestrator._definitions.saved import Progress, Step, Terms
+from orchestrator._store.tables import conversations, messages, variables
+from orchestrator._store.transaction import Transaction
+from sandbox._host.variables import Variables
+
+if TYPE_CHECKING:
+    from pydantic_ai.messages import ModelMessage
+
+_ADVANCE = update(conversations).where(
+    conversations.c.id == bindparam("the_id"), conversations.c.claim == bindparam("the_claim")
+)
+
+
+class InUse(StoreError):
+    pass
+
+
+def find(transaction: Transaction, id: str, *, lock: bool = False) -> Row[Any] | None:
+    if not (isinstance(id, str) and id.isascii() and id.isprintable()):
+        return None
+    query = select(conversations).where(conversations.c.id == id)
+    return transaction.execute(query.with_for_update(key_share=True) if lock else query).first()
+
+
+def add(
+    transaction: Transaction, id: str, run: str, step: Step, terms: Terms | None, claim: str | None
+) -> None:
+    row = {
+        "id": id,
+        "run": run,
+        "agent": step.agent,
+        "terms": json.dumps(asdict(terms)) if terms and id == run else None,
+        "owner": transaction.owner if claim else None,
+        "claim": claim,
+        **_state(step),
+    }
+    transaction.execute(transaction.insert(conversations).on_conflict_do_nothing(), row)
+
+
+def advance(
+    transaction: Transaction, id: str, claim: str, step: Step, written: Step | None
+) -> None:
+    """Write what has changed. It raises if the conversation is no longer under this claim."""
+    if not transaction.execute(
+        _ADVANCE, {"the_id": id, "the_claim": claim, **_state(step)}
+    ).rowcount:
+        raise StoreError(f"{id} has been taken over by another owner, or deleted, so it stops here")
+    earlier = written.messages if written else []
+    # A history only grows, but its last message may have been replaced with a longer one.
+    first = len(earlier) - bool(earlier and earlier[-1] is not step.messages[len(earlier) - 1])
+    transaction.put(
+        messages,
+        [
+            {"conversation": id, "position": position, "message": _encoded(message)}
+            for position, message in enumerate(step.messages[first:], first)
+        ],
+    )
+    if written and step.variables == written.variables:
+        return
+    if step.variables:
+        unsaved = json.dumps(step.variables.unsaved)
+        transaction.put(
+            variables, [step.variables._asdict() | {"conversation": id, "unsaved": unsaved}]
+        )
+    else:
+        transaction.execute(delete(variables).where(variables.c.conversation == id))
+
+
+def take(transaction: Transaction, id: str, agent: str, claim: str, by_force: bool) -> Step | None:
+    """Become a conversation's owner, and give its last step."""
+    if not (row := find(transaction, id, lock=True)):
+        return None
+    check_agent(row, agent)
+    if not by_force and transaction.living([row.owner]):
+        raise InUse(
+            f"{id} is in use: it has a live owner, here or in another process. Stop that chat, or "
+            "close its orchestrator, before you resume it."
+        )
+    mine = update(conversations).values(owner=transaction.owner, claim=claim)
+    transaction.execute(mine.where(conversations.c.id == id))
+    saved = transaction.execute(select(variables).where(variables.c.conversation == id)).first()
+    state = json.loads(row.state)
+    return Step(
+        agent,
+        id,
+        messages_of(transaction, id),
+        Variables(saved.language, saved.snapshot, json.loads(saved.unsaved)) if saved else None,
+        state["sub_agents"],
+        state["progress"] and Progress(**state["progress"]),
+    )
+
+
+def release(transaction: Transaction, claim: str) -> None:
+    mine = conversations.c.claim == claim
+    transaction.execute(update(conversations).where(mine).values(owner=None, claim=None))
+
+
+def live_claims(transaction: Transaction, *runs: str) -> set[str]:
+    query = select(conversations.c.claim, conversations.c.owner).distinct()
+    held = transaction.execute(query.where(conversations.c.run.in_(runs))).all()
+    living = transaction.living([row.owner for row in held])
+    return {row.claim for row in held if row.owner in living}
+
+
+def check_agent(row: Row[Any], agent: str) -> None:
+    if row.agent != agent:
+        raise ConfigError(f"{row.id} is a conversation with {row.agent}, not with {agent}")
+
+
+def message_texts(transaction: Transaction, id: str) -> list[str]:
+    query = select(messages.c.message).where(messages.c.conversation == id)
+    return list(transaction.execute(query.order_by(messages.c.position)).scalars())
+
+
+def messages_of(transaction: Transaction, id: str) -> "list[ModelMessage]":
+    if not (texts := message_texts(transaction, id)):
+        return []
+    from pydantic_ai.messages import ModelMessagesTypeAdapter  # late, as it is slow to load
+
+    try:
+        return ModelMessagesTypeAdapter.validate_json(f"[{','.join(texts)}]")
+    except ValueError as error:
+        raise StoreError(
+            f"the messages of {id} cannot be read, perhaps because a newer pydantic-ai wrote them"
+        ) from error
+
+
+def _state(step: Step) -> dict[str, Any]:
+    state = {"sub_agents": step.sub_agents, "progress": step.progress and asdict(step.progress)}
+    return {"state": json.dumps(state), "updated": time.time()}
+
+
+def _encoded(message: "ModelMessage") -> str:
+    from pydantic_ai.messages import ModelMessagesTypeAdapter
+
+    [data] = ModelMessagesTypeAdapter.dump_python([message], mode="json")
+    # A model's reply can hold a lone surrogate, which pydantic would not read back.
+    return json.dumps(data, ensure_ascii=False).encode(errors="replace").decode()

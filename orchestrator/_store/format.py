@@ -1,0 +1,43 @@
+"""The format's version, and the way from each older one to it."""
+
+import threading
+from pathlib import Path
+
+from sqlalchemy import Connection, Text, column, inspect, select, table
+
+from orchestrator._definitions.errors import StoreError
+
+VERSIONS = ("1",)
+"""Each is the revision of a migration. The last is the one that this release writes."""
+VERSION_TABLE = "orchestrator_alembic_version"
+
+_VERSION = select(column("version_num", Text)).select_from(table(VERSION_TABLE))
+_migrating = threading.Lock()  # Alembic keeps its context in globals
+
+
+def version_of(connection: Connection, store: str) -> str | None:
+    """`None` for a database that holds no store yet."""
+    has_one = inspect(connection).has_table(VERSION_TABLE)
+    return known_version(connection, store) if has_one else None
+
+
+def known_version(connection: Connection, store: str) -> str | None:
+    version: str | None = connection.scalar(_VERSION)
+    if version is not None and version not in VERSIONS:
+        raise StoreError(
+            f"the store at {store} has format {version!r}, which is newer than this release's "
+            f"({VERSIONS[-1]}). It was left untouched: upgrade this package."
+        )
+    return version
+
+
+def migrate(connection: Connection) -> None:
+    # Imported late: it is slow to load, and seldom needed.
+    from alembic import command
+    from alembic.config import Config
+
+    config = Config(attributes={"connection": connection})
+    scripts = str(Path(__file__).with_name("migrations"))
+    config.set_main_option("script_location", scripts.replace("%", "%%"))
+    with _migrating:
+        command.upgrade(config, VERSIONS[-1])

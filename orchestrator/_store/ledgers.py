@@ -1,0 +1,52 @@
+"""Budgets and headcounts that several processes draw on."""
+
+from collections.abc import Sequence
+
+from sqlalchemy import func, select, update
+
+from orchestrator._delegating.headcount import Headcount
+from orchestrator._delegating.ledger import Spent
+from orchestrator._store.database import Database
+from orchestrator._store.tables import headcounts, spending
+from orchestrator._store.transaction import Transaction
+
+
+def spent_by_others(transaction: Transaction, shares: Sequence[tuple[str, str]]) -> list[Spent]:
+    """For each ledger's key and one share of it, the sum of its other shares."""
+    keys, mine = zip(*shares, strict=True)
+    sums = (func.sum(spending.c[name]) for name in Spent._fields)
+    query = select(spending.c.ledger, *sums).group_by(spending.c.ledger)
+    rows = transaction.execute(
+        query.where(spending.c.ledger.in_(keys), spending.c.share.not_in(mine))
+    )
+    found = {
+        key: Spent(int(calls), int(tokens), cost, time) for key, calls, tokens, cost, time in rows
+    }
+    return [found.get(key, Spent()) for key in keys]
+
+
+class StoredHeadcount(Headcount):
+    def __init__(self, database: Database, turn: str, root: str) -> None:
+        super().__init__(turn, root)
+        self._database = database
+
+    def release(self) -> None:
+        self._database.owe(lambda transaction: self._add(transaction, -1))
+
+    async def _take(self, allowed: int | None) -> int | None:
+        def take(transaction: Transaction) -> int | None:
+            # Counting first locks the row, so nobody can come between that and the check.
+            row = transaction.insert(headcounts).values(turn=self.turn, run=self.root, started=1)
+            one_more = {"started": headcounts.c.started + 1}
+            counted = row.on_conflict_do_update(index_elements=["turn"], set_=one_more)
+            started: int = transaction.execute(counted.returning(headcounts.c.started)).scalar_one()
+            if allowed is None or started <= allowed:
+                return None
+            self._add(transaction, -1)
+            return started - 1
+
+        return await self._database.write(take)
+
+    def _add(self, transaction: Transaction, amount: int) -> None:
+        mine = update(headcounts).where(headcounts.c.turn == self.turn)
+        transaction.execute(mine.values(started=headcounts.c.started + amount))

@@ -1,0 +1,75 @@
+"""A store on a server, for any number of machines."""
+
+from collections.abc import Collection
+from typing import Any
+
+from sqlalchemy import URL, Connection, Table, create_engine, event, text
+from sqlalchemy.dialects.postgresql import insert
+
+from orchestrator._definitions.errors import require_extra
+
+# With these, each end gives up on a silent other after about 15 s.
+_CLIENT_SETTINGS = {
+    "connect_timeout": "10",
+    "keepalives_idle": "5",
+    "keepalives_interval": "2",
+    "keepalives_count": "5",
+    "tcp_user_timeout": "15000",
+    "client_encoding": "utf8",
+}
+_SERVER_SETTINGS = (
+    "SET tcp_keepalives_idle = 5; SET tcp_keepalives_interval = 2; SET tcp_keepalives_count = 5; "
+    "SET tcp_user_timeout = 15000; "
+    # A process that is frozen in a transaction must not hold its rows for ever.
+    "SET idle_in_transaction_session_timeout = 15000"
+)
+_FORMAT_LOCK = 0x6F7263686573
+_OWNERS = text(
+    "SELECT classid::bigint << 32 | objid::bigint FROM pg_locks "
+    "WHERE locktype = 'advisory' AND objsubid = 1"
+)
+_NOW = text("SELECT extract(epoch FROM clock_timestamp())")
+
+
+class Postgres:
+    def __init__(self, url: URL, owner: int) -> None:
+        require_extra("postgres", "A PostgreSQL store", "psycopg")
+        self._owner = owner
+        self.name = url.set(query={}).render_as_string(hide_password=True)
+        self.engine = create_engine(
+            url.set(drivername="postgresql+psycopg", query={**_CLIENT_SETTINGS, **url.query}),
+            isolation_level="READ COMMITTED",
+            pool_pre_ping=True,
+        )
+        event.listen(self.engine, "connect", self._configure)
+
+    def check_exists(self) -> None:
+        """Connecting creates nothing."""
+
+    def arrive(self) -> None:
+        """Each connection takes the lock as it is made."""
+
+    def leave(self) -> None:
+        self.engine.dispose()
+
+    def living(self, connection: Connection, owners: Collection[int]) -> set[int]:
+        return set(connection.scalars(_OWNERS)).intersection(owners) if owners else set()
+
+    def begin(self, connection: Connection, *, write: bool) -> None:
+        """The driver does."""
+
+    def lock_format(self, connection: Connection) -> None:
+        connection.execute(text("SELECT pg_advisory_xact_lock(:key)"), {"key": _FORMAT_LOCK})
+
+    def now(self, connection: Connection) -> float:
+        return float(connection.execute(_NOW).scalar_one())
+
+    @staticmethod
+    def insert(table: Table) -> Any:
+        return insert(table)
+
+    def _configure(self, connection: Any, _: object) -> None:
+        connection.execute(_SERVER_SETTINGS)
+        # Shared, since the server may not yet know that our last connection is gone.
+        connection.execute("SELECT pg_advisory_lock_shared(%s)", [self._owner])
+        connection.commit()

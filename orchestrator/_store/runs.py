@@ -1,0 +1,78 @@
+"""Stored runs, for people to read."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import Row, select
+
+from orchestrator._definitions.errors import ConfigError
+from orchestrator._definitions.trace import Node
+from orchestrator._definitions.usage import Usage
+from orchestrator._store import calls, conversations, tables, traces
+from orchestrator._store.transaction import Transaction
+
+
+@dataclass(frozen=True)
+class Summary:
+    id: str
+    agent: str
+    state: str
+    """Its last turn's; or `queued`, if it waits for a worker; or `no turn`."""
+    in_use: bool
+    updated: float
+    usage: Usage
+    task: str
+    """Its last turn's."""
+
+
+def root_row(transaction: Transaction, id: str) -> Row[Any]:
+    if not (row := conversations.find(transaction, id)):
+        raise ConfigError(
+            f"the store has no conversation {str(id)[:100]!r}: see `orchestrator runs list`"
+        )
+    if row.run != id:
+        raise ConfigError(f"{id} is a sub-agent, which goes with its root: use {row.run}")
+    return row
+
+
+def latest(transaction: Transaction, limit: int) -> list[Summary]:
+    table = tables.conversations
+    query = select(table).where(table.c.id == table.c.run).order_by(table.c.updated.desc())
+    return summaries(transaction, list(transaction.execute(query.limit(limit))))
+
+
+def summaries(transaction: Transaction, rows: list[Row[Any]]) -> list[Summary]:
+    ids = [row.id for row in rows]
+    usage, waiting = traces.usage_of(transaction, ids), calls.waiting(transaction, ids)
+    live = conversations.live_claims(transaction, *ids)
+    found = []
+    for row in rows:
+        turn, in_use = _last_turn(transaction, row.id, live), row.claim in live
+        state = (turn.error or turn.status) if turn else "no turn"
+        if row.id in waiting and not in_use:
+            state = "queued"
+        task = turn.input if turn else ""
+        found.append(Summary(row.id, row.agent, state, in_use, row.updated, usage[row.id], task))
+    return found
+
+
+def trace_of(transaction: Transaction, id: str) -> Node:
+    """Its one turn, or a group of all its turns."""
+    run = traces.Branch(transaction, id).tree(id)
+    if len(turns := run.children) == 1:
+        turns[0].parent = None
+        return turns[0]
+    if turns:
+        last = turns[-1]
+        run.trace_id, run.status, run.error = last.trace_id, last.status, last.error
+        run.started, run.ended = turns[0].started, last.ended
+    else:
+        run.ended = run.started = root_row(transaction, id).updated
+    return run
+
+
+def _last_turn(transaction: Transaction, run: str, live: set[str]) -> Node | None:
+    nodes = tables.nodes
+    query = select(nodes).where(nodes.c.parent == run).order_by(nodes.c.started.desc())
+    row = transaction.execute(query.limit(1)).first()
+    return traces.node_from(row, live) if row else None

@@ -1,0 +1,90 @@
+"""A store in a file, for the processes of one machine."""
+
+import fcntl
+import os
+import time
+from collections.abc import Collection
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy import URL, Connection, Table, create_engine, event
+from sqlalchemy.dialects.sqlite import insert
+
+from orchestrator._definitions.errors import ConfigError, StoreError
+
+_SECONDS_TO_WAIT_FOR_A_WRITER = 20
+
+
+class Sqlite:
+    def __init__(self, url: URL, owner: int) -> None:
+        if url.database in (None, "", ":memory:") or url.query:
+            raise ConfigError('a SQLite store is a file, with no options: "sqlite:///agents.db"')
+        self._file = Path(url.database or "").expanduser().resolve()
+        self._owners = self._file.with_name(f"{self._file.name}-owners")
+        self._mine = self._owners / str(owner)
+        self._held = ExitStack()
+        self.name = str(self._file)
+        self.engine = create_engine(
+            URL.create("sqlite", database=self.name),
+            connect_args={"timeout": _SECONDS_TO_WAIT_FOR_A_WRITER, "isolation_level": None},
+        )
+        event.listen(self.engine, "connect", _configure)
+
+    def check_exists(self) -> None:
+        if not self._file.exists():
+            raise StoreError(f"there is no store at {self.name}")
+
+    def arrive(self) -> None:
+        self._owners.mkdir(exist_ok=True)
+        with ExitStack() as alone:
+            # One at a time: a new file is briefly unlocked, and setting WAL mode does not wait.
+            folder = os.open(self._owners, os.O_RDONLY)
+            alone.callback(os.close, folder)
+            fcntl.flock(folder, fcntl.LOCK_EX)
+            for file in self._owners.iterdir():
+                if not _is_held(file):
+                    file.unlink(missing_ok=True)
+            with self.engine.connect() as connection:
+                connection.exec_driver_sql("PRAGMA journal_mode = WAL")
+            self._held.close()
+            fcntl.flock(self._held.enter_context(self._mine.open("w")), fcntl.LOCK_EX)
+            self._held.callback(self._mine.unlink, missing_ok=True)
+
+    def leave(self) -> None:
+        self.engine.dispose()
+        self._held.close()
+
+    def living(self, connection: Connection, owners: Collection[int]) -> set[int]:
+        return {owner for owner in owners if _is_held(self._owners / str(owner))}
+
+    def begin(self, connection: Connection, *, write: bool) -> None:
+        # A reader that went on to write would fail at once if another had written meanwhile.
+        connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")
+
+    def lock_format(self, connection: Connection) -> None:
+        """Every writer is the only one."""
+
+    def now(self, connection: Connection) -> float:
+        return time.time()
+
+    @staticmethod
+    def insert(table: Table) -> Any:
+        return insert(table)
+
+
+def _configure(connection: Any, _: object) -> None:
+    with closing(connection.cursor()) as cursor:
+        cursor.execute("PRAGMA foreign_keys = ON")
+        cursor.execute("PRAGMA synchronous = FULL")
+
+
+def _is_held(file: Path) -> bool:
+    try:
+        with file.open() as opened:
+            fcntl.flock(opened, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False

@@ -1,0 +1,131 @@
+"""The tables as they are today. To change them, or what they hold, add a migration.
+
+Each row belongs to a run, which is a root agent's conversation, and is deleted with it. Only the
+rate counters do not. Text from users and models is inside JSON, which can hold any character.
+"""
+
+from typing import Any
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+)
+
+metadata = MetaData()
+
+
+def _required(name: str, kind: Any, **options: Any) -> Column[Any]:
+    return Column(name, kind, nullable=False, **options)
+
+
+def _conversation(name: str, **options: Any) -> Column[str]:
+    owner = ForeignKey("orchestrator_conversations.id", ondelete="CASCADE")
+    return Column(name, Text, owner, nullable=False, **options)
+
+
+conversations = Table(
+    "orchestrator_conversations",
+    metadata,
+    Column("id", Text, primary_key=True),
+    _conversation("run", index=True),
+    _required("agent", Text),
+    Column("terms", Text),  # JSON, for a root: the keywords of its start
+    _required("state", Text),  # JSON: its long-lived sub-agents, and its turn's progress
+    Column("owner", BigInteger),  # the process that has it, if that is still alive
+    Column("claim", Text, index=True),  # only the journal that has this token may write
+    _required("updated", Double),
+)
+messages = Table(
+    "orchestrator_messages",
+    metadata,
+    _conversation("conversation", primary_key=True),
+    Column("position", Integer, primary_key=True),
+    _required("message", Text),  # JSON, as pydantic-ai writes it
+)
+variables = Table(
+    "orchestrator_variables",
+    metadata,
+    _conversation("conversation", primary_key=True),
+    _required("language", Text),
+    _required("snapshot", LargeBinary),
+    _required("unsaved", Text),  # JSON: the names that the snapshot lacks
+)
+nodes = Table(
+    "orchestrator_nodes",
+    metadata,
+    Column("id", Text, primary_key=True),
+    _conversation("run", index=True),
+    _required("parent", Text, index=True),  # a node; or the run, for a root's turn
+    _required("position", Integer),
+    _required("on_worker", Boolean),  # a worker's part of the turn that its parent is
+    _required("claim", Text),
+    _required("status", Text),
+    _required("started", Double),
+    Column("ended", Double),
+    _required("requests", BigInteger),  # the usage here leaves out the node's children
+    _required("input_tokens", BigInteger),
+    _required("output_tokens", BigInteger),
+    Column("cost", Double),
+    _required("estimated", Boolean),
+    _required("content", Text),  # JSON: the node's other fields
+)
+spending = Table(
+    "orchestrator_spending",
+    metadata,
+    Column("ledger", Text, primary_key=True),
+    Column("share", Text, primary_key=True),  # each copy of a ledger writes its own row
+    _conversation("run", index=True),
+    _required("calls", BigInteger),
+    _required("tokens", BigInteger),
+    _required("cost", Double),
+    _required("seconds", Double),
+)
+headcounts = Table(
+    "orchestrator_headcounts",
+    metadata,
+    Column("turn", Text, primary_key=True),
+    _conversation("run", index=True),
+    _required("started", BigInteger),
+)
+calls = Table(
+    "orchestrator_calls",
+    metadata,
+    Column("id", Text, primary_key=True),
+    _conversation("run", index=True),
+    Column("request", LargeBinary),  # MessagePack; erased once answered
+    Column("reply", LargeBinary),  # MessagePack
+    Column("deadline", Double),
+    Column("worker", Text),  # the own queue of the last worker to take it
+    Column("taken", Double),  # when the first one did
+)
+rate_keys = Table(
+    "orchestrator_rate_keys",
+    metadata,
+    Column("key", Text, primary_key=True),  # a hash, since a key may be a secret
+    _required("longest_window", Double),
+)
+rate_events = Table(
+    "orchestrator_rate_events",
+    metadata,
+    _required("key", Text),
+    _required("at", Double),
+    _required("counter", Text),
+    _required("amount", BigInteger),
+    Index("ix_orchestrator_rate_events_key", "key", "at"),
+)
+running_agents = Table(
+    "orchestrator_running_agents",
+    metadata,
+    Column("key", Text, primary_key=True),
+    Column("owner", BigInteger, primary_key=True),
+    _required("agents", BigInteger),
+)

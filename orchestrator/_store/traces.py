@@ -1,0 +1,113 @@
+"""Traces as rows, and rows as traces."""
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict, fields
+from typing import Any
+
+from sqlalchemy import Row, func, select
+
+from orchestrator._definitions.trace import INTERRUPTED, Node, adopt
+from orchestrator._definitions.usage import NOTHING, Usage
+from orchestrator._delegating.frame import Frame
+from orchestrator._store.conversations import live_claims
+from orchestrator._store.tables import nodes
+from orchestrator._store.transaction import Transaction
+
+_CONTENT = ("kind", "name", "trace_id", "input", "details", "error", "result", "output")
+_USAGE = [field.name for field in fields(Usage)]
+
+
+def row_for(frame: Frame, run: str, claim: str) -> dict[str, Any]:
+    assert frame.parent
+    node, call = frame.node, frame.run.call
+    return {
+        "id": frame.id,
+        "run": run,
+        "parent": frame.parent.id if frame.parent.top else call or run,
+        "position": frame.position if frame.parent.top else 0,
+        "on_worker": not frame.parent.top and call not in ("", run),
+        "claim": claim,
+        "status": node.status,
+        "started": node.started,
+        "ended": node.ended,
+        "content": json.dumps({name: getattr(node, name) for name in _CONTENT}, default=repr),
+        **asdict(frame.own_usage),
+    }
+
+
+class Branch:
+    """All that is stored below one node or run."""
+
+    def __init__(self, transaction: Transaction, id: str) -> None:
+        below = select(nodes.c.id).where(nodes.c.parent == id).cte(recursive=True)
+        below = below.union_all(select(nodes.c.id).where(nodes.c.parent == below.c.id))
+        query = select(nodes).join(below, nodes.c.id == below.c.id)
+        rows = transaction.execute(query.order_by(nodes.c.position, nodes.c.started)).all()
+        running = {row.run for row in rows if row.status == "running"}
+        self._live = live_claims(transaction, *running) if running else set()
+        self._id = id
+        self._children: dict[str, list[Row[Any]]] = defaultdict(list)
+        for row in rows:
+            self._children[row.parent].append(row)
+
+    def tree(self, name: str = "") -> Node:
+        """Under a node that stands for the one that was asked about."""
+        top = Node("group", name, "", None, 0, status="ok")
+        self._fill(top, self._id)
+        return top
+
+    def _fill(self, node: Node, id: str) -> None:
+        for row in self._children[id]:
+            child = node_from(row, self._live)
+            self._fill(child, row.id)
+            if child.error == INTERRUPTED and not child.ended:
+                child.ended = max(each.ended or each.started for each in child.walk())
+            node.usage += child.usage
+            if row.on_worker:
+                merge(child, into=node)
+            else:
+                child.parent = node
+                adopt(node, child)
+
+
+def node_from(row: Row[Any], live: set[str]) -> Node:
+    node = Node(
+        **json.loads(row.content),
+        parent=None,
+        started=row.started,
+        ended=row.ended,
+        status=row.status,
+        usage=Usage(*(getattr(row, name) for name in _USAGE)),
+    )
+    if node.status == "running" and row.claim not in live:
+        node.fail(INTERRUPTED, "Its process died before it had finished.")
+    return node
+
+
+def merge(part: Node, *, into: Node) -> None:
+    """Make a worker's part of a turn look as if the turn had run here. Usage is left alone."""
+    for child in part.children:
+        child.parent = into
+        adopt(into, child)
+    into.omitted += part.omitted
+    into.details["worker"] = part.details.get("worker")
+    for line in part.details.get("budgets", ()):
+        if line not in into.details.setdefault("budgets", []):
+            into.details["budgets"].append(line)
+
+
+def usage_of(transaction: Transaction, runs: Sequence[str]) -> dict[str, Usage]:
+    sums = (
+        func.sum(nodes.c[name]) for name in ("requests", "input_tokens", "output_tokens", "cost")
+    )
+    unpriced = func.count() - func.count(nodes.c.cost)
+    estimated = func.count().filter(nodes.c.estimated)
+    query = select(nodes.c.run, unpriced, estimated, *sums).where(nodes.c.run.in_(runs))
+    return dict.fromkeys(runs, NOTHING) | {
+        run: Usage(int(requests), int(read), int(written), None if unknown else cost, bool(guesses))
+        for run, unknown, guesses, requests, read, written, cost in transaction.execute(
+            query.group_by(nodes.c.run)
+        )
+    }

@@ -1,0 +1,35 @@
+import functools
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from sqlalchemy import Connection, Table
+
+from orchestrator._store.backend import Backend
+
+
+class Transaction:
+    def __init__(self, connection: Connection, backend: Backend, owner: int) -> None:
+        self.execute = connection.execute
+        self.insert = backend.insert
+        self.owner = owner
+        """This process, as the store knows it."""
+        self._connection = connection
+        self._backend = backend
+
+    def now(self) -> float:
+        return self._backend.now(self._connection)
+
+    def living(self, owners: Collection[int | None]) -> set[int]:
+        return self._backend.living(self._connection, {o for o in owners if o is not None})
+
+    def put(self, table: Table, rows: Sequence[dict[str, Any]]) -> None:
+        """Add whole rows, in place of any that have the same keys."""
+        if rows:
+            self.execute(_upsert(self._backend.insert, table), rows)
+
+
+@functools.cache
+def _upsert(insert: Any, table: Table) -> Any:
+    statement = insert(table)
+    rest = {c.name: statement.excluded[c.name] for c in table.columns if not c.primary_key}
+    return statement.on_conflict_do_update(index_elements=table.primary_key, set_=rest)

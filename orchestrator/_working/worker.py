@@ -1,0 +1,138 @@
+"""Serves a queue until it is told to stop."""
+
+import asyncio
+import os
+import signal
+import socket
+from collections.abc import Callable
+from datetime import timedelta
+from functools import partial
+
+import anyio
+from temporalio import activity
+from temporalio.client import Client
+from temporalio.exceptions import ApplicationError
+from temporalio.worker import (
+    FixedSizeSlotSupplier,
+    UnsandboxedWorkflowRunner,
+    Worker,
+    WorkerTuner,
+)
+
+import orchestrator._runtime.turn  # noqa: F401  (loading it later would hold up the heartbeats)
+from orchestrator._definitions.events import Event
+from orchestrator._definitions.text import listed
+from orchestrator._remote import workflows
+from orchestrator._remote.temporal import Temporal
+from orchestrator._runtime.engine import Engine
+from orchestrator._runtime.telemetry import Telemetry
+from orchestrator._working.attempt import Attempt
+from orchestrator._working.host import Host
+from orchestrator._working.roster import Roster
+from orchestrator._working.slots import Slots
+from sandbox._host.concurrency import task_group
+
+# A cancellation reaches an activity only in the answer to a heartbeat.
+_SECONDS_BETWEEN_HEARTBEATS = 0.2
+_SECONDS_TO_FINISH = 20
+
+
+async def serve(
+    roster: Roster,
+    *,
+    temporal: str,
+    queue: str,
+    store: str,
+    slots: int,
+    say: Callable[[str], object],
+    on_event: Callable[[Event], object],
+) -> None:
+    engine = Engine(Telemetry(None, with_content=False), on_event, store, temporal)
+    assert engine.store and engine.temporal
+    name = f"{socket.gethostname()}:{os.getpid()}"
+    home = f"orchestrator-worker-{engine.store.database.owner}"
+    host, supplier = Host(engine, roster, name, home), Slots(slots)
+    engine.temporal.lend_slot = supplier.lend
+    async with engine.on_callers_loop(), task_group() as tasks:
+        tasks.start_soon(host.make_rounds)
+        client = await engine.temporal.connect()
+        workers = _workers(client, _Activities(engine, host, home), queue, home, supplier)
+        async with task_group() as polling:
+            with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+                for worker in workers:
+                    polling.start_soon(_poll, worker, engine.temporal)
+                say(f"{name} serves {listed(roster.names)} on the queue {queue}.")
+                await anext(signals)
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            say(f"Stopping. Calls have {_SECONDS_TO_FINISH} s to finish, or until a second signal.")
+            for worker in workers:
+                polling.start_soon(worker.shutdown)
+        tasks.cancel_scope.cancel()
+
+
+async def _poll(worker: Worker, temporal: Temporal) -> None:
+    try:
+        await worker.run()
+    except RuntimeError as error:
+        raise temporal.failure(error) from error
+
+
+def _workers(
+    client: Client, activities: "_Activities", queue: str, home: str, slots: Slots
+) -> list[Worker]:
+    """One for the queue that it shares, and one for the agents that it has in memory."""
+    worker = partial(
+        Worker,
+        client,
+        activities=[activities.answer, activities.stop],
+        max_heartbeat_throttle_interval=timedelta(seconds=_SECONDS_BETWEEN_HEARTBEATS),
+        graceful_shutdown_timeout=timedelta(seconds=_SECONDS_TO_FINISH),
+    )
+    plenty = FixedSizeSlotSupplier(100)
+    shared = worker(
+        task_queue=queue,
+        workflows=[workflows.Call, workflows.Stop],
+        workflow_runner=UnsandboxedWorkflowRunner(),
+        max_cached_workflows=0,  # a cached one would be offered first to a worker that has died
+        tuner=WorkerTuner.create_composite(
+            workflow_supplier=plenty,
+            activity_supplier=slots,
+            local_activity_supplier=plenty,
+            nexus_supplier=plenty,
+        ),
+    )
+    return [shared, worker(task_queue=home, max_concurrent_activities=100_000)]
+
+
+class _Activities:
+    """Temporal cancels these as asyncio does, which no shield stops. So the work runs elsewhere."""
+
+    def __init__(self, engine: Engine, host: Host, home: str) -> None:
+        self._engine = engine
+        self._host = host
+        self._home = home
+
+    @activity.defn(name=workflows.ANSWER)
+    async def answer(self, call: str) -> None:
+        attempt = Attempt(call, at_home=activity.info().task_queue == self._home)
+        self._engine.spawn(partial(self._host.answer, attempt))
+        try:
+            while not attempt.done.is_set():
+                with anyio.move_on_after(_SECONDS_BETWEEN_HEARTBEATS / 2):
+                    await attempt.done.wait()
+                    break
+                activity.heartbeat()
+        except asyncio.CancelledError:
+            details = activity.cancellation_details()
+            if details and details.cancel_requested:
+                attempt.cancel()
+            else:  # it is shutting down, or Temporal has given up on this worker
+                attempt.abandon()
+            await attempt.done.wait()
+            raise
+        if attempt.abandoned:
+            raise ApplicationError(str(attempt.failure or "another worker has taken it over"))
+
+    @activity.defn(name=workflows.STOP)
+    async def stop(self, agent: str, call: str) -> None:
+        await self._host.stop(agent, call)

@@ -1,0 +1,122 @@
+"""A real PostgreSQL and a real Temporal, on loopback, for as long as they are needed."""
+
+import itertools
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import psycopg
+import pytest
+
+from tests.processes import wait_until
+
+_QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+# PostgreSQL refuses to run as root.
+_USER = {"user": "nobody"} if os.geteuid() == 0 else {}
+
+
+def points_elsewhere(variable):
+    """Whether an environment variable could lead a test to a server that is not its own."""
+    ours = variable in ("ORCHESTRATOR_MODEL", "ORCHESTRATOR_STORE")
+    keys = variable.endswith(("_API_KEY", "_BASE_URL", "_AUTH_TOKEN"))
+    return ours or keys or variable.startswith(("TEMPORAL_", "PG"))
+
+
+def clean_environment():
+    return {name: value for name, value in os.environ.items() if not points_elsewhere(name)}
+
+
+def program(name, product):
+    debians = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
+    path = os.pathsep.join([os.environ["PATH"], *map(str, debians)])
+    if found := shutil.which(name, path=path):
+        return Path(found).resolve()
+    give_up = pytest.fail if os.environ.get("REQUIRE_SERVERS") else pytest.skip
+    return give_up(f"{product} is not installed: `{name}` is not on the PATH")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def give_to_postgres(folder):
+    if _USER:
+        shutil.chown(folder, **_USER)
+
+
+class Postgres:
+    def __init__(self):
+        self._bin = program("initdb", "PostgreSQL").parent
+        self._port = free_port()
+        self._names = itertools.count()
+
+    def __enter__(self):
+        self._folder = tempfile.mkdtemp(prefix="postgres-")
+        give_to_postgres(self._folder)
+        initdb = [self._bin / "initdb", "-D", self._folder, "-U", "test", "-A", "trust", "-N"]
+        subprocess.run([*initdb, "-E", "UTF8", "--no-locale"], check=True, **self._options)
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.crash()
+        shutil.rmtree(self._folder)
+
+    def start(self):
+        place = ["-D", self._folder, "-h", "127.0.0.1", "-p", str(self._port), "-k", ""]
+        self._process = subprocess.Popen([self._bin / "postgres", *place], **self._options)
+        wait_until(self._answers, 60)
+
+    def crash(self):
+        self._process.send_signal(signal.SIGQUIT)  # with no checkpoint, so it has to recover
+        self._process.wait()
+
+    def url(self, database):
+        return f"postgresql://test@127.0.0.1:{self._port}/{database}"
+
+    def execute(self, statement):
+        with psycopg.connect(self.url("postgres"), autocommit=True) as connection:
+            connection.execute(statement)
+
+    def new_database(self, options=""):
+        name = f"test_{next(self._names)}"
+        self.execute(f"CREATE DATABASE {name} {options}")
+        return self.url(name)
+
+    @property
+    def _options(self):
+        return {"cwd": self._folder, "env": clean_environment(), **_USER, **_QUIET}
+
+    def _answers(self):
+        assert self._process.poll() is None, "PostgreSQL exited"
+        try:
+            self.execute("SELECT 1")
+        except psycopg.OperationalError:
+            return False
+        return True
+
+
+@contextmanager
+def temporal():
+    binary, port = program("temporal", "Temporal's CLI"), free_port()
+    address, options = f"127.0.0.1:{port}", {"env": clean_environment(), **_QUIET}
+    command = [binary, "server", "start-dev", "--headless", "--ip", "127.0.0.1", "-p", str(port)]
+    probe = [binary, "workflow", "count", "--address", address, "--disable-config-file"]
+    with subprocess.Popen(command, **options) as server:
+
+        def answers():
+            assert server.poll() is None, "Temporal exited"
+            return subprocess.run(probe, **options).returncode == 0
+
+        try:
+            wait_until(answers, 60)
+            server.address = address
+            yield server
+        finally:
+            server.kill()
