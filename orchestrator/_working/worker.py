@@ -14,6 +14,7 @@ from temporalio.client import Client
 from temporalio.exceptions import ApplicationError
 from temporalio.worker import (
     FixedSizeSlotSupplier,
+    PollerBehaviorSimpleMaximum,
     UnsandboxedWorkflowRunner,
     Worker,
     WorkerTuner,
@@ -23,7 +24,7 @@ import orchestrator._runtime.turn  # noqa: F401  (loading it later would hold up
 from orchestrator._definitions.events import Event
 from orchestrator._definitions.text import listed
 from orchestrator._remote import workflows
-from orchestrator._remote.temporal import Temporal
+from orchestrator._remote.temporal import SECONDS_TO_STOP, Temporal
 from orchestrator._runtime.engine import Engine
 from orchestrator._runtime.telemetry import Telemetry
 from orchestrator._working.attempt import Attempt
@@ -35,6 +36,8 @@ from sandbox._host.concurrency import task_group
 # A cancellation reaches an activity only in the answer to a heartbeat.
 _SECONDS_BETWEEN_HEARTBEATS = 0.2
 _SECONDS_TO_FINISH = 20
+# Each poll that a frozen or unplugged worker left open swallows one of some call's attempts.
+_POLLS = PollerBehaviorSimpleMaximum(1)
 
 
 async def serve(
@@ -56,17 +59,20 @@ async def serve(
     async with engine.on_callers_loop(), task_group() as tasks:
         tasks.start_soon(host.make_rounds)
         client = await engine.temporal.connect()
-        workers = _workers(client, _Activities(engine, host, home), queue, home, supplier)
+        conductor = _conductor(client, queue)
+        answerers = _answerers(client, _Activities(engine, host, home), queue, home, supplier)
         async with task_group() as polling:
             with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
-                for worker in workers:
+                for worker in (conductor, *answerers):
                     polling.start_soon(_poll, worker, engine.temporal)
                 say(f"{name} serves {listed(roster.names)} on the queue {queue}.")
                 await anext(signals)
             signal.signal(signal.SIGINT, signal.SIG_DFL)
             say(f"Stopping. Calls have {_SECONDS_TO_FINISH} s to finish, or until a second signal.")
-            for worker in workers:
-                polling.start_soon(worker.shutdown)
+            await asyncio.gather(*(worker.shutdown() for worker in answerers))
+            # No other worker may be left to tell the callers that those calls have ended.
+            await anyio.sleep(SECONDS_TO_STOP)
+            await conductor.shutdown()
         tasks.cancel_scope.cancel()
 
 
@@ -77,7 +83,18 @@ async def _poll(worker: Worker, temporal: Temporal) -> None:
         raise temporal.failure(error) from error
 
 
-def _workers(
+def _conductor(client: Client, queue: str) -> Worker:
+    return Worker(
+        client,
+        task_queue=queue,
+        workflows=[workflows.Call, workflows.Stop],
+        workflow_runner=UnsandboxedWorkflowRunner(),
+        max_cached_workflows=0,  # a cached one would be offered first to a worker that has died
+        workflow_task_poller_behavior=_POLLS,
+    )
+
+
+def _answerers(
     client: Client, activities: "_Activities", queue: str, home: str, slots: Slots
 ) -> list[Worker]:
     """One for the queue that it shares, and one for the agents that it has in memory."""
@@ -85,23 +102,21 @@ def _workers(
         Worker,
         client,
         activities=[activities.answer, activities.stop],
+        activity_task_poller_behavior=_POLLS,
         max_heartbeat_throttle_interval=timedelta(seconds=_SECONDS_BETWEEN_HEARTBEATS),
         graceful_shutdown_timeout=timedelta(seconds=_SECONDS_TO_FINISH),
     )
-    plenty = FixedSizeSlotSupplier(100)
-    shared = worker(
-        task_queue=queue,
-        workflows=[workflows.Call, workflows.Stop],
-        workflow_runner=UnsandboxedWorkflowRunner(),
-        max_cached_workflows=0,  # a cached one would be offered first to a worker that has died
-        tuner=WorkerTuner.create_composite(
-            workflow_supplier=plenty,
-            activity_supplier=slots,
-            local_activity_supplier=plenty,
-            nexus_supplier=plenty,
-        ),
+    unused = FixedSizeSlotSupplier(1)
+    tuner = WorkerTuner.create_composite(
+        activity_supplier=slots,
+        workflow_supplier=unused,
+        local_activity_supplier=unused,
+        nexus_supplier=unused,
     )
-    return [shared, worker(task_queue=home, max_concurrent_activities=100_000)]
+    return [
+        worker(task_queue=queue, tuner=tuner),
+        worker(task_queue=home, max_concurrent_activities=100_000),
+    ]
 
 
 class _Activities:

@@ -134,8 +134,8 @@ def test_the_exports_are_the_promised_ones():
     assert " ".join(orchestrator.__all__) == (
         "Agent Budget BudgetExceeded Cancel Chat Config ConfigError Context HumanTool "
         "InvalidResult Node Ok Orchestrator OrchestratorError Outcome OutcomeError RateLimit "
-        "Reason Usage delegate_to delegation register_rates run"
+        "Reason StoreError Submission Usage delegate_to delegation register_rates run"
     )
     exported = [getattr(orchestrator, name) for name in orchestrator.__all__]
     errors = [kind for kind in exported if isinstance(kind, type) and issubclass(kind, Exception)]
-    assert len(errors) == 5 and all(issubclass(kind, OrchestratorError) for kind in errors)
+    assert len(errors) == 6 and all(issubclass(kind, OrchestratorError) for kind in errors)
