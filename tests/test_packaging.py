@@ -52,4 +52,5 @@ def test_an_installed_copy_runs_an_example_and_the_command(packaged, source, tmp
     where = "import orchestrator, sandbox; print(orchestrator.__file__, sandbox.__file__)"
     assert run(sys.executable, "-c", where, **away).count(str(site)) == 2
     assert "build the shelf" in run(sys.executable, "long_lived.py", **away)
-    assert run(site / "bin" / "orchestrator", "eval", "sum.py", **away) == "42\n"
+    command = [site / "bin" / "orchestrator", "eval", "sum.py", "--store", "sqlite:///agents.db"]
+    assert run(*command, **away) == "42\n"

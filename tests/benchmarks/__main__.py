@@ -8,7 +8,7 @@ from importlib.metadata import version
 
 import anyio
 
-from tests.benchmarks import delegation, sandboxes, scale  # noqa: F401  (they register themselves)
+from tests.benchmarks import delegation, deployed, sandboxes, scale  # noqa: F401  (they register)
 from tests.benchmarks.harness import BENCHMARKS
 
 if len(sys.argv) == 2:

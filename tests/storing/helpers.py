@@ -2,9 +2,8 @@
 
 import json
 import multiprocessing
-import subprocess
-import sys
 from contextlib import contextmanager
+from functools import partial
 
 import anyio
 import sqlalchemy
@@ -38,15 +37,21 @@ def kill(process):
     process.join()
 
 
-def sql(store, *statements):
-    """The rows of the last statement."""
+@contextmanager
+def connected(store):
     engine = sqlalchemy.create_engine(store.replace("postgresql:", "postgresql+psycopg:"))
     try:
         with engine.begin() as connection:
-            results = [connection.execute(sqlalchemy.text(each)) for each in statements]
-            return [tuple(row) for row in results[-1]] if results[-1].returns_rows else []
+            yield connection
     finally:
         engine.dispose()
+
+
+def sql(store, *statements):
+    """The rows of the last statement."""
+    with connected(store) as connection:
+        results = [connection.execute(sqlalchemy.text(each)) for each in statements]
+        return [tuple(row) for row in results[-1]] if results[-1].returns_rows else []
 
 
 def everything_in(store):
@@ -56,12 +61,14 @@ def everything_in(store):
     return {name: sorted(sql(store, f"SELECT * FROM {name}"), key=repr) for name in names}
 
 
+async def command(*arguments):
+    invoke = partial(CliRunner().invoke, app, list(map(str, arguments)), catch_exceptions=False)
+    return await anyio.to_thread.run_sync(invoke)
+
+
 async def runs(store, *arguments):
     """What `orchestrator runs ... --json` prints."""
-    command = ["runs", *arguments, "--store", store, "--json"]
-    result = await anyio.to_thread.run_sync(
-        lambda: CliRunner().invoke(app, command, catch_exceptions=False)
-    )
+    result = await command("runs", *arguments, "--store", store, "--json")
     assert result.exit_code == 0, result.stderr
     return json.loads(result.stdout)
 
@@ -76,8 +83,3 @@ def said(messages):
     """The text of each part."""
     parts = [part for message in messages for part in message.parts]
     return [part.content if hasattr(part, "content") else part.args for part in parts]
-
-
-def python(code):
-    command = [sys.executable, "-c", code]
-    return subprocess.run(command, capture_output=True, text=True, check=True).stdout

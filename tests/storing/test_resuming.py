@@ -16,13 +16,10 @@ from orchestrator import (
 from orchestrator.testing import ScriptedModel, code
 from tests.orchestrating.agents import Echo, Held, Shout, agent
 from tests.processes import both_backends, no_workers
+from tests.storing.archive import count_turns
 from tests.storing.helpers import everything_in, runs, said, sql, walk
 
 LASTING = {"binding_scope": "conversation"}
-
-
-def count_turns(request):
-    return f"turn {len(request.messages) // 2 + 1}"
 
 
 async def begun(store, subject, *scripts, **options):
