@@ -7,12 +7,16 @@ import sys
 from importlib.metadata import version
 
 import anyio
+import pytest
 
 from tests.benchmarks import delegation, deployed, sandboxes, scale  # noqa: F401  (they register)
 from tests.benchmarks.harness import BENCHMARKS
 
 if len(sys.argv) == 2:
-    anyio.run(BENCHMARKS[sys.argv[1]])
+    try:
+        anyio.run(BENCHMARKS[sys.argv[1]])
+    except pytest.skip.Exception as skipped:
+        print(f"\nSkipped {sys.argv[1]}: {skipped}")
 else:
     peers = ", ".join(
         f"{p} {version(p)}" for p in ("pydantic-monty", "smolagents", "pydantic-ai-slim")

@@ -1,5 +1,6 @@
 """With a store, and with workers. The servers are on this machine, and share its cores."""
 
+import random
 import tempfile
 import time
 from contextlib import AsyncExitStack, contextmanager
@@ -62,26 +63,37 @@ async def queued_call():
     async def one_call(orc):
         same((await orc.eval(lead, "AgentTool.call(Mirror, 1).value")).value, 1)
 
-    async def deadline(orc, fleet):
+    async def ended(orc, fleet, *, by_deadline):
+        script = call("East", call("West", call("East", "note('on'); " + SPIN["lua"])))
         with tempfile.TemporaryDirectory() as folder:
             notes = Notes(Path(folder))
-            script = call("East", call("West", call("East", "note('on'); " + SPIN["lua"])))
-            outcome = await orc.eval(Puppet, script, sandbox_timeout=2, context=notes.context)
-            late = time.time() - outcome.trace.children[0].started - 2
-            left = [process for worker in fleet for process in workers(worker)]
-            same((outcome.reason.error, notes.texts(), left), ("timeout", ["on"], []))
+            chat = await orc.start(Puppet, sandbox_timeout=2, context=notes.context)
+            if by_deadline:
+                due = (await chat.eval(script)).trace.children[0].started + 2
+            else:
+                async with anyio.create_task_group() as tasks:
+                    tasks.start_soon(chat.eval, script)
+                    await notes.until("on")
+                    await anyio.sleep(random.random() / 2)  # anywhere between two heartbeats
+                    due = time.time()
+                    tasks.cancel_scope.cancel()
+            late = time.time() - due
+            same((notes.texts(), [x for worker in fleet for x in workers(worker)]), (["on"], []))
+            await chat.stop()
             return 1000 * late
 
     with stores() as urls, servers.temporal() as temporal:
         for name, url in urls.items():
             with workers_on(temporal.address, url, "east", "west") as fleet:
                 async with Orchestrator(store=url, temporal=temporal.address) as orc:
-                    samples = await race(
-                        {"a call": timed(partial(one_call, orc), pause=0.1)}, rounds=31
-                    )
-                    kill = {"a tree's end": partial(deadline, orc, fleet)}
-                    samples |= await race(kill, rounds=11)
-            report(f"Through Temporal, on {name}", samples, at_most={"a tree's end": 1000})
+                    contenders = {
+                        "a call": timed(partial(one_call, orc), pause=0.1),
+                        "a deadline": partial(ended, orc, fleet, by_deadline=True),
+                        "a cancellation": partial(ended, orc, fleet, by_deadline=False),
+                    }
+                    samples = await race(contenders, rounds=11)
+            targets = {"a deadline": 1000, "a cancellation": 1000}
+            report(f"Through Temporal, on {name}", samples, at_most=targets)
 
 
 @benchmark
@@ -89,13 +101,11 @@ async def throughput():
     async def calls_a_second(orc, queue, slots):
         calls = min(slots * 12, 300)
         lead = agent(agents=[delegate_to(Thinker, queue=queue)], max_sub_agents=min(4 * slots, 100))
-        script = (
-            f"t = {{}}; for i = 1, {calls} do t[i] = {{Thinker, 'Go.'}} end; AgentTool.gather(t)"
-        )
+        tasks = f"t = {{}}; for i = 1, {calls} do t[i] = {{Thinker, 'Go.'}} end"
         psutil.cpu_percent()
-        outcome = await orc.eval(lead, script, sandbox_timeout=None)
+        outcome = await orc.eval(lead, f"{tasks}; return AgentTool.gather(t)", sandbox_timeout=None)
         busy.setdefault(queue, []).append(psutil.cpu_percent())
-        same(outcome.value, [["ok", "Done."]] * calls)
+        same(outcome.unwrap(), [["ok", "Done."]] * calls)
         return calls / outcome.trace.duration
 
     with servers.Postgres() as postgres, servers.temporal() as temporal:
