@@ -142,7 +142,9 @@ def worker(
     temporal: NeededTemporal,
     queue: Annotated[str, typer.Option(metavar="NAME", help="The queue to serve.")],
     store: NeededStore,
-    slots: Annotated[int, typer.Option(min=1, help="Calls to work on at once.")] = 100,
+    slots: Annotated[
+        int, typer.Option(min=1, help="It takes no new call while it works on this many.")
+    ] = 100,
     model: Annotated[str | None, typer.Option(help="A model, for agents that have none.")] = None,
     quiet: Annotated[bool, typer.Option("--quiet", help="Print no line for each call.")] = False,
 ) -> None:

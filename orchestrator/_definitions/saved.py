@@ -28,7 +28,7 @@ class Progress:
 
 
 @dataclass(frozen=True)
-class Step:
+class SavedStep:
     """All that a conversation needs to go on from here."""
 
     agent: str
@@ -37,7 +37,7 @@ class Step:
     messages: "list[ModelMessage]" = field(default_factory=list)
     variables: Variables | None = None
     sub_agents: dict[str, str] = field(default_factory=dict)
-    """The long-lived ones: each id, and the name that it is listed under."""
+    """The long-lived ones: each id, and the listed agent or contract that it is."""
     progress: Progress | None = None
 
 

@@ -33,6 +33,7 @@ class Caller:
     ) -> None:
         self._start = start
         self._standing = standing
+        self._admitting = anyio.Lock(fast_acquire=True)
         self.accounts = accounts
         self.residents = residents
         """The caller's own long-lived agents. No other id means anything here."""
@@ -44,12 +45,14 @@ class Caller:
 
         async def admit_and_run(inner: Frame) -> Any:
             with deadline.enforced() if deadline else nullcontext():
-                reservation = Reservation(self.accounts.of(target), inner)
-                try:
-                    callee = await self._admit(target, inner, new_id())
-                except BaseException:
-                    reservation.refund()
-                    raise
+                # Admission waits for a store, and meanwhile holds a place that it may give back.
+                async with self._admitting if frame.run.journal else nullcontext():
+                    reservation = Reservation(self.accounts.of(target), inner)
+                    try:
+                        callee = await self._admit(target, inner, new_id())
+                    except BaseException:
+                        reservation.refund()
+                        raise
                 try:
                     return await self._turn(callee, task, reservation, inner, last=True)
                 finally:
@@ -103,11 +106,14 @@ class Caller:
     ) -> Resident:
         """Make long-lived an agent that has been admitted, here or by a caller elsewhere."""
         resident = Resident(callee, target, idle_timeout)
-        residents = self.residents  # not `self` or the frame, which the agent may far outlive
+        # Not `self` or the frame, which the agent may far outlive.
+        residents, journal = self.residents, frame.run.journal
 
         def on_end() -> None:
             if residents.get(callee.id) is resident:
                 del residents[callee.id]
+            if journal and resident.expired:
+                journal.disown(callee.id)
             release()
 
         residents[callee.id] = resident
@@ -131,7 +137,7 @@ class Caller:
                 "wait for it with a call before sending more"
             )
         try:
-            job, deliver = self._post(resident, task, frame)
+            job, deliver = self._post(resident, task, frame, announced=True)
         except Refusal as refusal:
             return refused(frame, resident.target, task, refusal.reason)
 
@@ -149,17 +155,22 @@ class Caller:
         return None
 
     def _post(
-        self, resident: Resident, task: Any, frame: Frame
+        self, resident: Resident, task: Any, frame: Frame, *, announced: bool = False
     ) -> tuple[Job, Callable[[], Awaitable[Outcome]]]:
         """Reserve a call and a place in the queue. What this gives must then be awaited."""
         if resident.retired:
             raise Refusal(STOPPED)
         reservation = Reservation(self.accounts.of(resident.target), frame)
-        job, started = resident.post(), False
+        job, started, queued = resident.post(), False, ExitStack()
+        if announced and frame.run.journal:
+            queued.enter_context(
+                frame.waiting(resident.target.name, _shown(task), resident.callee.id)
+            )
 
         async def turn(inner: Frame) -> Any:
             nonlocal started
             started = True
+            queued.close()
             return await self._turn(resident.callee, task, reservation, inner, last=False)
 
         async def deliver() -> Outcome:
@@ -168,6 +179,7 @@ class Caller:
                 outcome = await resident.deliver(job, traced_turn)
             finally:
                 if not started:
+                    queued.close()
                     reservation.refund()
             return outcome if started else refused(frame, resident.target, task, STOPPED)
 
@@ -204,9 +216,12 @@ class Caller:
             used = standing.depth
             raise Refusal(Reason("depth_exceeded", message, "max_depth", standing.max_depth, used))
         with ExitStack() as undo:
-            await frame.headcount.admit(standing.max_tree_agents)
-            undo.callback(frame.headcount.release)
-            await frame.run.gate.admit_agent()
+            if stored and not frame.run.is_new:  # it was counted when it started
+                await frame.run.gate.readmit_agent(regardless=bool(frame.run.call))
+            else:
+                await frame.headcount.admit(standing.max_tree_agents)
+                undo.callback(frame.headcount.release)
+                await frame.run.gate.admit_agent()
             undo.callback(frame.run.gate.release_agent)
             callee = self._instantiate(target, frame, id)
             if stored:

@@ -5,7 +5,7 @@ import math
 import secrets
 import threading
 import time
-from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -21,7 +21,7 @@ from orchestrator._delegating.headcount import Headcount
 from orchestrator._delegating.jobs import Job, Work
 from orchestrator._delegating.ledger import Ledger
 from orchestrator._delegating.prices import Rates, cost_at
-from orchestrator._delegating.protocols import Journal
+from orchestrator._delegating.protocols import Journal, Spawn
 from orchestrator._delegating.rates import Gate
 
 PREVIEW = 2000
@@ -36,8 +36,7 @@ class Run:
     """One call by the host, and all that comes of it."""
 
     emit: Callable[[Event], None]
-    spawn: Callable[[Callable[[], Coroutine[Any, Any, None]]], None]
-    """Starts a task that the orchestrator owns."""
+    spawn: Spawn
     gate: Gate
     journal: Journal | None = None
     headcount: Callable[[str, str], Headcount] = Headcount
@@ -45,6 +44,8 @@ class Run:
     call: str = ""
     """On a worker, the id of the call that this run answers."""
     worker: str = ""
+    is_new: bool = False
+    """Whether its root agent has yet to be admitted, though the store already has it."""
     job: Job = field(default_factory=Job)
     error: Exception | None = None
     paid_tools: set[str] = field(default_factory=set)
@@ -126,6 +127,19 @@ class Frame:
                 node.status = "ok"
             frame.note()
             self.run.emit(ended(node))
+
+    @contextmanager
+    def waiting(self, name: str, input: str, conversation: str) -> Iterator[None]:
+        """Give a queued message a node in the store alone, so that a crash cannot hide it."""
+        journal = self.run.journal
+        assert journal
+        details, top = {"conversation": conversation}, self.top or conversation
+        node = Node("agent", name, self.node.trace_id, None, time.time(), input, details)
+        frame = Frame(self.run, node, self, (), self.headcount, top, count(self.node))
+        journal.note(frame)
+        journal.save_soon(self.run.spawn)
+        yield
+        journal.erase(frame)
 
     def note(self) -> None:
         if self.run.journal:
@@ -219,6 +233,8 @@ class Frame:
         if usage.cost is None and (rates := self.rates):
             usage = replace(usage, cost=cost_at(rates, usage.input_tokens, usage.output_tokens))
         self.charge(usage)
+        if self.run.journal:  # the code that reports it may run on for long
+            self.run.journal.save_soon(self.run.spawn)
         if usage.cost is None and self.cost_is_capped:
             raise ConfigError(
                 "max_cost cannot hold over usage with no price: pass cost= to add_usage, or give "

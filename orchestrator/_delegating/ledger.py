@@ -56,7 +56,10 @@ class Ledger:
             self.elsewhere = self.elsewhere or Spent()
 
     def take_over(self, seconds: float) -> None:
-        """The one call that this is about to count and time began that long ago, elsewhere."""
+        """The one call that this is about to count and time began that long ago, elsewhere.
+
+        It was counted there too, so the count here starts that much below zero.
+        """
         self.calls -= self.elsewhere.calls if self.elsewhere else 0
         self._head_start = seconds
 

@@ -1,6 +1,6 @@
 """What delegation needs from the layers above: agents to give turns to, and a place to write."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
@@ -69,14 +69,27 @@ Start: TypeAlias = Callable[[Target, Standing, str], Callee]
 """Makes an agent that has the given id."""
 
 
+Spawn: TypeAlias = Callable[[Callable[[], Coroutine[Any, Any, None]]], None]
+"""Starts a task that the orchestrator owns."""
+
+
 class Journal(Protocol):
     """Where the work of one start by the host is written down."""
 
     def note(self, frame: "Frame") -> None:
         """This frame's node or ledgers have changed. It does not block, and suits any thread."""
 
+    def erase(self, frame: "Frame") -> None:
+        """This frame's node only stood in for another."""
+
+    def disown(self, id: str) -> None:
+        """This long-lived agent has ended between its starter's steps."""
+
     async def save(self) -> None:
         """Write all that has been noted, in one transaction."""
+
+    def save_soon(self, spawn: Spawn) -> None:
+        """Without waiting for it, and from any thread."""
 
     async def refresh(self, ledgers: Iterable[Ledger]) -> None:
         """Learn what other processes have spent against these."""

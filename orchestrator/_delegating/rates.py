@@ -42,6 +42,13 @@ class Gate:
     async def admit_agent(self) -> None:
         await self._take({"max_agents": 1, RUNNING: 1, "max_tokens": 0})
 
+    async def readmit_agent(self, *, regardless: bool) -> None:
+        """For one that is back from a store. Moving to another worker must not end it."""
+        if not regardless:
+            await self._take({RUNNING: 1})
+        elif self.limit:
+            self._counters.add(self.limit, RUNNING, 1)
+
     async def admit_request(self) -> None:
         await self._take({"max_tokens": 0})
 

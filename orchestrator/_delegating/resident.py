@@ -23,6 +23,8 @@ class Resident:
         self.callee = callee
         self.target = target
         self.retired = False
+        self.expired = False
+        """Whether it was idleness that retired it."""
         self._idle_timeout = math.inf if idle_timeout is None else idle_timeout
         self._lifetime = anyio.CancelScope(deadline=anyio.current_time() + self._idle_timeout)
         self._wakeful = anyio.CancelScope()
@@ -37,6 +39,7 @@ class Resident:
                         await anyio.sleep_forever()
                     self._wakeful = anyio.CancelScope()
                     await self.callee.rest()
+            self.expired = not self.retired
             self.stop()
             await self._drain()
         finally:

@@ -15,7 +15,7 @@ from orchestrator._definitions.settings import given
 from orchestrator._delegating.frame import Frame, logger
 from orchestrator._delegating.protocols import Standing
 from orchestrator._remote.graft import Graft
-from orchestrator._remote.messages import Account, Line, Request, Who, plain_context
+from orchestrator._remote.messages import Line, Request, SharedLedger, Who, plain_context
 from orchestrator._remote.replies import reply_to
 from orchestrator._remote.tasks import Task
 from orchestrator._remote.temporal import SECONDS_TO_STOP, Temporal
@@ -100,26 +100,28 @@ class RemoteAgent:
             depth=standing.depth,
             max_depth=standing.max_depth,
             max_tree_agents=standing.max_tree_agents,
-            accounts=[Account(given(x.budget), x.subject, x.key) for x in frame.ledgers],
+            ledgers=[SharedLedger(given(x.budget), x.subject, x.key) for x in frame.ledgers],
             rate_limit=given(limit) if limit else None,
             trace_id=frame.node.trace_id,
             span=span,
         )
 
     async def _withdraw(self, call: str, graft: Graft, last: bool) -> None:
-        # Owed too, since the store may be the very thing that has failed.
-        worker = None
+        remove = partial(calls.remove, id=call)
+        closed: calls.Closed | None = None
         with anyio.move_on_after(SECONDS_TO_STOP, shield=True), suppress(StoreError):
-            if (worker := await self._database.write(partial(calls.remove, id=call))) is None:
+            if not (closed := await self._database.write(remove)):
                 return  # it was never sent
-            if not worker:
-                logger.warning("no worker took %s from the queue %r", self.plan.name, self._queue)
-        if worker is None:
-            self._database.owe(partial(calls.remove, id=call))
-        await self._temporal.cancel(call, taken=worker != "")
-        if worker:
-            self._home = "" if last else worker
+        if not closed:  # the store may be the very thing that has failed
+            self._database.owe(remove)
+            await self._temporal.cancel(call, taken=True)
+        elif closed.worker:
+            await self._temporal.cancel(call, taken=True)
+            self._home = "" if last else closed.worker
             await _at_any_rate(graft.finish)
+        else:
+            logger.warning("no worker took %s from the queue %r", self.plan.name, self._queue)
+            await self._temporal.cancel(call, taken=False)
 
     async def _stop(self, call: str) -> None:
         if self._home:

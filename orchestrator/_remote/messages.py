@@ -15,6 +15,7 @@ from orchestrator._definitions.outcome import Cancel, Ok, Outcome
 from orchestrator._definitions.plan import Target
 from orchestrator._definitions.reason import Reason
 from orchestrator._definitions.saved import Terms
+from orchestrator._definitions.trace import INTERRUPTED
 from orchestrator._remote.tasks import Task
 from sandbox._wire.packing import pack, unpack
 from sandbox._wire.values import plain
@@ -44,7 +45,7 @@ class Who:
 
 
 @dataclass(frozen=True)
-class Account:
+class SharedLedger:
     """A ledger above the agent. What has been spent against it is in the store."""
 
     budget: dict[str, Any]
@@ -64,7 +65,7 @@ class Line:
     depth: int
     max_depth: int | None
     max_tree_agents: int | None
-    accounts: list[Account]
+    ledgers: list[SharedLedger]
     rate_limit: dict[str, Any] | None
     trace_id: str
     span: dict[str, str]
@@ -125,6 +126,11 @@ class Reply:
     @classmethod
     def cancel(cls, reason: Reason, *, leftovers: bool = False) -> Self:
         return cls(reason=plain(reason.as_dict(), or_repr=True), leftovers=leftovers)
+
+    @classmethod
+    def lost(cls, why: str) -> Self:
+        message = f"The agent's work was not finished ({why}). It may already have had effects."
+        return cls.cancel(Reason(INTERRUPTED, message))
 
     @classmethod
     def error(cls, error: Exception) -> Self:

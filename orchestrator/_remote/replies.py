@@ -3,8 +3,6 @@
 from functools import partial
 
 from orchestrator._definitions.errors import ConfigError
-from orchestrator._definitions.reason import Reason
-from orchestrator._definitions.trace import INTERRUPTED
 from orchestrator._remote.messages import Reply
 from orchestrator._remote.temporal import Temporal
 from orchestrator._store import calls
@@ -26,7 +24,4 @@ async def reply_to(temporal: Temporal, call: str) -> tuple[Reply, str]:
 def _unanswered(failure: str | None, store: str) -> Reply:
     if failure is None:
         return Reply.error(ConfigError(f"the call was not found: give it the same store, {store}"))
-    message = (
-        f"No worker could finish the agent's work ({failure}). It may already have had effects."
-    )
-    return Reply.cancel(Reason(INTERRUPTED, message))
+    return Reply.lost(failure)

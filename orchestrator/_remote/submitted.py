@@ -11,7 +11,7 @@ import anyio
 from orchestrator._definitions.errors import ConfigError
 from orchestrator._definitions.outcome import Outcome
 from orchestrator._definitions.plan import Target
-from orchestrator._definitions.saved import Step, Terms
+from orchestrator._definitions.saved import SavedStep, Terms
 from orchestrator._definitions.trace import Node
 from orchestrator._delegating.caller import new_id
 from orchestrator._delegating.jobs import STOPPED
@@ -40,7 +40,7 @@ class Submitted:
         request = Request(id, who, Task.from_the_host(task), context, terms=terms).encoded()
 
         def post(transaction: Transaction) -> None:
-            conversations.add(transaction, id, id, Step(who.agent, id), terms, None)
+            conversations.add(transaction, id, id, SavedStep(who.agent, id), terms, None)
             calls.post(transaction, id, id, request, math.inf)
 
         await temporal.connect()
@@ -74,11 +74,10 @@ class Submitted:
 
     async def cancel(self) -> None:
         with anyio.CancelScope(shield=True):
-            worker = await self.temporal.store.database.write(self._withdraw)
-            if worker is not None:
-                await self.temporal.cancel(self.id, taken=bool(worker))
+            if closed := await self.temporal.store.database.write(self._withdraw):
+                await self.temporal.cancel(self.id, taken=bool(closed.worker))
 
-    def _withdraw(self, transaction: Transaction) -> str | None:
+    def _withdraw(self, transaction: Transaction) -> calls.Closed | None:
         return calls.answer(transaction, self.id, Reply.cancel(STOPPED).encoded())
 
     def _trace(self, transaction: Transaction) -> Node | None:

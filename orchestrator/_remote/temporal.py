@@ -72,8 +72,6 @@ class Temporal:
             while cause.__cause__:
                 cause = cause.__cause__
             return str(cause)
-        except _Unknown:
-            return "Temporal has no record of it"
         return None
 
     async def cancel(self, call: str, *, taken: bool) -> None:
@@ -118,12 +116,11 @@ class Temporal:
             return await _on_asyncio(lambda: request(client))
         except RPCError as error:
             if error.status == RPCStatusCode.NOT_FOUND:
-                raise _Unknown(str(self.failure(error))) from error
+                raise OrchestratorError(
+                    f"Temporal at {self._address} has no record of that call in the namespace "
+                    f"{client.namespace!r}. It went to another one, or this one has lost its data."
+                ) from error
             raise self.failure(error) from error
-
-
-class _Unknown(OrchestratorError):
-    pass
 
 
 async def _on_asyncio(work: Callable[[], Awaitable[T]]) -> T:

@@ -15,8 +15,11 @@ STOP = "orchestrator.stop"
 
 _SILENCE_OF_THE_DEAD = timedelta(seconds=5)
 _ONCE = RetryPolicy(maximum_attempts=1)
-# No attempt starts again: each goes on from the last step in the store.
-_ON_ANOTHER_WORKER = RetryPolicy(maximum_attempts=5, initial_interval=timedelta(seconds=1))
+# No attempt starts again: each goes on from the last step in the store. They have no limit here,
+# so that a call outlasts an outage of the store. The store counts those that reached it.
+_ON_ANOTHER_WORKER = RetryPolicy(
+    maximum_attempts=0, initial_interval=timedelta(seconds=1), maximum_interval=timedelta(seconds=5)
+)
 
 
 @workflow.defn(name="orchestrator.call")

@@ -83,7 +83,7 @@ class Chat:
         async def ask() -> Outcome:
             root = self._root()
             return await self._engine.run(
-                root, lambda: self._launch.caller.ask(self._resident, task, root), last=False
+                root, lambda: self._launch.caller.ask(self._resident, task, root), release=False
             )
 
         return await self._engine.on_its_loop(ask)

@@ -8,7 +8,7 @@ from orchestrator._definitions.errors import InvalidResult, Refusal, StoreError
 from orchestrator._definitions.placement import needs_temporal
 from orchestrator._definitions.plan import Plan, Target
 from orchestrator._definitions.reason import Reason
-from orchestrator._definitions.saved import Progress, Step
+from orchestrator._definitions.saved import Progress, SavedStep
 from orchestrator._definitions.trace import INTERRUPTED, count
 from orchestrator._delegating.accounts import Accounts
 from orchestrator._delegating.caller import Caller
@@ -28,8 +28,8 @@ if TYPE_CHECKING:
 
 _NOT_REPEATED = Reason(
     INTERRUPTED,
-    "The agent's worker died while the agent was at work. It was not run again, since it may "
-    "already have had effects.",
+    "The agent's worker died, or fell silent, while the agent was at work. It was not run again, "
+    "since it may already have had effects.",
 )
 
 
@@ -113,12 +113,12 @@ class Conversation:
     def keep(self) -> None:
         """Have the next save write the conversation as it is now."""
         if self._journal:
-            step = Step(
+            step = SavedStep(
                 self.plan.name,
                 self._standing.top,
                 self.history.messages[:] if self.history else [],
                 self._workbench.variables if self._resumable else None,
-                {id: r.target.site.name for id, r in self._residents.items() if not r.retired},
+                {id: r.target.name for id, r in self._residents.items() if not r.retired},
                 self._progress,
             )
             self._journal.keep(self.id, step)
@@ -156,29 +156,41 @@ class Conversation:
             self.keep()
             await self._journal.save()
 
-    async def _take_up(self, step: Step, frame: Frame) -> None:
+    async def _take_up(self, step: SavedStep, frame: Frame) -> None:
         assert self._journal
+        progress = step.progress
+        cut_short = progress if progress and not progress.ended else None
+        goes_on = bool(cut_short and cut_short.key == frame.run.call)
+        # A turn that is over takes with it what lasts only a turn, however it came to be over.
+        keeps_state = not cut_short or goes_on or self.plan.config.binding_scope == "conversation"
+        if keeps_state:
+            await self._revive(step, frame)
+        self._progress = progress and replace(progress, ended=not goes_on)
+        if not step.messages:
+            return
+        from orchestrator._runtime.history import History  # late, as it loads pydantic-ai
+
+        self.history = History(self.id, step.messages)
+        if cut_short and cut_short.by_model:
+            turn = await self._journal.trace(cut_short.node)
+            report = feedback.interruption(turn.children[cut_short.reported :], keeps_state)
+            self.history.interrupt(report, for_good=not goes_on)
+        if keeps_state and (lost := await self._journal.lost_messages(step)):
+            self.history.say(feedback.lost_messages(lost))
+
+    async def _revive(self, step: SavedStep, frame: Frame) -> None:
         if step.variables:
             self._workbench.restore(await self.connected_plan(), step.variables)
         caller, idle = self._caller(Accounts([], "", "")), self.plan.config.sub_agent_idle_timeout
+        targets = {target.name: target for target in self._targets() if target.site.open}
         for id, name in step.sub_agents.items():
-            if site := self.plan.sites.get(name):
-                await caller.link(Target(site), frame, idle, id)
+            if name in targets:
+                await caller.link(targets[name], frame, idle, id)
             else:
                 logger.warning("%s no longer lists %s, so %s is stopped", self.plan.name, name, id)
-        self._progress = progress = step.progress
-        if step.messages:
-            from orchestrator._runtime.history import History  # late, as it loads pydantic-ai
 
-            self.history = History(self.id, step.messages)
-        if progress and not progress.ended:
-            goes_on = progress.key == frame.run.call
-            self._progress = replace(progress, ended=not goes_on)
-            if self.history and progress.by_model:
-                unreported = (await self._journal.trace(progress.node)).children[
-                    progress.reported :
-                ]
-                self.history.interrupt(feedback.interruption(unreported), for_good=not goes_on)
+    def _targets(self) -> list[Target]:
+        return [*map(Target, self.plan.sites.values()), *self.plan.targets().values()]
 
     async def _clear(self) -> None:
         self._workbench.clear()
@@ -196,8 +208,7 @@ class Conversation:
         if moved:
             if progress.ended or not progress.by_model:
                 raise Refusal(_NOT_REPEATED)
-            targets = [*map(Target, self.plan.sites.values()), *self.plan.targets().values()]
-            await frame.refresh(caller.accounts.shared(targets))
+            await frame.refresh(caller.accounts.shared(self._targets()))
         elif contract:
             task = await self._own.word(contract, task, frame)
         try:

@@ -11,6 +11,7 @@ from anyio.abc import TaskGroup
 from orchestrator._definitions.errors import ConfigError, OrchestratorError
 from orchestrator._definitions.events import Event
 from orchestrator._definitions.outcome import Outcome
+from orchestrator._definitions.placement import needs_temporal
 from orchestrator._delegating.frame import Frame, Run, logger
 from orchestrator._delegating.jobs import Work, end_all
 from orchestrator._delegating.ledger import Ledger
@@ -103,6 +104,11 @@ class Engine:
         if self._closed:
             raise OrchestratorError("this orchestrator is closed: make a new one")
 
+    def temporal_for(self, agent: str) -> "Temporal":
+        if not self.temporal:
+            raise needs_temporal(agent)
+        return self.temporal
+
     def services(self, journal: "StoreJournal | None") -> Services:
         return Services(self.models, self.servers, journal, self.temporal)
 
@@ -114,9 +120,9 @@ class Engine:
         return Frame.root(run, *ledgers)
 
     async def run(
-        self, root: Frame, work: Callable[[], Awaitable[Outcome]], *, last: bool
+        self, root: Frame, work: Callable[[], Awaitable[Outcome]], *, release: bool
     ) -> Outcome:
-        """With `last`, the conversations in it are over when it is."""
+        """With `release`, the conversations in it are over when it is."""
         run = root.run
 
         async def saved() -> Outcome:
@@ -125,7 +131,7 @@ class Engine:
             finally:
                 if run.journal:
                     with anyio.CancelScope(shield=True):
-                        await _conclude(run.journal, last)
+                        await _conclude(run.journal, release)
 
         self._running.add(run.job)
         try:
@@ -160,11 +166,11 @@ class Engine:
                 logger.exception("on_event raised; the run goes on")
 
 
-async def _conclude(journal: Journal, last: bool) -> None:
+async def _conclude(journal: Journal, release: bool) -> None:
     try:
         await journal.save()
     finally:
-        if last:
+        if release:
             await journal.release()
 
 

@@ -49,11 +49,11 @@ def failure(snippet: Snippet) -> str:
     return "\n".join(lines)
 
 
-def interruption(nodes: list[Node]) -> str:
+def interruption(nodes: list[Node], keeps_variables: bool) -> str:
     """What had been done in a step that a crash cut short."""
     calls = [c for node in nodes for c in (node.children if node.kind == "snippet" else [node])]
-    finished = [call for call in calls if call.error != INTERRUPTED]
-    begun = [replace(call, result="") for call in calls if call.error == INTERRUPTED]
+    finished = [call for call in calls if not _was_cut_short(call)]
+    begun = [replace(call, result="") for call in calls if _was_cut_short(call)]
     lines = [
         "Error (interrupted): the host crashed while this was running. It was not run again, since "
         "its calls may have had effects.",
@@ -63,7 +63,17 @@ def interruption(nodes: list[Node]) -> str:
     if omitted := sum(node.omitted for node in nodes):
         lines.append(f"It made {omitted:,} more calls after those.")
     lines += [] if calls else ["It had made no call."]
-    return "\n".join([*lines, _AS_BEFORE])
+    return "\n".join([*lines, _AS_BEFORE] if keeps_variables else lines)
+
+
+def lost_messages(turns: list[Node]) -> str:
+    heading = "A crash came before your sub-agents had finished these, and they were not sent again"
+    unfinished = [replace(turn, result="") for turn in turns]
+    return "\n".join(_calls(heading, unfinished, _CALLS_SHOWN_AFTER_A_CRASH))
+
+
+def _was_cut_short(call: Node) -> bool:
+    return call.error == INTERRUPTED or call.status in ("running", "cancelled")
 
 
 def _lost(names: list[str]) -> str:

@@ -78,9 +78,11 @@ class Launch:
     def root(self, *ledgers: Ledger, call: str = "") -> Frame:
         return self._engine.root(self._gate, self.services, *ledgers, call=call)
 
-    async def link(self, target: Target, id: str | None = None, call: str = "") -> Resident:
+    async def link(
+        self, target: Target, id: str | None = None, root: Frame | None = None
+    ) -> Resident:
         """Begin a conversation, or take one up from the store. It may raise `Refusal`."""
-        root, journal = self.root(call=call), self.services.journal
+        root, journal = root or self.root(), self.services.journal
         if not journal:
             return await self.caller.link(target, root, None)
         async with AsyncExitStack() as undo:

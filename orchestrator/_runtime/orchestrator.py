@@ -181,7 +181,7 @@ class Orchestrator:
     async def _call(self, launch: Launch, target: Target, task: Any) -> Outcome:
         root = launch.root()
         return await self._engine.run(
-            root, partial(launch.caller.call, target, task, root), last=True
+            root, partial(launch.caller.call, target, task, root), release=True
         )
 
     async def _group(
@@ -206,7 +206,7 @@ class Orchestrator:
                         frame.node.fail(outcome.reason.error, outcome.reason.message)
                 return outcome
 
-            return await self._engine.run(root, traced, last=True)
+            return await self._engine.run(root, traced, release=True)
 
         return await self._engine.on_its_loop(group)
 

@@ -3,7 +3,6 @@ from typing import TYPE_CHECKING, Any
 
 from orchestrator._definitions.errors import Refusal
 from orchestrator._definitions.outcome import Cancel, Outcome
-from orchestrator._definitions.placement import needs_temporal
 from orchestrator._definitions.plan import Target
 from orchestrator._runtime.engine import Engine
 from orchestrator._runtime.launch import Launch, task_for
@@ -43,19 +42,17 @@ class Submission:
 
 
 async def submit(engine: Engine, launch: Launch, target: Target, task: Any) -> Submission:
-    if not engine.temporal:
-        raise needs_temporal(target.site.name)
+    temporal = engine.temporal_for(target.site.name)
     from orchestrator._remote.submitted import Submitted  # needs the extra
 
     task, context = task_for(target, task), launch.options.context or {}
-    run = await Submitted.create(engine.temporal, target, task, launch.terms, context)
+    run = await Submitted.create(temporal, target, task, launch.terms, context)
     return Submission(engine, target, run)
 
 
 async def attach(engine: Engine, target: Target, id: str) -> Submission:
-    if not engine.temporal:
-        raise needs_temporal(target.site.name)
+    temporal = engine.temporal_for(target.site.name)
     from orchestrator._remote.submitted import Submitted  # needs the extra
 
-    run = await Submitted.find(engine.temporal, target.site.plan.name, id)
+    run = await Submitted.find(temporal, target.site.plan.name, id)
     return Submission(engine, target, run)

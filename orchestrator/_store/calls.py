@@ -4,13 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import Row, delete, func, select, update
+from sqlalchemy import Delete, Row, Update, delete, func, select, update
 
 from orchestrator._definitions.errors import StoreError
 from orchestrator._store.tables import calls
 from orchestrator._store.transaction import Transaction
-
-_WORKER = func.coalesce(calls.c.worker, "")
 
 
 class Taken(NamedTuple):
@@ -18,11 +16,18 @@ class Taken(NamedTuple):
     seconds_left: float
     seconds_spent: float
     """Since a worker first took it."""
+    times: int
+    """How many workers have, this one included."""
+
+
+class Closed(NamedTuple):
+    worker: str | None
+    """The own queue of the worker that had the call, if one had."""
 
 
 def post(transaction: Transaction, id: str, run: str, request: bytes, seconds: float) -> None:
     deadline = transaction.now() + seconds if seconds < math.inf else None
-    row = {"id": id, "run": run, "request": request, "deadline": deadline}
+    row = {"id": id, "run": run, "request": request, "deadline": deadline, "takes": 0}
     transaction.execute(transaction.insert(calls).on_conflict_do_nothing(), row)
 
 
@@ -30,22 +35,28 @@ def take(transaction: Transaction, id: str, worker: str) -> Taken | None:
     """`None` if it has been answered or removed."""
     now = transaction.now()
     wanted = update(calls).where(calls.c.id == id, calls.c.request.is_not(None))
-    mine = wanted.values(worker=worker, taken=func.coalesce(calls.c.taken, now))
+    mine = wanted.values(
+        worker=worker, taken=func.coalesce(calls.c.taken, now), takes=calls.c.takes + 1
+    )
     if row := transaction.execute(mine.returning(calls)).first():
-        return Taken(row.request, (row.deadline or math.inf) - now, now - row.taken)
+        return Taken(row.request, (row.deadline or math.inf) - now, now - row.taken, row.takes)
     return None
 
 
-def answer(transaction: Transaction, id: str, reply: bytes) -> str | None:
-    """Only the first reply counts. It gives what `remove` does."""
+def answer(transaction: Transaction, id: str, reply: bytes) -> Closed | None:
+    """Only the first reply counts: any other gets `None`."""
     unanswered = update(calls).where(calls.c.id == id, calls.c.reply.is_(None))
-    answered = unanswered.values(reply=reply, request=None)
-    return transaction.execute(answered.returning(_WORKER)).scalar()
+    return _close(transaction, unanswered.values(reply=reply, request=None))
 
 
-def remove(transaction: Transaction, id: str) -> str | None:
-    """Give the worker that took it, "" if none did, or `None` if there was no such call."""
-    return transaction.execute(delete(calls).where(calls.c.id == id).returning(_WORKER)).scalar()
+def remove(transaction: Transaction, id: str) -> Closed | None:
+    """`None` if there was no such call."""
+    return _close(transaction, delete(calls).where(calls.c.id == id))
+
+
+def _close(transaction: Transaction, change: Update | Delete) -> Closed | None:
+    row = transaction.execute(change.returning(calls.c.worker)).first()
+    return Closed(row.worker) if row else None
 
 
 def find(transaction: Transaction, id: str) -> Row[Any, Any]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from sqlalchemy import Row, bindparam, delete, select, update
 
 from orchestrator._definitions.errors import ConfigError, StoreError
-from orchestrator._definitions.saved import Progress, Step, Terms
+from orchestrator._definitions.saved import Progress, SavedStep, Terms
 from orchestrator._store.tables import conversations, messages, variables
 from orchestrator._store.transaction import Transaction
 from sandbox._host.variables import Variables
@@ -33,7 +33,12 @@ def find(transaction: Transaction, id: str, *, lock: bool = False) -> Row[Any] |
 
 
 def add(
-    transaction: Transaction, id: str, run: str, step: Step, terms: Terms | None, claim: str | None
+    transaction: Transaction,
+    id: str,
+    run: str,
+    step: SavedStep,
+    terms: Terms | None,
+    claim: str | None,
 ) -> None:
     row = {
         "id": id,
@@ -48,9 +53,9 @@ def add(
 
 
 def advance(
-    transaction: Transaction, id: str, claim: str, step: Step, written: Step | None
+    transaction: Transaction, id: str, claim: str, step: SavedStep, written: SavedStep | None
 ) -> None:
-    """Write what has changed. It raises if the conversation is no longer under this claim."""
+    """Write its state and new messages. It raises if it is no longer under this claim."""
     if not transaction.execute(
         _ADVANCE, {"the_id": id, "the_claim": claim, **_state(step)}
     ).rowcount:
@@ -65,8 +70,9 @@ def advance(
             for position, message in enumerate(step.messages[first:], first)
         ],
     )
-    if written and step.variables == written.variables:
-        return
+
+
+def set_variables(transaction: Transaction, id: str, step: SavedStep) -> None:
     if step.variables:
         unsaved = json.dumps(step.variables.unsaved)
         transaction.put(
@@ -76,7 +82,9 @@ def advance(
         transaction.execute(delete(variables).where(variables.c.conversation == id))
 
 
-def take(transaction: Transaction, id: str, agent: str, claim: str, by_force: bool) -> Step | None:
+def take(
+    transaction: Transaction, id: str, agent: str, claim: str, by_force: bool
+) -> SavedStep | None:
     """Become a conversation's owner, and give its last step."""
     if not (row := find(transaction, id, lock=True)):
         return None
@@ -86,11 +94,13 @@ def take(transaction: Transaction, id: str, agent: str, claim: str, by_force: bo
             f"{id} is in use: it has a live owner, here or in another process. Stop that chat, or "
             "close its orchestrator, before you resume it."
         )
+    if row.claim not in (None, claim):  # all of it, or its unfinished calls would look alive
+        release(transaction, row.claim)
     mine = update(conversations).values(owner=transaction.owner, claim=claim)
     transaction.execute(mine.where(conversations.c.id == id))
     saved = transaction.execute(select(variables).where(variables.c.conversation == id)).first()
     state = json.loads(row.state)
-    return Step(
+    return SavedStep(
         agent,
         id,
         messages_of(transaction, id),
@@ -135,7 +145,7 @@ def messages_of(transaction: Transaction, id: str) -> "list[ModelMessage]":
         ) from error
 
 
-def _state(step: Step) -> dict[str, Any]:
+def _state(step: SavedStep) -> dict[str, Any]:
     state = {"sub_agents": step.sub_agents, "progress": step.progress and asdict(step.progress)}
     return {"state": json.dumps(state), "updated": time.time()}
 

@@ -1,19 +1,25 @@
 """Collects what one start by the host does, and writes it a step at a time."""
 
 import secrets
+import threading
 import weakref
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import anyio
+import anyio.from_thread
+import anyio.lowlevel
 
-from orchestrator._definitions.saved import Step, Terms
+from orchestrator._definitions.errors import StoreError
+from orchestrator._definitions.saved import SavedStep, Terms
 from orchestrator._definitions.trace import Node
 from orchestrator._delegating.frame import Frame
 from orchestrator._delegating.ledger import Ledger, Spent
+from orchestrator._delegating.protocols import Spawn
 from orchestrator._store import conversations, ledgers, tables, traces
 from orchestrator._store.database import Database, Write
 from orchestrator._store.transaction import Transaction
@@ -27,8 +33,10 @@ class _Record:
     """A conversation that this journal has claimed."""
 
     id: str
-    latest: Step
-    written: Step | None = None
+    latest: SavedStep
+    written: SavedStep | None = None
+    in_doubt: bool = False
+    """Whether a later step than that may have been written, by a save that was cancelled."""
 
 
 @dataclass
@@ -52,6 +60,7 @@ class StoreJournal:
         self._noted: deque[Frame] = deque()
         self._writes: list[Write] = []
         self._one_at_a_time = anyio.Lock(fast_acquire=True)
+        self._thread, self._loop = threading.get_ident(), anyio.lowlevel.current_token()
         self._abandoned = False
         self._has_claims = False
 
@@ -62,7 +71,10 @@ class StoreJournal:
         if frame.top and not self._abandoned:
             self._noted.append(frame)
 
-    def keep(self, id: str, step: Step) -> None:
+    def erase(self, frame: Frame) -> None:
+        self.include(partial(traces.remove, id=frame.id))
+
+    def keep(self, id: str, step: SavedStep) -> None:
         record = self._changed[id] = self._records.setdefault(id, _Record(id, step))
         record.latest = step
 
@@ -73,6 +85,23 @@ class StoreJournal:
     def forget(self, id: str) -> None:
         """That conversation will take no more steps."""
         self._records.pop(id, None)
+
+    def disown(self, id: str) -> None:
+        for record in self._records.values():
+            if id in record.latest.sub_agents:
+                others = {k: v for k, v in record.latest.sub_agents.items() if k != id}
+                self.keep(record.id, replace(record.latest, sub_agents=others))
+
+    def save_soon(self, spawn: Spawn) -> None:
+        async def save() -> None:
+            with suppress(StoreError):  # the next step will meet it
+                await self.save()
+
+        if threading.get_ident() != self._thread:
+            with suppress(RuntimeError):  # an abandoned thread can outlive the loop
+                anyio.from_thread.run_sync(self.save_soon, spawn, token=self._loop)
+        elif not self._abandoned:
+            spawn(save)
 
     async def save(self) -> None:
         """Those who wait while one save is under way share the next."""
@@ -97,7 +126,7 @@ class StoreJournal:
             for ledger, spent in zip(shared, sums, strict=True):
                 ledger.elsewhere = spent
 
-    async def claim(self, id: str, agent: str, *, by_force: bool) -> Step | None:
+    async def claim(self, id: str, agent: str, *, by_force: bool) -> SavedStep | None:
         """Own a stored conversation. Whoever had it before can write no more of it."""
         take = partial(
             conversations.take, id=id, agent=agent, claim=self.claim_id, by_force=by_force
@@ -115,6 +144,14 @@ class StoreJournal:
     async def trace(self, node: str) -> Node:
         """What is stored below a node."""
         return await self._database.read(lambda tx: traces.Branch(tx, node).tree())
+
+    async def lost_messages(self, step: SavedStep) -> list[Node]:
+        """Those that a crash kept its sub-agents from answering. Each is given only once."""
+        find = partial(traces.unanswered, run=self.run_of(step.top), agents=step.sub_agents)
+        lost = await self._database.read(find) if step.sub_agents else {}
+        if lost:
+            self.include(partial(traces.settle, ended=lost))
+        return list(lost.values())
 
     def abandon(self) -> None:
         """Write no more, as if this process had died. Its work must be cancelled at once."""
@@ -137,6 +174,11 @@ class StoreJournal:
         tops = {frame.top for frame in frames} | {record.latest.top for record in changed.values()}
         records = {id: self._records[id] for id in sorted(tops)} | changed
         steps = [(record, record.latest) for record in records.values()]
+        new_variables = [
+            (record.id, step)
+            for record, step in steps
+            if record.in_doubt or not record.written or step.variables != record.written.variables
+        ]
         nodes = [traces.row_for(frame, self.run_of(frame.top), self.claim_id) for frame in frames]
         spent = self._spent(frames)
 
@@ -146,15 +188,21 @@ class StoreJournal:
                     run = self.run_of(step.top)
                     conversations.add(transaction, record.id, run, step, self._terms, self.claim_id)
                 conversations.advance(transaction, record.id, self.claim_id, step, record.written)
+            for id, step in new_variables:
+                conversations.set_variables(transaction, id, step)
             transaction.put(tables.nodes, nodes)
             transaction.put(tables.spending, [row for _, _, row in spent])
             for extra in writes:
                 extra(transaction)
 
         self._has_claims = True
+        for record, _ in steps:
+            record.in_doubt = True
+        for share, _, _ in spent:
+            share.written = None
         await self._database.write(write)
         for record, step in steps:
-            record.written = step
+            record.written, record.in_doubt = step, False
         for share, amounts, _ in spent:
             share.written = amounts
 

@@ -106,11 +106,12 @@ calls = Table(
     Column("deadline", Double),
     Column("worker", Text),  # the own queue of the last worker to take it
     Column("taken", Double),  # when the first one did
+    _required("takes", Integer),
 )
 rate_keys = Table(
     "orchestrator_rate_keys",
     metadata,
-    Column("key", Text, primary_key=True),  # a hash, since a key may be a secret
+    Column("key", Text, primary_key=True),  # a hash, since a key may be any text or number
     _required("longest_window", Double),
 )
 rate_events = Table(

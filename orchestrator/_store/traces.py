@@ -2,11 +2,11 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, fields
 from typing import Any
 
-from sqlalchemy import Row, func, select
+from sqlalchemy import Row, delete, func, select, update
 
 from orchestrator._definitions.trace import INTERRUPTED, Node, adopt
 from orchestrator._definitions.usage import NOTHING, Usage
@@ -22,19 +22,47 @@ _USAGE = [field.name for field in fields(Usage)]
 def row_for(frame: Frame, run: str, claim: str) -> dict[str, Any]:
     assert frame.parent
     node, call = frame.node, frame.run.call
+    is_first_here = not frame.parent.top
+    # A call's id is that of its node in the caller's process; or, if it was submitted, the run's.
+    above = (call or run) if is_first_here else frame.parent.id
     return {
         "id": frame.id,
         "run": run,
-        "parent": frame.parent.id if frame.parent.top else call or run,
-        "position": frame.position if frame.parent.top else 0,
-        "on_worker": not frame.parent.top and call not in ("", run),
+        "parent": above,
+        "position": 0 if is_first_here else frame.position,
+        "on_worker": is_first_here and above != run,
         "claim": claim,
         "status": node.status,
         "started": node.started,
         "ended": node.ended,
-        "content": json.dumps({name: getattr(node, name) for name in _CONTENT}, default=repr),
+        "content": _content(node),
         **asdict(frame.own_usage),
     }
+
+
+def _content(node: Node) -> str:
+    return json.dumps({name: getattr(node, name) for name in _CONTENT}, default=repr)
+
+
+def remove(transaction: Transaction, id: str) -> None:
+    transaction.execute(delete(nodes).where(nodes.c.id == id))
+
+
+def unanswered(transaction: Transaction, run: str, agents: Collection[str]) -> dict[str, Node]:
+    """The turns of these agents that were running or queued when their sender's process died."""
+    query = select(nodes).where(nodes.c.run == run, nodes.c.status == "running", ~nodes.c.on_worker)
+    live = live_claims(transaction, run)
+    return {
+        row.id: node
+        for row in transaction.execute(query.order_by(nodes.c.started))
+        if (node := node_from(row, live)).error and node.details.get("conversation") in agents
+    }
+
+
+def settle(transaction: Transaction, ended: dict[str, Node]) -> None:
+    for id, node in ended.items():
+        row = update(nodes).where(nodes.c.id == id)
+        transaction.execute(row.values(status=node.status, content=_content(node)))
 
 
 class Branch:

@@ -90,7 +90,7 @@ class Attempt:
                 with_the_last_step(reply_for(outcome))
             return outcome
 
-        return reply_for(await engine.run(root, turn, last=False))
+        return reply_for(await engine.run(root, turn, release=False))
 
 
 def _task(guest: Guest, request: Request) -> Any:

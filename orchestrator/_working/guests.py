@@ -20,6 +20,7 @@ from orchestrator._runtime.conversation import Conversation, start
 from orchestrator._runtime.engine import Engine
 from orchestrator._runtime.launch import Launch
 from orchestrator._runtime.services import Services
+from orchestrator._store.calls import Taken
 from orchestrator._store.journal import StoreJournal
 from orchestrator._working.roster import Roster
 
@@ -43,16 +44,17 @@ class Guest:
         self.resident.abort()
 
 
-async def admit_root(engine: Engine, roster: Roster, request: Request, spent: float) -> Guest:
-    """`spent` is the time since a worker first took it."""
+async def admit_root(engine: Engine, roster: Roster, request: Request, taken: Taken) -> Guest:
     who, terms = request.who, request.terms
     assert terms
     keywords = terms.keywords | who.keywords | {"context": request.context}
     launch = Launch(engine, roster.base(who), keywords, one_call=True, account=terms.account)
     target = launch.target(roster.subject(who))
-    resident = await launch.link(target, request.id, call=request.id)
+    place = launch.root(call=request.id)
+    place.run.is_new = taken.times == 1
+    resident = await launch.link(target, request.id, place)
     for ledger in launch.caller.accounts.of(target):
-        ledger.take_over(spent)
+        ledger.take_over(taken.seconds_spent)
     assert launch.services.journal
     return Guest(
         launch.caller, resident, launch.services.journal, lambda call, _: launch.root(call=call)
@@ -63,7 +65,7 @@ async def admit_sub_agent(engine: Engine, roster: Roster, request: Request, call
     who, line = request.who, request.line
     assert line and engine.store
     target = plan_root(roster.subject(who), roster.base(who), who.keywords, True)
-    engine.models.check_prices(target.site.plan, [Budget(**x.budget) for x in line.accounts])
+    engine.models.check_prices(target.site.plan, [Budget(**x.budget) for x in line.ledgers])
     journal = engine.store.journal(run=line.run)
     services = engine.services(journal)
     gate = Gate(engine.counters, None if line.rate_limit is None else RateLimit(**line.rate_limit))
@@ -87,7 +89,7 @@ def _below(engine: Engine, gate: Gate, services: Services, call: str, request: R
     """The caller's place in the tree, rebuilt here."""
     line = request.line
     assert line and engine.store
-    ledgers = [Ledger(Budget(**x.budget), x.subject, x.key) for x in line.accounts]
+    ledgers = [Ledger(Budget(**x.budget), x.subject, x.key) for x in line.ledgers]
     for ledger in ledgers:
         ledger.share()
     root = engine.root(gate, services, *ledgers, call=call)

@@ -6,6 +6,7 @@ from functools import partial
 import anyio
 
 from orchestrator._definitions.errors import Refusal, StoreError
+from orchestrator._delegating.frame import logger
 from orchestrator._delegating.jobs import STOPPED, Deadline, end_all
 from orchestrator._remote.messages import Reply, Request
 from orchestrator._runtime.engine import Engine
@@ -15,6 +16,7 @@ from orchestrator._working.attempt import Attempt
 from orchestrator._working.guests import Guest, admit_root, admit_sub_agent
 from orchestrator._working.roster import Roster
 
+_MOST_TAKES = 10  # it may be the call that kills them
 _SECONDS_BETWEEN_ROUNDS = 1
 # A caller that has only lost its connection to the store is back sooner than this.
 _ROUNDS_FOR_A_CALLER_TO_RETURN = 4
@@ -38,8 +40,11 @@ class Host:
                 self._attempts.add(attempt)
                 await self._answer(attempt, taken)
         except Exception as error:
+            logger.warning("a call is left for another try: %s", error)
             attempt.failure = error
             attempt.abandon()
+            if attempt.guest:
+                await self._dismiss(attempt.guest)
         finally:
             self._attempts.discard(attempt)
             attempt.done.set()
@@ -62,6 +67,10 @@ class Host:
                     await self._make_round(list(self._guests.values()), list(self._attempts))
 
     async def _answer(self, attempt: Attempt, taken: calls.Taken) -> None:
+        if taken.times > _MOST_TAKES:
+            given_up = Reply.lost(f"{_MOST_TAKES} workers in turn failed at it").encoded()
+            await self._database.write(partial(calls.answer, id=attempt.call, reply=given_up))
+            return
         request, deadline = Request.decoded(taken.request), Deadline(taken.seconds_left)
         try:
             guest = await self._guest_for(attempt, request, taken)
@@ -85,7 +94,7 @@ class Host:
                 return guest
             await self._abandon(guest)  # another worker may have had it since
         if not (line := request.line):
-            guest = await admit_root(self._engine, self._roster, request, taken.seconds_spent)
+            guest = await admit_root(self._engine, self._roster, request, taken)
         elif await self._database.read(lambda transaction: transaction.living([line.caller])):
             guest = await admit_sub_agent(self._engine, self._roster, request, attempt.call)
         else:

@@ -33,6 +33,15 @@ class Slots(CustomSlotSupplier):
         finally:
             self._lenders -= Counter([call])
 
+    @contextmanager
+    def occupy(self) -> Iterator[None]:
+        """For a message to an agent that is here. It has nowhere else to go, so it never waits."""
+        self._held += 1
+        try:
+            yield
+        finally:
+            self._release()
+
     async def reserve_slot(self, ctx: SlotReserveContext) -> SlotPermit:
         while self._held >= self._count + len(self._lenders):
             self._changed.clear()

@@ -5,13 +5,14 @@ import os
 import signal
 import socket
 from collections.abc import Callable
+from contextlib import nullcontext
 from datetime import timedelta
 from functools import partial
 
 import anyio
 from temporalio import activity
 from temporalio.client import Client
-from temporalio.exceptions import ApplicationError
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.worker import (
     FixedSizeSlotSupplier,
     PollerBehaviorSimpleMaximum,
@@ -36,7 +37,7 @@ from sandbox._host.concurrency import task_group
 # A cancellation reaches an activity only in the answer to a heartbeat.
 _SECONDS_BETWEEN_HEARTBEATS = 0.2
 _SECONDS_TO_FINISH = 20
-# Each poll that a frozen or unplugged worker left open swallows one of some call's attempts.
+# Each poll that a frozen or unplugged worker left open swallows a call for 5 s.
 _POLLS = PollerBehaviorSimpleMaximum(1)
 
 
@@ -60,7 +61,9 @@ async def serve(
         tasks.start_soon(host.make_rounds)
         client = await engine.temporal.connect()
         conductor = _conductor(client, queue)
-        answerers = _answerers(client, _Activities(engine, host, home), queue, home, supplier)
+        answerers = _answerers(
+            client, _Activities(engine, host, home, supplier), queue, home, supplier
+        )
         async with task_group() as polling:
             with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
                 for worker in (conductor, *answerers):
@@ -122,15 +125,20 @@ def _answerers(
 class _Activities:
     """Temporal cancels these as asyncio does, which no shield stops. So the work runs elsewhere."""
 
-    def __init__(self, engine: Engine, host: Host, home: str) -> None:
+    def __init__(self, engine: Engine, host: Host, home: str, slots: Slots) -> None:
         self._engine = engine
         self._host = host
         self._home = home
+        self._slots = slots
 
     @activity.defn(name=workflows.ANSWER)
     async def answer(self, call: str) -> None:
         attempt = Attempt(call, at_home=activity.info().task_queue == self._home)
         self._engine.spawn(partial(self._host.answer, attempt))
+        with self._slots.occupy() if attempt.at_home else nullcontext():
+            await self._attend(attempt)
+
+    async def _attend(self, attempt: Attempt) -> None:
         try:
             while not attempt.done.is_set():
                 with anyio.move_on_after(_SECONDS_BETWEEN_HEARTBEATS / 2):
@@ -146,7 +154,8 @@ class _Activities:
             await attempt.done.wait()
             raise
         if attempt.abandoned:
-            raise ApplicationError(str(attempt.failure or "another worker has taken it over"))
+            why = str(attempt.failure or "another worker has taken it over")
+            raise ApplicationError(why, category=ApplicationErrorCategory.BENIGN)  # it is logged
 
     @activity.defn(name=workflows.STOP)
     async def stop(self, agent: str, call: str) -> None:

@@ -68,6 +68,14 @@ class Slow(Agent):
         await wait_for(task, context)
 
 
+class Payer(Agent):
+    """Reports usage from a thread, and goes on."""
+
+    async def handle(self, task, context: Context):
+        await anyio.to_thread.run_sync(lambda: context.add_usage(input_tokens=1000))
+        await wait_for(task, context)
+
+
 class Odd(Agent):
     """Fails, or gives what cannot be sent."""
 
@@ -136,6 +144,7 @@ class Stepper(Agent):
     """Runs each snippet of its task in turn."""
 
     tools = [note, wait_for, pid]
+    agents = [Here]
     config = Config(model=ScriptedModel(next_step, repeat=True, tokens=(9, 1)))
 
 
@@ -145,6 +154,7 @@ Puppet.agents = [
     delegate_to(Puppet, alias="West", queue="west"),
     delegate_to(Puppet, alias="Pool", queue="pool"),
     delegate_to(Spender, queue="west"),
+    delegate_to(Payer, queue="west"),
     delegate_to(Here, queue="west"),
     delegate_to(Here, alias="Rationed", queue="west", budget=Budget(max_calls=3)),
 ]

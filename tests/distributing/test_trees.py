@@ -277,6 +277,30 @@ async def test_what_a_cast_spends_after_its_call_is_counted(orc, notes):
     assert chat.usage.requests == 3
 
 
+async def test_a_cast_that_is_still_queued_when_its_call_ends_is_counted_too(orc, notes):
+    async def requests(where):
+        busy = f"""AgentTool.start_link(Local, "wait_for('{where}')")"""
+        chat = await orc.start(Puppet, context=notes.context)
+        for script in [
+            f"id = AgentTool.start_link({where}).value",
+            f"AgentTool.call(id, [[s = {busy}.value]])",
+            """AgentTool.call(id, [[AgentTool.cast(s, "note('queued')")]])""",
+        ]:
+            (await chat.eval(script)).unwrap()
+        notes.release(where)
+        await chat.eval("AgentTool.call(id, [[AgentTool.call(s, 'finish(1)')]])")
+        await chat.stop()
+        return chat.usage.requests
+
+    assert await requests("East") == await requests("Local") == 11
+
+
+async def test_usage_that_host_code_reports_counts_before_it_returns(orc, notes):
+    script = "AgentTool.start_link(Payer, 'ever'); repeat until AgentTool.budget().tokens == 0"
+    limits = {"budget": Budget(max_tokens=100), "sandbox_timeout": 20}
+    assert await orc.eval(Puppet, script, context=notes.context, **limits)
+
+
 class Unplaced(Agent):
     """Lists a queue."""
 

@@ -10,14 +10,21 @@ import anyio
 import psutil
 import pytest
 
-from orchestrator import Budget, ConfigError, Orchestrator, OrchestratorError, delegate_to
+from orchestrator import (
+    Budget,
+    ConfigError,
+    Orchestrator,
+    OrchestratorError,
+    RateLimit,
+    delegate_to,
+)
 from tests import servers
 from tests.distributing import team
 from tests.distributing.fleet import TEAM, call, workers_on
 from tests.distributing.team import Puppet
 from tests.orchestrating.agents import agent
 from tests.processes import SPIN, alive, until, workers
-from tests.storing.helpers import child, kill, runs
+from tests.storing.helpers import child, kill, runs, sql
 
 
 @asynccontextmanager
@@ -36,6 +43,7 @@ def database(postgres):
 async def test_a_run_moves_when_its_worker_is_killed_and_repeats_nothing(temporal, store, notes):
     steps = ["n = 41", "n = 0; note('paid'); wait_for('ever')", "note('then'); finish(n + 1)"]
     limits = {"queue": "pool", "context": notes.context, "budget": Budget(max_tokens=30)}
+    limits["rate_limit"] = RateLimit(max_agents=1, max_running_agents=1)
     async with pool(temporal, store) as (orc, members):
         handle = await orc.submit(team.Stepper, steps, **limits)
         first = members.pop(await notes.until("waiting for ever"))
@@ -94,17 +102,52 @@ async def test_what_else_a_killed_worker_had(temporal, database, notes):
 
 
 async def test_a_worker_that_wakes_after_being_replaced_does_no_more(temporal, database, notes):
-    steps = ["wait_for('go'); note('stale')", "finish(pid())"]
+    steps = ["AgentTool.call(Here, 1)", "wait_for('go'); note('stale')", "finish(pid())"]
     async with pool(temporal, database) as (orc, members):
         handle = await orc.submit(team.Stepper, steps, queue="pool", context=notes.context)
         frozen = members.pop(await notes.until("waiting for go"))
         frozen.suspend()
-        assert [(await handle.result()).value] == list(members)
+        outcome = await handle.result()
+        assert [outcome.value] == list(members)
+        told = [node.input for node in outcome.trace.children if node.kind == "model"][-1]
+        assert 'may not have had effect:\n- wait_for ["go"]' in told
         notes.release("go")
         frozen.resume()
         await until(lambda: not workers(frozen))
         assert "stale" not in notes.texts()
         assert [(await handle.result()).value] == list(members)
+
+
+async def test_a_run_outlasts_an_outage_of_the_store(temporal, notes):
+    with servers.Postgres() as postgres:
+        async with pool(temporal, postgres.new_database(), 1) as (orc, members):
+            steps = ["wait_for('go')", "finish(7)"]
+            handle = await orc.submit(team.Stepper, steps, queue="pool", context=notes.context)
+            worker = members[await notes.until("waiting for go")]
+            postgres.crash()
+            notes.release("go")
+            await until(lambda: worker.output().count("cannot be used") >= 2)
+            postgres.start()
+            assert (await handle.result()).value == 7
+
+
+async def test_a_call_that_ten_workers_have_failed_at_is_given_up(temporal, database):
+    async with Orchestrator(temporal=temporal, store=database) as orc:
+        handle = await orc.submit(team.Here, queue="last")
+        sql(database, "UPDATE orchestrator_calls SET takes = 10")
+        with workers_on(temporal, database, "last"):
+            assert (await handle.result()).reason.error == "interrupted"
+
+
+async def test_asking_the_wrong_temporal_does_a_run_no_harm(orc, fleet, notes):
+    script = "wait_for('go'); finish(7)"
+    handle = await orc.submit(Puppet, script, queue="east", context=notes.context)
+    with servers.temporal() as other:
+        async with Orchestrator(**fleet.servers | {"temporal": other.address}) as lost:
+            with pytest.raises(OrchestratorError, match="no record of that call"):
+                await (await lost.attach(Puppet, handle.id)).result()
+    notes.release("go")
+    assert (await handle.result()).value == 7
 
 
 async def call_and_wait(pipe, temporal, store, script, options):

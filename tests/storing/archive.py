@@ -11,7 +11,7 @@ from pathlib import Path
 import anyio
 from pydantic_ai.messages import BinaryContent
 
-from orchestrator import Agent, Budget, Config, Orchestrator, RateLimit
+from orchestrator import Agent, Budget, Config, Orchestrator, RateLimit, delegation
 from orchestrator._store.format import VERSIONS
 from orchestrator.testing import ScriptedModel, code
 from tests import servers
@@ -73,6 +73,11 @@ class LuaKeeper(Agent):
 class Mirror(Agent):
     """Gives its task back."""
 
+    @delegation
+    def add(self, a: int, b: int):
+        """Add."""
+        return a + b
+
     async def handle(self, task):
         return task
 
@@ -107,7 +112,9 @@ async def fill(store, temporal):
         chat = await orc.start(LuaKeeper, binding_scope="conversation", budget=budget)
         (await chat.call(["Keep this.", IMAGE])).unwrap()
         script = f"{PYTHON_IMPORTS}data = alias = {PYTHON_DATA}\n"
-        script += "outcome = AgentTool.call(Mirror, 1)"
+        script += (
+            "outcome = AgentTool.call(Mirror, 1); adder = AgentTool.start_link(Mirror.add).value"
+        )
         (await orc.eval(PythonKeeper, script)).unwrap()
         with workers_on(temporal, store, "served", file=__file__):
             answered = await orc.submit(Mirror, {"a": b"\xff"}, queue="served")

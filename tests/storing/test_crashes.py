@@ -12,7 +12,7 @@ import pytest
 
 from orchestrator import Agent, Orchestrator, delegation
 from orchestrator.testing import code, tool_call
-from tests.orchestrating.agents import Echo, agent
+from tests.orchestrating.agents import Echo, Held, agent
 from tests.storing.helpers import child, kill, runs, said, walk
 
 LASTING = {"binding_scope": "conversation"}
@@ -194,6 +194,55 @@ async def test_a_task_that_the_model_had_not_answered_is_kept_and_not_redone(sto
 async def latest_trace(store):
     [run] = await runs(store, "list")
     return (await runs(store, "show", run["id"]))["trace"]
+
+
+def stuck_later(pipe, script, **settings):
+    """It runs the script in one step, and is stuck in the next."""
+
+    async def hang():
+        pipe.send("stuck")
+        await anyio.sleep_forever()
+
+    return agent("Lead", code(script), code("hang()"), tools=[hang], agents=[Held], **settings)
+
+
+async def get_stuck_later(pipe, store, script, settings):
+    async with Orchestrator(store=store) as orc:
+        chat = await orc.start(stuck_later(pipe, script, **settings))
+        await chat.cast("Go.")
+        await chat.cast("And then.")
+        await anyio.sleep_forever()
+
+
+async def resumed_after(orc, store, script, **settings):
+    with child(get_stuck_later, store, script, settings) as process:
+        process.pipe.recv()
+    [run] = await runs(store, "list")
+    return await orc.resume(stuck_later(Silent(), script, **settings), run["id"])
+
+
+async def test_casts_that_a_crash_lost_are_named_once_and_stay_in_the_trace(store):
+    script = "id = AgentTool.start_link(Held, 'done').value; AgentTool.call(id, 'done too')\n"
+    script += "AgentTool.cast(id, 'wait'); AgentTool.cast(id, 'queued')"
+    async with Orchestrator(store=store) as orc:
+        chat = await resumed_after(orc, store, script, **LASTING)
+        assert said(chat.messages)[-1].endswith("not sent again:\n- Held wait\n- Held queued")
+        await chat.stop()
+        again = await orc.resume(stuck_later(Silent(), script, **LASTING), chat.id)
+        assert again.messages == chat.messages
+    turns = [node for node in walk(await latest_trace(store)) if node["kind"] == "agent"]
+    assert {turn["input"]: turn["error"] for turn in turns} == {
+        **dict.fromkeys(["done", "done too"]),
+        **dict.fromkeys(["Go.", "wait", "queued", "And then."], "interrupted"),
+    }
+    assert len(turns) == 6
+
+
+async def test_what_lasts_a_turn_ends_with_one_that_crashed(store):
+    async with Orchestrator(store=store) as orc:
+        chat = await resumed_after(orc, store, "id = AgentTool.start_link(Held).value")
+        assert "Variables" not in said(chat.messages)[-2]
+        assert (await chat.eval("rawget(_G, 'id') == nil")).value is True
 
 
 def lead_of(worker):

@@ -73,6 +73,7 @@ async def test_python_variables(old):
     async with Orchestrator(store=old) as orc:
         chat = await orc.resume(archive.PythonKeeper, await id_of(old, archive.PythonKeeper))
         found = (await chat.eval("repr(data), alias is data, outcome.unwrap()")).unwrap()
+        assert (await chat.eval("AgentTool.call(adder, {'a': 1, 'b': 2}).value")).value == 3
     assert found == [repr(eval(archive.PYTHON_DATA, names)), True, 1]
 
 

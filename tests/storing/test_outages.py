@@ -12,6 +12,8 @@ import pytest
 
 import orchestrator
 from orchestrator import ConfigError, Orchestrator, StoreError
+from orchestrator.events import SnippetEnded
+from orchestrator.testing import code
 from tests import servers
 from tests.orchestrating.agents import Shout, agent
 from tests.storing.helpers import everything_in, said, sql
@@ -129,6 +131,28 @@ async def test_a_step_waits_for_another_writer_of_the_file(tmp_path):
                 assert lead.model.requests == []
                 other.execute("COMMIT")
         assert said(chat.messages) == ["One.", "Noted."]
+
+
+async def test_a_save_that_is_cancelled_and_lands_leaves_nothing_stale(tmp_path):
+    store, locked = f"sqlite:///{tmp_path}/agents.db", anyio.Event()
+
+    def lock(event):
+        if isinstance(event, SnippetEnded) and not locked.is_set():
+            other.execute("BEGIN IMMEDIATE")
+            locked.set()
+
+    async with Orchestrator(store=store, on_event=lock) as orc:
+        chat = await orc.start(agent("Lead", code("secret = 42")))
+        with closing(sqlite3.connect(tmp_path / "agents.db", isolation_level=None)) as other:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(chat.call, "One.")
+                await locked.wait()
+                await anyio.wait_all_tasks_blocked()
+                tasks.cancel_scope.cancel()
+                with anyio.CancelScope(shield=True):
+                    await anyio.wait_all_tasks_blocked()
+                other.execute("COMMIT")
+    assert sql(store, "SELECT * FROM orchestrator_variables") == []
 
 
 async def test_a_file_that_is_no_database_is_left_as_it_is(tmp_path):

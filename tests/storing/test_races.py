@@ -5,8 +5,8 @@ from contextlib import ExitStack, contextmanager
 import anyio
 import pytest
 
-from orchestrator import Orchestrator, OutcomeError, RateLimit, StoreError
-from tests.orchestrating.agents import Echo, agent
+from orchestrator import Budget, Orchestrator, OutcomeError, RateLimit, StoreError
+from tests.orchestrating.agents import Echo, Shout, agent
 from tests.processes import until
 from tests.storing.helpers import child, everything_in, kill, sql
 
@@ -124,3 +124,11 @@ async def test_a_stopped_agent_makes_room_in_another_orchestrator(store):
         await chat.stop()
         assert await other.execute(Echo, 1, rate_limit=limit)
         await until(lambda: not sql(store, "SELECT * FROM orchestrator_running_agents"))
+
+
+async def test_a_call_that_a_rate_limit_refuses_does_not_use_up_max_calls(store):
+    lead = agent(agents=[Shout], budget=Budget(max_calls=2, on_exceeded="raise"))
+    script = "AgentTool.gather{{Shout, 'a'}, {Shout, 'b'}, {Shout, 'c'}}"
+    async with Orchestrator(store=store) as orc:
+        first, *rest = (await orc.eval(lead, script, rate_limit=RateLimit(max_agents=2))).value
+    assert (first[1], [reason["error"] for _, reason in rest]) == ("A", ["rate_limited"] * 2)

@@ -15,8 +15,8 @@ from orchestrator import (
 )
 from orchestrator.testing import ScriptedModel, code
 from tests.orchestrating.agents import Echo, Held, Shout, agent
-from tests.processes import both_backends, no_workers
-from tests.storing.archive import count_turns
+from tests.processes import both_backends, no_workers, until
+from tests.storing.archive import Mirror, count_turns
 from tests.storing.helpers import everything_in, runs, said, sql, walk
 
 LASTING = {"binding_scope": "conversation"}
@@ -87,6 +87,33 @@ async def test_long_lived_sub_agents_keep_their_ids_and_histories_at_any_depth(s
             chat = await orc.resume(lead, id)
             assert (await chat.eval("AgentTool.call(id, 'go').value")).value == expected
             assert "not one of" in (await chat.eval("AgentTool.call(old, 1)")).reason.message
+
+
+async def test_a_long_lived_contract_is_still_one(store):
+    lead = agent(agents=[Mirror], **LASTING)
+    id = await begun(store, lead, "id = AgentTool.start_link(Mirror.add).value")
+    async with Orchestrator(store=store) as orc:
+        chat = await orc.resume(lead, id)
+        assert (await chat.eval("AgentTool.call(id, {a = 1, b = 2}).value")).value == 3
+
+
+async def test_coming_back_is_not_starting(store):
+    lead, link = agent(agents=[Echo], **LASTING), "id = AgentTool.start_link(Echo):unwrap()"
+    limits = {"max_tree_agents": 1, "rate_limit": RateLimit(max_agents=3)}
+    id = await begun(store, lead, link, link, **limits)
+    async with Orchestrator(store=store) as orc:
+        assert (await (await orc.resume(lead, id)).eval("AgentTool.call(id, 5).value")).value == 5
+
+
+async def test_a_sub_agent_that_was_idle_too_long_stays_stopped(store):
+    lead = agent(agents=[Echo], sub_agent_idle_timeout=0.3, **LASTING)
+    async with Orchestrator(store=store) as orc:
+        chat = await orc.start(lead, rate_limit=RateLimit(max_running_agents=2))
+        await chat.eval("id = AgentTool.start_link(Echo):unwrap()")
+        await until(lambda: sql(store, "SELECT agents FROM orchestrator_running_agents") == [(1,)])
+        await chat.stop()
+        chat = await orc.resume(lead, chat.id)
+        assert "not one of" in (await chat.eval("AgentTool.call(id, 1)")).reason.message
 
 
 async def test_an_executed_run_can_be_resumed(store):

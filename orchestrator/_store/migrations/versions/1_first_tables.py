@@ -44,6 +44,7 @@ def upgrade() -> None:
         *_key(id=Text),
         _run(),
         *_optional(deadline=Double, worker=Text, taken=Double),
+        *_required(takes=Integer),
         *_optional(request=LargeBinary, reply=LargeBinary),
     )
     _create("rate_keys", *_key(key=Text), *_required(longest_window=Double))
