@@ -9,6 +9,7 @@ from pathlib import Path
 
 import anyio
 import pytest
+import sqlalchemy
 
 import orchestrator
 from orchestrator import ConfigError, Orchestrator, StoreError
@@ -16,6 +17,7 @@ from orchestrator.events import SnippetEnded
 from orchestrator.testing import code
 from tests import servers
 from tests.orchestrating.agents import Shout, agent
+from tests.processes import until
 from tests.storing.helpers import everything_in, said, sql
 
 
@@ -133,25 +135,29 @@ async def test_a_step_waits_for_another_writer_of_the_file(tmp_path):
         assert said(chat.messages) == ["One.", "Noted."]
 
 
-async def test_a_save_that_is_cancelled_and_lands_leaves_nothing_stale(tmp_path):
-    store, locked = f"sqlite:///{tmp_path}/agents.db", anyio.Event()
+async def test_a_save_that_is_cancelled_and_lands_leaves_nothing_stale(tmp_path, request):
+    store, waiting = f"sqlite:///{tmp_path}/agents.db", []
+    other = sqlite3.connect(tmp_path / "agents.db", isolation_level=None, check_same_thread=False)
 
     def lock(event):
-        if isinstance(event, SnippetEnded) and not locked.is_set():
+        if isinstance(event, SnippetEnded):
             other.execute("BEGIN IMMEDIATE")
-            locked.set()
 
-    async with Orchestrator(store=store, on_event=lock) as orc:
+    def watch(connection, cursor, statement, *_):
+        if other.in_transaction and statement == "BEGIN IMMEDIATE":
+            waiting.append(statement)
+
+    hook = (sqlalchemy.Engine, "before_cursor_execute", watch)
+    sqlalchemy.event.listen(*hook)
+    request.addfinalizer(other.close)
+    request.addfinalizer(lambda: sqlalchemy.event.remove(*hook))
+    async with Orchestrator(store=store, on_event=lock) as orc, anyio.create_task_group() as tasks:
         chat = await orc.start(agent("Lead", code("secret = 42")))
-        with closing(sqlite3.connect(tmp_path / "agents.db", isolation_level=None)) as other:
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(chat.call, "One.")
-                await locked.wait()
-                await anyio.wait_all_tasks_blocked()
-                tasks.cancel_scope.cancel()
-                with anyio.CancelScope(shield=True):
-                    await anyio.wait_all_tasks_blocked()
-                other.execute("COMMIT")
+        tasks.start_soon(chat.call, "One.")
+        await until(lambda: waiting)
+        tasks.start_soon(chat.stop)
+        await anyio.wait_all_tasks_blocked()
+        other.execute("COMMIT")
     assert sql(store, "SELECT * FROM orchestrator_variables") == []
 
 
