@@ -3,14 +3,19 @@ import inspect
 import re
 import sys
 import types
+from functools import partial
 from pathlib import Path
 
 import pytest
 
-from orchestrator import Config, Orchestrator
+from orchestrator import Config, Orchestrator, RateLimit
+from tests.distributing.fleet import workers_on
+from tests.orchestrating.agents import Echo, agent
+from tests.storing.helpers import everything_in, sql
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+TEMPORAL = "localhost:7233"
 BLOCK = re.compile(r"^```(python|lua)\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", re.M | re.S)
 
 
@@ -18,17 +23,42 @@ def name(page):
     return page.name
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=name)
-async def test_the_code_runs_and_prints_what_the_page_says(page, capsys, monkeypatch, tmp_path):
+def needs_temporal(page):
+    return TEMPORAL in page.read_text()
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if BLOCK.search(p.read_text()) and not needs_temporal(p)], ids=name
+)
+async def test_the_code_runs_and_prints_what_the_page_says(page, run_page):
+    await run_page(page.read_text())
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if needs_temporal(p)], ids=name)
+async def test_the_code_runs_with_a_worker(page, run_page, temporal, tmp_path, monkeypatch):
+    text = page.read_text().replace(TEMPORAL, temporal)
+    (team := tmp_path / "team.py").write_text(BLOCK.search(text)[2])
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "team", raising=False)
+    with workers_on(temporal, f"sqlite:///{tmp_path}/agents.db", "text", file=team):
+        await run_page(text)
+    del sys.modules["team"]
+
+
+@pytest.fixture
+def run_page(capsys, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    module = types.ModuleType("page")
-    monkeypatch.setitem(sys.modules, "page", module)
-    for language, code, expected in BLOCK.findall(page.read_text()):
+    monkeypatch.setitem(sys.modules, "page", module := types.ModuleType("page"))
+    return partial(run_blocks, module, capsys)
+
+
+async def run_blocks(module, capsys, text):
+    for language, code, expected in BLOCK.findall(text):
         if language == "lua":
             async with Orchestrator() as orc:
                 print((await orc.eval(module.Lead, code)).unwrap())
         else:
-            compiled = compile(code, page.name, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+            compiled = compile(code, "page", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
             if inspect.iscoroutine(result := eval(compiled, vars(module))):
                 await result
         assert capsys.readouterr().out == expected
@@ -42,6 +72,17 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+async def test_pruning_leaves_nothing_of_a_run(store):
+    [script] = re.findall(r"```sql\n(.*?);\n```", (ROOT / "docs/deployment.md").read_text(), re.S)
+    statements = re.sub(r"\d{10}", "9999999999", script).split(";")
+    lead = agent(agents=[Echo], binding_scope="conversation")
+    async with Orchestrator(store=store) as orc:
+        await orc.eval(lead, "id = AgentTool.start_link(Echo, 1)", rate_limit=RateLimit())
+    sql(store, *["PRAGMA foreign_keys = ON"] * store.startswith("sqlite"), *statements)
+    left = [table for table, rows in everything_in(store).items() if rows]
+    assert left == ["orchestrator_rate_keys", "orchestrator_alembic_version"]
 
 
 def test_every_setting_is_documented():
