@@ -1,5 +1,6 @@
 import gc
 import os
+from collections import Counter
 
 import pytest
 
@@ -47,6 +48,13 @@ def store(request, tmp_path):
     if request.param == "sqlite":
         return f"sqlite:///{tmp_path}/agents.db"
     return request.getfixturevalue("postgres").new_database()
+
+
+def pytest_terminal_summary(terminalreporter):
+    """One line for each reason, where pytest would give one for each test."""
+    reasons = Counter(report.longrepr[2] for report in terminalreporter.stats.get("skipped", ()))
+    for reason, count in reasons.items():
+        terminalreporter.write_line(f"{reason} ({count} tests)", yellow=True)
 
 
 def pytest_collection_finish():

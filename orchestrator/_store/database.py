@@ -5,14 +5,11 @@ import secrets
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 import anyio
-import anyio.from_thread
-import anyio.lowlevel
 from sqlalchemy import Connection
 from sqlalchemy.exc import SQLAlchemyError
 
@@ -20,6 +17,7 @@ from orchestrator._definitions.errors import StoreError
 from orchestrator._store import format
 from orchestrator._store.backend import backend_for
 from orchestrator._store.transaction import Transaction
+from sandbox._host.concurrency import handed_over
 
 T = TypeVar("T")
 Write: TypeAlias = Callable[[Transaction], object]
@@ -70,28 +68,10 @@ class Database:
     async def _ask(self, work: Callable[[], T]) -> T:
         if self._closed:
             raise StoreError(f"the store at {self.name} has been closed")
-        result: Future[T] = Future()
-        finished, token = anyio.Event(), anyio.lowlevel.current_token()
-
-        def job() -> None:
-            if result.set_running_or_notify_cancel():
-                try:
-                    result.set_result(work())
-                except Exception as error:
-                    result.set_exception(error)
-                with suppress(RuntimeError):  # the loop has ended, so nobody is waiting
-                    anyio.from_thread.run_sync(finished.set, token=token)
-
-        await anyio.lowlevel.checkpoint_if_cancelled()
         if not self._thread.ident:
             self._thread.start()
-        self._jobs.put(job)
-        try:
-            with anyio.move_on_after(_SECONDS_TO_ANSWER):
-                await finished.wait()
-                return result.result()
-        finally:
-            result.cancel()
+        with anyio.move_on_after(_SECONDS_TO_ANSWER):
+            return await handed_over(work, self._jobs.put)
         raise self._failure(f"it did not answer in {_SECONDS_TO_ANSWER} s")
 
     # The rest runs on the thread.

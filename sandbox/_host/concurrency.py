@@ -36,11 +36,24 @@ async def in_thread(function: Callable[[], T]) -> T:
     anyio's threads come from a limited pool, in which waiting parents could starve their children,
     and an abandoned one delays the interpreter's exit.
     """
+
+    def start(job: Callable[[], None]) -> None:
+        threading.Thread(target=contextvars.copy_context().run, args=[job], daemon=True).start()
+
+    return await handed_over(function, start)
+
+
+async def handed_over(
+    function: Callable[[], T], to_thread: Callable[[Callable[[], None]], None]
+) -> T:
+    """Wait while a thread runs a function. On cancellation, it is run only if it has begun."""
     result: Future[T] = Future()
     finished = anyio.Event()
     token = anyio.lowlevel.current_token()
 
-    def work() -> None:
+    def job() -> None:
+        if not result.set_running_or_notify_cancel():
+            return
         try:
             result.set_result(function())
         except BaseException as error:
@@ -49,8 +62,11 @@ async def in_thread(function: Callable[[], T]) -> T:
             anyio.from_thread.run_sync(finished.set, token=token)
 
     await anyio.lowlevel.checkpoint_if_cancelled()
-    threading.Thread(target=contextvars.copy_context().run, args=[work], daemon=True).start()
-    await finished.wait()
+    to_thread(job)
+    try:
+        await finished.wait()
+    finally:
+        result.cancel()
     return result.result()
 
 
