@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from json import loads
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from orchestrator._cli.progress import row
 from orchestrator._cli.report import as_data, write_trace
 from orchestrator._definitions.text import as_json
-from orchestrator._definitions.trace import Node
+from orchestrator._definitions.trace import INTERRUPTED, Node
 from orchestrator._display import text
 from orchestrator._store import conversations, runs
 from orchestrator._store.database import Database
@@ -80,7 +81,9 @@ def _print_table(rows: list[tuple[str, ...]]) -> None:
 
 def _lines(node: Node, depth: int) -> Iterator[str]:
     worker = node.details.get("worker")
-    yield row(node, depth).plain + (f" [on {worker}]" if worker else "")
+    # What was running says more than that its process died.
+    shown = replace(node, result=node.input) if node.error == INTERRUPTED else node
+    yield row(shown, depth).plain + (f" [on {worker}]" if worker else "")
     for child in node.children:
         yield from _lines(child, depth + 1)
     if node.omitted:

@@ -41,7 +41,8 @@ def check_queue(queue: object, what: str) -> None:
 
 def needs_temporal(agent: str) -> ConfigError:
     return ConfigError(
-        f'{agent} is to run on a queue, which needs Orchestrator(temporal="HOST:PORT", store=URL)'
+        f'{agent} is to run on a queue, which needs Orchestrator(temporal="HOST:PORT", store=URL), '
+        "or the command's --temporal and --store"
     )
 
 

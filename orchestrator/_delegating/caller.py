@@ -137,7 +137,7 @@ class Caller:
                 "wait for it with a call before sending more"
             )
         try:
-            job, deliver = self._post(resident, task, frame, announced=True)
+            job, deliver = self._post(resident, task, frame, unattended=True)
         except Refusal as refusal:
             return refused(frame, resident.target, task, refusal.reason)
 
@@ -155,16 +155,17 @@ class Caller:
         return None
 
     def _post(
-        self, resident: Resident, task: Any, frame: Frame, *, announced: bool = False
+        self, resident: Resident, task: Any, frame: Frame, *, unattended: bool = False
     ) -> tuple[Job, Callable[[], Awaitable[Outcome]]]:
         """Reserve a call and a place in the queue. What this gives must then be awaited."""
         if resident.retired:
             raise Refusal(STOPPED)
         reservation = Reservation(self.accounts.of(resident.target), frame)
+        waits = unattended or resident.busy
         job, started, queued = resident.post(), False, ExitStack()
-        if announced and frame.run.journal:
+        if waits and frame.run.journal:
             queued.enter_context(
-                frame.waiting(resident.target.name, _shown(task), resident.callee.id)
+                frame.waiting(resident.target.name, as_shown(task), resident.callee.id)
             )
 
         async def turn(inner: Frame) -> Any:
@@ -254,7 +255,7 @@ async def traced(
 ) -> Outcome:
     """Run an agent's turn under a node of its own, and turn a refusal into a cancel."""
     try:
-        with frame.child("agent", target.name, _shown(task)) as inner:
+        with frame.child("agent", target.name, as_shown(task)) as inner:
             value = await work(inner)
             inner.node.result = as_text(value, PREVIEW)
     except Refusal as refusal:
@@ -263,12 +264,12 @@ async def traced(
 
 
 def refused(frame: Frame, target: Target, task: Any, reason: Reason) -> Cancel:
-    with frame.child("agent", target.name, _shown(task)) as inner:
+    with frame.child("agent", target.name, as_shown(task)) as inner:
         inner.node.fail(reason.error, reason.message)
     return Cancel(reason, trace=inner.node)
 
 
-def _shown(task: Any) -> str:
+def as_shown(task: Any) -> str:
     return "" if task is None else as_text(task.code if isinstance(task, Script) else task, PREVIEW)
 
 

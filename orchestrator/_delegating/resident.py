@@ -53,7 +53,11 @@ class Resident:
     @property
     def running(self) -> bool:
         """Still true after `stop`, while its last turn finishes."""
-        return not self.retired or bool(self._queue)
+        return not self.retired or self.busy
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._queue)
 
     @property
     def full(self) -> bool:

@@ -53,12 +53,14 @@ class RemoteAgent:
     async def turn(self, task: Any, frame: Frame, *, last: bool) -> Any:
         call, graft = frame.id, Graft(frame, self._journal, self._temporal.tell)
         frame.node.details["queue"] = self._queue
+        sent = False
         try:
             await self._send(task, frame, last)
+            sent = True
             with self._temporal.lend_slot(frame.run.call):
                 reply, worker = await reply_to(self._temporal, call)
         except BaseException:
-            await self._withdraw(call, graft, last)
+            await self._withdraw(call, graft, last=last, sent=sent)
             raise
         self._home = "" if last else worker
         self._database.owe(partial(calls.remove, id=call))
@@ -83,10 +85,11 @@ class RemoteAgent:
         for ledger in frame.ledgers:
             ledger.share()
         line, seconds = self._line(frame), frame.most_time_left()
-        request = Request(self.id, self._who, Task.of(task), self._context, last, line).encoded()
+        request = Request(self.id, self._who, Task.of(task), self._context, last, line)
+        posting = request.posting(frame.node.input)
         frame.note()
         await frame.save()  # the worker must find the ledgers as they are now
-        await self._database.write(lambda tx: calls.post(tx, frame.id, line.run, request, seconds))
+        await self._database.write(lambda tx: calls.post(tx, frame.id, line.run, posting, seconds))
         await self._temporal.start(frame.id, self._queue, self._home, seconds)
 
     def _line(self, frame: Frame) -> Line:
@@ -106,12 +109,12 @@ class RemoteAgent:
             span=span,
         )
 
-    async def _withdraw(self, call: str, graft: Graft, last: bool) -> None:
+    async def _withdraw(self, call: str, graft: Graft, *, last: bool, sent: bool) -> None:
         remove = partial(calls.remove, id=call)
         closed: calls.Closed | None = None
         with anyio.move_on_after(SECONDS_TO_STOP, shield=True), suppress(StoreError):
             if not (closed := await self._database.write(remove)):
-                return  # it was never sent
+                return  # it was never posted
         if not closed:  # the store may be the very thing that has failed
             self._database.owe(remove)
             await self._temporal.cancel(call, taken=True)
@@ -120,7 +123,8 @@ class RemoteAgent:
             self._home = "" if last else closed.worker
             await _at_any_rate(graft.finish)
         else:
-            logger.warning("no worker took %s from the queue %r", self.plan.name, self._queue)
+            if sent:
+                logger.warning("no worker took %s from the queue %r", self.plan.name, self._queue)
             await self._temporal.cancel(call, taken=False)
 
     async def _stop(self, call: str) -> None:

@@ -3,8 +3,9 @@
 These wait in the store, perhaps for a worker of a later release, so a new field needs a default.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import msgspec
@@ -17,6 +18,8 @@ from orchestrator._definitions.reason import Reason
 from orchestrator._definitions.saved import Terms
 from orchestrator._definitions.trace import INTERRUPTED
 from orchestrator._remote.tasks import Task
+from orchestrator._store import calls
+from orchestrator._store.transaction import Transaction
 from sandbox._wire.packing import pack, unpack
 from sandbox._wire.values import plain
 
@@ -85,9 +88,9 @@ class Request:
     terms: Terms | None = None
     """For a root."""
 
-    def encoded(self) -> bytes:
+    def posting(self, shown: str) -> calls.Posting:
         try:
-            return pack(plain(self, outer_levels=_WRAPPING))
+            return calls.Posting(self.id, pack(plain(self, outer_levels=_WRAPPING)), shown)
         except (TypeError, ValueError) as error:
             raise ConfigError(
                 f"the task or the settings for {self.who.agent} cannot go to a worker: {error}"
@@ -146,12 +149,15 @@ class Reply:
             raise kind(reason or f"on a worker, {self.value}")
         return Cancel(reason) if reason else Ok(self.value)
 
-    def encoded(self) -> bytes:
+    def to(self, call: str) -> Callable[[Transaction], calls.Closed | None]:
+        """The write that answers a call with this."""
         try:
-            return pack(plain(self, outer_levels=1))
+            data = pack(plain(self, outer_levels=1))
         except (TypeError, ValueError) as error:
             reason = Reason.raised("failed", "The result cannot be sent", error)
-            return self.cancel(reason, leftovers=self.leftovers).encoded()
+            return self.cancel(reason, leftovers=self.leftovers).to(call)
+        code = self.reason["error"] if self.reason else self.raised and "failed"
+        return partial(calls.answer, id=call, reply=data, error=code)
 
     @classmethod
     def decoded(cls, data: bytes) -> "Reply":

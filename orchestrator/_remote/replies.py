@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from orchestrator._definitions.errors import ConfigError
+from orchestrator._definitions.errors import ConfigError, OrchestratorError
 from orchestrator._remote.messages import Reply
 from orchestrator._remote.temporal import Temporal
 from orchestrator._store import calls
@@ -10,14 +10,17 @@ from orchestrator._store import calls
 
 async def reply_to(temporal: Temporal, call: str) -> tuple[Reply, str]:
     """Give the reply, and the own queue of the worker that took the call."""
-    failure = await temporal.wait(call)
-    database = temporal.store.database
-    row = await database.read(partial(calls.find, id=call))
-    if row.reply is None:
+    database, find = temporal.store.database, partial(calls.find, id=call)
+    try:
+        failure = await temporal.wait(call)
+    except OrchestratorError:
+        if (await database.read(find)).reply is None:
+            raise
+        failure = None
+    if (row := await database.read(find)).reply is None:
         # As the reply, so that no straggler can take the call and all who ask hear the same.
-        reply = _unanswered(failure, database.name).encoded()
-        await database.write(partial(calls.answer, id=call, reply=reply))
-        row = await database.read(partial(calls.find, id=call))
+        await database.write(_unanswered(failure, database.name).to(call))
+        row = await database.read(find)
     return Reply.decoded(row.reply), row.worker or ""
 
 

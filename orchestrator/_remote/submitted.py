@@ -13,7 +13,7 @@ from orchestrator._definitions.outcome import Outcome
 from orchestrator._definitions.plan import Target
 from orchestrator._definitions.saved import SavedStep, Terms
 from orchestrator._definitions.trace import Node
-from orchestrator._delegating.caller import new_id
+from orchestrator._delegating.caller import as_shown, new_id
 from orchestrator._delegating.jobs import STOPPED
 from orchestrator._remote.messages import Reply, Request, Who, plain_context
 from orchestrator._remote.replies import reply_to
@@ -37,27 +37,27 @@ class Submitted:
         assert target.site.placement
         id, who = new_id(), Who.of(target)
         context = plain_context(context, who.agent)
-        request = Request(id, who, Task.from_the_host(task), context, terms=terms).encoded()
+        request = Request(id, who, Task.from_the_host(task), context, terms=terms)
+        posting = request.posting(as_shown(task))
 
         def post(transaction: Transaction) -> None:
             conversations.add(transaction, id, id, SavedStep(who.agent, id), terms, None)
-            calls.post(transaction, id, id, request, math.inf)
+            calls.post(transaction, id, id, posting, math.inf)
 
         await temporal.connect()
-        submitted = cls(temporal, id)
         try:
             await temporal.store.database.write(post)
             await temporal.start(id, target.site.placement.queue)
         except BaseException:  # nobody will learn its id, so it must not run
-            temporal.store.database.owe(submitted._withdraw)
+            temporal.store.database.owe(partial(conversations.remove, id=id))
             raise
-        return submitted
+        return cls(temporal, id)
 
     @classmethod
     async def find(cls, temporal: Temporal, agent: str, id: str) -> Self:
         def check(transaction: Transaction) -> None:
             conversations.check_agent(runs.root_row(transaction, id), agent)
-            if not calls.exists(transaction, id):
+            if not calls.listed(transaction, [id]):
                 raise ConfigError(f"{id} was not submitted to a worker: `resume` it instead")
 
         await temporal.store.database.read(check)
@@ -74,11 +74,10 @@ class Submitted:
 
     async def cancel(self) -> None:
         with anyio.CancelScope(shield=True):
-            if closed := await self.temporal.store.database.write(self._withdraw):
+            if closed := await self.temporal.store.database.write(
+                Reply.cancel(STOPPED).to(self.id)
+            ):
                 await self.temporal.cancel(self.id, taken=bool(closed.worker))
-
-    def _withdraw(self, transaction: Transaction) -> calls.Closed | None:
-        return calls.answer(transaction, self.id, Reply.cancel(STOPPED).encoded())
 
     def _trace(self, transaction: Transaction) -> Node | None:
         """Its one turn, however many workers had a part in it."""

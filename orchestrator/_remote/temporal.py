@@ -90,7 +90,9 @@ class Temporal:
             await self.wait(id)
 
     def failure(self, cause: Exception) -> OrchestratorError:
-        return OrchestratorError(f"Temporal at {self._address} cannot be used: {cause}")
+        # A failure to connect is a dump of nested Rust errors, of which the innermost says it all.
+        *_, why = str(cause), *re.findall(r'message: "(.*?)"', str(cause))
+        return OrchestratorError(f"Temporal at {self._address} cannot be used: {why}")
 
     async def _start(
         self, workflow: Any, args: list[str], id: str, queue: str, seconds: float

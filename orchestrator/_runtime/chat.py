@@ -29,6 +29,9 @@ class Chat:
         self._total = Ledger(Budget(), "")
         self._total.charge(earlier)
 
+    def __repr__(self) -> str:
+        return f"<Chat {self.id} with {self._resident.target.name}>"
+
     @property
     def id(self) -> str:
         return self._resident.callee.id

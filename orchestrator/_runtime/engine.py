@@ -182,7 +182,7 @@ def _store_at(url: str) -> "Store":
 
 def _temporal_at(address: str, store: "Store | None", tell: Listener) -> "Temporal":
     if not store:
-        raise ConfigError("temporal= needs store= too: the one that the workers were given")
+        raise ConfigError("Temporal needs a store too: the one that the workers were given")
     from orchestrator._remote.temporal import Temporal  # needs the extra
 
     return Temporal(address, store, tell)

@@ -20,6 +20,9 @@ class Submission:
         self._returns = (target.contract and target.contract.returns) or target.site.plan.returns
         self._run = run
 
+    def __repr__(self) -> str:
+        return f"<Submission {self.id}>"
+
     @property
     def id(self) -> str:
         return self._run.id

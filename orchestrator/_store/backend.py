@@ -46,6 +46,8 @@ def backend_for(address: str, owner: int) -> Backend:
     if url and url.get_backend_name() == "sqlite":
         from orchestrator._store.sqlite import Sqlite
 
+        if url.database in (None, "", ":memory:") or "?" in address:
+            raise ConfigError('a SQLite store is a file, with no options: "sqlite:///agents.db"')
         return Sqlite(url, owner)
     if url and url.get_backend_name() in ("postgresql", "postgres"):
         from orchestrator._store.postgres import Postgres

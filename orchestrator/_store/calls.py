@@ -1,10 +1,11 @@
 """What callers and workers have to tell each other, which is too large for Temporal to carry."""
 
+import json
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import Delete, Row, Update, delete, func, select, update
+from sqlalchemy import Delete, Row, Update, delete, func, insert, select, update
 
 from orchestrator._definitions.errors import StoreError
 from orchestrator._store.tables import calls
@@ -25,10 +26,25 @@ class Closed(NamedTuple):
     """The own queue of the worker that had the call, if one had."""
 
 
-def post(transaction: Transaction, id: str, run: str, request: bytes, seconds: float) -> None:
+class Listed(NamedTuple):
+    task: str
+    waits: bool
+    error: str | None
+
+
+class Posting(NamedTuple):
+    agent: str
+    request: bytes
+    task: str
+    """As a trace shows it."""
+
+
+def post(transaction: Transaction, id: str, run: str, posting: Posting, seconds: float) -> None:
+    # An agent takes one turn at a time. An earlier call is a dead caller's, and must not come back.
+    transaction.execute(delete(calls).where(calls.c.agent == posting.agent))
     deadline = transaction.now() + seconds if seconds < math.inf else None
-    row = {"id": id, "run": run, "request": request, "deadline": deadline, "takes": 0}
-    transaction.execute(transaction.insert(calls).on_conflict_do_nothing(), row)
+    row = {"id": id, "run": run, "deadline": deadline, "takes": 0, **posting._asdict()}
+    transaction.execute(insert(calls), row | {"task": json.dumps(posting.task)})
 
 
 def take(transaction: Transaction, id: str, worker: str) -> Taken | None:
@@ -43,10 +59,10 @@ def take(transaction: Transaction, id: str, worker: str) -> Taken | None:
     return None
 
 
-def answer(transaction: Transaction, id: str, reply: bytes) -> Closed | None:
+def answer(transaction: Transaction, id: str, reply: bytes, error: str | None) -> Closed | None:
     """Only the first reply counts: any other gets `None`."""
     unanswered = update(calls).where(calls.c.id == id, calls.c.reply.is_(None))
-    return _close(transaction, unanswered.values(reply=reply, request=None))
+    return _close(transaction, unanswered.values(reply=reply, error=error, request=None))
 
 
 def remove(transaction: Transaction, id: str) -> Closed | None:
@@ -66,8 +82,10 @@ def find(transaction: Transaction, id: str) -> Row[Any, Any]:
     raise StoreError(f"the call {id} has been deleted from the store")
 
 
-def exists(transaction: Transaction, id: str) -> bool:
-    return bool(transaction.execute(select(calls.c.id).where(calls.c.id == id)).first())
+def listed(transaction: Transaction, ids: Sequence[str]) -> dict[str, Listed]:
+    query = select(calls.c.id, calls.c.task, calls.c.reply.is_(None), calls.c.error)
+    rows = transaction.execute(query.where(calls.c.id.in_(ids)))
+    return {id: Listed(json.loads(task), waits, error) for id, task, waits, error in rows}
 
 
 def waiting(transaction: Transaction, ids: Sequence[str]) -> set[str]:

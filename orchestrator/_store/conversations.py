@@ -110,6 +110,10 @@ def take(
     )
 
 
+def remove(transaction: Transaction, id: str) -> None:
+    transaction.execute(delete(conversations).where(conversations.c.id == id))
+
+
 def release(transaction: Transaction, claim: str) -> None:
     mine = conversations.c.claim == claim
     transaction.execute(update(conversations).where(mine).values(owner=None, claim=None))

@@ -28,7 +28,8 @@ class Summary:
 def root_row(transaction: Transaction, id: str) -> Row[Any]:
     if not (row := conversations.find(transaction, id)):
         raise ConfigError(
-            f"the store has no conversation {str(id)[:100]!r}: see `orchestrator runs list`"
+            f"the store at {transaction.store} has no conversation {str(id)[:100]!r}: "
+            "see `orchestrator runs list`"
         )
     if row.run != id:
         raise ConfigError(f"{id} is a sub-agent, which goes with its root: use {row.run}")
@@ -43,15 +44,16 @@ def latest(transaction: Transaction, limit: int) -> list[Summary]:
 
 def summaries(transaction: Transaction, rows: list[Row[Any]]) -> list[Summary]:
     ids = [row.id for row in rows]
-    usage, waiting = traces.usage_of(transaction, ids), calls.waiting(transaction, ids)
+    usage, submitted = traces.usage_of(transaction, ids), calls.listed(transaction, ids)
     live = conversations.live_claims(transaction, *ids)
     found = []
     for row in rows:
         turn, in_use = _last_turn(transaction, row.id, live), row.claim in live
-        state = (turn.error or turn.status) if turn else "no turn"
-        if row.id in waiting and not in_use:
-            state = "queued"
-        task = turn.input if turn else ""
+        state, task = (turn.error or turn.status, turn.input) if turn else ("no turn", "")
+        was_resumed = turn and "worker" not in turn.details
+        if (call := submitted.get(row.id)) and not was_resumed:
+            task = call.task
+            state = ("running" if in_use else "queued") if call.waits else call.error or "ok"
         found.append(Summary(row.id, row.agent, state, in_use, row.updated, usage[row.id], task))
     return found
 

@@ -11,15 +11,13 @@ from typing import Any
 from sqlalchemy import URL, Connection, Table, create_engine, event
 from sqlalchemy.dialects.sqlite import insert
 
-from orchestrator._definitions.errors import ConfigError, StoreError
+from orchestrator._definitions.errors import StoreError
 
 _SECONDS_TO_WAIT_FOR_A_WRITER = 20
 
 
 class Sqlite:
     def __init__(self, url: URL, owner: int) -> None:
-        if url.database in (None, "", ":memory:") or url.query:
-            raise ConfigError('a SQLite store is a file, with no options: "sqlite:///agents.db"')
         self._file = Path(url.database or "").expanduser().resolve()
         self._owners = self._file.with_name(f"{self._file.name}-owners")
         self._mine = self._owners / str(owner)

@@ -101,6 +101,9 @@ calls = Table(
     metadata,
     Column("id", Text, primary_key=True),
     _conversation("run", index=True),
+    _required("agent", Text, index=True),
+    _required("task", Text),  # JSON: the start of it, for people
+    Column("error", Text),  # the reply's, for people
     Column("request", LargeBinary),  # MessagePack; erased once answered
     Column("reply", LargeBinary),  # MessagePack
     Column("deadline", Double),

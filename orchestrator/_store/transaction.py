@@ -11,6 +11,7 @@ class Transaction:
     def __init__(self, connection: Connection, backend: Backend, owner: int) -> None:
         self.execute = connection.execute
         self.insert = backend.insert
+        self.store = backend.name
         self.owner = owner
         """This process, as the store knows it."""
         self._connection = connection

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import anyio
@@ -16,7 +15,6 @@ from orchestrator._delegating.frame import Frame
 from orchestrator._delegating.jobs import Deadline
 from orchestrator._remote.messages import Reply, Request
 from orchestrator._runtime.engine import Engine
-from orchestrator._store import calls
 from orchestrator._working.guests import Guest
 
 _ANYTHING: TypeAdapter[Any] = TypeAdapter(Any)
@@ -71,7 +69,7 @@ class Attempt:
 
         def with_the_last_step(reply: Reply) -> None:
             """So that no crash can come between the end of the turn and its result."""
-            guest.journal.include(partial(calls.answer, id=self.call, reply=reply.encoded()))
+            guest.journal.include(reply.to(self.call))
             self.replied = True
 
         async def turn() -> Outcome:

@@ -68,8 +68,8 @@ class Host:
 
     async def _answer(self, attempt: Attempt, taken: calls.Taken) -> None:
         if taken.times > _MOST_TAKES:
-            given_up = Reply.lost(f"{_MOST_TAKES} workers in turn failed at it").encoded()
-            await self._database.write(partial(calls.answer, id=attempt.call, reply=given_up))
+            given_up = Reply.lost(f"{_MOST_TAKES} workers in turn failed at it")
+            await self._database.write(given_up.to(attempt.call))
             return
         request, deadline = Request.decoded(taken.request), Deadline(taken.seconds_left)
         try:
@@ -80,25 +80,26 @@ class Host:
         except StoreError:
             raise
         except Exception as error:
+            if not attempt.guest:  # so there is no turn to show for it
+                logger.warning("a call to %s is refused: %s", request.who.agent, error)
             reply = Reply.error(error)
         if not attempt.abandoned and not attempt.replied:
-            await self._database.write(
-                partial(calls.answer, id=attempt.call, reply=reply.encoded())
-            )
+            await self._database.write(reply.to(attempt.call))
         if attempt.guest and (request.last or attempt.abandoned):
             await self._dismiss(attempt.guest)
 
     async def _guest_for(self, attempt: Attempt, request: Request, taken: calls.Taken) -> Guest:
-        if guest := self._guests.get(request.id):
-            if attempt.at_home and not guest.resident.retired:
-                return guest
+        guest, line = self._guests.get(request.id), request.line
+        if guest and attempt.at_home and not guest.resident.retired:
+            return guest
+        if line and not await self._database.read(lambda tx: tx.living([line.caller])):
+            raise Refusal(STOPPED)
+        if guest:
             await self._abandon(guest)  # another worker may have had it since
-        if not (line := request.line):
-            guest = await admit_root(self._engine, self._roster, request, taken)
-        elif await self._database.read(lambda transaction: transaction.living([line.caller])):
+        if line:
             guest = await admit_sub_agent(self._engine, self._roster, request, attempt.call)
         else:
-            raise Refusal(STOPPED)
+            guest = await admit_root(self._engine, self._roster, request, taken)
         self._guests[request.id] = guest
         return guest
 

@@ -128,3 +128,18 @@ async def test_attach_checks_the_id_and_the_class(orc):
     ]:
         with pytest.raises(ConfigError, match=message):
             await orc.attach(subject, id)
+
+
+async def test_the_list_of_runs_shows_those_that_never_had_a_turn(orc, fleet):
+    waiting, cancelled = [await orc.submit(team.Mirror, n, queue="unserved") for n in "ab"]
+    await cancelled.cancel()
+    refused = await orc.submit(team.Shout, "c", queue="east")
+    with pytest.raises(ConfigError, match="not served"):
+        await refused.result()
+    listed = {r["id"]: (r["task"], r["state"]) for r in await runs(fleet.servers["store"], "list")}
+    assert [listed[run.id] for run in (waiting, cancelled, refused)] == [
+        ("a", "queued"),
+        ("b", "stopped"),
+        ("c", "failed"),
+    ]
+    assert "a call to Shout is refused" in fleet.east.output()

@@ -4,11 +4,12 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 
 import anyio
 import psutil
 import pytest
+from temporalio.client import Client
 
 from orchestrator import (
     Budget,
@@ -181,6 +182,32 @@ async def test_the_work_of_a_caller_that_died_is_ended(fleet, notes):
     await until(lambda: not workers(fleet.east) + workers(fleet.west))
 
 
+async def chat_and_wait(pipe, temporal, store, context):
+    async with Orchestrator(temporal=temporal, store=store) as orc:
+        chat = await orc.start(Puppet, context=context)
+        await chat.eval("id = AgentTool.start_link(East).value")
+        pipe.send(chat.id)
+        await chat.eval("""AgentTool.call(id, "wait_for('ever')")""")
+
+
+async def test_a_dead_callers_call_does_not_come_back_to_its_resumed_sub_agent(orc, fleet, notes):
+    with child(chat_and_wait, *fleet.servers.values(), notes.context) as caller:
+        id = caller.pipe.recv()
+        await notes.until("waiting for ever")
+    chat = await orc.resume(Puppet, id, context=notes.context)
+    client = await Client.connect(fleet.servers["temporal"])
+    [(old,)] = sql(fleet.servers["store"], f"SELECT id FROM orchestrator_calls WHERE run = '{id}'")
+
+    async def release_once_the_old_call_is_over():
+        await client.get_workflow_handle(old).result()
+        notes.release("go")
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(release_once_the_old_call_is_over)
+        outcome = await chat.eval("""AgentTool.call(id, "wait_for('go'); finish(3)").value""")
+    assert outcome.value == 3
+
+
 async def test_slots_bound_the_work_but_not_the_waiting(temporal, database, notes):
     async with pool(temporal, database, 1, options=["--slots", "1"]) as (orc, _):
         options = {"queue": "pool", "context": notes.context}
@@ -228,11 +255,15 @@ def test_a_worker_says_why_it_cannot_start(temporal, tmp_path):
         assert message in done.stderr
 
 
-async def test_a_caller_says_what_is_wrong_with_its_servers(tmp_path):
+async def test_a_caller_says_what_is_wrong_with_its_servers(tmp_path, caplog):
     store, nowhere = f"sqlite:///{tmp_path}/agents.db", f"127.0.0.1:{servers.free_port()}"
-    with pytest.raises(ConfigError, match="temporal= needs store="):
+    with pytest.raises(ConfigError, match="Temporal needs a store"):
         Orchestrator(temporal=nowhere)
     with pytest.raises(ConfigError, match="HOST:PORT"):
         Orchestrator(temporal=f"http://{nowhere}", store=store)
-    with pytest.raises(OrchestratorError, match=f"Temporal at {nowhere} cannot be used"):
+    with pytest.raises(OrchestratorError, match=f"{nowhere} cannot be used: Connection refused$"):
         await Orchestrator(temporal=nowhere, store=store).__aenter__()
+    orc = Orchestrator(temporal=nowhere, store=store)
+    with closing(orc), pytest.raises(OrchestratorError, match="Connection refused"):
+        await orc.eval(Puppet, "AgentTool.call(Here, 1)")
+    assert "no worker took" not in caplog.text

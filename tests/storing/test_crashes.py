@@ -13,7 +13,7 @@ import pytest
 from orchestrator import Agent, Orchestrator, delegation
 from orchestrator.testing import code, tool_call
 from tests.orchestrating.agents import Echo, Held, agent
-from tests.storing.helpers import child, kill, runs, said, walk
+from tests.storing.helpers import child, command, kill, runs, said, walk
 
 LASTING = {"binding_scope": "conversation"}
 SNIPPET = (
@@ -210,8 +210,7 @@ async def get_stuck_later(pipe, store, script, settings):
     async with Orchestrator(store=store) as orc:
         chat = await orc.start(stuck_later(pipe, script, **settings))
         await chat.cast("Go.")
-        await chat.cast("And then.")
-        await anyio.sleep_forever()
+        await chat.call("And then.")
 
 
 async def resumed_after(orc, store, script, **settings):
@@ -236,6 +235,7 @@ async def test_casts_that_a_crash_lost_are_named_once_and_stay_in_the_trace(stor
         **dict.fromkeys(["Go.", "wait", "queued", "And then."], "interrupted"),
     }
     assert len(turns) == 6
+    assert "hang()" in (await command("runs", "show", chat.id, "--store", store)).stdout
 
 
 async def test_what_lasts_a_turn_ends_with_one_that_crashed(store):

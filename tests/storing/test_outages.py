@@ -177,7 +177,15 @@ def test_a_folder_that_is_missing(tmp_path):
 
 @pytest.mark.parametrize(
     "url",
-    ["agents.db", "", "sqlite://", "sqlite:///:memory:", "mysql://u:hunter2@h/d", Path("a.db")],
+    [
+        "agents.db",
+        "",
+        "sqlite://",
+        "sqlite:///a?b",
+        "sqlite:///:memory:",
+        "mysql://u:hunter2@h/d",
+        Path("a.db"),
+    ],
 )
 def test_what_is_no_store_is_refused_with_an_example(url):
     with pytest.raises(ConfigError, match=r"sqlite:///agents\.db") as caught:

@@ -43,10 +43,11 @@ def upgrade() -> None:
         "calls",
         *_key(id=Text),
         _run(),
-        *_optional(deadline=Double, worker=Text, taken=Double),
-        *_required(takes=Integer),
+        *_optional(deadline=Double, worker=Text, taken=Double, error=Text),
+        *_required(agent=Text, task=Text, takes=Integer),
         *_optional(request=LargeBinary, reply=LargeBinary),
     )
+    op.create_index("ix_orchestrator_calls_agent", "orchestrator_calls", ["agent"])
     _create("rate_keys", *_key(key=Text), *_required(longest_window=Double))
     _create("rate_events", *_required(key=Text, at=Double, counter=Text, amount=BigInteger))
     op.create_index("ix_orchestrator_rate_events_key", "orchestrator_rate_events", ["key", "at"])
