@@ -92,7 +92,7 @@ class Host:
         guest, line = self._guests.get(request.id), request.line
         if guest and attempt.at_home and not guest.resident.retired:
             return guest
-        if line and not await self._database.read(lambda tx: tx.living([line.caller])):
+        if line and not await self._is_alive(line.caller):
             raise Refusal(STOPPED)
         if guest:
             await self._abandon(guest)  # another worker may have had it since
@@ -102,6 +102,13 @@ class Host:
             guest = await admit_root(self._engine, self._roster, request, taken)
         self._guests[request.id] = guest
         return guest
+
+    async def _is_alive(self, caller: int) -> bool:
+        for _ in range(_ROUNDS_FOR_A_CALLER_TO_RETURN):
+            if await self._database.read(lambda transaction: transaction.living([caller])):
+                return True
+            await anyio.sleep(_SECONDS_BETWEEN_ROUNDS)
+        return False
 
     async def _make_round(self, guests: list[Guest], attempts: list[Attempt]) -> None:
         runs = {guest.journal.run_of(guest.resident.callee.id) for guest in guests}

@@ -119,17 +119,28 @@ async def test_a_worker_that_wakes_after_being_replaced_does_no_more(temporal, d
         assert [(await handle.result()).value] == list(members)
 
 
-async def test_a_run_outlasts_an_outage_of_the_store(temporal, notes):
+async def test_a_run_and_a_call_outlast_an_outage_of_the_store(temporal, notes):
+    lead, values = agent(agents=[delegate_to(team.Stepper, queue="pool")]), []
+
+    async def delegate():
+        script = """AgentTool.call(Stepper, {"wait_for('go')", "finish(8)"}).value"""
+        values.append((await orc.eval(lead, script, context=notes.context)).value)
+
     with servers.Postgres() as postgres:
-        async with pool(temporal, postgres.new_database(), 1) as (orc, members):
-            steps = ["wait_for('go')", "finish(7)"]
+        async with (
+            pool(temporal, postgres.new_database(), 1) as (orc, members),
+            anyio.create_task_group() as tasks,
+        ):
+            steps, [worker] = ["wait_for('go')", "finish(7)"], members.values()
             handle = await orc.submit(team.Stepper, steps, queue="pool", context=notes.context)
-            worker = members[await notes.until("waiting for go")]
+            tasks.start_soon(delegate)
+            await until(lambda: len(notes.texts()) == 2)
             postgres.crash()
             notes.release("go")
-            await until(lambda: worker.output().count("cannot be used") >= 2)
+            await until(lambda: worker.output().count("cannot be used") >= 4)
             postgres.start()
-            assert (await handle.result()).value == 7
+            values.append((await handle.result()).value)
+    assert sorted(values) == [7, 8]
 
 
 async def test_a_call_that_ten_workers_have_failed_at_is_given_up(temporal, database):

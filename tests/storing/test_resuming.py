@@ -148,7 +148,7 @@ async def test_an_id_belongs_to_one_class(store):
 @pytest.mark.parametrize("id", ["agent_0", "", "a\0b", "\ud800", None])
 async def test_an_unknown_id_is_named(store, id):
     async with Orchestrator(store=store) as orc:
-        with pytest.raises(ConfigError, match="the store at .+ has no conversation"):
+        with pytest.raises(ConfigError, match=r"the store at .+ has no conversation"):
             await orc.resume(Shout, id)
 
 
