@@ -36,8 +36,11 @@ def program(name, product):
     path = os.pathsep.join([os.environ["PATH"], *map(str, debians)])
     if found := shutil.which(name, path=path):
         return Path(found).resolve()
-    give_up = pytest.fail if os.environ.get("REQUIRE_SERVERS") else pytest.skip
-    return give_up(f"{product} is not installed: `{name}` is not on the PATH")
+    return unavailable(f"{product} is not installed: `{name}` is not on the PATH")
+
+
+def unavailable(reason):
+    (pytest.fail if os.environ.get("REQUIRE_SERVERS") else pytest.skip)(reason)
 
 
 def free_port():

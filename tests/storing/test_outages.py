@@ -26,7 +26,7 @@ def small_disk():
     with tempfile.TemporaryDirectory() as folder:
         mount = ["mount", "-t", "tmpfs", "-o", "size=16m,mode=700", "tmpfs", folder]
         if subprocess.run(mount, capture_output=True).returncode:
-            pytest.skip("a disk that can be filled takes the right to mount a tmpfs")
+            servers.unavailable("a disk that can be filled takes the right to mount a tmpfs")
         try:
             yield Path(folder)
         finally:
