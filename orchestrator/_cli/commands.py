@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import closing, contextmanager, redirect_stdout
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypedDict, TypeVar
 
 import anyio
 
@@ -36,6 +36,11 @@ from orchestrator._runtime.orchestrator import Orchestrator, block_on
 T = TypeVar("T")
 
 
+class Servers(TypedDict):
+    store: str | None
+    temporal: str | None
+
+
 class Script(Agent):
     """Has no tools and no sub-agents."""
 
@@ -50,9 +55,16 @@ def perform(name: str, *args: Any, **options: Any) -> int:
 
 
 def run(
-    agent: str, task: str, *, json: bool, quiet: bool, trace: Path | None = None, **settings: Any
+    agent: str,
+    task: str,
+    *,
+    json: bool,
+    quiet: bool,
+    servers: Servers,
+    trace: Path | None = None,
+    **settings: Any,
 ) -> int:
-    with _orchestrator(settings, trace, quiet) as orc:
+    with _orchestrator(servers, settings, trace, quiet) as orc:
         outcome = _outcome(orc, partial(orc.execute, load_agent(agent), task, **settings))
     return print_outcome(outcome, json=json)
 
@@ -63,21 +75,24 @@ def evaluate(
     *,
     json: bool,
     quiet: bool,
+    servers: Servers,
     trace: Path | None = None,
     **settings: Any,
 ) -> int:
     code, language = read_script(script)
     subject = load_agent(agent) if agent else Script
-    with _orchestrator(settings, trace, quiet) as orc:
+    with _orchestrator(servers, settings, trace, quiet) as orc:
         outcome = _outcome(orc, partial(orc.eval, subject, code, language=language, **settings))
     return print_outcome(outcome, json=json, with_output=True)
 
 
-def chat(agent: str, *, quiet: bool, resume: str | None = None, **settings: Any) -> int:
-    is_stored = "store" in settings
+def chat(
+    agent: str, *, quiet: bool, servers: Servers, resume: str | None = None, **settings: Any
+) -> int:
+    is_stored = servers["store"] is not None
     if resume is not None and not is_stored:
         raise ConfigError("--resume needs the --store that holds the conversation")
-    with _orchestrator(settings, None, quiet) as orc:
+    with _orchestrator(servers, settings, None, quiet) as orc:
         begin = orc.start if resume is None else partial(orc.resume, id=resume)
         conversation = _quietly(orc, partial(begin, load_agent(agent), **settings))
         if is_stored:
@@ -172,10 +187,8 @@ def _given(**options: Any) -> dict[str, Any]:
 
 @contextmanager
 def _orchestrator(
-    settings: dict[str, Any], trace: Path | None, quiet: bool
+    servers: Servers, settings: dict[str, Any], trace: Path | None, quiet: bool
 ) -> Iterator[Orchestrator]:
-    """It takes out of `settings` those that are the orchestrator's, and not the agent's."""
-    servers = {name: settings.pop(name, None) for name in ("store", "temporal")}
     if trace:
         check_trace_path(trace)
     progress = Progress(quiet=quiet)

@@ -56,8 +56,7 @@ def run(
         json=json,
         quiet=quiet,
         trace=trace,
-        store=store,
-        temporal=temporal,
+        servers={"store": store, "temporal": temporal},
         model=model,
         sandbox_timeout=timeout,
     )
@@ -85,8 +84,7 @@ def evaluate(
         json=json,
         quiet=quiet,
         trace=trace,
-        store=store,
-        temporal=temporal,
+        servers={"store": store, "temporal": temporal},
         model=model,
         sandbox_timeout=timeout,
     )
@@ -107,7 +105,13 @@ def chat(
     """Talk to an agent, a line at a time. Ctrl-C cancels a turn, and Ctrl-D ends the chat."""
     servers = {"store": store, "temporal": temporal}
     _perform(
-        "chat", agent, quiet=quiet, resume=resume, model=model, sandbox_timeout=timeout, **servers
+        "chat",
+        agent,
+        quiet=quiet,
+        resume=resume,
+        servers=servers,
+        model=model,
+        sandbox_timeout=timeout,
     )
 
 

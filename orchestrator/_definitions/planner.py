@@ -52,7 +52,7 @@ class _Planner:
     def plan(
         self, agent: Any, keywords: dict[str, Any], site: CallSite | None, caller: Config | None
     ) -> Plan:
-        kind = _class_of(agent)
+        kind = class_of(agent)
         own = given(_read(agent, "config", Config) or Config())
         config = _layered(self._base | own | keywords, site, caller)
         key = (id(agent), id(site), id(config.model), bool(keywords))
@@ -93,13 +93,13 @@ class _Planner:
 
     def _site(self, entry: Any, caller: Config) -> Site:
         if isinstance(entry, BoundContract):
-            name = _class_of(entry.agent).__name__
+            name = class_of(entry.agent).__name__
             raise ConfigError(
                 f"`agents` lists agents: write delegate_to({name}, only=['{entry.contract.name}'])"
             )
         if not isinstance(entry, CallSite):
             plan = self.plan(entry, {}, None, caller)
-            return Site(plan.name, plan, contracts_of(_class_of(entry)))
+            return Site(plan.name, plan, contracts_of(class_of(entry)))
         plan = self.plan(entry.agent, {}, entry, caller)
         backend: dict[str, Any] = {} if entry.model is None else {"model": entry.model}
         if backend or entry.model_settings:
@@ -107,7 +107,7 @@ class _Planner:
         return Site(
             name=entry.alias or plan.name,
             plan=plan,
-            contracts=_chosen(contracts_of(_class_of(entry.agent)), entry, plan.name),
+            contracts=_chosen(contracts_of(class_of(entry.agent)), entry, plan.name),
             open=entry.only is None and entry.exclude is None,
             budget=entry.budget,
             context=entry.context,
@@ -115,7 +115,7 @@ class _Planner:
         )
 
 
-def _class_of(agent: Any) -> type[Agent]:
+def class_of(agent: Any) -> type[Agent]:
     kind = agent if isinstance(agent, type) else type(agent)
     if kind is CallSite:
         raise ConfigError(
@@ -133,7 +133,7 @@ def _read(agent: Any, name: str, expected: Any) -> Any:
         return None
     if not isinstance(value, expected) or (expected is Sequence and isinstance(value, str)):
         wanted = "a list" if expected is Sequence else f"a {expected.__name__}(...)"
-        raise ConfigError(f"{_class_of(agent).__name__}.{name} must be {wanted}, not {value!r}")
+        raise ConfigError(f"{class_of(agent).__name__}.{name} must be {wanted}, not {value!r}")
     return value
 
 

@@ -53,12 +53,12 @@ def interruption(nodes: list[Node], keeps_variables: bool) -> str:
     """What had been done in a step that a crash cut short."""
     calls = [c for node in nodes for c in (node.children if node.kind == "snippet" else [node])]
     finished = [call for call in calls if not _was_cut_short(call)]
-    begun = [replace(call, result="") for call in calls if _was_cut_short(call)]
+    begun = [call for call in calls if _was_cut_short(call)]
     lines = [
         "Error (interrupted): the host crashed while this was running. It was not run again, since "
         "its calls may have had effects.",
         *_calls("Finished first", finished, _CALLS_SHOWN_AFTER_A_CRASH),
-        *_calls("Begun, and may or may not have had effect", begun, _CALLS_SHOWN_AFTER_A_CRASH),
+        *_unfinished("Begun, and may or may not have had effect", begun),
     ]
     if omitted := sum(node.omitted for node in nodes):
         lines.append(f"It made {omitted:,} more calls after those.")
@@ -68,8 +68,11 @@ def interruption(nodes: list[Node], keeps_variables: bool) -> str:
 
 def lost_messages(turns: list[Node]) -> str:
     heading = "A crash came before your sub-agents had finished these, and they were not sent again"
-    unfinished = [replace(turn, result="") for turn in turns]
-    return "\n".join(_calls(heading, unfinished, _CALLS_SHOWN_AFTER_A_CRASH))
+    return "\n".join(_unfinished(heading, turns))
+
+
+def _unfinished(heading: str, calls: list[Node]) -> list[str]:
+    return _calls(heading, [replace(call, result="") for call in calls], _CALLS_SHOWN_AFTER_A_CRASH)
 
 
 def _was_cut_short(call: Node) -> bool:

@@ -57,7 +57,8 @@ class Launch:
         self.options = options = _Options(**keywords)
         self._engine = engine
         self._base = base
-        self._settings = {k: v for k, v in given(options).items() if k in Config.model_fields}
+        chosen = given(options)
+        self._settings = {k: v for k, v in chosen.items() if k in Config.model_fields}
         self._targets: dict[object, Target] = {}
         self._for_root: tuple[Budget, ...] = ()
         budget = options.budget
@@ -66,7 +67,7 @@ class Launch:
             self._for_root = (Budget(max_calls=budget.max_calls, on_exceeded=budget.on_exceeded),)
             budget = budget.model_copy(update={"max_calls": None})
         self._gate = Gate(engine.counters, options.rate_limit)
-        self.terms = Terms(portable(given(options)), account or secrets.token_hex(12), one_call)
+        self.terms = Terms(portable(chosen), account or secrets.token_hex(12), one_call)
         self.services = engine.services(engine.store.journal(self.terms) if engine.store else None)
         self.caller = Caller(
             partial(start, self.services),

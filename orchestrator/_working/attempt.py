@@ -27,7 +27,8 @@ class Attempt:
         """Whether it came by this worker's own queue, and so means an agent that is here."""
         self.guest: Guest | None = None
         self.abandoned = False
-        self.replied = False
+        self.reply: Reply | None = None
+        """If it has gone into the turn's last step."""
         self.failure: Exception | None = None
         """What kept it from replying, which another attempt may get past."""
         self.done = anyio.Event()
@@ -70,7 +71,7 @@ class Attempt:
         def with_the_last_step(reply: Reply) -> None:
             """So that no crash can come between the end of the turn and its result."""
             guest.journal.include(reply.to(self.call))
-            self.replied = True
+            self.reply = reply
 
         async def turn() -> Outcome:
             try:
@@ -88,7 +89,8 @@ class Attempt:
                 with_the_last_step(reply_for(outcome))
             return outcome
 
-        return reply_for(await engine.run(root, turn, release=False))
+        outcome = await engine.run(root, turn, release=False)
+        return self.reply or reply_for(outcome)
 
 
 def _task(guest: Guest, request: Request) -> Any:

@@ -83,7 +83,7 @@ class Host:
             if not attempt.guest:  # so there is no turn to show for it
                 logger.warning("a call to %s is refused: %s", request.who.agent, error)
             reply = Reply.error(error)
-        if not attempt.abandoned and not attempt.replied:
+        if not attempt.abandoned and not attempt.reply:
             await self._database.write(reply.to(attempt.call))
         if attempt.guest and (request.last or attempt.abandoned):
             await self._dismiss(attempt.guest)

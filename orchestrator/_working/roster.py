@@ -1,12 +1,12 @@
 """The agents that a worker serves."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from orchestrator._definitions.agent import AgentLike
 from orchestrator._definitions.config import Config
 from orchestrator._definitions.contracts import BoundContract, contracts_of
 from orchestrator._definitions.errors import ConfigError
+from orchestrator._definitions.planner import class_of
 from orchestrator._definitions.settings import given
 from orchestrator._remote.messages import Who
 from orchestrator._runtime.launch import Subject
@@ -18,10 +18,10 @@ class Roster:
     def __init__(self, agents: Sequence[AgentLike], defaults: Config) -> None:
         self._agents = list({id(agent): agent for agent in agents}.values())
         self._defaults = given(defaults)
-        self.names = sorted({_class_of(agent).__name__ for agent in agents})
+        self.names = sorted({class_of(agent).__name__ for agent in agents})
 
     def subject(self, who: Who) -> Subject:
-        named = [agent for agent in self._agents if _class_of(agent).__name__ == who.agent]
+        named = [agent for agent in self._agents if class_of(agent).__name__ == who.agent]
         if not named:
             raise ConfigError(f"{who.agent} is not served. Its file has: {', '.join(self.names)}.")
         classes = [agent for agent in named if isinstance(agent, type)]
@@ -34,14 +34,10 @@ class Roster:
             )
         if who.contract is None:
             return found[0]
-        if not (contract := contracts_of(_class_of(found[0])).get(who.contract)):
+        if not (contract := contracts_of(class_of(found[0])).get(who.contract)):
             raise ConfigError(f"{who.agent} has no contract '{who.contract}'")
         return BoundContract(found[0], contract)
 
     def base(self, who: Who) -> Config:
         named = {k: v for k, v in who.base.items() if k != "model" or v is not None}
         return Config(**self._defaults | named)
-
-
-def _class_of(agent: Any) -> type:
-    return agent if isinstance(agent, type) else type(agent)
