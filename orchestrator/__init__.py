@@ -4,57 +4,61 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from orchestrator._definitions.agent import Agent, delegate_to
-    from orchestrator._definitions.budget import Budget, RateLimit
-    from orchestrator._definitions.config import Config
-    from orchestrator._definitions.context import Context
-    from orchestrator._definitions.contracts import delegation
-    from orchestrator._definitions.errors import (
+    from orchestrator._api.chat import Chat
+    from orchestrator._api.orchestrator import Orchestrator, run
+    from orchestrator._api.submission import Submission
+    from orchestrator._limits.prices import register_rates
+    from orchestrator._records.errors import (
         BudgetExceeded,
         ConfigError,
         InvalidResult,
         OrchestratorError,
         OutcomeError,
+        QueueFull,
         StoreError,
     )
-    from orchestrator._definitions.human import HumanTool
-    from orchestrator._definitions.outcome import Cancel, Ok, Outcome
-    from orchestrator._definitions.reason import Reason
-    from orchestrator._definitions.trace import Node
-    from orchestrator._definitions.usage import Usage
-    from orchestrator._delegating.prices import register_rates
-    from orchestrator._runtime.chat import Chat
-    from orchestrator._runtime.orchestrator import Orchestrator, run
-    from orchestrator._runtime.submission import Submission
+    from orchestrator._records.outcome import Cancel, Ok, Outcome
+    from orchestrator._records.reason import Reason
+    from orchestrator._records.trace import Node
+    from orchestrator._records.usage import Usage
+    from orchestrator._spec.agent import Agent, delegate_to
+    from orchestrator._spec.budget import Budget, RateLimit
+    from orchestrator._spec.config import Config
+    from orchestrator._spec.context import Context
+    from orchestrator._spec.contracts import delegation
+    from orchestrator._spec.human import HumanTool
+    from orchestrator._spec.options import RunOptions
 else:
-    # Loaded on first use, so that `orchestrator --help` does not wait for pydantic.
-    _HOMES = {
-        "_definitions.agent": ("Agent", "delegate_to"),
-        "_definitions.budget": ("Budget", "RateLimit"),
-        "_definitions.config": ("Config",),
-        "_definitions.context": ("Context",),
-        "_definitions.contracts": ("delegation",),
-        "_definitions.errors": (
+    # Each is imported on first use, so that `orchestrator --help` does not wait for pydantic.
+    _MODULES = {
+        "_api.chat": ("Chat",),
+        "_api.orchestrator": ("Orchestrator", "run"),
+        "_api.submission": ("Submission",),
+        "_limits.prices": ("register_rates",),
+        "_records.errors": (
             "BudgetExceeded",
             "ConfigError",
             "InvalidResult",
             "OrchestratorError",
             "OutcomeError",
+            "QueueFull",
             "StoreError",
         ),
-        "_definitions.human": ("HumanTool",),
-        "_definitions.outcome": ("Cancel", "Ok", "Outcome"),
-        "_definitions.reason": ("Reason",),
-        "_definitions.trace": ("Node",),
-        "_definitions.usage": ("Usage",),
-        "_delegating.prices": ("register_rates",),
-        "_runtime.chat": ("Chat",),
-        "_runtime.orchestrator": ("Orchestrator", "run"),
-        "_runtime.submission": ("Submission",),
+        "_records.outcome": ("Cancel", "Ok", "Outcome"),
+        "_records.reason": ("Reason",),
+        "_records.trace": ("Node",),
+        "_records.usage": ("Usage",),
+        "_spec.agent": ("Agent", "delegate_to"),
+        "_spec.budget": ("Budget", "RateLimit"),
+        "_spec.config": ("Config",),
+        "_spec.context": ("Context",),
+        "_spec.contracts": ("delegation",),
+        "_spec.human": ("HumanTool",),
+        "_spec.options": ("RunOptions",),
     }
 
     def __getattr__(name):
-        for module, names in _HOMES.items():
+        for module, names in _MODULES.items():
             if name in names:
                 return getattr(importlib.import_module(f"orchestrator.{module}"), name)
         raise AttributeError(f"module 'orchestrator' has no attribute '{name}'")
@@ -80,8 +84,10 @@ __all__ = [
     "OrchestratorError",
     "Outcome",
     "OutcomeError",
+    "QueueFull",
     "RateLimit",
     "Reason",
+    "RunOptions",
     "StoreError",
     "Submission",
     "Usage",
@@ -93,7 +99,7 @@ __all__ = [
 
 
 def load_ipython_extension(shell: object) -> None:
-    """Called by `%load_ext orchestrator`."""
+    """Add the cell magics to an IPython `shell`. `%load_ext orchestrator` calls this."""
     from orchestrator._notebook.magics import load
 
     load(shell)

@@ -1,6 +1,6 @@
 """What `Orchestrator(on_event=...)` is told. Each event holds the trace node that it is about."""
 
-from orchestrator._definitions.events import (
+from orchestrator._records.events import (
     AgentEnded,
     AgentStarted,
     Ended,

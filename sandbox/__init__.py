@@ -3,6 +3,6 @@
 from sandbox._host.errors import SandboxError
 from sandbox._host.limits import Limits
 from sandbox._host.result import Result, SnippetError
-from sandbox._host.sandbox import Sandbox
+from sandbox._sandbox import Sandbox
 
 __all__ = ["Limits", "Result", "Sandbox", "SandboxError", "SnippetError"]

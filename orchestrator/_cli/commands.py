@@ -9,10 +9,12 @@ from typing import Any, TypedDict, TypeVar
 
 import anyio
 
-from orchestrator._asking.terminal import read_line
+from orchestrator._api.front_ends import block_on, conversation_of, runtime_of
+from orchestrator._api.orchestrator import Orchestrator
 from orchestrator._cli.doctor import examine
 from orchestrator._cli.loading import load_agent, load_defined_agents, load_verifier, read_script
 from orchestrator._cli.progress import Progress, row
+from orchestrator._cli.questions import read_line
 from orchestrator._cli.report import (
     CANCELLED,
     MISUSE,
@@ -21,17 +23,15 @@ from orchestrator._cli.report import (
     print_outcome,
     save_trace,
 )
-from orchestrator._definitions.agent import Agent
-from orchestrator._definitions.budget import RateLimit
-from orchestrator._definitions.config import Config
-from orchestrator._definitions.errors import ConfigError, OrchestratorError, OutcomeError
-from orchestrator._definitions.events import Ended, Event
-from orchestrator._definitions.outcome import Cancel, Outcome
-from orchestrator._definitions.placement import check_queue
-from orchestrator._definitions.text import as_json
 from orchestrator._display.text import write
-from orchestrator._runtime.chat import conversation_of
-from orchestrator._runtime.orchestrator import Orchestrator, block_on
+from orchestrator._records.errors import ConfigError, OrchestratorError, OutcomeError
+from orchestrator._records.events import Ended, Event
+from orchestrator._records.outcome import Cancel, Outcome
+from orchestrator._records.text import as_json
+from orchestrator._spec.agent import Agent
+from orchestrator._spec.budget import RateLimit
+from orchestrator._spec.config import Config
+from orchestrator._spec.placement import check_queue
 
 T = TypeVar("T")
 
@@ -110,17 +110,17 @@ def chat(
 def prompt(agent: str, *, json: bool) -> int:
     with closing(Orchestrator()) as orc:
         conversation = conversation_of(_quietly(orc, partial(orc.start, load_agent(agent))))
-        if not conversation.plan.uses_model:
+        if not conversation.spec.uses_model:
             raise ConfigError(
-                f"{conversation.plan.name} has a `handle`, so no model is told anything"
+                f"{conversation.spec.name} has a `handle`, so no model is told anything"
             )
-        briefing = block_on(orc, conversation.briefing)
+        prompt = block_on(orc, conversation.prompt)
     tools = [
         {"name": t.name, "description": t.description, "parameters": t.parameters_json_schema}
-        for t in briefing.parameters.tool_defs.values()
+        for t in prompt.parameters.tool_defs.values()
     ]
-    told = {"instructions": briefing.instructions, "tools": tools}
-    write(as_json(told) if json else briefing.instructions, sys.stdout)
+    told = {"instructions": prompt.instructions, "tools": tools}
+    write(as_json(told) if json else prompt.instructions, sys.stdout)
     return OK
 
 
@@ -152,19 +152,22 @@ def show_run(store: str, id: str, *, json: bool, html: Path | None = None) -> in
     return OK
 
 
-def worker(file: Path, *, queue: str, quiet: bool, model: str | None = None, **rest: Any) -> int:
-    from orchestrator._working.roster import Roster  # needs the extra
-    from orchestrator._working.worker import serve
+def worker(
+    file: Path, *, queue: str, slots: int, quiet: bool, servers: Servers, model: str | None = None
+) -> int:
+    from orchestrator._temporal.worker.registry import AgentRegistry  # needs the extra
+    from orchestrator._temporal.worker.serve import serve
 
     check_queue(queue, "--queue")
-    roster = Roster(load_defined_agents(file), Config(**_given(model=model)))
+    registry = AgentRegistry(load_defined_agents(file), Config(**_given(model=model)))
 
     def on_event(event: Event) -> None:
         if isinstance(event, Ended) and not event.node.parent and not quiet:
             write(row(event.node, 0).plain, sys.stderr)
 
+    runtime = runtime_of(Orchestrator(on_event=on_event, **servers))
     say = partial(write, stream=sys.stderr)
-    anyio.run(partial(serve, roster, queue=queue, say=say, on_event=on_event, **rest))
+    anyio.run(partial(serve, runtime, registry, queue=queue, slots=slots, say=say))
     return OK
 
 

@@ -9,11 +9,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal, TypeAlias
 
 from sandbox import Limits, Sandbox, SandboxError
-from sandbox._wire.bounds import MB
-from sandbox._wire.messages import Isolation
 
+Isolation: TypeAlias = Literal["kernel", "process"]
+
+MB = 2**20
 # With these allowed, the language layer is out of the way and only the kernel is left.
 _MODULES = ["ctypes", "os", "resource", "socket", "subprocess"]
 _ESCAPES = {
@@ -67,7 +69,7 @@ def _escapes(isolation: Isolation, targets: dict[str, object]) -> Iterator[Findi
         box.run_sync(f"import {', '.join(_MODULES)}", inputs=targets)
         for subject, code in _ESCAPES.items():
             error = box.run_sync(code).error
-            # setrlimit turns the kernel's refusal into a ValueError of its own.
+            # setrlimit turns the kernel's cancel into a ValueError of its own.
             blocked = bool(error and error.message.startswith(("PermissionError", "ValueError")))
             yield Finding(subject, "blocked" if blocked else str(error or "POSSIBLE"), blocked)
         names = box.run_sync("list(os.environ)").value

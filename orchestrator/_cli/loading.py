@@ -10,9 +10,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal
 
-from orchestrator._definitions.agent import Agent, AgentLike
-from orchestrator._definitions.errors import ConfigError
-from sandbox._wire.bounds import CODE_SIZE
+from orchestrator._records.errors import ConfigError
+from orchestrator._spec.agent import Agent, AgentLike
+from sandbox.embedding import MAX_CODE_SIZE
 
 _LANGUAGES: dict[str, Literal["lua", "python"]] = {".lua": "lua", ".py": "python"}
 
@@ -22,7 +22,7 @@ def read_script(path: Path) -> tuple[str, Literal["lua", "python"]]:
         raise ConfigError(f"cannot tell the language of {path}: its name must end in .lua or .py")
     try:
         with path.open(encoding="utf-8-sig") as file:
-            code = file.read(CODE_SIZE + 1)  # enough for the sandbox to refuse a longer one
+            code = file.read(MAX_CODE_SIZE + 1)  # enough for the sandbox to refuse a longer one
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:

@@ -156,9 +156,8 @@ def worker(
     _perform(
         "worker",
         file,
-        temporal=temporal,
+        servers={"store": store, "temporal": temporal},
         queue=queue,
-        store=store,
         slots=slots,
         model=model,
         quiet=quiet,

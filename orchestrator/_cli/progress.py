@@ -8,9 +8,9 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from orchestrator._definitions.events import Event, Started
-from orchestrator._definitions.trace import Node
 from orchestrator._display import text
+from orchestrator._records.events import Event, Started
+from orchestrator._records.trace import Node
 
 _STYLES = {"running": "blue", "ok": "green", "error": "red", "cancelled": "dim"}
 _RECENT = 4

@@ -6,21 +6,21 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from orchestrator._definitions.errors import ConfigError
-from orchestrator._definitions.outcome import Outcome
-from orchestrator._definitions.text import as_json, as_text
-from orchestrator._definitions.trace import Node
 from orchestrator._display.text import write
-from sandbox._wire.values import plain
+from orchestrator._records.errors import ConfigError
+from orchestrator._records.outcome import Outcome
+from orchestrator._records.text import as_json, as_text
+from orchestrator._records.trace import Node
+from sandbox.embedding import to_plain
 
 OK, CANCELLED, MISUSE = 0, 1, 2
 
 
 def print_outcome(outcome: Outcome, *, json: bool = False, with_output: bool = False) -> int:
     result = {"value": outcome.value} if outcome.ok else {"reason": outcome.reason.as_dict()}
-    result = plain(result, or_repr=True, outer_levels=2)
+    result = to_plain(result, or_repr=True, outer_levels=2)
     if json:
-        extras = {"output": outcome.output, "usage": plain(outcome.usage)}
+        extras = {"output": outcome.output, "usage": to_plain(outcome.usage)}
         write(as_json({"ok": outcome.ok, **result, **extras}), sys.stdout)
     else:
         write(outcome.output if with_output else "", sys.stdout)
@@ -60,4 +60,4 @@ def as_data(node: Node) -> dict[str, Any]:
     data = {
         field.name: getattr(node, field.name) for field in fields(node) if field.name != "parent"
     }
-    return data | {"usage": plain(node.usage), "children": list(map(as_data, node.children))}
+    return data | {"usage": to_plain(node.usage), "children": list(map(as_data, node.children))}

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from orchestrator._cli.progress import row
 from orchestrator._cli.report import as_data, write_trace
-from orchestrator._definitions.text import as_json
-from orchestrator._definitions.trace import INTERRUPTED, Node
 from orchestrator._display import text
+from orchestrator._records.text import as_json
+from orchestrator._records.trace import INTERRUPTED, Node
 from orchestrator._store import conversations, runs
 from orchestrator._store.database import Database
-from sandbox._wire.values import plain
+from sandbox.embedding import to_plain
 
 if TYPE_CHECKING:
     from orchestrator._store.transaction import Transaction
@@ -27,7 +27,7 @@ T = TypeVar("T")
 async def print_list(store: str, limit: int, *, json: bool) -> None:
     summaries = await _read(store, partial(runs.latest, limit=limit))
     if json:
-        text.write(as_json(plain(summaries)), sys.stdout)
+        text.write(as_json(to_plain(summaries)), sys.stdout)
     elif summaries:
         _print_table(
             [("ID", "AGENT", "STATE", "UPDATED", "SPENT", "TASK"), *map(_cells, summaries)]
@@ -47,7 +47,7 @@ async def print_run(store: str, id: str, *, html: Path | None, json: bool) -> No
         write_trace(trace, html, html=True)
     if json:
         whole: Any = {"messages": list(map(loads, messages)), "trace": as_data(trace)}
-        text.write(as_json(plain(summary) | whole), sys.stdout)
+        text.write(as_json(to_plain(summary) | whole), sys.stdout)
     elif not html:
         _print_table([_cells(summary)[:-1]])
         for line in _lines(trace, 0):

@@ -4,16 +4,13 @@ import functools
 from collections.abc import Iterator
 from html import escape
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from pygments import highlight
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import get_lexer_by_name
 
 from orchestrator._display import text
-
-if TYPE_CHECKING:
-    from orchestrator._definitions.trace import Node
+from orchestrator._display.protocols import ShownNode
 
 _MAX_NODES = 5000
 _MAX_LIVE_NODES = 60
@@ -29,7 +26,7 @@ _LABELS = {
 }
 
 
-def fragment(root: "Node", *, live: bool = False) -> str:
+def fragment(root: ShownNode, *, live: bool = False) -> str:
     """With `live`, only the rows, and few of them, as it is redrawn several times a second."""
     rows = "".join(_Tree(root, live).node(root, opened=True))
     footer = f'<div class="note">{escape(text.closing_line(root))}</div>'
@@ -40,7 +37,7 @@ def fragment(root: "Node", *, live: bool = False) -> str:
     )
 
 
-def page(root: "Node") -> str:
+def page(root: ShownNode) -> str:
     policy = "default-src 'none'; style-src 'unsafe-inline'"
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8">'
@@ -51,13 +48,13 @@ def page(root: "Node") -> str:
 
 
 class _Tree:
-    def __init__(self, root: "Node", live: bool) -> None:
+    def __init__(self, root: ShownNode, live: bool) -> None:
         self._start = root.started
         self._span = max(text.end_of(root) - root.started, 1e-6)
         self._live = live
         self._left = _MAX_LIVE_NODES if live else _MAX_NODES
 
-    def node(self, node: "Node", opened: bool) -> Iterator[str]:
+    def node(self, node: ShownNode, opened: bool) -> Iterator[str]:
         self._left -= 1
         yield f'<details class="{node.kind} {node.status}"{" open" if opened else ""}>'
         yield f'<summary>{self._summary(node)}</summary><div class="in">'
@@ -72,7 +69,7 @@ class _Tree:
             yield _row("budget", _safe(_budgets(node)))
         yield "</div></details>"
 
-    def _children(self, node: "Node") -> Iterator[str]:
+    def _children(self, node: ShownNode) -> Iterator[str]:
         children = node.children[:]
         if self._live:  # what is still running, or else the latest
             recent = children[-5:]
@@ -90,7 +87,7 @@ class _Tree:
         if hidden := len(node.children) + node.omitted - shown:
             yield f'<div class="note">and {hidden:,} more</div>'
 
-    def _summary(self, node: "Node") -> str:
+    def _summary(self, node: ShownNode) -> str:
         left = 100 * (node.started - self._start) / self._span
         width = 100 * (text.end_of(node) - node.started) / self._span
         left = min(left, 99)
@@ -122,7 +119,7 @@ def _clipped(output: str) -> str:
     return f"{output[:_OUTPUT_LENGTH]}\n[and {more:,} more characters]" if more > 0 else output
 
 
-def _budgets(node: "Node") -> str:
+def _budgets(node: ShownNode) -> str:
     return "\n".join(
         f"{line['subject']}: {round(line['used'], 4):,g} of {line['allowed']:,g} ({line['limit']})"
         for line in node.details.get("budgets", ())

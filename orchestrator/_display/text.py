@@ -2,11 +2,9 @@
 
 import re
 import time
-from typing import TYPE_CHECKING, TextIO
+from typing import TextIO
 
-if TYPE_CHECKING:
-    from orchestrator._definitions.trace import Node
-    from orchestrator._definitions.usage import Usage
+from orchestrator._display.protocols import ShownNode, ShownUsage
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]|\r(?!\n)")
 
@@ -26,26 +24,26 @@ def one_line(text: str, length: int) -> str:
     return line if len(line) <= length else f"{line[: length - 3]}..."
 
 
-def end_of(node: "Node") -> float:
+def end_of(node: ShownNode) -> float:
     return node.ended or time.time()
 
 
-def seconds(node: "Node") -> str:
+def seconds(node: ShownNode) -> str:
     elapsed = end_of(node) - node.started
     return f"{1000 * elapsed:.0f} ms" if elapsed < 1 else f"{elapsed:.1f} s"
 
 
-def state(node: "Node") -> str:
+def state(node: ShownNode) -> str:
     return node.error or node.status
 
 
-def spending(usage: "Usage") -> str:
+def spending(usage: ShownUsage) -> str:
     about = "about " if usage.estimated else ""
     cost = "cost unknown" if usage.cost is None else f"${usage.cost:.4f}"
     return f"{about}{usage.tokens:,} tokens, {cost}"
 
 
-def closing_line(root: "Node") -> str:
+def closing_line(root: ShownNode) -> str:
     agents = sum(node.kind == "agent" for node in root.walk())
     counts = f"{_count(agents, 'agent')}, {_count(root.usage.requests, 'request')}"
     return f"{counts}, {spending(root.usage)}, {seconds(root)}"

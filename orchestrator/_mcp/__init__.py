@@ -1,5 +1,5 @@
 """The Model Context Protocol, in both directions."""
 
-from orchestrator._definitions.errors import require_extra
+from orchestrator._records.errors import require_extra
 
 require_extra("mcp", "MCP", "mcp")

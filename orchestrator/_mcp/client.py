@@ -10,13 +10,10 @@ from mcp import Client
 from mcp.shared.exceptions import ConnectionClosedError
 from mcp.types import CallToolResult, TextContent, Tool
 
-from orchestrator._definitions.inputs import by_name
-from orchestrator._definitions.schema import schema_of
-from orchestrator._definitions.tools import SchemaFunction, ToolServer
-from sandbox._host.calls import CallFailed
-from sandbox._host.signature import is_keyword
-from sandbox._host.validation import Mismatch
-from sandbox._wire.messages import Language
+from orchestrator._spec.inputs import by_name
+from orchestrator._spec.schema import schema_of
+from orchestrator._spec.tools import Language, SchemaFunction, ToolServer
+from sandbox.embedding import CallFailed, Mismatch, check_name
 
 
 class ToolError(Exception):
@@ -47,7 +44,7 @@ class MCPTools(ToolServer):
             # Sorted, so that neither the prompt nor the names depend on the server's order.
             for tool in sorted(tools, key=lambda tool: (not tool.name.isidentifier(), tool.name)):
                 name = re.sub(r"\W|^(?=\d)", "_", tool.name, flags=re.ASCII)
-                while name in functions or is_keyword(name, "lua") or is_keyword(name, "python"):
+                while name in functions or _is_keyword(name):
                     name += "_"
                 functions[name] = _Function(f"{self.name}.{name}", tool, client, on_lost)
             yield list(functions.values())
@@ -80,7 +77,7 @@ class _Function:
 
     def _arguments(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
         names = list(self.inputs.get("properties", ()))
-        # Servers tend to ignore a misspelt argument, and would then run with its default.
+        # ToolServers tend to ignore a misspelt argument, and would then run with its default.
         strict = (
             {"additionalProperties": False} if "properties" in self.inputs else {}
         ) | self.inputs
@@ -104,6 +101,15 @@ class _Function:
                 result.structured_content["result"] if self._wrapped else result.structured_content
             )
         return blocks[0] if len(blocks) == 1 else blocks or None
+
+
+def _is_keyword(name: str) -> bool:
+    try:
+        check_name(name, "lua")
+        check_name(name, "python")
+    except ValueError:
+        return True
+    return False
 
 
 def _is_wrapper(schema: dict[str, Any]) -> bool:

@@ -7,13 +7,15 @@ from mcp.server import MCPServer
 from mcp.server.mcpserver import Context
 from mcp.types import CallToolResult, TextContent
 
-from orchestrator._definitions.agent import AgentLike
-from orchestrator._definitions.budget import RateLimit
-from orchestrator._definitions.errors import ConfigError, OrchestratorError
-from orchestrator._definitions.plan import Plan
-from orchestrator._runtime import feedback, manual, prompt
-from orchestrator._runtime.chat import Chat, conversation_of
-from orchestrator._runtime.orchestrator import Orchestrator, start_alone
+from orchestrator._api.chat import Chat
+from orchestrator._api.front_ends import conversation_of, start_isolated
+from orchestrator._api.orchestrator import Orchestrator
+from orchestrator._model import feedback, tool_docs
+from orchestrator._model.instructions import mcp_instructions
+from orchestrator._records.errors import ConfigError, OrchestratorError
+from orchestrator._spec.agent import AgentLike
+from orchestrator._spec.agent_spec import AgentSpec
+from orchestrator._spec.budget import RateLimit
 
 _SETTINGS: dict[str, Any] = {"binding_scope": "conversation", "idle_timeout": None}
 
@@ -29,14 +31,14 @@ class Repl:
         self._starting = anyio.Lock()
 
     async def server(self, **options: Any) -> MCPServer:
-        sample = await start_alone(self._orchestrator, self._agent, **_SETTINGS)
-        self._plan: Plan = await conversation_of(sample).connected_plan()
+        sample = await start_isolated(self._orchestrator, self._agent, **_SETTINGS)
+        self._spec: AgentSpec = await conversation_of(sample).connected_spec()
         await sample.stop()
-        if not (language := self._plan.config.language):
-            raise ConfigError(f'{self._plan.name} runs no code: give it language="lua" or "python"')
+        if not (language := self._spec.config.language):
+            raise ConfigError(f'{self._spec.name} runs no code: give it language="lua" or "python"')
         self._language = language
-        server = MCPServer(self._plan.name, log_level="WARNING", **options)
-        server.add_tool(self.repl, description=prompt.for_a_client(self._plan, language))
+        server = MCPServer(self._spec.name, log_level="WARNING", **options)
+        server.add_tool(self.repl, description=mcp_instructions(self._spec, language))
         server.add_tool(self.help)
         return server
 
@@ -50,13 +52,15 @@ class Repl:
         )
         assert outcome.trace
         snippet = next(iter(outcome.trace.children), outcome.trace)
-        limit = self._plan.config.max_message_length
-        return _result(feedback.wording(problem, outcome.value, snippet, limit), not outcome.ok)
+        limit = self._spec.config.max_message_length
+        return _result(
+            feedback.describe_result(problem, outcome.value, snippet, limit), not outcome.ok
+        )
 
     async def help(self, name: str = "") -> CallToolResult:
         """The arguments and the full description of a function. With no name, a list of all."""
         try:
-            return _result(manual.look_up(self._plan, self._language, name), failed=False)
+            return _result(tool_docs.look_up(self._spec, self._language, name), failed=False)
         except LookupError as error:
             return _result(str(error), failed=True)
 
@@ -70,7 +74,7 @@ class Repl:
         async with self._starting:
             if key not in self._chats:
                 limit = self._rate_limit
-                self._chats[key] = await start_alone(
+                self._chats[key] = await start_isolated(
                     self._orchestrator,
                     self._agent,
                     context={"identity": identity},

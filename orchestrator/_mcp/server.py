@@ -16,12 +16,12 @@ from mcp.server.transport_security import TransportSecuritySettings
 from mcp.types import METHOD_NOT_FOUND
 from pydantic import AnyHttpUrl
 
-from orchestrator._definitions.agent import AgentLike
-from orchestrator._definitions.budget import RateLimit
-from orchestrator._definitions.config import Config
-from orchestrator._definitions.errors import ConfigError
+from orchestrator._api.orchestrator import Orchestrator
 from orchestrator._mcp.repl import Repl
-from orchestrator._runtime.orchestrator import Orchestrator
+from orchestrator._records.errors import ConfigError
+from orchestrator._spec.agent import AgentLike
+from orchestrator._spec.budget import RateLimit
+from orchestrator._spec.config import Config
 
 _LOOPBACK_NAMES = ("127.0.0.1", "localhost", "[::1]")
 

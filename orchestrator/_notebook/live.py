@@ -6,9 +6,9 @@ from typing import Any
 
 from IPython.display import display
 
-from orchestrator._definitions.events import Event, Started
-from orchestrator._definitions.trace import Node
 from orchestrator._display.html import fragment
+from orchestrator._records.events import Event, Started
+from orchestrator._records.trace import Node
 
 _REDRAW = 0.25
 

@@ -7,13 +7,14 @@ from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
 
-from orchestrator._definitions.agent import Agent
-from orchestrator._definitions.errors import OrchestratorError
+from orchestrator._api.chat import Chat
+from orchestrator._api.front_ends import block_on, conversation_of, copy_variables, redefine
+from orchestrator._api.orchestrator import Orchestrator
+from orchestrator._core.runtime import GLOBAL_LISTENERS
 from orchestrator._display.text import visible
 from orchestrator._notebook.live import LiveTrees, keep_trees
-from orchestrator._runtime.chat import Chat, conversation_of, copy_variables
-from orchestrator._runtime.engine import ONLOOKERS
-from orchestrator._runtime.orchestrator import Orchestrator, block_on, redefine
+from orchestrator._records.errors import OrchestratorError
+from orchestrator._spec.agent import Agent
 
 
 class Notebook(Agent):
@@ -74,8 +75,8 @@ class Cells:
             chat = await self._chat(("agent", options.agent), options)
             task: Any = cell.strip()
             inputs = {name: self._look_up(name) for name in options.inputs}
-            plan = conversation_of(chat).plan
-            if inputs and plan.uses_model and plan.config.language:
+            spec = conversation_of(chat).spec
+            if inputs and spec.uses_model and spec.config.language:
                 await copy_variables(chat, inputs)
                 task += f"\n\nThese variables are set in your sandbox: {', '.join(inputs)}."
             elif inputs:
@@ -143,4 +144,4 @@ def load(shell: Any) -> None:
     cells = Cells(shell.user_ns)
     for magic in (cells.lua, cells.pysandbox, cells.agent):
         shell.register_magic_function(magic, "cell")
-    ONLOOKERS[:] = [LiveTrees()]
+    GLOBAL_LISTENERS[:] = [LiveTrees()]

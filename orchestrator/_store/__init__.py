@@ -1,5 +1,5 @@
 """Conversations, traces, ledgers and rate counters in a database."""
 
-from orchestrator._definitions.errors import require_extra
+from orchestrator._records.errors import require_extra
 
 require_extra("store", "A store", "sqlalchemy", "alembic")

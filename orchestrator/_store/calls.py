@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Delete, Row, Update, delete, func, insert, select, update
 
-from orchestrator._definitions.errors import StoreError
+from orchestrator._records.errors import StoreError
 from orchestrator._store.tables import calls
 from orchestrator._store.transaction import Transaction
 

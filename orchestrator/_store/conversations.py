@@ -3,15 +3,15 @@
 import json
 import time
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from sqlalchemy import Row, bindparam, delete, select, update
 
-from orchestrator._definitions.errors import ConfigError, StoreError
-from orchestrator._definitions.saved import Progress, SavedStep, Terms
+from orchestrator._core.checkpoints import Checkpoint, StoredOptions, TurnProgress
+from orchestrator._records.errors import ConfigError, StoreError
 from orchestrator._store.tables import conversations, messages, variables
 from orchestrator._store.transaction import Transaction
-from sandbox._host.variables import Variables
+from sandbox.embedding import Variables
 
 if TYPE_CHECKING:
     from pydantic_ai.messages import ModelMessage
@@ -19,10 +19,6 @@ if TYPE_CHECKING:
 _ADVANCE = update(conversations).where(
     conversations.c.id == bindparam("the_id"), conversations.c.claim == bindparam("the_claim")
 )
-
-
-class InUse(StoreError):
-    pass
 
 
 def find(transaction: Transaction, id: str, *, lock: bool = False) -> Row[Any] | None:
@@ -36,15 +32,15 @@ def add(
     transaction: Transaction,
     id: str,
     run: str,
-    step: SavedStep,
-    terms: Terms | None,
+    step: Checkpoint,
+    options: StoredOptions | None,
     claim: str | None,
 ) -> None:
     row = {
         "id": id,
         "run": run,
         "agent": step.agent,
-        "terms": json.dumps(asdict(terms)) if terms and id == run else None,
+        "terms": json.dumps(asdict(options)) if options and id == run else None,
         "owner": transaction.owner if claim else None,
         "claim": claim,
         **_state(step),
@@ -53,7 +49,7 @@ def add(
 
 
 def advance(
-    transaction: Transaction, id: str, claim: str, step: SavedStep, written: SavedStep | None
+    transaction: Transaction, id: str, claim: str, step: Checkpoint, written: Checkpoint | None
 ) -> None:
     """Write its state and new messages. It raises if it is no longer under this claim."""
     if not transaction.execute(
@@ -72,7 +68,7 @@ def advance(
     )
 
 
-def set_variables(transaction: Transaction, id: str, step: SavedStep) -> None:
+def set_variables(transaction: Transaction, id: str, step: Checkpoint) -> None:
     if step.variables:
         unsaved = json.dumps(step.variables.unsaved)
         transaction.put(
@@ -83,30 +79,27 @@ def set_variables(transaction: Transaction, id: str, step: SavedStep) -> None:
 
 
 def take(
-    transaction: Transaction, id: str, agent: str, claim: str, by_force: bool
-) -> SavedStep | None:
-    """Become a conversation's owner, and give its last step."""
+    transaction: Transaction, id: str, agent: str, claim: str, even_if_owned: bool
+) -> Checkpoint | Literal["in use"] | None:
+    """Become a conversation's owner, and return its last checkpoint. `None` means no such id."""
     if not (row := find(transaction, id, lock=True)):
         return None
     check_agent(row, agent)
-    if not by_force and transaction.living([row.owner]):
-        raise InUse(
-            f"{id} is in use: it has a live owner, here or in another process. Stop that chat, or "
-            "close its orchestrator, before you resume it."
-        )
+    if not even_if_owned and transaction.living([row.owner]):
+        return "in use"
     if row.claim not in (None, claim):  # all of it, or its unfinished calls would look alive
         release(transaction, row.claim)
     mine = update(conversations).values(owner=transaction.owner, claim=claim)
     transaction.execute(mine.where(conversations.c.id == id))
     saved = transaction.execute(select(variables).where(variables.c.conversation == id)).first()
     state = json.loads(row.state)
-    return SavedStep(
+    return Checkpoint(
         agent,
         id,
         messages_of(transaction, id),
         Variables(saved.language, saved.snapshot, json.loads(saved.unsaved)) if saved else None,
         state["sub_agents"],
-        state["progress"] and Progress(**state["progress"]),
+        state["progress"] and TurnProgress(**state["progress"]),
     )
 
 
@@ -149,7 +142,7 @@ def messages_of(transaction: Transaction, id: str) -> "list[ModelMessage]":
         ) from error
 
 
-def _state(step: SavedStep) -> dict[str, Any]:
+def _state(step: Checkpoint) -> dict[str, Any]:
     state = {"sub_agents": step.sub_agents, "progress": step.progress and asdict(step.progress)}
     return {"state": json.dumps(state), "updated": time.time()}
 

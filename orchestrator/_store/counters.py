@@ -7,14 +7,14 @@ from functools import partial
 import anyio
 from sqlalchemy import case, delete, func, insert, select
 
-from orchestrator._definitions.budget import RateLimit
-from orchestrator._delegating.rates import RUNNING, at_their_limit
+from orchestrator._limits.rate_limiter import RUNNING, at_their_limit
+from orchestrator._spec.budget import RateLimit
 from orchestrator._store.database import Database
 from orchestrator._store.tables import rate_events, rate_keys, running_agents
 from orchestrator._store.transaction import Transaction
 
 
-class StoredCounters:
+class StoredRateCounters:
     def __init__(self, database: Database) -> None:
         self._database = database
 

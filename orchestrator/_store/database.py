@@ -13,11 +13,11 @@ import anyio
 from sqlalchemy import Connection
 from sqlalchemy.exc import SQLAlchemyError
 
-from orchestrator._definitions.errors import StoreError
+from orchestrator._records.errors import StoreError
 from orchestrator._store import format
-from orchestrator._store.backend import backend_for
+from orchestrator._store.dialect import dialect_for
 from orchestrator._store.transaction import Transaction
-from sandbox._host.concurrency import handed_over
+from sandbox.embedding import run_in_thread
 
 T = TypeVar("T")
 Write: TypeAlias = Callable[[Transaction], object]
@@ -29,7 +29,7 @@ _SECONDS_BETWEEN_CHORES = 2
 class Database:
     def __init__(self, url: str, *, create: bool) -> None:
         self.owner = secrets.randbits(63)
-        self._backend = backend_for(url, self.owner)
+        self._dialect = dialect_for(url, self.owner)
         self._create = create
         self._opened = False
         self._closed = False
@@ -39,7 +39,7 @@ class Database:
 
     @property
     def name(self) -> str:
-        return self._backend.name
+        return self._dialect.name
 
     async def read(self, work: Callable[[Transaction], T]) -> T:
         return await self._ask(partial(self._transact, work, write=False))
@@ -71,7 +71,7 @@ class Database:
         if not self._thread.ident:
             self._thread.start()
         with anyio.move_on_after(_SECONDS_TO_ANSWER):
-            return await handed_over(work, self._jobs.put)
+            return await run_in_thread(work, self._jobs.put)
         raise self._failure(f"it did not answer in {_SECONDS_TO_ANSWER} s")
 
     # The rest runs on the thread.
@@ -110,7 +110,7 @@ class Database:
         finally:
             self._opened = False
             self._owed.clear()
-            self._backend.leave()
+            self._dialect.leave()
 
     @contextmanager
     def _transaction(self, write: bool) -> Iterator[Transaction]:
@@ -120,7 +120,7 @@ class Database:
             with self._connection(write) as connection:
                 # Every time, since a later release may migrate it while this one runs.
                 format.known_version(connection, self.name)
-                yield Transaction(connection, self._backend, self.owner)
+                yield Transaction(connection, self._dialect, self.owner)
         except (SQLAlchemyError, OSError, OverflowError) as error:
             # The driver's own message, which has no statement and none of the user's data.
             cause: Any = getattr(error, "orig", None) or error
@@ -128,22 +128,22 @@ class Database:
 
     @contextmanager
     def _connection(self, write: bool) -> Iterator[Connection]:
-        with self._backend.engine.begin() as connection:
-            self._backend.begin(connection, write=write)
+        with self._dialect.engine.begin() as connection:
+            self._dialect.begin(connection, write=write)
             yield connection
 
     def _open(self) -> None:
         if not self._create:
-            self._backend.check_exists()
+            self._dialect.check_exists()
         with self._connection(write=False) as connection:
             version = format.version_of(connection, self.name)
         if self._create:
-            self._backend.arrive()
+            self._dialect.arrive()
         elif version is None:
             raise StoreError(f"the database at {self.name} holds no store")
         if version != format.VERSIONS[-1]:
             with self._connection(write=True) as connection:
-                self._backend.lock_format(connection)
+                self._dialect.lock_format(connection)
                 format.version_of(connection, self.name)
                 format.migrate(connection)
         self._opened = True

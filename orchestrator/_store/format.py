@@ -5,7 +5,7 @@ from pathlib import Path
 
 from sqlalchemy import Connection, Text, column, inspect, select, table
 
-from orchestrator._definitions.errors import StoreError
+from orchestrator._records.errors import StoreError
 
 VERSIONS = ("1",)
 """Each is the revision of a migration. The last is the one that this release writes."""

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from sqlalchemy import func, select, update
 
-from orchestrator._delegating.headcount import Headcount
-from orchestrator._delegating.ledger import Spent
+from orchestrator._limits.agent_counter import AgentCounter
+from orchestrator._limits.ledger import Spent
 from orchestrator._store.database import Database
 from orchestrator._store.tables import headcounts, spending
 from orchestrator._store.transaction import Transaction
@@ -25,9 +25,9 @@ def spent_by_others(transaction: Transaction, shares: Sequence[tuple[str, str]])
     return [found.get(key, Spent()) for key in keys]
 
 
-class StoredHeadcount(Headcount):
-    def __init__(self, database: Database, turn: str, root: str) -> None:
-        super().__init__(turn, root)
+class StoredAgentCounter(AgentCounter):
+    def __init__(self, database: Database, turn_id: str, root_id: str) -> None:
+        super().__init__(turn_id, root_id)
         self._database = database
 
     def release(self) -> None:
@@ -36,7 +36,9 @@ class StoredHeadcount(Headcount):
     async def _take(self, allowed: int | None) -> int | None:
         def take(transaction: Transaction) -> int | None:
             # Counting first locks the row, so nobody can come between that and the check.
-            row = transaction.insert(headcounts).values(turn=self.turn, run=self.root, started=1)
+            row = transaction.insert(headcounts).values(
+                turn=self.turn_id, run=self.root_id, started=1
+            )
             one_more = {"started": headcounts.c.started + 1}
             counted = row.on_conflict_do_update(index_elements=["turn"], set_=one_more)
             started: int = transaction.execute(counted.returning(headcounts.c.started)).scalar_one()
@@ -48,5 +50,5 @@ class StoredHeadcount(Headcount):
         return await self._database.write(take)
 
     def _add(self, transaction: Transaction, amount: int) -> None:
-        mine = update(headcounts).where(headcounts.c.turn == self.turn)
+        mine = update(headcounts).where(headcounts.c.turn == self.turn_id)
         transaction.execute(mine.values(started=headcounts.c.started + amount))

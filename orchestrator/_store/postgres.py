@@ -6,7 +6,7 @@ from typing import Any
 from sqlalchemy import URL, Connection, Table, create_engine, event, text
 from sqlalchemy.dialects.postgresql import insert
 
-from orchestrator._definitions.errors import require_extra
+from orchestrator._records.errors import require_extra
 
 # With these, each end gives up on a silent other after about 15 s.
 _CLIENT_SETTINGS = {

@@ -5,9 +5,9 @@ from typing import Any
 
 from sqlalchemy import Row, select
 
-from orchestrator._definitions.errors import ConfigError
-from orchestrator._definitions.trace import Node
-from orchestrator._definitions.usage import Usage
+from orchestrator._records.errors import ConfigError
+from orchestrator._records.trace import Node
+from orchestrator._records.usage import Usage
 from orchestrator._store import calls, conversations, tables, traces
 from orchestrator._store.transaction import Transaction
 

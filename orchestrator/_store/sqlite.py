@@ -11,7 +11,7 @@ from typing import Any
 from sqlalchemy import URL, Connection, Table, create_engine, event
 from sqlalchemy.dialects.sqlite import insert
 
-from orchestrator._definitions.errors import StoreError
+from orchestrator._records.errors import StoreError
 
 _SECONDS_TO_WAIT_FOR_A_WRITER = 20
 

@@ -1,23 +1,22 @@
 import json
 
-from orchestrator._definitions.saved import Terms
-from orchestrator._definitions.usage import Usage
-from orchestrator._delegating.headcount import Headcount
-from orchestrator._store import calls, conversations, traces
-from orchestrator._store.counters import StoredCounters
+from orchestrator._core.checkpoints import StoredOptions
+from orchestrator._records.errors import StoreError
+from orchestrator._records.usage import Usage
+from orchestrator._store import calls, traces
+from orchestrator._store.checkpointer import StoreCheckpointer
+from orchestrator._store.counters import StoredRateCounters
 from orchestrator._store.database import Database
-from orchestrator._store.journal import StoreJournal
-from orchestrator._store.ledgers import StoredHeadcount
 from orchestrator._store.runs import root_row
 from orchestrator._store.transaction import Transaction
 
 
 class Store:
-    """One orchestrator's use of a database."""
+    """The `Storage` plug-in: one orchestrator's use of a database."""
 
     def __init__(self, url: str) -> None:
         self.database = Database(url, create=True)
-        self.counters = StoredCounters(self.database)
+        self.rate_counters = StoredRateCounters(self.database)
 
     async def open(self) -> None:
         await self.database.read(lambda transaction: None)
@@ -25,22 +24,19 @@ class Store:
     async def close(self) -> None:
         await self.database.close()
 
-    def journal(self, terms: Terms | None = None, run: str = "") -> StoreJournal:
-        return StoreJournal(self.database, terms, run)
+    def checkpointer(self, options: StoredOptions, part_of: str) -> StoreCheckpointer:
+        return StoreCheckpointer(self.database, options, part_of)
 
-    def headcount(self, turn: str, root: str) -> Headcount:
-        return StoredHeadcount(self.database, turn, root)
+    async def options_of(self, id: str) -> StoredOptions:
+        """Read what a run was started with, in order to resume it."""
 
-    async def terms_of(self, id: str) -> Terms:
-        """Of a run that is to be resumed."""
-
-        def read(transaction: Transaction) -> Terms:
+        def read(transaction: Transaction) -> StoredOptions:
             row = root_row(transaction, id)
             if calls.waiting(transaction, [id]):
-                raise conversations.InUse(
+                raise StoreError(
                     f"{id} is in use: it was submitted and has not ended. `attach` to it instead."
                 )
-            return Terms(**json.loads(row.terms))
+            return StoredOptions(**json.loads(row.terms))
 
         return await self.database.read(read)
 

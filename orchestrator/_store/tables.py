@@ -41,7 +41,7 @@ conversations = Table(
     Column("terms", Text),  # JSON, for a root: the keywords of its start
     _required("state", Text),  # JSON: its long-lived sub-agents, and its turn's progress
     Column("owner", BigInteger),  # the process that has it, if that is still alive
-    Column("claim", Text, index=True),  # only the journal that has this token may write
+    Column("claim", Text, index=True),  # only the checkpointer that has this token may write
     _required("updated", Double),
 )
 messages = Table(

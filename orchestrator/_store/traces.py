@@ -8,9 +8,9 @@ from typing import Any
 
 from sqlalchemy import Row, delete, func, select, update
 
-from orchestrator._definitions.trace import INTERRUPTED, Node, adopt
-from orchestrator._definitions.usage import NOTHING, Usage
-from orchestrator._delegating.frame import Frame
+from orchestrator._core.scope import Scope
+from orchestrator._records.trace import INTERRUPTED, Node, add_child
+from orchestrator._records.usage import NO_USAGE, Usage
 from orchestrator._store.conversations import live_claims
 from orchestrator._store.tables import nodes
 from orchestrator._store.transaction import Transaction
@@ -19,24 +19,24 @@ _CONTENT = ("kind", "name", "trace_id", "input", "details", "error", "result", "
 _USAGE = [field.name for field in fields(Usage)]
 
 
-def row_for(frame: Frame, run: str, claim: str) -> dict[str, Any]:
-    assert frame.parent
-    node, call = frame.node, frame.run.call
-    is_first_here = not frame.parent.top
+def row_for(scope: Scope, run: str, claim: str) -> dict[str, Any]:
+    assert scope.parent
+    node, call = scope.node, scope.host_call.id
+    is_first_here = not scope.parent.top_id
     # A call's id is that of its node in the caller's process; or, if it was submitted, the run's.
-    above = (call or run) if is_first_here else frame.parent.id
+    above = (call or run) if is_first_here else scope.parent.id
     return {
-        "id": frame.id,
+        "id": scope.id,
         "run": run,
         "parent": above,
-        "position": 0 if is_first_here else frame.position,
+        "position": 0 if is_first_here else scope.position,
         "on_worker": is_first_here and above != run,
         "claim": claim,
         "status": node.status,
         "started": node.started,
         "ended": node.ended,
         "content": _content(node),
-        **asdict(frame.own_usage),
+        **asdict(scope.own_usage),
     }
 
 
@@ -97,7 +97,7 @@ class Branch:
                 merge(child, into=node)
             else:
                 child.parent = node
-                adopt(node, child)
+                add_child(node, child)
 
 
 def node_from(row: Row[Any], live: set[str]) -> Node:
@@ -118,7 +118,7 @@ def merge(part: Node, *, into: Node) -> None:
     """Make a worker's part of a turn look as if the turn had run here. Usage is left alone."""
     for child in part.children:
         child.parent = into
-        adopt(into, child)
+        add_child(into, child)
     into.omitted += part.omitted
     into.details["worker"] = part.details.get("worker")
     for line in part.details.get("budgets", ()):
@@ -133,7 +133,7 @@ def usage_of(transaction: Transaction, runs: Sequence[str]) -> dict[str, Usage]:
     unpriced = func.count() - func.count(nodes.c.cost)
     estimated = func.count().filter(nodes.c.estimated)
     query = select(nodes.c.run, unpriced, estimated, *sums).where(nodes.c.run.in_(runs))
-    return dict.fromkeys(runs, NOTHING) | {
+    return dict.fromkeys(runs, NO_USAGE) | {
         run: Usage(int(requests), int(read), int(written), None if unknown else cost, bool(guesses))
         for run, unknown, guesses, requests, read, written, cost in transaction.execute(
             query.group_by(nodes.c.run)

@@ -4,29 +4,29 @@ from typing import Any
 
 from sqlalchemy import Connection, Table
 
-from orchestrator._store.backend import Backend
+from orchestrator._store.dialect import Dialect
 
 
 class Transaction:
-    def __init__(self, connection: Connection, backend: Backend, owner: int) -> None:
+    def __init__(self, connection: Connection, dialect: Dialect, owner: int) -> None:
         self.execute = connection.execute
-        self.insert = backend.insert
-        self.store = backend.name
+        self.insert = dialect.insert
+        self.store = dialect.name
         self.owner = owner
         """This process, as the store knows it."""
         self._connection = connection
-        self._backend = backend
+        self._dialect = dialect
 
     def now(self) -> float:
-        return self._backend.now(self._connection)
+        return self._dialect.now(self._connection)
 
     def living(self, owners: Collection[int | None]) -> set[int]:
-        return self._backend.living(self._connection, {o for o in owners if o is not None})
+        return self._dialect.living(self._connection, {o for o in owners if o is not None})
 
     def put(self, table: Table, rows: Sequence[dict[str, Any]]) -> None:
         """Add whole rows, in place of any that have the same keys."""
         if rows:
-            self.execute(_upsert(self._backend.insert, table), rows)
+            self.execute(_upsert(self._dialect.insert, table), rows)
 
 
 @functools.cache

@@ -1,1 +1,1 @@
-"""The trusted side: it starts workers, and believes nothing that they send."""
+"""The trusted side: it starts guests, and believes nothing that they send."""

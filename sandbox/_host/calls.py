@@ -3,15 +3,21 @@
 import builtins
 from typing import Any, Protocol
 
+from sandbox._host.errors import SandboxError
 from sandbox._wire import bounds
-from sandbox._wire.messages import Raise, sendable
+from sandbox._wire.messages import Interface, Raise, sendable
 
-# A snippet would mistake the first for its own, and cannot construct the second.
+# A guest would take a MemoryError to mean that its own memory had run out, and it cannot build an
+# exception group from a message alone.
 _NOT_AS_BASE = (MemoryError, BaseExceptionGroup)
 
 
-class CallFailed(Exception):
-    """Raised inside the snippet, where it can be caught."""
+class CallFailed(SandboxError):
+    """A handler raises this to make a call fail inside the snippet, which can catch the error.
+
+    Args:
+        error: The snippet gets this exception's type name and message, and no traceback.
+    """
 
     def __init__(self, error: BaseException) -> None:
         base = next(
@@ -29,16 +35,31 @@ class CallFailed(Exception):
         super().__init__(f"{type(error).__name__}: {message}")
 
 
-class EndSnippet(Exception):
-    """Ends the snippet at this call, whatever it catches. Its variables are kept."""
+class EndSnippet(SandboxError):
+    """A handler raises this to end the snippet at a call, whatever the snippet catches.
+
+    The run has no error, and its variables are kept.
+    """
 
 
-class Host(Protocol):
+class CallHandler(Protocol):
+    """Defines the host's names for one run of a `Session`, and answers the calls to them."""
+
+    @property
+    def interface(self) -> Interface:
+        """The names that the snippet can call. A call to any other name kills its process."""
+
     async def call(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> object:
-        """Answer a call to a declared name.
+        """Answer one call. The arguments are plain data from a snippet, so do not trust them.
 
-        Anything raised but `CallFailed` and `EndSnippet` kills the worker, and is raised by `run`.
+        Returns:
+            The call's value. The snippet gets a plain copy of it.
+
+        Raises:
+            CallFailed: To raise an error inside the snippet.
+            EndSnippet: To end the snippet. Any other exception kills the snippet's process, and
+                is then raised by `Session.run`.
         """
 
-    def abandon(self) -> None:
-        """The run is being killed. Said at once, before the call in flight has unwound."""
+    def on_kill(self) -> None:
+        """Learn that the snippet is being killed, before the call in flight has unwound."""

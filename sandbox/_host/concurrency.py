@@ -1,4 +1,4 @@
-"""Two things that anyio does almost, but not quite, as we need."""
+"""Task groups and threads, where anyio's own do not behave as a sandbox needs."""
 
 import asyncio
 import contextvars
@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 @asynccontextmanager
 async def task_group() -> AsyncIterator[TaskGroup]:
-    """A task group that raises its first exception as itself, not inside a group."""
+    """Open an anyio task group that raises its first exception as itself, not inside a group."""
     try:
         async with anyio.create_task_group() as tasks:
             yield tasks
@@ -30,23 +30,23 @@ async def task_group() -> AsyncIterator[TaskGroup]:
     raise first
 
 
-async def in_thread(function: Callable[[], T]) -> T:
-    """Run a function in a thread of its own, which is abandoned on cancellation.
-
-    anyio's threads come from a limited pool, in which waiting parents could starve their children,
-    and an abandoned one delays the interpreter's exit.
-    """
-
-    def start(job: Callable[[], None]) -> None:
-        threading.Thread(target=contextvars.copy_context().run, args=[job], daemon=True).start()
-
-    return await handed_over(function, start)
+def _start_thread(job: Callable[[], None]) -> None:
+    # anyio's own threads come from a limited pool, in which waiting parents could starve their
+    # children. And an abandoned one of those delays the interpreter's exit.
+    threading.Thread(target=contextvars.copy_context().run, args=[job], daemon=True).start()
 
 
-async def handed_over(
-    function: Callable[[], T], to_thread: Callable[[Callable[[], None]], None]
+async def run_in_thread(
+    function: Callable[[], T], submit: Callable[[Callable[[], None]], None] = _start_thread
 ) -> T:
-    """Wait while a thread runs a function. On cancellation, it is run only if it has begun."""
+    """Wait while another thread runs a function, and return its result.
+
+    If the wait is cancelled, a function that has begun runs on, and one that has not never runs.
+
+    Args:
+        function: What to run.
+        submit: Hands a job to the thread that is to run it. The default starts a daemon thread.
+    """
     result: Future[T] = Future()
     finished = anyio.Event()
     token = anyio.lowlevel.current_token()
@@ -62,7 +62,7 @@ async def handed_over(
             anyio.from_thread.run_sync(finished.set, token=token)
 
     await anyio.lowlevel.checkpoint_if_cancelled()
-    to_thread(job)
+    submit(job)
     try:
         await finished.wait()
     finally:
@@ -70,18 +70,20 @@ async def handed_over(
     return result.result()
 
 
-def is_async(function: Callable[..., Any]) -> bool:
+def _is_async(function: Callable[..., Any]) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
         type(function).__call__
     )
 
 
-async def invoke(function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
-    """Call the host's code, sync or async, without blocking the event loop."""
+async def call_function(
+    function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]
+) -> Any:
+    """Call a function without blocking the event loop: await it, or run it in a new thread."""
     try:
-        if is_async(function):
+        if _is_async(function):
             return await function(*args, **kwargs)
-        result = await in_thread(lambda: function(*args, **kwargs))
+        result = await run_in_thread(lambda: function(*args, **kwargs))
         return await result if inspect.isawaitable(result) else result
     except asyncio.CancelledError as error:
         # Awaiting a cancelled task raises this too, and would end a task that nobody cancelled.

@@ -1,4 +1,4 @@
-"""Decoding what a worker sends, on the assumption that it is hostile."""
+"""Decoding what a guest sends, on the assumption that it is hostile."""
 
 from collections.abc import Iterator
 
@@ -36,12 +36,12 @@ _decoder = msgspec.msgpack.Decoder(ToHost, ext_hook=decode_extension)
 _lock: anyio.lowlevel.RunVar[anyio.Lock] = anyio.lowlevel.RunVar("large frames")
 
 
-class WorkerLost(Exception):
-    """The worker died, or broke the protocol and is as good as dead."""
+class GuestLost(Exception):
+    """The guest died, or broke the protocol and is as good as dead."""
 
 
-def violation(what: str) -> WorkerLost:
-    return WorkerLost(f"the sandbox's process sent {what}, and was killed")
+def violation(what: str) -> GuestLost:
+    return GuestLost(f"the sandbox's process sent {what}, and was killed")
 
 
 async def decode(frame: bytes | bytearray) -> ToHost:

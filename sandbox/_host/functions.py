@@ -1,19 +1,28 @@
-"""The `functions` of a `Sandbox`."""
+"""A function of the host that snippets can call."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from typing import Any
 
+from sandbox._host.arguments import signature_of
 from sandbox._host.calls import CallFailed
-from sandbox._host.concurrency import invoke
-from sandbox._host.signature import check_name, signature_of
-from sandbox._wire.messages import Interface, Language
-
-Functions: TypeAlias = Mapping[str, Callable[..., Any] | Mapping[str, Callable[..., Any]]]
-_MEMBERS_SHOWN = 20
+from sandbox._host.concurrency import call_function
+from sandbox._wire.messages import Language
 
 
 class HostFunction:
-    """The host's code, under the name by which snippets call it."""
+    """One of your functions, with the checks that a snippet's arguments must pass.
+
+    Args:
+        name: The name that snippets call it by, for error messages.
+        function: The function, sync or async. Its type hints say which arguments are valid.
+        supplied: Parameters of this type are hidden from snippets, and filled by `invoke`.
+
+    Attributes:
+        signature: It has the `parameters` that snippets see, and the hint that it `returns`.
+
+    Raises:
+        TypeError: The function is not callable, or its type hints cannot be resolved.
+    """
 
     def __init__(
         self, name: str, function: Callable[..., Any], supplied: type | None = None
@@ -24,47 +33,30 @@ class HostFunction:
         self.function = function
         self.signature = signature_of(function, supplied)
 
-    def bind(self, args: list[Any], kwargs: dict[str, Any], language: Language) -> dict[str, Any]:
-        if language == "lua":
-            args, kwargs = self.signature.from_lua(args)
+    def bind(self, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Validate the arguments of a call, and return them by name.
+
+        Raises:
+            TypeError: They do not fit. The message shows how to call the function.
+        """
         return self.signature.bind(self.name, args, kwargs)
+
+    async def invoke(self, arguments: dict[str, Any], supplied: object = None) -> Any:
+        """Call the function with arguments from `bind`, and `supplied` for the hidden ones."""
+        args, kwargs = self.signature.complete(arguments, supplied)
+        return await call_function(self.function, args, kwargs)
 
     async def call(
         self, args: list[Any], kwargs: dict[str, Any], language: Language, supplied: object = None
     ) -> object:
+        """Answer a call from a snippet in `language`: `bind` its arguments, then `invoke`.
+
+        Raises:
+            CallFailed: The arguments do not fit, or the function raised.
+        """
         try:
-            arguments = self.bind(args, kwargs, language)
-            return await invoke(self.function, *self.signature.complete(arguments, supplied))
+            if language == "lua":
+                args, kwargs = self.signature.from_lua(args)
+            return await self.invoke(self.bind(args, kwargs), supplied)
         except (Exception, SystemExit) as error:
             raise CallFailed(error) from error
-
-
-def namespace_usage(name: str, members: list[str]) -> str:
-    shown = ", ".join(f"{name}.{member}" for member in members[:_MEMBERS_SHOWN]) or "no functions"
-    return f"It has {shown}{', and more' if len(members) > _MEMBERS_SHOWN else ''}."
-
-
-class FunctionTable:
-    """A `Host` that only calls functions."""
-
-    def __init__(self, functions: Functions, language: Language) -> None:
-        self._language = language
-        self._functions: dict[str, HostFunction] = {}
-        namespaces = {}
-        for name, entry in functions.items():
-            check_name(name, language)
-            if not isinstance(entry, Mapping):
-                self._functions[name] = HostFunction(name, entry)
-                continue
-            for member, function in entry.items():
-                check_name(member, language)
-                self._functions[f"{name}.{member}"] = HostFunction(f"{name}.{member}", function)
-            namespaces[name] = namespace_usage(name, list(entry))
-        hint = f"The host provides {', '.join(functions)}, with no import." if functions else ""
-        self.interface = Interface(dict.fromkeys(self._functions), namespaces, hint)
-
-    async def call(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> object:
-        return await self._functions[name].call(args, kwargs, self._language)
-
-    def abandon(self) -> None:
-        """Cancelling the call in flight is all that there is to do."""

@@ -1,4 +1,4 @@
-"""One worker process, from the host's side."""
+"""One guest process, from the host's side."""
 
 import os
 import select
@@ -12,11 +12,20 @@ from typing import Self
 import anyio
 import anyio.lowlevel
 
-from sandbox._host import forks, frames
+from sandbox._host import fork_servers, frames
 from sandbox._host.errors import SandboxError
-from sandbox._host.frames import WorkerLost
+from sandbox._host.frames import GuestLost
 from sandbox._wire import bounds
-from sandbox._wire.messages import LENGTH, Image, Message, Print, Ready, ToHost, Unavailable, frame
+from sandbox._wire.messages import (
+    LENGTH,
+    GuestConfig,
+    Message,
+    Print,
+    Ready,
+    ToHost,
+    Unavailable,
+    frame,
+)
 
 MAX_PROCESSES = 4096
 DIED = "the sandbox's process died: it crashed, or was killed from outside"
@@ -26,10 +35,10 @@ _QUICK = 0.0001
 _NOTHING = memoryview(b"")
 _START_ATTEMPTS = 6
 _SECONDS_TO_DIE = 5
-_live: weakref.WeakSet["Process"] = weakref.WeakSet()
+_live: weakref.WeakSet["GuestProcess"] = weakref.WeakSet()
 
 
-class Process:
+class GuestProcess:
     def __init__(self, channel: socket.socket) -> None:
         self._socket = channel
         self._poll = select.poll()
@@ -42,17 +51,17 @@ class Process:
         _live.add(self)
 
     @classmethod
-    async def start(cls, image: Image, memory: int) -> Self:
+    async def start(cls, config: GuestConfig, memory: int) -> Self:
         if len(_live) >= MAX_PROCESSES:
             raise SandboxError(
                 f"{MAX_PROCESSES:,} sandboxes are live, which is the most there may be: close some"
             )
         # Spares may have been killed while they waited, and so may their server.
         for _ in range(_START_ATTEMPTS):
-            process = cls(await forks.fork(image, memory))
+            process = cls(await fork_servers.fork(config, memory))
             try:
-                await process._greet(image)
-            except WorkerLost:
+                await process._greet(config)
+            except GuestLost:
                 process.close()
             except BaseException:
                 process.close()
@@ -61,7 +70,7 @@ class Process:
                 return process
         raise SandboxError("the sandbox's fork server keeps dying before it can start a process")
 
-    async def _greet(self, image: Image) -> None:
+    async def _greet(self, config: GuestConfig) -> None:
         self._read()
         # This much can be believed, because no snippet has run yet.
         match await self.receive():
@@ -69,17 +78,17 @@ class Process:
                 self._pid = pid
             case Unavailable(cause, lasting):
                 if lasting:
-                    forks.retire(image)
+                    fork_servers.retire(config)
                 raise SandboxError(cause)
             case _:
-                raise WorkerLost(DIED)
+                raise GuestLost(DIED)
 
     @property
     def gone(self) -> bool:
         return self._socket.fileno() < 0 or any(e & select.POLLHUP for _, e in self._poll.poll(0))
 
     @property
-    def at_rest(self) -> bool:
+    def is_idle(self) -> bool:
         """Alive, and with nothing to say, as it must be between runs."""
         return not self._buffer and not self._poll.poll(0)
 
@@ -94,7 +103,7 @@ class Process:
             await anyio.wait_writable(self._socket)
             self._write()
         await anyio.lowlevel.checkpoint()
-        # Going to sleep and waking costs more than a quick worker's whole answer. So one that was
+        # Going to sleep and waking costs more than a quick guest's whole answer. So one that was
         # quick last time is polled for a moment first.
         patience = time.perf_counter() + _QUICK
         while self._was_quick and not self._buffer and time.perf_counter() < patience:
@@ -116,7 +125,7 @@ class Process:
         except BlockingIOError:
             pass
         except ConnectionError:
-            self._unsent = _NOTHING  # reading reports it, after whatever the worker said last
+            self._unsent = _NOTHING  # reading reports it, after whatever the guest said last
 
     def _read(self) -> None:
         try:
@@ -126,7 +135,7 @@ class Process:
         except ConnectionError:
             chunk = b""
         if not chunk:
-            raise WorkerLost(DIED)
+            raise GuestLost(DIED)
         self._buffer += chunk
 
     def _next_frame(self) -> bytearray | None:
@@ -147,7 +156,7 @@ class Process:
         return text
 
     def kill(self) -> None:
-        # SIGKILL, because a snippet can catch anything gentler. A worker cannot close its socket,
+        # SIGKILL, because a snippet can catch anything gentler. A guest cannot close its socket,
         # so while that is open the id cannot have passed to another process.
         if self._pid and not self.gone:
             with suppress(ProcessLookupError):
@@ -159,12 +168,12 @@ class Process:
         self.kill()
         try:
             with anyio.move_on_after(_SECONDS_TO_DIE, shield=True):
-                with suppress(WorkerLost):
+                with suppress(GuestLost):
                     while True:
                         await anyio.wait_readable(self._socket)
                         self._read()
                 # What it printed last may still be in the buffer.
-                with suppress(WorkerLost):
+                with suppress(GuestLost):
                     while self._buffer:
                         await self.receive()
         finally:

@@ -9,7 +9,7 @@ from sandbox._host.result import SnippetError
 from sandbox._wire import bounds
 from sandbox._wire.messages import Run
 from sandbox._wire.packing import pack
-from sandbox._wire.values import plain
+from sandbox._wire.values import to_plain
 
 _NO_INPUTS = Raw(pack([]))
 
@@ -18,19 +18,24 @@ def request_for(code: str, inputs: Mapping[str, object] | None) -> Run | Snippet
     if not isinstance(code, str):
         raise TypeError(f"code must be text, not {type(code).__name__}")
     try:
-        source = code[: bounds.CODE_SIZE + 2].removeprefix("\ufeff").encode()
+        source = code[: bounds.MAX_CODE_SIZE + 2].removeprefix("\ufeff").encode()
     except UnicodeEncodeError:
         return SnippetError("syntax", "the code holds a lone surrogate, which is not valid text")
-    if len(source) > bounds.CODE_SIZE:
-        limit = bounds.CODE_SIZE // bounds.KB
+    if len(source) > bounds.MAX_CODE_SIZE:
+        limit = bounds.MAX_CODE_SIZE // bounds.KB
         return SnippetError("refused", f"the code is longer than the limit of {limit} kB")
     return Run(source, Raw(pack(plain_inputs(inputs))) if inputs else _NO_INPUTS)
 
 
 def plain_inputs(inputs: Mapping[str, object]) -> list[Any]:
-    """Copies of the inputs, as `[name, value]` pairs."""
+    """Copy a run's inputs as plain data, and return them as `[name, value]` pairs.
+
+    Raises:
+        TypeError: A value is not plain data.
+        ValueError: A value is past a limit, or a name is not one that a variable could have.
+    """
     for name in inputs:
         if not (isinstance(name, str) and name.isidentifier()):
             raise ValueError(f"the input {name!r} needs a name that a variable could have")
-    pairs: list[Any] = plain(list(inputs.items()), outer_levels=2)
+    pairs: list[Any] = to_plain(list(inputs.items()), outer_levels=2)
     return pairs

@@ -1,135 +1,183 @@
 """A sandbox's variables and runs, across however many processes that takes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 import anyio
 
-from sandbox._host import forks
-from sandbox._host.calls import Host
+from sandbox._host import fork_servers
+from sandbox._host.call_server import CallServer
+from sandbox._host.calls import CallHandler
 from sandbox._host.errors import SandboxError
-from sandbox._host.exchange import Exchange
-from sandbox._host.frames import WorkerLost, violation
+from sandbox._host.frames import GuestLost, violation
+from sandbox._host.guest_config import checked_config
 from sandbox._host.limits import Limits
-from sandbox._host.process import Process
+from sandbox._host.process import GuestProcess
 from sandbox._host.request import request_for
 from sandbox._host.result import ErrorKind, Result, SnippetError
 from sandbox._host.variables import Variables
 from sandbox._wire import bounds
 from sandbox._wire.messages import (
     Call,
+    CheckState,
     Done,
-    Image,
     Interface,
+    Isolation,
+    Language,
     Open,
     Restored,
     Run,
     Saved,
-    Survey,
-    Surveyed,
+    StateChecked,
     ToHost,
 )
 
 # Starting, saving and restoring are not the snippet's doing, so they have a clock of their own.
-_HOUSEKEEPING_SECONDS = 10
+_SECONDS_TO_SAVE_OR_RESTORE = 10
 
 
 class Session:
-    """Runs one snippet at a time. It starts a process when it needs one."""
+    """Runs snippets one at a time, and keeps their variables from one process to the next.
 
-    def __init__(self, image: Image, interface: Interface, limits: Limits) -> None:
-        self._image = image
-        self._interface = interface
-        self._limits = limits
-        self._process: Process | None = None
-        self._declared = False
+    It starts a confined process, called a guest, whenever it needs one. Use it on one event loop.
+
+    Args:
+        language: The language of the snippets.
+        limits: The time and memory that snippets may use. The default is `Limits()`.
+        allow_imports: Modules that Python snippets may import, beyond the standard ones.
+        isolation: `"process"` goes without the kernel's confinement.
+        prelude: A file of trusted code in `language`, which defines the adapters that an
+            `Interface` can name.
+        variables: Another session's `variables`, to start from.
+
+    Raises:
+        TypeError: `allow_imports` is one string, not a list of them.
+        ValueError: An option is not valid for the language.
+        SandboxError: This platform cannot run a sandbox.
+    """
+
+    def __init__(
+        self,
+        language: Language = "lua",
+        *,
+        limits: Limits | None = None,
+        allow_imports: Iterable[str] = (),
+        isolation: Isolation = "kernel",
+        prelude: Path | None = None,
+        variables: Variables | None = None,
+    ) -> None:
+        self._config = checked_config(language, isolation, allow_imports, prelude)
+        fork_servers.warm(self._config)
+        self._limits = limits or Limits()
+        self._process: GuestProcess | None = None
+        self._declared: Interface | None = None
+        """The names that the current process has been told to define."""
         self._needs_restore = False
-        self._snapshot = b""
-        self._unsaved: list[str] = []
+        self._snapshot = variables.snapshot if variables else b""
+        self._unsaved = variables.unsaved if variables else []
         self._snapshot_due = False
+        """Whether the guest has yet to send the snapshot of its last run."""
         self._runs = 0
         self._closed = False
         self._one_at_a_time = anyio.Lock(fast_acquire=True)
-        self._clock: anyio.CancelScope | None = None
+        self._deadline: anyio.CancelScope | None = None
+
+    @property
+    def isolation(self) -> Isolation:
+        """`"kernel"`, or `"process"` where the kernel does not confine the snippets."""
+        return self._config.isolation
 
     async def run(
-        self, code: str, host: Host, inputs: Mapping[str, object] | None = None
+        self,
+        code: str,
+        handler: CallHandler,
+        inputs: Mapping[str, object] | None = None,
+        *,
+        timeout: float | None = None,
     ) -> Result:
+        """Run a snippet. At its deadline, or if this is cancelled, its process is killed.
+
+        Args:
+            code: The snippet's source.
+            handler: Defines the host's names for this run, and answers the calls to them.
+            inputs: Values that are copied into variables of these names before it runs.
+            timeout: Seconds for this run, in place of the limits' timeout. `math.inf` lifts it.
+
+        Returns:
+            The snippet's value, what it printed, and its error if it had one.
+
+        Raises:
+            TypeError: The code is not text, or an input is not plain data.
+            ValueError: An input is past a limit, or its name is not one that a variable could have.
+            SandboxError: The session is closed, or this machine cannot start or confine it.
+        """
         request = request_for(code, inputs)
         if isinstance(request, SnippetError):
             return Result(error=request)
-        exchange = Exchange(host, self._interface)
+        calls = CallServer(handler)
         lost: list[str] = []
         async with self._one_at_a_time:
             try:
-                process, lost = await self._make_ready()
-                result = await self._run(process, request, exchange)
-            except WorkerLost as cause:
+                process, lost = await self._make_ready(handler.interface)
+                result = await self._run(process, request, calls, timeout or self._limits.timeout)
+            except GuestLost as cause:
                 result = await self._kill("crashed", str(cause))
             except BaseException:
                 # A snapshot on its way is still good: nothing has run since.
                 if not self._snapshot_due:
                     await self._discard()
                 raise
-        if exchange.halted:  # it has ended as it was told to, even if that took a kill
+        if calls.halted:  # it has ended as it was told to, even if that took a kill
             result = replace(result, error=None)
         return replace(result, lost=sorted({*lost, *result.lost})) if lost else result
 
-    def redeclare(self, image: Image, interface: Interface, limits: Limits) -> None:
-        """Change what snippets can call, between runs. The variables stay if the process can."""
-        if (image, limits.memory) != (self._image, self._limits.memory):
-            self.reset()
-        self._declared = self._declared and interface == self._interface
-        self._image, self._interface, self._limits = image, interface, limits
-
     @property
     def variables(self) -> Variables | None:
-        """As the last run left them, once `settle` has returned."""
+        """The variables as the last run left them, or `None` if there are none.
+
+        Await `wait_for_snapshot` first, or they may be those of the run before it.
+        """
         if self._snapshot or self._unsaved:
-            return Variables(self._image.language, self._snapshot, self._unsaved)
+            return Variables(self._config.language, self._snapshot, self._unsaved)
         return None
 
-    def adopt(self, variables: Variables) -> None:
-        """Go on from another session's variables. No run may be under way."""
-        self.reset()
-        self._snapshot, self._unsaved = variables.snapshot, variables.unsaved
-
-    async def settle(self) -> None:
-        """Wait for a large snapshot, which follows its run's result."""
+    async def wait_for_snapshot(self) -> None:
+        """Wait until `variables` is up to date. A large snapshot arrives after its run's result."""
         if self._snapshot_due:
             async with self._one_at_a_time:
-                with suppress(WorkerLost):  # the next run will find that out, and report it
+                with suppress(GuestLost):  # the next run will find that out, and report it
                     await self._collect_snapshot()
 
     async def park(self) -> None:
-        """Give up the process, if the next run would be none the wiser."""
+        """End the process to save memory, if the next run can restore all that it holds."""
         async with self._one_at_a_time:
-            with suppress(WorkerLost):  # the next run will find that out, and report it
+            with suppress(GuestLost):  # the next run will find that out, and report it
                 await self._collect_snapshot()
-                if (process := self._process) and process.at_rest and not self._unsaved:
-                    process.send(Survey())
-                    if await _housekeeping(process) == Surveyed(pristine=True):
+                if (process := self._process) and process.is_idle and not self._unsaved:
+                    process.send(CheckState())
+                    if await _receive_soon(process) == StateChecked(pristine=True):
                         self._process = None
                         process.close()
 
     async def close(self) -> None:
-        """End it for good, with any run that is under way."""
+        """End the session for good, with any run that is under way."""
         self._closed = True
         if self._one_at_a_time.locked():
-            if self._clock:
-                self._clock.cancel()
+            if self._deadline:
+                self._deadline.cancel()
             with anyio.CancelScope(shield=True):
                 async with self._one_at_a_time:
                     pass
         self.reset()
 
-    async def start(self) -> Process:
+    async def start(self) -> None:
+        """Start the process now, so that a `SandboxError` does not wait for the first run."""
         self._check_open()
         if self._process is None:
-            self._process = await Process.start(self._image, self._limits.memory or 0)
-            self._declared, self._needs_restore = False, bool(self._snapshot)
-        return self._process
+            self._process = await GuestProcess.start(self._config, self._limits.memory or 0)
+            self._declared, self._needs_restore = None, bool(self._snapshot)
 
     def reset(self) -> None:
         """End the process and forget the variables. No run may be under way."""
@@ -145,27 +193,29 @@ class Session:
         lost, self._unsaved = self._unsaved, []
         return lost
 
-    async def _make_ready(self) -> tuple[Process, list[str]]:
+    async def _make_ready(self, interface: Interface) -> tuple[GuestProcess, list[str]]:
         """Have a live process that holds the variables, with a copy of them safe on the host."""
         await self._collect_snapshot()
-        if self._process and not self._process.at_rest:
+        if self._process and not self._process.is_idle:
             await self._discard()
         lost = self._take_lost()
-        process = await self.start()
+        await self.start()
+        process = self._process
+        assert process
         if self._needs_restore:
-            self._declared, self._needs_restore = True, False
-            process.send(Open(self._interface, self._snapshot))
-            if not isinstance(await _housekeeping(process), Restored):
+            self._declared, self._needs_restore = interface, False
+            process.send(Open(interface, self._snapshot))
+            if not isinstance(await _receive_soon(process), Restored):
                 self._snapshot = b""
-                raise WorkerLost("the variables could not be restored, and are all lost")
+                raise GuestLost("the variables could not be restored, and are all lost")
         self._check_open()
         return process, lost
 
     async def _collect_snapshot(self) -> None:
         if self._process and self._snapshot_due:
-            saved = await _housekeeping(self._process)
+            saved = await _receive_soon(self._process)
             if not isinstance(saved, Saved):
-                raise WorkerLost(
+                raise GuestLost(
                     "the sandbox's process died before it had saved the previous run's variables, "
                     "so they are as that run found them; this snippet was not run"
                 )
@@ -175,23 +225,24 @@ class Session:
         if self._closed:
             raise SandboxError("this sandbox is closed: make a new one")
 
-    async def _run(self, process: Process, request: Run, exchange: Exchange) -> Result:
+    async def _run(
+        self, process: GuestProcess, request: Run, calls: CallServer, timeout: float | None
+    ) -> Result:
         request.number = self._runs = self._runs + 1
-        first, self._declared = not self._declared, True
-        process.send(*([Open(self._interface, b"")] if first else []), request)
-        with anyio.move_on_after(self._limits.timeout) as self._clock:
+        interface = calls.handler.interface
+        first, self._declared = interface != self._declared, interface
+        process.send(*([Open(interface, b"")] if first else []), request)
+        with anyio.move_on_after(timeout) as self._deadline:
             message = await process.receive()
             if first:  # not sooner, or the fork would take the CPU from this run
-                forks.restock(self._image, self._limits.memory or 0)
+                fork_servers.restock(self._config, self._limits.memory or 0)
             if isinstance(message, Call):
-                message = await exchange.serve(process, message)
+                message = await calls.serve(process, message)
             return await self._conclude(process, message)
         self._check_open()
-        return await self._kill(
-            "timeout", f"the snippet ran past its timeout of {self._limits.timeout:g} s"
-        )
+        return await self._kill("timeout", f"the snippet ran past its timeout of {timeout:g} s")
 
-    async def _conclude(self, process: Process, done: ToHost) -> Result:
+    async def _conclude(self, process: GuestProcess, done: ToHost) -> Result:
         if not isinstance(done, Done):
             raise violation("a message out of turn")
         if done.failure and done.failure.kind == "memory":
@@ -230,9 +281,9 @@ class Session:
         return process.take_output()
 
 
-async def _housekeeping(process: Process) -> ToHost | None:
+async def _receive_soon(process: GuestProcess) -> ToHost | None:
     try:
-        with anyio.fail_after(_HOUSEKEEPING_SECONDS):
+        with anyio.fail_after(_SECONDS_TO_SAVE_OR_RESTORE):
             return await process.receive()
-    except (TimeoutError, WorkerLost):
+    except (TimeoutError, GuestLost):
         return None

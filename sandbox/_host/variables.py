@@ -4,10 +4,11 @@ from sandbox._wire.messages import Language
 
 
 class Variables(NamedTuple):
-    """What is left of a sandbox without its process."""
+    """A session's variables, in a form that can be stored and given to another session."""
 
     language: Language
+    """The language of the session that they came from."""
     snapshot: bytes
-    """Only a worker decodes it."""
+    """The variables that hold data. Only a guest decodes these bytes, never the host."""
     unsaved: list[str]
-    """The names of the variables that are not in it."""
+    """The names of the variables that the snapshot could not hold, such as functions."""

@@ -1,1 +1,1 @@
-"""What the host and its workers say to each other, and the data that may cross."""
+"""What the host and its guests say to each other, and the data that may cross."""

@@ -1,9 +1,10 @@
-"""The fixed limits. Workers check them to give good errors; the host checks them to be safe."""
+"""The fixed limits. Guests check them to give good errors; the host checks them to be safe."""
 
 KB = 1024
 MB = 1024 * KB
 
-CODE_SIZE = 256 * KB
+MAX_CODE_SIZE = 256 * KB
+"""The most bytes that a snippet may have."""
 VALUE_SIZE = 32 * MB
 VALUE_ELEMENTS = 2_000_000
 VALUE_DEPTH = 100

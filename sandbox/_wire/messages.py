@@ -1,13 +1,13 @@
 """The protocol. A frame is a four-byte length and one message in MessagePack.
 
-    worker: Ready | Unavailable
-    host:   Open            worker: Restored, if there was a snapshot
-    host:   Run             worker: Print and Call, in any number; then Done
+    guest: Ready | Unavailable
+    host:   Open            guest: Restored, if there was a snapshot
+    host:   Run             guest: Print and Call, in any number; then Done
                             (the host answers each Call with Return, Raise or Halt)
-                            worker: Saved, unless it came with Done
-host:   Survey          worker: Surveyed
+                            guest: Saved, unless it came with Done
+host:   CheckState          guest: StateChecked
 
-Values for a worker travel as `Raw`, because each engine decodes them into its own types.
+Values for a guest travel as `Raw`, because each interpreter decodes them into its own types.
 """
 
 import struct
@@ -21,10 +21,10 @@ Isolation: TypeAlias = Literal["kernel", "process"]
 
 LENGTH = struct.Struct(">I")
 FORK_REQUEST = struct.Struct(">Q?")
-"""Sent beside each socket: the worker's memory limit (0 for none), and whether it is a spare."""
+"""Sent beside each socket: the guest's memory limit (0 for none), and whether it is a spare."""
 
 
-class Image(msgspec.Struct, frozen=True):
+class GuestConfig(msgspec.Struct, frozen=True):
     """What a fork server loads. Sandboxes with equal images are forked from one server."""
 
     language: Language
@@ -35,14 +35,14 @@ class Image(msgspec.Struct, frozen=True):
 
 
 class Interface(msgspec.Struct, frozen=True):
-    """The host's names, as snippets see them."""
+    """The names that the host defines in a sandbox."""
 
     functions: dict[str, str | None] = {}
-    """Each `name` or `Namespace.name`, and the prelude's adapter that wraps it, if any."""
-    namespaces: dict[str, str] = {}
-    """Each namespace, and how to use it, for a snippet that gets that wrong."""
+    """Maps each `name` or `Namespace.name` to the prelude's adapter that wraps it, or to `None`."""
+    namespaces: dict[str, str | None] = {}
+    """Maps each namespace to advice for a snippet that misuses it. `None` lists its functions."""
     hint: str = ""
-    """Said after "'x' is not defined"."""
+    """A sentence that follows the error "'x' is not defined"."""
 
 
 class Message(msgspec.Struct, tag=True, array_like=True):
@@ -77,11 +77,11 @@ class Halt(Message):
     """The snippet ends at this call, and keeps its variables."""
 
 
-class Survey(Message):
-    """Asks whether a fresh worker with the same variables would be no different."""
+class CheckState(Message):
+    """Asks whether a fresh guest with the same variables would be no different."""
 
 
-class Surveyed(Message):
+class StateChecked(Message):
     pristine: bool
 
 
@@ -92,7 +92,7 @@ class Ready(Message):
 class Unavailable(Message):
     cause: str
     lasting: bool = False
-    """Whether this server will never make a worker."""
+    """Whether this server will never make a guest."""
 
 
 class Restored(Message):
@@ -128,8 +128,8 @@ class Done(Message):
     saved: Saved | None = None
 
 
-ToWorker: TypeAlias = Open | Run | Return | Raise | Halt | Survey
-ToHost: TypeAlias = Ready | Unavailable | Restored | Print | Call | Saved | Done | Surveyed
+ToGuest: TypeAlias = Open | Run | Return | Raise | Halt | CheckState
+ToHost: TypeAlias = Ready | Unavailable | Restored | Print | Call | Saved | Done | StateChecked
 
 _encode = msgspec.msgpack.Encoder().encode
 

@@ -14,7 +14,7 @@ _encode = msgspec.msgpack.Encoder().encode
 
 
 def pack(data: object) -> bytes:
-    """Encode data that is already plain."""
+    """Encode plain data as MessagePack. Raises `ValueError` past the limit on a value's size."""
     try:
         packed = _encode(data)
     except (OverflowError, UnicodeEncodeError):
@@ -34,7 +34,7 @@ _decoder = msgspec.msgpack.Decoder(ext_hook=decode_extension)
 
 
 def unpack(packed: bytes | msgspec.Raw) -> Any:
-    """Decode trusted bytes. The host reads a worker's through `_host.frames` instead."""
+    """Decode what `pack` gave. It checks no limit, so it is only for bytes that you trust."""
     return _decoder.decode(packed)
 
 

@@ -9,7 +9,6 @@ from collections.abc import Collection, Iterable, Mapping, MappingView, Set
 from typing import Any
 
 from sandbox._wire import bounds
-from sandbox._wire.messages import sendable
 
 _SCALARS = frozenset({type(None), bool, int, float})
 _WRITTEN_AS_TEXT = (("decimal", "Decimal"), ("uuid", "UUID"), ("pathlib", "PurePath"))
@@ -21,27 +20,22 @@ class Named:
     __name__: str
 
 
-def plain(value: object, *, or_repr: bool = False, outer_levels: int = 0) -> Any:
-    """Copy a value as plain data.
+def to_plain(value: object, *, or_repr: bool = False, outer_levels: int = 0) -> Any:
+    """Copy a value as plain data: none, booleans, numbers, text, bytes, lists and maps.
 
-    An object with no plain form is a `TypeError`, or with `or_repr` becomes its `repr`. A value
-    past a limit is a `ValueError`, raised before the copy can grow past it. `outer_levels` of
-    nesting, such as a list of arguments, do not count as depth.
+    Args:
+        value: What to copy. Models, dataclasses, dates and the like become their plain form.
+        or_repr: Whether an object that has no plain form becomes its `repr`, in place of an error.
+        outer_levels: How many levels of wrapping, such as a list of arguments, do not count
+            towards the limit on depth.
+
+    Raises:
+        TypeError: The value holds an object that has no plain form.
+        ValueError: The value is past a limit. The copy never grows past it.
     """
     if type(value) in _SCALARS:
         return value
     return _Copier(or_repr, bounds.VALUE_DEPTH + outer_levels).copy(value)
-
-
-def fits_lua(data: Any) -> bool:
-    """Whether plain data is free of integers beyond 64 bits and of lone surrogates."""
-    if isinstance(data, dict):
-        return fits_lua([*data, *data.values()])
-    if isinstance(data, list):
-        return all(map(fits_lua, data))
-    if isinstance(data, str):
-        return sendable(data) == data
-    return not isinstance(data, int) or -(2**63) <= data < 2**63
 
 
 class _Copier:

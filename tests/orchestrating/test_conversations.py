@@ -46,7 +46,7 @@ async def test_stop_ends_the_running_turn_and_refuses_more(orc):
 
 async def test_an_idle_chat_stops(orc):
     chat = await orc.start(Shout, idle_timeout=0.01)
-    await until(lambda: chat._resident.retired)
+    await until(lambda: chat._mailbox.stopped)
     assert (await chat.call("a")).reason.error == "stopped"
 
 

@@ -133,9 +133,10 @@ def test_the_exports_are_the_promised_ones():
     assert sandbox.__all__ == ["Limits", "Result", "Sandbox", "SandboxError", "SnippetError"]
     assert " ".join(orchestrator.__all__) == (
         "Agent Budget BudgetExceeded Cancel Chat Config ConfigError Context HumanTool "
-        "InvalidResult Node Ok Orchestrator OrchestratorError Outcome OutcomeError RateLimit "
-        "Reason StoreError Submission Usage delegate_to delegation register_rates run"
+        "InvalidResult Node Ok Orchestrator OrchestratorError Outcome OutcomeError QueueFull "
+        "RateLimit Reason RunOptions StoreError Submission Usage delegate_to delegation "
+        "register_rates run"
     )
     exported = [getattr(orchestrator, name) for name in orchestrator.__all__]
     errors = [kind for kind in exported if isinstance(kind, type) and issubclass(kind, Exception)]
-    assert len(errors) == 6 and all(issubclass(kind, OrchestratorError) for kind in errors)
+    assert len(errors) == 7 and all(issubclass(kind, OrchestratorError) for kind in errors)

@@ -14,7 +14,7 @@ from orchestrator._cli.main import app
 # Forks of a process that has already spent the two seconds on these.
 processes = multiprocessing.get_context("forkserver")
 processes.set_forkserver_preload(
-    ["orchestrator._runtime.turn", "orchestrator._store.store", "psycopg", "tests.storing.helpers"]
+    ["orchestrator._core.turn", "orchestrator._store.store", "psycopg", "tests.storing.helpers"]
 )
 
 

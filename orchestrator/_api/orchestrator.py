@@ -1,0 +1,388 @@
+"""`Orchestrator` and `run`: every way in which a program starts an agent."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager, closing
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self, Unpack
+
+from orchestrator._api.chat import Chat
+from orchestrator._api.plugins import create_runtime, require_store, require_temporal
+from orchestrator._api.submission import Submission
+from orchestrator._api.telemetry import Telemetry
+from orchestrator._core.admission import admit_new_agent, admit_restored_agent
+from orchestrator._core.mailbox import Mailbox
+from orchestrator._core.run import Run
+from orchestrator._core.scope import Scope
+from orchestrator._records.errors import CancelCall, ConfigError, OutcomeError
+from orchestrator._records.events import Event
+from orchestrator._records.outcome import Cancel, Ok, ResultT, combine
+from orchestrator._spec.agent import AgentLike
+from orchestrator._spec.agent_spec import Target
+from orchestrator._spec.config import Config
+from orchestrator._spec.contracts import AgentOrContract
+from orchestrator._spec.options import RunOptions
+from orchestrator._spec.tasks import script_for, task_for
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import TracerProvider
+
+_Calls = list[tuple[Target, Any]]
+
+
+class Orchestrator:
+    """Runs agents.
+
+        async with Orchestrator(Config(model="openai:gpt-5.4")) as orc:
+            outcome = await orc.execute(Seller, "Quote for 40 bolts.")
+        print(outcome.unwrap())
+
+    Under `async with`, everything runs on your event loop. Otherwise it runs on a background loop,
+    until `close()` or the program's exit.
+
+    Args:
+        config: Settings for every agent that it runs. An agent's own `config` overrides them.
+        on_event: A plain function that is called as each piece of work starts and ends. It runs on
+            the event loop, so it must be quick.
+        tracer_provider: Where OpenTelemetry spans go, in place of the global provider.
+        trace_content: Whether spans hold prompts, code and results.
+        store: The URL of a SQLite or PostgreSQL database, in which every step is saved.
+        temporal: The `HOST:PORT` through which agents that have a queue reach their workers.
+
+    Raises:
+        ConfigError: An argument is not valid, or needs an extra that is not installed.
+    """
+
+    def __init__(
+        self,
+        config: Config | None = None,
+        *,
+        on_event: Callable[[Event], object] | None = None,
+        tracer_provider: "TracerProvider | None" = None,
+        trace_content: bool = False,
+        store: str | None = None,
+        temporal: str | None = None,
+    ) -> None:
+        if not isinstance(config, Config | None):
+            raise ConfigError(f"config must be a Config(...), not {config!r}")
+        if on_event and any(map(inspect.iscoroutinefunction, (on_event, type(on_event).__call__))):
+            raise ConfigError("on_event must be a plain function: have it put events on a queue")
+        self._config = config or Config()
+        telemetry = Telemetry(tracer_provider, trace_content)
+        self._runtime = create_runtime(store, temporal, telemetry, on_event)
+        self._entered: AbstractAsyncContextManager[None] | None = None
+
+    async def execute(
+        self, agent: AgentOrContract[ResultT], task: Any = None, **options: Unpack[RunOptions]
+    ) -> Ok[ResultT] | Cancel:
+        """Give an agent one task, and wait for its answer.
+
+        Args:
+            agent: An agent's class or an instance of it, or a contract such as `Writer.draft`.
+            task: Text or plain data, or a list of those and pydantic-ai's media types. For a
+                contract, a map of its arguments.
+            **options: Any setting of `Config`, and `context`, `budget`, `rate_limit` and
+                `delegations`. See `RunOptions`.
+
+        Returns:
+            An `Ok` with the answer, or a `Cancel` with the reason that there is none. A timeout, a
+            budget that is used up and a model that fails are all cancels.
+
+        Raises:
+            ConfigError: There is a mistake in a definition, an option or the task.
+            BudgetExceeded: A budget with `on_exceeded="raise"` ran out.
+            InvalidResult: A contract with `on_invalid="raise"` got no valid result.
+            StoreError: The store cannot be written.
+        """
+        return await self._runtime.run(partial(self._execute, agent, task, options))
+
+    async def eval(
+        self,
+        agent: AgentLike,
+        code: str,
+        *,
+        inputs: Mapping[str, Any] | None = None,
+        **options: Unpack[RunOptions],
+    ) -> Ok | Cancel:
+        """Run your own script with an agent's tools and sub-agents. The agent needs no model.
+
+        Args:
+            agent: Whose tools, sub-agents and settings the script gets.
+            code: The script, in the agent's language.
+            inputs: Values that are copied into variables of these names before it runs.
+            **options: As for `execute`.
+
+        Returns:
+            The script's value, which is not checked against `returns`, or its error as a cancel.
+
+        Raises:
+            OrchestratorError: As for `execute`.
+        """
+
+        async def run_script() -> Ok | Cancel:
+            run = self._new_run(options, one_call=True)
+            target, root = run.target(agent, scripts_only=True), run.root_scope()
+            call = partial(run.delegator.call, target, script_for(code, inputs), root)
+            return await run.perform(root, call, ends_run=True)
+
+        return await self._runtime.run(run_script)
+
+    async def start(
+        self, agent: AgentOrContract[ResultT], **options: Unpack[RunOptions]
+    ) -> Chat[ResultT]:
+        """Begin a conversation.
+
+        Args:
+            agent: As for `execute`.
+            **options: As for `execute`. They hold for every turn, and a `budget` covers them all.
+
+        Returns:
+            The chat, which lasts until it is stopped or the orchestrator is closed.
+
+        Raises:
+            OutcomeError: A rate limit refused the agent, or its `__init__` raised.
+            ConfigError: There is a mistake in a definition or an option.
+            StoreError: The store cannot be written.
+        """
+        return await self._runtime.run(partial(self._start, agent, options))
+
+    async def resume(
+        self, agent: AgentOrContract[ResultT], id: str, **options: Unpack[RunOptions]
+    ) -> Chat[ResultT]:
+        """Go on with a conversation from the store.
+
+        Args:
+            agent: The agent that the conversation was started with.
+            id: The conversation's id, such as `chat.id`.
+            **options: As for `execute`. Those that the conversation was started with still hold,
+                unless you give them anew. `model`, `model_settings`, `context` and `isolation` are
+                not stored, so give those again.
+
+        Returns:
+            The chat, with the history, variables and sub-agents of its last step.
+
+        Raises:
+            StoreError: The conversation has a live owner, or the store cannot be read.
+            ConfigError: There is no store, or it has no conversation of this agent with that id.
+            OutcomeError: A rate limit refused the agent, or its `__init__` raised.
+        """
+
+        async def restore() -> Chat[ResultT]:
+            self._runtime.check_open()
+            store = require_store(self._runtime)
+            stored = await store.options_of(id)
+            one_call = stored.one_call and "budget" not in options
+            run = self._new_run(stored.keywords | options, one_call, stored.account)
+            target, usage = run.target(agent), await store.usage_of(id)
+            return Chat(run, await _start_conversation(run, target, id), usage)
+
+        return await self._runtime.run(restore)
+
+    async def submit(
+        self,
+        agent: AgentOrContract[ResultT],
+        task: Any = None,
+        *,
+        queue: str,
+        **options: Unpack[RunOptions],
+    ) -> Submission[ResultT]:
+        """Have a worker do what `execute` does. The run outlives this process, and that worker.
+
+        Args:
+            agent: As for `execute`. The worker's file must define an agent of the same name.
+            task: As for `execute`.
+            queue: The queue that the worker serves.
+            **options: As for `execute`. A `model` must be a name, and a `context` plain data.
+
+        Returns:
+            A handle with which to wait for the run or to cancel it.
+
+        Raises:
+            ConfigError: The orchestrator has no Temporal, or something cannot be sent to a worker.
+            OrchestratorError: Temporal or the store cannot be reached.
+        """
+
+        async def hand_over() -> Submission[ResultT]:
+            run = self._new_run(options, one_call=True)
+            target = run.queued_target(agent, queue)
+            queues = require_temporal(self._runtime, target.callee.name)
+            submitted = await queues.submit(run, target, task_for(target, task))
+            return Submission(self._runtime, target, submitted)
+
+        return await self._runtime.run(hand_over)
+
+    async def attach(self, agent: AgentOrContract[ResultT], id: str) -> Submission[ResultT]:
+        """Find a run that any process has submitted.
+
+        Args:
+            agent: The agent that was submitted.
+            id: The `id` of its submission.
+
+        Returns:
+            A handle like the one that `submit` gave.
+
+        Raises:
+            ConfigError: The orchestrator has no Temporal, or no such run was submitted.
+            StoreError: The store cannot be read.
+        """
+
+        async def find() -> Submission[ResultT]:
+            # Nothing is sent, so the name of the queue does not matter.
+            target = self._new_run({}).queued_target(agent, "any")
+            queues = require_temporal(self._runtime, target.callee.name)
+            return Submission(self._runtime, target, await queues.attach(target, id))
+
+        return await self._runtime.run(find)
+
+    async def parallel(
+        self, tasks: Iterable[tuple[AgentOrContract, Any]], **options: Unpack[RunOptions]
+    ) -> Ok[list[Any]] | Cancel:
+        """Run several agents at once, and wait for them all.
+
+        Args:
+            tasks: Pairs of an agent and its task.
+            **options: As for `execute`. A `budget` covers all the tasks together.
+
+        Returns:
+            The list of their answers in order, or else the first cancel in order.
+
+        Raises:
+            OrchestratorError: As for `execute`.
+        """
+
+        async def run_all(calls: _Calls, scope: Scope) -> Ok | Cancel:
+            calls = [(target, task_for(target, task)) for target, task in calls]
+            return combine(await scope.run.delegator.call_all(calls, scope, None))
+
+        return await self._runtime.run(partial(self._group, "parallel", tasks, options, run_all))
+
+    async def pipeline(
+        self, steps: Iterable[tuple[AgentOrContract, Any]], **options: Unpack[RunOptions]
+    ) -> Ok | Cancel:
+        """Run several agents one after another, until one gives a cancel.
+
+        Args:
+            steps: Pairs of an agent and its task. A task may be a function of the previous answer.
+            **options: As for `execute`. A `budget` covers all the steps together.
+
+        Returns:
+            The last step's answer, or the cancel.
+
+        Raises:
+            OrchestratorError: As for `execute`.
+        """
+
+        async def run_each(calls: _Calls, scope: Scope) -> Ok | Cancel:
+            outcome: Ok | Cancel = Ok(None)
+            for target, task in calls:
+                task = task_for(target, task(outcome.value) if callable(task) else task)
+                if not (outcome := await scope.run.delegator.call(target, task, scope)):
+                    break
+            return outcome
+
+        return await self._runtime.run(partial(self._group, "pipeline", steps, options, run_each))
+
+    def close(self) -> None:
+        """Stop all that is running, and close its connections.
+
+        Raises:
+            OrchestratorError: It is inside `async with`, which closes it by itself.
+        """
+        self._runtime.close()
+
+    async def __aenter__(self) -> Self:
+        entered = self._runtime.on_callers_loop()
+        await entered.__aenter__()
+        self._entered = entered
+        return self
+
+    async def __aexit__(self, *exception: Any) -> None:
+        assert self._entered
+        await self._entered.__aexit__(*exception)
+
+    def _new_run(
+        self, options: Mapping[str, Any], one_call: bool = False, account: str | None = None
+    ) -> Run:
+        return Run(self._runtime, self._config, options, one_call=one_call, account=account)
+
+    async def _execute(
+        self, agent: AgentOrContract, task: Any, options: Mapping[str, Any]
+    ) -> Ok | Cancel:
+        run = self._new_run(options, one_call=True)
+        target, root = run.target(agent), run.root_scope()
+        call = partial(run.delegator.call, target, task_for(target, task), root)
+        return await run.perform(root, call, ends_run=True)
+
+    async def _start(
+        self, agent: AgentOrContract, options: Mapping[str, Any], *, isolated: bool = False
+    ) -> Chat:
+        run = self._new_run(options)
+        target = replace(run.target(agent), isolated=isolated)
+        return Chat(run, await _start_conversation(run, target))
+
+    async def _group(
+        self,
+        name: str,
+        pairs: Iterable[tuple[AgentOrContract, Any]],
+        options: Mapping[str, Any],
+        make_calls: Callable[[_Calls, Scope], Awaitable[Ok | Cancel]],
+    ) -> Ok | Cancel:
+        """Make several calls under one node of the trace."""
+        run, pairs = self._new_run(options), list(pairs)
+        if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
+            raise ConfigError(f"{name} takes a list of pairs: [(Agent, task), ...]")
+        calls, root = [(run.target(agent), task) for agent, task in pairs], run.root_scope()
+
+        async def traced() -> Ok | Cancel:
+            with root.child("group", name) as scope:
+                outcome = await make_calls(calls, scope)
+                if not outcome.ok:
+                    scope.node.fail(outcome.reason.error, outcome.reason.message)
+            return outcome
+
+        return await run.perform(root, traced, ends_run=True)
+
+
+async def _start_conversation(run: Run, target: Target, stored_id: str | None = None) -> Mailbox:
+    admit = admit_restored_agent if stored_id else admit_new_agent
+    try:
+        return await run.start_conversation(
+            target, run.root_scope(), stored_id=stored_id, admit=admit
+        )
+    except CancelCall as cancel:
+        raise OutcomeError(cancel.reason) from None
+
+
+def run(
+    agent: AgentOrContract[ResultT],
+    task: Any = None,
+    *,
+    config: Config | None = None,
+    on_event: Callable[[Event], object] | None = None,
+    store: str | None = None,
+    temporal: str | None = None,
+    **options: Unpack[RunOptions],
+) -> Ok[ResultT] | Cancel:
+    """Give an agent one task, and block until it answers. It works inside a running loop too.
+
+        outcome = orchestrator.run(Seller, "Quote for 40 bolts.", model="openai:gpt-5.4")
+        print(outcome.unwrap())
+
+    Args:
+        agent: An agent's class or an instance of it, or a contract such as `Writer.draft`.
+        task: Text or plain data. For a contract, a map of its arguments.
+        config: Settings for this agent and all its sub-agents.
+        on_event: A plain function that is called as each piece of work starts and ends.
+        store: The URL of a SQLite or PostgreSQL database, in which every step is saved.
+        temporal: The `HOST:PORT` through which agents that have a queue reach their workers.
+        **options: As for `Orchestrator.execute`. See `RunOptions`.
+
+    Returns:
+        An `Ok` with the answer, or a `Cancel` with the reason that there is none.
+
+    Raises:
+        OrchestratorError: As for `Orchestrator.execute`.
+    """
+    with closing(Orchestrator(config, on_event=on_event, store=store, temporal=temporal)) as orc:
+        return orc._runtime.block_on(partial(orc._execute, agent, task, options))

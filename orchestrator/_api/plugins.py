@@ -1,0 +1,72 @@
+"""Chooses a runtime's plug-ins. Their libraries are imported only if they are asked for."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NoReturn, cast
+
+from orchestrator._core.protocols import MemoryStorage
+from orchestrator._core.runtime import Listener, Runtime
+from orchestrator._core.scope import Scope
+from orchestrator._limits.agent_counter import AgentCounter
+from orchestrator._records.errors import ConfigError
+from orchestrator._spec.agent_spec import AgentSpec, Target
+
+if TYPE_CHECKING:
+    from orchestrator._store.store import Store
+    from orchestrator._temporal.caller.queues import TemporalQueues
+
+
+def create_runtime(
+    store: str | None, temporal: str | None, tracer: Listener, on_event: Listener | None
+) -> Runtime:
+    if store is None:
+        if temporal is not None:
+            raise ConfigError("Temporal needs a store too: the one that the workers were given")
+        return Runtime(MemoryStorage(), _NoQueues(), tracer, on_event)
+    from orchestrator._store.store import Store
+
+    storage = Store(store)
+    if temporal is None:
+        return Runtime(storage, _NoQueues(), tracer, on_event)
+    from orchestrator._temporal.caller.queues import TemporalQueues
+
+    return Runtime(storage, TemporalQueues(temporal, storage), tracer, on_event)
+
+
+def require_store(runtime: Runtime) -> "Store":
+    if isinstance(runtime.storage, MemoryStorage):
+        raise ConfigError('resume needs a store: Orchestrator(store="sqlite:///agents.db")')
+    return cast("Store", runtime.storage)
+
+
+def require_temporal(runtime: Runtime, agent: str) -> "TemporalQueues":
+    if isinstance(runtime.queues, _NoQueues):
+        _refuse_queue(agent)
+    return cast("TemporalQueues", runtime.queues)
+
+
+class _NoQueues:
+    """Takes the place of Temporal where there is none, and refuses every agent that needs it."""
+
+    async def open(self) -> None:
+        pass
+
+    def check(self, root: AgentSpec) -> None:
+        for spec in root.reachable():
+            for sub_agent in spec.sub_agents.values():
+                if sub_agent.placement:
+                    _refuse_queue(sub_agent.name)
+
+    def agent_counter(self, turn_id: str, root_id: str) -> AgentCounter:
+        return AgentCounter()
+
+    def create_agent(
+        self, target: Target, id: str, context: Mapping[str, Any], scope: Scope, long_lived: bool
+    ) -> NoReturn:
+        _refuse_queue(target.callee.name)
+
+
+def _refuse_queue(agent: str) -> NoReturn:
+    raise ConfigError(
+        f'{agent} is to run on a queue, which needs Orchestrator(temporal="HOST:PORT", store=URL), '
+        "or the command's --temporal and --store"
+    )

@@ -1,1 +1,0 @@
-"""Putting a question to a person."""

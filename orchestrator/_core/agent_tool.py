@@ -1,0 +1,227 @@
+"""The host's half of `AgentTool`. The half inside the sandbox is in `prelude/`.
+
+A snippet can bypass that half, so every name, id and argument is checked here.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from orchestrator._core.cancellation import abort_all
+from orchestrator._core.delegator import Delegator
+from orchestrator._core.mailbox import Mailbox
+from orchestrator._core.scope import Scope
+from orchestrator._limits.ledger import least_left
+from orchestrator._records.errors import CancelCall, QueueFull
+from orchestrator._records.outcome import Cancel, Ok, combine
+from orchestrator._records.reason import Reason
+from orchestrator._records.text import as_json, listed, sendable
+from orchestrator._spec.agent_spec import AgentSpec, Target
+from sandbox.embedding import CallFailed, HostFunction, to_plain
+
+Pair: TypeAlias = list[Any]
+
+FUNCTIONS = {
+    "call": "outcome",
+    "start_link": "outcome",
+    "cast": "cast",
+    "stop": None,
+    "parallel": "outcome",
+    "gather": "outcomes",
+    "pipeline": "pipeline",
+    "then": "and_then",
+    "and_then": "and_then",
+    "budget": None,
+}
+"""Each function, and the adapter in the prelude that gives it its form in a snippet."""
+
+
+class DelegationError(Exception):
+    """A snippet misused `AgentTool`."""
+
+
+def whom_it_may_call(spec: AgentSpec) -> str:
+    names = list(spec.sub_agents)
+    if len(names) > 1:
+        return f"Your sub-agents are {listed(names)}."
+    return f"Your only sub-agent is {names[0]}." if names else "You have no sub-agents."
+
+
+def as_pair(outcome: Ok | Cancel) -> Pair:
+    """Turn an outcome into the plain pair that a snippet gets."""
+    if not outcome.ok:
+        return ["cancel", to_plain(outcome.reason.as_dict(), or_repr=True)]
+    try:
+        return ["ok", to_plain(outcome.value)]
+    except (TypeError, ValueError) as error:
+        return ["cancel", Reason.raised("failed", "The result cannot be sent", error).as_dict()]
+
+
+class AgentTool:
+    """Each public method but `dispatch` is the function of that name in a snippet."""
+
+    def __init__(self, spec: AgentSpec, delegator: Delegator, scope: Scope) -> None:
+        self._spec = spec
+        self._delegator = delegator
+        self._scope = scope
+
+    async def dispatch(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> object:
+        """Answer a call to `AgentTool.function` or to `Agent.contract`."""
+        namespace, _, member = name.partition(".")
+        try:
+            if namespace != "AgentTool":
+                target = self._target(name)
+                arguments = _checked(target.bind, args, kwargs)
+                return as_pair(await self._delegator.call(target, arguments, self._scope))
+            function = HostFunction(name, getattr(self, member))
+            return await function.function(**_checked(function.bind, args, kwargs))
+        except (DelegationError, QueueFull) as error:
+            raise CallFailed(error) from None
+
+    async def call(self, agent: Any, task: Any = None) -> Pair:
+        if isinstance(agent, str) and agent in self._delegator.mailboxes:
+            mailbox = self._mailbox(agent)
+            task = _task(mailbox.target, task)
+            return as_pair(await self._delegator.ask(mailbox, task, self._scope))
+        target = self._target(agent, or_id=True)
+        return as_pair(await self._delegator.call(target, _task(target, task), self._scope))
+
+    then = and_then = call
+
+    async def start_link(self, agent: Any, task: Any = None) -> Pair:
+        target, config = self._target(agent), self._spec.config
+        if not target.callee.takes_free_text:
+            raise DelegationError(f"{target.callee.name} cannot be long-lived here: use call")
+        running = sum(mailbox.running for mailbox in self._delegator.mailboxes.values())
+        if config.max_sub_agents and running >= config.max_sub_agents:
+            raise DelegationError(
+                f"you already have {running} long-lived sub-agents, which is the limit "
+                "(max_sub_agents): stop one with AgentTool.stop(id) first"
+            )
+        first = None if task is None else _task(target, task)
+        try:
+            mailbox = await self._delegator.start(
+                target, self._scope, config.sub_agent_idle_timeout
+            )
+        except CancelCall as cancel:
+            return as_pair(Cancel(cancel.reason))
+        refused = None if task is None else self._delegator.cast(mailbox, first, self._scope)
+        if refused is not None:
+            await abort_all([mailbox])
+            return as_pair(refused)
+        return as_pair(Ok(mailbox.agent.id))
+
+    async def cast(self, id: Any, message: Any = None) -> str | Pair:
+        mailbox = self._mailbox(id)
+        cancel = self._delegator.cast(mailbox, _task(mailbox.target, message), self._scope)
+        return "ok" if cancel is None else as_pair(cancel)
+
+    async def stop(self, id: Any) -> str:
+        self._mailbox(id).stop()
+        return "ok"
+
+    async def parallel(self, tasks: Any, timeout: Any = None) -> Pair:
+        calls, at_once = self._calls(tasks), self._spec.config.max_sub_agents
+        if at_once and len(calls) > at_once:
+            raise DelegationError(
+                f"parallel takes at most {at_once} tasks (max_sub_agents), not {len(calls)}: "
+                "AgentTool.gather takes any number"
+            )
+        if timeout is not None and not (type(timeout) in (int, float) and 0 < timeout < 1e9):
+            raise DelegationError(f"the timeout must be a number of seconds, not {_shown(timeout)}")
+        return as_pair(
+            combine(await self._delegator.call_all(calls, self._scope, at_once, timeout))
+        )
+
+    async def gather(self, tasks: Any) -> list[Pair]:
+        calls, at_once = self._calls(tasks), self._spec.config.max_sub_agents
+        pairs = list(map(as_pair, await self._delegator.call_all(calls, self._scope, at_once)))
+        if self._spec.config.language != "lua":
+            return pairs
+        # Lua would otherwise reject the whole list for one of its values.
+        unfit = Reason("failed", "The result holds a number or text that does not fit in Lua.")
+        return [pair if _fits_lua(pair) else as_pair(Cancel(unfit)) for pair in pairs]
+
+    async def pipeline(self, agents: Any) -> None:
+        """Check a pipeline's agents. The prelude runs its steps, which may hold Lua or Python."""
+        for agent in agents if isinstance(agents, list) else [agents]:
+            if not (isinstance(agent, str) and agent in self._delegator.mailboxes):
+                self._target(agent)
+
+    async def budget(self, agent: Any = None) -> dict[str, float | None]:
+        budgets = self._delegator.budgets
+        own = budgets.overall if agent is None else budgets.ledgers_for(self._target(agent))
+        every = [*self._scope.ledgers, *own]
+        await self._scope.run.checkpointer.refresh(every)
+        return {
+            "calls": least_left(own, "max_calls"),
+            "tokens": least_left(every, "max_tokens"),
+            "cost": least_left(every, "max_cost"),
+            "duration": least_left(every, "max_duration"),
+        }
+
+    def _target(self, name: Any, *, or_id: bool = False) -> Target:
+        agent, dot, member = name.partition(".") if isinstance(name, str) else ("", "", "")
+        sub_agent = self._spec.sub_agents.get(agent)
+        if sub_agent is None:
+            what = "not one of your sub-agents"
+            if or_id and isinstance(name, str):
+                what += ", nor the id of one that is running"
+            subject = "The agent is nil, which" if name is None else _shown(name)
+            raise DelegationError(f"{subject} is {what}. {whom_it_may_call(self._spec)}")
+        if member in sub_agent.contracts or (sub_agent.takes_free_text and not dot):
+            return Target(sub_agent, sub_agent.contracts.get(member))
+        offers = (
+            listed([f"{agent}.{contract}" for contract in sub_agent.contracts]) or "no contracts"
+        )
+        problem = f"has no contract {_shown(member)}" if dot else "takes no free-text task here"
+        raise DelegationError(f"{agent} {problem}. It offers {offers}.")
+
+    def _mailbox(self, id: Any) -> Mailbox:
+        mailbox = self._delegator.mailboxes.get(id) if isinstance(id, str) else None
+        if mailbox is None or mailbox.stopped:
+            raise DelegationError(
+                f"{_shown(id)} is not the id of a running sub-agent of yours. An id is the `value` "
+                "of what AgentTool.start_link gives, and lasts until that agent stops."
+            )
+        return mailbox
+
+    def _calls(self, tasks: Any) -> list[tuple[Target, Any]]:
+        if not isinstance(tasks, list):
+            raise DelegationError(f"tasks must be a list of (agent, task), not {_shown(tasks)}")
+        calls = []
+        for pair in tasks:
+            if isinstance(pair, dict) and pair.keys() == {2}:  # Lua's {nil, task}
+                self._target(None)
+            if not (isinstance(pair, list) and len(pair) in (1, 2)):
+                raise DelegationError(f"each task must be a pair (agent, task), not {_shown(pair)}")
+            target = self._target(pair[0])
+            calls.append((target, _task(target, pair[1] if len(pair) == 2 else None)))
+        return calls
+
+
+def _task(target: Target, task: Any) -> Any:
+    if task is None and target.spec.uses_model and not target.contract:
+        raise DelegationError(f"{target.name} needs a task: text, or plain data")
+    return _checked(target.prepare, task)
+
+
+def _checked(bind: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return bind(*args)
+    except TypeError as error:
+        raise CallFailed(error) from None
+
+
+def _fits_lua(data: Any) -> bool:
+    """Say whether plain data is free of integers beyond 64 bits and of lone surrogates."""
+    if isinstance(data, dict):
+        return _fits_lua([*data, *data.values()])
+    if isinstance(data, list):
+        return all(map(_fits_lua, data))
+    if isinstance(data, str):
+        return sendable(data) == data
+    return not isinstance(data, int) or -(2**63) <= data < 2**63
+
+
+def _shown(value: object) -> str:
+    return as_json(value, 100)

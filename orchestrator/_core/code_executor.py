@@ -1,0 +1,132 @@
+"""Runs an agent's snippets in its sandbox."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from orchestrator._core import agent_methods
+from orchestrator._core.cancellation import abort_all
+from orchestrator._core.delegator import Delegator
+from orchestrator._core.sandbox_names import SandboxNames
+from orchestrator._core.scope import Scope
+from orchestrator._core.snippet_calls import SnippetCalls
+from orchestrator._records.errors import ConfigError
+from orchestrator._records.snippet import ExecutedSnippet
+from orchestrator._records.text import as_text
+from orchestrator._records.trace import PREVIEW_LENGTH
+from orchestrator._spec.agent_spec import AgentSpec
+from orchestrator._spec.tasks import Script
+from sandbox import Limits, Result, SandboxError, SnippetError
+from sandbox.embedding import Session, Variables
+
+_CODE_PREVIEW_LENGTH = 10 * PREVIEW_LENGTH
+_MAX_ASSIGNED_NAMES = 100
+_PRELUDES = {
+    "lua": Path(__file__).parent / "prelude" / "agent_tool.lua",
+    "python": Path(__file__).parent / "prelude" / "agent_tool.py",
+}
+
+
+class CodeExecutor:
+    """Owns one conversation's sandbox. No process starts until the first snippet."""
+
+    def __init__(self) -> None:
+        self._names: SandboxNames | None = None
+        self._session: Session | None = None
+        self._process_settings: tuple[object, ...] = ()
+
+    def configure(self, spec: AgentSpec, variables: Variables | None = None) -> None:
+        """Take on an agent's tools and settings. A notebook changes them from cell to cell.
+
+        The variables are kept, unless the settings call for another kind of process.
+        """
+        if self._names and self._names.spec is spec:
+            return
+        config = spec.config
+        if not (language := config.language):
+            raise ConfigError(f'{spec.name} runs no code: pass language="lua" or "python"')
+        imports = frozenset(config.allow_imports if language == "python" else ())
+        settings = (language, imports, config.isolation, config.sandbox_memory)
+        if settings != self._process_settings:
+            self.clear()
+            with _as_config_error():
+                self._session = Session(
+                    language,
+                    limits=Limits(memory=config.sandbox_memory),
+                    allow_imports=imports,
+                    isolation=config.isolation,
+                    prelude=_PRELUDES[language],
+                    variables=variables,
+                )
+        self._names, self._process_settings = SandboxNames(spec, language), settings
+
+    async def run(
+        self, script: Script, agent: object, delegator: Delegator, turn: Scope
+    ) -> ExecutedSnippet:
+        """Run one snippet, if the rate limit and the agent's guard allow it.
+
+        At `sandbox_timeout` the session kills the snippet's process, and cancels the call that it
+        is waiting on with all below that. The snippet's casts and long-lived agents end here.
+        """
+        assert self._session and self._names
+        code = as_text(script.code, _CODE_PREVIEW_LENGTH)
+        with turn.child("snippet", self._names.language, code) as scope:
+            await scope.run.rate_limiter.admit_snippet()
+            calls = SnippetCalls(self._names, delegator, scope)
+            denial = script.guarded and await agent_methods.call_guard(agent, script.code, scope)
+            if denial:
+                result = Result(error=SnippetError("refused", f"The code was not run: {denial}"))
+            else:
+                timeout = self._names.spec.config.sandbox_timeout or math.inf
+                with _as_config_error():
+                    result = await self._session.run(
+                        script.code, calls, script.inputs, timeout=timeout
+                    )
+            value = calls.answer.value if calls.answer else result.value
+            snippet = ExecutedSnippet(result, scope.node, bool(calls.answer), value)
+            _fill_in_node(snippet)
+            if snippet.was_killed:
+                await abort_all(scope.background)
+            await scope.run.checkpointer.wait_for_variables(self._session)
+        return snippet
+
+    @property
+    def variables(self) -> Variables | None:
+        return self._session.variables if self._session else None
+
+    def restore(self, spec: AgentSpec, variables: Variables) -> None:
+        """Start from stored variables. This must come before the first snippet."""
+        if variables.language != spec.config.language:
+            raise ConfigError(
+                f"this conversation's variables are {variables.language.title()}'s, and "
+                f'{spec.name} no longer writes that: resume it with language="{variables.language}"'
+            )
+        self.configure(spec, variables)
+
+    async def park(self) -> None:
+        if self._session:
+            await self._session.park()
+
+    def clear(self) -> None:
+        """End the process, and forget the variables."""
+        if self._session:
+            self._session.reset()
+
+
+def _fill_in_node(snippet: ExecutedSnippet) -> None:
+    node, result = snippet.node, snippet.result
+    node.output = result.output
+    node.details["assigned"] = result.assigned[:_MAX_ASSIGNED_NAMES]
+    if result.error:
+        node.fail(result.error.kind, str(result.error))
+    elif snippet.value is not None:
+        node.result = as_text(snippet.value, PREVIEW_LENGTH)
+
+
+@contextmanager
+def _as_config_error() -> Iterator[None]:
+    try:
+        yield
+    except SandboxError as error:
+        raise ConfigError(str(error)) from error

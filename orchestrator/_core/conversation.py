@@ -1,0 +1,187 @@
+"""One agent from its start to its stop: its instance, history, variables and sub-agents."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from orchestrator._core import agent_methods
+from orchestrator._core.cancellation import abort_all
+from orchestrator._core.checkpoints import Checkpoint, TurnProgress
+from orchestrator._core.code_executor import CodeExecutor
+from orchestrator._core.delegator import Delegator
+from orchestrator._core.mailbox import Mailbox
+from orchestrator._core.scope import Scope
+from orchestrator._limits.turn_budgets import TurnBudgets
+from orchestrator._model import feedback
+from orchestrator._records.errors import CancelCall, InvalidResult
+from orchestrator._records.reason import Reason
+from orchestrator._records.snippet import ExecutedSnippet
+from orchestrator._records.trace import count_children
+from orchestrator._spec.agent_spec import AgentSpec, Target
+from orchestrator._spec.schema import INVALID_RESULT, check_result
+from orchestrator._spec.tasks import Script
+
+# These import pydantic-ai, which takes over a second. An agent that uses no model never loads them.
+if TYPE_CHECKING:
+    from orchestrator._core.turn import Turn
+    from orchestrator._model.history import History
+    from orchestrator._model.prompt import Prompt
+
+
+class Conversation:
+    """An agent that runs in this process."""
+
+    def __init__(
+        self, target: Target, id: str, context: Mapping[str, Any], caller: Scope, long_lived: bool
+    ) -> None:
+        self.id = id
+        self.top_id = caller.top_id or id
+        self.context = context
+        self.long_lived = long_lived
+        self.history: History | None = None
+        self._runtime = caller.run.runtime
+        self._checkpointer = caller.run.checkpointer
+        self._instance: Any = None
+        self._executor = CodeExecutor()
+        self._sub_agents: dict[str, Mailbox] = {}
+        self._progress: TurnProgress | None = None
+        self.define(target)
+
+    def define(self, target: Target) -> None:
+        """Say which agent this is. A notebook does so again between turns, as its cells change."""
+        spec, contract = target.spec, target.contract
+        if type(self._instance) is not spec.agent:
+            self._instance = spec.agent() if isinstance(spec.agent, type) else spec.agent
+        if spec.read_instance:
+            spec = spec.read_instance(self._instance)
+        spec = spec.narrowed(contract.delegations if contract else True)
+        self.spec = spec.isolated() if target.isolated else spec.narrowed(target.delegations)
+        self._contract = contract
+        self._returns = (contract and contract.returns) or spec.returns
+        self._budgets = [*spec.budgets, *target.budgets]
+
+    async def open(self, scope: Scope) -> None:
+        """A new conversation has nothing to load."""
+
+    async def take_turn(self, task: Any, scope: Scope) -> Any:
+        """Work on a task: run it as a script, give it to the model, or give it to `handle`."""
+        self._checkpointer.record_scope(scope)
+        self._checkpointer.record_conversation(self)
+        budgets = TurnBudgets(self._budgets, f"{self.spec.name}'s calls", scope.turn_id)
+        delegator = Delegator(budgets, self._sub_agents)
+        try:
+            task = await self._begin_turn(task, budgets, scope)
+            if isinstance(task, Script):
+                return await self._run_script(task, delegator, scope)
+            if self.spec.uses_model:
+                turn = await self._turn_for_model(task, delegator, scope)
+                return await turn.run()
+            return await self._call_handle(task, scope)
+        except CancelCall as cancel:
+            must_raise = self._contract and self._contract.on_invalid == "raise"
+            if must_raise and cancel.reason.error == INVALID_RESULT:
+                raise InvalidResult(cancel.reason) from None
+            raise
+        finally:
+            scope.show_budgets(budgets.overall)
+            await self._end_turn()
+
+    async def park(self) -> None:
+        await self._executor.park()
+
+    async def aclose(self) -> None:
+        """End its process and its sub-agents. Its history and its last checkpoint remain."""
+        await self._clear()
+        self._checkpointer.record_closed(self.id)
+
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint(
+            self.spec.name,
+            self.top_id,
+            self.history.messages[:] if self.history else [],
+            self._executor.variables,
+            {id: each.target.name for id, each in self._sub_agents.items() if not each.stopped},
+            self._progress and replace(self._progress),
+        )
+
+    async def connected_spec(self) -> AgentSpec:
+        """Return its spec, with the functions of its tool servers filled in."""
+        return await self._runtime.tool_servers.connected(self.spec)
+
+    async def prompt(self) -> "Prompt":
+        from orchestrator._model.prompt import prompt_for
+
+        return prompt_for(await self.connected_spec(), self._returns)
+
+    async def _begin_turn(self, task: Any, budgets: TurnBudgets, scope: Scope) -> Any:
+        """Return the task to work on. A contract's method makes it from the call's arguments."""
+        self._progress = TurnProgress(scope.turn_id, scope.id)
+        if self._contract and not isinstance(task, Script):
+            return await agent_methods.call_contract(self._instance, self._contract, task, scope)
+        return task
+
+    async def _end_turn(self) -> None:
+        if self.spec.config.binding_scope != "conversation":
+            await self._clear()
+        assert self._progress
+        self._progress.ended = True
+        self._checkpointer.record_conversation(self)
+
+    async def _clear(self) -> None:
+        self._executor.clear()
+        await abort_all(self._sub_agents.values())
+
+    async def _save(self, scope: Scope) -> None:
+        assert self._progress
+        self._progress.reported = count_children(scope.node)
+        self._checkpointer.record_conversation(self)
+        await self._checkpointer.save()
+
+    async def _turn_for_model(self, task: Any, delegator: Delegator, scope: Scope) -> "Turn":
+        model = self._runtime.models.model_for(self.spec)
+        from orchestrator._core.turn import Turn
+        from orchestrator._model.history import History
+
+        prompt = await self.prompt()
+        self.history = self.history or History(self.id)
+        self.history.instructions = prompt.instructions
+        assert self._progress
+        if not self._progress.by_model:
+            self.history.say(task)
+            self._progress.by_model = True
+        return Turn(
+            config=self.spec.config,
+            prompt=prompt,
+            model=model,
+            history=self.history,
+            delegator=delegator,
+            scope=scope,
+            progress=self._progress,
+            run_snippet=partial(self._run_snippet, delegator=delegator, scope=scope),
+            save=partial(self._save, scope),
+        )
+
+    async def _call_handle(self, task: Any, scope: Scope) -> Any:
+        await scope.admit_spending()
+        await self._save(scope)
+        answer = await agent_methods.call_handle(self._instance, task, scope)
+        return check_result(answer, self._returns)
+
+    async def _run_script(self, script: Script, delegator: Delegator, scope: Scope) -> Any:
+        await self._save(scope)
+        snippet = await self._run_snippet(script, delegator, scope)
+        if error := snippet.result.error:
+            message, lost = feedback.failure(snippet), snippet.result.lost or None
+            raise CancelCall(Reason(error.kind, message, line=error.line, lost=lost))
+        return snippet.value
+
+    async def _run_snippet(
+        self, script: Script, delegator: Delegator, scope: Scope
+    ) -> ExecutedSnippet:
+        self._executor.configure(await self.connected_spec())
+        try:
+            return await self._executor.run(script, self._instance, delegator, scope)
+        finally:
+            if self.spec.config.binding_scope == "iteration":
+                self._executor.clear()

@@ -1,0 +1,174 @@
+"""A run: all that follows from one `execute`, `eval`, `start`, `resume`, `parallel` or `pipeline`."""
+
+import secrets
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import anyio
+
+from orchestrator._core.admission import Admission, admit_new_agent
+from orchestrator._core.cancellation import STOPPED, abort_all
+from orchestrator._core.checkpoints import StoredOptions
+from orchestrator._core.conversation import Conversation
+from orchestrator._core.delegator import Delegator
+from orchestrator._core.mailbox import Mailbox
+from orchestrator._core.runtime import Runtime
+from orchestrator._core.scope import HostCall, Scope, logger
+from orchestrator._limits.ledger import Ledger
+from orchestrator._limits.rate_limiter import RateLimiter
+from orchestrator._limits.turn_budgets import TurnBudgets
+from orchestrator._records.errors import StoreError
+from orchestrator._records.outcome import Cancel, Ok
+from orchestrator._records.trace import Node
+from orchestrator._spec.agent_spec import Target
+from orchestrator._spec.budget import Budget
+from orchestrator._spec.config import Config
+from orchestrator._spec.contracts import AgentOrContract, BoundContract
+from orchestrator._spec.options import CheckedOptions, portable
+from orchestrator._spec.reader import read_root
+from orchestrator._spec.settings import given_fields
+
+
+class Run:
+    """Resolves the options of one start by the host, and creates its root scopes.
+
+    Args:
+        runtime: What the orchestrator's runs share.
+        defaults: The orchestrator's settings.
+        options: The keywords of the start.
+        one_call: Whether the host makes only one call, as with `execute`.
+        account: The key of the budget's ledger, if the run has begun in another process.
+        part_of: The id of a root agent, if this run only holds a sub-agent of its tree.
+    """
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        defaults: Config,
+        options: Mapping[str, Any],
+        *,
+        one_call: bool = False,
+        account: str | None = None,
+        part_of: str = "",
+    ) -> None:
+        runtime.check_open()
+        self.runtime = runtime
+        self.options = CheckedOptions(**options)
+        given = given_fields(self.options)
+        self._defaults = defaults
+        self._settings = {k: v for k, v in given.items() if k in Config.model_fields}
+        self._context = dict(self.options.context or {})
+        self._targets: dict[object, Target] = {}
+        self._root_budgets: tuple[Budget, ...] = ()
+        budget = self.options.budget
+        if one_call and budget and budget.max_calls is not None:
+            # The host makes one call, so the calls worth counting are those that the root makes.
+            self._root_budgets = (
+                Budget(max_calls=budget.max_calls, on_exceeded=budget.on_exceeded),
+            )
+            budget = budget.model_copy(update={"max_calls": None})
+        account = account or secrets.token_hex(12)
+        self.stored_options = StoredOptions(portable(given), account, one_call)
+        self.checkpointer = runtime.storage.checkpointer(self.stored_options, part_of)
+        self.rate_limiter = RateLimiter(runtime.storage.rate_counters, self.options.rate_limit)
+        budgets = TurnBudgets([budget] if budget else [], "this run", account)
+        self.delegator = Delegator(budgets, runtime.chats)
+
+    def target(
+        self, agent: AgentOrContract, *, scripts_only: bool = False, above: Iterable[Budget] = ()
+    ) -> Target:
+        """Read and check the definitions of an agent and all below it.
+
+        With `scripts_only`, the agent itself needs no model. `above` lists the budgets that apply
+        to it in another process.
+        """
+        key = (id(agent.agent), agent.contract) if isinstance(agent, BoundContract) else id(agent)
+        if key not in self._targets:
+            target = read_root(agent, self._defaults, self._settings, self.options.delegations)
+            budgets = [
+                *above,
+                self.options.budget,
+                target.contract.budget if target.contract else None,
+            ]
+            self.runtime.models.check_prices(target.spec, budgets, scripts_only=scripts_only)
+            self._targets[key] = replace(target, budgets=self._root_budgets)
+        return self._targets[key]
+
+    def queued_target(self, agent: AgentOrContract, queue: str) -> Target:
+        """Read the definition of an agent that another process is to run."""
+        return read_root(agent, self._defaults, self._settings, self.options.delegations, queue)
+
+    def root_scope(self, *ledgers: Ledger, call_id: str = "") -> Scope:
+        """Create the scope from which the host makes one call."""
+        collector = Node("group", "", secrets.token_hex(16), None, 0)
+        return Scope(self, HostCall(call_id), collector, self._context, ledgers)
+
+    async def perform(
+        self, root: Scope, call: Callable[[], Awaitable[Ok | Cancel]], *, ends_run: bool
+    ) -> Ok | Cancel:
+        """Make one call for the host, and save what it did, however it ends."""
+        host_call = root.host_call
+        outcome: Ok | Cancel = Cancel(STOPPED)
+        self.runtime.host_calls.add(host_call.job)
+        try:
+            with host_call.job.running():
+                try:
+                    outcome = await call()
+                finally:
+                    await self._save(ends_run=ends_run)
+        finally:
+            self.runtime.host_calls.remove(host_call.job)
+        if host_call.error:
+            raise host_call.error
+        # A call that was stopped has unwound past the place that attaches the trace.
+        return replace(outcome, trace=next(iter(root.node.children), None))
+
+    async def start_conversation(
+        self,
+        target: Target,
+        root: Scope,
+        *,
+        stored_id: str | None = None,
+        admit: Admission = admit_new_agent,
+        idle_timeout: float | None = None,
+    ) -> Mailbox:
+        """Start the run's one conversation, or restore it. The run ends when the conversation does.
+
+        It may raise `CancelCall`.
+        """
+        started: list[Mailbox] = []
+        try:
+            if stored_id:
+                await self.checkpointer.refresh(self.delegator.budgets.share_all([target]))
+            mailbox = await self.delegator.start(
+                target, root, idle_timeout, stored_id=stored_id, admit=admit, after_close=self._end
+            )
+            started.append(mailbox)
+            self.checkpointer.record_conversation(conversation_in(mailbox))
+            await self.checkpointer.save()
+        except BaseException:
+            await self.checkpointer.release()
+            await abort_all(started)
+            raise
+        return mailbox
+
+    async def _end(self) -> None:
+        try:
+            await self._save(ends_run=True)
+        except StoreError as error:  # nobody is waiting, and each turn has raised its own error
+            logger.warning("%s", error)
+
+    async def _save(self, *, ends_run: bool) -> None:
+        with anyio.CancelScope(shield=True):
+            try:
+                await self.checkpointer.save()
+            finally:
+                if ends_run:
+                    await self.checkpointer.release()
+
+
+def conversation_in(mailbox: Mailbox) -> Conversation:
+    """Return the agent of a mailbox that a run has started, which is always in this process."""
+    assert isinstance(mailbox.agent, Conversation)
+    return mailbox.agent

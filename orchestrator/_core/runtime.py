@@ -1,0 +1,136 @@
+"""What all the runs of one orchestrator share."""
+
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
+from contextlib import asynccontextmanager
+from typing import Any, TypeAlias, TypeVar
+
+import anyio
+from anyio.abc import TaskGroup
+
+from orchestrator._core.cancellation import Job, abort_all
+from orchestrator._core.conversation import Conversation
+from orchestrator._core.mailbox import Mailbox
+from orchestrator._core.model_pool import ModelPool
+from orchestrator._core.protocols import RunningAgent, Storage, TaskQueues
+from orchestrator._core.recovery import RestoredConversation
+from orchestrator._core.scope import Scope, logger
+from orchestrator._core.tool_servers import ToolServers
+from orchestrator._records.errors import OrchestratorError
+from orchestrator._records.events import Event
+from orchestrator._spec.agent_spec import Target
+from sandbox import SandboxError
+from sandbox.embedding import Runner, task_group
+
+T = TypeVar("T")
+
+Listener: TypeAlias = Callable[[Event], object]
+
+GLOBAL_LISTENERS: list[Listener] = []
+"""These hear the events of every orchestrator. The notebook extension adds one."""
+
+
+class Runtime:
+    """Holds the plug-ins, the connections to models and tool servers, and the event loop.
+
+    `tracer` hears only the events of this process, each in the task that does the work.
+    """
+
+    def __init__(
+        self, storage: Storage, queues: TaskQueues, tracer: Listener, on_event: Listener | None
+    ) -> None:
+        self.storage = storage
+        self.queues = queues
+        self.models = ModelPool()
+        self.tool_servers = ToolServers(self.spawn)
+        self.chats: dict[str, Mailbox] = {}
+        self.host_calls: set[Job] = set()
+        """The calls that the host program is waiting for."""
+        self._runner = Runner()
+        self._tracer = tracer
+        self._listeners = [on_event] if on_event else []
+        self._callers_tasks: TaskGroup | None = None
+        self._has_been_used = False
+        self._closed = False
+
+    def create_agent(
+        self,
+        target: Target,
+        stored_id: str | None,
+        context: Mapping[str, Any],
+        caller: Scope,
+        long_lived: bool,
+    ) -> RunningAgent:
+        """Create an agent. This is the one place that decides whether it runs here or on a queue."""
+        id = stored_id or new_agent_id()
+        if target.callee.placement:
+            return self.queues.create_agent(target, id, context, caller, long_lived)
+        kind = RestoredConversation if stored_id else Conversation
+        return kind(target, id, context, caller, long_lived)
+
+    @asynccontextmanager
+    async def on_callers_loop(self) -> AsyncIterator[None]:
+        """Run everything on the current event loop during this block, and close at its end."""
+        if self._has_been_used:
+            raise OrchestratorError("`async with` needs a new Orchestrator: this one has been used")
+        self._has_been_used = self._runner.on_callers_loop = True
+        try:
+            async with task_group() as self._callers_tasks:
+                try:
+                    # A server that cannot be used is found out now, before anything is paid for.
+                    await self.storage.open()
+                    await self.queues.open()
+                    yield
+                finally:
+                    await self._shut_down()
+        finally:
+            self._callers_tasks, self._runner.on_callers_loop = None, False
+
+    def run(self, work: Callable[[], Awaitable[T]]) -> Awaitable[T]:
+        """Run `work` on this runtime's event loop, from any loop."""
+        self._has_been_used = True
+        return self._runner.run(work)
+
+    def block_on(self, work: Callable[[], Awaitable[T]]) -> T:
+        """Run `work` on the background loop, and block until it ends."""
+        if self._runner.on_callers_loop:
+            raise OrchestratorError("this orchestrator is inside `async with`: use `await` there")
+        self._has_been_used = True
+        try:
+            return self._runner.block_on(work)
+        except SandboxError as error:
+            raise OrchestratorError(str(error)) from None
+
+    def spawn(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Start a task that the runtime owns, and that may outlive the current one."""
+        (self._callers_tasks or self._runner).start_soon(work)
+
+    def emit(self, event: Event) -> None:
+        self.notify_listeners(event, self._tracer)
+
+    def notify_listeners(self, event: Event, *others: Listener) -> None:
+        for listener in (*others, *self._listeners, *GLOBAL_LISTENERS):
+            try:
+                listener(event)
+            except Exception:
+                logger.exception("on_event raised; the run goes on")
+
+    def check_open(self) -> None:
+        if self._closed:
+            raise OrchestratorError("this orchestrator is closed: make a new one")
+
+    def close(self) -> None:
+        if not self._closed:
+            self.block_on(self._shut_down)
+
+    async def _shut_down(self) -> None:
+        self._closed = True
+        await abort_all([*self.host_calls, *self.chats.values()])
+        with anyio.CancelScope(shield=True):
+            await self.tool_servers.close()
+            await self.models.close()
+            await self.storage.close()
+
+
+def new_agent_id() -> str:
+    return f"agent_{secrets.token_hex(16)}"

@@ -1,0 +1,226 @@
+"""A place in a run's tree. Work is traced under its scope, charged to it, and ended with it."""
+
+import logging
+import math
+import secrets
+import threading
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+import anyio
+
+from orchestrator._core.cancellation import Abortable, Job
+from orchestrator._core.protocols import RunningAgent
+from orchestrator._limits.agent_counter import AgentCounter
+from orchestrator._limits.ledger import Ledger
+from orchestrator._limits.prices import Rates, cost_at
+from orchestrator._records.errors import CancelCall, ConfigError, OutcomeError
+from orchestrator._records.events import EVENTS
+from orchestrator._records.trace import PREVIEW_LENGTH, Kind, Node, add_child, count_children
+from orchestrator._records.usage import NO_USAGE, Usage
+from orchestrator._spec.agent_spec import AgentSpec
+from orchestrator._spec.context import Context
+
+if TYPE_CHECKING:
+    from orchestrator._core.run import Run
+
+logger = logging.getLogger("orchestrator")
+_charging = threading.Lock()  # sync tools report usage from their own threads
+
+
+@dataclass(eq=False)
+class HostCall:
+    """One call that the host program makes, such as an `execute` or one message to a chat."""
+
+    id: str = ""
+    """Set if the call came through a queue, and may therefore move between processes."""
+    details: dict[str, Any] = field(default_factory=dict)
+    """Is added to the details of the turn that answers the call."""
+    job: Job = field(default_factory=Job)
+    error: Exception | None = None
+    paid_tools: set[str] = field(default_factory=set)
+    """The tools that have reported usage. A budget that is used up refuses further calls to them."""
+
+    def fail(self, error: Exception) -> None:
+        """Bring an error to the host from a task that nobody is waiting on."""
+        if self.job.done:
+            logger.error("a cast failed after the run that sent it had ended", exc_info=error)
+        else:
+            self.error = self.error or error
+            self.job.abort()
+
+
+@dataclass(eq=False, slots=True)
+class Scope:
+    """A child starts with its parent's value for each field that the constructor takes."""
+
+    run: "Run"
+    host_call: HostCall
+    node: Node
+    """Its node in the trace. A root scope's node only collects the others, and is never shown."""
+    context: Mapping[str, Any]
+    ledgers: tuple[Ledger, ...] = ()
+    """The ledger of every budget above this place, outermost first."""
+    parent: "Scope | None" = None
+    position: int = 0
+    """Its index among its parent's children."""
+    depth: int = -1
+    """The depth of the agent that works here. A root agent's is 0, and the host's is -1."""
+    max_depth: int | None = None
+    max_tree_agents: int | None = None
+    agent_counter: AgentCounter = field(default_factory=AgentCounter)
+    top_id: str = ""
+    """The id of the highest conversation above this place in this process, if there is one."""
+
+    own_usage: Usage = field(default=NO_USAGE, init=False)
+    """The part of its node's usage that is not its children's."""
+    background: set[Abortable] = field(default_factory=set, init=False)
+    """The long-lived sub-agents and casts that were started here or below."""
+    _id: str = field(default="", init=False)
+
+    @property
+    def id(self) -> str:
+        self._id = self._id or secrets.token_hex(12)
+        return self._id
+
+    @property
+    def answers_the_host(self) -> bool:
+        return self.parent is not None and self.parent.parent is None
+
+    @property
+    def turn_id(self) -> str:
+        """The id of the turn that runs here. It stays the same if the turn moves."""
+        return (self.answers_the_host and self.host_call.id) or self.id
+
+    @contextmanager
+    def child(self, kind: Kind, name: str, input: str = "", **details: Any) -> Iterator["Scope"]:
+        """Trace one piece of work. It ends as `ok`, unless it raises or is marked otherwise."""
+        above = self.node
+        parent = above if self.parent else None
+        node = Node(kind, name, above.trace_id, parent, time.time(), input, details)
+        scope = replace(self, node=node, parent=self, position=count_children(above))
+        add_child(above, node)
+        started, ended = EVENTS[kind]
+        self.run.runtime.emit(started(node))
+        self.run.checkpointer.record_scope(scope)
+        try:
+            yield scope
+        except (CancelCall, OutcomeError) as error:
+            node.fail(error.reason.error, error.reason.message[:PREVIEW_LENGTH])
+            raise
+        except Exception as error:
+            node.fail("failed", str(error)[:PREVIEW_LENGTH])
+            raise
+        except BaseException:
+            node.status = "cancelled"
+            raise
+        finally:
+            node.ended = time.time()
+            if node.status == "running":
+                node.status = "ok"
+            self.run.checkpointer.record_scope(scope)
+            self.run.runtime.emit(ended(node))
+
+    def enter_agent(self, agent: RunningAgent) -> None:
+        """Make this the scope of an agent's work, one level below that agent's caller."""
+        self.max_depth = self._tightened("max_depth", agent.spec)
+        self.max_tree_agents = self._tightened("max_tree_agents", agent.spec)
+        self.depth += 1
+        self.context = agent.context
+        self.top_id = self.top_id or agent.id
+
+    def _tightened(self, setting: str, spec: AgentSpec) -> int | None:
+        # A default that a sub-agent merely inherited must not undo a limit that the root raised.
+        applies = self.depth < 0 or setting in spec.own_settings
+        limits = (getattr(self, setting), getattr(spec.config, setting) if applies else None)
+        return min((limit for limit in limits if limit is not None), default=None)
+
+    def track(self, work: Abortable) -> None:
+        """Have background work end if this scope, or any above it, is killed or cancelled."""
+        for scope in self._with_ancestors():
+            scope.background.add(work)
+
+    def untrack(self, work: Abortable) -> None:
+        for scope in self._with_ancestors():
+            scope.background.discard(work)
+
+    def check_spending(self) -> None:
+        """Cancel the call if a budget above this place has run out of tokens or money."""
+        for ledger in self.ledgers:
+            ledger.check("max_tokens", "max_cost")
+
+    async def admit_spending(self) -> None:
+        """Check the budgets and the rate limit, before anything that costs tokens."""
+        await self.run.checkpointer.refresh(self.ledgers)
+        self.check_spending()
+        await self.run.rate_limiter.admit_request()
+
+    @property
+    def cost_is_capped(self) -> bool:
+        return any(ledger.budget.max_cost is not None for ledger in self.ledgers)
+
+    @property
+    def rates(self) -> Rates | None:
+        """The `rates` of the nearest budget that has any."""
+        return next((x.budget.rates for x in reversed(self.ledgers) if x.budget.rates), None)
+
+    def charge(self, usage: Usage) -> None:
+        """Count what was spent here: in the trace, in every budget above, and in the rate limit."""
+        with _charging:
+            self.own_usage += usage
+        self.add_usage(usage, self.ledgers)
+        self.run.checkpointer.record_scope(self)
+        self.run.rate_limiter.spend(usage.tokens)
+
+    def add_usage(self, usage: Usage, ledgers: Iterable[Ledger]) -> None:
+        """Add usage to this node, to all the nodes above it, and to these ledgers."""
+        with _charging:
+            for scope in self._with_ancestors():
+                scope.node.usage += usage
+            for ledger in ledgers:
+                ledger.charge(usage)
+
+    def show_budgets(self, ledgers: list[Ledger]) -> None:
+        if lines := [line for ledger in ledgers for line in ledger.summary()]:
+            self.node.details.setdefault("budgets", []).extend(lines)
+
+    def most_time_left(self) -> float:
+        """Say how long work here can last. It may get less, if calls share a `max_duration`."""
+        with ExitStack() as clocks:
+            for ledger in self.ledgers:
+                clocks.enter_context(ledger.latest_deadlines())
+            return anyio.current_effective_deadline() - anyio.current_time()
+
+    @contextmanager
+    def user_context(self) -> Iterator[Context]:
+        """Make the `Context` for one call to the user's code, such as a tool."""
+        left = anyio.current_effective_deadline() - anyio.current_time()
+        deadline = None if left == math.inf else time.monotonic() + max(left, 0)
+        context = Context(self.context, deadline, self._charge_reported)
+        try:
+            yield context
+        except anyio.get_cancelled_exc_class():
+            context._cancelled = True
+            raise
+
+    def _charge_reported(self, usage: Usage) -> None:
+        if self.node.kind == "tool":
+            self.host_call.paid_tools.add(self.node.name)
+        if usage.cost is None and (rates := self.rates):
+            usage = replace(usage, cost=cost_at(rates, usage.input_tokens, usage.output_tokens))
+        self.charge(usage)
+        self.run.checkpointer.save_soon(self)  # the code that reported it may run on for long
+        if usage.cost is None and self.cost_is_capped:
+            raise ConfigError(
+                "max_cost cannot hold over usage with no price: pass cost= to add_usage, or give "
+                "the budget rates="
+            )
+
+    def _with_ancestors(self) -> Iterator["Scope"]:
+        scope: Scope | None = self
+        while scope:
+            yield scope
+            scope = scope.parent

@@ -1,0 +1,68 @@
+"""The one path to a tool. It also routes a snippet's calls to `AgentTool` and to `finish`."""
+
+from typing import Any, NoReturn
+
+from orchestrator._core.agent_tool import AgentTool
+from orchestrator._core.delegator import Delegator
+from orchestrator._core.sandbox_names import SandboxNames
+from orchestrator._core.scope import Scope
+from orchestrator._records.errors import CancelCall, OutcomeError
+from orchestrator._records.outcome import Ok
+from orchestrator._records.text import as_json, as_text
+from orchestrator._records.trace import PREVIEW_LENGTH
+from orchestrator._spec.tools import Function
+from sandbox.embedding import CallFailed, EndSnippet
+
+
+class SnippetCalls:
+    """Answers the calls of one snippet. This is the sandbox's `CallHandler` for an agent."""
+
+    def __init__(self, names: SandboxNames, delegator: Delegator, scope: Scope) -> None:
+        self.interface = names.interface
+        self.answer: Ok | None = None
+        """What the snippet gave to `finish`."""
+        self._names = names
+        self._scope = scope
+        self._agent_tool = AgentTool(names.spec, delegator, scope)
+
+    async def call(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> object:
+        if name == "finish":
+            self._finish(args, kwargs)
+        try:
+            if name in self._names.tools:
+                return await self._call_tool(self._names.tools[name], args, kwargs)
+            return await self._agent_tool.dispatch(name, args, kwargs)
+        finally:
+            await self._scope.run.checkpointer.save()
+
+    def on_kill(self) -> None:
+        for work in list(self._scope.background):
+            work.abort()
+
+    def _finish(self, args: list[Any], kwargs: dict[str, Any]) -> NoReturn:
+        if len(args) + len(kwargs) > 1 or kwargs.keys() - {"value"}:
+            raise CallFailed(TypeError("finish takes one value: put several in a list or a map"))
+        self.answer = Ok(args[0] if args else kwargs.get("value"))
+        raise EndSnippet
+
+    async def _call_tool(self, tool: Function, args: list[Any], kwargs: dict[str, Any]) -> object:
+        shown = as_json([*args, kwargs] if kwargs else args, PREVIEW_LENGTH)
+        details = {"asks_a_person": True} if tool.name in self._names.questions else {}
+        with (
+            self._scope.child("tool", tool.name, shown, **details) as scope,
+            scope.user_context() as context,
+        ):
+            if tool.name in scope.host_call.paid_tools:
+                await _admit_paid_tool(scope)
+            await scope.run.checkpointer.save()  # so that a crash cannot hide that it had begun
+            # `call` validates the arguments before it runs the tool.
+            value = await tool.call(args, kwargs, self._names.language, context)
+            scope.node.result = as_text(value, PREVIEW_LENGTH)
+        return value
+
+
+async def _admit_paid_tool(scope: Scope) -> None:
+    try:
+        await scope.admit_spending()
+    except CancelCall as cancel:
+        raise CallFailed(OutcomeError(cancel.reason)) from None

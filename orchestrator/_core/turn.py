@@ -1,0 +1,233 @@
+"""The main loop: ask the model, do what it says, tell it what happened, until it answers."""
+
+import itertools
+import json
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pydantic_ai.messages import ModelResponse, ToolCallPart
+
+from orchestrator._core.agent_tool import as_pair
+from orchestrator._core.checkpoints import TurnProgress
+from orchestrator._core.delegator import Delegator
+from orchestrator._core.model_requests import MeteredModel
+from orchestrator._core.scope import Scope
+from orchestrator._model import feedback, fences
+from orchestrator._model.history import History
+from orchestrator._model.prompt import FINAL_RESULT, RUN_CODE, Prompt
+from orchestrator._records.errors import CancelCall
+from orchestrator._records.outcome import Ok
+from orchestrator._records.reason import Reason
+from orchestrator._records.snippet import ExecutedSnippet
+from orchestrator._records.text import as_json, as_text
+from orchestrator._spec.config import Config
+from orchestrator._spec.schema import check_result
+from orchestrator._spec.tasks import Script
+
+
+@dataclass(frozen=True)
+class Step:
+    """What came of one thing that the model asked for."""
+
+    report: str
+    """What the model is told."""
+    failure: Reason | None = None
+    answer: Ok | None = None
+
+
+def _failed(report: str) -> Step:
+    return Step(report, Reason("reached_max_retries", report))
+
+
+@dataclass(kw_only=True)
+class Turn:
+    """One turn of an agent that a model drives. The task is already at the end of the history."""
+
+    config: Config
+    prompt: Prompt
+    model: MeteredModel
+    history: History
+    delegator: Delegator
+    scope: Scope
+    progress: TurnProgress
+    run_snippet: Callable[[Script], Awaitable[ExecutedSnippet]]
+    save: Callable[[], Awaitable[None]]
+    """Writes a checkpoint. It comes before all that costs or has effects, so a crash hides none."""
+
+    async def run(self) -> Any:
+        """Return the model's answer, or raise `CancelCall`."""
+        with self._keeping_history_valid():
+            while self.progress.iterations != self.config.max_iterations:
+                await self.save()
+                response = await self.model.request(
+                    self.history.messages[:],
+                    self.config.model_settings,
+                    self.prompt.parameters,
+                    self.scope,
+                )
+                self.history.record(response)
+                steps = await self._act(response)
+                if answer := steps[-1].answer:
+                    return answer.value
+                self._count(steps)
+            taken = self.progress.iterations
+            message = f"The agent took all its {taken} steps (max_iterations) and gave no answer."
+            raise CancelCall(Reason("reached_max_iterations", message))
+
+    @contextmanager
+    def _keeping_history_valid(self) -> Iterator[None]:
+        """If the turn ends early, give each open tool call a result, as providers require."""
+        try:
+            yield
+        except CancelCall as cancel:
+            self.history.answer_the_rest(f"Not run: {cancel.reason.message}")
+            raise
+        except BaseException:
+            self.history.answer_the_rest("Cancelled before it finished.")
+            self.history.say("(That task was cancelled. Do not go on with it unless asked to.)")
+            raise
+
+    def _count(self, steps: list[Step]) -> None:
+        """Count a reply as an iteration or as a failure, and give up after too many failures."""
+        progress, max_retries = self.progress, self.config.max_retries
+        failure = next((step.failure for step in steps if step.failure), None)
+        if not failure:
+            progress.iterations, progress.failures = progress.iterations + 1, 0
+            return
+        progress.failures += 1
+        if max_retries is not None and progress.failures > max_retries:
+            message = f"The agent gave up after {progress.failures} failed tries. {failure.message}"
+            raise CancelCall(replace(failure, message=message))
+
+    async def _act(self, response: ModelResponse) -> list[Step]:
+        if response.tool_calls:
+            return await self._call_tools(response.tool_calls)
+        steps = await self._read_text(response)
+        if not steps[-1].answer:
+            self.history.say("\n\n".join(step.report for step in steps))
+        return steps
+
+    async def _call_tools(self, calls: list[ToolCallPart]) -> list[Step]:
+        """Make the calls in order. Calls to contracts that are next to each other run at once."""
+        steps = []
+        for are_contracts, group in itertools.groupby(calls, self._is_contract):
+            for batch in [list(group)] if are_contracts else [[call] for call in group]:
+                await self.save()
+                done = (
+                    await self._call_contracts(batch)
+                    if are_contracts
+                    else [await self._call(batch[0])]
+                )
+                for call, step in zip(batch, done, strict=True):
+                    self.history.answer(call, step.report)
+                steps += done
+                if steps[-1].answer:
+                    self.history.answer_the_rest("Not run: you had already given your answer.")
+                    return steps
+        return steps
+
+    def _is_contract(self, call: ToolCallPart) -> bool:
+        return call.tool_name in self.prompt.contracts
+
+    async def _call(self, call: ToolCallPart) -> Step:
+        tools = self.prompt.parameters.tool_defs
+        if call.tool_name not in tools:
+            known = f"Your tools are {', '.join(tools)}." if tools else "Reply with text."
+            where = (
+                " Functions and sub-agents are called from code." if self.config.language else ""
+            )
+            return _failed(f"There is no tool {as_json(call.tool_name, 100)}. {known}{where}")
+        try:
+            arguments = _arguments(call)
+        except TypeError as error:
+            return _failed(str(error))
+        if call.tool_name == FINAL_RESULT:
+            return self._answer(self.prompt.result_in(arguments))
+        if not isinstance(arguments.get("code"), str):
+            return _failed(f'{RUN_CODE} takes one argument, "code", which is a string.')
+        return await self._run_code(arguments["code"])
+
+    async def _call_contracts(self, calls: list[ToolCallPart]) -> list[Step]:
+        steps: dict[int, Step] = {}
+        valid = {}
+        for index, call in enumerate(calls):
+            target = self.prompt.contracts[call.tool_name]
+            try:
+                valid[index] = (target, target.bind([], _arguments(call)))
+            except TypeError as error:
+                steps[index] = _failed(str(error))
+        outcomes = await self.delegator.call_all(
+            list(valid.values()),
+            self.scope,
+            self.config.max_sub_agents,
+            self.config.sandbox_timeout,
+        )
+        for index, outcome in zip(valid, outcomes, strict=True):
+            steps[index] = Step(as_text(as_pair(outcome)[1], self.config.max_message_length))
+        return [steps[index] for index in range(len(calls))]
+
+    async def _read_text(self, response: ModelResponse) -> list[Step]:
+        language = self.config.language if self.config.protocol == "text" else None
+        reply = fences.parse(response.text or "", language)
+        if not reply.text:
+            return [_failed("Your reply was empty. Carry on with the task, or give your answer.")]
+        if language and (blocks := reply.code(language)):
+            return await self._run_blocks(blocks)
+        if language and any(block.tag in fences.LANGUAGES for block in reply.blocks):
+            return [
+                _failed(
+                    f"Only {language.title()} runs here: write a ```{language} block. If that code "
+                    "was your answer, pass it to finish() as a string."
+                )
+            ]
+        return [self._answer(_data_in(reply, self.prompt) if self.prompt.returns else reply.text)]
+
+    async def _run_blocks(self, blocks: list[fences.Block]) -> list[Step]:
+        if not blocks[-1].closed:
+            return [_failed("Your code block was cut off, so nothing ran. Send a shorter one.")]
+        await self.save()
+        steps = []
+        for block in blocks:
+            steps.append(await self._run_code(block.text))
+            if steps[-1].answer:
+                break
+            if steps[-1].failure and block is not blocks[-1]:
+                return [*steps, Step("The blocks after that one did not run.")]
+        return steps
+
+    async def _run_code(self, code: str) -> Step:
+        snippet = await self.run_snippet(Script(code))
+        if snippet.finished:
+            return self._answer(snippet.value)
+        report = feedback.report(snippet, self.config)
+        return _failed(report) if snippet.result.error else Step(report)
+
+    def _answer(self, value: Any) -> Step:
+        try:
+            return Step(
+                "Your answer was given.", answer=Ok(check_result(value, self.prompt.returns))
+            )
+        except CancelCall as cancel:
+            return Step(f"{cancel.reason.message}. Answer again.", cancel.reason)
+
+
+def _arguments(call: ToolCallPart) -> dict[str, Any]:
+    try:
+        arguments = json.loads(call.args or "{}") if isinstance(call.args, str) else call.args or {}
+    except (ValueError, RecursionError) as error:
+        raise TypeError(f"The arguments of {call.tool_name} are not valid JSON: {error}") from None
+    if not isinstance(arguments, dict):
+        raise TypeError(f"The arguments of {call.tool_name} must be a JSON object.")
+    return arguments
+
+
+def _data_in(reply: fences.Reply, prompt: Prompt) -> Any:
+    """Find the JSON in a reply that should be data. Return its text if there is none."""
+    assert prompt.returns
+    if prompt.returns.json.get("type") != "string":
+        for text in (reply.text, *(block.text for block in reply.blocks)):
+            with suppress(ValueError, RecursionError):
+                return json.loads(text)
+    return reply.text

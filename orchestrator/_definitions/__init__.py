@@ -1,1 +1,0 @@
-"""What users declare, and what they get back."""

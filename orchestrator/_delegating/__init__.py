@@ -1,1 +1,0 @@
-"""The one path to a sub-agent: admission, accounting and lifetimes."""

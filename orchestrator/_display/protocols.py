@@ -1,0 +1,40 @@
+"""What the display reads of a trace. `Node` and `Usage`, in `_records`, satisfy these."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Protocol, Self
+
+
+class ShownUsage(Protocol):
+    @property
+    def requests(self) -> int: ...
+    @property
+    def tokens(self) -> int: ...
+    @property
+    def cost(self) -> float | None: ...
+    @property
+    def estimated(self) -> bool: ...
+
+
+class ShownNode(Protocol):
+    name: str
+    started: float
+    ended: float | None
+    input: str
+    error: str | None
+    result: str
+    output: str
+    omitted: int
+
+    @property
+    def kind(self) -> str: ...
+    @property
+    def status(self) -> str: ...
+    @property
+    def details(self) -> Mapping[str, Any]: ...
+    @property
+    def usage(self) -> ShownUsage: ...
+    @property
+    def parent(self) -> Self | None: ...
+    @property
+    def children(self) -> Sequence[Self]: ...
+    def walk(self) -> Iterator[Self]: ...

@@ -1,0 +1,27 @@
+"""A timeout that several calls share."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import anyio
+
+from orchestrator._records.errors import CancelCall
+from orchestrator._records.reason import Reason
+
+
+class Deadline:
+    """Each call enforces the deadline itself, so that its own node in the trace shows the timeout."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._at = anyio.current_time() + seconds
+
+    @contextmanager
+    def enforced(self) -> Iterator[None]:
+        if anyio.current_time() < self._at:
+            with anyio.move_on_at(self._at) as cancel_scope:
+                yield
+            if not cancel_scope.cancelled_caught:
+                return
+        message = f"The call ran past the timeout of {self._seconds:g} s, and was stopped."
+        raise CancelCall(Reason("timeout", message, "timeout", self._seconds, self._seconds))

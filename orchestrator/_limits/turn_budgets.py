@@ -1,0 +1,82 @@
+"""The budgets over the calls that one caller makes in one turn."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from orchestrator._limits.ledger import LIMITS, Ledger
+from orchestrator._spec.agent_spec import Target
+from orchestrator._spec.budget import Budget
+from orchestrator._spec.settings import given_fields
+
+
+class TurnBudgets:
+    """Keeps one ledger for each budget: the caller's own, each `delegate_to`'s and each contract's.
+
+    `subject` names the caller's own budgets in messages. `key` names the turn in a store.
+    """
+
+    def __init__(self, budgets: Iterable[Budget] = (), subject: str = "", key: str = "") -> None:
+        self.overall = [Ledger(budget, subject, f"{key}/{n}") for n, budget in enumerate(budgets)]
+        """The ledgers that apply to every call."""
+        self._key = key
+        self._ledgers: dict[str, Ledger] = {}
+
+    def ledgers_for(self, target: Target) -> list[Ledger]:
+        """List the ledgers that a call to this target must clear, outermost first."""
+        callee, contract = target.callee, target.contract
+        from_caller = given_fields(callee.budget) if callee.budget else {}
+        from_contract = given_fields(contract.budget) if contract and contract.budget else {}
+        ledgers = list(self.overall)
+        if callee.budget:
+            ledgers.append(self._ledger(callee.name, from_caller))
+        if from_contract:
+            # A limit that `delegate_to` sets replaces the contract's. It covers all the agent's
+            # contracts together, in the ledger above, so it is left out of this one.
+            replaced = dict.fromkeys(from_caller.keys() & {*LIMITS, "timeout"})
+            ledgers.append(self._ledger(target.name, from_contract | from_caller | replaced))
+        return ledgers
+
+    def share_all(self, targets: Iterable[Target]) -> list[Ledger]:
+        """Have every ledger for these targets count other processes' spending too, and list them."""
+        for target in targets:
+            self.ledgers_for(target)
+        ledgers = [*self.overall, *self._ledgers.values()]
+        for ledger in ledgers:
+            ledger.share()
+        return ledgers
+
+    def _ledger(self, subject: str, settings: dict[str, Any]) -> Ledger:
+        if subject not in self._ledgers:
+            self._ledgers[subject] = Ledger(Budget(**settings), subject, f"{self._key}/{subject}")
+        return self._ledgers[subject]
+
+
+class Reservation:
+    """Checks one call against its ledgers, and counts it in them before it starts.
+
+    There is no `await` between the check and the count, so `max_calls` is exact.
+    """
+
+    def __init__(self, ledgers: list[Ledger]) -> None:
+        for ledger in ledgers:
+            ledger.check(*LIMITS)
+        for ledger in ledgers:
+            ledger.calls += 1
+        self.ledgers = ledgers
+
+    def refund(self) -> None:
+        """Take back the count of a call that never started."""
+        for ledger in self.ledgers:
+            ledger.calls -= 1
+
+    @contextmanager
+    def timing(self) -> Iterator[None]:
+        """Hold the call to the `timeout` and `max_duration` of each of its budgets."""
+        with ExitStack() as clocks:
+            for ledger in self.ledgers:
+                if ledger.budget.timeout is not None or ledger.budget.max_duration is not None:
+                    # While a message waited in a queue, other calls may have used up the time.
+                    ledger.check("max_duration")
+                    clocks.enter_context(ledger.timing())
+            yield

@@ -1,0 +1,1 @@
+"""What a run gives back: outcomes, reasons, usage, the trace, events and errors."""

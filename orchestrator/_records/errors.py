@@ -1,0 +1,57 @@
+"""The errors that this package raises."""
+
+import importlib.util
+
+from orchestrator._records.reason import Reason
+
+
+class OrchestratorError(Exception):
+    """The base of every error that this package raises."""
+
+
+class ConfigError(OrchestratorError):
+    """There is a mistake in a definition or a setting. The message names the fix."""
+
+
+class StoreError(OrchestratorError):
+    """The store cannot be read or written, or a conversation in it has another owner."""
+
+
+class QueueFull(OrchestratorError):
+    """`Chat.cast` was called when 100 messages were already waiting for that chat."""
+
+
+class OutcomeError(OrchestratorError):
+    """A cancel in the form of an exception. `unwrap()` raises it, and so does a refused `start`.
+
+    Args:
+        reason: Why there is no value. It is kept as the attribute `reason`.
+    """
+
+    def __init__(self, reason: Reason) -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.__cause__ = reason.cause
+
+
+class BudgetExceeded(OutcomeError):
+    """A budget with `on_exceeded="raise"` ran out."""
+
+
+class InvalidResult(OutcomeError):
+    """A contract with `on_invalid="raise"` got no valid result."""
+
+
+class CancelCall(Exception):
+    """Ends a call to an agent, whose caller then gets a `Cancel`. Users never see it."""
+
+    def __init__(self, reason: Reason) -> None:
+        self.reason = reason
+
+
+def require_extra(extra: str, purpose: str, *modules: str) -> None:
+    """Raise a `ConfigError` that names the extra, unless all of its modules are installed."""
+    if not all(map(importlib.util.find_spec, modules)):
+        raise ConfigError(
+            f'{purpose} needs a library that is missing. Install this package\'s "{extra}" extra.'
+        )

@@ -1,0 +1,70 @@
+from dataclasses import dataclass
+
+from orchestrator._records.trace import Kind, Node
+
+_SHOWN = 100
+
+
+@dataclass(frozen=True, repr=False)
+class Event:
+    """Something that happened in a run. `Orchestrator(on_event=...)` is told of each one."""
+
+    node: Node
+    """The piece of work that it happened to."""
+
+
+class Started(Event):
+    """A piece of work has started."""
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.node.name}, {self.node.input[:_SHOWN]!r})"
+
+
+class Ended(Event):
+    """A piece of work has ended. Its node has the status, the result and the usage."""
+
+    def __repr__(self) -> str:
+        node = self.node
+        status = node.error or node.status
+        return f"{type(self).__name__}({node.name}, {status}, {node.result[:_SHOWN]!r})"
+
+
+class AgentStarted(Started):
+    """An agent's turn begins, or is about to be refused."""
+
+
+class AgentEnded(Ended):
+    """An agent's turn is over."""
+
+
+class ModelStarted(Started):
+    """A request goes to a model."""
+
+
+class ModelEnded(Ended):
+    """The model has replied or failed, or the request was cancelled."""
+
+
+class SnippetStarted(Started):
+    """Code goes to the sandbox."""
+
+
+class SnippetEnded(Ended):
+    """The code has finished, failed or been killed."""
+
+
+class ToolStarted(Started):
+    """A snippet calls a tool."""
+
+
+class ToolEnded(Ended):
+    """The tool has returned or raised, or was cancelled."""
+
+
+EVENTS: dict[Kind, tuple[type[Started], type[Ended]]] = {
+    "agent": (AgentStarted, AgentEnded),
+    "model": (ModelStarted, ModelEnded),
+    "snippet": (SnippetStarted, SnippetEnded),
+    "tool": (ToolStarted, ToolEnded),
+    "group": (Started, Ended),
+}

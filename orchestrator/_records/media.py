@@ -1,0 +1,16 @@
+"""Tasks that carry images or other media, as pydantic-ai's content types."""
+
+import sys
+from typing import Any
+
+
+def is_media(value: object) -> bool:
+    # Whoever has made one has imported pydantic-ai, which is too slow to import just for this.
+    messages: Any = sys.modules.get("pydantic_ai.messages")
+    return bool(messages) and isinstance(value, messages.BinaryContent | messages.FileUrl)
+
+
+def parts_of(task: object) -> list[Any] | None:
+    """Return the parts of a task that is media or a list with media in it, and otherwise `None`."""
+    parts = list(task) if isinstance(task, list | tuple) else [task]
+    return parts if any(map(is_media, parts)) else None

@@ -1,0 +1,101 @@
+"""What a turn ends with: a value, or the reason that there is none."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, Never, NoReturn
+
+from typing_extensions import TypeVar
+
+from orchestrator._records.errors import OutcomeError
+from orchestrator._records.reason import Reason
+from orchestrator._records.trace import Node
+from orchestrator._records.usage import NO_USAGE, Usage
+
+ResultT = TypeVar("ResultT", covariant=True, default=Any)
+"""The type of an agent's result."""
+
+# mypy takes this name to be true, and pyright does not. Only mypy narrows `Ok | Cancel` by
+# `if outcome.ok`. For pyright, the attribute that an outcome lacks is `Never` in place of `None`,
+# so that `outcome.value` still has the result's type after that test.
+MYPY = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome(Generic[ResultT]):
+    """How a turn ended. Every outcome is an `Ok`, with a `value`, or a `Cancel`, with a `reason`.
+
+        outcome = await orc.execute(Seller, "Quote for 40 bolts.")
+        print(outcome.value if outcome.ok else outcome.reason)
+
+    In a notebook, an outcome is displayed as its trace.
+    """
+
+    trace: Node | None = field(default=None, repr=False, compare=False)
+    """The tree of all that the turn did."""
+
+    if TYPE_CHECKING:
+
+        @property
+        def ok(self) -> bool: ...
+        @property
+        def value(self) -> ResultT | Any: ...
+        @property
+        def reason(self) -> Reason | Any: ...
+        def unwrap(self) -> ResultT: ...
+
+    @property
+    def usage(self) -> Usage:
+        """What this agent and all its descendants spent."""
+        return self.trace.usage if self.trace else NO_USAGE
+
+    @property
+    def output(self) -> str:
+        """What this agent's own snippets printed."""
+        return "".join(node.output for node in self.trace.children) if self.trace else ""
+
+    def _repr_html_(self) -> str | None:
+        from orchestrator._display.html import fragment
+
+        return fragment(self.trace) if self.trace else None
+
+
+@dataclass(frozen=True)
+class Ok(Outcome[ResultT]):
+    """The outcome of a turn in which the agent gave a value. Its `ok` is true."""
+
+    value: ResultT
+    """The agent's answer, as the type that it declares."""
+    ok: ClassVar[Literal[True]] = True
+    if MYPY:
+        reason: ClassVar[None] = None
+    else:
+        reason: ClassVar[Never] = None
+
+    def unwrap(self) -> ResultT:
+        """Return the value."""
+        return self.value
+
+
+@dataclass(frozen=True)
+class Cancel(Outcome[Never]):
+    """The outcome of a turn in which the agent gave no value. It is falsy, and so is its `ok`."""
+
+    reason: Reason
+    """Why there is no value."""
+    ok: ClassVar[Literal[False]] = False
+    if MYPY:
+        value: ClassVar[None] = None
+    else:
+        value: ClassVar[Never] = None
+
+    def unwrap(self) -> NoReturn:
+        """Raise the reason as an `OutcomeError`."""
+        raise OutcomeError(self.reason)
+
+    def __bool__(self) -> Literal[False]:
+        return False
+
+
+def combine(outcomes: list[Ok | Cancel]) -> Ok[list[Any]] | Cancel:
+    """Return all the values in order, or else the first cancel."""
+    cancels = (outcome for outcome in outcomes if not outcome.ok)
+    return next(cancels, Ok([outcome.value for outcome in outcomes]))

@@ -1,1 +1,0 @@
-"""Conversations, and the loop between a model and its sandbox."""

@@ -1,0 +1,140 @@
+"""`Agent`, which users subclass, and `delegate_to`, which lists one as a sub-agent."""
+
+import types
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Generic, Never, TypeAlias
+
+from orchestrator._records.outcome import ResultT
+from orchestrator._spec.budget import Budget
+from orchestrator._spec.config import Config, ModelOrName
+from orchestrator._spec.context import Context
+from orchestrator._spec.settings import Settings
+
+if TYPE_CHECKING:
+
+    class _WithResultType(Generic[ResultT]): ...
+
+else:
+    # With `Generic` among Agent's bases, Python would refuse `class Mine(Generic[T], Agent)`.
+    class _WithResultType:
+        __class_getitem__ = classmethod(types.GenericAlias)
+
+
+class Agent(_WithResultType[ResultT]):
+    """Subclass this to define an agent. The subclass's docstring is the agent's instruction.
+
+        class Seller(Agent[Quote]):
+            "You quote prices."
+            tools = [price_of]
+
+    `Agent[Quote]` means the same as `returns = Quote`, and type checkers understand it too.
+
+    A model does the agent's work, unless the class defines `handle(self, task)`. If it defines
+    `guard(self, code)`, that method sees each snippet first, and denies it by returning a reason.
+    Both may be sync or async, and may take a `Context`.
+    """
+
+    tools: Sequence[Any] = ()
+    """Functions, under their own names, and objects, whose methods go under their class's name."""
+    agents: Sequence["AgentLike | CallSite"] = ()
+    """The only sub-agents that this agent can call."""
+    returns: Any = None
+    """The shape of the result. Without it, the result is text or whatever `finish` is given."""
+    budget: Budget | None = None
+    """A limit on all that this agent delegates in one turn."""
+    config: Config | None = None
+    """The agent's own settings, which override the orchestrator's."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        declared = _result_type(cls)
+        if "returns" not in vars(cls) and declared is not Any and not _variables_in(declared):
+            cls.returns = declared
+
+
+def _result_type(agent: type) -> Any:
+    """Find the `Quote` in `class Seller(Agent[Quote])`, also through a base that is generic."""
+    for base in vars(agent).get("__orig_bases__", ()):
+        parent, arguments = typing.get_origin(base), typing.get_args(base)
+        if parent is Agent:
+            return arguments[0]
+        inherited: Any = _result_type(parent) if parent else Any
+        if variables := _variables_in(inherited):
+            given = dict(zip(getattr(parent, "__parameters__", variables), arguments, strict=False))
+            types_given = tuple(given.get(variable, Any) for variable in variables)
+            return types_given[0] if inherited in variables else inherited[types_given]
+    return Any
+
+
+def _variables_in(hint: Any) -> tuple[Any, ...]:
+    if isinstance(hint, typing.TypeVar):
+        return (hint,)
+    return getattr(hint, "__parameters__", ()) if typing.get_origin(hint) else ()
+
+
+AgentLike: TypeAlias = Agent[ResultT] | type[Agent[ResultT]]
+ContextSource: TypeAlias = Mapping[str, Any] | Callable[[Context], Mapping[str, Any]]
+
+
+class CallSite(Settings, title="delegate_to"):
+    """What `delegate_to` returns."""
+
+    agent: Any
+    alias: str | None = None
+    only: str | Sequence[str] | None = None
+    exclude: str | Sequence[str] | None = None
+    budget: Budget | None = None
+    model: Any = None
+    model_settings: Mapping[str, Any] | None = None
+    context: ContextSource | None = None
+    queue: str | None = None
+
+
+def delegate_to(
+    agent: AgentLike,
+    *,
+    alias: str | None = None,
+    only: Sequence[str] | None = None,
+    exclude: Sequence[str] | None = None,
+    budget: Budget | None = None,
+    model: ModelOrName | None = None,
+    model_settings: Mapping[str, Any] | None = None,
+    context: ContextSource | None = None,
+    queue: str | None = None,
+    **unknown: Never,
+) -> CallSite:
+    """List a sub-agent with options that apply to this caller only. Its class is not changed.
+
+        class Lead(Agent):
+            agents = [delegate_to(Summarizer, budget=Budget(max_calls=3))]
+
+    Args:
+        agent: The sub-agent, as a class or an instance.
+        alias: The name that this caller knows it by, in place of its class's name.
+        only: The contracts that this caller may use. It can then send no free-text task.
+        exclude: The contracts that this caller may not use. It can then send no free-text task.
+        budget: A limit on all of this caller's calls to it in one turn.
+        model: A model that replaces its own, and drops that model's settings.
+        model_settings: Settings for `model` or, without that, to lay over its own.
+        context: Values to lay over the caller's context, or a function of it that returns them.
+        queue: Has a worker that serves this queue run it.
+
+    Returns:
+        An entry for an agent's `agents`.
+
+    Raises:
+        ConfigError: An option is unknown, or its value is not valid.
+    """
+    return CallSite(
+        agent=agent,
+        alias=alias,
+        only=only,
+        exclude=exclude,
+        budget=budget,
+        model=model,
+        model_settings=model_settings,
+        context=context,
+        queue=queue,
+        **unknown,
+    )

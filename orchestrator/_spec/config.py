@@ -1,0 +1,77 @@
+"""An agent's settings."""
+
+import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
+
+from pydantic import Field, field_validator
+
+from orchestrator._spec.settings import Count, Positive, Seconds, Settings
+from sandbox import Limits
+
+if TYPE_CHECKING:
+    from pydantic_ai.models import Model
+
+    ModelOrName: TypeAlias = Model[Any] | str
+else:
+    ModelOrName = Any  # pydantic-ai takes over a second to import, and scripts have no use for it
+
+
+class Config(Settings):
+    """An agent's settings. Times are in seconds, and `None` lifts a limit.
+
+        Orchestrator(Config(model="openai:gpt-5.4", language="python"))
+
+    Settings come in layers: these defaults, `ORCHESTRATOR_MODEL`, the orchestrator's `Config`, the
+    agent's, and last the keywords of the call that starts it. Only the fields that a layer was
+    given override the layers before it.
+
+    Raises:
+        ConfigError: A setting is unknown, or its value is not valid.
+    """
+
+    model: ModelOrName | None = None
+    """A pydantic-ai model name, such as `"openai:gpt-5.4"`, or a `Model`."""
+    model_settings: Mapping[str, Any] | None = None
+    """pydantic-ai's settings for each request, such as `temperature`."""
+    language: Literal["lua", "python"] | None = "lua"
+    """The language of its snippets, or `None` for an agent that runs no code."""
+    protocol: Literal["tools", "text"] = "tools"
+    """`"text"` takes code from fenced blocks in the reply, for models without tool calls."""
+    tool_docs: Literal["full", "on_demand"] = "full"
+    """`"on_demand"` gives each tool one line of the prompt, and `help(name)` gives the rest."""
+    sandbox_timeout: Seconds | None = Limits.timeout
+    """The wall-clock time for one snippet, with all that it waits on."""
+    sandbox_memory: Annotated[int, Field(ge=2**20, lt=2**62)] | None = Limits.memory
+    """The bytes of memory that its sandbox may use."""
+    allow_imports: tuple[str, ...] = ()
+    """Modules that Python snippets may import, beyond the standard ones."""
+    isolation: Literal["kernel", "process"] = "kernel"
+    """`"process"` goes without the kernel's confinement, and so does not contain hostile code."""
+    binding_scope: Literal["iteration", "turn", "conversation"] = "turn"
+    """Whether variables last for one snippet, for one turn or for the whole conversation."""
+    max_iterations: Positive | None = 10
+    """How many successful steps a turn may take."""
+    max_retries: Count | None = 3
+    """How many more tries the model gets, in a row, after a step has failed."""
+    max_message_length: Positive | None = 40_000
+    """How many characters of a result the model is shown. Variables stay whole."""
+    max_sub_agents: Positive | None = 10
+    """How many long-lived sub-agents it may have at once, and how many tasks in one `parallel`."""
+    sub_agent_idle_timeout: Seconds | None = 1800
+    """Stops the sub-agents that it starts after this long idle. It overrides their own setting."""
+    idle_timeout: Seconds | None = None
+    """Stops this agent after this long idle, if it is a chat or a long-lived sub-agent."""
+    max_depth: Count | None = 4
+    """How many levels of sub-agents there may be below the root."""
+    max_tree_agents: Count | None = 1000
+    """How many sub-agents may be started, at any depth, in one turn of the root."""
+
+    @field_validator("model")
+    @classmethod
+    def _check_model(cls, model: object) -> object:
+        # A program that has a Model has imported pydantic-ai, so there is no need to import it.
+        models = sys.modules.get("pydantic_ai.models")
+        if model is None or isinstance(model, str) or (models and isinstance(model, models.Model)):
+            return model
+        raise ValueError('give a name such as "openai:gpt-5.4", or a pydantic-ai Model')

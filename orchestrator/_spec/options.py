@@ -1,0 +1,64 @@
+"""The keywords of a call that starts an agent."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+from orchestrator._spec.budget import Budget, RateLimit
+from orchestrator._spec.config import Config, ModelOrName
+from orchestrator._spec.contracts import Narrowing
+from orchestrator._spec.settings import Settings, given_fields
+
+
+class RunOptions(TypedDict, total=False):
+    """The keywords that `execute`, `start`, `run` and every other way to start an agent take.
+
+    The first four apply to the whole run. The others are the fields of `Config`, which describes
+    them, and apply only to the agent that is started.
+    """
+
+    context: Mapping[str, Any] | None
+    """Values that tools read through a `Context` parameter. Models and snippets never see them."""
+    budget: Budget | None
+    """A limit on the whole run, including the root agent's own requests."""
+    rate_limit: RateLimit | None
+    """A limit that this run shares with all others that have the same key."""
+    delegations: bool | Sequence[str]
+    """The sub-agents and contracts that the agent may call, or `False` for none."""
+
+    model: ModelOrName | None
+    model_settings: Mapping[str, Any] | None
+    language: Literal["lua", "python"] | None
+    protocol: Literal["tools", "text"]
+    tool_docs: Literal["full", "on_demand"]
+    sandbox_timeout: float | None
+    sandbox_memory: int | None
+    allow_imports: Sequence[str]
+    isolation: Literal["kernel", "process"]
+    binding_scope: Literal["iteration", "turn", "conversation"]
+    max_iterations: int | None
+    max_retries: int | None
+    max_message_length: int | None
+    max_sub_agents: int | None
+    sub_agent_idle_timeout: float | None
+    idle_timeout: float | None
+    max_depth: int | None
+    max_tree_agents: int | None
+
+
+class CheckedOptions(Config, title="A start"):
+    """`RunOptions` after validation."""
+
+    context: Mapping[str, Any] | None = None
+    budget: Budget | None = None
+    rate_limit: RateLimit | None = None
+    delegations: Narrowing = True
+
+
+def portable(settings: dict[str, Any]) -> dict[str, Any]:
+    """Keep the settings that mean the same in another process, and that can hold no secret."""
+    local = ("model", "model_settings", "context", "isolation")
+    return {
+        name: given_fields(value) if isinstance(value, Settings) else value
+        for name, value in settings.items()
+        if name not in local
+    }

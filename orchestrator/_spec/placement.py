@@ -1,0 +1,40 @@
+"""Where a sub-agent runs, if it has been given a queue."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from orchestrator._records.errors import ConfigError
+from orchestrator._spec.options import portable
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A queue, and the settings that its worker needs to configure the agent as the caller would."""
+
+    queue: str
+    base: dict[str, Any]
+    """The orchestrator's settings, which the agent's own override."""
+    keywords: dict[str, Any]
+    """The settings that override the agent's own."""
+
+
+def place(agent: str, queue: str, base: dict[str, Any], keywords: dict[str, Any]) -> Placement:
+    check_queue(queue, f"the queue for {agent}")
+    if not isinstance(keywords.get("model"), str | None):
+        raise ConfigError(
+            f"a Model object cannot go to the worker that runs {agent}: give the model's name, "
+            "or put the object in the agent's own Config"
+        )
+    return Placement(queue, _for_worker(base), _for_worker(keywords))
+
+
+def check_queue(queue: object, what: str) -> None:
+    if not (isinstance(queue, str) and queue.strip() and queue.isprintable()):
+        raise ConfigError(f"{what} must be a name, not {queue!r}")
+
+
+def _for_worker(settings: dict[str, Any]) -> dict[str, Any]:
+    # A Model object cannot be sent, and the settings that were written for it stay behind with it.
+    is_named = isinstance(settings.get("model"), str | None)
+    names = ("model", "model_settings") if is_named else ()
+    return portable(settings) | {name: settings[name] for name in names if name in settings}

@@ -1,0 +1,52 @@
+"""The base of the objects that hold settings."""
+
+import difflib
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from orchestrator._records.errors import ConfigError
+
+Count: TypeAlias = Annotated[int, Field(ge=0, strict=True)]
+Positive: TypeAlias = Annotated[int, Field(gt=0, strict=True)]
+Amount: TypeAlias = Annotated[float, Field(ge=0, strict=True)]
+Seconds: TypeAlias = Annotated[float, Field(gt=0, strict=True)]
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    matches = difflib.get_close_matches(name[:100], list(known), n=1)
+    return f" Did you mean '{matches[0]}'?" if matches else ""
+
+
+class Settings(BaseModel):
+    """A frozen model that raises `ConfigError`, and knows which of its fields were given."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    if not TYPE_CHECKING:  # a type checker should see each subclass's own fields as parameters
+
+        def __init__(self, /, **values):
+            try:
+                super().__init__(**values)
+            except ValidationError as error:
+                raise ConfigError(type(self)._explain(error.errors()[0])) from None
+
+    @classmethod
+    def _explain(cls, problem: Any) -> str:
+        title, name = cls.model_config.get("title", cls.__name__), str(problem["loc"][0])
+        if problem["type"] == "extra_forbidden":
+            known = [field.alias or name for name, field in cls.model_fields.items()]
+            return (
+                f"{title} has no setting '{name}'.{did_you_mean(name, known)} "
+                f"Its settings are {', '.join(known)}."
+            )
+        message = problem["msg"].removeprefix("Value error, ")
+        return f"{title}({name}={problem['input']!r}): {message}"
+
+    def __repr_args__(self) -> Iterable[tuple[str, Any]]:
+        return [(name, value) for name, value in self if name in self.model_fields_set]
+
+
+def given_fields(settings: Settings) -> dict[str, Any]:
+    return {name: getattr(settings, name) for name in settings.model_fields_set}

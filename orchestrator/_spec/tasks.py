@@ -1,0 +1,58 @@
+"""The tasks that the host program gives to an agent, copied and checked."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from orchestrator._records.errors import ConfigError
+from orchestrator._records.media import is_media, parts_of
+from orchestrator._records.text import as_text
+from orchestrator._records.trace import PREVIEW_LENGTH
+from orchestrator._spec.agent_spec import Target
+from sandbox.embedding import plain_inputs, to_plain
+
+
+@dataclass(frozen=True)
+class Script:
+    """A task that is code. It runs with the agent's tools and sub-agents, and needs no model."""
+
+    code: str
+    inputs: Mapping[str, Any] | None = None
+    guarded: bool = True
+    """Whether the agent's `guard` sees it. Our own code that copies a variable is exempt."""
+
+
+def script_for(code: str, inputs: Mapping[str, Any] | None) -> Script:
+    if not isinstance(code, str):
+        raise ConfigError(f"a script must be text, not {type(code).__name__}")
+    try:
+        return Script(code, dict(plain_inputs(inputs or {})))
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"the inputs cannot be used: {error}") from None
+
+
+def task_for(target: Target, task: Any) -> Any:
+    """Copy the host's task, and check it against the target's contract if there is one."""
+    try:
+        if target.contract:
+            named = isinstance(task, dict)
+            return target.prepare(
+                {k: _copied(v) for k, v in task.items()} if named else _copied(task)
+            )
+        # A `handle` may be given any object. Only what a model has to read must be plain data.
+        return _copied(task) if target.spec.uses_model else task
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"the task for {target.name} cannot be used: {error}") from None
+
+
+def task_preview(task: Any) -> str:
+    """Show a task as the trace keeps it."""
+    shown = task.code if isinstance(task, Script) else task
+    return "" if task is None else as_text(shown, PREVIEW_LENGTH)
+
+
+def _copied(task: Any) -> Any:
+    """Copy a task as plain data. Media is kept as it is, as the whole task or as an item of it."""
+    if parts := parts_of(task):
+        return task if is_media(task) else [p if is_media(p) else to_plain(p) for p in parts]
+    return to_plain(task)

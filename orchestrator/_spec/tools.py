@@ -1,0 +1,114 @@
+"""Reads the entries of an agent's `tools`, and names them as snippets call them."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, Protocol, TypeAlias
+
+from orchestrator._records.errors import ConfigError
+from orchestrator._spec.agent import Agent
+from orchestrator._spec.context import Context
+from orchestrator._spec.human import HumanTool
+from sandbox.embedding import HostFunction
+
+Language: TypeAlias = Literal["lua", "python"]
+
+
+class SchemaFunction(Protocol):
+    """A function of another process, described by JSON Schemas."""
+
+    name: str
+    description: str
+    inputs: dict[str, Any]
+    returns: dict[str, Any] | None
+
+    async def call(
+        self, args: list[Any], kwargs: dict[str, Any], language: Language, supplied: object = None
+    ) -> object: ...
+
+
+Function: TypeAlias = HostFunction | SchemaFunction
+
+
+class ToolServer(ABC):
+    """A namespace whose functions are known only once it is connected to."""
+
+    name: str
+
+    @abstractmethod
+    def connect(
+        self, on_lost: Callable[[], None]
+    ) -> AbstractAsyncContextManager[Sequence[SchemaFunction]]:
+        """Connect, and give the server's functions. Call `on_lost` if the connection dies."""
+
+
+@dataclass(frozen=True)
+class Tool:
+    """One entry of `tools`."""
+
+    name: str
+    functions: Sequence[Function]
+    is_namespace: bool = False
+    description: str = ""
+    server: ToolServer | None = None
+    asks_a_person: bool = False
+
+
+def tool_from(entry: object) -> Tool:
+    if isinstance(entry, Agent) or (isinstance(entry, type) and issubclass(entry, Agent)):
+        raise ConfigError(f"{entry!r} is an agent: list it in `agents`, not in `tools`")
+    if isinstance(entry, type):
+        raise ConfigError(f"the tool {entry.__name__} is a class: list {entry.__name__}() instead")
+    if isinstance(entry, ToolServer):
+        return Tool(entry.name, [], is_namespace=True, server=entry)
+    if type(entry).__module__.startswith("mcp."):
+        raise ConfigError(
+            'an MCP server needs a name for its functions: list MCPTools("Name", server), from '
+            "orchestrator.mcp"
+        )
+    if callable(entry):
+        name = getattr(original(entry), "__name__", type(entry).__name__)
+        if name == "<lambda>":
+            raise ConfigError("a lambda has no name to be called by: define the tool with `def`")
+        owner = getattr(original(entry), "__self__", None)
+        return Tool(name, [_function(name, entry)], asks_a_person=isinstance(owner, HumanTool))
+    name = type(entry).__name__
+    methods = [
+        _function(f"{name}.{member}", getattr(entry, member))
+        for member in dir(entry)
+        if _is_own_method(entry, member)
+    ]
+    if not methods:
+        raise ConfigError(
+            f"the tool {entry!r} must be a function, or an object with public methods"
+        )
+    description = inspect.cleandoc(type(entry).__doc__ or "")
+    return Tool(name, methods, True, description, asks_a_person=isinstance(entry, HumanTool))
+
+
+def original(function: Callable[..., Any]) -> Callable[..., Any]:
+    return original(function.func) if isinstance(function, partial) else function
+
+
+def _is_own_method(entry: object, name: str) -> bool:
+    """Say whether it is a public method that does not come from Python or pydantic.
+
+    This looks at the class, so that no property is evaluated.
+    """
+    if name.startswith("_"):
+        return False
+    owner = next((base for base in type(entry).__mro__ if name in vars(base)), None)
+    if owner is None or owner.__module__.partition(".")[0] in ("builtins", "pydantic"):
+        return False
+    member = vars(owner)[name]
+    return isinstance(member, classmethod) or (callable(member) and not isinstance(member, type))
+
+
+def _function(name: str, function: Callable[..., Any]) -> HostFunction:
+    try:
+        return HostFunction(name, function, Context)
+    except TypeError as error:
+        raise ConfigError(f"the tool {name}: {error}") from None

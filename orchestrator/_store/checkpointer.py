@@ -1,0 +1,277 @@
+"""The `Checkpointer` of a run that has a store."""
+
+import secrets
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import anyio
+import anyio.from_thread
+import anyio.lowlevel
+
+from orchestrator._core.checkpoints import Checkpoint, Checkpointer, StoredOptions
+from orchestrator._core.conversation import Conversation
+from orchestrator._core.run import Run
+from orchestrator._core.scope import Scope
+from orchestrator._limits.ledger import Ledger, Spent
+from orchestrator._records.errors import StoreError
+from orchestrator._records.trace import Node, count_children
+from orchestrator._spec.agent_spec import Target
+from orchestrator._spec.tasks import task_preview
+from orchestrator._store import conversations, ledgers, tables, traces
+from orchestrator._store.database import Database, Write
+from orchestrator._store.transaction import Transaction
+from sandbox.embedding import Session
+
+# A server takes a moment to notice that a killed process's connection has closed.
+_SECONDS_FOR_AN_OWNER_TO_DIE = 0.2
+
+
+@dataclass(eq=False)
+class _Record:
+    """A conversation that this run owns."""
+
+    id: str
+    latest: Checkpoint
+    written: Checkpoint | None = None
+    in_doubt: bool = False
+    """Whether a save that was cancelled may have written a later checkpoint than `written`."""
+
+
+@dataclass
+class _Share:
+    """What this process has spent against one ledger. Each share has a row of its own."""
+
+    id: str = field(default_factory=lambda: secrets.token_hex(12))
+    written: Spent | None = None
+
+
+class StoreCheckpointer(Checkpointer):
+    """Collects notes of what a run does, and writes them in one transaction at each `save`."""
+
+    def __init__(self, database: Database, options: StoredOptions, part_of: str) -> None:
+        self.claim_id = secrets.token_hex(12)
+        """The token that marks the conversations that this run owns."""
+        self._database = database
+        self._options = options
+        self._part_of = part_of
+        self._records: dict[str, _Record] = {}
+        self._shares: weakref.WeakKeyDictionary[Ledger, _Share] = weakref.WeakKeyDictionary()
+        self._changed: dict[str, _Record] = {}
+        self._noted: deque[Scope] = deque()
+        self._writes: list[Write] = []
+        self._one_at_a_time = anyio.Lock(fast_acquire=True)
+        self._thread, self._loop = threading.get_ident(), anyio.lowlevel.current_token()
+        self._abandoned = False
+        self._has_claims = False
+
+    def root_id(self, top_id: str) -> str:
+        """Return the id of the root agent above a top conversation. Every row is filed under it."""
+        return self._part_of or top_id
+
+    def record_scope(self, scope: Scope) -> None:
+        if scope.top_id and not self._abandoned:
+            self._noted.append(scope)
+
+    def record_conversation(self, conversation: Conversation) -> None:
+        checkpoint = conversation.checkpoint()
+        # A sub-agent that takes only one turn is never resumed, so its variables are not stored.
+        if not conversation.long_lived and conversation.id != conversation.top_id:
+            checkpoint = replace(checkpoint, variables=None)
+        self._record(conversation.id, checkpoint)
+
+    @contextmanager
+    def record_queued(
+        self, scope: Scope, target: Target, task: Any, receiver_id: str
+    ) -> Iterator[None]:
+        # The message has a node only in the store, and only until its turn has one of its own.
+        details, trace_id = {"conversation": receiver_id}, scope.node.trace_id
+        node = Node("agent", target.name, trace_id, None, time.time(), task_preview(task), details)
+        queued = replace(
+            scope,
+            node=node,
+            parent=scope,
+            position=count_children(scope.node),
+            ledgers=(),
+            top_id=scope.top_id or receiver_id,
+        )
+        self.record_scope(queued)
+        self.save_soon(scope)
+        yield
+        self.include(partial(traces.remove, id=queued.id))
+
+    def record_expired(self, id: str) -> None:
+        for record in self._records.values():
+            if id in record.latest.sub_agents:
+                others = {k: v for k, v in record.latest.sub_agents.items() if k != id}
+                self._record(record.id, replace(record.latest, sub_agents=others))
+
+    def record_closed(self, id: str) -> None:
+        # The record of a top conversation is kept, because every save writes it.
+        if id in self._records and self._records[id].latest.top_id != id:
+            del self._records[id]
+
+    def include(self, write: Write) -> None:
+        """Make a write part of the next save's transaction."""
+        self._writes.append(write)
+
+    async def wait_for_variables(self, session: Session) -> None:
+        await session.wait_for_snapshot()
+
+    def save_soon(self, scope: Scope) -> None:
+        async def save() -> None:
+            with suppress(StoreError):  # the next step's save will raise it
+                await self.save()
+
+        if threading.get_ident() != self._thread:
+            with suppress(RuntimeError):  # an abandoned thread can outlive the loop
+                anyio.from_thread.run_sync(self.save_soon, scope, token=self._loop)
+        elif not self._abandoned:
+            scope.run.runtime.spawn(save)
+
+    async def save(self) -> None:
+        """Those who wait while one save is under way share the next."""
+        async with self._one_at_a_time:
+            if self._abandoned or not (self._noted or self._changed or self._writes):
+                return
+            scopes = list(dict.fromkeys(self._noted.popleft() for _ in range(len(self._noted))))
+            changed, self._changed = self._changed, {}
+            writes, self._writes = self._writes, []
+            try:
+                await self._write(scopes, changed, writes)
+            except BaseException:
+                self._noted.extendleft(scopes)
+                self._changed = changed | self._changed
+                self._writes = writes + self._writes
+                raise
+
+    async def refresh(self, candidates: Iterable[Ledger]) -> None:
+        if shared := [ledger for ledger in candidates if ledger.elsewhere is not None]:
+            shares = [(ledger.key, self._share(ledger).id) for ledger in shared]
+            sums = await self._database.read(partial(ledgers.spent_by_others, shares=shares))
+            for ledger, spent in zip(shared, sums, strict=True):
+                ledger.elsewhere = spent
+
+    async def claim(self, conversation: Conversation, scope: Scope) -> Checkpoint | None:
+        # A root agent is refused while it has a live owner. But a sub-agent belongs to whoever has
+        # its caller, and a queued call belongs to whichever worker was given it last.
+        take = partial(
+            conversations.take,
+            id=conversation.id,
+            agent=conversation.spec.name,
+            claim=self.claim_id,
+            even_if_owned=scope.depth > 0 or bool(scope.host_call.id),
+        )
+        self._has_claims = True
+        if (step := await self._database.write(take)) == "in use":
+            await anyio.sleep(_SECONDS_FOR_AN_OWNER_TO_DIE)
+            step = await self._database.write(take)
+        if step == "in use":
+            raise StoreError(
+                f"{conversation.id} is in use: it has a live owner, here or in another process. "
+                "Stop that chat, or close its orchestrator, before you resume it."
+            )
+        if step:
+            step = replace(step, top_id=conversation.top_id)
+            self._records[conversation.id] = _Record(conversation.id, step, step)
+        return step
+
+    async def stored_tree(self, node_id: str) -> Node:
+        """Read all that is stored below a node, under a node that stands in for it."""
+        return await self._database.read(lambda tx: traces.Branch(tx, node_id).tree())
+
+    async def stored_children(self, node_id: str) -> list[Node]:
+        return (await self.stored_tree(node_id)).children
+
+    async def take_unanswered(self, checkpoint: Checkpoint) -> list[Node]:
+        run, agents = self.root_id(checkpoint.top_id), checkpoint.sub_agents
+        find = partial(traces.unanswered, run=run, agents=agents)
+        lost = await self._database.read(find) if agents else {}
+        if lost:
+            self.include(partial(traces.settle, ended=lost))
+        return list(lost.values())
+
+    def abandon(self) -> None:
+        """Write no more, as if this process had died. Its work must be cancelled at once."""
+        self._abandoned = True
+
+    async def release(self) -> None:
+        self.abandon()
+        if self._has_claims:
+            self._has_claims = False
+            self._database.owe(partial(conversations.release, claim=self.claim_id))
+            await self._database.settle()
+
+    def _record(self, id: str, checkpoint: Checkpoint) -> None:
+        record = self._changed[id] = self._records.setdefault(id, _Record(id, checkpoint))
+        record.latest = checkpoint
+
+    def _share(self, ledger: Ledger) -> _Share:
+        return self._shares.setdefault(ledger, _Share())
+
+    async def _write(
+        self, scopes: list[Scope], changed: dict[str, _Record], writes: list[Write]
+    ) -> None:
+        # Each top conversation is written too: that checks that it is still this checkpointer's.
+        tops = {scope.top_id for scope in scopes} | {
+            record.latest.top_id for record in changed.values()
+        }
+        records = {id: self._records[id] for id in sorted(tops)} | changed
+        steps = [(record, record.latest) for record in records.values()]
+        new_variables = [
+            (record.id, step)
+            for record, step in steps
+            if record.in_doubt or not record.written or step.variables != record.written.variables
+        ]
+        nodes = [
+            traces.row_for(scope, self.root_id(scope.top_id), self.claim_id) for scope in scopes
+        ]
+        spent = self._spent(scopes)
+
+        def write(transaction: Transaction) -> None:
+            for record, step in steps:
+                if not record.written:
+                    run = self.root_id(step.top_id)
+                    conversations.add(
+                        transaction, record.id, run, step, self._options, self.claim_id
+                    )
+                conversations.advance(transaction, record.id, self.claim_id, step, record.written)
+            for id, step in new_variables:
+                conversations.set_variables(transaction, id, step)
+            transaction.put(tables.nodes, nodes)
+            transaction.put(tables.spending, [row for _, _, row in spent])
+            for extra in writes:
+                extra(transaction)
+
+        self._has_claims = True
+        for record, _ in steps:
+            record.in_doubt = True
+        for share, _, _ in spent:
+            share.written = None
+        await self._database.write(write)
+        for record, step in steps:
+            record.written, record.in_doubt = step, False
+        for share, amounts, _ in spent:
+            share.written = amounts
+
+    def _spent(self, scopes: list[Scope]) -> list[tuple[_Share, Spent, dict[str, Any]]]:
+        """The ledgers above these scopes that have changed, and their rows."""
+        runs = {ledger: self.root_id(scope.top_id) for scope in scopes for ledger in scope.ledgers}
+        return [
+            (share, spent, {"ledger": ledger.key, "share": share.id, "run": run, **spent._asdict()})
+            for ledger, run in runs.items()
+            if ledger.limited
+            and (spent := ledger.spent_here()) != (share := self._share(ledger)).written
+        ]
+
+
+def checkpointer_of(run: Run) -> StoreCheckpointer:
+    """Return the checkpointer of a run that is known to have a store."""
+    assert isinstance(run.checkpointer, StoreCheckpointer)
+    return run.checkpointer

@@ -1,0 +1,1 @@
+"""The caller's half: it sends a call to a queue, and waits for the reply."""

@@ -1,0 +1,40 @@
+"""The `TaskQueues` plug-in."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from orchestrator._core.run import Run
+from orchestrator._core.scope import Scope
+from orchestrator._limits.agent_counter import AgentCounter
+from orchestrator._spec.agent_spec import AgentSpec, Target
+from orchestrator._store.ledgers import StoredAgentCounter
+from orchestrator._store.store import Store
+from orchestrator._temporal.caller.remote_agent import RemoteAgent
+from orchestrator._temporal.caller.submitted_run import SubmittedRun
+from orchestrator._temporal.client import TemporalClient
+
+
+class TemporalQueues:
+    def __init__(self, address: str, store: Store) -> None:
+        self.client = TemporalClient(address, store)
+
+    async def open(self) -> None:
+        await self.client.connect()
+
+    def check(self, root: AgentSpec) -> None:
+        """Any queue may be named. A call to one that nobody serves waits until its deadline."""
+
+    def agent_counter(self, turn_id: str, root_id: str) -> AgentCounter:
+        return StoredAgentCounter(self.client.store.database, turn_id, root_id)
+
+    def create_agent(
+        self, target: Target, id: str, context: Mapping[str, Any], scope: Scope, long_lived: bool
+    ) -> RemoteAgent:
+        return RemoteAgent(self.client, target, id, context, long_lived)
+
+    async def submit(self, run: Run, target: Target, task: Any) -> SubmittedRun:
+        context = run.options.context or {}
+        return await SubmittedRun.create(self.client, target, task, run.stored_options, context)
+
+    async def attach(self, target: Target, id: str) -> SubmittedRun:
+        return await SubmittedRun.find(self.client, target.spec.name, id)

@@ -1,0 +1,175 @@
+"""Stands in its caller's process for a sub-agent that a worker runs."""
+
+from collections.abc import Callable, Coroutine, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import anyio
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from orchestrator._core.scope import Scope, logger
+from orchestrator._records.errors import CancelCall, StoreError
+from orchestrator._spec.agent_spec import Target
+from orchestrator._spec.settings import given_fields
+from orchestrator._store import calls
+from orchestrator._store.checkpointer import checkpointer_of
+from orchestrator._temporal.caller.remote_trace import RemoteTrace
+from orchestrator._temporal.caller.replies import reply_to
+from orchestrator._temporal.client import SECONDS_TO_STOP, TemporalClient
+from orchestrator._temporal.messages import (
+    AgentReference,
+    CallerInfo,
+    Request,
+    SharedLedger,
+    plain_context,
+)
+from orchestrator._temporal.tasks import Task
+
+
+class RemoteAgent:
+    def __init__(
+        self,
+        temporal: TemporalClient,
+        target: Target,
+        id: str,
+        context: Mapping[str, Any],
+        long_lived: bool,
+    ) -> None:
+        assert target.callee.placement
+        self.id = id
+        self.spec = target.spec
+        self.context: Mapping[str, Any] = plain_context(context, target.callee.name)
+        self._long_lived = long_lived
+        self._temporal = temporal
+        self._database = temporal.store.database
+        self._reference = AgentReference.of(target)
+        self._queue = target.callee.placement.queue
+        self._home = ""
+        """The private queue of the worker that has the agent in memory, if one has."""
+        self._growing: list[RemoteTrace] = []
+        """The traces of the turns that left something running."""
+
+    async def open(self, scope: Scope) -> None:
+        """The worker that takes its next turn restores it, if it is in the store."""
+
+    async def take_turn(self, task: Any, scope: Scope) -> Any:
+        call, trace = scope.id, RemoteTrace(scope)
+        scope.node.details["queue"] = self._queue
+        sent = False
+        try:
+            await self._send(task, scope)
+            sent = True
+            with self._temporal.lend_slot(scope.host_call.id):
+                reply, worker = await reply_to(self._temporal, call)
+        except BaseException:
+            await self._withdraw(call, trace, sent=sent)
+            raise
+        self._home = worker if self._long_lived else ""
+        self._database.owe(partial(calls.remove, id=call))
+        if reply.leftovers:
+            self._growing.append(trace)
+            scope.track(_Leftovers(scope, partial(self._stop, call)))
+        else:
+            await _even_if_cancelled(trace.finish)
+        await _even_if_cancelled(self._catch_up)
+        if (outcome := reply.outcome()).ok:
+            return outcome.value
+        raise CancelCall(outcome.reason)
+
+    async def park(self) -> None:
+        """Its worker sees to that."""
+
+    async def aclose(self) -> None:
+        await self._stop("")
+        self._home = ""
+
+    async def _send(self, task: Any, scope: Scope) -> None:
+        for ledger in scope.ledgers:
+            ledger.share()
+        caller, seconds = self._caller_info(scope), scope.most_time_left()
+        context, last = dict(self.context), not self._long_lived
+        request = Request(self.id, self._reference, Task.of(task), context, last, caller)
+        posting = request.posting(scope.node.input)
+        scope.run.checkpointer.record_scope(scope)
+        await scope.run.checkpointer.save()  # the worker must find the ledgers as they are now
+        await self._database.write(
+            lambda transaction: calls.post(transaction, scope.id, caller.run, posting, seconds)
+        )
+        await self._temporal.start(scope.id, self._queue, self._home, seconds)
+
+    def _caller_info(self, scope: Scope) -> CallerInfo:
+        limit = scope.run.rate_limiter.limit
+        span: dict[str, str] = {}
+        TraceContextTextMapPropagator().inject(span)
+        return CallerInfo(
+            caller=self._database.owner,
+            run=checkpointer_of(scope.run).root_id(scope.top_id),
+            turn=scope.agent_counter.turn_id,
+            depth=scope.depth,
+            max_depth=scope.max_depth,
+            max_tree_agents=scope.max_tree_agents,
+            ledgers=[SharedLedger(given_fields(x.budget), x.subject, x.key) for x in scope.ledgers],
+            rate_limit=given_fields(limit) if limit else None,
+            trace_id=scope.node.trace_id,
+            span=span,
+        )
+
+    async def _withdraw(self, call: str, trace: RemoteTrace, *, sent: bool) -> None:
+        remove = partial(calls.remove, id=call)
+        closed: calls.Closed | None = None
+        with anyio.move_on_after(SECONDS_TO_STOP, shield=True), suppress(StoreError):
+            if not (closed := await self._database.write(remove)):
+                return  # it was never posted
+        if not closed:  # the store may be the very thing that has failed
+            self._database.owe(remove)
+            await self._temporal.cancel(call, taken=True)
+        elif closed.worker:
+            await self._temporal.cancel(call, taken=True)
+            self._home = closed.worker if self._long_lived else ""
+            await _even_if_cancelled(trace.finish)
+        else:
+            if sent:
+                logger.warning("no worker took %s from the queue %r", self.spec.name, self._queue)
+            await self._temporal.cancel(call, taken=False)
+
+    async def _stop(self, call: str) -> None:
+        if self._home:
+            await self._temporal.stop(self.id, call, self._queue, self._home)
+            await _even_if_cancelled(self._catch_up)
+
+    async def _catch_up(self) -> None:
+        for trace in self._growing[:]:
+            if not await trace.update() and trace in self._growing:
+                self._growing.remove(trace)
+
+
+@dataclass(eq=False)
+class _Leftovers:
+    """The sub-agents that one turn left on a worker, as work that its caller can end."""
+
+    scope: Scope
+    stop: Callable[[], Coroutine[Any, Any, None]]
+    _begun: bool = False
+    _done: anyio.Event = field(default_factory=anyio.Event)
+
+    def abort(self) -> None:
+        if not self._begun:
+            self._begun = True
+            self.scope.run.runtime.spawn(self._end)
+
+    async def wait(self) -> None:
+        await self._done.wait()
+
+    async def _end(self) -> None:
+        try:
+            await self.stop()
+        finally:
+            self._done.set()
+
+
+async def _even_if_cancelled(read: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    """What a worker spent must be counted even under cancellation, as long as the store answers."""
+    with anyio.CancelScope(shield=True), suppress(StoreError):
+        await read()

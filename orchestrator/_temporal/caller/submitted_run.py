@@ -1,0 +1,98 @@
+"""A root run that a worker has, or will have."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Self
+
+import anyio
+
+from orchestrator._core.cancellation import STOPPED
+from orchestrator._core.checkpoints import Checkpoint, StoredOptions
+from orchestrator._core.runtime import new_agent_id
+from orchestrator._records.errors import ConfigError
+from orchestrator._records.outcome import Cancel, Ok
+from orchestrator._records.trace import Node
+from orchestrator._spec.agent_spec import Target
+from orchestrator._spec.tasks import task_preview
+from orchestrator._store import calls, conversations, runs, traces
+from orchestrator._store.transaction import Transaction
+from orchestrator._temporal.caller.replies import reply_to
+from orchestrator._temporal.client import TemporalClient
+from orchestrator._temporal.messages import AgentReference, Reply, Request, plain_context
+from orchestrator._temporal.tasks import Task
+
+
+@dataclass(frozen=True)
+class SubmittedRun:
+    """Its id is that of the conversation, of the call and of the workflow."""
+
+    temporal: TemporalClient
+    id: str
+
+    @classmethod
+    async def create(
+        cls,
+        temporal: TemporalClient,
+        target: Target,
+        task: Any,
+        options: StoredOptions,
+        context: Mapping[str, Any],
+    ) -> Self:
+        assert target.callee.placement
+        id, reference = new_agent_id(), AgentReference.of(target)
+        context = plain_context(context, reference.agent)
+        request = Request(id, reference, Task.from_the_host(task), context, options=options)
+        posting = request.posting(task_preview(task))
+
+        def post(transaction: Transaction) -> None:
+            conversations.add(transaction, id, id, Checkpoint(reference.agent, id), options, None)
+            calls.post(transaction, id, id, posting, math.inf)
+
+        await temporal.connect()
+        try:
+            await temporal.store.database.write(post)
+            await temporal.start(id, target.callee.placement.queue)
+        except BaseException:  # nobody will learn its id, so it must not run
+            temporal.store.database.owe(partial(conversations.remove, id=id))
+            raise
+        return cls(temporal, id)
+
+    @classmethod
+    async def find(cls, temporal: TemporalClient, agent: str, id: str) -> Self:
+        def check(transaction: Transaction) -> None:
+            conversations.check_agent(runs.root_row(transaction, id), agent)
+            if not calls.listed(transaction, [id]):
+                raise ConfigError(f"{id} was not submitted to a worker: `resume` it instead")
+
+        await temporal.store.database.read(check)
+        return cls(temporal, id)
+
+    async def result(self) -> Ok | Cancel:
+        database = self.temporal.store.database
+        # A reply outlasts Temporal's memory of the workflow, and needs no worker.
+        if (stored := (await database.read(partial(calls.find, id=self.id))).reply) is not None:
+            reply = Reply.decoded(stored)
+        else:
+            reply, _ = await reply_to(self.temporal, self.id)
+        return replace(reply.outcome(), trace=await database.read(self._trace))
+
+    async def cancel(self) -> None:
+        with anyio.CancelScope(shield=True):
+            if closed := await self.temporal.store.database.write(
+                Reply.cancel(STOPPED).to(self.id)
+            ):
+                await self.temporal.cancel(self.id, taken=bool(closed.worker))
+
+    def _trace(self, transaction: Transaction) -> Node | None:
+        """Its one turn, however many workers had a part in it."""
+        turns = traces.Branch(transaction, self.id).tree().children
+        if not (parts := [turn for turn in turns if "worker" in turn.details]):
+            return None
+        whole = replace(parts[-1], parent=None, started=parts[0].started, children=[], omitted=0)
+        for part in parts:
+            traces.merge(part, into=whole)
+        for part in parts[:-1]:
+            whole.usage += part.usage
+        return whole

@@ -1,0 +1,128 @@
+"""An orchestrator's connection to Temporal."""
+
+import asyncio
+import math
+import re
+import secrets
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import anyio
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
+from temporalio.client import Client, WorkflowFailureError
+from temporalio.common import RetryPolicy
+from temporalio.envconfig import ClientConfig
+from temporalio.service import RPCError, RPCStatusCode
+
+from orchestrator._records.errors import ConfigError, OrchestratorError
+from orchestrator._store.store import Store
+from orchestrator._temporal.workflows import Call, Stop
+from sandbox.embedding import Runner
+
+T = TypeVar("T")
+
+SECONDS_TO_STOP = 1
+"""How long a worker is given to confirm that it has stopped."""
+_SECONDS_TO_ANSWER = 10
+_SECONDS_TO_OUTLIVE_A_DEADLINE = 60
+
+
+class TemporalClient:
+    def __init__(self, address: str, store: Store) -> None:
+        if not (isinstance(address, str) and re.fullmatch(r"[^/\s@]+:\d+", address)):
+            raise ConfigError('give Temporal\'s address as HOST:PORT, such as "localhost:7233"')
+        self.store = store
+        self.lend_slot: Callable[[str], AbstractContextManager[object]] = nullcontext
+        """On a worker, held by a call for as long as it waits for another."""
+        self._address = address
+        self._client: Client | None = None
+
+    async def connect(self) -> Client:
+        async def connect() -> Client:
+            # A namespace, TLS and an API key come from Temporal's own environment variables.
+            settings = ClientConfig.load_client_connect_config(disable_file=True)
+            settings["target_host"] = self._address
+            limit = timedelta(seconds=_SECONDS_TO_ANSWER)
+            try:
+                client = await Client.connect(**settings, connect_timeout=limit)
+                exists = DescribeNamespaceRequest(namespace=client.namespace)
+                await client.workflow_service.describe_namespace(exists, timeout=limit)
+            except (RuntimeError, RPCError) as error:
+                raise self.failure(error) from error
+            return client
+
+        self._client = self._client or await _on_asyncio(connect)
+        return self._client
+
+    async def start(self, call: str, queue: str, home: str = "", seconds: float = math.inf) -> None:
+        """Have a worker answer a call that is already in the store."""
+        await self._start(Call.run, [call, home], call, queue, seconds)
+
+    async def wait(self, call: str) -> str | None:
+        """Until Temporal has done with it. Give the reason, if it gave up."""
+        try:
+            await self._ask(lambda client: client.get_workflow_handle(call).result())
+        except WorkflowFailureError as failure:
+            cause: BaseException = failure
+            while cause.__cause__:
+                cause = cause.__cause__
+            return str(cause)
+        return None
+
+    async def cancel(self, call: str, *, taken: bool) -> None:
+        """End a call that has been withdrawn from the store. That is enough, if this fails."""
+        with anyio.move_on_after(SECONDS_TO_STOP, shield=True), suppress(OrchestratorError):
+            if taken:
+                await self._ask(lambda client: client.get_workflow_handle(call).cancel())
+                await self.wait(call)
+            else:  # it takes a worker to cancel a workflow, and there may be none
+                await self._ask(lambda client: client.get_workflow_handle(call).terminate())
+
+    async def stop(self, agent: str, call: str, queue: str, home: str) -> None:
+        with anyio.move_on_after(SECONDS_TO_STOP, shield=True), suppress(OrchestratorError):
+            id = f"stop_{secrets.token_hex(12)}"
+            await self._start(Stop.run, [agent, call, home], id, queue, 0)
+            await self.wait(id)
+
+    def failure(self, cause: Exception) -> OrchestratorError:
+        # A failure to connect is a dump of nested Rust errors, of which the innermost says it all.
+        *_, why = str(cause), *re.findall(r'message: "(.*?)"', str(cause))
+        return OrchestratorError(f"Temporal at {self._address} cannot be used: {why}")
+
+    async def _start(
+        self, workflow: Any, args: list[str], id: str, queue: str, seconds: float
+    ) -> None:
+        # With a limit, what a dead caller left on a queue that nobody serves does not pile up.
+        limit = max(seconds, 0) + _SECONDS_TO_OUTLIVE_A_DEADLINE
+        await self._ask(
+            lambda client: client.start_workflow(
+                workflow,
+                args=args,
+                id=id,
+                task_queue=queue,
+                execution_timeout=timedelta(seconds=limit) if limit < 1e9 else None,
+                task_timeout=timedelta(seconds=5),
+                retry_policy=RetryPolicy(maximum_attempts=1),
+                rpc_timeout=timedelta(seconds=_SECONDS_TO_ANSWER),
+            )
+        )
+
+    async def _ask(self, request: Callable[[Client], Awaitable[T]]) -> T:
+        client = await self.connect()
+        try:
+            return await _on_asyncio(lambda: request(client))
+        except RPCError as error:
+            if error.status == RPCStatusCode.NOT_FOUND:
+                raise OrchestratorError(
+                    f"Temporal at {self._address} has no record of that call in the namespace "
+                    f"{client.namespace!r}. It went to another one, or this one has lost its data."
+                ) from error
+            raise self.failure(error) from error
+
+
+async def _on_asyncio(work: Callable[[], Awaitable[T]]) -> T:
+    """Temporal's client does not run on trio."""
+    is_asyncio = anyio.get_cancelled_exc_class() is asyncio.CancelledError
+    return await (work() if is_asyncio else Runner().run(work))

@@ -1,0 +1,57 @@
+"""A task as plain data, for the way to a worker."""
+
+import functools
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from pydantic import ConfigDict, TypeAdapter
+
+from orchestrator._records.media import is_media
+from orchestrator._spec.agent_spec import Arguments, Target
+
+# An item of a list, in the map that is the one positional argument of a contract.
+_DEEPEST_MEDIA = 3
+
+
+@dataclass(frozen=True)
+class Task:
+    args: list[Any]
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    media: list[tuple[list[Any], dict[str, Any]]] = field(default_factory=list)
+    """What was taken out of `args`: the way to each, and its JSON."""
+
+    @classmethod
+    def of(cls, task: Any) -> Self:
+        return cls(*task.written) if isinstance(task, Arguments) else cls([task])
+
+    @classmethod
+    def from_the_host(cls, task: Any) -> Self:
+        """Only the host's can carry media."""
+        media: list[tuple[list[Any], dict[str, Any]]] = []
+
+        def stripped(value: Any, path: list[Any]) -> Any:
+            if is_media(value):
+                media.append((path, _media().dump_python(value, mode="json")))
+                return None
+            if len(path) < _DEEPEST_MEDIA and type(value) is dict:
+                return {key: stripped(item, [*path, key]) for key, item in value.items()}
+            if len(path) < _DEEPEST_MEDIA and type(value) is list:
+                return [stripped(item, [*path, index]) for index, item in enumerate(value)]
+            return value
+
+        return cls(stripped(cls.of(task).args, []), {}, media)
+
+    def for_(self, target: Target) -> Any:
+        """A contract checks its arguments again. A mismatch is a `TypeError`."""
+        for (*path, last), data in self.media:
+            holder = functools.reduce(lambda value, key: value[key], path, self.args)
+            holder[last] = _media().validate_python(data)
+        return target.bind(self.args, self.kwargs) if target.contract else self.args[0]
+
+
+@functools.cache
+def _media() -> TypeAdapter[Any]:
+    from pydantic_ai.messages import MultiModalContent  # late, as it is slow to load
+
+    as_base64 = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+    return TypeAdapter(MultiModalContent, config=as_base64)

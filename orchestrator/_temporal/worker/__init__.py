@@ -1,0 +1,1 @@
+"""The worker's half: it takes calls from a queue, and runs their agents."""

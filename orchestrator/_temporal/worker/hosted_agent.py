@@ -1,0 +1,104 @@
+"""An agent that a worker runs for another process: a submitted root, or a sub-agent."""
+
+import math
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+
+from orchestrator._core.admission import admit_new_agent, admit_restored_agent
+from orchestrator._core.cancellation import Abortable
+from orchestrator._core.mailbox import Mailbox
+from orchestrator._core.run import Run
+from orchestrator._core.runtime import Runtime
+from orchestrator._core.scope import Scope
+from orchestrator._limits.ledger import Ledger
+from orchestrator._limits.turn_budgets import TurnBudgets
+from orchestrator._spec.agent_spec import Target
+from orchestrator._spec.budget import Budget, RateLimit
+from orchestrator._store.calls import Taken
+from orchestrator._store.checkpointer import StoreCheckpointer, checkpointer_of
+from orchestrator._temporal.messages import CallerInfo, Request
+from orchestrator._temporal.worker.registry import AgentRegistry
+
+
+@dataclass(eq=False)
+class HostedAgent:
+    run: Run
+    mailbox: Mailbox
+    caller: CallerInfo | None = None
+    leftovers: dict[str, set[Abortable]] = field(default_factory=dict)
+    """The background work that each call has left running."""
+    times_orphaned: int = 0
+    """How many times in a row its caller has been found dead."""
+
+    @property
+    def checkpointer(self) -> StoreCheckpointer:
+        return checkpointer_of(self.run)
+
+    def abandon(self) -> None:
+        """Leave the agent as a crash would, for another worker to go on with."""
+        self.checkpointer.abandon()
+        self.mailbox.abort()
+
+
+async def host_root(
+    runtime: Runtime, registry: AgentRegistry, request: Request, taken: Taken
+) -> HostedAgent:
+    """Start a submitted run, or go on with one that another worker began."""
+    reference, stored = request.reference, request.options
+    assert stored
+    options = stored.keywords | reference.keywords | {"context": request.context}
+    defaults = registry.defaults_for(reference)
+    run = Run(runtime, defaults, options, one_call=True, account=stored.account)
+    target = run.target(registry.find(reference))
+    mailbox = await run.start_conversation(
+        target,
+        run.root_scope(call_id=request.id),
+        stored_id=request.id,
+        admit=admit_new_agent if taken.times == 1 else admit_restored_agent,
+    )
+    for ledger in run.delegator.budgets.ledgers_for(target):
+        ledger.take_over(taken.seconds_spent)
+    return HostedAgent(run, mailbox)
+
+
+async def host_sub_agent(
+    runtime: Runtime, registry: AgentRegistry, request: Request, call_id: str
+) -> HostedAgent:
+    """Start a sub-agent, or restore it. Its caller admits it, counts its calls and times them."""
+    reference, caller = request.reference, request.caller
+    assert caller
+    rate_limit = None if caller.rate_limit is None else RateLimit(**caller.rate_limit)
+    options = reference.keywords | {"context": request.context, "rate_limit": rate_limit}
+    run = Run(runtime, registry.defaults_for(reference), options, part_of=caller.run)
+    run.delegator.budgets = _NoBudgets()
+    root = root_scope_for(run, request, call_id)
+    target = run.target(registry.find(reference), above=[each.budget for each in root.ledgers])
+    mailbox = await run.start_conversation(
+        target,
+        root,
+        stored_id=request.id,
+        admit=lambda scope: nullcontext(lambda: None),
+        idle_timeout=math.inf,
+    )
+    return HostedAgent(run, mailbox, caller)
+
+
+def root_scope_for(run: Run, request: Request, call_id: str) -> Scope:
+    """Create the scope for a call. For a sub-agent, that rebuilds its caller's place in the tree."""
+    root = run.root_scope(call_id=call_id)
+    if caller := request.caller:
+        root.ledgers = tuple(Ledger(Budget(**x.budget), x.subject, x.key) for x in caller.ledgers)
+        for ledger in root.ledgers:
+            ledger.share()
+        root.depth = caller.depth - 1
+        root.max_depth, root.max_tree_agents = caller.max_depth, caller.max_tree_agents
+        root.agent_counter = run.runtime.queues.agent_counter(caller.turn, caller.run)
+        root.node.trace_id = caller.trace_id
+    return root
+
+
+class _NoBudgets(TurnBudgets):
+    """Leaves out a contract's budget, because the caller has already applied it."""
+
+    def ledgers_for(self, target: Target) -> list[Ledger]:
+        return []

@@ -1,0 +1,44 @@
+"""The agents that a worker serves."""
+
+from collections.abc import Sequence
+
+from orchestrator._records.errors import ConfigError
+from orchestrator._spec.agent import AgentLike
+from orchestrator._spec.config import Config
+from orchestrator._spec.contracts import AgentOrContract, BoundContract, contracts_of
+from orchestrator._spec.reader import class_of
+from orchestrator._spec.settings import given_fields
+from orchestrator._temporal.messages import AgentReference
+
+
+class AgentRegistry:
+    """A request only picks from these by name. It cannot make a worker import anything."""
+
+    def __init__(self, agents: Sequence[AgentLike], defaults: Config) -> None:
+        self._agents = list({id(agent): agent for agent in agents}.values())
+        self._defaults = given_fields(defaults)
+        self.names = sorted({class_of(agent).__name__ for agent in agents})
+
+    def find(self, reference: AgentReference) -> AgentOrContract:
+        named = [agent for agent in self._agents if class_of(agent).__name__ == reference.agent]
+        if not named:
+            raise ConfigError(
+                f"{reference.agent} is not served. Its file has: {', '.join(self.names)}."
+            )
+        classes = [agent for agent in named if isinstance(agent, type)]
+        instances = [agent for agent in named if not isinstance(agent, type)]
+        found = instances if reference.is_instance or not classes else classes
+        if len(found) != 1:
+            raise ConfigError(
+                f"an instance of {reference.agent} was asked for. Instances do not travel, so the "
+                f"worker's file needs exactly one at its top level, and it has {len(found)}."
+            )
+        if reference.contract is None:
+            return found[0]
+        if not (contract := contracts_of(class_of(found[0])).get(reference.contract)):
+            raise ConfigError(f"{reference.agent} has no contract '{reference.contract}'")
+        return BoundContract(found[0], contract)
+
+    def defaults_for(self, reference: AgentReference) -> Config:
+        named = {k: v for k, v in reference.base.items() if k != "model" or v is not None}
+        return Config(**self._defaults | named)

@@ -1,0 +1,72 @@
+"""A guest's end of its socket."""
+
+import os
+
+import msgspec
+from msgspec import Raw
+
+from sandbox._wire import bounds
+from sandbox._wire.messages import (
+    LENGTH,
+    Call,
+    Halt,
+    Message,
+    Print,
+    Raise,
+    Return,
+    ToGuest,
+    frame,
+)
+
+SOCKET_FD = 63
+"""The socket's descriptor: above all others, so that one comparison keeps it from being closed."""
+
+decode = msgspec.msgpack.Decoder(ToGuest).decode
+
+
+class Channel:
+    def __init__(self) -> None:
+        self.halted = False
+        self._printed = 0
+        self._buffer = bytearray()
+
+    def begin_run(self) -> None:
+        self.halted = False
+        self._printed = 0
+
+    def print(self, text: bytes) -> None:
+        """Send output at once, so that it outlives a kill."""
+        # One byte past the limit tells the host that there was more.
+        room = bounds.OUTPUT_SIZE + 1 - self._printed
+        if text and room > 0 and not self.halted:
+            self._printed += len(text)
+            self.send(Print(text[:room]))
+
+    def call(self, name: str, args: bytes, kwargs: bytes = b"\x80") -> Return | Raise | Halt:
+        if self.halted:
+            return Halt()
+        self.send(Call(name, Raw(args), Raw(kwargs)))
+        reply = self.receive()
+        assert isinstance(reply, Return | Raise | Halt)
+        self.halted = isinstance(reply, Halt)
+        return reply
+
+    def send(self, message: Message) -> None:
+        data = memoryview(frame(message))
+        while data:
+            data = data[os.write(SOCKET_FD, data) :]
+
+    def receive(self) -> ToGuest:
+        (length,) = LENGTH.unpack(self._read(LENGTH.size))
+        message: ToGuest = decode(self._read(length))
+        return message
+
+    def _read(self, size: int) -> bytearray:
+        while (missing := size - len(self._buffer)) > 0:
+            chunk = os.read(SOCKET_FD, min(max(missing, 400), 256 * bounds.KB))
+            if not chunk:
+                os._exit(0)
+            self._buffer += chunk
+        data = self._buffer[:size]
+        del self._buffer[:size]
+        return data

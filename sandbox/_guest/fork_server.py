@@ -1,0 +1,106 @@
+"""The fork server: it loads an interpreter once, then forks a fresh guest for each socket it is sent.
+
+It never sees a snippet or a value, so no guest can find another's data in inherited memory.
+"""
+
+import gc
+import importlib
+import os
+import signal
+import socket
+import time
+from contextlib import suppress
+from typing import NoReturn
+
+import msgspec
+
+from sandbox._guest.channel import Channel
+from sandbox._guest.confinement import Confinement
+from sandbox._guest.guest import Guest, Interpreter
+from sandbox._wire.messages import FORK_REQUEST, GuestConfig, Unavailable, frame
+
+_WARM_UP_RUNS = 20
+_ENVIRONMENT = {
+    "TZ": "UTC0",
+    # Numeric libraries start threads on import unless told not to, and a fork has only one.
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+}
+
+
+def serve(control_fd: int, config_json: str) -> NoReturn:
+    gc.disable()  # nearly all that it loads is kept
+    control = socket.socket(fileno=control_fd)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the guests
+    guest: Guest | Exception
+    try:
+        guest = _load(msgspec.json.decode(config_json, type=GuestConfig))
+    except Exception as error:
+        guest = error
+    # Collections in a guest would otherwise write to, and so copy, every inherited page.
+    gc.freeze()
+    gc.enable()
+    try:
+        while True:
+            request, sockets, _, _ = socket.recv_fds(control, FORK_REQUEST.size, 1)
+            if not request:
+                break
+            _fork(guest, sockets[0], *FORK_REQUEST.unpack(request))
+    finally:
+        # End of file means that the host is gone, however it went.
+        os.killpg(0, signal.SIGKILL)
+    raise SystemExit
+
+
+def _load(config: GuestConfig) -> Guest:
+    os.environ.clear()
+    for name, value in _ENVIRONMENT.items():
+        os.putenv(name, value)
+    time.tzset()
+    _import_without_fork_hooks("threading", "random")
+    channel = Channel()
+    interpreter: Interpreter
+    if config.language == "lua":
+        from sandbox._guest.lua.interpreter import LuaInterpreter
+
+        interpreter = LuaInterpreter(config, channel)
+    else:
+        from sandbox._guest.python.interpreter import PythonInterpreter
+
+        interpreter = PythonInterpreter(config, channel)
+    guest = Guest(interpreter, channel, Confinement(config))
+    for _ in range(_WARM_UP_RUNS):
+        guest.warm_up()
+    return guest
+
+
+def _import_without_fork_hooks(*modules: str) -> None:
+    """These hooks would copy a hundred pages in every guest, for nothing: the server has no other
+    thread to clear up after, and each interpreter reseeds its own random numbers.
+    """
+    register = os.register_at_fork
+    os.register_at_fork = lambda **hooks: None
+    for name in modules:
+        importlib.import_module(name)
+    os.register_at_fork = register
+
+
+def _fork(guest: Guest | Exception, socket_fd: int, memory: int, spare: bool) -> None:
+    try:
+        if isinstance(guest, Exception):
+            _refuse(socket_fd, Unavailable(str(guest), lasting=True))
+        elif os.fork() == 0:
+            try:
+                guest.serve(socket_fd, memory, spare)
+            finally:
+                os._exit(0)
+    except OSError as error:
+        _refuse(socket_fd, Unavailable(f"cannot start a process: {error}"))
+    finally:
+        os.close(socket_fd)
+
+
+def _refuse(socket_fd: int, refusal: Unavailable) -> None:
+    with suppress(ConnectionError):
+        os.write(socket_fd, frame(refusal))

@@ -1,0 +1,195 @@
+-- Runs snippets in one lasting table of globals.
+--
+-- `python` is the only Python object in this Lua state, and no snippet can reach it: all else that
+-- passes between the two languages is a string, a number or a boolean.
+local python, module, bounds, prelude = ...
+
+local match, sub = string.match, string.sub
+local concat, pack, getinfo, metatable_of = table.concat, table.pack, debug.getinfo, debug.getmetatable
+local randomseed = math.randomseed
+local collectgarbage, error, load, next, pcall, rawequal, rawget, rawset, tostring, type, xpcall =
+  collectgarbage, error, load, next, pcall, rawequal, rawget, rawset, tostring, type, xpcall
+
+local NO_MEMORY = "not enough memory"
+local LARGE_SAVE = 64 * 1024
+local FIRST_COLLECTION_KB = 256
+local host = { halted = false, seeded = false, has_finalizers = false, HALT = {} }
+
+function host.ask(...)
+  local survived, status, answer = pcall(python, ...)
+  -- The error would be a Python object. Nothing but memory running out can cause one.
+  if not survived then error(NO_MEMORY, 0) end
+  if status == "halt" then
+    host.halted = true
+    error(host.HALT)
+  end
+  if status == "error" then error(answer, 0) end
+  return answer
+end
+
+local values = module.values(bounds)
+local snapshot = module.snapshot(values)
+local globals, show = module.library(values, host)
+
+local function call_host(name, ...)
+  local args = pack(...)
+  return values.decode(host.ask("call", name, values.encode(args, args.n)))
+end
+
+local adapters = {}
+if prelude then
+  adapters = prelude {
+    call_host = call_host,
+    null = values.null,
+    show = show,
+    -- Tables with this metatable cross as lists of a fixed length, and are restored with it.
+    add_kind = function(name, metatable, length)
+      values.kinds[metatable] = { name = name, length = length }
+    end,
+  }
+end
+
+local scope = module.scope(globals)
+local interpreter = {}
+
+function interpreter.reseed(first, second)
+  randomseed(first, second)
+  -- The first collection copies every page shared with the server, so a small job goes without.
+  collectgarbage("step", -FIRST_COLLECTION_KB)
+end
+
+function interpreter.withdraw(name) scope.withdraw(name) end
+
+function interpreter.add_namespace(name, usage)
+  local namespace = setmetatable({}, {
+    __tostring = function() return name end,
+    __call = function() error(name .. " is not a function. " .. usage, 0) end,
+  })
+  values.names[namespace] = name
+  scope.adopt(namespace)
+  scope.provide(globals, name, namespace)
+end
+
+function interpreter.add_function(name, adapter)
+  local function call(...) return call_host(name, ...) end
+  if adapter then call = adapters[adapter](call) end
+  local prefix, member = match(name, "^(.+)%.(.+)$")
+  local namespace = prefix and scope.provided(prefix)
+  -- Orders:find(1) means the same as Orders.find(1).
+  local function method(...)
+    if rawequal((...), namespace) then return call(select(2, ...)) end
+    return call(...)
+  end
+  values.names[namespace and method or call] = name
+  scope.provide(namespace or globals, member or name, namespace and method or call)
+end
+
+-- A to-be-closed variable rules out tail calls, which would take the snippet off the stack.
+local NO_TAIL_CALLS = "local __no_tail_calls <close> = nil; "
+
+local function compile(code, chunk_name)
+  local function try(text)
+    -- Under pcall, or lupa would add our own stack to the error for code that is nested too deeply.
+    return select(2, pcall(load, NO_TAIL_CALLS .. text, chunk_name, "t", globals))
+  end
+  local chunk = try("return " .. code)
+  if chunk then return chunk end
+  local statements, problem = try(code)
+  if statements then return statements end
+  -- The last line may be a bare expression.
+  local stop = match(code, "^.*()%S")
+  local start = stop and match(sub(code, 1, stop), "^.*\n()")
+  return start and try(sub(code, 1, start - 1) .. "return " .. sub(code, start)), problem
+end
+
+local function describe(problem)
+  local metatable = metatable_of(problem)
+  if type(problem) == "table" and not metatable and type(rawget(problem, "message")) == "string" then
+    return problem.message
+  end
+  local ok, text = pcall(show, problem)
+  return ok and text or "an error that cannot be shown"
+end
+
+local function with_stack(problem)
+  local stack = {}
+  for level = 2, 200 do
+    local frame = getinfo(level, "Sln")
+    if not frame then break end
+    local run = match(frame.source, "^=snippet(%d+)$")
+    if run then
+      local name = frame.what == "main" and "" or frame.name or "a function"
+      stack[#stack + 1] = { frame.currentline, name, tonumber(run) }
+    end
+  end
+  return { problem, stack }
+end
+
+local function execute(chunk)
+  local results = pack(chunk())
+  if results.n > 1 then return values.encode(results, results.n, true) end
+  return values.encode(results[1], nil, true)
+end
+
+local function assign(inputs)
+  for _, input in next, values.decode(inputs) do
+    local name, value = input[1], input[2]
+    if rawequal(value, values.null) then value = nil end
+    rawset(globals, name, value)
+  end
+end
+
+local function run(code, number)
+  local chunk, problem = compile(code, "=snippet" .. number)
+  if not chunk then return "syntax", values.encode { problem, {} } end
+  local ok, result = xpcall(execute, with_stack, chunk)
+  if host.halted then return "ok", values.encode(nil) end
+  if ok then return "ok", result end
+  if type(result) ~= "table" then result = { result, {} } end
+  return "runtime", values.encode { describe(result[1]), result[2] }
+end
+
+-- Gives a status, its packed details, and the names of the variables that were set.
+function interpreter.run(code, inputs, number)
+  host.halted = false
+  local assigned_inputs, problem = pcall(assign, inputs)
+  if not assigned_inputs then return "runtime", values.encode { problem, {} }, "" end
+  local before = scope.identities()
+  if host.has_finalizers then collectgarbage("restart") end
+  local status, details = run(code, number)
+  -- A collection between runs could call a snippet's __gc, with no deadline over it.
+  if host.has_finalizers then collectgarbage("stop") end
+  local assigned = {}
+  for name, identity in next, scope.identities() do
+    if before[name] ~= identity then assigned[#assigned + 1] = name end
+  end
+  return status, details, concat(assigned, "\0")
+end
+
+function interpreter.save(room)
+  local data, lost, overflowed = snapshot.save(scope.variables(), room)
+  -- Clear up after a large save now, or the next snippet would pay for it.
+  if #data > LARGE_SAVE and not host.has_finalizers then collectgarbage() end
+  for name in next, scope.additions do lost[#lost + 1] = name end
+  return data, concat(lost, "\0"), overflowed
+end
+
+function interpreter.is_pristine() return not host.seeded and not host.has_finalizers and scope.is_pristine() end
+
+function interpreter.restore(data) snapshot.restore(data, globals) end
+
+-- The names that a misspelt one may have meant: globals, and the fields of global tables.
+function interpreter.names()
+  local names = {}
+  for name, value in next, globals do
+    if type(name) == "string" and name ~= "_G" then
+      names[#names + 1] = name
+      if type(value) == "table" and scope.provided(name) then
+        for field in next, value do names[#names + 1] = name .. "." .. tostring(field) end
+      end
+    end
+  end
+  return values.encode(names)
+end
+
+return interpreter

@@ -1,0 +1,103 @@
+"""Python's half of the Lua interpreter: it loads the Lua half, and does its I/O."""
+
+import os
+from pathlib import Path
+from typing import Any, NoReturn
+
+from lupa.lua54 import LuaRuntime
+from msgspec import Raw
+
+from sandbox._guest import hints
+from sandbox._guest.channel import Channel
+from sandbox._guest.guest import Snapshot
+from sandbox._guest.lua.errors import Errors
+from sandbox._guest.lua.json_text import CONVERSIONS
+from sandbox._wire import bounds
+from sandbox._wire.messages import Done, GuestConfig, Interface, Raise, Return
+from sandbox._wire.packing import BIG_INTEGER, unpack
+
+
+class LuaInterpreter:
+    def __init__(self, config: GuestConfig, channel: Channel) -> None:
+        self._channel = channel
+        self._errors = Errors(lambda: unpack(self._lua["names"]()))
+        self._runtime = lua = LuaRuntime(
+            encoding=None,
+            register_eval=False,
+            register_builtins=False,
+            unpack_returned_tuples=True,
+            attribute_filter=_no_attributes,
+        )
+
+        def load(path: Path) -> Any:
+            return lua.compile(path.read_bytes(), name="=sandbox")
+
+        modules = {path.stem.encode(): load(path) for path in Path(__file__).parent.glob("*.lua")}
+        constants = {
+            name.encode(): value.encode() if isinstance(value, str) else value
+            for name, value in (vars(bounds) | {"BIG_INTEGER": BIG_INTEGER}).items()
+            if name.isupper()
+        }
+        prelude = load(Path(config.prelude)) if config.prelude else None
+        interpreter = modules[b"interpreter"](
+            self._answer, lua.table_from(modules), lua.table_from(constants), prelude
+        )
+        self._lua = {name.decode(): function for name, function in interpreter.items()}
+
+    def reseed(self) -> None:
+        self._lua["reseed"](*memoryview(os.urandom(16)).cast("q"))
+
+    def declare(self, interface: Interface) -> None:
+        for name in (*self._errors.interface.namespaces, *self._errors.interface.functions):
+            self._lua["withdraw"](name.encode())
+        self._errors.interface = interface
+        for name in interface.namespaces:
+            self._lua["add_namespace"](name.encode(), hints.usage(name, interface).encode())
+        for name, adapter in interface.functions.items():
+            self._lua["add_function"](name.encode(), adapter and adapter.encode())
+
+    def run(self, code: bytes, inputs: bytes, number: int) -> Done:
+        self._errors.begin_run(code, number)
+        if code.startswith(b"#!"):
+            code = b"--" + code
+        status, details, assigned = self._lua["run"](code, inputs, number)
+        done = Done(assigned=_names(assigned))
+        if status == b"ok":
+            done.value = Raw(details)
+        else:
+            done.failure = self._errors.failure(status, *unpack(details))
+        return done
+
+    def save(self, room: int) -> Snapshot:
+        data, lost, overflowed = self._lua["save"](room)
+        return Snapshot(data, _names(lost), overflowed)
+
+    def restore(self, snapshot: bytes) -> None:
+        self._lua["restore"](snapshot)
+
+    def is_pristine(self) -> bool:
+        return bool(self._lua["is_pristine"]())
+
+    def _answer(self, request: bytes, subject: bytes, args: bytes = b"") -> tuple[bytes, bytes]:
+        if request == b"print":
+            self._channel.print(subject)
+            return b"ok", b""
+        if request in CONVERSIONS:
+            try:
+                return b"ok", CONVERSIONS[request](subject)
+            except (ValueError, TypeError, RecursionError) as error:
+                return b"error", f"json: {error}".encode()
+        match self._channel.call(subject.decode(), args):
+            case Return(value):
+                return b"ok", bytes(value)
+            case Raise(name, _, message):
+                return b"error", f"{name}: {message}".encode()
+        return b"halt", b""
+
+
+def _no_attributes(*_: object) -> NoReturn:
+    raise AttributeError("Python objects are closed to Lua")
+
+
+def _names(joined: bytes) -> list[str]:
+    return sorted(joined.decode().split("\0")) if joined else []

@@ -1,0 +1,103 @@
+-- Variables as bytes that a fresh guest can restore, with their aliases and cycles.
+--
+-- A snapshot is a run of name, value, name, value. Each starts with a letter:
+--   i integer   f float   s string   T true   F false   0 json.null   n a host name
+--   t table, m table that stays a map, k table of a prelude's kind; then entries, up to "."
+--   r the nth table again
+-- Stores keep snapshots, so a letter, once added, must stay readable.
+local values = ...
+
+local pack, sub, unpack = string.pack, string.sub, string.unpack
+local concat, math_type, metatable_of = table.concat, math.type, debug.getmetatable
+local error, next, pcall, rawequal, type = error, next, pcall, rawequal, type
+local null, maps, names, kinds = values.null, values.maps, values.names, values.kinds
+
+local NOT_DATA, NO_ROOM = {}, {}
+local MAX_DEPTH = 1000
+local snapshot = {}
+
+-- Writes one variable. Tables that it meets for the first time are added to `tables` and `index`.
+local function write(name, value, room, tables, index)
+  local add, result = values.buffer()
+
+  local function put(v, depth)
+    local kind, piece = type(v), nil
+    if kind == "string" then
+      if #v > room then error(NO_ROOM) end
+      piece = pack("<c1s4", "s", v)
+    elseif kind == "number" then
+      piece = math_type(v) == "integer" and pack("<c1j", "i", v) or pack("<c1n", "f", v)
+    elseif kind == "boolean" then piece = v and "T" or "F"
+    elseif rawequal(v, null) then piece = "0"
+    elseif names[v] then piece = pack("<c1s4", "n", names[v])
+    elseif index[v] then piece = pack("<c1j", "r", index[v])
+    elseif kind == "table" and depth < MAX_DEPTH then
+      local metatable = metatable_of(v)
+      if metatable and not kinds[metatable] then error(NOT_DATA) end
+      tables[#tables + 1] = v
+      index[v] = #tables
+      add(metatable and pack("<c1s4", "k", kinds[metatable].name) or maps[v] and "m" or "t")
+      for key, item in next, v do
+        put(key, depth + 1)
+        put(item, depth + 1)
+      end
+      piece, room = ".", room - 1
+    else error(NOT_DATA) end
+    room = room - #piece
+    if room < 0 then error(NO_ROOM) end
+    add(piece)
+  end
+
+  put(name, 0)
+  put(value, 0)
+  return result()
+end
+
+-- Gives the bytes, the names left out, and whether any was left out for want of room.
+function snapshot.save(variables, room)
+  local saved, lost, overflowed, tables, index = {}, {}, false, {}, {}
+  for name, value in next, variables do
+    local known = #tables
+    local ok, data = pcall(write, name, value, room, tables, index)
+    if ok then
+      saved[#saved + 1], room = data, room - #data
+    else
+      lost[#lost + 1], overflowed = name, overflowed or data ~= NOT_DATA
+      for i = #tables, known + 1, -1 do index[tables[i]], tables[i] = nil, nil end
+    end
+  end
+  return concat(saved), lost, overflowed
+end
+
+local FORMATS = { i = "<j", f = "<n", s = "<s4", n = "<s4", r = "<j", k = "<s4" }
+
+local function find(registry, matches)
+  for key, entry in next, registry do
+    if matches(entry) then return key end
+  end
+end
+
+function snapshot.restore(data, globals)
+  local at, tables = 1, {}
+
+  local function read()
+    local letter, payload = sub(data, at, at), nil
+    at = at + 1
+    if FORMATS[letter] then payload, at = unpack(FORMATS[letter], data, at) end
+    if letter == "i" or letter == "f" or letter == "s" then return payload
+    elseif letter == "T" or letter == "F" then return letter == "T"
+    elseif letter == "0" then return null
+    elseif letter == "r" then return tables[payload]
+    elseif letter == "n" then -- a stored snapshot can outlive a tool
+      return find(names, function(name) return name == payload end) or null
+    elseif letter == "." or letter == "" then return nil end
+    local t = {}
+    tables[#tables + 1], maps[t] = t, letter == "m" or nil
+    for key in read do t[key] = read() end
+    return setmetatable(t, payload and find(kinds, function(kind) return kind.name == payload end))
+  end
+
+  for name in read do globals[name] = read() end
+end
+
+return snapshot

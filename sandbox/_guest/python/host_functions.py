@@ -1,0 +1,62 @@
+"""CallHandler functions, as Python snippets call them."""
+
+import builtins
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from sandbox._guest import hints
+from sandbox._guest.channel import Channel
+from sandbox._guest.python.library import Halted
+from sandbox._wire import bounds
+from sandbox._wire.messages import Raise, Return
+from sandbox._wire.packing import pack, unpack
+from sandbox._wire.values import Named, to_plain
+
+
+class Function(Named):
+    def __init__(self, name: str, call: Callable[..., Any]) -> None:
+        self.__name__ = name
+        self.__call = call
+
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        return self.__call(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return self.__name__
+
+
+class Namespace(Named):
+    def __init__(self, name: str, usage: str) -> None:
+        self.__name__ = name
+        self.__usage = usage
+
+    def __call__(self, /, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError(f"{self} is not a function. {self.__usage}")
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        nearest = hints.nearest(name, vars(self))
+        raise AttributeError(f"{self} has no '{name}'.{nearest} {self.__usage}", name=None)
+
+    def __repr__(self) -> str:
+        return self.__name__
+
+
+def call_host(channel: Channel, name: str, /, *args: object, **kwargs: object) -> Any:
+    positional, keywords = map(pack, to_plain([list(args), kwargs], outer_levels=2))
+    if len(positional) + len(keywords) > bounds.VALUE_SIZE:
+        raise ValueError(bounds.TOO_LARGE)
+    reply = channel.call(name, positional, keywords)
+    if isinstance(reply, Return):
+        return unpack(reply.value)
+    raise _exception(reply) if isinstance(reply, Raise) else Halted
+
+
+def _exception(reply: Raise) -> Exception:
+    """An exception with the name and text of the host's, caught by the same `except`."""
+    base = getattr(builtins, reply.base)
+    kind: Any = type(reply.name, (base,), {"__str__": lambda _: reply.message})
+    error: Exception = kind.__new__(kind)
+    error.args = (reply.message,)
+    return error

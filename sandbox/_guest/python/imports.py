@@ -1,0 +1,168 @@
+"""What a snippet may import. It is all loaded before the fork, since a guest can open no file."""
+
+import encodings
+import importlib
+import io
+import operator
+import pkgutil
+import sys
+import zoneinfo
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import tzdata
+
+from sandbox._guest import hints
+from sandbox._guest.python.library import check_attribute
+from sandbox._guest.python.policy import Refusal
+from sandbox._wire.messages import Interface
+
+STANDARD = (
+    *("__future__", "abc", "array", "ast", "base64", "binascii", "bisect", "calendar", "cmath"),
+    *("codecs", "collections", "collections.abc", "colorsys", "contextlib", "copy", "csv"),
+    *("dataclasses", "datetime", "decimal", "difflib", "enum", "fnmatch", "fractions"),
+    *("functools", "graphlib", "hashlib", "heapq", "hmac", "html", "html.entities", "html.parser"),
+    *("io", "ipaddress", "itertools", "json", "keyword", "math", "numbers", "operator", "pprint"),
+    *("queue", "random", "re", "reprlib", "secrets", "shlex", "statistics", "string", "struct"),
+    *("textwrap", "time", "tomllib", "types", "typing", "unicodedata", "urllib.parse", "uuid"),
+    *("configparser", "email.utils", "gzip", "json.decoder", "json.encoder"),
+    *("warnings", "weakref", "xml.etree.ElementTree", "zlib", "zoneinfo"),
+)
+_OFTEN_FROM = ("collections", "dataclasses", "itertools", "functools", "typing", "math", "datetime")
+_LOADED_LATE = ("_strptime", "_pylong", "copyreg", "locale", "stringprep", "pyexpat")
+_WITHHELD = {
+    "io": {"open", "open_code", "FileIO"},
+    "codecs": {"open"},
+    "gzip": {"open"},
+    "types": {"CodeType", "FrameType"},
+}
+
+
+class ImportRefusal(Refusal, ImportError):
+    """An `ImportError` too, so that code with a fallback takes it."""
+
+
+class Importer:
+    """A snippet's `__import__`."""
+
+    def __init__(self, allowed: Sequence[str]) -> None:
+        self.interface = Interface()
+        self.used = False
+        self._allowed = allowed
+        for name in STANDARD:
+            importlib.import_module(name)
+        for name in (*sys.stdlib_module_names.intersection(_LOADED_LATE), *_codecs()):
+            with suppress(ImportError):  # some belong to another platform
+                importlib.import_module(name)
+        _hold_time_zones()
+        for name in allowed:
+            _import_allowed(name)
+        self._views = _public_views()
+
+    def __call__(
+        self,
+        name: str,
+        globals: object = None,
+        locals: object = None,
+        fromlist: Sequence[str] | None = (),
+        level: int = 0,
+    ) -> ModuleType | None:
+        if isinstance(fromlist, list):
+            # C code is loading a helper, as strptime does. It looks in sys.modules afterwards.
+            importlib.import_module(name)
+            return None
+        self.used = True
+        if level == 0 and any(f"{name}.".startswith(f"{allowed}.") for allowed in self._allowed):
+            return __import__(name, fromlist=fromlist or ())
+        if level == 0 and name in self._views:
+            return self._views[name if fromlist else name.partition(".")[0]]
+        raise ImportRefusal(self._refusal(name, fromlist or ()))
+
+    def statement_for(self, name: str) -> str | None:
+        """The import that would define a name, if it is one that is commonly forgotten."""
+        if name in self._views or name in self._allowed:
+            return f"import {name}"
+        homes = (module for module in _OFTEN_FROM if hasattr(self._views[module], name))
+        return next((f"from {module} import {name}" for module in homes), None)
+
+    def _refusal(self, name: str, wanted: Sequence[str]) -> str:
+        for candidate in (name, *wanted):
+            if hint := hints.needs_no_import(candidate, self.interface):
+                return hint
+        allowed = sorted({*STANDARD, *self._allowed} - {"__future__"})
+        return f"'{name}' cannot be imported in the sandbox. These can: {', '.join(allowed)}."
+
+
+def _codecs() -> list[str]:
+    return [f"encodings.{codec.name}" for codec in pkgutil.iter_modules(encodings.__path__)]
+
+
+def _import_allowed(name: str) -> None:
+    try:
+        importlib.import_module(name)
+    except Exception as error:
+        raise ImportError(
+            f"allow_imports names '{name}', which cannot be imported ({error}). "
+            "Install it, or take it off the list."
+        ) from error
+
+
+def _hold_time_zones() -> None:
+    """Make zoneinfo read from memory."""
+    package = Path(tzdata.__file__).parent
+    names = (package / "zones").read_text().split()
+    zones = {}
+    for name in names:
+        with io.FileIO(f"{package}/zoneinfo/{name}") as file:
+            zones[name] = file.readall()
+
+    def load(key: str) -> io.BytesIO:
+        if key not in zones:
+            raise zoneinfo.ZoneInfoNotFoundError(f"No time zone found with key {key}")
+        return io.BytesIO(zones[key])
+
+    zoneinfo.reset_tzpath(())
+    vars(sys.modules["zoneinfo._common"])["load_tzdata"] = load
+    vars(zoneinfo)["available_timezones"] = lambda: set(zones)
+
+
+def _public_views() -> dict[str, ModuleType]:
+    """Stand-ins for the standard modules, without the `os` and `sys` that those import."""
+    views: dict[str, ModuleType] = {}
+    for name in STANDARD:
+        parts = name.split(".")
+        for end in range(1, len(parts) + 1):
+            path = ".".join(parts[:end])
+            if path not in views:
+                views[path] = _public_view(path)
+            if end > 1:
+                setattr(views[".".join(parts[: end - 1])], parts[end - 1], views[path])
+    vars(views["operator"]).update(
+        attrgetter=_checking(operator.attrgetter, names=slice(None)),
+        methodcaller=_checking(operator.methodcaller, names=slice(1)),
+    )
+    return views
+
+
+def _public_view(name: str) -> ModuleType:
+    module = sys.modules[name]
+    view = ModuleType(name, module.__doc__)
+    for attribute, value in vars(module).items():
+        hidden = attribute.startswith("_") or attribute in _WITHHELD.get(name, ())
+        if not hidden and not isinstance(value, ModuleType):
+            setattr(view, attribute, value)
+    return view
+
+
+def _checking(getter: Callable[..., object], names: slice) -> Callable[..., object]:
+    def checked(*args: Any, **kwargs: Any) -> object:
+        made = getter(*args, **kwargs)
+        for path in args[names]:
+            for name in path.split("."):
+                check_attribute(name)
+        return made
+
+    return checked

@@ -1,0 +1,175 @@
+"""Runs Python snippets in one lasting namespace."""
+
+import gc
+import random
+import runpy
+import sys
+import traceback
+import warnings
+from functools import partial
+from types import CodeType, ModuleType
+from typing import Any
+
+from msgspec import Raw
+
+from sandbox._guest import hints
+from sandbox._guest.channel import Channel
+from sandbox._guest.guest import Snapshot
+from sandbox._guest.python.host_functions import Function, Namespace, call_host
+from sandbox._guest.python.imports import Importer
+from sandbox._guest.python.library import WITHHELD, Output, snippet_builtins
+from sandbox._guest.python.policy import Refusal, compile_snippet
+from sandbox._guest.python.snapshot import Snapshots
+from sandbox._wire.messages import Done, Failure, GuestConfig, Interface, sendable
+from sandbox._wire.packing import pack, unpack
+from sandbox._wire.values import to_plain
+
+_FILE_PREFIX = "<snippet "
+_MODULE_ATTRIBUTES = {
+    *vars(ModuleType("")),
+    "__builtins__",
+    "__annotations__",
+    "__warningregistry__",
+}
+# Above the usual 1,000, because our frames and the policy's walk of the syntax tree use some.
+_RECURSION_LIMIT = 2500
+# With the inherited heap frozen, the usual 700 would set off full collections far too often.
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 5000
+
+
+class PythonInterpreter:
+    def __init__(self, config: GuestConfig, channel: Channel) -> None:
+        prelude = runpy.run_path(config.prelude) if config.prelude else {}
+        self._channel = channel
+        self._adapters = prelude.get("ADAPTERS", {})
+        self._importer = Importer(config.imports)
+        self._snapshots = Snapshots(prelude.get("KINDS", ()))
+        self._builtins = snippet_builtins(channel, self._importer)
+        # A real module, because dataclasses and typing look a class's module up by name.
+        main = sys.modules["__main__"] = ModuleType("__main__")
+        self._globals = vars(main)
+        self._globals["__builtins__"] = self._builtins
+        self._filename = ""
+        sys.stdout = sys.stderr = Output(channel)
+        sys.setrecursionlimit(_RECURSION_LIMIT)
+        gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
+        warnings.simplefilter("ignore")
+
+    def reseed(self) -> None:
+        random.seed()
+        if "numpy.random" in sys.modules:
+            sys.modules["numpy.random"].seed()
+
+    def declare(self, interface: Interface) -> None:
+        for name in (*self._importer.interface.namespaces, *self._importer.interface.functions):
+            self._builtins.pop(name, None)
+        self._importer.interface = interface
+        host = partial(call_host, self._channel)
+        for name in interface.namespaces:
+            self._define(name, Namespace(name, hints.usage(name, interface)))
+        for name, adapter in interface.functions.items():
+            call = partial(host, name)
+            self._define(
+                name, Function(name, self._adapters[adapter](call, host) if adapter else call)
+            )
+
+    def _define(self, name: str, value: object) -> None:
+        namespace, _, member = name.rpartition(".")
+        (vars(self._builtins[namespace]) if namespace else self._builtins)[member] = value
+        self._snapshots.add_name(name, value)
+
+    def run(self, code: bytes, inputs: bytes, number: int) -> Done:
+        self._filename = f"{_FILE_PREFIX}{number}>"
+        self._globals.update(unpack(inputs))
+        before = {name: id(value) for name, value in self._variables().items()}
+        done = self._compile_and_execute(code)
+        done.assigned = sorted(
+            name for name, value in self._variables().items() if before.get(name) != id(value)
+        )
+        return done
+
+    def _compile_and_execute(self, code: bytes) -> Done:
+        try:
+            statements, last = compile_snippet(code, self._filename)
+        except Refusal as refusal:
+            return Done(failure=Failure("refused", str(refusal), refusal.line))
+        except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+            return Done(failure=_syntax_failure(error))
+        gc.enable()
+        try:
+            return Done(Raw(self._execute(statements, last)))
+        except MemoryError:
+            raise
+        except BaseException as error:
+            return Done() if self._channel.halted else Done(failure=self._failure(error))
+        finally:
+            # A collection between runs could call a snippet's __del__, with no deadline over it.
+            gc.disable()
+
+    def _execute(self, statements: CodeType | None, last: CodeType | None) -> bytes:
+        if statements:
+            exec(statements, self._globals)
+        return pack(to_plain(eval(last, self._globals) if last else None, or_repr=True))
+
+    def save(self, room: int) -> Snapshot:
+        return self._snapshots.save(self._variables(), room)
+
+    def restore(self, snapshot: bytes) -> None:
+        self._globals.update(self._snapshots.restore(snapshot))
+
+    def is_pristine(self) -> bool:
+        # A module may hold state, such as a random seed, after its name is gone.
+        return not self._importer.used
+
+    def _variables(self) -> dict[str, Any]:
+        return {
+            name: value
+            for name, value in self._globals.items()
+            if name not in _MODULE_ATTRIBUTES and type(name) is str and name.isidentifier()
+        }
+
+    def _failure(self, error: BaseException) -> Failure:
+        stack = [
+            hints.StackEntry(
+                line, code.co_name.removeprefix("<module>"), code.co_filename == self._filename
+            )
+            for frame, line in traceback.walk_tb(error.__traceback__)
+            if (code := frame.f_code).co_filename.startswith(_FILE_PREFIX)
+        ]
+        return hints.failure(*self._explain(error), stack[::-1])
+
+    def _explain(self, error: BaseException) -> tuple[str, str]:
+        if isinstance(error, Refusal):
+            return "refused", str(error)
+        if type(error) is NameError and error.name in WITHHELD:
+            return "refused", f"{error.name}() is not available. {WITHHELD[error.name]}"
+        if type(error) is NameError and error.name:
+            return "runtime", f"NameError: {self._undefined(error.name)}"
+        try:
+            text = str(error)
+        except Exception:
+            text = "(its __str__ failed)"
+        if type(error) is AttributeError and error.name:
+            public = (name for name in dir(type(error.obj)) if not name.startswith("_"))
+            suggestion = hints.nearest(error.name, [*public, *getattr(error.obj, "__dict__", ())])
+            text += suggestion and f".{suggestion}"
+        return "runtime", f"{type(error).__name__}: {text}".removesuffix(": ")
+
+    def _undefined(self, name: str) -> str:
+        if statement := self._importer.statement_for(name):
+            return f"'{name}' is not defined. Write `{statement}` first."
+        known = [*filter(str.isidentifier, self._builtins), *self._variables()]
+        return hints.undefined(name, known, self._importer.interface)
+
+
+def _syntax_failure(error: Exception) -> Failure:
+    if isinstance(error, RecursionError | MemoryError):
+        return Failure("syntax", hints.NESTED_TOO_DEEPLY)
+    if not isinstance(error, SyntaxError):
+        return Failure("syntax", sendable(str(error)))
+    message = f"{type(error).__name__}: {error.msg}"
+    if error.msg == "'return' outside function":
+        message += ". A snippet's value is its last expression, so leave out `return`."
+    elif error.text:
+        message += f"\n  {error.text.strip()[:200]}"
+    return Failure("syntax", hints.clipped(message), error.lineno)

@@ -1,0 +1,128 @@
+"""Our RestrictedPython policy: ordinary code runs unchanged, and ways into the interpreter do not.
+
+The stock policy guards every attribute, item and loop, to protect the host objects that a snippet
+is given. No host object ever enters a guest, so those guards go. What stays is its allow-list of
+syntax, so that a construct from a newer Python is refused until someone has looked at it.
+"""
+
+import ast
+from types import CodeType
+from typing import Any, NoReturn
+
+from RestrictedPython.transformer import INSPECT_ATTRIBUTES, RestrictingNodeTransformer
+
+STOP_IF_HALTED = "<stop if halted>"
+ATTRIBUTES_OF = "<attributes of>"
+"""Built-ins that only rewritten code can name."""
+
+INSIDES = INSPECT_ATTRIBUTES | {
+    *("__subclasses__", "__globals__", "__builtins__", "__code__", "__closure__"),
+    *("__self__", "__func__", "__getattribute__", "__reduce__", "__reduce_ex__"),
+    *("__import__", "__loader__", "__spec__"),
+}
+_ORDINARY = (
+    *("Module", "Call", "Subscript", "Assign", "AugAssign", "AnnAssign", "For"),
+    *("comprehension", "FunctionDef", "Lambda", "ClassDef", "Nonlocal", "Import"),
+    *("Match", "match_case", "MatchValue", "MatchSingleton", "MatchSequence", "MatchMapping"),
+    *("MatchStar", "MatchAs", "MatchOr", "TypeAlias", "TypeVar", "TypeVarTuple", "ParamSpec"),
+)
+_LEAVES = ("Constant", "Load", "Store", *(kind.__name__ for kind in ast.operator.__subclasses__()))
+_ASYNC = ("AsyncFunctionDef", "AsyncFor", "AsyncWith", "Await")
+
+
+class Refusal(Exception):
+    """The sandbox does not allow what the snippet tried."""
+
+    def __init__(self, message: str, line: int | None = None) -> None:
+        super().__init__(message)
+        self.line = line
+
+
+def reaches_inside(name: str) -> str:
+    return (
+        f"'{name}' reaches into the interpreter, which the sandbox does not allow. "
+        "Use ordinary attributes, type() and isinstance()."
+    )
+
+
+class Policy(RestrictingNodeTransformer):
+    def error(self, node: ast.AST, info: str) -> NoReturn:
+        raise Refusal(info, getattr(node, "lineno", None))
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
+        self._check(node, node.attr)
+        node.value = self.visit(node.value)
+        if node.attr == "__dict__" and isinstance(node.ctx, ast.Load):
+            return _call(ATTRIBUTES_OF, node, node.value)
+        return node
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        if node.id in INSIDES and isinstance(node.ctx, ast.Load):
+            self._check(node, node.id)
+        return node
+
+    def visit_ImportFrom(self, node: ast.ImportFrom) -> ast.AST:
+        self._check(node, *(alias.name for alias in node.names))
+        return node
+
+    def visit_MatchClass(self, node: ast.MatchClass) -> ast.AST:
+        self._check(node, *node.kwd_attrs)
+        return self.node_contents_visit(node)
+
+    def visit_ExceptHandler(self, node: ast.ExceptHandler) -> ast.AST:
+        self.node_contents_visit(node).body.insert(0, _stop_if_halted(node))
+        return node
+
+    def visit_Try(self, node: Any) -> Any:
+        if self.node_contents_visit(node).finalbody:
+            node.finalbody.insert(0, _stop_if_halted(node))
+        return node
+
+    visit_TryStar = visit_Try
+
+    def visit_With(self, node: ast.With) -> list[ast.stmt]:
+        return [self.node_contents_visit(node), _stop_if_halted(node)]
+
+    def _check(self, node: ast.AST, *attributes: str) -> None:
+        for name in INSIDES.intersection(attributes):
+            self.error(node, reaches_inside(name))
+
+    def _refuse_async(self, node: ast.AST) -> NoReturn:
+        self.error(
+            node,
+            "async and await are not available. Write plain functions and call them directly: "
+            "every call returns its result.",
+        )
+
+
+for _name in _ORDINARY:
+    setattr(Policy, f"visit_{_name}", Policy.node_contents_visit)
+for _name in _LEAVES:
+    setattr(Policy, f"visit_{_name}", lambda self, node: node)
+for _name in _ASYNC:
+    setattr(Policy, f"visit_{_name}", Policy._refuse_async)
+
+
+def compile_snippet(code: bytes, filename: str) -> tuple[CodeType | None, CodeType | None]:
+    """Compile a snippet's statements, and apart from them its last expression."""
+    module = compile(code.decode(), filename, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
+    assert isinstance(module, ast.Module)
+    last = module.body[-1] if module.body else None
+    Policy().visit(module)
+    statements = value = None
+    if isinstance(last, ast.Expr):
+        module.body.pop()
+        value = compile(ast.Expression(last.value), filename, "eval", dont_inherit=True)
+    if module.body:
+        statements = compile(module, filename, "exec", dont_inherit=True)
+    return statements, value
+
+
+def _call(name: str, at: ast.AST, *args: ast.expr) -> ast.Call:
+    function = ast.copy_location(ast.Name(name, ast.Load()), at)
+    return ast.copy_location(ast.Call(function, list(args), []), at)
+
+
+def _stop_if_halted(at: ast.AST) -> ast.stmt:
+    """Goes wherever a snippet could catch the exception that ends it."""
+    return ast.copy_location(ast.Expr(_call(STOP_IF_HALTED, at)), at)

@@ -1,0 +1,226 @@
+"""Variables as bytes that a fresh guest can restore, with their types, aliases and cycles.
+
+A snapshot is a list of `[name, tree]`. A scalar is its own tree; any other value is
+`[kind, *parts]`, and `[n]` is the nth such value again. Only exact, known types are saved, so that
+saving runs none of a snippet's code. Stores keep snapshots, so every kind must stay readable.
+"""
+
+import sys
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Collection, Iterable, Mapping
+from datetime import date, datetime, time, timedelta, timezone
+from decimal import Decimal
+from fractions import Fraction
+from functools import partial
+from operator import attrgetter, itemgetter
+from typing import Any, NamedTuple
+from uuid import UUID
+from zoneinfo import ZoneInfo
+
+from msgspec import Raw
+
+from sandbox._guest.guest import Snapshot
+from sandbox._wire.packing import pack, unpack
+
+_SCALARS = frozenset({type(None), bool, int, float})
+_SHORT = 200
+_BY_NAME = "name"
+
+
+class Kind(NamedTuple):
+    split: Callable[[Any], Collection[Any]]
+    join: Callable[[list[Any]], Any]
+
+
+def _items(value: Collection[Any]) -> Collection[Any]:
+    return value
+
+
+def _entries(value: Mapping[Any, Any]) -> list[Any]:
+    return [*value, *value.values()]
+
+
+def _mapping(parts: list[Any]) -> dict[Any, Any]:
+    half = len(parts) // 2
+    return dict(zip(parts[:half], parts[half:], strict=True))
+
+
+def _fields(kind: type, *names: str) -> Kind:
+    return Kind(attrgetter(*names), lambda parts: kind(*parts))
+
+
+def _clock(kind: type, *names: str) -> Kind:
+    fields = attrgetter("fold", *names, "hour", "minute", "second", "microsecond", "tzinfo")
+    return Kind(fields, lambda parts: kind(*parts[1:], fold=parts[0]))
+
+
+def _from_first(kind: type, parts: list[Any]) -> Any:
+    return kind(parts[0])
+
+
+def _text(kind: type) -> Kind:
+    return Kind(lambda value: [str(value)], partial(_from_first, kind))
+
+
+_KINDS: dict[type, Kind] = {
+    **{kind: Kind(_items, kind) for kind in (list, tuple, set, frozenset)},
+    **{kind: _text(kind) for kind in (Decimal, UUID, ZoneInfo)},
+    dict: Kind(_entries, _mapping),
+    Counter: Kind(_entries, lambda parts: Counter(_mapping(parts))),
+    OrderedDict: Kind(_entries, lambda parts: OrderedDict(_mapping(parts))),
+    defaultdict: Kind(
+        lambda value: [value.default_factory, *_entries(value)],
+        lambda parts: defaultdict(parts[0], _mapping(parts[1:])),
+    ),
+    deque: Kind(lambda value: [value.maxlen, *value], lambda parts: deque(parts[1:], parts[0])),
+    bytearray: Kind(lambda value: [bytes(value)], lambda parts: bytearray(parts[0])),
+    complex: _fields(complex, "real", "imag"),
+    range: _fields(range, "start", "stop", "step"),
+    Fraction: _fields(Fraction, "numerator", "denominator"),
+    date: _fields(date, "year", "month", "day"),
+    timedelta: _fields(timedelta, "days", "seconds", "microseconds"),
+    time: _clock(time),
+    datetime: _clock(datetime, "year", "month", "day"),
+    timezone: Kind(lambda value: value.__getinitargs__(), lambda parts: timezone(*parts)),
+}
+
+
+def _numpy_kinds() -> dict[type, Kind]:
+    """Its scalars, which turn up inside plain data whenever an array is summed."""
+    if not (numpy := sys.modules.get("numpy")):
+        return {}
+    kinds = (numpy.dtype(code).type for code in "?bhilqBHILQefd")
+    return {kind: Kind(lambda value: [value.item()], partial(_from_first, kind)) for kind in kinds}
+
+
+class _NotData(Exception):
+    pass
+
+
+class _NoRoom(Exception):
+    pass
+
+
+class Snapshots:
+    def __init__(self, tuples: Iterable[type]) -> None:
+        """`tuples` are subclasses of tuple, from the prelude, that count as data."""
+        self.kinds = _KINDS | _numpy_kinds() | {kind: Kind(_items, kind) for kind in tuples}
+        self.names: dict[int, str] = {}
+        self._named: dict[str, object] = {}
+        self._joins = {kind.__name__: how.join for kind, how in self.kinds.items()}
+        for factory in (bool, int, float, str, *_KINDS):
+            self.add_name(f"<{factory.__name__}>", factory)
+
+    def add_name(self, name: str, value: object) -> None:
+        """Save this object, which every guest has, by its name."""
+        self.names[id(value)] = name
+        self._named[name] = value
+
+    def save(self, variables: Mapping[str, object], room: int) -> Snapshot:
+        if not variables:
+            return Snapshot(b"", [], False)
+        writer = _Writer(self, room)
+        saved, lost, overflowed = [], [], False
+        for name, value in variables.items():
+            try:
+                saved.append(Raw(writer.write(name, value)))
+            except (_NotData, RecursionError):
+                lost.append(name)
+            except (_NoRoom, ValueError, MemoryError):
+                lost.append(name)
+                overflowed = True
+        return Snapshot(pack(saved) if saved else b"", lost, overflowed)
+
+    def restore(self, snapshot: bytes) -> dict[str, object]:
+        seen: list[Any] = []
+
+        def build(tree: Any) -> Any:
+            if type(tree) is not list:
+                return tree
+            kind, *parts = tree
+            if isinstance(kind, int):
+                return seen[kind]
+            if kind == _BY_NAME:
+                return self._named.get(parts[0])  # a stored snapshot can outlive a tool
+            # Lists and dicts exist before their contents do, which lets those point back.
+            index = len(seen)
+            value: object = [] if kind == "list" else {} if kind == "dict" else None
+            seen.append(value)
+            parts = [build(part) for part in parts]
+            if isinstance(value, list):
+                value.extend(parts)
+            elif isinstance(value, dict):
+                value.update(_mapping(parts))
+            else:
+                # Long text stands for itself, as does a numpy scalar where there is no numpy.
+                seen[index] = self._joins.get(kind, itemgetter(0))(parts)
+            return seen[index]
+
+        return {name: build(tree) for name, tree in unpack(snapshot)}
+
+
+class _Writer:
+    def __init__(self, snapshots: Snapshots, room: int) -> None:
+        self._kinds = snapshots.kinds
+        self._names = snapshots.names
+        self._room = room
+        self._least_size = 0
+        # Holds each value, so that a temporary one cannot pass its id on to another.
+        self._seen: dict[int, tuple[int, object]] = {}
+        self._unfinished: set[int] = set()
+
+    def write(self, name: str, value: object) -> bytes:
+        """Pack one variable. If that fails, the writer is as it was."""
+        known, self._least_size = len(self._seen), 0
+        try:
+            packed = pack(self._trees(name, [value]))
+            if len(packed) > self._room:
+                raise _NoRoom
+        except BaseException:
+            while len(self._seen) > known:
+                self._seen.popitem()
+            self._unfinished.clear()
+            raise
+        self._room -= len(packed)
+        return packed
+
+    def _trees(self, head: str, values: Collection[Any]) -> list[Any]:
+        self._grow(len(values))
+        trees, text = [head], 0
+        for value in values:
+            kind = type(value)
+            if (kind is str or kind is bytes) and len(value) < _SHORT:
+                text += len(value)
+            elif kind not in _SCALARS:
+                value = self._tree(value)
+            trees.append(value)
+        self._grow(text)
+        return trees
+
+    def _tree(self, value: Any) -> list[Any]:
+        key, kind = id(value), type(value)
+        if key in self._seen:
+            if key in self._unfinished:
+                raise _NotData
+            return [self._seen[key][0]]
+        if key in self._names:
+            return [_BY_NAME, self._names[key]]
+        self._seen[key] = (len(self._seen), value)
+        if kind is str or kind is bytes:
+            self._grow(len(value))
+            return ["text", value]
+        if kind not in self._kinds:
+            raise _NotData
+        if kind is list or kind is dict:
+            if len(value) > self._room:
+                raise _NoRoom
+            return self._trees(kind.__name__, value if kind is list else _entries(value))
+        self._unfinished.add(key)
+        tree = self._trees(kind.__name__, self._kinds[kind].split(value))
+        self._unfinished.remove(key)
+        return tree
+
+    def _grow(self, size: int) -> None:
+        self._least_size += size
+        if self._least_size > self._room:
+            raise _NoRoom

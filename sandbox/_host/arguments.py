@@ -1,0 +1,165 @@
+"""Validates a snippet's arguments, and turns them into a call that a host function accepts."""
+
+import inspect
+import keyword
+import re
+import weakref
+from collections.abc import Callable, Collection
+from functools import partial
+from inspect import Parameter
+from typing import Any
+
+from sandbox._host.type_hints import is_map, is_table, members, resolve
+from sandbox._host.validation import Validator
+from sandbox._wire.messages import Language
+
+_LUA_KEYWORDS = frozenset({
+    *("and", "break", "do", "else", "elseif", "end", "false", "for", "function", "goto", "if"),
+    *("in", "local", "nil", "not", "or", "repeat", "return", "then", "true", "until", "while"),
+})  # fmt: skip
+_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+_MODULE_PREFIX = re.compile(r"\b(?:[a-z_]\w*\.|<locals>\.)+(?=[A-Z])")
+_UNTYPED = (Parameter.empty, Any, object)
+_cache: weakref.WeakKeyDictionary[Any, dict[Any, "Signature"]] = weakref.WeakKeyDictionary()
+
+
+def check_name(name: object, language: Language) -> None:
+    """Raise `ValueError` unless a snippet in `language` could write this name."""
+    if not (
+        isinstance(name, str) and name.isidentifier() and (name.isascii() or language != "lua")
+    ):
+        raise ValueError(f"{name!r} is not a valid name in {language.title()}")
+    if name in _LUA_KEYWORDS if language == "lua" else keyword.iskeyword(name):
+        raise ValueError(f"{name!r} is a keyword in {language.title()}")
+
+
+def is_keyword_table(
+    value: object, names: Collection[str], *, first_takes_map: bool, first_takes_empty: bool
+) -> bool:
+    """Say whether a call's only argument holds its arguments by name, as in Lua's `f{a = 1}`.
+
+    It does, unless it could be the first argument itself. A map that could be either one holds the
+    arguments if it names a parameter.
+
+    Args:
+        value: The only argument of the call.
+        names: The names of the function's parameters.
+        first_takes_map: Whether a map could be the first argument.
+        first_takes_empty: Whether Lua's `{}`, which arrives as `[]`, could be the first argument.
+    """
+    if not isinstance(value, dict):
+        return value == [] and not first_takes_empty
+    if not all(type(key) is str for key in value):
+        return False
+    return not first_takes_map or not value.keys().isdisjoint(names)
+
+
+def signature_of(function: Callable[..., Any], supplied: type | None) -> "Signature":
+    """Read a function's signature. It is remembered, because validators are slow to build."""
+    is_method = inspect.ismethod(function)
+    if inspect.ismethod(function):
+        function = function.__func__
+    known = _cache.setdefault(function, {}) if inspect.isfunction(function) else {}
+    if (supplied, is_method) not in known:
+        known[supplied, is_method] = Signature(function, supplied, is_method)
+    return known[supplied, is_method]
+
+
+class Signature:
+    """A function's parameters, less those of the `supplied` type, which only the host can fill."""
+
+    def __init__(
+        self, function: Callable[..., Any], supplied: type | None, is_method: bool
+    ) -> None:
+        try:
+            written = inspect.signature(function)
+        except ValueError:  # a built-in that does not say
+            written = inspect.signature(lambda *args, **kwargs: None)
+        # What a partial has bound is often a tenant or a path, and is not the snippet's to change.
+        self._pinned = set(function.keywords if isinstance(function, partial) else ())
+        parameters = [
+            parameter.replace(annotation=resolve(parameter.annotation, function))
+            for parameter in list(written.parameters.values())[is_method:]
+            if parameter.name not in self._pinned
+        ]
+        self._whole = inspect.Signature(parameters)
+        self._supplied = [p.name for p in parameters if supplied in members(p.annotation)]
+        self.parameters = [p for p in parameters if p.name not in self._supplied]
+        self._visible = inspect.Signature(self.parameters)
+        self._positional = all(p.kind is p.POSITIONAL_OR_KEYWORD for p in self.parameters)
+        try:
+            self.returns = resolve(written.return_annotation, function)
+        except TypeError:
+            self.returns = Parameter.empty  # it only documents
+        self._validators = {
+            p.name: Validator(p.annotation, arbitrary_types=True)
+            for p in self.parameters
+            if p.annotation not in _UNTYPED
+        }
+
+    def from_lua(self, args: list[Any]) -> tuple[list[Any], dict[str, Any]]:
+        """Read Lua's idioms: `f{a = 1}` passes keywords, and a trailing nil passes nothing."""
+        if len(args) == 1 and self._holds_keywords(args[0]):
+            return [], dict(args[0])
+        required = sum(p.default is p.empty for p in self.parameters)
+        while self._positional and len(args) > required and args[-1] is None:
+            args.pop()
+        return args, {}
+
+    def _holds_keywords(self, table: Any) -> bool:
+        if not isinstance(table, dict | list):
+            return False
+        names = [p.name for p in self.parameters if p.kind not in _VARIADIC]
+        if not self.parameters or self.parameters[0].kind is Parameter.VAR_KEYWORD:
+            return is_keyword_table(table, names, first_takes_map=False, first_takes_empty=False)
+        first = self.parameters[0]
+        is_untyped = first.annotation in _UNTYPED
+        # A function's only parameter gets the whole table if it is declared as a map, or if it is
+        # untyped and the table holds more than that one parameter could.
+        if len(self.parameters) == 1 and (is_map(first.annotation) or len(table) > 1):
+            names = []
+        return is_keyword_table(
+            table,
+            names,
+            first_takes_map=is_untyped or is_map(first.annotation),
+            first_takes_empty=first.default is first.empty or is_table(first.annotation),
+        )
+
+    def bind(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Validate a call, and give its arguments by name. A `TypeError` shows the right form."""
+        try:
+            for key in self._pinned.intersection(kwargs):
+                raise TypeError(f"got an unexpected keyword argument {key!r}")
+            if self._positional and not kwargs and len(args) == len(self.parameters):
+                arguments = dict(zip(self._visible.parameters, args, strict=True))
+            else:
+                arguments = self._visible.bind(*args, **kwargs).arguments
+            for key in self._validators:
+                if key in arguments:
+                    arguments[key] = self._validated(key, arguments[key])
+        except (TypeError, ValueError) as error:
+            raise TypeError(f"bad call to {name}: {error}. Call it as {self.usage(name)}") from None
+        return arguments
+
+    def _validated(self, key: str, value: Any) -> Any:
+        validator, kind = self._validators[key], self._visible.parameters[key].kind
+        if kind is Parameter.VAR_POSITIONAL:
+            return tuple(validator.validate(item, key) for item in value)
+        if kind is Parameter.VAR_KEYWORD:
+            return {name: validator.validate(item, name) for name, item in value.items()}
+        return validator.validate(value, key)
+
+    def complete(
+        self, arguments: dict[str, Any], supplied: object = None
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """The positional and keyword arguments for the real call."""
+        if self._positional and not self._supplied and len(arguments) == len(self.parameters):
+            return [arguments[parameter.name] for parameter in self.parameters], {}
+        bound = self._whole.bind_partial()
+        bound.arguments.update(arguments, **dict.fromkeys(self._supplied, supplied))
+        bound.apply_defaults()
+        return list(bound.args), bound.kwargs
+
+    def usage(self, name: str) -> str:
+        parameters = ", ".join(map(str, self.parameters))
+        return f"{name}({_MODULE_PREFIX.sub('', parameters)})"

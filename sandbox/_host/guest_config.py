@@ -1,0 +1,43 @@
+"""Checks what kind of sandbox was asked for against what this platform can give."""
+
+import functools
+import sys
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+
+from sandbox._host.errors import SandboxError
+from sandbox._wire.messages import GuestConfig, Isolation, Language
+
+
+def checked_config(
+    language: Language,
+    isolation: Isolation,
+    allow_imports: Iterable[str],
+    prelude: Path | None = None,
+) -> GuestConfig:
+    if language not in ("lua", "python"):
+        raise ValueError(f"language must be 'lua' or 'python', not {language!r}")
+    if isolation not in ("kernel", "process"):
+        raise ValueError(f"isolation must be 'kernel' or 'process', not {isolation!r}")
+    if isinstance(allow_imports, str):
+        raise TypeError(f"allow_imports is a list of names: write [{allow_imports!r}]")
+    imports = tuple(sorted(set(allow_imports)))
+    if imports and language == "lua":
+        raise ValueError("allow_imports is for Python: a Lua sandbox has no modules to import")
+    platform: str = sys.platform
+    if platform == "win32":
+        raise SandboxError("the sandbox needs fork(), which Windows lacks: run it under WSL")
+    if platform != "linux" and isolation == "kernel":
+        _warn_once()
+        isolation = "process"
+    return GuestConfig(language, isolation, imports, str(prelude) if prelude else None)
+
+
+@functools.cache
+def _warn_once() -> None:
+    warnings.warn(
+        "Kernel confinement needs Linux. Here a sandbox is only a separate process, which does "
+        'not contain hostile code. Pass isolation="process" to accept that.',
+        stacklevel=5,
+    )

@@ -1,0 +1,153 @@
+"""Chooses the event loop for an object that can be used with or without `async with`.
+
+Without `async with`, work runs on one background loop that lasts as long as the process. A notebook
+runs each cell in a new task, so a context that is entered in one cell cannot be left in another.
+And a provider's client dies with the loop that first used it. Both need a loop that outlives a call.
+"""
+
+import os
+import sys
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future, wait
+from typing import Any, TypeVar
+
+import anyio
+import anyio.lowlevel
+from anyio.abc import TaskGroup
+from anyio.from_thread import BlockingPortal
+
+from sandbox._host.concurrency import run_in_thread, task_group
+from sandbox._host.errors import SandboxError
+
+T = TypeVar("T")
+
+_TICK = 0.1
+
+
+class Runner:
+    """Runs async work on the caller's event loop, or on the process's one background loop.
+
+    Attributes:
+        on_callers_loop: Set this for as long as your object is inside `async with`.
+    """
+
+    def __init__(self) -> None:
+        self.on_callers_loop = False
+
+    async def run(self, work: Callable[[], Awaitable[T]]) -> T:
+        """Run `work` on the chosen loop, and return its result. Cancelling this cancels it."""
+        if self.on_callers_loop:
+            return await _interruptible(work)
+        return await _background_loop().run(work)
+
+    @staticmethod
+    def block_on(work: Callable[[], Awaitable[T]]) -> T:
+        """Run `work` on the background loop, and block until it ends.
+
+        A `KeyboardInterrupt` cancels the work, and is raised once the work has unwound.
+
+        Raises:
+            SandboxError: It was called from the background loop, which would then wait for itself.
+        """
+        return _background_loop().block_on(work)
+
+    @staticmethod
+    def start_soon(work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Start a task on the background loop, from code that is already running on that loop."""
+        _background_loop().tasks.start_soon(work)
+
+
+class _BackgroundLoop:
+    tasks: TaskGroup
+
+    def __init__(self) -> None:
+        started: Future[BlockingPortal] = Future()
+        self._thread = threading.Thread(
+            target=anyio.run, args=[self._serve, started], name="sandbox-loop", daemon=True
+        )
+        self._thread.start()
+        self._portal = started.result()
+
+    async def _serve(self, started: Future[BlockingPortal]) -> None:
+        async with BlockingPortal() as portal, anyio.create_task_group() as self.tasks:
+            started.set_result(portal)
+            await anyio.sleep_forever()
+
+    @property
+    def is_current(self) -> bool:
+        return threading.current_thread() is self._thread
+
+    def block_on(self, work: Callable[[], Awaitable[T]]) -> T:
+        if self.is_current:
+            raise SandboxError(
+                "a blocking call from an async function would stop the loop that has to serve it: "
+                "use the `await` form here"
+            )
+        future, cancel = self._submit(work)
+        try:
+            wait([future])
+        except BaseException:
+            cancel()
+            raise
+        result: T = future.result()
+        return result
+
+    async def run(self, work: Callable[[], Awaitable[T]]) -> T:
+        if self.is_current:
+            return await work()
+        future, cancel = self._submit(work)
+        try:
+            await _interruptible(lambda: run_in_thread(lambda: wait([future])))
+        except BaseException:
+            with anyio.CancelScope(shield=True):
+                await run_in_thread(cancel)
+            raise
+        result: T = future.result()
+        return result
+
+    def _submit(self, work: Callable[[], Awaitable[Any]]) -> tuple[Future[Any], Callable[[], None]]:
+        # Cancelling the portal's own future would mark it done before the work had unwound.
+        scope: Future[anyio.CancelScope] = Future()
+
+        async def cancellable() -> Any:
+            with anyio.CancelScope() as own:
+                scope.set_result(own)
+                return await work()
+
+        def cancel() -> None:
+            self._portal.call(scope.result().cancel)
+            wait([future])
+
+        future = self._portal.start_task_soon(cancellable)
+        return future, cancel
+
+
+async def _interruptible(work: Callable[[], Awaitable[T]]) -> T:
+    """ipykernel delivers an interrupt to a top-level `await` only when its loop next wakes."""
+    kernels = sys.modules.get("ipykernel.kernelbase")
+    if not (kernels and kernels.Kernel.initialized()):
+        return await work()
+
+    async def tick() -> None:
+        while True:
+            await anyio.sleep(_TICK)
+
+    async with task_group() as tasks:
+        tasks.start_soon(tick)
+        result = await work()
+        tasks.cancel_scope.cancel()
+    await anyio.lowlevel.checkpoint_if_cancelled()
+    return result
+
+
+_lock = threading.Lock()
+_loops: dict[int, _BackgroundLoop] = {}
+
+
+def _background_loop() -> _BackgroundLoop:
+    """This process's loop. A forked child has none of its parent's threads, so it gets its own."""
+    with _lock:
+        if os.getpid() not in _loops:
+            _loops[os.getpid()] = _BackgroundLoop()
+        return _loops[os.getpid()]

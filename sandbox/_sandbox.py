@@ -1,0 +1,139 @@
+"""`Sandbox`: a session whose snippets can call a fixed set of the host's functions."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any, Literal, Self, TypeAlias
+
+from sandbox._host.errors import SandboxError
+from sandbox._host.limits import Limits
+from sandbox._host.result import Result
+from sandbox.embedding import HostFunction, Interface, Runner, Session, check_name
+
+Functions: TypeAlias = Mapping[str, Callable[..., Any] | Mapping[str, Callable[..., Any]]]
+
+
+class Sandbox:
+    """A confined process in which snippets run one after another, sharing their variables.
+
+    Under `async with`, your functions run on your event loop. Under `with`, or with neither, they
+    run on a background loop until `close()`.
+
+        with Sandbox("lua", functions={"add": lambda a, b: a + b}) as box:
+            result = box.run_sync("return add(x, 2)", inputs={"x": 40})
+        print(result.value)
+
+    Args:
+        language: The language of the snippets.
+        functions: Your functions, sync or async, under the names that snippets call them by. A
+            nested map makes a namespace: `{"Orders": {"find": find}}`.
+        limits: The time and memory that snippets may use. The default is `Limits()`.
+        allow_imports: Modules that Python snippets may import, beyond the standard ones.
+        isolation: `"process"` goes without the kernel's confinement, and so does not contain
+            hostile code.
+
+    Raises:
+        TypeError: A function is not callable, or its type hints cannot be resolved.
+        ValueError: A name or an option is not valid for the language.
+        SandboxError: This platform cannot run a sandbox.
+    """
+
+    def __init__(
+        self,
+        language: Literal["lua", "python"] = "lua",
+        *,
+        functions: Functions | None = None,
+        limits: Limits | None = None,
+        allow_imports: Iterable[str] = (),
+        isolation: Literal["kernel", "process"] = "kernel",
+    ) -> None:
+        self._session = Session(
+            language, limits=limits, allow_imports=allow_imports, isolation=isolation
+        )
+        self._functions = _FunctionTable(functions or {}, language)
+        self._runner = Runner()
+
+    @property
+    def isolation(self) -> Literal["kernel", "process"]:
+        """`"kernel"`, or `"process"` where the kernel does not confine the snippets."""
+        return self._session.isolation
+
+    async def run(self, code: str, *, inputs: Mapping[str, object] | None = None) -> Result:
+        """Run a snippet. Its own failure is not raised: it is the `error` of the result.
+
+        Args:
+            code: The snippet's source.
+            inputs: Values that are copied into variables of these names before it runs.
+
+        Returns:
+            The snippet's value, what it printed, and its error if it had one.
+
+        Raises:
+            TypeError: The code is not text, or an input is not plain data.
+            ValueError: An input is past a limit, or its name is not one that a variable could have.
+            SandboxError: The sandbox is closed, or this machine cannot start or confine it.
+        """
+        return await self._runner.run(partial(self._session.run, code, self._functions, inputs))
+
+    def run_sync(self, code: str, *, inputs: Mapping[str, object] | None = None) -> Result:
+        """Do what `run` does, and block until it has ended. It works inside a running loop too.
+
+        Raises:
+            SandboxError: As for `run`, and also if the sandbox was opened with `async with`.
+        """
+        self._refuse_inside_async_with("use `await box.run(...)`")
+        return self._runner.block_on(partial(self._session.run, code, self._functions, inputs))
+
+    def close(self) -> None:
+        """End the process, and any run that is under way.
+
+        Raises:
+            SandboxError: The sandbox was opened with `async with`, which closes it by itself.
+        """
+        self._refuse_inside_async_with("it closes at the end of that block")
+        self._runner.block_on(self._session.close)
+
+    async def __aenter__(self) -> Self:
+        await self._session.start()
+        self._runner.on_callers_loop = True
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._session.close()
+        self._runner.on_callers_loop = False
+
+    def __enter__(self) -> Self:
+        self._runner.block_on(self._session.start)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _refuse_inside_async_with(self, advice: str) -> None:
+        if self._runner.on_callers_loop:
+            raise SandboxError(f"this sandbox was opened with `async with`: {advice}")
+
+
+class _FunctionTable:
+    """The `CallHandler` of a `Sandbox`. It answers each call with the function of that name."""
+
+    def __init__(self, functions: Functions, language: Literal["lua", "python"]) -> None:
+        self._language = language
+        self._functions: dict[str, HostFunction] = {}
+        namespaces: dict[str, str | None] = {}
+        for name, entry in functions.items():
+            check_name(name, language)
+            if not isinstance(entry, Mapping):
+                self._functions[name] = HostFunction(name, entry)
+                continue
+            for member, function in entry.items():
+                check_name(member, language)
+                self._functions[f"{name}.{member}"] = HostFunction(f"{name}.{member}", function)
+            namespaces[name] = None
+        hint = f"The host provides {', '.join(functions)}, with no import." if functions else ""
+        self.interface = Interface(dict.fromkeys(self._functions), namespaces, hint)
+
+    async def call(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> object:
+        return await self._functions[name].call(args, kwargs, self._language)
+
+    def on_kill(self) -> None:
+        """Nothing outlives the call in flight, which is about to be cancelled."""

@@ -1,0 +1,42 @@
+"""The parts that `Sandbox` is made of, for programs that need more control than it gives.
+
+A `Session` runs snippets, and a `CallHandler` of your own answers their calls. The rest helps a
+handler to check arguments, copy values and call functions in the way that `Sandbox` does.
+"""
+
+from sandbox._host.arguments import check_name, is_keyword_table
+from sandbox._host.calls import CallFailed, CallHandler, EndSnippet
+from sandbox._host.concurrency import call_function, run_in_thread, task_group
+from sandbox._host.functions import HostFunction
+from sandbox._host.request import plain_inputs
+from sandbox._host.runner import Runner
+from sandbox._host.session import Session
+from sandbox._host.validation import Mismatch, Validator
+from sandbox._host.variables import Variables
+from sandbox._wire.bounds import MAX_CODE_SIZE
+from sandbox._wire.messages import Interface
+from sandbox._wire.packing import pack, unpack
+from sandbox._wire.values import to_plain
+
+__all__ = [
+    "MAX_CODE_SIZE",
+    "CallFailed",
+    "CallHandler",
+    "EndSnippet",
+    "HostFunction",
+    "Interface",
+    "Mismatch",
+    "Runner",
+    "Session",
+    "Validator",
+    "Variables",
+    "call_function",
+    "check_name",
+    "is_keyword_table",
+    "pack",
+    "plain_inputs",
+    "run_in_thread",
+    "task_group",
+    "to_plain",
+    "unpack",
+]
