@@ -108,4 +108,4 @@ class Checkpointer:
         return []
 
     async def release(self) -> None:
-        """Write no more, and give up the run's conversations so that another run may resume them."""
+        """Write no more, and give up the run's conversations so that another may resume them."""

@@ -136,7 +136,7 @@ class Delegator:
         return await _deliver(message, caller)
 
     def cast(self, mailbox: Mailbox, task: Any, caller: Scope) -> Cancel | None:
-        """Send a message to a long-lived agent, and do not wait. Return a cancel if it is refused."""
+        """Send a message to a long-lived agent, without waiting. Return a cancel if refused."""
         if mailbox.full:
             raise QueueFull(
                 f"{mailbox.target.name} already has {MAX_QUEUED} messages waiting: "
@@ -175,7 +175,7 @@ class Delegator:
                 raise
 
     def _post(self, mailbox: Mailbox, task: Any, caller: Scope, *, will_wait: bool) -> _Message:
-        """Put a message in a mailbox. It blocks those behind it until it is passed to `_deliver`."""
+        """Put a message in a mailbox. It blocks those behind it until `_deliver` has run."""
         if mailbox.stopped:
             raise CancelCall(STOPPED)
         reservation, while_queued = self._reserve(mailbox.target, caller), ExitStack()

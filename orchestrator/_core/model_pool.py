@@ -34,7 +34,7 @@ class ModelPool:
         """Refuse a `max_cost` over a model with no price. `budgets` are those above `root`.
 
         This also loads the models, which takes a second that no snippet's deadline should pay for.
-        A missing one is left for `model_for`: a script may never call the agent that lacks it.
+        A missing model is no error yet, because a script may never call the agent that lacks it.
         """
         waiting = list(_below(root, budgets)) if scripts_only else [(root, budgets)]
         seen = set()

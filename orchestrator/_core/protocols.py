@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class RunningAgent(Protocol):
-    """An agent that has been started: a `Conversation`, or a stand-in for one in another process."""
+    """An agent that has started: a `Conversation`, or a stand-in for one in another process."""
 
     id: str
     spec: AgentSpec

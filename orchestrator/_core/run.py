@@ -1,4 +1,4 @@
-"""A run: all that follows from one `execute`, `eval`, `start`, `resume`, `parallel` or `pipeline`."""
+"""A run: all that follows from one start by the host program, such as `execute` or `start`."""
 
 import secrets
 from collections.abc import Awaitable, Callable, Iterable, Mapping

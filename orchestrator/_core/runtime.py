@@ -61,7 +61,7 @@ class Runtime:
         caller: Scope,
         long_lived: bool,
     ) -> RunningAgent:
-        """Create an agent. This is the one place that decides whether it runs here or on a queue."""
+        """Create an agent. Only this method decides whether it runs here or on a queue."""
         id = stored_id or new_agent_id()
         if target.callee.placement:
             return self.queues.create_agent(target, id, context, caller, long_lived)

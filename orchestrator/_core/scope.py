@@ -42,7 +42,7 @@ class HostCall:
     job: Job = field(default_factory=Job)
     error: Exception | None = None
     paid_tools: set[str] = field(default_factory=set)
-    """The tools that have reported usage. A budget that is used up refuses further calls to them."""
+    """The tools that have reported usage. A budget that is used up refuses more calls to them."""
 
     def fail(self, error: Exception) -> None:
         """Bring an error to the host from a task that nobody is waiting on."""

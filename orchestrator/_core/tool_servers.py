@@ -1,4 +1,4 @@
-"""An orchestrator's connections to tool servers: one each, made when first needed."""
+"""An orchestrator's connections to tool servers. Each is made once, when it is first needed."""
 
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import replace

@@ -10,7 +10,7 @@ from orchestrator._records.reason import Reason
 
 
 class Deadline:
-    """Each call enforces the deadline itself, so that its own node in the trace shows the timeout."""
+    """Each call enforces the deadline itself, so that its node in the trace shows the timeout."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds

@@ -128,7 +128,7 @@ class Ledger:
             self._reschedule(self._running)
 
     def _reschedule(self, running: set[anyio.CancelScope]) -> None:
-        """Move the running calls' deadlines when one starts or ends, as they share the time left."""
+        """Move the calls' deadlines when one starts or ends, since they share the time left."""
         self._seconds, self._as_of = self.spent_here().seconds, anyio.current_time()
         self._running = running
         if (left := self.left("max_duration")) is not None:

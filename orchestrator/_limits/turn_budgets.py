@@ -38,7 +38,7 @@ class TurnBudgets:
         return ledgers
 
     def share_all(self, targets: Iterable[Target]) -> list[Ledger]:
-        """Have every ledger for these targets count other processes' spending too, and list them."""
+        """List every ledger for these targets, set to count other processes' spending too."""
         for target in targets:
             self.ledgers_for(target)
         ledgers = [*self.overall, *self._ledgers.values()]

@@ -39,7 +39,7 @@ class Reply:
     blocks: list[Block]
 
     def code(self, language: str) -> list[Block]:
-        """Pick the blocks to run. Beside a tagged block, one with no tag is usually made-up output."""
+        """Pick the blocks to run. Beside a tagged one, an untagged block is usually fake output."""
         tagged = [block for block in self.blocks if LANGUAGES.get(block.tag) == language]
         return tagged or [block for block in self.blocks if not block.tag]
 

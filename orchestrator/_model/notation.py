@@ -1,4 +1,4 @@
-"""Signatures and types, written briefly in the language that the model will answer in."""
+"""Writes signatures and types briefly, in the language that the model will answer in."""
 
 from inspect import Parameter
 from typing import Any

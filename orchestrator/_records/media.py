@@ -5,7 +5,7 @@ from typing import Any
 
 
 def is_media(value: object) -> bool:
-    # Whoever has made one has imported pydantic-ai, which is too slow to import just for this.
+    # A program that has media has imported pydantic-ai, so there is no need to import it here.
     messages: Any = sys.modules.get("pydantic_ai.messages")
     return bool(messages) and isinstance(value, messages.BinaryContent | messages.FileUrl)
 

@@ -31,7 +31,7 @@ class Reason:
 
     @classmethod
     def raised(cls, error: str, what: str, cause: BaseException) -> Self:
-        """Make the reason for an exception, with the code `error` and a message that says `what`."""
+        """Make the reason for an exception `cause`, with the code `error`, that says `what`."""
         return cls(error, f"{what}: {type(cause).__name__}: {cause}", cause=cause)
 
     def as_dict(self) -> dict[str, Any]:

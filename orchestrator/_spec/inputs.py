@@ -35,7 +35,7 @@ class SignatureInputs:
             for p in self._signature.parameters
             if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
         }
-        # Aliases, because a parameter may be called `schema` or `json`, and a field may not.
+        # The fields have aliases, because a parameter may be named `schema` and a field may not.
         fields: dict[str, Any] = {
             f"field_{index}": (
                 Annotated[Any if p.annotation is p.empty else p.annotation, Field(alias=p.name)],
@@ -98,7 +98,7 @@ class SchemaInputs:
 
 
 def by_name(schema: dict[str, Any], args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Name the arguments for a schema's properties. They come in one map, in order or by keyword."""
+    """Match arguments to a schema's properties. They come in one map, in order or by keyword."""
     args, kwargs = _unpack_keyword_table(schema, args, kwargs)
     properties = schema.get("properties", {})
     if len(args) > len(properties):

@@ -9,7 +9,7 @@ from orchestrator._spec.options import portable
 
 @dataclass(frozen=True)
 class Placement:
-    """A queue, and the settings that its worker needs to configure the agent as the caller would."""
+    """A queue, and the settings with which its worker configures the agent as the caller would."""
 
     queue: str
     base: dict[str, Any]

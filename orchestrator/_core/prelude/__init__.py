@@ -1,1 +1,1 @@
-"""Trusted code that runs inside sandboxes. The host only ever uses its path."""
+"""Trusted code that runs inside sandboxes. The host never imports it."""
