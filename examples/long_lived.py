@@ -1,4 +1,4 @@
-"""A sub-agent that remembers, started and spoken to by a script."""
+"""A script starts a long-lived sub-agent, which remembers the messages that it is sent."""
 
 import anyio
 

@@ -1,4 +1,7 @@
-"""One deadline ends a whole tree, and the model at its root carries on. Replies are scripted."""
+"""One deadline ends a tree of sub-agents, and the root's model carries on.
+
+The replies are scripted.
+"""
 
 import orchestrator
 from orchestrator import Agent, Config

@@ -1,4 +1,4 @@
-"""What `Orchestrator(on_event=...)` is told. Each event holds the trace node that it is about."""
+"""The events that `Orchestrator(on_event=...)` gets. Each holds the trace node it is about."""
 
 from orchestrator._records.events import (
     AgentEnded,

@@ -1,4 +1,4 @@
-"""MCP, in both directions. It needs the `mcp` extra."""
+"""Use an MCP server's tools, or serve an agent's sandbox over MCP. It needs the `mcp` extra."""
 
 from orchestrator._mcp.client import MCPTools
 from orchestrator._mcp.server import serve_http, serve_stdio

@@ -27,12 +27,21 @@ __all__ = ["Request", "ScriptedModel", "code", "tool_call"]
 
 @dataclass(frozen=True)
 class Request:
-    """What the model was asked."""
+    """One request that a `ScriptedModel` got. It is in `requests`, and reply functions take it.
+
+    model = ScriptedModel(lambda request: request.task.upper())
+    orchestrator.run(Echo, "hello", model=model)
+    assert model.requests[0].task == "hello"
+    """
 
     instructions: str
+    """The agent's instructions, as the model gets them."""
     messages: list[ModelMessage]
+    """The conversation so far, as pydantic-ai messages. The last one is this request."""
     tools: list[str]
+    """The names of the native tools that the model may call, such as `run_code`."""
     settings: dict[str, Any]
+    """The model settings that were sent with the request."""
 
     @property
     def task(self) -> str:
@@ -53,12 +62,32 @@ class _ToolCall:
 
 
 def tool_call(name: str, /, **arguments: Any) -> _ToolCall:
-    """A reply that calls a native tool: `final_result`, or a contract."""
+    """Make a reply that calls a native tool.
+
+        model = ScriptedModel(tool_call("final_result", claim="Heaps are trees."))
+
+    Args:
+        name: The tool's name: `final_result`, or that of a contract.
+        **arguments: The arguments of the call.
+
+    Returns:
+        A reply for `ScriptedModel`. Put several in a list to make them in one reply.
+    """
     return _ToolCall(name, arguments)
 
 
 def code(source: str) -> _ToolCall:
-    """A reply that runs a snippet, in whichever protocol the agent uses."""
+    """Make a reply that runs a snippet, in whichever protocol the agent uses.
+
+        model = ScriptedModel(code("return 6 * 7"), "It is 42.")
+
+    Args:
+        source: The snippet, in the agent's language.
+
+    Returns:
+        A reply for `ScriptedModel`. It calls `run_code`, or is a fenced block of code if the
+        request offers no native tools.
+    """
     return tool_call("run_code", code=source)
 
 
@@ -66,11 +95,19 @@ _Reply: TypeAlias = str | _ToolCall | list[_ToolCall] | Exception | Callable[[Re
 
 
 class ScriptedModel(Model):
-    """Gives its replies in order, from the first, to each conversation that it is in.
+    """A model that gives fixed replies in order. Each conversation starts from the first reply.
 
-    A reply is text, `code(...)`, `tool_call(...)`, a list of calls, an exception to raise, or a
-    function, sync or async, from the `Request` to any of those. With `repeat`, the last reply is
-    given for ever. Each request is billed as `tokens`, input and output.
+        model = ScriptedModel(code("return search('cats')"), "Found three.")
+        outcome = orchestrator.run(Researcher, "cats", model=model)
+        print(model.requests[1].last)
+
+    Args:
+        *replies: Each is text, `code(...)`, `tool_call(...)`, a list of calls, an exception to
+            raise, or a sync or async function that takes the `Request` and returns any of those.
+        repeat: Whether to keep giving the last reply once all have been given. Otherwise a further
+            request fails.
+        tokens: The input tokens and output tokens that each request is billed for.
+        name: The model's name, under which `register_rates` can give it a price.
     """
 
     def __init__(
@@ -82,6 +119,7 @@ class ScriptedModel(Model):
     ) -> None:
         super().__init__()
         self.requests: list[Request] = []
+        """Every request so far, from all conversations, in the order in which they came."""
         self._replies = replies
         self._repeat = repeat
         self._tokens = tokens
@@ -90,10 +128,12 @@ class ScriptedModel(Model):
 
     @property
     def model_name(self) -> str:
+        """The `name` that the model was given."""
         return self._name
 
     @property
     def system(self) -> str:
+        """The name of the provider, which is always `scripted`."""
         return "scripted"
 
     async def request(
@@ -102,6 +142,20 @@ class ScriptedModel(Model):
         model_settings: ModelSettings | None,
         model_request_parameters: ModelRequestParameters,
     ) -> ModelResponse:
+        """Add a request to `requests`, and give the next reply. The orchestrator calls this.
+
+        Args:
+            messages: The conversation so far, which ends with the new request.
+            model_settings: The settings for this request. They are only recorded.
+            model_request_parameters: The native tools that the model is offered.
+
+        Returns:
+            The conversation's next reply, billed as `tokens`.
+
+        Raises:
+            LookupError: The conversation has had every reply, and there is none to repeat.
+            Exception: The next reply is an exception, or is a function that raises or returns one.
+        """
         latest = messages[-1]
         assert isinstance(latest, ModelRequest)
         tools = list(model_request_parameters.tool_defs)

@@ -1,4 +1,4 @@
-"""What each command does. Each gives its exit status."""
+"""The implementation of each command. Each function returns the command's exit status."""
 
 import sys
 from collections.abc import Awaitable, Callable, Iterator
@@ -195,17 +195,19 @@ def _orchestrator(
     if trace:
         check_trace_path(trace)
     progress = Progress(quiet=quiet)
-    config = Config(**_given(model=settings.get("model")))  # for the sub-agents too
+    # As a default, the model applies to the sub-agents too.
+    config = Config(**_given(model=settings.get("model")))
     try:
         with closing(Orchestrator(config, on_event=progress, **servers)) as orc:
             yield orc
     finally:
-        if trace and progress.root:  # also after Ctrl-C
+        if trace and progress.root:  # the trace is saved even after Ctrl-C
             save_trace(progress.root, trace)
 
 
 def _quietly(orc: Orchestrator, work: Callable[[], Awaitable[T]]) -> T:
-    with redirect_stdout(sys.stderr):  # standard output is for the result, not for the host's code
+    # Standard output is kept for the result, so what the user's own code prints is redirected.
+    with redirect_stdout(sys.stderr):
         return block_on(orc, work)
 
 

@@ -1,4 +1,7 @@
-"""Tries to get out of a sandbox. Every target is a file, socket or process made for the purpose."""
+"""Checks the sandbox's confinement by trying to escape from it.
+
+Every target is a file, socket or process that is made for the purpose.
+"""
 
 import platform
 import socket
@@ -16,7 +19,7 @@ from sandbox import Limits, Sandbox, SandboxError
 Isolation: TypeAlias = Literal["kernel", "process"]
 
 MB = 2**20
-# With these allowed, the language layer is out of the way and only the kernel is left.
+# Allowing these modules lifts the language's restrictions, so that only the kernel's are tested.
 _MODULES = ["ctypes", "os", "resource", "socket", "subprocess"]
 _ESCAPES = {
     "reading a file": "os.read(os.open(canary, os.O_RDONLY), 9)",
@@ -69,7 +72,7 @@ def _escapes(isolation: Isolation, targets: dict[str, object]) -> Iterator[Findi
         box.run_sync(f"import {', '.join(_MODULES)}", inputs=targets)
         for subject, code in _ESCAPES.items():
             error = box.run_sync(code).error
-            # setrlimit turns the kernel's cancel into a ValueError of its own.
+            # setrlimit turns the kernel's refusal into a ValueError of its own.
             blocked = bool(error and error.message.startswith(("PermissionError", "ValueError")))
             yield Finding(subject, "blocked" if blocked else str(error or "POSSIBLE"), blocked)
         names = box.run_sync("list(os.environ)").value

@@ -1,4 +1,4 @@
-"""Reading the files that the command is given."""
+"""Loads the scripts, agents and token verifiers that are named on the command line."""
 
 import importlib.util
 import sys
@@ -39,7 +39,7 @@ def load_agent(reference: str) -> AgentLike:
 
 
 def load_defined_agents(path: Path) -> list[AgentLike]:
-    """The agents at a file's top level, without the classes that it only imports."""
+    """Return the agents at a file's top level, except for the classes that it only imports."""
     module = _import(path)
     agents = [
         value
@@ -85,7 +85,8 @@ def _import(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(name, path, loader=loader)
     assert spec
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    sys.path.insert(0, str(path.parent))  # as for a script, so that it can import its neighbours
+    # As Python does for a script, let the file import the modules beside it.
+    sys.path.insert(0, str(path.parent))
     try:
         with redirect_stdout(sys.stderr):
             loader.exec_module(module)

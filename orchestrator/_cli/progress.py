@@ -17,7 +17,7 @@ _RECENT = 4
 
 
 class Progress:
-    """Follows one run at a time."""
+    """An event listener that shows the progress of one run at a time."""
 
     def __init__(self, *, quiet: bool) -> None:
         self.root: Node | None = None
@@ -35,7 +35,8 @@ class Progress:
         if self._console:
             if node.kind == "tool" and node.details.get("asks_a_person"):
                 self._questions += 1 if started else -1
-            # The tree gives way to a question, which it would draw over.
+            # The tree is hidden while a person is being asked a question, or it would be drawn over
+            # the question.
             self._draw(bool(self.root and self.root.status == "running" and not self._questions))
         elif not started or node.kind == "agent":
             text.write(row(node, _depth(node)).plain, sys.stderr)
@@ -65,7 +66,7 @@ class Progress:
 
 def _rows(node: Node, depth: int) -> Iterator[Text]:
     yield row(node, depth)
-    # Below the top, what has finished folds into one row.
+    # Below the root and its children, a finished node is shown without its children.
     if depth > 1 and node.status != "running":
         return
     children = node.children[:]
@@ -77,7 +78,7 @@ def _rows(node: Node, depth: int) -> Iterator[Text]:
 
 
 def row(node: Node, depth: int) -> Text:
-    """A `Text`, so that nothing in it is read as markup."""
+    """Describe a node in one line. It is a `Text`, so that rich reads none of it as markup."""
     figures = [text.seconds(node), *([text.spending(node.usage)] if node.usage.tokens else [])]
     brief = node.result if node.error or node.kind == "model" else node.input
     return Text.assemble(

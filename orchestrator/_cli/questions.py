@@ -1,3 +1,5 @@
+"""Asks a person questions in a terminal."""
+
 import os
 import select
 import sys
@@ -9,7 +11,23 @@ from orchestrator._spec.human import POLL_INTERVAL, one_question_at_a_time
 
 
 async def ask_in_terminal(question: str) -> str:
-    """Ask on standard error, and read a line of standard input."""
+    """Ask a question on standard error, and read the answer from standard input.
+
+        class Assistant(Agent):
+            tools = [HumanTool(ask_in_terminal)]
+
+    Questions are asked one at a time. If the wait is cancelled, the person is told that the
+    question was withdrawn.
+
+    Args:
+        question: The text to show. Control characters in it are shown as escapes.
+
+    Returns:
+        The next line of input, without its line ending.
+
+    Raises:
+        EOFError: Standard input has ended, so nobody can answer.
+    """
     async with one_question_at_a_time():
         # What was typed before this question was asked is not its answer.
         if sys.stdin.isatty():
@@ -23,11 +41,14 @@ async def ask_in_terminal(question: str) -> str:
 
 
 async def read_line(prompt: str) -> str | None:
-    """A line, or `None` at end of file. Unlike `input`, it can be cancelled, and never reads on."""
+    """Read a line of standard input, or return `None` at end of file.
+
+    Unlike `input`, it can be cancelled, and it never reads beyond the end of the line.
+    """
     print(prompt, end="", file=sys.stderr, flush=True)
     line = bytearray()
     while not line.endswith(b"\n"):
-        # Polled, because standard input may be a file, which an event loop cannot wait on.
+        # Standard input is polled, because it may be a file, which an event loop cannot wait on.
         if not select.select([sys.stdin], [], [], 0)[0]:
             await anyio.sleep(POLL_INTERVAL)
         elif byte := os.read(sys.stdin.fileno(), 1):

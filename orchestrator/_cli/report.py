@@ -1,4 +1,4 @@
-"""What the command leaves behind: the result, the exit status and the trace file."""
+"""A command's output: the result, the exit status and the trace file."""
 
 import os
 import sys
@@ -32,7 +32,7 @@ def print_outcome(outcome: Outcome, *, json: bool = False, with_output: bool = F
 
 
 def check_trace_path(path: Path) -> None:
-    """Before the run, which may be long and paid for."""
+    """Reject a bad path for the trace before the run, which may take long and cost money."""
     if path.suffix.lower() not in (".html", ".json"):
         raise ConfigError(f"the trace's name must end in .html or .json, and {path} does not")
     if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):

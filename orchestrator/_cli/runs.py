@@ -1,4 +1,4 @@
-"""Stored runs, in a terminal."""
+"""Prints stored runs, for `orchestrator runs list` and `orchestrator runs show`."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -81,7 +81,7 @@ def _print_table(rows: list[tuple[str, ...]]) -> None:
 
 def _lines(node: Node, depth: int) -> Iterator[str]:
     worker = node.details.get("worker")
-    # What was running says more than that its process died.
+    # An interrupted node shows its input, because its result says only that its process died.
     shown = replace(node, result=node.input) if node.error == INTERRUPTED else node
     yield row(shown, depth).plain + (f" [on {worker}]" if worker else "")
     for child in node.children:

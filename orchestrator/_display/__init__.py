@@ -1,1 +1,1 @@
-"""A trace, as people read it. Every text in one is untrusted."""
+"""Renders a trace as HTML and as text. All the text in a trace is untrusted."""

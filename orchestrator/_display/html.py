@@ -1,4 +1,4 @@
-"""A trace as plain HTML: no script, and nothing to fetch, so it survives being saved."""
+"""Renders a trace as HTML that runs no script and fetches nothing, so it works when saved."""
 
 import functools
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from orchestrator._display.protocols import ShownNode
 _MAX_NODES = 5000
 _MAX_LIVE_NODES = 60
 _OPEN_UP_TO = 30
-"""Of more children than this, each starts closed."""
+"""If a node has more children than this, they all start collapsed."""
 _OUTPUT_LENGTH = 20_000
 _LABELS = {
     "agent": ("task", "answer"),
@@ -27,10 +27,14 @@ _LABELS = {
 
 
 def fragment(root: ShownNode, *, live: bool = False) -> str:
-    """With `live`, only the rows, and few of them, as it is redrawn several times a second."""
+    """Render a trace as HTML that can be embedded in a page or a notebook.
+
+    With `live`, it has only a few nodes, and only their summary rows, because it is redrawn several
+    times a second.
+    """
     rows = "".join(_Tree(root, live).node(root, opened=True))
     footer = f'<div class="note">{escape(text.closing_line(root))}</div>'
-    # The other two classes keep a notebook from typesetting what stands between dollar signs.
+    # The two `_ignore` classes keep a notebook from typesetting text between dollar signs as maths.
     return (
         f'<div class="orc tex2jax_ignore mathjax_ignore"><style>{_style()}</style>'
         f"{rows}{footer}</div>"
@@ -71,7 +75,7 @@ class _Tree:
 
     def _children(self, node: ShownNode) -> Iterator[str]:
         children = node.children[:]
-        if self._live:  # what is still running, or else the latest
+        if self._live:  # show only the running children and the latest ones
             recent = children[-5:]
             children = [c for c in children if c.status == "running" or c in recent]
         shown = 0
@@ -79,7 +83,8 @@ class _Tree:
             if self._left <= 0:
                 break
             shown += 1
-            # The root's own code shows at once; below that, only the way to what went wrong.
+            # The root's own snippets and agents start expanded. Any other node does so only if it
+            # is running or has failed, which shows the path to what went wrong.
             top = node.parent is None and child.kind in ("snippet", "agent")
             notable = child.status == "running" or (child.error and child.kind != "model")
             few = len(children) <= _OPEN_UP_TO
@@ -128,7 +133,7 @@ def _budgets(node: ShownNode) -> str:
 
 @functools.lru_cache(maxsize=256)
 def _code(source: str, language: str) -> str:
-    """Pygments escapes what it highlights."""
+    """Highlight source code as HTML. It needs no `escape`, because Pygments escapes it."""
     formatter = HtmlFormatter(nowrap=True)
     return highlight(text.visible(source), get_lexer_by_name(language), formatter).rstrip()
 

@@ -1,4 +1,4 @@
-"""What the display reads of a trace. `Node` and `Usage`, in `_records`, satisfy these."""
+"""The parts of a trace that the display reads. `Node` and `Usage`, in `_records`, have them."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol, Self

@@ -1,4 +1,4 @@
-"""Words for a trace, and a way to write them that a snippet or a model cannot steer."""
+"""Formats a trace's figures, and prints untrusted text so that it cannot control a terminal."""
 
 import re
 import time
@@ -10,7 +10,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-
 
 
 def visible(text: str) -> str:
-    """Spell out control characters. Inside a JSON string, the spelling means the same."""
+    """Replace control characters with `\\uXXXX` escapes, which keep a JSON string's meaning."""
     return _CONTROL.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 

@@ -1,4 +1,4 @@
-"""The Model Context Protocol, in both directions."""
+"""The Model Context Protocol: using a server's tools, and serving an agent's sandbox."""
 
 from orchestrator._records.errors import require_extra
 

@@ -21,10 +21,25 @@ class ToolError(Exception):
 
 
 class MCPTools(ToolServer):
-    """List this in an agent's `tools`, and snippets get the server's tools as `name.tool(...)`.
+    """An MCP server's tools, for an agent's `tools`. Snippets call them as `name.tool(...)`.
 
-    `server` and the keywords are those of `mcp.Client`: a URL, `StdioServerParameters`, or an
-    `MCPServer` in this process. An orchestrator connects when it first needs to, and only once.
+        shop = MCPTools("Shop", "http://localhost:8000/mcp")
+        class Lead(Agent):
+            tools = [shop]
+
+    An orchestrator connects when an agent first needs the server, and keeps that one connection
+    until it closes. A failure to connect is a `ConfigError`. If the connection dies, that call
+    fails and the next snippet reconnects.
+
+    A tool's name is changed to one that both languages can write: `get-item` becomes `get_item`,
+    and `end` becomes `end_`. A call returns the structured result if there is one, and otherwise
+    the content, as a list if it has several blocks.
+
+    Args:
+        name: The name of the namespace in the sandbox.
+        server: What `mcp.Client` takes: a URL, `StdioServerParameters`, or an `MCPServer` in this
+            process.
+        **options: Further keywords for `mcp.Client`.
     """
 
     def __init__(self, name: str, server: Any, **options: Any) -> None:
@@ -34,6 +49,17 @@ class MCPTools(ToolServer):
 
     @asynccontextmanager
     async def connect(self, on_lost: Callable[[], None]) -> AsyncIterator[Sequence[SchemaFunction]]:
+        """Connect to the server for the length of an `async with`. The orchestrator calls this.
+
+        Args:
+            on_lost: Is called when a tool call finds that the connection has closed.
+
+        Yields:
+            One function for each of the server's tools.
+
+        Raises:
+            Exception: Whatever `mcp.Client` raises if it cannot connect or list the tools.
+        """
         async with Client(self._server, **self._options) as client:
             page = await client.list_tools()
             tools = list(page.tools)
@@ -41,7 +67,8 @@ class MCPTools(ToolServer):
                 page = await client.list_tools(cursor=page.next_cursor)
                 tools += page.tools
             functions: dict[str, SchemaFunction] = {}
-            # Sorted, so that neither the prompt nor the names depend on the server's order.
+            # The tools are sorted, so that neither the prompt nor the names depend on the order in
+            # which the server lists them.
             for tool in sorted(tools, key=lambda tool: (not tool.name.isidentifier(), tool.name)):
                 name = re.sub(r"\W|^(?=\d)", "_", tool.name, flags=re.ASCII)
                 while name in functions or _is_keyword(name):
@@ -77,7 +104,8 @@ class _Function:
 
     def _arguments(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
         names = list(self.inputs.get("properties", ()))
-        # ToolServers tend to ignore a misspelt argument, and would then run with its default.
+        # Unknown arguments are refused here, because servers tend to ignore a misspelt one, and
+        # would then run with its default.
         strict = (
             {"additionalProperties": False} if "properties" in self.inputs else {}
         ) | self.inputs
@@ -113,8 +141,10 @@ def _is_keyword(name: str) -> bool:
 
 
 def _is_wrapper(schema: dict[str, Any]) -> bool:
-    """A structured result is an object, so the SDK wraps any other in one. That has no title, or in
-    older versions one like `addOutput`.
+    """Return whether an output schema is only the SDK's wrapper around the real result.
+
+    A structured result must be an object, so the SDK wraps any other value as `{"result": value}`.
+    The wrapper's schema has no title or, in older versions, a title such as `addOutput`.
     """
     unnamed = schema.get("title", "Output").endswith("Output")
     return bool(unnamed) and list(schema.get("properties", ())) == ["result"]

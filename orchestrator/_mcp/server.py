@@ -1,4 +1,4 @@
-"""Serving an agent: the transports, and who may connect."""
+"""Serves an agent's sandbox over stdio or HTTP, and decides who may connect."""
 
 import hmac
 import ipaddress
@@ -29,9 +29,26 @@ _LOOPBACK_NAMES = ("127.0.0.1", "localhost", "[::1]")
 async def serve_stdio(
     agent: AgentLike, *, config: Config | None = None, rate_limit: RateLimit | None = None
 ) -> None:
-    """Serve an agent's sandbox to the client on standard input and output, until it leaves."""
+    """Serve an agent's sandbox over MCP on standard input and output, until the client leaves.
+
+        from orchestrator.mcp import serve_stdio
+        limit = RateLimit(max_evals=60)
+        await serve_stdio(Lead, rate_limit=limit)
+
+    The client gets two tools, `repl(code)` and `help(name)`, and its own model writes the code.
+    The agent's tools, guard and settings apply. Its sub-agents and `HumanTool` are not available.
+
+    Args:
+        agent: The agent whose sandbox is served, as a class or an instance.
+        config: Default settings, as for `Orchestrator`.
+        rate_limit: A limit on what the client may run.
+
+    Raises:
+        ConfigError: The agent's definition has a mistake, or the agent runs no code.
+    """
     async with Orchestrator(config) as orchestrator:
-        with redirect_stdout(sys.stderr):  # the SDK does this too, once it is running
+        # Standard output carries the protocol. The SDK redirects it too, but only once it runs.
+        with redirect_stdout(sys.stderr):
             server = await Repl(orchestrator, agent, rate_limit).server()
         await server.run_stdio_async()
 
@@ -47,11 +64,32 @@ async def serve_http(
     config: Config | None = None,
     rate_limit: RateLimit | None = None,
 ) -> None:
-    """Serve an agent's sandbox over Streamable HTTP, at `/mcp`.
+    """Serve an agent's sandbox over MCP's Streamable HTTP, at `/mcp`, until it is stopped.
 
-    Any address but loopback needs a bearer `token` or a `verifier`. A client's identity is
-    `context["identity"]`, and is its key under `rate_limit`. `allowed_hosts` are further names by
-    which clients reach this server.
+        from orchestrator.mcp import serve_http
+        token = os.environ["MCP_TOKEN"]
+        await serve_http(Lead, port=8000, token=token)
+
+    Clients get the same tools as from `serve_stdio`, and each client has its own variables. A
+    client's identity is its token's subject, or else its client id. The agent's tools find it in
+    `context["identity"]`.
+
+    Args:
+        agent: The agent whose sandbox is served, as a class or an instance.
+        host: The address to listen on. Any but loopback needs a `token` or a `verifier`.
+        port: The port to listen on. With 0, a free one is chosen. The URL is printed on standard
+            error.
+        token: A bearer token that every client must send.
+        verifier: One of the MCP SDK's `TokenVerifier`s, to check tokens in place of `token`.
+        allowed_hosts: Further names by which clients reach this server, beside `host` and
+            loopback. Requests for other hosts, or from other origins, are refused.
+        config: Default settings, as for `Orchestrator`.
+        rate_limit: A limit on what clients may run. A client's identity, if it has one, is its key.
+
+    Raises:
+        ConfigError: `token` is empty or is given with `verifier`; `host` is not loopback and has
+            neither; the port cannot be listened on; the agent's definition has a mistake; or the
+            agent runs no code.
     """
     if token is not None and (verifier or not token):
         raise ConfigError("give either a token that is not empty, or a verifier")
@@ -60,9 +98,10 @@ async def serve_http(
         raise ConfigError(
             f"anyone who can reach {host} could run code here: give a bearer token or a verifier"
         )
-    options: dict[str, Any] = {"middleware": [_insist_on_sessions]}
+    options: dict[str, Any] = {"middleware": [_require_sessions]}
     if verifier:
-        issuer = AnyHttpUrl(f"http://localhost:{port}")  # the SDK wants one, and here never uses it
+        # The SDK requires an issuer's URL, but never uses it in this setup.
+        issuer = AnyHttpUrl(f"http://localhost:{port}")
         options["auth"] = AuthSettings(issuer_url=issuer, resource_server_url=None)
         options["token_verifier"] = verifier
     async with Orchestrator(config) as orchestrator:
@@ -97,16 +136,16 @@ def _is_loopback(host: str) -> bool:
 
 
 def _security(names: list[str]) -> TransportSecuritySettings:
-    """Always given, since the SDK checks hosts and origins by itself only on loopback."""
+    """Allow only these hosts and origins. By default, the SDK checks them only on loopback."""
     hosts = [form for name in names for form in (name, f"{name}:*")]
     origins = [f"{scheme}://{host}" for host in hosts for scheme in ("http", "https")]
     return TransportSecuritySettings(allowed_hosts=hosts, allowed_origins=origins)
 
 
-async def _insist_on_sessions(request: Any, call_next: Any) -> Any:
-    """Variables need a session, and the protocol's newest form has none over HTTP.
+async def _require_sessions(request: Any, call_next: Any) -> Any:
+    """Refuse `server/discover`, so that the client falls back to `initialize` and gets a session.
 
-    Refused its opening question, a client falls back to the form that has.
+    Variables need a session, and the protocol's newest form has no sessions over HTTP.
     """
     if request.method == "server/discover":
         raise MCPError(METHOD_NOT_FOUND, "this server keeps sessions: use initialize")

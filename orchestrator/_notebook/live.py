@@ -1,4 +1,4 @@
-"""Shows each run's tree under the cell that started it, while it goes on."""
+"""Shows each run's trace, while the run goes on, under the cell that started it."""
 
 import contextvars
 import threading
@@ -13,7 +13,10 @@ from orchestrator._records.trace import Node
 _REDRAW = 0.25
 
 keep_trees = contextvars.ContextVar("keep_trees", default=False)
-"""Set by a magic, whose value is not an outcome that would show the tree itself."""
+"""Whether a tree stays on screen after its run has ended.
+
+A magic sets this, because it returns a plain value, and not an outcome that shows the tree itself.
+"""
 
 
 class LiveTrees:
@@ -33,14 +36,14 @@ class LiveTrees:
 
 
 class _View:
-    """A quick script that calls nothing never shows one."""
+    """The live display of one run. It never appears for a quick script that calls nothing."""
 
     def __init__(self, root: Node) -> None:
         self._root = root
         self._handle: Any = None
         self._lock = threading.Lock()
         self._over = threading.Event()
-        # The context says which cell the output belongs to.
+        # The thread runs in a copy of this context, which tells IPython which cell gets the output.
         in_cell = contextvars.copy_context().run
         threading.Thread(target=in_cell, args=[self._redraw], daemon=True).start()
 

@@ -1,4 +1,4 @@
-"""`%%lua`, `%%pysandbox` and `%%agent`."""
+"""The cell magics `%%lua`, `%%pysandbox` and `%%agent`."""
 
 import argparse
 import shlex
@@ -13,19 +13,12 @@ from orchestrator._api.orchestrator import Orchestrator
 from orchestrator._core.runtime import GLOBAL_LISTENERS
 from orchestrator._display.text import visible
 from orchestrator._notebook.live import LiveTrees, keep_trees
-from orchestrator._records.errors import OrchestratorError
+from orchestrator._records.errors import ConfigError, OrchestratorError
 from orchestrator._spec.agent import Agent
 
 
 class Notebook(Agent):
     """Has no tools and no sub-agents."""
-
-
-class CellFailed(Exception):
-    """Stops "Run all", and shows its message with no traceback of ours."""
-
-    def _render_traceback_(self) -> list[str]:
-        return [visible(str(self))]
 
 
 class _Parser(argparse.ArgumentParser):
@@ -99,7 +92,7 @@ class Cells:
             for name in options.outputs:
                 copy = await copy_variables(chat, {}, name)
                 if copy is None and language == "lua":
-                    raise CellFailed(f"-o {name}: the sandbox has no such global. Is it `local`?")
+                    raise ConfigError(f"-o {name}: the sandbox has no such global. Is it `local`?")
                 self._namespace[name] = copy
             return value
 
@@ -130,13 +123,17 @@ class Cells:
         try:
             return block_on(self.orchestrator, work)
         except OrchestratorError as error:
-            raise CellFailed(error) from None
+            # The error is raised so that "Run all" stops. IPython shows what this hook returns in
+            # place of a traceback, which would hold only this package's frames.
+            message = visible(str(error))
+            vars(error)["_render_traceback_"] = lambda: [message]
+            raise
         finally:
             keep_trees.reset(token)
 
     def _look_up(self, name: str) -> Any:
         if name not in self._namespace:
-            raise CellFailed(f"'{name}' is not defined in this notebook")
+            raise ConfigError(f"'{name}' is not defined in this notebook")
         return self._namespace[name]
 
 

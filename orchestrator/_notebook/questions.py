@@ -1,3 +1,5 @@
+"""Asks a person questions in a notebook."""
+
 import ctypes
 import threading
 
@@ -7,7 +9,23 @@ from sandbox.embedding import run_in_thread
 
 
 async def ask_in_notebook(question: str) -> str:
-    """Ask in the notebook's own input box, under the running cell."""
+    """Ask a question in the notebook's input box, under the running cell.
+
+        class Assistant(Agent):
+            tools = [HumanTool(ask_in_notebook)]
+
+    Questions are asked one at a time. If the wait is cancelled, the person is told that the
+    question was withdrawn.
+
+    Args:
+        question: The text to show. Control characters in it are shown as escapes.
+
+    Returns:
+        What the person typed.
+
+    Raises:
+        Exception: Whatever the kernel's `input` raises, as when the front end takes no input.
+    """
     asking: list[int] = []
 
     def ask() -> str:
@@ -21,8 +39,8 @@ async def ask_in_notebook(question: str) -> str:
         try:
             return await run_in_thread(ask)
         finally:
-            # The kernel's `input` polls until it is answered or interrupted. Left alone, it would
-            # take the answer to the next question.
+            # The kernel's `input` polls until it is answered or interrupted. It is interrupted
+            # here, or it would take the answer to the next question.
             for thread in asking[:]:
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(
                     ctypes.c_ulong(thread), ctypes.py_object(KeyboardInterrupt)

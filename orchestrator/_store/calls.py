@@ -1,4 +1,4 @@
-"""What callers and workers have to tell each other, which is too large for Temporal to carry."""
+"""The requests and replies between callers and workers, which are too large for Temporal."""
 
 import json
 import math
@@ -13,34 +13,43 @@ from orchestrator._store.transaction import Transaction
 
 
 class Taken(NamedTuple):
+    """What a worker learns when it takes a call."""
+
     request: bytes
     seconds_left: float
     seconds_spent: float
-    """Since a worker first took it."""
+    """The time since the first worker took the call."""
     times: int
-    """How many workers have, this one included."""
+    """How many times a worker has taken the call, including this time."""
 
 
 class Closed(NamedTuple):
+    """The result of answering or removing a call."""
+
     worker: str | None
-    """The own queue of the worker that had the call, if one had."""
+    """The private queue of the last worker that took the call, if any did."""
 
 
 class Listed(NamedTuple):
+    """What a list of runs shows about a submitted call."""
+
     task: str
     waits: bool
     error: str | None
 
 
 class Posting(NamedTuple):
+    """A call that is ready to be written to the store."""
+
     agent: str
     request: bytes
     task: str
-    """As a trace shows it."""
+    """The preview of the task, as a trace shows it."""
 
 
 def post(transaction: Transaction, id: str, run: str, posting: Posting, seconds: float) -> None:
-    # An agent takes one turn at a time. An earlier call is a dead caller's, and must not come back.
+    # An agent takes one turn at a time, so an earlier call to it was left by a caller that has
+    # died. It is deleted so that no worker takes it again.
     transaction.execute(delete(calls).where(calls.c.agent == posting.agent))
     deadline = transaction.now() + seconds if seconds < math.inf else None
     row = {"id": id, "run": run, "deadline": deadline, "takes": 0, **posting._asdict()}
@@ -48,7 +57,7 @@ def post(transaction: Transaction, id: str, run: str, posting: Posting, seconds:
 
 
 def take(transaction: Transaction, id: str, worker: str) -> Taken | None:
-    """`None` if it has been answered or removed."""
+    """Assign a call to a worker. Return `None` if the call has been answered or removed."""
     now = transaction.now()
     wanted = update(calls).where(calls.c.id == id, calls.c.request.is_not(None))
     mine = wanted.values(
@@ -60,13 +69,13 @@ def take(transaction: Transaction, id: str, worker: str) -> Taken | None:
 
 
 def answer(transaction: Transaction, id: str, reply: bytes, error: str | None) -> Closed | None:
-    """Only the first reply counts: any other gets `None`."""
+    """Store the reply to a call. Only the first reply counts, and a later one returns `None`."""
     unanswered = update(calls).where(calls.c.id == id, calls.c.reply.is_(None))
     return _close(transaction, unanswered.values(reply=reply, error=error, request=None))
 
 
 def remove(transaction: Transaction, id: str) -> Closed | None:
-    """`None` if there was no such call."""
+    """Delete a call. Return `None` if there was no such call."""
     return _close(transaction, delete(calls).where(calls.c.id == id))
 
 
@@ -89,6 +98,6 @@ def listed(transaction: Transaction, ids: Sequence[str]) -> dict[str, Listed]:
 
 
 def waiting(transaction: Transaction, ids: Sequence[str]) -> set[str]:
-    """Those of these that have no reply yet."""
+    """Return the ids, among those given, of the calls that have no reply yet."""
     query = select(calls.c.id).where(calls.c.id.in_(ids), calls.c.request.is_not(None))
     return set(transaction.execute(query).scalars())

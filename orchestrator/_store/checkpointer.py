@@ -90,7 +90,8 @@ class StoreCheckpointer(Checkpointer):
     def record_queued(
         self, scope: Scope, target: Target, task: Any, receiver_id: str
     ) -> Iterator[None]:
-        # The message has a node only in the store, and only until its turn has one of its own.
+        # A queued message gets a placeholder node that exists only in the store. The placeholder is
+        # removed once the message's turn has a node of its own.
         details, trace_id = {"conversation": receiver_id}, scope.node.trace_id
         node = Node("agent", target.name, trace_id, None, time.time(), task_preview(task), details)
         queued = replace(
@@ -136,7 +137,10 @@ class StoreCheckpointer(Checkpointer):
             scope.run.runtime.spawn(save)
 
     async def save(self) -> None:
-        """Those who wait while one save is under way share the next."""
+        """Write all that has been noted, in one transaction.
+
+        Callers that arrive while a save is under way wait for it, and then share one transaction.
+        """
         async with self._one_at_a_time:
             if self._abandoned or not (self._noted or self._changed or self._writes):
                 return
@@ -159,8 +163,8 @@ class StoreCheckpointer(Checkpointer):
                 ledger.elsewhere = spent
 
     async def claim(self, conversation: Conversation, scope: Scope) -> Checkpoint | None:
-        # A root agent is refused while it has a live owner. But a sub-agent belongs to whoever has
-        # its caller, and a queued call belongs to whichever worker was given it last.
+        # A root agent cannot be claimed while it has a live owner. But a sub-agent always goes to
+        # the run that owns its caller, and a queued call to the last worker that was given it.
         take = partial(
             conversations.take,
             id=conversation.id,
@@ -183,7 +187,7 @@ class StoreCheckpointer(Checkpointer):
         return step
 
     async def stored_tree(self, node_id: str) -> Node:
-        """Read all that is stored below a node, under a node that stands in for it."""
+        """Read the stored trace below a node, as the children of a placeholder node."""
         return await self._database.read(lambda tx: traces.Branch(tx, node_id).tree())
 
     async def stored_children(self, node_id: str) -> list[Node]:
@@ -194,19 +198,19 @@ class StoreCheckpointer(Checkpointer):
         find = partial(traces.unanswered, run=run, agents=agents)
         lost = await self._database.read(find) if agents else {}
         if lost:
-            self.include(partial(traces.settle, ended=lost))
+            self.include(partial(traces.mark_ended, ended=lost))
         return list(lost.values())
 
     def abandon(self) -> None:
-        """Write no more, as if this process had died. Its work must be cancelled at once."""
+        """Stop writing, as if this process had died. The caller must cancel the run at once."""
         self._abandoned = True
 
     async def release(self) -> None:
         self.abandon()
         if self._has_claims:
             self._has_claims = False
-            self._database.owe(partial(conversations.release, claim=self.claim_id))
-            await self._database.settle()
+            self._database.write_soon(partial(conversations.release, claim=self.claim_id))
+            await self._database.flush()
 
     def _record(self, id: str, checkpoint: Checkpoint) -> None:
         record = self._changed[id] = self._records.setdefault(id, _Record(id, checkpoint))
@@ -218,7 +222,8 @@ class StoreCheckpointer(Checkpointer):
     async def _write(
         self, scopes: list[Scope], changed: dict[str, _Record], writes: list[Write]
     ) -> None:
-        # Each top conversation is written too: that checks that it is still this checkpointer's.
+        # Each top conversation is written even if it has not changed, because that write fails if
+        # another run has taken the conversation over.
         tops = {scope.top_id for scope in scopes} | {
             record.latest.top_id for record in changed.values()
         }
@@ -261,7 +266,7 @@ class StoreCheckpointer(Checkpointer):
             share.written = amounts
 
     def _spent(self, scopes: list[Scope]) -> list[tuple[_Share, Spent, dict[str, Any]]]:
-        """The ledgers above these scopes that have changed, and their rows."""
+        """Return the share, amounts and row of each ledger of these scopes that has changed."""
         runs = {ledger: self.root_id(scope.top_id) for scope in scopes for ledger in scope.ledgers}
         return [
             (share, spent, {"ledger": ledger.key, "share": share.id, "run": run, **spent._asdict()})

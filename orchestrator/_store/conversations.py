@@ -1,4 +1,4 @@
-"""A conversation's rows: writing a step, reading one, and who owns it."""
+"""Writes and reads a conversation's checkpoints, and records which run owns it."""
 
 import json
 import time
@@ -51,7 +51,10 @@ def add(
 def advance(
     transaction: Transaction, id: str, claim: str, step: Checkpoint, written: Checkpoint | None
 ) -> None:
-    """Write its state and new messages. It raises if it is no longer under this claim."""
+    """Write a conversation's state, and the messages that are new since `written`.
+
+    It raises `StoreError` if the conversation is no longer held under `claim`.
+    """
     if not transaction.execute(
         _ADVANCE, {"the_id": id, "the_claim": claim, **_state(step)}
     ).rowcount:
@@ -85,9 +88,11 @@ def take(
     if not (row := find(transaction, id, lock=True)):
         return None
     check_agent(row, agent)
-    if not even_if_owned and transaction.living([row.owner]):
+    if not even_if_owned and transaction.live_owners([row.owner]):
         return "in use"
-    if row.claim not in (None, claim):  # all of it, or its unfinished calls would look alive
+    # The previous owner loses all its conversations, and not only this one. Otherwise its claim
+    # would stay live, and its unfinished calls would seem to be still running.
+    if row.claim not in (None, claim):
         release(transaction, row.claim)
     mine = update(conversations).values(owner=transaction.owner, claim=claim)
     transaction.execute(mine.where(conversations.c.id == id))
@@ -113,10 +118,11 @@ def release(transaction: Transaction, claim: str) -> None:
 
 
 def live_claims(transaction: Transaction, *runs: str) -> set[str]:
+    """Return the claims on these runs' conversations whose owners are still alive."""
     query = select(conversations.c.claim, conversations.c.owner).distinct()
     held = transaction.execute(query.where(conversations.c.run.in_(runs))).all()
-    living = transaction.living([row.owner for row in held])
-    return {row.claim for row in held if row.owner in living}
+    live_owners = transaction.live_owners([row.owner for row in held])
+    return {row.claim for row in held if row.owner in live_owners}
 
 
 def check_agent(row: Row[Any], agent: str) -> None:
@@ -132,7 +138,7 @@ def message_texts(transaction: Transaction, id: str) -> list[str]:
 def messages_of(transaction: Transaction, id: str) -> "list[ModelMessage]":
     if not (texts := message_texts(transaction, id)):
         return []
-    from pydantic_ai.messages import ModelMessagesTypeAdapter  # late, as it is slow to load
+    from pydantic_ai.messages import ModelMessagesTypeAdapter  # imported late: it loads slowly
 
     try:
         return ModelMessagesTypeAdapter.validate_json(f"[{','.join(texts)}]")

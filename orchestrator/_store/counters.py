@@ -1,4 +1,4 @@
-"""Rate limits' counters, for every process that uses the store."""
+"""The counters of rate limits, which all the processes that use a store share."""
 
 import hashlib
 from collections.abc import Mapping
@@ -26,14 +26,15 @@ class StoredRateCounters:
                     key.add(counter, amount)
             return violations
 
-        # Whoever has been counted as running must get to know it, or would never be released.
+        # The write is shielded if it counts an agent as running. A caller that was cancelled would
+        # not know that the count had gone up, and so would never release it.
         with anyio.CancelScope(shield=RUNNING in amounts):
             violations: list[str] = await self._database.write(take)
         return violations
 
     def add(self, limit: RateLimit, counter: str, amount: int) -> None:
         if amount:
-            self._database.owe(partial(_add, limit, counter, amount))
+            self._database.write_soon(partial(_add, limit, counter, amount))
 
 
 def _add(limit: RateLimit, counter: str, amount: int, transaction: Transaction) -> None:
@@ -41,7 +42,7 @@ def _add(limit: RateLimit, counter: str, amount: int, transaction: Transaction) 
 
 
 class _Key:
-    """One key's counters, locked until the transaction ends."""
+    """The counters of one rate limit key. Creating it locks them until the transaction ends."""
 
     def __init__(self, transaction: Transaction, limit: RateLimit) -> None:
         self._transaction = transaction
@@ -82,8 +83,11 @@ class _Key:
             transaction.execute(insert(rate_events), event)
 
     def _running(self) -> int:
-        """A dead process's agents do not count. Its row stays, as it may only have been cut off."""
+        """Count the running agents of the processes that are alive.
+
+        The row of a process that seems dead is kept, because it may only have lost its connection.
+        """
         query = select(running_agents).where(running_agents.c.key == self._key)
         rows = self._transaction.execute(query).all()
-        living = self._transaction.living([row.owner for row in rows])
-        return sum(row.agents for row in rows if row.owner in living)
+        live_owners = self._transaction.live_owners([row.owner for row in rows])
+        return sum(row.agents for row in rows if row.owner in live_owners)

@@ -1,4 +1,4 @@
-"""One connection, on a thread of its own, that runs transactions in the order asked for."""
+"""A database connection on its own thread, which runs transactions in the order requested."""
 
 import queue
 import secrets
@@ -23,7 +23,7 @@ T = TypeVar("T")
 Write: TypeAlias = Callable[[Transaction], object]
 
 _SECONDS_TO_ANSWER = 30
-_SECONDS_BETWEEN_CHORES = 2
+_IDLE_SECONDS_BEFORE_MAINTENANCE = 2
 
 
 class Database:
@@ -33,7 +33,7 @@ class Database:
         self._create = create
         self._opened = False
         self._closed = False
-        self._owed: deque[Write] = deque()
+        self._pending_writes: deque[Write] = deque()
         self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="store", daemon=True)
 
@@ -42,30 +42,36 @@ class Database:
         return self._dialect.name
 
     async def read(self, work: Callable[[Transaction], T]) -> T:
-        return await self._ask(partial(self._transact, work, write=False))
+        return await self._run_on_thread(partial(self._transact, work, write=False))
 
     async def write(self, work: Callable[[Transaction], T]) -> T:
-        """If the wait is cancelled, it may be written all the same, but not after a later write."""
-        return await self._ask(partial(self._transact, work, write=True))
+        """Run `work` in a write transaction, and return its result.
 
-    def owe(self, write: Write) -> None:
-        """Write this as soon as can be, and before any later read. It suits any thread."""
-        self._owed.append(write)
-        self._jobs.put(self._do_chores)
+        If the wait is cancelled, the write may still happen, but never after a later write.
+        """
+        return await self._run_on_thread(partial(self._transact, work, write=True))
 
-    async def settle(self) -> None:
-        """Give what is owed a chance. What cannot be written now stays owed."""
+    def write_soon(self, write: Write) -> None:
+        """Queue a write, and do not wait for it. Any thread may call this.
+
+        The write happens as soon as possible, and before any later read or write.
+        """
+        self._pending_writes.append(write)
+        self._jobs.put(self._maintain)
+
+    async def flush(self) -> None:
+        """Try the writes that `write_soon` has queued. Those that fail stay queued."""
         with anyio.CancelScope(shield=True), suppress(StoreError):
-            await self._ask(self._pay)
+            await self._run_on_thread(self._write_pending)
 
     async def close(self) -> None:
         if self._thread.is_alive() and not self._closed:
             with suppress(StoreError):
-                await self._ask(self._leave)
+                await self._run_on_thread(self._disconnect)
             self._jobs.put(None)
         self._closed = True
 
-    async def _ask(self, work: Callable[[], T]) -> T:
+    async def _run_on_thread(self, work: Callable[[], T]) -> T:
         if self._closed:
             raise StoreError(f"the store at {self.name} has been closed")
         if not self._thread.ident:
@@ -74,43 +80,46 @@ class Database:
             return await run_in_thread(work, self._jobs.put)
         raise self._failure(f"it did not answer in {_SECONDS_TO_ANSWER} s")
 
-    # The rest runs on the thread.
+    # The methods below run on the database's thread.
 
     def _serve(self) -> None:
         while True:
             try:
-                job = self._jobs.get(timeout=_SECONDS_BETWEEN_CHORES)
+                job = self._jobs.get(timeout=_IDLE_SECONDS_BEFORE_MAINTENANCE)
             except queue.Empty:
-                job = partial(self._do_chores, reconnect=True)
+                job = partial(self._maintain, reconnect=True)
             if job is None:
                 return
             job()
 
-    def _do_chores(self, *, reconnect: bool = False) -> None:
+    def _maintain(self, *, reconnect: bool = False) -> None:
         with suppress(StoreError):
-            self._pay()
-            if reconnect and self._opened:  # to others, an owner with no connection is dead
+            self._write_pending()
+            # Other processes treat an owner that has no connection as dead. An empty transaction
+            # restores a connection that has been lost.
+            if reconnect and self._opened:
                 self._transact(lambda transaction: None, write=False)
 
     def _transact(self, work: Callable[[Transaction], T], *, write: bool) -> T:
-        self._pay()
+        self._write_pending()
         with self._transaction(write) as transaction:
             return work(transaction)
 
-    def _pay(self) -> None:
-        while self._owed:
-            # One by one, as two transactions that each lock several keys could deadlock.
+    def _write_pending(self) -> None:
+        while self._pending_writes:
+            # Each write gets its own transaction, because two transactions that each lock several
+            # keys could deadlock.
             with self._transaction(write=True) as transaction:
-                self._owed[0](transaction)
-            self._owed.popleft()
+                self._pending_writes[0](transaction)
+            self._pending_writes.popleft()
 
-    def _leave(self) -> None:
+    def _disconnect(self) -> None:
         try:
-            self._pay()
+            self._write_pending()
         finally:
             self._opened = False
-            self._owed.clear()
-            self._dialect.leave()
+            self._pending_writes.clear()
+            self._dialect.close()
 
     @contextmanager
     def _transaction(self, write: bool) -> Iterator[Transaction]:
@@ -118,11 +127,13 @@ class Database:
             if not self._opened:
                 self._open()
             with self._connection(write) as connection:
-                # Every time, since a later release may migrate it while this one runs.
+                # The version is checked in every transaction, because a later release may migrate
+                # the store while this one is running.
                 format.known_version(connection, self.name)
                 yield Transaction(connection, self._dialect, self.owner)
         except (SQLAlchemyError, OSError, OverflowError) as error:
-            # The driver's own message, which has no statement and none of the user's data.
+            # The driver's message is used because, unlike SQLAlchemy's, it includes neither the
+            # statement nor the user's data.
             cause: Any = getattr(error, "orig", None) or error
             raise self._failure(str(cause).strip().partition("\n")[0]) from cause
 
@@ -138,7 +149,7 @@ class Database:
         with self._connection(write=False) as connection:
             version = format.version_of(connection, self.name)
         if self._create:
-            self._dialect.arrive()
+            self._dialect.register_owner()
         elif version is None:
             raise StoreError(f"the database at {self.name} holds no store")
         if version != format.VERSIONS[-1]:

@@ -1,4 +1,4 @@
-"""The little that differs between the two kinds of database."""
+"""The operations that differ between SQLite and PostgreSQL."""
 
 from collections.abc import Collection
 from typing import Any, Protocol
@@ -10,35 +10,40 @@ from orchestrator._records.errors import ConfigError
 
 
 class Dialect(Protocol):
-    """An owner is one open store. It is alive for as long as it holds a lock that the kernel, or
-    the server, drops when its process dies. So a crash needs no lease to run out.
+    """What the store needs from one kind of database.
+
+    Each open store is an owner, which is identified by a number. An owner is alive for as long as
+    it holds a lock, which the kernel or the database server drops when the owner's process dies. So
+    after a crash, nobody has to wait for a lease to expire.
     """
 
     engine: Engine
     name: str
-    """For messages. It holds no password."""
+    """The name of the store in error messages. It never includes a password."""
 
     def check_exists(self) -> None:
-        """Before reading, which must not create a database."""
+        """Raise `StoreError` if merely connecting in order to read would create a database."""
 
-    def arrive(self) -> None:
-        """Be an owner from now on. It comes before the first write."""
+    def register_owner(self) -> None:
+        """Take the lock that marks this owner as alive. It is called before the first write."""
 
-    def leave(self) -> None: ...
+    def close(self) -> None:
+        """Close the connections, and release the owner's lock."""
 
-    def living(self, connection: Connection, owners: Collection[int]) -> set[int]: ...
+    def live_owners(self, connection: Connection, owners: Collection[int]) -> set[int]:
+        """Return the owners, among those given, that still hold their locks."""
 
     def begin(self, connection: Connection, *, write: bool) -> None: ...
 
     def lock_format(self, connection: Connection) -> None:
-        """Be the only one to migrate, until this transaction ends."""
+        """Keep other processes from migrating the store until this transaction ends."""
 
     def now(self, connection: Connection) -> float:
-        """The one clock of all who use this store."""
+        """Return the time on a clock that all the processes that use this store share."""
 
     @staticmethod
     def insert(table: Table) -> Any:
-        """An `INSERT` that has `ON CONFLICT`."""
+        """Return an `INSERT` statement that supports `ON CONFLICT`."""
 
 
 def dialect_for(address: str, owner: int) -> Dialect:
@@ -53,7 +58,7 @@ def dialect_for(address: str, owner: int) -> Dialect:
         from orchestrator._store.postgres import Postgres
 
         return Postgres(url, owner)
-    # What was given is not repeated, as it may hold a password.
+    # The message does not repeat the address, because it may include a password.
     raise ConfigError(
         'a store is a URL such as "sqlite:///agents.db" or "postgresql://user@host/database"'
         + (f", and '{url.drivername}' is neither of those kinds" if url else "")

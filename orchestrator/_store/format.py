@@ -1,4 +1,4 @@
-"""The format's version, and the way from each older one to it."""
+"""Checks the version of a store's format, and migrates an older store."""
 
 import threading
 from pathlib import Path
@@ -8,7 +8,7 @@ from sqlalchemy import Connection, Text, column, inspect, select, table
 from orchestrator._records.errors import StoreError
 
 VERSIONS = ("1",)
-"""Each is the revision of a migration. The last is the one that this release writes."""
+"""The revision ids of the migrations. The last is the format that this release writes."""
 VERSION_TABLE = "orchestrator_alembic_version"
 
 _VERSION = select(column("version_num", Text)).select_from(table(VERSION_TABLE))
@@ -16,12 +16,13 @@ _migrating = threading.Lock()  # Alembic keeps its context in globals
 
 
 def version_of(connection: Connection, store: str) -> str | None:
-    """`None` for a database that holds no store yet."""
+    """Return the format's version, or `None` if the database holds no store yet."""
     has_one = inspect(connection).has_table(VERSION_TABLE)
     return known_version(connection, store) if has_one else None
 
 
 def known_version(connection: Connection, store: str) -> str | None:
+    """Read the version table, and raise `StoreError` if this release does not know the format."""
     version: str | None = connection.scalar(_VERSION)
     if version is not None and version not in VERSIONS:
         raise StoreError(
@@ -32,7 +33,7 @@ def known_version(connection: Connection, store: str) -> str | None:
 
 
 def migrate(connection: Connection) -> None:
-    # Imported late: it is slow to load, and seldom needed.
+    # Alembic is imported late, because it is slow to load and seldom needed.
     from alembic import command
     from alembic.config import Config
 

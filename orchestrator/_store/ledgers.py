@@ -1,4 +1,4 @@
-"""Budgets and headcounts that several processes draw on."""
+"""The spending against budgets, and the counts of agents, that several processes share."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ from orchestrator._store.transaction import Transaction
 
 
 def spent_by_others(transaction: Transaction, shares: Sequence[tuple[str, str]]) -> list[Spent]:
-    """For each ledger's key and one share of it, the sum of its other shares."""
+    """For each pair of a ledger's key and a share's id, sum that ledger's other shares."""
     keys, mine = zip(*shares, strict=True)
     sums = (func.sum(spending.c[name]) for name in Spent._fields)
     query = select(spending.c.ledger, *sums).group_by(spending.c.ledger)
@@ -31,11 +31,12 @@ class StoredAgentCounter(AgentCounter):
         self._database = database
 
     def release(self) -> None:
-        self._database.owe(lambda transaction: self._add(transaction, -1))
+        self._database.write_soon(lambda transaction: self._add(transaction, -1))
 
     async def _take(self, allowed: int | None) -> int | None:
         def take(transaction: Transaction) -> int | None:
-            # Counting first locks the row, so nobody can come between that and the check.
+            # The count is raised before it is checked, because that locks the row. No other process
+            # can then change it between the two steps.
             row = transaction.insert(headcounts).values(
                 turn=self.turn_id, run=self.root_id, started=1
             )

@@ -1,4 +1,4 @@
-"""A store on a server, for any number of machines."""
+"""The dialect for PostgreSQL, whose store any number of machines can share."""
 
 from collections.abc import Collection
 from typing import Any
@@ -8,7 +8,8 @@ from sqlalchemy.dialects.postgresql import insert
 
 from orchestrator._records.errors import require_extra
 
-# With these, each end gives up on a silent other after about 15 s.
+# With these settings, the client and the server each drop a connection about 15 s after the other
+# end falls silent.
 _CLIENT_SETTINGS = {
     "connect_timeout": "10",
     "keepalives_idle": "5",
@@ -44,19 +45,19 @@ class Postgres:
         event.listen(self.engine, "connect", self._configure)
 
     def check_exists(self) -> None:
-        """Connecting creates nothing."""
+        """There is nothing to check, because connecting never creates a database."""
 
-    def arrive(self) -> None:
-        """Each connection takes the lock as it is made."""
+    def register_owner(self) -> None:
+        """There is nothing to do, because each new connection takes the lock in `_configure`."""
 
-    def leave(self) -> None:
+    def close(self) -> None:
         self.engine.dispose()
 
-    def living(self, connection: Connection, owners: Collection[int]) -> set[int]:
+    def live_owners(self, connection: Connection, owners: Collection[int]) -> set[int]:
         return set(connection.scalars(_OWNERS)).intersection(owners) if owners else set()
 
     def begin(self, connection: Connection, *, write: bool) -> None:
-        """The driver does."""
+        """There is nothing to do, because the driver begins each transaction itself."""
 
     def lock_format(self, connection: Connection) -> None:
         connection.execute(text("SELECT pg_advisory_xact_lock(:key)"), {"key": _FORMAT_LOCK})
@@ -70,6 +71,7 @@ class Postgres:
 
     def _configure(self, connection: Any, _: object) -> None:
         connection.execute(_SERVER_SETTINGS)
-        # Shared, since the server may not yet know that our last connection is gone.
+        # The lock is a shared one, because our previous connection may still hold it: the server
+        # may not yet have noticed that that connection is gone.
         connection.execute("SELECT pg_advisory_lock_shared(%s)", [self._owner])
         connection.commit()

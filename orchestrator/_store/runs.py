@@ -1,4 +1,4 @@
-"""Stored runs, for people to read."""
+"""Reads the summaries and traces of stored runs."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -17,15 +17,16 @@ class Summary:
     id: str
     agent: str
     state: str
-    """Its last turn's; or `queued`, if it waits for a worker; or `no turn`."""
+    """The state of the last turn, `queued` if the run waits for a worker, or `no turn`."""
     in_use: bool
     updated: float
     usage: Usage
     task: str
-    """Its last turn's."""
+    """The task of the last turn."""
 
 
 def root_row(transaction: Transaction, id: str) -> Row[Any]:
+    """Return a root agent's conversation row. Any other id is a `ConfigError`."""
     if not (row := conversations.find(transaction, id)):
         raise ConfigError(
             f"the store at {transaction.store} has no conversation {str(id)[:100]!r}: "
@@ -59,7 +60,7 @@ def summaries(transaction: Transaction, rows: list[Row[Any]]) -> list[Summary]:
 
 
 def trace_of(transaction: Transaction, id: str) -> Node:
-    """Its one turn, or a group of all its turns."""
+    """Return a run's trace: its turn if it has only one, and otherwise a group of its turns."""
     run = traces.Branch(transaction, id).tree(id)
     if len(turns := run.children) == 1:
         turns[0].parent = None

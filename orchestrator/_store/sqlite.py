@@ -1,4 +1,4 @@
-"""A store in a file, for the processes of one machine."""
+"""The dialect for SQLite, whose store is a file that the processes of one machine can share."""
 
 import fcntl
 import os
@@ -33,10 +33,12 @@ class Sqlite:
         if not self._file.exists():
             raise StoreError(f"there is no store at {self.name}")
 
-    def arrive(self) -> None:
+    def register_owner(self) -> None:
         self._owners.mkdir(exist_ok=True)
         with ExitStack() as alone:
-            # One at a time: a new file is briefly unlocked, and setting WAL mode does not wait.
+            # Processes register one at a time, for two reasons. A new owner's file is briefly
+            # unlocked, so another process could delete it as stale. And setting WAL mode fails,
+            # instead of waiting, if the database is busy.
             folder = os.open(self._owners, os.O_RDONLY)
             alone.callback(os.close, folder)
             fcntl.flock(folder, fcntl.LOCK_EX)
@@ -49,19 +51,20 @@ class Sqlite:
             fcntl.flock(self._held.enter_context(self._mine.open("w")), fcntl.LOCK_EX)
             self._held.callback(self._mine.unlink, missing_ok=True)
 
-    def leave(self) -> None:
+    def close(self) -> None:
         self.engine.dispose()
         self._held.close()
 
-    def living(self, connection: Connection, owners: Collection[int]) -> set[int]:
+    def live_owners(self, connection: Connection, owners: Collection[int]) -> set[int]:
         return {owner for owner in owners if _is_held(self._owners / str(owner))}
 
     def begin(self, connection: Connection, *, write: bool) -> None:
-        # A reader that went on to write would fail at once if another had written meanwhile.
+        # A writer takes the write lock at the start. A transaction that began as a reader would
+        # fail at its first write, without waiting, if another had written in the meantime.
         connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")
 
     def lock_format(self, connection: Connection) -> None:
-        """Every writer is the only one."""
+        """There is nothing to do, because SQLite allows only one write transaction at a time."""
 
     def now(self, connection: Connection) -> float:
         return time.time()

@@ -1,3 +1,5 @@
+"""The `Storage` plug-in, which keeps an orchestrator's runs in a database."""
+
 import json
 
 from orchestrator._core.checkpoints import StoredOptions
@@ -12,7 +14,7 @@ from orchestrator._store.transaction import Transaction
 
 
 class Store:
-    """The `Storage` plug-in: one orchestrator's use of a database."""
+    """One orchestrator's connection to a store, with its rate counters and checkpointers."""
 
     def __init__(self, url: str) -> None:
         self.database = Database(url, create=True)

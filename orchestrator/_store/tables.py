@@ -1,7 +1,8 @@
-"""The tables as they are today. To change them, or what they hold, add a migration.
+"""The current tables. To change them, or what they hold, add a migration.
 
-Each row belongs to a run, which is a root agent's conversation, and is deleted with it. Only the
-rate counters do not. Text from users and models is inside JSON, which can hold any character.
+Except for the rate counters, each row belongs to a run, which is a root agent's conversation, and
+is deleted with that run. Text from users and models is stored inside JSON, which can hold any
+character.
 """
 
 from typing import Any
@@ -38,9 +39,9 @@ conversations = Table(
     Column("id", Text, primary_key=True),
     _conversation("run", index=True),
     _required("agent", Text),
-    Column("terms", Text),  # JSON, for a root: the keywords of its start
+    Column("terms", Text),  # JSON: the options that a root agent was started with
     _required("state", Text),  # JSON: its long-lived sub-agents, and its turn's progress
-    Column("owner", BigInteger),  # the process that has it, if that is still alive
+    Column("owner", BigInteger),  # the process that owns it, which may since have died
     Column("claim", Text, index=True),  # only the checkpointer that has this token may write
     _required("updated", Double),
 )
@@ -64,9 +65,9 @@ nodes = Table(
     metadata,
     Column("id", Text, primary_key=True),
     _conversation("run", index=True),
-    _required("parent", Text, index=True),  # a node; or the run, for a root's turn
+    _required("parent", Text, index=True),  # a node's id, or the run's id for a root agent's turn
     _required("position", Integer),
-    _required("on_worker", Boolean),  # a worker's part of the turn that its parent is
+    _required("on_worker", Boolean),  # whether this is a worker's part of its parent's turn
     _required("claim", Text),
     _required("status", Text),
     _required("started", Double),
@@ -102,13 +103,13 @@ calls = Table(
     Column("id", Text, primary_key=True),
     _conversation("run", index=True),
     _required("agent", Text, index=True),
-    _required("task", Text),  # JSON: the start of it, for people
-    Column("error", Text),  # the reply's, for people
+    _required("task", Text),  # JSON: a preview of the task, for lists of runs
+    Column("error", Text),  # the reply's error code, for lists of runs
     Column("request", LargeBinary),  # MessagePack; erased once answered
     Column("reply", LargeBinary),  # MessagePack
     Column("deadline", Double),
-    Column("worker", Text),  # the own queue of the last worker to take it
-    Column("taken", Double),  # when the first one did
+    Column("worker", Text),  # the private queue of the last worker that took the call
+    Column("taken", Double),  # when the first worker took the call
     _required("takes", Integer),
 )
 rate_keys = Table(

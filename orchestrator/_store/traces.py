@@ -1,4 +1,4 @@
-"""Traces as rows, and rows as traces."""
+"""Converts trace nodes to rows, and rebuilds traces from rows."""
 
 import json
 from collections import defaultdict
@@ -23,7 +23,8 @@ def row_for(scope: Scope, run: str, claim: str) -> dict[str, Any]:
     assert scope.parent
     node, call = scope.node, scope.host_call.id
     is_first_here = not scope.parent.top_id
-    # A call's id is that of its node in the caller's process; or, if it was submitted, the run's.
+    # The first node in this process goes under the call that it answers, or else under the run. A
+    # call's id is the id of its node in the caller's process, or the run's id if it was submitted.
     above = (call or run) if is_first_here else scope.parent.id
     return {
         "id": scope.id,
@@ -49,7 +50,7 @@ def remove(transaction: Transaction, id: str) -> None:
 
 
 def unanswered(transaction: Transaction, run: str, agents: Collection[str]) -> dict[str, Node]:
-    """The turns of these agents that were running or queued when their sender's process died."""
+    """Find these agents' turns that were running or queued when their sender's process died."""
     query = select(nodes).where(nodes.c.run == run, nodes.c.status == "running", ~nodes.c.on_worker)
     live = live_claims(transaction, run)
     return {
@@ -59,14 +60,14 @@ def unanswered(transaction: Transaction, run: str, agents: Collection[str]) -> d
     }
 
 
-def settle(transaction: Transaction, ended: dict[str, Node]) -> None:
+def mark_ended(transaction: Transaction, ended: dict[str, Node]) -> None:
     for id, node in ended.items():
         row = update(nodes).where(nodes.c.id == id)
         transaction.execute(row.values(status=node.status, content=_content(node)))
 
 
 class Branch:
-    """All that is stored below one node or run."""
+    """The stored rows of all the nodes below one node or run."""
 
     def __init__(self, transaction: Transaction, id: str) -> None:
         below = select(nodes.c.id).where(nodes.c.parent == id).cte(recursive=True)
@@ -81,7 +82,7 @@ class Branch:
             self._children[row.parent].append(row)
 
     def tree(self, name: str = "") -> Node:
-        """Under a node that stands for the one that was asked about."""
+        """Build the trace, under a placeholder for the node or run whose id was given."""
         top = Node("group", name, "", None, 0, status="ok")
         self._fill(top, self._id)
         return top
@@ -101,6 +102,7 @@ class Branch:
 
 
 def node_from(row: Row[Any], live: set[str]) -> Node:
+    """Build a row's node. A running node is interrupted if its claim is not in `live`."""
     node = Node(
         **json.loads(row.content),
         parent=None,
@@ -115,7 +117,7 @@ def node_from(row: Row[Any], live: set[str]) -> Node:
 
 
 def merge(part: Node, *, into: Node) -> None:
-    """Make a worker's part of a turn look as if the turn had run here. Usage is left alone."""
+    """Add a worker's part of a turn to `into`, as if the turn had run here. Usage is not added."""
     for child in part.children:
         child.parent = into
         add_child(into, child)

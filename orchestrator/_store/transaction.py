@@ -1,3 +1,5 @@
+"""An open database transaction, with the operations that depend on the dialect."""
+
 import functools
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -13,18 +15,18 @@ class Transaction:
         self.insert = dialect.insert
         self.store = dialect.name
         self.owner = owner
-        """This process, as the store knows it."""
+        """The number that identifies this process in the store."""
         self._connection = connection
         self._dialect = dialect
 
     def now(self) -> float:
         return self._dialect.now(self._connection)
 
-    def living(self, owners: Collection[int | None]) -> set[int]:
-        return self._dialect.living(self._connection, {o for o in owners if o is not None})
+    def live_owners(self, owners: Collection[int | None]) -> set[int]:
+        return self._dialect.live_owners(self._connection, {o for o in owners if o is not None})
 
     def put(self, table: Table, rows: Sequence[dict[str, Any]]) -> None:
-        """Add whole rows, in place of any that have the same keys."""
+        """Insert whole rows, and replace any that have the same primary keys."""
         if rows:
             self.execute(_upsert(self._dialect.insert, table), rows)
 

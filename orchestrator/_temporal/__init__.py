@@ -1,4 +1,4 @@
-"""The plug-in that runs agents on workers. Temporal hands out the calls, and a store carries them."""
+"""The plug-in that runs agents on workers. Temporal assigns the calls; a store holds the data."""
 
 from orchestrator._records.errors import require_extra
 

@@ -35,7 +35,7 @@ class TemporalClient:
             raise ConfigError('give Temporal\'s address as HOST:PORT, such as "localhost:7233"')
         self.store = store
         self.lend_slot: Callable[[str], AbstractContextManager[object]] = nullcontext
-        """On a worker, held by a call for as long as it waits for another."""
+        """On a worker, a call enters this to lend its slot while it waits for another call."""
         self._address = address
         self._client: Client | None = None
 
@@ -56,12 +56,14 @@ class TemporalClient:
         self._client = self._client or await _on_asyncio(connect)
         return self._client
 
-    async def start(self, call: str, queue: str, home: str = "", seconds: float = math.inf) -> None:
+    async def start(
+        self, call: str, queue: str, private_queue: str = "", seconds: float = math.inf
+    ) -> None:
         """Have a worker answer a call that is already in the store."""
-        await self._start(Call.run, [call, home], call, queue, seconds)
+        await self._start(Call.run, [call, private_queue], call, queue, seconds)
 
     async def wait(self, call: str) -> str | None:
-        """Until Temporal has done with it. Give the reason, if it gave up."""
+        """Wait until a call's workflow has ended. If the workflow failed, return the reason."""
         try:
             await self._ask(lambda client: client.get_workflow_handle(call).result())
         except WorkflowFailureError as failure:
@@ -72,29 +74,36 @@ class TemporalClient:
         return None
 
     async def cancel(self, call: str, *, taken: bool) -> None:
-        """End a call that has been withdrawn from the store. That is enough, if this fails."""
+        """End the workflow of a call that has already been withdrawn from the store.
+
+        Errors are ignored, because the withdrawal alone is enough to make a worker stop.
+        """
         with anyio.move_on_after(SECONDS_TO_STOP, shield=True), suppress(OrchestratorError):
             if taken:
                 await self._ask(lambda client: client.get_workflow_handle(call).cancel())
                 await self.wait(call)
-            else:  # it takes a worker to cancel a workflow, and there may be none
+            else:
+                # Cancelling a workflow needs a worker and there may be none, so it is terminated.
                 await self._ask(lambda client: client.get_workflow_handle(call).terminate())
 
-    async def stop(self, agent: str, call: str, queue: str, home: str) -> None:
+    async def stop(self, agent: str, call: str, queue: str, private_queue: str) -> None:
+        """Have a worker end what `call` left running, or the whole agent if `call` is empty."""
         with anyio.move_on_after(SECONDS_TO_STOP, shield=True), suppress(OrchestratorError):
             id = f"stop_{secrets.token_hex(12)}"
-            await self._start(Stop.run, [agent, call, home], id, queue, 0)
+            await self._start(Stop.run, [agent, call, private_queue], id, queue, 0)
             await self.wait(id)
 
     def failure(self, cause: Exception) -> OrchestratorError:
-        # A failure to connect is a dump of nested Rust errors, of which the innermost says it all.
+        # The text of a connection failure is a dump of nested Rust errors. Only the innermost
+        # message is useful.
         *_, why = str(cause), *re.findall(r'message: "(.*?)"', str(cause))
         return OrchestratorError(f"Temporal at {self._address} cannot be used: {why}")
 
     async def _start(
         self, workflow: Any, args: list[str], id: str, queue: str, seconds: float
     ) -> None:
-        # With a limit, what a dead caller left on a queue that nobody serves does not pile up.
+        # The time limit keeps the workflows of dead callers from piling up on a queue that nobody
+        # serves.
         limit = max(seconds, 0) + _SECONDS_TO_OUTLIVE_A_DEADLINE
         await self._ask(
             lambda client: client.start_workflow(
@@ -123,6 +132,6 @@ class TemporalClient:
 
 
 async def _on_asyncio(work: Callable[[], Awaitable[T]]) -> T:
-    """Temporal's client does not run on trio."""
+    """Run `work` on an asyncio loop, because Temporal's client does not run on trio."""
     is_asyncio = anyio.get_cancelled_exc_class() is asyncio.CancelledError
     return await (work() if is_asyncio else Runner().run(work))

@@ -1,6 +1,7 @@
-"""What a caller and a worker say to each other.
+"""The requests and replies that a caller and a worker exchange.
 
-These wait in the store, perhaps for a worker of a later release, so a new field needs a default.
+A message waits in the store, and a worker of a later release may read it. So a new field needs a
+default.
 """
 
 from collections.abc import Callable, Mapping
@@ -27,7 +28,7 @@ from orchestrator._store.transaction import Transaction
 from orchestrator._temporal.tasks import Task
 from sandbox.embedding import pack, to_plain, unpack
 
-_WRAPPING = 4  # levels that a message adds to a value
+_WRAPPING = 4  # the levels of nesting that a message adds around a value
 _RAISED = {kind.__name__: kind for kind in (BudgetExceeded, InvalidResult, ConfigError)}
 
 
@@ -36,7 +37,7 @@ class AgentReference:
     """Says which of a worker's agents is meant, and with which settings."""
 
     agent: str
-    """The name of its class."""
+    """The name of the agent's class."""
     is_instance: bool
     contract: str | None
     base: dict[str, Any]
@@ -53,7 +54,7 @@ class AgentReference:
 
 @dataclass(frozen=True)
 class SharedLedger:
-    """A ledger above the agent. What has been spent against it is in the store."""
+    """A ledger of one of the agent's callers. What has been spent against it is in the store."""
 
     budget: dict[str, Any]
     subject: str
@@ -65,10 +66,10 @@ class CallerInfo:
     """What a sub-agent inherits from the callers above it, which have already admitted it."""
 
     caller: int
-    """Its process, as the store knows it."""
+    """The number that identifies the caller's process in the store."""
     run: str
     turn: str
-    """The root's, whose agents are counted together."""
+    """The id of the root agent's turn. All the agents started in that turn are counted together."""
     depth: int
     max_depth: int | None
     max_tree_agents: int | None
@@ -76,7 +77,7 @@ class CallerInfo:
     rate_limit: dict[str, Any] | None
     trace_id: str
     span: dict[str, str]
-    """OpenTelemetry's headers."""
+    """The OpenTelemetry headers that identify the caller's span."""
 
 
 class Request(msgspec.Struct, frozen=True):
@@ -90,11 +91,12 @@ class Request(msgspec.Struct, frozen=True):
     last: bool = True
     """Whether the agent stops after this turn."""
     caller: CallerInfo | None = msgspec.field(default=None, name="line")
-    """Set for a sub-agent."""
+    """This is set only if the agent is a sub-agent."""
     options: StoredOptions | None = msgspec.field(default=None, name="terms")
-    """Set for a root agent, which was submitted."""
+    """This is set only if the agent is the root of a submitted run."""
 
     def posting(self, shown: str) -> calls.Posting:
+        """Encode the request for the store. `shown` is the preview of its task."""
         fields = {f.encode_name: getattr(self, f.name) for f in msgspec.structs.fields(self)}
         try:
             return calls.Posting(self.id, pack(to_plain(fields, outer_levels=_WRAPPING)), shown)
@@ -110,7 +112,7 @@ class Request(msgspec.Struct, frozen=True):
 
 
 def plain_context(context: Mapping[str, Any], agent: str) -> dict[str, Any]:
-    """Refuse what a tool on a worker would not get back as it was."""
+    """Copy a context. Raise `ConfigError` if a value would not reach a worker unchanged."""
     for key, value in context.items():
         try:
             same = type(copy := to_plain(value)) is type(value) and copy == value
@@ -130,9 +132,9 @@ class Reply:
     value: Any = None
     reason: dict[str, Any] | None = None
     raised: str | None = None
-    """The class of an error that ends the whole run. `value` is then its message."""
+    """The class name of an error that ends the whole run. `value` or `reason` has its message."""
     leftovers: bool = False
-    """Whether sub-agents that the turn started live on."""
+    """Whether sub-agents that the turn started are still alive on the worker."""
 
     @classmethod
     def cancel(cls, reason: Reason, *, leftovers: bool = False) -> Self:
@@ -158,7 +160,7 @@ class Reply:
         return Cancel(reason) if reason else Ok(self.value)
 
     def to(self, call: str) -> Callable[[Transaction], calls.Closed | None]:
-        """The write that answers a call with this."""
+        """Return the write that stores this reply as the answer to a call."""
         try:
             data = pack(to_plain(self, outer_levels=1))
         except (TypeError, ValueError) as error:

@@ -1,4 +1,4 @@
-"""A task as plain data, for the way to a worker."""
+"""Converts a task to plain data that can be sent to a worker, and back."""
 
 import functools
 from dataclasses import dataclass, field
@@ -9,7 +9,8 @@ from pydantic import ConfigDict, TypeAdapter
 from orchestrator._records.media import is_media
 from orchestrator._spec.agent_spec import Arguments, Target
 
-# An item of a list, in the map that is the one positional argument of a contract.
+# The deepest place for media is an item of a list, in a map that is a contract's one positional
+# argument.
 _DEEPEST_MEDIA = 3
 
 
@@ -18,7 +19,7 @@ class Task:
     args: list[Any]
     kwargs: dict[str, Any] = field(default_factory=dict)
     media: list[tuple[list[Any], dict[str, Any]]] = field(default_factory=list)
-    """What was taken out of `args`: the way to each, and its JSON."""
+    """The media items that were taken out of `args`, each as its path there and its JSON."""
 
     @classmethod
     def of(cls, task: Any) -> Self:
@@ -26,7 +27,7 @@ class Task:
 
     @classmethod
     def from_the_host(cls, task: Any) -> Self:
-        """Only the host's can carry media."""
+        """Convert a task that the host program gave. Only such a task can contain media."""
         media: list[tuple[list[Any], dict[str, Any]]] = []
 
         def stripped(value: Any, path: list[Any]) -> Any:
@@ -42,7 +43,10 @@ class Task:
         return cls(stripped(cls.of(task).args, []), {}, media)
 
     def for_(self, target: Target) -> Any:
-        """A contract checks its arguments again. A mismatch is a `TypeError`."""
+        """Rebuild the task for the agent that is to run it.
+
+        A contract checks its arguments again, and raises `TypeError` if they do not match.
+        """
         for (*path, last), data in self.media:
             holder = functools.reduce(lambda value, key: value[key], path, self.args)
             holder[last] = _media().validate_python(data)
@@ -51,7 +55,7 @@ class Task:
 
 @functools.cache
 def _media() -> TypeAdapter[Any]:
-    from pydantic_ai.messages import MultiModalContent  # late, as it is slow to load
+    from pydantic_ai.messages import MultiModalContent  # imported late: it loads slowly
 
     as_base64 = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
     return TypeAdapter(MultiModalContent, config=as_base64)

@@ -1,4 +1,4 @@
-"""All that Temporal runs. It is given only ids: what they stand for is in the store.
+"""The workflows that Temporal runs. They are given only ids, and the data is in the store.
 
 Workflows that are under way are replayed through this code, so its steps must stay as they are.
 """
@@ -13,10 +13,11 @@ from temporalio.exceptions import ActivityError, is_cancelled_exception
 ANSWER = "orchestrator.answer"
 STOP = "orchestrator.stop"
 
-_SILENCE_OF_THE_DEAD = timedelta(seconds=5)
+_SILENT_WORKER_TIMEOUT = timedelta(seconds=5)
 _ONCE = RetryPolicy(maximum_attempts=1)
-# No attempt starts again: each goes on from the last step in the store. They have no limit here,
-# so that a call outlasts an outage of the store. The store counts those that reached it.
+# A retry does not start the call again, but goes on from the last step in the store. Retries have
+# no limit here, so that a call outlasts an outage of the store. The limit is on the attempts that
+# reached the store, which counts them.
 _ON_ANOTHER_WORKER = RetryPolicy(
     maximum_attempts=0, initial_interval=timedelta(seconds=1), maximum_interval=timedelta(seconds=5)
 )
@@ -26,20 +27,24 @@ _ON_ANOTHER_WORKER = RetryPolicy(
 class Call:
     @workflow.run
     async def run(self, call: str, home: str) -> None:
-        """`home` is the own queue of the worker that has the agent in memory, if one does."""
+        """Have a worker answer a call.
+
+        `home` is the private queue of the worker that has the agent in memory, or empty if none
+        has. That worker is tried first, and then any worker on the shared queue.
+        """
         answer = partial(
             workflow.execute_activity,
             ANSWER,
             call,
             start_to_close_timeout=timedelta(days=365),  # the real deadline is in the store
-            heartbeat_timeout=_SILENCE_OF_THE_DEAD,
+            heartbeat_timeout=_SILENT_WORKER_TIMEOUT,
             cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
         )
         if home:
             try:
                 await answer(
                     task_queue=home,
-                    schedule_to_start_timeout=_SILENCE_OF_THE_DEAD,
+                    schedule_to_start_timeout=_SILENT_WORKER_TIMEOUT,
                     retry_policy=_ONCE,
                 )
                 return
@@ -53,11 +58,11 @@ class Call:
 class Stop:
     @workflow.run
     async def run(self, agent: str, call: str, home: str) -> None:
-        """End what one call to a long-lived agent left running; or, with no call, the agent."""
+        """End what a call to a long-lived agent left running, or the agent if `call` is empty."""
         await workflow.execute_activity(
             STOP,
             args=[agent, call],
             task_queue=home,
-            schedule_to_close_timeout=_SILENCE_OF_THE_DEAD,
+            schedule_to_close_timeout=_SILENT_WORKER_TIMEOUT,
             retry_policy=_ONCE,
         )

@@ -1,4 +1,4 @@
-"""Alembic runs this, inside the transaction that `format.migrate` was given."""
+"""Alembic runs this file inside the transaction that `format.migrate` was given."""
 
 from alembic import context
 

@@ -1,1 +1,1 @@
-"""The caller's half: it sends a call to a queue, and waits for the reply."""
+"""The caller's side of a queued call: it sends the call, and waits for the reply."""

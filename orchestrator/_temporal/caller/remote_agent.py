@@ -1,4 +1,4 @@
-"""Stands in its caller's process for a sub-agent that a worker runs."""
+"""The stand-in, in the caller's process, for a sub-agent that a worker runs."""
 
 from collections.abc import Callable, Coroutine, Mapping
 from contextlib import suppress
@@ -46,13 +46,13 @@ class RemoteAgent:
         self._database = temporal.store.database
         self._reference = AgentReference.of(target)
         self._queue = target.callee.placement.queue
-        self._home = ""
+        self._private_queue = ""
         """The private queue of the worker that has the agent in memory, if one has."""
-        self._growing: list[RemoteTrace] = []
+        self._unfinished_traces: list[RemoteTrace] = []
         """The traces of the turns that left something running."""
 
     async def open(self, scope: Scope) -> None:
-        """The worker that takes its next turn restores it, if it is in the store."""
+        """Do nothing. The worker that takes the next turn restores the agent, if it is stored."""
 
     async def take_turn(self, task: Any, scope: Scope) -> Any:
         call, trace = scope.id, RemoteTrace(scope)
@@ -66,24 +66,24 @@ class RemoteAgent:
         except BaseException:
             await self._withdraw(call, trace, sent=sent)
             raise
-        self._home = worker if self._long_lived else ""
-        self._database.owe(partial(calls.remove, id=call))
+        self._private_queue = worker if self._long_lived else ""
+        self._database.write_soon(partial(calls.remove, id=call))
         if reply.leftovers:
-            self._growing.append(trace)
-            scope.track(_Leftovers(scope, partial(self._stop, call)))
+            self._unfinished_traces.append(trace)
+            scope.track(_BackgroundWork(scope, partial(self._stop, call)))
         else:
             await _even_if_cancelled(trace.finish)
-        await _even_if_cancelled(self._catch_up)
+        await _even_if_cancelled(self._update_traces)
         if (outcome := reply.outcome()).ok:
             return outcome.value
         raise CancelCall(outcome.reason)
 
     async def park(self) -> None:
-        """Its worker sees to that."""
+        """Do nothing. The worker that has the agent parks it."""
 
     async def aclose(self) -> None:
         await self._stop("")
-        self._home = ""
+        self._private_queue = ""
 
     async def _send(self, task: Any, scope: Scope) -> None:
         for ledger in scope.ledgers:
@@ -97,7 +97,7 @@ class RemoteAgent:
         await self._database.write(
             lambda transaction: calls.post(transaction, scope.id, caller.run, posting, seconds)
         )
-        await self._temporal.start(scope.id, self._queue, self._home, seconds)
+        await self._temporal.start(scope.id, self._queue, self._private_queue, seconds)
 
     def _caller_info(self, scope: Scope) -> CallerInfo:
         limit = scope.run.rate_limiter.limit
@@ -121,13 +121,14 @@ class RemoteAgent:
         closed: calls.Closed | None = None
         with anyio.move_on_after(SECONDS_TO_STOP, shield=True), suppress(StoreError):
             if not (closed := await self._database.write(remove)):
-                return  # it was never posted
-        if not closed:  # the store may be the very thing that has failed
-            self._database.owe(remove)
+                return  # the call never reached the store
+        # The store did not answer, and its failure may be why the call is being withdrawn.
+        if not closed:
+            self._database.write_soon(remove)
             await self._temporal.cancel(call, taken=True)
         elif closed.worker:
             await self._temporal.cancel(call, taken=True)
-            self._home = closed.worker if self._long_lived else ""
+            self._private_queue = closed.worker if self._long_lived else ""
             await _even_if_cancelled(trace.finish)
         else:
             if sent:
@@ -135,19 +136,19 @@ class RemoteAgent:
             await self._temporal.cancel(call, taken=False)
 
     async def _stop(self, call: str) -> None:
-        if self._home:
-            await self._temporal.stop(self.id, call, self._queue, self._home)
-            await _even_if_cancelled(self._catch_up)
+        if self._private_queue:
+            await self._temporal.stop(self.id, call, self._queue, self._private_queue)
+            await _even_if_cancelled(self._update_traces)
 
-    async def _catch_up(self) -> None:
-        for trace in self._growing[:]:
-            if not await trace.update() and trace in self._growing:
-                self._growing.remove(trace)
+    async def _update_traces(self) -> None:
+        for trace in self._unfinished_traces[:]:
+            if not await trace.update() and trace in self._unfinished_traces:
+                self._unfinished_traces.remove(trace)
 
 
 @dataclass(eq=False)
-class _Leftovers:
-    """The sub-agents that one turn left on a worker, as work that its caller can end."""
+class _BackgroundWork:
+    """The sub-agents that one turn left on a worker, in a form that the caller can abort."""
 
     scope: Scope
     stop: Callable[[], Coroutine[Any, Any, None]]
@@ -170,6 +171,6 @@ class _Leftovers:
 
 
 async def _even_if_cancelled(read: Callable[[], Coroutine[Any, Any, None]]) -> None:
-    """What a worker spent must be counted even under cancellation, as long as the store answers."""
+    """Run `read` shielded, so that a worker's spending is counted unless the store fails."""
     with anyio.CancelScope(shield=True), suppress(StoreError):
         await read()

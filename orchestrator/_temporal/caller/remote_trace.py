@@ -11,12 +11,15 @@ from orchestrator._store.traces import merge
 class RemoteTrace:
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
-        self._tell = scope.run.runtime.notify_listeners
+        self._notify = scope.run.runtime.notify_listeners
         self._counted = NO_USAGE
-        self._told: set[tuple[str, str, float]] = set()
+        self._notified: set[tuple[str, str, float]] = set()
 
     async def update(self, *, final: bool = False) -> bool:
-        """Say whether some of it is still running. With `final`, that counts as cancelled."""
+        """Read the worker's nodes from the store, and return whether any was still running.
+
+        With `final`, the nodes that are still running are marked as cancelled.
+        """
         scope = self._scope
         part = await checkpointer_of(scope.run).stored_tree(scope.id)
         running = [node for node in part.walk() if node.status == "running"]
@@ -38,15 +41,15 @@ class RemoteTrace:
         await self.update(final=True)
 
     def _replay(self, node: Node) -> None:
-        """Listeners hear of each node once, when it is first seen to have ended."""
+        """Send listeners each node's events once, when the node is first seen to have ended."""
         key, (started, ended) = (node.kind, node.name, node.started), EVENTS[node.kind]
-        if is_news := node.status != "running" and key not in self._told:
-            self._told.add(key)
-            self._tell(started(node))
+        if newly_ended := node.status != "running" and key not in self._notified:
+            self._notified.add(key)
+            self._notify(started(node))
         for child in node.children:
             self._replay(child)
-        if is_news:
-            self._tell(ended(node))
+        if newly_ended:
+            self._notify(ended(node))
 
 
 def _since(before: Usage, now: Usage) -> Usage:

@@ -1,4 +1,4 @@
-"""Waiting for a worker's reply."""
+"""Waits for a worker's reply to a call."""
 
 from functools import partial
 
@@ -9,7 +9,7 @@ from orchestrator._temporal.messages import Reply
 
 
 async def reply_to(temporal: TemporalClient, call: str) -> tuple[Reply, str]:
-    """Give the reply, and the own queue of the worker that took the call."""
+    """Wait for a call's reply. Return it with the private queue of the worker that took it."""
     database, find = temporal.store.database, partial(calls.find, id=call)
     try:
         failure = await temporal.wait(call)
@@ -18,7 +18,8 @@ async def reply_to(temporal: TemporalClient, call: str) -> tuple[Reply, str]:
             raise
         failure = None
     if (row := await database.read(find)).reply is None:
-        # As the reply, so that no straggler can take the call and all agent ask hear the same.
+        # The failure is stored as the reply, so that no worker can take the call late, and everyone
+        # who asks for the result gets the same one.
         await database.write(_unanswered(failure, database.name).to(call))
         row = await database.read(find)
     return Reply.decoded(row.reply), row.worker or ""

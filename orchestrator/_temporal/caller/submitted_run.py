@@ -1,4 +1,4 @@
-"""A root run that a worker has, or will have."""
+"""A whole run that has been submitted to a queue, for a worker to run."""
 
 import math
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ from orchestrator._temporal.tasks import Task
 
 @dataclass(frozen=True)
 class SubmittedRun:
-    """Its id is that of the conversation, of the call and of the workflow."""
+    """A handle on a submitted run. Its conversation, call and workflow all have the same `id`."""
 
     temporal: TemporalClient
     id: str
@@ -54,8 +54,8 @@ class SubmittedRun:
         try:
             await temporal.store.database.write(post)
             await temporal.start(id, target.callee.placement.queue)
-        except BaseException:  # nobody will learn its id, so it must not run
-            temporal.store.database.owe(partial(conversations.remove, id=id))
+        except BaseException:  # the caller never gets the run's id, so it must not run
+            temporal.store.database.write_soon(partial(conversations.remove, id=id))
             raise
         return cls(temporal, id)
 
@@ -71,7 +71,8 @@ class SubmittedRun:
 
     async def result(self) -> Ok | Cancel:
         database = self.temporal.store.database
-        # A reply outlasts Temporal's memory of the workflow, and needs no worker.
+        # The store is asked first, because a stored reply is still there after Temporal has
+        # forgotten the workflow, and reading it needs no worker.
         if (stored := (await database.read(partial(calls.find, id=self.id))).reply) is not None:
             reply = Reply.decoded(stored)
         else:
@@ -86,7 +87,7 @@ class SubmittedRun:
                 await self.temporal.cancel(self.id, taken=bool(closed.worker))
 
     def _trace(self, transaction: Transaction) -> Node | None:
-        """Its one turn, however many workers had a part in it."""
+        """Return the run's turn as one node, merged from the parts that each worker ran."""
         turns = traces.Branch(transaction, self.id).tree().children
         if not (parts := [turn for turn in turns if "worker" in turn.details]):
             return None

@@ -1,1 +1,1 @@
-"""The worker's half: it takes calls from a queue, and runs their agents."""
+"""The worker's side of a queued call: it takes calls from a queue, and runs their agents."""

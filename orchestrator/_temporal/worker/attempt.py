@@ -1,4 +1,4 @@
-"""One worker's go at one call."""
+"""One attempt by one worker to answer a call. If it fails, Temporal starts another."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,28 +20,28 @@ _ANYTHING: TypeAdapter[Any] = TypeAdapter(Any)
 
 
 class Attempt:
-    def __init__(self, call: str, *, at_home: bool) -> None:
+    def __init__(self, call: str, *, via_private_queue: bool) -> None:
         self.call = call
-        self.at_home = at_home
-        """Whether it came by this worker's own queue, and so means an agent that is here."""
+        self.via_private_queue = via_private_queue
+        """Whether the call came on this worker's private queue, for an agent that it has run."""
         self.hosted: HostedAgent | None = None
         self.abandoned = False
         self.reply: Reply | None = None
-        """If it has gone into the turn's last step."""
+        """The reply, once it has been added to the transaction that saves the turn's last step."""
         self.failure: Exception | None = None
-        """What kept it from replying, which another attempt may get past."""
+        """The error that kept this attempt from replying. A later attempt may still succeed."""
         self.done = anyio.Event()
         self._cancelled = False
         self._root: Scope | None = None
 
     def cancel(self) -> None:
-        """The caller wants no more of it."""
+        """Stop the turn, because the caller no longer wants its result."""
         self._cancelled = True
         if self._root:
             self._root.host_call.job.abort()
 
     def abandon(self) -> None:
-        """Another worker is to go on with it."""
+        """Stop the turn and save nothing more, so that another worker can go on with the call."""
         self.abandoned = True
         self.cancel()
         if self.hosted:
@@ -60,22 +60,22 @@ class Attempt:
         def reply_for(outcome: Ok | Cancel) -> Reply:
             leftovers = bool(root.background) and not request.last
             if leftovers:
-                hosted.leftovers[self.call] = root.background
+                hosted.background_work[self.call] = root.background
             if not outcome.ok:
                 return Reply.cancel(outcome.reason, leftovers=leftovers)
             return Reply(
-                outcome.value if request.caller else _to_read_back(outcome.value),
+                outcome.value if request.caller else _dump_by_alias(outcome.value),
                 leftovers=leftovers,
             )
 
-        def with_the_last_step(reply: Reply) -> None:
-            """So that no crash can come between the end of the turn and its result."""
+        def save_with_last_step(reply: Reply) -> None:
+            """Save the reply with the turn's last step, so that a crash cannot separate the two."""
             hosted.checkpointer.include(reply.to(self.call))
             self.reply = reply
 
         async def turn() -> Ok | Cancel:
             try:
-                with deadline.enforced(), _under(request):
+                with deadline.enforced(), _under_callers_span(request):
                     outcome = await hosted.run.delegator.ask(
                         hosted.mailbox, _task(hosted, request), root
                     )
@@ -85,10 +85,10 @@ class Attempt:
                 hosted.abandon()
                 raise
             except Exception as error:
-                with_the_last_step(Reply.error(error))
+                save_with_last_step(Reply.error(error))
                 raise
             if not root.host_call.error:
-                with_the_last_step(reply_for(outcome))
+                save_with_last_step(reply_for(outcome))
             return outcome
 
         outcome = await hosted.run.perform(root, turn, ends_run=False)
@@ -102,17 +102,18 @@ def _task(hosted: HostedAgent, request: Request) -> Any:
         raise ConfigError(f"the contract differs from the caller's: {error}") from None
 
 
-def _to_read_back(value: Any) -> Any:
-    """A client checks a result against its type again, which goes by a model's aliases."""
+def _dump_by_alias(value: Any) -> Any:
+    """Dump a result by its pydantic aliases, which the client needs to validate it again."""
     try:
         return _ANYTHING.dump_python(value, by_alias=True, round_trip=True)
-    except ValueError:  # such as a cycle, for which the reply has a better message
+    except ValueError:
+        # The value may have a cycle, for example. Encoding the reply gives a better message.
         return value
 
 
 @contextmanager
-def _under(request: Request) -> Iterator[None]:
-    """Make the caller's span the parent of those here."""
+def _under_callers_span(request: Request) -> Iterator[None]:
+    """Make the caller's OpenTelemetry span the parent of the spans that start in this block."""
     headers = request.caller.span if request.caller else {}
     token = context.attach(TraceContextTextMapPropagator().extract(headers))
     try:

@@ -25,10 +25,10 @@ class HostedAgent:
     run: Run
     mailbox: Mailbox
     caller: CallerInfo | None = None
-    leftovers: dict[str, set[Abortable]] = field(default_factory=dict)
+    background_work: dict[str, set[Abortable]] = field(default_factory=dict)
     """The background work that each call has left running."""
     times_orphaned: int = 0
-    """How many times in a row its caller has been found dead."""
+    """How many checks in a row have found the agent's caller dead."""
 
     @property
     def checkpointer(self) -> StoreCheckpointer:
@@ -84,7 +84,7 @@ async def host_sub_agent(
 
 
 def root_scope_for(run: Run, request: Request, call_id: str) -> Scope:
-    """Create the scope for a call. For a sub-agent, that rebuilds its caller's place in the tree."""
+    """Create a call's root scope. For a sub-agent, it mirrors the caller's place in the tree."""
     root = run.root_scope(call_id=call_id)
     if caller := request.caller:
         root.ledgers = tuple(Ledger(Budget(**x.budget), x.subject, x.key) for x in caller.ledgers)

@@ -12,7 +12,7 @@ from orchestrator._temporal.messages import AgentReference
 
 
 class AgentRegistry:
-    """A request only picks from these by name. It cannot make a worker import anything."""
+    """Finds agents by name. A request only picks one, and cannot make a worker import anything."""
 
     def __init__(self, agents: Sequence[AgentLike], defaults: Config) -> None:
         self._agents = list({id(agent): agent for agent in agents}.values())
@@ -40,5 +40,6 @@ class AgentRegistry:
         return BoundContract(found[0], contract)
 
     def defaults_for(self, reference: AgentReference) -> Config:
+        """Lay the caller's default settings over the worker's, whose model is the fallback."""
         named = {k: v for k, v in reference.base.items() if k != "model" or v is not None}
         return Config(**self._defaults | named)

@@ -1,4 +1,4 @@
-"""Serves a queue until it is told to stop."""
+"""Runs a worker, which serves one queue until it gets SIGINT or SIGTERM."""
 
 import asyncio
 import os
@@ -36,7 +36,8 @@ from sandbox.embedding import task_group
 # A cancellation reaches an activity only in the answer to a heartbeat.
 _SECONDS_BETWEEN_HEARTBEATS = 0.2
 _SECONDS_TO_FINISH = 20
-# Each poll that a frozen or unplugged worker left open swallows a call for 5 s.
+# Only one poll is open at a time. If a worker freezes or loses its network, each poll that it left
+# open can still be given a call, which is then delayed by 5 s.
 _POLLS = PollerBehaviorSimpleMaximum(1)
 
 
@@ -52,28 +53,36 @@ async def serve(
     temporal = runtime.queues.client
     database = temporal.store.database
     name = f"{socket.gethostname()}:{os.getpid()}"
-    home = f"orchestrator-worker-{database.owner}"
-    processor, supplier = CallProcessor(runtime, database, registry, name, home), Slots(slots)
+    private_queue = f"orchestrator-worker-{database.owner}"
+    processor, supplier = (
+        CallProcessor(runtime, database, registry, name, private_queue),
+        Slots(slots),
+    )
     temporal.lend_slot = supplier.lend
     async with runtime.on_callers_loop(), task_group() as tasks:
-        tasks.start_soon(processor.make_rounds)
+        tasks.start_soon(processor.monitor)
         client = await temporal.connect()
-        conductor = _conductor(client, queue)
-        answerers = _answerers(
-            client, _Activities(runtime, processor, home, supplier), queue, home, supplier
+        workflow_worker = _workflow_worker(client, queue)
+        activity_workers = _activity_workers(
+            client,
+            _Activities(runtime, processor, private_queue, supplier),
+            queue,
+            private_queue,
+            supplier,
         )
         async with task_group() as polling:
             with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
-                for worker in (conductor, *answerers):
+                for worker in (workflow_worker, *activity_workers):
                     polling.start_soon(_poll, worker, temporal)
                 say(f"{name} serves {listed(registry.names)} on the queue {queue}.")
                 await anext(signals)
             signal.signal(signal.SIGINT, signal.SIG_DFL)
             say(f"Stopping. Calls have {_SECONDS_TO_FINISH} s to finish, or until a second signal.")
-            await asyncio.gather(*(worker.shutdown() for worker in answerers))
-            # No other worker may be left to tell the callers that those calls have ended.
+            await asyncio.gather(*(worker.shutdown() for worker in activity_workers))
+            # Workflows are served a little longer, because this may be the last worker that can
+            # tell the callers that their calls have ended.
             await anyio.sleep(SECONDS_TO_STOP)
-            await conductor.shutdown()
+            await workflow_worker.shutdown()
         tasks.cancel_scope.cancel()
 
 
@@ -84,21 +93,25 @@ async def _poll(worker: Worker, temporal: TemporalClient) -> None:
         raise temporal.failure(error) from error
 
 
-def _conductor(client: Client, queue: str) -> Worker:
+def _workflow_worker(client: Client, queue: str) -> Worker:
     return Worker(
         client,
         task_queue=queue,
         workflows=[workflows.Call, workflows.Stop],
         workflow_runner=UnsandboxedWorkflowRunner(),
-        max_cached_workflows=0,  # a cached one would be offered first to a worker that has died
+        # A cached workflow would be offered first to the worker that cached it, even a dead one.
+        max_cached_workflows=0,
         workflow_task_poller_behavior=_POLLS,
     )
 
 
-def _answerers(
-    client: Client, activities: "_Activities", queue: str, home: str, slots: Slots
+def _activity_workers(
+    client: Client, activities: "_Activities", queue: str, private_queue: str, slots: Slots
 ) -> list[Worker]:
-    """One for the queue that it shares, and one for the agents that it has in memory."""
+    """Make one worker for the shared queue, and one for this process's private queue.
+
+    The private queue gets the calls to the agents that this process has in memory.
+    """
     worker = partial(
         Worker,
         client,
@@ -116,27 +129,33 @@ def _answerers(
     )
     return [
         worker(task_queue=queue, tuner=tuner),
-        worker(task_queue=home, max_concurrent_activities=100_000),
+        worker(task_queue=private_queue, max_concurrent_activities=100_000),
     ]
 
 
 class _Activities:
-    """Temporal cancels these as asyncio does, which no shield stops. So the work runs elsewhere."""
+    """The activities that the workflows run.
 
-    def __init__(self, runtime: Runtime, processor: CallProcessor, home: str, slots: Slots) -> None:
+    Temporal cancels an activity with asyncio's own cancellation, which an anyio shield does not
+    stop. So `answer` runs its work in a separate task, and only waits for it.
+    """
+
+    def __init__(
+        self, runtime: Runtime, processor: CallProcessor, private_queue: str, slots: Slots
+    ) -> None:
         self._runtime = runtime
         self._processor = processor
-        self._home = home
+        self._private_queue = private_queue
         self._slots = slots
 
     @activity.defn(name=workflows.ANSWER)
     async def answer(self, call: str) -> None:
-        attempt = Attempt(call, at_home=activity.info().task_queue == self._home)
+        attempt = Attempt(call, via_private_queue=activity.info().task_queue == self._private_queue)
         self._runtime.spawn(partial(self._processor.answer, attempt))
-        with self._slots.occupy() if attempt.at_home else nullcontext():
-            await self._attend(attempt)
+        with self._slots.occupy() if attempt.via_private_queue else nullcontext():
+            await self._heartbeat_until_done(attempt)
 
-    async def _attend(self, attempt: Attempt) -> None:
+    async def _heartbeat_until_done(self, attempt: Attempt) -> None:
         try:
             while not attempt.done.is_set():
                 with anyio.move_on_after(_SECONDS_BETWEEN_HEARTBEATS / 2):
@@ -147,13 +166,14 @@ class _Activities:
             details = activity.cancellation_details()
             if details and details.cancel_requested:
                 attempt.cancel()
-            else:  # it is shutting down, or Temporal has given up on this worker
+            else:  # this worker is shutting down, or Temporal has given up on it
                 attempt.abandon()
             await attempt.done.wait()
             raise
         if attempt.abandoned:
             why = str(attempt.failure or "another worker has taken it over")
-            raise ApplicationError(why, category=ApplicationErrorCategory.BENIGN)  # it is logged
+            # BENIGN keeps Temporal from logging a failure that has already been logged.
+            raise ApplicationError(why, category=ApplicationErrorCategory.BENIGN)
 
     @activity.defn(name=workflows.STOP)
     async def stop(self, agent: str, call: str) -> None:

@@ -1,4 +1,4 @@
-"""How many calls a worker takes from its queue at once."""
+"""Limits how many calls a worker takes from its queue at once."""
 
 import asyncio
 from collections import Counter
@@ -15,7 +15,11 @@ from temporalio.worker import (
 
 
 class Slots(CustomSlotSupplier):
-    """A call that waits for another lends its slot, or parents could fill them all for ever."""
+    """Gives Temporal one slot for each call, up to a limit.
+
+    A call lends its slot while it waits for another call. Otherwise waiting parents could fill
+    every slot, and their sub-agents would never run.
+    """
 
     def __init__(self, count: int) -> None:
         self._count = count
@@ -35,7 +39,10 @@ class Slots(CustomSlotSupplier):
 
     @contextmanager
     def occupy(self) -> Iterator[None]:
-        """For a message to an agent that is here. It has nowhere else to go, so it never waits."""
+        """Hold a slot for a message to an agent that is in this worker's memory.
+
+        It never waits for a free slot, because no other worker can take the message.
+        """
         self._held += 1
         try:
             yield
@@ -50,13 +57,14 @@ class Slots(CustomSlotSupplier):
         return SlotPermit()
 
     def try_reserve_slot(self, ctx: SlotReserveContext) -> None:
-        """Every call goes through the queue, where any worker may take it."""
+        """Never reserve a slot eagerly, so that each call is queued for any worker to take."""
 
     def mark_slot_used(self, ctx: SlotMarkUsedContext) -> None:
         pass
 
     def release_slot(self, ctx: SlotReleaseContext) -> None:
-        with suppress(RuntimeError):  # this is Temporal's thread, which can outlive the loop
+        # This runs on Temporal's thread, which can outlive the event loop.
+        with suppress(RuntimeError):
             self._loop.call_soon_threadsafe(self._release)
 
     def _release(self) -> None:
