@@ -54,7 +54,7 @@ class Sandbox:
 
     @property
     def isolation(self) -> Literal["kernel", "process"]:
-        """`"kernel"`, or `"process"` where the kernel does not confine the snippets."""
+        """The isolation in force: `"kernel"`, or `"process"` if the kernel confines nothing."""
         return self._session.isolation
 
     async def run(self, code: str, *, inputs: Mapping[str, object] | None = None) -> Result:
@@ -75,19 +75,30 @@ class Sandbox:
         return await self._runner.run(partial(self._session.run, code, self._functions, inputs))
 
     def run_sync(self, code: str, *, inputs: Mapping[str, object] | None = None) -> Result:
-        """Do what `run` does, and block until it has ended. It works inside a running loop too.
+        """Run a snippet as `run` does, and block until it ends. This works in a running loop too.
+
+        Args:
+            code: The snippet's source.
+            inputs: Values that are copied into variables of these names before it runs.
+
+        Returns:
+            The snippet's value, what it printed, and its error if it had one.
 
         Raises:
-            SandboxError: As for `run`, and also if the sandbox was opened with `async with`.
+            TypeError: As for `run`.
+            ValueError: As for `run`.
+            SandboxError: As for `run`. Also if the sandbox was opened with `async with`, or if the
+                caller is an async function on the background loop.
         """
         self._refuse_inside_async_with("use `await box.run(...)`")
         return self._runner.block_on(partial(self._session.run, code, self._functions, inputs))
 
     def close(self) -> None:
-        """End the process, and any run that is under way.
+        """Kill the process and stop any run that is under way. The sandbox cannot be used again.
 
         Raises:
-            SandboxError: The sandbox was opened with `async with`, which closes it by itself.
+            SandboxError: The sandbox was opened with `async with`, which closes it by itself, or
+                the caller is an async function on the background loop.
         """
         self._refuse_inside_async_with("it closes at the end of that block")
         self._runner.block_on(self._session.close)
@@ -136,4 +147,4 @@ class _FunctionTable:
         return await self._functions[name].call(args, kwargs, self._language)
 
     def on_kill(self) -> None:
-        """Nothing outlives the call in flight, which is about to be cancelled."""
+        """Do nothing: the only work to stop is the current call, which is cancelled anyway."""

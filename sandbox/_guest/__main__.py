@@ -5,9 +5,10 @@ import types
 from pathlib import Path
 
 if __name__ == "__main__":
-    # The host's folders go last: a script there named `queue.py` must not be imported unconfined.
+    # The host's folders go last, so that a script there with a name such as `queue.py` is not
+    # imported in place of the standard module and run without confinement.
     sys.path += [folder for folder in sys.argv[3:] if folder not in sys.path]
-    # A bare stand-in for the package, whose real __init__ would load the host side.
+    # An empty module replaces the package, because the real __init__ would import the host side.
     package = sys.modules["sandbox"] = types.ModuleType("sandbox")
     package.__path__ = [str(Path(__file__).parent.parent)]
 

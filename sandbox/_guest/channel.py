@@ -1,4 +1,4 @@
-"""A guest's end of its socket."""
+"""The guest's end of its socket, through which it exchanges messages with the host."""
 
 import os
 
@@ -19,7 +19,11 @@ from sandbox._wire.messages import (
 )
 
 SOCKET_FD = 63
-"""The socket's descriptor: above all others, so that one comparison keeps it from being closed."""
+"""The socket's descriptor.
+
+It is higher than any other that a guest can have, so the seccomp filter needs only one comparison
+to let a guest close every descriptor but this one.
+"""
 
 decode = msgspec.msgpack.Decoder(ToGuest).decode
 
@@ -35,7 +39,7 @@ class Channel:
         self._printed = 0
 
     def print(self, text: bytes) -> None:
-        """Send output at once, so that it outlives a kill."""
+        """Send output at once, so that the host has it even if the guest is then killed."""
         # One byte past the limit tells the host that there was more.
         room = bounds.OUTPUT_SIZE + 1 - self._printed
         if text and room > 0 and not self.halted:

@@ -1,4 +1,7 @@
-"""The boundary. The fork server prepares it once, and each guest enters it before any snippet."""
+"""The resource limits and kernel restrictions that confine a guest.
+
+The fork server prepares them once, and each guest applies them before it runs any snippet.
+"""
 
 import os
 import resource
@@ -37,7 +40,7 @@ class Confinement:
 
     def _prepare(self, config: GuestConfig) -> None:
         libc.prctl(_PR_SET_NO_NEW_PRIVS, 1)
-        # Installed packages load parts of themselves late, so they need to read their own files.
+        # Installed packages import some of their modules lazily, so they need to read their files.
         packages = [
             name for name in config.imports if name.partition(".")[0] not in sys.stdlib_module_names
         ]
@@ -55,7 +58,8 @@ class Confinement:
             return
         if memory:
             _lower(resource.RLIMIT_AS, self._address_space + memory)
-        # Safe here, unlike in the host, because the fork server has only one thread.
+        # The kernel sends this signal when the thread that forked this process exits. That would be
+        # unreliable in the host, but the fork server has only one thread.
         libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != self._server:
             os._exit(0)
@@ -63,7 +67,7 @@ class Confinement:
             self._filter.install()
 
     def mark_in_use(self) -> None:
-        """Tell a working process from a spare in `ps`."""
+        """Rename the process, so that `ps` distinguishes a guest that is in use from a spare."""
         if _LINUX:
             libc.prctl(seccomp.PR_SET_NAME, self._name)
 

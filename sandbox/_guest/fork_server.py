@@ -1,4 +1,4 @@
-"""The fork server: it loads an interpreter once, then forks a fresh guest for each socket it is sent.
+"""The fork server, which loads an interpreter once and forks a guest for each socket it is sent.
 
 It never sees a snippet or a value, so no guest can find another's data in inherited memory.
 """
@@ -30,7 +30,7 @@ _ENVIRONMENT = {
 
 
 def serve(control_fd: int, config_json: str) -> NoReturn:
-    gc.disable()  # nearly all that it loads is kept
+    gc.disable()  # nearly everything loaded here stays in use, so collecting would waste time
     control = socket.socket(fileno=control_fd)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the guests
     guest: Guest | Exception
@@ -48,7 +48,7 @@ def serve(control_fd: int, config_json: str) -> NoReturn:
                 break
             _fork(guest, sockets[0], *FORK_REQUEST.unpack(request))
     finally:
-        # End of file means that the host is gone, however it went.
+        # End of file means that the host has exited or was killed. Kill the server and its guests.
         os.killpg(0, signal.SIGKILL)
     raise SystemExit
 
@@ -76,8 +76,10 @@ def _load(config: GuestConfig) -> Guest:
 
 
 def _import_without_fork_hooks(*modules: str) -> None:
-    """These hooks would copy a hundred pages in every guest, for nothing: the server has no other
-    thread to clear up after, and each interpreter reseeds its own random numbers.
+    """Import modules without letting them register hooks that run at a fork.
+
+    Their hooks would make every guest copy a hundred pages, and are not needed: the server has no
+    other thread to clean up after, and each interpreter reseeds its own random numbers.
     """
     register = os.register_at_fork
     os.register_at_fork = lambda **hooks: None

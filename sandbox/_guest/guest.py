@@ -1,4 +1,4 @@
-"""The life of one forked process: confine itself, then run snippets until it is killed."""
+"""A guest's main loop: it confines itself, and then runs snippets until it is killed."""
 
 import os
 from typing import NamedTuple, Protocol
@@ -25,8 +25,8 @@ from sandbox._wire.messages import (
 )
 from sandbox._wire.packing import pack
 
-_QUICK_SNAPSHOT = 2 * bounds.KB
-# Encoded ahead of time, as there may be no memory left to do it with.
+_INLINE_SNAPSHOT_SIZE = 2 * bounds.KB
+# This reply is encoded ahead of time, because there may be no memory left when it is needed.
 _OUT_OF_MEMORY = frame(Done(failure=Failure("memory", "")))
 
 
@@ -34,7 +34,7 @@ class Snapshot(NamedTuple):
     data: bytes
     lost: list[str]
     overflowed: bool
-    """Whether something is among `lost` only for want of room."""
+    """Whether a variable is in `lost` because the snapshot had no room for it."""
 
 
 class Interpreter(Protocol):
@@ -57,16 +57,16 @@ class Guest:
     def __init__(
         self, interpreter: Interpreter, channel: Channel, confinement: Confinement
     ) -> None:
-        self._engine = interpreter
+        self._interpreter = interpreter
         self._channel = channel
         self._confinement = confinement
         self._last_snapshot = b""
 
     def warm_up(self) -> None:
-        """Go through a run with nobody waiting.
+        """Run a trivial snippet and discard the reply, to make the first real run faster.
 
-        In the server, that lets Python finish specializing this code before it is shared. In a
-        spare, it takes the page faults of a first run ahead of time.
+        In the fork server, this lets Python finish specializing the bytecode before guests share
+        it. In a spare guest, it triggers the page faults of a first run ahead of time.
         """
         request = decode(frame(Run(b"1 + 1", Raw(pack([]))))[LENGTH.size :])
         assert isinstance(request, Run)
@@ -79,7 +79,7 @@ class Guest:
         except OSError as error:
             self._channel.send(Unavailable(Confinement.explain(error)))
             return
-        self._engine.reseed()
+        self._interpreter.reseed()
         self._channel.send(Ready(os.getpid()))
         if spare:
             self.warm_up()
@@ -91,15 +91,15 @@ class Guest:
                 elif isinstance(message, Open):
                     self._open(message)
                 elif isinstance(message, CheckState):
-                    self._channel.send(StateChecked(self._engine.is_pristine()))
+                    self._channel.send(StateChecked(self._interpreter.is_pristine()))
         except MemoryError:
             os.write(SOCKET_FD, _OUT_OF_MEMORY)
 
     def _open(self, message: Open) -> None:
         self._confinement.mark_in_use()
-        self._engine.declare(message.interface)
+        self._interpreter.declare(message.interface)
         if message.snapshot:
-            self._engine.restore(message.snapshot)
+            self._interpreter.restore(message.snapshot)
             self._channel.send(Restored())
 
     def _run(self, message: Run) -> None:
@@ -107,13 +107,14 @@ class Guest:
         self._channel.send(done)
         if not done.saved:
             del done
-            self._channel.send(self._saved(self._engine.save(bounds.SNAPSHOT_SIZE)))
+            self._channel.send(self._saved(self._interpreter.save(bounds.SNAPSHOT_SIZE)))
 
     def _answer(self, message: Run) -> Done:
         self._channel.begin_run()
-        done = self._engine.run(message.code, bytes(message.inputs), message.number)
-        # A small snapshot rides with the reply. A large one follows, so as not to delay it.
-        snapshot = self._engine.save(_QUICK_SNAPSHOT)
+        done = self._interpreter.run(message.code, bytes(message.inputs), message.number)
+        # A small snapshot is sent inside the reply. A large one is sent afterwards, so that saving
+        # it does not delay the reply.
+        snapshot = self._interpreter.save(_INLINE_SNAPSHOT_SIZE)
         if not snapshot.overflowed:
             done.saved = self._saved(snapshot)
         return done

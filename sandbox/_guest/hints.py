@@ -1,4 +1,4 @@
-"""Wording that both interpreters share. An error should leave its reader knowing what to try next."""
+"""Error wording that both interpreters share, written to tell the reader what to try next."""
 
 import difflib
 from collections.abc import Iterable
@@ -15,9 +15,9 @@ _MEMBERS_SHOWN = 20
 class StackEntry(NamedTuple):
     line: int
     function: str
-    """Empty at a snippet's top level."""
+    """The name of the function, or an empty string at a snippet's top level."""
     current: bool
-    """False in a function that an earlier snippet defined."""
+    """Whether the line is in the current snippet, and not in a function from an earlier one."""
 
     def __str__(self) -> str:
         place = f"line {self.line}" + ("" if self.current else " of an earlier snippet")
@@ -25,14 +25,14 @@ class StackEntry(NamedTuple):
 
 
 def failure(kind: str, message: str, stack: list[StackEntry]) -> Failure:
-    """Describe an error, given the snippet's own frames, innermost first."""
+    """Describe an error, given the stack entries that are in snippets, innermost first."""
     message = clipped(message)
     if len(stack) > 1:
-        lines = [f"  {frame}" for frame in stack]
+        lines = [f"  {entry}" for entry in stack]
         if len(lines) > 2 * _STACK_ENDS:
             lines[_STACK_ENDS:-_STACK_ENDS] = ["  ..."]
         message = "\n".join([message, "Stack, innermost first:", *lines])
-    line = next((frame.line for frame in stack if frame.current), None)
+    line = next((entry.line for entry in stack if entry.current), None)
     return Failure("refused" if kind == "refused" else "runtime", sendable(message), line)
 
 
@@ -43,7 +43,11 @@ def clipped(message: str) -> str:
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
-    """A " Did you mean ...?", or nothing. `find` also matches `Orders.find`; later ones win."""
+    """Return " Did you mean ...?" with the known name closest to `name`, or "" if none is close.
+
+    Only the last part of a dotted name is compared, so `find` matches `Orders.find`. If several
+    known names have the same last part, the last of them is suggested.
+    """
     by_spelling = {option.rpartition(".")[2].lower(): option for option in known}
     matches = difflib.get_close_matches(name.lower()[:100], by_spelling, n=1, cutoff=0.7)
     return f" Did you mean '{by_spelling[matches[0]]}'?" if matches else ""

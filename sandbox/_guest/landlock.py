@@ -1,4 +1,4 @@
-"""Read-only access to the interpreter's libraries, and to no other file."""
+"""Uses Landlock to allow reading Python's and the system's libraries, and no other file."""
 
 import os
 import site
@@ -26,7 +26,7 @@ def available() -> bool:
 
 
 def restrict_to_libraries(packages: list[str]) -> None:
-    """Restrict this process and all that it forks."""
+    """Limit this process, and every process that it forks, to reading libraries and `packages`."""
     handled = struct.pack("Q", _EVERY_ACCESS)
     ruleset = libc.call("syscall", _CREATE_RULESET, handled, len(handled), 0)
     for folder in set(_libraries(packages)):

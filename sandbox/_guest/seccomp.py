@@ -27,7 +27,7 @@ _FUTEX_WAIT_AND_WAKE = (0, 1, 9, 10)
 
 
 class Filter:
-    """Compiled once in the fork server, so that a guest only has to hand it to the kernel."""
+    """A seccomp filter. The fork server compiles it once, so a guest only has to install it."""
 
     def __init__(self, *, may_read: bool) -> None:
         program = _compile(may_read)
@@ -46,7 +46,8 @@ def _compile(may_read: bool) -> bytes:
     rules = SyscallFilter(ERRNO(errno.EPERM))
     for name in _ALWAYS:
         rules.add_rule(ALLOW, name)
-    # The host takes an open socket as proof that the guest's process id is still its own.
+    # A guest must not close its socket, because the host takes an open socket as proof that the
+    # guest's process id has not been reused.
     rules.add_rule(ALLOW, "close", Arg(0, LT, SOCKET_FD))
     rules.add_rule(ALLOW, "madvise", Arg(2, LE, _MADV_DONTNEED))
     rules.add_rule(ALLOW, "prctl", Arg(0, EQ, PR_SET_NAME))

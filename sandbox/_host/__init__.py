@@ -1,1 +1,1 @@
-"""The trusted side: it starts guests, and believes nothing that they send."""
+"""The trusted side of a sandbox. It starts guests, and treats all that they send as hostile."""

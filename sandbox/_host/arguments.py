@@ -24,7 +24,15 @@ _cache: weakref.WeakKeyDictionary[Any, dict[Any, "Signature"]] = weakref.WeakKey
 
 
 def check_name(name: object, language: Language) -> None:
-    """Raise `ValueError` unless a snippet in `language` could write this name."""
+    """Check that a snippet could use a name for a function or a variable.
+
+    Args:
+        name: The name to check.
+        language: The language of the snippet.
+
+    Raises:
+        ValueError: The name is not an identifier in that language, or is one of its keywords.
+    """
     if not (
         isinstance(name, str) and name.isidentifier() and (name.isascii() or language != "lua")
     ):
@@ -38,14 +46,18 @@ def is_keyword_table(
 ) -> bool:
     """Say whether a call's only argument holds its arguments by name, as in Lua's `f{a = 1}`.
 
-    It does, unless it could be the first argument itself. A map that could be either one holds the
-    arguments if it names a parameter.
+    A map with text keys, or an empty table, is read as named arguments if it could not be the
+    function's first argument. A map that could be either is read as named arguments only if one of
+    its keys is the name of a parameter.
 
     Args:
         value: The only argument of the call.
         names: The names of the function's parameters.
         first_takes_map: Whether a map could be the first argument.
         first_takes_empty: Whether Lua's `{}`, which arrives as `[]`, could be the first argument.
+
+    Returns:
+        True to pass the entries of `value` as keywords, or False to pass it as one argument.
     """
     if not isinstance(value, dict):
         return value == [] and not first_takes_empty
@@ -55,7 +67,7 @@ def is_keyword_table(
 
 
 def signature_of(function: Callable[..., Any], supplied: type | None) -> "Signature":
-    """Read a function's signature. It is remembered, because validators are slow to build."""
+    """Read a function's signature. The result is cached, because validators are slow to build."""
     is_method = inspect.ismethod(function)
     if inspect.ismethod(function):
         function = function.__func__
@@ -66,21 +78,24 @@ def signature_of(function: Callable[..., Any], supplied: type | None) -> "Signat
 
 
 class Signature:
-    """A function's parameters, less those of the `supplied` type, which only the host can fill."""
+    """The parameters of a function that a snippet can pass.
+
+    Parameters of the `supplied` type are left out, because only the host can fill them.
+    """
 
     def __init__(
         self, function: Callable[..., Any], supplied: type | None, is_method: bool
     ) -> None:
         try:
             written = inspect.signature(function)
-        except ValueError:  # a built-in that does not say
+        except ValueError:  # some built-in functions have no signature to inspect
             written = inspect.signature(lambda *args, **kwargs: None)
-        # What a partial has bound is often a tenant or a path, and is not the snippet's to change.
-        self._pinned = set(function.keywords if isinstance(function, partial) else ())
+        # A snippet may not override a partial's keywords, which often name a tenant or a path.
+        self._partial_keywords = set(function.keywords if isinstance(function, partial) else ())
         parameters = [
             parameter.replace(annotation=resolve(parameter.annotation, function))
             for parameter in list(written.parameters.values())[is_method:]
-            if parameter.name not in self._pinned
+            if parameter.name not in self._partial_keywords
         ]
         self._whole = inspect.Signature(parameters)
         self._supplied = [p.name for p in parameters if supplied in members(p.annotation)]
@@ -90,7 +105,7 @@ class Signature:
         try:
             self.returns = resolve(written.return_annotation, function)
         except TypeError:
-            self.returns = Parameter.empty  # it only documents
+            self.returns = Parameter.empty  # the return hint is only shown, never checked
         self._validators = {
             p.name: Validator(p.annotation, arbitrary_types=True)
             for p in self.parameters
@@ -98,7 +113,7 @@ class Signature:
         }
 
     def from_lua(self, args: list[Any]) -> tuple[list[Any], dict[str, Any]]:
-        """Read Lua's idioms: `f{a = 1}` passes keywords, and a trailing nil passes nothing."""
+        """Apply Lua's conventions: `f{a = 1}` passes keywords, and trailing nils mean "omitted"."""
         if len(args) == 1 and self._holds_keywords(args[0]):
             return [], dict(args[0])
         required = sum(p.default is p.empty for p in self.parameters)
@@ -115,7 +130,7 @@ class Signature:
         first = self.parameters[0]
         is_untyped = first.annotation in _UNTYPED
         # A function's only parameter gets the whole table if it is declared as a map, or if it is
-        # untyped and the table holds more than that one parameter could.
+        # untyped and the table has several entries, which cannot all be keywords for one parameter.
         if len(self.parameters) == 1 and (is_map(first.annotation) or len(table) > 1):
             names = []
         return is_keyword_table(
@@ -126,9 +141,9 @@ class Signature:
         )
 
     def bind(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-        """Validate a call, and give its arguments by name. A `TypeError` shows the right form."""
+        """Validate a call's arguments and return them by name, or raise `TypeError` with usage."""
         try:
-            for key in self._pinned.intersection(kwargs):
+            for key in self._partial_keywords.intersection(kwargs):
                 raise TypeError(f"got an unexpected keyword argument {key!r}")
             if self._positional and not kwargs and len(args) == len(self.parameters):
                 arguments = dict(zip(self._visible.parameters, args, strict=True))
@@ -152,7 +167,7 @@ class Signature:
     def complete(
         self, arguments: dict[str, Any], supplied: object = None
     ) -> tuple[list[Any], dict[str, Any]]:
-        """The positional and keyword arguments for the real call."""
+        """Add the defaults and the `supplied` value, and return the call's args and kwargs."""
         if self._positional and not self._supplied and len(arguments) == len(self.parameters):
             return [arguments[parameter.name] for parameter in self.parameters], {}
         bound = self._whole.bind_partial()

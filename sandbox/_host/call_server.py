@@ -1,4 +1,4 @@
-"""The calls that one run makes to the host, and the answers."""
+"""Answers the calls that a snippet makes to the host during one run."""
 
 from typing import Any
 
@@ -24,7 +24,7 @@ class CallServer:
         self.handler = handler
 
     async def serve(self, process: GuestProcess, message: ToHost) -> ToHost:
-        """Answer calls, from `message` on. Give the first message that is not answered."""
+        """Answer calls, starting with `message`, and return the first message left unanswered."""
         finished = anyio.CancelScope()
         async with task_group() as tasks:
             tasks.start_soon(self._watch, process, finished)
@@ -52,10 +52,13 @@ class CallServer:
             return Halt()
 
     async def _watch(self, process: GuestProcess, finished: anyio.CancelScope) -> None:
-        """While the run is busy in a host function, notice a dead guest or a cancellation."""
+        """Kill the guest and tell the handler if the guest dies or the run is cancelled.
+
+        This is a separate task because the run's own task may be busy in a host function.
+        """
         try:
             with finished:
-                # Polled, because only one task at a time may wait on the socket.
+                # This polls, because only one task at a time may wait on the socket.
                 while True:
                     await anyio.sleep(_WATCH_INTERVAL)
                     if process.gone:

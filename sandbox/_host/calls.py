@@ -1,4 +1,4 @@
-"""What a session needs from whoever answers a snippet's calls."""
+"""The protocol for answering a snippet's calls, and the exceptions that a handler can raise."""
 
 import builtins
 from typing import Any, Protocol
@@ -17,6 +17,9 @@ class CallFailed(SandboxError):
 
     Args:
         error: The snippet gets this exception's type name and message, and no traceback.
+
+    Attributes:
+        reply: The message that carries the error to the guest.
     """
 
     def __init__(self, error: BaseException) -> None:
@@ -52,6 +55,11 @@ class CallHandler(Protocol):
     async def call(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> object:
         """Answer one call. The arguments are plain data from a snippet, so do not trust them.
 
+        Args:
+            name: The function that was called, which is a key of `interface.functions`.
+            args: The positional arguments.
+            kwargs: The keyword arguments. A call from Lua has none.
+
         Returns:
             The call's value. The snippet gets a plain copy of it.
 
@@ -62,4 +70,8 @@ class CallHandler(Protocol):
         """
 
     def on_kill(self) -> None:
-        """Learn that the snippet is being killed, before the call in flight has unwound."""
+        """React to the snippet being killed after it has made a call.
+
+        The session calls this at once, without waiting for a cancelled `call` to unwind, so that
+        the handler can stop any other work that it started for the snippet.
+        """

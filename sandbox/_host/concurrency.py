@@ -1,4 +1,4 @@
-"""Task groups and threads, where anyio's own do not behave as a sandbox needs."""
+"""Task group and thread helpers, for the cases in which anyio's own do not suit a sandbox."""
 
 import asyncio
 import contextvars
@@ -20,7 +20,12 @@ T = TypeVar("T")
 
 @asynccontextmanager
 async def task_group() -> AsyncIterator[TaskGroup]:
-    """Open an anyio task group that raises its first exception as itself, not inside a group."""
+    """Open an anyio task group whose failure is not wrapped in an `ExceptionGroup`.
+
+    Yields:
+        The task group. If its tasks or the `async with` block fail, the first exception is raised
+        as it is, and any others are dropped.
+    """
     try:
         async with anyio.create_task_group() as tasks:
             yield tasks
@@ -31,8 +36,8 @@ async def task_group() -> AsyncIterator[TaskGroup]:
 
 
 def _start_thread(job: Callable[[], None]) -> None:
-    # anyio's own threads come from a limited pool, in which waiting parents could starve their
-    # children. And an abandoned one of those delays the interpreter's exit.
+    # anyio's threads come from a limited pool, which functions that wait on nested calls could
+    # fill, leaving no thread for those calls. An abandoned anyio thread also delays Python's exit.
     threading.Thread(target=contextvars.copy_context().run, args=[job], daemon=True).start()
 
 
@@ -41,7 +46,8 @@ async def run_in_thread(
 ) -> T:
     """Wait while another thread runs a function, and return its result.
 
-    If the wait is cancelled, a function that has begun runs on, and one that has not never runs.
+    If the wait is cancelled, a function that has already started keeps running in its thread, and
+    one that has not started is never run. An exception from the function is raised here.
 
     Args:
         function: What to run.
@@ -79,14 +85,27 @@ def _is_async(function: Callable[..., Any]) -> bool:
 async def call_function(
     function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]
 ) -> Any:
-    """Call a function without blocking the event loop: await it, or run it in a new thread."""
+    """Call a function without blocking the event loop: await it, or run it in a new thread.
+
+    Args:
+        function: The function, sync or async. Any exception that it raises is raised here.
+        args: Its positional arguments.
+        kwargs: Its keyword arguments.
+
+    Returns:
+        The function's result. If a sync function returns an awaitable, that is awaited first.
+
+    Raises:
+        RuntimeError: The function raised `CancelledError`, though the caller was not cancelled.
+    """
     try:
         if _is_async(function):
             return await function(*args, **kwargs)
         result = await run_in_thread(lambda: function(*args, **kwargs))
         return await result if inspect.isawaitable(result) else result
     except asyncio.CancelledError as error:
-        # Awaiting a cancelled task raises this too, and would end a task that nobody cancelled.
+        # A function also gets this error by awaiting some other task that was cancelled. Passing it
+        # on in that case would end the current task, which nobody cancelled.
         task = asyncio.current_task()
         if anyio.current_effective_deadline() == -math.inf or (task and task.cancelling()):
             raise

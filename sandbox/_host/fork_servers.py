@@ -1,4 +1,7 @@
-"""The fork servers' client. It holds nothing of any event loop, so every loop shares it."""
+"""Starts one fork server for each `GuestConfig`, and asks those servers for guests.
+
+Nothing here belongs to an event loop, so all the loops in a process share the same servers.
+"""
 
 import atexit
 import errno
@@ -37,7 +40,8 @@ class _ForkServer:
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                # Its own group, which it can kill whole, and which Ctrl-C does not reach.
+                # In its own process group, the server can kill itself and all its guests at once,
+                # and a Ctrl-C in the host's terminal does not reach them.
                 start_new_session=True,
             )
         self._control.setblocking(False)
@@ -70,7 +74,7 @@ class _ForkServer:
             except OSError:
                 ours.close()
                 raise
-        _make_room_above(ours.fileno())
+        _raise_descriptor_limit(ours.fileno())
         ours.setblocking(False)
         return ours
 
@@ -93,7 +97,7 @@ _servers: dict[GuestConfig, _ForkServer] = {}
 
 
 async def fork(config: GuestConfig, memory: int) -> socket.socket:
-    """A socket to a fresh guest, which will speak first."""
+    """Return a socket to a fresh guest. The first message on it is `Ready` or `Unavailable`."""
     while True:
         try:
             with _lock:
@@ -101,13 +105,14 @@ async def fork(config: GuestConfig, memory: int) -> socket.socket:
         except OSError as error:
             if error.errno not in (errno.EAGAIN, errno.ETOOMANYREFS, errno.EPIPE):
                 raise SandboxError(f"cannot start a sandbox: {error}") from error
-        # The server's queue is full, or it is dying. Waiters on many loops cannot share its socket.
+        # The server's queue is full, or the server is dying. Sleep and retry, because tasks on
+        # several event loops cannot all wait for its one socket to become writable.
         await anyio.sleep(0.005)
 
 
 def warm(config: GuestConfig) -> None:
-    """Let the server load while the host is still getting ready."""
-    with _lock, suppress(OSError):  # `fork` will say why
+    """Start the fork server early, so that it loads while the host does other work."""
+    with _lock, suppress(OSError):  # `fork` will meet the same error and report it
         _server_for(config)
 
 
@@ -120,20 +125,23 @@ def _server_for(config: GuestConfig) -> _ForkServer:
 
 
 def restock(config: GuestConfig, memory: int) -> None:
-    """Have a few guests wait ready. If that fails, the next `fork` will say why."""
+    """Fork a few spare guests ahead of time. Errors are left for the next `fork` to report."""
     with _lock, suppress(OSError, KeyError):
         _servers[config].restock(memory)
 
 
 def retire(config: GuestConfig) -> None:
-    """Drop a server that could not load, so that a later try starts afresh."""
+    """Stop and forget a server, so that the next `fork` starts a new one if this failed to load."""
     with _lock:
         if server := _servers.pop(config, None):
             server.stop()
 
 
-def _make_room_above(descriptor: int) -> None:
-    """Each sandbox holds one descriptor, and the usual soft limit is only 1,024."""
+def _raise_descriptor_limit(descriptor: int) -> None:
+    """Raise the soft limit on open descriptors if `descriptor` is close to it.
+
+    Each sandbox holds one descriptor, and the usual soft limit is only 1,024.
+    """
     import resource  # absent on Windows, where the import of this module must still work
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -150,7 +158,10 @@ def _stop_all() -> None:
 
 
 def _forget_all() -> None:
-    """A forked host must not keep its parent's servers from seeing end of file."""
+    """In a forked copy of the host, close the sockets inherited from the parent.
+
+    A server exits when it reads end of file, which it never would while a copy stayed open.
+    """
     global _lock
     _lock = threading.Lock()
     while _servers:

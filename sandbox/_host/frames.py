@@ -1,4 +1,4 @@
-"""Decoding what a guest sends, on the assumption that it is hostile."""
+"""Decodes the frames that a guest sends, on the assumption that they are hostile."""
 
 from collections.abc import Iterator
 
@@ -9,7 +9,7 @@ from sandbox._wire import bounds
 from sandbox._wire.messages import ToHost
 from sandbox._wire.packing import BIG_INTEGER, SURROGATE_TEXT, decode_extension
 
-# Each is a value's limit, and room for the message around the value.
+# Each of these three is the limit on one value, plus room for the message that holds the value.
 MAX_FRAME = bounds.VALUE_SIZE + bounds.MB
 _MAX_ELEMENTS = bounds.VALUE_ELEMENTS + 10_000
 _MAX_DEPTH = bounds.VALUE_DEPTH + 2
@@ -21,7 +21,8 @@ _FIXED_SIZES = {
     **{0xCA: 5, 0xCB: 9, 0xCC: 2, 0xCD: 3, 0xCE: 5, 0xCF: 9, 0xD0: 2, 0xD1: 3, 0xD2: 5, 0xD3: 9},
 }
 _SCALAR_SIZE = bytes(_FIXED_SIZES.get(tag, 0) for tag in range(256))
-# For the other tags: what follows, the width of its length field, and a length within the tag.
+# Maps each MessagePack tag without a fixed size to the kind of item that it starts, the width in
+# bytes of its length field, and, if it has no such field, the length that the tag itself encodes.
 _HEADERS = {
     **{0x80 + count: ("map", 0, count) for count in range(16)},
     **{0x90 + count: ("list", 0, count) for count in range(16)},
@@ -37,7 +38,7 @@ _lock: anyio.lowlevel.RunVar[anyio.Lock] = anyio.lowlevel.RunVar("large frames")
 
 
 class GuestLost(Exception):
-    """The guest died, or broke the protocol and is as good as dead."""
+    """The guest died, or broke the protocol and must be killed."""
 
 
 def violation(what: str) -> GuestLost:
@@ -46,9 +47,10 @@ def violation(what: str) -> GuestLost:
 
 async def decode(frame: bytes | bytearray) -> ToHost:
     try:
-        for _ in _inspect(frame):
-            # One slice of one large frame for each turn of the loop, however many are waiting.
-            async with _turns():
+        for _ in _check_limits(frame):
+            # The lock lets only one large frame advance, by one batch of steps, in each turn of the
+            # event loop. Other tasks then stay responsive however many frames are being checked.
+            async with _large_frame_lock():
                 await anyio.lowlevel.checkpoint()
         message: ToHost = _decoder.decode(frame)
     except (msgspec.DecodeError, ValueError, LookupError):
@@ -56,16 +58,16 @@ async def decode(frame: bytes | bytearray) -> ToHost:
     return message
 
 
-def _turns() -> anyio.Lock:
+def _large_frame_lock() -> anyio.Lock:
     if _lock.get(None) is None:
         _lock.set(anyio.Lock())
     return _lock.get()
 
 
-def _inspect(frame: bytes | bytearray) -> Iterator[None]:
-    """Walk a frame without building anything, pausing now and then for other tasks.
+def _check_limits(frame: bytes | bytearray) -> Iterator[None]:
+    """Check a frame against the limits without decoding it, yielding to let other tasks run.
 
-    Decoding first would be too late: 32 MB of empty lists takes gigabytes.
+    Checking after decoding would be too late: 32 MB of empty lists decodes into gigabytes.
     """
     at = steps = elements = 0
     left, in_map = 1, False

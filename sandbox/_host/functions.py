@@ -1,4 +1,4 @@
-"""A function of the host that snippets can call."""
+"""Wraps a function of the host so that snippets can call it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +18,10 @@ class HostFunction:
         supplied: Parameters of this type are hidden from snippets, and filled by `invoke`.
 
     Attributes:
-        signature: It has the `parameters` that snippets see, and the hint that it `returns`.
+        name: The name that snippets call it by.
+        function: The function that was passed in.
+        signature: Its `parameters` are those that snippets see, and its `returns` is the
+            function's return type hint.
 
     Raises:
         TypeError: The function is not callable, or its type hints cannot be resolved.
@@ -36,20 +39,38 @@ class HostFunction:
     def bind(self, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         """Validate the arguments of a call, and return them by name.
 
+        Args:
+            args: The positional arguments that the snippet passed.
+            kwargs: The keyword arguments that the snippet passed.
+
         Raises:
-            TypeError: They do not fit. The message shows how to call the function.
+            TypeError: The arguments do not fit. The message shows how to call the function.
         """
         return self.signature.bind(self.name, args, kwargs)
 
     async def invoke(self, arguments: dict[str, Any], supplied: object = None) -> Any:
-        """Call the function with arguments from `bind`, and `supplied` for the hidden ones."""
+        """Call the function, and return its result. Any exception that it raises is raised here.
+
+        Args:
+            arguments: The validated arguments, as `bind` returns them.
+            supplied: The value for the parameters that are hidden from snippets.
+        """
         args, kwargs = self.signature.complete(arguments, supplied)
         return await call_function(self.function, args, kwargs)
 
     async def call(
         self, args: list[Any], kwargs: dict[str, Any], language: Language, supplied: object = None
     ) -> object:
-        """Answer a call from a snippet in `language`: `bind` its arguments, then `invoke`.
+        """Answer a call from a snippet: `bind` its arguments, and then `invoke` the function.
+
+        Args:
+            args: The positional arguments that the snippet passed.
+            kwargs: The keyword arguments that the snippet passed.
+            language: The snippet's language. In Lua, a single table can hold keyword arguments.
+            supplied: The value for the parameters that are hidden from snippets.
+
+        Returns:
+            The function's result, which has not yet been copied as plain data.
 
         Raises:
             CallFailed: The arguments do not fit, or the function raised.

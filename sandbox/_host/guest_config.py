@@ -1,4 +1,4 @@
-"""Checks what kind of sandbox was asked for against what this platform can give."""
+"""Builds a `GuestConfig` from a sandbox's options, and checks that this platform supports it."""
 
 import functools
 import sys

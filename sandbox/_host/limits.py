@@ -1,3 +1,5 @@
+"""The limits on time and memory that a user can set for a sandbox."""
+
 from dataclasses import dataclass
 
 from sandbox._wire.bounds import MB
@@ -5,12 +7,26 @@ from sandbox._wire.bounds import MB
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """What a sandbox may use. `None` lifts a limit."""
+    """The time and memory that a sandbox's snippets may use.
+
+    A snippet that exceeds a limit is killed, and its result has an error of the kind `"timeout"`
+    or `"memory"`.
+
+        box = Sandbox("lua", limits=Limits(timeout=5, memory=64 * 1024**2))
+
+    Args:
+        timeout: Seconds for one run, or `None` for no limit. The default is 60.
+        memory: Bytes for the sandbox's process, or `None` for no limit. The default is 256 MB.
+
+    Raises:
+        ValueError: `timeout` is not a number above 0, or `memory` is not a whole number of bytes
+            that is at least 1 MB.
+    """
 
     timeout: float | None = 60
-    """Seconds of wall clock for one run, with the host functions that it waits on."""
+    """The seconds of wall-clock time that one run may take, including time in your functions."""
     memory: int | None = 256 * MB
-    """Bytes, above what the fresh process has."""
+    """The bytes that the process may allocate beyond its starting size. Only Linux enforces it."""
 
     def __post_init__(self) -> None:
         if self.timeout is not None and not (

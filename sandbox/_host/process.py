@@ -1,4 +1,4 @@
-"""One guest process, from the host's side."""
+"""The host's handle on one guest process, which exchanges messages with it and can kill it."""
 
 import os
 import select
@@ -31,7 +31,7 @@ MAX_PROCESSES = 4096
 DIED = "the sandbox's process died: it crashed, or was killed from outside"
 
 _READ_SIZE = 64 * bounds.KB
-_QUICK = 0.0001
+_SECONDS_TO_POLL = 0.0001
 _NOTHING = memoryview(b"")
 _START_ATTEMPTS = 6
 _SECONDS_TO_DIE = 5
@@ -56,11 +56,11 @@ class GuestProcess:
             raise SandboxError(
                 f"{MAX_PROCESSES:,} sandboxes are live, which is the most there may be: close some"
             )
-        # Spares may have been killed while they waited, and so may their server.
+        # Try several times, because a waiting spare guest, or its server, may have been killed.
         for _ in range(_START_ATTEMPTS):
             process = cls(await fork_servers.fork(config, memory))
             try:
-                await process._greet(config)
+                await process._wait_until_ready(config)
             except GuestLost:
                 process.close()
             except BaseException:
@@ -70,9 +70,9 @@ class GuestProcess:
                 return process
         raise SandboxError("the sandbox's fork server keeps dying before it can start a process")
 
-    async def _greet(self, config: GuestConfig) -> None:
+    async def _wait_until_ready(self, config: GuestConfig) -> None:
         self._read()
-        # This much can be believed, because no snippet has run yet.
+        # The first message can be trusted, because the guest has not run a snippet yet.
         match await self.receive():
             case Ready(pid) if not self.gone:
                 self._pid = pid
@@ -89,33 +89,34 @@ class GuestProcess:
 
     @property
     def is_idle(self) -> bool:
-        """Alive, and with nothing to say, as it must be between runs."""
+        """Whether the guest is alive and has sent nothing unread, as it should be between runs."""
         return not self._buffer and not self._poll.poll(0)
 
     def send(self, *messages: Message) -> None:
-        """Send what fits now. `receive` sends the rest, under its caller's deadline."""
+        """Send what the socket takes now. `receive` sends the rest, under its caller's deadline."""
         self._unsent = memoryview(b"".join(map(frame, messages)))
         self._write()
 
     async def receive(self) -> ToHost:
-        """The next message that is not printed output."""
+        """Return the next message other than `Print`, whose text is kept for `take_output`."""
         while self._unsent:
             await anyio.wait_writable(self._socket)
             self._write()
         await anyio.lowlevel.checkpoint()
-        # Going to sleep and waking costs more than a quick guest's whole answer. So one that was
-        # quick last time is polled for a moment first.
-        patience = time.perf_counter() + _QUICK
-        while self._was_quick and not self._buffer and time.perf_counter() < patience:
+        # Waiting on the event loop takes longer than a fast guest needs to reply. So if the last
+        # reply came quickly, poll the socket for a moment before waiting.
+        poll_until = time.perf_counter() + _SECONDS_TO_POLL
+        while self._was_quick and not self._buffer and time.perf_counter() < poll_until:
             self._read()
         while True:
             while (body := self._next_frame()) is None:
                 await anyio.wait_readable(self._socket)
                 self._read()
             message = await frames.decode(body)
-            del self._buffer[: LENGTH.size + len(body)]  # only now: decoding can be cancelled
+            # The frame stays in the buffer until now, so that a cancelled decode does not lose it.
+            del self._buffer[: LENGTH.size + len(body)]
             if not isinstance(message, Print):
-                self._was_quick = time.perf_counter() < patience + _QUICK
+                self._was_quick = time.perf_counter() < poll_until + _SECONDS_TO_POLL
                 return message
             self._output += message.text[: bounds.OUTPUT_SIZE + 1 - len(self._output)]
 
@@ -125,7 +126,8 @@ class GuestProcess:
         except BlockingIOError:
             pass
         except ConnectionError:
-            self._unsent = _NOTHING  # reading reports it, after whatever the guest said last
+            # `_read` reports the lost connection, after it has read the guest's last messages.
+            self._unsent = _NOTHING
 
     def _read(self) -> None:
         try:
@@ -157,14 +159,14 @@ class GuestProcess:
 
     def kill(self) -> None:
         # SIGKILL, because a snippet can catch anything gentler. A guest cannot close its socket,
-        # so while that is open the id cannot have passed to another process.
+        # so while the socket is open, the process id cannot have been reused by another process.
         if self._pid and not self.gone:
             with suppress(ProcessLookupError):
                 os.kill(self._pid, signal.SIGKILL)
         self._pid = None
 
     async def kill_and_wait(self) -> None:
-        """Kill it, and read up to end of file, which comes when the process is gone."""
+        """Kill the guest, and read its socket until end of file shows that the process is gone."""
         self.kill()
         try:
             with anyio.move_on_after(_SECONDS_TO_DIE, shield=True):
@@ -172,7 +174,7 @@ class GuestProcess:
                     while True:
                         await anyio.wait_readable(self._socket)
                         self._read()
-                # What it printed last may still be in the buffer.
+                # The guest's last printed output may still be in the buffer.
                 with suppress(GuestLost):
                     while self._buffer:
                         await self.receive()

@@ -1,4 +1,4 @@
-"""Checking a snippet and its inputs before they are sent."""
+"""Checks a snippet and its inputs before they are sent."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -29,6 +29,9 @@ def request_for(code: str, inputs: Mapping[str, object] | None) -> Run | Snippet
 
 def plain_inputs(inputs: Mapping[str, object]) -> list[Any]:
     """Copy a run's inputs as plain data, and return them as `[name, value]` pairs.
+
+    Args:
+        inputs: The values, under the names of the variables that are to hold them.
 
     Raises:
         TypeError: A value is not plain data.

@@ -1,3 +1,5 @@
+"""The result of running a snippet, and the description of its error."""
+
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
@@ -6,12 +8,25 @@ ErrorKind: TypeAlias = Literal["syntax", "refused", "runtime", "timeout", "memor
 
 @dataclass(frozen=True)
 class SnippetError:
-    """Why a snippet did not finish."""
+    """Describes why a snippet did not finish. It is the `error` of a `Result`, not an exception.
+
+    `str(error)` gives the message, preceded by the line number if that is known.
+    """
 
     kind: ErrorKind
+    """What went wrong. After one of the last three kinds, the sandbox's process is replaced.
+
+    - `"syntax"`: The code does not compile.
+    - `"refused"`: The code is too long, or uses something that the sandbox does not allow.
+    - `"runtime"`: The snippet raised an error and did not catch it.
+    - `"timeout"`: The run took longer than its timeout.
+    - `"memory"`: The snippet ran out of memory.
+    - `"crashed"`: The process died, or was killed for breaking the protocol.
+    """
     message: str
+    """A description of the error, written for whoever has to correct the snippet."""
     line: int | None = None
-    """Where in the snippet, if that is known."""
+    """The line of the snippet at which the error occurred, from 1, or `None` if it is unknown."""
 
     def __str__(self) -> str:
         return f"line {self.line}: {self.message}" if self.line else self.message
@@ -19,14 +34,24 @@ class SnippetError:
 
 @dataclass(frozen=True)
 class Result:
-    """What came of one run."""
+    """The outcome of running one snippet: its value, what it printed, and its error if it had one.
+
+    result = await box.run("print('hi'); return 1 + 1")
+    if result.error is None:
+        print(result.value, result.output)
+    """
 
     value: Any = None
-    """Lua's `return` or Python's last expression, as plain data."""
+    """Lua's `return` value or Python's last expression, as plain data. It is `None` on an error."""
     output: str = ""
-    """What the snippet printed, also if it was then killed."""
+    """What the snippet printed, even if it was then killed. Output past 1 MB is cut off."""
     error: SnippetError | None = None
+    """Why the snippet did not finish, or `None` if it did."""
     lost: list[str] = field(default_factory=list)
-    """Variables that went with a killed process: functions, imports and oversized data."""
+    """The names of the variables that could not be restored after the process was killed or died.
+
+    They are those that held functions, imports, other objects that are not data, or too much data.
+    If a run is cancelled, or the process dies between runs, the next result lists them.
+    """
     assigned: list[str] = field(default_factory=list)
-    """Variables that this run gave a new value."""
+    """The names of the variables to which the snippet gave a new value."""

@@ -1,8 +1,9 @@
 """Chooses the event loop for an object that can be used with or without `async with`.
 
-Without `async with`, work runs on one background loop that lasts as long as the process. A notebook
-runs each cell in a new task, so a context that is entered in one cell cannot be left in another.
-And a provider's client dies with the loop that first used it. Both need a loop that outlives a call.
+Without `async with`, work runs on one background loop that lasts as long as the process. There are
+two reasons to have a loop that outlives each call. A notebook runs each cell in a new task, so an
+async context that is entered in one cell cannot be exited in another. And a model provider's client
+stops working when the loop that first used it closes.
 """
 
 import os
@@ -29,32 +30,48 @@ class Runner:
     """Runs async work on the caller's event loop, or on the process's one background loop.
 
     Attributes:
-        on_callers_loop: Set this for as long as your object is inside `async with`.
+        on_callers_loop: Whether `run` uses the caller's loop. It starts as False. Set it to True
+            for as long as your object is inside `async with`.
     """
 
     def __init__(self) -> None:
         self.on_callers_loop = False
 
     async def run(self, work: Callable[[], Awaitable[T]]) -> T:
-        """Run `work` on the chosen loop, and return its result. Cancelling this cancels it."""
+        """Run `work` on the loop that `on_callers_loop` selects, and return its result.
+
+        Args:
+            work: An async function with no parameters. It is cancelled if this call is, and any
+                exception that it raises is raised here.
+        """
         if self.on_callers_loop:
             return await _interruptible(work)
         return await _background_loop().run(work)
 
     @staticmethod
     def block_on(work: Callable[[], Awaitable[T]]) -> T:
-        """Run `work` on the background loop, and block until it ends.
+        """Run `work` on the background loop, block until it ends, and return its result.
 
         A `KeyboardInterrupt` cancels the work, and is raised once the work has unwound.
 
+        Args:
+            work: An async function with no parameters. Any exception that it raises is raised here.
+
         Raises:
-            SandboxError: It was called from the background loop, which would then wait for itself.
+            SandboxError: The caller is on the background loop, which would then wait for itself.
         """
         return _background_loop().block_on(work)
 
     @staticmethod
     def start_soon(work: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        """Start a task on the background loop, from code that is already running on that loop."""
+        """Start a task on the background loop, and return without waiting for it.
+
+        Call this only from code that is already running on that loop.
+
+        Args:
+            work: An async function with no parameters. It must handle its own exceptions, because
+                one that escapes ends the background loop.
+        """
         _background_loop().tasks.start_soon(work)
 
 
@@ -124,7 +141,10 @@ class _BackgroundLoop:
 
 
 async def _interruptible(work: Callable[[], Awaitable[T]]) -> T:
-    """ipykernel delivers an interrupt to a top-level `await` only when its loop next wakes."""
+    """Run `work`. In a notebook, also wake the event loop regularly so that an interrupt arrives.
+
+    ipykernel delivers an interrupt to a top-level `await` only when its loop next wakes.
+    """
     kernels = sys.modules.get("ipykernel.kernelbase")
     if not (kernels and kernels.Kernel.initialized()):
         return await work()
@@ -146,7 +166,7 @@ _loops: dict[int, _BackgroundLoop] = {}
 
 
 def _background_loop() -> _BackgroundLoop:
-    """This process's loop. A forked child has none of its parent's threads, so it gets its own."""
+    """Return this process's loop. A forked child inherits no threads, so it starts its own."""
     with _lock:
         if os.getpid() not in _loops:
             _loops[os.getpid()] = _BackgroundLoop()

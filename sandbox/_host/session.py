@@ -1,4 +1,4 @@
-"""A sandbox's variables and runs, across however many processes that takes."""
+"""`Session`: runs a sandbox's snippets, and restores its variables when its guest is replaced."""
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -34,7 +34,8 @@ from sandbox._wire.messages import (
     ToHost,
 )
 
-# Starting, saving and restoring are not the snippet's doing, so they have a clock of their own.
+# Saving and restoring variables is not the snippet's work, so it does not count towards the run's
+# timeout. It has this limit instead.
 _SECONDS_TO_SAVE_OR_RESTORE = 10
 
 
@@ -86,7 +87,7 @@ class Session:
 
     @property
     def isolation(self) -> Isolation:
-        """`"kernel"`, or `"process"` where the kernel does not confine the snippets."""
+        """The isolation in force: `"kernel"`, or `"process"` if the kernel confines nothing."""
         return self._config.isolation
 
     async def run(
@@ -125,11 +126,13 @@ class Session:
             except GuestLost as cause:
                 result = await self._kill("crashed", str(cause))
             except BaseException:
-                # A snapshot on its way is still good: nothing has run since.
+                # If the last run's snapshot has yet to arrive, this snippet was never sent. Keep
+                # the guest in that case, because the snapshot is still valid.
                 if not self._snapshot_due:
                     await self._discard()
                 raise
-        if calls.halted:  # it has ended as it was told to, even if that took a kill
+        # A snippet that the handler ended has no error, even if its guest had to be killed.
+        if calls.halted:
             result = replace(result, error=None)
         return replace(result, lost=sorted({*lost, *result.lost})) if lost else result
 
@@ -137,7 +140,7 @@ class Session:
     def variables(self) -> Variables | None:
         """The variables as the last run left them, or `None` if there are none.
 
-        Await `wait_for_snapshot` first, or they may be those of the run before it.
+        Await `wait_for_snapshot` first, or you may get the variables of the run before that one.
         """
         if self._snapshot or self._unsaved:
             return Variables(self._config.language, self._snapshot, self._unsaved)
@@ -147,22 +150,22 @@ class Session:
         """Wait until `variables` is up to date. A large snapshot arrives after its run's result."""
         if self._snapshot_due:
             async with self._one_at_a_time:
-                with suppress(GuestLost):  # the next run will find that out, and report it
+                with suppress(GuestLost):  # the next run will notice the lost guest
                     await self._collect_snapshot()
 
     async def park(self) -> None:
-        """End the process to save memory, if the next run can restore all that it holds."""
+        """End the guest to save memory, unless it has state that the next run could not restore."""
         async with self._one_at_a_time:
-            with suppress(GuestLost):  # the next run will find that out, and report it
+            with suppress(GuestLost):  # the next run will notice the lost guest
                 await self._collect_snapshot()
                 if (process := self._process) and process.is_idle and not self._unsaved:
                     process.send(CheckState())
-                    if await _receive_soon(process) == StateChecked(pristine=True):
+                    if await _receive_or_none(process) == StateChecked(pristine=True):
                         self._process = None
                         process.close()
 
     async def close(self) -> None:
-        """End the session for good, with any run that is under way."""
+        """Kill the guest and stop any run that is under way. The session cannot be used again."""
         self._closed = True
         if self._one_at_a_time.locked():
             if self._deadline:
@@ -173,28 +176,36 @@ class Session:
         self.reset()
 
     async def start(self) -> None:
-        """Start the process now, so that a `SandboxError` does not wait for the first run."""
+        """Start the guest now, so that a failure to start is raised before the first run.
+
+        Raises:
+            SandboxError: The session is closed, or this machine cannot start or confine a guest.
+        """
         self._check_open()
         if self._process is None:
             self._process = await GuestProcess.start(self._config, self._limits.memory or 0)
             self._declared, self._needs_restore = None, bool(self._snapshot)
 
     def reset(self) -> None:
-        """End the process and forget the variables. No run may be under way."""
+        """Kill the guest and forget the variables. Do not call this while a run is under way."""
         if self._process:
             self._process.close()
         self._process, self._snapshot, self._unsaved, self._snapshot_due = None, b"", [], False
         self._runs = 0
 
     def _take_lost(self) -> list[str]:
-        """The variables that went with a process and have not been reported yet."""
+        """Return the names of the variables that were lost with the last guest, only once."""
         if self._process:
             return []
         lost, self._unsaved = self._unsaved, []
         return lost
 
     async def _make_ready(self, interface: Interface) -> tuple[GuestProcess, list[str]]:
-        """Have a live process that holds the variables, with a copy of them safe on the host."""
+        """Make sure that a live guest holds the variables, and that the host has their snapshot.
+
+        Returns:
+            The guest, and the names of any variables that were lost with the previous guest.
+        """
         await self._collect_snapshot()
         if self._process and not self._process.is_idle:
             await self._discard()
@@ -205,7 +216,7 @@ class Session:
         if self._needs_restore:
             self._declared, self._needs_restore = interface, False
             process.send(Open(interface, self._snapshot))
-            if not isinstance(await _receive_soon(process), Restored):
+            if not isinstance(await _receive_or_none(process), Restored):
                 self._snapshot = b""
                 raise GuestLost("the variables could not be restored, and are all lost")
         self._check_open()
@@ -213,13 +224,13 @@ class Session:
 
     async def _collect_snapshot(self) -> None:
         if self._process and self._snapshot_due:
-            saved = await _receive_soon(self._process)
+            saved = await _receive_or_none(self._process)
             if not isinstance(saved, Saved):
                 raise GuestLost(
                     "the sandbox's process died before it had saved the previous run's variables, "
                     "so they are as that run found them; this snippet was not run"
                 )
-            self._keep(saved)
+            self._store_snapshot(saved)
 
     def _check_open(self) -> None:
         if self._closed:
@@ -234,15 +245,17 @@ class Session:
         process.send(*([Open(interface, b"")] if first else []), request)
         with anyio.move_on_after(timeout) as self._deadline:
             message = await process.receive()
-            if first:  # not sooner, or the fork would take the CPU from this run
+            # Spares are forked only after the guest's first reply, so as not to compete with this
+            # run for the CPU.
+            if first:
                 fork_servers.restock(self._config, self._limits.memory or 0)
             if isinstance(message, Call):
                 message = await calls.serve(process, message)
-            return await self._conclude(process, message)
+            return await self._result_from(process, message)
         self._check_open()
         return await self._kill("timeout", f"the snippet ran past its timeout of {timeout:g} s")
 
-    async def _conclude(self, process: GuestProcess, done: ToHost) -> Result:
+    async def _result_from(self, process: GuestProcess, done: ToHost) -> Result:
         if not isinstance(done, Done):
             raise violation("a message out of turn")
         if done.failure and done.failure.kind == "memory":
@@ -254,16 +267,16 @@ class Session:
             )
         self._snapshot_due = True
         if done.saved:
-            self._keep(done.saved)
+            self._store_snapshot(done.saved)
         error = None
         if failure := done.failure:
             message = failure.message[: 2 * bounds.MESSAGE_LENGTH]
             error = SnippetError(failure.kind, message, failure.line)
         return Result(done.value, process.take_output(), error, assigned=done.assigned)
 
-    def _keep(self, saved: Saved) -> None:
+    def _store_snapshot(self, saved: Saved) -> None:
         if saved.snapshot is not None:
-            # The slack is for the list that holds the variables.
+            # The extra kilobyte allows for the encoding of the list that holds the variables.
             if len(saved.snapshot) > bounds.SNAPSHOT_SIZE + bounds.KB:
                 raise violation("variables past the size limit")
             self._snapshot = saved.snapshot
@@ -281,7 +294,7 @@ class Session:
         return process.take_output()
 
 
-async def _receive_soon(process: GuestProcess) -> ToHost | None:
+async def _receive_or_none(process: GuestProcess) -> ToHost | None:
     try:
         with anyio.fail_after(_SECONDS_TO_SAVE_OR_RESTORE):
             return await process.receive()

@@ -1,4 +1,4 @@
-"""Questions about a type hint that can be answered without pydantic."""
+"""Resolves and classifies type hints without importing pydantic."""
 
 import dataclasses
 import inspect

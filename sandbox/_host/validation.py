@@ -20,7 +20,12 @@ class Mismatch(SandboxError, ValueError):
 
     Args:
         problems: Each way in which it does not fit. The message shows the first ten.
-        expected_maps: The locations at which it has an empty list, and a map would have fitted.
+        expected_maps: The locations at which the value has an empty list where a map is expected.
+
+    Attributes:
+        problems: All the problems, including those that the message leaves out.
+        expected_maps: The locations that were passed in. `Validator.validate` puts an empty map at
+            each of them and checks the value again.
     """
 
     class Problem(NamedTuple):
@@ -56,6 +61,9 @@ class Validator:
         hint: The type that values must fit.
         arbitrary_types: Whether the hint may name a class that pydantic does not know. No plain
             data fits such a class, but a parameter of that type can still have a default.
+
+    Raises:
+        pydantic.PydanticUserError: pydantic cannot build a schema for the hint.
     """
 
     def __init__(self, hint: Any, *, arbitrary_types: bool = False) -> None:
@@ -74,13 +82,25 @@ class Validator:
     def json_schema(
         self, mode: Literal["validation", "serialization"] = "validation"
     ) -> dict[str, Any]:
-        """Describe what the type accepts or, in the mode `"serialization"`, what it gives."""
+        """Return the JSON Schema of the type.
+
+        Args:
+            mode: `"validation"` describes the data that the type accepts, and `"serialization"`
+                describes the data that its values are written as.
+
+        Raises:
+            pydantic.PydanticUserError: The type cannot be described in JSON Schema.
+        """
         return self._adapter.json_schema(mode=mode)
 
     def validate(self, value: Any, name: str = "") -> Any:
-        """Return `value` as its declared type.
+        """Check a value, and return it converted to the declared type.
 
         An empty list is accepted for an empty map, because Lua writes both as `{}`.
+
+        Args:
+            value: The plain data to check. Such empty lists inside it are replaced in place.
+            name: What to call the value in an error, such as the name of its parameter.
 
         Raises:
             Mismatch: The value does not fit. The path of each problem starts with `name`.
@@ -95,7 +115,17 @@ class Validator:
                     raise Mismatch(named) from mismatch.__cause__
 
     def check(self, value: Any) -> Any:
-        """Return `value` as its declared type, or raise `Mismatch`, with no allowance for Lua."""
+        """Do what `validate` does, but without accepting an empty list for an empty map.
+
+        Args:
+            value: The plain data to check.
+
+        Returns:
+            The value, converted to the declared type.
+
+        Raises:
+            Mismatch: The value does not fit.
+        """
         try:
             return self._adapter.validate_python(value)
         except Exception as error:
@@ -105,7 +135,8 @@ class Validator:
 def _as_mismatch(error: Exception) -> Mismatch:
     from pydantic import ValidationError
 
-    if not isinstance(error, ValidationError):  # pydantic passes on what else a validator raises
+    # pydantic wraps only some of the exceptions that a custom validator can raise.
+    if not isinstance(error, ValidationError):
         return Mismatch([Mismatch.Problem((), f"{type(error).__name__}: {error}")])
     errors = error.errors(include_url=False, include_context=False)
     return Mismatch(
@@ -121,7 +152,7 @@ def _with_empty_maps(value: Any, paths: Iterable[Sequence[Any]]) -> tuple[Any, b
         holder, key = root, 0
         for step in path:
             inner = holder[key]
-            # A step that leads nowhere is the name of a union's branch.
+            # Skip a step that is not a key or an index: it is pydantic's name for a union's branch.
             if step in (inner if isinstance(inner, dict) else _indexes(inner)):
                 holder, key = inner, step
         if holder[key] == []:

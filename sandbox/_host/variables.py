@@ -1,3 +1,5 @@
+"""The saved form of a session's variables."""
+
 from typing import NamedTuple
 
 from sandbox._wire.messages import Language

@@ -1,1 +1,1 @@
-"""What the host and its guests say to each other, and the data that may cross."""
+"""The messages that the host and its guests exchange, and the data that those may carry."""

@@ -4,7 +4,7 @@ KB = 1024
 MB = 1024 * KB
 
 MAX_CODE_SIZE = 256 * KB
-"""The most bytes that a snippet may have."""
+"""The largest size that a snippet's source may have, in bytes of UTF-8."""
 VALUE_SIZE = 32 * MB
 VALUE_ELEMENTS = 2_000_000
 VALUE_DEPTH = 100

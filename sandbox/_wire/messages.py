@@ -1,11 +1,15 @@
-"""The protocol. A frame is a four-byte length and one message in MessagePack.
+"""The protocol between the host and a guest.
 
-    guest: Ready | Unavailable
-    host:   Open            guest: Restored, if there was a snapshot
-    host:   Run             guest: Print and Call, in any number; then Done
-                            (the host answers each Call with Return, Raise or Halt)
-                            guest: Saved, unless it came with Done
-host:   CheckState          guest: StateChecked
+A frame is a four-byte length followed by one message in MessagePack. The exchanges are:
+
+    The host sends    The guest sends
+    --------------    ---------------
+    (nothing yet)     Ready. If it cannot start, the host gets Unavailable instead.
+    Open              Restored, if Open carried a snapshot.
+    Run               Any number of Print and Call, and then Done.
+                      (The host answers each Call with Return, Raise or Halt.)
+                      Then Saved, unless Done already included it.
+    CheckState        StateChecked.
 
 Values for a guest travel as `Raw`, because each interpreter decodes them into its own types.
 """
@@ -21,26 +25,39 @@ Isolation: TypeAlias = Literal["kernel", "process"]
 
 LENGTH = struct.Struct(">I")
 FORK_REQUEST = struct.Struct(">Q?")
-"""Sent beside each socket: the guest's memory limit (0 for none), and whether it is a spare."""
+"""What the host sends to a fork server along with the socket for a new guest.
+
+It holds the guest's memory limit (0 for none), and whether the guest is a spare, which is one that
+is forked before any sandbox needs it.
+"""
 
 
 class GuestConfig(msgspec.Struct, frozen=True):
-    """What a fork server loads. Sandboxes with equal images are forked from one server."""
+    """What a fork server loads. Sandboxes with equal configs are forked from one server."""
 
     language: Language
     isolation: Isolation = "kernel"
     imports: tuple[str, ...] = ()
     prelude: str | None = None
-    """The path of trusted code, in `language`, that supplies adapters and kinds of data."""
+    """The path of a file of trusted code in `language`.
+
+    It defines the adapters that can wrap host functions, and extra types that a snapshot can hold.
+    """
 
 
 class Interface(msgspec.Struct, frozen=True):
-    """The names that the host defines in a sandbox."""
+    """The functions and namespaces that the host defines in a sandbox.
+
+    Each field can be passed to the constructor, and is empty by default.
+    """
 
     functions: dict[str, str | None] = {}
     """Maps each `name` or `Namespace.name` to the prelude's adapter that wraps it, or to `None`."""
     namespaces: dict[str, str | None] = {}
-    """Maps each namespace to advice for a snippet that misuses it. `None` lists its functions."""
+    """Maps each namespace to the advice that a snippet gets if it misuses that namespace.
+
+    Where the advice is `None`, the snippet gets a list of the namespace's functions.
+    """
     hint: str = ""
     """A sentence that follows the error "'x' is not defined"."""
 
@@ -57,9 +74,9 @@ class Open(Message):
 class Run(Message):
     code: bytes
     inputs: Raw
-    """A list of `[name, value]`: in a map, Lua would not see the names whose value is nil."""
+    """A list of `[name, value]` pairs. In a map, Lua would not see the names whose value is nil."""
     number: int = 0
-    """Counts a sandbox's runs, across its processes."""
+    """The number of this run in its sandbox. The count carries on when a guest is replaced."""
 
 
 class Return(Message):
@@ -74,11 +91,11 @@ class Raise(Message):
 
 
 class Halt(Message):
-    """The snippet ends at this call, and keeps its variables."""
+    """Answers a call by telling the guest to end the snippet there and keep its variables."""
 
 
 class CheckState(Message):
-    """Asks whether a fresh guest with the same variables would be no different."""
+    """Asks whether the guest has no state but its variables, so that a new one could replace it."""
 
 
 class StateChecked(Message):
@@ -92,7 +109,7 @@ class Ready(Message):
 class Unavailable(Message):
     cause: str
     lasting: bool = False
-    """Whether this server will never make a guest."""
+    """True if the fork server failed to load, so that every later request would fail too."""
 
 
 class Restored(Message):
@@ -111,7 +128,7 @@ class Call(Message):
 
 class Saved(Message):
     snapshot: bytes | None
-    """`None` if it is the same as last time."""
+    """The encoded variables, or `None` if they equal the last snapshot that this guest sent."""
     lost: list[str]
 
 
@@ -140,5 +157,5 @@ def frame(message: Message) -> bytes:
 
 
 def sendable(text: str) -> str:
-    """Spell out lone surrogates, which MessagePack's strings cannot hold."""
+    """Replace lone surrogates with backslash escapes, as MessagePack's strings cannot hold them."""
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()

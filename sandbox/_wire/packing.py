@@ -1,4 +1,8 @@
-"""Plain data to and from MessagePack, with extension types for the two things that it lacks."""
+"""Converts plain data to and from MessagePack.
+
+MessagePack cannot hold integers beyond 64 bits or text with lone surrogates, so each of those has
+an extension type.
+"""
 
 from typing import Any
 
@@ -14,7 +18,14 @@ _encode = msgspec.msgpack.Encoder().encode
 
 
 def pack(data: object) -> bytes:
-    """Encode plain data as MessagePack. Raises `ValueError` past the limit on a value's size."""
+    """Encode plain data as MessagePack, and return the bytes.
+
+    Args:
+        data: Plain data, such as `to_plain` returns.
+
+    Raises:
+        ValueError: The encoded value is larger than the limit of 32 MB.
+    """
     try:
         packed = _encode(data)
     except (OverflowError, UnicodeEncodeError):
@@ -34,7 +45,14 @@ _decoder = msgspec.msgpack.Decoder(ext_hook=decode_extension)
 
 
 def unpack(packed: bytes | msgspec.Raw) -> Any:
-    """Decode what `pack` gave. It checks no limit, so it is only for bytes that you trust."""
+    """Decode the bytes that `pack` returned, and return the plain data.
+
+    Args:
+        packed: The encoded value. No limit is checked, so pass only bytes that you trust.
+
+    Raises:
+        msgspec.DecodeError: The bytes are not valid MessagePack.
+    """
     return _decoder.decode(packed)
 
 
@@ -42,7 +60,7 @@ def _extended(data: object) -> object:
     if isinstance(data, list):
         return [_extended(item) for item in data]
     if isinstance(data, dict):
-        # Written by hand, because an Ext is not hashable and so cannot be a key.
+        # The map is encoded by hand, because an Ext is not hashable and so cannot be a dict's key.
         entries = (_encode(_extended(part)) for entry in data.items() for part in entry)
         return msgspec.Raw(b"\xdf" + len(data).to_bytes(4) + b"".join(entries))
     if isinstance(data, int) and not -(2**63) <= data < 2**64:

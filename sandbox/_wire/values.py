@@ -1,4 +1,4 @@
-"""Python objects as plain data: none, booleans, numbers, text, bytes, lists and maps."""
+"""Copies Python objects as plain data: none, booleans, numbers, text, bytes, lists and maps."""
 
 import dataclasses
 import datetime
@@ -15,7 +15,7 @@ _WRITTEN_AS_TEXT = (("decimal", "Decimal"), ("uuid", "UUID"), ("pathlib", "PureP
 
 
 class Named:
-    """A host function or namespace inside a sandbox. It crosses as its name."""
+    """A host function or namespace inside a sandbox. Its plain form is its name."""
 
     __name__: str
 
@@ -29,9 +29,13 @@ def to_plain(value: object, *, or_repr: bool = False, outer_levels: int = 0) -> 
         outer_levels: How many levels of wrapping, such as a list of arguments, do not count
             towards the limit on depth.
 
+    Returns:
+        The copy, which shares no list or map with `value`.
+
     Raises:
         TypeError: The value holds an object that has no plain form.
-        ValueError: The value is past a limit. The copy never grows past it.
+        ValueError: The value is past a limit, contains itself, or has a map key that cannot be
+            copied. Limits are checked during the copy, so the copy never grows past them.
     """
     if type(value) in _SCALARS:
         return value
@@ -57,7 +61,7 @@ class _Copier:
             return self._container(value, value, kind is dict)
         if kind in _SCALARS:
             return value
-        # As a snippet's own value, a table reads better as its repr.
+        # `or_repr` is set for a snippet's own value, where a DataFrame reads better as its repr.
         is_table = not self._or_repr and _is(value, "pandas", "DataFrame")
         form = _records(value) if is_table else _simpler(value)
         if form is NotImplemented:
@@ -105,7 +109,7 @@ class _Copier:
 
 
 def _simpler(value: Any) -> Any:
-    """One step towards a value's plain form, or `NotImplemented`."""
+    """Convert a value one step towards its plain form. Return `NotImplemented` if it has none."""
     match value:
         case Named():
             return value.__name__
@@ -142,7 +146,7 @@ def _simpler(value: Any) -> Any:
 
 
 def _is(value: object, module: str, name: str) -> bool:
-    """`isinstance`, without importing a module that nobody has used."""
+    """Test `isinstance` against `module.name`, without importing the module if it is not loaded."""
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
 
@@ -156,7 +160,7 @@ def _in_order(items: Iterable[Any]) -> list[Any]:
 def _records(frame: Any) -> Any:
     if frame.size > bounds.VALUE_ELEMENTS:
         raise ValueError(bounds.TOO_MANY)
-    # An index is data if it has a name or is more than row numbers.
+    # The index is kept as a column if it has a name, or holds something other than row numbers.
     if any(frame.index.names) or frame.index.dtype.kind != "i":
         frame = frame.reset_index()
     if not frame.columns.is_unique:

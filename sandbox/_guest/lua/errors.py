@@ -1,4 +1,4 @@
-"""Lua's errors, reworded so that they say what to try next."""
+"""Rewords Lua's errors so that they say what to try next."""
 
 import re
 from collections import deque
@@ -24,7 +24,7 @@ _WITHHELD_FROM_OS = ("execute", "exit", "getenv", "remove", "rename", "setlocale
 
 class Errors:
     def __init__(self, names: Callable[[], list[str | bytes]]) -> None:
-        """`names` gives the names that exist now."""
+        """`names` returns the globals and library fields that exist when it is called."""
         self.interface = Interface()
         self._names = names
         self._run = 0
@@ -32,23 +32,23 @@ class Errors:
 
     def begin_run(self, code: bytes, number: int) -> None:
         if not self._run:
-            self._snippets.clear()  # of rehearsals
+            self._snippets.clear()  # forget the warm-up runs, which all have the number 0
         self._run = number
         self._snippets.append(code)
 
-    def failure(self, status: bytes, problem: str | bytes, frames: list[Any]) -> Failure:
+    def failure(self, status: bytes, problem: str | bytes, entries: list[Any]) -> Failure:
         text = _text(problem)
         position = _POSITION.match(text)
         message = text[position.end() :] if position else text
         if message in ("not enough memory", "resulting string too large"):
             raise MemoryError
         stack = [
-            hints.StackEntry(line, _text(name), run == self._run) for line, name, run in frames
+            hints.StackEntry(line, _text(name), run == self._run) for line, name, run in entries
         ]
-        # Inside a coroutine, only the message knows where the error began.
+        # The stack does not cover coroutines, so the line of an error in one is only in the text.
         origin = re.findall(r"snippet(\d+):(\d+)", position[0])[-1:] if position else []
         for run, line in origin:
-            if all(frame.line != int(line) for frame in stack):
+            if all(entry.line != int(line) for entry in stack):
                 stack.insert(0, hints.StackEntry(int(line), "", int(run) == self._run))
         if status == b"syntax":
             if message == "C stack overflow":
@@ -79,7 +79,8 @@ class Errors:
                 "gone. Leave out `local` to keep a variable."
             )
         message = hints.undefined(name, known, self.interface)
-        if self._run > len(self._snippets):  # some ran in an earlier process, or long ago
+        # Some snippets cannot be searched, because they ran in an earlier guest or too long ago.
+        if self._run > len(self._snippets):
             message += " If it was a `local` of an earlier snippet, those are gone."
         return "runtime", message
 

@@ -1,11 +1,12 @@
--- Runs snippets in one lasting table of globals.
+-- Runs Lua snippets in one table of globals, which is kept from run to run.
 --
--- `python` is the only Python object in this Lua state, and no snippet can reach it: all else that
--- passes between the two languages is a string, a number or a boolean.
+-- `python` is the only Python object in this Lua state, and no snippet can reach it. Everything
+-- else that passes between the two languages is a string, a number or a boolean.
 local python, module, bounds, prelude = ...
 
 local match, sub = string.match, string.sub
-local concat, pack, getinfo, metatable_of = table.concat, table.pack, debug.getinfo, debug.getmetatable
+local concat, pack = table.concat, table.pack
+local getinfo, metatable_of = debug.getinfo, debug.getmetatable
 local randomseed = math.randomseed
 local collectgarbage, error, load, next, pcall, rawequal, rawget, rawset, tostring, type, xpcall =
   collectgarbage, error, load, next, pcall, rawequal, rawget, rawset, tostring, type, xpcall
@@ -16,9 +17,10 @@ local FIRST_COLLECTION_KB = 256
 local host = { halted = false, seeded = false, has_finalizers = false, HALT = {} }
 
 function host.ask(...)
-  local survived, status, answer = pcall(python, ...)
-  -- The error would be a Python object. Nothing but memory running out can cause one.
-  if not survived then error(NO_MEMORY, 0) end
+  local ok, status, answer = pcall(python, ...)
+  -- The error is replaced because it would be a Python object, which no snippet may see. The call
+  -- can only fail by running out of memory.
+  if not ok then error(NO_MEMORY, 0) end
   if status == "halt" then
     host.halted = true
     error(host.HALT)
@@ -42,7 +44,8 @@ if prelude then
     call_host = call_host,
     null = values.null,
     show = show,
-    -- Tables with this metatable cross as lists of a fixed length, and are restored with it.
+    -- A table with this metatable is sent to the host as a list of `length` items, and gets its
+    -- metatable back when it is restored from a snapshot.
     add_kind = function(name, metatable, length)
       values.kinds[metatable] = { name = name, length = length }
     end,
@@ -54,7 +57,8 @@ local interpreter = {}
 
 function interpreter.reseed(first, second)
   randomseed(first, second)
-  -- The first collection copies every page shared with the server, so a small job goes without.
+  -- The first garbage collection copies every page that is shared with the fork server. Postpone
+  -- it, so that a small snippet finishes without one.
   collectgarbage("step", -FIRST_COLLECTION_KB)
 end
 
@@ -66,7 +70,7 @@ function interpreter.add_namespace(name, usage)
     __call = function() error(name .. " is not a function. " .. usage, 0) end,
   })
   values.names[namespace] = name
-  scope.adopt(namespace)
+  scope.track(namespace)
   scope.provide(globals, name, namespace)
 end
 
@@ -89,7 +93,7 @@ local NO_TAIL_CALLS = "local __no_tail_calls <close> = nil; "
 
 local function compile(code, chunk_name)
   local function try(text)
-    -- Under pcall, or lupa would add our own stack to the error for code that is nested too deeply.
+    -- Without pcall, lupa would add our own stack to the error for code that is nested too deeply.
     return select(2, pcall(load, NO_TAIL_CALLS .. text, chunk_name, "t", globals))
   end
   local chunk = try("return " .. code)
@@ -104,7 +108,8 @@ end
 
 local function describe(problem)
   local metatable = metatable_of(problem)
-  if type(problem) == "table" and not metatable and type(rawget(problem, "message")) == "string" then
+  if type(problem) == "table" and not metatable
+    and type(rawget(problem, "message")) == "string" then
     return problem.message
   end
   local ok, text = pcall(show, problem)
@@ -114,12 +119,12 @@ end
 local function with_stack(problem)
   local stack = {}
   for level = 2, 200 do
-    local frame = getinfo(level, "Sln")
-    if not frame then break end
-    local run = match(frame.source, "^=snippet(%d+)$")
+    local info = getinfo(level, "Sln")
+    if not info then break end
+    local run = match(info.source, "^=snippet(%d+)$")
     if run then
-      local name = frame.what == "main" and "" or frame.name or "a function"
-      stack[#stack + 1] = { frame.currentline, name, tonumber(run) }
+      local name = info.what == "main" and "" or info.name or "a function"
+      stack[#stack + 1] = { info.currentline, name, tonumber(run) }
     end
   end
   return { problem, stack }
@@ -149,7 +154,7 @@ local function run(code, number)
   return "runtime", values.encode { describe(result[1]), result[2] }
 end
 
--- Gives a status, its packed details, and the names of the variables that were set.
+-- Returns a status, the packed value or error, and the names of the variables that were set.
 function interpreter.run(code, inputs, number)
   host.halted = false
   local assigned_inputs, problem = pcall(assign, inputs)
@@ -157,7 +162,7 @@ function interpreter.run(code, inputs, number)
   local before = scope.identities()
   if host.has_finalizers then collectgarbage("restart") end
   local status, details = run(code, number)
-  -- A collection between runs could call a snippet's __gc, with no deadline over it.
+  -- A collection between runs could call a snippet's __gc, which would run with no deadline.
   if host.has_finalizers then collectgarbage("stop") end
   local assigned = {}
   for name, identity in next, scope.identities() do
@@ -168,17 +173,19 @@ end
 
 function interpreter.save(room)
   local data, lost, overflowed = snapshot.save(scope.variables(), room)
-  -- Clear up after a large save now, or the next snippet would pay for it.
+  -- Collect the garbage of a large save now, so that it does not count against the next snippet.
   if #data > LARGE_SAVE and not host.has_finalizers then collectgarbage() end
   for name in next, scope.additions do lost[#lost + 1] = name end
   return data, concat(lost, "\0"), overflowed
 end
 
-function interpreter.is_pristine() return not host.seeded and not host.has_finalizers and scope.is_pristine() end
+function interpreter.is_pristine()
+  return not host.seeded and not host.has_finalizers and scope.is_pristine()
+end
 
 function interpreter.restore(data) snapshot.restore(data, globals) end
 
--- The names that a misspelt one may have meant: globals, and the fields of global tables.
+-- Returns the names to suggest for a misspelt one: globals, and the fields of the provided tables.
 function interpreter.names()
   local names = {}
   for name, value in next, globals do

@@ -1,4 +1,4 @@
-"""Python's half of the Lua interpreter: it loads the Lua half, and does its I/O."""
+"""The Python side of the Lua interpreter. It loads the Lua files, and does their I/O for them."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The work behind Lua's `json` table and its `print`. Values come and go as MessagePack."""
+"""Implements Lua's `json` table and the printing of tables. Values are passed as MessagePack."""
 
 import json
 from typing import Any
@@ -12,7 +12,7 @@ def to_json(packed: bytes) -> bytes:
 
 
 def show(packed: bytes) -> bytes:
-    """Like JSON, but nothing is refused."""
+    """Format a value as JSON for `print`, also allowing NaN, infinities and non-UTF-8 strings."""
     return _dumps(_sorted(unpack(packed), spell_bytes=True))
 
 
@@ -25,7 +25,7 @@ def _dumps(data: Any, **options: Any) -> bytes:
 
 
 def _sorted(data: Any, spell_bytes: bool = False) -> Any:
-    """A table has no order of its own, so equal tables need sorting to give equal text."""
+    """Sort every map's keys, so that equal Lua tables, which are unordered, give equal text."""
     if isinstance(data, dict):
         keys = sorted(data, key=str)
         return {_sorted(key, spell_bytes): _sorted(data[key], spell_bytes) for key in keys}

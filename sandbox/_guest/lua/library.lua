@@ -21,7 +21,7 @@ function globals.setmetatable(t, ...)
   local metatable = ...
   if type(metatable) == "table" and rawget(metatable, "__gc") then host.has_finalizers = true end
   local ok, result = pcall(setmetatable, t, ...)
-  if not ok then error(result, 2) end  -- at the snippet's line, not at this one
+  if not ok then error(result, 2) end  -- level 2 reports the snippet's line, not this one
   return result
 end
 
@@ -31,13 +31,13 @@ function math.randomseed(...)
   return randomseed(...)
 end
 
--- Text only: malformed bytecode can corrupt the interpreter.
+-- Only source text can be loaded, because malformed bytecode can corrupt the interpreter.
 function globals.load(chunk, name, _, ...)
   if select("#", ...) > 0 then return load(chunk, name, "t", ...) end
   return load(chunk, name, "t", globals)
 end
 
--- Once the host has ended a snippet, whatever catches the error throws it again.
+-- Once the host has ended a snippet, every function that can catch an error raises it again.
 local function unless_halted(...)
   if host.halted then error(host.HALT) end
   return ...
@@ -51,7 +51,9 @@ globals.pcall = catching(pcall)
 coroutine.resume, coroutine.close = catching(coroutine.resume), catching(coroutine.close)
 
 function globals.xpcall(body, handler, ...)
-  if type(handler) ~= "function" then error("bad argument #2 to 'xpcall' (function expected)", 2) end
+  if type(handler) ~= "function" then
+    error("bad argument #2 to 'xpcall' (function expected)", 2)
+  end
   local function handle(problem)
     if host.halted then return problem end
     return handler(problem)

@@ -1,13 +1,14 @@
--- Tells a snippet's own variables from what the sandbox put among its globals.
+-- Distinguishes the variables that snippets set from the globals that the sandbox provides.
 local globals = ...
 
 local format, metatable_of, utf8_len = string.format, debug.getmetatable, utf8.len
 local next, rawequal, rawget, rawset, type = next, rawequal, rawget, rawset, type
 
 local scope = {}
--- The tables that the sandbox provides, each with a copy of what it put there.
+-- Maps each table that the sandbox provides to a copy of its original contents. The copy also holds
+-- the table's original metatable, under the key `provided`, which no snippet can use.
 local provided = {}
--- The name of each provided global, by its value, which is the quicker way round to ask.
+-- Maps each provided global's value to its name, because a lookup in that direction is faster.
 local name_of = {}
 
 local function is_variable_name(name) return type(name) == "string" and utf8_len(name) end
@@ -23,19 +24,19 @@ function scope.withdraw(name)
   provided[globals][name] = nil
 end
 
-function scope.adopt(holder)
+function scope.track(holder)
   provided[holder] = { [provided] = metatable_of(holder) }
   for name, value in next, holder do scope.provide(holder, name, value) end
 end
 
-scope.adopt(globals)
-scope.adopt(metatable_of(""))
+scope.track(globals)
+scope.track(metatable_of(""))
 
--- What snippets have added to the library, such as `string.trim`. A restore does not bring it back.
+-- The names that snippets have added to the library, such as `string.trim`. Snapshots omit them.
 scope.additions = {}
 for library_name, library in next, globals do
   if type(library) == "table" and not provided[library] then
-    scope.adopt(setmetatable(library, {
+    scope.track(setmetatable(library, {
       __newindex = function(_, name, value)
         rawset(library, name, value)
         if is_variable_name(name) then scope.additions[library_name .. "." .. name] = true end
@@ -54,7 +55,8 @@ function scope.variables()
   return found
 end
 
--- Tells one value from another without keeping it alive.
+-- Maps each variable to its number or boolean, or else to its value's address. Comparing two such
+-- maps shows which variables changed, without keeping the old values from being collected.
 function scope.identities()
   local found = scope.variables()
   for name, value in next, found do
@@ -64,7 +66,7 @@ function scope.identities()
   return found
 end
 
--- Whether snippets have changed nothing but their variables.
+-- Returns whether snippets have changed nothing but their variables.
 function scope.is_pristine()
   for holder, original in next, provided do
     if not rawequal(metatable_of(holder), original[provided]) then return false end

@@ -1,10 +1,15 @@
--- Variables as bytes that a fresh guest can restore, with their aliases and cycles.
+-- Saves variables as bytes that a fresh guest can restore, with their aliases and cycles.
 --
--- A snapshot is a run of name, value, name, value. Each starts with a letter:
---   i integer   f float   s string   T true   F false   0 json.null   n a host name
---   t table, m table that stays a map, k table of a prelude's kind; then entries, up to "."
---   r the nth table again
--- Stores keep snapshots, so a letter, once added, must stay readable.
+-- A snapshot is a sequence of name, value, name, value. Each of those starts with a letter:
+--   i  an integer     f  a float     s  a string     T  true     F  false     0  json.null
+--   n  a host function or namespace, by its name
+--   t  a table
+--   m  a table that stays a map, even if it is empty or has the keys 1..n
+--   k  a table of a kind that the prelude added, with the name of that kind
+--   r  a reference to the nth table in the snapshot
+-- After t, m or k come the table's keys and values, and then ".".
+--
+-- Snapshots are stored and read by later versions, so every letter must stay readable.
 local values = ...
 
 local pack, sub, unpack = string.pack, string.sub, string.unpack
@@ -53,7 +58,7 @@ local function write(name, value, room, tables, index)
   return result()
 end
 
--- Gives the bytes, the names left out, and whether any was left out for want of room.
+-- Returns the bytes, the names left out, and whether any was left out because it did not fit.
 function snapshot.save(variables, room)
   local saved, lost, overflowed, tables, index = {}, {}, false, {}, {}
   for name, value in next, variables do
@@ -88,7 +93,7 @@ function snapshot.restore(data, globals)
     elseif letter == "T" or letter == "F" then return letter == "T"
     elseif letter == "0" then return null
     elseif letter == "r" then return tables[payload]
-    elseif letter == "n" then -- a stored snapshot can outlive a tool
+    elseif letter == "n" then -- a stored snapshot may name a function that no longer exists
       return find(names, function(name) return name == payload end) or null
     elseif letter == "." or letter == "" then return nil end
     local t = {}

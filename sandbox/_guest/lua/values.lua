@@ -1,30 +1,33 @@
--- Lua values to and from MessagePack.
+-- Converts Lua values to and from MessagePack.
 --
--- Snippets can change the `string` table, so this interpreter keeps its own references to the library
--- and never calls a method on a string. It reads tables raw, so that no metamethod runs.
+-- Snippets can change the `string` table, so this file keeps its own references to the library and
+-- never calls a method on a string. It reads tables with raw access, so that no metamethod runs.
 local bounds = ...
 
-local byte, char, pack, sub, unpack = string.byte, string.char, string.pack, string.sub, string.unpack
-local concat, math_type, utf8_len, metatable_of = table.concat, math.type, utf8.len, debug.getmetatable
+local byte, char, sub = string.byte, string.char, string.sub
+local pack, unpack = string.pack, string.unpack
+local concat, math_type, utf8_len = table.concat, math.type, utf8.len
+local metatable_of = debug.getmetatable
 local error, next, rawget, tostring, type = error, next, rawget, tostring, type
 
 local values = {}
 
--- Stands for none inside a list, where nil would end it.
+-- json.null represents the host's None inside a list, where nil would end the list.
 local null = setmetatable({}, {
   __tostring = function() return "null" end,
   __newindex = function() error("json.null cannot be changed", 2) end,
   __metatable = "json.null",
 })
--- Tables that came in as maps, and stay maps even when empty or keyed 1..n.
+-- The tables that were decoded from maps. They are encoded as maps even if empty or keyed 1..n.
 local maps = setmetatable({}, { __mode = "k" })
--- CallHandler functions and namespaces, which cross as their names.
+-- Maps each host function and namespace to its name, which is what it is encoded as.
 local names = {}
 -- The prelude's kinds of data, by metatable: { name = ..., length = ... }.
 local kinds = {}
 values.null, values.maps, values.names, values.kinds = null, maps, names, kinds
 
--- Collects pieces of text, joining them now and then so that they take little more than their size.
+-- Returns one function that appends a piece of text, and one that returns the whole text. Pieces
+-- are joined in batches, because many small strings take much more memory than their contents.
 function values.buffer()
   local chunks, pieces, count = {}, {}, 0
   local function add(piece)
@@ -53,8 +56,8 @@ local function shape(t)
   return count, is_list and highest == count
 end
 
--- Encodes `value`; or, given a `count`, that many of its items as a list, nils included.
--- With `or_text`, what has no plain form becomes its tostring() instead of an error.
+-- Encodes `value`. Given a `count`, it encodes that many items of `value` as a list, nils included.
+-- With `or_text`, a value that has no plain form becomes its tostring() instead of an error.
 function values.encode(value, count, or_text)
   if value == nil then return "\xc0" end
   if math_type(value) == "integer" then return pack(">Bi8", 0xd3, value) end
@@ -83,7 +86,8 @@ function values.encode(value, count, or_text)
       for key, item in next, t do
         if type(key) == "table" and not names[key] then not_plain(key, "a table used as a key")
         elseif type(key) == "boolean" and rawget(t, key and 1 or 0) ~= nil then
-          error("two keys of a map have the same plain form: to the host, true is 1 and false is 0", 0)
+          error(
+            "two keys of a map have the same plain form: to the host, true is 1 and false is 0", 0)
         else put(key) end
         put(item, depth + 1)
       end

@@ -1,4 +1,4 @@
-"""CallHandler functions, as Python snippets call them."""
+"""The objects through which Python snippets call the host's functions."""
 
 import builtins
 from collections.abc import Callable
@@ -54,7 +54,7 @@ def call_host(channel: Channel, name: str, /, *args: object, **kwargs: object) -
 
 
 def _exception(reply: Raise) -> Exception:
-    """An exception with the name and text of the host's, caught by the same `except`."""
+    """Build an exception with the same name, message and built-in base class as the host's."""
     base = getattr(builtins, reply.base)
     kind: Any = type(reply.name, (base,), {"__str__": lambda _: reply.message})
     error: Exception = kind.__new__(kind)

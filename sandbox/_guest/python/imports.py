@@ -1,4 +1,7 @@
-"""What a snippet may import. It is all loaded before the fork, since a guest can open no file."""
+"""The modules that a snippet may import.
+
+They are all loaded before the fork, because a confined guest normally cannot open any file.
+"""
 
 import encodings
 import importlib
@@ -42,11 +45,11 @@ _WITHHELD = {
 
 
 class ImportRefusal(Refusal, ImportError):
-    """An `ImportError` too, so that code with a fallback takes it."""
+    """A refused import. It is an `ImportError`, so that a snippet's fallback for one still runs."""
 
 
 class Importer:
-    """A snippet's `__import__`."""
+    """The `__import__` function that snippets use."""
 
     def __init__(self, allowed: Sequence[str]) -> None:
         self.interface = Interface()
@@ -55,9 +58,9 @@ class Importer:
         for name in STANDARD:
             importlib.import_module(name)
         for name in (*sys.stdlib_module_names.intersection(_LOADED_LATE), *_codecs()):
-            with suppress(ImportError):  # some belong to another platform
+            with suppress(ImportError):  # some codecs exist only on other platforms
                 importlib.import_module(name)
-        _hold_time_zones()
+        _preload_time_zones()
         for name in allowed:
             _import_allowed(name)
         self._views = _public_views()
@@ -71,7 +74,8 @@ class Importer:
         level: int = 0,
     ) -> ModuleType | None:
         if isinstance(fromlist, list):
-            # C code is loading a helper, as strptime does. It looks in sys.modules afterwards.
+            # Only C code passes a list, when it imports a helper module as strptime does. It then
+            # takes the module from sys.modules, so nothing needs to be returned.
             importlib.import_module(name)
             return None
         self.used = True
@@ -82,11 +86,11 @@ class Importer:
         raise ImportRefusal(self._refusal(name, fromlist or ()))
 
     def statement_for(self, name: str) -> str | None:
-        """The import that would define a name, if it is one that is commonly forgotten."""
+        """Return the import statement that defines `name`, if it is a commonly forgotten one."""
         if name in self._views or name in self._allowed:
             return f"import {name}"
-        homes = (module for module in _OFTEN_FROM if hasattr(self._views[module], name))
-        return next((f"from {module} import {name}" for module in homes), None)
+        modules = (module for module in _OFTEN_FROM if hasattr(self._views[module], name))
+        return next((f"from {module} import {name}" for module in modules), None)
 
     def _refusal(self, name: str, wanted: Sequence[str]) -> str:
         for candidate in (name, *wanted):
@@ -110,8 +114,8 @@ def _import_allowed(name: str) -> None:
         ) from error
 
 
-def _hold_time_zones() -> None:
-    """Make zoneinfo read from memory."""
+def _preload_time_zones() -> None:
+    """Load every time zone and make zoneinfo read them from memory, as a guest has no files."""
     package = Path(tzdata.__file__).parent
     names = (package / "zones").read_text().split()
     zones = {}
@@ -130,7 +134,7 @@ def _hold_time_zones() -> None:
 
 
 def _public_views() -> dict[str, ModuleType]:
-    """Stand-ins for the standard modules, without the `os` and `sys` that those import."""
+    """Copy the standard modules without their private names, or imports such as `os` and `sys`."""
     views: dict[str, ModuleType] = {}
     for name in STANDARD:
         parts = name.split(".")

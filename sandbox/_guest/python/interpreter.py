@@ -1,4 +1,4 @@
-"""Runs Python snippets in one lasting namespace."""
+"""Runs Python snippets in one namespace, which is kept from run to run."""
 
 import gc
 import random
@@ -31,7 +31,8 @@ _MODULE_ATTRIBUTES = {
     "__annotations__",
     "__warningregistry__",
 }
-# Above the usual 1,000, because our frames and the policy's walk of the syntax tree use some.
+# This is above the usual 1,000, because the guest's own calls and the policy's walk of the syntax
+# tree also count towards the limit.
 _RECURSION_LIMIT = 2500
 # With the inherited heap frozen, the usual 700 would set off full collections far too often.
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 5000
@@ -45,7 +46,7 @@ class PythonInterpreter:
         self._importer = Importer(config.imports)
         self._snapshots = Snapshots(prelude.get("KINDS", ()))
         self._builtins = snippet_builtins(channel, self._importer)
-        # A real module, because dataclasses and typing look a class's module up by name.
+        # Snippets run in a real module, because dataclasses and typing look up a class's module.
         main = sys.modules["__main__"] = ModuleType("__main__")
         self._globals = vars(main)
         self._globals["__builtins__"] = self._builtins
@@ -103,7 +104,7 @@ class PythonInterpreter:
         except BaseException as error:
             return Done() if self._channel.halted else Done(failure=self._failure(error))
         finally:
-            # A collection between runs could call a snippet's __del__, with no deadline over it.
+            # A collection between runs could run a snippet's __del__ when no deadline applies.
             gc.disable()
 
     def _execute(self, statements: CodeType | None, last: CodeType | None) -> bytes:
@@ -118,7 +119,8 @@ class PythonInterpreter:
         self._globals.update(self._snapshots.restore(snapshot))
 
     def is_pristine(self) -> bool:
-        # A module may hold state, such as a random seed, after its name is gone.
+        # Any import counts, because a module can keep state, such as a random seed, even after the
+        # snippet has deleted the variable that referred to it.
         return not self._importer.used
 
     def _variables(self) -> dict[str, Any]:

@@ -10,10 +10,10 @@ from typing import Any
 from sandbox._guest.channel import Channel
 from sandbox._guest.python.policy import (
     ATTRIBUTES_OF,
-    INSIDES,
+    INTERNAL_ATTRIBUTES,
     STOP_IF_HALTED,
     Refusal,
-    reaches_inside,
+    internal_attribute_message,
 )
 
 _NO_EVAL = "Write the code directly; json.loads and ast.literal_eval parse data."
@@ -36,7 +36,7 @@ class Halted(BaseException):
 
 
 class Output(io.TextIOBase):
-    """Standard output and standard error."""
+    """Replaces standard output and standard error, and sends what is written to the host."""
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
@@ -47,8 +47,8 @@ class Output(io.TextIOBase):
 
 
 def check_attribute(name: object) -> None:
-    if name in INSIDES:
-        raise Refusal(reaches_inside(str(name)))
+    if name in INTERNAL_ATTRIBUTES:
+        raise Refusal(internal_attribute_message(str(name)))
 
 
 def checked_getattr(target: object, name: str, *default: object) -> Any:
@@ -60,7 +60,7 @@ def checked_getattr(target: object, name: str, *default: object) -> Any:
 
 def snippet_builtins(channel: Channel, importer: Callable[..., object]) -> dict[str, Any]:
     def print(*values: object, file: Any = None, **options: Any) -> None:
-        # One message a call, not one for each value and separator.
+        # Buffer the text, so that a call sends one message and not one per value and separator.
         text = io.StringIO()
         builtins.print(*values, file=text, **options)
         (sys.stdout if file is None else file).write(text.getvalue())
@@ -101,5 +101,7 @@ def _checked(access: Callable[..., None]) -> Callable[..., None]:
 def _attributes_of(target: Any) -> Any:
     attributes = target.__dict__
     if isinstance(target, type | ModuleType):
-        return MappingProxyType({k: v for k, v in attributes.items() if k not in INSIDES})
+        return MappingProxyType(
+            {k: v for k, v in attributes.items() if k not in INTERNAL_ATTRIBUTES}
+        )
     return attributes

@@ -1,8 +1,8 @@
-"""Our RestrictedPython policy: ordinary code runs unchanged, and ways into the interpreter do not.
+"""The RestrictedPython policy, which allows ordinary code and refuses access to Python's internals.
 
 The stock policy guards every attribute, item and loop, to protect the host objects that a snippet
-is given. No host object ever enters a guest, so those guards go. What stays is its allow-list of
-syntax, so that a construct from a newer Python is refused until someone has looked at it.
+is given. No host object ever enters a guest, so this policy drops those guards. It keeps the
+allow-list of syntax, so that a construct from a newer Python is refused until it has been reviewed.
 """
 
 import ast
@@ -11,11 +11,12 @@ from typing import Any, NoReturn
 
 from RestrictedPython.transformer import INSPECT_ATTRIBUTES, RestrictingNodeTransformer
 
+# The names of two built-ins that the policy inserts calls to. They are not valid identifiers, so a
+# snippet's own code cannot refer to them.
 STOP_IF_HALTED = "<stop if halted>"
 ATTRIBUTES_OF = "<attributes of>"
-"""Built-ins that only rewritten code can name."""
 
-INSIDES = INSPECT_ATTRIBUTES | {
+INTERNAL_ATTRIBUTES = INSPECT_ATTRIBUTES | {
     *("__subclasses__", "__globals__", "__builtins__", "__code__", "__closure__"),
     *("__self__", "__func__", "__getattribute__", "__reduce__", "__reduce_ex__"),
     *("__import__", "__loader__", "__spec__"),
@@ -38,7 +39,7 @@ class Refusal(Exception):
         self.line = line
 
 
-def reaches_inside(name: str) -> str:
+def internal_attribute_message(name: str) -> str:
     return (
         f"'{name}' reaches into the interpreter, which the sandbox does not allow. "
         "Use ordinary attributes, type() and isinstance()."
@@ -57,7 +58,7 @@ class Policy(RestrictingNodeTransformer):
         return node
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
-        if node.id in INSIDES and isinstance(node.ctx, ast.Load):
+        if node.id in INTERNAL_ATTRIBUTES and isinstance(node.ctx, ast.Load):
             self._check(node, node.id)
         return node
 
@@ -84,8 +85,8 @@ class Policy(RestrictingNodeTransformer):
         return [self.node_contents_visit(node), _stop_if_halted(node)]
 
     def _check(self, node: ast.AST, *attributes: str) -> None:
-        for name in INSIDES.intersection(attributes):
-            self.error(node, reaches_inside(name))
+        for name in INTERNAL_ATTRIBUTES.intersection(attributes):
+            self.error(node, internal_attribute_message(name))
 
     def _refuse_async(self, node: ast.AST) -> NoReturn:
         self.error(
@@ -104,7 +105,7 @@ for _name in _ASYNC:
 
 
 def compile_snippet(code: bytes, filename: str) -> tuple[CodeType | None, CodeType | None]:
-    """Compile a snippet's statements, and apart from them its last expression."""
+    """Compile a snippet's statements and its final expression separately. Either may be `None`."""
     module = compile(code.decode(), filename, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
     assert isinstance(module, ast.Module)
     last = module.body[-1] if module.body else None
@@ -124,5 +125,8 @@ def _call(name: str, at: ast.AST, *args: ast.expr) -> ast.Call:
 
 
 def _stop_if_halted(at: ast.AST) -> ast.stmt:
-    """Goes wherever a snippet could catch the exception that ends it."""
+    """Build a statement that raises `Halted` again if the host has ended the snippet.
+
+    The policy inserts it wherever a snippet could catch or suppress that exception.
+    """
     return ast.copy_location(ast.Expr(_call(STOP_IF_HALTED, at)), at)

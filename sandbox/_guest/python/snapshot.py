@@ -1,8 +1,10 @@
-"""Variables as bytes that a fresh guest can restore, with their types, aliases and cycles.
+"""Saves variables as bytes that a fresh guest can restore, with their types, aliases and cycles.
 
-A snapshot is a list of `[name, tree]`. A scalar is its own tree; any other value is
-`[kind, *parts]`, and `[n]` is the nth such value again. Only exact, known types are saved, so that
-saving runs none of a snippet's code. Stores keep snapshots, so every kind must stay readable.
+A snapshot is a list of `[name, tree]` pairs. The tree of a scalar is the scalar itself. The tree of
+any other value is `[kind, *parts]`, and `[n]` refers back to the nth such value in the snapshot.
+
+Only known types are saved, and not their subclasses, so that saving runs none of a snippet's code.
+Snapshots are stored and read by later versions, so every kind must stay readable.
 """
 
 import sys
@@ -86,7 +88,7 @@ _KINDS: dict[type, Kind] = {
 
 
 def _numpy_kinds() -> dict[type, Kind]:
-    """Its scalars, which turn up inside plain data whenever an array is summed."""
+    """Return the kinds for numpy's scalars, which end up in plain data when an array is summed."""
     if not (numpy := sys.modules.get("numpy")):
         return {}
     kinds = (numpy.dtype(code).type for code in "?bhilqBHILQefd")
@@ -112,7 +114,7 @@ class Snapshots:
             self.add_name(f"<{factory.__name__}>", factory)
 
     def add_name(self, name: str, value: object) -> None:
-        """Save this object, which every guest has, by its name."""
+        """Register an object that every guest has, so that snapshots refer to it by `name`."""
         self.names[id(value)] = name
         self._named[name] = value
 
@@ -141,8 +143,9 @@ class Snapshots:
             if isinstance(kind, int):
                 return seen[kind]
             if kind == _BY_NAME:
-                return self._named.get(parts[0])  # a stored snapshot can outlive a tool
-            # Lists and dicts exist before their contents do, which lets those point back.
+                # A stored snapshot may name a host function that no longer exists.
+                return self._named.get(parts[0])
+            # A list or dict is created before its contents, so that they can refer back to it.
             index = len(seen)
             value: object = [] if kind == "list" else {} if kind == "dict" else None
             seen.append(value)
@@ -152,7 +155,8 @@ class Snapshots:
             elif isinstance(value, dict):
                 value.update(_mapping(parts))
             else:
-                # Long text stands for itself, as does a numpy scalar where there is no numpy.
+                # A kind with no join function is restored as its only part. That applies to long
+                # text, and to a numpy scalar in a guest that has not loaded numpy.
                 seen[index] = self._joins.get(kind, itemgetter(0))(parts)
             return seen[index]
 
@@ -165,12 +169,12 @@ class _Writer:
         self._names = snapshots.names
         self._room = room
         self._least_size = 0
-        # Holds each value, so that a temporary one cannot pass its id on to another.
+        # Each value is kept alive here, so that the id of a temporary one cannot be reused.
         self._seen: dict[int, tuple[int, object]] = {}
         self._unfinished: set[int] = set()
 
     def write(self, name: str, value: object) -> bytes:
-        """Pack one variable. If that fails, the writer is as it was."""
+        """Pack one variable. If that fails, the writer's state is rolled back."""
         known, self._least_size = len(self._seen), 0
         try:
             packed = pack(self._trees(name, [value]))
