@@ -55,7 +55,9 @@ class Conversation:
             self._instance = spec.agent() if isinstance(spec.agent, type) else spec.agent
         if spec.read_instance:
             spec = spec.read_instance(self._instance)
-        spec = spec.narrowed(contract.delegations if contract else True)
+        # Whom it may call can be narrowed twice: by the contract, and by the host's keywords.
+        if contract:
+            spec = spec.narrowed(contract.delegations)
         self.spec = spec.isolated() if target.isolated else spec.narrowed(target.delegations)
         self._contract = contract
         self._returns = (contract and contract.returns) or spec.returns
@@ -134,6 +136,7 @@ class Conversation:
 
     async def _save(self, scope: Scope) -> None:
         assert self._progress
+        # After a crash, the model is told about whatever is added to the trace from here on.
         self._progress.reported = count_children(scope.node)
         self._checkpointer.record_conversation(self)
         await self._checkpointer.save()

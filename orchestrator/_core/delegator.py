@@ -13,7 +13,7 @@ from orchestrator._core.cancellation import STOPPED, Job, abort_all
 from orchestrator._core.mailbox import MAX_QUEUED, Mailbox
 from orchestrator._core.protocols import RunningAgent
 from orchestrator._core.scope import Scope
-from orchestrator._limits.deadline import Deadline
+from orchestrator._limits.shared_timeout import SharedTimeout
 from orchestrator._limits.turn_budgets import Reservation, TurnBudgets
 from orchestrator._records.errors import CancelCall, OrchestratorError, QueueFull
 from orchestrator._records.outcome import Cancel, Ok
@@ -46,7 +46,7 @@ class Delegator:
         self._admitting = anyio.Lock(fast_acquire=True)
 
     async def call(
-        self, target: Target, task: Any, caller: Scope, deadline: Deadline | None = None
+        self, target: Target, task: Any, caller: Scope, deadline: SharedTimeout | None = None
     ) -> Ok | Cancel:
         """Start a fresh agent, give it one turn, and close it."""
         try:
@@ -73,7 +73,7 @@ class Delegator:
         """Call fresh agents side by side, within one `timeout`. They are admitted in order."""
         outcomes: dict[int, Ok | Cancel] = {}
         waiting = iter(enumerate(calls))
-        deadline = Deadline(timeout) if timeout else None
+        deadline = SharedTimeout(timeout) if timeout else None
 
         async def call_the_next_ones() -> None:
             for index, (target, task) in waiting:
@@ -209,6 +209,7 @@ async def _deliver(message: _Message, caller: Scope) -> Ok | Cancel:
         if not started:
             message.while_queued.close()
             message.reservation.refund()
+    # The job was aborted, which ends the `with` block above and raises nothing.
     return Cancel(STOPPED) if started else _trace_refusal(caller, mailbox.target, task, STOPPED)
 
 
@@ -218,7 +219,7 @@ async def _take_turn(agent: RunningAgent, task: Any, reservation: Reservation, s
     scope.node.details["conversation"] = agent.id
     if scope.answers_the_host:
         scope.node.details |= scope.host_call.details
-    if scope.depth < 0:
+    if scope.depth < 0:  # the agent is the root of a tree
         queues = scope.run.runtime.queues
         queues.check(agent.spec)
         scope.agent_counter = queues.agent_counter(scope.turn_id, agent.id)

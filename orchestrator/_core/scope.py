@@ -88,11 +88,12 @@ class Scope:
 
     @property
     def answers_the_host(self) -> bool:
+        """Whether this is the turn that its host call asked for, and not one below that."""
         return self.parent is not None and self.parent.parent is None
 
     @property
     def turn_id(self) -> str:
-        """The id of the turn that runs here. It stays the same if the turn moves."""
+        """The id of the turn that runs here. It is kept if the turn moves to another process."""
         return (self.answers_the_host and self.host_call.id) or self.id
 
     @contextmanager

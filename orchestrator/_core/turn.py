@@ -38,6 +38,7 @@ class Step:
 
 
 def _failed(report: str) -> Step:
+    """Make a failed step, with the reason that the turn ends with if it was the last try."""
     return Step(report, Reason("reached_max_retries", report))
 
 
@@ -158,6 +159,7 @@ class Turn:
                 valid[index] = (target, target.bind([], _arguments(call)))
             except TypeError as error:
                 steps[index] = _failed(str(error))
+        # These have the same bounds as they would have if a snippet made them.
         outcomes = await self.delegator.call_all(
             list(valid.values()),
             self.scope,

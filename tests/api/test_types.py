@@ -116,7 +116,7 @@ def test_an_agent_may_be_generic_in_something_other_than_its_result():
 
 
 def test_a_type_that_is_not_defined_is_a_config_error():
-    class Lost(Answers, Agent["Nowhere"]):  # noqa: F821
+    class Lost(Answers, Agent["Nowhere"]):
         """Its type does not exist."""
 
     with pytest.raises(ConfigError, match="Nowhere"):

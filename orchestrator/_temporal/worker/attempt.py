@@ -10,7 +10,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from pydantic import TypeAdapter
 
 from orchestrator._core.scope import Scope
-from orchestrator._limits.deadline import Deadline
+from orchestrator._limits.shared_timeout import SharedTimeout
 from orchestrator._records.errors import CancelCall, ConfigError, StoreError
 from orchestrator._records.outcome import Cancel, Ok
 from orchestrator._temporal.messages import Reply, Request
@@ -48,7 +48,7 @@ class Attempt:
             self.hosted.abandon()
 
     async def take_turn(
-        self, hosted: HostedAgent, request: Request, deadline: Deadline, worker: str
+        self, hosted: HostedAgent, request: Request, deadline: SharedTimeout, worker: str
     ) -> Reply:
         self.hosted, self._root = hosted, (root := root_scope_for(hosted.run, request, self.call))
         root.host_call.details["worker"] = worker

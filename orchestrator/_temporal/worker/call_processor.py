@@ -8,7 +8,7 @@ import anyio
 from orchestrator._core.cancellation import STOPPED, abort_all
 from orchestrator._core.runtime import Runtime
 from orchestrator._core.scope import logger
-from orchestrator._limits.deadline import Deadline
+from orchestrator._limits.shared_timeout import SharedTimeout
 from orchestrator._records.errors import CancelCall, StoreError
 from orchestrator._store import calls, conversations
 from orchestrator._store.database import Database
@@ -86,7 +86,7 @@ class CallProcessor:
             given_up = Reply.lost(f"{_MAX_ATTEMPTS} workers in turn failed at it")
             await self._database.write(given_up.to(attempt.call))
             return
-        request, deadline = Request.decoded(taken.request), Deadline(taken.seconds_left)
+        request, deadline = Request.decoded(taken.request), SharedTimeout(taken.seconds_left)
         try:
             hosted = await self._hosted_agent_for(attempt, request, taken)
             reply = await attempt.take_turn(hosted, request, deadline, self._name)

@@ -1,4 +1,7 @@
-"""A timeout that several calls share."""
+"""A timeout that several calls to agents share, such as that of `AgentTool.parallel`.
+
+A snippet's own deadline, `sandbox_timeout`, is set in `_core/code_executor.py`.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,8 +12,8 @@ from orchestrator._records.errors import CancelCall
 from orchestrator._records.reason import Reason
 
 
-class Deadline:
-    """Each call enforces the deadline itself, so that its node in the trace shows the timeout."""
+class SharedTimeout:
+    """Each call enforces the timeout itself, so that its node in the trace shows the timeout."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
