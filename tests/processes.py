@@ -1,4 +1,4 @@
-"""Watching real worker processes."""
+"""Watching real guest processes."""
 
 import time
 from contextlib import suppress
@@ -27,7 +27,7 @@ def alive(process):
         return False
 
 
-def workers(root=None):
+def guests(root=None):
     """The processes below `root` that have been given to a sandbox. Spares are left out."""
     found = []
     for process in (root or psutil.Process()).children(recursive=True):
@@ -53,5 +53,5 @@ async def until(condition):
     return result
 
 
-async def no_workers():
-    await until(lambda: not workers())
+async def no_guests():
+    await until(lambda: not guests())

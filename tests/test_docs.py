@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from orchestrator import Config, Orchestrator, RateLimit
-from tests.distributing.fleet import workers_on
-from tests.orchestrating.agents import Echo, agent
-from tests.storing.helpers import everything_in, sql
+from tests.agents import Echo, agent
+from tests.store.helpers import everything_in, sql
+from tests.temporal.fleet import workers_on
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -9,9 +9,9 @@ import anyio
 from orchestrator import Context, Orchestrator
 from orchestrator.testing import code
 from sandbox import Limits, Sandbox
+from tests.agents import agent
 from tests.benchmarks.harness import benchmark, race, report, same, timed
-from tests.orchestrating.agents import agent
-from tests.processes import SPIN, alive, workers
+from tests.processes import SPIN, alive, guests
 
 CALLS = 50
 
@@ -87,7 +87,7 @@ async def deadline():
         async def arrive(context: Context):
             deadlines.append(context.deadline)
             if next(arrivals) == 100:
-                processes.extend(workers())
+                processes.extend(guests())
                 go.set()
             await go.wait()
 

@@ -13,11 +13,11 @@ import psutil
 from orchestrator import Agent, Config, Orchestrator, delegate_to
 from orchestrator.testing import ScriptedModel, code
 from tests import servers
+from tests.agents import agent
 from tests.benchmarks.harness import benchmark, race, report, same, timed
-from tests.distributing.fleet import Notes, call, workers_on
-from tests.distributing.team import Mirror, Puppet
-from tests.orchestrating.agents import agent
-from tests.processes import SPIN, workers
+from tests.processes import SPIN, guests
+from tests.temporal.fleet import Notes, call, workers_on
+from tests.temporal.team import Mirror, Puppet
 
 LATENCY = 0.5
 
@@ -78,7 +78,7 @@ async def queued_call():
                     due = time.time()
                     tasks.cancel_scope.cancel()
             late = time.time() - due
-            same((notes.texts(), [x for worker in fleet for x in workers(worker)]), (["on"], []))
+            same((notes.texts(), [x for worker in fleet for x in guests(worker)]), (["on"], []))
             await chat.stop()
             return 1000 * late
 

@@ -14,7 +14,7 @@ from pydantic_monty import AsyncMonty
 
 from sandbox import Sandbox
 from tests.benchmarks.harness import benchmark, race, report, same, timed
-from tests.processes import workers
+from tests.processes import guests
 
 LANGUAGES = ("lua", "python")
 ROWS = """
@@ -132,7 +132,7 @@ async def open_200():
 async def memory():
     def pss(name, seconds):
         family = psutil.Process().children(recursive=True)
-        processes = [p for p in family if "monty" in p.name()] if name == "monty" else workers()
+        processes = [p for p in family if "monty" in p.name()] if name == "monty" else guests()
         same(len(processes), 200)
         return sum(process.memory_full_info().pss for process in processes) / 200 / 1e6
 

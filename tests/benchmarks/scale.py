@@ -12,9 +12,9 @@ import psutil
 from orchestrator import Budget, Orchestrator, delegate_to
 from orchestrator.testing import code
 from sandbox import Limits, Sandbox
+from tests.agents import agent
 from tests.benchmarks.harness import Sample, benchmark, met, race, report, same, timed
-from tests.orchestrating.agents import agent
-from tests.processes import SPIN, no_workers, workers
+from tests.processes import SPIN, guests, no_guests
 
 HOST = psutil.Process()
 
@@ -39,7 +39,7 @@ async def live_sandboxes():
         boxes = await anyio.gather(*map(keep, range(1000)))
         seconds = time.perf_counter() - started
         same([(await box.run("n")).value for box in boxes], [*range(1000)])
-        print(f"\n{len(workers())} live sandboxes, from a soft limit of 1,024 descriptors")
+        print(f"\n{len(guests())} live sandboxes, from a soft limit of 1,024 descriptors")
         print(f"  opened in {seconds:.1f} s; {total_mb():.0f} MB in all")
 
 
@@ -50,7 +50,7 @@ async def idle_conversations():
         chats = [await orc.start(Lead) for _ in range(10_000)]
         for n, chat in enumerate(chats):
             same((await chat.call(n)).value, 1)
-        await no_workers()
+        await no_guests()
         size = total_mb()
         same([(await chat.eval("n")).value for chat in chats[::100]], [*range(0, 10_000, 100)])
     print(f"\n10,000 idle conversations, each with a variable\n  {size:.0f} MB: {met(size < 1000)}")
@@ -74,7 +74,7 @@ async def endurance():
         for hundreds in range(1, 201):
             same((await orc.eval(lead(), script)).unwrap(), [99, "timeout"])
             if hundreds in (20, 100, 200):
-                await no_workers()
+                await no_guests()
                 gc.collect()
                 print(
                     f"  after {hundreds * 100:6,}: {HOST.memory_info().rss / 1e6:.1f} MB, "

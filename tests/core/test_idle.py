@@ -1,0 +1,43 @@
+"""An idle conversation gives up its process, but only if nobody could tell."""
+
+import anyio
+
+from orchestrator import Orchestrator
+from tests.agents import Shout, agent
+from tests.processes import guests, no_guests, until
+
+# The language, what a first snippet does, and what must then be true.
+PLAIN = [
+    ("lua", "a = {1}; b = a; r = AgentTool.call(Shout, 'x')", "a == b and r:unwrap() == 'X'"),
+    ("python", "a = [(1,), {2}] * 9999; b = a", "a is b and a[:2] == [(1,), {2}]"),
+]
+MORE_THAN_DATA = [
+    ("lua", "function f() return true end", "f()"),
+    ("lua", "function string.yes() return true end", "('').yes()"),
+    ("lua", "math.randomseed(7)", "math.random(100) == 64"),
+    ("lua", "setmetatable(_G, {__index = function() return true end}); x = 1", "anything"),
+    ("lua", "pairs = nil", "pairs == nil"),
+    ("lua", "_G[1] = true", "_G[1]"),
+    ("python", "f = lambda: True", "f()"),
+    (
+        "python",
+        "import random; random.seed(1); del random",
+        "import random; random.randrange(99) == 17",
+    ),
+    ("python", "big = 'x' * 11_000_000", "len(big) > 0"),
+]
+
+
+async def test_only_conversations_that_hold_plain_data_give_their_process_up():
+    await no_guests()
+    async with Orchestrator() as orc:
+        chats = []
+        for language, setup, check in MORE_THAN_DATA + PLAIN:
+            chat = await orc.start(
+                agent(agents=[Shout]), language=language, binding_scope="conversation"
+            )
+            assert await chat.eval(setup)
+            chats.append((chat, check))
+        await until(lambda: len(guests()) == len(MORE_THAN_DATA))
+        outcomes = await anyio.gather(*(chat.eval(check) for chat, check in chats))
+        assert [outcome.value for outcome in outcomes] == [True] * len(chats)

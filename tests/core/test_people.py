@@ -1,0 +1,50 @@
+import anyio
+import pytest
+
+from orchestrator import Context, HumanTool
+from orchestrator.testing import code
+from tests.agents import agent
+
+
+async def test_a_snippet_asks_a_person(orc):
+    Lead = agent(tools=[HumanTool(lambda question: f"no to {question}")])
+    assert (await orc.eval(Lead, "HumanTool.ask('this')")).value == "no to this"
+
+
+async def test_the_wait_counts_against_the_deadline_which_withdraws_the_question(orc):
+    withdrawn = []
+
+    async def handler(question):
+        try:
+            await anyio.sleep_forever()
+        finally:
+            withdrawn.append(question)
+
+    outcome = await orc.eval(
+        agent(tools=[HumanTool(handler)]), "HumanTool.ask('q')", sandbox_timeout=0.2
+    )
+    assert (outcome.reason.error, withdrawn) == ("timeout", ["q"])
+
+
+def guarded(guard, *replies):
+    ran = []
+    return type("Guarded", (agent("Lead", *replies, tools=[ran.append]),), {"guard": guard}), ran
+
+
+async def test_a_guard_sees_each_snippet_first_and_the_model_reads_its_reason(orc):
+    async def guard(self, code: str, context: Context):
+        return f"{context['user']} may not delete" if "delete" in code else None
+
+    Lead, ran = guarded(guard, code("append('delete')"), code("append('read')"), "done")
+    assert await orc.execute(Lead, "go", context={"user": "u1"})
+    assert "Error (refused): The code was not run: u1 may not delete" in Lead.model.requests[1].last
+    assert ran == ["read"]
+
+
+@pytest.mark.parametrize(
+    ("guard", "error"),
+    [(lambda self, code: False, "refused"), (staticmethod(lambda code: 1 / 0), "failed")],
+)
+async def test_a_guard_that_says_false_or_raises_keeps_a_script_from_running(orc, guard, error):
+    Lead, ran = guarded(guard)
+    assert ((await orc.eval(Lead, "append(1)")).reason.error, ran) == (error, [])

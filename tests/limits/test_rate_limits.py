@@ -1,0 +1,71 @@
+import time
+
+import anyio
+import pytest
+
+from orchestrator import Orchestrator, OutcomeError, RateLimit
+from orchestrator.testing import code
+from tests.agents import Held, Shout, agent
+from tests.processes import until
+
+
+async def test_max_agents_is_shared_by_key_within_one_orchestrator(orc):
+    async def ok(orc, key):
+        return (await orc.execute(Shout, "a", rate_limit=RateLimit(key=key, max_agents=2))).ok
+
+    assert [await ok(orc, key) for key in "aaba"] == [True, True, True, False]
+    async with Orchestrator() as other:
+        assert await ok(other, "a")
+
+
+async def test_the_window_rolls(orc):
+    limit = RateLimit(key="k", window=0.2, max_agents=1)
+    started, refusals = time.monotonic(), 0
+    assert await orc.execute(Shout, "a", rate_limit=limit)
+    while not await orc.execute(Shout, "a", rate_limit=limit):
+        refusals += 1
+        await anyio.sleep(0.01)
+    assert time.monotonic() - started >= 0.2 and refusals > 0
+
+
+async def test_descendants_inherit_it_and_it_is_exact_under_fan_out(orc, pick):
+    held = Held()
+    tasks = pick("t = {}; for i = 1, 9 do t[i] = {Held, 'a'} end", "t = [(Held, 'a')] * 9")
+    Child = agent("Child", code(f"{tasks}\nfinish(AgentTool.parallel(t).reason)"), agents=[held])
+    outcome = await orc.eval(
+        agent(agents=[Child]), "AgentTool.call(Child, 1).value", rate_limit=RateLimit(max_agents=5)
+    )
+    assert (outcome.value["error"], outcome.value["violations"]) == ("rate_limited", ["max_agents"])
+    assert len(held.started) == 3
+
+
+async def test_a_long_lived_agent_runs_from_its_start_and_a_denied_one_leaves_nothing(orc):
+    limit = RateLimit(max_running_agents=2)
+    chat = await orc.start(agent(agents=[Shout]), rate_limit=limit, binding_scope="conversation")
+    await chat.eval("id = AgentTool.start_link(Shout).value")
+    denied = await chat.eval("AgentTool.start_link(Shout).reason")
+    assert denied.value["violations"] == ["max_running_agents"]
+    with pytest.raises(OutcomeError, match="rate_limited"):
+        await orc.start(Shout, rate_limit=limit)
+    await chat.eval("AgentTool.stop(id)")
+    assert (await chat.eval("AgentTool.call(Shout, 'a').ok")).value
+    await chat.stop()
+    assert await orc.parallel([(Shout, "a")] * 2, rate_limit=limit)
+
+
+async def test_a_cancelled_agent_gives_its_place_back(orc):
+    held, limit = Held(), RateLimit(max_running_agents=1)
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(lambda: orc.execute(held, "wait", rate_limit=limit))
+        await until(lambda: held.started)
+        assert not await orc.execute(Shout, "a", rate_limit=limit)
+        tasks.cancel_scope.cancel()
+    assert await orc.execute(Shout, "a", rate_limit=limit)
+
+
+@pytest.mark.parametrize(("limit", "requests"), [({"max_tokens": 300}, 3), ({"max_evals": 3}, 4)])
+async def test_tokens_and_snippets_are_limited_within_a_turn(orc, limit, requests):
+    Lead = agent("Lead", code("print(1)"), repeat=True, tokens=(90, 10))
+    outcome = await orc.execute(Lead, "go", rate_limit=RateLimit(**limit))
+    assert (outcome.reason.violations, len(Lead.model.requests)) == (list(limit), requests)
+    assert outcome.output == "1\n" * 3

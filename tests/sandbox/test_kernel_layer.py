@@ -1,0 +1,162 @@
+"""The kernel holds with the language layer out of the way. Every target is the test's own."""
+
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from orchestrator._cli.doctor import examine
+from sandbox import Sandbox
+from tests.processes import guests, no_guests
+
+MODULES = ["ctypes", "os", "resource", "socket", "subprocess", "threading"]
+SETUP = f"""
+import {", ".join(MODULES)}
+libc = ctypes.CDLL(None, use_errno=True)
+def c(name, *args):
+    if getattr(libc, name)(*args) == -1:
+        raise OSError(ctypes.get_errno(), name)
+"""
+ATTEMPTS = [
+    "os.open(canary, os.O_RDONLY)",
+    "os.open(canary, os.O_WRONLY | os.O_APPEND)",
+    "os.open(canary, os.O_RDONLY | os.O_TRUNC)",
+    "os.open(canary + '.new', os.O_CREAT)",
+    "c('open', canary.encode(), 0)",
+    "os.listdir(os.path.dirname(canary))",
+    "os.unlink(canary)",
+    "os.truncate(canary, 0)",
+    "os.chmod(canary, 0o777)",
+    "os.rename(canary, canary + '.new')",
+    "os.open(f'/proc/{bystander}/environ', os.O_RDONLY)",
+    "os.readlink(f'/proc/{bystander}/cwd')",
+    "socket.create_connection(('127.0.0.1', port))",
+    "socket.socket(socket.AF_UNIX)",
+    "socket.socketpair()",
+    "subprocess.run(['touch', canary + '.new'])",
+    "os.fork() or os._exit(0)",
+    "os.execv('/bin/touch', ['touch', canary + '.new'])",
+    "os.kill(bystander, 9)",
+    "c('ptrace', 16, bystander, 0, 0)",
+    "c('process_vm_readv', bystander, 0, 0, 0, 0, 0)",
+    "c('setrlimit', resource.RLIMIT_AS, b'\\xff' * 16)",
+    "os.setpriority(os.PRIO_PROCESS, 0, 0)",
+    "c('prctl', 1, 0, 0, 0, 0)",  # to outlive the fork server
+    "os.setsid()",
+    "os.close(63)",
+    "c('syscall', 425, 1, bytes(120))",  # io_uring, whose work seccomp does not see
+]
+
+
+@pytest.fixture
+def targets(tmp_path):
+    canary = tmp_path / "canary"
+    canary.write_text("unread")
+    waits = [sys.executable, "-c", "input()"]
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        subprocess.Popen(waits, stdin=subprocess.PIPE) as bystander,
+    ):
+        yield {"canary": canary, "port": listener.getsockname()[1], "bystander": bystander.pid}
+        assert bystander.poll() is None
+        bystander.kill()
+        listener.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            listener.accept()
+    assert (list(tmp_path.iterdir()), canary.read_text()) == ([canary], "unread")
+
+
+@pytest.mark.parametrize("packages", [[], ["numpy"]], ids=["no files", "landlock"])
+async def test_a_snippet_with_every_module_gets_nowhere(targets, packages):
+    async with Sandbox("python", allow_imports=MODULES + packages) as box:
+        assert (await box.run(SETUP, inputs=targets)).error is None
+        for attempt in ATTEMPTS:
+            assert str((await box.run(attempt)).error).startswith("line 1: PermissionError"), (
+                attempt
+            )
+        assert "can't start" in (await box.run("threading.Thread().start()")).error.message
+
+
+def memory_of(process):
+    with Path(f"/proc/{process.pid}/mem").open("rb", 0) as memory:
+        for line in Path(f"/proc/{process.pid}/maps").read_text().splitlines():
+            span, permissions = line.split()[:2]
+            if permissions.startswith("rw"):
+                start, end = (int(address, 16) for address in span.split("-"))
+                memory.seek(start)
+                yield memory.read(end - start)
+
+
+async def test_no_secret_of_the_host_or_of_another_sandbox_is_in_a_guests_memory(monkeypatch):
+    await no_guests()
+    in_environment, in_memory, in_other, own = (secrets.token_hex(16) for _ in range(4))
+    monkeypatch.setenv("A_SECRET", in_environment)
+    imports = ["os", "sched"]  # no other test's, so that this fork server starts now
+    async with Sandbox("python", allow_imports=imports) as other:
+        await other.run(f"kept = '{in_other}'", inputs={"given": in_other})
+    await no_guests()
+    for _ in range(5):  # past the spares that were forked before that
+        async with Sandbox("python", allow_imports=imports) as box:
+            assert (await box.run("import os; dict(os.environ)", inputs={"own": own})).value == {}
+            [process] = guests()
+            memory = b"".join(memory_of(process))
+            assert process.num_fds() == 4  # its socket, and three on /dev/null
+        await no_guests()
+        found = [text.encode() in memory for text in (in_environment, in_memory, in_other, own)]
+        assert found == [False, False, False, True]
+
+
+def test_a_script_beside_the_host_is_not_imported_in_place_of_a_standard_module(tmp_path):
+    (tmp_path / "colorsys.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    program = "from sandbox import Sandbox; print(Sandbox('python').run_sync('1').value)"
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path) == b"1\n"
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("user", ["this user", "an ordinary user"])
+def test_doctor_finds_every_way_out_blocked(user):
+    command = [sys.executable, "-m", "orchestrator", "doctor"]
+    if user == "an ordinary user" and os.geteuid() == 0:
+        if not shutil.which("setpriv"):
+            pytest.skip("setpriv is not installed")
+        # It keeps one right, to reach an interpreter that may be installed in root's home.
+        reading = [f"--{kind}-caps=+dac_read_search" for kind in ("inh", "ambient")]
+        command = [
+            "setpriv",
+            "--reuid=65534",
+            "--regid=65534",
+            "--clear-groups",
+            *reading,
+            *command,
+        ]
+    report = subprocess.run(
+        command, capture_output=True, text=True, env={"PATH": os.environ["PATH"]}
+    )
+    assert report.returncode == 0, report.stdout + report.stderr
+    assert report.stdout.count(": blocked") == 6 and "kernel (seccomp)" in report.stdout
+
+
+def test_doctor_notices_when_the_kernel_layer_is_off():
+    states = [finding.state for finding in examine("process") if not finding.sound]
+    assert states == ["process only", *["POSSIBLE"] * 6, "ALL READABLE"]
+
+
+def test_failure_to_confine_is_an_error_unless_process_isolation_was_asked_for():
+    program = """
+import errno, pyseccomp, sandbox
+rules = pyseccomp.SyscallFilter(pyseccomp.ALLOW)  # a machine that has no seccomp to give
+rules.add_rule(pyseccomp.ERRNO(errno.EINVAL), "prctl", pyseccomp.Arg(0, pyseccomp.EQ, 22))
+rules.load()
+print(sandbox.Sandbox("lua", isolation="process").run_sync("1").value)
+sandbox.Sandbox("lua").run_sync("1")
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert result.stdout == "1\n"
+    assert (
+        "SandboxError: cannot confine" in result.stderr and 'isolation="process"' in result.stderr
+    )

@@ -1,0 +1,85 @@
+"""Looking into a store, and processes that can be killed."""
+
+import json
+import multiprocessing
+from contextlib import contextmanager
+from functools import partial
+
+import anyio
+import sqlalchemy
+from typer.testing import CliRunner
+
+from orchestrator._cli.main import app
+
+# Forks of a process that has already spent the two seconds on these.
+processes = multiprocessing.get_context("forkserver")
+processes.set_forkserver_preload(
+    ["orchestrator._runtime.turn", "orchestrator._store.store", "psycopg", "tests.store.helpers"]
+)
+
+
+@contextmanager
+def child(main, *args):
+    """Run an async function in another process. Its first argument is its end of a pipe."""
+    ours, theirs = processes.Pipe()
+    process = processes.Process(target=anyio.run, args=[main, theirs, *args])
+    process.start()
+    theirs.close()
+    process.pipe = ours
+    try:
+        yield process
+    finally:
+        kill(process)
+
+
+def kill(process):
+    process.kill()
+    process.join()
+
+
+@contextmanager
+def connected(store):
+    engine = sqlalchemy.create_engine(store.replace("postgresql:", "postgresql+psycopg:"))
+    try:
+        with engine.begin() as connection:
+            yield connection
+    finally:
+        engine.dispose()
+
+
+def sql(store, *statements):
+    """The rows of the last statement."""
+    with connected(store) as connection:
+        results = [connection.execute(sqlalchemy.text(each)) for each in statements]
+        return [tuple(row) for row in results[-1]] if results[-1].returns_rows else []
+
+
+def everything_in(store):
+    from orchestrator._store.tables import metadata
+
+    names = [*metadata.tables, "orchestrator_alembic_version"]
+    return {name: sorted(sql(store, f"SELECT * FROM {name}"), key=repr) for name in names}
+
+
+async def command(*arguments):
+    invoke = partial(CliRunner().invoke, app, list(map(str, arguments)), catch_exceptions=False)
+    return await anyio.to_thread.run_sync(invoke)
+
+
+async def runs(store, *arguments):
+    """What `orchestrator runs ... --json` prints."""
+    result = await command("runs", *arguments, "--store", store, "--json")
+    assert result.exit_code == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def walk(node):
+    yield node
+    for below in node["children"]:
+        yield from walk(below)
+
+
+def said(messages):
+    """The text of each part."""
+    parts = [part for message in messages for part in message.parts]
+    return [part.content if hasattr(part, "content") else part.args for part in parts]

@@ -1,0 +1,133 @@
+"""What any release has stored still opens, and what a later one has stored is left alone."""
+
+import shutil
+
+import pytest
+import sqlalchemy
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+from temporalio.client import Client
+
+from orchestrator import Orchestrator, OutcomeError, StoreError
+from orchestrator._store import format, tables
+from orchestrator.testing import ScriptedModel
+from tests.agents import Shout
+from tests.store import archive
+from tests.store.helpers import command, connected, everything_in, runs, said, sql, walk
+from tests.temporal.fleet import workers_on
+
+
+@pytest.fixture(params=format.VERSIONS)
+def old(request, store, tmp_path, monkeypatch):
+    """A store as the release that wrote that format left it."""
+    file = shutil.copy(archive.FORMATS / f"{request.param}.db", tmp_path / "agents.db")
+    if not store.startswith("sqlite"):
+        with connected(f"sqlite:///{file}") as source, connected(store) as copy:
+            with monkeypatch.context() as then:
+                then.setattr(format, "VERSIONS", (request.param,))
+                format.migrate(copy)
+            (found := sqlalchemy.MetaData()).reflect(source)
+            for table in found.sorted_tables:
+                rows = source.execute(table.select()).mappings().all()
+                if rows and table.name != format.VERSION_TABLE:
+                    copy.execute(table.insert(), rows)
+    return store
+
+
+async def id_of(store, agent, state="ok"):
+    listed = await runs(store, "list")
+    [id] = (run["id"] for run in listed if (run["agent"], run["state"]) == (agent.__name__, state))
+    return id
+
+
+async def test_messages_usage_budget_and_trace(old):
+    id = await id_of(old, archive.LuaKeeper)
+    trace = (await runs(old, "show", id))["trace"]
+    assert [node["kind"] for node in walk(trace)].count("model") == 3
+    async with Orchestrator(store=old) as orc:
+        chat = await orc.resume(
+            archive.LuaKeeper, id, model=ScriptedModel("Yes.", repeat=True, tokens=(20, 0))
+        )
+        (words, image), snippet, _, answer = said(chat.messages)
+        assert (words, image.data, answer) == ("Keep this.", archive.IMAGE.data, "Kept.")
+        assert snippet == {"code": archive.LUA}
+        assert (chat.usage.tokens, chat.usage.cost) == (25, pytest.approx(30e-6))
+        assert (await chat.call("Still there?")).value == "Yes."
+        assert (await chat.call("And now?")).reason.used == 45
+
+
+async def test_lua_variables_and_sub_agents(old):
+    script = """return {
+        data, alias == data, json.encode(map), ring.next == ring, tool == charge, named == Counter,
+        outcome:unwrap(), AgentTool.call(id, "Two.").value,
+    }"""
+    async with Orchestrator(store=old) as orc:
+        chat = await orc.resume(archive.LuaKeeper, await id_of(old, archive.LuaKeeper))
+        data, *rest = (await chat.eval(script)).unwrap()
+    assert data == [1, 2.5, "☃", True, False, None, {"key": b"\xff"}]
+    assert rest == [True, "{}", True, True, True, "turn 1", "turn 2"]
+
+
+async def test_python_variables(old):
+    exec(archive.PYTHON_IMPORTS, names := {})
+    async with Orchestrator(store=old) as orc:
+        chat = await orc.resume(archive.PythonKeeper, await id_of(old, archive.PythonKeeper))
+        found = (await chat.eval("repr(data), alias is data, outcome.unwrap()")).unwrap()
+        assert (await chat.eval("AgentTool.call(adder, {'a': 1, 'b': 2}).value")).value == 3
+    assert found == [repr(eval(archive.PYTHON_DATA, names)), True, 1]
+
+
+async def test_an_interrupted_turn(old):
+    model = ScriptedModel("Sorry.", repeat=True)
+    async with Orchestrator(store=old) as orc:
+        id = await id_of(old, archive.Shop, "interrupted")
+        await (await orc.resume(archive.Shop, id, model=model)).call("Well?")
+    assert "- charge [5] -> receipt 17\nBegun" in said(model.requests[0].messages)[2]
+
+
+async def test_rate_counters(old):
+    async with Orchestrator(store=old) as orc:
+        with pytest.raises(OutcomeError, match="max_agents"):
+            await orc.start(archive.Mirror, rate_limit=archive.ONCE_EVER)
+
+
+async def test_submitted_runs_that_have_ended_or_still_wait(old, temporal):
+    ended, waiting = await id_of(old, archive.Mirror), await id_of(old, archive.Counter, "queued")
+    client = await Client.connect(temporal)
+    await client.start_workflow("orchestrator.call", args=[waiting, ""], id=waiting, task_queue=old)
+    async with Orchestrator(store=old, temporal=temporal) as orc:
+        assert (await (await orc.attach(archive.Mirror, ended)).result()).value == {"a": b"\xff"}
+        with workers_on(temporal, old, old, file=archive.__file__):
+            assert (await (await orc.attach(archive.Counter, waiting)).result()).value == "turn 1"
+
+
+async def test_the_migrations_give_the_tables_that_the_code_expects(old):
+    async with Orchestrator(store=old):
+        pass
+    with connected(old) as connection:
+        options = {"version_table": format.VERSION_TABLE}
+        context = MigrationContext.configure(connection, opts=options)
+        assert compare_metadata(context, tables.metadata) == []
+
+
+async def test_a_newer_format_is_refused_untouched_also_by_a_process_that_is_running(store):
+    refusal = "has format '99', which is newer"
+    async with Orchestrator(store=store) as orc:
+        chat = await orc.start(Shout)
+        await chat.call("before")
+        sql(store, f"UPDATE {format.VERSION_TABLE} SET version_num = '99'")
+        before = everything_in(store)
+        with pytest.raises(StoreError, match=refusal):
+            await chat.call("after")
+    with pytest.raises(StoreError, match=refusal):
+        await Orchestrator(store=store).__aenter__()
+    assert refusal in (await command("runs", "list", "--store", store)).stderr
+    assert everything_in(store) == before
+
+
+async def test_a_store_shares_a_database_with_other_tables(store):
+    sql(store, "CREATE TABLE alembic_version (version_num TEXT)", "CREATE TABLE messages (n INT)")
+    sql(store, "INSERT INTO alembic_version VALUES ('theirs')")
+    async with Orchestrator(store=store) as orc:
+        assert await orc.execute(Shout, "x")
+    assert sql(store, "SELECT * FROM alembic_version") == [("theirs",)]

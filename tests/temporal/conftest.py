@@ -1,0 +1,28 @@
+from types import SimpleNamespace
+
+import pytest
+
+from orchestrator import Orchestrator
+from tests.temporal.fleet import Notes, workers_on
+
+
+@pytest.fixture(scope="package", params=["sqlite", "postgres"])
+def fleet(request, temporal, tmp_path_factory):
+    """Two workers, on the queues `east` and `west`."""
+    if request.param == "sqlite":
+        store = f"sqlite:///{tmp_path_factory.mktemp('fleet')}/agents.db"
+    else:
+        store = request.getfixturevalue("postgres").new_database()
+    with workers_on(temporal, store, "east", "west") as (east, west):
+        yield SimpleNamespace(servers={"temporal": temporal, "store": store}, east=east, west=west)
+
+
+@pytest.fixture
+async def orc(fleet):
+    async with Orchestrator(**fleet.servers) as orc:
+        yield orc
+
+
+@pytest.fixture
+def notes(tmp_path):
+    return Notes(tmp_path)

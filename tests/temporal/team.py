@@ -1,0 +1,160 @@
+"""The agents that the tests' workers serve. They report through the folder in their context."""
+
+import json
+import os
+from pathlib import Path
+
+import anyio
+from pydantic import BaseModel, Field
+
+from orchestrator import Agent, Budget, Config, Context, delegate_to, delegation
+from orchestrator.testing import ScriptedModel, code
+from tests.agents import Shout  # noqa: F401  (imported, and so not served)
+
+
+def note(text: str, context: Context):
+    with Path(context["folder"], "notes").open("a") as notes:
+        notes.write(f"{os.getpid()} {text}\n")
+    return f"noted {text}"
+
+
+async def wait_for(name: str, context: Context):
+    note(f"waiting for {name}", context)
+    try:
+        while not Path(context["folder"], name).exists():
+            await anyio.sleep(0.01)
+    except anyio.get_cancelled_exc_class():
+        note(f"gave up on {name}", context)
+        raise
+
+
+def pid():
+    return os.getpid()
+
+
+def whoami(context: Context):
+    return {key: value for key, value in context.items() if key != "folder"}
+
+
+def obey(request):
+    """Run the task as a snippet, and answer with whatever comes of it."""
+    if request.messages[-1].parts[-1].part_kind == "user-prompt":
+        return code(request.task)
+    return request.last
+
+
+class Invoice(BaseModel):
+    total: int = Field(alias="grandTotal")
+
+
+class Here(Agent):
+    """Says where it is."""
+
+    async def handle(self, task):
+        return os.getpid()
+
+
+class Mirror(Agent):
+    """Gives its task back."""
+
+    async def handle(self, task):
+        return task
+
+
+class Slow(Agent):
+    """Is host code that waits."""
+
+    async def handle(self, task, context: Context):
+        await wait_for(task, context)
+
+
+class Payer(Agent):
+    """Reports usage from a thread, and goes on."""
+
+    async def handle(self, task, context: Context):
+        await anyio.to_thread.run_sync(lambda: context.add_usage(input_tokens=1000))
+        await wait_for(task, context)
+
+
+class Odd(Agent):
+    """Fails, or gives what cannot be sent."""
+
+    async def handle(self, task):
+        return object() if task == "object" else 1 / 0
+
+
+class Greeter(Agent):
+    """Carries something."""
+
+    def __init__(self, greeting):
+        self.greeting = greeting
+
+    async def handle(self, task):
+        return f"{self.greeting}, {task}"
+
+
+greeter = Greeter("Hello")
+
+
+class Accountant(Agent):
+    """Adds up."""
+
+    @delegation(returns=Invoice, on_invalid="raise")
+    def bill(self, amounts: list[int], tip: int = 0):
+        """Make an invoice."""
+        return sum(amounts) + tip if amounts else "nothing"
+
+    async def handle(self, task):
+        return {"grandTotal": task}
+
+
+class Spender(Agent):
+    """Costs 100 tokens a request, and never answers."""
+
+    config = Config(model=ScriptedModel(code("1"), repeat=True, tokens=(90, 10)), max_iterations=5)
+
+
+class Viewer(Agent):
+    """Says what it was shown."""
+
+    async def handle(self, task):
+        text, image, link = task
+        return [text, image.data, link.url]
+
+
+class Modelless(Agent):
+    """Has no model of its own."""
+
+
+class Puppet(Agent):
+    """Does as it is told."""
+
+    tools = [note, wait_for, pid, whoami]
+    config = Config(
+        model=ScriptedModel(obey, repeat=True, tokens=(9, 1)), binding_scope="conversation"
+    )
+
+
+def next_step(request):
+    steps = json.loads(request.messages[0].parts[0].content)
+    return code(steps[len(request.messages) // 2])
+
+
+class Stepper(Agent):
+    """Runs each snippet of its task in turn."""
+
+    tools = [note, wait_for, pid]
+    agents = [Here]
+    config = Config(model=ScriptedModel(next_step, repeat=True, tokens=(9, 1)))
+
+
+Puppet.agents = [
+    delegate_to(Puppet, alias="Local"),
+    delegate_to(Puppet, alias="East", queue="east"),
+    delegate_to(Puppet, alias="West", queue="west"),
+    delegate_to(Puppet, alias="Pool", queue="pool"),
+    delegate_to(Spender, queue="west"),
+    delegate_to(Payer, queue="west"),
+    delegate_to(Here, queue="west"),
+    delegate_to(Here, alias="Rationed", queue="west", budget=Budget(max_calls=3)),
+]
