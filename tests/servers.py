@@ -54,7 +54,14 @@ def give_to_postgres(folder):
 
 
 class Postgres:
-    def __init__(self):
+    """A PostgreSQL server in a temporary folder.
+
+    Without `fsync` its data still survives `crash`, because the operating system keeps running.
+    Only the benchmarks turn it on, to measure what a real deployment pays.
+    """
+
+    def __init__(self, *, fsync=False):
+        self._settings = [] if fsync else ["-c", "fsync=off"]
         self._bin = program("initdb", "PostgreSQL").parent
         self._port = free_port()
         self._names = itertools.count()
@@ -73,7 +80,8 @@ class Postgres:
 
     def start(self):
         place = ["-D", self._folder, "-h", "127.0.0.1", "-p", str(self._port), "-k", ""]
-        self._process = subprocess.Popen([self._bin / "postgres", *place], **self._options)
+        command = [self._bin / "postgres", *place, *self._settings]
+        self._process = subprocess.Popen(command, **self._options)
         wait_until(self._answers, 60)
 
     def crash(self):

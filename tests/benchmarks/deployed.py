@@ -35,7 +35,7 @@ class Thinker(Agent):
 
 @contextmanager
 def stores():
-    with tempfile.TemporaryDirectory() as folder, servers.Postgres() as postgres:
+    with tempfile.TemporaryDirectory() as folder, servers.Postgres(fsync=True) as postgres:
         yield {"SQLite": f"sqlite:///{folder}/agents.db", "PostgreSQL": postgres.new_database()}
 
 
@@ -108,7 +108,7 @@ async def throughput():
         same(outcome.unwrap(), [["ok", "Done."]] * calls)
         return calls / outcome.trace.duration
 
-    with servers.Postgres() as postgres, servers.temporal() as temporal:
+    with servers.Postgres(fsync=True) as postgres, servers.temporal() as temporal:
         for slots in (4, 100):
             url, busy = postgres.new_database(), {}
             one, two = f"one worker, {slots} slots", f"two workers, {slots} slots"

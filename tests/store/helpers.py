@@ -11,10 +11,17 @@ from typer.testing import CliRunner
 
 from orchestrator._cli.main import app
 
-# Forks of a process that has already spent the two seconds on these.
+# Children are forked from a server that has already imported these, which takes two seconds.
+# A name here that cannot be imported raises no error: it only makes every child slower.
 processes = multiprocessing.get_context("forkserver")
 processes.set_forkserver_preload(
-    ["orchestrator._runtime.turn", "orchestrator._store.store", "psycopg", "tests.store.helpers"]
+    [
+        "orchestrator._runtime.turn",
+        "orchestrator._store.store",
+        "psycopg",
+        "tests.store.helpers",
+        "tests.store.preload",
+    ]
 )
 
 
