@@ -1,4 +1,6 @@
 PYTHON ?= python3
+# The number of test processes. JOBS=0 runs the tests serially.
+JOBS ?= auto
 BIN := .venv/bin
 
 .PHONY: demo test lint bench
@@ -7,7 +9,7 @@ demo: .venv/.runtime
 	@$(BIN)/python examples/licence_audit.py $(MODEL)
 
 test: .venv/.dev
-	$(BIN)/pytest
+	$(BIN)/pytest -n $(JOBS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -2,10 +2,14 @@ import gc
 import os
 from collections import Counter
 
+import anyio
 import pytest
 
 from orchestrator import Config, Orchestrator
-from tests import servers
+from orchestrator.testing import code
+from sandbox import Sandbox
+from tests import scheduling, servers
+from tests.agents import agent
 from tests.provider import APIS, Provider
 from tests.tracing import traced  # noqa: F401  (importing a fixture here shares it)
 
@@ -52,6 +56,22 @@ def provider(request, monkeypatch):
     provider.close()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def warm_start():
+    """Start the fork servers and do the first-use imports before any test.
+
+    Otherwise the first test in each process would spend its short deadline on them.
+    """
+
+    async def run_a_snippet_in_each_kind_of_sandbox():
+        for language in ("lua", "python"):
+            async with Sandbox(language) as box, Orchestrator(Config(language=language)) as orc:
+                await box.run("1")
+                await orc.execute(agent("Lead", code("finish(1)")), "go")
+
+    anyio.run(run_a_snippet_in_each_kind_of_sandbox)
+
+
 @pytest.fixture(scope="session")
 def postgres():
     with servers.Postgres() as server:
@@ -70,6 +90,10 @@ def store(request, tmp_path):
     if request.param == "sqlite":
         return f"sqlite:///{tmp_path}/agents.db"
     return request.getfixturevalue("postgres").new_database()
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(scheduling)
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -18,6 +18,7 @@ from tests.processes import wait_until
 _QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 # PostgreSQL refuses to run as root.
 _USER = {"user": "nobody"} if os.geteuid() == 0 else {}
+_port_holders = []
 
 
 def points_elsewhere(variable):
@@ -44,8 +45,16 @@ def unavailable(reason):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """A port that refuses connections until a server is told to listen on it.
+
+    A socket stays bound to it, without listening, for as long as this process lives. The kernel
+    therefore never gives the port to a parallel test, even while its server is down.
+    """
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    _port_holders.append(holder)
+    return holder.getsockname()[1]
 
 
 def give_to_postgres(folder):

@@ -3,12 +3,19 @@
 import os
 import sys
 
+from mcp import StdioServerParameters
 from mcp.server import MCPServer
 from mcp.server.auth.provider import AccessToken
 from mcp.server.mcpserver.exceptions import ToolError
 from pydantic import BaseModel
 
 from orchestrator import Agent, Context, HumanTool
+
+
+def python_over_stdio(*arguments):
+    """The SDK drops PYTHONPATH, without which the server might import another checkout."""
+    environment = {"PYTHONPATH": os.environ.get("PYTHONPATH", "")}
+    return StdioServerParameters(command=sys.executable, args=list(arguments), env=environment)
 
 
 def whoami(context: Context) -> str | None:

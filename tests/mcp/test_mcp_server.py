@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, contextmanager
 import anyio
 import httpx2
 import pytest
-from mcp import Client, StdioServerParameters
+from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 
 from tests.mcp import mcp_fixtures
@@ -35,11 +35,7 @@ def url():
 
 @pytest.fixture(params=["stdio", "http"])
 def server(request, url):
-    return (
-        url
-        if request.param == "http"
-        else StdioServerParameters(command=sys.executable, args=ARGUMENTS)
-    )
+    return url if request.param == "http" else mcp_fixtures.python_over_stdio(*ARGUMENTS)
 
 
 @asynccontextmanager

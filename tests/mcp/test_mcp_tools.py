@@ -16,7 +16,7 @@ from orchestrator.testing import code
 from tests.agents import agent
 from tests.mcp import mcp_fixtures
 
-STDIO = StdioServerParameters(command=sys.executable, args=[mcp_fixtures.__file__])
+STDIO = mcp_fixtures.python_over_stdio(mcp_fixtures.__file__)
 
 
 @pytest.fixture(params=["in process", "stdio", "http"])

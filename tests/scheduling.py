@@ -1,0 +1,51 @@
+"""How pytest-xdist shares the tests between its processes. A serial run is not affected."""
+
+import os
+
+import pytest
+
+# These groups start first, so that no long one is left running alone at the end. Those that use
+# Temporal mostly wait, which leaves the cores to the other processes.
+LONGEST_FIRST = [
+    "temporal/test_workers",
+    "store/test_crashes",
+    "fleet-sqlite",
+    "fleet-postgres",
+    "store/test_races",
+    "store/test_resuming",
+    "notebook/test_notebook",
+    "cli/test_runs",
+    "cli/test_terminal",
+    "test_examples",
+    "test_packaging",
+    "test_docs",
+]
+
+
+def group_of(item):
+    """The tests of one group run in one process and in order, so its fixtures start only once.
+
+    A group is a file, except that the tests that share a fleet of workers stay together.
+    """
+    if "fleet" in item.fixturenames:
+        return f"fleet-{item.callspec.params['fleet']}"
+    return item.nodeid.partition(".py::")[0].removeprefix("tests/")
+
+
+def rank(item):
+    group = group_of(item)
+    return LONGEST_FIRST.index(group) if group in LONGEST_FIRST else len(LONGEST_FIRST)
+
+
+@pytest.hookimpl(trylast=True)  # after pytest has sorted the tests by their fixtures
+def pytest_collection_modifyitems(config, items):
+    if hasattr(config, "workerinput"):  # only xdist's processes have this
+        for item in items:
+            item.add_marker(pytest.mark.xdist_group(group_of(item)))
+        items.sort(key=rank)
+
+
+def pytest_xdist_auto_num_workers():
+    """One more process than there are cores, because many tests wait for a deadline."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores + 1, 8)  # more would only wait for the longest groups
