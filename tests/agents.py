@@ -7,7 +7,10 @@ from orchestrator.testing import ScriptedModel
 
 
 def agent(name="Lead", /, *replies, agents=(), tools=(), returns=None, budget=None, **settings):
-    """An agent class whose model gives `replies`. Its model is `Class.model`."""
+    """Make an agent class whose scripted model gives `replies` in order.
+
+    The class's `model` attribute is that model, so a test can read the requests that it received.
+    """
     script = {key: settings.pop(key) for key in ("repeat", "tokens") if key in settings}
     model = ScriptedModel(*replies, **script)
     members = {"__doc__": f"You are {name}.", "model": model, "returns": returns, "budget": budget}

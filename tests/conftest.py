@@ -86,7 +86,7 @@ def temporal():
 
 @pytest.fixture(params=["sqlite", "postgres"])
 def store(request, tmp_path):
-    """The URL of an empty database."""
+    """The URL of an empty database. A test that uses it runs on SQLite and on PostgreSQL."""
     if request.param == "sqlite":
         return f"sqlite:///{tmp_path}/agents.db"
     return request.getfixturevalue("postgres").new_database()
@@ -97,12 +97,13 @@ def pytest_configure(config):
 
 
 def pytest_terminal_summary(terminalreporter):
-    """One line for each reason, where pytest would give one for each test."""
+    """Summarise the skips with one line for each reason, where pytest gives one for each test."""
     reasons = Counter(report.longrepr[2] for report in terminalreporter.stats.get("skipped", ()))
     for reason, count in reasons.items():
         terminalreporter.write_line(f"{reason} ({count} tests)", yellow=True)
 
 
 def pytest_collection_finish():
-    # A full collection over everything that the tests import can outlast their short deadlines.
+    # A full garbage collection over everything that the tests import can take longer than their
+    # short deadlines, so the collector is told to ignore those objects.
     gc.freeze()

@@ -1,4 +1,4 @@
-"""Watching real guest processes."""
+"""Finding guests, which are the processes of sandboxes, and waiting for them to change."""
 
 import time
 from contextlib import suppress
@@ -20,7 +20,7 @@ LONG_C_CALL = {
 
 
 def alive(process):
-    """A process that has released its memory runs no more, though it may not be reaped yet."""
+    """Whether a process can still run. One that has released its memory cannot, reaped or not."""
     try:
         return process.is_running() and process.memory_info().vms > 0
     except psutil.NoSuchProcess:
@@ -28,7 +28,10 @@ def alive(process):
 
 
 def guests(root=None):
-    """The processes below `root` that have been given to a sandbox. Spares are left out."""
+    """The live guests below `root`, which defaults to this process.
+
+    The spare processes that a fork server keeps ready belong to no sandbox, and are left out.
+    """
     found = []
     for process in (root or psutil.Process()).children(recursive=True):
         with suppress(psutil.NoSuchProcess):

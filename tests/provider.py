@@ -26,7 +26,7 @@ class ChatCompletions:
     model, path = "openai-chat:gpt-4o-mini", "/v1/chat/completions"
 
     def read(self, body):
-        """The conversation, as (kind, id, text)."""
+        """Yield the request's conversation as (kind, call id, text) entries."""
         for message in body["messages"]:
             if message["role"] == "tool":
                 yield "result", message["tool_call_id"], _text(message["content"])
@@ -106,7 +106,9 @@ class Messages:
             try:
                 arguments = json.loads(call.arguments)
             except ValueError:
-                arguments = {"raw": call.arguments}  # this API only ever sends an object
+                # This API can only send arguments as an object, so malformed JSON is wrapped in
+                # one.
+                arguments = {"raw": call.arguments}
             head = {"type": "tool_use", "id": f"toolu_{next(_ids)}", "name": call.name}
             content.append(head | {"input": arguments})
         usage = {"input_tokens": INPUT - CACHED, "output_tokens": OUTPUT}
@@ -115,7 +117,7 @@ class Messages:
         return head | {"content": content, "stop_reason": "tool_use" if calls else "end_turn"}
 
     def stream(self, message):
-        """The SDK streams by itself whenever a reply could be long."""
+        """Yield a reply as events, since the SDK streams whenever a reply could be long."""
         yield {"type": "message_start", "message": message | {"content": [], "stop_reason": None}}
         for index, block in enumerate(message["content"]):
             if block["type"] == "text":
@@ -138,7 +140,7 @@ APIS = [ChatCompletions(), Responses(), Messages()]
 
 
 def _flaw(entries):
-    """What a real provider would reject in this conversation."""
+    """Say why a real provider would reject this conversation, or return None if it would not."""
     waiting = []
     for kind, id, text in [*entries, ("user", None, "end")]:
         if kind == "call":
@@ -155,7 +157,10 @@ def _flaw(entries):
 
 
 class Provider(ThreadingHTTPServer):
-    """`reply(request)` gives text, a list of calls, an HTTP status, or None to hang."""
+    """The server. A test sets `reply` to a function that decides how each request is answered.
+
+    That function returns text, a list of tool calls, an HTTP status, or None to never answer.
+    """
 
     daemon_threads = True
     request_queue_size = 128

@@ -1,4 +1,4 @@
-"""A real PostgreSQL and a real Temporal, on loopback, for as long as they are needed."""
+"""Starts and stops the tests' own PostgreSQL and Temporal servers, on the loopback address."""
 
 import itertools
 import os
@@ -94,7 +94,8 @@ class Postgres:
         wait_until(self._answers, 60)
 
     def crash(self):
-        self._process.send_signal(signal.SIGQUIT)  # with no checkpoint, so it has to recover
+        # SIGQUIT stops it without a checkpoint, so it has to recover at its next start.
+        self._process.send_signal(signal.SIGQUIT)
         self._process.wait()
 
     def url(self, database):

@@ -1,4 +1,4 @@
-"""An installed copy works away from the checkout. Its dependencies are this environment's."""
+"""An installed copy works away from the checkout. It uses this environment's dependencies."""
 
 import os
 import shutil

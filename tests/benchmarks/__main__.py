@@ -1,4 +1,7 @@
-"""`python -m tests.benchmarks [NAME...]`. Figures are medians, with their quartiles."""
+"""Runs the benchmarks: `python -m tests.benchmarks [NAME...]`.
+
+The figures are medians, with their quartiles.
+"""
 
 import os
 import platform
@@ -23,6 +26,6 @@ else:
     )
     print(f"{os.cpu_count()} cores, {platform.platform()}, Python {platform.python_version()}")
     print(peers, flush=True)
-    # Each in a new interpreter, so that none inherits another's heap or processes.
+    # Each runs in a new interpreter, so that none inherits another's heap or processes.
     for name in sys.argv[1:] or BENCHMARKS:
         subprocess.run([sys.executable, "-m", "tests.benchmarks", name], check=True)

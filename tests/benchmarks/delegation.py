@@ -1,4 +1,7 @@
-"""Delegation, beside pydantic-ai and smolagents. Every model is scripted and answers at once."""
+"""Compares the cost of delegation with pydantic-ai and smolagents.
+
+Every model is scripted and answers at once.
+"""
 
 import itertools
 import time
@@ -17,7 +20,7 @@ CALLS = 50
 
 
 def delegating(orc, Child):
-    """A snippet's whole call, from inside its sandbox and back."""
+    """A contender that times a whole call to `Child`, from inside a snippet and back to it."""
     script = f"local n = 0; for i = 1, {CALLS} do n = n + AgentTool.call(Child, 'go').value end\nn"
 
     async def work():

@@ -1,4 +1,4 @@
-"""With a store, and with workers. The servers are on this machine, and share its cores."""
+"""Benchmarks with a store and with workers. The servers run here, and share the same cores."""
 
 import random
 import tempfile
@@ -74,7 +74,8 @@ async def queued_call():
                 async with anyio.create_task_group() as tasks:
                     tasks.start_soon(chat.eval, script)
                     await notes.until("on")
-                    await anyio.sleep(random.random() / 2)  # anywhere between two heartbeats
+                    # The cancellation should fall anywhere between two heartbeats.
+                    await anyio.sleep(random.random() / 2)
                     due = time.time()
                     tasks.cancel_scope.cancel()
             late = time.time() - due

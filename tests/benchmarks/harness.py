@@ -1,4 +1,4 @@
-"""Timing contenders against each other, interleaved so that they share the machine's moods."""
+"""Times contenders in alternation, so that changes in the machine's load affect them equally."""
 
 import statistics
 import time
@@ -42,7 +42,10 @@ def timed(work, *, per=1, pause=0):
 
 
 async def race(contenders, *, rounds, each=1, unit="ms"):
-    """Every contender gives one figure a call. Each is called once first, to warm it up."""
+    """Call the contenders in turn, and collect the one figure that each call returns.
+
+    Each is called once beforehand, to warm it up.
+    """
     samples = {name: Sample([], unit) for name in contenders}
     for contender in contenders.values():
         await contender()
@@ -53,7 +56,11 @@ async def race(contenders, *, rounds, each=1, unit="ms"):
 
 
 def report(title, samples, *, times=None, of=None, at_most=None):
-    """A target is `times[name]` the median of `of`, or `at_most[name]` in the sample's unit."""
+    """Print the samples, and whether each met its target.
+
+    `times[name]` is a target as a multiple of the median of the sample named `of`. `at_most[name]`
+    is a target in the sample's own unit.
+    """
     print(f"\n{title}")
     for name, sample in samples.items():
         verdict = ""
@@ -70,5 +77,5 @@ def met(condition):
 
 
 def same(actual, expected):
-    """A fast wrong answer counts for nothing."""
+    """Check a contender's answer, because the time of a wrong answer means nothing."""
     assert actual == expected, actual

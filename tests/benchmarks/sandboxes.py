@@ -1,4 +1,4 @@
-"""The sandbox alone, beside pydantic-monty, smolagents and plain CPython."""
+"""Compares the sandbox alone with pydantic-monty, smolagents and plain CPython."""
 
 import itertools
 import subprocess
@@ -166,7 +166,7 @@ async def computation():
         async with AsyncExitStack() as stack:
             runners = await live(stack) | {"cpython": in_cpython}
             del runners["lua"]
-            # The pause is a model's pace: it lets the previous run's variables be saved.
+            # The pause stands in for a model's delay, in which the last run's variables are saved.
             contenders = {
                 name: timed(partial(compute, run, code, expected), pause=0.15)
                 for name, run in runners.items()

@@ -1,4 +1,4 @@
-"""What happens with many of a thing, or with a bad neighbour."""
+"""Benchmarks with many sandboxes or agents at once, or beside a sandbox that misbehaves."""
 
 import gc
 import resource

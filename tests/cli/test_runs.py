@@ -1,4 +1,4 @@
-"""`chat --store` and `runs` read the same data."""
+"""The `runs` commands list and show the conversations that `chat --store` and the API save."""
 
 import subprocess
 import sys

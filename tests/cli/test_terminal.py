@@ -108,7 +108,8 @@ def test_on_a_terminal_the_tree_is_live_and_gives_way_to_a_question():
         terminal.type("the blue\n")
         terminal.until("1 agent, 1 request")
         assert terminal.process.stdout.read() == "the blue\n"
-        assert "\x1b[2K" in terminal.screen  # it redraws
+        # This sequence erases a line, which shows that the tree was redrawn.
+        assert "\x1b[2K" in terminal.screen
 
 
 def test_a_withdrawn_question_does_not_take_the_next_line(tmp_path):

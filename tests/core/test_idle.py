@@ -1,4 +1,4 @@
-"""An idle conversation gives up its process, but only if nobody could tell."""
+"""An idle conversation gives up its guest, but only if all of its state can be restored."""
 
 import anyio
 
@@ -6,7 +6,7 @@ from orchestrator import Orchestrator
 from tests.agents import Shout, agent
 from tests.processes import guests, no_guests, until
 
-# The language, what a first snippet does, and what must then be true.
+# Each case is a language, a first snippet, and an expression that must still be true later.
 PLAIN = [
     ("lua", "a = {1}; b = a; r = AgentTool.call(Shout, 'x')", "a == b and r:unwrap() == 'X'"),
     ("python", "a = [(1,), {2}] * 9999; b = a", "a is b and a[:2] == [(1,), {2}]"),

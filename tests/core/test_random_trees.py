@@ -1,4 +1,4 @@
-"""Seeded random trees, budgets and cancellations, judged from the models' side."""
+"""Seeded random trees, budgets and cancellations, checked by the requests that models receive."""
 
 import random
 
@@ -25,7 +25,10 @@ WAYS = (
 
 
 class World:
-    """Each turn's task is its path in the tree, such as r.2.1, so a request shows whose it is."""
+    """A random tree of agents, with the model that they share and a record of its requests.
+
+    Each turn's task is its path in the tree, such as r.2.1, so a request shows which agent sent it.
+    """
 
     def __init__(self, seed):
         self.random = random.Random(seed)
@@ -79,7 +82,10 @@ class World:
         return code("\n".join([name, *self.random.choices(WAYS, k=2)]))
 
     def _judge(self, path):
-        """No request may begin once a budget above it is spent: only those in flight overshoot."""
+        """Record a violation if this request began after a budget above it was spent.
+
+        Only the requests that were already in flight may take a budget past its limit.
+        """
         for depth, budget in enumerate(self.budgets[: len(path) - 1], start=1):
             owner = path[:depth]
             spent = TOKENS * sum(p[:depth] == owner and len(p) > depth for p in self.billed)
@@ -101,7 +107,7 @@ async def test_limits_hold_and_nothing_is_left(seed):
         await no_guests()
         await anyio.wait_all_tasks_blocked()
         assert (len(anyio.get_running_tasks()), len(world.asked)) == (tasks_before, requests)
-        # Every place under the rate limit is free again, and no more than those.
+        # All twelve places under the rate limit are free again, and there is no thirteenth.
         chats = [await orc.start(Shout, rate_limit=RUNNING) for _ in range(12)]
         assert all(chats) and not await orc.execute(Shout, "a", rate_limit=RUNNING)
     assert world.violations == []

@@ -14,8 +14,10 @@ from tests.processes import LONG_C_CALL, SPIN, alive, both_backends, guests, no_
 
 
 class Tree:
-    """Lead calls two Middles. Each has four leaves, stuck in a different way, and a fifth that is
-    long-lived and would go on calling its model and a tool for ever.
+    """A tree of agents that never finishes, in which the root calls two Middles.
+
+    Each Middle has four leaves that are stuck in different ways, and a fifth that is long-lived and
+    would go on calling its model and a tool for ever.
     """
 
     def __init__(self, language, pick):

@@ -1,4 +1,4 @@
-"""What we report, against what a provider's server billed."""
+"""The usage and cost that a run reports match what the provider's server billed."""
 
 import pytest
 from genai_prices import Usage, calc_price
@@ -38,7 +38,8 @@ def reply(request):
 
 def test_usage_is_the_bill_plus_a_flagged_estimate_for_requests_cut_off(provider):
     provider.reply = reply
-    orchestrator.run(Leaf, "answer")  # so that the SDK's first-use imports fall outside the timeout
+    # A first run keeps the SDK's first-use imports from counting against the timeout.
+    orchestrator.run(Leaf, "answer")
     provider.billed.clear()
     outcome = orchestrator.run(Lead, "go")
     requests = [node for node in outcome.trace.walk() if node.kind == "model"]

@@ -23,7 +23,8 @@ from tests.processes import both_backends, until
 
 DOLLAR_PER_1000 = {"input": 1000, "output": 1000}
 
-# Each makes four calls, one after another unless it is a fan-out.
+# The ways to call a sub-agent, as (Lua, Python). Each makes four calls, one after another unless it
+# is a fan-out. The native route uses the model's tool calls and has no snippet.
 ROUTES = {
     "call": (
         "for i = 1, 4 do AgentTool.call(Clerk, 'x') end",
@@ -74,7 +75,7 @@ def clerk(reply="done"):
 @pytest.fixture(params=["call site", "agent-wide"])
 def four_calls(request, orc, pick):
     async def four_calls(route, Clerk, budget):
-        """Give the trace nodes of the calls to Clerk."""
+        """Call Clerk four times by this route, and return the trace nodes of those calls."""
         step = code(pick(*ROUTES[route])) if ROUTES[route] else [tool_call("Clerk_work")] * 4
         site, overall = (budget, None) if request.param == "call site" else (None, budget)
         Lead = agent("Lead", step, "done", agents=[delegate_to(Clerk, budget=site)], budget=overall)

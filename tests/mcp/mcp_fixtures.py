@@ -1,4 +1,8 @@
-"""An agent to serve, a verifier, and a server to use. Run as a script, it serves the last."""
+"""An agent and a token verifier for `orchestrator mcp`, and an MCP server, `shop`, to call.
+
+Run as a script, this file serves `shop`: over HTTP if it is given a listening socket's descriptor,
+and otherwise over stdio.
+"""
 
 import os
 import sys

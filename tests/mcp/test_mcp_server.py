@@ -1,4 +1,4 @@
-"""`orchestrator mcp`, with the SDK's real client."""
+"""The `orchestrator mcp` command, tested with the MCP SDK's real client."""
 
 import subprocess
 import sys

@@ -1,4 +1,4 @@
-"""An MCP server among an agent's tools."""
+"""An agent can list an MCP server among its tools."""
 
 import socket
 import subprocess

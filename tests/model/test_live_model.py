@@ -1,4 +1,4 @@
-"""Opt-in: a real model writes the code. See docs/development.md."""
+"""A real model writes the code. This runs only on request: see docs/development.md."""
 
 import os
 

@@ -45,7 +45,7 @@ WORDS = {
 
 
 async def told(orc, reply):
-    """What the model hears after this reply."""
+    """Return the message that the model is sent after it gives this reply."""
     Lead = agent("Lead", reply, "done", protocol="text")
     outcome = await orc.execute(Lead, "go")
     assert outcome.output == ""

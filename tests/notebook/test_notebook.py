@@ -1,4 +1,4 @@
-"""In a real kernel."""
+"""The cell magics and the live display, tested in a real IPython kernel."""
 
 from pathlib import Path
 
@@ -40,7 +40,7 @@ class Kernel:
         return self.client.execute(cell, allow_stdin=True, stop_on_error=False)
 
     def finish(self, request):
-        """The cell's messages, as (type, content)."""
+        """Wait for a cell to end, and return its messages as (type, content) pairs."""
         self.messages = []
         while True:
             message = self.client.get_iopub_msg(timeout=30)
@@ -50,7 +50,7 @@ class Kernel:
                 self.messages.append((message["msg_type"], message["content"]))
 
     def run(self, cell):
-        """The cell's value as text, or its error's."""
+        """Run a cell, and return its value as text, or its traceback if it failed."""
         self.finish(self.start(cell))
         return self.result
 

@@ -1,4 +1,7 @@
-"""Each ends within its limit, with the right error, and costs the host next to nothing."""
+"""Snippets that try to exhaust memory, the stack or time.
+
+Each ends within its limit, with the right error, and costs the host almost no memory.
+"""
 
 import psutil
 import pytest

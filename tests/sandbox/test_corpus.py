@@ -1,6 +1,7 @@
-"""Ordinary, model-written programs. The plain interpreter is the oracle.
+"""Ordinary, model-written programs give the same results in a sandbox as in a plain interpreter.
 
-The .jsonl files hold its recorded results. The programs in the .txt files are run in it here.
+The .jsonl files hold programs with the plain interpreter's recorded results. The programs in the
+.txt files are run in the plain interpreter during the test.
 """
 
 import json
@@ -26,7 +27,7 @@ async def test_ordinary_code_runs_as_in_the_plain_interpreter(language, case):
     async with Sandbox(language) as box:
         result = await box.run(case["code"])
     assert result.error is None
-    # As JSON, so that 1 is not 1.0 or true.
+    # The values are compared as JSON, so that 1 does not equal 1.0 or true.
     assert json.dumps(result.value, sort_keys=True) == json.dumps(case["value"], sort_keys=True)
     assert result.output == case.get("output", "")
 

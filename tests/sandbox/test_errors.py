@@ -1,4 +1,4 @@
-"""An error says where, and what to try next."""
+"""A snippet's error says which line failed, and what to try next."""
 
 import pytest
 
@@ -79,7 +79,8 @@ async def test_a_local_from_an_earlier_snippet_is_said_to_be_gone(lua):
     await lua.run("local first, rows = 1, {}")
     assert "was a `local` of an earlier snippet" in (await lua.run("#rows")).error.message
     assert "local" not in (await lua.run("#other")).error.message
-    await lua.run("('x'):rep(1e10)")  # the next process has not seen those snippets
+    # This kills the guest, and the next guest has not seen the earlier snippets.
+    await lua.run("('x'):rep(1e10)")
     assert "If it was a `local`" in (await lua.run("#rows")).error.message
 
 

@@ -1,4 +1,7 @@
-"""The kernel holds with the language layer out of the way. Every target is the test's own."""
+"""The kernel confines a snippet even when the language layer allows it every module.
+
+Each file, socket and process that a snippet tries to reach was created by the test.
+"""
 
 import os
 import secrets
@@ -46,10 +49,12 @@ ATTEMPTS = [
     "c('process_vm_readv', bystander, 0, 0, 0, 0, 0)",
     "c('setrlimit', resource.RLIMIT_AS, b'\\xff' * 16)",
     "os.setpriority(os.PRIO_PROCESS, 0, 0)",
-    "c('prctl', 1, 0, 0, 0, 0)",  # to outlive the fork server
+    # This would let the guest outlive its fork server.
+    "c('prctl', 1, 0, 0, 0, 0)",
     "os.setsid()",
     "os.close(63)",
-    "c('syscall', 425, 1, bytes(120))",  # io_uring, whose work seccomp does not see
+    # This sets up io_uring, whose operations seccomp does not see.
+    "c('syscall', 425, 1, bytes(120))",
 ]
 
 
@@ -96,16 +101,19 @@ async def test_no_secret_of_the_host_or_of_another_sandbox_is_in_a_guests_memory
     await no_guests()
     in_environment, in_memory, in_other, own = (secrets.token_hex(16) for _ in range(4))
     monkeypatch.setenv("A_SECRET", in_environment)
-    imports = ["os", "sched"]  # no other test's, so that this fork server starts now
+    # No other test uses these imports, so their fork server starts now, after the secrets exist.
+    imports = ["os", "sched"]
     async with Sandbox("python", allow_imports=imports) as other:
         await other.run(f"kept = '{in_other}'", inputs={"given": in_other})
     await no_guests()
-    for _ in range(5):  # past the spares that were forked before that
+    # Five rounds use up the spare guests that were forked before the other sandbox ran.
+    for _ in range(5):
         async with Sandbox("python", allow_imports=imports) as box:
             assert (await box.run("import os; dict(os.environ)", inputs={"own": own})).value == {}
             [process] = guests()
             memory = b"".join(memory_of(process))
-            assert process.num_fds() == 4  # its socket, and three on /dev/null
+            # The guest holds its socket, and three standard streams on /dev/null.
+            assert process.num_fds() == 4
         await no_guests()
         found = [text.encode() in memory for text in (in_environment, in_memory, in_other, own)]
         assert found == [False, False, False, True]
@@ -124,7 +132,7 @@ def test_doctor_finds_every_way_out_blocked(user):
     if user == "an ordinary user" and os.geteuid() == 0:
         if not shutil.which("setpriv"):
             pytest.skip("setpriv is not installed")
-        # It keeps one right, to reach an interpreter that may be installed in root's home.
+        # The user keeps one capability, to read an interpreter that may be in root's home.
         reading = [f"--{kind}-caps=+dac_read_search" for kind in ("inh", "ambient")]
         command = [
             "setpriv",

@@ -1,4 +1,7 @@
-"""The second layer. For Python it is a guide rail, and the kernel is the boundary."""
+"""The restrictions inside each interpreter, which are the second layer of defence.
+
+For Python they only steer a snippet away from mistakes. The kernel is the security boundary.
+"""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""A real guest whose snippet writes to the socket itself."""
+"""The host survives a real guest whose snippet writes forged messages straight to its socket."""
 
 import random
 import tracemalloc

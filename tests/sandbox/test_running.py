@@ -155,7 +155,8 @@ print(sum(box.run_sync("1").value for box in boxes))
 
 
 async def test_past_the_cap_a_sandbox_is_refused_until_one_closes(monkeypatch):
-    gc.collect()  # sandboxes that other tests left open
+    # Collect the sandboxes that other tests left open, so that the count below is stable.
+    gc.collect()
     monkeypatch.setattr(process, "MAX_PROCESSES", len(process._live) + 1)
     async with Sandbox("lua"):
         with pytest.raises(SandboxError, match="close some"):

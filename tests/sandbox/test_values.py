@@ -37,7 +37,7 @@ def random_value(rng, language, depth=0, in_map=False):
 
 
 def exactly(value):
-    """Compares kinds as well as values, and ignores the order of a map."""
+    """A form of `value` whose equality compares types too, and ignores the order of a map."""
     if isinstance(value, dict):
         return {ascii(key): exactly(item) for key, item in value.items()}
     return [exactly(item) for item in value] if isinstance(value, list) else ascii(value)
@@ -155,7 +155,8 @@ async def test_each_limit_on_a_value_holds_at_its_edge_and_is_named(language, pi
             (nest + "v", 100, "100 levels"),
             (nest + echo, 100, "100 levels"),
             (many, 2_000_000, "2,000,000 elements"),
-            (text, 32 * 2**20 - 5, "32 MB"),  # five bytes say what it is and how long
+            # Five bytes of the limit go to the header, which gives the type and the length.
+            (text, 32 * 2**20 - 5, "32 MB"),
         ):
             assert (await box.run(code % limit)).error is None
             assert name in (await box.run(code % (limit + 1))).error.message

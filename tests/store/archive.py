@@ -1,6 +1,6 @@
-"""What the stores in `formats` hold. Those files never change.
+"""The agents and the data in the archived stores in `formats`. Those files never change.
 
-`python -m tests.store.archive` writes the one for a new format.
+`python -m tests.store.archive` writes the archived store for a new format.
 """
 
 import sqlite3

@@ -1,4 +1,4 @@
-"""Looking into a store, and processes that can be killed."""
+"""Functions that read a store, and that run code in a child process which a test can kill."""
 
 import json
 import multiprocessing
@@ -55,7 +55,7 @@ def connected(store):
 
 
 def sql(store, *statements):
-    """The rows of the last statement."""
+    """Run the statements in one transaction, and return the rows of the last one."""
     with connected(store) as connection:
         results = [connection.execute(sqlalchemy.text(each)) for each in statements]
         return [tuple(row) for row in results[-1]] if results[-1].returns_rows else []
@@ -74,7 +74,7 @@ async def command(*arguments):
 
 
 async def runs(store, *arguments):
-    """What `orchestrator runs ... --json` prints."""
+    """Run `orchestrator runs ... --json`, and return its parsed output."""
     result = await command("runs", *arguments, "--store", store, "--json")
     assert result.exit_code == 0, result.stderr
     return json.loads(result.stdout)
@@ -87,6 +87,6 @@ def walk(node):
 
 
 def said(messages):
-    """The text of each part."""
+    """The content of each part of these messages. For a tool call, that is its arguments."""
     parts = [part for message in messages for part in message.parts]
     return [part.content if hasattr(part, "content") else part.args for part in parts]

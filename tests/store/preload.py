@@ -1,4 +1,4 @@
-"""What the fork server in `helpers` imports once, so that each of its children need not."""
+"""The fork server behind `child` imports this once, so that its children start quickly."""
 
 # ruff: noqa: F401
 

@@ -1,4 +1,4 @@
-"""SIGKILL, and what is there afterwards."""
+"""What the store holds, and what a model is told, after the host is killed with SIGKILL."""
 
 import itertools
 import random
@@ -22,7 +22,10 @@ SNIPPET = (
 
 
 def busy_agent(tell):
-    """It tells of each thing that shows that all before it was acknowledged."""
+    """An agent that calls `tell` at each effect and at each request to its model.
+
+    Either one shows that the store has acknowledged every step before it.
+    """
 
     def effect(label: str):
         tell(("effect", label))
@@ -52,7 +55,8 @@ async def keep_busy(pipe, store, id, life):
 
 def heard_until_killed(process, chance):
     heard = [process.pipe.recv() for _ in range(chance.randint(1, 9))]
-    time.sleep(chance.uniform(0, 0.015))  # to land inside transactions too
+    # The random delay makes some of the kills land inside a transaction.
+    time.sleep(chance.uniform(0, 0.015))
     kill(process)
     with suppress(EOFError, OSError):
         while True:
@@ -78,7 +82,7 @@ async def test_sigkill_at_fifty_moments_loses_no_acknowledged_step(store):
                 if kind != "effect":
                     assert parts[: len(acknowledged)] == acknowledged
 
-            # Variables and usage are of the same step as the messages.
+            # The variables and the usage were saved at the same step as the messages.
             steps = [part for part in parts if str(part).startswith("Value: ")]
             assert steps == [f"Value: {n + 1}" for n in range(len(steps))]
             assert (await chat.eval("steps")).value == len(steps)
@@ -147,7 +151,10 @@ class Silent:
 
 
 async def after_a_crash(store, how, **settings):
-    """What the model has been told at its next request, and the variable."""
+    """Kill a host whose agent is stuck, and resume the conversation.
+
+    Return the messages of the model's next request, and the value of the variable `total`.
+    """
     with child(get_stuck, store, how, settings) as process:
         id = process.pipe.recv()
         while process.pipe.recv() != "stuck":
@@ -197,7 +204,7 @@ async def latest_trace(store):
 
 
 def stuck_later(pipe, script, **settings):
-    """It runs the script in one step, and is stuck in the next."""
+    """An agent that runs `script` in its first step, and hangs in its second."""
 
     async def hang():
         pipe.send("stuck")

@@ -1,4 +1,4 @@
-"""What any release has stored still opens, and what a later one has stored is left alone."""
+"""A store from any earlier release still opens, and one from a later release is left alone."""
 
 import shutil
 
@@ -19,7 +19,7 @@ from tests.temporal.fleet import workers_on
 
 @pytest.fixture(params=format.VERSIONS)
 def old(request, store, tmp_path, monkeypatch):
-    """A store as the release that wrote that format left it."""
+    """The URL of a store in each released format, with the data that its release wrote."""
     file = shutil.copy(archive.FORMATS / f"{request.param}.db", tmp_path / "agents.db")
     if not store.startswith("sqlite"):
         with connected(f"sqlite:///{file}") as source, connected(store) as copy:

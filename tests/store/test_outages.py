@@ -1,4 +1,4 @@
-"""A store that cannot be used says so, and is whole afterwards."""
+"""A store that cannot be used raises a clear error, and its data is intact afterwards."""
 
 import os
 import sqlite3
@@ -38,7 +38,8 @@ def store_on_small_disk(request, small_disk):
     if request.param == "sqlite":
         yield f"sqlite:///{small_disk}/agents.db"
         return
-    with servers.Postgres() as postgres:  # its own, as the others' would miss the tablespace
+    # This needs a server of its own: the shared one would lose the tablespace at the unmount.
+    with servers.Postgres() as postgres:
         servers.give_to_postgres(small_disk)
         postgres.execute(f"CREATE TABLESPACE small LOCATION '{small_disk}'")
         yield postgres.new_database("TABLESPACE small")

@@ -21,7 +21,7 @@ async def obey(pipe, store):
 
 @contextmanager
 def racers(store):
-    """They also race to create the tables."""
+    """Start two processes on one store. They start together, so they race to create its tables."""
     with ExitStack() as stack:
         both = [stack.enter_context(child(obey, store)) for _ in range(2)]
         assert [process.pipe.recv() for process in both] == ["ready", "ready"]
@@ -97,7 +97,8 @@ def test_a_dead_process_has_no_running_agents(store):
         assert race([second], try_twenty, "start", limit) == [0]
         kill(first)
         started = 0
-        while not started:  # a server takes a moment to notice
+        # A database server takes a moment to notice that its client has died.
+        while not started:
             [started] = race([second], try_twenty, "start", limit)
         assert started + race([second], try_twenty, "start", limit)[0] == 20
 

@@ -23,7 +23,7 @@ LASTING = {"binding_scope": "conversation"}
 
 
 async def begun(store, subject, *scripts, **options):
-    """The id of a conversation whose orchestrator has closed."""
+    """Start a conversation, run the scripts in it, close its orchestrator, and return its id."""
     async with Orchestrator(store=store) as orc:
         chat = await orc.start(subject, **options)
         for script in scripts:
@@ -281,7 +281,8 @@ async def test_an_owner_that_has_been_replaced_writes_nothing_and_runs_no_tool(s
     lead = agent(tools=[effect])
     async with Orchestrator(store=store) as old, Orchestrator(store=store) as new:
         stale = await old.start(lead)
-        sql(store, "UPDATE orchestrator_conversations SET owner = 1")  # as if it had been cut off
+        # Changing the owner makes it look as if the old orchestrator had lost its connection.
+        sql(store, "UPDATE orchestrator_conversations SET owner = 1")
         await new.resume(lead, stale.id)
         before = everything_in(store)
         with pytest.raises(StoreError, match="taken over"):

@@ -1,4 +1,4 @@
-"""Those who use no store pay nothing for it."""
+"""A program that uses no store neither loads nor needs the database libraries."""
 
 import subprocess
 import sys

@@ -8,7 +8,7 @@ from tests.temporal.fleet import Notes, workers_on
 
 @pytest.fixture(scope="package", params=["sqlite", "postgres"])
 def fleet(request, temporal, tmp_path_factory):
-    """Two workers, on the queues `east` and `west`."""
+    """Two workers that many tests share, one on the queue `east` and one on `west`."""
     if request.param == "sqlite":
         store = f"sqlite:///{tmp_path_factory.mktemp('fleet')}/agents.db"
     else:

@@ -1,4 +1,4 @@
-"""Worker processes, started as a user starts them."""
+"""Starts Temporal workers with the `orchestrator worker` command, as a user would."""
 
 import subprocess
 import sys
@@ -17,7 +17,10 @@ ROOT = TEAM.parents[2]
 
 @contextmanager
 def workers_on(temporal, store, *queues, file=TEAM, options=()):
-    """One process for each queue named. Each has `output()`."""
+    """Start one worker for each queue named, and yield the processes once they are all serving.
+
+    Each process has an `output()` method, which returns what it has printed so far.
+    """
     with ExitStack() as stack:
         started = []
         for queue in queues:
@@ -44,7 +47,10 @@ def _end(worker):
 
 
 class Notes:
-    """What the team's tools have written, and the files that they wait for."""
+    """The test's side of the `note` and `wait_for` tools in team.py, which run on the workers.
+
+    It reads the notes that they write, and creates the files that they wait for.
+    """
 
     def __init__(self, folder):
         self._folder = folder
@@ -59,7 +65,7 @@ class Notes:
         return [text for _, text in self.all()]
 
     async def until(self, wanted):
-        """The process that wrote it."""
+        """Wait for a note with this text, and return the id of the process that wrote it."""
         return await until(lambda: next((pid for pid, text in self.all() if text == wanted), None))
 
     def release(self, name):
@@ -67,6 +73,6 @@ class Notes:
 
 
 def call(agent, script):
-    """Lua that has a puppet run a script, and finishes with its value."""
+    """Return Lua that makes `agent`, a Puppet, run `script`, and then finishes with its value."""
     level = "=" * (script.count("finish(") + 1)
     return f"finish(AgentTool.call({agent}, [{level}[{script}]{level}]):unwrap())"

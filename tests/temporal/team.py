@@ -1,4 +1,7 @@
-"""The agents that the tests' workers serve. They report through the folder in their context."""
+"""The agents that the tests' workers serve.
+
+They report to a test by writing to the folder that their context names. See `Notes` in fleet.py.
+"""
 
 import json
 import os
@@ -9,7 +12,7 @@ from pydantic import BaseModel, Field
 
 from orchestrator import Agent, Budget, Config, Context, delegate_to, delegation
 from orchestrator.testing import ScriptedModel, code
-from tests.agents import Shout  # noqa: F401  (imported, and so not served)
+from tests.agents import Shout  # noqa: F401  (a worker must not serve what is only imported)
 
 
 def note(text: str, context: Context):
@@ -48,7 +51,7 @@ class Invoice(BaseModel):
 
 
 class Here(Agent):
-    """Says where it is."""
+    """Returns the id of the process that it runs in."""
 
     async def handle(self, task):
         return os.getpid()
@@ -62,14 +65,14 @@ class Mirror(Agent):
 
 
 class Slow(Agent):
-    """Is host code that waits."""
+    """Waits in host code, with no model, for the file that its task names."""
 
     async def handle(self, task, context: Context):
         await wait_for(task, context)
 
 
 class Payer(Agent):
-    """Reports usage from a thread, and goes on."""
+    """Reports usage from a thread, and then waits for the file that its task names."""
 
     async def handle(self, task, context: Context):
         await anyio.to_thread.run_sync(lambda: context.add_usage(input_tokens=1000))
@@ -77,14 +80,14 @@ class Payer(Agent):
 
 
 class Odd(Agent):
-    """Fails, or gives what cannot be sent."""
+    """Raises an exception, or returns an object that cannot be sent to its caller."""
 
     async def handle(self, task):
         return object() if task == "object" else 1 / 0
 
 
 class Greeter(Agent):
-    """Carries something."""
+    """Needs a constructor argument, so a worker can only serve an instance of it."""
 
     def __init__(self, greeting):
         self.greeting = greeting
@@ -97,7 +100,7 @@ greeter = Greeter("Hello")
 
 
 class Accountant(Agent):
-    """Adds up."""
+    """Adds up amounts, through a contract that returns an invoice."""
 
     @delegation(returns=Invoice, on_invalid="raise")
     def bill(self, amounts: list[int], tip: int = 0):
@@ -115,7 +118,7 @@ class Spender(Agent):
 
 
 class Viewer(Agent):
-    """Says what it was shown."""
+    """Returns the text, the image's bytes and the link's URL from its task."""
 
     async def handle(self, task):
         text, image, link = task
@@ -127,7 +130,7 @@ class Modelless(Agent):
 
 
 class Puppet(Agent):
-    """Does as it is told."""
+    """Runs its task as a snippet, so a test decides what it does."""
 
     tools = [note, wait_for, pid, whoami]
     config = Config(

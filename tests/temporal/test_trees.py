@@ -56,7 +56,8 @@ async def test_its_trace_events_and_usage_are_those_of_a_local_tree(fleet):
         assert {node.trace_id for node in trace.walk()} == {trace.trace_id}
         assert all(child.parent is node for node in trace.walk() for child in node.children)
     local, remote = (list(traces[name].walk()) for name in seen)
-    for node in (*local, *remote):  # a model's reply quotes the script
+    # A model's reply quotes the script, which names a different sub-agent in each tree.
+    for node in (*local, *remote):
         node.result = node.result.replace("West", "Local")
     assert shape(remote) == shape(local)
     assert outcome.usage.tokens == 30
@@ -98,7 +99,8 @@ async def test_a_cancellation_reaches_the_bottom_of_the_tree(orc, fleet, notes):
         tasks.start_soon(lambda: orc.eval(Puppet, script, context=notes.context))
         await notes.until("waiting for ever")
         tasks.cancel_scope.cancel()
-    with anyio.fail_after(5):  # far short of the deadline, which would end it too
+    # This is far shorter than the snippet's deadline, which would also end the tree.
+    with anyio.fail_after(5):
         await notes.until("gave up on ever")
         await until(lambda: not sandboxes(fleet))
 
@@ -302,7 +304,7 @@ async def test_usage_that_host_code_reports_counts_before_it_returns(orc, notes)
 
 
 class Unplaced(Agent):
-    """Lists a queue."""
+    """Has a sub-agent that runs on a queue."""
 
     agents = [delegate_to(Shout, queue="east")]
 

@@ -30,7 +30,7 @@ from tests.temporal.team import Puppet
 
 @asynccontextmanager
 async def pool(temporal, store, size=2, **options):
-    """An orchestrator, and the workers on the queue `pool` by their process ids."""
+    """Start workers on the queue `pool`. Yield an orchestrator, and the workers by process id."""
     with workers_on(temporal, store, *["pool"] * size, **options) as started:
         async with Orchestrator(temporal=temporal, store=store) as orc:
             yield orc, {worker.pid: worker for worker in started}
@@ -67,7 +67,10 @@ async def test_a_run_moves_when_its_worker_is_killed_and_repeats_nothing(tempora
 
 
 async def test_what_else_a_killed_worker_had(temporal, database, notes):
-    """One kill for four cases, as Temporal takes five seconds to be sure of it."""
+    """Four cases share one kill, because Temporal takes five seconds to notice a dead worker.
+
+    They are a long-lived agent, host code, a model's turn, and a submitted run with a timeout.
+    """
     lead = agent(
         agents=[delegate_to(each, queue="pool") for each in (Puppet, team.Slow, team.Stepper)]
     )
@@ -178,7 +181,8 @@ async def test_a_worker_that_is_cut_off_stops_at_the_deadline_by_itself(tmp_path
         await notes.until("on")
         cut_off = time.monotonic()
         server.kill()
-        psutil.Process(caller.pid).suspend()  # alive to the store, but unable to cancel
+        # A suspended caller still looks alive to the store, but it cannot cancel the call.
+        psutil.Process(caller.pid).suspend()
         await until(lambda: not guests(worker))
         assert time.monotonic() - cut_off < 3 + 1
 
