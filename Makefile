@@ -8,8 +8,9 @@ BIN := .venv/bin
 demo: .venv/.runtime
 	@$(BIN)/python examples/licence_audit.py $(MODEL)
 
+# The tests start many Python processes, which must not each compile the source again.
 test: .venv/.dev
-	$(BIN)/pytest -n $(JOBS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n $(JOBS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 import gc
 import os
 from collections import Counter
+from pathlib import Path
 
 import anyio
 import pytest
@@ -92,8 +93,21 @@ def store(request, tmp_path):
     return request.getfixturevalue("postgres").new_database()
 
 
-def pytest_configure(config):
-    config.pluginmanager.register(scheduling)
+def pytest_configure():
+    """Have every child process import this checkout, and load startup/sitecustomize.py."""
+    tests = Path(__file__).parent
+    folders = [tests / "startup", tests.parent, *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(map(str, filter(None, folders))))
+
+
+def pytest_xdist_auto_num_workers():
+    return scheduling.process_count()
+
+
+@pytest.hookimpl(trylast=True)  # after pytest has sorted the tests by their fixtures
+def pytest_collection_modifyitems(config, items):
+    if hasattr(config, "workerinput"):  # only the processes that xdist starts have this
+        scheduling.group_and_sort(items)
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -107,3 +121,5 @@ def pytest_collection_finish():
     # A full garbage collection over everything that the tests import can take longer than their
     # short deadlines, so the collector is told to ignore those objects.
     gc.freeze()
+    # xdist's processes load startup/sitecustomize.py too. Their tests get the usual threshold back.
+    gc.set_threshold(700)

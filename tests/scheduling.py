@@ -18,6 +18,9 @@ LONGEST_FIRST = [
     "cli/test_terminal",
     "test_examples",
     "test_packaging",
+    "providers",
+    "store/test_formats",
+    "store/test_outages",
     "test_docs",
 ]
 
@@ -25,10 +28,13 @@ LONGEST_FIRST = [
 def group_of(item):
     """The tests of one group run in one process and in order, so its fixtures start only once.
 
-    A group is a file, except that the tests that share a fleet of workers stay together.
+    A group is a file, with two exceptions. The tests that share a fleet of workers stay together,
+    and so do those that import the providers' SDKs.
     """
     if "fleet" in item.fixturenames:
         return f"fleet-{item.callspec.params['fleet']}"
+    if "provider" in item.fixturenames:
+        return "providers"
     return item.nodeid.partition(".py::")[0].removeprefix("tests/")
 
 
@@ -37,15 +43,13 @@ def rank(item):
     return LONGEST_FIRST.index(group) if group in LONGEST_FIRST else len(LONGEST_FIRST)
 
 
-@pytest.hookimpl(trylast=True)  # after pytest has sorted the tests by their fixtures
-def pytest_collection_modifyitems(config, items):
-    if hasattr(config, "workerinput"):  # only xdist's processes have this
-        for item in items:
-            item.add_marker(pytest.mark.xdist_group(group_of(item)))
-        items.sort(key=rank)
+def group_and_sort(items):
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(group_of(item)))
+    items.sort(key=rank)
 
 
-def pytest_xdist_auto_num_workers():
+def process_count():
     """One more process than there are cores, because many tests wait for a deadline."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(cores + 1, 8)  # more would only wait for the longest groups

@@ -17,8 +17,8 @@ from orchestrator import Agent, Context, HumanTool
 
 
 def python_over_stdio(*arguments):
-    """The SDK drops PYTHONPATH, without which the server might import another checkout."""
-    environment = {"PYTHONPATH": os.environ.get("PYTHONPATH", "")}
+    """Parameters for a server that keeps the tests' PYTHONPATH, which the SDK would drop."""
+    environment = {"PYTHONPATH": os.environ["PYTHONPATH"]}
     return StdioServerParameters(command=sys.executable, args=list(arguments), env=environment)
 
 

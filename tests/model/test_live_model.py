@@ -3,8 +3,6 @@
 import os
 
 import pytest
-from pydantic_ai.models.openai import OpenAIChatModel
-from pydantic_ai.providers.openai import OpenAIProvider
 
 from orchestrator import Agent, Orchestrator
 from tests.processes import no_guests
@@ -19,6 +17,10 @@ class Calculator(Agent):
 
 @pytest.mark.timeout(600)
 async def test_a_real_models_code_reaches_the_sandbox_and_every_turn_ends_cleanly(language):
+    # The SDK is slow to import, and this test is usually skipped.
+    from pydantic_ai.models.openai import OpenAIChatModel
+    from pydantic_ai.providers.openai import OpenAIProvider
+
     model = OpenAIChatModel(NAME, provider=OpenAIProvider(base_url=URL, api_key="none"))
     settings = {"model_settings": {"max_tokens": 200, "temperature": 0}, "max_iterations": 3}
     snippets = []

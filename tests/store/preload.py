@@ -10,8 +10,10 @@ import genai_prices.data
 import pytest
 import sqlalchemy.dialects.postgresql
 import sqlalchemy.dialects.sqlite
+from pydantic_ai.messages import ModelMessagesTypeAdapter
 
 anyio.run(anyio.sleep, 0)  # loads the asyncio backend
+ModelMessagesTypeAdapter.validate_python([])  # builds its schema
 
 # Otherwise each child's garbage collector would walk all these objects, and so copy their pages.
 gc.freeze()
