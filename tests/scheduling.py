@@ -33,9 +33,10 @@ def group_of(item):
     """
     if "fleet" in item.fixturenames:
         return f"fleet-{item.callspec.params['fleet']}"
-    if "provider" in item.fixturenames:
+    file = item.nodeid.partition(".py::")[0].removeprefix("tests/")
+    if "provider" in item.fixturenames or file == "spec/test_definitions":
         return "providers"
-    return item.nodeid.partition(".py::")[0].removeprefix("tests/")
+    return file
 
 
 def rank(item):
