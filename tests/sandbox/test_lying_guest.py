@@ -75,8 +75,10 @@ async def test_a_lie_gets_the_guest_killed(box, lie):
 async def test_32_mb_of_empty_lists_is_refused_before_it_is_decoded(box):
     count = 32_000_000
     head = LENGTH.pack(count + 14) + done_with(b"\xdd" + count.to_bytes(4))[4:15]
+    # The guest sends small pieces, because building all 32 MB could use up its deadline under load.
+    lie = f"send(head + b'\\x90' * 3)\nfor _ in range(320): send(b'\\x90' * {count // 320})"
     tracemalloc.start()
-    result = await box.run(SEND + f"send(head + b'\\x90' * {count + 3})", inputs={"head": head})
+    result = await box.run(SEND + lie, inputs={"head": head})
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert "past the limits" in result.error.message and peak < 4 * count
