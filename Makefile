@@ -1,4 +1,6 @@
 PYTHON ?= python3
+# The number of test processes. JOBS=0 runs the tests serially.
+JOBS ?= auto
 BIN := .venv/bin
 
 .PHONY: demo test lint bench
@@ -6,8 +8,9 @@ BIN := .venv/bin
 demo: .venv/.runtime
 	@$(BIN)/python examples/licence_audit.py $(MODEL)
 
+# The tests start many Python processes, which must not each compile the source again.
 test: .venv/.dev
-	$(BIN)/pytest
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n $(JOBS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -1,10 +1,18 @@
 import gc
 import os
 from collections import Counter
+from pathlib import Path
 
+import anyio
 import pytest
 
-from tests import servers
+from orchestrator import Config, Orchestrator
+from orchestrator.testing import code
+from sandbox import Sandbox
+from tests import scheduling, servers
+from tests.agents import agent
+from tests.provider import APIS, Provider
+from tests.tracing import traced  # noqa: F401  (importing a fixture here shares it)
 
 
 @pytest.fixture
@@ -30,6 +38,41 @@ def no_real_providers(monkeypatch):
             monkeypatch.delenv(name)
 
 
+@pytest.fixture
+async def orc(language):
+    """An orchestrator whose agents all write the language under test."""
+    async with Orchestrator(Config(language=language)) as orc:
+        yield orc
+
+
+@pytest.fixture(params=APIS, ids=lambda api: api.model.partition(":")[0])
+def provider(request, monkeypatch):
+    provider = Provider(request.param)
+    monkeypatch.setenv("OPENAI_BASE_URL", f"{provider.url}/v1")
+    monkeypatch.setenv("ANTHROPIC_BASE_URL", provider.url)
+    monkeypatch.setenv("OPENAI_API_KEY", "for-loopback")
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "for-loopback")
+    monkeypatch.setenv("ORCHESTRATOR_MODEL", provider.api.model)
+    yield provider
+    provider.close()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def warm_start():
+    """Start the fork servers and do the first-use imports before any test.
+
+    Otherwise the first test in each process would spend its short deadline on them.
+    """
+
+    async def run_a_snippet_in_each_kind_of_sandbox():
+        for language in ("lua", "python"):
+            async with Sandbox(language) as box, Orchestrator(Config(language=language)) as orc:
+                await box.run("1")
+                await orc.execute(agent("Lead", code("finish(1)")), "go")
+
+    anyio.run(run_a_snippet_in_each_kind_of_sandbox)
+
+
 @pytest.fixture(scope="session")
 def postgres():
     with servers.Postgres() as server:
@@ -44,19 +87,39 @@ def temporal():
 
 @pytest.fixture(params=["sqlite", "postgres"])
 def store(request, tmp_path):
-    """The URL of an empty database."""
+    """The URL of an empty database. A test that uses it runs on SQLite and on PostgreSQL."""
     if request.param == "sqlite":
         return f"sqlite:///{tmp_path}/agents.db"
     return request.getfixturevalue("postgres").new_database()
 
 
+def pytest_configure():
+    """Have every child process import this checkout, and load startup/sitecustomize.py."""
+    tests = Path(__file__).parent
+    folders = [tests / "startup", tests.parent, *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(map(str, filter(None, folders))))
+
+
+def pytest_xdist_auto_num_workers():
+    return scheduling.process_count()
+
+
+@pytest.hookimpl(trylast=True)  # after pytest has sorted the tests by their fixtures
+def pytest_collection_modifyitems(config, items):
+    if hasattr(config, "workerinput"):  # only the processes that xdist starts have this
+        scheduling.group_and_sort(items)
+
+
 def pytest_terminal_summary(terminalreporter):
-    """One line for each reason, where pytest would give one for each test."""
+    """Summarise the skips with one line for each reason, where pytest gives one for each test."""
     reasons = Counter(report.longrepr[2] for report in terminalreporter.stats.get("skipped", ()))
     for reason, count in reasons.items():
         terminalreporter.write_line(f"{reason} ({count} tests)", yellow=True)
 
 
 def pytest_collection_finish():
-    # A full collection over everything that the tests import can outlast their short deadlines.
+    # A full garbage collection over everything that the tests import can take longer than their
+    # short deadlines, so the collector is told to ignore those objects.
     gc.freeze()
+    # xdist's processes load startup/sitecustomize.py too. Their tests get the usual threshold back.
+    gc.set_threshold(700)

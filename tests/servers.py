@@ -1,4 +1,4 @@
-"""A real PostgreSQL and a real Temporal, on loopback, for as long as they are needed."""
+"""Starts and stops the tests' own PostgreSQL and Temporal servers, on the loopback address."""
 
 import itertools
 import os
@@ -18,6 +18,7 @@ from tests.processes import wait_until
 _QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 # PostgreSQL refuses to run as root.
 _USER = {"user": "nobody"} if os.geteuid() == 0 else {}
+_port_holders = []
 
 
 def points_elsewhere(variable):
@@ -44,8 +45,16 @@ def unavailable(reason):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """A port that refuses connections until a server is told to listen on it.
+
+    A socket stays bound to it, without listening, for as long as this process lives. The kernel
+    therefore never gives the port to a parallel test, even while its server is down.
+    """
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    _port_holders.append(holder)
+    return holder.getsockname()[1]
 
 
 def give_to_postgres(folder):
@@ -54,7 +63,14 @@ def give_to_postgres(folder):
 
 
 class Postgres:
-    def __init__(self):
+    """A PostgreSQL server in a temporary folder.
+
+    Without `fsync` its data still survives `crash`, because the operating system keeps running.
+    Only the benchmarks turn it on, to measure what a real deployment pays.
+    """
+
+    def __init__(self, *, fsync=False):
+        self._settings = [] if fsync else ["-c", "fsync=off"]
         self._bin = program("initdb", "PostgreSQL").parent
         self._port = free_port()
         self._names = itertools.count()
@@ -73,11 +89,13 @@ class Postgres:
 
     def start(self):
         place = ["-D", self._folder, "-h", "127.0.0.1", "-p", str(self._port), "-k", ""]
-        self._process = subprocess.Popen([self._bin / "postgres", *place], **self._options)
+        command = [self._bin / "postgres", *place, *self._settings]
+        self._process = subprocess.Popen(command, **self._options)
         wait_until(self._answers, 60)
 
     def crash(self):
-        self._process.send_signal(signal.SIGQUIT)  # with no checkpoint, so it has to recover
+        # SIGQUIT stops it without a checkpoint, so it has to recover at its next start.
+        self._process.send_signal(signal.SIGQUIT)
         self._process.wait()
 
     def url(self, database):

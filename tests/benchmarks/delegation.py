@@ -1,4 +1,7 @@
-"""Delegation, beside pydantic-ai and smolagents. Every model is scripted and answers at once."""
+"""Compares the cost of delegation with pydantic-ai and smolagents.
+
+Every model is scripted and answers at once.
+"""
 
 import itertools
 import time
@@ -9,15 +12,15 @@ import anyio
 from orchestrator import Context, Orchestrator
 from orchestrator.testing import code
 from sandbox import Limits, Sandbox
+from tests.agents import agent
 from tests.benchmarks.harness import benchmark, race, report, same, timed
-from tests.orchestrating.agents import agent
-from tests.processes import SPIN, alive, workers
+from tests.processes import SPIN, alive, guests
 
 CALLS = 50
 
 
 def delegating(orc, Child):
-    """A snippet's whole call, from inside its sandbox and back."""
+    """A contender that times a whole call to `Child`, from inside a snippet and back to it."""
     script = f"local n = 0; for i = 1, {CALLS} do n = n + AgentTool.call(Child, 'go').value end\nn"
 
     async def work():
@@ -87,7 +90,7 @@ async def deadline():
         async def arrive(context: Context):
             deadlines.append(context.deadline)
             if next(arrivals) == 100:
-                processes.extend(workers())
+                processes.extend(guests())
                 go.set()
             await go.wait()
 

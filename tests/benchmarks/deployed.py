@@ -1,4 +1,4 @@
-"""With a store, and with workers. The servers are on this machine, and share its cores."""
+"""Benchmarks with a store and with workers. The servers run here, and share the same cores."""
 
 import random
 import tempfile
@@ -13,11 +13,11 @@ import psutil
 from orchestrator import Agent, Config, Orchestrator, delegate_to
 from orchestrator.testing import ScriptedModel, code
 from tests import servers
+from tests.agents import agent
 from tests.benchmarks.harness import benchmark, race, report, same, timed
-from tests.distributing.fleet import Notes, call, workers_on
-from tests.distributing.team import Mirror, Puppet
-from tests.orchestrating.agents import agent
-from tests.processes import SPIN, workers
+from tests.processes import SPIN, guests
+from tests.temporal.fleet import Notes, call, workers_on
+from tests.temporal.team import Mirror, Puppet
 
 LATENCY = 0.5
 
@@ -35,7 +35,7 @@ class Thinker(Agent):
 
 @contextmanager
 def stores():
-    with tempfile.TemporaryDirectory() as folder, servers.Postgres() as postgres:
+    with tempfile.TemporaryDirectory() as folder, servers.Postgres(fsync=True) as postgres:
         yield {"SQLite": f"sqlite:///{folder}/agents.db", "PostgreSQL": postgres.new_database()}
 
 
@@ -74,11 +74,12 @@ async def queued_call():
                 async with anyio.create_task_group() as tasks:
                     tasks.start_soon(chat.eval, script)
                     await notes.until("on")
-                    await anyio.sleep(random.random() / 2)  # anywhere between two heartbeats
+                    # The cancellation should fall anywhere between two heartbeats.
+                    await anyio.sleep(random.random() / 2)
                     due = time.time()
                     tasks.cancel_scope.cancel()
             late = time.time() - due
-            same((notes.texts(), [x for worker in fleet for x in workers(worker)]), (["on"], []))
+            same((notes.texts(), [x for worker in fleet for x in guests(worker)]), (["on"], []))
             await chat.stop()
             return 1000 * late
 
@@ -108,7 +109,7 @@ async def throughput():
         same(outcome.unwrap(), [["ok", "Done."]] * calls)
         return calls / outcome.trace.duration
 
-    with servers.Postgres() as postgres, servers.temporal() as temporal:
+    with servers.Postgres(fsync=True) as postgres, servers.temporal() as temporal:
         for slots in (4, 100):
             url, busy = postgres.new_database(), {}
             one, two = f"one worker, {slots} slots", f"two workers, {slots} slots"

@@ -1,4 +1,4 @@
-"""The sandbox alone, beside pydantic-monty, smolagents and plain CPython."""
+"""Compares the sandbox alone with pydantic-monty, smolagents and plain CPython."""
 
 import itertools
 import subprocess
@@ -14,7 +14,7 @@ from pydantic_monty import AsyncMonty
 
 from sandbox import Sandbox
 from tests.benchmarks.harness import benchmark, race, report, same, timed
-from tests.processes import workers
+from tests.processes import guests
 
 LANGUAGES = ("lua", "python")
 ROWS = """
@@ -132,7 +132,7 @@ async def open_200():
 async def memory():
     def pss(name, seconds):
         family = psutil.Process().children(recursive=True)
-        processes = [p for p in family if "monty" in p.name()] if name == "monty" else workers()
+        processes = [p for p in family if "monty" in p.name()] if name == "monty" else guests()
         same(len(processes), 200)
         return sum(process.memory_full_info().pss for process in processes) / 200 / 1e6
 
@@ -166,7 +166,7 @@ async def computation():
         async with AsyncExitStack() as stack:
             runners = await live(stack) | {"cpython": in_cpython}
             del runners["lua"]
-            # The pause is a model's pace: it lets the previous run's variables be saved.
+            # The pause stands in for a model's delay, in which the last run's variables are saved.
             contenders = {
                 name: timed(partial(compute, run, code, expected), pause=0.15)
                 for name, run in runners.items()
