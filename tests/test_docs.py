@@ -10,11 +10,13 @@ import pytest
 
 from orchestrator import Config, Orchestrator, RateLimit
 from tests.agents import Echo, agent
+from tests.provider import Call, Responses, run_code
 from tests.store.helpers import everything_in, sql
 from tests.temporal.fleet import workers_on
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+TUTORIAL = ROOT / "docs/getting-started.md"
 TEMPORAL = "localhost:7233"
 BLOCK = re.compile(r"^```(python|lua)\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", re.M | re.S)
 
@@ -27,9 +29,11 @@ def needs_temporal(page):
     return TEMPORAL in page.read_text()
 
 
-@pytest.mark.parametrize(
-    "page", [p for p in PAGES if BLOCK.search(p.read_text()) and not needs_temporal(p)], ids=name
-)
+def runs_alone(page):
+    return BLOCK.search(page.read_text()) and not needs_temporal(page) and page != TUTORIAL
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if runs_alone(p)], ids=name)
 async def test_the_code_runs_and_prints_what_the_page_says(page, run_page):
     await run_page(page.read_text())
 
@@ -43,6 +47,26 @@ async def test_the_code_runs_with_a_worker(page, run_page, temporal, tmp_path, m
     with workers_on(temporal, f"sqlite:///{tmp_path}/agents.db", "text", file=team):
         await run_page(text)
     del sys.modules["team"]
+
+
+@pytest.mark.parametrize("provider", [Responses()], ids=["openai"], indirect=True)
+async def test_the_tutorial_runs_on_a_providers_sdk(provider, run_page, tmp_path, monkeypatch):
+    text = TUTORIAL.read_text()
+    monkeypatch.setenv("ORCHESTRATOR_MODEL", re.search(r"ORCHESTRATOR_MODEL=(.*)", text)[1])
+    (tmp_path / "shop.py").write_text(BLOCK.findall(text)[1][1])
+    monkeypatch.syspath_prepend(tmp_path)
+    snippet = """
+        local total = 0
+        for _, line in ipairs(AgentTool.call(OrderReader, "Read this."):unwrap().lines) do
+          total = total + line.quantity * price_of(line.item)
+        end
+        finish{total = total}
+    """
+    order = '{"lines": [{"item": "bolt", "quantity": 36}, {"item": "nut", "quantity": 10}]}'
+    replies = iter([run_code(snippet), Call("final_result", order)])
+    provider.reply = lambda request: [next(replies)]
+    await run_page(text)
+    del sys.modules["shop"]
 
 
 @pytest.fixture

@@ -37,6 +37,7 @@ class ToolServer(ABC):
     """A namespace whose functions are known only once it is connected to."""
 
     name: str
+    """The name of the namespace in the sandbox."""
 
     @abstractmethod
     def connect(

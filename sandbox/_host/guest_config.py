@@ -31,7 +31,7 @@ def checked_config(
     if platform != "linux" and isolation == "kernel":
         _warn_once()
         isolation = "process"
-    return GuestConfig(language, isolation, imports, str(prelude) if prelude else None)
+    return GuestConfig(language, isolation, imports, str(prelude.resolve()) if prelude else None)
 
 
 @functools.cache

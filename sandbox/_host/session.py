@@ -117,12 +117,14 @@ class Session:
         request = request_for(code, inputs)
         if isinstance(request, SnippetError):
             return Result(error=request)
+        if timeout is None:
+            timeout = self._limits.timeout
         calls = CallServer(handler)
         lost: list[str] = []
         async with self._one_at_a_time:
             try:
                 process, lost = await self._make_ready(handler.interface)
-                result = await self._run(process, request, calls, timeout or self._limits.timeout)
+                result = await self._run(process, request, calls, timeout)
             except GuestLost as cause:
                 result = await self._kill("crashed", str(cause))
             except BaseException:
