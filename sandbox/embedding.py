@@ -8,15 +8,16 @@ from sandbox._host.arguments import check_name, is_keyword_table
 from sandbox._host.calls import CallFailed, CallHandler, EndSnippet
 from sandbox._host.concurrency import call_function, run_in_thread, task_group
 from sandbox._host.functions import HostFunction
+from sandbox._host.mismatch import Mismatch
+from sandbox._host.plain import to_plain
 from sandbox._host.request import plain_inputs
 from sandbox._host.runner import Runner
 from sandbox._host.session import Session
-from sandbox._host.validation import Mismatch, Validator
+from sandbox._host.validation import Validator
 from sandbox._host.variables import Variables
 from sandbox._wire.bounds import MAX_CODE_SIZE
 from sandbox._wire.messages import Interface
 from sandbox._wire.packing import pack, unpack
-from sandbox._wire.values import to_plain
 
 __all__ = [
     "MAX_CODE_SIZE",

@@ -30,8 +30,6 @@ async def call_handle(agent: object, task: Any, scope: Scope) -> Any:
 
 async def call_guard(agent: object, code: str, scope: Scope) -> str | None:
     """Return the agent's reason to deny a snippet, or `None` if it may run."""
-    if getattr(agent, "guard", None) is None:
-        return None
     verdict = await _call(agent, "guard", code, scope)
     return None if verdict is None or verdict is True else str(verdict or "it was denied")
 

@@ -14,7 +14,7 @@ from orchestrator._limits.ledger import least_left
 from orchestrator._records.errors import CancelCall, QueueFull
 from orchestrator._records.outcome import Cancel, Ok, combine
 from orchestrator._records.reason import Reason
-from orchestrator._records.text import as_json, listed, sendable
+from orchestrator._records.text import as_json, listed
 from orchestrator._spec.agent_spec import AgentSpec, Target
 from sandbox.embedding import CallFailed, HostFunction, to_plain
 
@@ -138,7 +138,7 @@ class AgentTool:
         if self._spec.config.language != "lua":
             return pairs
         # Lua would otherwise reject the whole list for one of its values.
-        unfit = Reason("failed", "The result holds a number or text that does not fit in Lua.")
+        unfit = Reason("failed", "The result holds a number that does not fit in Lua.")
         return [pair if _fits_lua(pair) else as_pair(Cancel(unfit)) for pair in pairs]
 
     async def pipeline(self, agents: Any) -> None:
@@ -213,13 +213,11 @@ def _checked(bind: Callable[..., Any], *args: Any) -> Any:
 
 
 def _fits_lua(data: Any) -> bool:
-    """Say whether plain data is free of integers beyond 64 bits and of lone surrogates."""
+    """Say whether plain data is free of integers beyond 64 bits."""
     if isinstance(data, dict):
         return _fits_lua([*data, *data.values()])
     if isinstance(data, list):
         return all(map(_fits_lua, data))
-    if isinstance(data, str):
-        return sendable(data) == data
     return not isinstance(data, int) or -(2**63) <= data < 2**63
 
 

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import anyio
+
 from orchestrator._core import agent_methods
 from orchestrator._core.cancellation import abort_all
 from orchestrator._core.delegator import Delegator
@@ -74,17 +76,17 @@ class CodeExecutor:
         with turn.child("snippet", self._names.language, code) as scope:
             await scope.run.rate_limiter.admit_snippet()
             calls = SnippetCalls(self._names, delegator, scope)
-            denial = script.guarded and await agent_methods.call_guard(agent, script.code, scope)
-            if denial:
-                result = Result(error=SnippetError("refused", f"The code was not run: {denial}"))
+            timeout = self._names.spec.config.sandbox_timeout or math.inf
+            refusal, time_left = await _ask_guard(agent, script, scope, timeout)
+            if refusal:
+                snippet = ExecutedSnippet(Result(error=refusal), scope.node, ran=False)
             else:
-                timeout = self._names.spec.config.sandbox_timeout or math.inf
                 with _as_config_error():
                     result = await self._session.run(
-                        script.code, calls, script.inputs, timeout=timeout
+                        script.code, calls, script.inputs, timeout=time_left
                     )
-            value = calls.answer.value if calls.answer else result.value
-            snippet = ExecutedSnippet(result, scope.node, bool(calls.answer), value)
+                value = calls.answer.value if calls.answer else result.value
+                snippet = ExecutedSnippet(result, scope.node, bool(calls.answer), value)
             _fill_in_node(snippet)
             if snippet.was_killed:
                 await abort_all(scope.background)
@@ -112,6 +114,21 @@ class CodeExecutor:
         """End the process, and forget the variables."""
         if self._session:
             self._session.reset()
+
+
+async def _ask_guard(
+    agent: object, script: Script, scope: Scope, timeout: float
+) -> tuple[SnippetError | None, float]:
+    """Return why a snippet may not run, if it may not, and how much of its `timeout` is left."""
+    if not script.guarded or getattr(agent, "guard", None) is None:
+        return None, timeout
+    with anyio.move_on_after(timeout) as clock:
+        if denial := await agent_methods.call_guard(agent, script.code, scope):
+            return SnippetError("refused", f"The code was not run: {denial}"), 0
+        # The rounding keeps the figure short in the message of a timeout.
+        return None, max(round(clock.deadline - anyio.current_time(), 2), 0)
+    message = f"The code was not run: its guard ran past the timeout of {timeout:g} s"
+    return SnippetError("timeout", message), 0
 
 
 def _fill_in_node(snippet: ExecutedSnippet) -> None:

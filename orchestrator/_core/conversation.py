@@ -78,8 +78,8 @@ class Conversation:
                 return await self._run_script(task, delegator, scope)
             if self.spec.uses_model:
                 turn = await self._turn_for_model(task, delegator, scope)
-                return await turn.run()
-            return await self._call_handle(task, scope)
+                return self._for_caller(await turn.run(), scope)
+            return self._for_caller(await self._call_handle(task, scope), scope)
         except CancelCall as cancel:
             must_raise = self._contract and self._contract.on_invalid == "raise"
             if must_raise and cancel.reason.error == INVALID_RESULT:
@@ -122,6 +122,15 @@ class Conversation:
         if self._contract and not isinstance(task, Script):
             return await agent_methods.call_contract(self._instance, self._contract, task, scope)
         return task
+
+    def _for_caller(self, answer: Any, scope: Scope) -> Any:
+        """The host gets an answer as its declared type, and an agent gets that type's data."""
+        if scope.depth == 0 or not self._returns:
+            return answer
+        try:
+            return self._returns.serialize(answer)
+        except ValueError as error:
+            raise CancelCall(Reason.raised("failed", "The result cannot be sent", error)) from None
 
     async def _end_turn(self) -> None:
         if self.spec.config.binding_scope != "conversation":

@@ -68,7 +68,9 @@ class RestoredConversation(Conversation):
         if cut_short and cut_short.by_model:
             work = await self._checkpointer.stored_children(cut_short.node)
             report = feedback.interruption(work[cut_short.reported :], keeps_state)
-            self.history.interrupt(report, for_good=not goes_on)
+            self.history.interrupt(report)
+            if not goes_on:
+                self.history.say(feedback.task_is_over(None))
         if keeps_state and (lost := await self._checkpointer.take_unanswered(checkpoint)):
             self.history.say(feedback.lost_messages(lost))
 

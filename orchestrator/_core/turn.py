@@ -59,7 +59,7 @@ class Turn:
 
     async def run(self) -> Any:
         """Return the model's answer, or raise `CancelCall`."""
-        with self._keeping_history_valid():
+        with self._reporting_an_early_end():
             while self.progress.iterations != self.config.max_iterations:
                 await self.save()
                 response = await self.model.request(
@@ -78,16 +78,20 @@ class Turn:
             raise CancelCall(Reason("reached_max_iterations", message))
 
     @contextmanager
-    def _keeping_history_valid(self) -> Iterator[None]:
-        """If the turn ends early, give each open tool call a result, as providers require."""
+    def _reporting_an_early_end(self) -> Iterator[None]:
+        """If the turn ends in the middle of a step, put what that step had done in the history.
+
+        The model may be given another task. It must then know which calls have had their effects,
+        and providers require a result for each of its tool calls.
+        """
         try:
             yield
-        except CancelCall as cancel:
-            self.history.answer_the_rest(f"Not run: {cancel.reason.message}")
-            raise
-        except BaseException:
-            self.history.answer_the_rest("Cancelled before it finished.")
-            self.history.say("(That task was cancelled. Do not go on with it unless asked to.)")
+        except BaseException as error:
+            work = self.scope.node.children[self.progress.reported :]
+            keeps_variables = self.config.binding_scope == "conversation"
+            self.history.interrupt(feedback.early_end(error, work, keeps_variables))
+            if not isinstance(error, CancelCall):
+                self.history.say(feedback.task_is_over(error))
             raise
 
     def _count(self, steps: list[Step]) -> None:

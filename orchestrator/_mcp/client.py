@@ -10,10 +10,9 @@ from mcp import Client
 from mcp.shared.exceptions import ConnectionClosedError
 from mcp.types import CallToolResult, TextContent, Tool
 
-from orchestrator._spec.inputs import by_name
-from orchestrator._spec.schema import schema_of
+from orchestrator._mcp.schemas import ToolArguments, unwrapped_result
 from orchestrator._spec.tools import Language, SchemaFunction, ToolServer
-from sandbox.embedding import CallFailed, Mismatch, check_name
+from sandbox.embedding import CallFailed, check_name
 
 
 class ToolError(Exception):
@@ -82,11 +81,10 @@ class _Function:
         self.name = name
         self.description = inspect.cleandoc(tool.description or "")
         self.inputs = tool.input_schema
-        self.returns = tool.output_schema
-        self._wrapped = _is_wrapper(self.returns or {})
-        if self.returns and self._wrapped:
-            definitions = {"$defs": self.returns.get("$defs", {})}
-            self.returns = self.returns["properties"]["result"] | definitions
+        unwrapped = unwrapped_result(tool.output_schema)
+        self.returns = unwrapped or tool.output_schema
+        self._wrapped = bool(unwrapped)
+        self._arguments = ToolArguments(name, tool.input_schema)
         self._remote_name = tool.name
         self._client = client
         self._on_lost = on_lost
@@ -95,25 +93,14 @@ class _Function:
         self, args: list[Any], kwargs: dict[str, Any], language: Language, supplied: object = None
     ) -> object:
         try:
-            result = await self._client.call_tool(self._remote_name, self._arguments(args, kwargs))
+            result = await self._client.call_tool(
+                self._remote_name, self._arguments.bind(args, kwargs)
+            )
             return self._value(result)
         except Exception as error:
             if isinstance(error, ConnectionClosedError):
                 self._on_lost()
             raise CallFailed(error) from error
-
-    def _arguments(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        names = list(self.inputs.get("properties", ()))
-        # Unknown arguments are refused here, because servers tend to ignore a misspelt one, and
-        # would then run with its default.
-        strict = (
-            {"additionalProperties": False} if "properties" in self.inputs else {}
-        ) | self.inputs
-        try:
-            return schema_of(strict, self.name).validate(by_name(self.inputs, args, kwargs))
-        except Mismatch as error:
-            takes = ", ".join(names) or "nothing"
-            raise TypeError(f"bad call to {self.name}: {error}. It takes {takes}.") from None
 
     def _value(self, result: CallToolResult) -> object:
         blocks = [
@@ -138,13 +125,3 @@ def _is_keyword(name: str) -> bool:
     except ValueError:
         return True
     return False
-
-
-def _is_wrapper(schema: dict[str, Any]) -> bool:
-    """Return whether an output schema is only the SDK's wrapper around the real result.
-
-    A structured result must be an object, so the SDK wraps any other value as `{"result": value}`.
-    The wrapper's schema has no title or, in older versions, a title such as `addOutput`.
-    """
-    unnamed = schema.get("title", "Output").endswith("Output")
-    return bool(unnamed) and list(schema.get("properties", ())) == ["result"]

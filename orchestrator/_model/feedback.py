@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from orchestrator._display.text import one_line
+from orchestrator._records.errors import CancelCall, OutcomeError
 from orchestrator._records.snippet import ExecutedSnippet
 from orchestrator._records.text import as_json, cut
 from orchestrator._records.trace import INTERRUPTED, Node
@@ -23,14 +24,20 @@ def report(snippet: ExecutedSnippet, config: Config) -> str:
 
 
 def describe_result(problem: str | None, value: Any, snippet: Node, limit: int | None) -> str:
-    # The error or the value comes first, so that a flood of output cannot crowd it out.
-    parts = [problem] if problem else [] if value is None else [f"Value: {as_json(value, limit)}"]
+    # Each part gets at least half the room, so that neither can crowd out the other.
+    room = limit and max(limit - len(snippet.output), limit // 2, 1)
+    parts = []
+    if problem or value is not None:
+        parts.append(cut(problem, room) if problem else f"Value: {as_json(value, room)}")
     if snippet.output:
-        parts.append(f"Output:\n{snippet.output}")
+        room = limit and max(limit - sum(map(len, parts)), limit // 2)
+        parts.append(f"Output:\n{cut(snippet.output, room)}")
     if not parts:
         names = ", ".join(snippet.details["assigned"])
-        parts = [f"The snippet returned and printed nothing.{names and f' It set {names}.'}"]
-    return cut("\n".join(parts), limit)
+        return cut(
+            f"The snippet returned and printed nothing.{names and f' It set {names}.'}", limit
+        )
+    return "\n".join(parts)
 
 
 def failure(snippet: ExecutedSnippet) -> str:
@@ -39,19 +46,44 @@ def failure(snippet: ExecutedSnippet) -> str:
     assert error
     lines = [str(error)]
     if snippet.was_killed:
-        calls = snippet.node.children
-        lines = [f"{error}. It was killed, with all that it had set going."]
-        lines += _calls("Finished first", [c for c in calls if c.status != "cancelled"])
-        lines += _calls("Stopped unfinished", [c for c in calls if c.status == "cancelled"])
-        lines.append(_AS_BEFORE)
+        killed = f"{error}. It was killed, with all that it had set going."
+        lines = [killed, *_progress([snippet.node]), _AS_BEFORE]
     if snippet.result.lost:
         lines.append(_lost(snippet.result.lost))
     return "\n".join(lines)
 
 
+def early_end(error: BaseException, work: list[Node], keeps_variables: bool) -> str:
+    """Say what ended a turn in the middle of a step, and what that step had done by then."""
+    progress = _progress(work)
+    if isinstance(error, CancelCall) and not progress:
+        return f"Not run: {error.reason.message}"
+    if isinstance(error, CancelCall | OutcomeError):
+        cause = f"Error ({error.reason.error}): {error.reason.message}"
+    elif isinstance(error, Exception):
+        cause = "Stopped by an error on the host before it finished."
+    else:
+        cause = "Cancelled before it finished."
+    was_killed = any(node.kind == "snippet" and node.status != "ok" for node in work)
+    return "\n".join([cause, *progress, *([_AS_BEFORE] if keeps_variables and was_killed else [])])
+
+
+def task_is_over(error: BaseException | None) -> str:
+    """Tell the model to leave a task. `error` is what ended it, or `None` if a crash did."""
+    if error is None:
+        cause = "A crash interrupted that task."
+    elif isinstance(error, OutcomeError):
+        cause = f"That task was stopped: {error.reason.message}"
+    elif isinstance(error, Exception):
+        cause = "An error on the host ended that task."
+    else:
+        cause = "That task was cancelled."
+    return f"({cause} Do not go on with it unless asked to.)"
+
+
 def interruption(nodes: list[Node], keeps_variables: bool) -> str:
     """Say what had been done in a step that a crash cut short."""
-    calls = [c for node in nodes for c in (node.children if node.kind == "snippet" else [node])]
+    calls = _calls_in(nodes)
     finished = [call for call in calls if not _was_cut_short(call)]
     begun = [call for call in calls if _was_cut_short(call)]
     lines = [
@@ -59,9 +91,9 @@ def interruption(nodes: list[Node], keeps_variables: bool) -> str:
         "its calls may have had effects.",
         *_calls("Finished first", finished, _CALLS_SHOWN_AFTER_A_CRASH),
         *_unfinished("Begun, and may or may not have had effect", begun),
+        *_finished_inside(begun),
     ]
-    if omitted := sum(node.omitted for node in nodes):
-        lines.append(f"It made {omitted:,} more calls after those.")
+    lines += _calls_not_kept(nodes)
     lines += [] if calls else ["It had made no call."]
     return "\n".join([*lines, _AS_BEFORE] if keeps_variables else lines)
 
@@ -69,6 +101,44 @@ def interruption(nodes: list[Node], keeps_variables: bool) -> str:
 def lost_messages(turns: list[Node]) -> str:
     heading = "A crash came before your sub-agents had finished these, and they were not sent again"
     return "\n".join(_unfinished(heading, turns))
+
+
+def _progress(work: list[Node]) -> list[str]:
+    """List the calls of work that was stopped, so that a model does not repeat their effects."""
+    calls = _calls_in(work)
+    stopped = [call for call in calls if _was_cut_short(call)]
+    return [
+        *_calls("Finished first", [call for call in calls if not _was_cut_short(call)]),
+        *_calls("Stopped unfinished", stopped),
+        *_finished_inside(stopped),
+        *_calls_not_kept(work),
+    ]
+
+
+def _calls_in(work: list[Node]) -> list[Node]:
+    """List the calls to tools and agents in `work`, and those that its snippets made."""
+    nodes = [
+        each for node in work for each in (node.children if node.kind == "snippet" else [node])
+    ]
+    return [node for node in nodes if node.kind != "model"]
+
+
+def _finished_inside(unfinished: list[Node]) -> list[str]:
+    """Say which sub-agents had finished calls of their own, which may have had effects.
+
+    Only the number is given, because a caller is not shown what its sub-agents' tools return.
+    """
+    lines = []
+    for agent in unfinished[:_CALLS_SHOWN]:
+        tools = [node for node in agent.walk() if node.kind == "tool" and not _was_cut_short(node)]
+        if tools:
+            lines.append(f"{agent.name} had already finished {len(tools):,} of its own tool calls.")
+    return lines
+
+
+def _calls_not_kept(work: list[Node]) -> list[str]:
+    omitted = sum(node.omitted for node in work)
+    return [f"It made {omitted:,} more calls after those."] if omitted else []
 
 
 def _unfinished(heading: str, calls: list[Node]) -> list[str]:

@@ -49,18 +49,13 @@ class History:
         for call in self._unanswered:
             self.answer(call, text)
 
-    def interrupt(self, report: str, *, for_good: bool) -> None:
-        """Tell the model about a step that a crash cut short, if one was under way.
-
-        With `for_good`, also tell it that the task is over.
-        """
+    def interrupt(self, report: str) -> None:
+        """Tell the model about a step that was cut short, if one was under way."""
         if self._unanswered:
             self.answer(self._unanswered[0], report)
             self.answer_the_rest("Interrupted too. The result before this lists all that had run.")
         elif isinstance(self.messages[-1], ModelResponse):
             self.say(report)
-        if for_good:
-            self.say("(A crash interrupted that task. Do not go on with it unless asked to.)")
 
     def _add(self, part: ModelRequestPart) -> None:
         extends = bool(self.messages) and isinstance(self.messages[-1], ModelRequest)

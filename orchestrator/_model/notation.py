@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import PydanticUserError
 
 from orchestrator._records.text import as_json
+from orchestrator._spec.json_schemas import Json, alternatives, flatten, listed_in, properties_in
 from sandbox.embedding import Validator, to_plain
 
 _STARS: dict[object, str] = {Parameter.VAR_POSITIONAL: "*", Parameter.VAR_KEYWORD: "**"}
@@ -18,10 +19,31 @@ _WORDS = {
 }
 
 
+_BOUNDS = {
+    "minimum": ">= {}",
+    "exclusiveMinimum": "> {}",
+    "maximum": "<= {}",
+    "exclusiveMaximum": "< {}",
+    "multipleOf": "a multiple of {}",
+    "minLength": "length >= {}",
+    "maxLength": "length <= {}",
+    "minItems": "length >= {}",
+    "maxItems": "length <= {}",
+    "minProperties": "length >= {}",
+    "maxProperties": "length <= {}",
+    "pattern": "matches {}",
+}
+# References can multiply, so that a small schema would take for ever to write out in full.
+_MAX_PARTS = 2000
+_MAX_DEPTH = 30
+
+
 class Notation:
     def __init__(self, language: str) -> None:
         self._language = language
         self._words = _WORDS[language]
+        self._root: Json = {}
+        self._parts_left = 0
 
     def function(self, name: str, signature: Any) -> str:
         """Write the `signature` of a `HostFunction`."""
@@ -30,64 +52,76 @@ class Notation:
             stars = _STARS.get(p.kind, "")
             if p.kind is p.KEYWORD_ONLY and not any(s.startswith("*") for s in parameters):
                 parameters.append("*")
-            kind = "" if p.annotation is p.empty else f": {self._hint(p.annotation, 'validation')}"
+            schema = _schema_of(signature.validators.get(p.name), "validation")
+            kind = "" if p.annotation is p.empty else f": {self.shape(schema)}"
             default = "" if p.default is p.empty else f" = {self._literal(p.default)}"
-            parameters.append(f"{stars}{p.name}{kind}{default}")
+            description = signature.descriptions.get(p.name)
+            note = f" ({description})" if description else ""
+            parameters.append(f"{stars}{p.name}{kind}{default}{note}")
         text = f"{name}({', '.join(parameters)})"
         if signature.returns is Parameter.empty:
             return text
-        return f"{text} -> {self._hint(signature.returns, 'serialization')}"
+        return f"{text} -> {self.shape(_schema_of(signature.result, 'serialization'))}"
 
-    def call(self, name: str, inputs: dict[str, Any]) -> str:
-        fields = self._fields(inputs, inputs, ())
-        return f"{name}{{{fields}}}" if self._language == "lua" else f"{name}({fields})"
+    def call(self, name: str, inputs: Json) -> str:
+        """Write a call whose arguments are the properties of `inputs`, once for each branch."""
+        self._root, self._parts_left = inputs, _MAX_PARTS
+        flat = flatten(inputs, inputs)
+        branches = [flatten(each, inputs) for each in alternatives(flat, inputs)] or [flat]
+        forms = dict.fromkeys(self._fields(branch, ("#",)) for branch in branches)
+        opening, closing = "{}" if self._language == "lua" else "()"
+        return " or ".join(f"{name}{opening}{fields}{closing}" for fields in forms)
 
-    def shape(self, schema: dict[str, Any]) -> str:
-        return self._shape(schema, schema, ())
+    def shape(self, schema: Json) -> str:
+        self._root, self._parts_left = schema, _MAX_PARTS
+        return self._shape(schema, ("#",))
 
-    def _hint(self, hint: Any, mode: Any) -> str:
-        try:
-            return self.shape(Validator(hint, arbitrary_types=True).json_schema(mode))
-        except PydanticUserError:
-            return self._words["any"]
-
-    def _shape(self, schema: Any, root: dict[str, Any], inside: tuple[str, ...]) -> str:
+    def _shape(self, schema: Any, inside: tuple[str, ...]) -> str:
+        """`inside` has an entry for each schema around this one: its reference, or else ""."""
+        self._parts_left -= 1
         if not isinstance(schema, dict):
-            return self._words["any"]
-        if reference := schema.get("$ref"):
-            name = reference.rpartition("/")[2]
-            if name in inside:
-                return f"the enclosing {name}"
-            return self._shape(root.get("$defs", {}).get(name), root, (*inside, name))
-        if values := schema.get("enum", [schema["const"]] if "const" in schema else None):
+            return "nothing" if schema is False else self._words["any"]
+        reference = str(schema.get("$ref", ""))
+        if reference and reference in inside:
+            return f"the enclosing {reference.rpartition('/')[2].strip('#') or 'value'}"
+        if self._parts_left < 0 or len(inside) > _MAX_DEPTH:
+            return "..."
+        flat, inside = flatten(schema, self._root), (*inside, reference)
+        if values := listed_in(flat, "enum") or ([flat["const"]] if "const" in flat else []):
             return " | ".join(map(self._literal, values))
-        if options := schema.get("anyOf", schema.get("oneOf")):
-            return " | ".join(self._shape(option, root, inside) for option in options)
-        if "properties" in schema:
-            return f"{{{self._fields(schema, root, inside)}}}"
-        if "prefixItems" in schema:
-            return f"[{', '.join(self._shape(s, root, inside) for s in schema['prefixItems'])}]"
-        kinds = schema.get("type", "any")
-        text = " | ".join(
-            self._words.get(k, k) for k in ([kinds] if isinstance(kinds, str) else kinds)
-        )
-        if (
-            isinstance(inner := schema.get("items", schema.get("additionalProperties")), dict)
-            and inner
-        ):
-            keys = "" if "items" in schema else f"{self._words.get('string', 'string')}, "
-            return f"{text}[{keys}{self._shape(inner, root, inside)}]"
-        return f"{text} ({schema['format']})" if "format" in schema else text
+        if branches := alternatives(flat, self._root):
+            text = " | ".join(dict.fromkeys(self._shape(each, inside) for each in branches))
+        elif properties_in(flat):
+            text = f"{{{self._fields(flat, inside)}}}"
+        elif items := listed_in(flat, "prefixItems") or listed_in(flat, "items"):
+            return f"[{', '.join(self._shape(item, inside) for item in items)}]"
+        else:
+            text = self._simple(flat, inside)
+        notes = [flat["format"]] if isinstance(flat.get("format"), str) else []
+        notes += [form.format(flat[key]) for key, form in _BOUNDS.items() if key in flat]
+        notes += ["no duplicates"] if flat.get("uniqueItems") else []
+        return f"{text} ({', '.join(notes)})" if notes else text
 
-    def _fields(self, schema: dict[str, Any], root: dict[str, Any], inside: tuple[str, ...]) -> str:
-        fields = []
-        for name, field in schema.get("properties", {}).items():
-            notes = field if isinstance(field, dict) else {}
-            optional = name not in schema.get("required", ()) and "default" not in notes
-            text = f"{name}{'?' if optional else ''}: {self._shape(field, root, inside)}"
-            if "default" in notes:
-                text += f" = {self._literal(notes['default'])}"
-            fields.append(f"{text} ({notes['description']})" if "description" in notes else text)
+    def _simple(self, flat: Json, inside: tuple[str, ...]) -> str:
+        kinds = [str(kind) for kind in listed_in(flat, "type") or [flat.get("type", "any")]]
+        words = [self._words.get(kind, kind) for kind in kinds]
+        inner = flat.get("items", flat.get("additionalProperties"))
+        if isinstance(inner, dict) and inner:
+            keys = "" if "items" in flat else f"{self._words.get('string', 'string')}, "
+            holder = next((i for i, kind in enumerate(kinds) if kind in ("array", "object")), 0)
+            words[holder] += f"[{keys}{self._shape(inner, inside)}]"
+        return " | ".join(words)
+
+    def _fields(self, flat: Json, inside: tuple[str, ...]) -> str:
+        fields, required = [], listed_in(flat, "required")
+        for name, field in properties_in(flat).items():
+            # A referenced type's description is its class's docstring, which is not shown.
+            own = field if isinstance(field, dict) else {}
+            optional = name not in required and "default" not in own
+            text = f"{name}{'?' if optional else ''}: {self._shape(field, inside)}"
+            if "default" in own:
+                text += f" = {self._literal(own['default'])}"
+            fields.append(f"{text} ({own['description']})" if "description" in own else text)
         return ", ".join(fields)
 
     def _literal(self, value: object) -> str:
@@ -98,3 +132,10 @@ class Notation:
         if self._language == "python":
             return repr(value)
         return "nil" if value is None else as_json(value)
+
+
+def _schema_of(validator: Validator | None, mode: Any) -> Json:
+    try:
+        return validator.json_schema(mode) if validator else {}
+    except PydanticUserError:  # the type has no JSON form
+        return {}

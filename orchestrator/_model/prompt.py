@@ -7,7 +7,9 @@ from pydantic_ai.tools import ToolDefinition
 
 from orchestrator._model.instructions import instructions
 from orchestrator._spec.agent_spec import AgentSpec
-from orchestrator._spec.schema import Schema
+from orchestrator._spec.contracts import Contract
+from orchestrator._spec.json_schemas import flatten, rewrite, with_definitions_apart
+from orchestrator._spec.schema import JsonSchema, Schema
 
 RUN_CODE = "run_code"
 FINAL_RESULT = "final_result"
@@ -23,7 +25,7 @@ class Prompt:
         if spec.config.protocol == "tools":
             self.parameters = ModelRequestParameters(
                 function_tools=[*_run_code(spec), *self._native_contracts()],
-                output_tools=[_final_result(returns.json)] if returns else [],
+                output_tools=[_final_result(returns)] if returns else [],
                 output_mode="tool" if returns else "text",
             )
 
@@ -35,15 +37,8 @@ class Prompt:
         return next(iter(arguments.values()))
 
     def _native_contracts(self) -> list[ToolDefinition]:
-        return [
-            ToolDefinition(
-                name=name,
-                description=target.contract.description,
-                parameters_json_schema=target.contract.inputs.json,
-            )
-            for name, target in self.contracts.items()
-            if target.contract
-        ]
+        targets = self.contracts.items()
+        return [_contract_tool(name, each.contract) for name, each in targets if each.contract]
 
 
 def prompt_for(spec: AgentSpec, returns: Schema | None) -> Prompt:
@@ -63,17 +58,46 @@ def _run_code(spec: AgentSpec) -> list[ToolDefinition]:
     return [ToolDefinition(name=RUN_CODE, description=description, parameters_json_schema=schema)]
 
 
-def _final_result(schema: dict[str, Any]) -> ToolDefinition:
+def _final_result(returns: Schema) -> ToolDefinition:
+    schema, definitions = with_definitions_apart(returns.json)
     if not _is_object(schema):  # a tool's arguments must be an object, so any other is wrapped
-        inner = dict(schema)
-        definitions = {"$defs": inner.pop("$defs")} if "$defs" in inner else {}
-        schema = _object_with(_WRAPPER, inner) | definitions
+        schema = _object_with(_WRAPPER, schema)
     return ToolDefinition(
         name=FINAL_RESULT,
         description="Give your answer. This ends your turn.",
-        parameters_json_schema=schema,
+        parameters_json_schema=schema | ({"$defs": definitions} if definitions else {}),
+        strict=_strictness(returns),
         kind="output",
     )
+
+
+def _contract_tool(name: str, contract: Contract) -> ToolDefinition:
+    schema, definitions = with_definitions_apart(contract.inputs.json)
+    if "type" not in schema:  # the root of a recursive model is only a reference
+        schema = flatten(schema, {"$defs": definitions}) | {"type": "object"}
+    return ToolDefinition(
+        name=name,
+        description=contract.description,
+        parameters_json_schema=schema | ({"$defs": definitions} if definitions else {}),
+        strict=_strictness(contract.inputs.schema),
+    )
+
+
+def _strictness(schema: Schema | None) -> bool | None:
+    """Turn a provider's strict mode off for a JSON Schema that leaves an object open.
+
+    Left to choose, pydantic-ai closes every object, and a free-form one then takes only `{}`.
+    """
+    open_objects = []
+
+    def note(part: dict[str, Any]) -> dict[str, Any]:
+        if _is_object(part) and part.get("additionalProperties") is not False:
+            open_objects.append(part)
+        return part
+
+    if isinstance(schema, JsonSchema):
+        rewrite(schema.json, note)
+    return False if open_objects else None
 
 
 def _is_object(schema: dict[str, Any]) -> bool:

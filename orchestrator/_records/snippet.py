@@ -11,12 +11,14 @@ from sandbox import Result
 class ExecutedSnippet:
     result: Result
     node: Node
-    finished: bool
+    finished: bool = False
     """Whether it called `finish`."""
-    value: Any
+    value: Any = None
     """What it gave to `finish`, or else its own value."""
+    ran: bool = True
+    """This is false if the agent's guard denied the snippet, or took all of its time."""
 
     @property
     def was_killed(self) -> bool:
         error = self.result.error
-        return error is not None and error.kind in ("timeout", "memory", "crashed")
+        return self.ran and error is not None and error.kind in ("timeout", "memory", "crashed")

@@ -3,42 +3,51 @@
 import base64
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any, TypeAlias
 
 from orchestrator._records.media import is_media
 
 _quote = json.JSONEncoder(ensure_ascii=False).encode
 # Python refuses to write much longer integers in decimal, because that takes quadratic time.
 _DECIMAL_BITS = 14_000
+_MAX_DEPTH = 150
+"""Plain data is never this deep, but a tool's result is shown before it is checked for a cycle."""
+_LEAST_ROOM = 30
+"""With fewer characters than this, the note on what is omitted would be all that is shown."""
+
+_Entry: TypeAlias = tuple[str, Any]
+"""A value in a map or a list, after its key as JSON. In a list, the key is empty."""
 
 
 def as_text(data: object, limit: int | None = None) -> str:
-    """Return text as itself and anything else as JSON, cut after `limit` characters."""
-    if isinstance(data, str):
-        return cut(sendable(data[: limit and limit + 1]), limit)
-    return as_json(data, limit)
+    """Return text as itself and anything else as JSON, in about `limit` characters at most."""
+    return sendable(cut(data, limit)) if isinstance(data, str) else as_json(data, limit)
 
 
 def as_json(data: object, limit: int | None = None) -> str:
-    """Return JSON, cut after `limit` characters. The work grows with `limit`, not with the data."""
-    pieces, length = [], 0
-    for piece in _pieces(data, limit):
-        pieces.append(piece)
-        length += len(piece)
-        if limit and length > limit:
-            break
-    return cut(sendable("".join(pieces)), limit)
+    """Return JSON, in about `limit` characters at most.
+
+    A longer value keeps its start and its end, and says how much is missing between them. The work
+    grows with `limit`, and not with the data.
+    """
+    return sendable("".join(_pieces(data, None)) if limit is None else _abridged(data, limit))
 
 
 def cut(text: str, limit: int | None) -> str:
+    """Keep the start of a long text and its end, where a summary or an error usually is."""
     if limit is None or len(text) <= limit:
         return text
-    return f"{text[:limit]}\n[cut after {limit:,} characters]"
+    head, tail = text[: limit - limit // 2], text[len(text) - limit // 2 :]
+    return f"{head}\n{_omitted(len(text) - limit, 'characters')}\n{tail}"
 
 
 def sendable(text: str) -> str:
-    """Spell out lone surrogates, which UTF-8 cannot encode."""
-    return text.encode(errors="backslashreplace").decode()
+    """Replace each lone surrogate, which UTF-8 cannot encode, with U+FFFD."""
+    if text.isascii():
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def listed(names: list[str]) -> str:
@@ -46,24 +55,93 @@ def listed(names: list[str]) -> str:
     return " and ".join([", ".join(names[:-1]), names[-1]] if len(names) > 1 else names)
 
 
-def _pieces(data: object, limit: int | None) -> Iterator[str]:
+def _omitted(count: int, what: str) -> str:
+    return f"[{count:,} {what} omitted]"
+
+
+def _abridged(data: Any, room: int) -> str:
+    if (whole := _if_it_fits(data, room)) is not None:
+        return whole
+    if isinstance(data, bytes):
+        kept = room * 3 // 8  # base64 takes four characters for three bytes
+        head, tail = _scalar(data[:kept], None), _scalar(data[len(data) - kept :], None)
+        return f"{head} {_omitted(len(data) - 2 * kept, 'bytes')} {tail}"
+    if not isinstance(data, dict | list | tuple):
+        return _quote(cut(data, room)) if isinstance(data, str) else cut(_scalar(data, None), room)
+    if not data:
+        return "".join(_pieces(data, None))
+    opening, closing = "{}" if isinstance(data, dict) else "[]"
+    return f"{opening}{', '.join(_abridged_entries(data, room - _LEAST_ROOM))}{closing}"
+
+
+def _abridged_entries(data: Any, room: int) -> list[str]:
+    """Write the first and the last entries of a list or a map, and count those between them."""
+    head, first_left_out = _whole_entries(_entries(data, iter, room), room // 2)
+    others = islice(_entries(data, reversed, room), len(data) - len(head))
+    tail, last_left_out = _whole_entries(others, room // 2)
+    left_out = len(data) - len(head) - len(tail)
+    # Any room that remains goes to the entry on each side of the gap.
+    sides = [(head, first_left_out), (tail, last_left_out)][:left_out]
+    share = (room - sum(len(text) + 2 for text in head + tail)) // max(len(sides), 1)
+    for side, entry in sides:
+        if entry and share >= _LEAST_ROOM:
+            label, value = entry
+            side.append(label + _abridged(value, max(share - len(label), _LEAST_ROOM)))
+            left_out -= 1
+    gap = [_omitted(left_out, "entries" if isinstance(data, dict) else "items")] if left_out else []
+    return [*head, *gap, *reversed(tail)]
+
+
+def _entries(data: Any, order: Callable[[Any], Iterator[Any]], limit: int) -> Iterator[_Entry]:
     if isinstance(data, dict):
+        return ((_label(key, max(limit, 0)), value) for key, value in order(data.items()))
+    return (("", item) for item in order(data))
+
+
+def _whole_entries(entries: Iterator[_Entry], room: int) -> tuple[list[str], _Entry | None]:
+    """Write entries for as long as they fit. Return them, and the first that did not fit."""
+    written: list[str] = []
+    for label, value in entries:
+        if (text := _if_it_fits(value, room - len(label))) is None:
+            return written, (label, value)
+        written.append(label + text)
+        room -= len(written[-1]) + 2
+    return written, None
+
+
+def _if_it_fits(data: object, room: int) -> str | None:
+    pieces, length = [], 0
+    for piece in _pieces(data, max(room, 0)):
+        pieces.append(piece)
+        if (length := length + len(piece)) > room:
+            return None
+    return "".join(pieces)
+
+
+def _pieces(data: object, limit: int | None, depth: int = 0) -> Iterator[str]:
+    """Yield JSON piece by piece. A text longer than `limit` is written only as far as that."""
+    if depth > _MAX_DEPTH:
+        yield '"..."'
+    elif isinstance(data, dict):
         yield "{"
         for index, (key, value) in enumerate(data.items()):
-            name = _scalar(key, limit)
-            name = name if name.startswith('"') else _quote(name)
-            yield f", {name}: " if index else f"{name}: "
-            yield from _pieces(value, limit)
+            yield f", {_label(key, limit)}" if index else _label(key, limit)
+            yield from _pieces(value, limit, depth + 1)
         yield "}"
     elif isinstance(data, list | tuple):
         yield "["
         for index, item in enumerate(data):
             if index:
                 yield ", "
-            yield from _pieces(item, limit)
+            yield from _pieces(item, limit, depth + 1)
         yield "]"
     else:
         yield _scalar(data, limit)
+
+
+def _label(key: object, limit: int | None) -> str:
+    name = _scalar(key, limit)
+    return f"{name}: " if name.startswith('"') else f"{_quote(name)}: "
 
 
 def _scalar(value: object, limit: int | None) -> str:

@@ -1,5 +1,7 @@
 """An agent's definition, once it has been read, checked and given its settings."""
 
+import hashlib
+import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -13,6 +15,8 @@ from orchestrator._spec.placement import Placement
 from orchestrator._spec.schema import Schema
 from orchestrator._spec.settings import did_you_mean
 from orchestrator._spec.tools import Tool
+
+_MAX_NATIVE_NAME_LENGTH = 64
 
 
 @dataclass(eq=False)
@@ -40,7 +44,7 @@ class AgentSpec:
     def contract_targets(self) -> dict[str, "Target"]:
         """Return the contracts that it may call, by their names as a model's native tools."""
         return {
-            f"{sub_agent.name}_{name}": Target(sub_agent, contract)
+            _native_name(f"{sub_agent.name}_{name}"): Target(sub_agent, contract)
             for sub_agent in self.sub_agents.values()
             for name, contract in sub_agent.contracts.items()
         }
@@ -133,3 +137,13 @@ class Target:
         arguments = Arguments(self.contract.inputs.bind(self.name, args, kwargs))
         arguments.written = args, kwargs
         return arguments
+
+
+def _native_name(name: str) -> str:
+    """Make a tool's name one that every provider accepts. A hash keeps changed names apart."""
+    if name.isascii() and len(name) <= _MAX_NATIVE_NAME_LENGTH:
+        return name
+    suffix = f"_{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+    letters = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
+    # The end is kept, because that is the name of the contract.
+    return (letters[len(suffix) - _MAX_NATIVE_NAME_LENGTH :] + suffix).lstrip("0123456789")

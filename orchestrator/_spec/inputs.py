@@ -4,12 +4,13 @@ import inspect
 import types
 from collections.abc import Callable
 from inspect import Parameter
-from typing import Annotated, Any, Protocol
+from typing import Any, Protocol
 
-from pydantic import Field, PydanticUserError, create_model
+from pydantic import PydanticUserError
 
 from orchestrator._records.errors import ConfigError
 from orchestrator._spec.context import Context
+from orchestrator._spec.json_schemas import all_properties, flatten, listed_in, types_of
 from orchestrator._spec.schema import Schema
 from sandbox.embedding import HostFunction, Mismatch, is_keyword_table
 
@@ -17,6 +18,8 @@ from sandbox.embedding import HostFunction, Mismatch, is_keyword_table
 class Inputs(Protocol):
     json: dict[str, Any]
     """The JSON Schema of an object that holds all the arguments."""
+    schema: Schema | None
+    """The contract's `schema=`, if it has one."""
 
     def bind(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         """Return the method's arguments by name, or raise `TypeError`. Undeclared ones are dropped.
@@ -29,22 +32,10 @@ class SignatureInputs:
     """The arguments of a contract that are declared by its method's type hints."""
 
     def __init__(self, method: Callable[..., Any]) -> None:
+        self.schema: Schema | None = None
         self._signature = _as_called(method).signature
-        self._parameters = {
-            p.name: p
-            for p in self._signature.parameters
-            if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-        }
-        # The fields have aliases, because a parameter may be named `schema` and a field may not.
-        fields: dict[str, Any] = {
-            f"field_{index}": (
-                Annotated[Any if p.annotation is p.empty else p.annotation, Field(alias=p.name)],
-                ... if p.default is p.empty else p.default,
-            )
-            for index, p in enumerate(self._parameters.values())
-        }
         try:
-            self.json = create_model(method.__name__, **fields).model_json_schema()
+            self.json = self._signature.json_schema()
         except PydanticUserError as error:
             raise ConfigError(
                 f"the parameters of {method.__qualname__} must be plain data or pydantic models: "
@@ -53,7 +44,7 @@ class SignatureInputs:
 
     def bind(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         args, kwargs = _unpack_keyword_table(self.json, args, kwargs)
-        declared = {key: value for key, value in kwargs.items() if key in self._parameters}
+        declared = {key: value for key, value in kwargs.items() if key in self.json["properties"]}
         return self._signature.bind(name, args, declared)
 
 
@@ -62,16 +53,19 @@ class SchemaInputs:
 
     def __init__(self, method: Callable[..., Any], schema: Schema) -> None:
         self.json = schema.json
-        self._schema = schema
-        self._names = list(schema.json.get("properties", ()))
+        self.schema: Schema | None = schema
+        self._validate = schema.validate
+        self._names = list(all_properties(schema.json))
+        self._fields = schema.field_names or self._names
+        """The names that the properties have in Python, where they may differ from aliases."""
         parameters = self._parameters = _as_called(method).signature.parameters
         self._callable = inspect.Signature(parameters)
         sole = parameters[0] if len(parameters) == 1 else None
-        whole = sole and sole.kind is not Parameter.VAR_KEYWORD and sole.name not in self._names
+        whole = sole and sole.kind is not Parameter.VAR_KEYWORD and sole.name not in self._fields
         self._whole = sole.name if sole and whole else None
         """The name of the one parameter that takes the whole input, if the method has one."""
         try:
-            self._arguments(dict.fromkeys(self._names))
+            self._arguments(dict.fromkeys(self._fields))
         except TypeError as error:
             raise ConfigError(
                 f"{method.__qualname__} does not fit its schema ({error}): give it a parameter for "
@@ -81,9 +75,11 @@ class SchemaInputs:
     def bind(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         given = by_name(self.json, args, kwargs)
         if self._names:
-            given = {key: value for key, value in given.items() if key in self._names}
+            given = {
+                key: value for key, value in given.items() if key in (*self._names, *self._fields)
+            }
         try:
-            return self._arguments(self._schema.validate(given))
+            return self._arguments(self._validate(given))
         except Mismatch as error:
             takes = ", ".join(self._names)
             raise TypeError(f"bad call to {name}: {error}. It takes {takes}.") from None
@@ -93,17 +89,17 @@ class SchemaInputs:
             return {self._whole: value}
         fields = value if isinstance(value, dict) else vars(value)
         # An optional property that was left out is None, unless the method has a default.
-        absent = {p.name: None for p in self._parameters if _is_needed(p, self._names)}
+        absent = {p.name: None for p in self._parameters if _is_needed(p, self._fields)}
         return self._callable.bind(**absent | fields).arguments
 
 
 def by_name(schema: dict[str, Any], args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     """Match arguments to a schema's properties. They come in one map, in order or by keyword."""
     args, kwargs = _unpack_keyword_table(schema, args, kwargs)
-    properties = schema.get("properties", {})
+    properties = all_properties(schema)
     if len(args) > len(properties):
         raise TypeError(f"too many arguments: it takes {', '.join(properties) or 'none'}")
-    required = schema.get("required", ())
+    required = listed_in(flatten(schema, schema), "required")
     in_order = zip(properties, args, strict=False)
     return {name: arg for name, arg in in_order if arg is not None or name in required} | kwargs
 
@@ -114,8 +110,8 @@ def _unpack_keyword_table(
     """If a call's only argument holds all its arguments by name, turn it into keywords."""
     if len(args) != 1 or kwargs:
         return args, kwargs
-    properties = schema.get("properties", {})
-    first = _types_of(next(iter(properties.values()), None), schema.get("$defs", {}))
+    properties = all_properties(schema)
+    first = types_of(next(iter(properties.values()), None), schema)
     if args[0] is None or is_keyword_table(
         args[0],
         properties,
@@ -124,21 +120,6 @@ def _unpack_keyword_table(
     ):
         return [], dict(args[0] or {})
     return args, kwargs
-
-
-def _types_of(schema: Any, definitions: dict[str, Any]) -> set[str]:
-    """Find the JSON types that a schema names, also through its references and unions."""
-    if not isinstance(schema, dict):
-        return set()
-    if "$ref" in schema:
-        others = dict(definitions)
-        definition = others.pop(schema["$ref"].rpartition("/")[2], {"type": "object"})
-        return _types_of(definition, others)
-    named = schema.get("type", ())
-    options = (
-        _types_of(s, definitions) for s in [*schema.get("anyOf", ()), *schema.get("oneOf", ())]
-    )
-    return set([named] if isinstance(named, str) else named).union(*options)
 
 
 def _is_needed(parameter: Parameter, properties: list[str]) -> bool:

@@ -21,22 +21,21 @@ class Schema(Validator):
     def __init__(self, hint: Any) -> None:
         super().__init__(hint)
         self.json = self.json_schema()
+        self.field_names = list(getattr(hint, "__pydantic_fields__", ()))
+        """The names of a model's fields, without their aliases."""
 
 
-class _JsonSchema(Schema):
-    def __init__(self, text: str) -> None:
+class JsonSchema(Schema):
+    """A shape that was written as a JSON Schema. It raises `ValueError` if that is not valid."""
+
+    def __init__(self, schema: dict[str, Any]) -> None:
         # jsonschema is slow to import, and most programs use only type hints.
-        import jsonschema
         from referencing import Registry
 
-        self.json = json.loads(text)
-        kind = jsonschema.validators.validator_for(self.json)
-        try:
-            kind.check_schema(self.json)
-        except jsonschema.SchemaError as error:
-            raise ValueError(error.message) from None
+        self.json = schema
+        self.field_names = []
         # With a registry of its own, a remote $ref is never fetched.
-        self._validator = kind(self.json, registry=Registry())
+        self._validator = _dialect_of(schema)(schema, registry=Registry())
 
     def check(self, value: Any) -> Any:
         try:
@@ -45,8 +44,27 @@ class _JsonSchema(Schema):
             raise Mismatch([Mismatch.Problem((), str(error))]) from None
         if errors := list(self._validator.iter_errors(value)):
             problems = dict.fromkeys(problem for error in errors for problem in _problems(error))
-            raise Mismatch(list(problems), list(_expected_maps(errors)))
+            raise Mismatch(list(problems), _repairs(errors))
         return value
+
+    def serialize(self, value: Any) -> Any:
+        return value
+
+
+def _dialect_of(schema: dict[str, Any]) -> Any:
+    """Find the draft in which a schema is valid. Many are written in draft 7 and do not say so."""
+    import jsonschema
+
+    problems = []
+    for default in (jsonschema.Draft202012Validator, jsonschema.Draft7Validator):
+        dialect = jsonschema.validators.validator_for(schema, default=default)
+        try:
+            dialect.check_schema(schema)
+        except jsonschema.SchemaError as error:
+            problems.append(error.message)
+        else:
+            return dialect
+    raise ValueError(problems[0])
 
 
 def check_result(value: Any, returns: Schema | None) -> Any:
@@ -75,11 +93,12 @@ def schema_of(form: Any, where: str) -> Schema:
         ) from None
 
 
-def _expected_maps(errors: list[Any]) -> Iterator[Any]:
+def _repairs(errors: list[Any]) -> Iterator[Any]:
     for error in errors:
-        if error.validator == "type" and error.instance == [] and "object" in error.validator_value:
-            yield error.absolute_path
-        yield from _expected_maps(error.context)
+        for name, wanted in (("object", dict), ("array", list)):
+            if error.validator == "type" and name in error.validator_value:
+                yield Mismatch.repair_for_container(error.absolute_path, error.instance, wanted)
+        yield from _repairs(error.context)
 
 
 def _problems(error: Any) -> list[Mismatch.Problem]:
@@ -90,7 +109,11 @@ def _problems(error: Any) -> list[Mismatch.Problem]:
     return [Mismatch.Problem((*path, name), "Field required", missing=True) for name in missing]
 
 
-_json_schema = functools.lru_cache(_JsonSchema)
+@functools.lru_cache
+def _json_schema(text: str) -> Schema:
+    return JsonSchema(json.loads(text))
+
+
 _class_schema = functools.lru_cache(Schema)
 
 

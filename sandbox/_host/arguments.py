@@ -1,16 +1,20 @@
 """Validates a snippet's arguments, and turns them into a call that a host function accepts."""
 
 import inspect
+import json
 import keyword
 import re
 import weakref
 from collections.abc import Callable, Collection
-from functools import partial
+from contextlib import suppress
+from functools import cached_property, partial
 from inspect import Parameter
 from typing import Any
 
-from sandbox._host.type_hints import is_map, is_table, members, resolve
-from sandbox._host.validation import Validator
+from sandbox._host.fields import as_plain_parameter, constrained_hint, field_of
+from sandbox._host.plain import to_plain
+from sandbox._host.type_hints import is_map, is_table, listed_items, members, resolve
+from sandbox._host.validation import Validator, object_schema
 from sandbox._wire.messages import Language
 
 _LUA_KEYWORDS = frozenset({
@@ -99,25 +103,60 @@ class Signature:
         ]
         self._whole = inspect.Signature(parameters)
         self._supplied = [p.name for p in parameters if supplied in members(p.annotation)]
-        self.parameters = [p for p in parameters if p.name not in self._supplied]
-        self._visible = inspect.Signature(self.parameters)
+        visible = [p for p in parameters if p.name not in self._supplied]
+        self._fields = {p.name: field for p in visible if (field := field_of(p))}
+        self.parameters = [
+            as_plain_parameter(p, self._fields[p.name]) if p.name in self._fields else p
+            for p in visible
+        ]
+        # With `Field`, a required parameter can follow an optional one, which Python would refuse.
+        self._visible = inspect.Signature(self.parameters, __validate_parameters__=False)
         self._positional = all(p.kind is p.POSITIONAL_OR_KEYWORD for p in self.parameters)
-        try:
-            self.returns = resolve(written.return_annotation, function)
-        except TypeError:
-            self.returns = Parameter.empty  # the return hint is only shown, never checked
-        self._validators = {
-            p.name: Validator(p.annotation, arbitrary_types=True)
-            for p in self.parameters
-            if p.annotation not in _UNTYPED
+        self._required_count = max(
+            (count for count, p in enumerate(self.parameters, 1) if p.default is p.empty), default=0
+        )
+        self.descriptions = {name: field.description for name, field in self._fields.items()}
+        hints = {p.name: p.annotation for p in visible if p.annotation not in _UNTYPED}
+        hints |= {name: constrained_hint(field) for name, field in self._fields.items()}
+        self.validators = {
+            name: Validator(hint, arbitrary_types=True) for name, hint in hints.items()
         }
+        """The validator of each parameter that has a type."""
+        try:
+            self.returns = listed_items(resolve(written.return_annotation, function))
+        except TypeError:
+            self.returns = Parameter.empty  # a result is never checked against its hint
+
+    @cached_property
+    def result(self) -> Validator | None:
+        """The validator of the result, which describes and serializes it, if it has a type."""
+        if self.returns in _UNTYPED:
+            return None
+        try:
+            return Validator(self.returns, arbitrary_types=True)
+        except Exception:  # the hint only documents, so one that pydantic refuses does no harm
+            return None
+
+    def json_schema(self) -> dict[str, Any]:
+        """Describe an object that holds the arguments by name."""
+        named = [p for p in self.parameters if p.kind not in _VARIADIC]
+        schema = object_schema(
+            {p.name: self.validators.get(p.name) or Validator(Any) for p in named}
+        )
+        for p in named:
+            if p.default is p.empty:
+                schema.setdefault("required", []).append(p.name)
+                continue
+            with suppress(TypeError, ValueError):  # such a default is left unsaid
+                default = json.loads(json.dumps(to_plain(p.default), allow_nan=False))
+                schema["properties"][p.name]["default"] = default
+        return schema
 
     def from_lua(self, args: list[Any]) -> tuple[list[Any], dict[str, Any]]:
         """Apply Lua's conventions: `f{a = 1}` passes keywords, and trailing nils mean "omitted"."""
         if len(args) == 1 and self._holds_keywords(args[0]):
             return [], dict(args[0])
-        required = sum(p.default is p.empty for p in self.parameters)
-        while self._positional and len(args) > required and args[-1] is None:
+        while self._positional and len(args) > self._required_count and args[-1] is None:
             args.pop()
         return args, {}
 
@@ -149,7 +188,7 @@ class Signature:
                 arguments = dict(zip(self._visible.parameters, args, strict=True))
             else:
                 arguments = self._visible.bind(*args, **kwargs).arguments
-            for key in self._validators:
+            for key in self.validators:
                 if key in arguments:
                     arguments[key] = self._validated(key, arguments[key])
         except (TypeError, ValueError) as error:
@@ -157,7 +196,7 @@ class Signature:
         return arguments
 
     def _validated(self, key: str, value: Any) -> Any:
-        validator, kind = self._validators[key], self._visible.parameters[key].kind
+        validator, kind = self.validators[key], self._visible.parameters[key].kind
         if kind is Parameter.VAR_POSITIONAL:
             return tuple(validator.validate(item, key) for item in value)
         if kind is Parameter.VAR_KEYWORD:
@@ -168,6 +207,12 @@ class Signature:
         self, arguments: dict[str, Any], supplied: object = None
     ) -> tuple[list[Any], dict[str, Any]]:
         """Add the defaults and the `supplied` value, and return the call's args and kwargs."""
+        for name, field in self._fields.items():
+            if name not in arguments and not field.is_required():
+                default = field.get_default(call_default_factory=True, validated_data=arguments)
+                if field.validate_default:
+                    default = self.validators[name].validate(default, name)
+                arguments = arguments | {name: default}
         if self._positional and not self._supplied and len(arguments) == len(self.parameters):
             return [arguments[parameter.name] for parameter in self.parameters], {}
         bound = self._whole.bind_partial()

@@ -8,10 +8,10 @@ from msgspec import Raw
 from sandbox._host.calls import CallFailed, CallHandler, EndSnippet
 from sandbox._host.concurrency import task_group
 from sandbox._host.frames import GuestLost, violation
+from sandbox._host.plain import to_plain
 from sandbox._host.process import DIED, GuestProcess
 from sandbox._wire.messages import Call, Halt, Message, Raise, Return, ToHost
 from sandbox._wire.packing import pack
-from sandbox._wire.values import to_plain
 
 _SECONDS_TO_HALT = 1
 _WATCH_INTERVAL = 0.25

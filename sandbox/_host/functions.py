@@ -1,12 +1,15 @@
 """Wraps a function of the host so that snippets can call it."""
 
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
 from sandbox._host.arguments import signature_of
 from sandbox._host.calls import CallFailed
 from sandbox._host.concurrency import call_function
+from sandbox._host.plain import collect
 from sandbox._wire.messages import Language
+
+_NEVER_ITERATORS = frozenset({type(None), bool, int, float, str, list, dict})  # quick to rule out
 
 
 class HostFunction:
@@ -70,7 +73,7 @@ class HostFunction:
             supplied: The value for the parameters that are hidden from snippets.
 
         Returns:
-            The function's result, which has not yet been copied as plain data.
+            The function's result, ready for `to_plain`. For a generator, a list of its items.
 
         Raises:
             CallFailed: The arguments do not fit, or the function raised.
@@ -78,6 +81,12 @@ class HostFunction:
         try:
             if language == "lua":
                 args, kwargs = self.signature.from_lua(args)
-            return await self.invoke(self.bind(args, kwargs), supplied)
+            result = await self.invoke(self.bind(args, kwargs), supplied)
+            validator = self.signature.result
+            if type(result) not in _NEVER_ITERATORS and isinstance(
+                result, Iterator | AsyncIterator
+            ):
+                return await collect(result, validator)
+            return validator.serialize(result) if validator else result
         except (Exception, SystemExit) as error:
             raise CallFailed(error) from error

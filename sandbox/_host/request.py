@@ -5,11 +5,11 @@ from typing import Any
 
 from msgspec import Raw
 
+from sandbox._host.plain import to_plain
 from sandbox._host.result import SnippetError
 from sandbox._wire import bounds
 from sandbox._wire.messages import Run
 from sandbox._wire.packing import pack
-from sandbox._wire.values import to_plain
 
 _NO_INPUTS = Raw(pack([]))
 

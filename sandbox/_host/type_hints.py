@@ -5,9 +5,20 @@ import inspect
 import sys
 import types
 import typing
-from collections.abc import Collection, Mapping
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Collection,
+    Generator,
+    Iterable,
+    Iterator,
+    Mapping,
+)
 from functools import partial
 from typing import Annotated, Any, Union
+
+_GENERATORS = (Iterable, Iterator, Generator, AsyncIterable, AsyncIterator, AsyncGenerator)
 
 
 def resolve(hint: Any, function: Any) -> Any:
@@ -56,3 +67,10 @@ def is_table(hint: Any) -> bool:
         and not issubclass(kind, str | bytes)
         for kind in members(hint)
     )
+
+
+def listed_items(hint: Any) -> Any:
+    """Turn the hint of a generator into that of the list which a snippet gets from it."""
+    if (typing.get_origin(hint) or hint) not in _GENERATORS:
+        return hint
+    return types.GenericAlias(list, typing.get_args(hint)[:1] or Any)

@@ -10,7 +10,7 @@ from typing import Any
 
 from sandbox._wire import bounds
 
-_SCALARS = frozenset({type(None), bool, int, float})
+SCALARS = frozenset({type(None), bool, int, float})
 _WRITTEN_AS_TEXT = (("decimal", "Decimal"), ("uuid", "UUID"), ("pathlib", "PurePath"))
 
 
@@ -21,34 +21,25 @@ class Named:
 
 
 def to_plain(value: object, *, or_repr: bool = False, outer_levels: int = 0) -> Any:
-    """Copy a value as plain data: none, booleans, numbers, text, bytes, lists and maps.
-
-    Args:
-        value: What to copy. Models, dataclasses, dates and the like become their plain form.
-        or_repr: Whether an object that has no plain form becomes its `repr`, in place of an error.
-        outer_levels: How many levels of wrapping, such as a list of arguments, do not count
-            towards the limit on depth.
-
-    Returns:
-        The copy, which shares no list or map with `value`.
-
-    Raises:
-        TypeError: The value holds an object that has no plain form.
-        ValueError: The value is past a limit, contains itself, or has a map key that cannot be
-            copied. Limits are checked during the copy, so the copy never grows past them.
-    """
-    if type(value) in _SCALARS:
+    """Copy a value inside a guest. The host has a `to_plain` of its own, which knows pydantic."""
+    if type(value) in SCALARS:
         return value
-    return _Copier(or_repr, bounds.VALUE_DEPTH + outer_levels).copy(value)
+    return Copier(or_repr, outer_levels).copy(value)
 
 
-class _Copier:
-    def __init__(self, or_repr: bool, max_depth: int) -> None:
+class Copier:
+    """Copies values as plain data, and holds all that it copies to the limits on one value."""
+
+    def __init__(self, or_repr: bool, outer_levels: int) -> None:
         self._or_repr = or_repr
-        self._max_depth = max_depth
+        self._max_depth = bounds.VALUE_DEPTH + outer_levels
         self._size = 0
         self._elements = 0
         self._path: list[int] = []
+
+    def simplify(self, value: Any) -> Any:
+        """Take one step towards a value's plain form, or return `NotImplemented`."""
+        return _simpler(value)
 
     def copy(self, value: Any) -> Any:
         kind = type(value)
@@ -59,11 +50,11 @@ class _Copier:
             return value
         if kind is list or kind is dict or kind is tuple:
             return self._container(value, value, kind is dict)
-        if kind in _SCALARS:
+        if kind in SCALARS:
             return value
         # `or_repr` is set for a snippet's own value, where a DataFrame reads better as its repr.
         is_table = not self._or_repr and _is(value, "pandas", "DataFrame")
-        form = _records(value) if is_table else _simpler(value)
+        form = _records(value) if is_table else self.simplify(value)
         if form is NotImplemented:
             return self._repr(value, f"a value of type {kind.__name__}")
         if isinstance(form, str | bytes) or not isinstance(form, Collection):
@@ -87,7 +78,7 @@ class _Copier:
             if len(result) < len(form):
                 raise ValueError("two keys of a map have the same plain form")
         else:
-            result = [item if type(item) in _SCALARS else copy(item) for item in form]
+            result = [item if type(item) in SCALARS else copy(item) for item in form]
         path.pop()
         return result
 
@@ -114,7 +105,7 @@ def _simpler(value: Any) -> Any:
         case Named():
             return value.__name__
         case enum.Enum():
-            return value.value if type(value.value) in _SCALARS else _simpler(value.value)
+            return value.value if type(value.value) in SCALARS else _simpler(value.value)
         case str():
             return str.__str__(value)
         case int():

@@ -7,7 +7,6 @@ from typing import Any
 import anyio
 from opentelemetry import context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
-from pydantic import TypeAdapter
 
 from orchestrator._core.scope import Scope
 from orchestrator._limits.shared_timeout import SharedTimeout
@@ -15,8 +14,6 @@ from orchestrator._records.errors import CancelCall, ConfigError, StoreError
 from orchestrator._records.outcome import Cancel, Ok
 from orchestrator._temporal.messages import Reply, Request
 from orchestrator._temporal.worker.hosted_agent import HostedAgent, root_scope_for
-
-_ANYTHING: TypeAdapter[Any] = TypeAdapter(Any)
 
 
 class Attempt:
@@ -63,10 +60,7 @@ class Attempt:
                 hosted.background_work[self.call] = root.background
             if not outcome.ok:
                 return Reply.cancel(outcome.reason, leftovers=leftovers)
-            return Reply(
-                outcome.value if request.caller else _dump_by_alias(outcome.value),
-                leftovers=leftovers,
-            )
+            return Reply(outcome.value, leftovers=leftovers)
 
         def save_with_last_step(reply: Reply) -> None:
             """Save the reply with the turn's last step, so that a crash cannot separate the two."""
@@ -100,15 +94,6 @@ def _task(hosted: HostedAgent, request: Request) -> Any:
         return request.task.for_(hosted.mailbox.target)
     except TypeError as error:
         raise ConfigError(f"the contract differs from the caller's: {error}") from None
-
-
-def _dump_by_alias(value: Any) -> Any:
-    """Dump a result by its pydantic aliases, which the client needs to validate it again."""
-    try:
-        return _ANYTHING.dump_python(value, by_alias=True, round_trip=True)
-    except ValueError:
-        # The value may have a cycle, for example. Encoding the reply gives a better message.
-        return value
 
 
 @contextmanager

@@ -1,0 +1,97 @@
+"""Copies the host's values as plain data, in the form that pydantic's schema gives for them."""
+
+import functools
+import threading
+from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator
+from contextlib import aclosing, closing, nullcontext, suppress
+from typing import Any
+
+import anyio.lowlevel
+
+from sandbox._host.concurrency import run_in_thread
+from sandbox._host.validation import Validator
+from sandbox._wire import bounds
+from sandbox._wire.values import SCALARS, Copier
+
+_ITEMS_BETWEEN_PAUSES = 256
+
+
+def to_plain(value: object, *, or_repr: bool = False, outer_levels: int = 0) -> Any:
+    """Copy a value as plain data: none, booleans, numbers, text, bytes, lists and maps.
+
+    Args:
+        value: What to copy. Models, dataclasses, dates and all else that pydantic can serialize
+            become their plain form.
+        or_repr: Whether an object that has no plain form becomes its `repr`, in place of an error.
+        outer_levels: How many levels of wrapping, such as a list of arguments, do not count
+            towards the limit on depth.
+
+    Returns:
+        The copy, which shares no list or map with `value`.
+
+    Raises:
+        TypeError: The value holds an object that has no plain form.
+        ValueError: The value is past a limit. The copy never grows past it.
+    """
+    if type(value) in SCALARS:
+        return value
+    return _HostCopier(or_repr, outer_levels).copy(value)
+
+
+class _HostCopier(Copier):
+    def simplify(self, value: Any) -> Any:
+        kind: type = type(value)
+        if hasattr(kind, "__pydantic_serializer__") and (validator := _validator_for(kind)):
+            return validator.dump(value)
+        form = super().simplify(value)
+        if form is NotImplemented and (validator := _validator_for(kind)):
+            return validator.dump(value, as_json=True)
+        return form
+
+
+@functools.lru_cache(maxsize=1024)
+def _validator_for(kind: type) -> Validator | None:
+    """Return pydantic's view of a class, or `None` if pydantic has no JSON form for it."""
+    from pydantic import PydanticUserError
+
+    # pydantic takes these to mean "anything" and "any class", and so knows nothing of them.
+    if kind is not object and not issubclass(kind, type | Iterator):
+        with suppress(PydanticUserError):
+            return Validator(kind)
+    return None
+
+
+async def collect(
+    items: Iterator[Any] | AsyncIterator[Any], list_type: Validator | None
+) -> list[Any]:
+    """Run a generator to its end, and return its items as plain data, within one value's limits."""
+    copier, found = _HostCopier(or_repr=False, outer_levels=-1), list[Any]()
+
+    def add(item: Any) -> None:
+        if len(found) == bounds.VALUE_ELEMENTS:
+            raise ValueError(bounds.TOO_MANY)
+        [item] = list_type.serialize([item]) if list_type else [item]
+        found.append(copier.copy(item))  # at once, since a generator may reuse one object
+
+    if isinstance(items, AsyncIterator):
+        async with aclosing(items) if isinstance(items, AsyncGenerator) else nullcontext():
+            async for item in items:
+                add(item)
+                if not len(found) % _ITEMS_BETWEEN_PAUSES:
+                    await anyio.lowlevel.checkpoint()
+        return found
+
+    cancelled = threading.Event()
+
+    def drain() -> None:
+        with closing(items) if isinstance(items, Generator) else nullcontext():
+            for item in items:
+                if cancelled.is_set():
+                    break
+                add(item)
+
+    try:
+        await run_in_thread(drain)
+    finally:
+        cancelled.set()
+    return found
