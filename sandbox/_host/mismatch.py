@@ -76,6 +76,9 @@ def repaired(value: Any, repairs: list[Repair]) -> tuple[Any, bool]:
         key: Any = 0
         for step in location:
             inner = holder[key]
+            if isinstance(inner, dict) and step not in inner:
+                with suppress(ValueError):
+                    step = int(step)  # a strict type is checked as JSON, whose keys are all text
             # A step that leads nowhere is the name of a union's branch.
             if step in (inner if isinstance(inner, dict) else _indexes(inner)):
                 holder, key = inner, step

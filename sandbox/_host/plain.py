@@ -41,7 +41,7 @@ def to_plain(value: object, *, or_repr: bool = False, outer_levels: int = 0) -> 
 class _HostCopier(Copier):
     def simplify(self, value: Any) -> Any:
         kind: type = type(value)
-        if hasattr(kind, "__pydantic_serializer__") and (validator := _validator_for(kind)):
+        if hasattr(kind, "__pydantic_fields__") and (validator := _validator_for(kind)):
             return validator.dump(value)
         form = super().simplify(value)
         if form is NotImplemented and (validator := _validator_for(kind)):

@@ -16,6 +16,7 @@ class TypeTraits:
     by_alias: bool = True
     """Whether fields go by their aliases. If any field is read under one name and written under
     another, all go by their own names, so that what comes out can be passed in again."""
+    has_alias: bool = False
     names_collide: bool = False
     """Whether one field's alias is another's name. Only one of the two can then be accepted."""
     custom_json: bool = False
@@ -35,7 +36,8 @@ def traits_of(core_schema: Mapping[str, Any]) -> TypeTraits:
         if node["type"] == "computed-field":
             traits.computed_fields |= {node.get("alias", ""), node["property_name"]}
         _read_serializer(node.get("serialization", {}), traits)
-        _read_aliases(node.get("fields", ()), traits)
+        if node["type"] in ("model-fields", "typed-dict", "dataclass-args"):
+            _read_aliases(node["fields"], traits)
     return traits
 
 
@@ -70,6 +72,7 @@ def _read_aliases(fields: Any, traits: TypeTraits) -> None:
     for name, field in by_name.items():
         read, written = field.get("validation_alias", name), field.get("serialization_alias", name)
         traits.by_alias &= read == written
+        traits.has_alias |= not read == written == name
         # An alias is a name, a path such as ["a", 0], or a list of paths.
         paths = [[read]] if isinstance(read, str) else read if isinstance(read[0], list) else [read]
         traits.names_collide |= any(path[0] != name and path[0] in by_name for path in paths)

@@ -106,7 +106,7 @@ class Validator:
         Most types add nothing to what `to_plain` can tell from the value, and return it as it is.
         """
         traits = self._traits
-        if traits.has_serializer or traits.custom_json or not traits.by_alias:
+        if traits.has_serializer or traits.custom_json or traits.has_alias:
             return self.dump(value)
         return value
 
@@ -118,7 +118,11 @@ class Validator:
         """
         mode: Any = "json" if as_json or self._traits.custom_json else "python"
         return self._adapter.dump_python(
-            value, mode=mode, by_alias=self._traits.by_alias, warnings=False
+            value,
+            mode=mode,
+            by_alias=self._traits.by_alias,
+            polymorphic_serialization=True,  # an instance of a subclass keeps its own fields
+            warnings=False,
         )
 
     def _validate(self, value: Any) -> Any:

@@ -48,3 +48,27 @@ async def test_a_guard_sees_each_snippet_first_and_the_model_reads_its_reason(or
 async def test_a_guard_that_says_false_or_raises_keeps_a_script_from_running(orc, guard, error):
     Lead, ran = guarded(guard)
     assert ((await orc.eval(Lead, "append(1)")).reason.error, ran) == (error, [])
+
+
+async def test_a_guard_runs_under_the_snippets_deadline(orc):
+    async def guard(self, code):
+        await anyio.sleep_forever()
+
+    Lead, ran = guarded(guard)
+    reason = (await orc.eval(Lead, "append(1)", sandbox_timeout=0.1)).reason
+    assert (reason.error, ran) == ("timeout", [])
+    assert reason.message == "The code was not run: its guard ran past the timeout of 0.1 s"
+
+
+async def test_a_snippet_gets_the_time_that_its_guard_left(orc):
+    deadlines = []
+
+    async def guard(self, code, context: Context):
+        deadlines.append(context.deadline)
+        await anyio.sleep(0.5)
+
+    def note(context: Context):
+        deadlines.append(context.deadline)
+
+    await orc.eval(type("Guarded", (agent(tools=[note]),), {"guard": guard}), "note()")
+    assert deadlines[1] == pytest.approx(deadlines[0], abs=0.4)

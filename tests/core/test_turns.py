@@ -155,7 +155,7 @@ async def test_a_long_result_is_cut_for_the_model_and_stays_whole_in_its_variabl
     Lead = agent("Lead", *map(code, steps), "done", max_message_length=100)
     await orc.execute(Lead, "go")
     cut, length = (request.last for request in Lead.model.requests[1:])
-    assert len(cut) < 150 and cut.endswith("[cut after 100 characters]")
+    assert len(cut) < 150 and "[8,900 characters omitted]" in cut
     assert length == "Value: 9000"
 
 
