@@ -9,15 +9,18 @@ from sandbox._host.calls import CallFailed, CallHandler, EndSnippet
 from sandbox._host.concurrency import call_function, run_in_thread, task_group
 from sandbox._host.functions import HostFunction
 from sandbox._host.mismatch import Mismatch
-from sandbox._host.plain import to_plain
+from sandbox._host.patterns import matches
+from sandbox._host.plain import pack, to_plain
+from sandbox._host.repairs import Repairs
 from sandbox._host.request import plain_inputs
 from sandbox._host.runner import Runner
 from sandbox._host.session import Session
+from sandbox._host.slices import in_slices, pause
 from sandbox._host.validation import Validator
 from sandbox._host.variables import Variables
 from sandbox._wire.bounds import MAX_CODE_SIZE
 from sandbox._wire.messages import Interface
-from sandbox._wire.packing import pack, unpack
+from sandbox._wire.packing import unpack
 
 __all__ = [
     "MAX_CODE_SIZE",
@@ -27,14 +30,18 @@ __all__ = [
     "HostFunction",
     "Interface",
     "Mismatch",
+    "Repairs",
     "Runner",
     "Session",
     "Validator",
     "Variables",
     "call_function",
     "check_name",
+    "in_slices",
     "is_keyword_table",
+    "matches",
     "pack",
+    "pause",
     "plain_inputs",
     "run_in_thread",
     "task_group",

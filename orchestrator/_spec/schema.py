@@ -3,7 +3,7 @@
 import functools
 import inspect
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from pydantic import PydanticUserError
@@ -30,41 +30,19 @@ class JsonSchema(Schema):
 
     def __init__(self, schema: dict[str, Any]) -> None:
         # jsonschema is slow to import, and most programs use only type hints.
-        from referencing import Registry
+        from orchestrator._spec.json_checker import JsonChecker
 
         self.json = schema
         self.field_names = []
-        # With a registry of its own, a remote $ref is never fetched.
-        self._validator = _dialect_of(schema)(schema, registry=Registry())
+        self.has_own_form = False
+        self._checker = JsonChecker(schema)
 
     def check(self, value: Any) -> Any:
         try:
             value = to_plain(value)
         except (TypeError, ValueError) as error:
             raise Mismatch([Mismatch.Problem((), str(error))]) from None
-        if errors := list(self._validator.iter_errors(value)):
-            problems = dict.fromkeys(problem for error in errors for problem in _problems(error))
-            raise Mismatch(list(problems), _repairs(errors))
-        return value
-
-    def serialize(self, value: Any) -> Any:
-        return value
-
-
-def _dialect_of(schema: dict[str, Any]) -> Any:
-    """Find the draft in which a schema is valid. Many are written in draft 7 and do not say so."""
-    import jsonschema
-
-    problems = []
-    for default in (jsonschema.Draft202012Validator, jsonschema.Draft7Validator):
-        dialect = jsonschema.validators.validator_for(schema, default=default)
-        try:
-            dialect.check_schema(schema)
-        except jsonschema.SchemaError as error:
-            problems.append(error.message)
-        else:
-            return dialect
-    raise ValueError(problems[0])
+        return self._checker.check(value)
 
 
 def check_result(value: Any, returns: Schema | None) -> Any:
@@ -91,22 +69,6 @@ def schema_of(form: Any, where: str) -> Schema:
             f"{where} must be a type hint, a pydantic model, a JSON Schema or a class with "
             f"to_json_schema(). {form!r} is none of those: {str(error).splitlines()[0]}"
         ) from None
-
-
-def _repairs(errors: list[Any]) -> Iterator[Any]:
-    for error in errors:
-        for name, wanted in (("object", dict), ("array", list)):
-            if error.validator == "type" and name in error.validator_value:
-                yield Mismatch.repair_for_container(error.absolute_path, error.instance, wanted)
-        yield from _repairs(error.context)
-
-
-def _problems(error: Any) -> list[Mismatch.Problem]:
-    path = tuple(error.absolute_path)
-    if error.validator != "required":
-        return [Mismatch.Problem(path, error.message[-300:])]
-    missing = [name for name in error.validator_value if name not in error.instance]
-    return [Mismatch.Problem((*path, name), "Field required", missing=True) for name in missing]
 
 
 @functools.lru_cache

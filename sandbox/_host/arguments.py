@@ -21,6 +21,7 @@ _LUA_KEYWORDS = frozenset({
     *("and", "break", "do", "else", "elseif", "end", "false", "for", "function", "goto", "if"),
     *("in", "local", "nil", "not", "or", "repeat", "return", "then", "true", "until", "while"),
 })  # fmt: skip
+MAX_ARGUMENTS = 10_000
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 _MODULE_PREFIX = re.compile(r"\b(?:[a-z_]\w*\.|<locals>\.)+(?=[A-Z])")
 _UNTYPED = (Parameter.empty, Any, object)
@@ -65,7 +66,7 @@ def is_keyword_table(
     """
     if not isinstance(value, dict):
         return value == [] and not first_takes_empty
-    if not all(type(key) is str for key in value):
+    if len(value) > MAX_ARGUMENTS or not all(type(key) is str for key in value):
         return False
     return not first_takes_map or not value.keys().isdisjoint(names)
 

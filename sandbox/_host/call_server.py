@@ -1,17 +1,17 @@
 """Answers the calls that a snippet makes to the host during one run."""
 
-from typing import Any
-
 import anyio
 from msgspec import Raw
 
+from sandbox._host.arguments import MAX_ARGUMENTS
 from sandbox._host.calls import CallFailed, CallHandler, EndSnippet
 from sandbox._host.concurrency import task_group
 from sandbox._host.frames import GuestLost, violation
-from sandbox._host.plain import to_plain
+from sandbox._host.plain import pack, to_plain
 from sandbox._host.process import DIED, GuestProcess
+from sandbox._host.slices import in_slices
 from sandbox._wire.messages import Call, Halt, Message, Raise, Return, ToHost
-from sandbox._wire.packing import pack
+from sandbox._wire.values import SCALARS
 
 _SECONDS_TO_HALT = 1
 _WATCH_INTERVAL = 0.25
@@ -41,15 +41,23 @@ class CallServer:
     async def _answer(self, call: Call) -> Message:
         if call.name not in self.handler.interface.functions:
             raise violation("a call to a function that it was not given")
-        if not (isinstance(call.args, list) and _is_keywords(call.kwargs)):
+        if not (isinstance(call.args, list) and isinstance(call.kwargs, dict)):
+            raise violation("a malformed call")
+        if len(call.args) + len(call.kwargs) > MAX_ARGUMENTS:
+            problem = f"a call may have {MAX_ARGUMENTS:,} arguments: pass a list"
+            return CallFailed(TypeError(problem)).reply
+        if call.kwargs and not all(isinstance(name, str) for name in call.kwargs):
             raise violation("a malformed call")
         try:
-            return _reply(await self.handler.call(call.name, call.args, call.kwargs), call.name)
+            value = await self.handler.call(call.name, call.args, call.kwargs)
         except CallFailed as failure:
             return failure.reply
         except EndSnippet:
             self.halted = True
             return Halt()
+        if type(value) in SCALARS:
+            return _reply(value, call.name)
+        return await in_slices(_reply, value, call.name)
 
     async def _watch(self, process: GuestProcess, finished: anyio.CancelScope) -> None:
         """Kill the guest and tell the handler if the guest dies or the run is cancelled.
@@ -75,7 +83,3 @@ def _reply(value: object, name: str) -> Return | Raise:
     except Exception as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
         return CallFailed(kind(f"the result of {name} cannot enter the sandbox: {error}")).reply
-
-
-def _is_keywords(kwargs: Any) -> bool:
-    return isinstance(kwargs, dict) and all(isinstance(name, str) for name in kwargs)

@@ -1,19 +1,20 @@
 """Decodes the frames that a guest sends, on the assumption that they are hostile."""
 
-from collections.abc import Iterator
+import itertools
+from typing import Any, TypeAlias
 
-import anyio.lowlevel
 import msgspec
 
+from sandbox._host.slices import in_slices, pause
 from sandbox._wire import bounds
 from sandbox._wire.messages import ToHost
-from sandbox._wire.packing import BIG_INTEGER, SURROGATE_TEXT, decode_extension
+from sandbox._wire.packing import BIG_INTEGER, SURROGATE_TEXT, decode_extension, unpack
 
 # Each of these three is the limit on one value, plus room for the message that holds the value.
 MAX_FRAME = bounds.VALUE_SIZE + bounds.MB
 _MAX_ELEMENTS = bounds.VALUE_ELEMENTS + 10_000
 _MAX_DEPTH = bounds.VALUE_DEPTH + 2
-_STEPS_BETWEEN_PAUSES = 4096
+_STEPS_PER_PIECE = 2048
 
 _FIXED_SIZES = {
     **dict.fromkeys([*range(0x80), 0xC0, 0xC2, 0xC3, *range(0xE0, 0x100)], 1),
@@ -34,7 +35,13 @@ _HEADERS = {
 }
 
 _decoder = msgspec.msgpack.Decoder(ToHost, ext_hook=decode_extension)
-_lock: anyio.lowlevel.RunVar[anyio.Lock] = anyio.lowlevel.RunVar("large frames")
+
+_Cuts: TypeAlias = dict[int, dict[int, int]]
+"""Where a frame's large containers can be cut into pieces that are quick to decode.
+
+It maps each container's offset to its cuts. A cut is the offset of one of the container's items, or
+of its end, with the number of items from there on. A map's keys count as items too.
+"""
 
 
 class GuestLost(Exception):
@@ -47,44 +54,45 @@ def violation(what: str) -> GuestLost:
 
 async def decode(frame: bytes | bytearray) -> ToHost:
     try:
-        for _ in _check_limits(frame):
-            # The lock lets only one large frame advance, by one batch of steps, in each turn of the
-            # event loop. Other tasks then stay responsive however many frames are being checked.
-            async with _large_frame_lock():
-                await anyio.lowlevel.checkpoint()
-        message: ToHost = _decoder.decode(frame)
+        return _decode(frame) if len(frame) < _STEPS_PER_PIECE else await in_slices(_decode, frame)
     except (msgspec.DecodeError, ValueError, LookupError):
         raise violation("a malformed message") from None
+
+
+def _decode(frame: bytes | bytearray) -> ToHost:
+    message: ToHost
+    if cuts := _check_limits(frame):
+        message = msgspec.convert(_decode_in_pieces(frame, 0, cuts), ToHost, builtin_types=[bytes])
+    else:
+        message = _decoder.decode(frame)
     return message
 
 
-def _large_frame_lock() -> anyio.Lock:
-    if _lock.get(None) is None:
-        _lock.set(anyio.Lock())
-    return _lock.get()
-
-
-def _check_limits(frame: bytes | bytearray) -> Iterator[None]:
-    """Check a frame against the limits without decoding it, yielding to let other tasks run.
+def _check_limits(frame: bytes | bytearray) -> _Cuts:
+    """Check a frame against the limits without decoding it.
 
     Checking after decoding would be too late: 32 MB of empty lists decodes into gigabytes.
     """
     at = steps = elements = 0
-    left, in_map = 1, False
-    outer: list[tuple[int, bool]] = []
+    start, left, in_map = -1, 1, False  # these describe the innermost open container
+    outer: list[tuple[int, int, bool]] = []
+    cuts: _Cuts = {}
     while left or outer:
         if not left:
-            left, in_map = outer.pop()
+            if start in cuts:
+                cuts[start][at] = 0
+            start, left, in_map = outer.pop()
             continue
         steps += 1
-        if not steps % _STEPS_BETWEEN_PAUSES:
-            yield
+        if not steps % _STEPS_PER_PIECE:
+            _cut_here(cuts, at, start, left, outer)
+            pause()
         left -= 1
         if size := _SCALAR_SIZE[frame[at]]:
             at += size
             continue
         kind, width, length = _HEADERS[frame[at]]
-        at += 1 + width
+        item, at = at, at + 1 + width
         if width:
             length = int.from_bytes(frame[at - width : at])
         is_key = in_map and left % 2
@@ -96,8 +104,44 @@ def _check_limits(frame: bytes | bytearray) -> Iterator[None]:
             at += 1 + length
         else:
             elements += length
-            outer.append((left, in_map))
+            outer.append((start, left, in_map))
             if is_key or elements > _MAX_ELEMENTS or len(outer) > _MAX_DEPTH:
                 raise violation("a value past the limits")
-            in_map = kind == "map"
+            start, in_map = item, kind == "map"
             left = 2 * length if in_map else length
+    if at != len(frame):
+        raise violation("a malformed message")
+    return cuts
+
+
+def _cut_here(
+    cuts: _Cuts, at: int, start: int, left: int, outer: list[tuple[int, int, bool]]
+) -> None:
+    """Cut the innermost container at `at`, and each one around it at its item that is open."""
+    for outer_start, outer_left, _ in reversed(outer):
+        cuts.setdefault(start, {})[at] = left
+        at, start, left = start, outer_start, outer_left + 1
+
+
+def _decode_in_pieces(frame: bytes | bytearray, start: int, cuts: _Cuts) -> Any:
+    kind, width, length = _HEADERS[frame[start]]
+    first = start + 1 + width
+    length = int.from_bytes(frame[start + 1 : first]) if width else length
+    own_cuts = {first: 2 * length if kind == "map" else length} | cuts[start]
+    items: list[Any] = []
+    for (at, left), (end, left_at_end) in itertools.pairwise(own_cuts.items()):
+        if at in cuts:
+            items.append(_decode_in_pieces(frame, at, cuts))
+            at, left = max(cuts[at]), left - 1
+        items += unpack(b"\xdd" + (left - left_at_end).to_bytes(4) + frame[at:end])
+        pause()
+    return _as_map(items) if kind == "map" else items
+
+
+def _as_map(keys_and_values: list[Any]) -> dict[Any, Any]:
+    found: dict[Any, Any] = {}
+    for first in range(0, len(keys_and_values), _STEPS_PER_PIECE):
+        piece = keys_and_values[first : first + _STEPS_PER_PIECE]
+        found.update(zip(piece[::2], piece[1::2], strict=True))
+        pause()
+    return found

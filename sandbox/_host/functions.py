@@ -7,6 +7,7 @@ from sandbox._host.arguments import signature_of
 from sandbox._host.calls import CallFailed
 from sandbox._host.concurrency import call_function
 from sandbox._host.plain import collect
+from sandbox._host.slices import in_slices
 from sandbox._wire.messages import Language
 
 _NEVER_ITERATORS = frozenset({type(None), bool, int, float, str, list, dict})  # quick to rule out
@@ -81,12 +82,14 @@ class HostFunction:
         try:
             if language == "lua":
                 args, kwargs = self.signature.from_lua(args)
-            result = await self.invoke(self.bind(args, kwargs), supplied)
+            result = await self.invoke(await in_slices(self.bind, args, kwargs), supplied)
             validator = self.signature.result
             if type(result) not in _NEVER_ITERATORS and isinstance(
                 result, Iterator | AsyncIterator
             ):
                 return await collect(result, validator)
-            return validator.serialize(result) if validator else result
+            if validator and validator.has_own_form:
+                return await in_slices(validator.serialize, result)
+            return result
         except (Exception, SystemExit) as error:
             raise CallFailed(error) from error

@@ -1,19 +1,31 @@
 """Copies the host's values as plain data, in the form that pydantic's schema gives for them."""
 
 import functools
+import heapq
+import itertools
 import threading
-from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterator,
+    Collection,
+    Generator,
+    Iterable,
+    Iterator,
+    Set,
+)
 from contextlib import aclosing, closing, nullcontext, suppress
 from typing import Any
 
 import anyio.lowlevel
 
 from sandbox._host.concurrency import run_in_thread
+from sandbox._host.slices import in_slices, pause
 from sandbox._host.validation import Validator
-from sandbox._wire import bounds
+from sandbox._wire import bounds, packing
 from sandbox._wire.values import SCALARS, Copier
 
 _ITEMS_BETWEEN_PAUSES = 256
+_ITEMS_SORTED_AT_ONCE = 10_000
 
 
 def to_plain(value: object, *, or_repr: bool = False, outer_levels: int = 0) -> Any:
@@ -38,8 +50,28 @@ def to_plain(value: object, *, or_repr: bool = False, outer_levels: int = 0) -> 
     return _HostCopier(or_repr, outer_levels).copy(value)
 
 
+def pack(data: object) -> bytes:
+    """Encode plain data as MessagePack, and return the bytes.
+
+    Args:
+        data: Plain data, such as `to_plain` returns.
+
+    Raises:
+        ValueError: The encoded value is larger than the limit of 32 MB.
+    """
+    return packing.pack(data, pause)
+
+
 class _HostCopier(Copier):
+    def entries(self, container: Collection[Any]) -> Iterable[Any]:
+        pause()
+        if len(container) <= _ITEMS_BETWEEN_PAUSES:
+            return container
+        return itertools.chain.from_iterable(_batches(container, _ITEMS_BETWEEN_PAUSES))
+
     def simplify(self, value: Any) -> Any:
+        if isinstance(value, Set) and len(value) > _ITEMS_SORTED_AT_ONCE:
+            return _sorted_in_slices(value)
         kind: type = type(value)
         if hasattr(kind, "__pydantic_fields__") and (validator := _validator_for(kind)):
             return validator.dump(value)
@@ -47,6 +79,21 @@ class _HostCopier(Copier):
         if form is NotImplemented and (validator := _validator_for(kind)):
             return validator.dump(value, as_json=True)
         return form
+
+
+def _batches(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
+    remaining = iter(items)
+    while batch := list(itertools.islice(remaining, size)):
+        yield batch
+        pause()
+
+
+def _sorted_in_slices(items: Set[Any]) -> list[Any]:
+    try:
+        merged = heapq.merge(*map(sorted, _batches(items, _ITEMS_SORTED_AT_ONCE)))
+        return [item for batch in _batches(merged, _ITEMS_BETWEEN_PAUSES) for item in batch]
+    except TypeError:
+        return list(items)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -76,7 +123,7 @@ async def collect(
     if isinstance(items, AsyncIterator):
         async with aclosing(items) if isinstance(items, AsyncGenerator) else nullcontext():
             async for item in items:
-                add(item)
+                await in_slices(add, item)
                 if not len(found) % _ITEMS_BETWEEN_PAUSES:
                     await anyio.lowlevel.checkpoint()
         return found

@@ -5,11 +5,10 @@ from typing import Any
 
 from msgspec import Raw
 
-from sandbox._host.plain import to_plain
+from sandbox._host.plain import pack, to_plain
 from sandbox._host.result import SnippetError
 from sandbox._wire import bounds
 from sandbox._wire.messages import Run
-from sandbox._wire.packing import pack
 
 _NO_INPUTS = Raw(pack([]))
 

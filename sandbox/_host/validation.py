@@ -1,31 +1,31 @@
 """One pydantic schema for each type: it says what is accepted, what is sent, and what is shown."""
 
 import functools
-import json
 from collections.abc import Mapping
-from contextlib import suppress
-from datetime import timedelta
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
-from sandbox._host.mismatch import REMOVE, Mismatch, Repair, repaired
+from sandbox._host.core_schemas import rewrite
+from sandbox._host.mismatch import Mismatch
+from sandbox._host.slices import pause
 from sandbox._host.type_traits import TypeTraits, traits_of
+from sandbox._host.value_sizes import is_small
+from sandbox._wire.messages import sendable
+
+if TYPE_CHECKING:
+    from pydantic_core import SchemaSerializer
+
+    from sandbox._host.plain_validator import PlainValidator
 
 Mode: TypeAlias = Literal["validation", "serialization"]
 
-# What was wanted, by the type of pydantic's error.
-_CONTAINERS: dict[str, type] = {
-    **dict.fromkeys(("dict_type", "mapping_type", "model_type", "model_attributes_type"), dict),
-    **dict.fromkeys(("dataclass_type", "default_dict_type", "ordered_dict_type"), dict),
-    **dict.fromkeys(("list_type", "tuple_type", "named_tuple_type", "sequence_str"), list),
-    **dict.fromkeys(("set_type", "frozen_set_type", "deque_type"), list),
-}
-_MASK = "**********"
+_MESSAGE_LENGTH = 1000
 
 
 class Validator:
     """Checks plain data against a type hint, and turns that type's values back into data.
 
-    To check against another kind of schema, subclass it and override `check` and `serialize`.
+    To check against another kind of schema, subclass it and override `check` and `has_own_form`.
+    Call its methods through `in_slices`, so that a large value does not stall the event loop.
 
     Args:
         hint: The type that values must fit.
@@ -38,6 +38,7 @@ class Validator:
         from pydantic import ConfigDict, PydanticUserError, TypeAdapter
 
         self._adapter: TypeAdapter[Any]
+        self._validators: dict[bool, PlainValidator] = {}
         config = ConfigDict(arbitrary_types_allowed=True) if arbitrary_types else None
         try:
             self._adapter = TypeAdapter(hint, config=config)
@@ -68,47 +69,47 @@ class Validator:
         accepted for a list or a map, where text itself is not valid.
 
         Args:
-            value: Plain data. It may be changed in place.
+            value: Plain data.
             name: What the path of each problem starts with.
 
         Raises:
             Mismatch: The value does not fit.
         """
-        while True:
-            try:
-                return self.check(value)
-            except Mismatch as mismatch:
-                value, changed = repaired(value, mismatch.repairs)
-                if not changed:
-                    named = [p._replace(location=(name, *p.location)) for p in mismatch.problems]
-                    raise Mismatch(named) from mismatch.__cause__
+        pause()
+        try:
+            return self.check(value)
+        except Mismatch as mismatch:
+            named = [p._replace(location=(name, *p.location)) for p in mismatch.problems]
+        raise Mismatch(named)
 
     def check(self, value: Any) -> Any:
-        """Return `value` as its declared type, or raise `Mismatch`. It repairs nothing itself."""
-        from pydantic import ValidationError
+        """Do the work of `validate`, without naming the problems."""
+        from pydantic_core import ValidationError
 
         try:
-            if self._traits.has_secret and _holds_mask(value):
-                raise ValueError(f"{_MASK} stands for a secret that was withheld, and is not one")
-            return self._validate(value)
+            return self._validator_for(value).validate(value)
         except ValidationError as error:
-            errors = error.errors(include_url=False, include_context=False)
-            problems = [
-                Mismatch.Problem(e["loc"], e["msg"], e["type"] == "missing") for e in errors
-            ]
-            raise Mismatch(problems, map(self._repair_for, errors)) from error
+            errors = error.errors(include_url=False, include_context=False, include_input=False)
         except Exception as error:  # pydantic passes on whatever else a validator raises
             raise Mismatch([Mismatch.Problem((), f"{type(error).__name__}: {error}")]) from error
+        has_surrogate = any(error["type"] == "string_unicode" for error in errors)
+        if has_surrogate and (valid := _without_surrogates(value)) != value:
+            return self.check(valid)
+        raise Mismatch(
+            [
+                Mismatch.Problem(e["loc"], e["msg"][:_MESSAGE_LENGTH], e["type"] == "missing")
+                for e in errors
+            ]
+        )
+
+    @functools.cached_property
+    def has_own_form(self) -> bool:
+        """Whether the type has serializers or aliases, which `to_plain` may not know about."""
+        return self._traits.has_serializer or self._traits.custom_json or self._traits.has_alias
 
     def serialize(self, value: Any) -> Any:
-        """Apply the serializers and the field names of this type to `value`, ahead of `to_plain`.
-
-        Most types add nothing to what `to_plain` can tell from the value, and return it as it is.
-        """
-        traits = self._traits
-        if traits.has_serializer or traits.custom_json or traits.has_alias:
-            return self.dump(value)
-        return value
+        """Apply the serializers and the aliases of this type to `value`, ahead of `to_plain`."""
+        return self.dump(value) if self.has_own_form else value
 
     def dump(self, value: Any, *, as_json: bool = False) -> Any:
         """Have pydantic serialize `value`, which must be of this type.
@@ -117,7 +118,7 @@ class Validator:
         JSON form of its own.
         """
         mode: Any = "json" if as_json or self._traits.custom_json else "python"
-        return self._adapter.dump_python(
+        return self._serializer.to_python(
             value,
             mode=mode,
             by_alias=self._traits.by_alias,
@@ -125,43 +126,29 @@ class Validator:
             warnings=False,
         )
 
-    def _validate(self, value: Any) -> Any:
-        from pydantic import ValidationError
+    def _validator_for(self, value: Any) -> "PlainValidator":
+        is_large = not is_small(value)
+        if is_large not in self._validators:
+            from sandbox._host.plain_validator import PlainValidator
 
-        traits = self._traits
-        names: dict[str, Any] = {
-            "by_alias": traits.by_alias or not traits.names_collide,
-            "by_name": not (traits.by_alias and traits.names_collide),
-        }
-        try:
-            return self._adapter.validate_python(value, **names)
-        except ValidationError:
-            # A strict type takes an enum or a date as text only when that comes as JSON.
-            if not traits.is_strict or (text := _as_json(value)) is None:
-                raise
-        from_json = self._adapter.validate_json(text, **names)
-        if json.loads(text) == value:
-            return from_json
-        # JSON has shown that the value fits, but has changed its bytes or its integer keys.
-        return self._adapter.validate_python(value, strict=False, **names)
+            traits = self._traits
+            names = {
+                "by_alias": traits.by_alias or not traits.names_collide,
+                "by_name": not (traits.by_alias and traits.names_collide),
+            }
+            self._validators[is_large] = PlainValidator(
+                self._adapter.core_schema, names, for_large_values=is_large
+            )
+        return self._validators[is_large]
 
-    def _repair_for(self, error: Mapping[str, Any]) -> Repair | None:
-        kind, location, found = error["type"], error["loc"], error["input"]
-        if kind in _CONTAINERS:
-            return Mismatch.repair_for_container(location, found, _CONTAINERS[kind])
-        if kind == "string_unicode" and isinstance(found, str):  # it holds a lone surrogate
-            valid = found.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-            return Repair(location, found, valid) if valid != found else None
-        # The rest undo what serializing did, so that a value that was sent can be passed back.
-        is_extra = kind in ("extra_forbidden", "unexpected_keyword_argument")
-        if is_extra and location[-1] in self._traits.computed_fields:
-            return Repair(location, found, REMOVE)
-        if kind == "json_type" and (text := _as_json(found)):
-            return Repair(location, found, text)
-        if kind == "time_delta_type" and type(found) in (int, float):
-            with suppress(OverflowError, ValueError):
-                return Repair(location, found, json.loads(_as_json(timedelta(0, found)) or ""))
-        return None
+    @functools.cached_property
+    def _serializer(self) -> "SchemaSerializer":
+        from pydantic_core import SchemaSerializer
+
+        from sandbox._host.schema_limits import pausing_serializer
+
+        schema = rewrite(self._adapter.core_schema, pausing_serializer)
+        return SchemaSerializer(schema, _use_prebuilt=False)
 
 
 def object_schema(validators: Mapping[str, Validator]) -> dict[str, Any]:
@@ -189,16 +176,10 @@ def _schema_generator(custom_json: bool) -> Any:
     return GenerateJsonSchema if custom_json else DurationsInSeconds
 
 
-def _as_json(value: Any) -> str | None:
-    from pydantic_core import to_json
-
-    try:
-        return to_json(value, bytes_mode="base64").decode()
-    except ValueError:
-        return None
-
-
-def _holds_mask(value: Any) -> bool:
-    if isinstance(value, dict | list):
-        return any(map(_holds_mask, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, str) and value == _MASK
+def _without_surrogates(value: Any) -> Any:
+    pause()
+    if isinstance(value, dict):
+        return {_without_surrogates(k): _without_surrogates(v) for k, v in value.items()}
+    if isinstance(value, list):
+        return [*map(_without_surrogates, value)]
+    return sendable(value) if isinstance(value, str) else value

@@ -4,6 +4,7 @@ MessagePack cannot hold integers beyond 64 bits or text with lone surrogates, so
 an extension type.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -17,19 +18,12 @@ SURROGATE_TEXT = 2
 _encode = msgspec.msgpack.Encoder().encode
 
 
-def pack(data: object) -> bytes:
-    """Encode plain data as MessagePack, and return the bytes.
-
-    Args:
-        data: Plain data, such as `to_plain` returns.
-
-    Raises:
-        ValueError: The encoded value is larger than the limit of 32 MB.
-    """
+def pack(data: object, pause: Callable[[], None] = lambda: None) -> bytes:
+    """Encode plain data. `pause` is called often if the data has to be gone through in Python."""
     try:
         packed = _encode(data)
     except (OverflowError, UnicodeEncodeError):
-        packed = _encode(_extended(data))
+        packed = _encode(_extended(data, pause))
     if len(packed) > bounds.VALUE_SIZE:
         raise ValueError(bounds.TOO_LARGE)
     return packed
@@ -56,12 +50,13 @@ def unpack(packed: bytes | msgspec.Raw) -> Any:
     return _decoder.decode(packed)
 
 
-def _extended(data: object) -> object:
+def _extended(data: object, pause: Callable[[], None]) -> object:
+    pause()
     if isinstance(data, list):
-        return [_extended(item) for item in data]
+        return [_extended(item, pause) for item in data]
     if isinstance(data, dict):
         # The map is encoded by hand, because an Ext is not hashable and so cannot be a dict's key.
-        entries = (_encode(_extended(part)) for entry in data.items() for part in entry)
+        entries = (_encode(_extended(part, pause)) for entry in data.items() for part in entry)
         return msgspec.Raw(b"\xdf" + len(data).to_bytes(4) + b"".join(entries))
     if isinstance(data, int) and not -(2**63) <= data < 2**64:
         return Ext(BIG_INTEGER, data.to_bytes(data.bit_length() // 8 + 1, signed=True))

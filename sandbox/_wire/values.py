@@ -41,6 +41,10 @@ class Copier:
         """Take one step towards a value's plain form, or return `NotImplemented`."""
         return _simpler(value)
 
+    def entries(self, container: Collection[Any]) -> Iterable[Any]:
+        """Go through a container that is being copied. The host pauses as it does so."""
+        return container
+
     def copy(self, value: Any) -> Any:
         kind = type(value)
         if kind is str or kind is bytes:
@@ -73,12 +77,12 @@ class Copier:
         if is_map:
             result = {
                 (copy if type(key) is str else self._key)(key): copy(item)
-                for key, item in form.items()
+                for key, item in self.entries(form.items())
             }
             if len(result) < len(form):
                 raise ValueError("two keys of a map have the same plain form")
         else:
-            result = [item if type(item) in SCALARS else copy(item) for item in form]
+            result = [item if type(item) in SCALARS else copy(item) for item in self.entries(form)]
         path.pop()
         return result
 
