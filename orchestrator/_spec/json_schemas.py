@@ -1,11 +1,13 @@
 """Reads JSON Schemas as people and servers really write them. No function here raises."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 Json: TypeAlias = dict[str, Any]
 
 _MAX_MERGED = 64
+_MAX_FORMS = 256
 _HOLD_SCHEMAS = (
     *("items", "prefixItems", "additionalItems", "unevaluatedItems", "contains"),
     *("additionalProperties", "unevaluatedProperties", "propertyNames"),
@@ -20,13 +22,13 @@ _HOLD_NAMED_SCHEMAS = (
 def resolve(reference: object, root: Json) -> Any:
     """Return the schema that a `$ref` names, or `None` if it is not in `root`."""
     from referencing import Registry  # it is slow to import, and most schemas have no reference
-    from referencing.jsonschema import DRAFT202012
+    from referencing.jsonschema import DRAFT7, DRAFT202012
 
-    try:
-        resolver = Registry[Any]().resolver_with_root(DRAFT202012.create_resource(root))
-        return resolver.lookup(str(reference)).contents
-    except Exception:  # a malformed schema makes the library fail in many ways
-        return None
+    for draft in (DRAFT202012, DRAFT7):  # only the older one can look inside a list of `items`
+        with suppress(Exception):  # a malformed schema makes the library fail in many ways
+            resolver = Registry[Any]().resolver_with_root(draft.create_resource(root))
+            return resolver.lookup(str(reference)).contents
+    return None
 
 
 def flatten(schema: Any, root: Json) -> Json:
@@ -45,39 +47,69 @@ def flatten(schema: Any, root: Json) -> Json:
 
 
 def merge(first: Json, second: Json) -> Json:
-    """Combine the fields of two schemas. For any other keyword, the first schema wins."""
+    """Combine the fields and the unions of two schemas. For other keywords, the first wins."""
     merged = second | first
     if "properties" in merged:
         properties = dict(properties_in(first))
         for name, added in properties_in(second).items():
-            properties[name] = {"allOf": [properties[name], added]} if name in properties else added
+            properties[name] = _both(properties[name], added) if name in properties else added
         merged["properties"] = properties
     if "required" in merged:
         merged["required"] = [*listed_in(first, "required"), *listed_in(second, "required")]
+    if branches_in(first) and branches_in(second):
+        other = {"anyOf": branches_in(second)}
+        merged["anyOf"] = [{"allOf": [branch, other]} for branch in branches_in(first)]
     return merged
+
+
+def _both(first: Any, second: Any) -> Json:
+    """Join two declarations of one property, and keep what either says about the property."""
+    declared = [each for each in (second, first) if isinstance(each, dict)]
+    keys = ("description", "default")
+    notes = {key: each[key] for each in declared for key in keys if key in each}
+    return notes | {"allOf": [first, second]}
+
+
+def branches_in(schema: Json) -> list[Any]:
+    return listed_in(schema, "anyOf") or listed_in(schema, "oneOf")
 
 
 def alternatives(flat: Json, root: Json) -> list[Any]:
     """List the branches of a flattened schema's `anyOf` or `oneOf`, each with the shared fields."""
-    branches = listed_in(flat, "anyOf") or listed_in(flat, "oneOf")
-    shared: Json = {key: flat[key] for key in ("type", "properties", "required") if key in flat}
+    branches = branches_in(flat)
+    keys = ("type", "properties", "required", "items")
+    shared: Json = {key: flat[key] for key in keys if key in flat}
     return [merge(shared, flatten(each, root)) for each in branches] if shared else branches
+
+
+def forms_of(schema: Any, root: Json | None = None) -> list[Json]:
+    """List the flattened schemas that a value may fit, through unions at any depth."""
+    root = schema if root is None else root
+    forms, waiting = [], [schema]
+    for _ in range(_MAX_FORMS):  # a union may contain itself
+        if not waiting:
+            break
+        flat = flatten(waiting.pop(), root)
+        if branches := alternatives(flat, root):
+            waiting += reversed(branches)
+        else:
+            forms.append(flat)
+    return forms
 
 
 def all_properties(schema: Json) -> Json:
     """Return every property that an object can have, in any of its branches."""
-    flat = flatten(schema, schema)
-    found = dict(properties_in(flat))
-    for branch in alternatives(flat, schema):
-        for name, each in properties_in(flatten(branch, schema)).items():
+    found = dict(properties_in(flatten(schema, schema)))
+    for form in forms_of(schema):
+        for name, each in properties_in(form).items():
             found.setdefault(name, each)
     return found
 
 
 def types_of(schema: Any, root: Json) -> set[str]:
     """Find the JSON types that a schema or its branches name."""
-    flat, found = flatten(schema, root), set[str]()
-    for each in (flat, *(flatten(branch, root) for branch in alternatives(flat, root))):
+    found = set[str]()
+    for each in forms_of(schema, root):
         named = each.get("type", "object" if "properties" in each else None)
         found |= {str(kind) for kind in (named if isinstance(named, list) else [named]) if kind}
     return found
@@ -109,6 +141,18 @@ def rewrite(schema: Any, change: Callable[[Json], Json]) -> Any:
         elif key in _HOLD_NAMED_SCHEMAS and isinstance(value, dict):
             copy[key] = {name: rewrite(each, change) for name, each in value.items()}
     return copy
+
+
+def parts_of(schema: Any) -> list[Json]:
+    """List a schema and each schema inside it."""
+    parts: list[Json] = []
+
+    def note(part: Json) -> Json:
+        parts.append(part)
+        return part
+
+    rewrite(schema, note)
+    return parts
 
 
 def with_definitions_apart(schema: Json) -> tuple[Json, Json]:
