@@ -6,7 +6,14 @@ from typing import Any
 from pydantic import PydanticUserError
 
 from orchestrator._records.text import as_json
-from orchestrator._spec.json_schemas import Json, alternatives, flatten, listed_in, properties_in
+from orchestrator._spec.json_schemas import (
+    Json,
+    alternatives,
+    flatten,
+    forms_of,
+    listed_in,
+    properties_in,
+)
 from sandbox.embedding import Validator, to_plain
 
 _STARS: dict[object, str] = {Parameter.VAR_POSITIONAL: "*", Parameter.VAR_KEYWORD: "**"}
@@ -66,8 +73,7 @@ class Notation:
     def call(self, name: str, inputs: Json) -> str:
         """Write a call whose arguments are the properties of `inputs`, once for each branch."""
         self._root, self._parts_left = inputs, _MAX_PARTS
-        flat = flatten(inputs, inputs)
-        branches = [flatten(each, inputs) for each in alternatives(flat, inputs)] or [flat]
+        branches = forms_of(inputs) or [flatten(inputs, inputs)]
         forms = dict.fromkeys(self._fields(branch, ("#",)) for branch in branches)
         opening, closing = "{}" if self._language == "lua" else "()"
         return " or ".join(f"{name}{opening}{fields}{closing}" for fields in forms)
@@ -88,24 +94,28 @@ class Notation:
             return "..."
         flat, inside = flatten(schema, self._root), (*inside, reference)
         if values := listed_in(flat, "enum") or ([flat["const"]] if "const" in flat else []):
-            return " | ".join(map(self._literal, values))
+            return self._or_null(" | ".join(map(self._literal, values)), flat)
         if branches := alternatives(flat, self._root):
             text = " | ".join(dict.fromkeys(self._shape(each, inside) for each in branches))
         elif properties_in(flat):
             text = f"{{{self._fields(flat, inside)}}}"
         elif items := listed_in(flat, "prefixItems") or listed_in(flat, "items"):
-            return f"[{', '.join(self._shape(item, inside) for item in items)}]"
+            return self._or_null(f"[{', '.join(self._shape(i, inside) for i in items)}]", flat)
         else:
             text = self._simple(flat, inside)
-        notes = [flat["format"]] if isinstance(flat.get("format"), str) else []
-        notes += [form.format(flat[key]) for key, form in _BOUNDS.items() if key in flat]
-        notes += ["no duplicates"] if flat.get("uniqueItems") else []
+        text, notes = self._or_null(text, flat), _constraints(flat)
         return f"{text} ({', '.join(notes)})" if notes else text
 
+    def _or_null(self, text: str, flat: Json) -> str:
+        null = self._words["null"]
+        allows_null = flat.get("nullable") is True or "null" in listed_in(flat, "type")
+        return f"{text} | {null}" if allows_null and null not in text.split(" | ") else text
+
     def _simple(self, flat: Json, inside: tuple[str, ...]) -> str:
-        kinds = [str(kind) for kind in listed_in(flat, "type") or [flat.get("type", "any")]]
+        implied = "array" if "items" in flat else "object" if _other_values(flat) else "any"
+        kinds = [str(kind) for kind in listed_in(flat, "type") or [flat.get("type") or implied]]
         words = [self._words.get(kind, kind) for kind in kinds]
-        inner = flat.get("items", flat.get("additionalProperties"))
+        inner = flat.get("items", _other_values(flat))
         if isinstance(inner, dict) and inner:
             keys = "" if "items" in flat else f"{self._words.get('string', 'string')}, "
             holder = next((i for i, kind in enumerate(kinds) if kind in ("array", "object")), 0)
@@ -122,6 +132,10 @@ class Notation:
             if "default" in own:
                 text += f" = {self._literal(own['default'])}"
             fields.append(f"{text} ({own['description']})" if "description" in own else text)
+        if others := _other_values(flat):
+            fields.append(f"...: {self._shape(others, inside)}")
+        elif not fields and flat.get("additionalProperties") in (True, {}):
+            fields.append("...")
         return ", ".join(fields)
 
     def _literal(self, value: object) -> str:
@@ -132,6 +146,26 @@ class Notation:
         if self._language == "python":
             return repr(value)
         return "nil" if value is None else as_json(value)
+
+
+def _other_values(flat: Json) -> Json:
+    """Return the schema of the values that an object has under names of the caller's choice."""
+    patterns = flat.get("patternProperties")
+    found = list(patterns.values()) if isinstance(patterns, dict) else []
+    found.append(flat.get("additionalProperties"))
+    schemas = [each for each in found if isinstance(each, dict) and each]
+    return {"anyOf": schemas} if schemas else {}
+
+
+def _constraints(flat: Json) -> list[str]:
+    bounds = {key: flat[key] for key in _BOUNDS if flat.get(key) is not None}
+    for exclusive, plain in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
+        # In draft 4 and OpenAPI 3.0, these are flags on the plain bound.
+        if isinstance(bounds.get(exclusive), bool) and bounds.pop(exclusive) and plain in bounds:
+            bounds[exclusive] = bounds.pop(plain)
+    notes = [flat["format"]] if isinstance(flat.get("format"), str) else []
+    notes += [form.format(bounds[key]) for key, form in _BOUNDS.items() if key in bounds]
+    return [*notes, "no duplicates"] if flat.get("uniqueItems") else notes
 
 
 def _schema_of(validator: Validator | None, mode: Any) -> Json:
