@@ -2,7 +2,7 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +12,7 @@ from orchestrator._records.errors import ConfigError
 from orchestrator._spec.agent import Agent
 from orchestrator._spec.context import Context
 from orchestrator._spec.human import HumanTool
-from sandbox.embedding import HostFunction
+from sandbox.embedding import CallFailed, HostFunction
 
 Language: TypeAlias = Literal["lua", "python"]
 
@@ -27,10 +27,31 @@ class SchemaFunction(Protocol):
 
     async def call(
         self, args: list[Any], kwargs: dict[str, Any], language: Language, supplied: object = None
-    ) -> object: ...
+    ) -> object:
+        """Return the result, which may be a `ValueWithNote`, or raise `CallFailed`."""
 
 
 Function: TypeAlias = HostFunction | SchemaFunction
+
+
+@dataclass(frozen=True)
+class ValueWithNote:
+    """A function's result, with text that has no place in it and goes in the snippet's output."""
+
+    value: object
+    note: str
+
+
+class SessionExpired(CallFailed):
+    """The server turned a call away without running it, so a new connection may send it again."""
+
+
+class ServerFunctions(list[SchemaFunction]):
+    """A server's functions, and its instructions on how to use them."""
+
+    def __init__(self, functions: Iterable[SchemaFunction] = (), instructions: str = "") -> None:
+        super().__init__(functions)
+        self.instructions = instructions
 
 
 class ToolServer(ABC):
@@ -40,10 +61,8 @@ class ToolServer(ABC):
     """The name of the namespace in the sandbox."""
 
     @abstractmethod
-    def connect(
-        self, on_lost: Callable[[], None]
-    ) -> AbstractAsyncContextManager[Sequence[SchemaFunction]]:
-        """Connect, and give the server's functions. Call `on_lost` if the connection dies."""
+    def connect(self, on_lost: Callable[[], None]) -> AbstractAsyncContextManager[ServerFunctions]:
+        """Connect, and give the server's functions. Call `on_lost` if it can take no more calls."""
 
 
 @dataclass(frozen=True)
