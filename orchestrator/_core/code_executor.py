@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import anyio
@@ -85,6 +86,8 @@ class CodeExecutor:
                     result = await self._session.run(
                         script.code, calls, script.inputs, timeout=time_left
                     )
+                if calls.notes:
+                    result = replace(result, output=calls.notes + result.output)
                 value = calls.answer.value if calls.answer else result.value
                 snippet = ExecutedSnippet(result, scope.node, bool(calls.answer), value)
             _fill_in_node(snippet)

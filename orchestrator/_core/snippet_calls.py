@@ -8,10 +8,12 @@ from orchestrator._core.sandbox_names import SandboxNames
 from orchestrator._core.scope import Scope
 from orchestrator._records.errors import CancelCall, OutcomeError
 from orchestrator._records.outcome import Ok
-from orchestrator._records.text import as_json, as_text
+from orchestrator._records.text import as_json, as_text, cut
 from orchestrator._records.trace import PREVIEW_LENGTH
-from orchestrator._spec.tools import Function
+from orchestrator._spec.tools import Function, ValueWithNote
 from sandbox.embedding import CallFailed, EndSnippet
+
+_NOTES_LENGTH = 100_000
 
 
 class SnippetCalls:
@@ -21,6 +23,8 @@ class SnippetCalls:
         self.interface = names.interface
         self.answer: Ok | None = None
         """What the snippet gave to `finish`."""
+        self.notes = ""
+        """What tools said beside their values. It is shown with the snippet's output."""
         self._names = names
         self._scope = scope
         self._agent_tool = AgentTool(names.spec, delegator, scope)
@@ -57,8 +61,17 @@ class SnippetCalls:
             await scope.run.checkpointer.save()  # so that a crash cannot hide that it had begun
             # `call` validates the arguments before it runs the tool.
             value = await tool.call(args, kwargs, self._names.language, context)
+            if isinstance(value, ValueWithNote):
+                self._add_note(f"{tool.name} also said: {value.note}")
+                value = value.value
             scope.node.result = as_text(value, PREVIEW_LENGTH)
         return value
+
+    def _add_note(self, note: str) -> None:
+        if len(self.notes) < _NOTES_LENGTH:
+            self.notes += f"{cut(note, _NOTES_LENGTH)}\n"
+            if len(self.notes) >= _NOTES_LENGTH:
+                self.notes += "(Anything more that tools said is left out.)\n"
 
 
 async def _admit_paid_tool(scope: Scope) -> None:
