@@ -1,78 +1,40 @@
-"""An orchestrator's connections to tool servers. Each is made once, when it is first needed."""
+"""An orchestrator's connections to tool servers. Each is made when it is needed, and shared."""
 
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import anyio
 
 from orchestrator._core.cancellation import abort_all
 from orchestrator._records.errors import ConfigError
 from orchestrator._spec.agent_spec import AgentSpec
-from orchestrator._spec.tools import SchemaFunction, ToolServer
+from orchestrator._spec.tools import (
+    Language,
+    SchemaFunction,
+    ServerFunctions,
+    SessionExpired,
+    Tool,
+    ToolServer,
+)
+from sandbox.embedding import CallFailed
+
+Spawn: TypeAlias = Callable[[Callable[[], Coroutine[Any, Any, None]]], None]
 
 _SECONDS_TO_CONNECT = 60
 
 
-class _Connection:
-    """One connection. It has a task of its own, because it outlives the turn that asked for it."""
-
-    def __init__(self, server: ToolServer) -> None:
-        self._server = server
-        self._functions: Sequence[SchemaFunction] = ()
-        self._error: BaseException | None = None
-        self._connecting = anyio.CancelScope(deadline=anyio.current_time() + _SECONDS_TO_CONNECT)
-        self._ready, self._unwanted, self._ended = anyio.Event(), anyio.Event(), anyio.Event()
-
-    async def serve(self) -> None:
-        try:
-            with self._connecting:
-                async with self._server.connect(self.abort) as self._functions:
-                    self._connecting.deadline = float("inf")
-                    self._ready.set()
-                    await self._unwanted.wait()
-        except Exception as error:
-            self._error = error
-        finally:
-            self._ended.set()
-            self._ready.set()
-
-    @property
-    def is_over(self) -> bool:
-        return self._unwanted.is_set() or self._ended.is_set()
-
-    async def functions(self) -> Sequence[SchemaFunction]:
-        await self._ready.wait()
-        if not self._ended.is_set():
-            return self._functions
-        error = self._error
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
-        cause = f"{type(error).__name__}: {error}" if error else "it did not answer"
-        raise ConfigError(f"cannot connect to the tool server {self._server.name}: {cause}")
-
-    def abort(self) -> None:
-        self._unwanted.set()
-        if not self._ready.is_set():
-            self._connecting.cancel()
-
-    async def wait(self) -> None:
-        await self._ended.wait()
-
-
 class ToolServers:
-    def __init__(self, spawn: Callable[[Callable[[], Coroutine[Any, Any, None]]], None]) -> None:
+    def __init__(self, spawn: Spawn) -> None:
         self._spawn = spawn
-        self._connections: dict[ToolServer, _Connection] = {}
+        self._clients: dict[ToolServer, _Client] = {}
 
     async def connected(self, spec: AgentSpec) -> AgentSpec:
         """Return the spec with the functions of its tool servers filled in."""
         if not any(tool.server for tool in spec.tools):
             return spec
-        tools = [
-            replace(tool, functions=await self._functions(tool.server)) if tool.server else tool
-            for tool in spec.tools
-        ]
+        tools = [await self._filled_in(tool) for tool in spec.tools]
         # The same object is returned while the connections last, so its prompt is made only once.
         if ToolServers not in spec.cache or spec.cache[ToolServers].tools != tools:
             spec.cache[ToolServers] = replace(spec, tools=tools)
@@ -80,10 +42,150 @@ class ToolServers:
         return connected
 
     async def close(self) -> None:
-        await abort_all(self._connections.values())
+        await abort_all([each for client in self._clients.values() for each in client.connections])
 
-    async def _functions(self, server: ToolServer) -> Sequence[SchemaFunction]:
-        if server not in self._connections or self._connections[server].is_over:
-            self._connections[server] = _Connection(server)
-            self._spawn(self._connections[server].serve)
-        return await self._connections[server].functions()
+    async def _filled_in(self, tool: Tool) -> Tool:
+        if not tool.server:
+            return tool
+        if tool.server not in self._clients:
+            self._clients[tool.server] = _Client(tool.server, self._spawn)
+        functions = await self._clients[tool.server].functions()
+        return replace(tool, functions=functions, description=functions.instructions)
+
+
+class _Client:
+    """Sends calls to one server, and makes a new connection when the last one is lost."""
+
+    def __init__(self, server: ToolServer, spawn: Spawn) -> None:
+        self.connections: list[_Connection] = []
+        """The last one takes new calls. Any before it are lost, and are finishing their calls."""
+        self._server = server
+        self._spawn = spawn
+        self._functions: ServerFunctions | None = None
+
+    async def functions(self) -> ServerFunctions:
+        """Return the functions that the server last listed.
+
+        Only the first use connects. After that, a server that is down fails the calls that are
+        made to it, and not every agent that lists it.
+        """
+        if self._functions is None:
+            try:
+                await self._connection().ready()
+            except ConnectionError as error:
+                raise ConfigError(str(error)) from None
+        assert self._functions is not None
+        return self._functions
+
+    async def call(self, name: str, *arguments: Any) -> object:
+        connection = self._connection()
+        with connection.in_use():
+            try:
+                await connection.ready()
+            except ConnectionError as error:
+                raise CallFailed(error) from error
+            if name not in connection.functions:
+                raise CallFailed(LookupError(f"the server has stopped offering {name}"))
+            return await connection.functions[name].call(*arguments)
+
+    def _connection(self) -> "_Connection":
+        if not self.connections or self.connections[-1].is_lost:
+            unfinished = [each for each in self.connections if not each.has_ended]
+            self.connections = [*unfinished, _Connection(self._server, self._on_listed)]
+            self._spawn(self.connections[-1].serve)
+        return self.connections[-1]
+
+    def _on_listed(self, listed: ServerFunctions) -> None:
+        functions = [_Function(function, self) for function in listed]
+        self._functions = ServerFunctions(functions, listed.instructions)
+
+
+class _Function:
+    """A server's function. It outlives the connection that listed it, as a snippet may."""
+
+    def __init__(self, listed: SchemaFunction, client: _Client) -> None:
+        self.name = listed.name
+        self.description = listed.description
+        self.inputs = listed.inputs
+        self.returns = listed.returns
+        self._client = client
+
+    async def call(
+        self, args: list[Any], kwargs: dict[str, Any], language: Language, supplied: object = None
+    ) -> object:
+        try:
+            return await self._client.call(self.name, args, kwargs, language, supplied)
+        except SessionExpired:
+            return await self._client.call(self.name, args, kwargs, language, supplied)
+
+
+class _Connection:
+    """One connection. It has a task of its own, because it outlives the turn that asked for it."""
+
+    def __init__(self, server: ToolServer, on_listed: Callable[[ServerFunctions], None]) -> None:
+        self.functions: dict[str, SchemaFunction] = {}
+        self.is_lost = False
+        self._server = server
+        self._on_listed = on_listed
+        self._calls = 0
+        self._error: BaseException | None = None
+        self._connecting = anyio.CancelScope(deadline=anyio.current_time() + _SECONDS_TO_CONNECT)
+        self._ready, self._unwanted, self._ended = anyio.Event(), anyio.Event(), anyio.Event()
+
+    async def serve(self) -> None:
+        try:
+            with self._connecting:
+                async with self._server.connect(self._on_lost) as functions:
+                    self._connecting.deadline = float("inf")
+                    self.functions = {function.name: function for function in functions}
+                    self._on_listed(functions)
+                    self._ready.set()
+                    await self._unwanted.wait()
+        except Exception as error:
+            self._error = error
+        finally:
+            self.is_lost = True
+            self._ended.set()
+            self._ready.set()
+
+    @property
+    def has_ended(self) -> bool:
+        return self._ended.is_set()
+
+    async def ready(self) -> None:
+        """Wait until the server has listed its functions, or raise `ConnectionError`."""
+        await self._ready.wait()
+        if not self.has_ended:
+            return
+        error = self._error
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        cause = f"{type(error).__name__}: {error}" if error else "it did not answer"
+        raise ConnectionError(f"cannot connect to the tool server {self._server.name}: {cause}")
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Keep the connection open for a call. Even a lost one may still bring the answer."""
+        self._calls += 1
+        try:
+            yield
+        finally:
+            self._calls -= 1
+            self._close_if_finished()
+
+    def abort(self) -> None:
+        self.is_lost = True
+        self._unwanted.set()
+        if not self._ready.is_set():
+            self._connecting.cancel()
+
+    async def wait(self) -> None:
+        await self._ended.wait()
+
+    def _on_lost(self) -> None:
+        self.is_lost = True
+        self._close_if_finished()
+
+    def _close_if_finished(self) -> None:
+        if self.is_lost and not self._calls:
+            self.abort()

@@ -2,21 +2,29 @@
 
 import inspect
 import re
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Any
 
-from mcp import Client
-from mcp.shared.exceptions import ConnectionClosedError
-from mcp.types import CallToolResult, TextContent, Tool
+import anyio
+from mcp import Client, MCPError
+from mcp.client.streamable_http import streamable_http_client
+from mcp.shared.exceptions import ConnectionClosedError, RequestTimeoutError, SessionNotFoundError
+from mcp.types import INVALID_PARAMS, Tool
 
-from orchestrator._mcp.schemas import ToolArguments, unwrapped_result
-from orchestrator._spec.tools import Language, SchemaFunction, ToolServer
+from orchestrator._mcp.malformed import mend_replies
+from orchestrator._mcp.results import ToolResults, with_details
+from orchestrator._mcp.schemas import ToolArguments
+from orchestrator._spec.tools import (
+    Language,
+    SchemaFunction,
+    ServerFunctions,
+    SessionExpired,
+    ToolServer,
+)
 from sandbox.embedding import CallFailed, check_name
 
-
-class ToolError(Exception):
-    """The server ran the tool, and it failed."""
+_SECONDS_TO_CHECK = 5
 
 
 class MCPTools(ToolServer):
@@ -27,17 +35,18 @@ class MCPTools(ToolServer):
             tools = [shop]
 
     An orchestrator connects when an agent first needs the server, and keeps that one connection
-    until it closes. A failure to connect is a `ConfigError`. If the connection dies, that call
-    fails and the next snippet reconnects.
+    until it closes. A failure to connect is a `ConfigError`. If the connection or its session is
+    lost later, the next call makes a new one.
 
     A tool's name is changed to one that both languages can write: `get-item` becomes `get_item`,
     and `end` becomes `end_`. A call returns the structured result if there is one, and otherwise
-    the content, as a list if it has several blocks.
+    the content, as a list if it has several blocks. Content that adds to a structured result is
+    put in its field `_content`, or in the snippet's output if the result is not a record.
 
     Args:
         name: The name of the namespace in the sandbox.
-        server: What `mcp.Client` takes: a URL, `StdioServerParameters`, or an `MCPServer` in this
-            process.
+        server: What `mcp.Client` takes: a URL, `StdioServerParameters`, a transport, or an
+            `MCPServer` in this process.
         **options: Further keywords for `mcp.Client`.
     """
 
@@ -47,81 +56,118 @@ class MCPTools(ToolServer):
         self._options = options
 
     @asynccontextmanager
-    async def connect(self, on_lost: Callable[[], None]) -> AsyncIterator[Sequence[SchemaFunction]]:
+    async def connect(self, on_lost: Callable[[], None]) -> AsyncIterator[ServerFunctions]:
         """Connect to the server for the length of an `async with`. The orchestrator calls this.
 
         Args:
-            on_lost: Is called when a tool call finds that the connection has closed.
+            on_lost: Is called when a tool call finds that the connection can take no more calls.
 
         Yields:
-            One function for each of the server's tools.
+            A list with one function for each of the server's tools.
 
         Raises:
             Exception: Whatever `mcp.Client` raises if it cannot connect or list the tools.
         """
-        async with Client(self._server, **self._options) as client:
-            page = await client.list_tools()
-            tools = list(page.tools)
-            while page.next_cursor:
-                page = await client.list_tools(cursor=page.next_cursor)
-                tools += page.tools
+        async with self._new_client() as client:
             functions: dict[str, SchemaFunction] = {}
-            # The tools are sorted, so that neither the prompt nor the names depend on the order in
-            # which the server lists them.
-            for tool in sorted(tools, key=lambda tool: (not tool.name.isidentifier(), tool.name)):
+            for tool in await _list_tools(client):
                 name = re.sub(r"\W|^(?=\d)", "_", tool.name, flags=re.ASCII)
-                while name in functions or _is_keyword(name):
+                while name in functions or _is_reserved(name):
                     name += "_"
                 functions[name] = _Function(f"{self.name}.{name}", tool, client, on_lost)
-            yield list(functions.values())
+            yield ServerFunctions(functions.values(), inspect.cleandoc(client.instructions or ""))
+
+    def _new_client(self) -> Client:
+        options: dict[str, Any] = {
+            # The SDK would discard the result of a tool that has run, if Python could not read
+            # its output schema or the result did not fit it.
+            "validate_tool_results": False,
+            # Otherwise one failed request closes the client, and fails every call in progress.
+            "keep_open_on_network_error": isinstance(self._server, str),
+            **self._options,
+            "middleware": [*(self._options.get("middleware") or ()), mend_replies],
+        }
+        return Client(_reopened(self._server), **options)
 
 
 class _Function:
     def __init__(self, name: str, tool: Tool, client: Client, on_lost: Callable[[], None]) -> None:
-        self.name = name
-        self.description = inspect.cleandoc(tool.description or "")
-        self.inputs = tool.input_schema
-        unwrapped = unwrapped_result(tool.output_schema)
-        self.returns = unwrapped or tool.output_schema
-        self._wrapped = bool(unwrapped)
         self._arguments = ToolArguments(name, tool.input_schema)
+        self._results = ToolResults(tool.output_schema)
         self._remote_name = tool.name
         self._client = client
         self._on_lost = on_lost
+        self.name = name
+        self.description = inspect.cleandoc(tool.description or "")
+        self.inputs = tool.input_schema
+        self.returns = self._results.schema
 
     async def call(
         self, args: list[Any], kwargs: dict[str, Any], language: Language, supplied: object = None
     ) -> object:
         try:
-            result = await self._client.call_tool(
-                self._remote_name, self._arguments.bind(args, kwargs)
-            )
-            return self._value(result)
-        except Exception as error:
-            if isinstance(error, ConnectionClosedError):
+            arguments = self._arguments.bind(args, kwargs)
+            return self._results.value(await self._client.call_tool(self._remote_name, arguments))
+        except SessionNotFoundError as error:
+            self._on_lost()
+            raise SessionExpired(error) from error
+        except MCPError as error:
+            if await _is_lost(self._client, error):
                 self._on_lost()
+            raise CallFailed(_explained(error)) from error
+        except Exception as error:
             raise CallFailed(error) from error
 
-    def _value(self, result: CallToolResult) -> object:
-        blocks = [
-            block.text
-            if isinstance(block, TextContent)
-            else block.model_dump(exclude_none=True, mode="json")
-            for block in result.content
-        ]
-        if result.is_error:
-            raise ToolError(" ".join(map(str, blocks)))
-        if result.structured_content is not None:
-            return (
-                result.structured_content["result"] if self._wrapped else result.structured_content
-            )
-        return blocks[0] if len(blocks) == 1 else blocks or None
+
+def _reopened(server: Any) -> Any:
+    """Copy a transport that `asynccontextmanager` made, because each can be opened only once."""
+    if not inspect.isasyncgenfunction(opener := getattr(server, "func", None)):
+        return server
+    is_http = opener is inspect.unwrap(streamable_http_client)
+    defaults = {"keep_open_on_network_error": True} if is_http else {}
+    return asynccontextmanager(opener)(*server.args, **defaults | server.kwds)
 
 
-def _is_keyword(name: str) -> bool:
+async def _list_tools(client: Client) -> list[Tool]:
+    """List the tools, sorted so that the server's order affects neither prompts nor names."""
+    page = await client.list_tools()
+    tools, cursors = list(page.tools), set[str]()
+    while page.next_cursor and page.next_cursor not in cursors:
+        cursors.add(page.next_cursor)
+        page = await client.list_tools(cursor=page.next_cursor)
+        tools += page.tools
+    by_name = {tool.name: tool for tool in tools}
+    return sorted(by_name.values(), key=lambda tool: (not tool.name.isidentifier(), tool.name))
+
+
+async def _is_lost(client: Client, error: MCPError) -> bool:
+    """Find out whether an error was only one call's, by asking the server for something harmless.
+
+    The error does not tell. A dropped request looks like a dead process, and many servers answer
+    a session that they have forgotten with a 400. A session may hold state, so a sound one is kept.
+    """
+    if error.code == INVALID_PARAMS or isinstance(error, RequestTimeoutError):
+        return False
+    try:
+        with anyio.move_on_after(_SECONDS_TO_CHECK):
+            await client.list_tools(cache_mode="bypass")
+    except Exception:
+        return True
+    return False
+
+
+def _explained(error: MCPError) -> MCPError:
+    message = with_details(error.message, error.data)
+    if isinstance(error, ConnectionClosedError | RequestTimeoutError):
+        message += ". The server may or may not have run the call."
+    error.error = error.error.model_copy(update={"message": message})
+    return error
+
+
+def _is_reserved(name: str) -> bool:
     try:
         check_name(name, "lua")
         check_name(name, "python")
     except ValueError:
         return True
-    return False
+    return name in ("__class__", "__dict__", "__name__")  # a namespace in Python has these itself

@@ -1,12 +1,17 @@
-"""An MCP tool's schemas: its arguments are checked as far as they can be, and its result shown."""
+"""Checks an MCP tool's arguments as far as we can, and leaves the rest to the server."""
 
 import functools
+import json
 from typing import Any
 
+from orchestrator._records.text import sendable
 from orchestrator._spec.inputs import by_name
 from orchestrator._spec.json_schemas import (
+    Json,
     all_properties,
+    branches_in,
     listed_in,
+    parts_of,
     properties_in,
     rewrite,
     with_definitions_apart,
@@ -14,16 +19,15 @@ from orchestrator._spec.json_schemas import (
 from orchestrator._spec.schema import JsonSchema
 from sandbox.embedding import Mismatch
 
-# Servers write these in JavaScript's syntax, which means something else in Python or is refused.
-# Without `patternProperties`, the keywords for the remaining properties would refuse too much.
-_LEFT_TO_THE_SERVER = ("pattern", "patternProperties")
-_REMAINING_PROPERTIES = ("additionalProperties", "unevaluatedProperties")
+_TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
+_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+_SIZES = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
 
 
 class ToolArguments:
     """Turns a snippet's arguments into an MCP tool's. The server has the last word on them."""
 
-    def __init__(self, name: str, schema: dict[str, Any]) -> None:
+    def __init__(self, name: str, schema: Json) -> None:
         self._name = name
         self._schema = schema
 
@@ -31,42 +35,105 @@ class ToolArguments:
         """Return the arguments by name, or raise `TypeError` if they certainly do not fit."""
         arguments = by_name(self._schema, args, kwargs)
         try:
-            return self._checker.validate(arguments) if self._checker else arguments
+            arguments = self._checker.validate(arguments)
         except Mismatch as error:
             takes = ", ".join(all_properties(self._schema)) or "nothing"
             raise TypeError(f"bad call to {self._name}: {error}. It takes {takes}.") from None
-        except Exception:  # such as a reference to another document, which is never fetched
-            return arguments
+        except RecursionError:  # the schema refers to itself without end
+            pass
+        try:
+            return _as_sent(arguments)
+        except ValueError as error:
+            raise TypeError(f"bad call to {self._name}: {error}") from None
 
     @functools.cached_property
-    def _checker(self) -> JsonSchema | None:
-        try:
-            return JsonSchema(rewrite(self._schema, _checkable))
-        except (ValueError, TypeError, RecursionError):
-            return None
+    def _checker(self) -> JsonSchema:
+        body, definitions = with_definitions_apart(self._schema)
+        known = {f"#/$defs/{name}" for name in definitions}
+        loosen = functools.partial(_checkable, references=known)
+        checkable = {name: rewrite(_schema(each), loosen) for name, each in definitions.items()}
+        return JsonSchema(_with_intersections_open(rewrite(body, loosen) | {"$defs": checkable}))
 
 
-def _checkable(schema: dict[str, Any]) -> dict[str, Any]:
-    """Loosen one schema until it refuses nothing that the server might accept."""
-    dropped = [*_LEFT_TO_THE_SERVER, "not", "if"]  # loosening inside these two would tighten
-    if "patternProperties" in schema:
-        dropped += _REMAINING_PROPERTIES
-    kept = {key: value for key, value in schema.items() if key not in dropped}
-    if "oneOf" in kept:  # without their patterns, several branches may fit
-        kept["allOf"] = [*listed_in(kept, "allOf"), {"anyOf": kept.pop("oneOf")}]
-    return kept
+def _as_sent(arguments: Json) -> Any:
+    """Put the arguments in JSON's terms. The SDK would send a NaN as null, without an error."""
+    text = json.dumps(arguments, ensure_ascii=False, allow_nan=False, default=bytes.decode)
+    return json.loads(sendable(text))
 
 
-def unwrapped_result(schema: dict[str, Any] | None) -> dict[str, Any] | None:
-    """Return the real result's schema, if an output schema is only the SDK's wrapper around it.
+def _with_intersections_open(schema: Json) -> Any:
+    """Open every object, if the schema has an intersection.
 
-    A structured result must be an object, so the SDK wraps any other value as `{"result": value}`.
-    The wrapper's schema has no title or, in older versions, a title such as `addOutput`.
+    Generators close each part of an `allOf`, so that each refuses the fields of the others. The
+    server checks with its own types, and accepts them.
     """
-    if not schema or list(properties_in(schema)) != ["result"]:
-        return None
-    if not str(schema.get("title", "Output")).endswith("Output"):
-        return None
-    wrapper, definitions = with_definitions_apart(schema)
-    result = wrapper["properties"]["result"]
-    return (result if isinstance(result, dict) else {}) | {"$defs": definitions}
+    if all(len(listed_in(part, "allOf")) < 2 for part in parts_of(schema)):
+        return schema
+    closed = ("additionalProperties", False)
+    return rewrite(schema, lambda part: dict(item for item in part.items() if item != closed))
+
+
+def _checkable(schema: Json, references: set[str]) -> Json:
+    """Keep the keywords of one schema that are well formed, and that mean what the server means.
+
+    A `pattern` is JavaScript's or Go's, and Python reads it differently. `multipleOf` depends on
+    rounding. `not`, `if` and the like would refuse too much once the schemas in them were loosened.
+    """
+    kept = _types(schema) | _objects(schema) | _arrays(schema) | _branches(schema)
+    kept |= {key: schema[key] for key in _BOUNDS if type(schema.get(key)) in (int, float)}
+    kept |= {
+        key: schema[key] for key in _SIZES if type(schema.get(key)) is int and schema[key] >= 0
+    }
+    if values := listed_in(schema, "enum"):
+        kept["enum"] = values
+    if "const" in schema:
+        kept["const"] = schema["const"]
+    if str(schema.get("$ref")) in references:
+        kept["$ref"] = schema["$ref"]
+    if schema.get("nullable") is not True:  # OpenAPI's way to allow null
+        return kept
+    if "type" in kept and kept.keys().isdisjoint(("enum", "const", "$ref", "allOf")):
+        return kept | {"type": [*kept["type"], "null"]}
+    return {"anyOf": [kept, {"type": "null"}]}
+
+
+def _types(schema: Json) -> Json:
+    # With no type, Lua's empty table would pass as a list where an object is meant.
+    named = schema.get("type", ["object", "null"] if properties_in(schema) else [])
+    kinds = named if isinstance(named, list) else [named]
+    if not kinds or any(kind not in _TYPES for kind in kinds):
+        return {}
+    return {"type": list(dict.fromkeys(kinds))}
+
+
+def _objects(schema: Json) -> Json:
+    properties = {name: _schema(each) for name, each in properties_in(schema).items()}
+    required = [name for name in listed_in(schema, "required") if isinstance(name, str)]
+    needed = [name for name in dict.fromkeys(required) if not _is_filled_in(properties.get(name))]
+    kept: Json = {"properties": properties, "required": needed}
+    if "additionalProperties" in schema and "patternProperties" not in schema:
+        kept["additionalProperties"] = _schema(schema["additionalProperties"])
+    return {key: value for key, value in kept.items() if value or value is False}
+
+
+def _is_filled_in(field: Any) -> bool:
+    """Generators list such fields as required, although the server supplies them itself."""
+    return isinstance(field, dict) and ("default" in field or field.get("readOnly") is True)
+
+
+def _arrays(schema: Json) -> Json:
+    first, rest = listed_in(schema, "prefixItems"), schema.get("items")
+    if isinstance(rest, list):  # a tuple in draft 7
+        first, rest = rest, schema.get("additionalItems")
+    kept: Json = {"prefixItems": list(map(_schema, first))} if first else {}
+    return kept if rest is None else kept | {"items": _schema(rest)}
+
+
+def _branches(schema: Json) -> Json:
+    # Several branches of a `oneOf` may fit once they are loosened, so it is read as `anyOf`.
+    found = {"allOf": listed_in(schema, "allOf"), "anyOf": branches_in(schema)}
+    return {keyword: list(map(_schema, parts)) for keyword, parts in found.items() if parts}
+
+
+def _schema(value: Any) -> Any:
+    return value if isinstance(value, dict | bool) else True

@@ -29,12 +29,16 @@ def in_full(spec: AgentSpec, language: str, name: str | None = None) -> list[str
 
 
 def in_brief(spec: AgentSpec) -> list[str]:
-    """Give each function one line."""
-    return [
-        f"{function.name}: {_summary(_description(function))}".removesuffix(": ")
-        for tool in spec.tools
-        for function in tool.functions
-    ]
+    """Give each function one line. A server's instructions apply to every call, so stay whole."""
+    entries = []
+    for tool in spec.tools:
+        if tool.server and tool.description:
+            entries.append(entry(tool.name, tool.description))
+        entries += [
+            f"{function.name}: {_summary(_description(function))}".removesuffix(": ")
+            for function in tool.functions
+        ]
+    return entries
 
 
 def look_up(spec: AgentSpec, language: str, name: str | None) -> str:

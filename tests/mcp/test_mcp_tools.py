@@ -48,13 +48,10 @@ async def test_arguments_follow_the_same_rules_as_for_the_hosts_own_functions():
     async with Orchestrator() as orc:
         outcome = await orc.eval(Lead, "Shop.add(1, nil), Shop.count{a = 1}, Shop.count{}")
         assert outcome.value == [2, {"result": 1}, {"result": 0}]
-        assert (
-            "'bb' was unexpected"
-            in (await orc.eval(Lead, "Shop.add{a = 1, bb = 2}")).reason.message
-        )
+        assert "a: Field required" in (await orc.eval(Lead, "Shop.add{aa = 1}")).reason.message
 
 
-async def test_after_a_server_dies_the_next_snippet_reconnects():
+async def test_after_a_server_dies_the_next_call_reconnects():
     async with Orchestrator() as orc:
         chat = await orc.start(agent(tools=[MCPTools("Shop", STDIO)]))
         assert "Connection closed" in (await chat.eval("Shop.crash()")).reason.message
