@@ -1,11 +1,13 @@
 """An agent as two MCP tools, `repl` and `help`. The client's model writes the code."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import anyio
-from mcp.server import MCPServer
+from mcp.server import MCPServer, ServerRequestContext
 from mcp.server.mcpserver import Context
 from mcp.types import CallToolResult, TextContent
+from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
 from orchestrator._api.chat import Chat
 from orchestrator._api.front_ends import conversation_of, start_isolated
@@ -30,15 +32,16 @@ class Repl:
         self._chats: dict[object, Chat] = {}
         self._starting = anyio.Lock()
 
-    async def server(self, **options: Any) -> MCPServer:
+    async def server(self, middleware: Sequence[Any] = (), **options: Any) -> MCPServer:
         sample = await start_isolated(self._orchestrator, self._agent, **_SETTINGS)
         self._spec: AgentSpec = await conversation_of(sample).connected_spec()
         await sample.stop()
         if not (language := self._spec.config.language):
             raise ConfigError(f'{self._spec.name} runs no code: give it language="lua" or "python"')
         self._language = language
-        server = MCPServer(self._spec.name, log_level="WARNING", **options)
-        server.add_tool(self.repl, description=mcp_instructions(self._spec, language))
+        layers = [*middleware, self._describe_without_session]
+        server = MCPServer(self._spec.name, log_level="WARNING", middleware=layers, **options)
+        server.add_tool(self.repl, description=self._description(has_session=True))
         server.add_tool(self.help)
         return server
 
@@ -53,9 +56,10 @@ class Repl:
         assert outcome.trace
         snippet = next(iter(outcome.trace.children), outcome.trace)
         limit = self._spec.config.max_message_length
-        return _result(
-            feedback.describe_result(problem, outcome.value, snippet, limit), not outcome.ok
-        )
+        told = feedback.describe_result(problem, outcome.value, snippet, limit)
+        if snippet.details.get("assigned") and not _has_session(request.request_context):
+            told += "\nIts variables are gone, because this client has no session."
+        return _result(told, not outcome.ok)
 
     async def help(self, name: str = "") -> CallToolResult:
         """The arguments and the full description of a function. With no name, a list of all."""
@@ -63,6 +67,18 @@ class Repl:
             return _result(tool_docs.look_up(self._spec, self._language, name), failed=False)
         except LookupError as error:
             return _result(str(error), failed=True)
+
+    def _description(self, *, has_session: bool) -> str:
+        return mcp_instructions(self._spec, self._language, has_session=has_session)
+
+    async def _describe_without_session(self, ctx: Any, call_next: Any) -> Any:
+        """This middleware tells a client that has no session that its variables do not last."""
+        reply = await call_next(ctx)
+        if ctx.method != "tools/list" or _has_session(ctx):
+            return reply
+        changed = {"description": self._description(has_session=False)}
+        tools = [tool | changed if tool["name"] == "repl" else tool for tool in reply["tools"]]
+        return reply | {"tools": tools}
 
     async def _chat(self, request: Context[Any, Any]) -> Chat:
         http = request.request_context.request
@@ -89,6 +105,11 @@ class Repl:
 
     async def _forget(self, key: object) -> None:
         await self._chats.pop(key).stop()
+
+
+def _has_session(request: ServerRequestContext[Any, Any]) -> bool:
+    """Over stdio the process is the session. Over HTTP only the protocol's older forms have one."""
+    return request.request is None or request.protocol_version not in MODERN_PROTOCOL_VERSIONS
 
 
 def _result(text: str, failed: bool) -> CallToolResult:

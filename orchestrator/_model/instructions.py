@@ -64,10 +64,11 @@ def instructions(spec: AgentSpec, returns: Schema | None) -> str:
     return "\n\n".join(sections)
 
 
-def mcp_instructions(spec: AgentSpec, language: str) -> str:
+def mcp_instructions(spec: AgentSpec, language: str, *, has_session: bool) -> str:
     """Describe the sandbox to an MCP client's model, which has the tools `repl` and `help`."""
     lines = [spec.instruction, "", f"Runs {_NAMES[language]} in a sandbox.", _LANGUAGE[language]]
-    lines.append("Global variables last from call to call.")
+    lasting = "Global variables last from call to call."
+    lines.append(lasting if has_session else "Each call starts with no variables.")
     if spec.tools:
         lines += ["Your code can call these; the tool `help` gives their arguments."]
     return "\n".join([*lines, *tool_docs.in_brief(spec)])
