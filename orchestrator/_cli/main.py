@@ -188,9 +188,16 @@ def mcp(
     max_evals: Annotated[
         int | None, typer.Option(help="Snippets a minute, for each identity.")
     ] = None,
+    issuer: Annotated[
+        str | None, typer.Option(metavar="URL", help="Where clients sign in, for a verifier.")
+    ] = None,
+    public_url: Annotated[
+        str | None, typer.Option(metavar="URL", help="The URL of /mcp as clients see it.")
+    ] = None,
 ) -> None:
     """Serve an agent's tools over MCP, for the client's model to write code against."""
     network = {"host": host, "port": port, "token": token, "verifier": verifier}
+    network |= {"issuer": issuer, "public_url": public_url}
     _perform("mcp", agent, http=http, max_evals=max_evals, allowed_hosts=allow_host, **network)
 
 

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from typing import Any
 
-import uvicorn
 from mcp import MCPError
 from mcp.server.auth.provider import AccessToken, TokenVerifier
 from mcp.server.auth.settings import AuthSettings
@@ -17,7 +16,10 @@ from mcp.types import METHOD_NOT_FOUND
 from pydantic import AnyHttpUrl
 
 from orchestrator._api.orchestrator import Orchestrator
+from orchestrator._mcp.http_server import serve_app
 from orchestrator._mcp.repl import Repl
+from orchestrator._mcp.resource_metadata import ResourceMetadata
+from orchestrator._mcp.stdio_server import serve_on_stdio
 from orchestrator._records.errors import ConfigError
 from orchestrator._spec.agent import AgentLike
 from orchestrator._spec.budget import RateLimit
@@ -50,7 +52,7 @@ async def serve_stdio(
         # Standard output carries the protocol. The SDK redirects it too, but only once it runs.
         with redirect_stdout(sys.stderr):
             server = await Repl(orchestrator, agent, rate_limit).server()
-        await server.run_stdio_async()
+        await serve_on_stdio(server)
 
 
 async def serve_http(
@@ -63,6 +65,8 @@ async def serve_http(
     allowed_hosts: Sequence[str] = (),
     config: Config | None = None,
     rate_limit: RateLimit | None = None,
+    issuer: str | None = None,
+    public_url: str | None = None,
 ) -> None:
     """Serve an agent's sandbox over MCP's Streamable HTTP, at `/mcp`, until it is stopped.
 
@@ -85,32 +89,38 @@ async def serve_http(
             loopback. Requests for other hosts, or from other origins, are refused.
         config: Default settings, as for `Orchestrator`.
         rate_limit: A limit on what clients may run. A client's identity, if it has one, is its key.
+        issuer: The URL of the authorization server whose tokens `verifier` checks. Clients are
+            sent there to sign in. The default is this server's own origin.
+        public_url: The URL of `/mcp` as clients see it, if a proxy changes it. Clients that sign
+            in ask for a token for this URL. The default is the URL that each request names.
 
     Raises:
         ConfigError: `token` is empty or is given with `verifier`; `host` is not loopback and has
-            neither; the port cannot be listened on; the agent's definition has a mistake; or the
-            agent runs no code.
+            neither; `issuer` or `public_url` is not an HTTP URL or has no `verifier`; the port
+            cannot be listened on; the agent's definition has a mistake; or the agent runs no code.
     """
     if token is not None and (verifier or not token):
         raise ConfigError("give either a token that is not empty, or a verifier")
-    verifier = _OneToken(token) if token else verifier
-    if not verifier and not _is_loopback(host):
+    if not (verifier or token or _is_loopback(host)):
         raise ConfigError(
             f"anyone who can reach {host} could run code here: give a bearer token or a verifier"
         )
+    if not verifier and (issuer or public_url):
+        raise ConfigError("an issuer or a public URL is for clients that sign in: give a verifier")
+    metadata = ResourceMetadata(issuer, public_url)
     options: dict[str, Any] = {"middleware": [_require_sessions]}
-    if verifier:
+    if verifier or token:
         # The SDK requires an issuer's URL, but never uses it in this setup.
-        issuer = AnyHttpUrl(f"http://localhost:{port}")
-        options["auth"] = AuthSettings(issuer_url=issuer, resource_server_url=None)
-        options["token_verifier"] = verifier
+        unused = AnyHttpUrl("http://localhost")
+        options["auth"] = AuthSettings(issuer_url=unused, resource_server_url=None)
+        options["token_verifier"] = _OneToken(token) if token else verifier
     async with Orchestrator(config) as orchestrator:
         server = await Repl(orchestrator, agent, rate_limit).server(**options)
-        security = _security([*_LOOPBACK_NAMES, _as_in_url(host), *allowed_hosts])
+        security = _security([*_LOOPBACK_NAMES, _as_in_url(host), *allowed_hosts, *metadata.hosts])
         app = server.streamable_http_app(transport_security=security)
-        settings = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=1)
         with _listen(host, port) as listener:
-            await uvicorn.Server(settings).serve([listener])
+            async with server.session_manager.run():
+                await serve_app(metadata.added_to(app, security) if verifier else app, listener)
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -1,29 +1,42 @@
 """The `orchestrator mcp` command, tested with the MCP SDK's real client."""
 
+import json
+import signal
 import subprocess
 import sys
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 
 import anyio
 import httpx2
+import psutil
 import pytest
-from mcp import Client
+from mcp import Client, MCPError
 from mcp.client.streamable_http import streamable_http_client
 
+from orchestrator import ConfigError
+from orchestrator.mcp import serve_http
 from tests.mcp import mcp_fixtures
 from tests.processes import SPIN, alive, guests, no_guests, until
 
 ARGUMENTS = ["-m", "orchestrator", "mcp", f"{mcp_fixtures.__file__}:Served"]
+VERIFIER = ["--verifier", f"{mcp_fixtures.__file__}:Verifier"]
+WELL_KNOWN = "/.well-known/oauth-protected-resource"
+
+
+@contextmanager
+def started(*options):
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([sys.executable, *ARGUMENTS, *options], text=True, **pipes) as server:
+        try:
+            yield server
+        finally:
+            server.terminate()
 
 
 @contextmanager
 def serving(*options):
-    command = [sys.executable, *ARGUMENTS, "--port", "0", *options]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            yield server.stderr.readline().split()[-1]
-        finally:
-            server.terminate()
+    with started("--port", "0", *options) as server:
+        yield server.stderr.readline().split()[-1]
 
 
 @pytest.fixture(scope="module")
@@ -116,10 +129,129 @@ async def test_a_token_is_required_once_one_is_set():
 
 
 async def test_a_verifiers_identity_reaches_context_and_is_the_rate_limits_key():
-    with serving("--verifier", f"{mcp_fixtures.__file__}:Verifier", "--max-evals", "1") as url:
+    with serving(*VERIFIER, "--max-evals", "1") as url:
         answers = []
         for user in ("u1", "u2", "u1"):
             async with bearer(url, f"valid-{user}") as client:
                 answers.append(await said(client, "repl", code="whoami()"))
     assert answers[:2] == ['Value: "u1"', 'Value: "u2"']
     assert answers[2].startswith("failed: Error (rate_limited)")
+
+
+def test_with_a_verifier_a_refusal_points_to_metadata_for_the_url_that_the_client_used():
+    with serving(*VERIFIER, "--allow-host", "tools.example") as url:
+        own = url.removesuffix("/mcp")
+        proxied = {"Host": "tools.example", "X-Forwarded-Proto": "https"}
+        for origin, headers in ((own, {}), ("https://tools.example", proxied)):
+            challenge = httpx2.post(url, json={}, headers=headers).headers["WWW-Authenticate"]
+            assert challenge.endswith(f', resource_metadata="{origin}{WELL_KNOWN}/mcp"')
+            for path in (WELL_KNOWN, f"{WELL_KNOWN}/mcp"):
+                metadata = httpx2.get(own + path, headers=headers).json()
+                assert metadata["resource"] == f"{origin}/mcp"
+                assert metadata["authorization_servers"] == [origin]
+        assert httpx2.get(own + WELL_KNOWN, headers={"Host": "other.example"}).status_code == 421
+
+
+def test_the_metadata_names_the_issuer_and_the_public_url():
+    issuer, public = "https://login.example", "https://tools.example/lead/mcp"
+    with serving(*VERIFIER, "--issuer", issuer, "--public-url", public) as url:
+        refusal = httpx2.post(url, json={}, headers={"Host": "tools.example"})
+        assert (
+            f'"https://tools.example{WELL_KNOWN}/lead/mcp"' in refusal.headers["WWW-Authenticate"]
+        )
+        metadata = httpx2.get(url.replace("/mcp", f"{WELL_KNOWN}/lead/mcp")).json()
+    assert (metadata["resource"], metadata["authorization_servers"]) == (public, [issuer])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"issuer": "https://login.example"}, "give a verifier"),
+        ({"issuer": "login", "verifier": mcp_fixtures.Verifier()}, "'login' is not an http"),
+    ],
+)
+async def test_an_issuer_needs_a_verifier_and_must_be_a_url(options, message):
+    with pytest.raises(ConfigError, match=message):
+        await serve_http(mcp_fixtures.Served, port=0, **options)
+
+
+@pytest.mark.parametrize("mode", ["auto", "2026-07-28"])
+async def test_a_client_is_told_that_its_variables_last_only_if_they_do(server, mode):
+    lasts = mode == "auto" or not isinstance(server, str)
+    async with Client(server, mode=mode) as client:
+        description = (await client.list_tools()).tools[0].description
+        assert ("variables last" in description) == lasts
+        assert ("variables are gone" in await said(client, "repl", code="x = 1")) != lasts
+        assert (await said(client, "repl", code="x") == "Value: 1") == lasts
+
+
+@asynccontextmanager
+async def a_snippet_running(url, mode, root=None):
+    """Give the process of a snippet that a client is waiting for. That client must get an error."""
+
+    async def call():
+        with suppress(MCPError):
+            assert (await client.call_tool("repl", {"code": SPIN["lua"]})).is_error
+
+    async with Client(url, mode=mode) as client, anyio.create_task_group() as tasks:
+        tasks.start_soon(call)
+        yield await until(lambda: spinning(root))
+
+
+def spinning(root):
+    return next((each for each in guests(root) if each.cpu_times().user > 0.05), None)
+
+
+@pytest.mark.parametrize("mode", ["auto", "2026-07-28"])
+@pytest.mark.parametrize(("sent", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, -15)])
+async def test_a_signal_stops_the_http_server_and_its_snippets_silently(mode, sent, status):
+    with started("--port", "0") as server:
+        url = server.stderr.readline().split()[-1]
+        async with a_snippet_running(url, mode, psutil.Process(server.pid)) as guest:
+            server.send_signal(sent)
+            await until(lambda: server.poll() is not None and not alive(guest))
+        assert (server.returncode, server.stderr.read()) == (status, "")
+
+
+@pytest.mark.parametrize("mode", ["auto", "2026-07-28"])
+async def test_cancelling_serve_http_ends_its_snippets_and_logs_no_error(mode, capfd, caplog):
+    await no_guests()
+    async with anyio.create_task_group() as tasks:
+        scope = anyio.CancelScope()
+
+        async def serve():
+            with scope:
+                await serve_http(mcp_fixtures.Served, port=0)
+
+        tasks.start_soon(serve)
+        url = (await until(lambda: capfd.readouterr().err)).split()[-1]
+        async with a_snippet_running(url, mode):
+            scope.cancel()
+    assert not guests() and capfd.readouterr().err == ""
+    assert [record for record in caplog.records if record.levelname == "ERROR"] == []
+
+
+@pytest.mark.parametrize(("sent", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, -15), (0, 0)])
+async def test_a_signal_or_the_end_of_input_stops_the_stdio_server_silently(sent, status):
+    client = {"name": "test", "version": "1"}
+    hello = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": client}
+    spin = {"name": "repl", "arguments": {"code": SPIN["lua"]}}
+    with started() as server:
+        for n, (method, params) in enumerate([("initialize", hello), ("tools/call", spin)]):
+            request = {"jsonrpc": "2.0", "id": n, "method": method, "params": params}
+            print(json.dumps(request), file=server.stdin, flush=True)
+        guest = await until(lambda: spinning(psutil.Process(server.pid)))
+        if sent:
+            server.send_signal(sent)
+        else:
+            server.stdin.close()
+        await until(lambda: server.poll() is not None and not alive(guest))
+        assert (server.returncode, server.stderr.read()) == (status, "")
+
+
+def test_a_client_that_leaves_before_its_answer_stops_the_stdio_server_silently():
+    with started() as server:
+        server.stdout.close()
+        print(json.dumps({"jsonrpc": "2.0", "id": 1, "method": "ping"}), file=server.stdin)
+        server.stdin.close()
+        assert (server.wait(20), server.stderr.read()) == (0, "")

@@ -1,0 +1,71 @@
+"""Runs an ASGI application until a signal or a cancellation, and then stops it in good order."""
+
+import socket
+
+import anyio
+import uvicorn
+from starlette.responses import PlainTextResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+
+async def serve_app(app: ASGIApp, listener: socket.socket) -> None:
+    """Serve `app`, whose lifespan is left to the caller."""
+    server = _Server(app)
+
+    async def serve() -> None:
+        # If uvicorn were cancelled, it would leave its connections and their tasks behind.
+        with anyio.CancelScope(shield=True):
+            await server.serve([listener])
+        tasks.cancel_scope.cancel()
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(serve)
+        try:
+            await anyio.sleep_forever()
+        finally:
+            server.should_exit = True
+
+
+class _Server(uvicorn.Server):
+    """Ends its requests when it stops. uvicorn would wait for them, and log each as an error."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        self._requests: set[anyio.CancelScope] = set()
+        super().__init__(
+            uvicorn.Config(
+                self._handle,
+                interface="asgi3",
+                lifespan="off",
+                ws="none",
+                log_level="warning",
+                timeout_graceful_shutdown=5,
+            )
+        )
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        for request in self._requests:
+            request.cancel()
+        await super().shutdown(sockets)
+
+    async def _handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+        last: Message = {}
+
+        async def send_and_note(message: Message) -> None:
+            nonlocal last
+            await send(message)
+            last = message
+
+        if not self.should_exit:
+            with anyio.CancelScope() as request:
+                self._requests.add(request)
+                try:
+                    await self._app(scope, receive, send_and_note)
+                finally:
+                    self._requests.remove(request)
+        if not self.should_exit:
+            return
+        if not last:
+            await PlainTextResponse("The server is stopping.", 503)(scope, receive, send)
+        elif last["type"] == "http.response.start" or last.get("more_body"):
+            await send({"type": "http.response.body"})
