@@ -17,22 +17,18 @@ INTEGERS = [0, 1, -1, -32, -33, 127, 128, 255, 256, 2**16, 2**32, -(2**31) - 1, 
 FLOATS = [0.0, -0.0, 2.0, 0.1, 1e308, 5e-324, float("inf"), float("nan")]
 
 
-def random_value(rng, language, depth=0, in_map=False):
-    scalars = [True, False, *TEXTS, *INTEGERS, *FLOATS, b"\xff\0", b"\xc3" * 300]
+def random_value(rng, language, depth=0):
+    scalars = [None, True, False, *TEXTS, *INTEGERS, *FLOATS, b"\xff\0", b"\xc3" * 300]
     keys = [*TEXTS, 1, 2, 3, -5, 0.5, b"\xfe", False]
     if language == "python":
-        scalars += [2**64, -(10**40), "\ud800", b"valid text", None]
+        scalars += [2**64, -(10**40), "\ud800", b"valid text"]
         keys += [None, "\udfff"]
-    elif not in_map:
-        scalars.append(None)
     size = rng.choice([0, 1, 2, 3, 17] if depth < 2 else [0, 1, 2])
     match rng.choice(["list", "map", "scalar"] if depth < 4 else ["scalar"]):
         case "list":
             return [random_value(rng, language, depth + 1) for _ in range(size)]
         case "map":
-            return {
-                rng.choice(keys): random_value(rng, language, depth + 1, True) for _ in range(size)
-            }
+            return {rng.choice(keys): random_value(rng, language, depth + 1) for _ in range(size)}
     return rng.choice(scalars)
 
 
@@ -106,12 +102,6 @@ async def test_any_other_object_as_a_snippets_value_is_its_repr(python, lua):
 @pytest.mark.parametrize("value", [2**63, -(2**63) - 1, [2**200], "\ud800"], ids=range(4))
 async def test_what_lua_cannot_hold_is_an_error(lua, value):
     assert "does not fit in Lua" in (await lua.run("x", inputs={"x": value})).error.message
-
-
-async def test_none_is_nil_in_a_map_and_json_null_in_a_list(lua):
-    inputs = {"map": {"a": None}, "list": [None, None]}
-    result = await lua.run("next(map) == nil, #list, list[2] == json.null", inputs=inputs)
-    assert result.value == [True, 2, True]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,8 @@
 --   m  a table that stays a map, even if it is empty or has the keys 1..n
 --   k  a table of a kind that the prelude added, with the name of that kind
 --   r  a reference to the nth table in the snapshot
--- After t, m or k come the table's keys and values, and then ".".
+-- After t, m or k come the table's keys and values, and then ".". A "." in place of a value
+-- says that the key is one of a map's null fields.
 --
 -- Snapshots are stored and read by later versions, so every letter must stay readable.
 local values = ...
@@ -33,15 +34,22 @@ local function write(name, value, room, tables, index)
     elseif kind == "number" then
       piece = math_type(v) == "integer" and pack("<c1j", "i", v) or pack("<c1n", "f", v)
     elseif kind == "boolean" then piece = v and "T" or "F"
+    elseif kind == "nil" then piece = "."
     elseif rawequal(v, null) then piece = "0"
     elseif names[v] then piece = pack("<c1s4", "n", names[v])
     elseif index[v] then piece = pack("<c1j", "r", index[v])
     elseif kind == "table" and depth < MAX_DEPTH then
-      local metatable = metatable_of(v)
+      local metatable, map = metatable_of(v), maps[v]
       if metatable and not kinds[metatable] then error(NOT_DATA) end
       tables[#tables + 1] = v
       index[v] = #tables
-      add(metatable and pack("<c1s4", "k", kinds[metatable].name) or maps[v] and "m" or "t")
+      add(metatable and pack("<c1s4", "k", kinds[metatable].name) or map and "m" or "t")
+      if map and map ~= true then
+        for key in next, map do
+          put(key, depth + 1)
+          put(nil)
+        end
+      end
       for key, item in next, v do
         put(key, depth + 1)
         put(item, depth + 1)
@@ -98,7 +106,10 @@ function snapshot.restore(data, globals)
     elseif letter == "." or letter == "" then return nil end
     local t = {}
     tables[#tables + 1], maps[t] = t, letter == "m" or nil
-    for key in read do t[key] = read() end
+    for key in read do
+      local item = read()
+      if item == nil then values.add_null_field(t, key) else t[key] = item end
+    end
     return setmetatable(t, payload and find(kinds, function(kind) return kind.name == payload end))
   end
 

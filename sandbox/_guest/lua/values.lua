@@ -19,6 +19,8 @@ local null = setmetatable({}, {
   __metatable = "json.null",
 })
 -- The tables that were decoded from maps. They are encoded as maps even if empty or keyed 1..n.
+-- Each maps to `true`, or to the set of its keys whose value was null. Those keys are kept outside
+-- the table, so that they read as nil and the table needs no metatable.
 local maps = setmetatable({}, { __mode = "k" })
 -- Maps each host function and namespace to its name, which is what it is encoded as.
 local names = {}
@@ -42,10 +44,20 @@ function values.buffer()
   return add, result
 end
 
-local function shape(t)
+local function with_nulls(map, null_keys)
+  local entries = {}
+  for key in next, null_keys do entries[key] = null end
+  for key, item in next, map do entries[key] = item end
+  return entries
+end
+
+-- Returns the entries to encode for a table, their number, and whether they form a list.
+local function contents(t)
   local kind = kinds[metatable_of(t)]
-  if kind then return kind.length, true end
-  local count, highest, is_list = 0, 0, not maps[t]
+  if kind then return t, kind.length, true end
+  local map = maps[t]
+  if map and map ~= true then t = with_nulls(t, map) end
+  local count, highest, is_list = 0, 0, not map
   for key in next, t do
     count = count + 1
     if is_list then
@@ -53,7 +65,7 @@ local function shape(t)
       elseif key > highest then highest = key end
     end
   end
-  return count, is_list and highest == count
+  return t, count, is_list and highest == count
 end
 
 -- Encodes `value`. Given a `count`, it encodes that many items of `value` as a list, nils included.
@@ -72,7 +84,7 @@ function values.encode(value, count, or_text)
     put(tostring(v))
   end
 
-  local function put_table(t, depth, length, is_list)
+  local function put_table(t, depth, entries, length, is_list)
     if open[t] then error(bounds.CYCLE, 0) end
     if depth > bounds.VALUE_DEPTH then error(bounds.TOO_DEEP, 0) end
     elements = elements + length
@@ -81,11 +93,11 @@ function values.encode(value, count, or_text)
     if length < 16 then add(char((is_list and 0x90 or 0x80) + length))
     else add(pack(">BI4", is_list and 0xdd or 0xdf, length)) end
     if is_list then
-      for i = 1, length do put(rawget(t, i), depth + 1) end
+      for i = 1, length do put(rawget(entries, i), depth + 1) end
     else
-      for key, item in next, t do
+      for key, item in next, entries do
         if type(key) == "table" and not names[key] then not_plain(key, "a table used as a key")
-        elseif type(key) == "boolean" and rawget(t, key and 1 or 0) ~= nil then
+        elseif type(key) == "boolean" and rawget(entries, key and 1 or 0) ~= nil then
           error(
             "two keys of a map have the same plain form: to the host, true is 1 and false is 0", 0)
         else put(key) end
@@ -112,11 +124,11 @@ function values.encode(value, count, or_text)
     elseif kind == "boolean" then add(v and "\xc3" or "\xc2")
     elseif kind == "nil" or rawequal(v, null) then add("\xc0")
     elseif names[v] then put(names[v])
-    elseif kind == "table" then put_table(v, depth, shape(v))
+    elseif kind == "table" then put_table(v, depth, contents(v))
     else not_plain(v, "a " .. (kind == "thread" and "coroutine" or kind)) end
   end
 
-  if count then put_table(value, 0, count, true) else put(value, 1) end
+  if count then put_table(value, 0, value, count, true) else put(value, 1) end
   local packed = result()
   if #packed > bounds.VALUE_SIZE then error(bounds.TOO_LARGE, 0) end
   return packed
@@ -143,6 +155,12 @@ local function read_list(data, at, count)
   return list, at
 end
 
+local function add_null_field(map, key)
+  local keys = maps[map]
+  if keys and keys ~= true then keys[key] = true else maps[map] = { [key] = true } end
+end
+values.add_null_field = add_null_field
+
 local function read_map(data, at, count)
   local map = {}
   maps[map] = true
@@ -151,7 +169,7 @@ local function read_map(data, at, count)
     key, at = read(data, at)
     item, at = read(data, at)
     if key == nil then key = null end
-    map[key] = item
+    if item == nil then add_null_field(map, key) else map[key] = item end
   end
   return map, at
 end
