@@ -18,6 +18,7 @@ from sandbox._host.variables import Variables
 from sandbox._wire.bounds import MAX_CODE_SIZE
 from sandbox._wire.messages import Interface
 from sandbox._wire.packing import pack, unpack
+from sandbox._wire.text import cut, sendable
 
 __all__ = [
     "MAX_CODE_SIZE",
@@ -33,10 +34,12 @@ __all__ = [
     "Variables",
     "call_function",
     "check_name",
+    "cut",
     "is_keyword_table",
     "pack",
     "plain_inputs",
     "run_in_thread",
+    "sendable",
     "task_group",
     "to_plain",
     "unpack",

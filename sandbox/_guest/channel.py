@@ -17,6 +17,7 @@ from sandbox._wire.messages import (
     ToGuest,
     frame,
 )
+from sandbox._wire.output import HEAD_SIZE, OutputTail
 
 SOCKET_FD = 63
 """The socket's descriptor.
@@ -29,6 +30,9 @@ decode = msgspec.msgpack.Decoder(ToGuest).decode
 
 
 class Channel:
+    tail: OutputTail
+    """Set after the fork, because each guest has its own."""
+
     def __init__(self) -> None:
         self.halted = False
         self._printed = 0
@@ -39,12 +43,15 @@ class Channel:
         self._printed = 0
 
     def print(self, text: bytes) -> None:
-        """Send output at once, so that the host has it even if the guest is then killed."""
-        # One byte past the limit tells the host that there was more.
-        room = bounds.OUTPUT_SIZE + 1 - self._printed
-        if text and room > 0 and not self.halted:
-            self._printed += len(text)
-            self.send(Print(text[:room]))
+        """Pass output on at once, so that the host has it even if the guest is then killed."""
+        if self.halted:
+            return
+        room = HEAD_SIZE - self._printed
+        if head := text[:room]:
+            self._printed += len(head)
+            self.send(Print(head))
+        if len(text) > room:
+            self.tail.append(text[room:])
 
     def call(self, name: str, args: bytes, kwargs: bytes = b"\x80") -> Return | Raise | Halt:
         if self.halted:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from sandbox._guest import landlock, libc, seccomp
 from sandbox._guest.channel import SOCKET_FD
+from sandbox._wire import output
 from sandbox._wire.messages import GuestConfig
 
 _PR_SET_PDEATHSIG = 1
@@ -31,7 +32,7 @@ class Confinement:
             return
         libc.prctl(seccomp.PR_SET_NAME, b"sandbox-spare")
         pages = int(Path("/proc/self/statm").read_bytes().split()[0])
-        self._address_space = pages * resource.getpagesize()
+        self._address_space = pages * resource.getpagesize() + output.SHARED_SIZE
         try:
             if config.isolation == "kernel":
                 self._prepare(config)

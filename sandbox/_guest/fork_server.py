@@ -18,6 +18,7 @@ from sandbox._guest.channel import Channel
 from sandbox._guest.confinement import Confinement
 from sandbox._guest.guest import Guest, Interpreter
 from sandbox._wire.messages import FORK_REQUEST, GuestConfig, Unavailable, frame
+from sandbox._wire.text import sendable
 
 _WARM_UP_RUNS = 20
 _ENVIRONMENT = {
@@ -43,10 +44,11 @@ def serve(control_fd: int, config_json: str) -> NoReturn:
     gc.enable()
     try:
         while True:
-            request, sockets, _, _ = socket.recv_fds(control, FORK_REQUEST.size, 1)
+            request, descriptors, _, _ = socket.recv_fds(control, FORK_REQUEST.size, 2)
             if not request:
                 break
-            _fork(guest, sockets[0], *FORK_REQUEST.unpack(request))
+            socket_fd, tail_fd = descriptors
+            _fork(guest, socket_fd, tail_fd, *FORK_REQUEST.unpack(request))
     finally:
         # End of file means that the host has exited or was killed. Kill the server and its guests.
         os.killpg(0, signal.SIGKILL)
@@ -88,19 +90,20 @@ def _import_without_fork_hooks(*modules: str) -> None:
     os.register_at_fork = register
 
 
-def _fork(guest: Guest | Exception, socket_fd: int, memory: int, spare: bool) -> None:
+def _fork(guest: Guest | Exception, socket_fd: int, tail_fd: int, memory: int, spare: bool) -> None:
     try:
         if isinstance(guest, Exception):
-            _refuse(socket_fd, Unavailable(str(guest), lasting=True))
+            _refuse(socket_fd, Unavailable(sendable(str(guest)), lasting=True))
         elif os.fork() == 0:
             try:
-                guest.serve(socket_fd, memory, spare)
+                guest.serve(socket_fd, tail_fd, memory, spare)
             finally:
                 os._exit(0)
     except OSError as error:
         _refuse(socket_fd, Unavailable(f"cannot start a process: {error}"))
     finally:
         os.close(socket_fd)
+        os.close(tail_fd)
 
 
 def _refuse(socket_fd: int, refusal: Unavailable) -> None:

@@ -23,6 +23,7 @@ from sandbox._wire.messages import (
     Unavailable,
     frame,
 )
+from sandbox._wire.output import OutputTail
 from sandbox._wire.packing import pack
 
 _INLINE_SNAPSHOT_SIZE = 2 * bounds.KB
@@ -32,6 +33,7 @@ _OUT_OF_MEMORY = frame(Done(failure=Failure("memory", "")))
 
 class Snapshot(NamedTuple):
     data: bytes
+    kept: list[str]
     lost: list[str]
     overflowed: bool
     """Whether a variable is in `lost` because the snapshot had no room for it."""
@@ -61,6 +63,7 @@ class Guest:
         self._channel = channel
         self._confinement = confinement
         self._last_snapshot = b""
+        """The snapshot that the host holds."""
 
     def warm_up(self) -> None:
         """Run a trivial snippet and discard the reply, to make the first real run faster.
@@ -72,8 +75,9 @@ class Guest:
         assert isinstance(request, Run)
         frame(self._answer(request))
 
-    def serve(self, socket_fd: int, memory: int, spare: bool) -> None:
+    def serve(self, socket_fd: int, tail_fd: int, memory: int, spare: bool) -> None:
         os.dup2(socket_fd, SOCKET_FD)
+        self._channel.tail = OutputTail(tail_fd)
         try:
             self._confinement.enter(memory)
         except OSError as error:
@@ -100,6 +104,7 @@ class Guest:
         self._interpreter.declare(message.interface)
         if message.snapshot:
             self._interpreter.restore(message.snapshot)
+            self._last_snapshot = message.snapshot
             self._channel.send(Restored())
 
     def _run(self, message: Run) -> None:
@@ -122,4 +127,4 @@ class Guest:
     def _saved(self, snapshot: Snapshot) -> Saved:
         changed = snapshot.data != self._last_snapshot
         self._last_snapshot = snapshot.data
-        return Saved(snapshot.data if changed else None, sorted(snapshot.lost))
+        return Saved(snapshot.data if changed else None, sorted(snapshot.lost), snapshot.kept)

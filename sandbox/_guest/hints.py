@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from sandbox._wire import bounds
-from sandbox._wire.messages import Failure, Interface, sendable
+from sandbox._wire.messages import Failure, Interface
+from sandbox._wire.text import cut, sendable
 
 NESTED_TOO_DEEPLY = "the code is nested too deeply: split it into simpler statements"
 _STACK_ENDS = 5
@@ -37,9 +38,7 @@ def failure(kind: str, message: str, stack: list[StackEntry]) -> Failure:
 
 
 def clipped(message: str) -> str:
-    if len(message) > bounds.MESSAGE_LENGTH:
-        message = message[: bounds.MESSAGE_LENGTH] + " [cut]"
-    return sendable(message)
+    return sendable(cut(message, bounds.MESSAGE_LENGTH))
 
 
 def nearest(name: str, known: Iterable[str]) -> str:

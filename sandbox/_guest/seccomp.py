@@ -7,6 +7,7 @@ import struct
 
 from sandbox._guest import libc
 from sandbox._guest.channel import SOCKET_FD
+from sandbox._wire.shared_memory import anonymous_file
 
 PR_SET_NAME = 15
 _PR_SET_SECCOMP = 22
@@ -58,7 +59,7 @@ def _compile(may_read: bool) -> bytes:
             rules.add_rule(ALLOW, name)
         beyond_reading = os.O_ACCMODE | os.O_CREAT | os.O_TRUNC | os.O_PATH
         rules.add_rule(ALLOW, "openat", Arg(2, MASKED_EQ, beyond_reading, 0))
-    with os.fdopen(os.memfd_create("filter"), "w+b") as file:
+    with anonymous_file() as file:
         rules.export_bpf(file)
         file.seek(0)
         return file.read()

@@ -5,7 +5,8 @@ from typing import Any, Protocol
 
 from sandbox._host.errors import SandboxError
 from sandbox._wire import bounds
-from sandbox._wire.messages import Interface, Raise, sendable
+from sandbox._wire.messages import Interface, Raise
+from sandbox._wire.text import cut, sendable
 
 # A guest would take a MemoryError to mean that its own memory had run out, and it cannot build an
 # exception group from a message alone.
@@ -33,7 +34,7 @@ class CallFailed(SandboxError):
             ),
             "Exception",
         )
-        message = sendable(str(error)[: bounds.MESSAGE_LENGTH])
+        message = sendable(cut(str(error), bounds.MESSAGE_LENGTH))
         self.reply = Raise(type(error).__name__, base, message)
         super().__init__(f"{type(error).__name__}: {message}")
 

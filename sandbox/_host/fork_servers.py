@@ -14,16 +14,26 @@ import threading
 from collections import deque
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import anyio
 import msgspec
 
 from sandbox._host.errors import SandboxError
 from sandbox._wire.messages import FORK_REQUEST, GuestConfig
+from sandbox._wire.output import OutputTail
+from sandbox._wire.shared_memory import anonymous_file
 
 _SPARES = 3
 _DESCRIPTORS_LEFT_FOR_OTHERS = 256
 _ENTRY_POINT = Path(__file__).parent.parent / "_guest" / "__main__.py"
+
+
+class Connection(NamedTuple):
+    """The host's ends of what it shares with one guest."""
+
+    socket: socket.socket
+    tail: OutputTail
 
 
 class _ForkServer:
@@ -45,43 +55,44 @@ class _ForkServer:
                 start_new_session=True,
             )
         self._control.setblocking(False)
-        self._spares: deque[tuple[int, socket.socket]] = deque()
+        self._spares: deque[tuple[int, Connection]] = deque()
 
     @property
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    def take(self, memory: int) -> socket.socket:
+    def take(self, memory: int) -> Connection:
         for spare in self._spares:
             if spare[0] == memory:
                 self._spares.remove(spare)
                 return spare[1]
         if len(self._spares) == _SPARES:
-            self._spares.popleft()[1].close()
+            self._spares.popleft()[1].socket.close()
         return self._request(memory, spare=False)
 
     def restock(self, memory: int) -> None:
         while len(self._spares) < _SPARES:
             self._spares.append((memory, self._request(memory, spare=True)))
 
-    def _request(self, memory: int, *, spare: bool) -> socket.socket:
+    def _request(self, memory: int, *, spare: bool) -> Connection:
+        request = FORK_REQUEST.pack(memory, spare)
         ours, theirs = socket.socketpair()
         with theirs:
             try:
-                socket.send_fds(
-                    self._control, [FORK_REQUEST.pack(memory, spare)], [theirs.fileno()]
-                )
+                with anonymous_file() as file:
+                    tail = OutputTail(file.fileno())
+                    socket.send_fds(self._control, [request], [theirs.fileno(), file.fileno()])
             except OSError:
                 ours.close()
                 raise
         _raise_descriptor_limit(ours.fileno())
         ours.setblocking(False)
-        return ours
+        return Connection(ours, tail)
 
     def disconnect(self) -> None:
         self._control.close()
         while self._spares:
-            self._spares.pop()[1].close()
+            self._spares.pop()[1].socket.close()
 
     def stop(self) -> None:
         """End the server and every guest that it made."""
@@ -96,8 +107,8 @@ _lock = threading.Lock()
 _servers: dict[GuestConfig, _ForkServer] = {}
 
 
-async def fork(config: GuestConfig, memory: int) -> socket.socket:
-    """Return a socket to a fresh guest. The first message on it is `Ready` or `Unavailable`."""
+async def fork(config: GuestConfig, memory: int) -> Connection:
+    """Connect to a fresh guest. Its first message is `Ready` or `Unavailable`."""
     while True:
         try:
             with _lock:

@@ -3,7 +3,6 @@
 import os
 import select
 import signal
-import socket
 import time
 import weakref
 from contextlib import suppress
@@ -26,6 +25,7 @@ from sandbox._wire.messages import (
     Unavailable,
     frame,
 )
+from sandbox._wire.output import HEAD_SIZE
 
 MAX_PROCESSES = 4096
 DIED = "the sandbox's process died: it crashed, or was killed from outside"
@@ -39,15 +39,15 @@ _live: weakref.WeakSet["GuestProcess"] = weakref.WeakSet()
 
 
 class GuestProcess:
-    def __init__(self, channel: socket.socket) -> None:
-        self._socket = channel
+    def __init__(self, connection: fork_servers.Connection) -> None:
+        self._socket, self._output_tail = connection
         self._poll = select.poll()
-        self._poll.register(channel, select.POLLIN)
+        self._poll.register(self._socket, select.POLLIN)
         self._was_quick = False
         self._unsent = _NOTHING
         self._pid: int | None = None
         self._buffer = bytearray()
-        self._output = bytearray()
+        self._output_head = bytearray()
         _live.add(self)
 
     @classmethod
@@ -118,7 +118,7 @@ class GuestProcess:
             if not isinstance(message, Print):
                 self._was_quick = time.perf_counter() < poll_until + _SECONDS_TO_POLL
                 return message
-            self._output += message.text[: bounds.OUTPUT_SIZE + 1 - len(self._output)]
+            self._output_head += message.text[: HEAD_SIZE - len(self._output_head)]
 
     def _write(self) -> None:
         try:
@@ -151,11 +151,8 @@ class GuestProcess:
         return self._buffer[LENGTH.size : end]
 
     def take_output(self) -> str:
-        output, self._output = self._output, bytearray()
-        text = output[: bounds.OUTPUT_SIZE].decode(errors="replace")
-        if len(output) > bounds.OUTPUT_SIZE:
-            text += f"\n[output cut at the limit of {bounds.OUTPUT_SIZE // bounds.MB} MB]\n"
-        return text
+        head, self._output_head = self._output_head, bytearray()
+        return self._output_tail.take_after(bytes(head))
 
     def kill(self) -> None:
         # SIGKILL, because a snippet can catch anything gentler. A guest cannot close its socket,

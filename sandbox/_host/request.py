@@ -10,6 +10,7 @@ from sandbox._host.result import SnippetError
 from sandbox._wire import bounds
 from sandbox._wire.messages import Run
 from sandbox._wire.packing import pack
+from sandbox._wire.text import sendable
 
 _NO_INPUTS = Raw(pack([]))
 
@@ -17,10 +18,7 @@ _NO_INPUTS = Raw(pack([]))
 def request_for(code: str, inputs: Mapping[str, object] | None) -> Run | SnippetError:
     if not isinstance(code, str):
         raise TypeError(f"code must be text, not {type(code).__name__}")
-    try:
-        source = code[: bounds.MAX_CODE_SIZE + 2].removeprefix("\ufeff").encode()
-    except UnicodeEncodeError:
-        return SnippetError("syntax", "the code holds a lone surrogate, which is not valid text")
+    source = sendable(code[: bounds.MAX_CODE_SIZE + 2]).removeprefix("\ufeff").encode()
     if len(source) > bounds.MAX_CODE_SIZE:
         limit = bounds.MAX_CODE_SIZE // bounds.KB
         return SnippetError("refused", f"the code is longer than the limit of {limit} kB")

@@ -44,7 +44,7 @@ class Result:
     value: Any = None
     """Lua's `return` value or Python's last expression, as plain data. It is `None` on an error."""
     output: str = ""
-    """What the snippet printed, even if it was then killed. Output past 1 MB is cut off."""
+    """What the snippet printed, even if it was then killed. Past 1 MB, its middle is left out."""
     error: SnippetError | None = None
     """Why the snippet did not finish, or `None` if it did."""
     lost: list[str] = field(default_factory=list)

@@ -33,6 +33,7 @@ from sandbox._wire.messages import (
     StateChecked,
     ToHost,
 )
+from sandbox._wire.text import cut
 
 # Saving and restoring variables is not the snippet's work, so it does not count towards the run's
 # timeout. It has this limit instead.
@@ -77,7 +78,12 @@ class Session:
         """The names that the current process has been told to define."""
         self._needs_restore = False
         self._snapshot = variables.snapshot if variables else b""
-        self._unsaved = variables.unsaved if variables else []
+        self._saved: list[str] = []
+        """The names in the snapshot. They are unknown until a guest has sent one."""
+        self._unsaved: list[str] = []
+        """The names of the variables that only the current guest holds."""
+        self._lost = set(variables.unsaved if variables else ())
+        """The names of the variables that are gone, until a result has reported them."""
         self._snapshot_due = False
         """Whether the guest has yet to send the snapshot of its last run."""
         self._runs = 0
@@ -120,10 +126,9 @@ class Session:
         if timeout is None:
             timeout = self._limits.timeout
         calls = CallServer(handler)
-        lost: list[str] = []
         async with self._one_at_a_time:
             try:
-                process, lost = await self._make_ready(handler.interface)
+                process = await self._make_ready(handler.interface)
                 result = await self._run(process, request, calls, timeout)
             except GuestLost as cause:
                 result = await self._kill("crashed", str(cause))
@@ -133,10 +138,10 @@ class Session:
                 if not self._snapshot_due:
                     await self._discard()
                 raise
+            if self._lost:
+                result, self._lost = replace(result, lost=sorted(self._lost)), set()
         # A snippet that the handler ended has no error, even if its guest had to be killed.
-        if calls.halted:
-            result = replace(result, error=None)
-        return replace(result, lost=sorted({*lost, *result.lost})) if lost else result
+        return replace(result, error=None) if calls.halted else result
 
     @property
     def variables(self) -> Variables | None:
@@ -144,8 +149,9 @@ class Session:
 
         Await `wait_for_snapshot` first, or you may get the variables of the run before that one.
         """
-        if self._snapshot or self._unsaved:
-            return Variables(self._config.language, self._snapshot, self._unsaved)
+        unsaved = sorted(self._lost.union(self._unsaved))
+        if self._snapshot or unsaved:
+            return Variables(self._config.language, self._snapshot, unsaved)
         return None
 
     async def wait_for_snapshot(self) -> None:
@@ -192,26 +198,15 @@ class Session:
         """Kill the guest and forget the variables. Do not call this while a run is under way."""
         if self._process:
             self._process.close()
-        self._process, self._snapshot, self._unsaved, self._snapshot_due = None, b"", [], False
+        self._process, self._snapshot, self._snapshot_due = None, b"", False
+        self._saved, self._unsaved, self._lost = [], [], set()
         self._runs = 0
 
-    def _take_lost(self) -> list[str]:
-        """Return the names of the variables that were lost with the last guest, only once."""
-        if self._process:
-            return []
-        lost, self._unsaved = self._unsaved, []
-        return lost
-
-    async def _make_ready(self, interface: Interface) -> tuple[GuestProcess, list[str]]:
-        """Make sure that a live guest holds the variables, and that the host has their snapshot.
-
-        Returns:
-            The guest, and the names of any variables that were lost with the previous guest.
-        """
+    async def _make_ready(self, interface: Interface) -> GuestProcess:
+        """Make sure that a live guest holds the variables, and that the host has their snapshot."""
         await self._collect_snapshot()
         if self._process and not self._process.is_idle:
             await self._discard()
-        lost = self._take_lost()
         await self.start()
         process = self._process
         assert process
@@ -219,10 +214,11 @@ class Session:
             self._declared, self._needs_restore = interface, False
             process.send(Open(interface, self._snapshot))
             if not isinstance(await _receive_or_none(process), Restored):
-                self._snapshot = b""
+                self._lost.update(self._saved)
+                self._snapshot, self._saved = b"", []
                 raise GuestLost("the variables could not be restored, and are all lost")
         self._check_open()
-        return process, lost
+        return process
 
     async def _collect_snapshot(self) -> None:
         if self._process and self._snapshot_due:
@@ -272,7 +268,7 @@ class Session:
             self._store_snapshot(done.saved)
         error = None
         if failure := done.failure:
-            message = failure.message[: 2 * bounds.MESSAGE_LENGTH]
+            message = cut(failure.message, 2 * bounds.MESSAGE_LENGTH)
             error = SnippetError(failure.kind, message, failure.line)
         return Result(done.value, process.take_output(), error, assigned=done.assigned)
 
@@ -282,14 +278,15 @@ class Session:
             if len(saved.snapshot) > bounds.SNAPSHOT_SIZE + bounds.KB:
                 raise violation("variables past the size limit")
             self._snapshot = saved.snapshot
-        self._unsaved, self._snapshot_due = saved.lost, False
+        self._saved, self._unsaved, self._snapshot_due = saved.kept, saved.lost, False
 
     async def _kill(self, kind: ErrorKind, message: str) -> Result:
-        output = await self._discard()
-        return Result(output=output, error=SnippetError(kind, message), lost=self._take_lost())
+        return Result(output=await self._discard(), error=SnippetError(kind, message))
 
     async def _discard(self) -> str:
         process, self._process, self._snapshot_due = self._process, None, False
+        self._lost.update(self._unsaved)
+        self._unsaved = []
         if process is None:
             return ""
         await process.kill_and_wait()

@@ -25,7 +25,7 @@ Isolation: TypeAlias = Literal["kernel", "process"]
 
 LENGTH = struct.Struct(">I")
 FORK_REQUEST = struct.Struct(">Q?")
-"""What the host sends to a fork server along with the socket for a new guest.
+"""What the host sends to a fork server along with a new guest's socket and its `OutputTail`.
 
 It holds the guest's memory limit (0 for none), and whether the guest is a spare, which is one that
 is forked before any sandbox needs it.
@@ -117,6 +117,8 @@ class Restored(Message):
 
 
 class Print(Message):
+    """Carries a piece of the head of a run's output. The rest goes to an `OutputTail`."""
+
     text: bytes
 
 
@@ -128,8 +130,10 @@ class Call(Message):
 
 class Saved(Message):
     snapshot: bytes | None
-    """The encoded variables, or `None` if they equal the last snapshot that this guest sent."""
+    """The encoded variables, or `None` if they equal the snapshot that the host holds."""
     lost: list[str]
+    kept: list[str] = []
+    """The names of the variables in the snapshot, which are lost too if it cannot be restored."""
 
 
 class Failure(msgspec.Struct, array_like=True):
@@ -154,8 +158,3 @@ _encode = msgspec.msgpack.Encoder().encode
 def frame(message: Message) -> bytes:
     body = _encode(message)
     return LENGTH.pack(len(body)) + body
-
-
-def sendable(text: str) -> str:
-    """Replace lone surrogates with backslash escapes, as MessagePack's strings cannot hold them."""
-    return text if text.isascii() else text.encode(errors="backslashreplace").decode()

@@ -20,7 +20,7 @@ BOMBS = [
     ("python", "a = [0] * 999\nfor i in range(50): a = [a, a]\na", "runtime", "elements"),
     ("python", "['x' * 10**6] * 10**4", "runtime", "32 MB"),
     ("python", "range(10**12)", "runtime", "elements"),
-    ("python", "raise ValueError('x' * 10**7)", "runtime", "[cut]"),
+    ("python", "raise ValueError('x' * 10**7)", "runtime", "characters omitted]"),
     (
         "lua",
         "local s, t = ('x'):rep(999), {}; while true do t[#t + 1] = s .. #t end",
@@ -38,7 +38,7 @@ BOMBS = [
         "elements",
     ),
     ("lua", "s, t = ('x'):rep(1e6), {}; for i = 1, 1e4 do t[i] = s end\nt", "runtime", "32 MB"),
-    ("lua", "error(('x'):rep(1e6))", "runtime", "[cut]"),
+    ("lua", "error(('x'):rep(1e6))", "runtime", "characters omitted]"),
 ]
 HANGS = [
     ("python", "while True: print('x' * 99)"),
@@ -74,14 +74,6 @@ async def test_a_bomb_ends_with_the_error_that_names_its_limit(language, code, k
 @pytest.mark.parametrize(("language", "code"), HANGS, ids=lambda x: x[:20])
 async def test_code_that_never_returns_ends_at_the_deadline_wherever_it_hides(language, code):
     assert (await ends(language, code, timeout=0.3)).error.kind == "timeout"
-
-
-async def test_output_is_cut_at_its_limit_with_a_marker(language, pick):
-    code = pick(
-        "for i = 1, 9999 do print(('é'):rep(99)) end", "for i in range(9999): print('é' * 99)"
-    )
-    output, marker = (await ends(language, code)).output.rstrip().rsplit("\n", 1)
-    assert abs(len(output.encode()) - 2**20) < 4 and marker == "[output cut at the limit of 1 MB]"
 
 
 async def test_saving_and_returning_variables_runs_none_of_their_code(language, pick):

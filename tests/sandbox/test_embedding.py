@@ -35,6 +35,48 @@ async def test_a_new_session_starts_from_the_variables_of_another(session, langu
     await second.close()
 
 
+async def test_a_new_session_reports_what_the_variables_left_out(session, language, pick):
+    await session.run(pick("function f() end", "def f(): pass"), Handler())
+    second = Session(language, variables=session.variables)
+    await second.start()
+    assert (await second.run("1", Handler())).lost == ["f"]
+    await second.close()
+
+
+async def test_a_failed_restore_reports_what_the_variables_left_out(session, language, pick):
+    code = pick("function f() end; x = ('x'):rep(9e6)", "f = lambda: 1; x = 'x' * 9_000_000")
+    await session.run(code, Handler())
+    await session.wait_for_snapshot()
+    small = Session(language, limits=Limits(memory=2**20), variables=session.variables)
+    result = await small.run("1", Handler())
+    await small.close()
+    assert "could not be restored" in result.error.message and result.lost == ["f"]
+
+
+async def test_a_withdrawn_name_brings_back_the_built_in_that_it_hid(session, pick):
+    async def answer(*_):
+        return "the host's"
+
+    function, namespace = pick(("type", "math"), ("len", "str"))
+    hiding = Handler(answer)
+    hiding.interface = Interface({function: None, "other": None}, {namespace: None})
+    assert (await session.run(f"{function}('a')", hiding)).value == "the host's"
+    result = await session.run(pick("type('a'), math.abs(-1)", "len('a'), str(1)"), Handler())
+    assert (result.value, session.variables) == (pick(["string", 1], [1, "1"]), None)
+    assert "'other' is not defined" in (await session.run("other()", Handler())).error.message
+
+
+@pytest.mark.parametrize("language", ["python"])
+async def test_a_new_object_is_not_saved_as_the_function_whose_address_it_took(session):
+    many = Handler()
+    for hint in "ab":
+        many.interface = Interface({f"f{n}": None for n in range(50)}, hint=hint)
+        await session.run("1", many)
+    await session.run("class A: pass\nfor n in range(500): globals()[f'a{n}'] = A()", many)
+    await session.wait_for_snapshot()
+    assert len(session.variables.unsaved) == 501
+
+
 async def test_a_timeout_of_zero_is_not_taken_for_no_timeout(session):
     result = await session.run("ask()", Handler(anyio.sleep_forever), timeout=0)
     assert result.error.message == "the snippet ran past its timeout of 0 s"
@@ -60,6 +102,15 @@ async def test_a_snippet_that_the_handler_ends_keeps_its_variables(session, pick
 
     assert (await session.run("x = 1\nask()\nx = 2", Handler(end))).error is None
     assert (await session.run(pick("return x", "x"), Handler())).value == 1
+
+
+@pytest.mark.parametrize("language", ["lua"])
+async def test_luas_load_does_not_catch_the_end_of_a_snippet(session):
+    async def end():
+        raise EndSnippet
+
+    await session.run("x = 1; load(ask); x = 2", Handler(end))
+    assert (await session.run("x", Handler())).value == 1
 
 
 async def test_a_handlers_own_bug_is_raised_to_the_embedder(session):

@@ -89,9 +89,8 @@ async def test_a_result_names_the_variables_that_were_set(box):
     assert (await box.run("a = 3")).assigned == ["a"]
 
 
-async def test_code_that_is_too_long_or_is_not_text_is_refused(box):
+async def test_code_that_is_too_long_is_refused(box):
     assert "limit of 256 kB" in (await box.run(" " * 300_000)).error.message
-    assert (await box.run("'\ud800'")).error.kind == "syntax"
 
 
 async def test_a_bom_a_shebang_and_crlf_change_nothing(box):

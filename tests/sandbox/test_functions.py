@@ -116,6 +116,15 @@ async def test_an_exception_can_be_caught_and_shows_only_its_type_and_message(bo
     assert str((await box.run("\nfail()")).error) == "line 2: OutOfStock: no bolts"
 
 
+@pytest.mark.parametrize("key", ["bolts", "it's", 7, ("a", 1)])
+async def test_a_key_error_has_its_key_quoted_once(language, key):
+    async with Sandbox(language, functions={"look": lambda: {}[key]}) as box:
+        assert (await box.run("look()")).error.message == f"KeyError: {key!r}"
+        if language == "python":
+            code = "try: look()\nexcept KeyError as e: seen = repr(e), str(e), repr(e.args)\nseen"
+            assert (await box.run(code)).value == [repr(KeyError(key)), repr(key), repr((key,))]
+
+
 async def test_what_is_not_plain_data_is_refused_by_its_type_in_both_directions(box, pick):
     assert "type object is not plain data" in (await box.run("opaque()")).error.message
     argument = await box.run(pick("echo(function() end)", "echo(lambda: 1)"))

@@ -82,6 +82,25 @@ async def test_lua_data_is_restored_exactly():
         assert repr((await box.run(check)).value) == repr(expected)
 
 
+async def test_a_deleted_variable_stays_deleted_after_another_kill(box, pick):
+    bomb = pick("('x'):rep(1e10)", "'x' * 10**10")
+    for code in ("x = 1", bomb, pick("x = nil", "del x"), bomb):
+        await box.run(code)
+    assert (await box.run(pick("x == nil", "'x' not in dir()"))).value is True
+
+
+async def test_a_loss_is_still_reported_if_the_next_run_is_cancelled_too(language, pick):
+    async def cancel():
+        scope.cancel()
+
+    async with Sandbox(language, functions={"cancel": cancel}) as box:
+        await box.run(pick("function f() end", "def f(): pass"))
+        for _ in range(2):
+            with anyio.CancelScope() as scope:
+                await box.run("cancel()\n" + SPIN[language])
+        assert [(await box.run("1")).lost for _ in range(2)] == [["f"], []]
+
+
 async def test_a_variable_past_10_mb_stays_live_and_is_lost_at_a_kill(language, pick):
     async with Sandbox(language, limits=Limits(timeout=0.5)) as box:
         await box.run(

@@ -4,6 +4,7 @@ For Python they only steer a snippet away from mistakes. The kernel is the secur
 """
 
 import pytest
+from lupa.lua54 import LuaRuntime
 
 from sandbox import Sandbox
 
@@ -77,6 +78,54 @@ async def test_lua_loads_text_into_the_same_globals_and_never_bytecode(lua):
     assert (await lua.run("x = 2; return load('return x, io')()")).value == [2, None]
     assert "binary chunk" in (await lua.run("select(2, load('\\27Lua', 'c', 'b'))")).value
     assert (await lua.run("string.dump or ('').dump")).value is None
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "'return +'",
+        "'return +', '=name'",
+        "function() error('no', 0) end",
+        "function() error(7) end",
+        "function() return {} end",
+        "'return 1', 'c', 'b'",
+        "'return 1', 'c', ''",
+        "'return 1', 'c', 't'",
+        "'return 1', 'c', 'bt'",
+        "'return 1', 'c', {}",
+        "'\\27Lua', 'c', 't'",
+        "'return x', 'c', nil, {x = 5}",
+        "'return x', 'c', 't', nil",
+        "nil",
+        "'return 1', {}",
+    ],
+)
+async def test_luas_load_behaves_as_in_the_plain_interpreter(lua, arguments):
+    code = f"""
+        local ok, loaded, problem = pcall(load, {arguments})
+        if type(loaded) == "function" then ok, loaded = pcall(loaded) end
+        return ok, loaded, problem
+    """
+    assert (await lua.run(code)).value == list(LuaRuntime().execute(code))
+
+
+async def test_a_failed_load_gives_its_message_as_text(lua):
+    result = await lua.run("load(function() error('no', 0) end)")
+    assert result.value == [None, "no"]
+
+
+@pytest.mark.parametrize("mode", [None, "b", "bt", "tb"])
+async def test_valid_bytecode_is_refused_in_every_mode(lua, mode):
+    code = LuaRuntime(encoding=None).eval("string.dump(function() return 1 end)")
+    reader = "function() local piece = code; code = nil; return piece end"
+    for source in ("code", reader):
+        result = await lua.run(f"load({source}, 'c', mode)", inputs={"code": code, "mode": mode})
+        assert result.value[0] is None and "loads only text" in result.value[1]
+
+
+async def test_python_has_no_command_line_arguments():
+    async with Sandbox("python", allow_imports=["sys"]) as box:
+        assert (await box.run("import sys; sys.argv, sys.orig_argv")).value == [[""], []]
 
 
 async def test_no_python_object_is_reachable_from_lua():

@@ -114,10 +114,11 @@ async def test_an_answer_sent_ahead_is_not_taken_for_the_next_runs(box):
 
 
 async def test_a_snapshot_that_cannot_be_restored_is_dropped_and_the_sandbox_goes_on():
-    lie = frame(Done(saved=Saved(b"\xc1", []))) + b"x"
+    lie = frame(Done(saved=Saved(b"\xc1", ["f"], ["n"]))) + b"x"
     async with Sandbox("python", allow_imports=["os"]) as box:
         await box.run(SEND + "send(lie)", inputs={"lie": lie})
-        assert "could not be restored" in (await box.run("1")).error.message
+        result = await box.run("1")
+        assert "could not be restored" in result.error.message and result.lost == ["f", "n"]
         assert (await box.run("1")).value == 1
 
 

@@ -99,7 +99,7 @@ async def test_any_other_object_as_a_snippets_value_is_its_repr(python, lua):
     assert (await lua.run("print")).value.startswith("function: ")
 
 
-@pytest.mark.parametrize("value", [2**63, -(2**63) - 1, [2**200], "\ud800"], ids=range(4))
+@pytest.mark.parametrize("value", [2**63, -(2**63) - 1, [2**200]], ids=range(3))
 async def test_what_lua_cannot_hold_is_an_error(lua, value):
     assert "does not fit in Lua" in (await lua.run("x", inputs={"x": value})).error.message
 

@@ -36,7 +36,7 @@ class Errors:
         self._run = number
         self._snippets.append(code)
 
-    def failure(self, status: bytes, problem: str | bytes, entries: list[Any]) -> Failure:
+    def failure(self, status: bytes, problem: bytes, entries: list[Any]) -> Failure:
         text = _text(problem)
         position = _POSITION.match(text)
         message = text[position.end() :] if position else text

@@ -29,7 +29,7 @@ function host.ask(...)
   return answer
 end
 
-local values = module.values(bounds)
+local values = module.values(bounds, host)
 local snapshot = module.snapshot(values)
 local globals, show = module.library(values, host)
 
@@ -146,37 +146,38 @@ end
 
 local function run(code, number)
   local chunk, problem = compile(code, "=snippet" .. number)
-  if not chunk then return "syntax", values.encode { problem, {} } end
+  if not chunk then return "syntax", problem end
   local ok, result = xpcall(execute, with_stack, chunk)
   if host.halted then return "ok", values.encode(nil) end
   if ok then return "ok", result end
   if type(result) ~= "table" then result = { result, {} } end
-  return "runtime", values.encode { describe(result[1]), result[2] }
+  return "runtime", describe(result[1]), values.encode(result[2])
 end
 
--- Returns a status, the packed value or error, and the names of the variables that were set.
+-- Returns the names of the variables that were set, and a status. After those comes the packed
+-- value, or else the error's message and, if it has one, its packed stack.
 function interpreter.run(code, inputs, number)
   host.halted = false
   local assigned_inputs, problem = pcall(assign, inputs)
-  if not assigned_inputs then return "runtime", values.encode { problem, {} }, "" end
+  if not assigned_inputs then return "", "runtime", problem, nil end
   local before = scope.identities()
   if host.has_finalizers then collectgarbage("restart") end
-  local status, details = run(code, number)
+  local status, details, stack = run(code, number)
   -- A collection between runs could call a snippet's __gc, which would run with no deadline.
   if host.has_finalizers then collectgarbage("stop") end
   local assigned = {}
   for name, identity in next, scope.identities() do
     if before[name] ~= identity then assigned[#assigned + 1] = name end
   end
-  return status, details, concat(assigned, "\0")
+  return concat(assigned, "\0"), status, details, stack
 end
 
 function interpreter.save(room)
-  local data, lost, overflowed = snapshot.save(scope.variables(), room)
+  local data, kept, lost, overflowed = snapshot.save(scope.variables(), room)
   -- Collect the garbage of a large save now, so that it does not count against the next snippet.
   if #data > LARGE_SAVE and not host.has_finalizers then collectgarbage() end
   for name in next, scope.additions do lost[#lost + 1] = name end
-  return data, concat(lost, "\0"), overflowed
+  return data, concat(kept, "\0"), concat(lost, "\0"), overflowed
 end
 
 function interpreter.is_pristine()

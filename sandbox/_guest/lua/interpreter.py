@@ -15,6 +15,7 @@ from sandbox._guest.lua.json_text import CONVERSIONS
 from sandbox._wire import bounds
 from sandbox._wire.messages import Done, GuestConfig, Interface, Raise, Return
 from sandbox._wire.packing import BIG_INTEGER, unpack
+from sandbox._wire.text import sendable
 
 
 class LuaInterpreter:
@@ -60,17 +61,17 @@ class LuaInterpreter:
         self._errors.begin_run(code, number)
         if code.startswith(b"#!"):
             code = b"--" + code
-        status, details, assigned = self._lua["run"](code, inputs, number)
+        assigned, status, details, stack = self._lua["run"](code, inputs, number)
         done = Done(assigned=_names(assigned))
         if status == b"ok":
             done.value = Raw(details)
         else:
-            done.failure = self._errors.failure(status, *unpack(details))
+            done.failure = self._errors.failure(status, details, unpack(stack) if stack else [])
         return done
 
     def save(self, room: int) -> Snapshot:
-        data, lost, overflowed = self._lua["save"](room)
-        return Snapshot(data, _names(lost), overflowed)
+        data, kept, lost, overflowed = self._lua["save"](room)
+        return Snapshot(data, _names(kept), _names(lost), overflowed)
 
     def restore(self, snapshot: bytes) -> None:
         self._lua["restore"](snapshot)
@@ -82,6 +83,8 @@ class LuaInterpreter:
         if request == b"print":
             self._channel.print(subject)
             return b"ok", b""
+        if request == b"replace_surrogates":
+            return b"ok", sendable(subject.decode(errors="surrogatepass")).encode()
         if request in CONVERSIONS:
             try:
                 return b"ok", CONVERSIONS[request](subject)

@@ -1,7 +1,7 @@
 -- The globals that every snippet starts with: the parts of Lua's library that only compute.
 local values, host = ...
 
-local concat, pack, metatable_of = table.concat, table.pack, debug.getmetatable
+local concat, match, pack, metatable_of = table.concat, string.match, table.pack, debug.getmetatable
 local error, load, pcall, select, tostring, type, xpcall =
   error, load, pcall, select, tostring, type, xpcall
 
@@ -31,12 +31,6 @@ function math.randomseed(...)
   return randomseed(...)
 end
 
--- Only source text can be loaded, because malformed bytecode can corrupt the interpreter.
-function globals.load(chunk, name, _, ...)
-  if select("#", ...) > 0 then return load(chunk, name, "t", ...) end
-  return load(chunk, name, "t", globals)
-end
-
 -- Once the host has ended a snippet, every function that can catch an error raises it again.
 local function unless_halted(...)
   if host.halted then error(host.HALT) end
@@ -59,6 +53,29 @@ function globals.xpcall(body, handler, ...)
     return handler(problem)
   end
   return unless_halted(xpcall(body, handle, ...))
+end
+
+-- Only source text can be loaded, because malformed bytecode can corrupt the interpreter. So Lua's
+-- own `load` gets the mode "t", or the empty mode, which allows nothing.
+function globals.load(chunk, name, mode, ...)
+  if mode == nil then mode = "bt" end
+  if type(mode) ~= "string" and type(mode) ~= "number" then
+    error("bad argument #3 to 'load' (string expected, got " .. type(mode) .. ")", 2)
+  end
+  local environment = globals
+  if select("#", ...) > 0 then environment = ... end
+  -- Without pcall, the message handler of an enclosing xpcall would rewrite the error's message.
+  local ok, loaded, problem =
+    unless_halted(pcall(load, chunk, name, match(mode, "t") or "", environment))
+  if not ok then error(loaded, 2) end
+  if loaded then return loaded end
+  if problem == "attempt to load a text chunk (mode is '')" then
+    problem = "attempt to load a text chunk (mode is '" .. mode .. "')"
+  elseif type(problem) == "string" and match(problem, "^attempt to load a binary chunk") then
+    problem = match(mode, "b") and "attempt to load a binary chunk (the sandbox loads only text)"
+      or "attempt to load a binary chunk (mode is '" .. mode .. "')"
+  end
+  return nil, problem
 end
 
 globals.json = {

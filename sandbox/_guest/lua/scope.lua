@@ -19,11 +19,6 @@ function scope.provide(holder, name, value)
   if rawequal(holder, globals) then name_of[value] = name end
 end
 
-function scope.withdraw(name)
-  if rawequal(rawget(globals, name), provided[globals][name]) then rawset(globals, name, nil) end
-  provided[globals][name] = nil
-end
-
 function scope.track(holder)
   provided[holder] = { [provided] = metatable_of(holder) }
   for name, value in next, holder do scope.provide(holder, name, value) end
@@ -43,6 +38,17 @@ for library_name, library in next, globals do
       end,
     }))
   end
+end
+
+local built_in = {}
+for name, value in next, globals do built_in[name] = value end
+
+-- Removes one of the host's names, and brings back the built-in that it hid, if there is one.
+function scope.withdraw(name)
+  if rawequal(rawget(globals, name), provided[globals][name]) then
+    rawset(globals, name, built_in[name])
+  end
+  provided[globals][name] = built_in[name]
 end
 
 function scope.provided(name) return provided[globals][name] end

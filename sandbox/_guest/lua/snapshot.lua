@@ -66,20 +66,20 @@ local function write(name, value, room, tables, index)
   return result()
 end
 
--- Returns the bytes, the names left out, and whether any was left out because it did not fit.
+-- Returns the bytes, the names in them, the names left out, and whether any of those did not fit.
 function snapshot.save(variables, room)
-  local saved, lost, overflowed, tables, index = {}, {}, false, {}, {}
+  local saved, kept, lost, overflowed, tables, index = {}, {}, {}, false, {}, {}
   for name, value in next, variables do
     local known = #tables
     local ok, data = pcall(write, name, value, room, tables, index)
     if ok then
-      saved[#saved + 1], room = data, room - #data
+      saved[#saved + 1], kept[#kept + 1], room = data, name, room - #data
     else
       lost[#lost + 1], overflowed = name, overflowed or data ~= NOT_DATA
       for i = #tables, known + 1, -1 do index[tables[i]], tables[i] = nil, nil end
     end
   end
-  return concat(saved), lost, overflowed
+  return concat(saved), kept, lost, overflowed
 end
 
 local FORMATS = { i = "<j", f = "<n", s = "<s4", n = "<s4", r = "<j", k = "<s4" }
@@ -104,12 +104,16 @@ function snapshot.restore(data, globals)
     elseif letter == "n" then -- a stored snapshot may name a function that no longer exists
       return find(names, function(name) return name == payload end) or null
     elseif letter == "." or letter == "" then return nil end
-    local t = {}
-    tables[#tables + 1], maps[t] = t, letter == "m" or nil
+    local t, nulls = {}, nil
+    tables[#tables + 1] = t
     for key in read do
       local item = read()
-      if item == nil then values.add_null_field(t, key) else t[key] = item end
+      if item == nil then
+        nulls = nulls or {}
+        nulls[key] = true
+      else t[key] = item end
     end
+    maps[t] = nulls or letter == "m" or nil
     return setmetatable(t, payload and find(kinds, function(kind) return kind.name == payload end))
   end
 

@@ -2,7 +2,7 @@
 --
 -- Snippets can change the `string` table, so this file keeps its own references to the library and
 -- never calls a method on a string. It reads tables with raw access, so that no metamethod runs.
-local bounds = ...
+local bounds, host = ...
 
 local byte, char, sub = string.byte, string.char, string.sub
 local pack, unpack = string.pack, string.unpack
@@ -142,6 +142,8 @@ local FORMATS = {
 local COUNTS = { [0xdc] = ">I2", [0xdd] = ">I4", [0xde] = ">I2", [0xdf] = ">I4" }
 local EXTENSIONS = { [0xc7] = ">I1", [0xc8] = ">I2", [0xc9] = ">I4" }
 local TOO_WIDE = "an integer beyond 64 bits does not fit in Lua: pass it as text"
+local SAME_KEY = "two keys of a map are the same in Lua, where bytes are text "
+  .. "and a lone surrogate is U+FFFD"
 local read
 
 local function read_list(data, at, count)
@@ -155,22 +157,20 @@ local function read_list(data, at, count)
   return list, at
 end
 
-local function add_null_field(map, key)
-  local keys = maps[map]
-  if keys and keys ~= true then keys[key] = true else maps[map] = { [key] = true } end
-end
-values.add_null_field = add_null_field
-
 local function read_map(data, at, count)
-  local map = {}
-  maps[map] = true
+  local map, nulls = {}, nil
   for _ = 1, count do
     local key, item
     key, at = read(data, at)
     item, at = read(data, at)
     if key == nil then key = null end
-    if item == nil then add_null_field(map, key) else map[key] = item end
+    if map[key] ~= nil or nulls and nulls[key] then error(SAME_KEY, 0) end
+    if item == nil then
+      nulls = nulls or {}
+      nulls[key] = true
+    else map[key] = item end
   end
+  maps[map] = nulls or true
   return map, at
 end
 
@@ -179,7 +179,7 @@ local function read_extension(data, at, tag)
   if EXTENSIONS[tag] then length, start = unpack(EXTENSIONS[tag], data, at) end
   if byte(data, start) == bounds.BIG_INTEGER then error(TOO_WIDE, 0) end
   local text = sub(data, start + 1, start + length)
-  if not utf8_len(text) then error("text with a lone surrogate does not fit in Lua", 0) end
+  if not utf8_len(text) then text = host.ask("replace_surrogates", text) end
   return text, start + length + 1
 end
 

@@ -1,7 +1,9 @@
 """The objects through which Python snippets call the host's functions."""
 
+import ast
 import builtins
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NoReturn
 
 from sandbox._guest import hints
@@ -59,4 +61,8 @@ def _exception(reply: Raise) -> Exception:
     kind: Any = type(reply.name, (base,), {"__str__": lambda _: reply.message})
     error: Exception = kind.__new__(kind)
     error.args = (reply.message,)
+    if base is KeyError:
+        # The message of a KeyError is not its key, but the `repr` of its key.
+        with suppress(ValueError, TypeError, SyntaxError, RecursionError):
+            error.args = (ast.literal_eval(reply.message),)
     return error

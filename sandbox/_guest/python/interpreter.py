@@ -5,7 +5,6 @@ import random
 import runpy
 import sys
 import traceback
-import warnings
 from functools import partial
 from types import CodeType, ModuleType
 from typing import Any
@@ -20,7 +19,7 @@ from sandbox._guest.python.imports import Importer
 from sandbox._guest.python.library import WITHHELD, Output, snippet_builtins
 from sandbox._guest.python.policy import Refusal, compile_snippet
 from sandbox._guest.python.snapshot import Snapshots
-from sandbox._wire.messages import Done, Failure, GuestConfig, Interface, sendable
+from sandbox._wire.messages import Done, Failure, GuestConfig, Interface
 from sandbox._wire.packing import pack, unpack
 from sandbox._wire.values import to_plain
 
@@ -40,12 +39,14 @@ _ALLOCATIONS_BETWEEN_COLLECTIONS = 5000
 
 class PythonInterpreter:
     def __init__(self, config: GuestConfig, channel: Channel) -> None:
+        sys.argv, sys.orig_argv = [""], []  # they held the fork server's own arguments
         prelude = runpy.run_path(config.prelude) if config.prelude else {}
         self._channel = channel
         self._adapters = prelude.get("ADAPTERS", {})
         self._importer = Importer(config.imports)
         self._snapshots = Snapshots(prelude.get("KINDS", ()))
-        self._builtins = snippet_builtins(channel, self._importer)
+        self._standard_builtins = snippet_builtins(channel, self._importer)
+        self._builtins = dict(self._standard_builtins)
         # Snippets run in a real module, because dataclasses and typing look up a class's module.
         main = sys.modules["__main__"] = ModuleType("__main__")
         self._globals = vars(main)
@@ -54,7 +55,6 @@ class PythonInterpreter:
         sys.stdout = sys.stderr = Output(channel)
         sys.setrecursionlimit(_RECURSION_LIMIT)
         gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
-        warnings.simplefilter("ignore")
 
     def reseed(self) -> None:
         random.seed()
@@ -63,7 +63,10 @@ class PythonInterpreter:
 
     def declare(self, interface: Interface) -> None:
         for name in (*self._importer.interface.namespaces, *self._importer.interface.functions):
-            self._builtins.pop(name, None)
+            if name in self._standard_builtins:
+                self._builtins[name] = self._standard_builtins[name]
+            else:
+                self._builtins.pop(name, None)
         self._importer.interface = interface
         host = partial(call_host, self._channel)
         for name in interface.namespaces:
@@ -82,6 +85,8 @@ class PythonInterpreter:
     def run(self, code: bytes, inputs: bytes, number: int) -> Done:
         self._filename = f"{_FILE_PREFIX}{number}>"
         self._globals.update(unpack(inputs))
+        # Python shows a warning once for each line number, and each snippet starts again at line 1.
+        self._globals.pop("__warningregistry__", None)
         before = {name: id(value) for name, value in self._variables().items()}
         done = self._compile_and_execute(code)
         done.assigned = sorted(
@@ -168,7 +173,7 @@ def _syntax_failure(error: Exception) -> Failure:
     if isinstance(error, RecursionError | MemoryError):
         return Failure("syntax", hints.NESTED_TOO_DEEPLY)
     if not isinstance(error, SyntaxError):
-        return Failure("syntax", sendable(str(error)))
+        return Failure("syntax", hints.clipped(str(error)))
     message = f"{type(error).__name__}: {error.msg}"
     if error.msg == "'return' outside function":
         message += ". A snippet's value is its last expression, so leave out `return`."

@@ -15,6 +15,7 @@ from sandbox._guest.python.policy import (
     Refusal,
     internal_attribute_message,
 )
+from sandbox._wire.text import sendable
 
 _NO_EVAL = "Write the code directly; json.loads and ast.literal_eval parse data."
 _NO_EXIT = "Let the snippet reach its end instead."
@@ -42,7 +43,7 @@ class Output(io.TextIOBase):
         self._channel = channel
 
     def write(self, text: str) -> int:
-        self._channel.print(text.encode(errors="backslashreplace"))
+        self._channel.print(sendable(text).encode())
         return len(text)
 
 

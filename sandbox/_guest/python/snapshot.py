@@ -8,6 +8,7 @@ Snapshots are stored and read by later versions, so every kind must stay readabl
 """
 
 import sys
+import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Mapping
 from datetime import date, datetime, time, timedelta, timezone
@@ -115,23 +116,26 @@ class Snapshots:
 
     def add_name(self, name: str, value: object) -> None:
         """Register an object that every guest has, so that snapshots refer to it by `name`."""
+        if replaced := self._named.get(name):
+            # Another object can get the same id once this one has been collected.
+            weakref.finalize(replaced, self.names.pop, id(replaced))
         self.names[id(value)] = name
         self._named[name] = value
 
     def save(self, variables: Mapping[str, object], room: int) -> Snapshot:
         if not variables:
-            return Snapshot(b"", [], False)
+            return Snapshot(b"", [], [], False)
         writer = _Writer(self, room)
-        saved, lost, overflowed = [], [], False
+        saved, lost, overflowed = {}, [], False
         for name, value in variables.items():
             try:
-                saved.append(Raw(writer.write(name, value)))
+                saved[name] = Raw(writer.write(name, value))
             except (_NotData, RecursionError):
                 lost.append(name)
             except (_NoRoom, ValueError, MemoryError):
                 lost.append(name)
                 overflowed = True
-        return Snapshot(pack(saved) if saved else b"", lost, overflowed)
+        return Snapshot(pack([*saved.values()]) if saved else b"", [*saved], lost, overflowed)
 
     def restore(self, snapshot: bytes) -> dict[str, object]:
         seen: list[Any] = []

@@ -1,0 +1,40 @@
+"""Makes text fit to be sent: valid as UTF-8, and no longer than a limit."""
+
+import re
+
+from sandbox._wire import bounds
+
+_OMISSION = re.compile(r"\n\[([0-9]{1,3}(?:,[0-9]{3}){0,6}) characters omitted\]\n")
+
+
+def sendable(text: str) -> str:
+    """Return text that UTF-8 can encode, with U+FFFD in place of each lone surrogate.
+
+    Args:
+        text: Any text. Two surrogates that form a pair become the character that they stand for.
+    """
+    if text.isascii():
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def cut(text: str, limit: int | None) -> str:
+    """Return the start and the end of a long text, with a note of how much is missing between them.
+
+    Args:
+        text: Any text. If it has been cut before, as a snippet's output may have been, the note
+            also counts what was missing already.
+        limit: The number of characters to keep, or `None` to keep them all.
+    """
+    if limit is None or len(text) <= limit:
+        return text
+    start, end = limit - limit // 2, len(text) - limit // 2
+    omitted = end - start
+    # No text that was cut before is longer than a snippet's output, so the search can stop there.
+    if earlier := _OMISSION.search(text, start, min(end, bounds.OUTPUT_SIZE)):
+        omitted += int(earlier[1].replace(",", "")) - len(earlier[0])
+    return text[:start] + omission(omitted) + text[end:]
+
+
+def omission(characters: int) -> str:
+    return f"\n[{characters:,} characters omitted]\n"
