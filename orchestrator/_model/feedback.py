@@ -6,9 +6,10 @@ from typing import Any
 from orchestrator._display.text import one_line
 from orchestrator._records.errors import CancelCall, OutcomeError
 from orchestrator._records.snippet import ExecutedSnippet
-from orchestrator._records.text import as_json, cut
+from orchestrator._records.text import as_json
 from orchestrator._records.trace import INTERRUPTED, Node
 from orchestrator._spec.config import Config
+from sandbox.embedding import cut
 
 _CALLS_SHOWN = 20
 _CALLS_SHOWN_AFTER_A_CRASH = 100

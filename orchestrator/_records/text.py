@@ -8,6 +8,7 @@ from itertools import islice
 from typing import Any, TypeAlias
 
 from orchestrator._records.media import is_media
+from sandbox.embedding import cut, sendable
 
 _quote = json.JSONEncoder(ensure_ascii=False).encode
 # Python refuses to write much longer integers in decimal, because that takes quadratic time.
@@ -33,21 +34,6 @@ def as_json(data: object, limit: int | None = None) -> str:
     grows with `limit`, and not with the data.
     """
     return sendable("".join(_pieces(data, None)) if limit is None else _abridged(data, limit))
-
-
-def cut(text: str, limit: int | None) -> str:
-    """Keep the start of a long text and its end, where a summary or an error usually is."""
-    if limit is None or len(text) <= limit:
-        return text
-    head, tail = text[: limit - limit // 2], text[len(text) - limit // 2 :]
-    return f"{head}\n{_omitted(len(text) - limit, 'characters')}\n{tail}"
-
-
-def sendable(text: str) -> str:
-    """Replace each lone surrogate, which UTF-8 cannot encode, with U+FFFD."""
-    if text.isascii():
-        return text
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def listed(names: list[str]) -> str:
