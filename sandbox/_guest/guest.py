@@ -1,5 +1,6 @@
 """A guest's main loop: it confines itself, and then runs snippets until it is killed."""
 
+import mmap
 import os
 from typing import NamedTuple, Protocol
 
@@ -23,7 +24,7 @@ from sandbox._wire.messages import (
     Unavailable,
     frame,
 )
-from sandbox._wire.output import OutputTail
+from sandbox._wire.output import SHARED_SIZE, OutputTail
 from sandbox._wire.packing import pack
 
 _INLINE_SNAPSHOT_SIZE = 2 * bounds.KB
@@ -77,7 +78,7 @@ class Guest:
 
     def serve(self, socket_fd: int, tail_fd: int, memory: int, spare: bool) -> None:
         os.dup2(socket_fd, SOCKET_FD)
-        self._channel.tail = OutputTail(tail_fd)
+        self._channel.tail = OutputTail(memoryview(mmap.mmap(tail_fd, SHARED_SIZE)))
         try:
             self._confinement.enter(memory)
         except OSError as error:

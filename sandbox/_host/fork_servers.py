@@ -21,8 +21,8 @@ import msgspec
 
 from sandbox._host.errors import SandboxError
 from sandbox._wire.messages import FORK_REQUEST, GuestConfig
-from sandbox._wire.output import OutputTail
-from sandbox._wire.shared_memory import anonymous_file
+from sandbox._wire.output import SHARED_SIZE, OutputTail
+from sandbox._wire.shared_memory import anonymous_file, attach
 
 _SPARES = 3
 _DESCRIPTORS_LEFT_FOR_OTHERS = 256
@@ -80,7 +80,8 @@ class _ForkServer:
         with theirs:
             try:
                 with anonymous_file() as file:
-                    tail = OutputTail(file.fileno())
+                    file.truncate(SHARED_SIZE)
+                    tail = OutputTail(attach(file.fileno(), SHARED_SIZE))
                     socket.send_fds(self._control, [request], [theirs.fileno(), file.fileno()])
             except OSError:
                 ours.close()

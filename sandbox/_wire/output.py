@@ -5,10 +5,9 @@ shares with the host. So a flood of output costs the host nothing, and its end s
 """
 
 import codecs
-import os
 import struct
 
-from sandbox._wire import bounds, shared_memory
+from sandbox._wire import bounds
 from sandbox._wire.text import omission
 
 HEAD_SIZE = _TAIL_SIZE = bounds.OUTPUT_SIZE // 2
@@ -26,9 +25,7 @@ _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 class OutputTail:
     """One guest's ring buffer. The guest appends to it, and the host empties it after each run."""
 
-    def __init__(self, descriptor: int) -> None:
-        os.ftruncate(descriptor, SHARED_SIZE)
-        memory = shared_memory.attach(descriptor, SHARED_SIZE)
+    def __init__(self, memory: memoryview) -> None:
         self._counts, self._ring = memory[: _COUNTS.size], memory[_COUNTS.size :]
 
     def append(self, text: bytes) -> None:

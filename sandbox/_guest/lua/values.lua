@@ -161,9 +161,12 @@ local function read_map(data, at, count)
   local map, nulls = {}, nil
   for _ = 1, count do
     local key, item
-    key, at = read(data, at)
-    item, at = read(data, at)
+    -- Nearly every key is a short string, which is faster to read here than with a call.
+    local length = byte(data, at) - 0xa0
+    if length >= 0 and length < 32 then key, at = sub(data, at + 1, at + length), at + length + 1
+    else key, at = read(data, at) end
     if key == nil then key = null end
+    item, at = read(data, at)
     if map[key] ~= nil or nulls and nulls[key] then error(SAME_KEY, 0) end
     if item == nil then
       nulls = nulls or {}
