@@ -13,7 +13,8 @@ _LANGUAGE = {
     "lua": """\
 `return` a value or `print` it to see it. A `local` ends with its snippet.
 There are string, table, math, utf8, coroutine, os.time, os.date, json.encode and json.decode; \
-there are no files, no network and no `require`. Pass named arguments in a table: `f{name = 1}`.""",
+there are no files, no network and no `require`. Pass named arguments in a table: `f{name = 1}`.
+A null field reads as nil. A null in a list is `json.null`, which you can also use to write one.""",
     "python": """\
 The last expression is the snippet's value; `print` works too. Do not use async or await.
 The standard library's pure modules (json, re, math, datetime, collections and the like) can be \
