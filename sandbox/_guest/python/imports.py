@@ -35,7 +35,11 @@ STANDARD = (
     *("warnings", "weakref", "xml.etree.ElementTree", "zlib", "zoneinfo"),
 )
 _OFTEN_FROM = ("collections", "dataclasses", "itertools", "functools", "typing", "math", "datetime")
-_LOADED_LATE = ("_strptime", "_pylong", "copyreg", "locale", "stringprep", "pyexpat")
+# Modules that the standard ones import inside their functions, in some versions of Python.
+_LOADED_LATE = (
+    *("_ast_unparse", "_colorize", "_pylong", "_strptime", "copyreg", "email.charset", "locale"),
+    *("pyexpat", "stringprep"),
+)
 _WITHHELD = {
     "io": {"open", "open_code", "FileIO"},
     "codecs": {"open"},
@@ -55,11 +59,7 @@ class Importer:
         self.interface = Interface()
         self.used = False
         self._allowed = allowed
-        for name in STANDARD:
-            importlib.import_module(name)
-        for name in (*sys.stdlib_module_names.intersection(_LOADED_LATE), *_codecs()):
-            with suppress(ImportError):  # some codecs exist only on other platforms
-                importlib.import_module(name)
+        _import_standard()
         _preload_time_zones()
         for name in allowed:
             _import_allowed(name)
@@ -98,6 +98,18 @@ class Importer:
                 return hint
         allowed = sorted({*STANDARD, *self._allowed} - {"__future__"})
         return f"'{name}' cannot be imported in the sandbox. These can: {', '.join(allowed)}."
+
+
+def _import_standard() -> None:
+    # From Python 3.15 on, `lazy import` would put off loading a module until after the fork.
+    set_lazy_filter = getattr(sys, "set_lazy_imports_filter", lambda _: None)
+    set_lazy_filter(lambda *_: False)
+    for name in STANDARD:
+        importlib.import_module(name)
+    for name in (*_LOADED_LATE, *_codecs()):
+        with suppress(ImportError):  # some exist only in other versions, or on other platforms
+            importlib.import_module(name)
+    set_lazy_filter(None)
 
 
 def _codecs() -> list[str]:
