@@ -21,6 +21,7 @@ from sandbox._host.variables import Variables
 from sandbox._wire.bounds import MAX_CODE_SIZE
 from sandbox._wire.messages import Interface
 from sandbox._wire.packing import unpack
+from sandbox._wire.text import cut, sendable
 
 __all__ = [
     "MAX_CODE_SIZE",
@@ -37,6 +38,7 @@ __all__ = [
     "Variables",
     "call_function",
     "check_name",
+    "cut",
     "in_slices",
     "is_keyword_table",
     "matches",
@@ -44,6 +46,7 @@ __all__ = [
     "pause",
     "plain_inputs",
     "run_in_thread",
+    "sendable",
     "task_group",
     "to_plain",
     "unpack",

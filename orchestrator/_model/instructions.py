@@ -13,7 +13,8 @@ _LANGUAGE = {
     "lua": """\
 `return` a value or `print` it to see it. A `local` ends with its snippet.
 There are string, table, math, utf8, coroutine, os.time, os.date, json.encode and json.decode; \
-there are no files, no network and no `require`. Pass named arguments in a table: `f{name = 1}`.""",
+there are no files, no network and no `require`. Pass named arguments in a table: `f{name = 1}`.
+A null field reads as nil. A null in a list is `json.null`, which you can also use to write one.""",
     "python": """\
 The last expression is the snippet's value; `print` works too. Do not use async or await.
 The standard library's pure modules (json, re, math, datetime, collections and the like) can be \
@@ -64,10 +65,11 @@ def instructions(spec: AgentSpec, returns: Schema | None) -> str:
     return "\n\n".join(sections)
 
 
-def mcp_instructions(spec: AgentSpec, language: str) -> str:
+def mcp_instructions(spec: AgentSpec, language: str, *, has_session: bool) -> str:
     """Describe the sandbox to an MCP client's model, which has the tools `repl` and `help`."""
     lines = [spec.instruction, "", f"Runs {_NAMES[language]} in a sandbox.", _LANGUAGE[language]]
-    lines.append("Global variables last from call to call.")
+    lasting = "Global variables last from call to call."
+    lines.append(lasting if has_session else "Each call starts with no variables.")
     if spec.tools:
         lines += ["Your code can call these; the tool `help` gives their arguments."]
     return "\n".join([*lines, *tool_docs.in_brief(spec)])

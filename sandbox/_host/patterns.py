@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 
 from sandbox._host.slices import pause
+from sandbox._wire.text import sendable
 
 MAX_MATCHED_TEXT = 1_000_000
 _SECONDS_TO_BACKTRACK = 0.05
@@ -24,7 +25,7 @@ def matches(pattern: str | re.Pattern[str], text: str) -> bool:
     if len(text) > MAX_MATCHED_TEXT:
         raise ValueError(f"text that must match a pattern may have {MAX_MATCHED_TEXT:,} characters")
     pause()
-    return _matcher(pattern)(text)
+    return _matcher(pattern)(sendable(text))
 
 
 @functools.lru_cache(maxsize=1024)

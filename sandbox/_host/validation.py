@@ -9,7 +9,7 @@ from sandbox._host.mismatch import Mismatch
 from sandbox._host.slices import pause
 from sandbox._host.type_traits import TypeTraits, traits_of
 from sandbox._host.value_sizes import is_small
-from sandbox._wire.messages import sendable
+from sandbox._wire.text import sendable
 
 if TYPE_CHECKING:
     from pydantic_core import SchemaSerializer

@@ -2,7 +2,7 @@
 --
 -- Snippets can change the `string` table, so this file keeps its own references to the library and
 -- never calls a method on a string. It reads tables with raw access, so that no metamethod runs.
-local bounds = ...
+local bounds, host = ...
 
 local byte, char, sub = string.byte, string.char, string.sub
 local pack, unpack = string.pack, string.unpack
@@ -19,6 +19,8 @@ local null = setmetatable({}, {
   __metatable = "json.null",
 })
 -- The tables that were decoded from maps. They are encoded as maps even if empty or keyed 1..n.
+-- Each maps to `true`, or to the set of its keys whose value was null. Those keys are kept outside
+-- the table, so that they read as nil and the table needs no metatable.
 local maps = setmetatable({}, { __mode = "k" })
 -- Maps each host function and namespace to its name, which is what it is encoded as.
 local names = {}
@@ -42,10 +44,20 @@ function values.buffer()
   return add, result
 end
 
-local function shape(t)
+local function with_nulls(map, null_keys)
+  local entries = {}
+  for key in next, null_keys do entries[key] = null end
+  for key, item in next, map do entries[key] = item end
+  return entries
+end
+
+-- Returns the entries to encode for a table, their number, and whether they form a list.
+local function contents(t)
   local kind = kinds[metatable_of(t)]
-  if kind then return kind.length, true end
-  local count, highest, is_list = 0, 0, not maps[t]
+  if kind then return t, kind.length, true end
+  local map = maps[t]
+  if map and map ~= true then t = with_nulls(t, map) end
+  local count, highest, is_list = 0, 0, not map
   for key in next, t do
     count = count + 1
     if is_list then
@@ -53,7 +65,7 @@ local function shape(t)
       elseif key > highest then highest = key end
     end
   end
-  return count, is_list and highest == count
+  return t, count, is_list and highest == count
 end
 
 -- Encodes `value`. Given a `count`, it encodes that many items of `value` as a list, nils included.
@@ -72,7 +84,7 @@ function values.encode(value, count, or_text)
     put(tostring(v))
   end
 
-  local function put_table(t, depth, length, is_list)
+  local function put_table(t, depth, entries, length, is_list)
     if open[t] then error(bounds.CYCLE, 0) end
     if depth > bounds.VALUE_DEPTH then error(bounds.TOO_DEEP, 0) end
     elements = elements + length
@@ -81,11 +93,11 @@ function values.encode(value, count, or_text)
     if length < 16 then add(char((is_list and 0x90 or 0x80) + length))
     else add(pack(">BI4", is_list and 0xdd or 0xdf, length)) end
     if is_list then
-      for i = 1, length do put(rawget(t, i), depth + 1) end
+      for i = 1, length do put(rawget(entries, i), depth + 1) end
     else
-      for key, item in next, t do
+      for key, item in next, entries do
         if type(key) == "table" and not names[key] then not_plain(key, "a table used as a key")
-        elseif type(key) == "boolean" and rawget(t, key and 1 or 0) ~= nil then
+        elseif type(key) == "boolean" and rawget(entries, key and 1 or 0) ~= nil then
           error(
             "two keys of a map have the same plain form: to the host, true is 1 and false is 0", 0)
         else put(key) end
@@ -112,11 +124,11 @@ function values.encode(value, count, or_text)
     elseif kind == "boolean" then add(v and "\xc3" or "\xc2")
     elseif kind == "nil" or rawequal(v, null) then add("\xc0")
     elseif names[v] then put(names[v])
-    elseif kind == "table" then put_table(v, depth, shape(v))
+    elseif kind == "table" then put_table(v, depth, contents(v))
     else not_plain(v, "a " .. (kind == "thread" and "coroutine" or kind)) end
   end
 
-  if count then put_table(value, 0, count, true) else put(value, 1) end
+  if count then put_table(value, 0, value, count, true) else put(value, 1) end
   local packed = result()
   if #packed > bounds.VALUE_SIZE then error(bounds.TOO_LARGE, 0) end
   return packed
@@ -130,6 +142,8 @@ local FORMATS = {
 local COUNTS = { [0xdc] = ">I2", [0xdd] = ">I4", [0xde] = ">I2", [0xdf] = ">I4" }
 local EXTENSIONS = { [0xc7] = ">I1", [0xc8] = ">I2", [0xc9] = ">I4" }
 local TOO_WIDE = "an integer beyond 64 bits does not fit in Lua: pass it as text"
+local SAME_KEY = "two keys of a map are the same in Lua, where bytes are text "
+  .. "and a lone surrogate is U+FFFD"
 local read
 
 local function read_list(data, at, count)
@@ -144,15 +158,22 @@ local function read_list(data, at, count)
 end
 
 local function read_map(data, at, count)
-  local map = {}
-  maps[map] = true
+  local map, nulls = {}, nil
   for _ = 1, count do
     local key, item
-    key, at = read(data, at)
-    item, at = read(data, at)
+    -- Nearly every key is a short string, which is faster to read here than with a call.
+    local length = byte(data, at) - 0xa0
+    if length >= 0 and length < 32 then key, at = sub(data, at + 1, at + length), at + length + 1
+    else key, at = read(data, at) end
     if key == nil then key = null end
-    map[key] = item
+    item, at = read(data, at)
+    if map[key] ~= nil or nulls and nulls[key] then error(SAME_KEY, 0) end
+    if item == nil then
+      nulls = nulls or {}
+      nulls[key] = true
+    else map[key] = item end
   end
+  maps[map] = nulls or true
   return map, at
 end
 
@@ -161,7 +182,7 @@ local function read_extension(data, at, tag)
   if EXTENSIONS[tag] then length, start = unpack(EXTENSIONS[tag], data, at) end
   if byte(data, start) == bounds.BIG_INTEGER then error(TOO_WIDE, 0) end
   local text = sub(data, start + 1, start + length)
-  if not utf8_len(text) then error("text with a lone surrogate does not fit in Lua", 0) end
+  if not utf8_len(text) then text = host.ask("replace_surrogates", text) end
   return text, start + length + 1
 end
 
