@@ -8,7 +8,7 @@ from pydantic_ai.tools import ToolDefinition
 from orchestrator._model.instructions import instructions
 from orchestrator._spec.agent_spec import AgentSpec
 from orchestrator._spec.contracts import Contract
-from orchestrator._spec.json_schemas import flatten, rewrite, with_definitions_apart
+from orchestrator._spec.json_schemas import flatten, parts_of, with_definitions_apart
 from orchestrator._spec.schema import JsonSchema, Schema
 
 RUN_CODE = "run_code"
@@ -88,16 +88,9 @@ def _strictness(schema: Schema | None) -> bool | None:
 
     Left to choose, pydantic-ai closes every object, and a free-form one then takes only `{}`.
     """
-    open_objects = []
-
-    def note(part: dict[str, Any]) -> dict[str, Any]:
-        if _is_object(part) and part.get("additionalProperties") is not False:
-            open_objects.append(part)
-        return part
-
-    if isinstance(schema, JsonSchema):
-        rewrite(schema.json, note)
-    return False if open_objects else None
+    parts = parts_of(schema.json) if isinstance(schema, JsonSchema) else []
+    is_open = any(_is_object(p) and p.get("additionalProperties") is not False for p in parts)
+    return False if is_open else None
 
 
 def _is_object(schema: dict[str, Any]) -> bool:

@@ -33,7 +33,8 @@ def as_json(data: object, limit: int | None = None) -> str:
     A longer value keeps its start and its end, and says how much is missing between them. The work
     grows with `limit`, and not with the data.
     """
-    return sendable("".join(_pieces(data, None)) if limit is None else _abridged(data, limit))
+    text = "".join(_pieces(data, None)) if limit is None else _abridged(data, limit)
+    return text.encode(errors="backslashreplace").decode()  # JSON can escape a lone surrogate
 
 
 def listed(names: list[str]) -> str:
