@@ -108,12 +108,11 @@ class Runtime:
     def emit(self, event: Event) -> None:
         self.notify_listeners(event, self._tracer)
 
+    def emit_to_tracer(self, event: Event) -> None:
+        _notify(event, self._tracer)
+
     def notify_listeners(self, event: Event, *others: Listener) -> None:
-        for listener in (*others, *self._listeners, *GLOBAL_LISTENERS):
-            try:
-                listener(event)
-            except Exception:
-                logger.exception("on_event raised; the run goes on")
+        _notify(event, *others, *self._listeners, *GLOBAL_LISTENERS)
 
     def check_open(self) -> None:
         if self._closed:
@@ -130,6 +129,14 @@ class Runtime:
             await self.tool_servers.close()
             await self.models.close()
             await self.storage.close()
+
+
+def _notify(event: Event, *listeners: Listener) -> None:
+    for listener in listeners:
+        try:
+            listener(event)
+        except Exception:
+            logger.exception("on_event raised; the run goes on")
 
 
 def new_agent_id() -> str:

@@ -1,6 +1,10 @@
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from orchestrator._records.trace import Kind, Node
+
+if TYPE_CHECKING:
+    from pydantic_ai.messages import ModelMessage, ModelResponse
 
 _SHOWN = 100
 
@@ -59,6 +63,14 @@ class ToolStarted(Started):
 
 class ToolEnded(Ended):
     """The tool has returned or raised, or was cancelled."""
+
+
+@dataclass(frozen=True, repr=False)
+class ModelExchange(Event):
+    """The messages of a request, which its node does not keep. Only the tracer is told of this."""
+
+    sent: "ModelMessage"
+    response: "ModelResponse | None"
 
 
 EVENTS: dict[Kind, tuple[type[Started], type[Ended]]] = {
