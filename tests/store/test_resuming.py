@@ -134,7 +134,7 @@ async def test_any_text_and_media_are_stored_as_they_were(store):
         await first.stop()
         again = await orc.resume(lead, first.id)
     assert said(again.messages)[0][1].data == image.data
-    assert said(again.messages)[1:] == [said(first.messages)[1], "More.", "a lone ?"]
+    assert said(again.messages)[1:] == [said(first.messages)[1], "More.", "a lone \ufffd"]
 
 
 async def test_an_id_belongs_to_one_class(store):
