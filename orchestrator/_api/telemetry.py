@@ -1,13 +1,13 @@
 """Turns events into OpenTelemetry spans, under the GenAI semantic conventions."""
 
-import json
 from contextvars import Token
 from typing import Any
 
 from opentelemetry import context, trace
 from opentelemetry.trace import Span, SpanKind, StatusCode, TracerProvider
 
-from orchestrator._records.events import Event, Started
+from orchestrator._api import span_messages
+from orchestrator._records.events import Event, ModelExchange, Started
 from orchestrator._records.trace import Node
 
 _OPERATIONS = {
@@ -17,7 +17,15 @@ _OPERATIONS = {
     "tool": ("execute_tool", "gen_ai.tool.name"),
     "group": ("invoke_workflow", "gen_ai.workflow.name"),
 }
-_DETAILS = {"provider": "gen_ai.provider.name", "conversation": "gen_ai.conversation.id"}
+_PROVIDERS = {
+    "azure": "azure.ai.openai",
+    "bedrock": "aws.bedrock",
+    "google": "gcp.gemini",
+    "google-cloud": "gcp.vertex_ai",
+    "mistral": "mistral_ai",
+    "xai": "x_ai",
+}
+"""The conventions' names for the providers that pydantic-ai names differently."""
 
 
 class Telemetry:
@@ -35,7 +43,14 @@ class Telemetry:
     def __call__(self, event: Event) -> None:
         if isinstance(event, Started):
             self._start(event.node)
-        elif event.node in self._open:
+        elif event.node not in self._open:
+            return
+        elif isinstance(event, ModelExchange):
+            span, _ = self._open[event.node]
+            span.set_attributes(_response(event))
+            if self._with_content:
+                span.set_attributes(span_messages.of_request(event))
+        else:
             self._end(event.node)
 
     def _start(self, node: Node) -> None:
@@ -43,10 +58,13 @@ class Telemetry:
             return
         operation, name_key = _OPERATIONS[node.kind]
         name = "run_code" if node.kind == "snippet" else node.name
+        attributes = {"gen_ai.operation.name": operation, name_key: name}
+        if provider := node.details.get("provider"):
+            attributes["gen_ai.provider.name"] = _PROVIDERS.get(provider, provider)
         span = self._tracer.start_span(
             f"{operation} {name}",
             kind=SpanKind.CLIENT if node.kind == "model" else SpanKind.INTERNAL,
-            attributes={"gen_ai.operation.name": operation, name_key: name},
+            attributes=attributes,
         )
         if (identity := span.get_span_context()).is_valid:
             node.trace_id = trace.format_trace_id(identity.trace_id)
@@ -64,10 +82,24 @@ class Telemetry:
         span.end()
 
 
-def _outcome(node: Node) -> dict[str, Any]:
-    found: dict[str, Any] = {
-        key: node.details[d] for d, key in _DETAILS.items() if d in node.details
+def _response(exchange: ModelExchange) -> dict[str, Any]:
+    if not (response := exchange.response):
+        return {}
+    found = {
+        "gen_ai.response.id": response.provider_response_id,
+        "gen_ai.response.model": response.model_name,
+        "gen_ai.response.finish_reasons": [span_messages.finish_reason(response)],
+        "gen_ai.usage.cache_read.input_tokens": response.usage.cache_read_tokens,
+        "gen_ai.usage.cache_creation.input_tokens": response.usage.cache_write_tokens,
+        "gen_ai.usage.reasoning.output_tokens": response.usage.output_reasoning_tokens,
     }
+    return {key: value for key, value in found.items() if value}
+
+
+def _outcome(node: Node) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    if "conversation" in node.details:
+        found["gen_ai.conversation.id"] = node.details["conversation"]
     if node.status != "ok":
         found["error.type"] = node.error or node.status
     if node.usage.requests:
@@ -84,11 +116,4 @@ def _outcome(node: Node) -> dict[str, Any]:
 def _content(node: Node) -> dict[str, Any]:
     if node.kind in ("snippet", "tool"):
         return {"gen_ai.tool.call.arguments": node.input, "gen_ai.tool.call.result": node.result}
-    return {
-        "gen_ai.input.messages": _messages("user", node.input),
-        "gen_ai.output.messages": _messages("assistant", node.result),
-    }
-
-
-def _messages(role: str, text: str) -> str:
-    return json.dumps([{"role": role, "parts": [{"type": "text", "content": text}]}])
+    return {} if node.kind == "model" else span_messages.of_turn(node)
