@@ -168,7 +168,10 @@ class ScriptedModel(Model):
         if isinstance(reply, Exception):
             raise reply
         parts = [_part(item, tools) for item in (reply if isinstance(reply, list) else [reply])]
-        usage = RequestUsage(input_tokens=self._tokens[0], output_tokens=self._tokens[1])
+        # The detail shows that zero tokens are meant. A usage that is all zeros would be estimated.
+        usage = RequestUsage(
+            input_tokens=self._tokens[0], output_tokens=self._tokens[1], details={"scripted": 1}
+        )
         return ModelResponse(parts, usage=usage, model_name=self._name, provider_name=self.system)
 
     def _next(self, conversation: str | None, request: Request) -> _Reply:

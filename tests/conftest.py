@@ -11,7 +11,7 @@ from orchestrator.testing import code
 from sandbox import Sandbox
 from tests import scheduling, servers
 from tests.agents import agent
-from tests.provider import APIS, Provider
+from tests.provider import APIS, Provider, name_of
 from tests.tracing import traced  # noqa: F401  (importing a fixture here shares it)
 
 
@@ -45,13 +45,14 @@ async def orc(language):
         yield orc
 
 
-@pytest.fixture(params=APIS, ids=lambda api: api.model.partition(":")[0])
+@pytest.fixture(params=APIS, ids=name_of)
 def provider(request, monkeypatch):
     provider = Provider(request.param)
     monkeypatch.setenv("OPENAI_BASE_URL", f"{provider.url}/v1")
     monkeypatch.setenv("ANTHROPIC_BASE_URL", provider.url)
-    monkeypatch.setenv("OPENAI_API_KEY", "for-loopback")
-    monkeypatch.setenv("ANTHROPIC_API_KEY", "for-loopback")
+    monkeypatch.setenv("GOOGLE_GEMINI_BASE_URL", provider.url)
+    for name in ("OPENAI", "ANTHROPIC", "GOOGLE"):
+        monkeypatch.setenv(f"{name}_API_KEY", "for-loopback")
     monkeypatch.setenv("ORCHESTRATOR_MODEL", provider.api.model)
     yield provider
     provider.close()

@@ -3,13 +3,49 @@
 import json
 import threading
 from collections import namedtuple
+from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count
+
+import pytest
 
 Call = namedtuple("Call", "name arguments")
 Request = namedtuple("Request", "instructions texts results body")
 INPUT, CACHED, OUTPUT = 1000, 400, 50
 _ids = count()
+
+
+@dataclass
+class Reply:
+    """A reply in more detail than its text or its calls."""
+
+    text: str | None = None
+    calls: list = field(default_factory=list)
+    finish: str | None = None
+    """The finish reason, in the API's own word. The default is that of a whole reply."""
+    call_id: str | None = None
+    """The id of all its calls. By default each gets a new one."""
+    fields: dict = field(default_factory=dict)
+    """These replace fields at the top of the body."""
+    events: object = None
+    """A function that is given the list of a stream's events, and returns those to send."""
+
+    def ids(self):
+        return [(self.call_id or f"call_{next(_ids)}", call) for call in self.calls]
+
+
+@dataclass
+class Failure:
+    status: int
+    headers: dict = field(default_factory=lambda: {"retry-after-ms": "1"})
+
+
+HANG_UP = object()
+
+
+def in_order(*replies):
+    replies = iter(replies)
+    return lambda request: next(replies)
 
 
 def run_code(code):
@@ -18,12 +54,23 @@ def run_code(code):
 
 def _text(content):
     if isinstance(content, list):
-        return "".join(block.get("text", "") for block in content)
+        return "".join(block.get("text", "(media)") for block in content)
     return content or ""
+
+
+def _as_object(call):
+    """Some APIs can only send arguments as an object, so malformed JSON is wrapped in one."""
+    try:
+        return json.loads(call.arguments)
+    except ValueError:
+        return {"raw": call.arguments}
 
 
 class ChatCompletions:
     model, path = "openai-chat:gpt-4o-mini", "/v1/chat/completions"
+    token_limit, filters = ["length"], ["content_filter"]
+    other_ends = ["abort", "error"]
+    zero_usage = {"usage": {"prompt_tokens": 0, "completion_tokens": 0, "total_tokens": 0}}
 
     def read(self, body):
         """Yield the request's conversation as (kind, call id, text) entries."""
@@ -35,12 +82,14 @@ class ChatCompletions:
             else:
                 yield message["role"], None, _text(message["content"])
 
-    def write(self, text, calls, model):
-        message = {"role": "assistant", "content": text}
-        if calls:
+    def write(self, reply, model):
+        message = {"role": "assistant", "content": reply.text}
+        if reply.finish == "refusal":
+            message = {"role": "assistant", "content": None, "refusal": reply.text}
+        if reply.calls:
             message["tool_calls"] = [
-                {"id": f"call_{next(_ids)}", "type": "function", "function": call._asdict()}
-                for call in calls
+                {"id": id, "type": "function", "function": call._asdict()}
+                for id, call in reply.ids()
             ]
         usage = {
             "prompt_tokens": INPUT,
@@ -51,7 +100,7 @@ class ChatCompletions:
         choice = {
             "index": 0,
             "message": message,
-            "finish_reason": "tool_calls" if calls else "stop",
+            "finish_reason": reply.finish or ("tool_calls" if reply.calls else "stop"),
         }
         head = {"id": "c", "object": "chat.completion", "created": 1_780_000_000, "model": model}
         return head | {"choices": [choice], "usage": usage}
@@ -59,6 +108,9 @@ class ChatCompletions:
 
 class Responses:
     model, path = "openai:gpt-4o-mini", "/v1/responses"
+    token_limit, filters = ["max_output_tokens"], ["content_filter"]
+    other_ends = ["max_messages", "cancelled"]
+    zero_usage = {"usage": {"input_tokens": 0, "output_tokens": 0, "total_tokens": 0}}
 
     def read(self, body):
         yield "system", None, body.get("instructions", "")
@@ -70,24 +122,34 @@ class Responses:
             else:
                 yield item["role"], None, _text(item["content"])
 
-    def write(self, text, calls, model):
+    def write(self, reply, model):
         output = [
-            {"type": "function_call", "id": f"fc_{n}", "call_id": f"call_{n}", **call._asdict()}
-            for call, n in zip(calls, _ids, strict=False)
+            {"type": "function_call", "id": f"fc_{next(_ids)}", "call_id": id, **call._asdict()}
+            for id, call in reply.ids()
         ]
-        if text:
-            content = [{"type": "output_text", "text": text, "annotations": []}]
+        if reply.text:
+            content = [{"type": "output_text", "text": reply.text, "annotations": []}]
+            if reply.finish == "refusal":
+                content = [{"type": "refusal", "refusal": reply.text}]
             head = {"type": "message", "id": f"msg_{next(_ids)}", "status": "completed"}
             output.append(head | {"role": "assistant", "content": content})
         usage = {"input_tokens": INPUT, "output_tokens": OUTPUT, "total_tokens": INPUT + OUTPUT}
         usage["input_tokens_details"] = {"cached_tokens": CACHED}
         usage["output_tokens_details"] = {"reasoning_tokens": 0}
         head = {"id": "r", "object": "response", "created_at": 1_780_000_000, "model": model}
-        return head | {"status": "completed", "output": output, "usage": usage}
+        end = {"status": "completed"}
+        if reply.finish in ("queued", "in_progress", "cancelled"):
+            end = {"status": reply.finish}
+        elif reply.finish not in (None, "refusal"):
+            end = {"status": "incomplete", "incomplete_details": {"reason": reply.finish}}
+        return head | end | {"output": output, "usage": usage}
 
 
 class Messages:
     model, path = "anthropic:claude-haiku-4-5", "/v1/messages"
+    token_limit, filters = ["max_tokens", "model_context_window_exceeded"], ["refusal"]
+    other_ends = []
+    zero_usage = {"usage": {"input_tokens": 0, "output_tokens": 0}}
 
     def read(self, body):
         yield "system", None, _text(body.get("system"))
@@ -100,25 +162,26 @@ class Messages:
                 else:
                     yield message["role"], None, block.get("text", block["type"])
 
-    def write(self, text, calls, model):
-        content = [{"type": "text", "text": text}] if text else []
-        for call in calls:
-            try:
-                arguments = json.loads(call.arguments)
-            except ValueError:
-                # This API can only send arguments as an object, so malformed JSON is wrapped in
-                # one.
-                arguments = {"raw": call.arguments}
-            head = {"type": "tool_use", "id": f"toolu_{next(_ids)}", "name": call.name}
-            content.append(head | {"input": arguments})
+    def write(self, reply, model):
+        content = [{"type": "text", "text": reply.text}] if reply.text else []
+        content += [
+            {"type": "tool_use", "id": id, "name": call.name, "input": _as_object(call)}
+            for id, call in reply.ids()
+        ]
         usage = {"input_tokens": INPUT - CACHED, "output_tokens": OUTPUT}
         usage["cache_read_input_tokens"] = CACHED
         head = {"id": "m", "type": "message", "role": "assistant", "model": model, "usage": usage}
-        return head | {"content": content, "stop_reason": "tool_use" if calls else "end_turn"}
+        finish = reply.finish or ("tool_use" if reply.calls else "end_turn")
+        return head | {"content": content, "stop_reason": finish}
 
     def stream(self, message):
         """Yield a reply as events, since the SDK streams whenever a reply could be long."""
-        yield {"type": "message_start", "message": message | {"content": [], "stop_reason": None}}
+        start = {
+            "content": [],
+            "stop_reason": None,
+            "usage": message["usage"] | {"output_tokens": 0},
+        }
+        yield {"type": "message_start", "message": message | start}
         for index, block in enumerate(message["content"]):
             if block["type"] == "text":
                 empty, delta = {"text": ""}, {"type": "text_delta", "text": block["text"]}
@@ -136,30 +199,76 @@ class Messages:
         yield {"type": "message_stop"}
 
 
-APIS = [ChatCompletions(), Responses(), Messages()]
+class Gemini:
+    model, path = "google:gemini-3-flash-preview", "/v1beta/models/"
+    token_limit, filters = ["MAX_TOKENS"], ["SAFETY", "RECITATION", "PROHIBITED_CONTENT"]
+    other_ends = ["MALFORMED_FUNCTION_CALL", "UNEXPECTED_TOOL_CALL", "LANGUAGE", "OTHER"]
+    zero_usage = {"usageMetadata": {"promptTokenCount": 0, "totalTokenCount": 0}}
+
+    def read(self, body):
+        yield "system", None, _text(body["systemInstruction"]["parts"])
+        for content in body["contents"]:
+            for part in content["parts"] or [{"text": ""}]:
+                if call := part.get("functionCall"):
+                    yield "call", call["id"], ""
+                elif result := part.get("functionResponse"):
+                    yield "result", result["id"], next(iter(result["response"].values()))
+                else:
+                    yield content["role"], None, _text([part])
+
+    def write(self, reply, model):
+        parts = [{"text": reply.text}] if reply.text else []
+        parts += [
+            {"functionCall": {"id": id, "name": call.name, "args": _as_object(call)}}
+            for id, call in reply.ids()
+        ]
+        content = {"role": "model", "parts": parts}
+        usage = {"promptTokenCount": INPUT, "candidatesTokenCount": OUTPUT}
+        usage |= {"cachedContentTokenCount": CACHED, "totalTokenCount": INPUT + OUTPUT}
+        candidate = {"content": content, "finishReason": reply.finish or "STOP"}
+        head = {"responseId": "g", "modelVersion": model}
+        return head | {"candidates": [candidate], "usageMetadata": usage}
+
+
+APIS = CHAT, RESPONSES, MESSAGES, GEMINI = [ChatCompletions(), Responses(), Messages(), Gemini()]
+
+
+def name_of(api):
+    return api.model.partition(":")[0]
+
+
+def on(*apis):
+    """Mark a test that uses the `provider` fixture as one for these APIs only."""
+    return pytest.mark.parametrize("provider", apis, ids=name_of, indirect=True)
 
 
 def _flaw(entries):
     """Say why a real provider would reject this conversation, or return None if it would not."""
+    calls = [id for kind, id, _ in entries if kind == "call"]
+    if len(calls) != len(set(calls)):
+        return "a call id that is used twice"
+    if not any(kind == "user" for kind, _, _ in entries):
+        return "no message"
     waiting = []
     for kind, id, text in [*entries, ("user", None, "end")]:
         if kind == "call":
             waiting.append(id)
+        elif kind != "system" and not text.strip():
+            return "an empty message"
         elif kind == "result":
             if id not in waiting:
                 return "a result without its call"
             waiting.remove(id)
         elif kind == "user" and waiting:
             return "a call without its result"
-        elif kind != "system" and not text:
-            return "an empty message"
     return None
 
 
 class Provider(ThreadingHTTPServer):
     """The server. A test sets `reply` to a function that decides how each request is answered.
 
-    That function returns text, a list of tool calls, an HTTP status, or None to never answer.
+    That function returns text, a list of tool calls, a `Reply`, an HTTP status, a `Failure`, the
+    bytes of a body, `HANG_UP` to close the connection, or None to never answer.
     """
 
     daemon_threads = True
@@ -169,6 +278,8 @@ class Provider(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.api, self.reply = api, None
         self.requests, self.billed, self.hanging = [], [], []
+        self.polls, self.cancels = [], []
+        self.keeps_connections = False
         self.closing = threading.Event()
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
@@ -180,9 +291,22 @@ class Provider(ThreadingHTTPServer):
 
 
 class _Handler(BaseHTTPRequestHandler):
+    @property
+    def protocol_version(self):
+        return "HTTP/1.1" if self.server.keeps_connections else "HTTP/1.0"
+
+    def do_GET(self):
+        """Answer a poll of a background response, which `reply` gets as the request None."""
+        self.server.polls.append(self.path)
+        self._answer(None, {})
+
     def do_POST(self):
         server, api = self.server, self.server.api
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        data = self.rfile.read(int(self.headers["Content-Length"]))
+        if self.path.endswith("/cancel"):
+            server.cancels.append(self.path)
+            return self._send(200, api.write(Reply(finish="cancelled"), ""))
+        body = json.loads(data)
         entries = list(api.read(body))
         if flaw := _flaw(entries) or (not self.path.startswith(api.path) and "the wrong API"):
             return self._send(400, {"error": {"type": "invalid_request_error", "message": flaw}})
@@ -194,28 +318,41 @@ class _Handler(BaseHTTPRequestHandler):
             "".join(texts("system", "developer")), texts("user"), texts("result"), body
         )
         server.requests.append(request)
-        reply = server.reply(request)
-        if reply is None:
-            server.hanging.append(request)
-            return server.closing.wait()
-        if isinstance(reply, int):
-            return self._send(reply, {"error": {"type": "api_error", "message": "try later"}})
-        server.billed.append(request)
-        text, calls = (reply, []) if isinstance(reply, str) else (None, reply)
-        return self._send(200, api.write(text, calls, body["model"]), body.get("stream"))
+        return self._answer(request, body)
 
-    def _send(self, status, payload, streamed=False):
-        kind, data = "application/json", json.dumps(payload).encode()
-        if streamed:
-            events = self.server.api.stream(payload)
-            kind = "text/event-stream"
-            data = "".join(
-                f"event: {e['type']}\ndata: {json.dumps(e)}\n\n" for e in events
-            ).encode()
+    def _answer(self, request, body):
+        server, api = self.server, self.server.api
+        match reply := server.reply(request):
+            case None:
+                server.hanging.append(request)
+                return server.closing.wait()
+            case int():
+                reply = Failure(reply)
+            case str():
+                reply = Reply(reply)
+            case list():
+                reply = Reply(calls=reply)
+        if isinstance(reply, Failure):
+            error = {"code": reply.status, "type": "api_error", "message": "try later"}
+            return self._send(reply.status, {"error": error}, reply.headers)
+        server.billed.append(request)
+        if reply is HANG_UP:
+            return None
+        if isinstance(reply, bytes):
+            return self._send(200, reply)
+        payload = api.write(reply, body.get("model", api.model.partition(":")[2])) | reply.fields
+        if not body.get("stream"):
+            return self._send(200, payload)
+        events = (reply.events or list)(list(api.stream(payload)))
+        stream = "".join(f"event: {e['type']}\ndata: {json.dumps(e)}\n\n" for e in events)
+        return self._send(200, stream.encode(), {"Content-Type": "text/event-stream"})
+
+    def _send(self, status, payload, headers=None):
+        data = payload if isinstance(payload, bytes) else json.dumps(payload).encode()
         self.send_response(status)
-        self.send_header("Content-Type", kind)
-        self.send_header("Content-Length", str(len(data)))
-        self.send_header("retry-after-ms", "1")
+        usual = {"Content-Type": "application/json", "Content-Length": str(len(data))}
+        for name, value in (usual | (headers or {})).items():
+            self.send_header(name, value)
         self.end_headers()
         self.wfile.write(data)
 

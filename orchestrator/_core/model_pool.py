@@ -46,7 +46,7 @@ class ModelPool:
             seen.add((spec, capped, inline))
             model = self._connect_if_possible(spec)
             if model and capped and not inline:
-                model.prices.require(spec.name)
+                model.require_prices(spec.name)
             waiting += _below(spec, above)
 
     async def close(self) -> None:

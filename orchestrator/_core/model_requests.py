@@ -1,29 +1,40 @@
-"""The one path to a model: each request is admitted, traced and charged here."""
+"""The one path to a model: each attempt at a request is admitted, traced and charged here."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, cast
 
 import anyio.lowlevel
+from pydantic_ai.direct import model_request
 from pydantic_ai.messages import ModelMessage, ModelResponse
 from pydantic_ai.models import Model, ModelRequestParameters
-from pydantic_ai.usage import RequestUsage
+from pydantic_ai.settings import ModelSettings
 
 from orchestrator._core.scope import Scope
 from orchestrator._limits.model_prices import ModelPrices
-from orchestrator._model.client import PERHAPS_BILLED, ModelClient, estimate_tokens, text_of
+from orchestrator._model.attempts import Attempt, RetryingModel
+from orchestrator._model.client import ModelClient, estimate_tokens, is_measured, text_of
+from orchestrator._model.fallbacks import members_of, wrap_members
+from orchestrator._model.retries import may_be_billed, reason_for
 from orchestrator._records.errors import CancelCall
-from orchestrator._records.reason import Reason
+from orchestrator._records.events import ModelExchange
 from orchestrator._records.text import as_text
 from orchestrator._records.trace import PREVIEW_LENGTH
 from orchestrator._records.usage import Usage
 
 
 class MeteredModel:
-    """A model's client, together with its prices."""
+    """A model's client, together with the prices of all the models that may answer for it."""
 
     def __init__(self, model: str | Model) -> None:
         self.client = ModelClient(model)
-        self.prices = ModelPrices(self.client.model, self.client.name)
+        self._prices: dict[int, ModelPrices] = {}
+
+    def require_prices(self, agent: str) -> None:
+        """Raise `ConfigError` if a model has no price, since a `max_cost` could not hold."""
+        for member in members_of(self.client.model):
+            self._prices_of(member).require(agent)
 
     async def request(
         self,
@@ -32,31 +43,74 @@ class MeteredModel:
         parameters: ModelRequestParameters,
         turn: Scope,
     ) -> ModelResponse:
+        """Return the model's response, or raise `CancelCall`."""
         if turn.cost_is_capped and not turn.rates:
             # Prices are checked when a run starts, but an `__init__` can set a model after that.
-            self.prices.require(turn.node.name)
-        await turn.admit_spending()
+            self.require_prices(turn.node.name)
+        self.client.reconnect_if_loop_has_ended()
+        meter = _Meter(turn, self._prices_of)
+        try:
+            return await model_request(
+                wrap_members(self.client.model, lambda member: RetryingModel(member, meter)),
+                messages,
+                model_settings=cast(ModelSettings | None, settings and dict(settings)),
+                model_request_parameters=parameters,
+                instrument=False,
+            )
+        except Exception as error:
+            failure = meter.refusal or CancelCall(reason_for(error))
+        raise failure
+
+    def _prices_of(self, member: Model) -> ModelPrices:
+        if id(member) not in self._prices:  # a model cannot be hashed
+            self._prices[id(member)] = ModelPrices(member, self.client.name)
+        return self._prices[id(member)]
+
+
+@dataclass
+class _Meter:
+    """Accounts for the attempts at one request of a turn."""
+
+    turn: Scope
+    prices_of: Callable[[Model], ModelPrices]
+    refusal: Exception | None = None
+    """Why an attempt was not admitted. A `FallbackModel` may hide it among its models' errors."""
+
+    async def admit(self) -> None:
+        try:
+            await self.turn.admit_spending()
+        except Exception as error:
+            self.refusal = error
+            raise
         # Past this point, a cancellation is charged as a request in flight.
         await anyio.lowlevel.checkpoint_if_cancelled()
-        model, sent = self.client.model, as_text(text_of(messages[-1]), PREVIEW_LENGTH)
-        with turn.child("model", model.model_name, sent, provider=model.system) as scope:
-            try:
-                response = await self.client.request(messages, settings, parameters)
-            except BaseException as error:
-                was_cancelled = not isinstance(error, Exception)
-                if was_cancelled or isinstance(error, PERHAPS_BILLED):
-                    self._charge(scope, estimate_tokens(messages, parameters, None), None)
-                if was_cancelled:
-                    raise
-                raise CancelCall(Reason.raised("model_error", "The model failed", error)) from error
-            if response.usage.unmeasured_requests:
-                self._charge(scope, estimate_tokens(messages, parameters, response), None)
-            else:
-                self._charge(scope, response.usage, response)
-            scope.node.result = as_text(text_of(response), PREVIEW_LENGTH)
-        return response
 
-    def _charge(self, scope: Scope, tokens: RequestUsage, source: ModelResponse | None) -> None:
-        """Charge one request. `source` is the response that reported the tokens, if any did."""
-        cost = self.prices.cost(tokens, source, scope.rates)
-        scope.charge(Usage(1, tokens.input_tokens, tokens.output_tokens, cost, source is None))
+    @contextmanager
+    def measuring(self, attempt: Attempt) -> Iterator[None]:
+        model, sent = attempt.model, attempt.messages[-1]
+        preview = as_text(text_of(sent), PREVIEW_LENGTH)
+        failure: Exception | None = None
+        with self.turn.child("model", model.model_name, preview, provider=model.system) as scope:
+            try:
+                yield
+            except Exception as error:
+                failure, reason = error, reason_for(error)
+                scope.node.fail(reason.error, as_text(reason.message, PREVIEW_LENGTH))
+            finally:
+                if attempt.response or not failure or may_be_billed(failure, model):
+                    scope.charge(self._usage(attempt))
+                scope.run.runtime.emit_to_tracer(ModelExchange(scope.node, sent, attempt.response))
+            if attempt.response and not failure:
+                scope.node.result = as_text(text_of(attempt.response), PREVIEW_LENGTH)
+        if failure:  # it is raised out here so that the node keeps the code `model_error`
+            raise failure
+
+    def time_left(self) -> float:
+        return self.turn.most_time_left()
+
+    def _usage(self, attempt: Attempt) -> Usage:
+        response = attempt.response
+        measured = response.usage if response and is_measured(response) else None
+        tokens = measured or estimate_tokens(attempt.messages, attempt.parameters, response)
+        cost = self.prices_of(attempt.model).cost(tokens, response, self.turn.rates)
+        return Usage(1, tokens.input_tokens, tokens.output_tokens, cost, measured is None)

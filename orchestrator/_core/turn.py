@@ -1,9 +1,8 @@
 """The main loop: ask the model, do what it says, tell it what happened, until it answers."""
 
 import itertools
-import json
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +13,7 @@ from orchestrator._core.checkpoints import TurnProgress
 from orchestrator._core.delegator import Delegator
 from orchestrator._core.model_requests import MeteredModel
 from orchestrator._core.scope import Scope
-from orchestrator._model import feedback, fences
+from orchestrator._model import feedback, fences, replies
 from orchestrator._model.history import History
 from orchestrator._model.prompt import FINAL_RESULT, RUN_CODE, Prompt
 from orchestrator._records.errors import CancelCall
@@ -68,8 +67,7 @@ class Turn:
                     self.prompt.parameters,
                     self.scope,
                 )
-                self.history.record(response)
-                steps = await self._act(response)
+                steps = await self._act(self.history.record(response))
                 if answer := steps[-1].answer:
                     return answer.value
                 self._count(steps)
@@ -107,6 +105,11 @@ class Turn:
             raise CancelCall(replace(failure, message=message))
 
     async def _act(self, response: ModelResponse) -> list[Step]:
+        if refusal := replies.refusal(response):
+            raise CancelCall(refusal)
+        if report := replies.early_end(response):
+            self.history.reject(report)
+            return [_failed(report)]
         if response.tool_calls:
             return await self._call_tools(response.tool_calls)
         steps = await self._read_text(response)
@@ -145,7 +148,7 @@ class Turn:
             )
             return _failed(f"There is no tool {as_json(call.tool_name, 100)}. {known}{where}")
         try:
-            arguments = _arguments(call)
+            arguments = replies.arguments_of(call)
         except TypeError as error:
             return _failed(str(error))
         if call.tool_name == FINAL_RESULT:
@@ -160,7 +163,7 @@ class Turn:
         for index, call in enumerate(calls):
             target = self.prompt.contracts[call.tool_name]
             try:
-                valid[index] = (target, target.bind([], _arguments(call)))
+                valid[index] = (target, target.bind([], replies.arguments_of(call)))
             except TypeError as error:
                 steps[index] = _failed(str(error))
         # These have the same bounds as they would have if a snippet made them.
@@ -188,7 +191,9 @@ class Turn:
                     "was your answer, pass it to finish() as a string."
                 )
             ]
-        return [self._answer(_data_in(reply, self.prompt) if self.prompt.returns else reply.text)]
+        if report := replies.leaked_call(reply, self.prompt.parameters.tool_defs, language):
+            return [_failed(report)]
+        return [self._answer(replies.answer_in(reply, self.prompt))]
 
     async def _run_blocks(self, blocks: list[fences.Block]) -> list[Step]:
         if not blocks[-1].closed:
@@ -217,23 +222,3 @@ class Turn:
             )
         except CancelCall as cancel:
             return Step(f"{cancel.reason.message}. Answer again.", cancel.reason)
-
-
-def _arguments(call: ToolCallPart) -> dict[str, Any]:
-    try:
-        arguments = json.loads(call.args or "{}") if isinstance(call.args, str) else call.args or {}
-    except (ValueError, RecursionError) as error:
-        raise TypeError(f"The arguments of {call.tool_name} are not valid JSON: {error}") from None
-    if not isinstance(arguments, dict):
-        raise TypeError(f"The arguments of {call.tool_name} must be a JSON object.")
-    return arguments
-
-
-def _data_in(reply: fences.Reply, prompt: Prompt) -> Any:
-    """Find the JSON in a reply that should be data. Return its text if there is none."""
-    assert prompt.returns
-    if prompt.returns.json.get("type") != "string":
-        for text in (reply.text, *(block.text for block in reply.blocks)):
-            with suppress(ValueError, RecursionError):
-                return json.loads(text)
-    return reply.text

@@ -92,6 +92,12 @@ class Ledger:
         for limit in limits:
             if (left := self.left(limit)) is not None and left < _ROUNDING:
                 self._exhausted(limit)
+            if limit == "max_cost" and left is not None and self.usage.cost is None:
+                message = (
+                    f"The budget for {self.subject} has a max_cost, and something that it paid for "
+                    "had no known price. Do not try again: carry on with what you have."
+                )
+                self._refuse("budget_exceeded", message, limit, self.used(limit))
 
     @contextmanager
     def timing(self) -> Iterator[None]:

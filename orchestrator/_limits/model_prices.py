@@ -1,5 +1,7 @@
 """Finds what a request to a model costs. Importing this loads pydantic-ai."""
 
+from dataclasses import replace
+
 from pydantic_ai.messages import ModelResponse
 from pydantic_ai.models import Model
 from pydantic_ai.usage import RequestUsage
@@ -9,27 +11,34 @@ from orchestrator._records.errors import ConfigError
 
 
 class ModelPrices:
-    """The price of one model: its registered rates, or else its published price."""
+    """The price of one model. Each model inside a `FallbackModel` has its own."""
 
-    def __init__(self, model: Model, name: str) -> None:
+    def __init__(self, model: Model, name: str | None) -> None:
         self._model = model
-        self._name = name
+        self._name = name or f"{model.system}:{model.model_name}"
         self._known_to_be_priced = False
         self._unpriced: set[tuple[str | None, ...]] = set()
 
     def cost(
         self, tokens: RequestUsage, response: ModelResponse | None, rates: Rates | None = None
     ) -> float | None:
-        """Return the cost in dollars, or `None` if it is unknown. A budget's `rates` come first."""
+        """Return the cost in dollars, or `None` if it is unknown.
+
+        A budget's `rates` come first, then registered rates, then the cost that the provider
+        reported, and last the published price.
+        """
         names = [self._name, self._model.model_name, response.model_name if response else None]
         if rates := rates or registered_rates(filter(None, names)):
             cached = (tokens.cache_read_tokens, tokens.cache_write_tokens)
             return cost_at(rates, tokens.input_tokens, tokens.output_tokens, *cached)
+        if tokens.cost is not None:
+            return float(tokens.cost)
         # The name in the response is the more exact, but a proxy may give one that nobody lists.
+        answered = response and replace(response, usage=tokens)
         asked = ModelResponse(
             [], usage=tokens, model_name=self._model.model_name, provider_name=self._model.system
         )
-        for candidate in filter(None, (response, asked)):
+        for candidate in filter(None, (answered, asked)):
             key = (candidate.provider_name, candidate.provider_url, candidate.model_name)
             if key not in self._unpriced:
                 try:
@@ -42,16 +51,10 @@ class ModelPrices:
 
     def require(self, agent: str) -> None:
         """Raise `ConfigError` if the model has no price, since a `max_cost` could not hold."""
-        self._known_to_be_priced = self._known_to_be_priced or self._has_price()
-        if not self._known_to_be_priced:
+        if not self._known_to_be_priced and self.cost(RequestUsage(input_tokens=1), None) is None:
             raise ConfigError(
                 f"max_cost cannot hold over {agent}, because its model '{self._name}' has no known "
                 "price: give the budget rates={'input': ..., 'output': ...}, or call "
                 "register_rates()"
             )
-
-    def _has_price(self) -> bool:
-        # A FallbackModel is billed as whichever of its models answers.
-        if members := getattr(self._model, "models", None):
-            return all(ModelPrices(m, f"{m.system}:{m.model_name}")._has_price() for m in members)
-        return self.cost(RequestUsage(input_tokens=1), None) is not None
+        self._known_to_be_priced = True

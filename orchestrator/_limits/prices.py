@@ -61,7 +61,7 @@ def cost_at(
 ) -> float:
     """Work out a cost. `input` includes the cached tokens, which may have rates of their own."""
     return (
-        (input - cache_read - cache_write) * rates["input"]
+        max(input - cache_read - cache_write, 0) * rates["input"]
         + cache_read * rates.get("cache_read", rates["input"])
         + cache_write * rates.get("cache_write", rates["input"])
         + output * rates["output"]

@@ -1,60 +1,91 @@
-"""Sends requests to one model, through pydantic-ai."""
+"""The connection to a model, and the mending of what pydantic-ai's adapters give back."""
 
-from collections.abc import Mapping
-from typing import Any, cast
+from copy import copy
+from dataclasses import replace
 
-from pydantic_ai.direct import model_request
-from pydantic_ai.exceptions import ModelRequestTimeout, ModelTimeoutError, UnexpectedModelBehavior
-from pydantic_ai.messages import ModelMessage, ModelResponse
+from pydantic_ai.messages import (
+    ModelMessage,
+    ModelResponse,
+    ModelResponsePart,
+    TextPart,
+    ThinkingPart,
+)
 from pydantic_ai.models import Model, ModelRequestParameters, infer_model
-from pydantic_ai.settings import ModelSettings
+from pydantic_ai.profiles import DEFAULT_THINKING_TAGS
 from pydantic_ai.usage import RequestUsage
 
+from orchestrator._model.fallbacks import unwrapped
 from orchestrator._records.errors import ConfigError
 from orchestrator._records.text import as_text
 
-PERHAPS_BILLED = (ModelTimeoutError, ModelRequestTimeout, UnexpectedModelBehavior)
-"""The errors after which the provider may bill a request, although it reported no usage."""
 _CHARACTERS_PER_TOKEN = 4
 _EXTRAS = ("openai", "anthropic", "google")
+_ADAPTERS_THAT_SPLIT_THOUGHTS = {"OpenAIChatModel", "GroqModel", "HuggingFaceModel"}
+"""These are given by name, because importing one needs its provider's SDK."""
 
 
 class ModelClient:
     def __init__(self, model: str | Model) -> None:
-        self._owns_connection = isinstance(model, str)
+        self.name = model if isinstance(model, str) else None
+        """The name that the model was given by, or `None` if it is the user's own object."""
         self.model = _connect(model) if isinstance(model, str) else model
-        self.name = model if isinstance(model, str) else f"{model.system}:{model.model_name}"
 
-    async def request(
-        self,
-        messages: list[ModelMessage],
-        settings: Mapping[str, Any] | None,
-        parameters: ModelRequestParameters,
-    ) -> ModelResponse:
-        return await model_request(
-            self.model,
-            messages,
-            model_settings=cast(ModelSettings | None, settings and dict(settings)),
-            model_request_parameters=parameters,
-            instrument=False,
-        )
+    def reconnect_if_loop_has_ended(self) -> None:
+        """Replace connections that were opened on an event loop that has ended since."""
+        # pydantic-ai's agents call this before each run. The only public way to it is to enter the
+        # model, and leaving it again would close a client that belongs to the user.
+        if refresh := getattr(self.model, "_refresh_http_client", None):
+            refresh()
 
     async def close(self) -> None:
-        if self._owns_connection:
+        if self.name:
             async with self.model:  # leaving this block closes the provider's client
                 pass
+
+
+def with_mentioned_tags(response: ModelResponse, model: Model) -> ModelResponse:
+    """Put back the `<think>` tags that an adapter took out of the middle of a reply's text.
+
+    Some adapters make a thought of whatever follows such a tag, even if it is only mentioned.
+    """
+    if len(response.parts) < 2 or _ADAPTERS_THAT_SPLIT_THOUGHTS.isdisjoint(
+        kind.__name__ for kind in type(unwrapped(model)).__mro__
+    ):
+        return response
+    opening, closing = model.profile.get("thinking_tags", DEFAULT_THINKING_TAGS)
+    parts: list[ModelResponsePart] = []
+    has_text = False
+    for before, part in zip([None, *response.parts], response.parts, strict=False):
+        if has_text and isinstance(part, ThinkingPart) and part.id == "content":
+            parts.append(TextPart(f"{opening}{part.content}{closing}"))
+        elif isinstance(before, TextPart) and isinstance(part, TextPart):  # a tag was left open
+            parts.append(replace(part, content=f"{opening}{part.content}"))
+        else:
+            parts.append(part)
+        has_text = has_text or (isinstance(part, TextPart) and bool(part.content.strip()))
+    return replace(response, parts=parts)
+
+
+def is_measured(response: ModelResponse) -> bool:
+    """Say whether a response reports all its tokens. Some servers report zeros in place of none."""
+    usage = response.usage
+    has_counts = bool(usage.total_tokens or any(usage.details.values()))
+    return has_counts and not usage.unmeasured_requests and response.state != "incomplete"
 
 
 def estimate_tokens(
     messages: list[ModelMessage], parameters: ModelRequestParameters, response: ModelResponse | None
 ) -> RequestUsage:
-    """Guess the tokens of a request for which the provider reported none."""
-    texts = [getattr(messages[-1], "instructions", None) or "", *map(text_of, messages)]
+    """Guess the tokens that the provider did not report. A stream reports its input first."""
+    texts = [part.content for part in parameters.instruction_parts or ()]
+    texts += map(text_of, messages)
     texts += [f"{t.description}{t.parameters_json_schema}" for t in parameters.tool_defs.values()]
-    return RequestUsage(
-        input_tokens=_tokens_in(sum(map(len, texts))),
-        output_tokens=_tokens_in(len(text_of(response))) if response else 0,
-    )
+    tokens = copy(response.usage) if response else RequestUsage()
+    tokens.unmeasured_requests = 0
+    tokens.input_tokens = tokens.input_tokens or _tokens_in(sum(map(len, texts)))
+    if response:
+        tokens.output_tokens = max(tokens.output_tokens, _tokens_in(len(text_of(response))))
+    return tokens
 
 
 def _connect(name: str) -> Model:

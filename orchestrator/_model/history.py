@@ -1,49 +1,70 @@
 """A conversation's messages, kept in a form that every provider accepts."""
 
+import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 from pydantic_ai.messages import (
     ModelMessage,
     ModelRequest,
     ModelRequestPart,
     ModelResponse,
+    ModelResponsePart,
     TextPart,
     ToolCallPart,
     ToolReturnPart,
     UserPromptPart,
 )
 
+from orchestrator._model.replies import sendable_json
 from orchestrator._records.media import is_media, parts_of
-from orchestrator._records.text import as_text
+from orchestrator._records.text import as_text, sendable
 
 
 class History:
-    """Keeps requests and responses alternating, and gives every tool call its result."""
+    """Keeps requests and responses alternating, and gives every tool call its result.
+
+    Providers also refuse blank text, a call id that is used twice, and a lone surrogate. Any one of
+    these would fail every later turn, so none gets into `messages`.
+    """
 
     def __init__(self, conversation_id: str, messages: Sequence[ModelMessage] = ()) -> None:
-        self.messages = list(messages)
+        self.messages: list[ModelMessage] = []
+        self.instructions = ""
         self._conversation_id = conversation_id
-        requests = (message for message in reversed(messages) if isinstance(message, ModelRequest))
-        self.instructions = next((request.instructions or "" for request in requests), "")
-        self._unanswered = _unanswered(messages)
+        self._call_ids: set[str] = set()
+        self._unanswered: list[ToolCallPart] = []
+        for message in messages:  # an earlier release may have stored what providers refuse
+            if isinstance(message, ModelResponse):
+                self._add_response(message)
+            else:
+                self.instructions = message.instructions or ""
+                self.messages.append(replace(message, parts=[*map(self._restored, message.parts)]))
 
     def say(self, task: object) -> None:
-        parts = parts_of(task)
-        content = [p if is_media(p) else as_text(p) for p in parts] if parts else as_text(task)
-        self._add(UserPromptPart(content))
+        if parts := parts_of(task):
+            content = [part if is_media(part) else as_text(part) for part in parts]
+            self._add(UserPromptPart([p for p in content if not isinstance(p, str) or p.strip()]))
+        else:
+            self._add(UserPromptPart(_not_blank(as_text(task))))
 
-    def record(self, response: ModelResponse) -> None:
-        if not response.tool_calls and not (response.text or "").strip():
-            # Providers reject an empty message when it is sent back to them.
-            response = replace(response, parts=[TextPart("(no reply)")])
-        self.messages.append(response)
-        self._unanswered = list(response.tool_calls)
+    def record(self, response: ModelResponse) -> ModelResponse:
+        """Add a response. Return it as the turn should read it, which may be with no parts."""
+        was_refused = response.finish_reason == "content_filter"
+        return self._add_response(replace(response, parts=[]) if was_refused else response)
+
+    def reject(self, report: str) -> None:
+        """Tell the model why nothing in its last response is acted on."""
+        if self._unanswered:
+            self.answer_the_rest(report)
+        else:
+            self.say(report)
 
     def answer(self, call: ToolCallPart, text: str) -> None:
         self._unanswered = [other for other in self._unanswered if other is not call]
-        self._add(ToolReturnPart(call.tool_name, text, call.tool_call_id))
+        self._add(ToolReturnPart(call.tool_name, _not_blank(sendable(text)), call.tool_call_id))
 
     def answer_the_rest(self, text: str) -> None:
         for call in self._unanswered:
@@ -68,11 +89,64 @@ class History:
             )
         )
 
+    def _add_response(self, response: ModelResponse) -> ModelResponse:
+        parts = [self._with_new_id(_sendable_part(p)) for p in _without_blanks(response.parts)]
+        details = _sendable(response.provider_details)
+        response = replace(response, parts=parts, provider_details=details)
+        self._unanswered = response.tool_calls
+        is_empty = not (self._unanswered or response.text)
+        self.messages.append(
+            replace(response, parts=[TextPart("(no reply)")]) if is_empty else response
+        )
+        return response
 
-def _unanswered(messages: Sequence[ModelMessage]) -> list[ToolCallPart]:
-    answers = 0
-    for message in reversed(messages):
-        if isinstance(message, ModelResponse):
-            return message.tool_calls[answers:]  # they are answered in order
-        answers += sum(isinstance(part, ToolReturnPart) for part in message.parts)
-    return []
+    def _with_new_id(self, part: ModelResponsePart) -> ModelResponsePart:
+        if not isinstance(part, ToolCallPart):
+            return part
+        id = part.tool_call_id
+        while id in self._call_ids:
+            id = f"call_{len(self._call_ids)}" if id == part.tool_call_id else f"{id}_"
+        self._call_ids.add(id)
+        return part if id == part.tool_call_id else replace(part, tool_call_id=id)
+
+    def _restored(self, part: ModelRequestPart) -> ModelRequestPart:
+        if isinstance(part, ToolReturnPart):  # calls are answered in order
+            part = replace(part, tool_call_id=self._unanswered.pop(0).tool_call_id)
+        if isinstance(part, ToolReturnPart | UserPromptPart) and isinstance(part.content, str):
+            return replace(part, content=cast(Any, _not_blank(part.content)))
+        return part
+
+
+def _not_blank(text: str) -> str:
+    return text if text.strip() else "(empty)"
+
+
+def _without_blanks(parts: Sequence[ModelResponsePart]) -> list[ModelResponsePart]:
+    kept: list[ModelResponsePart] = []
+    for part in parts:
+        if not isinstance(part, TextPart) or part.content.strip():
+            kept.append(part)
+        elif kept and isinstance(kept[-1], TextPart):  # it may be the space between two words
+            kept[-1] = replace(kept[-1], content=kept[-1].content + part.content)
+    return kept
+
+
+def _sendable_part(part: ModelResponsePart) -> ModelResponsePart:
+    changes: dict[str, Any] = {}
+    for name, value in vars(part).items():
+        is_json = name == "args" and isinstance(value, str)
+        if (mended := sendable_json(value) if is_json else _sendable(value)) is not value:
+            changes[name] = mended
+    return replace(part, **changes) if changes else part
+
+
+def _sendable(value: Any) -> Any:
+    """Replace the lone surrogates in text or in JSON data, at any depth."""
+    if isinstance(value, str):
+        return sendable(value)
+    if isinstance(value, dict | list):
+        with suppress(RecursionError):
+            text = json.dumps(value, ensure_ascii=False, skipkeys=True, default=str)
+            if (mended := sendable(text)) != text:
+                return json.loads(mended)
+    return value
