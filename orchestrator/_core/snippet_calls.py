@@ -8,10 +8,10 @@ from orchestrator._core.sandbox_names import SandboxNames
 from orchestrator._core.scope import Scope
 from orchestrator._records.errors import CancelCall, OutcomeError
 from orchestrator._records.outcome import Ok
-from orchestrator._records.text import as_json, as_text, cut
+from orchestrator._records.text import as_json, as_text
 from orchestrator._records.trace import PREVIEW_LENGTH
 from orchestrator._spec.tools import Function, ValueWithNote
-from sandbox.embedding import CallFailed, EndSnippet
+from sandbox.embedding import CallFailed, EndSnippet, cut
 
 _NOTES_LENGTH = 100_000
 

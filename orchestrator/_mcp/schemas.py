@@ -4,7 +4,6 @@ import functools
 import json
 from typing import Any
 
-from orchestrator._records.text import sendable
 from orchestrator._spec.inputs import by_name
 from orchestrator._spec.json_schemas import (
     Json,
@@ -17,7 +16,7 @@ from orchestrator._spec.json_schemas import (
     with_definitions_apart,
 )
 from orchestrator._spec.schema import JsonSchema
-from sandbox.embedding import Mismatch
+from sandbox.embedding import Mismatch, sendable
 
 _TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")

@@ -20,7 +20,8 @@ from pydantic_ai.messages import (
 
 from orchestrator._model.replies import sendable_json
 from orchestrator._records.media import is_media, parts_of
-from orchestrator._records.text import as_text, sendable
+from orchestrator._records.text import as_text
+from sandbox.embedding import sendable
 
 
 class History:

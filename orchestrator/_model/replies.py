@@ -11,7 +11,7 @@ from pydantic_ai.messages import ModelResponse, ToolCallPart
 from orchestrator._model.fences import Reply
 from orchestrator._model.prompt import RUN_CODE, Prompt
 from orchestrator._records.reason import Reason
-from orchestrator._records.text import sendable
+from sandbox.embedding import sendable
 
 _OTHER_EARLY_ENDS = {
     *("OTHER", "IMAGE_OTHER"),  # Google

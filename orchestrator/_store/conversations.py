@@ -11,7 +11,7 @@ from orchestrator._core.checkpoints import Checkpoint, StoredOptions, TurnProgre
 from orchestrator._records.errors import ConfigError, StoreError
 from orchestrator._store.tables import conversations, messages, variables
 from orchestrator._store.transaction import Transaction
-from sandbox.embedding import Variables
+from sandbox.embedding import Variables, sendable
 
 if TYPE_CHECKING:
     from pydantic_ai.messages import ModelMessage
@@ -157,5 +157,4 @@ def _encoded(message: "ModelMessage") -> str:
     from pydantic_ai.messages import ModelMessagesTypeAdapter
 
     [data] = ModelMessagesTypeAdapter.dump_python([message], mode="json")
-    # A model's reply can hold a lone surrogate, which pydantic would not read back.
-    return json.dumps(data, ensure_ascii=False).encode(errors="replace").decode()
+    return sendable(json.dumps(data, ensure_ascii=False))  # pydantic cannot read a lone surrogate

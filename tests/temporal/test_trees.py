@@ -185,7 +185,7 @@ async def test_values_beyond_temporals_cap_cross_whole(orc, fleet):
 
 async def test_contracts_cross(orc):
     lead = lead_of(team.Accountant)
-    assert (await orc.eval(lead, "Accountant.bill({1, 2}, 4).value")).value == {"total": 7}
+    assert (await orc.eval(lead, "Accountant.bill({1, 2}, 4).value")).value == {"grandTotal": 7}
     assert "amounts" in (await orc.eval(lead, "Accountant.bill('x')")).reason.message
     with pytest.raises(InvalidResult) as caught:
         await orc.eval(lead, "Accountant.bill{amounts = {}}")
