@@ -7,7 +7,9 @@ handler to check arguments, copy values and call functions in the way that `Sand
 from sandbox._host.arguments import check_name, is_keyword_table
 from sandbox._host.calls import CallFailed, CallHandler, EndSnippet
 from sandbox._host.concurrency import call_function, run_in_thread, task_group
+from sandbox._host.frames import unpack
 from sandbox._host.functions import HostFunction
+from sandbox._host.memory import MemoryAccount, MemoryRefused
 from sandbox._host.mismatch import Mismatch
 from sandbox._host.patterns import matches
 from sandbox._host.plain import pack, to_plain
@@ -17,10 +19,10 @@ from sandbox._host.runner import Runner
 from sandbox._host.session import Session
 from sandbox._host.slices import in_slices, pause
 from sandbox._host.validation import Validator
+from sandbox._host.value_sizes import size_of
 from sandbox._host.variables import Variables
 from sandbox._wire.bounds import MAX_CODE_SIZE
 from sandbox._wire.messages import Interface
-from sandbox._wire.packing import unpack
 from sandbox._wire.text import cut, sendable
 
 __all__ = [
@@ -30,6 +32,8 @@ __all__ = [
     "EndSnippet",
     "HostFunction",
     "Interface",
+    "MemoryAccount",
+    "MemoryRefused",
     "Mismatch",
     "Repairs",
     "Runner",
@@ -47,6 +51,7 @@ __all__ = [
     "plain_inputs",
     "run_in_thread",
     "sendable",
+    "size_of",
     "task_group",
     "to_plain",
     "unpack",

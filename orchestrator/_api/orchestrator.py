@@ -253,7 +253,9 @@ class Orchestrator:
 
         async def run_all(calls: _Calls, scope: Scope) -> Ok | Cancel:
             calls = [(target, task_for(target, task)) for target, task in calls]
-            return combine(await scope.run.delegator.call_all(calls, scope, None))
+            return combine(
+                await scope.run.delegator.call_all(calls, scope, None, lambda same: same)
+            )
 
         return await self._runtime.run(partial(self._group, "parallel", tasks, options, run_all))
 

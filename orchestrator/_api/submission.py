@@ -49,7 +49,7 @@ class Submission(Generic[ResultT]):
         if not outcome.ok:
             return outcome
         try:  # the value came as plain data, and the caller expects its declared type
-            return replace(outcome, value=check_result(outcome.value, self._returns))
+            return replace(outcome, value=await check_result(outcome.value, self._returns, None))
         except CancelCall as cancel:
             return Cancel(cancel.reason, trace=outcome.trace)
 

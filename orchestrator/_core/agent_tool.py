@@ -11,12 +11,21 @@ from orchestrator._core.delegator import Delegator
 from orchestrator._core.mailbox import Mailbox
 from orchestrator._core.scope import Scope
 from orchestrator._limits.ledger import least_left
+from orchestrator._limits.tree_memory import reason_for
 from orchestrator._records.errors import CancelCall, QueueFull
-from orchestrator._records.outcome import Cancel, Ok, combine
+from orchestrator._records.outcome import Cancel, Ok
 from orchestrator._records.reason import Reason
 from orchestrator._records.text import as_json, listed
 from orchestrator._spec.agent_spec import AgentSpec, Target
-from sandbox.embedding import CallFailed, HostFunction, to_plain
+from sandbox.embedding import (
+    CallFailed,
+    HostFunction,
+    MemoryRefused,
+    in_slices,
+    pause,
+    size_of,
+    to_plain,
+)
 
 Pair: TypeAlias = list[Any]
 
@@ -33,6 +42,7 @@ FUNCTIONS = {
     "budget": None,
 }
 """Each function, and the adapter in the prelude that gives it its form in a snippet."""
+_UNFIT_FOR_LUA = Reason("failed", "The result holds a number that does not fit in Lua.")
 
 
 class DelegationError(Exception):
@@ -63,6 +73,8 @@ class AgentTool:
         self._spec = spec
         self._delegator = delegator
         self._scope = scope
+        self._refusal: Pair | None = None
+        """Stands for every result that there was no memory for, of which there can be many."""
 
     async def dispatch(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> object:
         """Answer a call to `AgentTool.function` or to `Agent.contract`."""
@@ -70,8 +82,9 @@ class AgentTool:
         try:
             if namespace != "AgentTool":
                 target = self._target(name)
-                arguments = _checked(target.bind, args, kwargs)
-                return as_pair(await self._delegator.call(target, arguments, self._scope))
+                arguments = await in_slices(_checked, target.bind, args, kwargs)
+                outcome = await self._delegator.call(target, arguments, self._scope)
+                return await in_slices(as_pair, outcome)
             function = HostFunction(name, getattr(self, member))
             return await function.function(**_checked(function.bind, args, kwargs))
         except (DelegationError, QueueFull) as error:
@@ -80,10 +93,13 @@ class AgentTool:
     async def call(self, agent: Any, task: Any = None) -> Pair:
         if isinstance(agent, str) and agent in self._delegator.mailboxes:
             mailbox = self._mailbox(agent)
-            task = _task(mailbox.target, task)
-            return as_pair(await self._delegator.ask(mailbox, task, self._scope))
-        target = self._target(agent, or_id=True)
-        return as_pair(await self._delegator.call(target, _task(target, task), self._scope))
+            task = await in_slices(_task, mailbox.target, task)
+            outcome = await self._delegator.ask(mailbox, task, self._scope)
+        else:
+            target = self._target(agent, or_id=True)
+            task = await in_slices(_task, target, task)
+            outcome = await self._delegator.call(target, task, self._scope)
+        return await in_slices(as_pair, outcome)
 
     then = and_then = call
 
@@ -97,22 +113,24 @@ class AgentTool:
                 f"you already have {running} long-lived sub-agents, which is the limit "
                 "(max_sub_agents): stop one with AgentTool.stop(id) first"
             )
-        first = None if task is None else _task(target, task)
+        size = await in_slices(size_of, task)
         try:
             mailbox = await self._delegator.start(
                 target, self._scope, config.sub_agent_idle_timeout
             )
         except CancelCall as cancel:
             return as_pair(Cancel(cancel.reason))
-        refused = None if task is None else self._delegator.cast(mailbox, first, self._scope)
+        # It takes free text, and so there is no contract to check the task against.
+        refused = None if task is None else self._delegator.cast(mailbox, task, self._scope, size)
         if refused is not None:
             await abort_all([mailbox])
             return as_pair(refused)
         return as_pair(Ok(mailbox.agent.id))
 
     async def cast(self, id: Any, message: Any = None) -> str | Pair:
+        size = await in_slices(size_of, message)
         mailbox = self._mailbox(id)
-        cancel = self._delegator.cast(mailbox, _task(mailbox.target, message), self._scope)
+        cancel = self._delegator.cast(mailbox, _task(mailbox.target, message), self._scope, size)
         return "ok" if cancel is None else as_pair(cancel)
 
     async def stop(self, id: Any) -> str:
@@ -120,7 +138,7 @@ class AgentTool:
         return "ok"
 
     async def parallel(self, tasks: Any, timeout: Any = None) -> Pair:
-        calls, at_once = self._calls(tasks), self._spec.config.max_sub_agents
+        calls, at_once = await in_slices(self._calls, tasks), self._spec.config.max_sub_agents
         if at_once and len(calls) > at_once:
             raise DelegationError(
                 f"parallel takes at most {at_once} tasks (max_sub_agents), not {len(calls)}: "
@@ -128,24 +146,17 @@ class AgentTool:
             )
         if timeout is not None and not (type(timeout) in (int, float) and 0 < timeout < 1e9):
             raise DelegationError(f"the timeout must be a number of seconds, not {_shown(timeout)}")
-        return as_pair(
-            combine(await self._delegator.call_all(calls, self._scope, at_once, timeout))
-        )
+        pairs = await self._delegator.call_all(calls, self._scope, at_once, self._kept, timeout)
+        cancels = (pair for pair in pairs if pair[0] == "cancel")
+        return next(cancels, ["ok", [value for _, value in pairs]])
 
     async def gather(self, tasks: Any) -> list[Pair]:
-        calls, at_once = self._calls(tasks), self._spec.config.max_sub_agents
-        pairs = list(map(as_pair, await self._delegator.call_all(calls, self._scope, at_once)))
-        if self._spec.config.language != "lua":
-            return pairs
-        # Lua would otherwise reject the whole list for one of its values.
-        unfit = Reason("failed", "The result holds a number that does not fit in Lua.")
-        return [pair if _fits_lua(pair) else as_pair(Cancel(unfit)) for pair in pairs]
+        calls, at_once = await in_slices(self._calls, tasks), self._spec.config.max_sub_agents
+        return await self._delegator.call_all(calls, self._scope, at_once, self._kept)
 
     async def pipeline(self, agents: Any) -> None:
         """Check a pipeline's agents. The prelude runs its steps, which may hold Lua or Python."""
-        for agent in agents if isinstance(agents, list) else [agents]:
-            if not (isinstance(agent, str) and agent in self._delegator.mailboxes):
-                self._target(agent)
+        await in_slices(self._check_agents, agents if isinstance(agents, list) else [agents])
 
     async def budget(self, agent: Any = None) -> dict[str, float | None]:
         budgets = self._delegator.budgets
@@ -158,6 +169,19 @@ class AgentTool:
             "cost": least_left(every, "max_cost"),
             "duration": least_left(every, "max_duration"),
         }
+
+    def _kept(self, outcome: Ok | Cancel) -> Pair:
+        """Make the pair for one of several outcomes, and count it until the snippet has all."""
+        pair = as_pair(outcome)
+        if self._spec.config.language == "lua" and not _fits_lua(pair):
+            # Lua would otherwise reject the whole list for this one value.
+            pair = as_pair(Cancel(_UNFIT_FOR_LUA))
+        try:
+            self._scope.memory.take(size_of(pair))
+        except MemoryRefused as error:
+            self._refusal = self._refusal or as_pair(Cancel(reason_for(error)))
+            return self._refusal
+        return pair
 
     def _target(self, name: Any, *, or_id: bool = False) -> Target:
         agent, dot, member = name.partition(".") if isinstance(name, str) else ("", "", "")
@@ -176,6 +200,12 @@ class AgentTool:
         problem = f"has no contract {_shown(member)}" if dot else "takes no free-text task here"
         raise DelegationError(f"{agent} {problem}. It offers {offers}.")
 
+    def _check_agents(self, agents: list[Any]) -> None:
+        for agent in agents:
+            pause()
+            if not (isinstance(agent, str) and agent in self._delegator.mailboxes):
+                self._target(agent)
+
     def _mailbox(self, id: Any) -> Mailbox:
         mailbox = self._delegator.mailboxes.get(id) if isinstance(id, str) else None
         if mailbox is None or mailbox.stopped:
@@ -190,7 +220,8 @@ class AgentTool:
             raise DelegationError(f"tasks must be a list of (agent, task), not {_shown(tasks)}")
         calls = []
         for pair in tasks:
-            if isinstance(pair, dict) and pair.keys() == {2}:  # Lua's {nil, task}
+            pause()
+            if isinstance(pair, dict) and len(pair) == 1 and 2 in pair:  # Lua's {nil, task}
                 self._target(None)
             if not (isinstance(pair, list) and len(pair) in (1, 2)):
                 raise DelegationError(f"each task must be a pair (agent, task), not {_shown(pair)}")
@@ -214,6 +245,7 @@ def _checked(bind: Callable[..., Any], *args: Any) -> Any:
 
 def _fits_lua(data: Any) -> bool:
     """Say whether plain data is free of integers beyond 64 bits."""
+    pause()
     if isinstance(data, dict):
         return _fits_lua([*data, *data.values()])
     if isinstance(data, list):

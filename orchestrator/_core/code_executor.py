@@ -21,10 +21,10 @@ from orchestrator._records.trace import PREVIEW_LENGTH
 from orchestrator._spec.agent_spec import AgentSpec
 from orchestrator._spec.tasks import Script
 from sandbox import Limits, Result, SandboxError, SnippetError
-from sandbox.embedding import Session, Variables
+from sandbox.embedding import MemoryAccount, Session, Variables
 
 _CODE_PREVIEW_LENGTH = 10 * PREVIEW_LENGTH
-_MAX_ASSIGNED_NAMES = 100
+_MAX_ASSIGNED_NAMES = _NAME_LENGTH = 100
 _PRELUDES = {
     "lua": Path(__file__).parent / "prelude" / "agent_tool.lua",
     "python": Path(__file__).parent / "prelude" / "agent_tool.py",
@@ -38,6 +38,8 @@ class CodeExecutor:
         self._names: SandboxNames | None = None
         self._session: Session | None = None
         self._process_settings: tuple[object, ...] = ()
+        self._value_memory = MemoryAccount()
+        """Counts the last snippet's value, which may still be checked or become an answer."""
 
     def configure(self, spec: AgentSpec, variables: Variables | None = None) -> None:
         """Take on an agent's tools and settings. A notebook changes them from cell to cell.
@@ -75,6 +77,8 @@ class CodeExecutor:
         assert self._session and self._names
         code = as_text(script.code, _CODE_PREVIEW_LENGTH)
         with turn.child("snippet", self._names.language, code) as scope:
+            self.release_value()
+            scope.memory = self._value_memory = MemoryAccount(turn.memory)
             await scope.run.rate_limiter.admit_snippet()
             calls = SnippetCalls(self._names, delegator, scope)
             timeout = self._names.spec.config.sandbox_timeout or math.inf
@@ -84,7 +88,7 @@ class CodeExecutor:
             else:
                 with _as_config_error():
                     result = await self._session.run(
-                        script.code, calls, script.inputs, timeout=time_left
+                        script.code, calls, script.inputs, timeout=time_left, memory=scope.memory
                     )
                 if calls.notes:
                     result = replace(result, output=calls.notes + result.output)
@@ -95,6 +99,9 @@ class CodeExecutor:
                 await abort_all(scope.background)
             await scope.run.checkpointer.wait_for_variables(self._session)
         return snippet
+
+    def release_value(self) -> None:
+        self._value_memory.give_back()
 
     @property
     def variables(self) -> Variables | None:
@@ -137,7 +144,9 @@ async def _ask_guard(
 def _fill_in_node(snippet: ExecutedSnippet) -> None:
     node, result = snippet.node, snippet.result
     node.output = result.output
-    node.details["assigned"] = result.assigned[:_MAX_ASSIGNED_NAMES]
+    node.details["assigned"] = [
+        name[:_NAME_LENGTH] for name in result.assigned[:_MAX_ASSIGNED_NAMES]
+    ]
     if result.error:
         node.fail(result.error.kind, str(result.error))
     elif snippet.value is not None:

@@ -1,5 +1,6 @@
 """One agent from its start to its stop: its instance, history, variables and sub-agents."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -12,21 +13,27 @@ from orchestrator._core.code_executor import CodeExecutor
 from orchestrator._core.delegator import Delegator
 from orchestrator._core.mailbox import Mailbox
 from orchestrator._core.scope import Scope
+from orchestrator._limits.tree_memory import cancelling_if_refused
 from orchestrator._limits.turn_budgets import TurnBudgets
 from orchestrator._model import feedback
 from orchestrator._records.errors import CancelCall, InvalidResult
+from orchestrator._records.media import parts_of
 from orchestrator._records.reason import Reason
 from orchestrator._records.snippet import ExecutedSnippet
+from orchestrator._records.text import whole_text
 from orchestrator._records.trace import count_children
 from orchestrator._spec.agent_spec import AgentSpec, Target
 from orchestrator._spec.schema import INVALID_RESULT, check_result
 from orchestrator._spec.tasks import Script
+from sandbox.embedding import in_slices
 
 # These import pydantic-ai, which takes over a second. An agent that uses no model never loads them.
 if TYPE_CHECKING:
     from orchestrator._core.turn import Turn
     from orchestrator._model.history import History
     from orchestrator._model.prompt import Prompt
+
+_BYTES_PER_CHARACTER = 4
 
 
 class Conversation:
@@ -47,6 +54,8 @@ class Conversation:
         self._sub_agents: dict[str, Mailbox] = {}
         self._progress: TurnProgress | None = None
         self.define(target)
+        self.memory = caller.memory_for(self.spec)
+        """Counts its history directly, and all else through the accounts below this one."""
 
     def define(self, target: Target) -> None:
         """Say which agent this is. A notebook does so again between turns, as its cells change."""
@@ -78,8 +87,8 @@ class Conversation:
                 return await self._run_script(task, delegator, scope)
             if self.spec.uses_model:
                 turn = await self._turn_for_model(task, delegator, scope)
-                return self._for_caller(await turn.run(), scope)
-            return self._for_caller(await self._call_handle(task, scope), scope)
+                return await self._for_caller(await turn.run(), scope)
+            return await self._for_caller(await self._call_handle(task, scope), scope)
         except CancelCall as cancel:
             must_raise = self._contract and self._contract.on_invalid == "raise"
             if must_raise and cancel.reason.error == INVALID_RESULT:
@@ -94,6 +103,7 @@ class Conversation:
 
     async def aclose(self) -> None:
         """End its process and its sub-agents. Its history and its last checkpoint remain."""
+        self.memory.give_back()
         await self._clear()
         self._checkpointer.record_closed(self.id)
 
@@ -123,16 +133,17 @@ class Conversation:
             return await agent_methods.call_contract(self._instance, self._contract, task, scope)
         return task
 
-    def _for_caller(self, answer: Any, scope: Scope) -> Any:
+    async def _for_caller(self, answer: Any, scope: Scope) -> Any:
         """The host gets an answer as its declared type, and an agent gets that type's data."""
         if scope.depth == 0 or not self._returns:
             return answer
         try:
-            return self._returns.serialize(answer)
+            return await in_slices(self._returns.serialize, answer)
         except ValueError as error:
             raise CancelCall(Reason.raised("failed", "The result cannot be sent", error)) from None
 
     async def _end_turn(self) -> None:
+        self._executor.release_value()
         if self.spec.config.binding_scope != "conversation":
             await self._clear()
         assert self._progress
@@ -160,7 +171,7 @@ class Conversation:
         self.history.instructions = prompt.instructions
         assert self._progress
         if not self._progress.by_model:
-            self.history.say(task)
+            self.history.add_task(task if scope.depth == 0 else await self._counted_text(task))
             self._progress.by_model = True
         return Turn(
             config=self.spec.config,
@@ -174,11 +185,22 @@ class Conversation:
             save=partial(self._save, scope),
         )
 
+    async def _counted_text(self, task: Any) -> Any:
+        """Write out a task that came from another agent, and count it as part of the history."""
+        if await in_slices(parts_of, task):  # only a contract's own method can have added media
+            return task
+        # JSON can be far longer than its data, so the writing stops once the text cannot fit.
+        room = self.memory.room
+        text = await in_slices(whole_text, task, room / _BYTES_PER_CHARACTER)
+        with cancelling_if_refused():
+            self.memory.take(sys.getsizeof(text) if text is not None else int(room) + 1)
+        return text
+
     async def _call_handle(self, task: Any, scope: Scope) -> Any:
         await scope.admit_spending()
         await self._save(scope)
         answer = await agent_methods.call_handle(self._instance, task, scope)
-        return check_result(answer, self._returns)
+        return await check_result(answer, self._returns, self.spec.config.sandbox_timeout)
 
     async def _run_script(self, script: Script, delegator: Delegator, scope: Scope) -> Any:
         await self._save(scope)

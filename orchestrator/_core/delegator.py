@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack, aclosing, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import anyio.lowlevel
 
@@ -14,6 +14,7 @@ from orchestrator._core.mailbox import MAX_QUEUED, Mailbox
 from orchestrator._core.protocols import RunningAgent
 from orchestrator._core.scope import Scope
 from orchestrator._limits.shared_timeout import SharedTimeout
+from orchestrator._limits.tree_memory import TraceMemory, cancelling_if_refused
 from orchestrator._limits.turn_budgets import Reservation, TurnBudgets
 from orchestrator._records.errors import CancelCall, OrchestratorError, QueueFull
 from orchestrator._records.outcome import Cancel, Ok
@@ -22,7 +23,9 @@ from orchestrator._records.text import as_text
 from orchestrator._records.trace import PREVIEW_LENGTH
 from orchestrator._spec.agent_spec import Target
 from orchestrator._spec.tasks import task_preview
-from sandbox.embedding import task_group
+from sandbox.embedding import MemoryAccount, in_slices, task_group
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -68,16 +71,22 @@ class Delegator:
         calls: Sequence[tuple[Target, Any]],
         caller: Scope,
         at_once: int | None,
+        convert: Callable[[Ok | Cancel], T],
         timeout: float | None = None,
-    ) -> list[Ok | Cancel]:
-        """Call fresh agents side by side, within one `timeout`. They are admitted in order."""
-        outcomes: dict[int, Ok | Cancel] = {}
+    ) -> list[T]:
+        """Call fresh agents side by side, within one `timeout`. They are admitted in order.
+
+        Each outcome is given to `convert` as it comes, so that only what is needed of it is kept.
+        """
+        outcomes: dict[int, T] = {}
         waiting = iter(enumerate(calls))
         deadline = SharedTimeout(timeout) if timeout else None
 
         async def call_the_next_ones() -> None:
             for index, (target, task) in waiting:
-                outcomes[index] = await self.call(target, task, caller, deadline)
+                outcomes[index] = await in_slices(
+                    convert, await self.call(target, task, caller, deadline)
+                )
                 await caller.run.checkpointer.save()
                 # A refused call awaits nothing, so a long list of them would block the event loop.
                 await anyio.lowlevel.checkpoint()
@@ -135,16 +144,23 @@ class Delegator:
             return _trace_refusal(caller, mailbox.target, task, cancel.reason)
         return await _deliver(message, caller)
 
-    def cast(self, mailbox: Mailbox, task: Any, caller: Scope) -> Cancel | None:
-        """Send a message to a long-lived agent, without waiting. Return a cancel if refused."""
+    def cast(self, mailbox: Mailbox, task: Any, caller: Scope, size: int = 0) -> Cancel | None:
+        """Send a message to a long-lived agent, without waiting. Return a cancel if refused.
+
+        `size` is the bytes that the task counts towards `max_tree_memory`, until its turn ends.
+        """
         if mailbox.full:
             raise QueueFull(
                 f"{mailbox.target.name} already has {MAX_QUEUED} messages waiting: "
                 "wait for it with a call before sending more"
             )
+        memory = MemoryAccount(caller.memory)
         try:
+            with cancelling_if_refused():
+                memory.take(size)
             message = self._post(mailbox, task, caller, will_wait=True)
         except CancelCall as cancel:
+            memory.give_back()
             return _trace_refusal(caller, mailbox.target, task, cancel.reason)
 
         async def deliver_in_background() -> None:
@@ -155,6 +171,7 @@ class Delegator:
                 caller.host_call.fail(error)
             finally:
                 caller.untrack(message.job)
+                memory.give_back()
 
         caller.track(message.job)
         caller.run.runtime.spawn(deliver_in_background)
@@ -223,7 +240,9 @@ async def _take_turn(agent: RunningAgent, task: Any, reservation: Reservation, s
         queues = scope.run.runtime.queues
         queues.check(agent.spec)
         scope.agent_counter = queues.agent_counter(scope.turn_id, agent.id)
-    with reservation.timing():
+    own_trace = None if scope.trace_memory else TraceMemory(agent.memory)
+    scope.trace_memory = scope.trace_memory or own_trace
+    with reservation.timing(), own_trace or nullcontext():
         try:
             scope.enter_agent(agent)
             value = await agent.take_turn(task, scope)

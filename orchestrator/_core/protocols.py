@@ -7,6 +7,7 @@ from orchestrator._core.checkpoints import Checkpointer, StoredOptions
 from orchestrator._limits.agent_counter import AgentCounter
 from orchestrator._limits.rate_limiter import MemoryRateCounters, RateCounters
 from orchestrator._spec.agent_spec import AgentSpec, Target
+from sandbox.embedding import MemoryAccount
 
 if TYPE_CHECKING:
     from orchestrator._core.scope import Scope
@@ -18,6 +19,7 @@ class RunningAgent(Protocol):
     id: str
     spec: AgentSpec
     context: Mapping[str, Any]
+    memory: MemoryAccount
 
     async def open(self, scope: "Scope") -> None:
         """Get a long-lived agent ready for its first message."""

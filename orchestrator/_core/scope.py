@@ -17,12 +17,14 @@ from orchestrator._core.protocols import RunningAgent
 from orchestrator._limits.agent_counter import AgentCounter
 from orchestrator._limits.ledger import Ledger
 from orchestrator._limits.prices import Rates, cost_at
+from orchestrator._limits.tree_memory import TraceMemory, TreeMemory
 from orchestrator._records.errors import CancelCall, ConfigError, OutcomeError
 from orchestrator._records.events import EVENTS
 from orchestrator._records.trace import PREVIEW_LENGTH, Kind, Node, add_child, count_children
 from orchestrator._records.usage import NO_USAGE, Usage
 from orchestrator._spec.agent_spec import AgentSpec
 from orchestrator._spec.context import Context
+from sandbox.embedding import MemoryAccount
 
 if TYPE_CHECKING:
     from orchestrator._core.run import Run
@@ -72,6 +74,10 @@ class Scope:
     max_depth: int | None = None
     max_tree_agents: int | None = None
     agent_counter: AgentCounter = field(default_factory=AgentCounter)
+    memory: MemoryAccount = field(default_factory=MemoryAccount)
+    """Counts the host's memory that is held for the work here."""
+    trace_memory: TraceMemory | None = None
+    """Set by the turn of the highest agent above this place in this process."""
     top_id: str = ""
     """The id of the highest conversation above this place in this process, if there is one."""
 
@@ -103,7 +109,12 @@ class Scope:
         parent = above if self.parent else None
         node = Node(kind, name, above.trace_id, parent, time.time(), input, details)
         scope = replace(self, node=node, parent=self, position=count_children(above))
-        add_child(above, node)
+        # A snippet can make any number of calls, so those are the nodes that a full trace omits.
+        trace_memory = self.trace_memory
+        if above.kind == "snippet" and trace_memory and trace_memory.is_full:
+            above.omitted += 1
+        else:
+            add_child(above, node)
         started, ended = EVENTS[kind]
         self.run.runtime.emit(started(node))
         self.run.checkpointer.record_scope(scope)
@@ -122,6 +133,8 @@ class Scope:
             node.ended = time.time()
             if node.status == "running":
                 node.status = "ok"
+            if trace_memory:
+                trace_memory.keep(node, whole_output=scope.depth == 0)
             self.run.checkpointer.record_scope(scope)
             self.run.runtime.emit(ended(node))
 
@@ -131,13 +144,22 @@ class Scope:
         self.max_tree_agents = self._tightened("max_tree_agents", agent.spec)
         self.depth += 1
         self.context = agent.context
+        self.memory = agent.memory
         self.top_id = self.top_id or agent.id
 
+    def memory_for(self, spec: AgentSpec) -> MemoryAccount:
+        """Make the account of an agent that is called from here. It lasts as long as the agent."""
+        return TreeMemory(self.memory, self._own_limit("max_tree_memory", spec))
+
     def _tightened(self, setting: str, spec: AgentSpec) -> int | None:
+        limits = (getattr(self, setting), self._own_limit(setting, spec))
+        return min((limit for limit in limits if limit is not None), default=None)
+
+    def _own_limit(self, setting: str, spec: AgentSpec) -> int | None:
         # A default that a sub-agent merely inherited must not undo a limit that the root raised.
         applies = self.depth < 0 or setting in spec.own_settings
-        limits = (getattr(self, setting), getattr(spec.config, setting) if applies else None)
-        return min((limit for limit in limits if limit is not None), default=None)
+        limit: int | None = getattr(spec.config, setting)
+        return limit if applies else None
 
     def track(self, work: Abortable) -> None:
         """Have background work end if this scope, or any above it, is killed or cancelled."""

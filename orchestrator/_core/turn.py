@@ -13,17 +13,19 @@ from orchestrator._core.checkpoints import TurnProgress
 from orchestrator._core.delegator import Delegator
 from orchestrator._core.model_requests import MeteredModel
 from orchestrator._core.scope import Scope
+from orchestrator._limits.tree_memory import cancelling_if_refused
 from orchestrator._model import feedback, fences, replies
 from orchestrator._model.history import History
 from orchestrator._model.prompt import FINAL_RESULT, RUN_CODE, Prompt
 from orchestrator._records.errors import CancelCall
-from orchestrator._records.outcome import Ok
+from orchestrator._records.outcome import Cancel, Ok
 from orchestrator._records.reason import Reason
 from orchestrator._records.snippet import ExecutedSnippet
 from orchestrator._records.text import as_json, as_text
 from orchestrator._spec.config import Config
-from orchestrator._spec.schema import check_result
+from orchestrator._spec.schema import check_result, checked_within
 from orchestrator._spec.tasks import Script
+from sandbox.embedding import Mismatch
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ class Turn:
         """Return the model's answer, or raise `CancelCall`."""
         with self._reporting_an_early_end():
             while self.progress.iterations != self.config.max_iterations:
+                self._count_memory()
                 await self.save()
                 response = await self.model.request(
                     self.history.messages[:],
@@ -91,6 +94,12 @@ class Turn:
             if not isinstance(error, CancelCall):
                 self.history.say(feedback.task_is_over(error))
             raise
+
+    def _count_memory(self) -> None:
+        """Count what the last step added to the history. With no room for it, the turn ends."""
+        with cancelling_if_refused():
+            self.scope.memory.take(self.history.uncounted_bytes)
+        self.history.uncounted_bytes = 0
 
     def _count(self, steps: list[Step]) -> None:
         """Count a reply as an iteration or as a failure, and give up after too many failures."""
@@ -152,30 +161,30 @@ class Turn:
         except TypeError as error:
             return _failed(str(error))
         if call.tool_name == FINAL_RESULT:
-            return self._answer(self.prompt.result_in(arguments))
+            return await self._answer(self.prompt.result_in(arguments))
         if not isinstance(arguments.get("code"), str):
             return _failed(f'{RUN_CODE} takes one argument, "code", which is a string.')
         return await self._run_code(arguments["code"])
 
     async def _call_contracts(self, calls: list[ToolCallPart]) -> list[Step]:
         steps: dict[int, Step] = {}
-        valid = {}
+        valid, timeout = {}, self.config.sandbox_timeout
         for index, call in enumerate(calls):
             target = self.prompt.contracts[call.tool_name]
             try:
-                valid[index] = (target, target.bind([], replies.arguments_of(call)))
-            except TypeError as error:
+                arguments = replies.arguments_of(call)
+                valid[index] = (target, await checked_within(timeout, target.bind, [], arguments))
+            except (TypeError, Mismatch) as error:
                 steps[index] = _failed(str(error))
         # These have the same bounds as they would have if a snippet made them.
-        outcomes = await self.delegator.call_all(
-            list(valid.values()),
-            self.scope,
-            self.config.max_sub_agents,
-            self.config.sandbox_timeout,
+        done = await self.delegator.call_all(
+            list(valid.values()), self.scope, self.config.max_sub_agents, self._step_for, timeout
         )
-        for index, outcome in zip(valid, outcomes, strict=True):
-            steps[index] = Step(as_text(as_pair(outcome)[1], self.config.max_message_length))
+        steps.update(zip(valid, done, strict=True))
         return [steps[index] for index in range(len(calls))]
+
+    def _step_for(self, outcome: Ok | Cancel) -> Step:
+        return Step(as_text(as_pair(outcome)[1], self.config.max_message_length))
 
     async def _read_text(self, response: ModelResponse) -> list[Step]:
         language = self.config.language if self.config.protocol == "text" else None
@@ -193,7 +202,7 @@ class Turn:
             ]
         if report := replies.leaked_call(reply, self.prompt.parameters.tool_defs, language):
             return [_failed(report)]
-        return [self._answer(replies.answer_in(reply, self.prompt))]
+        return [await self._answer(replies.answer_in(reply, self.prompt))]
 
     async def _run_blocks(self, blocks: list[fences.Block]) -> list[Step]:
         if not blocks[-1].closed:
@@ -211,14 +220,13 @@ class Turn:
     async def _run_code(self, code: str) -> Step:
         snippet = await self.run_snippet(Script(code))
         if snippet.finished:
-            return self._answer(snippet.value)
+            return await self._answer(snippet.value)
         report = feedback.report(snippet, self.config)
         return _failed(report) if snippet.result.error else Step(report)
 
-    def _answer(self, value: Any) -> Step:
+    async def _answer(self, value: Any) -> Step:
         try:
-            return Step(
-                "Your answer was given.", answer=Ok(check_result(value, self.prompt.returns))
-            )
+            answer = await check_result(value, self.prompt.returns, self.config.sandbox_timeout)
         except CancelCall as cancel:
             return Step(f"{cancel.reason.message}. Answer again.", cancel.reason)
+        return Step("Your answer was given.", answer=Ok(answer))

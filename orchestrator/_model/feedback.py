@@ -14,13 +14,15 @@ from sandbox.embedding import cut
 _CALLS_SHOWN = 20
 _CALLS_SHOWN_AFTER_A_CRASH = 100
 _CALL_LENGTH = 200
+_NAMES_LENGTH = 2000
 _AS_BEFORE = "Variables that hold data are as they were before this snippet."
 
 
 def report(snippet: ExecutedSnippet, config: Config) -> str:
     result = snippet.result
     problem = f"Error ({result.error.kind}): {failure(snippet)}" if result.error else None
-    told = describe_result(problem, result.value, snippet.node, config.max_message_length)
+    node = replace(snippet.node, output=result.output)  # the trace may have trimmed its copy
+    told = describe_result(problem, result.value, node, config.max_message_length)
     return f"{_lost(result.lost)}\n{told}" if result.lost and not result.error else told
 
 
@@ -151,7 +153,8 @@ def _was_cut_short(call: Node) -> bool:
 
 
 def _lost(names: list[str]) -> str:
-    return f"Lost with the sandbox's process, so define them again: {', '.join(names)}."
+    shown = cut(", ".join(names), _NAMES_LENGTH)
+    return f"Lost with the sandbox's process, so define them again: {shown}."
 
 
 def _calls(heading: str, calls: list[Node], most: int = _CALLS_SHOWN) -> list[str]:

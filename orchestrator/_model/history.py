@@ -1,6 +1,7 @@
 """A conversation's messages, kept in a form that every provider accepts."""
 
 import json
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -21,7 +22,9 @@ from pydantic_ai.messages import (
 from orchestrator._model.replies import sendable_json
 from orchestrator._records.media import is_media, parts_of
 from orchestrator._records.text import as_text
-from sandbox.embedding import sendable
+from sandbox.embedding import sendable, size_of
+
+_BYTES_PER_PART = 1000
 
 
 class History:
@@ -34,6 +37,8 @@ class History:
     def __init__(self, conversation_id: str, messages: Sequence[ModelMessage] = ()) -> None:
         self.messages: list[ModelMessage] = []
         self.instructions = ""
+        self.uncounted_bytes = 0
+        """The memory that has been added, apart from tasks, since the turn last set this to 0."""
         self._conversation_id = conversation_id
         self._call_ids: set[str] = set()
         self._unanswered: list[ToolCallPart] = []
@@ -42,9 +47,14 @@ class History:
                 self._add_response(message)
             else:
                 self.instructions = message.instructions or ""
+                self.uncounted_bytes += sum(map(_size_of, message.parts))
                 self.messages.append(replace(message, parts=[*map(self._restored, message.parts)]))
 
-    def say(self, task: object) -> None:
+    def say(self, text: str) -> None:
+        self.uncounted_bytes += _BYTES_PER_PART + sys.getsizeof(text)
+        self.add_task(text)
+
+    def add_task(self, task: object) -> None:
         if parts := parts_of(task):
             content = [part if is_media(part) else as_text(part) for part in parts]
             self._add(UserPromptPart([p for p in content if not isinstance(p, str) or p.strip()]))
@@ -65,6 +75,7 @@ class History:
 
     def answer(self, call: ToolCallPart, text: str) -> None:
         self._unanswered = [other for other in self._unanswered if other is not call]
+        self.uncounted_bytes += _BYTES_PER_PART + sys.getsizeof(text)
         self._add(ToolReturnPart(call.tool_name, _not_blank(sendable(text)), call.tool_call_id))
 
     def answer_the_rest(self, text: str) -> None:
@@ -95,6 +106,7 @@ class History:
         details = _sendable(response.provider_details)
         response = replace(response, parts=parts, provider_details=details)
         self._unanswered = response.tool_calls
+        self.uncounted_bytes += sum(map(_size_of, parts))
         is_empty = not (self._unanswered or response.text)
         self.messages.append(
             replace(response, parts=[TextPart("(no reply)")]) if is_empty else response
@@ -116,6 +128,11 @@ class History:
         if isinstance(part, ToolReturnPart | UserPromptPart) and isinstance(part.content, str):
             return replace(part, content=cast(Any, _not_blank(part.content)))
         return part
+
+
+def _size_of(part: ModelRequestPart | ModelResponsePart) -> int:
+    content = getattr(part, "content", None) or getattr(part, "args", None)
+    return _BYTES_PER_PART + size_of(content)
 
 
 def _not_blank(text: str) -> str:

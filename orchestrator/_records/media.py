@@ -3,6 +3,8 @@
 import sys
 from typing import Any
 
+from sandbox.embedding import pause
+
 
 def is_media(value: object) -> bool:
     # A program that has media has imported pydantic-ai, so there is no need to import it here.
@@ -13,4 +15,8 @@ def is_media(value: object) -> bool:
 def parts_of(task: object) -> list[Any] | None:
     """Return the parts of a task that is media or a list with media in it, and otherwise `None`."""
     parts = list(task) if isinstance(task, list | tuple) else [task]
-    return parts if any(map(is_media, parts)) else None
+    for part in parts:
+        pause()
+        if is_media(part):
+            return parts
+    return None

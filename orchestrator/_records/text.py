@@ -1,6 +1,7 @@
 """Data as text, for models, traces and the command line."""
 
 import base64
+import io
 import json
 import math
 from collections.abc import Callable, Iterator
@@ -8,9 +9,10 @@ from itertools import islice
 from typing import Any, TypeAlias
 
 from orchestrator._records.media import is_media
-from sandbox.embedding import cut, sendable
+from sandbox.embedding import cut, pause, sendable
 
-_quote = json.JSONEncoder(ensure_ascii=False).encode
+_encode = json.JSONEncoder(ensure_ascii=False).encode
+_CHARACTERS_AT_ONCE = 2**17
 # Python refuses to write much longer integers in decimal, because that takes quadratic time.
 _DECIMAL_BITS = 14_000
 _MAX_DEPTH = 150
@@ -33,8 +35,14 @@ def as_json(data: object, limit: int | None = None) -> str:
     A longer value keeps its start and its end, and says how much is missing between them. The work
     grows with `limit`, and not with the data.
     """
-    text = "".join(_pieces(data, None)) if limit is None else _abridged(data, limit)
-    return text.encode(errors="backslashreplace").decode()  # JSON can escape a lone surrogate
+    return "".join(_pieces(data, None)) if limit is None else _abridged(data, limit)
+
+
+def whole_text(data: object, most: float) -> str | None:
+    """Return text as itself, and anything else as JSON if that has at most `most` characters."""
+    if isinstance(data, str) or most == math.inf:
+        return as_text(data)
+    return _if_it_fits(data, int(most))
 
 
 def listed(names: list[str]) -> str:
@@ -53,6 +61,8 @@ def _abridged(data: Any, room: int) -> str:
         kept = room * 3 // 8  # base64 takes four characters for three bytes
         head, tail = _scalar(data[:kept], None), _scalar(data[len(data) - kept :], None)
         return f"{head} {_omitted(len(data) - 2 * kept, 'bytes')} {tail}"
+    if isinstance(data, int) and data.bit_length() > _DECIMAL_BITS:
+        return f"[an integer of {data.bit_length():,} bits]"
     if not isinstance(data, dict | list | tuple):
         return _quote(cut(data, room)) if isinstance(data, str) else cut(_scalar(data, None), room)
     if not data:
@@ -81,7 +91,7 @@ def _abridged_entries(data: Any, room: int) -> list[str]:
 
 def _entries(data: Any, order: Callable[[Any], Iterator[Any]], limit: int) -> Iterator[_Entry]:
     if isinstance(data, dict):
-        return ((_label(key, max(limit, 0)), value) for key, value in order(data.items()))
+        return ((f"{_key(key, max(limit, 0))}: ", value) for key, value in order(data.items()))
     return (("", item) for item in order(data))
 
 
@@ -97,22 +107,24 @@ def _whole_entries(entries: Iterator[_Entry], room: int) -> tuple[list[str], _En
 
 
 def _if_it_fits(data: object, room: int) -> str | None:
-    pieces, length = [], 0
+    text, length = io.StringIO(), 0
     for piece in _pieces(data, max(room, 0)):
-        pieces.append(piece)
-        if (length := length + len(piece)) > room:
+        if (length := length + text.write(piece)) > room:
             return None
-    return "".join(pieces)
+    return text.getvalue()
 
 
 def _pieces(data: object, limit: int | None, depth: int = 0) -> Iterator[str]:
     """Yield JSON piece by piece. A text longer than `limit` is written only as far as that."""
+    pause()
     if depth > _MAX_DEPTH:
         yield '"..."'
     elif isinstance(data, dict):
         yield "{"
         for index, (key, value) in enumerate(data.items()):
-            yield f", {_label(key, limit)}" if index else _label(key, limit)
+            yield ", " if index else ""
+            yield from _pieces(key, limit) if isinstance(key, str) else [_key(key, limit)]
+            yield ": "
             yield from _pieces(value, limit, depth + 1)
         yield "}"
     elif isinstance(data, list | tuple):
@@ -122,13 +134,25 @@ def _pieces(data: object, limit: int | None, depth: int = 0) -> Iterator[str]:
                 yield ", "
             yield from _pieces(item, limit, depth + 1)
         yield "]"
+    elif isinstance(data, str) and len(text := data[:limit]) > _CHARACTERS_AT_ONCE:
+        yield '"'
+        for start in range(0, len(text), _CHARACTERS_AT_ONCE):
+            pause()
+            yield _quote(text[start : start + _CHARACTERS_AT_ONCE])[1:-1]
+        yield '"'
     else:
         yield _scalar(data, limit)
 
 
-def _label(key: object, limit: int | None) -> str:
+def _key(key: object, limit: int | None) -> str:
     name = _scalar(key, limit)
-    return f"{name}: " if name.startswith('"') else f"{_quote(name)}: "
+    return name if name.startswith('"') else _quote(name)
+
+
+def _quote(value: object) -> str:
+    text = _encode(value)
+    # JSON has an escape for a lone surrogate, which UTF-8 cannot encode.
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
 def _scalar(value: object, limit: int | None) -> str:
@@ -137,6 +161,8 @@ def _scalar(value: object, limit: int | None) -> str:
             return _quote(value[:limit])
         case bytes():
             return _quote(f"base64:{base64.b64encode(value[:limit]).decode()}")
+        case int() if limit is not None and value.bit_length() > max(4 * limit, _DECIMAL_BITS):
+            return _quote(hex(value >> (value.bit_length() - 4 * limit)))  # its first digits
         case int() if value.bit_length() > _DECIMAL_BITS:
             return _quote(hex(value))
         case float() if not math.isfinite(value):

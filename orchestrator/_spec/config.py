@@ -66,6 +66,8 @@ class Config(Settings):
     """How many levels of sub-agents there may be below the root."""
     max_tree_agents: Count | None = 1000
     """How many sub-agents may be started, at any depth, in one turn of the root."""
+    max_tree_memory: Annotated[int, Field(ge=2**20)] | None = 256 * 2**20
+    """The bytes of memory that the host may hold for it and all the agents below it."""
 
     @field_validator("model")
     @classmethod

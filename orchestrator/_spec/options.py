@@ -43,6 +43,7 @@ class RunOptions(TypedDict, total=False):
     idle_timeout: float | None
     max_depth: int | None
     max_tree_agents: int | None
+    max_tree_memory: int | None
 
 
 class CheckedOptions(Config, title="A start"):

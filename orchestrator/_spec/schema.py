@@ -3,14 +3,17 @@
 import functools
 import inspect
 import json
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
+import anyio
 from pydantic import PydanticUserError
 
 from orchestrator._records.errors import CancelCall, ConfigError
 from orchestrator._records.reason import Reason
-from sandbox.embedding import Mismatch, Validator, to_plain
+from sandbox.embedding import Mismatch, Validator, in_slices, to_plain
+
+T = TypeVar("T")
 
 INVALID_RESULT = "invalid_result"
 
@@ -45,14 +48,21 @@ class JsonSchema(Schema):
         return self._checker.check(value)
 
 
-def check_result(value: Any, returns: Schema | None) -> Any:
+async def check_result(value: Any, returns: Schema | None, timeout: float | None) -> Any:
     """Return an agent's answer as its declared type, or cancel the call as `invalid_result`."""
     try:
-        return returns.validate(value) if returns else value
+        return await checked_within(timeout, returns.validate, value) if returns else value
     except Mismatch as mismatch:
         missing = [problem.path for problem in mismatch.problems if problem.missing]
         message = f"The result does not have the required shape: {mismatch}"
         raise CancelCall(Reason(INVALID_RESULT, message, missing=missing, content=value)) from None
+
+
+async def checked_within(timeout: float | None, check: Callable[..., T], *args: Any) -> T:
+    """Run a check that no snippet's deadline covers. A recursive type can make it take years."""
+    with anyio.move_on_after(timeout):
+        return await in_slices(check, *args)
+    raise Mismatch([Mismatch.Problem((), f"checking it took longer than {timeout:g} s")])
 
 
 def schema_of(form: Any, where: str) -> Schema:

@@ -23,6 +23,7 @@ from orchestrator._records.outcome import Cancel, Ok
 from orchestrator._records.reason import Reason
 from orchestrator._records.trace import INTERRUPTED
 from orchestrator._spec.agent_spec import Target
+from orchestrator._spec.config import Config
 from orchestrator._store import calls
 from orchestrator._store.transaction import Transaction
 from orchestrator._temporal.tasks import Task
@@ -78,6 +79,8 @@ class CallerInfo:
     trace_id: str
     span: dict[str, str]
     """The OpenTelemetry headers that identify the caller's span."""
+    max_tree_memory: int | None = Config.model_fields["max_tree_memory"].default
+    """The room that the caller had left. The worker holds the agent's own memory to that."""
 
 
 class Request(msgspec.Struct, frozen=True):

@@ -1,63 +1,82 @@
 """Answers the calls that a snippet makes to the host during one run."""
 
+from typing import TypeGuard
+
 import anyio
 from msgspec import Raw
 
 from sandbox._host.arguments import MAX_ARGUMENTS
 from sandbox._host.calls import CallFailed, CallHandler, EndSnippet
 from sandbox._host.concurrency import task_group
-from sandbox._host.frames import GuestLost, violation
+from sandbox._host.frames import SMALL_FRAME, GuestLost, violation
+from sandbox._host.inbox import Dropped, Received
+from sandbox._host.memory import MemoryAccount, MemoryRefused
 from sandbox._host.plain import pack, to_plain
 from sandbox._host.process import DIED, GuestProcess
 from sandbox._host.slices import in_slices
-from sandbox._wire.messages import Call, Halt, Message, Raise, Return, ToHost
+from sandbox._wire.messages import Call, Halt, Message, Raise, Return
 from sandbox._wire.values import SCALARS
 
 _SECONDS_TO_HALT = 1
 _WATCH_INTERVAL = 0.25
 
 
+def is_call(message: Received) -> TypeGuard[Call | Dropped]:
+    return isinstance(message, Call) or (isinstance(message, Dropped) and message.kind is Call)
+
+
 class CallServer:
-    def __init__(self, handler: CallHandler) -> None:
+    def __init__(self, handler: CallHandler, memory: MemoryAccount) -> None:
         self.halted = False
         """Whether the host has ended the snippet."""
         self.handler = handler
+        self.memory = memory
+        """Counts the call that is being answered, and at the end the snippet's value."""
 
-    async def serve(self, process: GuestProcess, message: ToHost) -> ToHost:
+    async def serve(self, process: GuestProcess, message: Received) -> Received:
         """Answer calls, starting with `message`, and return the first message left unanswered."""
         finished = anyio.CancelScope()
-        async with task_group() as tasks:
-            tasks.start_soon(self._watch, process, finished)
-            while isinstance(message, Call) and not self.halted:
-                process.send(await self._answer(message))
-                if self.halted:
-                    with anyio.move_on_after(_SECONDS_TO_HALT):
-                        message = await process.receive()
-                else:
-                    message = await process.receive()
-            finished.cancel()
+        with MemoryAccount(self.memory) as reply_memory:
+            async with task_group() as tasks:
+                tasks.start_soon(self._watch, process, finished)
+                while is_call(message) and not self.halted:
+                    reply_memory.give_back()
+                    process.send(await self._answer(message, reply_memory))
+                    if self.halted:  # the handler may keep the arguments, so they still count
+                        with anyio.move_on_after(_SECONDS_TO_HALT):
+                            message = await process.receive(self.memory)
+                    else:
+                        self.memory.give_back()
+                        message = await process.receive(self.memory)
+                finished.cancel()
         return message
 
-    async def _answer(self, call: Call) -> Message:
-        if call.name not in self.handler.interface.functions:
-            raise violation("a call to a function that it was not given")
-        if not (isinstance(call.args, list) and isinstance(call.kwargs, dict)):
-            raise violation("a malformed call")
-        if len(call.args) + len(call.kwargs) > MAX_ARGUMENTS:
-            problem = f"a call may have {MAX_ARGUMENTS:,} arguments: pass a list"
-            return CallFailed(TypeError(problem)).reply
-        if call.kwargs and not all(isinstance(name, str) for name in call.kwargs):
-            raise violation("a malformed call")
+    async def _answer(self, call: Call | Dropped, reply_memory: MemoryAccount) -> Message:
+        if isinstance(call, Dropped):
+            return CallFailed(call.error).reply
+        # The message outlives this call, and must not keep the arguments in memory.
+        args, kwargs, call.args, call.kwargs = call.args, call.kwargs, None, None
         try:
-            value = await self.handler.call(call.name, call.args, call.kwargs)
+            self._check(call.name, args, kwargs)
+            value = await self.handler.call(call.name, args, kwargs)
         except CallFailed as failure:
             return failure.reply
         except EndSnippet:
             self.halted = True
             return Halt()
         if type(value) in SCALARS:
-            return _reply(value, call.name)
-        return await in_slices(_reply, value, call.name)
+            return _reply(value, call.name, reply_memory)
+        return await in_slices(_reply, value, call.name, reply_memory)
+
+    def _check(self, name: str, args: object, kwargs: object) -> None:
+        if name not in self.handler.interface.functions:
+            raise violation("a call to a function that it was not given")
+        if not (isinstance(args, list) and isinstance(kwargs, dict)):
+            raise violation("a malformed call")
+        if len(args) + len(kwargs) > MAX_ARGUMENTS:
+            raise CallFailed(TypeError(f"a call may have {MAX_ARGUMENTS:,} arguments: pass a list"))
+        if kwargs and not all(isinstance(key, str) for key in kwargs):
+            raise violation("a malformed call")
 
     async def _watch(self, process: GuestProcess, finished: anyio.CancelScope) -> None:
         """Kill the guest and tell the handler if the guest dies or the run is cancelled.
@@ -77,9 +96,14 @@ class CallServer:
                 self.handler.on_kill()
 
 
-def _reply(value: object, name: str) -> Return | Raise:
+def _reply(value: object, name: str, memory: MemoryAccount) -> Return | Raise:
     try:
-        return Return(Raw(pack(to_plain(value))))
+        packed = pack(to_plain(value))
+        if len(packed) >= SMALL_FRAME:
+            memory.take(len(packed))
+        return Return(Raw(packed))
+    except MemoryRefused as error:
+        return CallFailed(MemoryRefused(f"{error} The call to {name} was made.")).reply
     except Exception as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
         return CallFailed(kind(f"the result of {name} cannot enter the sandbox: {error}")).reply

@@ -1,20 +1,29 @@
 """Decodes the frames that a guest sends, on the assumption that they are hostile."""
 
 import itertools
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeAlias, cast
 
 import msgspec
 
+from sandbox._host.memory import MemoryAccount
 from sandbox._host.slices import in_slices, pause
-from sandbox._wire import bounds
-from sandbox._wire.messages import ToHost
-from sandbox._wire.packing import BIG_INTEGER, SURROGATE_TEXT, decode_extension, unpack
+from sandbox._host.value_sizes import size_of
+from sandbox._wire import bounds, packing
+from sandbox._wire.messages import Print, ToHost
+from sandbox._wire.packing import BIG_INTEGER, SURROGATE_TEXT, decode_extension
 
 # Each of these three is the limit on one value, plus room for the message that holds the value.
 MAX_FRAME = bounds.VALUE_SIZE + bounds.MB
 _MAX_ELEMENTS = bounds.VALUE_ELEMENTS + 10_000
 _MAX_DEPTH = bounds.VALUE_DEPTH + 2
 _STEPS_PER_PIECE = 2048
+SMALL_FRAME = 2048
+"""A frame of fewer bytes than this is decoded at once, and its memory is not counted."""
+# These allow for the copy that validation makes, in which each map may become a pydantic model.
+_BYTES_PER_ELEMENT = 100
+_BYTES_PER_MAP = 500
 
 _FIXED_SIZES = {
     **dict.fromkeys([*range(0x80), 0xC0, 0xC2, 0xC3, *range(0xE0, 0x100)], 1),
@@ -35,6 +44,8 @@ _HEADERS = {
 }
 
 _decoder = msgspec.msgpack.Decoder(ToHost, ext_hook=decode_extension)
+_decode_at_once: Callable[[bytes | bytearray], ToHost] = _decoder.decode
+PRINT_PREFIX = msgspec.msgpack.encode(Print(b"")).removesuffix(msgspec.msgpack.encode(b""))
 
 _Cuts: TypeAlias = dict[int, dict[int, int]]
 """Where a frame's large containers can be cut into pieces that are quick to decode.
@@ -52,28 +63,52 @@ def violation(what: str) -> GuestLost:
     return GuestLost(f"the sandbox's process sent {what}, and was killed")
 
 
-async def decode(frame: bytes | bytearray) -> ToHost:
+async def decode(frame: bytes | bytearray, memory: MemoryAccount | None = None) -> ToHost:
+    """Decode a frame. Unless it is small or a `Print`, count what its values take in `memory`."""
     try:
-        return _decode(frame) if len(frame) < _STEPS_PER_PIECE else await in_slices(_decode, frame)
+        if frame.startswith(PRINT_PREFIX):  # its type leaves room for nothing but bytes
+            return _decode_at_once(frame)
+        if len(frame) < SMALL_FRAME:
+            _check_limits(frame)
+            return _decode_at_once(frame)
+        return await in_slices(_decode_large, frame, memory or MemoryAccount())
     except (msgspec.DecodeError, ValueError, LookupError):
         raise violation("a malformed message") from None
 
 
-def _decode(frame: bytes | bytearray) -> ToHost:
-    message: ToHost
-    if cuts := _check_limits(frame):
-        message = msgspec.convert(_decode_in_pieces(frame, 0, cuts), ToHost, builtin_types=[bytes])
-    else:
-        message = _decoder.decode(frame)
-    return message
+def _decode_large(frame: bytes | bytearray, memory: MemoryAccount) -> ToHost:
+    cuts, elements, maps = _check_limits(frame)
+    if not cuts:
+        message = _decode_at_once(frame)
+        memory.take(size_of(list(msgspec.structs.astuple(message))))
+        return message
+    # Text can take more bytes in Python than it does in UTF-8.
+    memory.take(2 * len(frame) + elements * _BYTES_PER_ELEMENT + maps * _BYTES_PER_MAP)
+    fields = _decode_in_pieces(frame, 0, cuts)
+    return cast(ToHost, msgspec.convert(fields, ToHost, builtin_types=[bytes]))
 
 
-def _check_limits(frame: bytes | bytearray) -> _Cuts:
-    """Check a frame against the limits without decoding it.
+def unpack(packed: bytes) -> Any:
+    """Decode the bytes that `pack` returned. Call it through `in_slices` if they may be many.
+
+    Args:
+        packed: The encoded value. No limit is enforced, so pass only bytes that you trust.
+
+    Raises:
+        msgspec.DecodeError: The bytes are not valid MessagePack.
+    """
+    with suppress(GuestLost, LookupError):  # msgspec then decodes them, or says what is wrong
+        if cuts := _check_limits(packed)[0]:
+            return _decode_in_pieces(packed, 0, cuts)
+    return packing.unpack(packed)
+
+
+def _check_limits(frame: bytes | bytearray) -> tuple[_Cuts, int, int]:
+    """Check a frame against the limits without decoding it, and count its elements and maps.
 
     Checking after decoding would be too late: 32 MB of empty lists decodes into gigabytes.
     """
-    at = steps = elements = 0
+    at = steps = elements = maps = 0
     start, left, in_map = -1, 1, False  # these describe the innermost open container
     outer: list[tuple[int, int, bool]] = []
     cuts: _Cuts = {}
@@ -109,9 +144,10 @@ def _check_limits(frame: bytes | bytearray) -> _Cuts:
                 raise violation("a value past the limits")
             start, in_map = item, kind == "map"
             left = 2 * length if in_map else length
+            maps += in_map
     if at != len(frame):
         raise violation("a malformed message")
-    return cuts
+    return cuts, elements, maps
 
 
 def _cut_here(
@@ -133,7 +169,7 @@ def _decode_in_pieces(frame: bytes | bytearray, start: int, cuts: _Cuts) -> Any:
         if at in cuts:
             items.append(_decode_in_pieces(frame, at, cuts))
             at, left = max(cuts[at]), left - 1
-        items += unpack(b"\xdd" + (left - left_at_end).to_bytes(4) + frame[at:end])
+        items += packing.unpack(b"\xdd" + (left - left_at_end).to_bytes(4) + frame[at:end])
         pause()
     return _as_map(items) if kind == "map" else items
 

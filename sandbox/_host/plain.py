@@ -7,7 +7,6 @@ import threading
 from collections.abc import (
     AsyncGenerator,
     AsyncIterator,
-    Collection,
     Generator,
     Iterable,
     Iterator,
@@ -63,11 +62,13 @@ def pack(data: object) -> bytes:
 
 
 class _HostCopier(Copier):
-    def entries(self, container: Collection[Any]) -> Iterable[Any]:
+    def entries(self, container: Any, is_map: bool) -> Iterable[Any]:
+        # Another task may change the container during a pause, so this goes through a copy.
+        entries = dict(container).items() if is_map else tuple(container)
         pause()
-        if len(container) <= _ITEMS_BETWEEN_PAUSES:
-            return container
-        return itertools.chain.from_iterable(_batches(container, _ITEMS_BETWEEN_PAUSES))
+        if len(entries) <= _ITEMS_BETWEEN_PAUSES:
+            return entries
+        return itertools.chain.from_iterable(_batches(entries, _ITEMS_BETWEEN_PAUSES))
 
     def simplify(self, value: Any) -> Any:
         if isinstance(value, Set) and len(value) > _ITEMS_SORTED_AT_ONCE:

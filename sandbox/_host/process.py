@@ -11,21 +11,21 @@ from typing import Self
 import anyio
 import anyio.lowlevel
 
-from sandbox._host import fork_servers, frames
+from sandbox._host import fork_servers
 from sandbox._host.errors import SandboxError
 from sandbox._host.frames import GuestLost
+from sandbox._host.inbox import Inbox, Received
+from sandbox._host.memory import MemoryAccount, MemoryRefused
 from sandbox._wire import bounds
 from sandbox._wire.messages import (
-    LENGTH,
     GuestConfig,
     Message,
     Print,
     Ready,
-    ToHost,
     Unavailable,
     frame,
 )
-from sandbox._wire.output import HEAD_SIZE
+from sandbox._wire.output import HEAD_SIZE, count_characters
 
 MAX_PROCESSES = 4096
 DIED = "the sandbox's process died: it crashed, or was killed from outside"
@@ -33,6 +33,8 @@ DIED = "the sandbox's process died: it crashed, or was killed from outside"
 _READ_SIZE = 64 * bounds.KB
 _SECONDS_TO_POLL = 0.0001
 _NOTHING = memoryview(b"")
+_UNLIMITED = MemoryAccount()
+_NO_ROOM = MemoryAccount(limit=0)
 _START_ATTEMPTS = 6
 _SECONDS_TO_DIE = 5
 _live: weakref.WeakSet["GuestProcess"] = weakref.WeakSet()
@@ -46,8 +48,11 @@ class GuestProcess:
         self._was_quick = False
         self._unsent = _NOTHING
         self._pid: int | None = None
-        self._buffer = bytearray()
+        self._inbox = Inbox()
         self._output_head = bytearray()
+        self._output_dropped = 0
+        """How many characters of the output's head the host had no memory for."""
+        self._output_memory: MemoryAccount | None = None
         _live.add(self)
 
     @classmethod
@@ -90,15 +95,18 @@ class GuestProcess:
     @property
     def is_idle(self) -> bool:
         """Whether the guest is alive and has sent nothing unread, as it should be between runs."""
-        return not self._buffer and not self._poll.poll(0)
+        return not self._inbox and not self._poll.poll(0)
 
     def send(self, *messages: Message) -> None:
         """Send what the socket takes now. `receive` sends the rest, under its caller's deadline."""
         self._unsent = memoryview(b"".join(map(frame, messages)))
         self._write()
 
-    async def receive(self) -> ToHost:
-        """Return the next message other than `Print`, whose text is kept for `take_output`."""
+    async def receive(self, memory: MemoryAccount = _UNLIMITED) -> Received:
+        """Return the next message other than `Print`, whose text is kept for `take_output`.
+
+        The memory that the message takes is counted in `memory`, for the caller to give back.
+        """
         while self._unsent:
             await anyio.wait_writable(self._socket)
             self._write()
@@ -106,19 +114,29 @@ class GuestProcess:
         # Waiting on the event loop takes longer than a fast guest needs to reply. So if the last
         # reply came quickly, poll the socket for a moment before waiting.
         poll_until = time.perf_counter() + _SECONDS_TO_POLL
-        while self._was_quick and not self._buffer and time.perf_counter() < poll_until:
+        while self._was_quick and not self._inbox and time.perf_counter() < poll_until:
             self._read()
         while True:
-            while (body := self._next_frame()) is None:
+            while not self._inbox.has_message(memory):
                 await anyio.wait_readable(self._socket)
                 self._read()
-            message = await frames.decode(body)
-            # The frame stays in the buffer until now, so that a cancelled decode does not lose it.
-            del self._buffer[: LENGTH.size + len(body)]
-            if not isinstance(message, Print):
+            if message := await self._take_message(memory):
                 self._was_quick = time.perf_counter() < poll_until + _SECONDS_TO_POLL
                 return message
-            self._output_head += message.text[: HEAD_SIZE - len(self._output_head)]
+
+    async def _take_message(self, memory: MemoryAccount) -> Received | None:
+        message = await self._inbox.take_message(memory)
+        if not isinstance(message, Print):
+            return message
+        text = message.text[: HEAD_SIZE - len(self._output_head)]
+        self._output_memory = self._output_memory or MemoryAccount(memory)
+        with suppress(MemoryRefused):
+            if not self._output_dropped:
+                self._output_memory.take(2 * len(text))  # a full head may have a tail behind it
+                self._output_head += text
+                return None
+        self._output_dropped += count_characters(text)
+        return None
 
     def _write(self) -> None:
         try:
@@ -138,21 +156,18 @@ class GuestProcess:
             chunk = b""
         if not chunk:
             raise GuestLost(DIED)
-        self._buffer += chunk
-
-    def _next_frame(self) -> bytearray | None:
-        if len(self._buffer) < LENGTH.size:
-            return None
-        end = LENGTH.size + LENGTH.unpack_from(self._buffer)[0]
-        if end > frames.MAX_FRAME:
-            raise frames.violation("a message past the size limit")
-        if len(self._buffer) < end:
-            return None
-        return self._buffer[LENGTH.size : end]
+        self._inbox.add(chunk)
 
     def take_output(self) -> str:
         head, self._output_head = self._output_head, bytearray()
-        return self._output_tail.take_after(bytes(head))
+        dropped, self._output_dropped = self._output_dropped, 0
+        self._release_output_memory()
+        return self._output_tail.take_after(bytes(head), dropped)
+
+    def _release_output_memory(self) -> None:
+        if self._output_memory:
+            self._output_memory.give_back()
+            self._output_memory = None
 
     def kill(self) -> None:
         # SIGKILL, because a snippet can catch anything gentler. A guest cannot close its socket,
@@ -171,14 +186,18 @@ class GuestProcess:
                     while True:
                         await anyio.wait_readable(self._socket)
                         self._read()
-                # The guest's last printed output may still be in the buffer.
+                # The guest's last printed output may still be in the inbox. Any other large message
+                # is dropped, so that decoding it does not delay the deadline.
+                self._output_memory = self._output_memory or MemoryAccount()
                 with suppress(GuestLost):
-                    while self._buffer:
-                        await self.receive()
+                    while self._inbox.has_message(_NO_ROOM):
+                        await self._take_message(_NO_ROOM)
         finally:
             self.close()
 
     def close(self) -> None:
         self.kill()
         self._socket.close()
+        self._inbox.release()
+        self._release_output_memory()
         _live.discard(self)

@@ -8,19 +8,21 @@ from pathlib import Path
 import anyio
 
 from sandbox._host import fork_servers
-from sandbox._host.call_server import CallServer
+from sandbox._host.call_server import CallServer, is_call
 from sandbox._host.calls import CallHandler
 from sandbox._host.errors import SandboxError
 from sandbox._host.frames import GuestLost, violation
 from sandbox._host.guest_config import checked_config
+from sandbox._host.inbox import Dropped, Received
 from sandbox._host.limits import Limits
+from sandbox._host.memory import MemoryAccount
 from sandbox._host.process import GuestProcess
 from sandbox._host.request import request_for
 from sandbox._host.result import ErrorKind, Result, SnippetError
+from sandbox._host.snapshots import MAX_NAMES, SavedVariables
 from sandbox._host.variables import Variables
 from sandbox._wire import bounds
 from sandbox._wire.messages import (
-    Call,
     CheckState,
     Done,
     Interface,
@@ -31,7 +33,6 @@ from sandbox._wire.messages import (
     Run,
     Saved,
     StateChecked,
-    ToHost,
 )
 from sandbox._wire.text import cut
 
@@ -77,13 +78,11 @@ class Session:
         self._declared: Interface | None = None
         """The names that the current process has been told to define."""
         self._needs_restore = False
-        self._snapshot = variables.snapshot if variables else b""
-        self._saved: list[str] = []
-        """The names in the snapshot. They are unknown until a guest has sent one."""
-        self._unsaved: list[str] = []
-        """The names of the variables that only the current guest holds."""
-        self._lost = set(variables.unsaved if variables else ())
-        """The names of the variables that are gone, until a result has reported them."""
+        self._saved = SavedVariables(variables)
+        self._memory = MemoryAccount()
+        """The account that the last run was given."""
+        self._assigned: list[str] = []
+        """The variables that the last run set."""
         self._snapshot_due = False
         """Whether the guest has yet to send the snapshot of its last run."""
         self._runs = 0
@@ -103,6 +102,7 @@ class Session:
         inputs: Mapping[str, object] | None = None,
         *,
         timeout: float | None = None,
+        memory: MemoryAccount | None = None,
     ) -> Result:
         """Run a snippet. At its deadline, or if this is cancelled, its process is killed.
 
@@ -111,6 +111,9 @@ class Session:
             handler: Defines the host's names for this run, and answers the calls to them.
             inputs: Values that are copied into variables of these names before it runs.
             timeout: Seconds for this run, in place of the limits' timeout. `math.inf` lifts it.
+            memory: Counts what the host holds for this run, and for the variables that it leaves.
+                All that has been taken from this account, also by the handler, is given back
+                after each call. What the snippet's value takes is left for you to give back.
 
         Returns:
             The snippet's value, what it printed, and its error if it had one.
@@ -125,7 +128,7 @@ class Session:
             return Result(error=request)
         if timeout is None:
             timeout = self._limits.timeout
-        calls = CallServer(handler)
+        calls = CallServer(handler, memory or MemoryAccount())
         async with self._one_at_a_time:
             try:
                 process = await self._make_ready(handler.interface)
@@ -138,8 +141,8 @@ class Session:
                 if not self._snapshot_due:
                     await self._discard()
                 raise
-            if self._lost:
-                result, self._lost = replace(result, lost=sorted(self._lost)), set()
+            if lost := self._saved.take_lost():
+                result = replace(result, lost=lost)
         # A snippet that the handler ended has no error, even if its guest had to be killed.
         return replace(result, error=None) if calls.halted else result
 
@@ -149,10 +152,7 @@ class Session:
 
         Await `wait_for_snapshot` first, or you may get the variables of the run before that one.
         """
-        unsaved = sorted(self._lost.union(self._unsaved))
-        if self._snapshot or unsaved:
-            return Variables(self._config.language, self._snapshot, unsaved)
-        return None
+        return self._saved.as_variables(self._config.language)
 
     async def wait_for_snapshot(self) -> None:
         """Wait until `variables` is up to date. A large snapshot arrives after its run's result."""
@@ -166,9 +166,10 @@ class Session:
         async with self._one_at_a_time:
             with suppress(GuestLost):  # the next run will notice the lost guest
                 await self._collect_snapshot()
-                if (process := self._process) and process.is_idle and not self._unsaved:
+                is_saved = not (self._saved.unsaved or self._saved.is_refused)
+                if (process := self._process) and process.is_idle and is_saved:
                     process.send(CheckState())
-                    if await _receive_or_none(process) == StateChecked(pristine=True):
+                    if await self._receive_or_none(process) == StateChecked(pristine=True):
                         self._process = None
                         process.close()
 
@@ -192,14 +193,14 @@ class Session:
         self._check_open()
         if self._process is None:
             self._process = await GuestProcess.start(self._config, self._limits.memory or 0)
-            self._declared, self._needs_restore = None, bool(self._snapshot)
+            self._declared, self._needs_restore = None, bool(self._saved.snapshot)
 
     def reset(self) -> None:
         """Kill the guest and forget the variables. Do not call this while a run is under way."""
         if self._process:
             self._process.close()
-        self._process, self._snapshot, self._snapshot_due = None, b"", False
-        self._saved, self._unsaved, self._lost = [], [], set()
+        self._saved.release()
+        self._process, self._saved, self._snapshot_due = None, SavedVariables(), False
         self._runs = 0
 
     async def _make_ready(self, interface: Interface) -> GuestProcess:
@@ -212,18 +213,17 @@ class Session:
         assert process
         if self._needs_restore:
             self._declared, self._needs_restore = interface, False
-            process.send(Open(interface, self._snapshot))
-            if not isinstance(await _receive_or_none(process), Restored):
-                self._lost.update(self._saved)
-                self._snapshot, self._saved = b"", []
+            process.send(Open(interface, self._saved.snapshot))
+            if not isinstance(await self._receive_or_none(process), Restored):
+                self._saved.lose_snapshot()
                 raise GuestLost("the variables could not be restored, and are all lost")
         self._check_open()
         return process
 
     async def _collect_snapshot(self) -> None:
         if self._process and self._snapshot_due:
-            saved = await _receive_or_none(self._process)
-            if not isinstance(saved, Saved):
+            saved = await self._receive_or_none(self._process)
+            if not isinstance(saved, Saved | Dropped):
                 raise GuestLost(
                     "the sandbox's process died before it had saved the previous run's variables, "
                     "so they are as that run found them; this snippet was not run"
@@ -238,22 +238,25 @@ class Session:
         self, process: GuestProcess, request: Run, calls: CallServer, timeout: float | None
     ) -> Result:
         request.number = self._runs = self._runs + 1
+        self._memory = calls.memory
         interface = calls.handler.interface
         first, self._declared = interface != self._declared, interface
         process.send(*([Open(interface, b"")] if first else []), request)
         with anyio.move_on_after(timeout) as self._deadline:
-            message = await process.receive()
+            message = await process.receive(calls.memory)
             # Spares are forked only after the guest's first reply, so as not to compete with this
             # run for the CPU.
             if first:
                 fork_servers.restock(self._config, self._limits.memory or 0)
-            if isinstance(message, Call):
+            if is_call(message):
                 message = await calls.serve(process, message)
             return await self._result_from(process, message)
         self._check_open()
         return await self._kill("timeout", f"the snippet ran past its timeout of {timeout:g} s")
 
-    async def _result_from(self, process: GuestProcess, done: ToHost) -> Result:
+    async def _result_from(self, process: GuestProcess, done: Received) -> Result:
+        if isinstance(done, Dropped) and done.kind is Done:
+            return await self._kill("memory", f"the snippet's value was dropped: {done.error}")
         if not isinstance(done, Done):
             raise violation("a message out of turn")
         if done.failure and done.failure.kind == "memory":
@@ -263,39 +266,36 @@ class Session:
                 "the snippet ran out of memory"
                 + (f" (the limit is {limit / bounds.MB:.0f} MB)" if limit else ""),
             )
-        self._snapshot_due = True
+        self._snapshot_due, self._assigned = True, done.assigned[:MAX_NAMES]
         if done.saved:
             self._store_snapshot(done.saved)
         error = None
         if failure := done.failure:
             message = cut(failure.message, 2 * bounds.MESSAGE_LENGTH)
             error = SnippetError(failure.kind, message, failure.line)
-        return Result(done.value, process.take_output(), error, assigned=done.assigned)
+        return Result(done.value, process.take_output(), error, assigned=self._assigned)
 
-    def _store_snapshot(self, saved: Saved) -> None:
-        if saved.snapshot is not None:
-            # The extra kilobyte allows for the encoding of the list that holds the variables.
-            if len(saved.snapshot) > bounds.SNAPSHOT_SIZE + bounds.KB:
-                raise violation("variables past the size limit")
-            self._snapshot = saved.snapshot
-        self._saved, self._unsaved, self._snapshot_due = saved.kept, saved.lost, False
+    def _store_snapshot(self, saved: Saved | Dropped) -> None:
+        self._saved.update(saved, self._assigned, self._memory)
+        self._snapshot_due = False
 
     async def _kill(self, kind: ErrorKind, message: str) -> Result:
         return Result(output=await self._discard(), error=SnippetError(kind, message))
 
     async def _discard(self) -> str:
         process, self._process, self._snapshot_due = self._process, None, False
-        self._lost.update(self._unsaved)
-        self._unsaved = []
+        self._saved.lose_guest()
         if process is None:
             return ""
         await process.kill_and_wait()
         return process.take_output()
 
-
-async def _receive_or_none(process: GuestProcess) -> ToHost | None:
-    try:
-        with anyio.fail_after(_SECONDS_TO_SAVE_OR_RESTORE):
-            return await process.receive()
-    except (TimeoutError, GuestLost):
-        return None
+    async def _receive_or_none(self, process: GuestProcess) -> Received | None:
+        try:
+            with (
+                anyio.fail_after(_SECONDS_TO_SAVE_OR_RESTORE),
+                MemoryAccount(self._memory) as memory,
+            ):
+                return await process.receive(memory)
+        except (TimeoutError, GuestLost):
+            return None

@@ -1,13 +1,16 @@
-"""Says quickly whether a value is small, however large it is."""
+"""Measures values."""
 
+import sys
 from typing import Any
+
+from sandbox._host.slices import pause
 
 _CHARACTERS_PER_ELEMENT = 10
 _BITS_PER_ELEMENT = 14
 
 
 def is_small(value: Any) -> bool:
-    """A small value has up to 1,000 elements, or 10,000 characters, or 14,000 bits."""
+    """Say quickly whether a value has up to 1,000 elements, 10,000 characters or 14,000 bits."""
     waiting, elements = [value], 1000
     for part in waiting:
         if isinstance(part, str | bytes):
@@ -21,3 +24,16 @@ def is_small(value: Any) -> bool:
         if elements < 0:
             return False
     return True
+
+
+def size_of(data: Any) -> int:
+    """Return the bytes of memory that plain data takes. Call it through `in_slices`.
+
+    Args:
+        data: Plain data, such as `to_plain` returns. A part that it holds twice counts twice.
+    """
+    pause()
+    size = sys.getsizeof(data)
+    if isinstance(data, dict):
+        return size + sum(map(size_of, data)) + sum(map(size_of, data.values()))
+    return size + sum(map(size_of, data)) if isinstance(data, list) else size

@@ -37,15 +37,20 @@ class OutputTail:
             self._ring[at : at + len(piece)] = piece
             done += len(piece)
             size += len(piece)
-            characters += _characters(piece)
+            characters += count_characters(piece)
             self._counts[:] = _COUNTS.pack(size, characters)
 
-    def take_after(self, head: bytes) -> str:
-        """Return a run's whole output, given its head. Whatever the guest wrote here is safe."""
-        if len(head) < HEAD_SIZE:
+    def take_after(self, head: bytes, dropped: int) -> str:
+        """Return a run's whole output, given its head. Whatever the guest wrote here is safe.
+
+        If the host has `dropped` some characters from the end of the head, the tail is omitted too.
+        """
+        if len(head) < HEAD_SIZE and not dropped:
             return head.decode(errors="replace")
         size, characters = _COUNTS.unpack(self._counts)
         self._counts[:] = _COUNTS.pack(0, 0)
+        if dropped:
+            return head.decode(errors="replace") + omission(dropped + characters)
         if size <= _TAIL_SIZE:
             return (head + self._ring[:size]).decode(errors="replace")
         at = size % _RING_SIZE
@@ -53,10 +58,10 @@ class OutputTail:
         # A character that is split at either edge of the gap counts as omitted.
         start, used = codecs.utf_8_decode(head, "replace", False)
         end = tail.lstrip(_CONTINUATION_BYTES).decode(errors="replace")
-        omitted = _characters(head[used:]) + characters - _characters(tail)
+        omitted = count_characters(head[used:]) + characters - count_characters(tail)
         return start + omission(omitted) + end
 
 
-def _characters(text: bytes) -> int:
+def count_characters(text: bytes) -> int:
     """Count the characters that begin in a piece of UTF-8."""
     return len(text if text.isascii() else text.translate(None, _CONTINUATION_BYTES))

@@ -39,14 +39,7 @@ _decoder = msgspec.msgpack.Decoder(ext_hook=decode_extension)
 
 
 def unpack(packed: bytes | msgspec.Raw) -> Any:
-    """Decode the bytes that `pack` returned, and return the plain data.
-
-    Args:
-        packed: The encoded value. No limit is checked, so pass only bytes that you trust.
-
-    Raises:
-        msgspec.DecodeError: The bytes are not valid MessagePack.
-    """
+    """Decode the bytes that `pack` returned. No limit is checked."""
     return _decoder.decode(packed)
 
 

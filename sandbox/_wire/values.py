@@ -41,9 +41,10 @@ class Copier:
         """Take one step towards a value's plain form, or return `NotImplemented`."""
         return _simpler(value)
 
-    def entries(self, container: Collection[Any]) -> Iterable[Any]:
+    def entries(self, container: Any, is_map: bool) -> Iterable[Any]:
         """Go through a container that is being copied. The host pauses as it does so."""
-        return container
+        entries: Iterable[Any] = container.items() if is_map else container
+        return entries
 
     def copy(self, value: Any) -> Any:
         kind = type(value)
@@ -66,7 +67,7 @@ class Copier:
         return self._container(value, form, isinstance(form, Mapping))
 
     def _container(self, original: object, form: Any, is_map: bool) -> Any:
-        self._elements += len(form)
+        self._elements += (length := len(form))
         if self._elements > bounds.VALUE_ELEMENTS:
             raise ValueError(bounds.TOO_MANY)
         path, copy = self._path, self.copy
@@ -77,12 +78,14 @@ class Copier:
         if is_map:
             result = {
                 (copy if type(key) is str else self._key)(key): copy(item)
-                for key, item in self.entries(form.items())
+                for key, item in self.entries(form, True)
             }
-            if len(result) < len(form):
+            if len(result) < length:
                 raise ValueError("two keys of a map have the same plain form")
         else:
-            result = [item if type(item) in SCALARS else copy(item) for item in self.entries(form)]
+            result = [
+                item if type(item) in SCALARS else copy(item) for item in self.entries(form, False)
+            ]
         path.pop()
         return result
 

@@ -30,7 +30,7 @@ class TemporalQueues:
     def create_agent(
         self, target: Target, id: str, context: Mapping[str, Any], scope: Scope, long_lived: bool
     ) -> RemoteAgent:
-        return RemoteAgent(self.client, target, id, context, long_lived)
+        return RemoteAgent(self.client, target, id, context, scope, long_lived)
 
     async def submit(self, run: Run, target: Target, task: Any) -> SubmittedRun:
         context = run.options.context or {}

@@ -1,5 +1,6 @@
 """The stand-in, in the caller's process, for a sub-agent that a worker runs."""
 
+import math
 from collections.abc import Callable, Coroutine, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -26,6 +27,7 @@ from orchestrator._temporal.messages import (
     plain_context,
 )
 from orchestrator._temporal.tasks import Task
+from sandbox.embedding import in_slices
 
 
 class RemoteAgent:
@@ -35,12 +37,14 @@ class RemoteAgent:
         target: Target,
         id: str,
         context: Mapping[str, Any],
+        caller: Scope,
         long_lived: bool,
     ) -> None:
         assert target.callee.placement
         self.id = id
         self.spec = target.spec
         self.context: Mapping[str, Any] = plain_context(context, target.callee.name)
+        self.memory = caller.memory_for(self.spec)
         self._long_lived = long_lived
         self._temporal = temporal
         self._database = temporal.store.database
@@ -91,7 +95,7 @@ class RemoteAgent:
         caller, seconds = self._caller_info(scope), scope.most_time_left()
         context, last = dict(self.context), not self._long_lived
         request = Request(self.id, self._reference, Task.of(task), context, last, caller)
-        posting = request.posting(scope.node.input)
+        posting = await in_slices(request.posting, scope.node.input)
         scope.run.checkpointer.record_scope(scope)
         await scope.run.checkpointer.save()  # the worker must find the ledgers as they are now
         await self._database.write(
@@ -114,6 +118,7 @@ class RemoteAgent:
             rate_limit=given_fields(limit) if limit else None,
             trace_id=scope.node.trace_id,
             span=span,
+            max_tree_memory=None if scope.memory.room == math.inf else int(scope.memory.room),
         )
 
     async def _withdraw(self, call: str, trace: RemoteTrace, *, sent: bool) -> None:

@@ -26,6 +26,9 @@ class RemoteTrace:
         for node in running if final else ():
             node.status = "cancelled"
             node.ended = max(each.ended or each.started for each in node.walk())
+        assert scope.trace_memory
+        for node in part.walk():
+            scope.trace_memory.keep(node)
         scope.node.children, scope.node.omitted = [], 0
         merge(part, into=scope.node)
         # The worker has already charged the ledgers that are shared through the store.

@@ -6,6 +6,7 @@ from orchestrator._records.errors import ConfigError, OrchestratorError
 from orchestrator._store import calls
 from orchestrator._temporal.client import TemporalClient
 from orchestrator._temporal.messages import Reply
+from sandbox.embedding import in_slices
 
 
 async def reply_to(temporal: TemporalClient, call: str) -> tuple[Reply, str]:
@@ -22,7 +23,7 @@ async def reply_to(temporal: TemporalClient, call: str) -> tuple[Reply, str]:
         # who asks for the result gets the same one.
         await database.write(_unanswered(failure, database.name).to(call))
         row = await database.read(find)
-    return Reply.decoded(row.reply), row.worker or ""
+    return await in_slices(Reply.decoded, row.reply), row.worker or ""
 
 
 def _unanswered(failure: str | None, store: str) -> Reply:

@@ -22,6 +22,7 @@ from orchestrator._temporal.caller.replies import reply_to
 from orchestrator._temporal.client import TemporalClient
 from orchestrator._temporal.messages import AgentReference, Reply, Request, plain_context
 from orchestrator._temporal.tasks import Task
+from sandbox.embedding import in_slices
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ class SubmittedRun:
         # The store is asked first, because a stored reply is still there after Temporal has
         # forgotten the workflow, and reading it needs no worker.
         if (stored := (await database.read(partial(calls.find, id=self.id))).reply) is not None:
-            reply = Reply.decoded(stored)
+            reply = await in_slices(Reply.decoded, stored)
         else:
             reply, _ = await reply_to(self.temporal, self.id)
         return replace(reply.outcome(), trace=await database.read(self._trace))

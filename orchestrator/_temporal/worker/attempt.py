@@ -14,6 +14,7 @@ from orchestrator._records.errors import CancelCall, ConfigError, StoreError
 from orchestrator._records.outcome import Cancel, Ok
 from orchestrator._temporal.messages import Reply, Request
 from orchestrator._temporal.worker.hosted_agent import HostedAgent, root_scope_for
+from sandbox.embedding import in_slices
 
 
 class Attempt:
@@ -62,27 +63,30 @@ class Attempt:
                 return Reply.cancel(outcome.reason, leftovers=leftovers)
             return Reply(outcome.value, leftovers=leftovers)
 
-        def save_with_last_step(reply: Reply) -> None:
-            """Save the reply with the turn's last step, so that a crash cannot separate the two."""
-            hosted.checkpointer.include(reply.to(self.call))
+        async def save_with_last_step(reply: Reply) -> None:
+            """Save the reply with the turn's last step, so that a crash cannot separate the two.
+
+            Another task's save can come between them only while a large reply is being encoded. A
+            crash just then ends the call as `interrupted`.
+            """
+            hosted.checkpointer.include(await in_slices(reply.to, self.call))
             self.reply = reply
 
         async def turn() -> Ok | Cancel:
             try:
                 with deadline.enforced(), _under_callers_span(request):
-                    outcome = await hosted.run.delegator.ask(
-                        hosted.mailbox, _task(hosted, request), root
-                    )
+                    task = await in_slices(_task, hosted, request)
+                    outcome = await hosted.run.delegator.ask(hosted.mailbox, task, root)
             except CancelCall as cancel:
                 outcome = Cancel(cancel.reason)
             except StoreError:
                 hosted.abandon()
                 raise
             except Exception as error:
-                save_with_last_step(Reply.error(error))
+                await save_with_last_step(Reply.error(error))
                 raise
             if not root.host_call.error:
-                save_with_last_step(reply_for(outcome))
+                await save_with_last_step(reply_for(outcome))
             return outcome
 
         outcome = await hosted.run.perform(root, turn, ends_run=False)

@@ -17,6 +17,7 @@ from orchestrator._temporal.messages import Reply, Request
 from orchestrator._temporal.worker.attempt import Attempt
 from orchestrator._temporal.worker.hosted_agent import HostedAgent, host_root, host_sub_agent
 from orchestrator._temporal.worker.registry import AgentRegistry
+from sandbox.embedding import in_slices
 
 # Attempts are limited, because the call itself may be what kills the workers.
 _MAX_ATTEMPTS = 10
@@ -86,7 +87,8 @@ class CallProcessor:
             given_up = Reply.lost(f"{_MAX_ATTEMPTS} workers in turn failed at it")
             await self._database.write(given_up.to(attempt.call))
             return
-        request, deadline = Request.decoded(taken.request), SharedTimeout(taken.seconds_left)
+        deadline = SharedTimeout(taken.seconds_left)
+        request = await in_slices(Request.decoded, taken.request)
         try:
             hosted = await self._hosted_agent_for(attempt, request, taken)
             reply = await attempt.take_turn(hosted, request, deadline, self._name)
@@ -99,7 +101,7 @@ class CallProcessor:
                 logger.warning("a call to %s is refused: %s", request.reference.agent, error)
             reply = Reply.error(error)
         if not attempt.abandoned and not attempt.reply:
-            await self._database.write(reply.to(attempt.call))
+            await self._database.write(await in_slices(reply.to, attempt.call))
         if attempt.hosted and (request.last or attempt.abandoned):
             await self._stop_agent(attempt.hosted)
 

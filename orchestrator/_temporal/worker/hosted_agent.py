@@ -11,6 +11,7 @@ from orchestrator._core.run import Run
 from orchestrator._core.runtime import Runtime
 from orchestrator._core.scope import Scope
 from orchestrator._limits.ledger import Ledger
+from orchestrator._limits.tree_memory import TreeMemory
 from orchestrator._limits.turn_budgets import TurnBudgets
 from orchestrator._spec.agent_spec import Target
 from orchestrator._spec.budget import Budget, RateLimit
@@ -92,6 +93,7 @@ def root_scope_for(run: Run, request: Request, call_id: str) -> Scope:
             ledger.share()
         root.depth = caller.depth - 1
         root.max_depth, root.max_tree_agents = caller.max_depth, caller.max_tree_agents
+        root.memory = TreeMemory(limit=caller.max_tree_memory)
         root.agent_counter = run.runtime.queues.agent_counter(caller.turn, caller.run)
         root.node.trace_id = caller.trace_id
     return root

@@ -1,0 +1,86 @@
+"""Holds a tree to `max_tree_memory`: the bytes that the host keeps on the tree's behalf."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from orchestrator._records.errors import CancelCall
+from orchestrator._records.reason import Reason
+from orchestrator._records.trace import Node
+from sandbox.embedding import MemoryAccount, MemoryRefused, cut
+
+_MB = 2**20
+_SHARE_FOR_THE_TRACE = 1 / 4
+_BYTES_PER_NODE = 600
+_TRIMMED_LENGTH = 100
+
+
+class TreeMemory(MemoryAccount):
+    """The account of one agent, and of all those below it."""
+
+    def refusal(self, size: int) -> MemoryRefused:
+        needed, used, limit = (f"{n / _MB:,.1f} MB" for n in (size, self.used, self.limit or 0))
+        message = (
+            f"This needs about {needed} more of the host's memory, and this run holds {used} of "
+            f"max_tree_memory {limit}. Pass less data at a time, or stop the sub-agents that you "
+            "have finished with."
+        )
+        reason = Reason("budget_exceeded", message, "max_tree_memory", self.limit, self.used)
+        return MemoryRefused(reason)
+
+
+def reason_for(error: MemoryRefused) -> Reason:
+    reason: Reason = error.args[0]
+    return reason
+
+
+@contextmanager
+def cancelling_if_refused() -> Iterator[None]:
+    try:
+        yield
+    except MemoryRefused as error:
+        raise CancelCall(reason_for(error)) from None
+
+
+class TraceMemory:
+    """Counts the trace of one turn of a root agent. A trace is only a record, so it is trimmed."""
+
+    def __init__(self, tree: MemoryAccount) -> None:
+        self._memory = MemoryAccount(tree)
+        self._left = tree.room * _SHARE_FOR_THE_TRACE
+        self._for_trimmed_nodes = self._left / 4
+
+    @property
+    def is_full(self) -> bool:
+        """Whether there is no room even for a trimmed node."""
+        return self._left < _BYTES_PER_NODE
+
+    def keep(self, node: Node, *, whole_output: bool = False) -> None:
+        """Count a node that has ended. If there is no room for its texts, cut their middles out.
+
+        With `whole_output`, the output is a result, and may take more than the trace's share.
+        """
+        size = _size_of(node)
+        tree_is_full = size > self._memory.room / 2
+        if tree_is_full or size > self._left - self._for_trimmed_nodes:
+            node.input = cut(node.input, _TRIMMED_LENGTH)
+            node.result = cut(node.result, _TRIMMED_LENGTH)
+            if tree_is_full or not whole_output:
+                node.output = cut(node.output, _TRIMMED_LENGTH)
+            size = _size_of(node)
+        self._left -= size - (sys.getsizeof(node.output) if whole_output else 0)
+        with suppress(MemoryRefused):
+            self._memory.take(size)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        """After the turn, the trace is the host program's. A cast that goes on still adds to it."""
+        self._memory.give_back()
+        self._memory = MemoryAccount()
+
+
+def _size_of(node: Node) -> int:
+    texts = (node.input, node.result, node.output, *node.details.get("assigned", ()))
+    return _BYTES_PER_NODE + sum(map(sys.getsizeof, texts))

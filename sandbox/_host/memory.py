@@ -1,0 +1,83 @@
+"""Counts the memory that the host holds on behalf of snippets."""
+
+import math
+from typing import Self
+
+from sandbox._host.errors import SandboxError
+from sandbox._wire import bounds
+
+_SMALL = 256 * bounds.KB
+_KEPT_FOR_SMALL_AMOUNTS = 1 / 16
+"""Large values cannot take this part of a limit, so whoever is refused has room to carry on."""
+
+
+class MemoryRefused(SandboxError):
+    """A `MemoryAccount` has no room for what was asked of it."""
+
+
+class MemoryAccount:
+    """Counts bytes of the host's memory, against its own limit and those of its parents.
+
+    A `with` block gives back all that was taken from the account when it ends.
+
+    Args:
+        parent: The account in which this one's bytes count too.
+        limit: The most bytes that this account and those below it may hold together.
+
+    Attributes:
+        limit: As it was given.
+        used: If it has a limit, the bytes that it and the accounts below it hold now.
+    """
+
+    def __init__(self, parent: "MemoryAccount | None" = None, limit: int | None = None) -> None:
+        self.limit = limit
+        self.used = 0
+        self._own = 0
+        self._limited: tuple[MemoryAccount, ...] = parent._limited if parent else ()
+        """The accounts that count this one's bytes. Only an account with a limit counts."""
+        if limit is not None:
+            self._limited = (self, *self._limited)
+
+    @property
+    def room(self) -> float:
+        """How many more bytes fit under every limit. It is `math.inf` if there is no limit."""
+        return min((account._room() for account in self._limited), default=math.inf)
+
+    def take(self, size: int) -> None:
+        """Count some more bytes.
+
+        Args:
+            size: How many. If it is negative, that many are given back.
+
+        Raises:
+            MemoryRefused: They do not fit under a limit. Nothing is counted then.
+        """
+        for account in self._limited if size > 0 else ():
+            reserve = _KEPT_FOR_SMALL_AMOUNTS * (account.limit or 0) if size > _SMALL else 0
+            if size > account._room() - reserve:
+                raise account.refusal(size)
+        self._own += size
+        for account in self._limited:
+            account.used += size
+
+    def give_back(self) -> None:
+        """Stop counting what was taken from this account. Those below it keep theirs."""
+        if self._own:
+            self.take(-self._own)
+
+    def refusal(self, size: int) -> MemoryRefused:
+        """Make the error that this account's limit raises. Override it to change the wording.
+
+        Args:
+            size: The bytes that were asked for.
+        """
+        return MemoryRefused(f"the host has no room for {size:,} more bytes from this sandbox")
+
+    def _room(self) -> int:
+        return (self.limit or 0) - self.used
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.give_back()

@@ -1,0 +1,81 @@
+"""The host's copy of a session's variables, and the names of those that it has no copy of."""
+
+from sandbox._host.frames import violation
+from sandbox._host.inbox import Dropped
+from sandbox._host.memory import MemoryAccount, MemoryRefused
+from sandbox._host.variables import Variables
+from sandbox._wire import bounds
+from sandbox._wire.messages import Language, Saved
+
+MAX_NAMES = 10_000
+"""How many names of variables are reported in one list. A snippet can make a million."""
+_BYTES_PER_NAME = 64
+
+
+class SavedVariables:
+    def __init__(self, variables: Variables | None = None) -> None:
+        self.snapshot = variables.snapshot if variables else b""
+        self.unsaved: list[str] = []
+        """The names of the variables that only the current guest holds."""
+        self.is_refused = False
+        """Whether the host had no memory for the last snapshot that the guest sent."""
+        self._in_snapshot: list[str] = []
+        """The names in the snapshot. They are unknown until a guest has sent one."""
+        self._lost = set(variables.unsaved if variables else ())
+        """The names of the variables that are gone, until a result has reported them."""
+        self._memory: MemoryAccount | None = None
+
+    def as_variables(self, language: Language) -> Variables | None:
+        unsaved = sorted(self._lost.union(self.unsaved))
+        return Variables(language, self.snapshot, unsaved) if self.snapshot or unsaved else None
+
+    def update(self, saved: Saved | Dropped, assigned: list[str], memory: MemoryAccount) -> None:
+        """Keep a guest's snapshot. If there is no memory for it, all the variables are unsaved."""
+        if isinstance(saved, Dropped):
+            return self._refuse([*assigned, *self.unsaved, *self._in_snapshot])
+        kept, lost = saved.kept[:MAX_NAMES], saved.lost[:MAX_NAMES]
+        if saved.snapshot is None and self.is_refused:
+            return self._refuse(kept + lost)
+        snapshot = self.snapshot if saved.snapshot is None else saved.snapshot
+        # The extra kilobyte allows for the encoding of the list that holds the variables.
+        if len(snapshot) > bounds.SNAPSHOT_SIZE + bounds.KB:
+            raise violation("variables past the size limit")
+        self.release()
+        self._memory = MemoryAccount(memory)
+        names = kept + lost
+        try:
+            self._memory.take(len(snapshot) + sum(map(len, names)) + _BYTES_PER_NAME * len(names))
+        except MemoryRefused:
+            return self._refuse(names)
+        self.snapshot, self._in_snapshot, self.unsaved, self.is_refused = (
+            snapshot,
+            kept,
+            lost,
+            False,
+        )
+        return None
+
+    def lose_guest(self) -> None:
+        self._lost.update(self.unsaved)
+        self.unsaved, self.is_refused = [], False
+
+    def lose_snapshot(self) -> None:
+        self._lost.update(self._in_snapshot)
+        self.snapshot, self._in_snapshot = b"", []
+        self.release()
+
+    def take_lost(self) -> list[str]:
+        """Return the names of the variables that have been lost, only once."""
+        lost = sorted(self._lost)
+        self._lost.clear()
+        return lost
+
+    def release(self) -> None:
+        if self._memory:
+            self._memory.give_back()
+
+    def _refuse(self, names: list[str]) -> None:
+        # An older snapshot must not stay, because it would bring back values that have changed.
+        self.unsaved = [name[:100] for name in list(dict.fromkeys(names))[:MAX_NAMES]]
+        self.snapshot, self._in_snapshot, self.is_refused = b"", [], True
+        self.release()

@@ -1,0 +1,171 @@
+"""Snippets that would stall the host's event loop, and a way to measure the loop's lag."""
+
+import re
+import time
+from contextlib import asynccontextmanager
+from decimal import Decimal
+from fractions import Fraction
+from typing import Annotated, Literal
+from uuid import UUID
+
+import anyio
+from pydantic import BaseModel, ConfigDict, Field
+
+from orchestrator import Agent, delegation
+from orchestrator.testing import code
+from tests.agents import Echo, agent
+
+
+class Left(BaseModel):
+    kids: list["Left | Right"]
+    left: int
+
+
+class Right(BaseModel):
+    kids: list["Left | Right"]
+    right: int
+
+
+class Closed(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class Cat(BaseModel):
+    kind: Literal["cat"]
+
+
+class Dog(BaseModel):
+    kind: Literal["dog"]
+
+
+class Record(BaseModel):
+    id: int
+    name: str = Field(alias="fullName")
+    tags: dict[str, int]
+
+
+def taking(hint, source, expected):
+    """A tenant whose tool `take` has this hint. `expected` is part of what its model is told."""
+
+    def take(value: hint):
+        return "taken"
+
+    return lambda: agent("Tenant", code(source), "done", tools=[take]), expected
+
+
+def returning(schema, source, expected):
+    return lambda: agent("Tenant", code(source), code("1"), returns=schema), expected
+
+
+def delegating(sub_agent, source, expected):
+    return lambda: agent("Tenant", code(source), "done", agents=[sub_agent()]), expected
+
+
+class Summer(Agent):
+    """Sums."""
+
+    @delegation()
+    def total(self, numbers: list[int]) -> int:
+        """Sum numbers."""
+        return len(numbers)
+
+    async def handle(self, task):
+        return task
+
+
+def echo(value):
+    return value
+
+
+def records(rows: list[Record]) -> list[Record]:
+    return rows
+
+
+def calling(tool, source, expected):
+    return lambda: agent("Tenant", code(source), "done", tools=[tool]), expected
+
+
+TREE = "t = {'kids': []}\nfor i in range(45): t = {'kids': [t]}\n"
+COLLIDING = "[(2**61 - 1) * (i + 16) for i in range(30_000)]"
+ROWS = "[{'id': i, 'fullName': 'x', 'tags': []} for i in range(100_000)]"
+SLOW_PATTERN, NEAR_MISS = r"^(\w+\s?)*$", "'a' * 60 + '!'"
+KIDS = {"properties": {"kids": {"items": {"$ref": "#"}}}}
+RECORD = {"type": "object", "properties": {"tags": {"type": "object"}}}
+
+# Each entry has a function that makes the tenant, whose code is Python, and what its model is told.
+TENANTS = {
+    "wrong items": taking(list[int], "take(['x'] * 1_000_000)", "value.0: Input should be"),
+    "a huge decimal": taking(Decimal, "take(1 << 2_000_000)", "4,200 digits"),
+    "a huge fraction": taking(Fraction, "take('1e999999999')", "exponent"),
+    "colliding integers": taking(set[int], f"take({COLLIDING})", "the same hash"),
+    "colliding keys": taking(
+        dict[UUID, int], f"take({{'%032x' % n: 1 for n in {COLLIDING}}})", "the same hash"
+    ),
+    "a recursive union": taking(Left, f"{TREE}take(t)", "timeout"),
+    "undeclared keys": taking(Closed, "take({str(i): 1 for i in range(300_000)})", "10,000 keys"),
+    "a huge tag": taking(
+        Annotated[Cat | Dog, Field(discriminator="kind")],
+        "take({'kind': [1.5] * 1_000_000})",
+        "at most 10,000 characters",
+    ),
+    "a backtracking pattern": taking(
+        Annotated[str, Field(pattern=re.compile(r"^(a|aa)+$"))], f"take({NEAR_MISS})", "too long"
+    ),
+    "many arguments": calling(max, "max(*range(1_000_000))", "10,000 arguments"),
+    "many lists": calling(echo, "len(echo([[]] * 1_000_000))", "Value: 1000000"),
+    "many valid records": calling(records, f"len(records({ROWS}))", "Value: 100000"),
+    "one huge integer among many": calling(echo, "len(echo([2**70] + [1] * 10**6))", "1000001"),
+    "unique items": returning(
+        {"type": "array", "uniqueItems": True},
+        f"finish({COLLIDING} + [{{'id': i % 2500}} for i in range(2501)])",
+        "non-unique",
+    ),
+    "a schema's pattern": returning({"pattern": SLOW_PATTERN}, f"finish({NEAR_MISS})", "not match"),
+    "a pattern for keys": returning(
+        {"patternProperties": {SLOW_PATTERN: {}}, "additionalProperties": False},
+        f"finish({{{NEAR_MISS}: 1}})",
+        "was unexpected",
+    ),
+    "a schema's wrong items": returning(
+        {"anyOf": [{"type": "null"}, {"type": "array", "items": {"type": "integer"}}]},
+        "finish([1.5] * 500_000)",
+        "not valid under any",
+    ),
+    "a recursive schema": returning(
+        {"anyOf": [KIDS | {"required": ["a"]}, KIDS | {"required": ["b"]}]},
+        f"{TREE}finish(t)",
+        "took longer than",
+    ),
+    "a contract's arguments": delegating(
+        lambda: Summer, "Summer.total([1] * 1_000_000).value", "Value: 1000000"
+    ),
+    "a large result": delegating(
+        lambda: Echo, "len(AgentTool.gather([(Echo, [1] * 500_000)])[0].value)", "Value: 500000"
+    ),
+    "a large task for a model": delegating(
+        lambda: agent("Reader", "read"), "AgentTool.call(Reader, [1] * 500_000).value", "read"
+    ),
+    "a huge integer as the value": calling(echo, "x = echo(1 << 100_000_000)\nx", "an integer of"),
+    "backticks": (lambda: agent("Tenant", "`" * 200_000, protocol="text"), None),
+}
+ENDLESS = {"a recursive union", "a recursive schema"}
+
+
+@asynccontextmanager
+async def lags(clock=time.perf_counter):
+    """Collect the times between one round of the event loop and the next, in seconds."""
+    found = []
+
+    async def tick():
+        while True:
+            before = clock()
+            try:
+                await anyio.sleep(0.001)
+            finally:
+                found.append(clock() - before)
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(tick)
+        await anyio.sleep(0)
+        yield found
+        tasks.cancel_scope.cancel()
