@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 from collections import Counter
 from pathlib import Path
 
@@ -99,6 +100,11 @@ def pytest_configure():
     tests = Path(__file__).parent
     folders = [tests / "startup", tests.parent, *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
     os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(map(str, filter(None, folders))))
+
+
+def pytest_sessionstart():
+    # A shell starts a background job with Ctrl-C ignored, which child processes would inherit.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_xdist_auto_num_workers():

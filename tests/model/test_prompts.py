@@ -138,8 +138,12 @@ SCHEMAS = {
 
 def tools_sent(request):
     """Map the name of each native tool in a provider's request to its schema."""
-    tools = [tool.get("function", tool) for tool in request.body["tools"]]
-    return {tool["name"]: tool.get("parameters") or tool["input_schema"] for tool in tools}
+    listed = request.body["tools"]
+    tools = [
+        t.get("function", t) for each in listed for t in each.get("functionDeclarations", [each])
+    ]
+    keys = ("parameters", "input_schema", "parameters_json_schema", "parametersJsonSchema")
+    return {tool["name"]: next(tool[key] for key in keys if key in tool) for tool in tools}
 
 
 @pytest.mark.parametrize(("schema", "good", "bad"), SCHEMAS.values(), ids=SCHEMAS)
