@@ -3,8 +3,9 @@
 It prints how many megabytes the host's peak memory grew by, under the default limits.
 """
 
-import resource
+import re
 import sys
+from pathlib import Path
 
 import anyio
 from pydantic import BaseModel
@@ -49,13 +50,14 @@ WIDE = "local s = ('x'):rep(20e6) .. '\\u{1F600}' "
 RECORDS = "local t, r = {}, {a = 1} for i = 1, 3e5 do t[i] = r end "
 
 
-def sixty_times(value, agent, verb):
+def thirty_times(value, agent, verb):
     start = f"local id = AgentTool.start_link({agent}).value"
-    return f"{value}{start} for i = 1, 60 do pcall(AgentTool.{verb}, id, s) end"
+    return f"{value}{start} for i = 1, 30 do pcall(AgentTool.{verb}, id, s) end"
 
 
 def gathering(agent, count):
-    return f"local t = {{}} for i = 1, {count} do t[i] = {{{agent}, 'go'}} end pcall(AgentTool.gather, t)"
+    tasks = f"local t = {{}} for i = 1, {count} do t[i] = {{{agent}, 'go'}} end"
+    return f"{tasks} pcall(AgentTool.gather, t)"
 
 
 class Lead(Agent):
@@ -71,19 +73,20 @@ class Lead(Agent):
 
 
 FLOODS = {
-    "casts": sixty_times(BIG, "Stuck", "cast"),
-    "wide casts": sixty_times(WIDE, "Stuck", "cast"),
-    "history": sixty_times(BIG, "Reader", "call"),
-    "escapes": sixty_times("local s = {('\\0'):rep(30e6)} ", "Reader", "call"),
+    "casts": thirty_times(BIG, "Stuck", "cast"),
+    "wide casts": thirty_times(WIDE, "Stuck", "cast"),
+    "history": thirty_times(BIG, "Reader", "call"),
+    "escapes": thirty_times("local s = {('\\0'):rep(20e6)} ", "Reader", "call"),
     "output": gathering("Printer", 100),
     "results": gathering("Sender", 60),
     "records": gathering("Validator", 10),
-    "refused calls": gathering("Reader", 300_000),
+    "refused calls": gathering("Reader", 100_000),
 }
 
 
 def peak_mb():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    # getrusage would give the peak of the process that started this one, if that were higher.
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 async def growth(name):

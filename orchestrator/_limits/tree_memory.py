@@ -61,7 +61,7 @@ class TraceMemory:
         With `whole_output`, the output is a result, and may take more than the trace's share.
         """
         size = _size_of(node)
-        tree_is_full = size > self._memory.room / 2
+        tree_is_full = size > self._memory.room * 3 / 4
         if tree_is_full or size > self._left - self._for_trimmed_nodes:
             node.input = cut(node.input, _TRIMMED_LENGTH)
             node.result = cut(node.result, _TRIMMED_LENGTH)

@@ -174,7 +174,7 @@ def _with_few_errors(keyword: _Keyword) -> _Keyword:
                     errors.append(error)
                 elif len(proposed) == proposed_before:
                     break  # otherwise it goes on, so that one attempt finds all the repairs
-        except (ArithmeticError, RecursionError, TypeError, ValueError) as error:
+        except Exception as error:
             raise _uncheckable(data, error) from None
         while not errors and len(proposed) > proposed_before:
             proposed.popitem()  # it was for a branch that turned out not to be needed

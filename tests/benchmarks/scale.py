@@ -2,6 +2,8 @@
 
 import gc
 import resource
+import subprocess
+import sys
 import time
 from contextlib import AsyncExitStack
 from functools import partial
@@ -14,7 +16,9 @@ from orchestrator.testing import code
 from sandbox import Limits, Sandbox
 from tests.agents import agent
 from tests.benchmarks.harness import Sample, benchmark, met, race, report, same, timed
+from tests.floods import FLOODS, Stuck
 from tests.processes import SPIN, guests, no_guests
+from tests.stalls import ENDLESS, TENANTS, lags
 
 HOST = psutil.Process()
 
@@ -159,3 +163,32 @@ async def bad_neighbours():
                     latency.values.append(await timed(partial(box.run, "1 + 1"))())
                 tasks.cancel_scope.cancel()
             print(f"  {name:23}lag {lag}, worst {max(lag.values):.3g}; latency {latency}")
+
+
+@benchmark
+async def hostile_tenants():
+    async def bystander(late):
+        while True:
+            started = time.perf_counter()
+            outcome = await orc.eval(Bystander, "AgentTool.call(Stuck, 1)", sandbox_timeout=0.1)
+            same(outcome.reason.error, "timeout")
+            late.append(time.perf_counter() - started - 0.1)
+
+    print("\nBeside a hostile tenant: the loop's worst lag, and a bystander's latest deadline")
+    Bystander = agent("Bystander", agents=[Stuck])
+    async with Orchestrator() as orc:
+        await orc.execute(agent("Warm", code("1"), "done"), "go", language="python")
+        for name, (make, _) in TENANTS.items():
+            late, timeout = [], 2 if name in ENDLESS else 60
+            async with lags() as lag, anyio.create_task_group() as tasks:
+                tasks.start_soon(bystander, late)
+                await orc.execute(make(), "go", language="python", sandbox_timeout=timeout)
+                await anyio.sleep(0.25)
+                tasks.cancel_scope.cancel()
+            worst, latest = 1000 * max(lag), 1000 * max(late)
+            verdict = met(worst < 100 and latest < 150)
+            print(f"  {name:29}lag {worst:3.0f} ms, deadline {latest:3.0f} ms late: {verdict}")
+    print("\nThe growth of the host's peak memory, under the default max_tree_memory")
+    for name in FLOODS:
+        growth = int(subprocess.check_output([sys.executable, "-m", "tests.floods", name]))
+        print(f"  {name:29}{growth} MB: {met(growth < 500)}")

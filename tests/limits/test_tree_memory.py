@@ -1,5 +1,6 @@
 """`max_tree_memory` bounds what the host holds for one tree."""
 
+import re
 import subprocess
 import sys
 
@@ -153,11 +154,12 @@ async def test_a_full_trace_counts_the_calls_that_it_leaves_out(orc, pick):
 
 
 async def test_output_that_does_not_fit_keeps_its_start_and_says_how_much_is_missing(orc, pick):
-    script = pick("for i = 1, 20 do print(s) end", "for i in range(20): print(s)")
-    chat = await orc.start(agent(), max_tree_memory=MB)
-    output = (await chat.eval(script, inputs={"s": "x" * 99_999})).output
-    kept, _, note = output.rpartition("\n[")
-    assert len(kept) + int(note.split()[0].replace(",", "")) == 2_000_000
+    script = pick("for i = 1, 200 do print(s) end", "for i in range(200): print(s)")
+    chat = await orc.start(agent(), max_tree_memory=MB, binding_scope="conversation")
+    await chat.eval("x = 1", inputs={"saved": "x" * 300_000})
+    output = (await chat.eval(script, inputs={"s": "x" * 9_999})).output
+    head, missing = re.fullmatch(r"([x\n]+)\n\[([\d,]+) characters omitted\]\n", output).groups()
+    assert len(head) + int(missing.replace(",", "")) == 2_000_000
     assert (await chat.eval("print('next')")).output == "next\n"
 
 

@@ -14,7 +14,7 @@ from orchestrator import (
     delegation,
 )
 from orchestrator.testing import ScriptedModel, code, tool_call
-from tests.agents import Held, Shout, agent
+from tests.agents import Echo, Held, Shout, agent
 
 
 class Summary(BaseModel):
@@ -333,3 +333,33 @@ def Writer():
 def test_a_bad_definition_names_the_fix(mistake, fix):
     with pytest.raises(ConfigError, match=fix):
         mistake()
+
+
+@pytest.mark.parametrize(
+    ("schema", "answer"),
+    [
+        ({"type": "number", "multipleOf": 0.01}, float("nan")),
+        ({"type": "number", "multipleOf": 0.01}, float("inf")),
+        ({"not": {"multipleOf": 0.01}}, float("nan")),
+        ({"patternProperties": {"^x": {}}}, {5: 1}),
+        ({"type": "string"}, 10**5000),
+        ({"$ref": "#"}, 1),
+        ({"$ref": "https://elsewhere.invalid/schema.json"}, 1),
+    ],
+    ids=["nan", "infinity", "not", "integer key", "huge integer", "endless", "remote"],
+)
+async def test_a_result_that_a_json_schema_cannot_be_applied_to_is_invalid(orc, schema, answer):
+    sub = type("Sub", (Agent,), {"__doc__": "Hi.", "returns": schema, "handle": lambda *_: answer})
+    outcome = await orc.execute(sub, "go")
+    assert (
+        outcome.reason.error == "invalid_result" and "cannot be checked" in outcome.reason.message
+    )
+
+
+@pytest.mark.parametrize(
+    ("items", "unique"),
+    [([1, 1.0], False), ([1, True], True), ([{"a": [1]}, {"a": [1.0]}], False), (["1", 1], True)],
+)
+async def test_unique_items_compares_as_json_does(orc, items, unique):
+    sub = type("Sub", (Echo,), {"returns": {"uniqueItems": True}})
+    assert (await orc.execute(sub, items)).ok is unique
