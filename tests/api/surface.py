@@ -75,7 +75,8 @@ def surface(modules=MODULES):
             found[name] = parameters(value.__init__)[1:]
         for member in members(value):
             method = getattr(value, member, None)
-            found[f"{name}.{member}"] = parameters(method) if inspect.isroutine(method) else None
+            is_method = inspect.isroutine(method) and callable(method)
+                found[f"{name}.{member}"] = parameters(method) if is_method else None
     return found
 
 

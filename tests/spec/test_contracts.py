@@ -349,11 +349,8 @@ def test_a_bad_definition_names_the_fix(mistake, fix):
     ids=["nan", "infinity", "not", "integer key", "huge integer", "endless", "remote"],
 )
 async def test_a_result_that_a_json_schema_cannot_be_applied_to_is_invalid(orc, schema, answer):
-    sub = type("Sub", (Agent,), {"__doc__": "Hi.", "returns": schema, "handle": lambda *_: answer})
-    outcome = await orc.execute(sub, "go")
-    assert (
-        outcome.reason.error == "invalid_result" and "cannot be checked" in outcome.reason.message
-    )
+    reason = (await orc.execute(type("Sub", (Echo,), {"returns": schema}), answer)).reason
+    assert reason.error == "invalid_result" and "cannot be checked" in reason.message
 
 
 @pytest.mark.parametrize(
