@@ -7,7 +7,7 @@ from sqlalchemy import Connection, Text, column, inspect, select, table
 
 from orchestrator._records.errors import StoreError
 
-VERSIONS = ("1",)
+VERSIONS = ("1", "2")
 """The revision ids of the migrations. The last is the format that this release writes."""
 VERSION_TABLE = "orchestrator_alembic_version"
 

@@ -76,7 +76,7 @@ def surface(modules=MODULES):
         for member in members(value):
             method = getattr(value, member, None)
             is_method = inspect.isroutine(method) and callable(method)
-                found[f"{name}.{member}"] = parameters(method) if is_method else None
+            found[f"{name}.{member}"] = parameters(method) if is_method else None
     return found
 
 

@@ -111,6 +111,7 @@ async def fill(store, temporal):
         budget = Budget(max_tokens=40, rates={"input": 1, "output": 2})
         chat = await orc.start(LuaKeeper, binding_scope="conversation", budget=budget)
         (await chat.call(["Keep this.", IMAGE])).unwrap()
+        (await chat.eval("return record", inputs={"record": {"gone": None}})).unwrap()
         script = f"{PYTHON_IMPORTS}data = alias = {PYTHON_DATA}\n"
         script += (
             "outcome = AgentTool.call(Mirror, 1); adder = AgentTool.start_link(Mirror.add).value"

@@ -68,6 +68,13 @@ async def test_lua_variables_and_sub_agents(old):
     assert rest == [True, "{}", True, True, True, "turn 1", "turn 2"]
 
 
+@pytest.mark.parametrize("old", format.VERSIONS[1:], indirect=True)
+async def test_lua_null_fields(old):
+    async with Orchestrator(store=old) as orc:
+        chat = await orc.resume(archive.LuaKeeper, await id_of(old, archive.LuaKeeper))
+        assert (await chat.eval("return record")).value == {"gone": None}
+
+
 async def test_python_variables(old):
     exec(archive.PYTHON_IMPORTS, names := {})
     async with Orchestrator(store=old) as orc:
