@@ -71,6 +71,7 @@ class Sandbox:
             TypeError: The code is not text, or an input is not plain data.
             ValueError: An input is past a limit, or its name is not one that a variable could have.
             SandboxError: The sandbox is closed, or this machine cannot start or confine it.
+            SandboxUnavailable: No process can be had at the moment.
         """
         return await self._runner.run(partial(self._session.run, code, self._functions, inputs))
 

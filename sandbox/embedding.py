@@ -10,6 +10,7 @@ from sandbox._host.concurrency import call_function, run_in_thread, task_group
 from sandbox._host.functions import HostFunction
 from sandbox._host.mismatch import Mismatch
 from sandbox._host.patterns import matches
+from sandbox._host.per_process import PerProcess
 from sandbox._host.plain import pack, to_plain
 from sandbox._host.repairs import Repairs
 from sandbox._host.request import plain_inputs
@@ -31,6 +32,7 @@ __all__ = [
     "HostFunction",
     "Interface",
     "Mismatch",
+    "PerProcess",
     "Repairs",
     "Runner",
     "Session",

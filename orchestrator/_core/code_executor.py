@@ -14,13 +14,14 @@ from orchestrator._core.delegator import Delegator
 from orchestrator._core.sandbox_names import SandboxNames
 from orchestrator._core.scope import Scope
 from orchestrator._core.snippet_calls import SnippetCalls
-from orchestrator._records.errors import ConfigError
+from orchestrator._records.errors import CancelCall, ConfigError
+from orchestrator._records.reason import Reason
 from orchestrator._records.snippet import ExecutedSnippet
 from orchestrator._records.text import as_text
 from orchestrator._records.trace import PREVIEW_LENGTH
 from orchestrator._spec.agent_spec import AgentSpec
 from orchestrator._spec.tasks import Script
-from sandbox import Limits, Result, SandboxError, SnippetError
+from sandbox import Limits, Result, SandboxError, SandboxUnavailable, SnippetError
 from sandbox.embedding import Session, Variables
 
 _CODE_PREVIEW_LENGTH = 10 * PREVIEW_LENGTH
@@ -148,5 +149,9 @@ def _fill_in_node(snippet: ExecutedSnippet) -> None:
 def _as_config_error() -> Iterator[None]:
     try:
         yield
+    except SandboxUnavailable as error:  # this is no mistake, and it ends only the one call
+        raise CancelCall(
+            Reason("unavailable", f"The code was not run: {error}", cause=error)
+        ) from error
     except SandboxError as error:
         raise ConfigError(str(error)) from error

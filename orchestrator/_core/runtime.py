@@ -19,8 +19,8 @@ from orchestrator._core.tool_servers import ToolServers
 from orchestrator._records.errors import OrchestratorError
 from orchestrator._records.events import Event
 from orchestrator._spec.agent_spec import Target
-from sandbox import SandboxError
-from sandbox.embedding import Runner, task_group
+from sandbox import SandboxError, SandboxUnavailable
+from sandbox.embedding import Runner, call_function, task_group
 
 T = TypeVar("T")
 
@@ -52,6 +52,7 @@ class Runtime:
         self._callers_tasks: TaskGroup | None = None
         self._has_been_used = False
         self._closed = False
+        self._inherited = False
 
     def create_agent(
         self,
@@ -86,10 +87,14 @@ class Runtime:
         finally:
             self._callers_tasks, self._runner.on_callers_loop = None, False
 
-    def run(self, work: Callable[[], Awaitable[T]]) -> Awaitable[T]:
+    async def run(self, work: Callable[[], Awaitable[T]]) -> T:
         """Run `work` on this runtime's event loop, from any loop."""
+        self.check_process()
         self._has_been_used = True
-        return self._runner.run(work)
+        try:
+            return await self._runner.run(work)
+        except SandboxUnavailable as error:
+            raise OrchestratorError(str(error)) from None
 
     def block_on(self, work: Callable[[], Awaitable[T]]) -> T:
         """Run `work` on the background loop, and block until it ends."""
@@ -102,8 +107,18 @@ class Runtime:
             raise OrchestratorError(str(error)) from None
 
     def spawn(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        """Start a task that the runtime owns, and that may outlive the current one."""
-        (self._callers_tasks or self._runner).start_soon(work)
+        """Start a task that the runtime owns, and that may outlive the current one.
+
+        If it fails, that is logged, and the runtime's other work goes on.
+        """
+
+        async def contained() -> None:
+            try:
+                await call_function(work, [], {})
+            except Exception:
+                logger.exception("a background task failed; other work goes on")
+
+        (self._callers_tasks or self._runner).start_soon(contained)
 
     def emit(self, event: Event) -> None:
         self.notify_listeners(event, self._tracer)
@@ -118,11 +133,24 @@ class Runtime:
         if self._closed:
             raise OrchestratorError("this orchestrator is closed: make a new one")
 
+    def disown(self) -> None:
+        """Note that this is a forked copy, whose connections and tasks belong to the parent."""
+        self._inherited = True
+
+    def check_process(self) -> None:
+        if self._inherited:
+            raise OrchestratorError(
+                "this was started before the process forked, so it belongs to the parent process: "
+                "start another one here, or use `resume` or `attach`"
+            )
+
     def close(self) -> None:
         if not self._closed:
             self.block_on(self._shut_down)
 
     async def _shut_down(self) -> None:
+        if self._inherited:
+            return
         self._closed = True
         await abort_all([*self.host_calls, *self.chats.values()])
         with anyio.CancelScope(shield=True):

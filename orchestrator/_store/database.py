@@ -17,7 +17,7 @@ from orchestrator._records.errors import StoreError
 from orchestrator._store import format
 from orchestrator._store.dialect import dialect_for
 from orchestrator._store.transaction import Transaction
-from sandbox.embedding import run_in_thread
+from sandbox.embedding import PerProcess, run_in_thread
 
 T = TypeVar("T")
 Write: TypeAlias = Callable[[Transaction], object]
@@ -29,7 +29,12 @@ _IDLE_SECONDS_BEFORE_MAINTENANCE = 2
 class Database:
     def __init__(self, url: str, *, create: bool) -> None:
         self.owner = secrets.randbits(63)
-        self._dialect = dialect_for(url, self.owner)
+        self._dialects = PerProcess(
+            partial(dialect_for, url, self.owner),
+            around_fork=lambda dialect: dialect.around_fork(),
+            disown=lambda dialect: dialect.disown(),
+        )
+        self._dialect = self._dialects.get()
         self._create = create
         self._opened = False
         self._closed = False
@@ -75,7 +80,10 @@ class Database:
         if self._closed:
             raise StoreError(f"the store at {self.name} has been closed")
         if not self._thread.ident:
-            self._thread.start()
+            try:
+                self._thread.start()
+            except RuntimeError as error:
+                raise self._failure(str(error)) from error
         with anyio.move_on_after(_SECONDS_TO_ANSWER):
             return await run_in_thread(work, self._jobs.put)
         raise self._failure(f"it did not answer in {_SECONDS_TO_ANSWER} s")
@@ -119,18 +127,20 @@ class Database:
         finally:
             self._opened = False
             self._pending_writes.clear()
-            self._dialect.close()
+            with self._dialect.in_use:
+                self._dialect.close()
 
     @contextmanager
     def _transaction(self, write: bool) -> Iterator[Transaction]:
         try:
-            if not self._opened:
-                self._open()
-            with self._connection(write) as connection:
-                # The version is checked in every transaction, because a later release may migrate
-                # the store while this one is running.
-                format.known_version(connection, self.name)
-                yield Transaction(connection, self._dialect, self.owner)
+            with self._dialect.in_use:
+                if not self._opened:
+                    self._open()
+                with self._connection(write) as connection:
+                    # The version is checked in every transaction, because a later release may
+                    # migrate the store while this one is running.
+                    format.known_version(connection, self.name)
+                    yield Transaction(connection, self._dialect, self.owner)
         except (SQLAlchemyError, OSError, OverflowError) as error:
             # The driver's message is used because, unlike SQLAlchemy's, it includes neither the
             # statement nor the user's data.

@@ -1,6 +1,7 @@
 """The operations that differ between SQLite and PostgreSQL."""
 
 from collections.abc import Collection
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from sqlalchemy import URL, Connection, Engine, Table, make_url
@@ -20,6 +21,19 @@ class Dialect(Protocol):
     engine: Engine
     name: str
     """The name of the store in error messages. It never includes a password."""
+
+    @property
+    def in_use(self) -> AbstractContextManager[object]:
+        """Is entered for as long as a connection is being used."""
+
+    def around_fork(self) -> AbstractContextManager[object]:
+        """Keep the connections in a state in which it is safe for the process to fork."""
+
+    def disown(self) -> None:
+        """In a forked child, close the inherited descriptor that holds the owner's lock.
+
+        Otherwise a parent that has died would count as alive for as long as the child lived.
+        """
 
     def check_exists(self) -> None:
         """Raise `StoreError` if merely connecting in order to read would create a database."""

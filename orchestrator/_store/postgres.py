@@ -1,6 +1,10 @@
 """The dialect for PostgreSQL, whose store any number of machines can share."""
 
+import os
+import weakref
 from collections.abc import Collection
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any
 
 from sqlalchemy import URL, Connection, Table, create_engine, event, text
@@ -36,6 +40,8 @@ class Postgres:
     def __init__(self, url: URL, owner: int) -> None:
         require_extra("postgres", "A PostgreSQL store", "psycopg")
         self._owner = owner
+        self._connections: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.in_use = nullcontext()
         self.name = url.set(query={}).render_as_string(hide_password=True)
         self.engine = create_engine(
             url.set(drivername="postgresql+psycopg", query={**_CLIENT_SETTINGS, **url.query}),
@@ -52,6 +58,17 @@ class Postgres:
 
     def close(self) -> None:
         self.engine.dispose()
+
+    def around_fork(self) -> AbstractContextManager[object]:
+        """There is nothing to do, because the child can let go of a connection at any point."""
+        return nullcontext()
+
+    def disown(self) -> None:
+        # Closing a connection through the driver would tell the server to end the parent's session.
+        with Path(os.devnull).open() as nothing:
+            for connection in self._connections:
+                if not connection.closed:
+                    os.dup2(nothing.fileno(), connection.fileno(), inheritable=False)
 
     def live_owners(self, connection: Connection, owners: Collection[int]) -> set[int]:
         return set(connection.scalars(_OWNERS)).intersection(owners) if owners else set()
@@ -70,6 +87,7 @@ class Postgres:
         return insert(table)
 
     def _configure(self, connection: Any, _: object) -> None:
+        self._connections.add(connection)
         connection.execute(_SERVER_SETTINGS)
         # The lock is a shared one, because our previous connection may still hold it: the server
         # may not yet have noticed that that connection is gone.

@@ -2,11 +2,12 @@
 
 import fcntl
 import os
+import threading
 import time
-from collections.abc import Collection
-from contextlib import ExitStack, closing
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from sqlalchemy import URL, Connection, Table, create_engine, event
 from sqlalchemy.dialects.sqlite import insert
@@ -21,7 +22,8 @@ class Sqlite:
         self._file = Path(url.database or "").expanduser().resolve()
         self._owners = self._file.with_name(f"{self._file.name}-owners")
         self._mine = self._owners / str(owner)
-        self._held = ExitStack()
+        self._lock_file: TextIO | None = None
+        self.in_use = threading.RLock()
         self.name = str(self._file)
         self.engine = create_engine(
             URL.create("sqlite", database=self.name),
@@ -47,13 +49,29 @@ class Sqlite:
                     file.unlink(missing_ok=True)
             with self.engine.connect() as connection:
                 connection.exec_driver_sql("PRAGMA journal_mode = WAL")
-            self._held.close()
-            fcntl.flock(self._held.enter_context(self._mine.open("w")), fcntl.LOCK_EX)
-            self._held.callback(self._mine.unlink, missing_ok=True)
+            self.disown()
+            self._lock_file = self._mine.open("w")
+            fcntl.flock(self._lock_file, fcntl.LOCK_EX)
 
     def close(self) -> None:
         self.engine.dispose()
-        self._held.close()
+        if self._lock_file:
+            self._mine.unlink(missing_ok=True)
+        self.disown()
+
+    @contextmanager
+    def around_fork(self) -> Iterator[None]:
+        # No connection may be open at a fork. SQLite remembers the file locks of the whole process,
+        # so the child's own connections would rely on locks that only the parent holds, and their
+        # writes could be lost. The next transaction connects again.
+        with self.in_use:
+            self.engine.dispose()
+            yield
+
+    def disown(self) -> None:
+        if self._lock_file:
+            self._lock_file.close()
+            self._lock_file = None
 
     def live_owners(self, connection: Connection, owners: Collection[int]) -> set[int]:
         return {owner for owner in owners if _is_held(self._owners / str(owner))}

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import os
 import re
 import secrets
 from collections.abc import Awaitable, Callable
@@ -14,12 +15,13 @@ from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.client import Client, WorkflowFailureError
 from temporalio.common import RetryPolicy
 from temporalio.envconfig import ClientConfig
+from temporalio.runtime import Runtime, TelemetryConfig
 from temporalio.service import RPCError, RPCStatusCode
 
 from orchestrator._records.errors import ConfigError, OrchestratorError
 from orchestrator._store.store import Store
 from orchestrator._temporal.workflows import Call, Stop
-from sandbox.embedding import Runner
+from sandbox.embedding import PerProcess, Runner
 
 T = TypeVar("T")
 
@@ -27,6 +29,10 @@ SECONDS_TO_STOP = 1
 """How long a worker is given to confirm that it has stopped."""
 _SECONDS_TO_ANSWER = 10
 _SECONDS_TO_OUTLIVE_A_DEADLINE = 60
+
+_first_users: dict[Runtime, int] = {}
+"""For each default runtime of Temporal's SDK, the id of the process that first used it."""
+_own_runtime = PerProcess(lambda: Runtime(telemetry=TelemetryConfig()))
 
 
 class TemporalClient:
@@ -46,7 +52,9 @@ class TemporalClient:
             settings["target_host"] = self._address
             limit = timedelta(seconds=_SECONDS_TO_ANSWER)
             try:
-                client = await Client.connect(**settings, connect_timeout=limit)
+                client = await Client.connect(
+                    **settings, runtime=_sdk_runtime(), connect_timeout=limit
+                )
                 exists = DescribeNamespaceRequest(namespace=client.namespace)
                 await client.workflow_service.describe_namespace(exists, timeout=limit)
             except (RuntimeError, RPCError) as error:
@@ -129,6 +137,13 @@ class TemporalClient:
                     f"{client.namespace!r}. It went to another one, or this one has lost its data."
                 ) from error
             raise self.failure(error) from error
+
+
+def _sdk_runtime() -> Runtime:
+    """Return the SDK's default runtime, unless its threads were left behind at a fork."""
+    default = Runtime.default()
+    is_inherited = _first_users.setdefault(default, os.getpid()) != os.getpid()
+    return _own_runtime.get() if is_inherited else default
 
 
 async def _on_asyncio(work: Callable[[], Awaitable[T]]) -> T:

@@ -3,6 +3,7 @@
 The fork server prepares them once, and each guest applies them before it runs any snippet.
 """
 
+import errno
 import os
 import resource
 import signal
@@ -14,6 +15,7 @@ from sandbox._guest import landlock, libc, seccomp
 from sandbox._guest.channel import SOCKET_FD
 from sandbox._wire import output
 from sandbox._wire.messages import GuestConfig
+from sandbox._wire.shortages import is_shortage
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NO_NEW_PRIVS = 38
@@ -28,6 +30,7 @@ class Confinement:
         self._server = os.getpid()
         self._filter: seccomp.Filter | None = None
         _lower(resource.RLIMIT_CORE, 0)
+        _make_room_for_the_socket()
         if not _LINUX:
             return
         libc.prctl(seccomp.PR_SET_NAME, b"sandbox-spare")
@@ -74,11 +77,23 @@ class Confinement:
 
     @staticmethod
     def explain(error: Exception) -> str:
+        if is_shortage(error):
+            return f"cannot start a process: {error}"
         return (
             f"cannot confine the sandbox on this machine ({error}). It needs seccomp and the "
             "libseccomp library (the package libseccomp2 or libseccomp). To run without the "
             'kernel boundary, pass isolation="process".'
         )
+
+
+def _make_room_for_the_socket() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= hard <= SOCKET_FD:
+        raise OSError(
+            errno.EMFILE, f"a sandbox needs a limit of {SOCKET_FD + 1} open files or more"
+        )
+    if 0 <= soft <= SOCKET_FD:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (SOCKET_FD + 1, hard))
 
 
 def _lower(limit: int, value: int) -> None:

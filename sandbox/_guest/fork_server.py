@@ -18,6 +18,7 @@ from sandbox._guest.channel import Channel
 from sandbox._guest.confinement import Confinement
 from sandbox._guest.guest import Guest, Interpreter
 from sandbox._wire.messages import FORK_REQUEST, GuestConfig, Unavailable, frame
+from sandbox._wire.shortages import is_shortage
 from sandbox._wire.text import sendable
 
 _WARM_UP_RUNS = 20
@@ -47,6 +48,10 @@ def serve(control_fd: int, config_json: str) -> NoReturn:
             request, descriptors, _, _ = socket.recv_fds(control, FORK_REQUEST.size, 2)
             if not request:
                 break
+            if len(descriptors) < 2:  # the kernel drops those for which this process has no room
+                for descriptor in descriptors:
+                    os.close(descriptor)
+                continue
             socket_fd, tail_fd = descriptors
             _fork(guest, socket_fd, tail_fd, *FORK_REQUEST.unpack(request))
     finally:
@@ -93,14 +98,15 @@ def _import_without_fork_hooks(*modules: str) -> None:
 def _fork(guest: Guest | Exception, socket_fd: int, tail_fd: int, memory: int, spare: bool) -> None:
     try:
         if isinstance(guest, Exception):
-            _refuse(socket_fd, Unavailable(sendable(str(guest)), lasting=True))
+            cause = sendable(str(guest) or repr(guest))
+            _refuse(socket_fd, Unavailable(cause, lasting=True, shortage=is_shortage(guest)))
         elif os.fork() == 0:
             try:
                 guest.serve(socket_fd, tail_fd, memory, spare)
             finally:
                 os._exit(0)
     except OSError as error:
-        _refuse(socket_fd, Unavailable(f"cannot start a process: {error}"))
+        _refuse(socket_fd, Unavailable(f"cannot start a process: {error}", shortage=True))
     finally:
         os.close(socket_fd)
         os.close(tail_fd)

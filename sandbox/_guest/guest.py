@@ -26,6 +26,7 @@ from sandbox._wire.messages import (
 )
 from sandbox._wire.output import SHARED_SIZE, OutputTail
 from sandbox._wire.packing import pack
+from sandbox._wire.shortages import is_shortage
 
 _INLINE_SNAPSHOT_SIZE = 2 * bounds.KB
 # This reply is encoded ahead of time, because there may be no memory left when it is needed.
@@ -78,11 +79,11 @@ class Guest:
 
     def serve(self, socket_fd: int, tail_fd: int, memory: int, spare: bool) -> None:
         os.dup2(socket_fd, SOCKET_FD)
-        self._channel.tail = OutputTail(memoryview(mmap.mmap(tail_fd, SHARED_SIZE)))
         try:
+            self._channel.tail = OutputTail(memoryview(mmap.mmap(tail_fd, SHARED_SIZE)))
             self._confinement.enter(memory)
         except OSError as error:
-            self._channel.send(Unavailable(Confinement.explain(error)))
+            self._channel.send(Unavailable(Confinement.explain(error), shortage=is_shortage(error)))
             return
         self._interpreter.reseed()
         self._channel.send(Ready(os.getpid()))

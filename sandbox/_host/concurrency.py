@@ -15,6 +15,8 @@ import anyio.from_thread
 import anyio.lowlevel
 from anyio.abc import TaskGroup
 
+from sandbox._host.errors import SandboxUnavailable
+
 T = TypeVar("T")
 
 
@@ -38,7 +40,10 @@ async def task_group() -> AsyncIterator[TaskGroup]:
 def _start_thread(job: Callable[[], None]) -> None:
     # anyio's threads come from a limited pool, which functions that wait on nested calls could
     # fill, leaving no thread for those calls. An abandoned anyio thread also delays Python's exit.
-    threading.Thread(target=contextvars.copy_context().run, args=[job], daemon=True).start()
+    try:
+        threading.Thread(target=contextvars.copy_context().run, args=[job], daemon=True).start()
+    except RuntimeError as error:
+        raise SandboxUnavailable(str(error)) from error
 
 
 async def run_in_thread(

@@ -1,184 +1,168 @@
-"""Starts one fork server for each `GuestConfig`, and asks those servers for guests.
+"""Keeps one fork server for each `GuestConfig`, and asks those servers for guests.
 
 Nothing here belongs to an event loop, so all the loops in a process share the same servers.
 """
 
 import atexit
 import errno
-import os
-import signal
-import socket
-import subprocess
-import sys
 import threading
-from collections import deque
-from contextlib import suppress
-from pathlib import Path
-from typing import NamedTuple
+import time
+from contextlib import ExitStack, suppress
 
 import anyio
-import msgspec
 
-from sandbox._host.errors import SandboxError
-from sandbox._wire.messages import FORK_REQUEST, GuestConfig
-from sandbox._wire.output import SHARED_SIZE, OutputTail
-from sandbox._wire.shared_memory import anonymous_file, attach
+from sandbox._host.connection import Connection
+from sandbox._host.descriptors import raise_descriptor_limit
+from sandbox._host.errors import SandboxError, SandboxUnavailable
+from sandbox._host.fork_server import ForkServer
+from sandbox._host.per_process import PerProcess
+from sandbox._wire.messages import GuestConfig
+from sandbox._wire.shortages import is_shortage
 
-_SPARES = 3
-_DESCRIPTORS_LEFT_FOR_OTHERS = 256
-_ENTRY_POINT = Path(__file__).parent.parent / "_guest" / "__main__.py"
-
-
-class Connection(NamedTuple):
-    """The host's ends of what it shares with one guest."""
-
-    socket: socket.socket
-    tail: OutputTail
+_SECONDS_TO_START = 90
+_SECONDS_BETWEEN_CHECKS = 0.5
+_SECONDS_BETWEEN_REQUESTS = 0.005
 
 
-class _ForkServer:
-    def __init__(self, config: GuestConfig) -> None:
-        self._control, theirs = socket.socketpair()
-        with theirs:
-            search_path = [str(Path(entry).absolute()) for entry in sys.path]
-            arguments = [str(theirs.fileno()), msgspec.json.encode(config).decode(), *search_path]
-            self._process = subprocess.Popen(
-                [sys.executable, "-I", "-X", "utf8", _ENTRY_POINT, *arguments],
-                env={},
-                cwd="/",
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                # In its own process group, the server can kill itself and all its guests at once,
-                # and a Ctrl-C in the host's terminal does not reach them.
-                start_new_session=True,
-            )
-        self._control.setblocking(False)
-        self._spares: deque[tuple[int, Connection]] = deque()
+class ForkServers:
+    """The servers of one process. A thread of its own pauses their idle guests."""
 
-    @property
-    def alive(self) -> bool:
-        return self._process.poll() is None
+    def __init__(self) -> None:
+        # It is reentrant because a signal handler may fork, and the lock is held during a fork.
+        self.lock = threading.RLock()
+        self._current: dict[GuestConfig, ForkServer] = {}
+        self._retired: list[ForkServer] = []
+        """These get no more requests. Each lasts while it has guests, which would die with it."""
+        self._monitor: threading.Thread | None = None
 
-    def take(self, memory: int) -> Connection:
-        for spare in self._spares:
-            if spare[0] == memory:
-                self._spares.remove(spare)
-                return spare[1]
-        if len(self._spares) == _SPARES:
-            self._spares.popleft()[1].socket.close()
-        return self._request(memory, spare=False)
-
-    def restock(self, memory: int) -> None:
-        while len(self._spares) < _SPARES:
-            self._spares.append((memory, self._request(memory, spare=True)))
-
-    def _request(self, memory: int, *, spare: bool) -> Connection:
-        request = FORK_REQUEST.pack(memory, spare)
-        ours, theirs = socket.socketpair()
-        with theirs:
+    async def fork(self, config: GuestConfig, memory: int) -> Connection:
+        """Connect to a fresh guest that has died, or has sent `Ready` or `Unavailable`."""
+        deadline = time.monotonic() + _SECONDS_TO_START
+        while time.monotonic() < deadline:
             try:
-                with anonymous_file() as file:
-                    file.truncate(SHARED_SIZE)
-                    tail = OutputTail(attach(file.fileno(), SHARED_SIZE))
-                    socket.send_fds(self._control, [request], [theirs.fileno(), file.fileno()])
-            except OSError:
-                ours.close()
-                raise
-        _raise_descriptor_limit(ours.fileno())
-        ours.setblocking(False)
-        return Connection(ours, tail)
+                self._start_monitor()
+                if connection := await self._ask(self._server_for(config), memory, deadline):
+                    return connection
+            except (OSError, MemoryError) as error:
+                if getattr(error, "errno", None) == errno.EMFILE and raise_descriptor_limit():
+                    continue
+                kind = SandboxUnavailable if is_shortage(error) else SandboxError
+                raise kind(f"cannot start a sandbox: {str(error) or 'out of memory'}") from error
+        raise SandboxUnavailable(
+            f"cannot start a sandbox: its fork server gave no process in {_SECONDS_TO_START:g} s"
+        )
 
-    def disconnect(self) -> None:
-        self._control.close()
-        while self._spares:
-            self._spares.pop()[1].socket.close()
+    def warm(self, config: GuestConfig) -> None:
+        """Start the fork server early, so that it loads while the host does other work."""
+        with suppress(OSError):  # `fork` will meet the same error and report it
+            self._server_for(config)
+
+    def restock(self, config: GuestConfig, memory: int) -> None:
+        """Fork a few spare guests ahead of time. Errors are left for the next `fork` to report."""
+        with self.lock, suppress(OSError, KeyError):
+            self._current[config].restock(memory)
+
+    def retire_server_of(self, connection: Connection) -> None:
+        """Have the next `fork` start a new server, in place of one that failed to load."""
+        with self.lock:
+            for server in list(self._current.values()):
+                if connection in server.connections:
+                    self._retire(server)
 
     def stop(self) -> None:
-        """End the server and every guest that it made."""
-        self.disconnect()
-        if self.alive:
-            with suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
-
-
-_lock = threading.Lock()
-_servers: dict[GuestConfig, _ForkServer] = {}
-
-
-async def fork(config: GuestConfig, memory: int) -> Connection:
-    """Connect to a fresh guest. Its first message is `Ready` or `Unavailable`."""
-    while True:
-        try:
-            with _lock:
-                return _server_for(config).take(memory)
-        except OSError as error:
-            if error.errno not in (errno.EAGAIN, errno.ETOOMANYREFS, errno.EPIPE):
-                raise SandboxError(f"cannot start a sandbox: {error}") from error
-        # The server's queue is full, or the server is dying. Sleep and retry, because tasks on
-        # several event loops cannot all wait for its one socket to become writable.
-        await anyio.sleep(0.005)
-
-
-def warm(config: GuestConfig) -> None:
-    """Start the fork server early, so that it loads while the host does other work."""
-    with _lock, suppress(OSError):  # `fork` will meet the same error and report it
-        _server_for(config)
-
-
-def _server_for(config: GuestConfig) -> _ForkServer:
-    if config in _servers and not _servers[config].alive:
-        _servers.pop(config).stop()
-    if config not in _servers:
-        _servers[config] = _ForkServer(config)
-    return _servers[config]
-
-
-def restock(config: GuestConfig, memory: int) -> None:
-    """Fork a few spare guests ahead of time. Errors are left for the next `fork` to report."""
-    with _lock, suppress(OSError, KeyError):
-        _servers[config].restock(memory)
-
-
-def retire(config: GuestConfig) -> None:
-    """Stop and forget a server, so that the next `fork` starts a new one if this failed to load."""
-    with _lock:
-        if server := _servers.pop(config, None):
+        with self.lock:
+            servers, self._current, self._retired = self._all(), {}, []
+        for server in servers:
             server.stop()
 
+    def disown(self) -> None:
+        for server in self._all():
+            server.disown()
 
-def _raise_descriptor_limit(descriptor: int) -> None:
-    """Raise the soft limit on open descriptors if `descriptor` is close to it.
+    async def _ask(self, server: ForkServer, memory: int, deadline: float) -> Connection | None:
+        """Wait for a guest from one server. Return `None` once it is no use to wait any longer."""
+        asked = time.monotonic()
+        connection = None
+        with ExitStack() as unless_answered:
+            while time.monotonic() < deadline:
+                with self.lock:
+                    if server not in self._current.values():
+                        return None
+                    if not connection and (connection := server.take(memory)):
+                        unless_answered.callback(connection.close)
+                if connection and await _answers_soon(connection):
+                    server.last_answer = time.monotonic()
+                    unless_answered.pop_all()
+                    return connection
+                if not server.alive or server.is_silent(asked):
+                    self._retire(server)
+                elif not connection:
+                    # Tasks on several event loops cannot all wait for one socket to be writable.
+                    await anyio.sleep(_SECONDS_BETWEEN_REQUESTS)
+        return None
 
-    Each sandbox holds one descriptor, and the usual soft limit is only 1,024.
-    """
-    import resource  # absent on Windows, where the import of this module must still work
+    def _server_for(self, config: GuestConfig) -> ForkServer:
+        with self.lock:
+            if config in self._current and not self._current[config].alive:
+                self._retire(self._current[config])
+            if config not in self._current:
+                self._current[config] = ForkServer(config)
+            return self._current[config]
 
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft != hard and 0 < soft < descriptor + _DESCRIPTORS_LEFT_FOR_OTHERS:
-        wanted = 2 * soft if hard == resource.RLIM_INFINITY else min(2 * soft, hard)
-        with suppress(ValueError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    def _retire(self, server: ForkServer) -> None:
+        with self.lock:
+            if server in self._current.values():
+                self._current = {k: v for k, v in self._current.items() if v is not server}
+                self._retired.append(server)
+                server.drop_spares()
+
+    def _all(self) -> list[ForkServer]:
+        return [*self._current.values(), *self._retired]
+
+    def _start_monitor(self) -> None:
+        with self.lock:
+            if self._monitor:
+                return
+            monitor = threading.Thread(target=self._watch, name="sandbox-monitor", daemon=True)
+            try:
+                monitor.start()
+            except RuntimeError as error:
+                raise SandboxUnavailable(f"cannot start a sandbox: {error}") from error
+            self._monitor = monitor
+
+    def _watch(self) -> None:
+        # This is a thread because a session has no task, and perhaps no loop, between its runs.
+        while True:
+            time.sleep(_SECONDS_BETWEEN_CHECKS)
+            with suppress(OSError, MemoryError):  # the next round tries again
+                self._pause_idle_guests()
+                self._stop_unused_servers()
+
+    def _pause_idle_guests(self) -> None:
+        with self.lock:
+            servers = self._all()
+        for server in servers:
+            for connection in server.connections.copy():
+                connection.pause_if_idle()
+
+    def _stop_unused_servers(self) -> None:
+        with self.lock:
+            unused = [server for server in self._retired if not server.connections]
+        for server in unused:
+            server.stop()
+        with self.lock:
+            self._retired = [server for server in self._retired if server not in unused]
 
 
-@atexit.register
-def _stop_all() -> None:
-    for config in list(_servers):
-        retire(config)
+async def _answers_soon(connection: Connection) -> bool:
+    if not connection.poll():
+        with anyio.move_on_after(_SECONDS_BETWEEN_CHECKS):
+            await anyio.wait_readable(connection.socket)
+        return bool(connection.poll())
+    return True
 
 
-def _forget_all() -> None:
-    """In a forked copy of the host, close the sockets inherited from the parent.
-
-    A server exits when it reads end of file, which it never would while a copy stayed open.
-    """
-    global _lock
-    _lock = threading.Lock()
-    while _servers:
-        _servers.popitem()[1].disconnect()
-
-
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_forget_all)
+# Without the lock, a child could inherit the guest's end of a socket that was being handed over.
+# The parent would then never see that socket close when the guest died.
+servers = PerProcess(ForkServers, around_fork=lambda each: each.lock, disown=ForkServers.disown)
+atexit.register(lambda: servers.get().stop())

@@ -1,8 +1,6 @@
 """The host's handle on one guest process, which exchanges messages with it and can kill it."""
 
-import os
 import select
-import signal
 import time
 import weakref
 from contextlib import suppress
@@ -11,8 +9,10 @@ from typing import Self
 import anyio
 import anyio.lowlevel
 
-from sandbox._host import fork_servers, frames
-from sandbox._host.errors import SandboxError
+from sandbox._host import frames
+from sandbox._host.connection import Connection
+from sandbox._host.errors import SandboxError, SandboxUnavailable
+from sandbox._host.fork_servers import servers
 from sandbox._host.frames import GuestLost
 from sandbox._wire import bounds
 from sandbox._wire.messages import (
@@ -36,50 +36,55 @@ _NOTHING = memoryview(b"")
 _START_ATTEMPTS = 6
 _SECONDS_TO_DIE = 5
 _live: weakref.WeakSet["GuestProcess"] = weakref.WeakSet()
+_have_started: set[GuestConfig] = set()
 
 
 class GuestProcess:
-    def __init__(self, connection: fork_servers.Connection) -> None:
-        self._socket, self._output_tail = connection
+    def __init__(self, connection: Connection) -> None:
+        self.connection, self._socket = connection, connection.socket
+        # Closing the socket would not end a guest that is paused, or that has stopped reading.
+        weakref.finalize(self, connection.close).atexit = False
         self._poll = select.poll()
         self._poll.register(self._socket, select.POLLIN)
         self._was_quick = False
         self._unsent = _NOTHING
-        self._pid: int | None = None
         self._buffer = bytearray()
         self._output_head = bytearray()
         _live.add(self)
 
     @classmethod
     async def start(cls, config: GuestConfig, memory: int) -> Self:
-        if len(_live) >= MAX_PROCESSES:
-            raise SandboxError(
-                f"{MAX_PROCESSES:,} sandboxes are live, which is the most there may be: close some"
-            )
         # Try several times, because a waiting spare guest, or its server, may have been killed.
         for _ in range(_START_ATTEMPTS):
-            process = cls(await fork_servers.fork(config, memory))
+            process = cls(await servers.get().fork(config, memory))
             try:
-                await process._wait_until_ready(config)
+                if len(_live) > MAX_PROCESSES:
+                    raise SandboxUnavailable(
+                        f"only {MAX_PROCESSES:,} sandboxes may be live: close some"
+                    )
+                await process._wait_until_ready()
             except GuestLost:
                 process.close()
             except BaseException:
                 process.close()
                 raise
             else:
+                _have_started.add(config)
                 return process
-        raise SandboxError("the sandbox's fork server keeps dying before it can start a process")
+        # If this kind of guest has started before, the fault is not in the installation.
+        kind = SandboxUnavailable if config in _have_started else SandboxError
+        raise kind("the sandbox's fork server keeps dying before it can start a process")
 
-    async def _wait_until_ready(self, config: GuestConfig) -> None:
+    async def _wait_until_ready(self) -> None:
         self._read()
         # The first message can be trusted, because the guest has not run a snippet yet.
         match await self.receive():
             case Ready(pid) if not self.gone:
-                self._pid = pid
-            case Unavailable(cause, lasting):
+                self.connection.pid = pid
+            case Unavailable(cause, lasting, shortage):
                 if lasting:
-                    fork_servers.retire(config)
-                raise SandboxError(cause)
+                    servers.get().retire_server_of(self.connection)
+                raise SandboxUnavailable(cause) if shortage else SandboxError(cause)
             case _:
                 raise GuestLost(DIED)
 
@@ -152,15 +157,10 @@ class GuestProcess:
 
     def take_output(self) -> str:
         head, self._output_head = self._output_head, bytearray()
-        return self._output_tail.take_after(bytes(head))
+        return self.connection.tail.take_after(bytes(head))
 
     def kill(self) -> None:
-        # SIGKILL, because a snippet can catch anything gentler. A guest cannot close its socket,
-        # so while the socket is open, the process id cannot have been reused by another process.
-        if self._pid and not self.gone:
-            with suppress(ProcessLookupError):
-                os.kill(self._pid, signal.SIGKILL)
-        self._pid = None
+        self.connection.kill()
 
     async def kill_and_wait(self) -> None:
         """Kill the guest, and read its socket until end of file shows that the process is gone."""
@@ -179,6 +179,5 @@ class GuestProcess:
             self.close()
 
     def close(self) -> None:
-        self.kill()
-        self._socket.close()
+        self.connection.close()
         _live.discard(self)

@@ -6,11 +6,13 @@ async context that is entered in one cell cannot be exited in another. And a mod
 stops working when the loop that first used it closes.
 """
 
-import os
+import asyncio
+import logging
 import sys
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import anyio
@@ -19,11 +21,13 @@ from anyio.abc import TaskGroup
 from anyio.from_thread import BlockingPortal
 
 from sandbox._host.concurrency import run_in_thread, task_group
-from sandbox._host.errors import SandboxError
+from sandbox._host.errors import SandboxError, SandboxUnavailable
+from sandbox._host.per_process import PerProcess
 
 T = TypeVar("T")
 
 _TICK = 0.1
+_logger = logging.getLogger("sandbox")
 
 
 class Runner:
@@ -46,7 +50,7 @@ class Runner:
         """
         if self.on_callers_loop:
             return await _interruptible(work)
-        return await _background_loop().run(work)
+        return await _background_loop.get().run(work)
 
     @staticmethod
     def block_on(work: Callable[[], Awaitable[T]]) -> T:
@@ -60,7 +64,7 @@ class Runner:
         Raises:
             SandboxError: The caller is on the background loop, which would then wait for itself.
         """
-        return _background_loop().block_on(work)
+        return _background_loop.get().block_on(work)
 
     @staticmethod
     def start_soon(work: Callable[[], Coroutine[Any, Any, None]]) -> None:
@@ -69,10 +73,19 @@ class Runner:
         Call this only from code that is already running on that loop.
 
         Args:
-            work: An async function with no parameters. It must handle its own exceptions, because
-                one that escapes ends the background loop.
+            work: An async function with no parameters. An exception that escapes it is logged to
+                the logger `sandbox`, and ends only this task.
         """
-        _background_loop().tasks.start_soon(work)
+
+        async def contained() -> None:
+            try:
+                await work()
+            except GeneratorExit:
+                raise
+            except BaseException:  # even a stray cancellation would end every other task
+                _logger.exception("a background task failed")
+
+        _background_loop.get().tasks.start_soon(contained)
 
 
 class _BackgroundLoop:
@@ -80,11 +93,29 @@ class _BackgroundLoop:
 
     def __init__(self) -> None:
         started: Future[BlockingPortal] = Future()
-        self._thread = threading.Thread(
-            target=anyio.run, args=[self._serve, started], name="sandbox-loop", daemon=True
-        )
-        self._thread.start()
-        self._portal = started.result()
+        try:
+            loop = asyncio.new_event_loop()
+            self._thread = threading.Thread(
+                target=self._run_for_ever, args=[loop, started], name="sandbox-loop", daemon=True
+            )
+            self._thread.start()
+            self._portal = started.result()
+        except (OSError, RuntimeError) as error:
+            raise SandboxUnavailable(f"cannot start the background loop: {error}") from error
+
+    def _run_for_ever(
+        self, loop: asyncio.AbstractEventLoop, started: Future[BlockingPortal]
+    ) -> None:
+        serving = loop.create_task(self._serve(started))
+        try:
+            while True:
+                # asyncio leaves the loop if any task raises one of these. When the loop goes on,
+                # the exception reaches whoever awaits that task.
+                with suppress(SystemExit, KeyboardInterrupt):
+                    loop.run_until_complete(serving)
+        except Exception as error:
+            loop.close()
+            started.set_exception(error)
 
     async def _serve(self, started: Future[BlockingPortal]) -> None:
         async with BlockingPortal() as portal, anyio.create_task_group() as self.tasks:
@@ -118,25 +149,36 @@ class _BackgroundLoop:
             await _interruptible(lambda: run_in_thread(lambda: wait([future])))
         except BaseException:
             with anyio.CancelScope(shield=True):
-                await run_in_thread(cancel)
+                try:
+                    await run_in_thread(cancel)
+                except SandboxUnavailable:  # with no thread to wait in, this loop has to wait
+                    cancel()
             raise
         result: T = future.result()
         return result
 
     def _submit(self, work: Callable[[], Awaitable[Any]]) -> tuple[Future[Any], Callable[[], None]]:
-        # Cancelling the portal's own future would mark it done before the work had unwound.
+        # The portal's own future is not used. Cancelling it would mark it done before the work had
+        # unwound, and the portal ends if a task raises anything but an `Exception`.
+        future: Future[Any] = Future()
         scope: Future[anyio.CancelScope] = Future()
 
-        async def cancellable() -> Any:
-            with anyio.CancelScope() as own:
-                scope.set_result(own)
-                return await work()
+        async def cancellable() -> None:
+            result = None
+            try:
+                with anyio.CancelScope() as own:
+                    scope.set_result(own)
+                    result = await work()
+            except BaseException as error:
+                future.set_exception(error)
+            else:
+                future.set_result(result)
 
         def cancel() -> None:
             self._portal.call(scope.result().cancel)
             wait([future])
 
-        future = self._portal.start_task_soon(cancellable)
+        self._portal.start_task_soon(cancellable)
         return future, cancel
 
 
@@ -161,13 +203,4 @@ async def _interruptible(work: Callable[[], Awaitable[T]]) -> T:
     return result
 
 
-_lock = threading.Lock()
-_loops: dict[int, _BackgroundLoop] = {}
-
-
-def _background_loop() -> _BackgroundLoop:
-    """Return this process's loop. A forked child inherits no threads, so it starts its own."""
-    with _lock:
-        if os.getpid() not in _loops:
-            _loops[os.getpid()] = _BackgroundLoop()
-        return _loops[os.getpid()]
+_background_loop = PerProcess(_BackgroundLoop)

@@ -7,16 +7,17 @@ from pathlib import Path
 
 import anyio
 
-from sandbox._host import fork_servers
 from sandbox._host.call_server import CallServer
 from sandbox._host.calls import CallHandler
 from sandbox._host.errors import SandboxError
+from sandbox._host.fork_servers import servers
 from sandbox._host.frames import GuestLost, violation
 from sandbox._host.guest_config import checked_config
 from sandbox._host.limits import Limits
 from sandbox._host.process import GuestProcess
 from sandbox._host.request import request_for
 from sandbox._host.result import ErrorKind, Result, SnippetError
+from sandbox._host.session_lock import SessionLock
 from sandbox._host.variables import Variables
 from sandbox._wire import bounds
 from sandbox._wire.messages import (
@@ -71,7 +72,7 @@ class Session:
         variables: Variables | None = None,
     ) -> None:
         self._config = checked_config(language, isolation, allow_imports, prelude)
-        fork_servers.warm(self._config)
+        servers.get().warm(self._config)
         self._limits = limits or Limits()
         self._process: GuestProcess | None = None
         self._declared: Interface | None = None
@@ -88,7 +89,7 @@ class Session:
         """Whether the guest has yet to send the snapshot of its last run."""
         self._runs = 0
         self._closed = False
-        self._one_at_a_time = anyio.Lock(fast_acquire=True)
+        self._one_at_a_time = SessionLock()
         self._deadline: anyio.CancelScope | None = None
 
     @property
@@ -119,6 +120,7 @@ class Session:
             TypeError: The code is not text, or an input is not plain data.
             ValueError: An input is past a limit, or its name is not one that a variable could have.
             SandboxError: The session is closed, or this machine cannot start or confine it.
+            SandboxUnavailable: No process can be had at the moment.
         """
         request = request_for(code, inputs)
         if isinstance(request, SnippetError):
@@ -188,10 +190,12 @@ class Session:
 
         Raises:
             SandboxError: The session is closed, or this machine cannot start or confine a guest.
+            SandboxUnavailable: No process can be had at the moment.
         """
         self._check_open()
         if self._process is None:
             self._process = await GuestProcess.start(self._config, self._limits.memory or 0)
+            self._one_at_a_time.watch(self._process.connection)
             self._declared, self._needs_restore = None, bool(self._snapshot)
 
     def reset(self) -> None:
@@ -225,8 +229,9 @@ class Session:
             saved = await _receive_or_none(self._process)
             if not isinstance(saved, Saved):
                 raise GuestLost(
-                    "the sandbox's process died before it had saved the previous run's variables, "
-                    "so they are as that run found them; this snippet was not run"
+                    "the sandbox's process died, or the host forked, before the previous run's "
+                    "variables were saved, so they are as that run found them; this snippet was "
+                    "not run"
                 )
             self._store_snapshot(saved)
 
@@ -246,7 +251,7 @@ class Session:
             # Spares are forked only after the guest's first reply, so as not to compete with this
             # run for the CPU.
             if first:
-                fork_servers.restock(self._config, self._limits.memory or 0)
+                servers.get().restock(self._config, self._limits.memory or 0)
             if isinstance(message, Call):
                 message = await calls.serve(process, message)
             return await self._result_from(process, message)

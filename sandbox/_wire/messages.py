@@ -110,6 +110,8 @@ class Unavailable(Message):
     cause: str
     lasting: bool = False
     """True if the fork server failed to load, so that every later request would fail too."""
+    shortage: bool = False
+    """True if the cause is a lack of descriptors, processes or memory."""
 
 
 class Restored(Message):

@@ -1,0 +1,94 @@
+"""What the host shares with one guest, and the signals that it sends to that guest."""
+
+import os
+import select
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable, Collection
+from contextlib import suppress
+
+from sandbox._wire.output import SHARED_SIZE, OutputTail
+
+_IDLE_SECONDS_BEFORE_PAUSING = 1
+
+
+class Connection:
+    """The host's ends of a guest's socket and output buffer. Any thread may signal the guest."""
+
+    def __init__(
+        self, ours: socket.socket, tail: OutputTail, on_close: Callable[["Connection"], None]
+    ) -> None:
+        self.socket = ours
+        self.tail = tail
+        self.pid: int | None = None
+        """Is set when the guest has said that it is ready."""
+        self._on_close = on_close
+        self._idle_since: float | None = None
+        self._paused = False
+        # It is reentrant because the garbage collector can call `close` at any point.
+        self._lock = threading.RLock()
+
+    def poll(self) -> int:
+        """Return the socket's events. There are none until the guest has spoken or died."""
+        poll = select.poll()
+        poll.register(self.socket, select.POLLIN)
+        return sum(events for _, events in poll.poll(0))
+
+    def mark_busy(self) -> None:
+        with self._lock:
+            self._idle_since = None
+            if self._paused:
+                self._paused = False
+                self._signal(signal.SIGCONT)
+
+    def mark_idle(self) -> None:
+        self._idle_since = time.monotonic()
+
+    def pause_if_idle(self) -> None:
+        """Stop an idle guest from using the CPU, as one that has escaped its language could.
+
+        A guest that is still saving a large snapshot goes on with it when it is next needed.
+        """
+        with self._lock:
+            since = self._idle_since
+            if since is not None and time.monotonic() > since + _IDLE_SECONDS_BEFORE_PAUSING:
+                self._idle_since, self._paused = None, True
+                self._signal(signal.SIGSTOP)
+
+    def kill(self) -> None:
+        with self._lock:
+            self._signal(signal.SIGKILL)  # a snippet can catch anything gentler
+            self.pid = None
+
+    def close(self) -> None:
+        with self._lock:
+            self.kill()
+            self.socket.close()
+        self._on_close(self)
+
+    @staticmethod
+    def disown_all(connections: Collection["Connection"]) -> None:
+        """In a forked copy of the host, make each of the parent's guests look as if it had died."""
+        unshared = OutputTail(memoryview(bytearray(SHARED_SIZE)))
+        for each in connections:
+            each.pid, each.tail, each._lock = None, unshared, threading.RLock()
+        still_open = [each.socket for each in connections if each.socket.fileno() >= 0]
+        try:
+            hung_up, peer = socket.socketpair()
+        except OSError:
+            for inherited in still_open:
+                inherited.close()
+            return
+        with hung_up, peer:
+            hung_up.setblocking(False)
+            for inherited in still_open:
+                os.dup2(hung_up.fileno(), inherited.fileno(), inheritable=False)
+
+    def _signal(self, number: int) -> None:
+        # A guest cannot close its socket, so while the socket is open, the process id cannot have
+        # been reused by another process.
+        if self.pid and not self.poll() & select.POLLHUP:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, number)

@@ -1,0 +1,141 @@
+"""The host's handle on one fork server, with the guests that it has asked that server for."""
+
+import errno
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections import deque
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import msgspec
+
+from sandbox._host.connection import Connection
+from sandbox._host.descriptors import raise_descriptor_limit
+from sandbox._wire.messages import FORK_REQUEST, GuestConfig
+from sandbox._wire.output import SHARED_SIZE, OutputTail
+from sandbox._wire.shared_memory import anonymous_file, attach
+
+_SPARES = 3
+# This is long because a new server first imports the allowed packages, perhaps from a slow disk.
+_SECONDS_TO_LOAD = 60
+_SECONDS_TO_ANSWER = 5
+_SECONDS_TO_DIE = 1
+_ENTRY_POINT = Path(__file__).parent.parent / "_guest" / "__main__.py"
+
+
+class ForkServer:
+    def __init__(self, config: GuestConfig) -> None:
+        self.connections: set[Connection] = set()
+        """Those that are open, including the spares. Each removes itself, from any thread."""
+        self.last_answer: float | None = None
+        """When one of its guests last arrived. It is `None` while the server may be loading."""
+        self._spares: deque[tuple[int, Connection]] = deque()
+        self._control, theirs = socket.socketpair()
+        with theirs, ExitStack() as on_failure:
+            on_failure.enter_context(self._control)
+            self._process = _start(config, theirs.fileno())
+            on_failure.pop_all()
+        self._control.setblocking(False)
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def is_silent(self, asked: float) -> bool:
+        """Say whether to give up on the server, for a request that has waited since `asked`."""
+        if self._is_stopped():
+            return True
+        if self.last_answer is None:
+            return time.monotonic() > asked + _SECONDS_TO_LOAD
+        # A server that is answering other requests is only busy.
+        return time.monotonic() > max(asked, self.last_answer) + _SECONDS_TO_ANSWER
+
+    def take(self, memory: int) -> Connection | None:
+        """Return a spare, or ask for a guest. Return `None` if the server can take no request."""
+        for spare in self._spares:
+            if spare[0] == memory:
+                self._spares.remove(spare)
+                return spare[1]
+        if len(self._spares) == _SPARES:
+            self._spares.popleft()[1].close()
+        return self._request(memory, spare=False)
+
+    def restock(self, memory: int) -> None:
+        while len(self._spares) < _SPARES and (spare := self._request(memory, spare=True)):
+            self._spares.append((memory, spare))
+
+    def drop_spares(self) -> None:
+        while self._spares:
+            self._spares.pop()[1].close()
+
+    def stop(self) -> None:
+        """End the server and every guest that it made."""
+        self._control.close()
+        self.drop_spares()
+        if self.alive:
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+        with suppress(subprocess.TimeoutExpired):  # it may be stuck in the kernel
+            self._process.wait(_SECONDS_TO_DIE)
+
+    def disown(self) -> None:
+        """In a forked copy of the host, let go of the server and its guests, and leave them alive.
+
+        A server exits when it reads end of file, which it never would while a copy stayed open.
+        """
+        self._control.close()
+        Connection.disown_all(self.connections)
+        self.drop_spares()
+
+    def _request(self, memory: int, *, spare: bool) -> Connection | None:
+        ours, theirs = socket.socketpair()
+        with ExitStack() as on_failure:
+            on_failure.enter_context(ours)
+            with theirs, anonymous_file() as file:
+                file.truncate(SHARED_SIZE)
+                tail = OutputTail(attach(file.fileno(), SHARED_SIZE))
+                if not self._send(FORK_REQUEST.pack(memory, spare), theirs.fileno(), file.fileno()):
+                    return None
+            on_failure.pop_all()
+        raise_descriptor_limit(ours.fileno())
+        ours.setblocking(False)
+        self.connections.add(connection := Connection(ours, tail, self.connections.discard))
+        return connection
+
+    def _send(self, request: bytes, *descriptors: int) -> bool:
+        try:
+            socket.send_fds(self._control, [request], descriptors)
+        except OSError as error:
+            # The server's queue is full, or the server is dying.
+            if error.errno in (errno.EAGAIN, errno.ETOOMANYREFS, errno.EPIPE, errno.ECONNRESET):
+                return False
+            raise
+        return True
+
+    def _is_stopped(self) -> bool:
+        if hasattr(os, "waitid"):  # on macOS, Python has it only from 3.13
+            with suppress(ChildProcessError):
+                without_waiting = os.WSTOPPED | os.WNOHANG | os.WNOWAIT
+                return os.waitid(os.P_PID, self._process.pid, without_waiting) is not None
+        return False
+
+
+def _start(config: GuestConfig, control: int) -> subprocess.Popen[bytes]:
+    search_path = [str(Path(entry).absolute()) for entry in sys.path]
+    arguments = [str(control), msgspec.json.encode(config).decode(), *search_path]
+    return subprocess.Popen(
+        [sys.executable, "-I", "-X", "utf8", _ENTRY_POINT, *arguments],
+        env={},
+        cwd="/",
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        pass_fds=[control],
+        # In its own process group, the server can kill itself and all its guests at once, and a
+        # Ctrl-C in the host's terminal does not reach them.
+        start_new_session=True,
+    )
