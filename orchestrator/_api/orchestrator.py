@@ -14,6 +14,7 @@ from orchestrator._api.telemetry import Telemetry
 from orchestrator._core.admission import admit_new_agent, admit_restored_agent
 from orchestrator._core.mailbox import Mailbox
 from orchestrator._core.run import Run
+from orchestrator._core.runtime import Runtime
 from orchestrator._core.scope import Scope
 from orchestrator._records.errors import CancelCall, ConfigError, OutcomeError
 from orchestrator._records.events import Event
@@ -24,6 +25,7 @@ from orchestrator._spec.config import Config
 from orchestrator._spec.contracts import AgentOrContract
 from orchestrator._spec.options import RunOptions
 from orchestrator._spec.tasks import script_for, task_for
+from sandbox.embedding import PerProcess
 
 if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider
@@ -39,7 +41,7 @@ class Orchestrator:
         print(outcome.unwrap())
 
     Under `async with`, everything runs on your event loop. Otherwise it runs on a background loop,
-    until `close()` or the program's exit.
+    until `close()` or the program's exit. After a fork, the child gets connections of its own.
 
     Args:
         config: Settings for every agent that it runs. An agent's own `config` overrides them.
@@ -70,7 +72,10 @@ class Orchestrator:
             raise ConfigError("on_event must be a plain function: have it put events on a queue")
         self._config = config or Config()
         telemetry = Telemetry(tracer_provider, trace_content)
-        self._runtime = create_runtime(store, temporal, telemetry, on_event)
+        self._runtimes = PerProcess(
+            partial(create_runtime, store, temporal, telemetry, on_event), disown=Runtime.disown
+        )
+        self._runtimes.get()  # so that a mistake in an argument is raised now
         self._entered: AbstractAsyncContextManager[None] | None = None
 
     async def execute(
@@ -300,6 +305,10 @@ class Orchestrator:
     async def __aexit__(self, *exception: Any) -> None:
         assert self._entered
         await self._entered.__aexit__(*exception)
+
+    @property
+    def _runtime(self) -> Runtime:
+        return self._runtimes.get()
 
     def _new_run(
         self, options: Mapping[str, Any], one_call: bool = False, account: str | None = None

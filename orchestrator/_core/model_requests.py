@@ -48,6 +48,7 @@ class MeteredModel:
             # Prices are checked when a run starts, but an `__init__` can set a model after that.
             self.require_prices(turn.node.name)
         self.client.reconnect_if_loop_has_ended()
+        self.client.refuse_inherited_connections()
         meter = _Meter(turn, self._prices_of)
         try:
             return await model_request(

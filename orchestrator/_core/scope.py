@@ -23,12 +23,13 @@ from orchestrator._records.trace import PREVIEW_LENGTH, Kind, Node, add_child, c
 from orchestrator._records.usage import NO_USAGE, Usage
 from orchestrator._spec.agent_spec import AgentSpec
 from orchestrator._spec.context import Context
+from sandbox.embedding import PerProcess
 
 if TYPE_CHECKING:
     from orchestrator._core.run import Run
 
 logger = logging.getLogger("orchestrator")
-_charging = threading.Lock()  # sync tools report usage from their own threads
+_charging = PerProcess(threading.Lock)  # sync tools report usage from their own threads
 
 
 @dataclass(eq=False)
@@ -170,7 +171,7 @@ class Scope:
 
     def charge(self, usage: Usage) -> None:
         """Count what was spent here: in the trace, in every budget above, and in the rate limit."""
-        with _charging:
+        with _charging.get():
             self.own_usage += usage
         self.add_usage(usage, self.ledgers)
         self.run.checkpointer.record_scope(self)
@@ -178,7 +179,7 @@ class Scope:
 
     def add_usage(self, usage: Usage, ledgers: Iterable[Ledger]) -> None:
         """Add usage to this node, to all the nodes above it, and to these ledgers."""
-        with _charging:
+        with _charging.get():
             for scope in self._with_ancestors():
                 scope.node.usage += usage
             for ledger in ledgers:
@@ -208,6 +209,7 @@ class Scope:
             raise
 
     def _charge_reported(self, usage: Usage) -> None:
+        self.run.runtime.check_process()
         if self.node.kind == "tool":
             self.host_call.paid_tools.add(self.node.name)
         if usage.cost is None and (rates := self.rates):

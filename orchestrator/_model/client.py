@@ -1,5 +1,7 @@
 """The connection to a model, and the mending of what pydantic-ai's adapters give back."""
 
+import os
+import weakref
 from copy import copy
 from dataclasses import replace
 
@@ -14,7 +16,7 @@ from pydantic_ai.models import Model, ModelRequestParameters, infer_model
 from pydantic_ai.profiles import DEFAULT_THINKING_TAGS
 from pydantic_ai.usage import RequestUsage
 
-from orchestrator._model.fallbacks import unwrapped
+from orchestrator._model.fallbacks import members_of, unwrapped
 from orchestrator._records.errors import ConfigError
 from orchestrator._records.text import as_text
 
@@ -22,6 +24,8 @@ _CHARACTERS_PER_TOKEN = 4
 _EXTRAS = ("openai", "anthropic", "google")
 _ADAPTERS_THAT_SPLIT_THOUGHTS = {"OpenAIChatModel", "GroqModel", "HuggingFaceModel"}
 """These are given by name, because importing one needs its provider's SDK."""
+_first_users: dict[int, int] = {}
+"""Maps the `id` of each provider's client to the id of the process that first used it."""
 
 
 class ModelClient:
@@ -36,6 +40,20 @@ class ModelClient:
         # model, and leaving it again would close a client that belongs to the user.
         if refresh := getattr(self.model, "_refresh_http_client", None):
             refresh()
+
+    def refuse_inherited_connections(self) -> None:
+        """Raise `ConfigError` if a request could go over a connection of the parent process."""
+        for provider in filter(None, (member.provider for member in members_of(self.model))):
+            client = getattr(provider, "_own_http_client", None) or provider
+            if id(client) not in _first_users:
+                _first_users[id(client)] = os.getpid()
+                weakref.finalize(client, _first_users.pop, id(client), None)
+            if _first_users[id(client)] != os.getpid():
+                raise ConfigError(
+                    f"the model '{self.model.model_name}' was used before the process forked, so "
+                    "its connections belong to the parent process. Give the model by its name, or "
+                    "make the Model object and its provider after the fork."
+                )
 
     async def close(self) -> None:
         if self.name:

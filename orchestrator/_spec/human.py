@@ -8,10 +8,10 @@ from contextlib import asynccontextmanager
 import anyio
 
 from orchestrator._records.errors import ConfigError
-from sandbox.embedding import call_function
+from sandbox.embedding import PerProcess, call_function
 
 POLL_INTERVAL = 0.02
-_asking = threading.Lock()  # questions can come from several event loops
+_asking = PerProcess(threading.Lock)  # questions can come from several event loops
 
 
 class HumanTool:
@@ -42,7 +42,8 @@ class HumanTool:
 @asynccontextmanager
 async def one_question_at_a_time() -> AsyncIterator[None]:
     """Wait until the person has no other question, and tell them if this one is withdrawn."""
-    while not _asking.acquire(blocking=False):
+    asking = _asking.get()
+    while not asking.acquire(blocking=False):
         await anyio.sleep(POLL_INTERVAL)
     try:
         yield
@@ -50,4 +51,4 @@ async def one_question_at_a_time() -> AsyncIterator[None]:
         print("\n(The question was withdrawn.)", file=sys.stderr, flush=True)
         raise
     finally:
-        _asking.release()
+        asking.release()

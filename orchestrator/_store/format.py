@@ -6,13 +6,14 @@ from pathlib import Path
 from sqlalchemy import Connection, Text, column, inspect, select, table
 
 from orchestrator._records.errors import StoreError
+from sandbox.embedding import PerProcess
 
 VERSIONS = ("1",)
 """The revision ids of the migrations. The last is the format that this release writes."""
 VERSION_TABLE = "orchestrator_alembic_version"
 
 _VERSION = select(column("version_num", Text)).select_from(table(VERSION_TABLE))
-_migrating = threading.Lock()  # Alembic keeps its context in globals
+_migrating = PerProcess(threading.Lock)  # Alembic keeps its context in globals
 
 
 def version_of(connection: Connection, store: str) -> str | None:
@@ -40,5 +41,5 @@ def migrate(connection: Connection) -> None:
     config = Config(attributes={"connection": connection})
     scripts = str(Path(__file__).with_name("migrations"))
     config.set_main_option("script_location", scripts.replace("%", "%%"))
-    with _migrating:
+    with _migrating.get():
         command.upgrade(config, VERSIONS[-1])
