@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
 
 import anyio
 
@@ -48,9 +49,11 @@ class Mailbox:
             self.abort()
             with anyio.CancelScope(shield=True):
                 await self._drain()
-                await self.agent.aclose()
-                await on_close()
-            self._closed.set()
+                # Each step happens, last first, even if one fails, or a waiter would wait for ever.
+                async with AsyncExitStack() as closing:
+                    closing.callback(self._closed.set)
+                    closing.push_async_callback(on_close)
+                    closing.push_async_callback(self.agent.aclose)
 
     @property
     def running(self) -> bool:
