@@ -1,0 +1,140 @@
+"""A sandbox gets a process in bounded time, and a shortage fails only the run that meets it."""
+
+import subprocess
+import sys
+import textwrap
+
+import anyio
+import pytest
+
+from sandbox import Limits, Sandbox, SandboxError, SandboxUnavailable
+from sandbox._host import fork_server, fork_servers
+from tests.processes import alive, both_backends, guests, no_guests, until
+
+MORE_THAN_THE_SPARES = 5
+
+
+@pytest.fixture
+def sandbox_with(tmp_path, monkeypatch):
+    """Make sandboxes that have a fork server of their own, which runs `source` as it loads.
+
+    In that source, `FLAG` is a file that exists while the test has `sandbox_with.flag` in place.
+    """
+    name = f"module_{abs(hash(tmp_path))}"
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def make(source, **options):
+        header = f"import os, pathlib, time\nFLAG = pathlib.Path({str(make.flag)!r})\n"
+        (tmp_path / f"{name}.py").write_text(header + textwrap.dedent(source))
+        return Sandbox("python", allow_imports=[name], **options)
+
+    make.flag = tmp_path / "flag"
+    return make
+
+
+async def run_once(box):
+    async with box:
+        return (await box.run("1 + 1")).value
+
+
+@both_backends
+async def test_a_stopped_server_is_replaced_and_ends_with_its_last_guest(sandbox_with):
+    await no_guests()
+    async with sandbox_with("") as bystander:
+        await bystander.run("def f(): return 7")
+        server = guests()[0].parent()
+        server.suspend()
+        with anyio.fail_after(20):
+            for _ in range(MORE_THAN_THE_SPARES):
+                assert await run_once(sandbox_with("")) == 2
+        result = await bystander.run("f()")
+        assert (result.value, result.lost) == (7, [])
+    await until(lambda: not alive(server))
+
+
+async def test_a_server_that_hangs_is_replaced_for_all_who_wait(sandbox_with, monkeypatch):
+    monkeypatch.setattr(fork_server, "_SECONDS_TO_ANSWER", 0.2)
+    hangs_once = """
+        def hang():
+            if FLAG.exists() and not os.environ.get("HEALTHY"): time.sleep(600)
+        os.register_at_fork(before=hang)
+        if FLAG.exists(): os.environ["HEALTHY"] = "1"
+    """
+    await run_once(sandbox_with(hangs_once, isolation="process"))
+    sandbox_with.flag.touch()
+    boxes = [sandbox_with(hangs_once, isolation="process") for _ in range(20)]
+    with anyio.fail_after(20):
+        assert await anyio.gather(*map(run_once, boxes)) == (2,) * 20
+
+
+async def test_a_slow_load_is_not_silence_and_is_not_the_snippets_time(sandbox_with, monkeypatch):
+    monkeypatch.setattr(fork_server, "_SECONDS_TO_ANSWER", 0.1)
+    source = "with FLAG.open('a') as file: file.write('loaded;')\ntime.sleep(1.2)"
+    assert await run_once(sandbox_with(source, limits=Limits(timeout=1))) == 2
+    assert sandbox_with.flag.read_text() == "loaded;"
+
+
+async def test_a_load_that_never_ends_is_given_up_and_a_later_run_works(sandbox_with, monkeypatch):
+    sandbox_with.flag.touch()
+    box = sandbox_with("if FLAG.exists(): time.sleep(600)")
+    with monkeypatch.context() as impatient:
+        impatient.setattr(fork_server, "_SECONDS_TO_LOAD", 0.1)
+        impatient.setattr(fork_servers, "_SECONDS_TO_START", 0.4)
+        with pytest.raises(SandboxUnavailable, match=r"no process in 0\.4 s"):
+            await box.run("1")
+    sandbox_with.flag.unlink()
+    assert await run_once(box) == 2
+
+
+@pytest.mark.parametrize("shortage", ["MemoryError", "OSError(23, 'no files')"])
+async def test_a_shortage_while_the_server_loads_passes(sandbox_with, shortage):
+    sandbox_with.flag.touch()
+    box = sandbox_with(f"if FLAG.exists(): raise {shortage}")
+    with pytest.raises(SandboxUnavailable):
+        await box.run("1")
+    sandbox_with.flag.unlink()
+    assert await run_once(box) == 2
+
+
+@pytest.mark.parametrize("fault", ["raise ValueError('broken')", "os._exit(1)"])
+async def test_a_server_that_can_never_load_is_not_called_a_shortage(sandbox_with, fault):
+    with pytest.raises(SandboxError) as raised:
+        await run_once(sandbox_with(fault))
+    assert not isinstance(raised.value, SandboxUnavailable)
+
+
+def output_of(program):
+    return subprocess.check_output([sys.executable, "-c", program], text=True, timeout=60)
+
+
+@pytest.mark.parametrize("first_use", [False, True], ids=["a later use", "the first use"])
+def test_with_no_descriptors_left_a_run_is_refused_and_a_later_one_works(first_use):
+    program = f"""
+import contextlib, os, resource, sandbox
+resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))
+box, files = sandbox.Sandbox(limits=sandbox.Limits(memory=2**27)), []
+if not {first_use}: sandbox.Sandbox().run_sync("1")
+with contextlib.suppress(OSError):
+    while True: files.append(os.open(os.devnull, os.O_RDONLY))
+while True:
+    try:
+        print(box.run_sync("1 + 1").value)
+        break
+    except sandbox.SandboxUnavailable as error:
+        print("Too many open files" in str(error))
+        os.close(files.pop())
+"""
+    *refusals, value = output_of(program).split()
+    assert (set(refusals), value) == ({"True"}, "2")
+
+
+def test_a_soft_limit_that_the_host_has_used_up_is_raised():
+    program = """
+import contextlib, os, resource, sandbox
+sandbox.Sandbox("lua").run_sync("1")
+resource.setrlimit(resource.RLIMIT_NOFILE, (24, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+with contextlib.suppress(OSError):
+    while True: os.open(os.devnull, os.O_RDONLY)
+print(sandbox.Sandbox("python").run_sync("1 + 1").value)
+"""
+    assert output_of(program) == "2\n"
