@@ -13,7 +13,7 @@ import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future, wait
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import anyio
 import anyio.lowlevel
@@ -132,54 +132,55 @@ class _BackgroundLoop:
                 "a blocking call from an async function would stop the loop that has to serve it: "
                 "use the `await` form here"
             )
-        future, cancel = self._submit(work)
+        job = _Job(work)
+        self._portal.start_task_soon(job.run)
         try:
-            wait([future])
+            wait([job.future])
         except BaseException:
-            cancel()
+            job.cancel(self._portal)
             raise
-        result: T = future.result()
-        return result
+        return job.future.result()
 
     async def run(self, work: Callable[[], Awaitable[T]]) -> T:
         if self.is_current:
             return await work()
-        future, cancel = self._submit(work)
+        job = _Job(work)
+        self._portal.start_task_soon(job.run)
         try:
-            await _interruptible(lambda: run_in_thread(lambda: wait([future])))
+            await _interruptible(lambda: run_in_thread(lambda: wait([job.future])))
         except BaseException:
             with anyio.CancelScope(shield=True):
                 try:
-                    await run_in_thread(cancel)
+                    await run_in_thread(lambda: job.cancel(self._portal))
                 except SandboxUnavailable:  # with no thread to wait in, this loop has to wait
-                    cancel()
+                    job.cancel(self._portal)
             raise
-        result: T = future.result()
-        return result
+        return job.future.result()
 
-    def _submit(self, work: Callable[[], Awaitable[Any]]) -> tuple[Future[Any], Callable[[], None]]:
-        # The portal's own future is not used. Cancelling it would mark it done before the work had
-        # unwound, and the portal ends if a task raises anything but an `Exception`.
-        future: Future[Any] = Future()
-        scope: Future[anyio.CancelScope] = Future()
 
-        async def cancellable() -> None:
-            result = None
+class _Job(Generic[T]):
+    """Work on the background loop, which another thread can wait for or cancel.
+
+    The portal's own future would not do. Cancelling it would mark it done before the work had
+    unwound, and the portal ends if one of its tasks raises anything but an `Exception`.
+    """
+
+    def __init__(self, work: Callable[[], Awaitable[T]]) -> None:
+        self.future: Future[T] = Future()
+        self._work = work
+        self._scope: Future[anyio.CancelScope] = Future()
+
+    async def run(self) -> None:
+        with anyio.CancelScope() as scope:
+            self._scope.set_result(scope)
             try:
-                with anyio.CancelScope() as own:
-                    scope.set_result(own)
-                    result = await work()
+                self.future.set_result(await self._work())
             except BaseException as error:
-                future.set_exception(error)
-            else:
-                future.set_result(result)
+                self.future.set_exception(error)
 
-        def cancel() -> None:
-            self._portal.call(scope.result().cancel)
-            wait([future])
-
-        self._portal.start_task_soon(cancellable)
-        return future, cancel
+    def cancel(self, portal: BlockingPortal) -> None:
+        portal.call(self._scope.result().cancel)
+        wait([self.future])
 
 
 async def _interruptible(work: Callable[[], Awaitable[T]]) -> T:

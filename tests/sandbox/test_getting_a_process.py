@@ -110,7 +110,7 @@ def output_of(program):
 @pytest.mark.parametrize("first_use", [False, True], ids=["a later use", "the first use"])
 def test_with_no_descriptors_left_a_run_is_refused_and_a_later_one_works(first_use):
     program = f"""
-import contextlib, os, resource, sandbox
+import contextlib, gc, os, resource, sandbox
 resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))
 box, files = sandbox.Sandbox(limits=sandbox.Limits(memory=2**27)), []
 if not {first_use}: sandbox.Sandbox().run_sync("1")
@@ -123,6 +123,7 @@ while True:
     except sandbox.SandboxUnavailable as error:
         print("Too many open files" in str(error))
         os.close(files.pop())
+    gc.collect()  # an event loop that asyncio could only half make holds a descriptor until then
 """
     *refusals, value = output_of(program).split()
     assert (set(refusals), value) == ({"True"}, "2")
