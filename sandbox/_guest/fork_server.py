@@ -33,7 +33,9 @@ _ENVIRONMENT = {
 
 def serve(control_fd: int, config_json: str) -> NoReturn:
     gc.disable()  # nearly everything loaded here stays in use, so collecting would waste time
-    control = socket.socket(fileno=control_fd)
+    # The descriptor has the number that it had in the host, and a guest closes only the low ones.
+    control = socket.socket(fileno=os.dup(control_fd))
+    os.close(control_fd)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the guests
     guest: Guest | Exception
     try:

@@ -1,8 +1,11 @@
 """A sandbox gets a process in bounded time, and a shortage fails only the run that meets it."""
 
+import os
 import subprocess
 import sys
 import textwrap
+from contextlib import ExitStack
+from pathlib import Path
 
 import anyio
 import pytest
@@ -18,7 +21,7 @@ MORE_THAN_THE_SPARES = 5
 def sandbox_with(tmp_path, monkeypatch):
     """Make sandboxes that have a fork server of their own, which runs `source` as it loads.
 
-    In that source, `FLAG` is a file that exists while the test has `sandbox_with.flag` in place.
+    That source has the path `sandbox_with.flag` as `FLAG`.
     """
     name = f"module_{abs(hash(tmp_path))}"
     monkeypatch.syspath_prepend(tmp_path)
@@ -101,6 +104,17 @@ async def test_a_server_that_can_never_load_is_not_called_a_shortage(sandbox_wit
     with pytest.raises(SandboxError) as raised:
         await run_once(sandbox_with(fault))
     assert not isinstance(raised.value, SandboxUnavailable)
+
+
+async def test_a_guest_never_holds_its_servers_socket_however_busy_the_host_is(sandbox_with):
+    await no_guests()
+    with ExitStack() as files:
+        for _ in range(100):
+            files.enter_context(Path(os.devnull).open())
+        box = sandbox_with("")
+    async with box:
+        await box.run("1")
+        assert [guest.num_fds() for guest in guests()] == [4]  # its socket and the standard streams
 
 
 def output_of(program):
