@@ -12,6 +12,7 @@ from sandbox._host.functions import HostFunction
 from sandbox._host.memory import MemoryAccount, MemoryRefused
 from sandbox._host.mismatch import Mismatch
 from sandbox._host.patterns import matches
+from sandbox._host.per_process import PerProcess
 from sandbox._host.plain import pack, to_plain
 from sandbox._host.repairs import Repairs
 from sandbox._host.request import plain_inputs
@@ -35,6 +36,7 @@ __all__ = [
     "MemoryAccount",
     "MemoryRefused",
     "Mismatch",
+    "PerProcess",
     "Repairs",
     "Runner",
     "Session",

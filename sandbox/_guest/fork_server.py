@@ -18,6 +18,7 @@ from sandbox._guest.channel import Channel
 from sandbox._guest.confinement import Confinement
 from sandbox._guest.guest import Guest, Interpreter
 from sandbox._wire.messages import FORK_REQUEST, GuestConfig, Unavailable, frame
+from sandbox._wire.shortages import is_shortage
 from sandbox._wire.text import sendable
 
 _WARM_UP_RUNS = 20
@@ -32,7 +33,9 @@ _ENVIRONMENT = {
 
 def serve(control_fd: int, config_json: str) -> NoReturn:
     gc.disable()  # nearly everything loaded here stays in use, so collecting would waste time
-    control = socket.socket(fileno=control_fd)
+    # The descriptor has the number that it had in the host, and a guest closes only the low ones.
+    control = socket.socket(fileno=os.dup(control_fd))
+    os.close(control_fd)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the guests
     guest: Guest | Exception
     try:
@@ -47,6 +50,10 @@ def serve(control_fd: int, config_json: str) -> NoReturn:
             request, descriptors, _, _ = socket.recv_fds(control, FORK_REQUEST.size, 2)
             if not request:
                 break
+            if len(descriptors) < 2:  # the kernel drops those for which this process has no room
+                for descriptor in descriptors:
+                    os.close(descriptor)
+                continue
             socket_fd, tail_fd = descriptors
             _fork(guest, socket_fd, tail_fd, *FORK_REQUEST.unpack(request))
     finally:
@@ -93,14 +100,15 @@ def _import_without_fork_hooks(*modules: str) -> None:
 def _fork(guest: Guest | Exception, socket_fd: int, tail_fd: int, memory: int, spare: bool) -> None:
     try:
         if isinstance(guest, Exception):
-            _refuse(socket_fd, Unavailable(sendable(str(guest)), lasting=True))
+            cause = sendable(str(guest) or repr(guest))
+            _refuse(socket_fd, Unavailable(cause, lasting=True, shortage=is_shortage(guest)))
         elif os.fork() == 0:
             try:
                 guest.serve(socket_fd, tail_fd, memory, spare)
             finally:
                 os._exit(0)
     except OSError as error:
-        _refuse(socket_fd, Unavailable(f"cannot start a process: {error}"))
+        _refuse(socket_fd, Unavailable(f"cannot start a process: {error}", shortage=True))
     finally:
         os.close(socket_fd)
         os.close(tail_fd)
