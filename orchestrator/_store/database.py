@@ -51,12 +51,35 @@ class Database:
         """
         return await self._run_on_thread(partial(self._transact, work, write=True))
 
+    async def acquire(
+        self, take: Callable[[Transaction], T], undo: Callable[[T, Transaction], object]
+    ) -> T:
+        """Run a write that takes something which the caller must give back.
+
+        If the wait is cancelled or times out, and the write happens all the same, the caller cannot
+        know. So `undo` then follows it, with its result, before any later read or write.
+        """
+        results: list[T] = []
+
+        def undo_if_taken() -> None:
+            if results:
+                self._pending_writes.append(partial(undo, results[0]))
+                self._maintain()
+
+        try:
+            await self._run_on_thread(lambda: results.append(self._transact(take, write=True)))
+        except BaseException:
+            self._jobs.put(undo_if_taken)
+            raise
+        return results[0]
+
     def write_soon(self, write: Write) -> None:
         """Queue a write, and do not wait for it. Any thread may call this.
 
-        The write happens as soon as possible, and before any later read or write.
+        The write happens after any earlier write, and before any later read or write.
         """
-        self._pending_writes.append(write)
+        # It passes through the queue of jobs, so that it cannot overtake a write that it undoes.
+        self._jobs.put(partial(self._pending_writes.append, write))
         self._jobs.put(self._maintain)
 
     async def flush(self) -> None:
