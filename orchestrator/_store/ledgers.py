@@ -48,7 +48,11 @@ class StoredAgentCounter(AgentCounter):
             self._add(transaction, -1)
             return started - 1
 
-        return await self._database.write(take)
+        def undo(refused_at: int | None, transaction: Transaction) -> None:
+            if refused_at is None:
+                self._add(transaction, -1)
+
+        return await self._database.acquire(take, undo)
 
     def _add(self, transaction: Transaction, amount: int) -> None:
         mine = update(headcounts).where(headcounts.c.turn == self.turn_id)
