@@ -145,7 +145,7 @@ class Orchestrator:
             ConfigError: There is a mistake in a definition or an option.
             StoreError: The store cannot be written.
         """
-        return await self._runtime.run(partial(self._start, agent, options))
+        return await self._runtime.run(partial(self._start, agent, options), undo=Chat.stop)
 
     async def resume(
         self, agent: AgentOrContract[ResultT], id: str, **options: Unpack[RunOptions]
@@ -177,7 +177,7 @@ class Orchestrator:
             target, usage = run.target(agent), await store.usage_of(id)
             return Chat(run, await _start_conversation(run, target, id), usage)
 
-        return await self._runtime.run(restore)
+        return await self._runtime.run(restore, undo=Chat.stop)
 
     async def submit(
         self,
@@ -210,7 +210,7 @@ class Orchestrator:
             submitted = await queues.submit(run, target, task_for(target, task))
             return Submission(self._runtime, target, submitted)
 
-        return await self._runtime.run(hand_over)
+        return await self._runtime.run(hand_over, undo=Submission._withdraw)
 
     async def attach(self, agent: AgentOrContract[ResultT], id: str) -> Submission[ResultT]:
         """Find a run that any process has submitted.

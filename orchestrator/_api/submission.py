@@ -61,3 +61,6 @@ class Submission(Generic[ResultT]):
         """
         self._runtime.check_open()
         await self._runtime.run(self._run.cancel)
+
+    async def _withdraw(self) -> None:
+        await self._runtime.run(self._run.withdraw)

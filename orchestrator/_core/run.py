@@ -147,6 +147,7 @@ class Run:
             started.append(mailbox)
             self.checkpointer.record_conversation(conversation_in(mailbox))
             await self.checkpointer.save()
+            self.runtime.check_open()  # if it closed in the meantime, it missed this conversation
         except BaseException:
             await self.checkpointer.release()
             await abort_all(started)

@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 import anyio
@@ -12,6 +13,7 @@ from orchestrator._core.cancellation import Job, abort_all
 from orchestrator._core.conversation import Conversation
 from orchestrator._core.mailbox import Mailbox
 from orchestrator._core.model_pool import ModelPool
+from orchestrator._core.native_cancellation import in_own_task, shielded
 from orchestrator._core.protocols import RunningAgent, Storage, TaskQueues
 from orchestrator._core.recovery import RestoredConversation
 from orchestrator._core.scope import Scope, logger
@@ -82,14 +84,31 @@ class Runtime:
                     await self.queues.open()
                     yield
                 finally:
-                    await self._shut_down()
+                    await shielded(self._shut_down)
         finally:
             self._callers_tasks, self._runner.on_callers_loop = None, False
 
-    def run(self, work: Callable[[], Awaitable[T]]) -> Awaitable[T]:
-        """Run `work` on this runtime's event loop, from any loop."""
+    async def run(
+        self, work: Callable[[], Awaitable[T]], undo: Callable[[T], Awaitable[None]] | None = None
+    ) -> T:
+        """Run `work` on this runtime's event loop, from any loop and under any cancellation.
+
+        The caller can be cancelled just as the work succeeds. It then never gets the result, so
+        `undo` is given the result, on the caller's loop, to release whatever that holds.
+        """
         self._has_been_used = True
-        return self._runner.run(work)
+        results: list[T] = []
+
+        async def keep_result() -> None:
+            results.append(await work())
+
+        try:
+            await in_own_task(partial(self._runner.run, keep_result))
+        except BaseException:
+            if undo and results:
+                await shielded(partial(undo, results[0]))
+            raise
+        return results[0]
 
     def block_on(self, work: Callable[[], Awaitable[T]]) -> T:
         """Run `work` on the background loop, and block until it ends."""

@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Mapping
 from functools import partial
 
-import anyio
 from sqlalchemy import case, delete, func, insert, select
 
 from orchestrator._limits.rate_limiter import RUNNING, at_their_limit
@@ -26,11 +25,12 @@ class StoredRateCounters:
                     key.add(counter, amount)
             return violations
 
-        # The write is shielded if it counts an agent as running. A caller that was cancelled would
-        # not know that the count had gone up, and so would never release it.
-        with anyio.CancelScope(shield=RUNNING in amounts):
-            violations: list[str] = await self._database.write(take)
-        return violations
+        def undo(violations: list[str], transaction: Transaction) -> None:
+            # Only a running agent's place needs this. The other counts expire with their window.
+            if RUNNING in amounts and not violations:
+                _add(limit, RUNNING, -amounts[RUNNING], transaction)
+
+        return await self._database.acquire(take, undo)
 
     def add(self, limit: RateLimit, counter: str, amount: int) -> None:
         if amount:

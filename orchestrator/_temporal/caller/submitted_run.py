@@ -51,13 +51,14 @@ class SubmittedRun:
             calls.post(transaction, id, id, posting, math.inf)
 
         await temporal.connect()
+        submitted = cls(temporal, id)
         try:
             await temporal.store.database.write(post)
             await temporal.start(id, target.callee.placement.queue)
-        except BaseException:  # the caller never gets the run's id, so it must not run
-            temporal.store.database.write_soon(partial(conversations.remove, id=id))
+        except BaseException:
+            await submitted.withdraw()
             raise
-        return cls(temporal, id)
+        return submitted
 
     @classmethod
     async def find(cls, temporal: TemporalClient, agent: str, id: str) -> Self:
@@ -85,6 +86,12 @@ class SubmittedRun:
                 Reply.cancel(STOPPED).to(self.id)
             ):
                 await self.temporal.cancel(self.id, taken=bool(closed.worker))
+
+    async def withdraw(self) -> None:
+        """Remove a run whose id the caller never got, so that it does not run."""
+        self.temporal.store.database.write_soon(partial(conversations.remove, id=self.id))
+        # If a worker has taken the call, it stops when it finds that the store no longer has it.
+        await self.temporal.cancel(self.id, taken=False)
 
     def _trace(self, transaction: Transaction) -> Node | None:
         """Return the run's turn as one node, merged from the parts that each worker ran."""
