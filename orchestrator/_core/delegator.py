@@ -121,9 +121,10 @@ class Delegator:
                 await after_close()
             if mailboxes.get(agent.id) is mailbox:
                 del mailboxes[agent.id]
+            untrack()
 
         mailboxes[agent.id] = mailbox
-        caller.track(mailbox)
+        untrack = caller.track(mailbox)
         caller.run.runtime.spawn(partial(mailbox.serve, on_close))
         return mailbox
 
@@ -154,9 +155,9 @@ class Delegator:
             except Exception as error:
                 caller.host_call.fail(error)
             finally:
-                caller.untrack(message.job)
+                untrack()
 
-        caller.track(message.job)
+        untrack = caller.track(message.job)
         caller.run.runtime.spawn(deliver_in_background)
         return None
 

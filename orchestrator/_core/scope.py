@@ -5,7 +5,7 @@ import math
 import secrets
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
@@ -78,7 +78,7 @@ class Scope:
     own_usage: Usage = field(default=NO_USAGE, init=False)
     """The part of its node's usage that is not its children's."""
     background: set[Abortable] = field(default_factory=set, init=False)
-    """The long-lived sub-agents and casts that were started here or below."""
+    """The long-lived sub-agents and casts that were started here or below, until they end."""
     _id: str = field(default="", init=False)
 
     @property
@@ -139,14 +139,20 @@ class Scope:
         limits = (getattr(self, setting), getattr(spec.config, setting) if applies else None)
         return min((limit for limit in limits if limit is not None), default=None)
 
-    def track(self, work: Abortable) -> None:
-        """Have background work end if this scope, or any above it, is killed or cancelled."""
-        for scope in self._with_ancestors():
-            scope.background.add(work)
+    def track(self, work: Abortable) -> Callable[[], None]:
+        """Have background work end if this scope, or any above it, is killed or cancelled.
 
-    def untrack(self, work: Abortable) -> None:
-        for scope in self._with_ancestors():
-            scope.background.discard(work)
+        Call the returned function once the work has ended. It does not keep the scopes alive.
+        """
+        backgrounds = [scope.background for scope in self._with_ancestors()]
+        for background in backgrounds:
+            background.add(work)
+
+        def untrack() -> None:
+            for background in backgrounds:
+                background.discard(work)
+
+        return untrack
 
     def check_spending(self) -> None:
         """Cancel the call if a budget above this place has run out of tokens or money."""

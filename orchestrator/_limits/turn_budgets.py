@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from orchestrator._limits.ledger import LIMITS, Ledger
+from orchestrator._records.errors import BudgetExceeded, CancelCall
 from orchestrator._spec.agent_spec import Target
 from orchestrator._spec.budget import Budget
 from orchestrator._spec.settings import given_fields
@@ -73,10 +74,15 @@ class Reservation:
     @contextmanager
     def timing(self) -> Iterator[None]:
         """Hold the call to the `timeout` and `max_duration` of each of its budgets."""
+        try:
+            # While a message waited in a queue, other calls may have used up the time.
+            for ledger in self.ledgers:
+                ledger.check("max_duration")
+        except (BudgetExceeded, CancelCall):
+            self.refund()
+            raise
         with ExitStack() as clocks:
             for ledger in self.ledgers:
                 if ledger.budget.timeout is not None or ledger.budget.max_duration is not None:
-                    # While a message waited in a queue, other calls may have used up the time.
-                    ledger.check("max_duration")
                     clocks.enter_context(ledger.timing())
             yield

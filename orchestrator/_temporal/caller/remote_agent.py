@@ -1,7 +1,7 @@
 """The stand-in, in the caller's process, for a sub-agent that a worker runs."""
 
 from collections.abc import Callable, Coroutine, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -50,6 +50,8 @@ class RemoteAgent:
         """The private queue of the worker that has the agent in memory, if one has."""
         self._unfinished_traces: list[RemoteTrace] = []
         """The traces of the turns that left something running."""
+        self._tracked = ExitStack()
+        """Closing this untracks what those turns left."""
 
     async def open(self, scope: Scope) -> None:
         """Do nothing. The worker that takes the next turn restores the agent, if it is stored."""
@@ -70,7 +72,7 @@ class RemoteAgent:
         self._database.write_soon(partial(calls.remove, id=call))
         if reply.leftovers:
             self._unfinished_traces.append(trace)
-            scope.track(_BackgroundWork(scope, partial(self._stop, call)))
+            self._tracked.callback(scope.track(_BackgroundWork(scope, partial(self._stop, call))))
         else:
             await _even_if_cancelled(trace.finish)
         await _even_if_cancelled(self._update_traces)
@@ -84,6 +86,7 @@ class RemoteAgent:
     async def aclose(self) -> None:
         await self._stop("")
         self._private_queue = ""
+        self._tracked.close()
 
     async def _send(self, task: Any, scope: Scope) -> None:
         for ledger in scope.ledgers:
