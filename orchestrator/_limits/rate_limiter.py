@@ -107,6 +107,7 @@ class MemoryRateCounters:
 
     async def take(self, limit: RateLimit, amounts: Mapping[str, int]) -> list[str]:
         with self._lock:
+            self._prune()
             violations = at_their_limit(limit, amounts, partial(self._count, limit))
             if not violations:
                 for name, amount in amounts.items():
@@ -115,17 +116,16 @@ class MemoryRateCounters:
 
     def add(self, limit: RateLimit, counter: str, amount: int) -> None:
         with self._lock:
-            now = time.monotonic()
             if counter == RUNNING:
                 if running := self._running.pop(limit.key, 0) + amount:
                     self._running[limit.key] = running
             elif amount:
-                self._of(limit, counter).add(now, amount)
-            if now > self._pruned + self._PRUNE_EVERY:
-                self._pruned = now
-                self._series = {
-                    k: series for k, series in self._series.items() if series.prune(now)
-                }
+                self._of(limit, counter).add(time.monotonic(), amount)
+
+    def _prune(self) -> None:
+        if (now := time.monotonic()) > self._pruned + self._PRUNE_EVERY:
+            self._pruned = now
+            self._series = {key: each for key, each in self._series.items() if each.prune(now)}
 
     def _count(self, limit: RateLimit, counter: str) -> int:
         if counter == RUNNING:

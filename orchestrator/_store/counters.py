@@ -1,10 +1,11 @@
 """The counters of rate limits, which all the processes that use a store share."""
 
 import hashlib
+import secrets
 from collections.abc import Mapping
 from functools import partial
 
-from sqlalchemy import case, delete, func, insert, select
+from sqlalchemy import bindparam, case, delete, exists, func, insert, select
 
 from orchestrator._limits.rate_limiter import RUNNING, at_their_limit
 from orchestrator._spec.budget import RateLimit
@@ -12,10 +13,24 @@ from orchestrator._store.database import Database
 from orchestrator._store.tables import rate_events, rate_keys, running_agents
 from orchestrator._store.transaction import Transaction
 
+_KEYS_PER_SWEEP = 16
+_IS_IDLE = ~exists().where(
+    rate_events.c.key == rate_keys.c.key,
+    rate_events.c.at > bindparam("now") - rate_keys.c.longest_window,
+)
+_NEXT_KEYS = (
+    select(rate_keys.c.key, _IS_IDLE.label("is_idle"))
+    .where(rate_keys.c.key > bindparam("after"))
+    .order_by(rate_keys.c.key)
+    .limit(_KEYS_PER_SWEEP)
+)
+
 
 class StoredRateCounters:
     def __init__(self, database: Database) -> None:
         self._database = database
+        # Each process begins at a random key, so that short-lived ones cover the table together.
+        self._swept_to = secrets.token_hex(32)
 
     async def take(self, limit: RateLimit, amounts: Mapping[str, int]) -> list[str]:
         def take(transaction: Transaction) -> list[str]:
@@ -23,6 +38,8 @@ class StoredRateCounters:
             if not (violations := at_their_limit(limit, amounts, key.count)):
                 for counter, amount in amounts.items():
                     key.add(counter, amount)
+            if RUNNING in amounts:
+                self._sweep(transaction, key.now)
             return violations
 
         def undo(violations: list[str], transaction: Transaction) -> None:
@@ -35,6 +52,26 @@ class StoredRateCounters:
     def add(self, limit: RateLimit, counter: str, amount: int) -> None:
         if amount:
             self._database.write_soon(partial(_add, limit, counter, amount))
+
+    def _sweep(self, transaction: Transaction, now: float) -> None:
+        """Look at the next few keys, and delete those that have counted nothing in their window.
+
+        An admission adds at most one key and looks at many, so idle keys cannot pile up.
+        """
+        rows = transaction.execute(_NEXT_KEYS, {"after": self._swept_to, "now": now}).all()
+        self._swept_to = rows[-1].key if len(rows) == _KEYS_PER_SWEEP else ""
+        if idle := [row.key for row in rows if row.is_idle]:
+            _delete_if_idle(transaction, idle, now)
+
+
+def _delete_if_idle(transaction: Transaction, keys: list[str], now: float) -> None:
+    # This transaction holds a key already, so waiting for another one could deadlock.
+    lock = select(rate_keys.c.key).where(rate_keys.c.key.in_(keys))
+    locked = transaction.execute(lock.with_for_update(skip_locked=True)).scalars().all()
+    # Another process may have used a key just before it was locked.
+    still_idle = delete(rate_keys).where(rate_keys.c.key.in_(locked), _IS_IDLE)
+    deleted = transaction.execute(still_idle.returning(rate_keys.c.key), {"now": now}).scalars()
+    transaction.execute(delete(rate_events).where(rate_events.c.key.in_(deleted.all())))
 
 
 def _add(limit: RateLimit, counter: str, amount: int, transaction: Transaction) -> None:
@@ -53,8 +90,8 @@ class _Key:
         longer = {"longest_window": case((kept < limit.window, limit.window), else_=kept)}
         locked = row.on_conflict_do_update(index_elements=["key"], set_=longer)
         longest = transaction.execute(locked.returning(kept)).scalar_one()
-        self._now = transaction.now()
-        old = (rate_events.c.key == self._key, rate_events.c.at <= self._now - longest)
+        self.now = transaction.now()
+        old = (rate_events.c.key == self._key, rate_events.c.at <= self.now - longest)
         transaction.execute(delete(rate_events).where(*old))
 
     def count(self, counter: str) -> int:
@@ -62,7 +99,7 @@ class _Key:
             return self._running()
         query = select(func.sum(rate_events.c.amount)).where(
             rate_events.c.key == self._key,
-            rate_events.c.at > self._now - self._window,
+            rate_events.c.at > self.now - self._window,
             rate_events.c.counter == counter,
         )
         return int(self._transaction.execute(query).scalar() or 0)
@@ -79,7 +116,7 @@ class _Key:
             none = (running_agents.c.key == self._key, running_agents.c.agents <= 0)
             transaction.execute(delete(running_agents).where(*none))
         elif amount:
-            event = {"key": self._key, "at": self._now, "counter": counter, "amount": amount}
+            event = {"key": self._key, "at": self.now, "counter": counter, "amount": amount}
             transaction.execute(insert(rate_events), event)
 
     def _running(self) -> int:
