@@ -178,9 +178,13 @@ class Session:
         if self._one_at_a_time.locked():
             if self._deadline:
                 self._deadline.cancel()
-            with anyio.CancelScope(shield=True):
-                async with self._one_at_a_time:
-                    pass
+            try:
+                with anyio.CancelScope(shield=True):
+                    async with self._one_at_a_time:
+                        pass
+            finally:  # asyncio's own cancellation passes the shield, and the run may yet succeed
+                if self._process:
+                    self._process.kill()
         self.reset()
 
     async def start(self) -> None:
