@@ -1,12 +1,14 @@
 """Ends work that no cancel scope of its caller holds, such as a cast or a long-lived agent."""
 
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Collection, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import Protocol
 
 import anyio
+import anyio.lowlevel
 
 from orchestrator._records.reason import Reason
+from sandbox.embedding import task_group
 
 STOPPED = Reason("stopped", "The agent was stopped before it had finished.")
 
@@ -29,6 +31,25 @@ async def abort_all(work: Collection[Abortable]) -> None:
     with anyio.CancelScope(shield=True):
         for item in work:
             await item.wait()
+
+
+@asynccontextmanager
+async def grace_period(seconds: float) -> AsyncIterator[None]:
+    """Give the block this long to finish after a cancellation, which is then raised."""
+    shield = anyio.CancelScope(shield=True)
+
+    async def count_down_once_cancelled() -> None:
+        try:
+            await anyio.sleep_forever()
+        finally:
+            shield.deadline = anyio.current_time() + seconds
+
+    async with task_group() as tasks:
+        tasks.start_soon(count_down_once_cancelled)
+        with shield:
+            yield
+        tasks.cancel_scope.cancel()
+    await anyio.lowlevel.checkpoint_if_cancelled()
 
 
 class Job:

@@ -16,6 +16,7 @@ from temporalio.common import RetryPolicy
 from temporalio.envconfig import ClientConfig
 from temporalio.service import RPCError, RPCStatusCode
 
+from orchestrator._core.cancellation import grace_period
 from orchestrator._records.errors import ConfigError, OrchestratorError
 from orchestrator._store.store import Store
 from orchestrator._temporal.workflows import Call, Stop
@@ -60,7 +61,9 @@ class TemporalClient:
         self, call: str, queue: str, private_queue: str = "", seconds: float = math.inf
     ) -> None:
         """Have a worker answer a call that is already in the store."""
-        await self._start(Call.run, [call, private_queue], call, queue, seconds)
+        # A request that was abandoned could arrive after the one that ends its workflow.
+        async with grace_period(SECONDS_TO_STOP):
+            await self._start(Call.run, [call, private_queue], call, queue, seconds)
 
     async def wait(self, call: str) -> str | None:
         """Wait until a call's workflow has ended. If the workflow failed, return the reason."""
