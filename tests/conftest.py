@@ -11,6 +11,7 @@ from orchestrator.testing import code
 from sandbox import Sandbox
 from tests import scheduling, servers
 from tests.agents import agent
+from tests.cancelling import cancel  # noqa: F401  (importing a fixture here shares it)
 from tests.provider import APIS, Provider
 from tests.tracing import traced  # noqa: F401  (importing a fixture here shares it)
 

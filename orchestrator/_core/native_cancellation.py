@@ -33,7 +33,7 @@ async def in_own_task(work: Callable[[], Awaitable[T]]) -> T:
         nonlocal context
         try:
             results.append(await work())
-        except BaseException as error:  # asyncio would let a `SystemExit` end the event loop
+        except BaseException as error:  # so that the caller gets it as it is, and not in a group
             errors.append(error)
         context = contextvars.copy_context()
 
