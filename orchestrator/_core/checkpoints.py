@@ -77,6 +77,9 @@ class Checkpointer:
         """Note a message for as long as it waits in a mailbox, so that a crash cannot hide it."""
         return nullcontext()
 
+    def record_refund(self, ledgers: Iterable[Ledger], top_id: str) -> None:
+        """Note that these ledgers have changed because a message never got its turn."""
+
     def record_expired(self, id: str) -> None:
         """Note that a long-lived agent was idle for too long, and is no longer a sub-agent."""
 

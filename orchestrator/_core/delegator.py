@@ -210,6 +210,8 @@ async def _deliver(message: _Message, caller: Scope) -> Ok | Cancel:
         if not started:
             message.while_queued.close()
             message.reservation.refund()
+            top_id = caller.top_id or mailbox.agent.id
+            caller.run.checkpointer.record_refund(message.reservation.ledgers, top_id)
     # The job was aborted, which ends the `with` block above and raises nothing.
     return Cancel(STOPPED) if started else _trace_refusal(caller, mailbox.target, task, STOPPED)
 

@@ -65,6 +65,8 @@ class StoreCheckpointer(Checkpointer):
         self._shares: weakref.WeakKeyDictionary[Ledger, _Share] = weakref.WeakKeyDictionary()
         self._changed: dict[str, _Record] = {}
         self._noted: deque[Scope] = deque()
+        self._refunded: dict[Ledger, str] = {}
+        """Ledgers that have changed outside any scope, each with its top conversation's id."""
         self._writes: list[Write] = []
         self._one_at_a_time = anyio.Lock(fast_acquire=True)
         self._thread, self._loop = threading.get_ident(), anyio.lowlevel.current_token()
@@ -107,6 +109,9 @@ class StoreCheckpointer(Checkpointer):
         yield
         self.include(partial(traces.remove, id=queued.id))
 
+    def record_refund(self, ledgers: Iterable[Ledger], top_id: str) -> None:
+        self._refunded |= {ledger: top_id for ledger in ledgers if ledger in self._shares}
+
     def record_expired(self, id: str) -> None:
         for record in self._records.values():
             if id in record.latest.sub_agents:
@@ -142,16 +147,19 @@ class StoreCheckpointer(Checkpointer):
         Callers that arrive while a save is under way wait for it, and then share one transaction.
         """
         async with self._one_at_a_time:
-            if self._abandoned or not (self._noted or self._changed or self._writes):
+            notes = (self._noted, self._changed, self._refunded, self._writes)
+            if self._abandoned or not any(notes):
                 return
             scopes = list(dict.fromkeys(self._noted.popleft() for _ in range(len(self._noted))))
             changed, self._changed = self._changed, {}
+            refunded, self._refunded = self._refunded, {}
             writes, self._writes = self._writes, []
             try:
-                await self._write(scopes, changed, writes)
+                await self._write(scopes, changed, refunded, writes)
             except BaseException:
                 self._noted.extendleft(scopes)
                 self._changed = changed | self._changed
+                self._refunded |= refunded
                 self._writes = writes + self._writes
                 raise
 
@@ -220,13 +228,18 @@ class StoreCheckpointer(Checkpointer):
         return self._shares.setdefault(ledger, _Share())
 
     async def _write(
-        self, scopes: list[Scope], changed: dict[str, _Record], writes: list[Write]
+        self,
+        scopes: list[Scope],
+        changed: dict[str, _Record],
+        refunded: dict[Ledger, str],
+        writes: list[Write],
     ) -> None:
         # Each top conversation is written even if it has not changed, because that write fails if
         # another run has taken the conversation over.
         tops = {scope.top_id for scope in scopes} | {
             record.latest.top_id for record in changed.values()
         }
+        tops.update(refunded.values())
         records = {id: self._records[id] for id in sorted(tops)} | changed
         steps = [(record, record.latest) for record in records.values()]
         new_variables = [
@@ -237,7 +250,8 @@ class StoreCheckpointer(Checkpointer):
         nodes = [
             traces.row_for(scope, self.root_id(scope.top_id), self.claim_id) for scope in scopes
         ]
-        spent = self._spent(scopes)
+        charged = {ledger: scope.top_id for scope in scopes for ledger in scope.ledgers}
+        spent = self._spent(charged | refunded)
 
         def write(transaction: Transaction) -> None:
             for record, step in steps:
@@ -265,9 +279,9 @@ class StoreCheckpointer(Checkpointer):
         for share, amounts, _ in spent:
             share.written = amounts
 
-    def _spent(self, scopes: list[Scope]) -> list[tuple[_Share, Spent, dict[str, Any]]]:
-        """Return the share, amounts and row of each ledger of these scopes that has changed."""
-        runs = {ledger: self.root_id(scope.top_id) for scope in scopes for ledger in scope.ledgers}
+    def _spent(self, top_ids: dict[Ledger, str]) -> list[tuple[_Share, Spent, dict[str, Any]]]:
+        """Return the share, amounts and row of each of these ledgers that has changed."""
+        runs = {ledger: self.root_id(top_id) for ledger, top_id in top_ids.items()}
         return [
             (share, spent, {"ledger": ledger.key, "share": share.id, "run": run, **spent._asdict()})
             for ledger, run in runs.items()
