@@ -1,7 +1,6 @@
 """Cancels a call with asyncio's own `Task.cancel`, at each `await` in turn."""
 
 import asyncio
-import itertools
 import math
 import types
 
@@ -26,7 +25,8 @@ class Canceller:
         `before` makes an argument for the call, and `after` is given it once the call is cancelled.
         This returns the result of the first call that ends before its moment comes.
         """
-        for moment in itertools.count():
+        moment = 0
+        while True:
             arguments = [await before()] if before else []
             task = asyncio.create_task(self._make(call, arguments, moment))
             await asyncio.wait([task])
@@ -36,6 +36,7 @@ class Canceller:
             assert task.cancelled(), f"the cancellation at moment {moment} was lost: {task}"
             if after:
                 await after(*arguments)
+            moment += 1
 
     async def _make(self, call, arguments, moment):
         self._task, self._moments_left, self._cancels = asyncio.current_task(), moment, 0

@@ -232,8 +232,10 @@ class Host:
         assert not sql(self.store, "SELECT id FROM orchestrator_conversations WHERE owner > 0")
         assert not sql(self.store, "SELECT id FROM orchestrator_nodes WHERE status = 'running'")
         for chat in self.chats:
-            query = f"SELECT total(calls) FROM orchestrator_spending WHERE run = '{chat.id}'"
-            query += " AND ledger LIKE (SELECT terms ->> 'account' || '/%' FROM orchestrator_conversations WHERE id = orchestrator_spending.run)"
+            query = f"""
+                SELECT total(calls) FROM orchestrator_spending, orchestrator_conversations
+                WHERE id = '{chat.id}' AND ledger = json_extract(terms, '$.account') || '/0'
+            """
             assert sql(self.store, query) == [(len(self._turns_of(chat)),)]
 
     async def _assert_no_reservation_is_left(self, chat):

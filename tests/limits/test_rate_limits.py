@@ -1,12 +1,16 @@
+import gc
+import sys
 import time
 
 import anyio
 import pytest
 
 from orchestrator import Orchestrator, OutcomeError, RateLimit
+from orchestrator._limits.rate_limiter import MemoryRateCounters
 from orchestrator.testing import code
 from tests.agents import Held, Shout, agent
 from tests.processes import until
+from tests.store.helpers import connected, sql
 
 
 async def test_max_agents_is_shared_by_key_within_one_orchestrator(orc):
@@ -69,3 +73,50 @@ async def test_tokens_and_snippets_are_limited_within_a_turn(orc, limit, request
     outcome = await orc.execute(Lead, "go", rate_limit=RateLimit(**limit))
     assert (outcome.reason.violations, len(Lead.model.requests)) == (list(limit), requests)
     assert outcome.output == "1\n" * 3
+
+
+async def test_a_store_forgets_the_keys_that_have_gone_idle(store):
+    def rows(table):
+        return sql(store, f"SELECT count(DISTINCT key) FROM orchestrator_{table}")[0][0]
+
+    daily = RateLimit(key="daily", window=86_400, max_agents=1)
+    one = RateLimit(key="chat", window=600, max_running_agents=1)
+    async with Orchestrator(store=store) as orc:
+        assert await orc.execute(Shout, "a", rate_limit=daily)
+        for key in range(40):
+            await orc.execute(Shout, "a", rate_limit=RateLimit(key=key, window=600))
+        chat = await orc.start(Shout, rate_limit=one)
+        assert rows("rate_keys") == 42
+        sql(store, "UPDATE orchestrator_rate_events SET at = at - 601")
+        for _ in range(7):
+            await orc.execute(Shout, "a", rate_limit=RateLimit(key="busy"))
+        assert (rows("rate_keys"), rows("rate_events")) == (2, 2)
+        assert not await orc.execute(Shout, "a", rate_limit=daily)
+        # An agent that has run for longer than the window still has its place.
+        assert not await orc.execute(Shout, "a", rate_limit=one)
+        await chat.stop()
+        assert await orc.execute(Shout, "a", rate_limit=one)
+
+
+async def test_an_idle_key_that_another_process_has_locked_is_not_waited_for(postgres):
+    store = postgres.new_database()
+    async with Orchestrator(store=store) as orc:
+        await orc.execute(Shout, "a", rate_limit=RateLimit(key="idle"))
+        sql(store, "UPDATE orchestrator_rate_events SET at = at - 61")
+        with connected(store) as other, anyio.fail_after(10):
+            other.exec_driver_sql("SELECT * FROM orchestrator_rate_keys FOR UPDATE")
+            assert await orc.execute(Shout, "a", rate_limit=RateLimit(key="busy"))
+        assert len(sql(store, "SELECT * FROM orchestrator_rate_keys")) == 2
+
+
+@pytest.mark.parametrize("max_agents", [0, 1])
+async def test_an_orchestrator_forgets_the_keys_that_have_gone_idle(monkeypatch, max_agents):
+    monkeypatch.setattr(MemoryRateCounters, "_PRUNE_EVERY", 0)
+    key = "".join(["a", " tenant"])  # not a constant, to which this function would refer
+    references = sys.getrefcount(key)
+    async with Orchestrator() as orc:
+        for each in (key, "another"):
+            limit = RateLimit(key=each, window=1e-9, max_agents=max_agents)
+            await orc.execute(Shout, "a", rate_limit=limit)
+        gc.collect()
+        assert sys.getrefcount(key) == references
