@@ -164,6 +164,7 @@ class Scope:
         await self.run.checkpointer.refresh(self.ledgers)
         self.check_spending()
         await self.run.rate_limiter.admit_request()
+        self.check_spending()  # other requests may have ended while a store was being asked
 
     @property
     def cost_is_capped(self) -> bool:

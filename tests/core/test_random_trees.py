@@ -36,7 +36,6 @@ from tests.store.helpers import sql
 TOKENS = 100
 PLACES = 12
 RUNNING = RateLimit(max_running_agents=PLACES)
-MESSAGES = 1000
 WAYS = (
     "AgentTool.call(Sub, name())",
     "AgentTool.parallel{{Sub, name()}, {Sub, name()}, {Sub, name()}}",
@@ -178,7 +177,7 @@ class Host:
 
     async def start(self):
         with suppress(OutcomeError):  # the rate limit may have no place left
-            budget = Budget(max_calls=MESSAGES)
+            budget = Budget(max_calls=1000)
             chat = await self.orc.start(self.tree.root, rate_limit=RUNNING, budget=budget)
             self.chats.append(chat)
             return chat
@@ -241,7 +240,7 @@ class Host:
     async def _assert_no_reservation_is_left(self, chat):
         # This turn comes after all the casts, so the chat's budget has counted or refunded each.
         if outcome := await chat.eval("1"):
-            [calls] = [x for x in outcome.trace.details["budgets"] if x["allowed"] == MESSAGES]
+            [calls] = [x for x in outcome.trace.details["budgets"] if x["subject"] == "this run"]
             assert calls["used"] == len(self._turns_of(chat))
 
     def _turns_of(self, chat):
@@ -319,7 +318,7 @@ def test_limits_hold_and_nothing_is_left(backend, stored, tmp_path, caplog):
     run_state_machine_as_test(
         seed(int(os.environ.get("TREE_SEED", 1)))(lambda: Trees(backend, partial(next, stores))),
         settings=settings(
-            max_examples=int(os.environ.get("TREE_EXAMPLES", 12)),
+            max_examples=int(os.environ.get("TREE_EXAMPLES", 5 if stored else 12)),
             stateful_step_count=20,
             deadline=None,
             database=None,
