@@ -130,9 +130,10 @@ class Delegator:
                 await after_close()
             if mailboxes.get(agent.id) is mailbox:
                 del mailboxes[agent.id]
+            untrack()
 
         mailboxes[agent.id] = mailbox
-        caller.track(mailbox)
+        untrack = caller.track(mailbox)
         caller.run.runtime.spawn(partial(mailbox.serve, on_close))
         return mailbox
 
@@ -170,10 +171,10 @@ class Delegator:
             except Exception as error:
                 caller.host_call.fail(error)
             finally:
-                caller.untrack(message.job)
                 memory.give_back()
+                untrack()
 
-        caller.track(message.job)
+        untrack = caller.track(message.job)
         caller.run.runtime.spawn(deliver_in_background)
         return None
 
@@ -226,6 +227,8 @@ async def _deliver(message: _Message, caller: Scope) -> Ok | Cancel:
         if not started:
             message.while_queued.close()
             message.reservation.refund()
+            top_id = caller.top_id or mailbox.agent.id
+            caller.run.checkpointer.record_refund(message.reservation.ledgers, top_id)
     # The job was aborted, which ends the `with` block above and raises nothing.
     return Cancel(STOPPED) if started else _trace_refusal(caller, mailbox.target, task, STOPPED)
 
