@@ -21,6 +21,7 @@ from orchestrator._records.trace import count_children
 from orchestrator._spec.agent_spec import AgentSpec, Target
 from orchestrator._spec.schema import INVALID_RESULT, check_result
 from orchestrator._spec.tasks import Script
+from sandbox.embedding import in_slices
 
 # These import pydantic-ai, which takes over a second. An agent that uses no model never loads them.
 if TYPE_CHECKING:
@@ -114,7 +115,7 @@ class Conversation:
     async def prompt(self) -> "Prompt":
         from orchestrator._model.prompt import prompt_for
 
-        return prompt_for(await self.connected_spec(), self._returns)
+        return await in_slices(prompt_for, await self.connected_spec(), self._returns)
 
     async def _begin_turn(self, task: Any, budgets: TurnBudgets, scope: Scope) -> Any:
         """Return the task to work on. A contract's method makes it from the call's arguments."""

@@ -7,7 +7,7 @@ from orchestrator._model import tool_docs
 from orchestrator._records.text import listed
 from orchestrator._spec.agent_spec import AgentSpec, SubAgentSpec
 from orchestrator._spec.tools import Function, Language
-from sandbox.embedding import HostFunction, Interface
+from sandbox.embedding import HostFunction, Interface, in_slices
 
 
 class SandboxNames:
@@ -24,7 +24,7 @@ class SandboxNames:
         self.interface = _interface(spec, self.tools)
 
     async def _help(self, name: str | None = None) -> str:
-        return tool_docs.look_up(self.spec, self.language, name)
+        return await in_slices(tool_docs.look_up, self.spec, self.language, name)
 
 
 def _interface(spec: AgentSpec, tools: Mapping[str, Function]) -> Interface:

@@ -1,12 +1,13 @@
 """The base of the objects that hold settings."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from orchestrator._records.errors import ConfigError
+from sandbox.embedding import pause
 
 Count: TypeAlias = Annotated[int, Field(ge=0, strict=True)]
 Positive: TypeAlias = Annotated[int, Field(gt=0, strict=True)]
@@ -15,7 +16,12 @@ Seconds: TypeAlias = Annotated[float, Field(gt=0, strict=True)]
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    matches = difflib.get_close_matches(name[:100], list(known), n=1)
+    def candidates() -> Iterator[str]:  # an MCP server may have thousands of tools
+        for each in known:
+            pause()
+            yield each
+
+    matches = difflib.get_close_matches(name[:100], candidates(), n=1)
     return f" Did you mean '{matches[0]}'?" if matches else ""
 
 
