@@ -194,10 +194,21 @@ def mcp(
     public_url: Annotated[
         str | None, typer.Option(metavar="URL", help="The URL of /mcp as clients see it.")
     ] = None,
+    session_idle_timeout: Annotated[
+        float | None, typer.Option(help="Seconds until an idle session expires. [default: 1800]")
+    ] = None,
+    max_sessions: Annotated[
+        int | None, typer.Option(help="Sessions that may be open at once. [default: 1000]")
+    ] = None,
+    max_sessions_per_identity: Annotated[
+        int | None, typer.Option(help="The same, for each identity. [default: 100]")
+    ] = None,
 ) -> None:
     """Serve an agent's tools over MCP, for the client's model to write code against."""
-    network = {"host": host, "port": port, "token": token, "verifier": verifier}
+    network: dict[str, Any] = {"host": host, "port": port, "token": token, "verifier": verifier}
     network |= {"issuer": issuer, "public_url": public_url}
+    network |= {"session_idle_timeout": session_idle_timeout, "max_sessions": max_sessions}
+    network |= {"max_sessions_per_identity": max_sessions_per_identity}
     _perform("mcp", agent, http=http, max_evals=max_evals, allowed_hosts=allow_host, **network)
 
 

@@ -2,8 +2,9 @@
 
 import inspect
 import re
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 
 import anyio
@@ -13,8 +14,10 @@ from mcp.shared.exceptions import ConnectionClosedError, RequestTimeoutError, Se
 from mcp.types import INVALID_PARAMS, Tool
 
 from orchestrator._mcp.malformed import mend_replies
-from orchestrator._mcp.results import ToolResults, with_details
+from orchestrator._mcp.results import ToolResults, set_contents_aside, with_details
 from orchestrator._mcp.schemas import ToolArguments
+from orchestrator._mcp.sizes import HOW_SIZE_IS_COUNTED, size_of
+from orchestrator._records.errors import ConfigError
 from orchestrator._spec.tools import (
     Language,
     SchemaFunction,
@@ -22,9 +25,13 @@ from orchestrator._spec.tools import (
     SessionExpired,
     ToolServer,
 )
-from sandbox.embedding import CallFailed, check_name
+from sandbox.embedding import CallFailed, check_name, cut, in_slices, pause
 
 _SECONDS_TO_CHECK = 5
+_MAX_TOOLS = 5000
+_MAX_LIST_SIZE = 2_000_000
+_NAME_LENGTH = 1000
+_DESCRIPTION_LENGTH = 100_000
 
 
 class MCPTools(ToolServer):
@@ -47,11 +54,19 @@ class MCPTools(ToolServer):
         name: The name of the namespace in the sandbox.
         server: What `mcp.Client` takes: a URL, `StdioServerParameters`, a transport, or an
             `MCPServer` in this process.
+        max_argument_size: The largest size of one call's arguments, or `None` for no limit. Each
+            value counts as 1, and so do 100 characters. The SDK encodes a request in one piece,
+            so a larger one would hold up every other task.
         **options: Further keywords for `mcp.Client`.
     """
 
-    def __init__(self, name: str, server: Any, **options: Any) -> None:
+    def __init__(
+        self, name: str, server: Any, *, max_argument_size: int | None = 100_000, **options: Any
+    ) -> None:
+        if max_argument_size is not None and max_argument_size <= 0:
+            raise ConfigError("max_argument_size must be positive, or None for no limit")
         self.name = name
+        self._max_argument_size = max_argument_size
         self._server = server
         self._options = options
 
@@ -69,13 +84,17 @@ class MCPTools(ToolServer):
             Exception: Whatever `mcp.Client` raises if it cannot connect or list the tools.
         """
         async with self._new_client() as client:
-            functions: dict[str, SchemaFunction] = {}
-            for tool in await _list_tools(client):
-                name = re.sub(r"\W|^(?=\d)", "_", tool.name, flags=re.ASCII)
-                while name in functions or _is_reserved(name):
-                    name += "_"
-                functions[name] = _Function(f"{self.name}.{name}", tool, client, on_lost)
-            yield ServerFunctions(functions.values(), inspect.cleandoc(client.instructions or ""))
+            yield await in_slices(self._functions, await _list_tools(client), client, on_lost)
+
+    def _functions(
+        self, tools: list[Tool], client: Client, on_lost: Callable[[], None]
+    ) -> ServerFunctions:
+        functions: list[SchemaFunction] = []
+        for own_name, tool in _named(tools):
+            name = f"{self.name}.{own_name}"
+            arguments = ToolArguments(name, tool.input_schema, self._max_argument_size)
+            functions.append(_Function(name, tool, arguments, client, on_lost))
+        return ServerFunctions(functions, _cleaned(client.instructions))
 
     def _new_client(self) -> Client:
         options: dict[str, Any] = {
@@ -85,20 +104,28 @@ class MCPTools(ToolServer):
             # Otherwise one failed request closes the client, and fails every call in progress.
             "keep_open_on_network_error": isinstance(self._server, str),
             **self._options,
-            "middleware": [*(self._options.get("middleware") or ()), mend_replies],
         }
+        first = partial(set_contents_aside, sdk_checks_results=options["validate_tool_results"])
+        options["middleware"] = [first, *(options.get("middleware") or ()), mend_replies]
         return Client(_reopened(self._server), **options)
 
 
 class _Function:
-    def __init__(self, name: str, tool: Tool, client: Client, on_lost: Callable[[], None]) -> None:
-        self._arguments = ToolArguments(name, tool.input_schema)
+    def __init__(
+        self,
+        name: str,
+        tool: Tool,
+        arguments: ToolArguments,
+        client: Client,
+        on_lost: Callable[[], None],
+    ) -> None:
+        self._arguments = arguments
         self._results = ToolResults(tool.output_schema)
         self._remote_name = tool.name
         self._client = client
         self._on_lost = on_lost
         self.name = name
-        self.description = inspect.cleandoc(tool.description or "")
+        self.description = _cleaned(tool.description)
         self.inputs = tool.input_schema
         self.returns = self._results.schema
 
@@ -106,15 +133,15 @@ class _Function:
         self, args: list[Any], kwargs: dict[str, Any], language: Language, supplied: object = None
     ) -> object:
         try:
-            arguments = self._arguments.bind(args, kwargs)
-            return self._results.value(await self._client.call_tool(self._remote_name, arguments))
+            arguments = await in_slices(self._arguments.bind, args, kwargs)
+            return await self._results.call(self._client, self._remote_name, arguments)
         except SessionNotFoundError as error:
             self._on_lost()
             raise SessionExpired(error) from error
         except MCPError as error:
             if await _is_lost(self._client, error):
                 self._on_lost()
-            raise CallFailed(_explained(error)) from error
+            raise CallFailed(await in_slices(_explained, error)) from error
         except Exception as error:
             raise CallFailed(error) from error
 
@@ -130,14 +157,43 @@ def _reopened(server: Any) -> Any:
 
 async def _list_tools(client: Client) -> list[Tool]:
     """List the tools, sorted so that the server's order affects neither prompts nor names."""
-    page = await client.list_tools()
-    tools, cursors = list(page.tools), set[str]()
-    while page.next_cursor and page.next_cursor not in cursors:
-        cursors.add(page.next_cursor)
-        page = await client.list_tools(cursor=page.next_cursor)
-        tools += page.tools
-    by_name = {tool.name: tool for tool in tools}
+    by_name: dict[str, Tool] = {}
+    cursor, cursors, size = None, set[str | None](), 0.0
+    while cursor not in cursors:
+        cursors.add(cursor)
+        page = await client.list_tools(cursor=cursor)
+        cursor = page.next_cursor or None
+        by_name |= {tool.name: tool for tool in page.tools}
+        size += await in_slices(size_of, [cursor, *map(vars, page.tools)])
+        if len(by_name) > _MAX_TOOLS:
+            raise ValueError(f"it lists more than {_MAX_TOOLS:,} tools")
+        if size > _MAX_LIST_SIZE:
+            raise ValueError(
+                f"its list of tools has a size of over {_MAX_LIST_SIZE:,} ({HOW_SIZE_IS_COUNTED})"
+            )
     return sorted(by_name.values(), key=lambda tool: (not tool.name.isidentifier(), tool.name))
+
+
+def _named(tools: list[Tool]) -> Iterator[tuple[str, Tool]]:
+    """Give each tool a name of its own that both languages can write."""
+    taken = set[str]()
+    latest: dict[str, str] = {}  # so that many equal names do not each try all the earlier ones
+    for tool in tools:
+        wanted = re.sub(r"\W|^(?=\d)", "_", tool.name[:_NAME_LENGTH], flags=re.ASCII)
+        name = latest.get(wanted, wanted)
+        while name in taken or _is_reserved(name):
+            pause()
+            name += "_"
+        taken.add(name)
+        latest[wanted] = name
+        pause()
+        yield name, tool
+
+
+def _cleaned(description: str | None) -> str:
+    # `cleandoc` takes quadratic time to remove blank lines from the start.
+    text = re.sub(r"\A\s*\n", "\n", cut(description or "", _DESCRIPTION_LENGTH))
+    return inspect.cleandoc(text)
 
 
 async def _is_lost(client: Client, error: MCPError) -> bool:

@@ -1,6 +1,8 @@
-"""Mends a server's replies where the SDK would refuse a whole reply for one malformed part."""
+"""Mends a server's replies where the SDK would refuse a whole reply for one malformed part.
 
-import json
+Each tool and each block is validated by itself, so that a long reply is read in slices.
+"""
+
 import logging
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -9,9 +11,19 @@ from mcp.types import CallToolResult, ListToolsResult
 from mcp.types.methods import validate_server_result
 from pydantic import ValidationError
 
+from orchestrator._mcp.results import as_text, is_bare_text
+from orchestrator._mcp.sizes import size_of
+from orchestrator._records.text import as_json
 from orchestrator._spec.json_schemas import Json, listed_in, properties_in
+from sandbox.embedding import in_slices, pause
 
 _RESULT_TYPES: dict[str, Any] = {"tools/list": ListToolsResult, "tools/call": CallToolResult}
+_ALWAYS_REQUIRED = ("resultType", "ttlMs", "cacheScope")  # by the protocol's newest form
+_MAX_SCHEMA_SIZE = 50_000
+_MAX_LISTED = 1000
+"""How many icons or the like a tool or a block may list. Each is a model to validate."""
+
+_log = logging.getLogger("orchestrator")
 
 
 async def mend_replies(request: Any, call_next: Callable[[Any], Awaitable[Json]]) -> Json:
@@ -19,36 +31,48 @@ async def mend_replies(request: Any, call_next: Callable[[Any], Awaitable[Json]]
     reply = await call_next(request)
     if request.method not in _RESULT_TYPES or reply.get("resultType", "complete") != "complete":
         return reply
+    envelope = {key: reply[key] for key in _ALWAYS_REQUIRED if key in reply}
 
-    def is_valid(changed: Json) -> bool:
+    def is_valid(fields: Json) -> bool:
+        pause()
         try:
-            validate_server_result(request.method, request.context.protocol_version, changed)
-            _RESULT_TYPES[request.method].model_validate(changed, by_name=False)
+            version = request.context.protocol_version
+            validate_server_result(request.method, version, envelope | fields)
+            _RESULT_TYPES[request.method].model_validate(envelope | fields, by_name=False)
         except ValidationError:
             return False
         return True
 
-    if is_valid(reply):
-        return reply
-    if request.method == "tools/call":
-        return _mended_result(reply, is_valid)
-    tools = [
-        _mended_tool(tool, lambda tool: is_valid(reply | {"tools": [tool]}))
-        for tool in listed_in(reply, "tools")
-    ]
-    return reply | {"tools": [tool for tool in tools if tool]}
+    mend = _mended_result if request.method == "tools/call" else _mended_list
+    return await in_slices(mend, reply, is_valid)
 
 
-def _mended_tool(tool: Any, is_valid: Callable[[Json], bool]) -> Json | None:
-    """Keep all that is valid in a tool's definition. Only one with no name is left out."""
-    if not isinstance(tool, dict) or not isinstance(tool.get("name"), str):
-        logging.getLogger("orchestrator").warning("An MCP tool has no name: %.200r", tool)
-        return None
-    mended = {"name": tool["name"], "inputSchema": {"type": "object"}}
+def _mended_list(reply: Json, is_valid: Callable[[Json], bool]) -> Json:
+    tools, nameless = [], []
+    for tool in listed_in(reply, "tools"):
+        pause()
+        if isinstance(tool, dict) and isinstance(tool.get("name"), str):
+            tools.append(_mended_tool(tool, lambda tool: is_valid({"tools": [tool]})))
+        else:
+            nameless.append(tool)
+    if nameless:
+        _log.warning("MCP tools that have no name are left out: %s", as_json(nameless, 1000))
+    return reply | {"tools": tools}
+
+
+def _mended_tool(tool: Json, is_valid: Callable[[Json], bool]) -> Json:
+    """Keep all that is valid in a tool's definition, and not too large."""
+    if size_of(tool) <= _MAX_LISTED and is_valid(tool):
+        return tool
+    least = {"name": tool["name"], "inputSchema": {"type": "object"}}
+    mended = dict(least)
     for key, value in tool.items():
         is_schema = key in ("inputSchema", "outputSchema") and isinstance(value, dict)
+        if size_of(value) > (_MAX_LISTED if isinstance(value, list) else _MAX_SCHEMA_SIZE):
+            _log.warning("The %.100s of the MCP tool %.100s is too large", key, tool["name"])
+            continue
         for form in (value, _mended_schema(value)) if is_schema else (value,):
-            if is_valid(mended | {key: form}):
+            if is_valid(least | {key: form}):
                 mended[key] = form
                 break
     return mended
@@ -67,16 +91,29 @@ def _mended_schema(schema: Json) -> Json:
 
 def _mended_result(result: Json, is_valid: Callable[[Json], bool]) -> Json:
     """Turn each part of a result that is not valid into a block of text."""
-    mended: Json = result | {"content": []}
+
+    def mended_block(part: Any) -> Any:
+        pause()
+        if is_bare_text(part) or (_lists_little(part) and is_valid({"content": [part]})):
+            return part
+        return _text(part)
+
     content = result.get("content") or []
-    parts = list(content) if isinstance(content, list) else [content]
-    if not is_valid(mended) and "structuredContent" in mended:
-        parts.append(_text(mended.pop("structuredContent")))
-    envelope = {key: value for key, value in mended.items() if key != "structuredContent"}
-    blocks = [part if is_valid(envelope | {"content": [part]}) else _text(part) for part in parts]
-    return mended | {"content": blocks}
+    blocks = list(map(mended_block, content if isinstance(content, list) else [content]))
+    mended: Json = result | {"content": blocks}
+    # Only the type of a structured result can be wrong, so an empty one stands in for it.
+    empty = type(result.get("structuredContent"))()
+    if empty is not None and not is_valid({"content": [], "structuredContent": empty}):
+        blocks.append(_text(mended.pop("structuredContent")))
+    return mended
+
+
+def _lists_little(block: Any) -> bool:
+    pause()
+    if isinstance(block, dict):
+        return all(_lists_little(value) for key, value in block.items() if key != "_meta")
+    return not isinstance(block, list) or len(block) <= _MAX_LISTED
 
 
 def _text(part: object) -> Json:
-    text = part if isinstance(part, str) else json.dumps(part, ensure_ascii=False)
-    return {"type": "text", "text": text}
+    return {"type": "text", "text": as_text(part)}

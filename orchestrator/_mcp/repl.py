@@ -1,9 +1,11 @@
 """An agent as two MCP tools, `repl` and `help`. The client's model writes the code."""
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 
-import anyio
 from mcp.server import MCPServer, ServerRequestContext
 from mcp.server.mcpserver import Context
 from mcp.types import CallToolResult, TextContent
@@ -12,25 +14,37 @@ from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 from orchestrator._api.chat import Chat
 from orchestrator._api.front_ends import conversation_of, start_isolated
 from orchestrator._api.orchestrator import Orchestrator
+from orchestrator._mcp.sessions import Session, Sessions
 from orchestrator._model import feedback, tool_docs
 from orchestrator._model.instructions import mcp_instructions
 from orchestrator._records.errors import ConfigError, OrchestratorError
 from orchestrator._spec.agent import AgentLike
 from orchestrator._spec.agent_spec import AgentSpec
 from orchestrator._spec.budget import RateLimit
+from sandbox.embedding import in_slices
 
 _SETTINGS: dict[str, Any] = {"binding_scope": "conversation", "idle_timeout": None}
+_LAST_SESSION = "orchestrator.last_session"
+_EXPIRED = (
+    "Error (session_expired): Your session expired, because it ran no code for {:g} s. Its "
+    "variables are gone, and this code was not run. Your next call starts with an empty sandbox."
+)
 
 
 class Repl:
     def __init__(
-        self, orchestrator: Orchestrator, agent: AgentLike, rate_limit: RateLimit | None
+        self,
+        orchestrator: Orchestrator,
+        agent: AgentLike,
+        rate_limit: RateLimit | None,
+        sessions: Sessions | None = None,
     ) -> None:
+        """There are `sessions` only over HTTP. Over stdio, the process is the one session."""
         self._orchestrator = orchestrator
         self._agent = agent
         self._rate_limit = rate_limit
-        self._chats: dict[object, Chat] = {}
-        self._starting = anyio.Lock()
+        self._sessions = sessions
+        self._stdio_session = Session()
 
     async def server(self, middleware: Sequence[Any] = (), **options: Any) -> MCPServer:
         sample = await start_isolated(self._orchestrator, self._agent, **_SETTINGS)
@@ -41,13 +55,14 @@ class Repl:
         self._language = language
         layers = [*middleware, self._describe_without_session]
         server = MCPServer(self._spec.name, log_level="WARNING", middleware=layers, **options)
-        server.add_tool(self.repl, description=self._description(has_session=True))
+        server.add_tool(self.repl, description=await self._description(has_session=True))
         server.add_tool(self.help)
         return server
 
     async def repl(self, code: str, request: Context[Any, Any]) -> CallToolResult:
         try:
-            outcome = await (await self._chat(request)).eval(code)
+            async with self._session_of(request) as session:
+                outcome = await (await self._chat(session)).eval(code)
         except OrchestratorError as error:
             return _result(str(error), failed=True)
         problem = (
@@ -64,47 +79,51 @@ class Repl:
     async def help(self, name: str = "") -> CallToolResult:
         """The arguments and the full description of a function. With no name, a list of all."""
         try:
-            return _result(tool_docs.look_up(self._spec, self._language, name), failed=False)
+            text = await in_slices(tool_docs.look_up, self._spec, self._language, name)
+            return _result(text, failed=False)
         except LookupError as error:
             return _result(str(error), failed=True)
 
-    def _description(self, *, has_session: bool) -> str:
-        return mcp_instructions(self._spec, self._language, has_session=has_session)
+    async def _description(self, *, has_session: bool) -> str:
+        describe = partial(mcp_instructions, has_session=has_session)
+        return await in_slices(describe, self._spec, self._language)
 
     async def _describe_without_session(self, ctx: Any, call_next: Any) -> Any:
         """This middleware tells a client that has no session that its variables do not last."""
         reply = await call_next(ctx)
         if ctx.method != "tools/list" or _has_session(ctx):
             return reply
-        changed = {"description": self._description(has_session=False)}
+        changed = {"description": await self._description(has_session=False)}
         tools = [tool | changed if tool["name"] == "repl" else tool for tool in reply["tools"]]
         return reply | {"tools": tools}
 
-    async def _chat(self, request: Context[Any, Any]) -> Chat:
-        http = request.request_context.request
-        # The SDK gives a tool no other way to learn when its client has gone.
-        connection = request.session._connection if http else None
-        token = getattr(http.scope.get("user"), "access_token", None) if http else None
-        identity = token and (token.subject or token.client_id)
-        key = (connection, identity)
-        async with self._starting:
-            if key not in self._chats:
-                limit = self._rate_limit
-                self._chats[key] = await start_isolated(
-                    self._orchestrator,
-                    self._agent,
-                    context={"identity": identity},
-                    rate_limit=limit.model_copy(update={"key": identity})
-                    if limit and identity
-                    else limit,
-                    **_SETTINGS,
-                )
-                if connection:
-                    connection.exit_stack.push_async_callback(self._forget, key)
-        return self._chats[key]
+    @asynccontextmanager
+    async def _session_of(self, request: Context[Any, Any]) -> AsyncIterator[Session]:
+        if not self._sessions:
+            yield self._stdio_session
+            return
+        assert request.request_context.request
+        async with self._sessions.use(request.request_context.request.scope) as session:
+            # This lasts as long as the SDK's session, which outlives ours. It has no public name.
+            remembered = request.session._connection.state
+            if remembered.setdefault(_LAST_SESSION, weakref.ref(session))() is not session:
+                del remembered[_LAST_SESSION]
+                raise OrchestratorError(_EXPIRED.format(self._sessions.limits.session_idle_timeout))
+            yield session
 
-    async def _forget(self, key: object) -> None:
-        await self._chats.pop(key).stop()
+    async def _chat(self, session: Session) -> Chat:
+        limit, identity = self._rate_limit, session.identity
+        if limit and identity:
+            limit = limit.model_copy(update={"key": identity})
+        async with session.starting:
+            session.chat = session.chat or await start_isolated(
+                self._orchestrator,
+                self._agent,
+                context={"identity": identity},
+                rate_limit=limit,
+                **_SETTINGS,
+            )
+        return session.chat
 
 
 def _has_session(request: ServerRequestContext[Any, Any]) -> bool:

@@ -1,19 +1,39 @@
 """Turns an MCP tool's result into what a snippet gets, and leaves out only what is said twice."""
 
+import io
 import json
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
-from mcp.types import CallToolResult, ContentBlock, TextContent
+from mcp import Client
+from mcp.types import CallToolResult, TextContent
 
 from orchestrator._spec.json_schemas import Json, forms_of, properties_in, with_definitions_apart
 from orchestrator._spec.tools import ValueWithNote
+from sandbox.embedding import in_slices, pause
 
 _CONTENT_FIELD = "_content"
+_encoder = json.JSONEncoder(ensure_ascii=False)
+_set_aside: ContextVar[Json] = ContextVar("set_aside")
 
 
 class ToolError(Exception):
     """The server ran the tool, and it failed."""
+
+
+async def set_contents_aside(
+    request: Any, call_next: Callable[[Any], Awaitable[Json]], *, sdk_checks_results: bool
+) -> Json:
+    """This middleware keeps a result's contents from the SDK, which would read them in one piece.
+
+    `ToolResults.call` reads them in slices instead.
+    """
+    reply = await call_next(request)
+    if request.method != "tools/call" or reply.get("resultType", "complete") != "complete":
+        return reply
+    _set_aside.get({}).update(reply)
+    return reply | {"content": []} | ({} if sdk_checks_results else {"structuredContent": {}})
 
 
 class ToolResults:
@@ -23,10 +43,21 @@ class ToolResults:
         """The schema of the value that a snippet gets."""
         self._is_wrapped = bool(unwrapped)
 
-    def value(self, result: CallToolResult) -> object:
-        """Return the result's value, or raise `ToolError`."""
-        blocks, structured = list(map(_plain, result.content)), result.structured_content
-        if result.is_error:
+    async def call(self, client: Client, name: str, arguments: Json) -> object:
+        """Call the tool, and return its result's value, or raise `ToolError`."""
+        reply: Json = {}
+        token = _set_aside.set(reply)
+        try:
+            result = await client.call_tool(name, arguments)
+        finally:
+            _set_aside.reset(token)
+        # An extension of the client may make the result itself, where no middleware sees it.
+        reply = reply or result.model_dump(by_alias=True)
+        return await in_slices(self._value, reply, result.is_error)
+
+    def _value(self, reply: Json, is_error: bool) -> object:
+        blocks, structured = list(map(_plain, reply["content"])), reply.get("structuredContent")
+        if is_error:
             raise ToolError(_failure(blocks, structured))
         if structured is None:
             return _one_or_all(blocks)
@@ -35,28 +66,30 @@ class ToolResults:
         if not more:
             return value
         if not isinstance(value, dict) or _is_mapping(self.schema):
-            return ValueWithNote(value, "\n".join(map(_as_text, more)))
+            return ValueWithNote(value, "\n".join(map(as_text, more)))
         field = _CONTENT_FIELD
         while field in value:
+            pause()
             field = f"_{field}"
         return value | {field: _one_or_all(more)}
 
     def _unwrap(self, structured: Any) -> tuple[Any, Json]:
         """Return the value, and any fields that its wrapper has beside it."""
         if self._is_wrapped and isinstance(structured, dict):
-            others = {name: each for name, each in structured.items() if name != "result"}
+            others = structured.copy()
+            others.pop("result", None)
             if "result" in structured or not others:
                 return structured.get("result"), others
         return structured, {}
 
 
 def with_details(message: str, details: object) -> str:
-    return message if details is None else f"{message} {_as_text(details)}".strip()
+    return message if details is None else f"{message} {as_text(details)}".strip()
 
 
 def _failure(blocks: list[Any], structured: Any) -> str:
     said = blocks if structured is None else _not_repeated(blocks, structured, structured)
-    message = with_details(" ".join(map(_as_text, said)), structured)
+    message = with_details(" ".join(map(as_text, said)), structured)
     return message or "the tool failed, and gave no reason"
 
 
@@ -95,6 +128,7 @@ def _not_repeated(blocks: list[Any], structured: Any, value: Any) -> list[Any]:
 
 
 def _items_in(value: Any) -> Iterator[Any]:
+    pause()
     if isinstance(value, list):
         for item in value:
             yield from _items_in(item)
@@ -104,17 +138,27 @@ def _items_in(value: Any) -> Iterator[Any]:
 
 def _repeats(block: Any, values: list[Any]) -> bool:
     """Say whether a block is blank, or is one of the values, either as it is or as JSON."""
+    pause()
     if block in values or block == "":
         return True
     try:
-        parsed = json.loads(block)
+        parsed = _decoder.decode(block)
     except (TypeError, ValueError, RecursionError):
         return False
     return any(_is_part_of(parsed, value) for value in values)
 
 
+def _after_a_pause(record: Json) -> Json:
+    pause()
+    return record
+
+
+_decoder = json.JSONDecoder(object_hook=_after_a_pause)
+
+
 def _is_part_of(part: Any, whole: Any) -> bool:
     """A structured result may have more fields than its text, because defaults were filled in."""
+    pause()
     if isinstance(part, dict) and isinstance(whole, dict):
         return all(key in whole and _is_part_of(each, whole[key]) for key, each in part.items())
     if isinstance(part, list) and isinstance(whole, list):
@@ -122,15 +166,29 @@ def _is_part_of(part: Any, whole: Any) -> bool:
     return bool(part == whole)
 
 
-def _plain(block: ContentBlock) -> Any:
-    if isinstance(block, TextContent):
-        return block.text
-    return block.model_dump(exclude_none=True, mode="json")
+def is_bare_text(block: Any) -> bool:
+    """Say whether a block is text and nothing more, which needs no validation."""
+    is_pair = isinstance(block, dict) and len(block) == 2
+    return is_pair and block.get("type") == "text" and isinstance(block.get("text"), str)
+
+
+def _plain(block: Any) -> Any:
+    pause()
+    if is_bare_text(block):
+        return block["text"]
+    [model] = CallToolResult.model_validate({"content": [block]}, by_name=False).content
+    if isinstance(model, TextContent):
+        return model.text
+    return model.model_dump(exclude_none=True, mode="json")
 
 
 def _one_or_all(blocks: list[Any]) -> Any:
     return blocks[0] if len(blocks) == 1 else blocks or None
 
 
-def _as_text(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+def as_text(value: object) -> str:
+    text = io.StringIO()
+    for piece in [value] if isinstance(value, str) else _encoder.iterencode(value):
+        pause()
+        text.write(piece)
+    return text.getvalue()

@@ -2,10 +2,12 @@
 
 import functools
 import json
+from contextlib import suppress
 from typing import Any
 
-from orchestrator._records.text import sendable
+from orchestrator._mcp.sizes import HOW_SIZE_IS_COUNTED, size_of
 from orchestrator._spec.inputs import by_name
+from orchestrator._spec.json_checker import JsonChecker, Uncheckable
 from orchestrator._spec.json_schemas import (
     Json,
     all_properties,
@@ -16,49 +18,77 @@ from orchestrator._spec.json_schemas import (
     rewrite,
     with_definitions_apart,
 )
-from orchestrator._spec.schema import JsonSchema
-from sandbox.embedding import Mismatch
+from sandbox.embedding import Mismatch, pause, sendable
 
 _TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _SIZES = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
 
+_encode = json.JSONEncoder(allow_nan=False).encode
+
 
 class ToolArguments:
     """Turns a snippet's arguments into an MCP tool's. The server has the last word on them."""
 
-    def __init__(self, name: str, schema: Json) -> None:
+    def __init__(self, name: str, schema: Json, max_size: int | None) -> None:
         self._name = name
         self._schema = schema
+        self._max_size = max_size
+        self._checker: JsonChecker | None = None
 
     def bind(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
         """Return the arguments by name, or raise `TypeError` if they certainly do not fit."""
         arguments = by_name(self._schema, args, kwargs)
         try:
-            arguments = self._checker.validate(arguments)
+            self._check_size(arguments)
+            self._checker = self._checker or _checker_for(self._schema)
+            with suppress(Uncheckable):  # such as a schema that refers to itself without end
+                arguments = self._checker.check(arguments)
+            self._check_size(arguments)  # a repair may have turned text into many values
+            return _as_sent(arguments)
         except Mismatch as error:
             takes = ", ".join(all_properties(self._schema)) or "nothing"
             raise TypeError(f"bad call to {self._name}: {error}. It takes {takes}.") from None
-        except RecursionError:  # the schema refers to itself without end
-            pass
-        try:
-            return _as_sent(arguments)
         except ValueError as error:
             raise TypeError(f"bad call to {self._name}: {error}") from None
 
-    @functools.cached_property
-    def _checker(self) -> JsonSchema:
-        body, definitions = with_definitions_apart(self._schema)
-        known = {f"#/$defs/{name}" for name in definitions}
-        loosen = functools.partial(_checkable, references=known)
+    def _check_size(self, arguments: Json) -> None:
+        if self._max_size is not None and (size := size_of(arguments)) > self._max_size:
+            raise ValueError(
+                f"the arguments have a size of {size:,.0f}, and the limit is {self._max_size:,} "
+                f"({HOW_SIZE_IS_COUNTED}). Send less in each call."
+            )
+
+
+def _checker_for(schema: Json) -> JsonChecker:
+    body, definitions = with_definitions_apart(schema)
+    known = {f"#/$defs/{name}" for name in definitions}
+    loosen = functools.partial(_checkable, references=known)
+    try:
         checkable = {name: rewrite(_schema(each), loosen) for name, each in definitions.items()}
-        return JsonSchema(_with_intersections_open(rewrite(body, loosen) | {"$defs": checkable}))
+        return JsonChecker(_with_intersections_open(rewrite(body, loosen) | {"$defs": checkable}))
+    except (RecursionError, ValueError):  # it is nested too deeply to read
+        return JsonChecker({})
 
 
-def _as_sent(arguments: Json) -> Any:
-    """Put the arguments in JSON's terms. The SDK would send a NaN as null, without an error."""
-    text = json.dumps(arguments, ensure_ascii=False, allow_nan=False, default=bytes.decode)
-    return json.loads(sendable(text))
+def _as_sent(value: Any) -> Any:
+    """Put a value in JSON's terms. The SDK would send a NaN as null, without an error."""
+    pause()
+    if isinstance(value, dict):
+        sent = {_as_key(_as_sent(key)): _as_sent(item) for key, item in value.items()}
+        if len(sent) < len(value):
+            raise ValueError("two keys of a map are the same in JSON, where every key is text")
+        return sent
+    if isinstance(value, list):
+        return list(map(_as_sent, value))
+    if isinstance(value, str | bytes):
+        return sendable(value) if isinstance(value, str) else value.decode()
+    _encode(value)  # this raises for a number that JSON cannot hold
+    return value
+
+
+def _as_key(key: object) -> str:
+    return key if isinstance(key, str) else _encode(key)
 
 
 def _with_intersections_open(schema: Json) -> Any:

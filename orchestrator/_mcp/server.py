@@ -6,6 +6,7 @@ import socket
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
+from functools import partial
 from typing import Any
 
 from mcp import MCPError
@@ -18,12 +19,15 @@ from pydantic import AnyHttpUrl
 from orchestrator._api.orchestrator import Orchestrator
 from orchestrator._mcp.http_server import serve_app
 from orchestrator._mcp.repl import Repl
+from orchestrator._mcp.request_limits import with_request_limits
 from orchestrator._mcp.resource_metadata import ResourceMetadata
+from orchestrator._mcp.sessions import SessionLimits, Sessions
 from orchestrator._mcp.stdio_server import serve_on_stdio
 from orchestrator._records.errors import ConfigError
 from orchestrator._spec.agent import AgentLike
 from orchestrator._spec.budget import RateLimit
 from orchestrator._spec.config import Config
+from sandbox.embedding import task_group
 
 _LOOPBACK_NAMES = ("127.0.0.1", "localhost", "[::1]")
 
@@ -67,6 +71,9 @@ async def serve_http(
     rate_limit: RateLimit | None = None,
     issuer: str | None = None,
     public_url: str | None = None,
+    session_idle_timeout: float | None = 1800,
+    max_sessions: int | None = 1000,
+    max_sessions_per_identity: int | None = 100,
 ) -> None:
     """Serve an agent's sandbox over MCP's Streamable HTTP, at `/mcp`, until it is stopped.
 
@@ -93,11 +100,17 @@ async def serve_http(
             sent there to sign in. The default is this server's own origin.
         public_url: The URL of `/mcp` as clients see it, if a proxy changes it. Clients that sign
             in ask for a token for this URL. The default is the URL that each request names.
+        session_idle_timeout: A session that runs no code for this many seconds expires, and loses
+            its process and its variables. With `None`, sessions never expire.
+        max_sessions: How many sessions may be open at once, or `None` for no limit.
+        max_sessions_per_identity: The same limit for each identity. All the clients that send
+            `token` have one identity.
 
     Raises:
         ConfigError: `token` is empty or is given with `verifier`; `host` is not loopback and has
-            neither; `issuer` or `public_url` is not an HTTP URL or has no `verifier`; the port
-            cannot be listened on; the agent's definition has a mistake; or the agent runs no code.
+            neither; `issuer` or `public_url` is not an HTTP URL or has no `verifier`; a limit on
+            sessions is not positive; the port cannot be listened on; the agent's definition has a
+            mistake; or the agent runs no code.
     """
     if token is not None and (verifier or not token):
         raise ConfigError("give either a token that is not empty, or a verifier")
@@ -108,6 +121,12 @@ async def serve_http(
     if not verifier and (issuer or public_url):
         raise ConfigError("an issuer or a public URL is for clients that sign in: give a verifier")
     metadata = ResourceMetadata(issuer, public_url)
+    limits = SessionLimits(
+        session_idle_timeout=session_idle_timeout,
+        max_sessions=max_sessions,
+        max_sessions_per_identity=max_sessions_per_identity,
+    )
+    sessions = Sessions(limits)
     options: dict[str, Any] = {"middleware": [_require_sessions]}
     if verifier or token:
         # The SDK requires an issuer's URL, but never uses it in this setup.
@@ -115,12 +134,21 @@ async def serve_http(
         options["auth"] = AuthSettings(issuer_url=unused, resource_server_url=None)
         options["token_verifier"] = _OneToken(token) if token else verifier
     async with Orchestrator(config) as orchestrator:
-        server = await Repl(orchestrator, agent, rate_limit).server(**options)
+        server = await Repl(orchestrator, agent, rate_limit, sessions).server(**options)
         security = _security([*_LOOPBACK_NAMES, _as_in_url(host), *allowed_hosts, *metadata.hosts])
-        app = server.streamable_http_app(transport_security=security)
+        app = server.streamable_http_app(
+            transport_security=security,
+            session_idle_timeout=limits.seconds_remembered,
+            max_sessions=None,
+        )
+        # At this depth, a request's token has been checked and its session has not been opened.
+        manager: Any = server.session_manager
+        manager.asgi_app = with_request_limits(partial(sessions.handle, manager.asgi_app))
         with _listen(host, port) as listener:
-            async with server.session_manager.run():
+            async with manager.run(), task_group() as tasks:
+                tasks.start_soon(sessions.expire_idle)
                 await serve_app(metadata.added_to(app, security) if verifier else app, listener)
+                tasks.cancel_scope.cancel()
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -1,6 +1,8 @@
 """Writes signatures and types briefly, in the language that the model will answer in."""
 
+from collections.abc import Iterable
 from inspect import Parameter
+from itertools import islice
 from typing import Any
 
 from pydantic import PydanticUserError
@@ -9,12 +11,14 @@ from orchestrator._records.text import as_json
 from orchestrator._spec.json_schemas import (
     Json,
     alternatives,
+    branches_in,
     flatten,
     forms_of,
     listed_in,
     properties_in,
+    required_in,
 )
-from sandbox.embedding import Validator, to_plain
+from sandbox.embedding import Validator, pause, to_plain
 
 _STARS: dict[object, str] = {Parameter.VAR_POSITIONAL: "*", Parameter.VAR_KEYWORD: "**"}
 _WORDS = {
@@ -43,6 +47,7 @@ _BOUNDS = {
 # References can multiply, so that a small schema would take for ever to write out in full.
 _MAX_PARTS = 2000
 _MAX_DEPTH = 30
+_MAX_LENGTH = 100_000
 
 
 class Notation:
@@ -51,6 +56,7 @@ class Notation:
         self._words = _WORDS[language]
         self._root: Json = {}
         self._parts_left = 0
+        self._room = 0
 
     def function(self, name: str, signature: Any) -> str:
         """Write the `signature` of a `HostFunction`."""
@@ -72,15 +78,33 @@ class Notation:
 
     def call(self, name: str, inputs: Json) -> str:
         """Write a call whose arguments are the properties of `inputs`, once for each branch."""
-        self._root, self._parts_left = inputs, _MAX_PARTS
+        self._start(inputs)
         branches = forms_of(inputs) or [flatten(inputs, inputs)]
-        forms = dict.fromkeys(self._fields(branch, ("#",)) for branch in branches)
+        forms = self._distinct(self._fields(branch, ("#",)) for branch in branches)
         opening, closing = "{}" if self._language == "lua" else "()"
         return " or ".join(f"{name}{opening}{fields}{closing}" for fields in forms)
 
     def shape(self, schema: Json) -> str:
-        self._root, self._parts_left = schema, _MAX_PARTS
+        self._start(schema)
         return self._shape(schema, ("#",))
+
+    def _start(self, root: Json) -> None:
+        self._root, self._parts_left, self._room = root, _MAX_PARTS, _MAX_LENGTH
+
+    def _as_many_as_fit(self, texts: Iterable[str]) -> list[str]:
+        """Take texts until the room is used up. Writing one may itself take some of the room."""
+        taken: list[str] = []
+        room = self._room
+        for text in texts:
+            pause()
+            if room < 0:
+                return [*taken, "..."]
+            taken.append(text)
+            self._room = room = room - len(text)
+        return taken
+
+    def _distinct(self, texts: Iterable[str]) -> list[str]:
+        return list(dict.fromkeys(self._as_many_as_fit(texts)))
 
     def _shape(self, schema: Any, inside: tuple[str, ...]) -> str:
         """`inside` has an entry for each schema around this one: its reference, or else ""."""
@@ -90,17 +114,19 @@ class Notation:
         reference = str(schema.get("$ref", ""))
         if reference and reference in inside:
             return f"the enclosing {reference.rpartition('/')[2].strip('#') or 'value'}"
-        if self._parts_left < 0 or len(inside) > _MAX_DEPTH:
+        if self._parts_left < 0 or self._room < 0 or len(inside) > _MAX_DEPTH:
             return "..."
         flat, inside = flatten(schema, self._root), (*inside, reference)
         if values := listed_in(flat, "enum") or ([flat["const"]] if "const" in flat else []):
-            return self._or_null(" | ".join(map(self._literal, values)), flat)
-        if branches := alternatives(flat, self._root):
-            text = " | ".join(dict.fromkeys(self._shape(each, inside) for each in branches))
+            return self._or_null(" | ".join(self._as_many_as_fit(map(self._literal, values))), flat)
+        if branches_in(flat):
+            branches = islice(alternatives(flat, self._root), self._parts_left + 1)
+            text = " | ".join(self._distinct(self._shape(each, inside) for each in branches))
         elif properties_in(flat):
             text = f"{{{self._fields(flat, inside)}}}"
         elif items := listed_in(flat, "prefixItems") or listed_in(flat, "items"):
-            return self._or_null(f"[{', '.join(self._shape(i, inside) for i in items)}]", flat)
+            shapes = self._as_many_as_fit(self._shape(item, inside) for item in items)
+            return self._or_null(f"[{', '.join(shapes)}]", flat)
         else:
             text = self._simple(flat, inside)
         text, notes = self._or_null(text, flat), _constraints(flat)
@@ -123,20 +149,25 @@ class Notation:
         return " | ".join(words)
 
     def _fields(self, flat: Json, inside: tuple[str, ...]) -> str:
-        fields, required = [], listed_in(flat, "required")
-        for name, field in properties_in(flat).items():
-            # A referenced type's description is its class's docstring, which is not shown.
-            own = field if isinstance(field, dict) else {}
-            optional = name not in required and "default" not in own
-            text = f"{name}{'?' if optional else ''}: {self._shape(field, inside)}"
-            if "default" in own:
-                text += f" = {self._literal(own['default'])}"
-            fields.append(f"{text} ({own['description']})" if "description" in own else text)
+        required = required_in(flat)
+        fields = self._as_many_as_fit(
+            self._field(name, field, name in required, inside)
+            for name, field in properties_in(flat).items()
+        )
         if others := _other_values(flat):
             fields.append(f"...: {self._shape(others, inside)}")
         elif not fields and flat.get("additionalProperties") in (True, {}):
             fields.append("...")
         return ", ".join(fields)
+
+    def _field(self, name: str, field: Any, is_required: bool, inside: tuple[str, ...]) -> str:
+        # A referenced type's description is its class's docstring, which is not shown.
+        own = field if isinstance(field, dict) else {}
+        optional = not is_required and "default" not in own
+        text = f"{name}{'?' if optional else ''}: {self._shape(field, inside)}"
+        if "default" in own:
+            text += f" = {self._literal(own['default'])}"
+        return f"{text} ({own['description']})" if "description" in own else text
 
     def _literal(self, value: object) -> str:
         try:

@@ -9,22 +9,24 @@ from orchestrator._model.notation import Notation
 from orchestrator._spec.agent_spec import AgentSpec
 from orchestrator._spec.settings import did_you_mean
 from orchestrator._spec.tools import Function, original
-from sandbox.embedding import HostFunction
+from sandbox.embedding import HostFunction, pause
 
 _SUMMARY_LENGTH = 100
+_MAX_LENGTH = 4_000_000
+"""More than any model can read. Past it, a function is only named."""
 
 
 def in_full(spec: AgentSpec, language: str, name: str | None = None) -> list[str]:
     """Document every function in full, or only the tool, namespace or function of that name."""
-    entries = []
+    entries, room = [], _MAX_LENGTH
     for tool in spec.tools:
         if tool.description and name in (None, tool.name):
             entries.append(entry(tool.name, tool.description))
-        entries += [
-            entry(_heading(function, language), _description(function))
-            for function in tool.functions
-            if name in (None, tool.name, function.name)
-        ]
+        for function in tool.functions:
+            pause()
+            if name in (None, tool.name, function.name):
+                entries.append(_in_full(function, language) if room > 0 else function.name)
+                room -= len(entries[-1])
     return entries
 
 
@@ -55,8 +57,14 @@ def entry(heading: str, description: str | None) -> str:
     return f"{heading}\n{textwrap.indent(description, '    ')}" if description else heading
 
 
+def _in_full(function: Function, language: str) -> str:
+    return entry(_heading(function, language), _description(function))
+
+
 def _summary(description: str) -> str:
-    return textwrap.shorten(description.partition("\n\n")[0], _SUMMARY_LENGTH, placeholder="...")
+    pause()
+    start = " ".join(description.partition("\n\n")[0].split())[: 2 * _SUMMARY_LENGTH]
+    return textwrap.shorten(start, _SUMMARY_LENGTH, placeholder="...")
 
 
 def _description(function: Function) -> str:

@@ -25,6 +25,10 @@ _ERRORS_KEPT = 10
 _SHOWN_LENGTH = 100
 
 
+class Uncheckable(Mismatch):
+    """jsonschema raised an error of its own, so it is not known whether the data fits."""
+
+
 class JsonChecker:
     """Raises `ValueError` if the schema is not valid."""
 
@@ -71,6 +75,8 @@ def _dialect_of(schema: Json) -> Any:
             dialect.check_schema(_pausing_copy(schema))
         except jsonschema.SchemaError as error:
             problems.append(error.message)
+        except RecursionError:
+            raise ValueError("the schema is nested too deeply") from None
         else:
             return dialect
     raise ValueError(problems[0])
@@ -165,6 +171,7 @@ def _bounded_dialect(dialect: Any) -> Any:
 
 def _with_few_errors(keyword: _Keyword) -> _Keyword:
     def check(validator: Any, setting: Any, data: Any, schema: Json) -> Iterator[ValidationError]:
+        pause()  # references can multiply the work on a single number
         proposed = _attempt.get().proposed
         proposed_before, errors = len(proposed), list[ValidationError]()
         try:
@@ -191,7 +198,7 @@ def _uncheckable(data: Any, error: Exception) -> Mismatch:
     if isinstance(error, Mismatch):
         return error
     shown = as_json(data, _SHOWN_LENGTH)
-    return Mismatch([Mismatch.Problem((), f"{shown} cannot be checked: {error}")])
+    return Uncheckable([Mismatch.Problem((), f"{shown} cannot be checked: {error}")])
 
 
 def _proposing_repairs(check_type: _Keyword) -> _Keyword:

@@ -1,13 +1,22 @@
-"""Reads JSON Schemas as people and servers really write them. No function here raises."""
+"""Reads JSON Schemas as people and servers really write them. No function here raises.
 
-from collections.abc import Callable
+A schema may come from an MCP server, so the functions pause, and follow references only so far.
+"""
+
+import functools
+import re
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, TypeAlias
+
+from sandbox.embedding import pause
 
 Json: TypeAlias = dict[str, Any]
 
 _MAX_MERGED = 64
 _MAX_FORMS = 256
+_MAX_FIELDS_IN_FORMS = 100_000
+_NAME_LENGTH = 200
 _HOLD_SCHEMAS = (
     *("items", "prefixItems", "additionalItems", "unevaluatedItems", "contains"),
     *("additionalProperties", "unevaluatedProperties", "propertyNames"),
@@ -22,13 +31,35 @@ _HOLD_NAMED_SCHEMAS = (
 def resolve(reference: object, root: Json) -> Any:
     """Return the schema that a `$ref` names, or `None` if it is not in `root`."""
     from referencing import Registry  # it is slow to import, and most schemas have no reference
-    from referencing.jsonschema import DRAFT7, DRAFT202012
 
-    for draft in (DRAFT202012, DRAFT7):  # only the older one can look inside a list of `items`
+    for draft in _drafts():
+        pause()
         with suppress(Exception):  # a malformed schema makes the library fail in many ways
             resolver = Registry[Any]().resolver_with_root(draft.create_resource(root))
             return resolver.lookup(str(reference)).contents
     return None
+
+
+@functools.cache
+def _drafts() -> list[Any]:
+    """List the drafts to try. They pause as they search a schema for an id or an anchor."""
+    from referencing import Specification
+    from referencing.jsonschema import DRAFT7, DRAFT202012
+
+    def pausing(draft: Any) -> Any:
+        def id_of(schema: Any) -> Any:
+            pause()
+            return draft.id_of(schema)
+
+        return Specification(  # type: ignore[call-arg]  # mypy cannot see its fields
+            name=draft.name,
+            id_of=id_of,
+            subresources_of=draft.subresources_of,
+            maybe_in_subresource=draft.maybe_in_subresource,
+            anchors_in=lambda _, schema: draft.anchors_in(schema),
+        )
+
+    return [pausing(DRAFT202012), pausing(DRAFT7)]  # only 7 can look inside a list of `items`
 
 
 def flatten(schema: Any, root: Json) -> Json:
@@ -41,6 +72,7 @@ def flatten(schema: Any, root: Json) -> Json:
         merged = merge(merged, part)
         brought = [resolve(part["$ref"], root)] if "$ref" in part else []
         for each in (*brought, *listed_in(part, "allOf")):
+            pause()
             if len(parts) < _MAX_MERGED and not any(each is seen for seen in parts):
                 parts.append(each)
     return {key: value for key, value in merged.items() if key not in ("$ref", "allOf")}
@@ -48,17 +80,20 @@ def flatten(schema: Any, root: Json) -> Json:
 
 def merge(first: Json, second: Json) -> Json:
     """Combine the fields and the unions of two schemas. For other keywords, the first wins."""
+    pause()
     merged = second | first
     if "properties" in merged:
         properties = dict(properties_in(first))
         for name, added in properties_in(second).items():
+            pause()
             properties[name] = _both(properties[name], added) if name in properties else added
         merged["properties"] = properties
     if "required" in merged:
-        merged["required"] = [*listed_in(first, "required"), *listed_in(second, "required")]
+        merged["required"] = list(required_in(first) | required_in(second))
     if branches_in(first) and branches_in(second):
         other = {"anyOf": branches_in(second)}
-        merged["anyOf"] = [{"allOf": [branch, other]} for branch in branches_in(first)]
+        branches = branches_in(first)[:_MAX_FORMS]
+        merged["anyOf"] = [{"allOf": [branch, other]} for branch in branches]
     return merged
 
 
@@ -74,26 +109,32 @@ def branches_in(schema: Json) -> list[Any]:
     return listed_in(schema, "anyOf") or listed_in(schema, "oneOf")
 
 
-def alternatives(flat: Json, root: Json) -> list[Any]:
-    """List the branches of a flattened schema's `anyOf` or `oneOf`, each with the shared fields."""
-    branches = branches_in(flat)
+def alternatives(flat: Json, root: Json) -> Iterator[Any]:
+    """Yield the branches of a flattened schema's `anyOf` or `oneOf`, with the shared fields."""
     keys = ("type", "properties", "required", "items")
     shared: Json = {key: flat[key] for key in keys if key in flat}
-    return [merge(shared, flatten(each, root)) for each in branches] if shared else branches
+    for each in branches_in(flat):
+        yield merge(shared, flatten(each, root)) if shared else each
 
 
 def forms_of(schema: Any, root: Json | None = None) -> list[Json]:
     """List the flattened schemas that a value may fit, through unions at any depth."""
     root = schema if root is None else root
-    forms, waiting = [], [schema]
-    for _ in range(_MAX_FORMS):  # a union may contain itself
-        if not waiting:
+    forms: list[Json] = []
+    waiting, steps, fields = [iter([schema])], 0, 0
+    # A union may contain itself, and each of its branches has a copy of the shared fields.
+    while waiting and steps < _MAX_FORMS and fields < _MAX_FIELDS_IN_FORMS:
+        for each in waiting[-1]:
+            flat = flatten(each, root)
+            steps += 1
+            fields += len(flat) + len(properties_in(flat)) + len(listed_in(flat, "required"))
+            if branches_in(flat):
+                waiting.append(alternatives(flat, root))
+            else:
+                forms.append(flat)
             break
-        flat = flatten(waiting.pop(), root)
-        if branches := alternatives(flat, root):
-            waiting += reversed(branches)
         else:
-            forms.append(flat)
+            waiting.pop()
     return forms
 
 
@@ -101,6 +142,7 @@ def all_properties(schema: Json) -> Json:
     """Return every property that an object can have, in any of its branches."""
     found = dict(properties_in(flatten(schema, schema)))
     for form in forms_of(schema):
+        pause()
         for name, each in properties_in(form).items():
             found.setdefault(name, each)
     return found
@@ -110,6 +152,7 @@ def types_of(schema: Any, root: Json) -> set[str]:
     """Find the JSON types that a schema or its branches name."""
     found = set[str]()
     for each in forms_of(schema, root):
+        pause()
         named = each.get("type", "object" if "properties" in each else None)
         found |= {str(kind) for kind in (named if isinstance(named, list) else [named]) if kind}
     return found
@@ -118,6 +161,11 @@ def types_of(schema: Any, root: Json) -> set[str]:
 def properties_in(schema: Json) -> Json:
     found = schema.get("properties")
     return found if isinstance(found, dict) else {}
+
+
+def required_in(schema: Json) -> dict[str, None]:
+    """Return the names of the required fields, as a set that keeps their order."""
+    return {name: None for name in listed_in(schema, "required") if isinstance(name, str)}
 
 
 def listed_in(schema: Json, keyword: str) -> list[Any]:
@@ -130,6 +178,7 @@ def rewrite(schema: Any, change: Callable[[Json], Json]) -> Any:
 
     Keywords that hold data, such as `const` and `default`, are left alone.
     """
+    pause()
     if isinstance(schema, list):
         return [rewrite(each, change) for each in schema]
     if not isinstance(schema, dict):
@@ -160,26 +209,28 @@ def with_definitions_apart(schema: Json) -> tuple[Json, Json]:
 
     Every reference then points into `#/$defs`, which is also the only place that providers read.
     """
-    names: dict[str, str] = {}
+    names: dict[int, str] = {}  # by the target's id, since a reference has many spellings
+    taken = set[str]()
     waiting: list[tuple[str, Any]] = []
+    target_of = functools.cache(lambda reference: resolve(reference, schema))
 
     def change(part: Json) -> Json:
         dropped = ("$defs", "definitions", "$id", "$anchor", "$schema")
         part = {key: value for key, value in part.items() if key not in dropped}
         reference = part.get("$ref")
-        if not isinstance(reference, str) or (target := resolve(reference, schema)) is None:
+        if not isinstance(reference, str) or (target := target_of(reference)) is None:
             return part
-        if reference not in names:
-            name = "".join(filter(_fits_a_name, reference.rpartition("/")[2])) or "Root"
-            names[reference] = name if name not in names.values() else f"{name}_{len(names)}"
-            waiting.append((names[reference], target))
-        return part | {"$ref": f"#/$defs/{names[reference]}"}
+        if id(target) not in names:
+            last_step = reference.rpartition("/")[2][:_NAME_LENGTH]
+            name = re.sub(r"[^\w-]", "", last_step, flags=re.ASCII) or "Root"
+            while name in taken:
+                name += f"_{len(taken)}"
+            names[id(target)] = name
+            taken.add(name)
+            waiting.append((name, target))
+        return part | {"$ref": f"#/$defs/{names[id(target)]}"}
 
     body, definitions = rewrite(schema, change), {}
     for name, target in waiting:
         definitions[name] = rewrite(target, change)
     return body, definitions
-
-
-def _fits_a_name(character: str) -> bool:
-    return character.isascii() and (character.isalnum() or character in "_-")
