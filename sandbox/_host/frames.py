@@ -140,8 +140,8 @@ def _decode_in_pieces(frame: bytes | bytearray, start: int, cuts: _Cuts) -> Any:
 
 def _as_map(keys_and_values: list[Any]) -> dict[Any, Any]:
     found: dict[Any, Any] = {}
-    for first in range(0, len(keys_and_values), _STEPS_PER_PIECE):
-        piece = keys_and_values[first : first + _STEPS_PER_PIECE]
+    for first in range(0, len(keys_and_values), 2 * _STEPS_PER_PIECE):
+        piece = keys_and_values[first : first + 2 * _STEPS_PER_PIECE]
         found.update(zip(piece[::2], piece[1::2], strict=True))
         pause()
     return found
