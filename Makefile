@@ -1,10 +1,12 @@
 PYTHON ?= python3
 # The number of test processes. JOBS=0 runs the tests serially.
 JOBS ?= auto
+# How long `make fuzz` runs.
+MINUTES ?= 10
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench fuzz
 
 demo: $(VENV)/.runtime
 	@$(BIN)/python examples/licence_audit.py $(MODEL)
@@ -21,6 +23,9 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m tests.benchmarks $(ONLY)
+
+fuzz: $(VENV)/.dev
+	$(BIN)/python -m tests.fuzz --minutes $(MINUTES) $(ONLY)
 
 $(VENV)/.runtime: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
