@@ -124,7 +124,7 @@ class Conversation:
     async def prompt(self) -> "Prompt":
         from orchestrator._model.prompt import prompt_for
 
-        return prompt_for(await self.connected_spec(), self._returns)
+        return await in_slices(prompt_for, await self.connected_spec(), self._returns)
 
     async def _begin_turn(self, task: Any, budgets: TurnBudgets, scope: Scope) -> Any:
         """Return the task to work on. A contract's method makes it from the call's arguments."""
