@@ -79,7 +79,12 @@ async def warm(orc):
 @both_backends
 async def test_sandbox_timeout_kills_three_levels_and_the_root_carries_on(orc, language, pick):
     await warm(orc)
-    tree, tasks_before = Tree(language, pick), len(anyio.get_running_tasks())
+    tree, tasks_before = Tree(language, pick), None
+
+    async def set_off(request):
+        nonlocal tasks_before
+        tasks_before = len(anyio.get_running_tasks())
+        return code("kept = 0\nAgentTool.call(Shout, 'early')\n" + tree.script)
 
     async def carry_on(request):
         await tree.assert_gone(tasks_before)
@@ -88,7 +93,7 @@ async def test_sandbox_timeout_kills_three_levels_and_the_root_carries_on(orc, l
     Lead = agent(
         "Lead",
         code(pick("kept = 42; function helper() end", "kept = 42\ndef helper(): pass")),
-        code("kept = 0\nAgentTool.call(Shout, 'early')\n" + tree.script),
+        set_off,
         carry_on,
         agents=[tree.Middle, Shout],
         sandbox_timeout=1.5,

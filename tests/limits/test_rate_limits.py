@@ -5,7 +5,7 @@ import time
 import anyio
 import pytest
 
-from orchestrator import Orchestrator, OutcomeError, RateLimit
+from orchestrator import Agent, Budget, Context, Orchestrator, OutcomeError, RateLimit
 from orchestrator._limits.rate_limiter import MemoryRateCounters
 from orchestrator.testing import code
 from tests.agents import Held, Shout, agent
@@ -120,3 +120,25 @@ async def test_an_orchestrator_forgets_the_keys_that_have_gone_idle(monkeypatch,
             await orc.execute(Shout, "a", rate_limit=limit)
         gc.collect()
         assert sys.getrefcount(key) == references
+
+
+async def test_a_budget_that_is_spent_while_the_store_checks_a_request_stops_it(postgres):
+    store = postgres.new_database()
+
+    async def hold_up_the_next_request():
+        other.exec_driver_sql("SELECT * FROM orchestrator_rate_keys FOR UPDATE")
+
+    class Spender(Agent):
+        """Spends the whole budget while a request waits for the rate limit."""
+
+        async def handle(self, task, context: Context):
+            await until(lambda: sql(store, "SELECT pid FROM pg_locks WHERE NOT granted"))
+            context.add_usage(input_tokens=100)
+            other.rollback()
+
+    Lead = agent("Lead", code("hold_up_the_next_request()"), tools=[hold_up_the_next_request])
+    limits = {"budget": Budget(max_tokens=100), "rate_limit": RateLimit()}
+    async with Orchestrator(store=store) as orc:
+        with connected(store) as other:
+            outcome = await orc.parallel([(Spender, "go"), (Lead, "go")], **limits)
+    assert (outcome.reason.limit, len(Lead.model.requests)) == ("max_tokens", 1)
