@@ -15,7 +15,7 @@ from sandbox._host.patterns import matches
 from sandbox._host.per_process import PerProcess
 from sandbox._host.plain import pack, to_plain
 from sandbox._host.repairs import Repairs
-from sandbox._host.request import plain_inputs
+from sandbox._host.request import pack_inputs
 from sandbox._host.runner import Runner
 from sandbox._host.session import Session
 from sandbox._host.slices import in_slices, pause
@@ -50,7 +50,7 @@ __all__ = [
     "matches",
     "pack",
     "pause",
-    "plain_inputs",
+    "pack_inputs",
     "run_in_thread",
     "sendable",
     "size_of",

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic
 
 from orchestrator._core.mailbox import Mailbox
@@ -10,8 +11,9 @@ from orchestrator._limits.ledger import Ledger
 from orchestrator._records.errors import OutcomeError
 from orchestrator._records.outcome import Cancel, Ok, ResultT
 from orchestrator._records.usage import NO_USAGE, Usage
+from orchestrator._spec.attachments import with_attachments
 from orchestrator._spec.budget import Budget
-from orchestrator._spec.tasks import script_for, task_for
+from orchestrator._spec.tasks import Script, host_attachments, script_for, task_for
 
 if TYPE_CHECKING:
     from pydantic_ai.messages import ModelMessage
@@ -52,11 +54,13 @@ class Chat(Generic[ResultT]):
         """What all the turns so far have spent, with all their sub-agents."""
         return self._total.usage
 
-    async def call(self, message: Any) -> Ok[ResultT] | Cancel:
+    async def call(self, message: Any, *, inputs: Mapping[str, Any] | None = None, files: Mapping[str, bytes | Path] | None = None) -> Ok[ResultT] | Cancel:
         """Send a message, and wait for the turn that answers it.
 
         Args:
             message: Text or plain data, or a list of those and pydantic-ai's media types.
+            inputs: Values that become variables of these names, for as long as variables last.
+            files: Files or folders that are copied into the agent's working folder.
 
         Returns:
             The agent's answer, or the reason that there is none.
@@ -64,7 +68,7 @@ class Chat(Generic[ResultT]):
         Raises:
             OrchestratorError: As for `Orchestrator.execute`.
         """
-        return await self._ask(task_for(self._mailbox.target, message))
+        return await self._ask(task_for(self._mailbox.target, message), inputs, files)
 
     async def eval(self, code: str, *, inputs: Mapping[str, Any] | None = None) -> Ok | Cancel:
         """Run a script as a turn of this conversation. The model does not see it.
@@ -79,20 +83,22 @@ class Chat(Generic[ResultT]):
         Raises:
             OrchestratorError: As for `Orchestrator.eval`.
         """
-        return await self._ask(script_for(code, inputs))
+        return await self._ask(script_for(code), inputs)
 
-    async def cast(self, message: Any) -> None:
+    async def cast(self, message: Any, *, inputs: Mapping[str, Any] | None = None, files: Mapping[str, bytes | Path] | None = None) -> None:
         """Queue a message, and do not wait for the answer.
 
         Args:
             message: As for `call`.
+            inputs: As for `call`.
+            files: As for `call`.
 
         Raises:
             OutcomeError: A budget refused the message, or the chat has stopped.
             QueueFull: 100 messages are already waiting.
-            ConfigError: The message is not plain data.
+            ConfigError: The message, an input or a file cannot be used.
         """
-        task = task_for(self._mailbox.target, message)
+        task = await self._attached(task_for(self._mailbox.target, message), inputs, files)
 
         async def cast() -> Cancel | None:
             root = self._run.root_scope(self._total)
@@ -116,7 +122,14 @@ class Chat(Generic[ResultT]):
 
         await self._run.runtime.run(stop)
 
-    async def _ask(self, task: Any) -> Ok | Cancel:
+    async def _attached(self, task: Any, inputs: Any, files: Any) -> Any:
+        spec, is_script = self._mailbox.agent.spec, isinstance(task, Script)
+        given = await host_attachments(spec, inputs, files, for_a_script=is_script)
+        return with_attachments(task, given)
+
+    async def _ask(self, task: Any, inputs: Any = None, files: Any = None) -> Ok | Cancel:
+        task = await self._attached(task, inputs, files)
+
         async def ask() -> Ok | Cancel:
             root = self._run.root_scope(self._total)
             call = partial(self._run.delegator.ask, self._mailbox, task, root)

@@ -10,7 +10,7 @@ from orchestrator._core.conversation import Conversation
 from orchestrator._core.run import conversation_in
 from orchestrator._core.runtime import Runtime
 from orchestrator._spec.agent import AgentLike
-from orchestrator._spec.tasks import script_for
+from orchestrator._spec.tasks import Script
 
 T = TypeVar("T")
 
@@ -42,4 +42,4 @@ def redefine(orchestrator: Orchestrator, chat: Chat, agent: AgentLike, **options
 async def copy_variables(chat: Chat, into: Mapping[str, Any], out: str = "") -> Any:
     """Set some variables in a chat's sandbox, and return the value of the one named `out`."""
     assert not out or out.isidentifier()
-    return (await chat._ask(replace(script_for(out, into), guarded=False))).unwrap()
+    return (await chat._ask(Script(out, guarded=False), into)).unwrap()

@@ -21,10 +21,11 @@ from orchestrator._records.events import Event
 from orchestrator._records.outcome import Cancel, Ok, ResultT, combine
 from orchestrator._spec.agent import AgentLike
 from orchestrator._spec.agent_spec import Target
+from orchestrator._spec.attachments import with_attachments
 from orchestrator._spec.config import Config
 from orchestrator._spec.contracts import AgentOrContract
 from orchestrator._spec.options import RunOptions
-from orchestrator._spec.tasks import script_for, task_for
+from orchestrator._spec.tasks import host_attachments, script_for, task_for
 from sandbox.embedding import PerProcess
 
 if TYPE_CHECKING:
@@ -79,7 +80,7 @@ class Orchestrator:
         self._entered: AbstractAsyncContextManager[None] | None = None
 
     async def execute(
-        self, agent: AgentOrContract[ResultT], task: Any = None, **options: Unpack[RunOptions]
+        self, agent: AgentOrContract[ResultT], task: Any = None, *, inputs: Mapping[str, Any] | None = None, **options: Unpack[RunOptions]
     ) -> Ok[ResultT] | Cancel:
         """Give an agent one task, and wait for its answer.
 
@@ -87,7 +88,9 @@ class Orchestrator:
             agent: An agent's class or an instance of it, or a contract such as `Writer.draft`.
             task: Text or plain data, or a list of those and pydantic-ai's media types. For a
                 contract, a map of its arguments.
-            **options: Any setting of `Config`, and `context`, `budget`, `rate_limit` and
+            inputs: Values that become variables of these names in the agent's sandbox. The model
+                gets a short description of each, and never the data.
+            **options: Any setting of `Config`, and `files`, `context`, `budget`, `rate_limit` and
                 `delegations`. See `RunOptions`.
 
         Returns:
@@ -100,7 +103,7 @@ class Orchestrator:
             InvalidResult: A contract with `on_invalid="raise"` got no valid result.
             StoreError: The store cannot be written.
         """
-        return await self._runtime.run(partial(self._execute, agent, task, options))
+        return await self._runtime.run(partial(self._execute, agent, task, inputs, options))
 
     async def eval(
         self,
@@ -128,18 +131,20 @@ class Orchestrator:
         async def run_script() -> Ok | Cancel:
             run = self._new_run(options, one_call=True)
             target, root = run.target(agent, scripts_only=True), run.root_scope()
-            call = partial(run.delegator.call, target, script_for(code, inputs), root)
+            given = await host_attachments(target.spec, inputs, run.options.files, for_a_script=True)
+            call = partial(run.delegator.call, target, with_attachments(script_for(code), given), root)
             return await run.perform(root, call, ends_run=True)
 
         return await self._runtime.run(run_script)
 
     async def start(
-        self, agent: AgentOrContract[ResultT], **options: Unpack[RunOptions]
+        self, agent: AgentOrContract[ResultT], *, inputs: Mapping[str, Any] | None = None, **options: Unpack[RunOptions]
     ) -> Chat[ResultT]:
         """Begin a conversation.
 
         Args:
             agent: As for `execute`.
+            inputs: As for `execute`. They and any `files` are there in every turn.
             **options: As for `execute`. They hold for every turn, and a `budget` covers them all.
 
         Returns:
@@ -150,7 +155,7 @@ class Orchestrator:
             ConfigError: There is a mistake in a definition or an option.
             StoreError: The store cannot be written.
         """
-        return await self._runtime.run(partial(self._start, agent, options), undo=Chat.stop)
+        return await self._runtime.run(partial(self._start, agent, options, inputs), undo=Chat.stop)
 
     async def resume(
         self, agent: AgentOrContract[ResultT], id: str, **options: Unpack[RunOptions]
@@ -180,7 +185,7 @@ class Orchestrator:
             one_call = stored.one_call and "budget" not in options
             run = self._new_run(stored.keywords | options, one_call, stored.account)
             target, usage = run.target(agent), await store.usage_of(id)
-            return Chat(run, await _start_conversation(run, target, id), usage)
+            return Chat(run, await _start_conversation(run, target, None, id), usage)
 
         return await self._runtime.run(restore, undo=Chat.stop)
 
@@ -190,6 +195,7 @@ class Orchestrator:
         task: Any = None,
         *,
         queue: str,
+        inputs: Mapping[str, Any] | None = None,
         **options: Unpack[RunOptions],
     ) -> Submission[ResultT]:
         """Have a worker do what `execute` does. The run outlives this process, and that worker.
@@ -198,6 +204,7 @@ class Orchestrator:
             agent: As for `execute`. The worker's file must define an agent of the same name.
             task: As for `execute`.
             queue: The queue that the worker serves.
+            inputs: As for `execute`.
             **options: As for `execute`. A `model` must be a name, and a `context` plain data.
 
         Returns:
@@ -212,7 +219,7 @@ class Orchestrator:
             run = self._new_run(options, one_call=True)
             target = run.queued_target(agent, queue)
             queues = require_temporal(self._runtime, target.callee.name)
-            submitted = await queues.submit(run, target, task_for(target, task))
+            submitted = await queues.submit(run, target, await _task(run, target, task, inputs))
             return Submission(self._runtime, target, submitted)
 
         return await self._runtime.run(hand_over, undo=Submission._withdraw)
@@ -247,7 +254,8 @@ class Orchestrator:
 
         Args:
             tasks: Pairs of an agent and its task.
-            **options: As for `execute`. A `budget` covers all the tasks together.
+            **options: As for `execute`. A `budget` covers all the tasks together, and each agent
+                gets any `files`. The files that they make are named `0/NAME`, `1/NAME` and so on.
 
         Returns:
             The list of their answers in order, or else the first cancel in order.
@@ -257,7 +265,8 @@ class Orchestrator:
         """
 
         async def run_all(calls: _Calls, scope: Scope) -> Ok | Cancel:
-            calls = [(target, task_for(target, task)) for target, task in calls]
+            files = await _files_of(scope.run, calls)
+            calls = [(target, await _group_task(target, task, files)) for target, task in calls]
             return combine(
                 await scope.run.delegator.call_all(calls, scope, None, lambda same: same)
             )
@@ -271,7 +280,8 @@ class Orchestrator:
 
         Args:
             steps: Pairs of an agent and its task. A task may be a function of the previous answer.
-            **options: As for `execute`. A `budget` covers all the steps together.
+            **options: As for `execute`. A `budget` covers all the steps together. With `files`,
+                each agent gets those, and the files that the steps before it made.
 
         Returns:
             The last step's answer, or the cancel.
@@ -282,11 +292,15 @@ class Orchestrator:
 
         async def run_each(calls: _Calls, scope: Scope) -> Ok | Cancel:
             outcome: Ok | Cancel = Ok(None)
+            given, made = await _files_of(scope.run, calls), dict[str, bytes]()
             for target, task in calls:
-                task = task_for(target, task(outcome.value) if callable(task) else task)
-                if not (outcome := await scope.run.delegator.call(target, task, scope)):
+                task = task(outcome.value) if callable(task) else task
+                task = await _group_task(target, task, None if given is None else given | made)
+                outcome = await scope.run.delegator.call(target, task, scope)
+                made |= outcome.files
+                if not outcome:
                     break
-            return outcome
+            return replace(outcome, files=made)
 
         return await self._runtime.run(partial(self._group, "pipeline", steps, options, run_each))
 
@@ -318,19 +332,19 @@ class Orchestrator:
         return Run(self._runtime, self._config, options, one_call=one_call, account=account)
 
     async def _execute(
-        self, agent: AgentOrContract, task: Any, options: Mapping[str, Any]
+        self, agent: AgentOrContract, task: Any, inputs: Any, options: Mapping[str, Any]
     ) -> Ok | Cancel:
         run = self._new_run(options, one_call=True)
         target, root = run.target(agent), run.root_scope()
-        call = partial(run.delegator.call, target, task_for(target, task), root)
+        call = partial(run.delegator.call, target, await _task(run, target, task, inputs), root)
         return await run.perform(root, call, ends_run=True)
 
     async def _start(
-        self, agent: AgentOrContract, options: Mapping[str, Any], *, isolated: bool = False
+        self, agent: AgentOrContract, options: Mapping[str, Any], inputs: Any = None, *, isolated: bool = False
     ) -> Chat:
         run = self._new_run(options)
         target = replace(run.target(agent), isolated=isolated)
-        return Chat(run, await _start_conversation(run, target))
+        return Chat(run, await _start_conversation(run, target, inputs))
 
     async def _group(
         self,
@@ -355,11 +369,31 @@ class Orchestrator:
         return await run.perform(root, traced, ends_run=True)
 
 
-async def _start_conversation(run: Run, target: Target, stored_id: str | None = None) -> Mailbox:
+async def _task(run: Run, target: Target, task: Any, inputs: Any) -> Any:
+    task = task_for(target, task)
+    return with_attachments(task, await host_attachments(target.spec, inputs, run.options.files))
+
+
+async def _files_of(run: Run, calls: _Calls) -> dict[str, bytes] | None:
+    """Read the files of a `parallel` or a `pipeline`, once for all its agents."""
+    takers = [target.spec for target, _ in calls if target.spec.has_sandbox]
+    first = takers[0] if takers else calls[0][0].spec if calls else None
+    return (await host_attachments(first, None, run.options.files)).files if first else None
+
+
+async def _group_task(target: Target, task: Any, files: dict[str, bytes] | None) -> Any:
+    given = await host_attachments(target.spec, None, files if target.spec.has_sandbox else None)
+    return with_attachments(task_for(target, task), given)
+
+
+async def _start_conversation(
+    run: Run, target: Target, inputs: Any, stored_id: str | None = None
+) -> Mailbox:
+    attachments = await host_attachments(target.spec, inputs, run.options.files)
     admit = admit_restored_agent if stored_id else admit_new_agent
     try:
         return await run.start_conversation(
-            target, run.root_scope(), stored_id=stored_id, admit=admit
+            target, run.root_scope(), stored_id=stored_id, admit=admit, attachments=attachments
         )
     except CancelCall as cancel:
         raise OutcomeError(cancel.reason) from None
@@ -373,6 +407,7 @@ def run(
     on_event: Callable[[Event], object] | None = None,
     store: str | None = None,
     temporal: str | None = None,
+    inputs: Mapping[str, Any] | None = None,
     **options: Unpack[RunOptions],
 ) -> Ok[ResultT] | Cancel:
     """Give an agent one task, and block until it answers. It works inside a running loop too.
@@ -387,6 +422,7 @@ def run(
         on_event: A plain function that is called as each piece of work starts and ends.
         store: The URL of a SQLite or PostgreSQL database, in which every step is saved.
         temporal: The `HOST:PORT` through which agents that have a queue reach their workers.
+        inputs: Values that become variables of these names in the agent's sandbox.
         **options: As for `Orchestrator.execute`. See `RunOptions`.
 
     Returns:
@@ -396,4 +432,4 @@ def run(
         OrchestratorError: As for `Orchestrator.execute`.
     """
     with closing(Orchestrator(config, on_event=on_event, store=store, temporal=temporal)) as orc:
-        return orc._runtime.block_on(partial(orc._execute, agent, task, options))
+        return orc._runtime.block_on(partial(orc._execute, agent, task, inputs, options))

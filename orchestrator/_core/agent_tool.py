@@ -10,6 +10,7 @@ from orchestrator._core.cancellation import abort_all
 from orchestrator._core.delegator import Delegator
 from orchestrator._core.mailbox import Mailbox
 from orchestrator._core.scope import Scope
+from orchestrator._core.snippet_attachments import handed_over, sent_back
 from orchestrator._limits.ledger import least_left
 from orchestrator._limits.tree_memory import reason_for
 from orchestrator._records.errors import CancelCall, QueueFull
@@ -17,6 +18,7 @@ from orchestrator._records.outcome import Cancel, Ok
 from orchestrator._records.reason import Reason
 from orchestrator._records.text import as_json, listed
 from orchestrator._spec.agent_spec import AgentSpec, Target
+from orchestrator._spec.attachments import attached, with_attachments
 from sandbox.embedding import (
     CallFailed,
     HostFunction,
@@ -30,12 +32,12 @@ from sandbox.embedding import (
 Pair: TypeAlias = list[Any]
 
 FUNCTIONS = {
-    "call": "outcome",
-    "start_link": "outcome",
+    "call": "call",
+    "start_link": "call",
     "cast": "cast",
     "stop": None,
-    "parallel": "outcome",
-    "gather": "outcomes",
+    "parallel": "parallel",
+    "gather": "gather",
     "pipeline": "pipeline",
     "then": "and_then",
     "and_then": "and_then",
@@ -57,7 +59,12 @@ def whom_it_may_call(spec: AgentSpec) -> str:
 
 
 def as_pair(outcome: Ok | Cancel) -> Pair:
-    """Turn an outcome into the plain pair that a snippet gets."""
+    """Turn an outcome into the plain pair that a snippet gets. Any files are a third item."""
+    pair = _status_and_value(outcome)
+    return [*pair, sent_back(outcome.files)] if outcome.files else pair
+
+
+def _status_and_value(outcome: Ok | Cancel) -> Pair:
     if not outcome.ok:
         return ["cancel", to_plain(outcome.reason.as_dict(), or_repr=True)]
     try:
@@ -90,20 +97,20 @@ class AgentTool:
         except (DelegationError, QueueFull) as error:
             raise CallFailed(error) from None
 
-    async def call(self, agent: Any, task: Any = None) -> Pair:
+    async def call(self, agent: Any, task: Any = None, inputs: Any = None, files: Any = None) -> Pair:
         if isinstance(agent, str) and agent in self._delegator.mailboxes:
             mailbox = self._mailbox(agent)
-            task = await in_slices(_task, mailbox.target, task)
+            task = await in_slices(_task, mailbox.target, task, inputs, files)
             outcome = await self._delegator.ask(mailbox, task, self._scope)
         else:
             target = self._target(agent, or_id=True)
-            task = await in_slices(_task, target, task)
+            task = await in_slices(_task, target, task, inputs, files)
             outcome = await self._delegator.call(target, task, self._scope)
         return await in_slices(as_pair, outcome)
 
     then = and_then = call
 
-    async def start_link(self, agent: Any, task: Any = None) -> Pair:
+    async def start_link(self, agent: Any, task: Any = None, inputs: Any = None, files: Any = None) -> Pair:
         target, config = self._target(agent), self._spec.config
         if not target.callee.takes_free_text:
             raise DelegationError(f"{target.callee.name} cannot be long-lived here: use call")
@@ -114,9 +121,10 @@ class AgentTool:
                 "(max_sub_agents): stop one with AgentTool.stop(id) first"
             )
         size = await in_slices(size_of, task)
+        attachments = await in_slices(handed_over, target, inputs, files)
         try:
             mailbox = await self._delegator.start(
-                target, self._scope, config.sub_agent_idle_timeout
+                target, self._scope, config.sub_agent_idle_timeout, attachments=attachments
             )
         except CancelCall as cancel:
             return as_pair(Cancel(cancel.reason))
@@ -127,10 +135,11 @@ class AgentTool:
             return as_pair(refused)
         return as_pair(Ok(mailbox.agent.id))
 
-    async def cast(self, id: Any, message: Any = None) -> str | Pair:
-        size = await in_slices(size_of, message)
+    async def cast(self, id: Any, message: Any = None, inputs: Any = None, files: Any = None) -> str | Pair:
         mailbox = self._mailbox(id)
-        cancel = self._delegator.cast(mailbox, _task(mailbox.target, message), self._scope, size)
+        task = await in_slices(_task, mailbox.target, message, inputs, files)
+        size = await in_slices(size_of, message) + attached(task).attachments.size
+        cancel = self._delegator.cast(mailbox, task, self._scope, size)
         return "ok" if cancel is None else as_pair(cancel)
 
     async def stop(self, id: Any) -> str:
@@ -148,7 +157,10 @@ class AgentTool:
             raise DelegationError(f"the timeout must be a number of seconds, not {_shown(timeout)}")
         pairs = await self._delegator.call_all(calls, self._scope, at_once, self._kept, timeout)
         cancels = (pair for pair in pairs if pair[0] == "cancel")
-        return next(cancels, ["ok", [value for _, value in pairs]])
+        combined = next(cancels, ["ok", [pair[1] for pair in pairs]])[:2]
+        if all(len(pair) == 2 for pair in pairs):
+            return combined
+        return [*combined, [pair[2] if len(pair) > 2 else {} for pair in pairs]]
 
     async def gather(self, tasks: Any) -> list[Pair]:
         calls, at_once = await in_slices(self._calls, tasks), self._spec.config.max_sub_agents
@@ -221,19 +233,22 @@ class AgentTool:
         calls = []
         for pair in tasks:
             pause()
-            if isinstance(pair, dict) and len(pair) == 1 and 2 in pair:  # Lua's {nil, task}
-                self._target(None)
-            if not (isinstance(pair, list) and len(pair) in (1, 2)):
-                raise DelegationError(f"each task must be a pair (agent, task), not {_shown(pair)}")
+            if isinstance(pair, dict) and 0 < len(pair) < 4 and pair.keys() <= {1, 2, 3, 4}:
+                pair = [pair.get(position) for position in (1, 2, 3, 4)]  # a Lua list with a nil
+            if not (isinstance(pair, list) and 0 < len(pair) <= 4):
+                raise DelegationError(
+                    f"each task must be a pair (agent, task), not {_shown(pair)}. Inputs and files "
+                    "can follow as a third and a fourth item."
+                )
             target = self._target(pair[0])
-            calls.append((target, _task(target, pair[1] if len(pair) == 2 else None)))
+            calls.append((target, _task(target, *pair[1:])))
         return calls
 
 
-def _task(target: Target, task: Any) -> Any:
+def _task(target: Target, task: Any = None, inputs: Any = None, files: Any = None) -> Any:
     if task is None and target.spec.uses_model and not target.contract:
         raise DelegationError(f"{target.name} needs a task: text, or plain data")
-    return _checked(target.prepare, task)
+    return with_attachments(_checked(target.prepare, task), handed_over(target, inputs, files))
 
 
 def _checked(bind: Callable[..., Any], *args: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from orchestrator._limits.ledger import Ledger
 from orchestrator._records.trace import Node
 from orchestrator._spec.agent_spec import Target
+from orchestrator._spec.attachments import NO_ATTACHMENTS, Attachments
 from sandbox.embedding import Session, Variables
 
 if TYPE_CHECKING:
@@ -46,6 +47,10 @@ class Checkpoint:
     sub_agents: dict[str, str] = field(default_factory=dict)
     """Maps the id of each long-lived sub-agent to the name under which it is listed."""
     progress: TurnProgress | None = None
+    files: dict[str, bytes] | None = None
+    """The files in its working folder, if it has one."""
+    lasting: Attachments = NO_ATTACHMENTS
+    """What it was started with, and gets again whenever its variables are cleared."""
 
 
 @dataclass(frozen=True)

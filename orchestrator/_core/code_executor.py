@@ -1,10 +1,11 @@
 """Runs an agent's snippets in its sandbox."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import anyio
 
@@ -20,6 +21,8 @@ from orchestrator._records.snippet import ExecutedSnippet
 from orchestrator._records.text import as_text
 from orchestrator._records.trace import PREVIEW_LENGTH
 from orchestrator._spec.agent_spec import AgentSpec
+from orchestrator._spec.attachments import Attachments
+from orchestrator._spec.config import Config
 from orchestrator._spec.tasks import Script
 from sandbox import Limits, Result, SandboxError, SandboxUnavailable, SnippetError
 from sandbox.embedding import MemoryAccount, Session, Variables
@@ -38,11 +41,13 @@ class CodeExecutor:
     def __init__(self) -> None:
         self._names: SandboxNames | None = None
         self._session: Session | None = None
-        self._process_settings: tuple[object, ...] = ()
+        self._options: dict[str, Any] = {}
+        self._has_folder = False
+        """Whether files were asked for. Installed packages get a folder in any case."""
         self._value_memory = MemoryAccount()
         """Counts the last snippet's value, which may still be checked or become an answer."""
 
-    def configure(self, spec: AgentSpec, variables: Variables | None = None) -> None:
+    def configure(self, spec: AgentSpec) -> None:
         """Take on an agent's tools and settings. A notebook changes them from cell to cell.
 
         The variables are kept, unless the settings call for another kind of process.
@@ -52,20 +57,22 @@ class CodeExecutor:
         config = spec.config
         if not (language := config.language):
             raise ConfigError(f'{spec.name} runs no code: pass language="lua" or "python"')
-        imports = frozenset(config.allow_imports if language == "python" else ())
-        settings = (language, imports, config.isolation, config.sandbox_memory)
-        if settings != self._process_settings:
-            self.clear()
-            with _as_config_error():
-                self._session = Session(
-                    language,
-                    limits=Limits(memory=config.sandbox_memory),
-                    allow_imports=imports,
-                    isolation=config.isolation,
-                    prelude=_PRELUDES[language],
-                    variables=variables,
-                )
-        self._names, self._process_settings = SandboxNames(spec, language), settings
+        if _session_options(config) != self._options:
+            self._replace_session(config, None, self.files)
+        self._names = SandboxNames(spec, language)
+
+    def attach(self, spec: AgentSpec, attachments: Attachments) -> None:
+        """Put inputs and files in the sandbox, before its next snippet."""
+        self.configure(spec)
+        assert self._session
+        if attachments.files is not None and not self._has_folder:
+            # A process that may use files is of another kind, so only data can be carried over.
+            self._has_folder = True
+            if self.files is None:
+                self._replace_session(spec.config, self.variables, {})
+        self._session.add_inputs(attachments.inputs)
+        if attachments.files:
+            self._session.add_files(attachments.files)
 
     async def run(
         self, script: Script, agent: object, delegator: Delegator, turn: Scope
@@ -89,7 +96,7 @@ class CodeExecutor:
             else:
                 with _as_config_error():
                     result = await self._session.run(
-                        script.code, calls, script.inputs, timeout=time_left, memory=scope.memory
+                        script.code, calls, timeout=time_left, memory=scope.memory
                     )
                 if calls.notes:
                     result = replace(result, output=calls.notes + result.output)
@@ -108,14 +115,23 @@ class CodeExecutor:
     def variables(self) -> Variables | None:
         return self._session.variables if self._session else None
 
-    def restore(self, spec: AgentSpec, variables: Variables) -> None:
-        """Start from stored variables. This must come before the first snippet."""
-        if variables.language != spec.config.language:
+    @property
+    def files(self) -> Mapping[str, bytes] | None:
+        """The files in the working folder, or `None` if the sandbox has no folder."""
+        return self._session.files if self._session else None
+
+    def restore(
+        self, spec: AgentSpec, variables: Variables | None, files: Mapping[str, bytes] | None
+    ) -> None:
+        """Start from stored variables and files. This must come before the first snippet."""
+        if variables and variables.language != spec.config.language:
             raise ConfigError(
                 f"this conversation's variables are {variables.language.title()}'s, and "
                 f'{spec.name} no longer writes that: resume it with language="{variables.language}"'
             )
-        self.configure(spec, variables)
+        self._has_folder = files is not None
+        if spec.config.language:
+            self._replace_session(spec.config, variables, files)
 
     async def park(self) -> None:
         if self._session:
@@ -125,6 +141,29 @@ class CodeExecutor:
         """End the process, and forget the variables."""
         if self._session:
             self._session.reset()
+
+    def _replace_session(
+        self, config: Config, variables: Variables | None, files: Mapping[str, bytes] | None
+    ) -> None:
+        files = dict(files or {}) if self._has_folder or files else None
+        self.clear()
+        options = _session_options(config)
+        with _as_config_error():
+            self._session = Session(**options, variables=variables, files=files)
+        self._options = options
+
+
+def _session_options(config: Config) -> dict[str, Any]:
+    assert config.language
+    is_python = config.language == "python"
+    return {
+        "language": config.language,
+        "limits": Limits(memory=config.sandbox_memory, disk=config.sandbox_disk),
+        "allow_imports": frozenset(config.allow_imports if is_python else ()),
+        "isolation": config.isolation,
+        "prelude": _PRELUDES[config.language],
+        "dataframes": config.dataframes and is_python,
+    }
 
 
 async def _ask_guard(

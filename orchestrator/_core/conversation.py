@@ -13,6 +13,7 @@ from orchestrator._core.code_executor import CodeExecutor
 from orchestrator._core.delegator import Delegator
 from orchestrator._core.mailbox import Mailbox
 from orchestrator._core.scope import Scope
+from orchestrator._core.workspace import Workspace
 from orchestrator._limits.tree_memory import cancelling_if_refused
 from orchestrator._limits.turn_budgets import TurnBudgets
 from orchestrator._model import feedback
@@ -23,6 +24,7 @@ from orchestrator._records.snippet import ExecutedSnippet
 from orchestrator._records.text import whole_text
 from orchestrator._records.trace import count_children
 from orchestrator._spec.agent_spec import AgentSpec, Target
+from orchestrator._spec.attachments import AttachedTask, Attachments, attached
 from orchestrator._spec.schema import INVALID_RESULT, check_result
 from orchestrator._spec.tasks import Script
 from sandbox.embedding import in_slices
@@ -56,6 +58,7 @@ class Conversation:
         self.define(target)
         self.memory = caller.memory_for(self.spec)
         """Counts its history directly, and all else through the accounts below this one."""
+        self._workspace = Workspace(self._executor, self.memory if caller.depth >= 0 else None)
 
     def define(self, target: Target) -> None:
         """Say which agent this is. A notebook does so again between turns, as its cells change."""
@@ -75,6 +78,9 @@ class Conversation:
     async def open(self, scope: Scope) -> None:
         """A new conversation has nothing to load."""
 
+    def add_lasting(self, attachments: Attachments) -> None:
+        self._workspace.add_lasting(self.spec, attachments)
+
     async def take_turn(self, task: Any, scope: Scope) -> Any:
         """Work on a task: run it as a script, give it to the model, or give it to `handle`."""
         self._checkpointer.record_scope(scope)
@@ -82,7 +88,7 @@ class Conversation:
         budgets = TurnBudgets(self._budgets, f"{self.spec.name}'s calls", scope.turn_id)
         delegator = Delegator(budgets, self._sub_agents)
         try:
-            task = await self._begin_turn(task, budgets, scope)
+            task = await self._begin_turn(attached(task), budgets, scope)
             if isinstance(task, Script):
                 return await self._run_script(task, delegator, scope)
             if self.spec.uses_model:
@@ -96,6 +102,7 @@ class Conversation:
             raise
         finally:
             scope.show_budgets(budgets.overall)
+            scope.files = self._workspace.end_turn()
             await self._end_turn()
 
     async def park(self) -> None:
@@ -104,7 +111,8 @@ class Conversation:
     async def aclose(self) -> None:
         """End its process and its sub-agents. Its history and its last checkpoint remain."""
         self.memory.give_back()
-        await self._clear()
+        self._workspace.close()
+        await abort_all(self._sub_agents.values())
         self._checkpointer.record_closed(self.id)
 
     def checkpoint(self) -> Checkpoint:
@@ -115,6 +123,8 @@ class Conversation:
             self._executor.variables,
             {id: each.target.name for id, each in self._sub_agents.items() if not each.stopped},
             self._progress and replace(self._progress),
+            None if (files := self._executor.files) is None else dict(files),
+            self._workspace.lasting,
         )
 
     async def connected_spec(self) -> AgentSpec:
@@ -126,9 +136,12 @@ class Conversation:
 
         return await in_slices(prompt_for, await self.connected_spec(), self._returns)
 
-    async def _begin_turn(self, task: Any, budgets: TurnBudgets, scope: Scope) -> Any:
+    async def _begin_turn(self, given: AttachedTask, budgets: TurnBudgets, scope: Scope) -> Any:
         """Return the task to work on. A contract's method makes it from the call's arguments."""
-        self._progress = TurnProgress(scope.turn_id, scope.id)
+        self._progress, task = TurnProgress(scope.turn_id, scope.id), given.task
+        if given.lasting:
+            self.add_lasting(given.lasting)
+        self._workspace.begin_turn(self.spec, given.attachments)
         if self._contract and not isinstance(task, Script):
             return await agent_methods.call_contract(self._instance, self._contract, task, scope)
         return task
@@ -145,14 +158,11 @@ class Conversation:
     async def _end_turn(self) -> None:
         self._executor.release_value()
         if self.spec.config.binding_scope != "conversation":
-            await self._clear()
+            self._workspace.clear(self.spec)
+            await abort_all(self._sub_agents.values())
         assert self._progress
         self._progress.ended = True
         self._checkpointer.record_conversation(self)
-
-    async def _clear(self) -> None:
-        self._executor.clear()
-        await abort_all(self._sub_agents.values())
 
     async def _save(self, scope: Scope) -> None:
         assert self._progress
@@ -171,7 +181,10 @@ class Conversation:
         self.history.instructions = prompt.instructions
         assert self._progress
         if not self._progress.by_model:
-            self.history.add_task(task if scope.depth == 0 else await self._counted_text(task))
+            task = task if scope.depth == 0 else await self._counted_text(task)
+            if description := self._workspace.take_description():
+                self.history.say(description)
+            self.history.add_task(task)
             self._progress.by_model = True
         return Turn(
             config=self.spec.config,
@@ -218,4 +231,4 @@ class Conversation:
             return await self._executor.run(script, self._instance, delegator, scope)
         finally:
             if self.spec.config.binding_scope == "iteration":
-                self._executor.clear()
+                self._workspace.clear(self.spec)

@@ -1,7 +1,7 @@
 """The one path to an agent. Calls from snippets, from models and from the host all pass here."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import ExitStack, aclosing, nullcontext
+from contextlib import AsyncExitStack, ExitStack, aclosing, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -22,6 +22,7 @@ from orchestrator._records.reason import Reason
 from orchestrator._records.text import as_text
 from orchestrator._records.trace import PREVIEW_LENGTH
 from orchestrator._spec.agent_spec import Target
+from orchestrator._spec.attachments import NO_ATTACHMENTS, Attachments
 from orchestrator._spec.tasks import task_preview
 from sandbox.embedding import MemoryAccount, in_slices, task_group
 
@@ -64,7 +65,7 @@ class Delegator:
                 finally:
                     release()
         except CancelCall as cancel:
-            return Cancel(cancel.reason, trace=scope.node)
+            return Cancel(cancel.reason, trace=scope.node, files=scope.files)
 
     async def call_all(
         self,
@@ -106,6 +107,7 @@ class Delegator:
         stored_id: str | None = None,
         admit: Admission = admit_new_agent,
         after_close: Callable[[], Awaitable[None]] | None = None,
+        attachments: Attachments = NO_ATTACHMENTS,
     ) -> Mailbox:
         """Start a long-lived agent, or restore the one with `stored_id`. It may raise `CancelCall`.
 
@@ -114,7 +116,11 @@ class Delegator:
         try:
             async with admit(caller) as release:
                 agent = _create_agent(target, caller, long_lived=True, stored_id=stored_id)
-                await agent.open(caller)
+                async with AsyncExitStack() as unless_started:
+                    await agent.open(caller)
+                    unless_started.push_async_callback(agent.aclose)
+                    agent.add_lasting(attachments)
+                    unless_started.pop_all()
         except CancelCall as cancel:
             _trace_refusal(caller, target, None, cancel.reason)
             raise
@@ -221,7 +227,7 @@ async def _deliver(message: _Message, caller: Scope) -> Ok | Cancel:
             with caller.child("agent", mailbox.target.name, task_preview(task)) as scope:
                 return await _take_turn(mailbox.agent, task, message.reservation, scope)
     except CancelCall as cancel:
-        return Cancel(cancel.reason, trace=scope.node)
+        return Cancel(cancel.reason, trace=scope.node, files=scope.files)
     finally:
         mailbox.remove(message.job)
         if not started:
@@ -257,7 +263,7 @@ async def _take_turn(agent: RunningAgent, task: Any, reservation: Reservation, s
         finally:
             scope.show_budgets(reservation.ledgers)
     scope.node.result = as_text(value, PREVIEW_LENGTH)
-    return Ok(value, trace=scope.node)
+    return Ok(value, trace=scope.node, files=scope.files)
 
 
 def _create_agent(

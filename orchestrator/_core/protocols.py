@@ -7,6 +7,7 @@ from orchestrator._core.checkpoints import Checkpointer, StoredOptions
 from orchestrator._limits.agent_counter import AgentCounter
 from orchestrator._limits.rate_limiter import MemoryRateCounters, RateCounters
 from orchestrator._spec.agent_spec import AgentSpec, Target
+from orchestrator._spec.attachments import Attachments
 from sandbox.embedding import MemoryAccount
 
 if TYPE_CHECKING:
@@ -23,6 +24,9 @@ class RunningAgent(Protocol):
 
     async def open(self, scope: "Scope") -> None:
         """Get a long-lived agent ready for its first message."""
+
+    def add_lasting(self, attachments: Attachments) -> None:
+        """Give a long-lived agent inputs and files that it is to have in every turn."""
 
     async def take_turn(self, task: Any, scope: "Scope") -> Any:
         """Work on a task, and return the answer or raise `CancelCall`."""

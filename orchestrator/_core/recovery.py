@@ -14,6 +14,7 @@ from orchestrator._records.errors import CancelCall
 from orchestrator._records.reason import Reason
 from orchestrator._records.trace import INTERRUPTED
 from orchestrator._spec.agent_spec import Target
+from orchestrator._spec.attachments import AttachedTask
 
 _NOT_REPEATED = Reason(
     INTERRUPTED,
@@ -40,16 +41,17 @@ class RestoredConversation(Conversation):
                 raise
             self._checkpointer.record_conversation(self)
 
-    async def _begin_turn(self, task: Any, budgets: TurnBudgets, scope: Scope) -> Any:
+    async def _begin_turn(self, given: AttachedTask, budgets: TurnBudgets, scope: Scope) -> Any:
         earlier = self._progress
         if not earlier or earlier.key != scope.turn_id:
-            return await super()._begin_turn(task, budgets, scope)
+            return await super()._begin_turn(given, budgets, scope)
         # This turn began elsewhere. Only a model can go on with it, as its history has the task.
         self._progress = replace(earlier, node=scope.id)
         if earlier.ended or not earlier.by_model:
             raise CancelCall(_NOT_REPEATED)
         await self._checkpointer.refresh(budgets.share_all(self._targets()))
-        return task
+        self._workspace.continue_turn(given.attachments)
+        return given.task
 
     async def _restore(self, checkpoint: Checkpoint, scope: Scope) -> None:
         progress = checkpoint.progress
@@ -58,7 +60,10 @@ class RestoredConversation(Conversation):
         # Variables and sub-agents that last for one turn end with it, also if a crash ended it.
         keeps_state = not cut_short or goes_on or self.spec.config.binding_scope == "conversation"
         if keeps_state:
+            self._workspace.lasting = checkpoint.lasting
             await self._restore_state(checkpoint, scope)
+        else:
+            self.add_lasting(checkpoint.lasting)
         self._progress = progress and replace(progress, ended=not goes_on)
         if not checkpoint.messages:
             return
@@ -68,6 +73,8 @@ class RestoredConversation(Conversation):
         if cut_short and cut_short.by_model:
             work = await self._checkpointer.stored_children(cut_short.node)
             report = feedback.interruption(work[cut_short.reported :], keeps_state)
+            if keeps_state and checkpoint.variables:
+                report = "\n".join([report, *feedback.not_restored(checkpoint.variables)])
             self.history.interrupt(report)
             if not goes_on:
                 self.history.say(feedback.task_is_over(None))
@@ -75,8 +82,8 @@ class RestoredConversation(Conversation):
             self.history.say(feedback.lost_messages(lost))
 
     async def _restore_state(self, checkpoint: Checkpoint, scope: Scope) -> None:
-        if checkpoint.variables:
-            self._executor.restore(await self.connected_spec(), checkpoint.variables)
+        if checkpoint.variables or checkpoint.files is not None:
+            self._executor.restore(self.spec, checkpoint.variables, checkpoint.files)
         delegator = Delegator(TurnBudgets(), self._sub_agents)
         idle_timeout = self.spec.config.sub_agent_idle_timeout
         targets = {each.name: each for each in self._targets() if each.callee.takes_free_text}

@@ -22,6 +22,7 @@ from orchestrator._records.errors import StoreError
 from orchestrator._records.outcome import Cancel, Ok
 from orchestrator._records.trace import Node
 from orchestrator._spec.agent_spec import Target
+from orchestrator._spec.attachments import NO_ATTACHMENTS, Attachments
 from orchestrator._spec.budget import Budget
 from orchestrator._spec.config import Config
 from orchestrator._spec.contracts import AgentOrContract, BoundContract
@@ -132,6 +133,7 @@ class Run:
         stored_id: str | None = None,
         admit: Admission = admit_new_agent,
         idle_timeout: float | None = None,
+        attachments: Attachments = NO_ATTACHMENTS,
     ) -> Mailbox:
         """Start the run's one conversation, or restore it. The run ends when the conversation does.
 
@@ -142,7 +144,7 @@ class Run:
             if stored_id:
                 await self.checkpointer.refresh(self.delegator.budgets.share_all([target]))
             mailbox = await self.delegator.start(
-                target, root, idle_timeout, stored_id=stored_id, admit=admit, after_close=self._end
+                target, root, idle_timeout, stored_id=stored_id, admit=admit, after_close=self._end, attachments=attachments,
             )
             started.append(mailbox)
             self.checkpointer.record_conversation(conversation_in(mailbox))

@@ -85,6 +85,8 @@ class Scope:
     """The part of its node's usage that is not its children's."""
     background: set[Abortable] = field(default_factory=set, init=False)
     """The long-lived sub-agents and casts that were started here or below, until they end."""
+    files: dict[str, bytes] = field(default_factory=dict, init=False)
+    """For a turn that has ended, the files that its agent made or changed."""
     _id: str = field(default="", init=False)
 
     @property

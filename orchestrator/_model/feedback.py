@@ -9,7 +9,7 @@ from orchestrator._records.snippet import ExecutedSnippet
 from orchestrator._records.text import as_json
 from orchestrator._records.trace import INTERRUPTED, Node
 from orchestrator._spec.config import Config
-from sandbox.embedding import cut
+from sandbox.embedding import Variables, cut
 
 _CALLS_SHOWN = 20
 _CALLS_SHOWN_AFTER_A_CRASH = 100
@@ -23,7 +23,7 @@ def report(snippet: ExecutedSnippet, config: Config) -> str:
     problem = f"Error ({result.error.kind}): {failure(snippet)}" if result.error else None
     node = replace(snippet.node, output=result.output)  # the trace may have trimmed its copy
     told = describe_result(problem, result.value, node, config.max_message_length)
-    return f"{_lost(result.lost)}\n{told}" if result.lost and not result.error else told
+    return told if result.error else "\n".join([*_not_restored(result.lost, result.reset), told])
 
 
 def describe_result(problem: str | None, value: Any, snippet: Node, limit: int | None) -> str:
@@ -51,9 +51,13 @@ def failure(snippet: ExecutedSnippet) -> str:
     if snippet.was_killed:
         killed = f"{error}. It was killed, with all that it had set going."
         lines = [killed, *_progress([snippet.node]), _AS_BEFORE]
-    if snippet.result.lost:
-        lines.append(_lost(snippet.result.lost))
-    return "\n".join(lines)
+    return "\n".join([*lines, *_not_restored(snippet.result.lost, snippet.result.reset)])
+
+
+def not_restored(variables: Variables) -> list[str]:
+    """Say which of a conversation's stored variables are not as they were."""
+    lost = [name for name in variables.unsaved if name not in variables.inputs]
+    return _not_restored(lost, [name for name in variables.unsaved if name in variables.inputs])
 
 
 def early_end(error: BaseException, work: list[Node], keeps_variables: bool) -> str:
@@ -152,9 +156,12 @@ def _was_cut_short(call: Node) -> bool:
     return call.error == INTERRUPTED or call.status in ("running", "cancelled")
 
 
-def _lost(names: list[str]) -> str:
-    shown = cut(", ".join(names), _NAMES_LENGTH)
-    return f"Lost with the sandbox's process, so define them again: {shown}."
+def _not_restored(lost: list[str], reset: list[str]) -> list[str]:
+    sentences = {
+        "Lost with the sandbox's process, so define them again": lost,
+        "These inputs are as they were first given, without any change that you made": reset,
+    }
+    return [f"{s}: {cut(', '.join(names), _NAMES_LENGTH)}." for s, names in sentences.items() if names]
 
 
 def _calls(heading: str, calls: list[Node], most: int = _CALLS_SHOWN) -> list[str]:

@@ -36,6 +36,10 @@ A call gives an outcome `r`, with `r.ok`, and `r.value` or else `r.reason["error
 _AGENT_TOOL = """\
 AgentTool.call(Agent, task) -> outcome
     Runs a fresh sub-agent. It knows only its task, which is text or plain data.
+AgentTool.call(Agent, task, inputs, files) -> outcome
+    Also hands it data that neither of you has to read: `inputs` maps names to values, which become
+    its variables, and `files` lists files of yours. Both can also follow the task of parallel,
+    gather, start_link and cast. `r.files` maps the name of each file that it made to its contents.
 AgentTool.parallel({tasks}) -> outcome
     Runs {at_most}tasks at once. The value lists their results in order; one failure fails all.
 AgentTool.gather({tasks}) -> list of outcomes

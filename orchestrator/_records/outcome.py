@@ -1,6 +1,6 @@
 """What a turn ends with: a value, or the reason that there is none."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, Never, NoReturn
 
 from typing_extensions import TypeVar
@@ -31,6 +31,8 @@ class Outcome(Generic[ResultT]):
 
     trace: Node | None = field(default=None, repr=False, compare=False)
     """The tree of all that the turn did."""
+    files: dict[str, bytes] = field(default_factory=dict, repr=False, compare=False)
+    """The files that the agent made or changed in its working folder during the turn, by name."""
 
     if TYPE_CHECKING:
 
@@ -96,6 +98,11 @@ class Cancel(Outcome[Never]):
 
 
 def combine(outcomes: list[Ok | Cancel]) -> Ok[list[Any]] | Cancel:
-    """Return all the values in order, or else the first cancel."""
+    """Return all the values in order, or else the first cancel. Files go under each one's index."""
     cancels = (outcome for outcome in outcomes if not outcome.ok)
-    return next(cancels, Ok([outcome.value for outcome in outcomes]))
+    files = {
+        f"{index}/{name}": data
+        for index, outcome in enumerate(outcomes)
+        for name, data in outcome.files.items()
+    }
+    return replace(next(cancels, Ok([outcome.value for outcome in outcomes])), files=files)

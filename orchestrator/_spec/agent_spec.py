@@ -41,6 +41,11 @@ class AgentSpec:
     def uses_model(self) -> bool:
         return not hasattr(self.agent, "handle")
 
+    @property
+    def has_sandbox(self) -> bool:
+        """Whether a model works on its tasks with snippets."""
+        return self.uses_model and self.config.language is not None
+
     def contract_targets(self) -> dict[str, "Target"]:
         """Return the contracts that it may call, by their names as a model's native tools."""
         return {

@@ -68,6 +68,8 @@ class Config(Settings):
     """How many sub-agents may be started, at any depth, in one turn of the root."""
     max_tree_memory: Annotated[int, Field(ge=2**20)] | None = 256 * 2**20
     """The bytes of memory that the host may hold for it and all the agents below it."""
+    sandbox_disk: Annotated[int, Field(ge=2**20, lt=2**62)] | None = Limits.disk
+    """The bytes that the files in its working folder may take, if it has one."""
 
     @field_validator("model")
     @classmethod

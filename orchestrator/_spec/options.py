@@ -1,6 +1,7 @@
 """The keywords of a call that starts an agent."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal, TypedDict
 
 from orchestrator._spec.budget import Budget, RateLimit
@@ -12,8 +13,8 @@ from orchestrator._spec.settings import Settings, given_fields
 class RunOptions(TypedDict, total=False):
     """The keywords that `execute`, `start`, `run` and every other way to start an agent take.
 
-    The first four apply to the whole run. The others are the fields of `Config`, which describes
-    them, and apply only to the agent that is started.
+    The first four apply to the whole run. The others apply only to the agent that is started, and
+    those after `files` are the fields of `Config`, which describes them.
     """
 
     context: Mapping[str, Any] | None
@@ -24,6 +25,8 @@ class RunOptions(TypedDict, total=False):
     """A limit that this run shares with all others that have the same key."""
     delegations: bool | Sequence[str]
     """The sub-agents and contracts that the agent may call, or `False` for none."""
+    files: Mapping[str, bytes | Path] | None
+    """Gives the agent a working folder, with copies of these files or folders under these names."""
 
     model: ModelOrName | None
     model_settings: Mapping[str, Any] | None
@@ -32,6 +35,7 @@ class RunOptions(TypedDict, total=False):
     tool_docs: Literal["full", "on_demand"]
     sandbox_timeout: float | None
     sandbox_memory: int | None
+    sandbox_disk: int | None
     allow_imports: Sequence[str]
     isolation: Literal["kernel", "process"]
     binding_scope: Literal["iteration", "turn", "conversation"]
@@ -53,11 +57,13 @@ class CheckedOptions(Config, title="A start"):
     budget: Budget | None = None
     rate_limit: RateLimit | None = None
     delegations: Narrowing = True
+    files: Any = None
+    """This is checked when the files are read."""
 
 
 def portable(settings: dict[str, Any]) -> dict[str, Any]:
     """Keep the settings that mean the same in another process, and that can hold no secret."""
-    local = ("model", "model_settings", "context", "isolation")
+    local = ("model", "model_settings", "context", "isolation", "files")
     return {
         name: given_fields(value) if isinstance(value, Settings) else value
         for name, value in settings.items()

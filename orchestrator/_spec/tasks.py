@@ -2,14 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from orchestrator._records.errors import ConfigError
 from orchestrator._records.media import is_media, parts_of
 from orchestrator._records.text import as_text
 from orchestrator._records.trace import PREVIEW_LENGTH
-from orchestrator._spec.agent_spec import Target
-from sandbox.embedding import plain_inputs, to_plain
+from orchestrator._spec.agent_spec import AgentSpec, Target
+from orchestrator._spec.attachments import NO_ATTACHMENTS, Attachments, attached, attachments_for
+from sandbox.embedding import in_slices, read_files, run_in_thread, to_plain
 
 
 @dataclass(frozen=True)
@@ -17,18 +19,32 @@ class Script:
     """A task that is code. It runs with the agent's tools and sub-agents, and needs no model."""
 
     code: str
-    inputs: Mapping[str, Any] | None = None
     guarded: bool = True
     """Whether the agent's `guard` sees it. Our own code that copies a variable is exempt."""
 
 
-def script_for(code: str, inputs: Mapping[str, Any] | None) -> Script:
+def script_for(code: str) -> Script:
     if not isinstance(code, str):
         raise ConfigError(f"a script must be text, not {type(code).__name__}")
+    return Script(code)
+
+
+async def host_attachments(
+    spec: AgentSpec, inputs: Any, files: Any, *, for_a_script: bool = False
+) -> Attachments:
+    """Copy the host's inputs, and read its files."""
+    if inputs is None and files is None:
+        return NO_ATTACHMENTS
     try:
-        return Script(code, dict(plain_inputs(inputs or {})))
+        if not (for_a_script or spec.uses_model) and (inputs or files is not None):
+            raise ValueError(f"{spec.name} has a `handle`, which runs no snippet that could see them")
+        if files is not None:
+            files = await run_in_thread(partial(read_files, files, spec.config.sandbox_disk))
+        check = partial(attachments_for, spec, inputs, files, for_a_script=for_a_script)
+        return await in_slices(check)
     except (TypeError, ValueError) as error:
-        raise ConfigError(f"the inputs cannot be used: {error}") from None
+        what = "files" if inputs is None else "inputs" if files is None else "inputs or the files"
+        raise ConfigError(f"the {what} cannot be used: {error}") from None
 
 
 def task_for(target: Target, task: Any) -> Any:
@@ -47,6 +63,7 @@ def task_for(target: Target, task: Any) -> Any:
 
 def task_preview(task: Any) -> str:
     """Show a task as the trace keeps it."""
+    task = attached(task).task
     shown = task.code if isinstance(task, Script) else task
     return "" if task is None else as_text(shown, PREVIEW_LENGTH)
 

@@ -24,7 +24,7 @@ from orchestrator._records.errors import StoreError
 from orchestrator._records.trace import Node, count_children
 from orchestrator._spec.agent_spec import Target
 from orchestrator._spec.tasks import task_preview
-from orchestrator._store import conversations, ledgers, tables, traces
+from orchestrator._store import attachments, conversations, ledgers, tables, traces
 from orchestrator._store.database import Database, Write
 from orchestrator._store.transaction import Transaction
 from sandbox.embedding import Session
@@ -83,9 +83,9 @@ class StoreCheckpointer(Checkpointer):
 
     def record_conversation(self, conversation: Conversation) -> None:
         checkpoint = conversation.checkpoint()
-        # A sub-agent that takes only one turn is never resumed, so its variables are not stored.
+        # A sub-agent that takes only one turn is never resumed, so its data is not stored.
         if not conversation.long_lived and conversation.id != conversation.top_id:
-            checkpoint = replace(checkpoint, variables=None)
+            checkpoint = replace(checkpoint, variables=None, files=None)
         self._record(conversation.id, checkpoint)
 
     @contextmanager
@@ -247,6 +247,11 @@ class StoreCheckpointer(Checkpointer):
             for record, step in steps
             if record.in_doubt or not record.written or step.variables != record.written.variables
         ]
+        # After a save that was cancelled, it is not known which inputs and files are in the store.
+        files_since = [
+            (record.id, step, None if record.in_doubt else record.written or Checkpoint("", ""))
+            for record, step in steps
+        ]
         nodes = [
             traces.row_for(scope, self.root_id(scope.top_id), self.claim_id) for scope in scopes
         ]
@@ -263,6 +268,8 @@ class StoreCheckpointer(Checkpointer):
                 conversations.advance(transaction, record.id, self.claim_id, step, record.written)
             for id, step in new_variables:
                 conversations.set_variables(transaction, id, step)
+            for id, step, written in files_since:
+                attachments.write(transaction, id, step, written)
             transaction.put(tables.nodes, nodes)
             transaction.put(tables.spending, [row for _, _, row in spent])
             for extra in writes:

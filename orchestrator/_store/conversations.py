@@ -9,6 +9,7 @@ from sqlalchemy import Row, bindparam, delete, select, update
 
 from orchestrator._core.checkpoints import Checkpoint, StoredOptions, TurnProgress
 from orchestrator._records.errors import ConfigError, StoreError
+from orchestrator._store import attachments
 from orchestrator._store.tables import conversations, messages, variables
 from orchestrator._store.transaction import Transaction
 from sandbox.embedding import Variables, sendable
@@ -73,10 +74,9 @@ def advance(
 
 def set_variables(transaction: Transaction, id: str, step: Checkpoint) -> None:
     if step.variables:
-        unsaved = json.dumps(step.variables.unsaved)
-        transaction.put(
-            variables, [step.variables._asdict() | {"conversation": id, "unsaved": unsaved}]
-        )
+        language, snapshot, unsaved, _ = step.variables
+        row = {"language": language, "snapshot": snapshot, "unsaved": json.dumps(unsaved)}
+        transaction.put(variables, [row | {"conversation": id}])
     else:
         transaction.execute(delete(variables).where(variables.c.conversation == id))
 
@@ -98,7 +98,7 @@ def take(
     transaction.execute(mine.where(conversations.c.id == id))
     saved = transaction.execute(select(variables).where(variables.c.conversation == id)).first()
     state = json.loads(row.state)
-    return Checkpoint(
+    step = Checkpoint(
         agent,
         id,
         messages_of(transaction, id),
@@ -106,6 +106,7 @@ def take(
         state["sub_agents"],
         state["progress"] and TurnProgress(**state["progress"]),
     )
+    return attachments.read_into(step, transaction, id)
 
 
 def remove(transaction: Transaction, id: str) -> None:

@@ -60,6 +60,15 @@ variables = Table(
     _required("snapshot", LargeBinary),
     _required("unsaved", Text),  # JSON: the names that the snapshot lacks
 )
+attachments = Table(
+    "orchestrator_attachments",
+    metadata,
+    _conversation("conversation", primary_key=True),
+    Column("key", Text, primary_key=True),  # a hash of the next two, since a name may be long
+    _required("kind", Text),  # see attachments.py
+    _required("name", Text),  # JSON
+    Column("data", LargeBinary),  # null if it is that of the lasting attachment of this name
+)
 nodes = Table(
     "orchestrator_nodes",
     metadata,

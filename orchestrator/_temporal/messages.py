@@ -5,11 +5,12 @@ default.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self
 
 import msgspec
+from msgspec import Raw
 
 from orchestrator._core.checkpoints import StoredOptions
 from orchestrator._records.errors import (
@@ -23,6 +24,7 @@ from orchestrator._records.outcome import Cancel, Ok
 from orchestrator._records.reason import Reason
 from orchestrator._records.trace import INTERRUPTED
 from orchestrator._spec.agent_spec import Target
+from orchestrator._spec.attachments import NO_ATTACHMENTS, Attachments
 from orchestrator._spec.config import Config
 from orchestrator._store import calls
 from orchestrator._store.transaction import Transaction
@@ -97,12 +99,15 @@ class Request(msgspec.Struct, frozen=True):
     """This is set only if the agent is a sub-agent."""
     options: StoredOptions | None = msgspec.field(default=None, name="terms")
     """This is set only if the agent is the root of a submitted run."""
+    attachments: Attachments = NO_ATTACHMENTS
+    lasting: Attachments = NO_ATTACHMENTS
+    """What a long-lived agent was started with. It is sent until a worker has answered."""
 
     def posting(self, shown: str) -> calls.Posting:
         """Encode the request for the store. `shown` is the preview of its task."""
         fields = {f.encode_name: getattr(self, f.name) for f in msgspec.structs.fields(self)}
         try:
-            return calls.Posting(self.id, pack(to_plain(fields, outer_levels=_WRAPPING)), shown)
+            return calls.Posting(self.id, _encoded(fields, "attachments", "lasting"), shown)
         except (TypeError, ValueError) as error:
             raise ConfigError(
                 f"the task or the settings for {self.reference.agent} cannot go to a worker: "
@@ -112,6 +117,15 @@ class Request(msgspec.Struct, frozen=True):
     @classmethod
     def decoded(cls, data: bytes) -> "Request":
         return msgspec.convert(unpack(data), cls)
+
+
+def _encoded(fields: dict[str, Any], *unlimited: str) -> bytes:
+    """Encode a message. The `unlimited` fields hold bytes, and have had limits of their own."""
+    encoded = {
+        name: value if name in unlimited else Raw(pack(to_plain(value, outer_levels=_WRAPPING, dataframes=True)))
+        for name, value in fields.items()
+    }
+    return msgspec.msgpack.encode(encoded)
 
 
 def plain_context(context: Mapping[str, Any], agent: str) -> dict[str, Any]:
@@ -138,6 +152,7 @@ class Reply:
     """The class name of an error that ends the whole run. `value` or `reason` has its message."""
     leftovers: bool = False
     """Whether sub-agents that the turn started are still alive on the worker."""
+    files: dict[str, bytes] = field(default_factory=dict)
 
     @classmethod
     def cancel(cls, reason: Reason, *, leftovers: bool = False) -> Self:
@@ -160,15 +175,15 @@ class Reply:
         if self.raised:
             kind: Any = _RAISED.get(self.raised, OrchestratorError)
             raise kind(reason or f"on a worker, {self.value}")
-        return Cancel(reason) if reason else Ok(self.value)
+        return Cancel(reason, files=self.files) if reason else Ok(self.value, files=self.files)
 
     def to(self, call: str) -> Callable[[Transaction], calls.Closed | None]:
         """Return the write that stores this reply as the answer to a call."""
         try:
-            data = pack(to_plain(self, outer_levels=1))
+            data = _encoded(vars(self), "files")
         except (TypeError, ValueError) as error:
             reason = Reason.raised("failed", "The result cannot be sent", error)
-            return self.cancel(reason, leftovers=self.leftovers).to(call)
+            return replace(self, value=None, reason=self.cancel(reason).reason).to(call)
         code = self.reason["error"] if self.reason else self.raised and "failed"
         return partial(calls.answer, id=call, reply=data, error=code)
 

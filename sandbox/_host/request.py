@@ -1,11 +1,11 @@
 """Checks a snippet and its inputs before they are sent."""
 
 from collections.abc import Mapping
-from typing import Any
 
+import msgspec
 from msgspec import Raw
 
-from sandbox._host.plain import pack, to_plain
+from sandbox._host.plain import pack, pack_input
 from sandbox._host.result import SnippetError
 from sandbox._wire import bounds
 from sandbox._wire.messages import Run
@@ -14,21 +14,22 @@ from sandbox._wire.text import sendable
 _NO_INPUTS = Raw(pack([]))
 
 
-def request_for(code: str, inputs: Mapping[str, object] | None) -> Run | SnippetError:
+def source_of(code: str) -> bytes | SnippetError:
     if not isinstance(code, str):
         raise TypeError(f"code must be text, not {type(code).__name__}")
     source = sendable(code[: bounds.MAX_CODE_SIZE + 2]).removeprefix("\ufeff").encode()
     if len(source) > bounds.MAX_CODE_SIZE:
         limit = bounds.MAX_CODE_SIZE // bounds.KB
         return SnippetError("refused", f"the code is longer than the limit of {limit} kB")
-    return Run(source, Raw(pack(plain_inputs(inputs))) if inputs else _NO_INPUTS)
+    return source
 
 
-def plain_inputs(inputs: Mapping[str, object]) -> list[Any]:
-    """Copy a run's inputs as plain data, and return them as `[name, value]` pairs.
+def pack_inputs(inputs: Mapping[str, object], *, dataframes: bool = False) -> dict[str, bytes]:
+    """Copy and encode values that are to become variables. Call it through `in_slices`.
 
     Args:
         inputs: The values, under the names of the variables that are to hold them.
+        dataframes: Whether the sandbox takes DataFrames, Series and arrays as themselves.
 
     Raises:
         TypeError: A value is not plain data.
@@ -37,5 +38,9 @@ def plain_inputs(inputs: Mapping[str, object]) -> list[Any]:
     for name in inputs:
         if not (isinstance(name, str) and name.isidentifier()):
             raise ValueError(f"the input {name!r} needs a name that a variable could have")
-    pairs: list[Any] = to_plain(list(inputs.items()), outer_levels=2)
-    return pairs
+    return {name: pack_input(value, dataframes=dataframes) for name, value in inputs.items()}
+
+
+def run_message(source: bytes, inputs: Mapping[str, bytes], number: int) -> Run:
+    pairs = [(name, Raw(packed)) for name, packed in inputs.items()]
+    return Run(source, Raw(msgspec.msgpack.encode(pairs)) if pairs else _NO_INPUTS, number)

@@ -55,3 +55,8 @@ class Result:
     """
     assigned: list[str] = field(default_factory=list)
     """The names of the variables to which the snippet gave a new value."""
+    reset: list[str] = field(default_factory=list)
+    """The inputs that were too large to save, and went back to their first values after a kill.
+
+    Only the inputs from `Session.add_inputs` are kept in this way, as an agent's are.
+    """

@@ -17,7 +17,7 @@ from sandbox._host.inbox import Dropped, Received
 from sandbox._host.limits import Limits
 from sandbox._host.memory import MemoryAccount
 from sandbox._host.process import GuestProcess
-from sandbox._host.request import request_for
+from sandbox._host.request import pack_inputs, run_message, source_of
 from sandbox._host.result import ErrorKind, Result, SnippetError
 from sandbox._host.session_lock import SessionLock
 from sandbox._host.snapshots import MAX_NAMES, SavedVariables
@@ -125,15 +125,18 @@ class Session:
             SandboxError: The session is closed, or this machine cannot start or confine it.
             SandboxUnavailable: No process can be had at the moment.
         """
-        request = request_for(code, inputs)
-        if isinstance(request, SnippetError):
-            return Result(error=request)
+        source = source_of(code)
+        if isinstance(source, SnippetError):
+            return Result(error=source)
+        packed = pack_inputs(inputs, dataframes=self._config.dataframes) if inputs else {}
         if timeout is None:
             timeout = self._limits.timeout
         calls = CallServer(handler, memory or MemoryAccount())
         async with self._one_at_a_time:
             try:
                 process = await self._make_ready(handler.interface)
+                self._runs += 1
+                request = run_message(source, self._saved.inputs.take_due() | packed, self._runs)
                 result = await self._run(process, request, calls, timeout)
             except GuestLost as cause:
                 result = await self._kill("crashed", str(cause))
@@ -145,8 +148,21 @@ class Session:
                 raise
             if lost := self._saved.take_lost():
                 result = replace(result, lost=lost)
+            if reset := self._saved.inputs.take_reset():
+                result = replace(result, reset=reset)
         # A snippet that the handler ended has no error, even if its guest had to be killed.
         return replace(result, error=None) if calls.halted else result
+
+    def add_inputs(self, packed: Mapping[str, bytes]) -> None:
+        """Set variables before the next run, and keep them so that they outlive any kill.
+
+        An input that is too large for a snapshot goes back to this value when the guest is
+        replaced, and a result then names it in `reset`.
+
+        Args:
+            packed: What `pack_inputs` returned.
+        """
+        self._saved.add_inputs(packed)
 
     @property
     def variables(self) -> Variables | None:
@@ -246,7 +262,6 @@ class Session:
     async def _run(
         self, process: GuestProcess, request: Run, calls: CallServer, timeout: float | None
     ) -> Result:
-        request.number = self._runs = self._runs + 1
         self._memory = calls.memory
         interface = calls.handler.interface
         first, self._declared = interface != self._declared, interface

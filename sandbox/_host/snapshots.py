@@ -1,7 +1,10 @@
 """The host's copy of a session's variables, and the names of those that it has no copy of."""
 
+from collections.abc import Mapping
+
 from sandbox._host.frames import violation
 from sandbox._host.inbox import Dropped
+from sandbox._host.inputs import KeptInputs
 from sandbox._host.memory import MemoryAccount, MemoryRefused
 from sandbox._host.variables import Variables
 from sandbox._wire import bounds
@@ -21,13 +24,20 @@ class SavedVariables:
         """Whether the host had no memory for the last snapshot that the guest sent."""
         self._in_snapshot: list[str] = []
         """The names in the snapshot. They are unknown until a guest has sent one."""
-        self._lost = set(variables.unsaved if variables else ())
+        self.inputs = KeptInputs(variables.inputs if variables else {})
+        self._lost = self.inputs.replace_lost(variables.unsaved if variables else ())
         """The names of the variables that are gone, until a result has reported them."""
         self._memory: MemoryAccount | None = None
 
     def as_variables(self, language: Language) -> Variables | None:
-        unsaved = sorted(self._lost.union(self.unsaved))
-        return Variables(language, self.snapshot, unsaved) if self.snapshot or unsaved else None
+        unsaved = sorted(self._lost.union(self.unsaved, self.inputs.not_in_snapshot))
+        if not (self.snapshot or unsaved):
+            return None
+        return Variables(language, self.snapshot, unsaved, dict(self.inputs.packed))
+
+    def add_inputs(self, packed: Mapping[str, bytes]) -> None:
+        self.inputs.add(packed)
+        self._lost.difference_update(packed)
 
     def update(self, saved: Saved | Dropped, assigned: list[str], memory: MemoryAccount) -> None:
         """Keep a guest's snapshot. If there is no memory for it, all the variables are unsaved."""
@@ -47,20 +57,17 @@ class SavedVariables:
             self._memory.take(len(snapshot) + sum(map(len, names)) + _BYTES_PER_NAME * len(names))
         except MemoryRefused:
             return self._refuse(names)
-        self.snapshot, self._in_snapshot, self.unsaved, self.is_refused = (
-            snapshot,
-            kept,
-            lost,
-            False,
-        )
+        self.snapshot, self._in_snapshot = snapshot, kept
+        self.unsaved, self.is_refused = lost, False
+        self.inputs.after_snapshot(kept, lost)
         return None
 
     def lose_guest(self) -> None:
-        self._lost.update(self.unsaved)
+        self._lost |= self.inputs.replace_lost(self.unsaved)
         self.unsaved, self.is_refused = [], False
 
     def lose_snapshot(self) -> None:
-        self._lost.update(self._in_snapshot)
+        self._lost |= self.inputs.replace_lost(self._in_snapshot)
         self.snapshot, self._in_snapshot = b"", []
         self.release()
 

@@ -1,5 +1,7 @@
 """The saved form of a session's variables."""
 
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 from sandbox._wire.messages import Language
@@ -14,3 +16,5 @@ class Variables(NamedTuple):
     """The variables that hold data. Only a guest decodes these bytes, never the host."""
     unsaved: list[str]
     """The names of the variables that the snapshot could not hold, such as functions."""
+    inputs: Mapping[str, bytes] = MappingProxyType({})
+    """The packed values from `Session.add_inputs`, for those that a snapshot may not hold."""

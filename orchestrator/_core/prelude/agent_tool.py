@@ -1,6 +1,7 @@
 """AgentTool's half inside a Python sandbox. Each adapter wraps one of the host's functions."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 Function = Callable[..., Any]
@@ -10,14 +11,14 @@ class OutcomeError(Exception):
     """A cancel was unwrapped."""
 
 
-class Outcome(tuple[str, Any]):
-    """The pair `("ok", value)` or `("cancel", reason)`."""
+class Outcome(tuple[Any, ...]):
+    """The pair `("ok", value)` or `("cancel", reason)`. Any files are a third item."""
 
     __slots__ = ()
 
     @property
     def ok(self) -> bool:
-        return self[0] == "ok"
+        return bool(self[0] == "ok")
 
     @property
     def value(self) -> Any:
@@ -26,6 +27,10 @@ class Outcome(tuple[str, Any]):
     @property
     def reason(self) -> Any:
         return None if self.ok else self[1]
+
+    @property
+    def files(self) -> Any:
+        return self[2] if len(self) > 2 else {}
 
     def unwrap(self) -> Any:
         if not self.ok:
@@ -44,16 +49,55 @@ def outcome(call: Function, host: Function) -> Function:
     return lambda *args, **kwargs: Outcome(call(*args, **kwargs))
 
 
-def outcomes(call: Function, host: Function) -> Function:
-    return lambda *args, **kwargs: [Outcome(pair) for pair in call(*args, **kwargs)]
+def _contents(files: Any) -> Any:
+    """Read the files that a list names. The host takes only a map of names to contents."""
+    files = [files] if isinstance(files, str | Path) else files
+    if not isinstance(files, list | tuple):
+        return files
+    return {Path(name).as_posix(): Path(name).read_bytes() for name in files}
+
+
+def _with_contents(items: Any) -> Any:
+    """The fourth of a call's arguments, or of a task's items, is its files."""
+    has_files = isinstance(items, list | tuple) and len(items) == 4
+    return [*items[:3], _contents(items[3])] if has_files else items
+
+
+def _sending_files(call: Function) -> Function:
+    def send(*args: Any, **kwargs: Any) -> Any:
+        if "files" in kwargs:
+            kwargs["files"] = _contents(kwargs["files"])
+        return call(*_with_contents(args), **kwargs)
+
+    return send
+
+
+def _sending_tasks(call: Function) -> Function:
+    def send(tasks: Any = None, *args: Any, **kwargs: Any) -> Any:
+        is_list = isinstance(tasks, list | tuple)
+        return call([*map(_with_contents, tasks)] if is_list else tasks, *args, **kwargs)
+
+    return send
+
+
+def call(call: Function, host: Function) -> Function:
+    return outcome(_sending_files(call), host)
 
 
 def cast(call: Function, host: Function) -> Function:
     def cast(*args: Any, **kwargs: Any) -> Any:
-        reply = call(*args, **kwargs)
+        reply = _sending_files(call)(*args, **kwargs)
         return reply if reply == "ok" else Outcome(reply)
 
     return cast
+
+
+def parallel(call: Function, host: Function) -> Function:
+    return outcome(_sending_tasks(call), host)
+
+
+def gather(call: Function, host: Function) -> Function:
+    return lambda *args, **kwargs: [*map(Outcome, _sending_tasks(call)(*args, **kwargs))]
 
 
 def pipeline(check: Function, host: Function) -> Function:
@@ -75,7 +119,7 @@ def pipeline(check: Function, host: Function) -> Function:
 
 def and_then(call: Function, host: Function) -> Function:
     def then(outcome: Any, agent: Any, task: Any) -> Outcome:
-        is_pair = isinstance(outcome, list | tuple) and len(outcome) == 2
+        is_pair = isinstance(outcome, list | tuple) and len(outcome) in (2, 3)
         if not is_pair or outcome[0] not in ("ok", "cancel"):
             raise TypeError("then takes an outcome first, then the agent and its task")
         previous = Outcome(outcome)
@@ -86,4 +130,7 @@ def and_then(call: Function, host: Function) -> Function:
 
 
 KINDS = [Outcome]
-ADAPTERS = {adapter.__name__: adapter for adapter in (outcome, outcomes, cast, pipeline, and_then)}
+ADAPTERS = {
+    adapter.__name__: adapter
+    for adapter in (outcome, call, cast, parallel, gather, pipeline, and_then)
+}

@@ -12,6 +12,8 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from orchestrator._core.scope import Scope, logger
 from orchestrator._records.errors import CancelCall, StoreError
+from orchestrator._limits.tree_memory import cancelling_if_refused
+from orchestrator._spec.attachments import NO_ATTACHMENTS, Attachments, attached
 from orchestrator._spec.agent_spec import Target
 from orchestrator._spec.settings import given_fields
 from orchestrator._store import calls
@@ -27,7 +29,7 @@ from orchestrator._temporal.messages import (
     plain_context,
 )
 from orchestrator._temporal.tasks import Task
-from sandbox.embedding import in_slices
+from sandbox.embedding import MemoryAccount, in_slices
 
 
 class RemoteAgent:
@@ -45,6 +47,8 @@ class RemoteAgent:
         self.spec = target.spec
         self.context: Mapping[str, Any] = plain_context(context, target.callee.name)
         self.memory = caller.memory_for(self.spec)
+        self._lasting = NO_ATTACHMENTS
+        self._lasting_memory = MemoryAccount(self.memory)
         self._long_lived = long_lived
         self._temporal = temporal
         self._database = temporal.store.database
@@ -59,6 +63,12 @@ class RemoteAgent:
 
     async def open(self, scope: Scope) -> None:
         """Do nothing. The worker that takes the next turn restores the agent, if it is stored."""
+
+    def add_lasting(self, attachments: Attachments) -> None:
+        """Keep them for the worker that takes the first turn."""
+        with cancelling_if_refused():
+            self._lasting_memory.take(attachments.size)
+        self._lasting |= attachments
 
     async def take_turn(self, task: Any, scope: Scope) -> Any:
         call, trace = scope.id, RemoteTrace(scope)
@@ -80,6 +90,9 @@ class RemoteAgent:
         else:
             await _even_if_cancelled(trace.finish)
         await _even_if_cancelled(self._update_traces)
+        if worker:
+            self._forget_lasting()
+        scope.files = reply.files
         if (outcome := reply.outcome()).ok:
             return outcome.value
         raise CancelCall(outcome.reason)
@@ -88,16 +101,22 @@ class RemoteAgent:
         """Do nothing. The worker that has the agent parks it."""
 
     async def aclose(self) -> None:
+        self._forget_lasting()
         await self._stop("")
         self._private_queue = ""
         self._tracked.close()
+
+    def _forget_lasting(self) -> None:
+        self._lasting = NO_ATTACHMENTS
+        self._lasting_memory.give_back()
 
     async def _send(self, task: Any, scope: Scope) -> None:
         for ledger in scope.ledgers:
             ledger.share()
         caller, seconds = self._caller_info(scope), scope.most_time_left()
         context, last = dict(self.context), not self._long_lived
-        request = Request(self.id, self._reference, Task.of(task), context, last, caller)
+        given = attached(task)
+        request = Request(self.id, self._reference, Task.of(given.task), context, last, caller, attachments=given.attachments, lasting=self._lasting)
         posting = await in_slices(request.posting, scope.node.input)
         scope.run.checkpointer.record_scope(scope)
         await scope.run.checkpointer.save()  # the worker must find the ledgers as they are now

@@ -14,6 +14,7 @@ from orchestrator._core.runtime import new_agent_id
 from orchestrator._records.errors import ConfigError
 from orchestrator._records.outcome import Cancel, Ok
 from orchestrator._records.trace import Node
+from orchestrator._spec.attachments import attached
 from orchestrator._spec.agent_spec import Target
 from orchestrator._spec.tasks import task_preview
 from orchestrator._store import calls, conversations, runs, traces
@@ -44,7 +45,8 @@ class SubmittedRun:
         assert target.callee.placement
         id, reference = new_agent_id(), AgentReference.of(target)
         context = plain_context(context, reference.agent)
-        request = Request(id, reference, Task.from_the_host(task), context, options=options)
+        given = attached(task)
+        request = Request(id, reference, Task.from_the_host(given.task), context, options=options, attachments=given.attachments)
         posting = request.posting(task_preview(task))
 
         def post(transaction: Transaction) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import anyio
@@ -12,6 +13,7 @@ from orchestrator._core.scope import Scope
 from orchestrator._limits.shared_timeout import SharedTimeout
 from orchestrator._records.errors import CancelCall, ConfigError, StoreError
 from orchestrator._records.outcome import Cancel, Ok
+from orchestrator._spec.attachments import AttachedTask
 from orchestrator._temporal.messages import Reply, Request
 from orchestrator._temporal.worker.hosted_agent import HostedAgent, root_scope_for
 from sandbox.embedding import in_slices
@@ -60,8 +62,8 @@ class Attempt:
             if leftovers:
                 hosted.background_work[self.call] = root.background
             if not outcome.ok:
-                return Reply.cancel(outcome.reason, leftovers=leftovers)
-            return Reply(outcome.value, leftovers=leftovers)
+                return replace(Reply.cancel(outcome.reason, leftovers=leftovers), files=outcome.files)
+            return Reply(outcome.value, leftovers=leftovers, files=outcome.files)
 
         async def save_with_last_step(reply: Reply) -> None:
             """Save the reply with the turn's last step, so that a crash cannot separate the two.
@@ -95,9 +97,10 @@ class Attempt:
 
 def _task(hosted: HostedAgent, request: Request) -> Any:
     try:
-        return request.task.for_(hosted.mailbox.target)
+        task = request.task.for_(hosted.mailbox.target)
     except TypeError as error:
         raise ConfigError(f"the contract differs from the caller's: {error}") from None
+    return AttachedTask(task, request.attachments, request.lasting)
 
 
 @contextmanager

@@ -1,0 +1,54 @@
+"""The host's copies of a session's inputs, which a new guest gets if no snapshot holds them."""
+
+from collections.abc import Collection, Iterable, Mapping
+
+from sandbox._wire import bounds
+
+_SMALL = 64 * bounds.KB
+
+
+class KeptInputs:
+    def __init__(self, packed: Mapping[str, bytes]) -> None:
+        self.packed = dict(packed)
+        self._due: set[str] = set()
+        """The names that the next run has to be sent."""
+        self._sent: set[str] = set()
+        """The names that the last run was sent, until its snapshot has arrived."""
+        self._reset: set[str] = set()
+
+    @property
+    def not_in_snapshot(self) -> set[str]:
+        return self._due | self._sent
+
+    def add(self, packed: Mapping[str, bytes]) -> None:
+        self.packed.update(packed)
+        self._due.update(packed)
+        self._reset.difference_update(packed)
+
+    def take_due(self) -> dict[str, bytes]:
+        self._sent, self._due = self._due, set()
+        return {name: self.packed[name] for name in sorted(self._sent)}
+
+    def after_snapshot(self, kept: Collection[str], unsaved: Collection[str]) -> None:
+        """Forget the inputs that have been deleted, and the small ones that the snapshot holds.
+
+        A large one is kept even if this snapshot holds it, because the next may have no room.
+        """
+        self._sent = set()
+        if self.packed:
+            large = (name for name in kept if len(self.packed.get(name, b"")) > _SMALL)
+            needed = self._due.union(unsaved, large)
+            self.packed = {name: data for name, data in self.packed.items() if name in needed}
+
+    def replace_lost(self, names: Iterable[str]) -> set[str]:
+        """Have the next run get the inputs among these lost variables. Return the other names."""
+        lost = set(names)
+        self._reset |= lost.intersection(self.packed) - self._due
+        self._due |= lost.intersection(self.packed) | self._sent
+        return lost.difference(self.packed)
+
+    def take_reset(self) -> list[str]:
+        """Return the names of the inputs that have gone back to their first values, only once."""
+        reset = sorted(self._reset)
+        self._reset.clear()
+        return reset
