@@ -3,6 +3,8 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
+import pandas as pd
+
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
@@ -39,3 +41,18 @@ def test_the_researcher_is_held_to_three_summaries():
     output = output_of("research.py")
     assert "sched: (budget_exceeded)" in output and "bisect: Bisection algorithms." in output
     assert "7 requests" in output
+
+
+def test_the_analyst_gives_a_chart_and_a_spreadsheet(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    output = output_of("spreadsheet.py")
+    assert "South has the most beds: 80,000." in output
+    folder = Path(output.rpartition(" are in ")[2].strip())
+    assert (folder / "chart.png").read_bytes().startswith(b"\x89PNG")
+    table = pd.read_excel(folder / "out.xlsx", index_col=0)
+    assert table.loc["West"].to_dict() == {"beds": 60_000, "spare": 5}
+
+
+def test_the_long_text_is_divided_among_sub_agents():
+    errors = len(range(0, 460_000, 97))
+    assert output_of("long_text.py").endswith(f"6 sub-agents found {errors:,} errors in 15 MB.\n")

@@ -158,13 +158,14 @@ class Orchestrator:
         return await self._runtime.run(partial(self._start, agent, options, inputs), undo=Chat.stop)
 
     async def resume(
-        self, agent: AgentOrContract[ResultT], id: str, **options: Unpack[RunOptions]
+        self, agent: AgentOrContract[ResultT], id: str, *, inputs: Mapping[str, Any] | None = None, **options: Unpack[RunOptions]
     ) -> Chat[ResultT]:
         """Go on with a conversation from the store.
 
         Args:
             agent: The agent that the conversation was started with.
             id: The conversation's id, such as `chat.id`.
+            inputs: Further inputs, as for `start`. Those that it had are in the store.
             **options: As for `execute`. Those that the conversation was started with still hold,
                 unless you give them anew. `model`, `model_settings`, `context` and `isolation` are
                 not stored, so give those again.
@@ -185,7 +186,7 @@ class Orchestrator:
             one_call = stored.one_call and "budget" not in options
             run = self._new_run(stored.keywords | options, one_call, stored.account)
             target, usage = run.target(agent), await store.usage_of(id)
-            return Chat(run, await _start_conversation(run, target, None, id), usage)
+            return Chat(run, await _start_conversation(run, target, inputs, id), usage)
 
         return await self._runtime.run(restore, undo=Chat.stop)
 

@@ -5,12 +5,13 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import closing, contextmanager, redirect_stdout
 from functools import partial
 from pathlib import Path
-from typing import Any, TypedDict, TypeVar
+from typing import Any, TypeAlias, TypedDict, TypeVar
 
 import anyio
 
 from orchestrator._api.front_ends import block_on, conversation_of, runtime_of
 from orchestrator._api.orchestrator import Orchestrator
+from orchestrator._cli.data import DataOptions
 from orchestrator._cli.doctor import examine
 from orchestrator._cli.loading import load_agent, load_defined_agents, load_verifier, read_script
 from orchestrator._cli.progress import Progress, row
@@ -34,6 +35,8 @@ from orchestrator._spec.config import Config
 from orchestrator._spec.placement import check_queue
 
 T = TypeVar("T")
+Data: TypeAlias = tuple[list[str], list[Path], Path | None]
+"""The values of --input, --file and --out."""
 
 
 class Servers(TypedDict):
@@ -61,12 +64,16 @@ def run(
     json: bool,
     quiet: bool,
     servers: Servers,
+    data: Data,
     trace: Path | None = None,
     **settings: Any,
 ) -> int:
+    options = DataOptions(*data)
+    settings |= options.keywords()
     with _orchestrator(servers, settings, trace, quiet) as orc:
         outcome = _outcome(orc, partial(orc.execute, load_agent(agent), task, **settings))
-    return print_outcome(outcome, json=json)
+    status = print_outcome(outcome, json=json)
+    return status if options.save(outcome) else MISUSE
 
 
 def evaluate(
@@ -76,22 +83,28 @@ def evaluate(
     json: bool,
     quiet: bool,
     servers: Servers,
+    data: Data,
     trace: Path | None = None,
     **settings: Any,
 ) -> int:
     code, language = read_script(script)
     subject = load_agent(agent) if agent else Script
+    options = DataOptions(*data)
+    settings |= options.keywords()
     with _orchestrator(servers, settings, trace, quiet) as orc:
         outcome = _outcome(orc, partial(orc.eval, subject, code, language=language, **settings))
-    return print_outcome(outcome, json=json, with_output=True)
+    status = print_outcome(outcome, json=json, with_output=True)
+    return status if options.save(outcome) else MISUSE
 
 
 def chat(
-    agent: str, *, quiet: bool, servers: Servers, resume: str | None = None, **settings: Any
+    agent: str, *, quiet: bool, servers: Servers, data: Data, resume: str | None = None, **settings: Any
 ) -> int:
     is_stored = servers["store"] is not None
     if resume is not None and not is_stored:
         raise ConfigError("--resume needs the --store that holds the conversation")
+    options = DataOptions(*data)
+    settings |= options.keywords()
     with _orchestrator(servers, settings, None, quiet) as orc:
         begin = orc.start if resume is None else partial(orc.resume, id=resume)
         conversation = _quietly(orc, partial(begin, load_agent(agent), **settings))
@@ -101,7 +114,8 @@ def chat(
         while (line := block_on(orc, partial(read_line, cue))) is not None:
             try:
                 if line.strip():
-                    print_outcome(_outcome(orc, partial(conversation.call, line)))
+                    print_outcome(outcome := _outcome(orc, partial(conversation.call, line)))
+                    options.save(outcome)
             except KeyboardInterrupt:
                 write("\n(cancelled)", sys.stderr)
     return OK

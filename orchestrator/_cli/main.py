@@ -23,6 +23,17 @@ Timeout = Annotated[
 ]
 Trace = Annotated[Path | None, typer.Option(help="Write the trace to this .html or .json file.")]
 Quiet = Annotated[bool, typer.Option("--quiet", help="Show no progress.")]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Option("--input", metavar="NAME=FILE", help="Set a variable from a .json or text file."),
+]
+Files = Annotated[
+    list[Path] | None,
+    typer.Option("--file", metavar="PATH", help="Copy a file or a folder to the working folder."),
+]
+Out = Annotated[
+    Path | None, typer.Option(metavar="FOLDER", help="Save the files and images that it makes.")
+]
 _STORE = typer.Option(
     metavar="URL", envvar="ORCHESTRATOR_STORE", help="A SQLite or PostgreSQL database."
 )
@@ -47,6 +58,9 @@ def run(
     quiet: Quiet = False,
     store: Store = None,
     temporal: Temporal = None,
+    inputs: Inputs = None,
+    files: Files = None,
+    out: Out = None,
 ) -> None:
     """Give an agent a task."""
     _perform(
@@ -59,6 +73,7 @@ def run(
         servers={"store": store, "temporal": temporal},
         model=model,
         sandbox_timeout=timeout,
+        data=(inputs or [], files or [], out),
     )
 
 
@@ -75,6 +90,9 @@ def evaluate(
     quiet: Quiet = False,
     store: Store = None,
     temporal: Temporal = None,
+    inputs: Inputs = None,
+    files: Files = None,
+    out: Out = None,
 ) -> None:
     """Run a script in the sandbox."""
     _perform(
@@ -87,6 +105,7 @@ def evaluate(
         servers={"store": store, "temporal": temporal},
         model=model,
         sandbox_timeout=timeout,
+        data=(inputs or [], files or [], out),
     )
 
 
@@ -101,6 +120,9 @@ def chat(
     resume: Annotated[
         str | None, typer.Option(metavar="ID", help="Go on with this conversation from the store.")
     ] = None,
+    inputs: Inputs = None,
+    files: Files = None,
+    out: Out = None,
 ) -> None:
     """Talk to an agent, a line at a time. Ctrl-C cancels a turn, and Ctrl-D ends the chat."""
     servers = {"store": store, "temporal": temporal}
@@ -112,6 +134,7 @@ def chat(
         servers=servers,
         model=model,
         sandbox_timeout=timeout,
+        data=(inputs or [], files or [], out),
     )
 
 

@@ -1,0 +1,120 @@
+"""The command's data: it reads `--input` and `--file`, and writes the files for `--out`."""
+
+import json
+import os
+import sys
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from orchestrator._display.text import write
+from orchestrator._records.errors import ConfigError
+from orchestrator._records.outcome import Outcome
+
+_MAX_INPUT_SIZE = 256 * 2**20
+
+
+@dataclass
+class DataOptions:
+    inputs: list[str]
+    files: list[Path]
+    out: Path | None
+    _written: dict[str, Path] = field(default_factory=dict)
+    """Where each file has been written. A chat's later turn replaces its own earlier files."""
+
+    def keywords(self) -> dict[str, Any]:
+        """Return the `inputs` and `files` of a start. Any mistake is found before the run."""
+        keywords: dict[str, Any] = {}
+        if self.inputs:
+            keywords["inputs"] = _without_repeats([*map(_input, self.inputs)], "--input names")
+        if self.files or self.out:
+            named = [(_name_of(path), path) for path in self.files]
+            keywords["files"] = _without_repeats(named, "--file would give the folder")
+        if self.out:
+            _check_folder(self.out)
+        return keywords
+
+    def save(self, outcome: Outcome) -> bool:
+        """Write a turn's files and images to the `--out` folder. Say whether all were written."""
+        images = {
+            f"image-{number}.{image.media_type.partition('/')[2]}": image.data
+            for number, image in enumerate(outcome.images, 1)
+        }
+        if not self.out:
+            if made := len(outcome.files) + len(images):
+                write(f"Files made: {made:,}. Add --out FOLDER to keep them.", sys.stderr)
+            return True
+        return all([*self._save_all(outcome.files, replacing=True), *self._save_all(images)])
+
+    def _save_all(self, files: Mapping[str, bytes], *, replacing: bool = False) -> list[bool]:
+        return [self._save(name, data, replacing) for name, data in files.items()]
+
+    def _save(self, name: str, data: bytes, replacing: bool) -> bool:
+        assert self.out
+        try:
+            if replacing and name in self._written:
+                self._written[name].write_bytes(data)
+            else:
+                self._written[name] = _write_new(self.out, name, data)
+        except OSError as error:
+            write(f"error: cannot write {name} in {self.out}: {error.strerror}", sys.stderr)
+            return False
+        write(f"Wrote {self._written[name]}", sys.stderr)
+        return True
+
+
+def _input(option: str) -> tuple[str, Any]:
+    name, equals, file = option.partition("=")
+    if not (name and equals and file):
+        raise ConfigError(f"write --input as NAME=FILE, such as rows=rows.json, and not {option}")
+    path = Path(file).expanduser()
+    try:
+        if path.stat().st_size > _MAX_INPUT_SIZE:
+            raise OSError(0, f"it is larger than the limit of {_MAX_INPUT_SIZE >> 20} MB")
+        if path.suffix.lower() == ".json":
+            return name, json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path} is not UTF-8 text: save it as UTF-8, or use --file") from None
+    except (ValueError, RecursionError, ConfigError) as error:
+        raise ConfigError(f"{path} cannot be read as JSON: {error}") from None
+    if "\0" in text:
+        raise ConfigError(f"{path} holds NUL bytes, as UTF-16 does: save it as UTF-8, or use --file")
+    return name, text
+
+
+def _without_repeats(pairs: list[tuple[str, Any]], what: str = "an object has") -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        [(name, _)] = Counter(name for name, _ in pairs).most_common(1)
+        raise ConfigError(f"{what} {name!r} twice")
+    return found
+
+
+def _name_of(path: Path) -> str:
+    return path.resolve().name if path.name in ("", "..") else path.name
+
+
+def _check_folder(folder: Path) -> None:
+    existing = next(each for each in (folder, *folder.absolute().parents) if each.exists())
+    if not (existing.is_dir() and os.access(existing, os.W_OK)):
+        raise ConfigError(f"cannot write to the folder {folder}")
+
+
+def _write_new(folder: Path, name: str, data: bytes) -> Path:
+    """A snippet chose the name, so this replaces no file, and follows no link out of the folder."""
+    wanted = folder / name
+    if not wanted.parent.resolve().is_relative_to(folder.resolve()):
+        raise OSError(0, "a link would lead out of the folder")
+    wanted.parent.mkdir(parents=True, exist_ok=True)
+    numbered = (wanted.with_stem(f"{wanted.stem}-{number}") for number in count(2))
+    path = wanted
+    while os.path.lexists(path):
+        path = next(numbered)
+    with path.open("xb") as file:
+        file.write(data)
+    return path

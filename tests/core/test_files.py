@@ -1,0 +1,132 @@
+"""`files=` gives an agent a working folder, and `outcome.files` has what it made there."""
+
+import pytest
+
+from orchestrator import Config, ConfigError, Orchestrator
+from orchestrator.testing import code
+from tests.agents import Shout, agent
+from tests.processes import SPIN
+
+
+@pytest.fixture
+def read(pick):
+    return lambda name: pick(f"io.open('{name}'):read('a')", f"open('{name}').read()")
+
+
+@pytest.fixture
+def save(pick):
+    """Write a statement that saves an expression's value in a file."""
+    lua = "do local f = io.open('{}', 'w') f:write({}) f:close() end\n"
+    return lambda name, text: pick(lua, "with open('{}', 'w') as f: f.write({})\n").format(name, text)
+
+
+async def test_an_agent_works_on_copies_and_gives_back_what_it_made_or_changed(orc, read, save, tmp_path):
+    (notes := tmp_path / "notes.txt").write_text("first")
+    snippet = save("copy.txt", read("notes.txt")) + save("notes.txt", "'second'")
+    lead = agent("Lead", code(snippet), "done")
+    outcome = await orc.execute(lead, "go", files={"notes.txt": notes, "same.csv": b"n\n5\n"})
+    assert outcome.files == {"copy.txt": b"first", "notes.txt": b"second"}
+    assert notes.read_text() == "first"
+    told = lead.model.requests[0].messages[0].parts[0].content
+    assert '- "notes.txt": 5 bytes\n- "same.csv": 4 bytes' in told
+
+
+async def test_a_turn_that_ends_in_a_cancel_still_gives_its_files(orc, save, language):
+    lead = agent("Lead", code(save("a.txt", "'a'")), code(SPIN[language]), max_retries=0)
+    outcome = await orc.execute(lead, "go", files={}, sandbox_timeout=1)
+    assert (outcome.reason.error, outcome.files) == ("reached_max_retries", {"a.txt": b"a"})
+
+
+@pytest.mark.parametrize(("scope", "seen"), [("turn", "given"), ("conversation", "changed")])
+async def test_files_live_as_long_as_variables(orc, read, save, scope, seen):
+    chat = await orc.start(agent(), files={"a.txt": b"given"}, binding_scope=scope)
+    assert (await chat.eval(save("a.txt", "'changed'"))).files == {"a.txt": b"changed"}
+    second = await chat.eval(f"finish({read('a.txt')})")
+    assert (second.value, second.files) == (seen, {})
+
+
+async def test_each_snippets_files_are_given_back_although_each_has_a_new_folder(orc, save):
+    lead = agent("Lead", code(save("a.txt", "'a'")), code(save("b.txt", "'b'")), "done")
+    outcome = await orc.execute(lead, "go", files={}, binding_scope="iteration")
+    assert outcome.files == {"a.txt": b"a", "b.txt": b"b"}
+
+
+async def test_a_chat_that_is_first_given_files_later_keeps_its_variables(orc, read, pick):
+    lead = agent("Lead", code(f"finish(x {pick('..', '+')} {read('a.txt')})"))
+    chat = await orc.start(lead, binding_scope="conversation")
+    await chat.eval("x = 'a'")
+    assert (await chat.call("go", files={"a.txt": b"b"})).value == "ab"
+
+
+@pytest.mark.parametrize(("scope", "seen"), [("turn", "given"), ("conversation", "changed")])
+async def test_files_are_saved_with_a_store(store, language, read, save, scope, seen):
+    lead, long_name = agent(binding_scope=scope), "/".join(["é" * 100] * 10)
+    async with Orchestrator(Config(language=language), store=store) as orc:
+        chat = await orc.start(lead, files={"a.txt": b"given", long_name: b"long"})
+        await chat.eval(save("a.txt", "'changed'"))
+    async with Orchestrator(Config(language=language), store=store) as orc:
+        chat = await orc.resume(lead, chat.id)
+        outcome = await chat.eval(f"finish({read('a.txt')})")
+        assert (outcome.value, outcome.files) == (seen, {})
+        assert (await chat.eval(f"finish({read(long_name)})")).value == "long"
+
+
+async def test_a_deleted_file_stays_deleted_after_a_resume(store):
+    lead = agent(language="python", binding_scope="conversation")
+    async with Orchestrator(store=store) as orc:
+        chat = await orc.start(lead, files={"a.txt": b"a"})
+        await chat.eval("import os; os.remove('a.txt')")
+    async with Orchestrator(store=store) as orc:
+        assert (await (await orc.resume(lead, chat.id)).eval("import os; os.listdir()")).value == []
+
+
+async def test_a_snippet_hands_files_to_sub_agents_and_gets_theirs_back(orc, read, save, pick):
+    sub = agent("Sub", code(save("out.txt", read("in.txt"))), "done")
+    script = save("in.txt", "'mine'") + pick(
+        """local gathered = AgentTool.gather{{Sub, "go", nil, {"in.txt"}}}[1]
+        return {
+          AgentTool.call(Sub, "go", nil, {"in.txt"}).files, gathered.files, gathered:unwrap(),
+          AgentTool.parallel{{Sub, "go", {}, {["in.txt"] = "text"}}}.files,
+        }""",
+        """[gathered] = AgentTool.gather([(Sub, "go", None, ["in.txt"])])
+[AgentTool.call(Sub, "go", files=["in.txt"]).files, gathered.files, gathered.unwrap(),
+ AgentTool.parallel([(Sub, "go", {}, {"in.txt": "text"})]).files]""",
+    )
+    mine, text = pick(("mine", "text"), (b"mine", b"text"))
+    outcome = await orc.eval(agent(agents=[sub]), script, files={})
+    assert outcome.unwrap() == [{"out.txt": mine}, {"out.txt": mine}, "done", [{"out.txt": text}]]
+
+
+async def test_an_outcomes_files_outlive_a_kill(orc, save, pick, language):
+    sub = agent("Sub", code(save("out.txt", "'a'")), "done")
+    chat = await orc.start(agent(agents=[sub]), binding_scope="conversation", sandbox_timeout=2)
+    await chat.eval(pick("r = AgentTool.call(Sub, 1, {}, {})", "r = AgentTool.call(Sub, 1, {}, {})"))
+    await chat.eval(SPIN[language])
+    assert list((await chat.eval("finish(r.files)")).value) == ["out.txt"]
+
+
+async def test_a_file_that_is_too_large_to_send_back_does_not_cost_the_answer(orc, save, pick):
+    big = pick("('x'):rep(26e6)", "'x' * 26_000_000")
+    sub = agent("Sub", code(save("big", big) + save("small", "''")), "done")
+    outcome = await orc.eval(agent(agents=[sub]), "finish(AgentTool.call(Sub, 1, {}, {}))")
+    assert outcome.value == ["ok", "done", {"big": False, "small": pick("", b"")}]
+
+
+@pytest.mark.parametrize("name", ["../out", "/etc/passwd"])
+async def test_a_name_that_leaves_the_folder_is_refused(orc, pick, name):
+    sub = agent("Sub", "never")
+    with pytest.raises(ConfigError, match="files cannot be used"):
+        await orc.execute(sub, "go", files={name: b""})
+    files = pick(f"{{['{name}'] = ''}}", f"{{'{name}': ''}}")
+    outcome = await orc.eval(agent(agents=[sub]), f"AgentTool.call(Sub, 1, {{}}, {files})")
+    assert "cannot be given these inputs or files" in outcome.reason.message
+    assert sub.model.requests == []
+
+
+async def test_parallel_keeps_its_agents_files_apart_and_a_pipeline_passes_them_on(orc, read, save):
+    first = agent("First", code(save("b", read("a"))), "done")
+    second = agent("Second", code(save("c", read("b"))), "done")
+    outcome = await orc.parallel([(first, 1), (Shout, "x"), (first, 1)], files={"a": b"1"})
+    assert outcome.files == {"0/b": b"1", "2/b": b"1"}
+    outcome = await orc.pipeline([(first, 1), (Shout, "x"), (second, 1)], files={"a": b"1"})
+    assert outcome.files == {"b": b"1", "c": b"1"}
