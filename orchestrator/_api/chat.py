@@ -54,7 +54,13 @@ class Chat(Generic[ResultT]):
         """What all the turns so far have spent, with all their sub-agents."""
         return self._total.usage
 
-    async def call(self, message: Any, *, inputs: Mapping[str, Any] | None = None, files: Mapping[str, bytes | Path] | None = None) -> Ok[ResultT] | Cancel:
+    async def call(
+        self,
+        message: Any,
+        *,
+        inputs: Mapping[str, Any] | None = None,
+        files: Mapping[str, bytes | Path] | None = None,
+    ) -> Ok[ResultT] | Cancel:
         """Send a message, and wait for the turn that answers it.
 
         Args:
@@ -85,7 +91,13 @@ class Chat(Generic[ResultT]):
         """
         return await self._ask(script_for(code), inputs)
 
-    async def cast(self, message: Any, *, inputs: Mapping[str, Any] | None = None, files: Mapping[str, bytes | Path] | None = None) -> None:
+    async def cast(
+        self,
+        message: Any,
+        *,
+        inputs: Mapping[str, Any] | None = None,
+        files: Mapping[str, bytes | Path] | None = None,
+    ) -> None:
         """Queue a message, and do not wait for the answer.
 
         Args:

@@ -80,7 +80,12 @@ class Orchestrator:
         self._entered: AbstractAsyncContextManager[None] | None = None
 
     async def execute(
-        self, agent: AgentOrContract[ResultT], task: Any = None, *, inputs: Mapping[str, Any] | None = None, **options: Unpack[RunOptions]
+        self,
+        agent: AgentOrContract[ResultT],
+        task: Any = None,
+        *,
+        inputs: Mapping[str, Any] | None = None,
+        **options: Unpack[RunOptions],
     ) -> Ok[ResultT] | Cancel:
         """Give an agent one task, and wait for its answer.
 
@@ -131,14 +136,22 @@ class Orchestrator:
         async def run_script() -> Ok | Cancel:
             run = self._new_run(options, one_call=True)
             target, root = run.target(agent, scripts_only=True), run.root_scope()
-            given = await host_attachments(target.spec, inputs, run.options.files, for_a_script=True)
-            call = partial(run.delegator.call, target, with_attachments(script_for(code), given), root)
+            given = await host_attachments(
+                target.spec, inputs, run.options.files, for_a_script=True
+            )
+            call = partial(
+                run.delegator.call, target, with_attachments(script_for(code), given), root
+            )
             return await run.perform(root, call, ends_run=True)
 
         return await self._runtime.run(run_script)
 
     async def start(
-        self, agent: AgentOrContract[ResultT], *, inputs: Mapping[str, Any] | None = None, **options: Unpack[RunOptions]
+        self,
+        agent: AgentOrContract[ResultT],
+        *,
+        inputs: Mapping[str, Any] | None = None,
+        **options: Unpack[RunOptions],
     ) -> Chat[ResultT]:
         """Begin a conversation.
 
@@ -158,7 +171,12 @@ class Orchestrator:
         return await self._runtime.run(partial(self._start, agent, options, inputs), undo=Chat.stop)
 
     async def resume(
-        self, agent: AgentOrContract[ResultT], id: str, *, inputs: Mapping[str, Any] | None = None, **options: Unpack[RunOptions]
+        self,
+        agent: AgentOrContract[ResultT],
+        id: str,
+        *,
+        inputs: Mapping[str, Any] | None = None,
+        **options: Unpack[RunOptions],
     ) -> Chat[ResultT]:
         """Go on with a conversation from the store.
 
@@ -341,7 +359,12 @@ class Orchestrator:
         return await run.perform(root, call, ends_run=True)
 
     async def _start(
-        self, agent: AgentOrContract, options: Mapping[str, Any], inputs: Any = None, *, isolated: bool = False
+        self,
+        agent: AgentOrContract,
+        options: Mapping[str, Any],
+        inputs: Any = None,
+        *,
+        isolated: bool = False,
     ) -> Chat:
         run = self._new_run(options)
         target = replace(run.target(agent), isolated=isolated)

@@ -98,7 +98,13 @@ def evaluate(
 
 
 def chat(
-    agent: str, *, quiet: bool, servers: Servers, data: Data, resume: str | None = None, **settings: Any
+    agent: str,
+    *,
+    quiet: bool,
+    servers: Servers,
+    data: Data,
+    resume: str | None = None,
+    **settings: Any,
 ) -> int:
     is_stored = servers["store"] is not None
     if resume is not None and not is_stored:

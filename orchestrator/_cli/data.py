@@ -84,7 +84,9 @@ def _input(option: str) -> tuple[str, Any]:
     except (ValueError, RecursionError, ConfigError) as error:
         raise ConfigError(f"{path} cannot be read as JSON: {error}") from None
     if "\0" in text:
-        raise ConfigError(f"{path} holds NUL bytes, as UTF-16 does: save it as UTF-8, or use --file")
+        raise ConfigError(
+            f"{path} holds NUL bytes, as UTF-16 does: save it as UTF-8, or use --file"
+        )
     return name, text
 
 

@@ -97,7 +97,9 @@ class AgentTool:
         except (DelegationError, QueueFull) as error:
             raise CallFailed(error) from None
 
-    async def call(self, agent: Any, task: Any = None, inputs: Any = None, files: Any = None) -> Pair:
+    async def call(
+        self, agent: Any, task: Any = None, inputs: Any = None, files: Any = None
+    ) -> Pair:
         if isinstance(agent, str) and agent in self._delegator.mailboxes:
             mailbox = self._mailbox(agent)
             task = await in_slices(_task, mailbox.target, task, inputs, files)
@@ -110,7 +112,9 @@ class AgentTool:
 
     then = and_then = call
 
-    async def start_link(self, agent: Any, task: Any = None, inputs: Any = None, files: Any = None) -> Pair:
+    async def start_link(
+        self, agent: Any, task: Any = None, inputs: Any = None, files: Any = None
+    ) -> Pair:
         target, config = self._target(agent), self._spec.config
         if not target.callee.takes_free_text:
             raise DelegationError(f"{target.callee.name} cannot be long-lived here: use call")
@@ -135,7 +139,9 @@ class AgentTool:
             return as_pair(refused)
         return as_pair(Ok(mailbox.agent.id))
 
-    async def cast(self, id: Any, message: Any = None, inputs: Any = None, files: Any = None) -> str | Pair:
+    async def cast(
+        self, id: Any, message: Any = None, inputs: Any = None, files: Any = None
+    ) -> str | Pair:
         mailbox = self._mailbox(id)
         task = await in_slices(_task, mailbox.target, message, inputs, files)
         size = await in_slices(size_of, message) + attached(task).attachments.size

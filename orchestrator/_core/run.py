@@ -144,7 +144,13 @@ class Run:
             if stored_id:
                 await self.checkpointer.refresh(self.delegator.budgets.share_all([target]))
             mailbox = await self.delegator.start(
-                target, root, idle_timeout, stored_id=stored_id, admit=admit, after_close=self._end, attachments=attachments,
+                target,
+                root,
+                idle_timeout,
+                stored_id=stored_id,
+                admit=admit,
+                after_close=self._end,
+                attachments=attachments,
             )
             started.append(mailbox)
             self.checkpointer.record_conversation(conversation_in(mailbox))

@@ -161,7 +161,9 @@ def _not_restored(lost: list[str], reset: list[str]) -> list[str]:
         "Lost with the sandbox's process, so define them again": lost,
         "These inputs are as they were first given, without any change that you made": reset,
     }
-    return [f"{s}: {cut(', '.join(names), _NAMES_LENGTH)}." for s, names in sentences.items() if names]
+    return [
+        f"{s}: {cut(', '.join(names), _NAMES_LENGTH)}." for s, names in sentences.items() if names
+    ]
 
 
 def _calls(heading: str, calls: list[Node], most: int = _CALLS_SHOWN) -> list[str]:

@@ -72,7 +72,9 @@ def _map(entries: dict[Any, Any], dataframes: bool) -> str:
     first = to_plain(dict(islice(entries.items(), _ITEMS_SHOWN)), dataframes=dataframes)
     shown = (f"{as_json(k, _NAME_LENGTH)}: {as_json(v, _ITEM_LENGTH)}" for k, v in first.items())
     text = f"a map of {len(entries):,} entries"
-    return f"{text}, with the keys {_keys(entries)}. It starts {', '.join(shown)}" if first else text
+    return (
+        f"{text}, with the keys {_keys(entries)}. It starts {', '.join(shown)}" if first else text
+    )
 
 
 def _keys(entries: dict[Any, Any]) -> str:

@@ -37,7 +37,9 @@ async def host_attachments(
         return NO_ATTACHMENTS
     try:
         if not (for_a_script or spec.uses_model) and (inputs or files is not None):
-            raise ValueError(f"{spec.name} has a `handle`, which runs no snippet that could see them")
+            raise ValueError(
+                f"{spec.name} has a `handle`, which runs no snippet that could see them"
+            )
         if files is not None:
             files = await run_in_thread(partial(read_files, files, spec.config.sandbox_disk))
         check = partial(attachments_for, spec, inputs, files, for_a_script=for_a_script)

@@ -122,7 +122,9 @@ class Request(msgspec.Struct, frozen=True):
 def _encoded(fields: dict[str, Any], *unlimited: str) -> bytes:
     """Encode a message. The `unlimited` fields hold bytes, and have had limits of their own."""
     encoded = {
-        name: value if name in unlimited else Raw(pack(to_plain(value, outer_levels=_WRAPPING, dataframes=True)))
+        name: value
+        if name in unlimited
+        else Raw(pack(to_plain(value, outer_levels=_WRAPPING, dataframes=True)))
         for name, value in fields.items()
     }
     return msgspec.msgpack.encode(encoded)

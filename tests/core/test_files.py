@@ -17,10 +17,14 @@ def read(pick):
 def save(pick):
     """Write a statement that saves an expression's value in a file."""
     lua = "do local f = io.open('{}', 'w') f:write({}) f:close() end\n"
-    return lambda name, text: pick(lua, "with open('{}', 'w') as f: f.write({})\n").format(name, text)
+    return lambda name, text: pick(lua, "with open('{}', 'w') as f: f.write({})\n").format(
+        name, text
+    )
 
 
-async def test_an_agent_works_on_copies_and_gives_back_what_it_made_or_changed(orc, read, save, tmp_path):
+async def test_an_agent_works_on_copies_and_gives_back_what_it_made_or_changed(
+    orc, read, save, tmp_path
+):
     (notes := tmp_path / "notes.txt").write_text("first")
     snippet = save("copy.txt", read("notes.txt")) + save("notes.txt", "'second'")
     lead = agent("Lead", code(snippet), "done")
@@ -100,7 +104,9 @@ async def test_a_snippet_hands_files_to_sub_agents_and_gets_theirs_back(orc, rea
 async def test_an_outcomes_files_outlive_a_kill(orc, save, pick, language):
     sub = agent("Sub", code(save("out.txt", "'a'")), "done")
     chat = await orc.start(agent(agents=[sub]), binding_scope="conversation", sandbox_timeout=2)
-    await chat.eval(pick("r = AgentTool.call(Sub, 1, {}, {})", "r = AgentTool.call(Sub, 1, {}, {})"))
+    await chat.eval(
+        pick("r = AgentTool.call(Sub, 1, {}, {})", "r = AgentTool.call(Sub, 1, {}, {})")
+    )
     await chat.eval(SPIN[language])
     assert list((await chat.eval("finish(r.files)")).value) == ["out.txt"]
 

@@ -57,7 +57,9 @@ def test_run_takes_inputs():
 
 @pytest.mark.parametrize("scope", ["iteration", "turn"])
 async def test_a_starts_inputs_are_in_every_turn_and_a_messages_in_its_own(orc, scope):
-    lead = agent("Lead", code("1"), code("finish(a + b)"), code("finish(a)"), code("finish(b + 0)"), "no")
+    lead = agent(
+        "Lead", code("1"), code("finish(a + b)"), code("finish(a)"), code("finish(b + 0)"), "no"
+    )
     chat = await orc.start(lead, inputs={"a": 1}, binding_scope=scope)
     assert (await chat.call("one", inputs={"b": 2})).value == 3
     assert (await chat.call("two")).value == 1
@@ -140,7 +142,9 @@ AgentTool.cast(id, "go", {"x": 5})
 
 async def test_a_snippets_inputs_count_towards_the_trees_memory_while_they_are_held(orc, pick):
     sub = agent("Sub", "noted", repeat=True, binding_scope="conversation")
-    chat = await orc.start(agent(agents=[sub]), max_tree_memory=8 * MB, binding_scope="conversation")
+    chat = await orc.start(
+        agent(agents=[sub]), max_tree_memory=8 * MB, binding_scope="conversation"
+    )
     await chat.eval("id = AgentTool.start_link(Sub).value")
     give = pick(
         "return AgentTool.call(id, 'go', {{{} = ('x'):rep(1e6)}})",
@@ -176,4 +180,6 @@ async def test_an_agent_that_runs_no_code_refuses_inputs(orc, pick):
     with pytest.raises(ConfigError, match="Lead runs no code"):
         await orc.execute(agent("Lead", "no"), "go", inputs={"x": 1}, language=None)
     script = pick("AgentTool.call(Echo, 1, {x = 1})", "AgentTool.call(Echo, 1, {'x': 1})")
-    assert "pass the data in its task" in (await orc.eval(agent(agents=[Echo]), script)).reason.message
+    assert (
+        "pass the data in its task" in (await orc.eval(agent(agents=[Echo]), script)).reason.message
+    )

@@ -116,7 +116,16 @@ class RemoteAgent:
         caller, seconds = self._caller_info(scope), scope.most_time_left()
         context, last = dict(self.context), not self._long_lived
         given = attached(task)
-        request = Request(self.id, self._reference, Task.of(given.task), context, last, caller, attachments=given.attachments, lasting=self._lasting)
+        request = Request(
+            self.id,
+            self._reference,
+            Task.of(given.task),
+            context,
+            last,
+            caller,
+            attachments=given.attachments,
+            lasting=self._lasting,
+        )
         posting = await in_slices(request.posting, scope.node.input)
         scope.run.checkpointer.record_scope(scope)
         await scope.run.checkpointer.save()  # the worker must find the ledgers as they are now

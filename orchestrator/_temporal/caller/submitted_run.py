@@ -46,7 +46,14 @@ class SubmittedRun:
         id, reference = new_agent_id(), AgentReference.of(target)
         context = plain_context(context, reference.agent)
         given = attached(task)
-        request = Request(id, reference, Task.from_the_host(given.task), context, options=options, attachments=given.attachments)
+        request = Request(
+            id,
+            reference,
+            Task.from_the_host(given.task),
+            context,
+            options=options,
+            attachments=given.attachments,
+        )
         posting = request.posting(task_preview(task))
 
         def post(transaction: Transaction) -> None:

@@ -62,7 +62,9 @@ class Attempt:
             if leftovers:
                 hosted.background_work[self.call] = root.background
             if not outcome.ok:
-                return replace(Reply.cancel(outcome.reason, leftovers=leftovers), files=outcome.files)
+                return replace(
+                    Reply.cancel(outcome.reason, leftovers=leftovers), files=outcome.files
+                )
             return Reply(outcome.value, leftovers=leftovers, files=outcome.files)
 
         async def save_with_last_step(reply: Reply) -> None:
