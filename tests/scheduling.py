@@ -8,6 +8,7 @@ import pytest
 # Temporal mostly wait, which leaves the cores to the other processes.
 LONGEST_FIRST = [
     "temporal/test_workers",
+    "providers",
     "store/test_crashes",
     "fleet-sqlite",
     "fleet-postgres",
@@ -18,7 +19,9 @@ LONGEST_FIRST = [
     "cli/test_terminal",
     "test_examples",
     "test_packaging",
-    "providers",
+    "core/test_random_trees",
+    "core/test_event_loop_lag",
+    "limits/test_tree_memory",
     "store/test_formats",
     "store/test_outages",
     "test_docs",
