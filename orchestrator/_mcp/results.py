@@ -2,38 +2,21 @@
 
 import io
 import json
-from collections.abc import Awaitable, Callable, Iterator
-from contextvars import ContextVar
+from collections.abc import Iterator
 from typing import Any
 
-from mcp import Client
 from mcp.types import CallToolResult, TextContent
 
 from orchestrator._spec.json_schemas import Json, forms_of, properties_in, with_definitions_apart
 from orchestrator._spec.tools import ValueWithNote
-from sandbox.embedding import in_slices, pause
+from sandbox.embedding import pause
 
 _CONTENT_FIELD = "_content"
 _encoder = json.JSONEncoder(ensure_ascii=False)
-_set_aside: ContextVar[Json] = ContextVar("set_aside")
 
 
 class ToolError(Exception):
     """The server ran the tool, and it failed."""
-
-
-async def set_contents_aside(
-    request: Any, call_next: Callable[[Any], Awaitable[Json]], *, sdk_checks_results: bool
-) -> Json:
-    """This middleware keeps a result's contents from the SDK, which would read them in one piece.
-
-    `ToolResults.call` reads them in slices instead.
-    """
-    reply = await call_next(request)
-    if request.method != "tools/call" or reply.get("resultType", "complete") != "complete":
-        return reply
-    _set_aside.get({}).update(reply)
-    return reply | {"content": []} | ({} if sdk_checks_results else {"structuredContent": {}})
 
 
 class ToolResults:
@@ -43,21 +26,12 @@ class ToolResults:
         """The schema of the value that a snippet gets."""
         self._is_wrapped = bool(unwrapped)
 
-    async def call(self, client: Client, name: str, arguments: Json) -> object:
-        """Call the tool, and return its result's value, or raise `ToolError`."""
-        reply: Json = {}
-        token = _set_aside.set(reply)
-        try:
-            result = await client.call_tool(name, arguments)
-        finally:
-            _set_aside.reset(token)
+    def value(self, result: CallToolResult, set_aside: Json) -> object:
+        """Return the result's value, or raise `ToolError`."""
         # An extension of the client may make the result itself, where no middleware sees it.
-        reply = reply or result.model_dump(by_alias=True)
-        return await in_slices(self._value, reply, result.is_error)
-
-    def _value(self, reply: Json, is_error: bool) -> object:
-        blocks, structured = list(map(_plain, reply["content"])), reply.get("structuredContent")
-        if is_error:
+        parts = set_aside or result.model_dump(by_alias=True)
+        blocks, structured = list(map(_plain, parts["content"])), parts["structuredContent"]
+        if result.is_error:
             raise ToolError(_failure(blocks, structured))
         if structured is None:
             return _one_or_all(blocks)

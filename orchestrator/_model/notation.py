@@ -46,6 +46,7 @@ _BOUNDS = {
 }
 # References can multiply, so that a small schema would take for ever to write out in full.
 _MAX_PARTS = 2000
+_FIELDS_PER_PART = 50  # merging fields is work, even if they are never written
 _MAX_DEPTH = 30
 _MAX_LENGTH = 100_000
 
@@ -117,10 +118,11 @@ class Notation:
         if self._parts_left < 0 or self._room < 0 or len(inside) > _MAX_DEPTH:
             return "..."
         flat, inside = flatten(schema, self._root), (*inside, reference)
+        self._parts_left -= len(properties_in(flat)) // _FIELDS_PER_PART
         if values := listed_in(flat, "enum") or ([flat["const"]] if "const" in flat else []):
             return self._or_null(" | ".join(self._as_many_as_fit(map(self._literal, values))), flat)
         if branches_in(flat):
-            branches = islice(alternatives(flat, self._root), self._parts_left + 1)
+            branches = islice(alternatives(flat, self._root), max(self._parts_left, 0) + 1)
             text = " | ".join(self._distinct(self._shape(each, inside) for each in branches))
         elif properties_in(flat):
             text = f"{{{self._fields(flat, inside)}}}"

@@ -17,12 +17,14 @@ from referencing import Registry
 
 from orchestrator._records.text import as_json
 from orchestrator._spec.json_schemas import Json, rewrite
+from orchestrator._spec.json_unevaluated import unevaluated_items, unevaluated_properties
 from sandbox.embedding import Mismatch, Repairs, matches, pause
 
 _Keyword: TypeAlias = Callable[[Any, Any, Any, Json], Iterator[ValidationError]]
 
 _ERRORS_KEPT = 10
 _SHOWN_LENGTH = 100
+_FRAMES_PER_KEYWORD = 20
 
 
 class Uncheckable(Mismatch):
@@ -68,6 +70,8 @@ _attempt: ContextVar[_Attempt] = ContextVar("attempt")
 
 def _dialect_of(schema: Json) -> Any:
     """Find the draft in which a schema is valid. Many are written in draft 7 and do not say so."""
+    if not isinstance(schema.get("$schema", ""), str):
+        raise ValueError("$schema must be text")
     problems = []
     for default in (jsonschema.Draft202012Validator, jsonschema.Draft7Validator):
         dialect = jsonschema.validators.validator_for(schema, default=default)
@@ -75,6 +79,8 @@ def _dialect_of(schema: Json) -> Any:
             dialect.check_schema(_pausing_copy(schema))
         except jsonschema.SchemaError as error:
             problems.append(error.message)
+        except OverflowError as error:
+            raise ValueError(f"a pattern cannot be compiled: {error}") from None
         except RecursionError:
             raise ValueError("the schema is nested too deeply") from None
         else:
@@ -83,6 +89,7 @@ def _dialect_of(schema: Json) -> Any:
 
 
 def _problems(error: ValidationError) -> list[Mismatch.Problem]:
+    pause()
     path = tuple(error.absolute_path)
     if error.validator != "required" or not isinstance(error.validator_value, list):
         return [Mismatch.Problem(path, error.message[-300:])]
@@ -165,6 +172,9 @@ def _bounded_dialect(dialect: Any) -> Any:
         "patternProperties": _pattern_properties,
         "additionalProperties": _additional_properties,
     }
+    if dialect is jsonschema.Draft202012Validator:
+        keywords["unevaluatedProperties"] = unevaluated_properties
+        keywords["unevaluatedItems"] = unevaluated_items
     bounded = {name: _with_few_errors(keyword) for name, keyword in keywords.items()}
     return jsonschema.validators.extend(dialect, bounded)  # type: ignore[no-untyped-call]
 
@@ -175,6 +185,7 @@ def _with_few_errors(keyword: _Keyword) -> _Keyword:
         proposed = _attempt.get().proposed
         proposed_before, errors = len(proposed), list[ValidationError]()
         try:
+            _need_stack(_FRAMES_PER_KEYWORD)
             for error in keyword(validator, setting, data, schema) or ():
                 if len(errors) < _ERRORS_KEPT:
                     error.context = []  # the errors of branches, which multiply with the depth
@@ -188,6 +199,12 @@ def _with_few_errors(keyword: _Keyword) -> _Keyword:
         return iter(errors)
 
     return check
+
+
+def _need_stack(frames: int) -> None:
+    """Raise `RecursionError` early. jsonschema's maps are in Rust, and would panic at one."""
+    if frames:
+        _need_stack(frames - 1)
 
 
 def _uncheckable(data: Any, error: Exception) -> Mismatch:

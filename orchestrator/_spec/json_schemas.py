@@ -83,6 +83,8 @@ def merge(first: Json, second: Json) -> Json:
     pause()
     merged = second | first
     if "properties" in merged:
+        merged["properties"] = properties_in(first) or properties_in(second)
+    if properties_in(first) and properties_in(second):
         properties = dict(properties_in(first))
         for name, added in properties_in(second).items():
             pause()

@@ -37,7 +37,7 @@ _whole = msgspec.msgpack.Decoder(messages.ToHost, ext_hook=decode_extension)
 
 def decoded(frame, piece_size):
     """The message's `repr`, which tells 1 from 1.0 and shows the order of keys, or `None`."""
-    with mock.patch.object(frames, "_STEPS_PER_PIECE", piece_size):
+    with mock.patch.multiple(frames, _STEPS_PER_PIECE=piece_size, SMALL_FRAME=piece_size):
         try:
             return repr(anyio.run(frames.decode, bytearray(frame)))
         except frames.GuestLost:

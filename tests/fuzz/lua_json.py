@@ -37,7 +37,7 @@ def any_text_is_decoded_or_raises_an_error_that_names_the_cause(text):
     result = run("local ok, v = pcall(json.decode, x); return {ok = ok, why = not ok and v}", text)
     assert result.error is None
     if result.value["ok"]:
-        json.loads(text)
+        json.loads(text.decode("utf-8-sig", "surrogatepass"))
     else:
         assert any(cause in result.value["why"] for cause in ("json: ", "64 bits", "two keys"))
 

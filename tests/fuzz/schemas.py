@@ -70,7 +70,13 @@ REFERENCES = st.sampled_from(
 )
 VALID = st.builds(
     lambda body, shared: json.loads(json.dumps(body | {"$defs": {"D": shared | {"$anchor": "d"}}})),
-    schemas_with(REFERENCES),
+    schemas_with(REFERENCES)
+    # These two keywords depend on all the others, so they are given more of the inputs.
+    | st.builds(
+        lambda others, rest: others | {"unevaluatedItems": rest, "unevaluatedProperties": rest},
+        schemas_with(REFERENCES),
+        st.sampled_from([False, {"type": "integer"}]),
+    ),
     schemas_with(),
 )
 
@@ -84,6 +90,7 @@ KEYWORDS = st.sampled_from(
     ]
 )
 POINTERS = st.sampled_from(["#", "#/properties/a", "#/allOf/0", "#/type", "#/a", "#a", "a"])
+CIRCLES = st.sampled_from([{"$ref": "#"}, {"$dynamicRef": "#"}, {"not": {"$ref": "#"}}])
 DRAFTS = st.sampled_from([f"http://json-schema.org/draft-0{n}/schema#" for n in (3, 4, 7)])
 JUNK = st.recursive(
     st.one_of(TYPES, POINTERS, PATTERNS, st.sampled_from([None, True, False, -1, 2, 0.5, "("])),
@@ -92,7 +99,7 @@ JUNK = st.recursive(
 )
 ODD = st.builds(
     lambda first, second: first | second,
-    schemas_with(POINTERS.map(lambda pointer: {"$ref": pointer})) | st.just({}),
+    schemas_with(POINTERS.map(lambda pointer: {"$ref": pointer}), CIRCLES) | st.just({}),
     st.dictionaries(KEYWORDS, JUNK, max_size=3) | schemas_of(keywords("$schema", DRAFTS)),
 )
 """Schemas that are malformed, or whose references lead nowhere or round in a circle."""

@@ -76,3 +76,17 @@ async def test_a_snapshot_from_the_first_release_is_restored():
     result = await session.run("x, x.a == json.null", NoFunctions())
     await session.close()
     assert result.value == [{"a": None, "b": {}, "c": []}, True]
+
+
+async def test_a_map_whose_key_is_null_goes_back_as_it_came(lua):
+    assert (await lua.run("x", inputs={"x": {None: 1}})).value == {None: 1}
+
+
+async def test_json_with_a_nul_or_a_byte_order_mark_is_read_as_utf_8(lua):
+    assert "json: Expecting value" in (await lua.run(r'json.decode("[\0")')).error.message
+    assert (await lua.run(r'json.decode("\u{feff}[1]")')).value == [1]
+
+
+async def test_json_refuses_two_keys_that_it_would_write_alike(lua):
+    result = await lua.run('json.encode{[2] = "a", ["2"] = "b"}')
+    assert 'the keys 2 and "2" are the same in JSON' in result.error.message

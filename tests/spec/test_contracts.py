@@ -345,8 +345,9 @@ def test_a_bad_definition_names_the_fix(mistake, fix):
         ({"type": "string"}, 10**5000),
         ({"$ref": "#"}, 1),
         ({"$ref": "https://elsewhere.invalid/schema.json"}, 1),
+        ({"$ref": "#/type", "type": "integer"}, 1),
     ],
-    ids=["nan", "infinity", "not", "integer key", "huge integer", "endless", "remote"],
+    ids=["nan", "infinity", "not", "integer key", "huge integer", "endless", "remote", "no schema"],
 )
 async def test_a_result_that_a_json_schema_cannot_be_applied_to_is_invalid(orc, schema, answer):
     reason = (await orc.execute(type("Sub", (Echo,), {"returns": schema}), answer)).reason
@@ -360,3 +361,10 @@ async def test_a_result_that_a_json_schema_cannot_be_applied_to_is_invalid(orc, 
 async def test_unique_items_compares_as_json_does(orc, items, unique):
     sub = type("Sub", (Echo,), {"returns": {"uniqueItems": True}})
     assert (await orc.execute(sub, items)).ok is unique
+
+
+async def test_unevaluated_properties_matches_a_key_in_linear_time(orc):
+    schema = {"allOf": [{"patternProperties": {"^(a+)+$": {}}}], "unevaluatedProperties": False}
+    sub = type("Sub", (Echo,), {"returns": schema})
+    assert (await orc.execute(sub, {"a" * 60: 1})).ok
+    assert "Unevaluated" in (await orc.execute(sub, {"a" * 60 + "b": 1})).reason.message

@@ -17,7 +17,8 @@ def show(packed: bytes) -> bytes:
 
 
 def from_json(text: bytes) -> bytes:
-    return pack(to_plain(json.loads(text)))
+    # Given bytes, `json` guesses their encoding, and a confined process cannot import its codec.
+    return pack(to_plain(json.loads(text.decode(errors="surrogatepass").removeprefix("\ufeff"))))
 
 
 def _dumps(data: Any, **options: Any) -> bytes:

@@ -96,7 +96,8 @@ function values.encode(value, count, or_text)
       for i = 1, length do put(rawget(entries, i), depth + 1) end
     else
       for key, item in next, entries do
-        if type(key) == "table" and not names[key] then not_plain(key, "a table used as a key")
+        if type(key) == "table" and not names[key] and not rawequal(key, null) then
+          not_plain(key, "a table used as a key")
         elseif type(key) == "boolean" and rawget(entries, key and 1 or 0) ~= nil then
           error(
             "two keys of a map have the same plain form: to the host, true is 1 and false is 0", 0)
