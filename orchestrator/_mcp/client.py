@@ -17,7 +17,7 @@ from orchestrator._mcp.malformed import mend_replies
 from orchestrator._mcp.results import ToolResults, with_details
 from orchestrator._mcp.schemas import ToolArguments
 from orchestrator._mcp.set_aside import set_aside, with_parts_set_aside
-from orchestrator._mcp.sizes import HOW_SIZE_IS_COUNTED, size_of
+from orchestrator._mcp.sizes import HOW_SIZE_IS_COUNTED, json_size
 from orchestrator._records.errors import ConfigError
 from orchestrator._spec.tools import (
     Language,
@@ -165,7 +165,7 @@ async def _list_tools(client: Client) -> list[Tool]:
         cursors.add(cursor)
         tools, cursor = await _page_of_tools(client, cursor)
         by_name |= {tool.name: tool for tool in tools}
-        size += await in_slices(size_of, [cursor, *map(vars, tools)])
+        size += await in_slices(json_size, [cursor, *map(vars, tools)])
         if len(by_name) > _MAX_TOOLS:
             raise ValueError(f"it lists more than {_MAX_TOOLS:,} tools")
         if size > _MAX_LIST_SIZE:

@@ -12,7 +12,7 @@ from mcp.types.methods import validate_server_result
 from pydantic import ValidationError
 
 from orchestrator._mcp.results import as_text, is_bare_text
-from orchestrator._mcp.sizes import size_of
+from orchestrator._mcp.sizes import json_size
 from orchestrator._records.text import as_json
 from orchestrator._spec.json_schemas import Json, listed_in, properties_in
 from sandbox.embedding import in_slices, pause
@@ -62,13 +62,13 @@ def _mended_list(reply: Json, is_valid: Callable[[Json], bool]) -> Json:
 
 def _mended_tool(tool: Json, is_valid: Callable[[Json], bool]) -> Json:
     """Keep all that is valid in a tool's definition, and not too large."""
-    if size_of(tool) <= _MAX_LISTED and is_valid(tool):
+    if json_size(tool) <= _MAX_LISTED and is_valid(tool):
         return tool
     least = {"name": tool["name"], "inputSchema": {"type": "object"}}
     mended = dict(least)
     for key, value in tool.items():
         is_schema = key in ("inputSchema", "outputSchema") and isinstance(value, dict)
-        if size_of(value) > (_MAX_LISTED if isinstance(value, list) else _MAX_SCHEMA_SIZE):
+        if json_size(value) > (_MAX_LISTED if isinstance(value, list) else _MAX_SCHEMA_SIZE):
             _log.warning("The %.100s of the MCP tool %.100s is too large", key, tool["name"])
             continue
         for form in (value, _mended_schema(value)) if is_schema else (value,):

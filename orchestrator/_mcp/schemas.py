@@ -5,7 +5,7 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from orchestrator._mcp.sizes import HOW_SIZE_IS_COUNTED, size_of
+from orchestrator._mcp.sizes import HOW_SIZE_IS_COUNTED, json_size
 from orchestrator._spec.inputs import by_name
 from orchestrator._spec.json_checker import JsonChecker, Uncheckable
 from orchestrator._spec.json_schemas import (
@@ -53,7 +53,7 @@ class ToolArguments:
             raise TypeError(f"bad call to {self._name}: {error}") from None
 
     def _check_size(self, arguments: Json) -> None:
-        if self._max_size is not None and (size := size_of(arguments)) > self._max_size:
+        if self._max_size is not None and (size := json_size(arguments)) > self._max_size:
             raise ValueError(
                 f"the arguments have a size of {size:,.0f}, and the limit is {self._max_size:,} "
                 f"({HOW_SIZE_IS_COUNTED}). Send less in each call."

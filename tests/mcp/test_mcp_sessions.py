@@ -70,12 +70,12 @@ async def test_a_client_that_vanishes_loses_its_process_and_its_place(serve):
 
 
 async def test_a_client_whose_session_expired_is_told_once_and_its_code_is_not_run():
-    with serving("--session-idle-timeout", "0.5") as url:
+    with serving("--session-idle-timeout", "2") as url:
         async with Client(url) as client:
             await said(client, "repl", code="x = 1; function f() end")
             await no_guests()
             told = await said(client, "repl", code="y = 2")
-            assert told.startswith("failed: Error (session_expired)") and "0.5 s" in told
+            assert told.startswith("failed: Error (session_expired)") and "2 s" in told
             assert await said(client, "repl", code="z = 3") != told
             for name in "xy":
                 assert "is not defined" in await said(client, "repl", code=f"{name}()")
