@@ -13,7 +13,7 @@ from sandbox._host.memory import MemoryAccount, MemoryRefused
 from sandbox._host.mismatch import Mismatch
 from sandbox._host.patterns import matches
 from sandbox._host.per_process import PerProcess
-from sandbox._host.plain import pack, to_plain
+from sandbox._host.plain import pack, pack_input, to_plain
 from sandbox._host.repairs import Repairs
 from sandbox._host.request import plain_inputs
 from sandbox._host.runner import Runner
@@ -23,6 +23,7 @@ from sandbox._host.validation import Validator
 from sandbox._host.value_sizes import size_of
 from sandbox._host.variables import Variables
 from sandbox._wire.bounds import MAX_CODE_SIZE
+from sandbox._wire.dataframes.objects import is_dataframe
 from sandbox._wire.messages import Interface
 from sandbox._wire.text import cut, sendable
 
@@ -46,9 +47,11 @@ __all__ = [
     "check_name",
     "cut",
     "in_slices",
+    "is_dataframe",
     "is_keyword_table",
     "matches",
     "pack",
+    "pack_input",
     "pause",
     "plain_inputs",
     "run_in_thread",

@@ -1,23 +1,28 @@
 """Decodes the frames that a guest sends, on the assumption that they are hostile."""
 
+import io
 import itertools
+import math
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeAlias, cast
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import msgspec
 
-from sandbox._host.memory import MemoryAccount
+from sandbox._host.memory import MemoryAccount, MemoryRefused
+from sandbox._host.pacing import SLICED, HostPacer
 from sandbox._host.slices import in_slices, pause
 from sandbox._host.value_sizes import size_of
 from sandbox._wire import bounds, packing
-from sandbox._wire.messages import Print, ToHost
-from sandbox._wire.packing import BIG_INTEGER, SURROGATE_TEXT, decode_extension
+from sandbox._wire.messages import Print, Saved, ToHost
+from sandbox._wire.packing import BIG_INTEGER, DATAFRAME, SURROGATE_TEXT, decode_extension
 
 # Each of these three is the limit on one value, plus room for the message that holds the value.
 MAX_FRAME = bounds.VALUE_SIZE + bounds.MB
 _MAX_ELEMENTS = bounds.VALUE_ELEMENTS + 10_000
 _MAX_DEPTH = bounds.VALUE_DEPTH + 2
+MAX_FRAME_WITH_DATAFRAMES = MAX_FRAME + bounds.DATAFRAMES_SIZE
 _STEPS_PER_PIECE = 2048
 SMALL_FRAME = 2048
 """A frame of fewer bytes than this is decoded at once, and its memory is not counted."""
@@ -46,13 +51,23 @@ _HEADERS = {
 _decoder = msgspec.msgpack.Decoder(ToHost, ext_hook=decode_extension)
 _decode_at_once: Callable[[bytes | bytearray], ToHost] = _decoder.decode
 PRINT_PREFIX = msgspec.msgpack.encode(Print(b"")).removesuffix(msgspec.msgpack.encode(b""))
+_SAVED_TAG = msgspec.msgpack.encode(Saved.__name__)
 
 _Cuts: TypeAlias = dict[int, dict[int, int]]
 """Where a frame's large containers can be cut into pieces that are quick to decode.
 
 It maps each container's offset to its cuts. A cut is the offset of one of the container's items, or
-of its end, with the number of items from there on. A map's keys count as items too.
+of its end, with the number of items from there on. A map's keys count as items too. A DataFrame
+is decoded by itself, so it is listed like a container whose only cut is its end.
 """
+_ReadDataFrame: TypeAlias = Callable[[memoryview], Any]
+
+
+class _Survey(NamedTuple):
+    cuts: _Cuts
+    elements: int
+    maps: int
+    dataframes_size: int
 
 
 class GuestLost(Exception):
@@ -63,29 +78,56 @@ def violation(what: str) -> GuestLost:
     return GuestLost(f"the sandbox's process sent {what}, and was killed")
 
 
-async def decode(frame: bytes | bytearray, memory: MemoryAccount | None = None) -> ToHost:
+async def decode(
+    frame: bytes | bytearray, memory: MemoryAccount | None = None, *, dataframes: bool = False
+) -> ToHost:
     """Decode a frame. Unless it is small or a `Print`, count what its values take in `memory`."""
     try:
         if frame.startswith(PRINT_PREFIX):  # its type leaves room for nothing but bytes
             return _decode_at_once(frame)
-        if len(frame) < SMALL_FRAME:
-            _check_limits(frame)
+        if len(frame) < SMALL_FRAME and not _check_limits(frame, dataframes).cuts:
             return _decode_at_once(frame)
-        return await in_slices(_decode_large, frame, memory or MemoryAccount())
+        return await in_slices(_decode_large, frame, memory or MemoryAccount(), dataframes)
     except (msgspec.DecodeError, ValueError, LookupError):
         raise violation("a malformed message") from None
 
 
-def _decode_large(frame: bytes | bytearray, memory: MemoryAccount) -> ToHost:
-    cuts, elements, maps = _check_limits(frame)
+def _decode_large(frame: bytes | bytearray, memory: MemoryAccount, dataframes: bool) -> ToHost:
+    cuts, elements, maps, dataframes_size = _check_limits(frame, dataframes)
+    if (plain_size := len(frame) - dataframes_size) > MAX_FRAME:
+        raise violation("a message past the size limit")
     if not cuts:
         message = _decode_at_once(frame)
         memory.take(size_of(list(msgspec.structs.astuple(message))))
         return message
     # Text can take more bytes in Python than it does in UTF-8.
-    memory.take(2 * len(frame) + elements * _BYTES_PER_ELEMENT + maps * _BYTES_PER_MAP)
-    fields = _decode_in_pieces(frame, 0, cuts)
+    memory.take(2 * plain_size + elements * _BYTES_PER_ELEMENT + maps * _BYTES_PER_MAP)
+    read = _copy_dataframe if frame.startswith(_SAVED_TAG, 1) else _decode_dataframe
+    fields = _decode_in_pieces(frame, 0, cuts, partial(read, HostPacer(memory)))
     return cast(ToHost, msgspec.convert(fields, ToHost, builtin_types=[bytes]))
+
+
+def _decode_dataframe(pacer: HostPacer, item: memoryview) -> Any:
+    try:
+        return packing.decode_dataframe(_extension_data(item), pacer)
+    except MemoryRefused:
+        raise
+    except Exception:  # pandas, numpy and pyarrow have many errors for what is not valid
+        raise violation("a malformed DataFrame") from None
+
+
+def _copy_dataframe(pacer: HostPacer, item: memoryview) -> bytes:
+    """Keep the DataFrame of a saved variable as bytes, which only a guest decodes."""
+    pacer.reserve(len(item))
+    copy = io.BytesIO()
+    for start in range(0, len(item), bounds.MB):
+        copy.write(item[start : start + bounds.MB])
+        pause()
+    return copy.getvalue()
+
+
+def _extension_data(item: memoryview) -> memoryview:
+    return item[2 + _HEADERS[item[0]][1] :]
 
 
 def unpack(packed: bytes) -> Any:
@@ -96,19 +138,26 @@ def unpack(packed: bytes) -> Any:
 
     Raises:
         msgspec.DecodeError: The bytes are not valid MessagePack.
+        ValueError: They hold a DataFrame, and pandas or pyarrow is not installed.
     """
+
+    def read(item: memoryview) -> Any:
+        return packing.decode_dataframe(_extension_data(item), SLICED)
+
     with suppress(GuestLost, LookupError):  # msgspec then decodes them, or says what is wrong
-        if cuts := _check_limits(packed)[0]:
-            return _decode_in_pieces(packed, 0, cuts)
+        if cuts := _check_limits(packed, dataframes=True, max_elements=math.inf).cuts:
+            return _decode_in_pieces(packed, 0, cuts, read)
     return packing.unpack(packed)
 
 
-def _check_limits(frame: bytes | bytearray) -> tuple[_Cuts, int, int]:
+def _check_limits(
+    frame: bytes | bytearray, dataframes: bool, max_elements: float = _MAX_ELEMENTS
+) -> _Survey:
     """Check a frame against the limits without decoding it, and count its elements and maps.
 
     Checking after decoding would be too late: 32 MB of empty lists decodes into gigabytes.
     """
-    at = steps = elements = maps = 0
+    at = steps = elements = maps = dataframes_size = 0
     start, left, in_map = -1, 1, False  # these describe the innermost open container
     outer: list[tuple[int, int, bool]] = []
     cuts: _Cuts = {}
@@ -133,6 +182,11 @@ def _check_limits(frame: bytes | bytearray) -> tuple[_Cuts, int, int]:
         is_key = in_map and left % 2
         if kind == "bytes":
             at += length
+        elif kind == "extension" and frame[at] == DATAFRAME and dataframes and not is_key:
+            at += 1 + length
+            dataframes_size += length
+            _cut_here(cuts, item, start, left + 1, outer)
+            cuts[item] = {at: 0}
         elif kind == "extension":
             if frame[at] != SURROGATE_TEXT and (frame[at] != BIG_INTEGER or is_key):
                 raise violation("a value that is not plain data")
@@ -140,14 +194,14 @@ def _check_limits(frame: bytes | bytearray) -> tuple[_Cuts, int, int]:
         else:
             elements += length
             outer.append((start, left, in_map))
-            if is_key or elements > _MAX_ELEMENTS or len(outer) > _MAX_DEPTH:
+            if is_key or elements > max_elements or len(outer) > _MAX_DEPTH:
                 raise violation("a value past the limits")
             start, in_map = item, kind == "map"
             left = 2 * length if in_map else length
             maps += in_map
     if at != len(frame):
         raise violation("a malformed message")
-    return cuts, elements, maps
+    return _Survey(cuts, elements, maps, dataframes_size)
 
 
 def _cut_here(
@@ -159,15 +213,19 @@ def _cut_here(
         at, start, left = start, outer_start, outer_left + 1
 
 
-def _decode_in_pieces(frame: bytes | bytearray, start: int, cuts: _Cuts) -> Any:
+def _decode_in_pieces(
+    frame: bytes | bytearray, start: int, cuts: _Cuts, read_dataframe: _ReadDataFrame
+) -> Any:
     kind, width, length = _HEADERS[frame[start]]
+    if kind == "extension":
+        return read_dataframe(memoryview(frame)[start : max(cuts[start])])
     first = start + 1 + width
     length = int.from_bytes(frame[start + 1 : first]) if width else length
     own_cuts = {first: 2 * length if kind == "map" else length} | cuts[start]
     items: list[Any] = []
     for (at, left), (end, left_at_end) in itertools.pairwise(own_cuts.items()):
         if at in cuts:
-            items.append(_decode_in_pieces(frame, at, cuts))
+            items.append(_decode_in_pieces(frame, at, cuts, read_dataframe))
             at, left = max(cuts[at]), left - 1
         items += packing.unpack(b"\xdd" + (left - left_at_end).to_bytes(4) + frame[at:end])
         pause()

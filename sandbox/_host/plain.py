@@ -18,7 +18,8 @@ from typing import Any
 import anyio.lowlevel
 
 from sandbox._host.concurrency import run_in_thread
-from sandbox._host.slices import in_slices, pause
+from sandbox._host.pacing import SLICED
+from sandbox._host.slices import in_slices, pause, pause_for
 from sandbox._host.validation import Validator
 from sandbox._wire import bounds, packing
 from sandbox._wire.values import SCALARS, Copier
@@ -27,7 +28,9 @@ _ITEMS_BETWEEN_PAUSES = 256
 _ITEMS_SORTED_AT_ONCE = 10_000
 
 
-def to_plain(value: object, *, or_repr: bool = False, outer_levels: int = 0) -> Any:
+def to_plain(
+    value: object, *, or_repr: bool = False, outer_levels: int = 0, dataframes: bool = False
+) -> Any:
     """Copy a value as plain data: none, booleans, numbers, text, bytes, lists and maps.
 
     Args:
@@ -36,6 +39,8 @@ def to_plain(value: object, *, or_repr: bool = False, outer_levels: int = 0) -> 
         or_repr: Whether an object that has no plain form becomes its `repr`, in place of an error.
         outer_levels: How many levels of wrapping, such as a list of arguments, do not count
             towards the limit on depth.
+        dataframes: Whether DataFrames, Series and arrays are kept, in place of becoming lists and
+            maps. Those of polars and pyarrow become pandas objects. An array is not copied.
 
     Returns:
         The copy, which shares no list or map with `value`.
@@ -46,7 +51,7 @@ def to_plain(value: object, *, or_repr: bool = False, outer_levels: int = 0) -> 
     """
     if type(value) in SCALARS:
         return value
-    return _HostCopier(or_repr, outer_levels).copy(value)
+    return _HostCopier(or_repr, outer_levels, dataframes).copy(value)
 
 
 def pack(data: object) -> bytes:
@@ -56,12 +61,33 @@ def pack(data: object) -> bytes:
         data: Plain data, such as `to_plain` returns.
 
     Raises:
-        ValueError: The encoded value is larger than the limit of 32 MB.
+        TypeError: A cell of a DataFrame holds an object that has no plain form.
+        ValueError: The encoded value is larger than the limit of 32 MB, or its DataFrames are
+            larger than the limit of 256 MB.
     """
-    return packing.pack(data, pause)
+    return packing.pack(data, SLICED, convert=to_plain)
+
+
+def pack_input(value: object, *, dataframes: bool) -> bytes:
+    """Copy and encode one of the host's inputs, which may be larger than other values.
+
+    Call it through `in_slices`. `unpack` decodes the bytes that it returns.
+
+    Args:
+        value: What to encode.
+        dataframes: Whether the receiver takes DataFrames, Series and arrays as themselves.
+
+    Raises:
+        TypeError: The value holds an object that has no plain form.
+        ValueError: The value is past the limit of 256 MB, or of 50 million elements.
+    """
+    data = _HostCopier(False, 0, dataframes, bounds.INPUT).copy(value)
+    return packing.pack(data, SLICED, limits=bounds.INPUT, convert=to_plain)
 
 
 class _HostCopier(Copier):
+    pacer = SLICED
+
     def entries(self, container: Any, is_map: bool) -> Iterable[Any]:
         # Another task may change the container during a pause, so this goes through a copy.
         entries = dict(container).items() if is_map else tuple(container)
@@ -80,6 +106,14 @@ class _HostCopier(Copier):
         if form is NotImplemented and (validator := _validator_for(kind)):
             return validator.dump(value, as_json=True)
         return form
+
+
+class _ItemCopier(_HostCopier):
+    """Copies arrays too, because a generator may fill one array again for its next item."""
+
+    def _dataframe(self, value: Any) -> Any:
+        kept = super()._dataframe(value)
+        return pause_for(kept.copy) if kept is value else kept
 
 
 def _batches(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
@@ -113,13 +147,14 @@ async def collect(
     items: Iterator[Any] | AsyncIterator[Any], list_type: Validator | None
 ) -> list[Any]:
     """Run a generator to its end, and return its items as plain data, within one value's limits."""
-    copier, found = _HostCopier(or_repr=False, outer_levels=-1), list[Any]()
+    copier, found = _ItemCopier(or_repr=False, outer_levels=-1, dataframes=True), list[Any]()
 
     def add(item: Any) -> None:
         if len(found) == bounds.VALUE_ELEMENTS:
             raise ValueError(bounds.TOO_MANY)
         [item] = list_type.serialize([item]) if list_type else [item]
-        found.append(copier.copy(item))  # at once, since a generator may reuse one object
+        # It is copied at once, since a generator may reuse one object.
+        found.append(copier.copy(item))
 
     if isinstance(items, AsyncIterator):
         async with aclosing(items) if isinstance(items, AsyncGenerator) else nullcontext():

@@ -7,6 +7,7 @@ pydantic or jsonschema has called.
 
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from time import perf_counter
 from typing import Any, TypeVar, TypeVarTuple
@@ -14,6 +15,8 @@ from typing import Any, TypeVar, TypeVarTuple
 import anyio
 import anyio.lowlevel
 from greenlet import getcurrent, greenlet
+
+from sandbox._host.concurrency import run_in_thread
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -28,6 +31,8 @@ class _Slicer(greenlet):
     work: tuple[Callable[..., Any], tuple[Any, ...]] | None = None
     result: Any = None
     slice_ends = 0.0
+    waits_for: Callable[[], None] | None = None
+    """What has to be run in a thread before the next slice."""
 
     def run(self) -> None:
         while self.work and self.parent is not None:
@@ -60,6 +65,8 @@ async def in_slices(function: Callable[[*Args], T], *args: *Args) -> T:
     slicer.work, slicer.gr_context = (function, args), caller.gr_context
     while not slicer.run_slice():
         try:
+            if slicer.waits_for:
+                await run_in_thread(slicer.waits_for)
             await _wait_for_a_turn()
         except BaseException:
             with suppress(Exception):  # pydantic may report being stopped as an error of its own
@@ -77,6 +84,28 @@ def pause() -> None:
     if type(slicer) is _Slicer and perf_counter() > slicer.slice_ends:
         assert slicer.parent is not None
         slicer.parent.switch()
+
+
+def pause_for(function: Callable[[], T]) -> T:
+    """Pause while a thread runs a function that cannot pause, but that mostly frees the GIL.
+
+    Outside `in_slices`, the function is simply called.
+    """
+    slicer = getcurrent()
+    if type(slicer) is not _Slicer or slicer.parent is None:
+        return function()
+    outcome: Future[T] = Future()
+
+    def job() -> None:
+        try:
+            outcome.set_result(function())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    slicer.waits_for = job
+    slicer.parent.switch()
+    slicer.waits_for = None
+    return outcome.result()
 
 
 async def _wait_for_a_turn() -> None:

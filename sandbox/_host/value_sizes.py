@@ -3,7 +3,9 @@
 import sys
 from typing import Any
 
+from sandbox._host.pacing import SLICED
 from sandbox._host.slices import pause
+from sandbox._wire.dataframes.objects import is_dataframe, memory_size
 
 _CHARACTERS_PER_ELEMENT = 10
 _BITS_PER_ELEMENT = 14
@@ -21,6 +23,8 @@ def is_small(value: Any) -> bool:
                 waiting += [*part, *part.values()] if isinstance(part, dict) else part
         elif isinstance(part, int):
             elements -= part.bit_length() // 64 and part.bit_length() // _BITS_PER_ELEMENT
+        elif hasattr(part, "shape") and is_dataframe(part):
+            return False
         if elements < 0:
             return False
     return True
@@ -33,6 +37,8 @@ def size_of(data: Any) -> int:
         data: Plain data, such as `to_plain` returns. A part that it holds twice counts twice.
     """
     pause()
+    if hasattr(data, "shape") and is_dataframe(data):
+        return memory_size(data, SLICED)
     size = sys.getsizeof(data)
     if isinstance(data, dict):
         return size + sum(map(size_of, data)) + sum(map(size_of, data.values()))

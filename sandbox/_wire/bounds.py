@@ -1,5 +1,7 @@
 """The fixed limits. Guests check them to give good errors; the host checks them to be safe."""
 
+from typing import NamedTuple
+
 KB = 1024
 MB = 1024 * KB
 
@@ -12,7 +14,36 @@ OUTPUT_SIZE = 1 * MB
 SNAPSHOT_SIZE = 10 * MB
 MESSAGE_LENGTH = 10_000
 
-TOO_LARGE = f"the value is larger than the limit of {VALUE_SIZE // MB} MB"
-TOO_MANY = f"the value has more than the limit of {VALUE_ELEMENTS:,} elements"
+
+class ValueLimits(NamedTuple):
+    size: int
+    elements: int
+
+    @property
+    def too_large(self) -> str:
+        return f"the value is larger than the limit of {self.size // MB} MB"
+
+    @property
+    def too_many(self) -> str:
+        return f"the value has more than the limit of {self.elements:,} elements"
+
+
+VALUE = ValueLimits(VALUE_SIZE, VALUE_ELEMENTS)
+INPUT = ValueLimits(256 * MB, 50_000_000)
+"""One of the host's inputs may be larger than other values, because no snippet chooses its size."""
+
+TOO_LARGE = VALUE.too_large
+TOO_MANY = VALUE.too_many
 TOO_DEEP = f"the value is nested deeper than the limit of {VALUE_DEPTH} levels"
 CYCLE = "the value contains itself (a cycle), so it cannot be copied"
+
+DATAFRAMES_SIZE = 256 * MB
+"""For all the DataFrames, Series and arrays in one value, or in one sandbox's saved variables."""
+DATAFRAME_COLUMNS = 20_000
+DATAFRAME_OBJECTS = 10_000_000
+"""For the Python objects in one DataFrame, which take far more memory than their encoding does."""
+
+DATAFRAMES_TOO_LARGE = (
+    f"the value's DataFrames and arrays are larger than the limit of {DATAFRAMES_SIZE // MB} MB"
+)
+NEEDS_DATA_EXTRA = "DataFrames need pandas and pyarrow: pip install 'sandboxed-orchestrator[data]'"

@@ -1,38 +1,63 @@
 """Converts plain data to and from MessagePack.
 
-MessagePack cannot hold integers beyond 64 bits or text with lone surrogates, so each of those has
-an extension type.
+MessagePack cannot hold integers beyond 64 bits, text with lone surrogates or DataFrames, so each of
+those has an extension type.
 """
 
+import importlib
+import io
+import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import msgspec
 from msgspec.msgpack import Ext
 
 from sandbox._wire import bounds
+from sandbox._wire.dataframes.objects import is_dataframe
+from sandbox._wire.pacing import UNPACED, Pacer
+from sandbox._wire.values import to_plain
 
 BIG_INTEGER = 1
 SURROGATE_TEXT = 2
+DATAFRAME = 3
 
+_LIST_32, _MAP_32, _EXTENSION_32 = b"\xdd", b"\xdf", b"\xc9"
+_DATAFRAME_ENCODING = "sandbox._wire.dataframes.encoding"
 _encode = msgspec.msgpack.Encoder().encode
 
 
-def pack(data: object, pause: Callable[[], None] = lambda: None) -> bytes:
-    """Encode plain data. `pause` is called often if the data has to be gone through in Python."""
+def pack(
+    data: object,
+    pacer: Pacer = UNPACED,
+    *,
+    limits: bounds.ValueLimits = bounds.VALUE,
+    convert: Callable[[Any], Any] = to_plain,
+) -> bytes:
+    """Encode plain data. `convert` gives the plain form of an unusual object in a DataFrame."""
     try:
         packed = _encode(data)
-    except (OverflowError, UnicodeEncodeError):
-        packed = _encode(_extended(data, pause))
-    if len(packed) > bounds.VALUE_SIZE:
-        raise ValueError(bounds.TOO_LARGE)
-    return packed
+    except (OverflowError, UnicodeEncodeError, TypeError):
+        writer = _Writer(pacer, limits, convert)
+    else:
+        if len(packed) > limits.size:
+            raise ValueError(limits.too_large)
+        return packed
+    writer.write(data)
+    return writer.output.getvalue()
 
 
-def decode_extension(code: int, data: memoryview) -> int | str:
+def decode_extension(code: int, data: memoryview) -> Any:
     if code == BIG_INTEGER:
         return int.from_bytes(data, signed=True)
+    if code == DATAFRAME:
+        return decode_dataframe(data, UNPACED)
     return str(data, "utf-8", "surrogatepass")
+
+
+def decode_dataframe(data: memoryview, pacer: Pacer) -> Any:
+    return _dataframe_encoding(pacer).decode(data, pacer)
 
 
 _decoder = msgspec.msgpack.Decoder(ext_hook=decode_extension)
@@ -43,16 +68,64 @@ def unpack(packed: bytes | msgspec.Raw) -> Any:
     return _decoder.decode(packed)
 
 
-def _extended(data: object, pause: Callable[[], None]) -> object:
-    pause()
-    if isinstance(data, list):
-        return [_extended(item, pause) for item in data]
-    if isinstance(data, dict):
-        # The map is encoded by hand, because an Ext is not hashable and so cannot be a dict's key.
-        entries = (_encode(_extended(part, pause)) for entry in data.items() for part in entry)
-        return msgspec.Raw(b"\xdf" + len(data).to_bytes(4) + b"".join(entries))
-    if isinstance(data, int) and not -(2**63) <= data < 2**64:
-        return Ext(BIG_INTEGER, data.to_bytes(data.bit_length() // 8 + 1, signed=True))
-    if isinstance(data, str) and not data.isascii():
-        return Ext(SURROGATE_TEXT, data.encode(errors="surrogatepass"))
-    return data
+def _dataframe_encoding(pacer: Pacer) -> Any:
+    """Import the module that needs pandas and pyarrow. The first time, that takes a second."""
+    module = sys.modules.get(_DATAFRAME_ENCODING)
+    if module and not getattr(module.__spec__, "_initializing", False):
+        return module
+    try:
+        return pacer.run_native(partial(importlib.import_module, _DATAFRAME_ENCODING))
+    except ImportError as error:
+        raise ValueError(f"{bounds.NEEDS_DATA_EXTRA} ({error})") from None
+
+
+class _Writer:
+    """Encodes data that needs an extension type, piece by piece into one buffer."""
+
+    def __init__(
+        self, pacer: Pacer, limits: bounds.ValueLimits, convert: Callable[[Any], Any]
+    ) -> None:
+        self.output = io.BytesIO()
+        self._pacer = pacer
+        self._limits = limits
+        self._convert = convert
+        self._dataframes_size = 0
+
+    def write(self, data: object) -> None:
+        self._pacer.pause()
+        if isinstance(data, list):
+            self.output.write(_LIST_32 + len(data).to_bytes(4))
+            for item in data:
+                self.write(item)
+        elif isinstance(data, dict):
+            self.output.write(_MAP_32 + len(data).to_bytes(4))
+            for key, item in data.items():
+                self.write(key)
+                self.write(item)
+        elif hasattr(data, "shape") and is_dataframe(data):
+            self._write_dataframe(data)
+        else:
+            self.output.write(_encode(_extended(data)))
+        if self.output.tell() - self._dataframes_size > self._limits.size:
+            raise ValueError(self._limits.too_large)
+
+    def _write_dataframe(self, value: object) -> None:
+        output, header = self.output, self.output.tell()
+        output.write(_EXTENSION_32 + bytes(4) + DATAFRAME.to_bytes())
+        start = output.tell()
+        for piece in _dataframe_encoding(self._pacer).encode(value, self._pacer, self._convert):
+            self._dataframes_size += output.write(piece)
+            if self._dataframes_size > bounds.DATAFRAMES_SIZE:
+                raise ValueError(bounds.DATAFRAMES_TOO_LARGE)
+        length = output.tell() - start
+        output.seek(header + len(_EXTENSION_32))
+        output.write(length.to_bytes(4))
+        output.seek(0, io.SEEK_END)
+
+
+def _extended(scalar: object) -> object:
+    if isinstance(scalar, int) and not -(2**63) <= scalar < 2**64:
+        return Ext(BIG_INTEGER, scalar.to_bytes(scalar.bit_length() // 8 + 1, signed=True))
+    if isinstance(scalar, str) and not scalar.isascii():
+        return Ext(SURROGATE_TEXT, scalar.encode(errors="surrogatepass"))
+    return scalar

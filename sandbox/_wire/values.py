@@ -3,15 +3,21 @@
 import dataclasses
 import datetime
 import enum
-import sys
 from collections import deque
 from collections.abc import Collection, Iterable, Mapping, MappingView, Set
 from typing import Any
 
 from sandbox._wire import bounds
+from sandbox._wire.dataframes import objects, records
+from sandbox._wire.dataframes.objects import is_instance
+from sandbox._wire.pacing import UNPACED
 
 SCALARS = frozenset({type(None), bool, int, float})
-_WRITTEN_AS_TEXT = (("decimal", "Decimal"), ("uuid", "UUID"), ("pathlib", "PurePath"))
+_KEYS = SCALARS | {str, bytes}
+_WRITTEN_AS_TEXT = (
+    *(("decimal", "Decimal"), ("uuid", "UUID"), ("pathlib", "PurePath")),
+    *(("pandas", "Period"), ("pandas", "Interval")),
+)
 
 
 class Named:
@@ -20,17 +26,30 @@ class Named:
     __name__: str
 
 
-def to_plain(value: object, *, or_repr: bool = False, outer_levels: int = 0) -> Any:
+def to_plain(
+    value: object, *, or_repr: bool = False, outer_levels: int = 0, dataframes: bool = False
+) -> Any:
     """Copy a value inside a guest. The host has a `to_plain` of its own, which knows pydantic."""
     if type(value) in SCALARS:
         return value
-    return Copier(or_repr, outer_levels).copy(value)
+    return Copier(or_repr, outer_levels, dataframes).copy(value)
 
 
 class Copier:
     """Copies values as plain data, and holds all that it copies to the limits on one value."""
 
-    def __init__(self, or_repr: bool, outer_levels: int) -> None:
+    pacer = UNPACED
+
+    def __init__(
+        self,
+        or_repr: bool,
+        outer_levels: int,
+        dataframes: bool = False,
+        limits: bounds.ValueLimits = bounds.VALUE,
+    ) -> None:
+        self._keeps_dataframes = dataframes
+        self._dataframes_size = 0
+        self._limits = limits
         self._or_repr = or_repr
         self._max_depth = bounds.VALUE_DEPTH + outer_levels
         self._size = 0
@@ -50,26 +69,53 @@ class Copier:
         kind = type(value)
         if kind is str or kind is bytes:
             self._size += len(value)
-            if self._size > bounds.VALUE_SIZE:
-                raise ValueError(bounds.TOO_LARGE)
+            if self._size > self._limits.size:
+                raise ValueError(self._limits.too_large)
             return value
         if kind is list or kind is dict or kind is tuple:
             return self._container(value, value, kind is dict)
         if kind in SCALARS:
             return value
-        # `or_repr` is set for a snippet's own value, where a DataFrame reads better as its repr.
-        is_table = not self._or_repr and _is(value, "pandas", "DataFrame")
-        form = _records(value) if is_table else self.simplify(value)
+        form = NotImplemented
+        if hasattr(kind, "shape"):  # this quickly rules out all but tables and arrays
+            if self._keeps_dataframes and (
+                objects.is_dataframe(value) or objects.is_foreign(value)
+            ):
+                return self._dataframe(value)
+            form = self._as_records(value)
+        if form is NotImplemented:
+            form = self.simplify(value)
         if form is NotImplemented:
             return self._repr(value, f"a value of type {kind.__name__}")
         if isinstance(form, str | bytes) or not isinstance(form, Collection):
             return self.copy(form)
         return self._container(value, form, isinstance(form, Mapping))
 
+    def _dataframe(self, value: Any) -> Any:
+        self._dataframes_size += objects.buffer_size(value, self.pacer)
+        if self._dataframes_size > bounds.DATAFRAMES_SIZE:
+            raise ValueError(bounds.DATAFRAMES_TOO_LARGE)
+        if objects.is_foreign(value):
+            return self.pacer.run_native(lambda: objects.as_pandas(value))
+        # pandas copies the data itself only when one of the two is changed.
+        return value if is_instance(value, "numpy", "ndarray") else value.copy(deep=False)
+
+    def _as_records(self, value: Any) -> Any:
+        """Return the lists and maps that stand for a table or an array, or `NotImplemented`."""
+        if is_instance(value, "numpy", "ndarray"):
+            return records.from_numpy(value, self._limits, self.pacer)
+        # `or_repr` is set for a snippet's own value, where a table reads better as its repr.
+        if is_instance(value, "pandas", "Series"):
+            if not (self._or_repr and len(value) > self._limits.elements):
+                return records.from_series(value, self._limits, self.pacer)
+        elif records.is_tabular(value) and (self._keeps_dataframes or not self._or_repr):
+            return records.from_tabular(value, self._limits, self.pacer)
+        return NotImplemented
+
     def _container(self, original: object, form: Any, is_map: bool) -> Any:
         self._elements += (length := len(form))
-        if self._elements > bounds.VALUE_ELEMENTS:
-            raise ValueError(bounds.TOO_MANY)
+        if self._elements > self._limits.elements:
+            raise ValueError(self._limits.too_many)
         path, copy = self._path, self.copy
         if len(path) == self._max_depth:
             raise ValueError(bounds.CYCLE if len(set(path)) < len(path) else bounds.TOO_DEEP)
@@ -91,7 +137,7 @@ class Copier:
 
     def _key(self, key: object) -> Any:
         copy = self.copy(key)
-        if isinstance(copy, list | dict):
+        if type(copy) not in _KEYS:
             return self._repr(key, f"a map key of type {type(key).__name__}")
         # Python's hash of an integer is predictable, so larger ones could be made to collide.
         if isinstance(copy, int) and not -(2**63) <= copy < 2**64:
@@ -133,19 +179,16 @@ def _simpler(value: Any) -> Any:
             return NotImplemented
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if _is(value, "pydantic.main", "BaseModel"):
+    if is_instance(value, "pydantic.main", "BaseModel"):
         dumped = value.model_dump()
         return dumped if dumped is None or type(dumped) is bool else _simpler(dumped)
-    if _is(value, "numpy", "ndarray") or _is(value, "numpy", "generic"):
-        return _from_numpy(value)
-    if any(_is(value, module, name) for module, name in _WRITTEN_AS_TEXT):
+    if is_instance(value, "numpy", "generic"):
+        return records.from_numpy(value, bounds.VALUE, UNPACED)
+    if is_instance(value, "pandas.api.typing", "NAType"):
+        return None
+    if any(is_instance(value, module, name) for module, name in _WRITTEN_AS_TEXT):
         return str(value)
     return NotImplemented
-
-
-def _is(value: object, module: str, name: str) -> bool:
-    """Test `isinstance` against `module.name`, without importing the module if it is not loaded."""
-    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
 
 def _in_order(items: Iterable[Any]) -> list[Any]:
@@ -153,22 +196,3 @@ def _in_order(items: Iterable[Any]) -> list[Any]:
         return sorted(items)
     except TypeError:
         return list(items)
-
-
-def _records(frame: Any) -> Any:
-    if frame.size > bounds.VALUE_ELEMENTS:
-        raise ValueError(bounds.TOO_MANY)
-    # The index is kept as a column if it has a name, or holds something other than row numbers.
-    if any(frame.index.names) or frame.index.dtype.kind != "i":
-        frame = frame.reset_index()
-    if not frame.columns.is_unique:
-        raise ValueError("the DataFrame has two columns with one name")
-    return frame.astype(object).where(frame.notna(), None).to_dict("records")
-
-
-def _from_numpy(value: Any) -> Any:
-    if value.size > bounds.VALUE_ELEMENTS:
-        raise ValueError(bounds.TOO_MANY)
-    # tolist() would turn a date with nanoseconds into a bare integer.
-    listed = (value.astype(str) if value.dtype.kind in "mM" else value).tolist()
-    return NotImplemented if type(listed) is type(value) else listed

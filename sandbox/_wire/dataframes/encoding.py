@@ -1,0 +1,204 @@
+"""Encodes a DataFrame as a series of blocks, each of which follows its length.
+
+An object is a header in MessagePack, and then its parts. A header is `[kind, count, options]`. The
+parts of a numpy or an Arrow array are its `count` cells, as Arrow's record batches. Any other object
+has `count` further objects as its parts, as `structure.py` says.
+"""
+
+import math
+import re
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain, islice
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from sandbox._wire import bounds
+from sandbox._wire.dataframes import cells, ipc, structure
+from sandbox._wire.dataframes.objects import is_dataframe
+from sandbox._wire.messages import LENGTH
+from sandbox._wire.pacing import Pacer
+
+_NUMPY, _ARROW = "ndarray", "ChunkedArray"
+_FIXED_WIDTH = re.compile(r"[<>|]([biufcSU][1-9]\d*|[mM]8(\[\d*[a-zA-Z]+\])?)")
+_TOKENS_PER_BATCH = 2048
+_HEADER_SIZE = 500
+_MAX_DEPTH = 10
+_QUICK_TO_JOIN = 64 * bounds.KB
+# These estimate the memory that decoding takes, beyond the size of the bytes.
+_BYTES_PER_PART = 1000
+_BYTES_PER_OBJECT = 100
+_BYTES_PER_CONTAINER = 150
+_TOO_MANY_OBJECTS = (
+    f"a DataFrame may hold {bounds.DATAFRAME_OBJECTS:,} Python objects: give its columns other "
+    "dtypes than object"
+)
+
+_decode_header = msgspec.msgpack.Decoder(tuple[str, int, list[str | int | bool | None]]).decode
+
+
+def walk(value: Any, pacer: Pacer) -> Iterator[tuple[bytes, Any]]:
+    """Yield the header of an object and of each part. An array comes with its own header."""
+    pacer.pause()
+    if isinstance(value, np.ndarray):
+        yield _header(_NUMPY, value.size, [value.dtype.str, *value.shape]), np.asarray(value)
+    elif isinstance(value, pa.ChunkedArray):
+        yield _header(_ARROW, len(value), structure.type_name(value.type)), value
+    else:
+        is_wide = value.ndim == 2 and value.shape[1] > 100
+        node = (
+            pacer.run_native(partial(structure.split, value)) if is_wide else structure.split(value)
+        )
+        yield _header(node.kind, len(node.parts), node.options), None
+        for part in node.parts:
+            yield from walk(part, pacer)
+
+
+def _header(kind: str, count: int, options: object) -> bytes:
+    return msgspec.msgpack.encode([kind, count, options])
+
+
+def flat_pieces(array: Any) -> Iterator[Any]:
+    """Yield a numpy array's items in order, in contiguous pieces that are about a batch in size."""
+    flat = array.reshape(-1) if array.ndim < 2 or array.flags.c_contiguous else array.flat
+    step = max(ipc.BATCH_SIZE // array.itemsize, 1)
+    for start in range(0, array.size, step):
+        yield np.ascontiguousarray(flat[start : start + step])
+
+
+def encode(value: Any, pacer: Pacer, convert: Callable[[Any], Any]) -> Iterator[Any]:
+    """Yield buffers of a DataFrame's bytes. `convert` gives plain data for an unusual cell."""
+    objects = 0
+    for header, array in walk(value, pacer):
+        yield LENGTH.pack(len(header)) + header
+        for piece in () if array is None else _as_arrow(array, convert):
+            objects += len(piece) if getattr(array, "dtype", None) == np.dtype(object) else 0
+            if objects > bounds.DATAFRAME_OBJECTS:
+                raise ValueError(_TOO_MANY_OBJECTS)
+            for message in ipc.messages(piece):
+                yield LENGTH.pack(len(message))
+                yield message
+                pacer.pause()
+
+
+def _as_arrow(array: Any, convert: Callable[[Any], Any]) -> Iterator[Any]:
+    if isinstance(array, pa.ChunkedArray):
+        yield from array.chunks
+    elif array.dtype == object:
+        if array.size > bounds.DATAFRAME_OBJECTS:
+            raise ValueError(_TOO_MANY_OBJECTS)
+        tokens = cells.tokens(array.flat, convert)
+        while batch := list(islice(tokens, _TOKENS_PER_BATCH)):
+            yield pa.array(batch, pa.large_binary())
+    else:
+        for piece in flat_pieces(array):
+            buffers = [None, pa.py_buffer(piece.view(np.uint8))]
+            yield pa.Array.from_buffers(pa.binary(array.itemsize), len(piece), buffers)
+
+
+def decode(data: memoryview, pacer: Pacer) -> Any:
+    """Build a DataFrame from bytes that may be hostile. It shares no memory with them."""
+    pacer.reserve(len(data))
+    reader = _Reader(data, pacer)
+    value = reader.read(0)
+    if reader.bytes_left or not is_dataframe(value):
+        raise ValueError("the bytes are not one DataFrame")
+    return value
+
+
+class _Reader:
+    def __init__(self, data: memoryview, pacer: Pacer) -> None:
+        self._data = data
+        self._pacer = pacer
+        self._objects = 0
+
+    @property
+    def bytes_left(self) -> int:
+        return len(self._data)
+
+    def read(self, depth: int) -> Any:
+        before, header = self.bytes_left, self._block()
+        if len(header) > _HEADER_SIZE or depth > _MAX_DEPTH:
+            raise ValueError("a header is past the limits")
+        kind, count, options = _decode_header(header)
+        self._pacer.reserve(_BYTES_PER_PART)
+        if kind == _NUMPY:
+            return self._numpy(count, *options)
+        if kind == _ARROW:
+            return self._arrow(count, *options)
+        if count > bounds.DATAFRAME_COLUMNS + 2:
+            raise ValueError("an object has too many parts")
+        parts = [self.read(depth + 1) for _ in range(count)]
+        join = partial(structure.JOINS[kind], *options, *parts)
+        return self._pacer.run_native(join) if before - self.bytes_left > _QUICK_TO_JOIN else join()
+
+    def _block(self) -> memoryview:
+        self._pacer.pause()
+        end = LENGTH.size + LENGTH.unpack_from(self._data)[0]
+        if end > self.bytes_left:
+            raise ValueError("a block is cut short")
+        block, self._data = self._data[LENGTH.size : end], self._data[end:]
+        return block
+
+    def _batches(self, count: int, kind: Any) -> Iterator[Any]:
+        while count > 0:
+            array = ipc.read_array(self._block(), kind)
+            count -= len(array)
+            if count < 0 or not len(array):
+                raise ValueError("a batch has the wrong length")
+            yield array
+
+    def _arrow(self, count: int, *name: Any) -> Any:
+        kind = structure.type_named(*name)
+        return pa.chunked_array(list(self._batches(count, kind)), kind)
+
+    def _numpy(self, count: int, *options: Any) -> Any:
+        name, *shape = options
+        extent = math.prod(max(length, 1) for length in shape)
+        if math.prod(shape) != count or extent > bounds.DATAFRAMES_SIZE:
+            raise ValueError("an array has the wrong shape")
+        if name == "|O":
+            return self._cells(count).reshape(shape)
+        if not _FIXED_WIDTH.fullmatch(name) or count * np.dtype(name).itemsize > self.bytes_left:
+            raise ValueError("an array has the wrong dtype, or too few bytes")
+        array, at = np.empty(shape, name), 0
+        for batch in self._batches(count, pa.binary(array.itemsize)):
+            piece = np.frombuffer(batch.buffers()[1], array.dtype, len(batch))
+            _check_items(piece)
+            array.reshape(-1)[at : at + len(piece)] = piece
+            at += len(piece)
+        return array
+
+    def _cells(self, count: int) -> Any:
+        if count > min(self.bytes_left, bounds.DATAFRAME_OBJECTS):
+            raise ValueError(_TOO_MANY_OBJECTS)
+        stream = chain.from_iterable(self._tokens())
+        return np.fromiter((cells.next_cell(stream) for _ in range(count)), object, count)
+
+    def _tokens(self) -> Iterator[list[bytes]]:
+        """Yield batches of tokens for as long as they are asked for."""
+        while True:
+            batch = ipc.read_array(self._block(), pa.large_binary())
+            self._objects += len(batch)
+            if len(batch) > _TOKENS_PER_BATCH or self._objects > bounds.DATAFRAME_OBJECTS:
+                raise ValueError(_TOO_MANY_OBJECTS)
+            tokens: list[bytes] = batch.to_pylist()
+            # One wide character makes Python use four bytes for each of the others in its text.
+            wide = sum(3 * len(token) for token in tokens if not token.isascii())
+            containers = sum(token[:1] in cells.CONTAINER_CODES for token in tokens)
+            self._pacer.reserve(
+                len(tokens) * _BYTES_PER_OBJECT + containers * _BYTES_PER_CONTAINER + wide
+            )
+            yield tokens
+
+
+def _check_items(piece: Any) -> None:
+    """Check the two kinds of dtype in which some patterns of bits are not values."""
+    if piece.dtype.kind == "b" and piece.view(np.uint8).max() > 1:
+        raise ValueError("a boolean is neither true nor false")
+    if piece.dtype.kind == "U" and piece.view(f"{piece.dtype.byteorder}u4").max() > sys.maxunicode:
+        raise ValueError("a character is not in Unicode")
