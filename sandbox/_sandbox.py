@@ -30,6 +30,8 @@ class Sandbox:
         allow_imports: Modules that Python snippets may import, beyond the standard ones.
         isolation: `"process"` goes without the kernel's confinement, and so does not contain
             hostile code.
+        dataframes: Whether Python snippets can import pandas, numpy and pyarrow, and DataFrames,
+            Series and arrays cross as themselves. It needs the `data` extra.
 
     Raises:
         TypeError: A function is not callable, or its type hints cannot be resolved.
@@ -45,9 +47,14 @@ class Sandbox:
         limits: Limits | None = None,
         allow_imports: Iterable[str] = (),
         isolation: Literal["kernel", "process"] = "kernel",
+        dataframes: bool = False,
     ) -> None:
         self._session = Session(
-            language, limits=limits, allow_imports=allow_imports, isolation=isolation
+            language,
+            limits=limits,
+            allow_imports=allow_imports,
+            isolation=isolation,
+            dataframes=dataframes,
         )
         self._functions = _FunctionTable(functions or {}, language)
         self._runner = Runner()

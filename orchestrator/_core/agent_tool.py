@@ -61,7 +61,7 @@ def as_pair(outcome: Ok | Cancel) -> Pair:
     if not outcome.ok:
         return ["cancel", to_plain(outcome.reason.as_dict(), or_repr=True)]
     try:
-        return ["ok", to_plain(outcome.value)]
+        return ["ok", to_plain(outcome.value, dataframes=True)]
     except (TypeError, ValueError) as error:
         return ["cancel", Reason.raised("failed", "The result cannot be sent", error).as_dict()]
 

@@ -53,7 +53,7 @@ class CodeExecutor:
         if not (language := config.language):
             raise ConfigError(f'{spec.name} runs no code: pass language="lua" or "python"')
         imports = frozenset(config.allow_imports if language == "python" else ())
-        settings = (language, imports, config.isolation, config.sandbox_memory)
+        settings = (language, imports, config.isolation, config.sandbox_memory, config.dataframes)
         if settings != self._process_settings:
             self.clear()
             with _as_config_error():
@@ -64,6 +64,7 @@ class CodeExecutor:
                     isolation=config.isolation,
                     prelude=_PRELUDES[language],
                     variables=variables,
+                    dataframes=config.dataframes,
                 )
         self._names, self._process_settings = SandboxNames(spec, language), settings
 

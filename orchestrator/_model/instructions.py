@@ -20,6 +20,10 @@ The last expression is the snippet's value; `print` works too. Do not use async 
 The standard library's pure modules (json, re, math, datetime, collections and the like) can be \
 imported; there are no files and no network.""",
 }
+_DATAFRAMES = """\
+You can import pandas, numpy and pyarrow. DataFrames, Series and arrays pass to and from \
+functions, sub-agents and `finish` as themselves. As a snippet's value, only the first rows of one \
+are shown: print it to see more."""
 _VARIABLES = {
     "iteration": "Each snippet starts with no variables.",
     "turn": "Global variables last from snippet to snippet, until you give your answer.",
@@ -86,6 +90,8 @@ def _code(config: Config, language: str) -> str:
         f"You can work by writing {_NAMES[language]}, which runs in a sandbox. {how}",
         _LANGUAGE[language],
     ]
+    if language == "python" and config.dataframes:
+        lines.append(_DATAFRAMES)
     if language == "python" and config.allow_imports:
         lines.append(f"You can also import {', '.join(config.allow_imports)}.")
     lines.append(_VARIABLES[config.binding_scope])
@@ -107,7 +113,7 @@ def _tools(spec: AgentSpec, language: str) -> str:
 def _sub_agents(spec: AgentSpec, language: str) -> str:
     lines = ["# Sub-agents", "These are globals in your code, and the only agents that exist."]
     for sub_agent in spec.sub_agents.values():
-        lines += _sub_agent(sub_agent, Notation(language))
+        lines += _sub_agent(sub_agent, Notation(language, spec.config.dataframes))
     if any(sub_agent.contracts for sub_agent in spec.sub_agents.values()):
         lines.append(
             "A typed call also stands in for an Agent below, with its arguments as the task."
@@ -144,7 +150,8 @@ def _answering(config: Config, returns: Schema | None) -> str:
         lines = ["When you are done, reply with your answer as JSON that fits this schema:"]
         lines.append(json.dumps(returns.json))
     if config.language:
-        shape = f" It must be {Notation(config.language).shape(returns.json)}." if returns else ""
+        notation = Notation(config.language, config.dataframes)
+        shape = f" It must be {notation.shape(returns.json)}." if returns else ""
         lines.append(
             "Or call `finish(value)` in your code, which answers with that value at once and "
             f"spares you from copying it out.{shape}"

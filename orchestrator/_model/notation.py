@@ -29,7 +29,12 @@ _WORDS = {
     },
 }
 
-
+_DATAFRAME_CLASSES = {
+    "pandas.DataFrame": "pd.DataFrame",
+    "pandas.Series": "pd.Series",
+    "numpy.ndarray": "np.ndarray",
+}
+"""By the titles of their schemas. Without `dataframes`, they are written as their plain forms."""
 _BOUNDS = {
     "minimum": ">= {}",
     "exclusiveMinimum": "> {}",
@@ -51,7 +56,8 @@ _MAX_LENGTH = 100_000
 
 
 class Notation:
-    def __init__(self, language: str) -> None:
+    def __init__(self, language: str, dataframes: bool = False) -> None:
+        self._classes = _DATAFRAME_CLASSES if dataframes and language == "python" else {}
         self._language = language
         self._words = _WORDS[language]
         self._root: Json = {}
@@ -119,6 +125,8 @@ class Notation:
         flat, inside = flatten(schema, self._root), (*inside, reference)
         if values := listed_in(flat, "enum") or ([flat["const"]] if "const" in flat else []):
             return self._or_null(" | ".join(self._as_many_as_fit(map(self._literal, values))), flat)
+        if name := self._classes.get(str(flat.get("title"))):
+            return name
         if branches_in(flat):
             branches = islice(alternatives(flat, self._root), self._parts_left + 1)
             text = " | ".join(self._distinct(self._shape(each, inside) for each in branches))

@@ -18,14 +18,16 @@ _MAX_LENGTH = 4_000_000
 
 def in_full(spec: AgentSpec, language: str, name: str | None = None) -> list[str]:
     """Document every function in full, or only the tool, namespace or function of that name."""
-    entries, room = [], _MAX_LENGTH
+    entries, room, dataframes = [], _MAX_LENGTH, spec.config.dataframes
     for tool in spec.tools:
         if tool.description and name in (None, tool.name):
             entries.append(entry(tool.name, tool.description))
         for function in tool.functions:
             pause()
             if name in (None, tool.name, function.name):
-                entries.append(_in_full(function, language) if room > 0 else function.name)
+                entries.append(
+                    _in_full(function, language, dataframes) if room > 0 else function.name
+                )
                 room -= len(entries[-1])
     return entries
 
@@ -57,8 +59,8 @@ def entry(heading: str, description: str | None) -> str:
     return f"{heading}\n{textwrap.indent(description, '    ')}" if description else heading
 
 
-def _in_full(function: Function, language: str) -> str:
-    return entry(_heading(function, language), _description(function))
+def _in_full(function: Function, language: str, dataframes: bool) -> str:
+    return entry(_heading(function, language, dataframes), _description(function))
 
 
 def _summary(description: str) -> str:
@@ -73,14 +75,14 @@ def _description(function: Function) -> str:
     return function.description
 
 
-def _heading(function: Function, language: str) -> str:
+def _heading(function: Function, language: str, dataframes: bool) -> str:
     if isinstance(function, HostFunction):
-        return _signature(function.name, function.signature, language)
+        return _signature(function.name, function.signature, language, dataframes)
     notation = Notation(language)
     call = notation.call(function.name, function.inputs)
     return f"{call} -> {notation.shape(function.returns)}" if function.returns else call
 
 
 @functools.lru_cache(maxsize=1024)
-def _signature(name: str, signature: Any, language: str) -> str:
-    return Notation(language).function(name, signature)
+def _signature(name: str, signature: Any, language: str, dataframes: bool) -> str:
+    return Notation(language, dataframes).function(name, signature)

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any, TypeAlias
 
+from orchestrator._records.dataframes import summary
 from orchestrator._records.media import is_media
-from sandbox.embedding import cut, pause, sendable
+from sandbox.embedding import cut, is_dataframe, pause, sendable
 
 _encode = json.JSONEncoder(ensure_ascii=False).encode
 _CHARACTERS_AT_ONCE = 2**17
@@ -54,7 +55,13 @@ def _omitted(count: int, what: str) -> str:
     return f"[{count:,} {what} omitted]"
 
 
+def _summarized(data: Any) -> Any:
+    is_summarized = hasattr(type(data), "shape") and is_dataframe(data)
+    return summary(data, as_json) if is_summarized else data
+
+
 def _abridged(data: Any, room: int) -> str:
+    data = _summarized(data)
     if (whole := _if_it_fits(data, room)) is not None:
         return whole
     if isinstance(data, bytes):
@@ -117,6 +124,7 @@ def _if_it_fits(data: object, room: int) -> str | None:
 def _pieces(data: object, limit: int | None, depth: int = 0) -> Iterator[str]:
     """Yield JSON piece by piece. A text longer than `limit` is written only as far as that."""
     pause()
+    data = _summarized(data)
     if depth > _MAX_DEPTH:
         yield '"..."'
     elif isinstance(data, dict):

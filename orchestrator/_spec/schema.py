@@ -22,7 +22,8 @@ class Schema(Validator):
     """A shape that was written as a type hint or a pydantic model."""
 
     def __init__(self, hint: Any) -> None:
-        super().__init__(hint)
+        # Of the classes that pydantic does not know, only DataFrames and arrays have a JSON Schema.
+        super().__init__(hint, arbitrary_types=True)
         self.json = self.json_schema()
         self.field_names = list(getattr(hint, "__pydantic_fields__", ()))
         """The names of a model's fields, without their aliases."""

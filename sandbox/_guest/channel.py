@@ -15,7 +15,7 @@ from sandbox._wire.messages import (
     Raise,
     Return,
     ToGuest,
-    frame,
+    frame_in_pieces,
 )
 from sandbox._wire.output import HEAD_SIZE, OutputTail
 
@@ -25,6 +25,8 @@ SOCKET_FD = 63
 It is higher than any other that a guest can have, so the seccomp filter needs only one comparison
 to let a guest close every descriptor but this one.
 """
+
+_CHUNK_SIZE = 256 * bounds.KB
 
 decode = msgspec.msgpack.Decoder(ToGuest).decode
 
@@ -63,9 +65,10 @@ class Channel:
         return reply
 
     def send(self, message: Message) -> None:
-        data = memoryview(frame(message))
-        while data:
-            data = data[os.write(SOCKET_FD, data) :]
+        for piece in frame_in_pieces(message):
+            data = memoryview(piece)
+            while data:
+                data = data[os.write(SOCKET_FD, data) :]
 
     def receive(self) -> ToGuest:
         (length,) = LENGTH.unpack(self._read(LENGTH.size))
@@ -73,11 +76,20 @@ class Channel:
         return message
 
     def _read(self, size: int) -> bytearray:
+        if size > _CHUNK_SIZE:
+            return self._read_large(size)
         while (missing := size - len(self._buffer)) > 0:
-            chunk = os.read(SOCKET_FD, min(max(missing, 400), 256 * bounds.KB))
+            chunk = os.read(SOCKET_FD, min(max(missing, 400), _CHUNK_SIZE))
             if not chunk:
                 os._exit(0)
             self._buffer += chunk
         data = self._buffer[:size]
         del self._buffer[:size]
+        return data
+
+    def _read_large(self, size: int) -> bytearray:
+        """Fill a buffer of the right size, since growing and slicing one takes twice the memory."""
+        data = bytearray(size)
+        for start in range(0, size, _CHUNK_SIZE):
+            data[start : start + _CHUNK_SIZE] = self._read(min(_CHUNK_SIZE, size - start))
         return data

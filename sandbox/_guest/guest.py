@@ -8,6 +8,7 @@ from msgspec import Raw
 
 from sandbox._guest.channel import SOCKET_FD, Channel, decode
 from sandbox._guest.confinement import Confinement
+from sandbox._guest.saved_dataframes import SavedDataFrames
 from sandbox._wire import bounds
 from sandbox._wire.messages import (
     LENGTH,
@@ -46,12 +47,15 @@ class Interpreter(Protocol):
 
     def declare(self, interface: Interface) -> None: ...
 
-    def run(self, code: bytes, inputs: bytes, number: int) -> Done:
-        """Run a snippet, or raise `MemoryError`. None of its code may run after this returns."""
+    def run(self, code: bytes, inputs: memoryview, number: int) -> Done:
+        """Run a snippet, or raise `MemoryError`. None of its code may run after this returns.
 
-    def save(self, room: int) -> Snapshot: ...
+        Release `inputs` once they are decoded, which frees the memory of the host's message.
+        """
 
-    def restore(self, snapshot: bytes) -> None: ...
+    def save(self, room: int, dataframes: SavedDataFrames) -> Snapshot: ...
+
+    def restore(self, snapshot: bytes, dataframes: SavedDataFrames) -> None: ...
 
     def is_pristine(self) -> bool:
         """Whether snippets have left no state outside their variables."""
@@ -66,6 +70,7 @@ class Guest:
         self._confinement = confinement
         self._last_snapshot = b""
         """The snapshot that the host holds."""
+        self._dataframes = SavedDataFrames()
 
     def warm_up(self) -> None:
         """Run a trivial snippet and discard the reply, to make the first real run faster.
@@ -105,7 +110,10 @@ class Guest:
         self._confinement.mark_in_use()
         self._interpreter.declare(message.interface)
         if message.snapshot:
-            self._interpreter.restore(message.snapshot)
+            self._dataframes.receive(message.dataframes)
+            self._interpreter.restore(message.snapshot, self._dataframes)
+            self._dataframes.receive({})
+            message.dataframes = {}
             self._last_snapshot = message.snapshot
             self._channel.send(Restored())
 
@@ -114,19 +122,26 @@ class Guest:
         self._channel.send(done)
         if not done.saved:
             del done
-            self._channel.send(self._saved(self._interpreter.save(bounds.SNAPSHOT_SIZE)))
+            snapshot = self._save(bounds.SNAPSHOT_SIZE, message.room_for_dataframes)
+            self._channel.send(self._saved(snapshot))
 
     def _answer(self, message: Run) -> Done:
         self._channel.begin_run()
-        done = self._interpreter.run(message.code, bytes(message.inputs), message.number)
+        inputs, message.inputs = memoryview(message.inputs), Raw()
+        done = self._interpreter.run(message.code, inputs, message.number)
         # A small snapshot is sent inside the reply. A large one is sent afterwards, so that saving
         # it does not delay the reply.
-        snapshot = self._interpreter.save(_INLINE_SNAPSHOT_SIZE)
+        snapshot = self._save(_INLINE_SNAPSHOT_SIZE, 0)
         if not snapshot.overflowed:
             done.saved = self._saved(snapshot)
         return done
 
+    def _save(self, room: int, room_for_dataframes: int) -> Snapshot:
+        self._dataframes.begin(room_for_dataframes)
+        return self._interpreter.save(room, self._dataframes)
+
     def _saved(self, snapshot: Snapshot) -> Saved:
         changed = snapshot.data != self._last_snapshot
         self._last_snapshot = snapshot.data
-        return Saved(snapshot.data if changed else None, sorted(snapshot.lost), snapshot.kept)
+        data = snapshot.data if changed else None
+        return Saved(data, sorted(snapshot.lost), snapshot.kept, self._dataframes.finish())

@@ -65,7 +65,7 @@ def is_keyword_table(
         True to pass the entries of `value` as keywords, or False to pass it as one argument.
     """
     if not isinstance(value, dict):
-        return value == [] and not first_takes_empty
+        return isinstance(value, list) and not value and not first_takes_empty
     if len(value) > MAX_ARGUMENTS or not all(type(key) is str for key in value):
         return False
     return not first_takes_map or not value.keys().isdisjoint(names)

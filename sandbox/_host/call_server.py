@@ -26,7 +26,8 @@ def is_call(message: Received) -> TypeGuard[Call | Dropped]:
 
 
 class CallServer:
-    def __init__(self, handler: CallHandler, memory: MemoryAccount) -> None:
+    def __init__(self, handler: CallHandler, memory: MemoryAccount, dataframes: bool) -> None:
+        self._dataframes = dataframes
         self.halted = False
         """Whether the host has ended the snippet."""
         self.handler = handler
@@ -65,8 +66,8 @@ class CallServer:
             self.halted = True
             return Halt()
         if type(value) in SCALARS:
-            return _reply(value, call.name, reply_memory)
-        return await in_slices(_reply, value, call.name, reply_memory)
+            return _reply(value, call.name, reply_memory, self._dataframes)
+        return await in_slices(_reply, value, call.name, reply_memory, self._dataframes)
 
     def _check(self, name: str, args: object, kwargs: object) -> None:
         if name not in self.handler.interface.functions:
@@ -96,9 +97,9 @@ class CallServer:
                 self.handler.on_kill()
 
 
-def _reply(value: object, name: str, memory: MemoryAccount) -> Return | Raise:
+def _reply(value: object, name: str, memory: MemoryAccount, dataframes: bool) -> Return | Raise:
     try:
-        packed = pack(to_plain(value))
+        packed = pack(to_plain(value, dataframes=dataframes))
         if len(packed) >= SMALL_FRAME:
             memory.take(len(packed))
         return Return(Raw(packed))

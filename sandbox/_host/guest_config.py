@@ -1,13 +1,17 @@
 """Builds a `GuestConfig` from a sandbox's options, and checks that this platform supports it."""
 
 import functools
+import importlib.util
 import sys
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
 from sandbox._host.errors import SandboxError
+from sandbox._wire import bounds
 from sandbox._wire.messages import GuestConfig, Isolation, Language
+
+_DATA_PACKAGES = ("numpy", "pandas", "pyarrow")
 
 
 def checked_config(
@@ -15,6 +19,7 @@ def checked_config(
     isolation: Isolation,
     allow_imports: Iterable[str],
     prelude: Path | None = None,
+    dataframes: bool = False,
 ) -> GuestConfig:
     if language not in ("lua", "python"):
         raise ValueError(f"language must be 'lua' or 'python', not {language!r}")
@@ -25,13 +30,24 @@ def checked_config(
     imports = tuple(sorted(set(allow_imports)))
     if imports and language == "lua":
         raise ValueError("allow_imports is for Python: a Lua sandbox has no modules to import")
+    dataframes = bool(dataframes) and language == "python"  # Lua gets records in any case
+    if dataframes:
+        if not all(map(importlib.util.find_spec, _DATA_PACKAGES)):
+            raise SandboxError(bounds.NEEDS_DATA_EXTRA)
+        imports = tuple(sorted({*imports, *_DATA_PACKAGES}))
     platform: str = sys.platform
     if platform == "win32":
         raise SandboxError("the sandbox needs fork(), which Windows lacks: run it under WSL")
     if platform != "linux" and isolation == "kernel":
         _warn_once()
         isolation = "process"
-    return GuestConfig(language, isolation, imports, str(prelude.resolve()) if prelude else None)
+    return GuestConfig(
+        language,
+        isolation,
+        imports,
+        str(prelude.resolve()) if prelude else None,
+        dataframes=dataframes,
+    )
 
 
 @functools.cache

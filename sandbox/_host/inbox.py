@@ -27,15 +27,18 @@ Received: TypeAlias = ToHost | Dropped
 
 
 class Inbox:
-    def __init__(self) -> None:
+    def __init__(self, dataframes: bool = False) -> None:
+        self._dataframes = dataframes
         self._buffer = bytearray()
+        self._frame: bytearray | None = None
+        """The frame that is being decoded, which has been taken out of the buffer."""
         self._frame_memory: MemoryAccount | None = None
         """Counts the frame at the front of the buffer, once it is known to be a large one."""
         self._dropped: Dropped | None = None
         self._bytes_to_drop = 0
 
     def __bool__(self) -> bool:
-        return bool(self._buffer or self._dropped)
+        return bool(self._buffer or self._dropped) or self._frame is not None
 
     def add(self, chunk: bytes) -> None:
         dropped = min(self._bytes_to_drop, len(chunk))
@@ -44,12 +47,14 @@ class Inbox:
 
     def has_message(self, memory: MemoryAccount) -> bool:
         """Say whether a whole frame has come. A large one is counted or dropped as it begins."""
+        if self._frame is not None:
+            return True
         if self._dropped:
             return not self._bytes_to_drop
         if len(self._buffer) < LENGTH.size:
             return False
         size: int = LENGTH.unpack_from(self._buffer)[0]
-        if size > frames.MAX_FRAME:
+        if size > (frames.MAX_FRAME_WITH_DATAFRAMES if self._dataframes else frames.MAX_FRAME):
             raise frames.violation("a message past the size limit")
         if size >= frames.SMALL_FRAME and not self._frame_memory and len(self._buffer) >= _TAG_ENDS:
             self._admit(size, memory)
@@ -60,13 +65,13 @@ class Inbox:
         """Decode the frame that has arrived. Its memory stays counted in `memory`."""
         message: Received | None = self._dropped
         if message is None:
-            end = LENGTH.size + LENGTH.unpack_from(self._buffer)[0]
+            # The frame is kept until it is decoded, so that a cancelled decode does not lose it.
+            frame = self._frame = self._take_frame() if self._frame is None else self._frame
             try:
-                message = await frames.decode(self._buffer[LENGTH.size : end], memory)
+                message = await frames.decode(frame, memory, dataframes=self._dataframes)
             except MemoryRefused as error:
-                message = Dropped(self._kind(), error.with_traceback(None))
-            # The frame stays in the buffer until now, so that a cancelled decode does not lose it.
-            del self._buffer[:end]
+                message = Dropped(_kind_of(frame, 0), error.with_traceback(None))
+            self._frame = None
         self.release()
         self._dropped = None
         return message
@@ -76,6 +81,17 @@ class Inbox:
             self._frame_memory.give_back()
             self._frame_memory = None
 
+    def _take_frame(self) -> bytearray:
+        """Take the first frame off the buffer. Of it and the rest, only the smaller is copied."""
+        end = LENGTH.size + LENGTH.unpack_from(self._buffer)[0]
+        if 2 * end < len(self._buffer):
+            frame = self._buffer[LENGTH.size : end]
+            del self._buffer[:end]
+            return frame
+        frame, self._buffer = self._buffer, self._buffer[end:]
+        del frame[end:], frame[: LENGTH.size]
+        return frame
+
     def _admit(self, size: int, memory: MemoryAccount) -> None:
         self._frame_memory = MemoryAccount(memory)
         if size <= _LARGEST_PRINT and self._buffer.startswith(frames.PRINT_PREFIX, LENGTH.size):
@@ -83,11 +99,11 @@ class Inbox:
         try:
             self._frame_memory.take(size)
         except MemoryRefused as error:
-            self._dropped = Dropped(self._kind(), error.with_traceback(None))
+            self._dropped = Dropped(_kind_of(self._buffer, LENGTH.size), error.with_traceback(None))
             self._bytes_to_drop = max(LENGTH.size + size - len(self._buffer), 0)
             del self._buffer[: LENGTH.size + size]
 
-    def _kind(self) -> type[Message] | None:
-        """Read a frame's tag, which follows its length and the header of a short list."""
-        tags = (tag for tag in _TAGS if self._buffer.startswith(tag, LENGTH.size + 1))
-        return _TAGS.get(next(tags, b""))
+
+def _kind_of(data: bytearray, start: int) -> type[Message] | None:
+    """Read the tag of the message at `start`, which follows the header of a short list."""
+    return next((kind for tag, kind in _TAGS.items() if data.startswith(tag, start + 1)), None)

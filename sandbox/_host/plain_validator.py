@@ -12,8 +12,11 @@ from typing import Any
 from pydantic_core import SchemaValidator, ValidationError, to_json
 
 from sandbox._host.core_schemas import LISTS, MAPS, RECORDS, Node, nodes_in, rewrite
+from sandbox._host.dataframe_types import dataframe_class, from_plain
 from sandbox._host.repairs import Repairs
 from sandbox._host.schema_limits import around, before, hashed_values, limited, with_few_errors
+from sandbox._host.slices import pause_for
+from sandbox._wire.dataframes.objects import is_dataframe, is_instance
 
 _MASK = "**********"
 # A strict schema of these kinds wants an instance of the class, which plain data never is.
@@ -107,6 +110,8 @@ def _accepting_plain_data(original: Node, node: Node, config: Node) -> Any:
         return before(_not_a_mask, node)
     if kind == "json":
         return before(_parsed, original.get("schema", {"type": "any"}))
+    if kind == "is-instance" and (name := dataframe_class(original["cls"])):
+        return before(partial(_dataframe, name), node)
     if kind == "union":
         return around(_union, node)
     if computed := original.get("computed_fields"):
@@ -159,9 +164,38 @@ def _container(wanted: type, value: Any) -> Any:
     # There is no attempt when a function reads an `Iterable`, whose items are validated lazily.
     if isinstance(value, wanted) or not (attempt := _attempt.get(None)):
         return value
+    if is_dataframe(value):
+        # Left to itself, pydantic would take a DataFrame for the list of its columns' names.
+        return _if_repairing(lambda: _as_records(value, wanted))
     repaired = attempt.repairs.as_container(value, wanted)
     attempt.repairs_withheld += repaired is not value and not attempt.repairing
     return repaired if attempt.repairing else value
+
+
+def _dataframe(name: str, value: Any) -> Any:
+    if isinstance(value, str):
+        value = _container(list, value)
+    if isinstance(value, list | dict):
+        return _if_repairing(lambda: from_plain(name, value))
+    if name == "numpy.ndarray" and is_instance(value, "pandas", "Series"):
+        return _if_repairing(lambda: pause_for(lambda: value.to_numpy(copy=True)))
+    return value
+
+
+def _as_records(value: Any, wanted: type) -> Any:
+    from sandbox._host.plain import to_plain  # that module needs validators, and so this one
+
+    is_series = is_instance(value, "pandas", "Series")
+    data = to_plain(value.array if is_series and wanted is list else value)
+    return dict(enumerate(data)) if is_series and wanted is dict and type(data) is list else data
+
+
+def _if_repairing(convert: Callable[[], Any]) -> Any:
+    """Convert to or from a DataFrame, unless a union may yet take the value as it is."""
+    if (attempt := _attempt.get(None)) and not attempt.repairing:
+        attempt.repairs_withheld += 1
+        raise ValueError("it has to be converted")
+    return convert()
 
 
 def _union(value: Any, validate: Callable[[Any], Any]) -> Any:

@@ -3,7 +3,9 @@
 import select
 import time
 import weakref
+from collections import deque
 from contextlib import suppress
+from itertools import islice
 from typing import Self
 
 import anyio
@@ -22,7 +24,7 @@ from sandbox._wire.messages import (
     Print,
     Ready,
     Unavailable,
-    frame,
+    frame_in_pieces,
 )
 from sandbox._wire.output import HEAD_SIZE, count_characters
 
@@ -30,8 +32,8 @@ MAX_PROCESSES = 4096
 DIED = "the sandbox's process died: it crashed, or was killed from outside"
 
 _READ_SIZE = 64 * bounds.KB
+_PIECES_AT_ONCE = 64
 _SECONDS_TO_POLL = 0.0001
-_NOTHING = memoryview(b"")
 _UNLIMITED = MemoryAccount()
 _NO_ROOM = MemoryAccount(limit=0)
 _START_ATTEMPTS = 6
@@ -41,15 +43,15 @@ _have_started: set[GuestConfig] = set()
 
 
 class GuestProcess:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, dataframes: bool) -> None:
         self.connection, self._socket = connection, connection.socket
         # Closing the socket would not end a guest that is paused, or that has stopped reading.
         weakref.finalize(self, connection.close).atexit = False
         self._poll = select.poll()
         self._poll.register(self._socket, select.POLLIN)
         self._was_quick = False
-        self._unsent = _NOTHING
-        self._inbox = Inbox()
+        self._unsent: deque[memoryview] = deque()
+        self._inbox = Inbox(dataframes)
         self._output_head = bytearray()
         self._output_dropped = 0
         """How many characters of the output's head the host had no memory for."""
@@ -60,7 +62,7 @@ class GuestProcess:
     async def start(cls, config: GuestConfig, memory: int) -> Self:
         # Try several times, because a waiting spare guest, or its server, may have been killed.
         for _ in range(_START_ATTEMPTS):
-            process = cls(await servers.get().fork(config, memory))
+            process = cls(await servers.get().fork(config, memory), config.dataframes)
             try:
                 if len(_live) > MAX_PROCESSES:
                     raise SandboxUnavailable(
@@ -103,7 +105,9 @@ class GuestProcess:
 
     def send(self, *messages: Message) -> None:
         """Send what the socket takes now. `receive` sends the rest, under its caller's deadline."""
-        self._unsent = memoryview(b"".join(map(frame, messages)))
+        self._unsent = deque(
+            memoryview(part) for each in messages for part in frame_in_pieces(each)
+        )
         self._write()
 
     async def receive(self, memory: MemoryAccount = _UNLIMITED) -> Received:
@@ -144,12 +148,16 @@ class GuestProcess:
 
     def _write(self) -> None:
         try:
-            self._unsent = self._unsent[self._socket.send(self._unsent) :] or _NOTHING
+            sent = self._socket.sendmsg(islice(self._unsent, _PIECES_AT_ONCE))
+            while self._unsent and sent >= len(self._unsent[0]):
+                sent -= len(self._unsent.popleft())
+            if sent:
+                self._unsent[0] = self._unsent[0][sent:]
         except BlockingIOError:
             pass
         except ConnectionError:
             # `_read` reports the lost connection, after it has read the guest's last messages.
-            self._unsent = _NOTHING
+            self._unsent.clear()
 
     def _read(self) -> None:
         try:

@@ -14,17 +14,19 @@ from sandbox._wire.text import sendable
 _NO_INPUTS = Raw(pack([]))
 
 
-def request_for(code: str, inputs: Mapping[str, object] | None) -> Run | SnippetError:
+def request_for(
+    code: str, inputs: Mapping[str, object] | None, dataframes: bool
+) -> Run | SnippetError:
     if not isinstance(code, str):
         raise TypeError(f"code must be text, not {type(code).__name__}")
     source = sendable(code[: bounds.MAX_CODE_SIZE + 2]).removeprefix("\ufeff").encode()
     if len(source) > bounds.MAX_CODE_SIZE:
         limit = bounds.MAX_CODE_SIZE // bounds.KB
         return SnippetError("refused", f"the code is longer than the limit of {limit} kB")
-    return Run(source, Raw(pack(plain_inputs(inputs))) if inputs else _NO_INPUTS)
+    return Run(source, Raw(pack(plain_inputs(inputs, dataframes))) if inputs else _NO_INPUTS)
 
 
-def plain_inputs(inputs: Mapping[str, object]) -> list[Any]:
+def plain_inputs(inputs: Mapping[str, object], dataframes: bool = False) -> list[Any]:
     """Copy a run's inputs as plain data, and return them as `[name, value]` pairs.
 
     Args:
@@ -37,5 +39,5 @@ def plain_inputs(inputs: Mapping[str, object]) -> list[Any]:
     for name in inputs:
         if not (isinstance(name, str) and name.isidentifier()):
             raise ValueError(f"the input {name!r} needs a name that a variable could have")
-    pairs: list[Any] = to_plain(list(inputs.items()), outer_levels=2)
+    pairs: list[Any] = to_plain(list(inputs.items()), outer_levels=2, dataframes=dataframes)
     return pairs

@@ -55,6 +55,8 @@ class Session:
         prelude: A file of trusted code in `language`, which defines the adapters that an
             `Interface` can name.
         variables: Another session's `variables`, to start from.
+        dataframes: Whether Python snippets can import pandas, numpy and pyarrow, and DataFrames,
+            Series and arrays cross as themselves. It needs the `data` extra.
 
     Raises:
         TypeError: `allow_imports` is one string, not a list of them.
@@ -71,8 +73,11 @@ class Session:
         isolation: Isolation = "kernel",
         prelude: Path | None = None,
         variables: Variables | None = None,
+        dataframes: bool = False,
     ) -> None:
-        self._config = checked_config(language, isolation, allow_imports, prelude)
+        self._config = checked_config(language, isolation, allow_imports, prelude, dataframes)
+        if variables and variables.dataframes and not self._config.dataframes:
+            raise SandboxError("the saved variables hold DataFrames, which need dataframes=True")
         servers.get().warm(self._config)
         self._limits = limits or Limits()
         self._process: GuestProcess | None = None
@@ -125,12 +130,12 @@ class Session:
             SandboxError: The session is closed, or this machine cannot start or confine it.
             SandboxUnavailable: No process can be had at the moment.
         """
-        request = request_for(code, inputs)
+        request = request_for(code, inputs, self._config.dataframes)
         if isinstance(request, SnippetError):
             return Result(error=request)
         if timeout is None:
             timeout = self._limits.timeout
-        calls = CallServer(handler, memory or MemoryAccount())
+        calls = CallServer(handler, memory or MemoryAccount(), self._config.dataframes)
         async with self._one_at_a_time:
             try:
                 process = await self._make_ready(handler.interface)
@@ -221,7 +226,7 @@ class Session:
         assert process
         if self._needs_restore:
             self._declared, self._needs_restore = interface, False
-            process.send(Open(interface, self._saved.snapshot))
+            process.send(self._saved.opening(interface))
             if not isinstance(await self._receive_or_none(process), Restored):
                 self._saved.lose_snapshot()
                 raise GuestLost("the variables could not be restored, and are all lost")
@@ -248,6 +253,8 @@ class Session:
     ) -> Result:
         request.number = self._runs = self._runs + 1
         self._memory = calls.memory
+        if self._config.dataframes:
+            request.room_for_dataframes = self._saved.room_for_dataframes(calls.memory)
         interface = calls.handler.interface
         first, self._declared = interface != self._declared, interface
         process.send(*([Open(interface, b"")] if first else []), request)

@@ -1,20 +1,27 @@
 """The host's copy of a session's variables, and the names of those that it has no copy of."""
 
+from msgspec import Raw
+
 from sandbox._host.frames import violation
 from sandbox._host.inbox import Dropped
 from sandbox._host.memory import MemoryAccount, MemoryRefused
 from sandbox._host.variables import Variables
 from sandbox._wire import bounds
-from sandbox._wire.messages import Language, Saved
+from sandbox._wire.messages import Interface, Language, Open, Saved
 
 MAX_NAMES = 10_000
 """How many names of variables are reported in one list. A snippet can make a million."""
 _BYTES_PER_NAME = 64
+_BYTES_PER_DATAFRAME = 250
+_KEY_LENGTH = 64
+_SHARE_FOR_DATAFRAMES = 1 / 4
+"""New ones are in memory twice as they arrive, beside the old ones and the snippet's value."""
 
 
 class SavedVariables:
     def __init__(self, variables: Variables | None = None) -> None:
         self.snapshot = variables.snapshot if variables else b""
+        self.dataframes = dict(variables.dataframes) if variables else {}
         self.unsaved: list[str] = []
         """The names of the variables that only the current guest holds."""
         self.is_refused = False
@@ -27,7 +34,23 @@ class SavedVariables:
 
     def as_variables(self, language: Language) -> Variables | None:
         unsaved = sorted(self._lost.union(self.unsaved))
-        return Variables(language, self.snapshot, unsaved) if self.snapshot or unsaved else None
+        if not (self.snapshot or unsaved):
+            return None
+        return Variables(language, self.snapshot, unsaved, dataframes=self.dataframes)
+
+    def opening(self, interface: Interface) -> Open:
+        """Make the message that restores the variables in a new guest."""
+        dataframes = {key: Raw(packed) for key, packed in self.dataframes.items()}
+        return Open(interface, self.snapshot, dataframes)
+
+    def room_for_dataframes(self, memory: MemoryAccount) -> int:
+        """Say how many bytes of DataFrames the next snapshot may come with.
+
+        After a refusal it is none, which also makes the guest forget what it has sent.
+        """
+        held = sum(map(len, self.dataframes.values()))
+        share = max(held, (held + memory.room) * _SHARE_FOR_DATAFRAMES)
+        return 0 if self.is_refused else int(min(share, bounds.DATAFRAMES_SIZE))
 
     def update(self, saved: Saved | Dropped, assigned: list[str], memory: MemoryAccount) -> None:
         """Keep a guest's snapshot. If there is no memory for it, all the variables are unsaved."""
@@ -40,13 +63,16 @@ class SavedVariables:
         # The extra kilobyte allows for the encoding of the list that holds the variables.
         if len(snapshot) > bounds.SNAPSHOT_SIZE + bounds.KB:
             raise violation("variables past the size limit")
+        dataframes = self._dataframes_for(saved)
         self.release()
         self._memory = MemoryAccount(memory)
         names = kept + lost
         try:
             self._memory.take(len(snapshot) + sum(map(len, names)) + _BYTES_PER_NAME * len(names))
+            self._memory.take(sum(_BYTES_PER_DATAFRAME + len(each) for each in dataframes.values()))
         except MemoryRefused:
             return self._refuse(names)
+        self.dataframes = dataframes
         self.snapshot, self._in_snapshot, self.unsaved, self.is_refused = (
             snapshot,
             kept,
@@ -61,7 +87,7 @@ class SavedVariables:
 
     def lose_snapshot(self) -> None:
         self._lost.update(self._in_snapshot)
-        self.snapshot, self._in_snapshot = b"", []
+        self.snapshot, self._in_snapshot, self.dataframes = b"", [], {}
         self.release()
 
     def take_lost(self) -> list[str]:
@@ -74,8 +100,21 @@ class SavedVariables:
         if self._memory:
             self._memory.give_back()
 
+    def _dataframes_for(self, saved: Saved) -> dict[str, bytes]:
+        if len(saved.dataframes) > bounds.SAVED_DATAFRAMES:
+            raise violation("variables past the size limit")
+        found = {
+            key: sent or self.dataframes.get(key, b"") for key, sent in saved.dataframes.items()
+        }
+        if not all(len(key) == _KEY_LENGTH and packed for key, packed in found.items()):
+            raise violation("a malformed snapshot")
+        if sum(map(len, found.values())) > bounds.DATAFRAMES_SIZE:
+            raise violation("variables past the size limit")
+        return found
+
     def _refuse(self, names: list[str]) -> None:
         # An older snapshot must not stay, because it would bring back values that have changed.
         self.unsaved = [name[:100] for name in list(dict.fromkeys(names))[:MAX_NAMES]]
         self.snapshot, self._in_snapshot, self.is_refused = b"", [], True
+        self.dataframes = {}
         self.release()

@@ -1,10 +1,13 @@
 """One pydantic schema for each type: it says what is accepted, what is sent, and what is shown."""
 
+import copy
 import functools
+import operator
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from sandbox._host.core_schemas import rewrite
+from sandbox._host.dataframe_types import JSON_SCHEMAS, dataframe_class
 from sandbox._host.mismatch import Mismatch
 from sandbox._host.slices import pause
 from sandbox._host.type_traits import TypeTraits, traits_of
@@ -93,7 +96,7 @@ class Validator:
         except Exception as error:  # pydantic passes on whatever else a validator raises
             raise Mismatch([Mismatch.Problem((), f"{type(error).__name__}: {error}")]) from error
         has_surrogate = any(error["type"] == "string_unicode" for error in errors)
-        if has_surrogate and (valid := _without_surrogates(value)) != value:
+        if has_surrogate and (valid := _without_surrogates(value)) is not value:
             return self.check(valid)
         raise Mismatch(
             [
@@ -169,17 +172,30 @@ def object_schema(validators: Mapping[str, Validator]) -> dict[str, Any]:
 def _schema_generator(custom_json: bool) -> Any:
     from pydantic.json_schema import GenerateJsonSchema
 
-    class DurationsInSeconds(GenerateJsonSchema):
+    class WithDataFrames(GenerateJsonSchema):
+        def is_instance_schema(self, schema: Any) -> dict[str, Any]:
+            if name := dataframe_class(schema["cls"]):
+                return copy.deepcopy(JSON_SCHEMAS[name]) | {"title": name}
+            return super().is_instance_schema(schema)
+
+    class DurationsInSeconds(WithDataFrames):
         def timedelta_schema(self, schema: Any) -> dict[str, Any]:
             return {"type": "number", "format": "seconds"}
 
-    return GenerateJsonSchema if custom_json else DurationsInSeconds
+    return WithDataFrames if custom_json else DurationsInSeconds
 
 
 def _without_surrogates(value: Any) -> Any:
+    """Return the same object if it has no lone surrogate, since `==` fails on DataFrames."""
     pause()
-    if isinstance(value, dict):
-        return {_without_surrogates(k): _without_surrogates(v) for k, v in value.items()}
+    if isinstance(value, str):
+        return value if (valid := sendable(value)) == value else valid
+    if not isinstance(value, dict | list):
+        return value
+    parts = [*value, *value.values()] if isinstance(value, dict) else value
+    valid_parts = [*map(_without_surrogates, parts)]
+    if all(map(operator.is_, parts, valid_parts)):
+        return value
     if isinstance(value, list):
-        return [*map(_without_surrogates, value)]
-    return sendable(value) if isinstance(value, str) else value
+        return valid_parts
+    return dict(zip(valid_parts[: len(value)], valid_parts[len(value) :], strict=True))

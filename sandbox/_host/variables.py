@@ -1,5 +1,7 @@
 """The saved form of a session's variables."""
 
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 from sandbox._wire.messages import Language
@@ -14,3 +16,5 @@ class Variables(NamedTuple):
     """The variables that hold data. Only a guest decodes these bytes, never the host."""
     unsaved: list[str]
     """The names of the variables that the snapshot could not hold, such as functions."""
+    dataframes: Mapping[str, bytes] = MappingProxyType({})
+    """The DataFrames and arrays that the snapshot refers to. Only a guest decodes them."""

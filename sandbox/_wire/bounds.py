@@ -39,6 +39,7 @@ CYCLE = "the value contains itself (a cycle), so it cannot be copied"
 
 DATAFRAMES_SIZE = 256 * MB
 """For all the DataFrames, Series and arrays in one value, or in one sandbox's saved variables."""
+SAVED_DATAFRAMES = 10_000
 DATAFRAME_COLUMNS = 20_000
 DATAFRAME_OBJECTS = 10_000_000
 """For the Python objects in one DataFrame, which take far more memory than their encoding does."""

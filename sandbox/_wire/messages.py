@@ -14,6 +14,7 @@ A frame is a four-byte length followed by one message in MessagePack. The exchan
 Values for a guest travel as `Raw`, because each interpreter decodes them into its own types.
 """
 
+import itertools
 import struct
 from typing import Any, Literal, TypeAlias
 
@@ -43,6 +44,8 @@ class GuestConfig(msgspec.Struct, frozen=True):
 
     It defines the adapters that can wrap host functions, and extra types that a snapshot can hold.
     """
+    dataframes: bool = False
+    """Whether DataFrames, Series and arrays cross as themselves."""
 
 
 class Interface(msgspec.Struct, frozen=True):
@@ -69,6 +72,8 @@ class Message(msgspec.Struct, tag=True, array_like=True):
 class Open(Message):
     interface: Interface
     snapshot: bytes
+    dataframes: dict[str, Raw] = {}
+    """The packed DataFrames that the snapshot refers to, by their keys."""
 
 
 class Run(Message):
@@ -77,6 +82,8 @@ class Run(Message):
     """A list of `[name, value]` pairs. In a map, Lua would not see the names whose value is nil."""
     number: int = 0
     """The number of this run in its sandbox. The count carries on when a guest is replaced."""
+    room_for_dataframes: int = 0
+    """How many bytes of DataFrames the host will keep with this run's snapshot."""
 
 
 class Return(Message):
@@ -136,6 +143,8 @@ class Saved(Message):
     lost: list[str]
     kept: list[str] = []
     """The names of the variables in the snapshot, which are lost too if it cannot be restored."""
+    dataframes: dict[str, bytes | None] = {}
+    """The packed DataFrames that the snapshot refers to, with `None` for those the host holds."""
 
 
 class Failure(msgspec.Struct, array_like=True):
@@ -154,9 +163,29 @@ class Done(Message):
 ToGuest: TypeAlias = Open | Run | Return | Raise | Halt | CheckState
 ToHost: TypeAlias = Ready | Unavailable | Restored | Print | Call | Saved | Done | StateChecked
 
+_WORTH_NOT_COPYING = 2**20
 _encode = msgspec.msgpack.Encoder().encode
 
 
 def frame(message: Message) -> bytes:
     body = _encode(message)
     return LENGTH.pack(len(body)) + body
+
+
+def frame_in_pieces(message: Message) -> list[bytes | Raw]:
+    """Encode a frame without copying the large values that are already encoded."""
+    fields = msgspec.structs.astuple(message)
+    for field in fields:
+        if (type(field) is Raw and len(field) > _WORTH_NOT_COPYING) or (
+            type(field) is dict and field
+        ):
+            break
+    else:
+        return [frame(message)]
+    pieces: list[bytes | Raw] = [bytes([0x91 + len(fields)]) + _encode(type(message).__name__)]
+    for field in fields:
+        is_map = type(field) is dict
+        pieces += [b"\xdf" + len(field).to_bytes(4)] if is_map else []
+        for part in itertools.chain(*field.items()) if is_map else [field]:
+            pieces.append(part if type(part) is Raw else _encode(part))
+    return [LENGTH.pack(sum(map(len, pieces))), *pieces]

@@ -63,7 +63,7 @@ def decode_dataframe(data: memoryview, pacer: Pacer) -> Any:
 _decoder = msgspec.msgpack.Decoder(ext_hook=decode_extension)
 
 
-def unpack(packed: bytes | msgspec.Raw) -> Any:
+def unpack(packed: bytes | memoryview | msgspec.Raw) -> Any:
     """Decode the bytes that `pack` returned. No limit is checked."""
     return _decoder.decode(packed)
 

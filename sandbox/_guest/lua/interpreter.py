@@ -57,11 +57,13 @@ class LuaInterpreter:
         for name, adapter in interface.functions.items():
             self._lua["add_function"](name.encode(), adapter and adapter.encode())
 
-    def run(self, code: bytes, inputs: bytes, number: int) -> Done:
+    def run(self, code: bytes, inputs: memoryview, number: int) -> Done:
         self._errors.begin_run(code, number)
         if code.startswith(b"#!"):
             code = b"--" + code
-        assigned, status, details, stack = self._lua["run"](code, inputs, number)
+        with inputs:
+            packed = bytes(inputs)
+        assigned, status, details, stack = self._lua["run"](code, packed, number)
         done = Done(assigned=_names(assigned))
         if status == b"ok":
             done.value = Raw(details)
@@ -69,11 +71,11 @@ class LuaInterpreter:
             done.failure = self._errors.failure(status, details, unpack(stack) if stack else [])
         return done
 
-    def save(self, room: int) -> Snapshot:
+    def save(self, room: int, dataframes: object) -> Snapshot:
         data, kept, lost, overflowed = self._lua["save"](room)
         return Snapshot(data, _names(kept), _names(lost), overflowed)
 
-    def restore(self, snapshot: bytes) -> None:
+    def restore(self, snapshot: bytes, dataframes: object) -> None:
         self._lua["restore"](snapshot)
 
     def is_pristine(self) -> bool:

@@ -45,9 +45,22 @@ class Namespace(Named):
         return self.__name__
 
 
-def call_host(channel: Channel, name: str, /, *args: object, **kwargs: object) -> Any:
-    positional, keywords = map(pack, to_plain([list(args), kwargs], outer_levels=2))
-    if len(positional) + len(keywords) > bounds.VALUE_SIZE:
+def pack_result(value: object, dataframes: bool) -> bytes:
+    """Encode a snippet's own value, in which an object that is not data becomes its `repr`."""
+    data = to_plain(value, or_repr=True, dataframes=dataframes)
+    return pack(data, convert=_plain_or_repr)
+
+
+def _plain_or_repr(cell: object) -> Any:
+    return to_plain(cell, or_repr=True)
+
+
+def call_host(
+    channel: Channel, dataframes: bool, name: str, /, *args: object, **kwargs: object
+) -> Any:
+    arguments = to_plain([list(args), kwargs], outer_levels=2, dataframes=dataframes)
+    positional, keywords = map(pack, arguments)
+    if len(positional) + len(keywords) > bounds.VALUE_SIZE + dataframes * bounds.DATAFRAMES_SIZE:
         raise ValueError(bounds.TOO_LARGE)
     reply = channel.call(name, positional, keywords)
     if isinstance(reply, Return):

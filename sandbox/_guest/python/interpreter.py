@@ -14,14 +14,14 @@ from msgspec import Raw
 from sandbox._guest import hints
 from sandbox._guest.channel import Channel
 from sandbox._guest.guest import Snapshot
-from sandbox._guest.python.host_functions import Function, Namespace, call_host
+from sandbox._guest.python.host_functions import Function, Namespace, call_host, pack_result
 from sandbox._guest.python.imports import Importer
 from sandbox._guest.python.library import WITHHELD, Output, snippet_builtins
 from sandbox._guest.python.policy import Refusal, compile_snippet
 from sandbox._guest.python.snapshot import Snapshots
+from sandbox._guest.saved_dataframes import SavedDataFrames
 from sandbox._wire.messages import Done, Failure, GuestConfig, Interface
-from sandbox._wire.packing import pack, unpack
-from sandbox._wire.values import to_plain
+from sandbox._wire.packing import unpack
 
 _FILE_PREFIX = "<snippet "
 _MODULE_ATTRIBUTES = {
@@ -44,7 +44,8 @@ class PythonInterpreter:
         self._channel = channel
         self._adapters = prelude.get("ADAPTERS", {})
         self._importer = Importer(config.imports)
-        self._snapshots = Snapshots(prelude.get("KINDS", ()))
+        self._dataframes = config.dataframes
+        self._snapshots = Snapshots(prelude.get("KINDS", ()), config.dataframes)
         self._standard_builtins = snippet_builtins(channel, self._importer)
         self._builtins = dict(self._standard_builtins)
         # Snippets run in a real module, because dataclasses and typing look up a class's module.
@@ -68,7 +69,7 @@ class PythonInterpreter:
             else:
                 self._builtins.pop(name, None)
         self._importer.interface = interface
-        host = partial(call_host, self._channel)
+        host = partial(call_host, self._channel, self._dataframes)
         for name in interface.namespaces:
             self._define(name, Namespace(name, hints.usage(name, interface)))
         for name, adapter in interface.functions.items():
@@ -82,9 +83,10 @@ class PythonInterpreter:
         (vars(self._builtins[namespace]) if namespace else self._builtins)[member] = value
         self._snapshots.add_name(name, value)
 
-    def run(self, code: bytes, inputs: bytes, number: int) -> Done:
+    def run(self, code: bytes, inputs: memoryview, number: int) -> Done:
         self._filename = f"{_FILE_PREFIX}{number}>"
-        self._globals.update(unpack(inputs))
+        with inputs:
+            self._globals.update(unpack(inputs))
         # Python shows a warning once for each line number, and each snippet starts again at line 1.
         self._globals.pop("__warningregistry__", None)
         before = {name: id(value) for name, value in self._variables().items()}
@@ -115,13 +117,13 @@ class PythonInterpreter:
     def _execute(self, statements: CodeType | None, last: CodeType | None) -> bytes:
         if statements:
             exec(statements, self._globals)
-        return pack(to_plain(eval(last, self._globals) if last else None, or_repr=True))
+        return pack_result(eval(last, self._globals) if last else None, self._dataframes)
 
-    def save(self, room: int) -> Snapshot:
-        return self._snapshots.save(self._variables(), room)
+    def save(self, room: int, dataframes: SavedDataFrames) -> Snapshot:
+        return self._snapshots.save(self._variables(), room, dataframes)
 
-    def restore(self, snapshot: bytes) -> None:
-        self._globals.update(self._snapshots.restore(snapshot))
+    def restore(self, snapshot: bytes, dataframes: SavedDataFrames) -> None:
+        self._globals.update(self._snapshots.restore(snapshot, dataframes))
 
     def is_pristine(self) -> bool:
         # Any import counts, because a module can keep state, such as a random seed, even after the

@@ -2,11 +2,13 @@
 
 A snapshot is a list of `[name, tree]` pairs. The tree of a scalar is the scalar itself. The tree of
 any other value is `[kind, *parts]`, and `[n]` refers back to the nth such value in the snapshot.
+A DataFrame, a Series or an array is `["dataframe", key]`, and its bytes are kept apart.
 
 Only known types are saved, and not their subclasses, so that saving runs none of a snippet's code.
 Snapshots are stored and read by later versions, so every kind must stay readable.
 """
 
+import importlib
 import sys
 import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -23,11 +25,14 @@ from zoneinfo import ZoneInfo
 from msgspec import Raw
 
 from sandbox._guest.guest import Snapshot
+from sandbox._guest.saved_dataframes import NoRoom, NotData, SavedDataFrames
+from sandbox._wire.dataframes.objects import is_dataframe
 from sandbox._wire.packing import pack, unpack
 
 _SCALARS = frozenset({type(None), bool, int, float})
 _SHORT = 200
 _BY_NAME = "name"
+_DATAFRAME = "dataframe"
 
 
 class Kind(NamedTuple):
@@ -96,18 +101,18 @@ def _numpy_kinds() -> dict[type, Kind]:
     return {kind: Kind(lambda value: [value.item()], partial(_from_first, kind)) for kind in kinds}
 
 
-class _NotData(Exception):
-    pass
-
-
-class _NoRoom(Exception):
-    pass
+def _dataframe_types() -> frozenset[type]:
+    # A guest may be unable to read this package's files, so all that it needs is imported now.
+    importlib.import_module("sandbox._wire.dataframes.fingerprints")
+    pandas, numpy = sys.modules["pandas"], sys.modules["numpy"]
+    return frozenset({pandas.DataFrame, pandas.Series, numpy.ndarray})
 
 
 class Snapshots:
-    def __init__(self, tuples: Iterable[type]) -> None:
+    def __init__(self, tuples: Iterable[type], dataframes: bool = False) -> None:
         """`tuples` are subclasses of tuple, from the prelude, that count as data."""
         self.kinds = _KINDS | _numpy_kinds() | {kind: Kind(_items, kind) for kind in tuples}
+        self.dataframe_types = _dataframe_types() if dataframes else frozenset()
         self.names: dict[int, str] = {}
         self._named: dict[str, object] = {}
         self._joins = {kind.__name__: how.join for kind, how in self.kinds.items()}
@@ -122,22 +127,24 @@ class Snapshots:
         self.names[id(value)] = name
         self._named[name] = value
 
-    def save(self, variables: Mapping[str, object], room: int) -> Snapshot:
+    def save(
+        self, variables: Mapping[str, object], room: int, dataframes: SavedDataFrames
+    ) -> Snapshot:
         if not variables:
             return Snapshot(b"", [], [], False)
-        writer = _Writer(self, room)
+        writer = _Writer(self, room, dataframes)
         saved, lost, overflowed = {}, [], False
         for name, value in variables.items():
             try:
                 saved[name] = Raw(writer.write(name, value))
-            except (_NotData, RecursionError):
+            except (NotData, RecursionError):
                 lost.append(name)
-            except (_NoRoom, ValueError, MemoryError):
+            except (NoRoom, ValueError, MemoryError):
                 lost.append(name)
                 overflowed = True
         return Snapshot(pack([*saved.values()]) if saved else b"", [*saved], lost, overflowed)
 
-    def restore(self, snapshot: bytes) -> dict[str, object]:
+    def restore(self, snapshot: bytes, dataframes: SavedDataFrames) -> dict[str, object]:
         seen: list[Any] = []
 
         def build(tree: Any) -> Any:
@@ -158,6 +165,8 @@ class Snapshots:
                 value.extend(parts)
             elif isinstance(value, dict):
                 value.update(_mapping(parts))
+            elif kind == _DATAFRAME:
+                seen[index] = dataframes.load(parts[0])
             else:
                 # A kind with no join function is restored as its only part. That applies to long
                 # text, and to a numpy scalar in a guest that has not loaded numpy.
@@ -168,7 +177,9 @@ class Snapshots:
 
 
 class _Writer:
-    def __init__(self, snapshots: Snapshots, room: int) -> None:
+    def __init__(self, snapshots: Snapshots, room: int, dataframes: SavedDataFrames) -> None:
+        self._dataframes = dataframes
+        self._dataframe_types = snapshots.dataframe_types
         self._kinds = snapshots.kinds
         self._names = snapshots.names
         self._room = room
@@ -180,14 +191,16 @@ class _Writer:
     def write(self, name: str, value: object) -> bytes:
         """Pack one variable. If that fails, the writer's state is rolled back."""
         known, self._least_size = len(self._seen), 0
+        known_dataframes = len(self._dataframes)
         try:
             packed = pack(self._trees(name, [value]))
             if len(packed) > self._room:
-                raise _NoRoom
+                raise NoRoom
         except BaseException:
             while len(self._seen) > known:
                 self._seen.popitem()
             self._unfinished.clear()
+            self._dataframes.truncate(known_dataframes)
             raise
         self._room -= len(packed)
         return packed
@@ -209,7 +222,7 @@ class _Writer:
         key, kind = id(value), type(value)
         if key in self._seen:
             if key in self._unfinished:
-                raise _NotData
+                raise NotData
             return [self._seen[key][0]]
         if key in self._names:
             return [_BY_NAME, self._names[key]]
@@ -217,11 +230,13 @@ class _Writer:
         if kind is str or kind is bytes:
             self._grow(len(value))
             return ["text", value]
+        if kind in self._dataframe_types and is_dataframe(value):
+            return [_DATAFRAME, self._dataframes.keep(value)]
         if kind not in self._kinds:
-            raise _NotData
+            raise NotData
         if kind is list or kind is dict:
             if len(value) > self._room:
-                raise _NoRoom
+                raise NoRoom
             return self._trees(kind.__name__, value if kind is list else _entries(value))
         self._unfinished.add(key)
         tree = self._trees(kind.__name__, self._kinds[kind].split(value))
@@ -231,4 +246,4 @@ class _Writer:
     def _grow(self, size: int) -> None:
         self._least_size += size
         if self._least_size > self._room:
-            raise _NoRoom
+            raise NoRoom

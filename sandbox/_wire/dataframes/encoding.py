@@ -1,8 +1,8 @@
 """Encodes a DataFrame as a series of blocks, each of which follows its length.
 
 An object is a header in MessagePack, and then its parts. A header is `[kind, count, options]`. The
-parts of a numpy or an Arrow array are its `count` cells, as Arrow's record batches. Any other object
-has `count` further objects as its parts, as `structure.py` says.
+parts of a numpy or an Arrow array are its `count` cells, as Arrow's record batches. Any other
+object has `count` further objects as its parts, as `structure.py` says.
 """
 
 import math

@@ -1,0 +1,106 @@
+"""Saves DataFrames apart from the snapshot, so that one is sent again only if it has changed."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple, NoReturn
+
+from msgspec import Raw
+
+from sandbox._wire import bounds
+from sandbox._wire.dataframes.objects import buffer_size
+from sandbox._wire.pacing import UNPACED
+from sandbox._wire.packing import pack, unpack
+
+
+class NotData(Exception):
+    """A value holds something that a snapshot cannot."""
+
+
+class NoRoom(Exception):
+    """A value does not fit in what is left of a snapshot's room."""
+
+
+class _Entry(NamedTuple):
+    key: str
+    size: int
+    packed: bytes | None
+    """This is `None` once the host has it."""
+
+
+class SavedDataFrames:
+    """A snapshot refers to each DataFrame by a key, which is the hash of its encoding."""
+
+    def __init__(self) -> None:
+        self._received: Mapping[str, bytes | Raw] = {}
+        self._on_host: dict[bytes, _Entry] = {}
+        """What the last snapshot referred to, by fingerprint."""
+        self._too_large: dict[bytes, int] = {}
+        """The room in which each of these did not fit, so that it is not encoded in vain again."""
+        self._kept: list[tuple[bytes, _Entry]] = []
+        self._room = 0
+
+    def begin(self, room: int) -> None:
+        self._kept, self._room = [], room
+
+    def keep(self, value: Any) -> str:
+        """Add a DataFrame to the snapshot that is being made, and return its key."""
+        is_full = not self._room or len(self._kept) == bounds.SAVED_DATAFRAMES
+        if is_full or buffer_size(value, UNPACED) > self._room:
+            raise NoRoom
+        try:
+            fingerprint = _fingerprint(value)
+            entry = self._on_host.get(fingerprint) or self._encoded(value, fingerprint)
+        except (NoRoom, MemoryError):
+            raise
+        except Exception:  # a snippet can put a pandas object in any state
+            raise NotData from None
+        if entry.size > self._room:
+            raise NoRoom
+        self._room -= entry.size
+        self._kept.append((fingerprint, entry))
+        return entry.key
+
+    def __len__(self) -> int:
+        return len(self._kept)
+
+    def truncate(self, length: int) -> None:
+        """Take back the DataFrames of a variable that could not be saved after all."""
+        while len(self._kept) > length:
+            self._room += self._kept.pop()[1].size
+
+    def finish(self) -> dict[str, Any]:
+        """Return what `Saved` is to carry. From here on, the host is taken to have it."""
+        kept, self._kept = self._kept, []
+        self._on_host = {fingerprint: entry._replace(packed=None) for fingerprint, entry in kept}
+        return {entry.key: entry.packed and Raw(entry.packed) for _, entry in kept}
+
+    def receive(self, packed: Mapping[str, bytes | Raw]) -> None:
+        """Hold the host's copies while a snapshot is restored."""
+        self._received = packed
+
+    def load(self, key: str) -> Any:
+        value = unpack(self._received[key])
+        self._on_host[_fingerprint(value)] = _Entry(key, len(self._received[key]), None)
+        return value
+
+    def _encoded(self, value: Any, fingerprint: bytes) -> _Entry:
+        if self._room <= self._too_large.get(fingerprint, 0):
+            raise NoRoom
+        try:
+            packed = pack(value, convert=_refuse)
+            if len(packed) > self._room:
+                raise NoRoom
+        except (NoRoom, ValueError, MemoryError):
+            self._too_large[fingerprint] = self._room
+            raise NoRoom from None
+        return _Entry(hashlib.sha256(packed).hexdigest(), len(packed), packed)
+
+
+def _fingerprint(value: Any) -> bytes:
+    from sandbox._wire.dataframes.fingerprints import fingerprint  # this imports pandas
+
+    return fingerprint(value, _refuse)
+
+
+def _refuse(cell: object) -> NoReturn:
+    raise NotData
