@@ -19,7 +19,7 @@ import pyarrow as pa
 
 from sandbox._wire import bounds
 from sandbox._wire.dataframes import cells, ipc, structure
-from sandbox._wire.dataframes.objects import is_dataframe
+from sandbox._wire.dataframes.objects import extent, is_dataframe
 from sandbox._wire.messages import LENGTH
 from sandbox._wire.pacing import Pacer
 
@@ -72,6 +72,8 @@ def flat_pieces(array: Any) -> Iterator[Any]:
 
 def encode(value: Any, pacer: Pacer, convert: Callable[[Any], Any]) -> Iterator[Any]:
     """Yield buffers of a DataFrame's bytes. `convert` gives plain data for an unusual cell."""
+    if extent(value.shape) > bounds.DATAFRAMES_SIZE:
+        raise ValueError(f"a DataFrame or an array may have {bounds.DATAFRAMES_SIZE:,} rows")
     objects = 0
     for header, array in walk(value, pacer):
         yield LENGTH.pack(len(header)) + header
@@ -158,8 +160,7 @@ class _Reader:
 
     def _numpy(self, count: int, *options: Any) -> Any:
         name, *shape = options
-        extent = math.prod(max(length, 1) for length in shape)
-        if math.prod(shape) != count or extent > bounds.DATAFRAMES_SIZE:
+        if math.prod(shape) != count or extent(shape) > bounds.DATAFRAMES_SIZE:
             raise ValueError("an array has the wrong shape")
         if name == "|O":
             return self._cells(count).reshape(shape)

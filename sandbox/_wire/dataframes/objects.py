@@ -1,7 +1,8 @@
 """Recognizes and measures the objects of pandas, numpy, polars and pyarrow, without imports."""
 
+import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from sandbox._wire.pacing import Pacer
@@ -54,6 +55,11 @@ def as_pandas(value: Any) -> Any:
             nullable = pd.Series(column, dtype=pd.ArrowDtype(column.type))
             converted[name] = nullable.convert_dtypes(dtype_backend="numpy_nullable").array
     return converted
+
+
+def extent(shape: Iterable[int]) -> int:
+    """Count cells. A row with no columns counts too, since it takes space once it is a list."""
+    return math.prod(max(length, 1) for length in shape)
 
 
 def buffer_size(value: Any, pacer: Pacer) -> int:

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from sandbox._wire.bounds import ValueLimits
-from sandbox._wire.dataframes.objects import is_arrow_table, is_instance
+from sandbox._wire.dataframes.objects import extent, is_arrow_table, is_instance
 from sandbox._wire.pacing import Pacer
 
 _CELLS_AT_ONCE = 10_000
@@ -80,8 +80,7 @@ def _as_key(label: object) -> object:
 
 
 def _check_shape(shape: tuple[int, ...], limits: ValueLimits) -> None:
-    # Rows with no columns take no memory in an array, but each of them becomes a list.
-    if math.prod(max(length, 1) for length in shape) > limits.elements:
+    if extent(shape) > limits.elements:
         raise ValueError(limits.too_many)
 
 
