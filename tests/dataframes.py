@@ -70,7 +70,7 @@ SAMPLES = {
             ]
         }
     ),
-    "sparse": pd.Series(pd.arrays.SparseArray([0, 0, 3])),
+    "business days": pd.Series(1, pd.bdate_range("2024-01-05", periods=3)),
     "pivoted": VISITS[["beds"]].unstack("n"),
     "odd labels": pd.DataFrame([[1, 2, 3, 4]], [None], [0, 0, ("a", 1), dt.date.min]),
     "wide": pd.DataFrame(np.arange(600.0).reshape(2, 300)),

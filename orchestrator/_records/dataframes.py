@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
-from sandbox.embedding import cut
+from sandbox.embedding import cut, is_dataframe
 
 _ROWS = 5
 _COLUMNS = 60
@@ -18,39 +19,56 @@ def summary(value: Any, as_json: Callable[[Any, int], str]) -> dict[str, Any]:
     def shown(cell: Any) -> Any:
         if cell is None or isinstance(cell, int | float):
             return None if isinstance(cell, float) and math.isnan(cell) else cell
-        if isinstance(cell, bytes | list | tuple | dict):
+        if isinstance(cell, bytes | list | tuple | dict) or is_dataframe(cell):
             return as_json(cell, _CELL_LENGTH)
         if isinstance(cell, set | frozenset):
             return f"a set of {len(cell):,} items"
         return cut(str(cell), _CELL_LENGTH)
 
-    def cells(column: Any) -> list[Any]:
-        pairs = zip(column.tolist(), column.isna().tolist(), strict=True)
-        return [None if is_missing else shown(cell) for cell, is_missing in pairs]
-
     told: dict[str, Any] = {"type": type(value).__name__, "shape": list(value.shape)}
-    if not hasattr(value, "iloc"):
-        first = value.flat[:_ARRAY_ITEMS]
-        items = (first.astype(str) if first.dtype.kind in "mM" else first).tolist()
-        return told | {"dtype": str(value.dtype), "first_items": [*map(shown, items)]}
+    # pandas can hold what Python cannot show, such as a date after the year 9999.
+    with suppress(ValueError, OverflowError, NotImplementedError):
+        if not hasattr(value, "iloc"):
+            told["dtype"], first = str(value.dtype), value.flat[:_ARRAY_ITEMS]
+            items = (first.astype(str) if first.dtype.kind in "mM" else first).tolist()
+            return told | {"first_items": [*map(shown, items)]}
+        levels, columns = _first_labels(value.index), _first_columns(value)
+        for heading, parts in (("index", levels), ("columns", columns)):
+            if parts:
+                told[heading] = [_heading(shown(part.name), part.dtype) for part in parts]
+        if value.ndim == 2 and value.shape[1] > _COLUMNS:
+            told["columns"].append(f"and {value.shape[1] - _COLUMNS:,} more")
+        rows = zip(*map(_cells, levels + columns), strict=True)
+        told["first_rows"] = [[*map(shown, row)] for row in rows]
+    return told
 
-    index = value.index[:_ROWS]
-    has_labels = any(name is not None for name in index.names) or not _is_range(index)
-    levels = [index.get_level_values(n) for n in range(min(index.nlevels, _COLUMNS)) if has_labels]
+
+def _first_labels(index: Any) -> list[Any]:
+    """Return the start of each level of an index, or nothing if it only numbers the rows."""
+    is_range = type(index).__name__ == "RangeIndex" and (index.start, index.step) == (0, 1)
+    if is_range and index.name is None:
+        return []
+    first = index[:_ROWS]
+    if first.nlevels == 1:
+        return [first]
+    numbered = first.set_names(range(first.nlevels))  # pandas would take a number for a name
+    return [
+        numbered.get_level_values(n).rename(name) for n, name in enumerate(first.names[:_COLUMNS])
+    ]
+
+
+def _first_columns(value: Any) -> list[Any]:
     if value.ndim == 1:
-        columns = [value.iloc[:_ROWS]]
-    else:
-        columns = [value.iloc[:_ROWS, n] for n in range(min(value.shape[1], _COLUMNS))]
-    for heading, parts in (("index", levels), ("columns", columns)):
-        if parts:
-            told[heading] = [_heading(shown(part.name), part.dtype) for part in parts]
-    if value.ndim == 2 and value.shape[1] > _COLUMNS:
-        told["columns"].append(f"and {value.shape[1] - _COLUMNS:,} more")
-    return told | {"first_rows": [*map(list, zip(*map(cells, levels + columns), strict=True))]}
+        return [value.iloc[:_ROWS]]
+    columns = [value.iloc[:_ROWS, n] for n in range(min(value.shape[1], _COLUMNS))]
+    for column, name in zip(columns, value.columns[:_COLUMNS].tolist(), strict=True):
+        column.name = name  # as Python's own values, where it had numpy's
+    return columns
 
 
-def _is_range(index: Any) -> bool:
-    return type(index).__name__ == "RangeIndex" and (index.start, index.step) == (0, 1)
+def _cells(column: Any) -> list[Any]:
+    pairs = zip(column.tolist(), column.isna().tolist(), strict=True)
+    return [None if is_missing else cell for cell, is_missing in pairs]
 
 
 def _heading(name: object, dtype: object) -> str:

@@ -82,7 +82,8 @@ class Copier:
                 objects.is_dataframe(value) or objects.is_foreign(value)
             ):
                 return self._dataframe(value)
-            form = self._as_records(value)
+            if self._becomes_lists(value):
+                form = records.plain_form(value, self._limits, self.pacer)
         if form is NotImplemented:
             form = self.simplify(value)
         if form is NotImplemented:
@@ -100,17 +101,13 @@ class Copier:
         # pandas copies the data itself only when one of the two is changed.
         return value if is_instance(value, "numpy", "ndarray") else value.copy(deep=False)
 
-    def _as_records(self, value: Any) -> Any:
-        """Return the lists and maps that stand for a table or an array, or `NotImplemented`."""
-        if is_instance(value, "numpy", "ndarray"):
-            return records.from_numpy(value, self._limits, self.pacer)
+    def _becomes_lists(self, value: Any) -> bool:
         # `or_repr` is set for a snippet's own value, where a table reads better as its repr.
         if is_instance(value, "pandas", "Series"):
-            if not (self._or_repr and len(value) > self._limits.elements):
-                return records.from_series(value, self._limits, self.pacer)
-        elif records.is_tabular(value) and (self._keeps_dataframes or not self._or_repr):
-            return records.from_tabular(value, self._limits, self.pacer)
-        return NotImplemented
+            return not (self._or_repr and len(value) > self._limits.elements)
+        if records.is_tabular(value):
+            return self._keeps_dataframes or not self._or_repr
+        return is_instance(value, "numpy", "ndarray")
 
     def _container(self, original: object, form: Any, is_map: bool) -> Any:
         self._elements += (length := len(form))
@@ -183,7 +180,7 @@ def _simpler(value: Any) -> Any:
         dumped = value.model_dump()
         return dumped if dumped is None or type(dumped) is bool else _simpler(dumped)
     if is_instance(value, "numpy", "generic"):
-        return records.from_numpy(value, bounds.VALUE, UNPACED)
+        return records.from_numpy(value)
     if is_instance(value, "pandas.api.typing", "NAType"):
         return None
     if any(is_instance(value, module, name) for module, name in _WRITTEN_AS_TEXT):

@@ -227,9 +227,8 @@ async def test_one_that_the_host_has_no_room_for_is_the_only_variable_lost():
 async def test_200_mb_crosses_both_ways_and_outlives_a_kill_without_stalling_the_loop():
     rows = 6_000_000
     make = f"""
-n = np.arange({rows})
-t = pd.DataFrame({{'n': n, 'x': n / 2, 's': pd.Series(['ninechars'], dtype='str').repeat({rows}).array}})
-del n"""
+t = pd.DataFrame({{'n': np.arange({rows})}})
+t['x'], t['s'] = t['n'] / 2, 'ninechars'"""
     async with sandbox(memory=1024 * MB) as box:
         await value_of(box, f"{make}\necho(t[:1])")
         gc.collect()

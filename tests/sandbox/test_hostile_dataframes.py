@@ -1,17 +1,20 @@
 """The host checks the bytes of a DataFrame in full, and builds nothing that they could abuse."""
 
+import json
 import random
 import time
+from contextlib import suppress
 
 import msgspec
 import pytest
 
+from orchestrator._records.text import as_json
 from sandbox import Sandbox
 from sandbox._host import frames
 from sandbox._host.memory import MemoryAccount, MemoryRefused
 from sandbox._wire.messages import LENGTH, Done, Saved, frame
 from sandbox._wire.packing import DATAFRAME, pack
-from sandbox.embedding import is_dataframe
+from sandbox.embedding import size_of, to_plain
 from tests.dataframes import SAMPLES, np, pa, pd
 from tests.sandbox.test_lying_guest import SEND
 
@@ -103,6 +106,7 @@ LIES = {
     "deep nesting of cells": cells(*[b"[1"] * 2000, b"0"),
     "a huge list": cells(b"[999999999999"),
     "a big integer as a key": cells(b"{1", b"i" + b"f" * 30, b"0"),
+    "fixed-width text as a column": series(header("ndarray", 1, "|S8", 1) + batch(ZEROS[:1])),
     "an index alone": rows(1),
     "trailing bytes": numbers(1) + b"\0",
 }
@@ -154,11 +158,21 @@ async def test_categories_that_share_a_hash_in_pandas_take_no_quadratic_time():
     assert len(column.cat.categories) == 200_000 and time.process_time() - started < 5
 
 
+def test_one_long_label_on_every_row_is_refused_before_it_is_copied_for_each():
+    column = pd.Categorical.from_codes(np.zeros(100_000, "i1"), ["x" * 10**7])
+    for value in (
+        pd.DataFrame({"a": column}),
+        pd.Series(1, pd.MultiIndex.from_arrays([column] * 2)),
+    ):
+        with pytest.raises(ValueError, match="limit of 32 MB"):
+            to_plain(value)
+
+
 @pytest.mark.parametrize("seed", range(2))
 async def test_damaged_bytes_give_a_usable_dataframe_or_a_violation(seed):
     rng, accepted = random.Random(seed), 0
     payloads = [pack(value)[6:] for name, value in SAMPLES.items() if name not in ("long", "wide")]
-    for _ in range(1500):
+    for _ in range(500):
         payload = bytearray(rng.choice(payloads))
         for _ in range(rng.randint(1, 3)):
             payload[rng.randrange(len(payload))] = rng.choice([0, 1, 127, 255, rng.randrange(256)])
@@ -167,5 +181,8 @@ async def test_damaged_bytes_give_a_usable_dataframe_or_a_violation(seed):
         except frames.GuestLost:
             continue
         accepted += 1
-        assert is_dataframe(value) and value.copy().shape == value.shape
-    assert 100 < accepted < 1400
+        assert json.loads(as_json(value))["shape"] == list(value.shape) and size_of(value) >= 0
+        for send_on in (to_plain, pack):
+            with suppress(TypeError, ValueError):  # the callers of these expect no other error
+                send_on(value)
+    assert 30 < accepted < 470

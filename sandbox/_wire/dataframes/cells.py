@@ -175,7 +175,7 @@ def next_cell(stream: Iterator[bytes], depth: int = 0) -> Any:
     if code == _INTERVAL:
         return pd.Interval(*items(b"2"), closed=body.decode())
     if code == _ARRAY and body[:1] in b"?bhilqBHILQefdO":
-        return np.fromiter(list(items(body[1:])), body[:1].decode())
+        return np.fromiter(items(body[1:]), body[:1].decode())
     kind = _SEQUENCE_TYPES[code]
     return kind(map(_key, items(body)) if kind in (set, frozenset) else items(body))
 

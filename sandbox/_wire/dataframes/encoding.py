@@ -10,7 +10,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import chain, islice
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -28,7 +28,9 @@ _FIXED_WIDTH = re.compile(r"[<>|]([biufcSU][1-9]\d*|[mM]8(\[\d*[a-zA-Z]+\])?)")
 _TOKENS_PER_BATCH = 2048
 _HEADER_SIZE = 500
 _MAX_DEPTH = 10
-_QUICK_TO_JOIN = 64 * bounds.KB
+# An object within both of these is quick to take apart and to join, and so needs no thread.
+_FEW_BYTES = 64 * bounds.KB
+_FEW_PARTS = 100
 # These estimate the memory that decoding takes, beyond the size of the bytes.
 _BYTES_PER_PART = 1000
 _BYTES_PER_OBJECT = 100
@@ -49,7 +51,7 @@ def walk(value: Any, pacer: Pacer) -> Iterator[tuple[bytes, Any]]:
     elif isinstance(value, pa.ChunkedArray):
         yield _header(_ARROW, len(value), structure.type_name(value.type)), value
     else:
-        is_wide = value.ndim == 2 and value.shape[1] > 100
+        is_wide = value.ndim == 2 and value.shape[1] >= _FEW_PARTS
         node = (
             pacer.run_native(partial(structure.split, value)) if is_wide else structure.split(value)
         )
@@ -93,13 +95,23 @@ def _as_arrow(array: Any, convert: Callable[[Any], Any]) -> Iterator[Any]:
     elif array.dtype == object:
         if array.size > bounds.DATAFRAME_OBJECTS:
             raise ValueError(_TOO_MANY_OBJECTS)
-        tokens = cells.tokens(array.flat, convert)
-        while batch := list(islice(tokens, _TOKENS_PER_BATCH)):
+        for batch in _in_batches(cells.tokens(array.flat, convert)):
             yield pa.array(batch, pa.large_binary())
     else:
         for piece in flat_pieces(array):
             buffers = [None, pa.py_buffer(piece.view(np.uint8))]
             yield pa.Array.from_buffers(pa.binary(array.itemsize), len(piece), buffers)
+
+
+def _in_batches(tokens: Iterator[bytes]) -> Iterator[list[bytes]]:
+    batch, size = list[bytes](), 0
+    for token in tokens:
+        batch.append(token)
+        size += len(token)
+        if len(batch) == _TOKENS_PER_BATCH or size > ipc.BATCH_SIZE:
+            yield batch
+            batch, size = [], 0
+    yield batch
 
 
 def decode(data: memoryview, pacer: Pacer) -> Any:
@@ -136,7 +148,8 @@ class _Reader:
             raise ValueError("an object has too many parts")
         parts = [self.read(depth + 1) for _ in range(count)]
         join = partial(structure.JOINS[kind], *options, *parts)
-        return self._pacer.run_native(join) if before - self.bytes_left > _QUICK_TO_JOIN else join()
+        is_quick = before - self.bytes_left < _FEW_BYTES and count < _FEW_PARTS
+        return join() if is_quick else self._pacer.run_native(join)
 
     def _block(self) -> memoryview:
         self._pacer.pause()
@@ -156,7 +169,11 @@ class _Reader:
 
     def _arrow(self, count: int, *name: Any) -> Any:
         kind = structure.type_named(*name)
-        return pa.chunked_array(list(self._batches(count, kind)), kind)
+        chunks = []
+        for chunk in self._batches(count, kind):
+            self._pacer.reserve(_BYTES_PER_PART)
+            chunks.append(chunk)
+        return pa.chunked_array(chunks, kind)
 
     def _numpy(self, count: int, *options: Any) -> Any:
         name, *shape = options

@@ -1,121 +1,143 @@
-"""The form that a DataFrame takes for a receiver that gets only plain data."""
+"""The lists and maps that stand for a DataFrame, for a receiver that takes only plain data."""
 
-import math
+from collections.abc import Iterator
 from typing import Any
 
 from sandbox._wire.bounds import ValueLimits
-from sandbox._wire.dataframes.objects import extent, is_arrow_table, is_instance
+from sandbox._wire.dataframes.objects import extent, is_arrow_table, is_foreign, is_instance
 from sandbox._wire.pacing import Pacer
 
-_CELLS_AT_ONCE = 10_000
+_CELLS_AT_ONCE = 2000
 
 
 def is_tabular(value: object) -> bool:
     """Say whether a value is a table or a column, other than a pandas Series or a numpy array."""
-    return is_arrow_table(value) or any(
-        is_instance(value, module, name)
-        for module, name in (
-            *(("pandas", "DataFrame"), ("polars", "DataFrame"), ("polars", "Series")),
-            *(("pandas", "Index"), ("pandas.api.extensions", "ExtensionArray")),
-        )
+    return (
+        is_foreign(value)
+        or is_instance(value, "pandas", "DataFrame")
+        or is_instance(value, "pandas", "Index")
+        or is_instance(value, "pandas.api.extensions", "ExtensionArray")
     )
 
 
-def from_tabular(value: Any, limits: ValueLimits, pacer: Pacer) -> list[Any]:
-    """Turn a table into a list of records, and a column into a list."""
-    _check_shape(value.shape, limits)
-    step = max(_CELLS_AT_ONCE // max(math.prod(value.shape[1:]), 1), 1)
-    sliceable = getattr(value, "iloc", value) if _is_pandas(value) else value
-    items: list[Any] = []
-    for start in range(0, len(value), step):
-        items += _items(sliceable[start : start + step], pacer)
+def plain_form(value: Any, limits: ValueLimits, pacer: Pacer) -> Any:
+    """Turn a table into records, a Series into a list or a map, and anything else into a list."""
+    if extent(value.shape) > limits.elements:
+        raise ValueError(limits.too_many)
+    try:
+        if is_instance(value, "numpy", "ndarray"):
+            return _from_array(value, pacer)
+        if is_foreign(value):
+            return [item for piece in _pieces(value, pacer) for item in _from_foreign(piece)]
+        if is_instance(value, "pandas", "Series"):
+            return _from_series(value, pacer)
+        return _records(value, pacer) if value.ndim == 2 else list(_cells(value, pacer))
+    except (OverflowError, NotImplementedError) as error:  # such as a date after the year 9999
+        raise ValueError(f"a cell has no plain form: {error}") from None
+
+
+def from_numpy(value: Any) -> Any:
+    """Convert a scalar or a small array, or return `NotImplemented`."""
+    # tolist() would turn a date with nanoseconds into a bare integer.
+    listed = (value.astype(str) if value.dtype.kind in "mM" else value).tolist()
+    return NotImplemented if type(listed) is type(value) else listed
+
+
+def _pieces(rows: Any, pacer: Pacer) -> Iterator[Any]:
+    step = max(_CELLS_AT_ONCE // extent(rows.shape[1:]), 1)
+    for start in range(0, len(rows), step):
         pacer.pause()
-    return items
+        yield rows[start : start + step]
 
 
-def from_series(series: Any, limits: ValueLimits, pacer: Pacer) -> list[Any] | dict[Any, Any]:
-    """Turn a Series into a map from its labels to its values, or a list if it has no labels."""
-    index = series.index
-    values = from_tabular(series, limits, pacer)
-    labels = from_tabular(index, limits, pacer)
+def _from_array(array: Any, pacer: Pacer) -> Any:
+    if extent(array.shape) <= _CELLS_AT_ONCE:
+        return from_numpy(array)
+    # A matrix's row is a matrix too, and so it cannot be taken further apart.
+    if extent(array.shape[1:]) > _CELLS_AT_ONCE and not is_instance(array, "numpy", "matrix"):
+        return [_from_array(row, pacer) for row in array]
+    return [item for piece in _pieces(array, pacer) for item in from_numpy(piece)]
+
+
+def _from_foreign(rows: Any) -> Any:
+    if is_arrow_table(rows):
+        return rows.to_pylist()
+    return rows.to_dicts() if len(rows.shape) == 2 else rows.to_list()
+
+
+def _from_series(series: Any, pacer: Pacer) -> Any:
+    index, values = series.index, list(_cells(series.array, pacer))
     is_numbered = _is_row_numbers(index)
-    if is_numbered and labels == list(range(len(labels))):
+    if is_numbered and all(label == row for row, label in enumerate(_cells(index, pacer))):
         return values
-    entries: dict[Any, Any] = {}
-    for label, value in zip(labels, values, strict=True):
-        pacer.pause()
-        # Labels of other types could have been chosen to share a hash.
-        is_key = isinstance(label, str | bytes | float | None) or index.dtype.kind in "biumM"
-        entries[label if is_key else _as_key(label)] = value
-    if len(entries) == len(values) and index.nlevels == 1:
+    if index.nlevels == 1 and (entries := _as_map(index, values, pacer)) is not None:
         return entries
     if is_numbered:
         return values
     name = "value" if series.name is None or series.name in index.names else series.name
-    return from_tabular(series.to_frame(name), limits, pacer)
+    return _records(series.to_frame(name), pacer)
 
 
-def from_numpy(value: Any, limits: ValueLimits, pacer: Pacer) -> Any:
-    _check_shape(value.shape, limits)
-    if value.size > _CELLS_AT_ONCE:
-        step, items = _CELLS_AT_ONCE * len(value) // value.size, list[Any]()
-        for start in range(0, len(value), step or 1):
-            pacer.pause()
-            if step or is_instance(value, "numpy", "matrix"):  # a matrix's row is a matrix too
-                items += _listed(value[start : start + (step or 1)])
-            else:
-                items.append(from_numpy(value[start], limits, pacer))
-        return items
-    listed = _listed(value)
-    return NotImplemented if type(listed) is type(value) else listed
-
-
-def _listed(array: Any) -> Any:
-    # tolist() would turn a date with nanoseconds into a bare integer.
-    return (array.astype(str) if array.dtype.kind in "mM" else array).tolist()
-
-
-def _as_key(label: object) -> object:
-    return label if isinstance(label, int) and label.bit_length() < 64 else str(label)
-
-
-def _check_shape(shape: tuple[int, ...], limits: ValueLimits) -> None:
-    if extent(shape) > limits.elements:
-        raise ValueError(limits.too_many)
-
-
-def _is_pandas(value: object) -> bool:
-    is_polars = is_instance(value, "polars", "DataFrame") or is_instance(value, "polars", "Series")
-    return not (is_polars or is_arrow_table(value))
+def _as_map(index: Any, values: list[Any], pacer: Pacer) -> dict[Any, Any] | None:
+    """Return `None` if two labels are the same, or if one cannot be a key."""
+    entries: dict[Any, Any] = {}
+    for label, value in zip(_cells(index, pacer), values, strict=True):
+        if hasattr(label, "__len__") and not isinstance(label, str | bytes):
+            return None
+        # Larger numbers, and those of other types, could have been chosen to share a hash.
+        is_small = isinstance(label, int) and label.bit_length() <= 64
+        is_key = is_small or isinstance(label, str | bytes | float | None)
+        key = label if is_key else label.isoformat() if hasattr(label, "isoformat") else str(label)
+        if key in entries:
+            return None
+        entries[key] = value
+    return entries
 
 
 def _is_row_numbers(index: Any) -> bool:
     return all(name is None for name in index.names) and index.dtype.kind == "i"
 
 
-def _items(rows: Any, pacer: Pacer) -> Any:
-    if is_arrow_table(rows):
-        return rows.to_pylist()
-    if not _is_pandas(rows):
-        return rows.to_dicts() if len(rows.shape) == 2 else rows.to_list()
-    if rows.ndim == 1:
-        return _cells(rows)
-    if not _is_row_numbers(rows.index):
-        rows = rows.reset_index()
-    if not rows.columns.is_unique:
+def _records(table: Any, pacer: Pacer) -> list[dict[Any, Any]]:
+    # The index is kept as columns if it has a name, or holds something other than row numbers.
+    has_labels = not _is_row_numbers(table.index)
+    names = (table.iloc[:0].reset_index() if has_labels else table).columns
+    if not names.is_unique:
         raise ValueError("the DataFrame has two columns with one name")
-    records: list[dict[Any, Any]] = [{} for _ in range(len(rows))]
-    for name, column in rows.items():
+    columns = _levels(table.index, pacer) if has_labels else []
+    for _, column in table.items():
         pacer.pause()
-        for record, cell in zip(records, _cells(column), strict=True):
-            record[name] = cell
+        columns.append(_cells(column.array, pacer))
+    keys, records = list(names), []
+    for _ in range(len(table)):
+        pacer.pause()
+        records.append(dict(zip(keys, map(next, columns), strict=True)))
     return records
 
 
-def _cells(column: Any) -> Any:
+def _levels(index: Any, pacer: Pacer) -> list[Iterator[Any]]:
+    if not is_instance(index, "pandas", "MultiIndex"):
+        return [_cells(index, pacer)]
+    return [_decoded(*level, pacer) for level in zip(index.levels, index.codes, strict=True)]
+
+
+def _cells(column: Any, pacer: Pacer) -> Iterator[Any]:
+    """Yield the cells of an index or a pandas array, with `None` for each that is missing."""
     if is_instance(column, "pandas", "MultiIndex"):
-        return zip(
-            *(_cells(column.get_level_values(n)) for n in range(column.nlevels)), strict=True
-        )
-    pairs = zip(column.tolist(), column.isna().tolist(), strict=True)
-    return [None if is_missing else cell for cell, is_missing in pairs]
+        yield from zip(*_levels(column, pacer), strict=True)
+    elif is_instance(column.dtype, "pandas", "CategoricalDtype"):
+        yield from _decoded(column.categories, column.codes, pacer)
+    else:
+        for piece in _pieces(column, pacer):
+            pairs = zip(piece.tolist(), piece.isna().tolist(), strict=True)
+            yield from (None if is_missing else cell for cell, is_missing in pairs)
+
+
+def _decoded(labels: Any, codes: Any, pacer: Pacer) -> Iterator[Any]:
+    """Look codes up. Each label is converted only once, because one may be very long."""
+    known: dict[int, Any] = {-1: None}
+    for piece in _pieces(codes, pacer):
+        listed = piece.tolist()
+        if new := list(set(listed).difference(known)):
+            known.update(zip(new, _cells(labels.take(new), pacer), strict=True))
+        yield from map(known.get, listed)

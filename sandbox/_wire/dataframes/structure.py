@@ -14,9 +14,10 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 from pandas.api.extensions import ExtensionArray
+from pandas.tseries.frequencies import to_offset
 
 from sandbox._wire import bounds
-from sandbox._wire.dataframes.cells import zone_name, zone_named
+from sandbox._wire.dataframes.cells import tokens, zone_name, zone_named
 
 _MASKED = (pd.arrays.IntegerArray, pd.arrays.FloatingArray, pd.arrays.BooleanArray)
 _MAX_BLOCKS = 100
@@ -50,9 +51,7 @@ def split(value: Any) -> Node:
             levels = map(_labels_of, value.levels)
             return Node("MultiIndex", [], [_objects(value.names), *levels, *value.codes])
         case pd.Index():
-            has_frequency = isinstance(value, pd.DatetimeIndex | pd.TimedeltaIndex)
-            frequency = value.freqstr if has_frequency else None
-            return Node("Index", [frequency], [_objects(value.names), _array_of(value)])
+            return Node("Index", [_frequency_of(value)], [_objects(value.names), _array_of(value)])
     return _split_array(value)
 
 
@@ -74,15 +73,25 @@ def _split_array(array: Any) -> Node:
         case pd.ArrowDtype() if type_name(dtype.pyarrow_dtype):
             return Node("arrow", [], [array.__arrow_array__()])
         case pd.SparseDtype():
-            return Node("sparse", [], [_objects([dtype.fill_value]), array.to_dense()])
+            return Node("column", [], [array.to_dense()])
     if isinstance(array, _MASKED):
         # The public way to these two arrays copies them, and this is done after every snippet.
         return Node("nullable", [], [array._data, array._mask])
-    return Node("objects", [], [_objects(array.tolist())])
+    return Node("column", [], [_objects(array.tolist())])
 
 
 def _array_of(column: Any) -> Any:
-    return np.asarray(column) if isinstance(column.dtype, np.dtype) else column.array
+    if not isinstance(column.dtype, np.dtype):
+        return column.array
+    return np.asarray(column, object if column.dtype.kind in "SU" else None)
+
+
+def _frequency_of(index: Any) -> str | None:
+    """Name an index's frequency, unless it has more to it than its name, such as holidays."""
+    with suppress(AttributeError, ValueError):
+        if index.freq is not None and to_offset(index.freqstr) == index.freq:
+            return str(index.freqstr)
+    return None
 
 
 def _objects(items: list[Any]) -> Any:
@@ -126,6 +135,8 @@ def _require(condition: object, what: str) -> None:
 def _column(part: Any, kinds: str = "") -> Any:
     """Check that a part is a column, and if `kinds` is given, a numpy array of one of them."""
     _require(isinstance(part, np.ndarray | ExtensionArray) and part.ndim == 1, "flat columns")
+    # pandas would make a Python object of each cell in an array of fixed-width text.
+    _require(isinstance(part, ExtensionArray) or part.dtype.kind not in "SU", "another dtype")
     _require(not kinds or (type(part) is np.ndarray and part.dtype.kind in kinds), "another dtype")
     return part
 
@@ -160,8 +171,8 @@ def _index(frequency: str | None, names: Any, column: Any) -> Any:
     [name] = _column(names, "O")
     index = pd.Index(_column(column), column.dtype, copy=False, name=name, tupleize_cols=False)
     if frequency and isinstance(index, pd.DatetimeIndex | pd.TimedeltaIndex):
-        with suppress(ValueError):  # the name of a custom frequency leaves out its holidays
-            index.freq = frequency
+        # Setting `freq` would check it row by row, which can take minutes. A wrong one is harmless.
+        index._freq = to_offset(frequency)
     return index
 
 
@@ -187,8 +198,11 @@ def _check_codes(labels: Any, codes: Any) -> None:
     lowest, highest = _column(codes, "i").min(initial=-1), codes.max(initial=-1)
     _require(lowest == -1 and int(highest) < len(labels), "codes within its labels")
     if labels.dtype == object:
-        _require(len({repr(label) for label in labels}) == len(labels), "distinct labels")
+        distinct = {tuple(tokens([label], repr)) for label in labels}
+        _require(len(distinct) == len(labels), "distinct labels")
     else:
+        # Sorting takes eight bytes a label, and narrow types have few distinct values.
+        _require(len(labels) <= max(2**16, labels.nbytes // 4), "distinct labels")
         ordered = labels.dropna().sort_values()
         _require(not (ordered[1:] == ordered[:-1]).any(), "distinct labels")
 
@@ -203,7 +217,9 @@ def _periods(frequency: str, ordinals: Any) -> Any:
 
 
 def _intervals(closed: str, left: Any, right: Any) -> Any:
-    return pd.arrays.IntervalArray.from_arrays(_column(left), _column(right), closed)
+    _require(_column(left).dtype == _column(right).dtype, "intervals of one dtype")
+    _require(left.nbytes >= 4 * len(left), "wider ends for its intervals")  # pandas widens them
+    return pd.arrays.IntervalArray.from_arrays(left, right, closed)
 
 
 def _strings(has_na: bool, text: Any) -> Any:
@@ -220,10 +236,6 @@ def _nullable(values: Any, mask: Any) -> Any:
     return kind(values, _column(mask, "b"))
 
 
-def _sparse(fill: Any, dense: Any) -> Any:
-    return pd.arrays.SparseArray(_column(dense, "biufcmMO"), fill_value=_column(fill, "O")[0])
-
-
 # Saved variables hold these names, so each must keep its meaning.
 JOINS: dict[str, Callable[..., Any]] = {
     "DataFrame": _dataframe,
@@ -237,7 +249,6 @@ JOINS: dict[str, Callable[..., Any]] = {
     "interval": _intervals,
     "string": _strings,
     "arrow": pd.arrays.ArrowExtensionArray,
-    "sparse": _sparse,
     "nullable": _nullable,
-    "objects": lambda cells: _column(cells, "O"),
+    "column": _column,
 }
