@@ -3,6 +3,8 @@ PYTHON ?= python3
 JOBS ?= auto
 # How long `make fuzz` runs.
 MINUTES ?= 10
+# PACKAGES= leaves out the large packages that some tests run in a sandbox, and skips those tests.
+PACKAGES ?= yes
 VENV := .venv
 BIN := $(VENV)/bin
 
@@ -35,6 +37,7 @@ $(VENV)/.runtime: pyproject.toml
 
 $(VENV)/.dev: $(VENV)/.runtime
 	$(BIN)/pip install --quiet --group dev
+	$(if $(PACKAGES),$(BIN)/pip install --quiet --group packages)
 	@touch $@
 
 $(VENV)/.bench: $(VENV)/.dev

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, Literal, Self, TypeAlias
 
 from sandbox._host.errors import SandboxError
+from sandbox._host.given_files import Files, read_files
 from sandbox._host.limits import Limits
 from sandbox._host.result import Result
 from sandbox.embedding import HostFunction, Interface, Runner, Session, check_name
@@ -30,11 +31,15 @@ class Sandbox:
         allow_imports: Modules that Python snippets may import, beyond the standard ones.
         isolation: `"process"` goes without the kernel's confinement, and so does not contain
             hostile code.
+        files: Gives the sandbox a private working folder, with copies of these files. It maps each
+            name to bytes, or to the `Path` of a file or a folder. `{}` gives an empty folder.
 
     Raises:
-        TypeError: A function is not callable, or its type hints cannot be resolved.
-        ValueError: A name or an option is not valid for the language.
-        SandboxError: This platform cannot run a sandbox.
+        TypeError: A function is not callable, or its type hints cannot be resolved. Or a file
+            is neither bytes nor a path.
+        ValueError: A name or an option is not valid for the language. Or a file cannot be read,
+            has a name that leaves the folder, or is past the disk limit.
+        SandboxError: This platform cannot run a sandbox, or cannot confine one that has files.
     """
 
     def __init__(
@@ -45,9 +50,11 @@ class Sandbox:
         limits: Limits | None = None,
         allow_imports: Iterable[str] = (),
         isolation: Literal["kernel", "process"] = "kernel",
+        files: Files | None = None,
     ) -> None:
+        given = None if files is None else read_files(files, (limits or Limits()).disk)
         self._session = Session(
-            language, limits=limits, allow_imports=allow_imports, isolation=isolation
+            language, limits=limits, allow_imports=allow_imports, isolation=isolation, files=given
         )
         self._functions = _FunctionTable(functions or {}, language)
         self._runner = Runner()

@@ -9,6 +9,7 @@ from sandbox._host.calls import CallFailed, CallHandler, EndSnippet
 from sandbox._host.concurrency import call_function, run_in_thread, task_group
 from sandbox._host.frames import unpack
 from sandbox._host.functions import HostFunction
+from sandbox._host.given_files import read_files
 from sandbox._host.memory import MemoryAccount, MemoryRefused
 from sandbox._host.mismatch import Mismatch
 from sandbox._host.patterns import matches
@@ -51,6 +52,7 @@ __all__ = [
     "pack",
     "pause",
     "plain_inputs",
+    "read_files",
     "run_in_thread",
     "sendable",
     "size_of",

@@ -8,27 +8,20 @@ import importlib
 import os
 import signal
 import socket
-import time
 from contextlib import suppress
 from typing import NoReturn
 
 import msgspec
 
+from sandbox._guest import environment
 from sandbox._guest.channel import Channel
-from sandbox._guest.confinement import Confinement
+from sandbox._guest.confinement import Allowance, Confinement
 from sandbox._guest.guest import Guest, Interpreter
 from sandbox._wire.messages import FORK_REQUEST, GuestConfig, Unavailable, frame
 from sandbox._wire.shortages import is_shortage
 from sandbox._wire.text import sendable
 
 _WARM_UP_RUNS = 20
-_ENVIRONMENT = {
-    "TZ": "UTC0",
-    # Numeric libraries start threads on import unless told not to, and a fork has only one.
-    "OMP_NUM_THREADS": "1",
-    "OPENBLAS_NUM_THREADS": "1",
-    "MKL_NUM_THREADS": "1",
-}
 
 
 def serve(control_fd: int, config_json: str) -> NoReturn:
@@ -38,8 +31,10 @@ def serve(control_fd: int, config_json: str) -> NoReturn:
     os.close(control_fd)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the guests
     guest: Guest | Exception
+    config = msgspec.json.decode(config_json, type=GuestConfig)
+    expected = 3 if config.folder else 2
     try:
-        guest = _load(msgspec.json.decode(config_json, type=GuestConfig))
+        guest = _load(config)
     except Exception as error:
         guest = error
     # Collections in a guest would otherwise write to, and so copy, every inherited page.
@@ -47,15 +42,16 @@ def serve(control_fd: int, config_json: str) -> NoReturn:
     gc.enable()
     try:
         while True:
-            request, descriptors, _, _ = socket.recv_fds(control, FORK_REQUEST.size, 2)
+            request, descriptors, _, _ = socket.recv_fds(control, FORK_REQUEST.size, expected)
             if not request:
                 break
-            if len(descriptors) < 2:  # the kernel drops those for which this process has no room
-                for descriptor in descriptors:
-                    os.close(descriptor)
-                continue
-            socket_fd, tail_fd = descriptors
-            _fork(guest, socket_fd, tail_fd, *FORK_REQUEST.unpack(request))
+            # The kernel drops the descriptors for which this process has no room.
+            if len(descriptors) == expected:
+                memory, disk, spare = FORK_REQUEST.unpack(request)
+                allowance = Allowance(memory, disk, descriptors[2] if config.folder else None)
+                _fork(guest, descriptors[0], descriptors[1], allowance, spare)
+            for descriptor in descriptors:
+                os.close(descriptor)
     finally:
         # End of file means that the host has exited or was killed. Kill the server and its guests.
         os.killpg(0, signal.SIGKILL)
@@ -63,25 +59,24 @@ def serve(control_fd: int, config_json: str) -> NoReturn:
 
 
 def _load(config: GuestConfig) -> Guest:
-    os.environ.clear()
-    for name, value in _ENVIRONMENT.items():
-        os.putenv(name, value)
-    time.tzset()
     _import_without_fork_hooks("threading", "random")
     channel = Channel()
-    interpreter: Interpreter
-    if config.language == "lua":
-        from sandbox._guest.lua.interpreter import LuaInterpreter
-
-        interpreter = LuaInterpreter(config, channel)
-    else:
-        from sandbox._guest.python.interpreter import PythonInterpreter
-
-        interpreter = PythonInterpreter(config, channel)
+    with environment.loading(config):
+        interpreter = _interpreter_for(config, channel)
     guest = Guest(interpreter, channel, Confinement(config))
     for _ in range(_WARM_UP_RUNS):
         guest.warm_up()
     return guest
+
+
+def _interpreter_for(config: GuestConfig, channel: Channel) -> Interpreter:
+    if config.language == "lua":
+        from sandbox._guest.lua.interpreter import LuaInterpreter
+
+        return LuaInterpreter(config, channel)
+    from sandbox._guest.python.interpreter import PythonInterpreter
+
+    return PythonInterpreter(config, channel)
 
 
 def _import_without_fork_hooks(*modules: str) -> None:
@@ -97,21 +92,20 @@ def _import_without_fork_hooks(*modules: str) -> None:
     os.register_at_fork = register
 
 
-def _fork(guest: Guest | Exception, socket_fd: int, tail_fd: int, memory: int, spare: bool) -> None:
+def _fork(
+    guest: Guest | Exception, socket_fd: int, tail_fd: int, allowance: Allowance, spare: bool
+) -> None:
     try:
         if isinstance(guest, Exception):
             cause = sendable(str(guest) or repr(guest))
             _refuse(socket_fd, Unavailable(cause, lasting=True, shortage=is_shortage(guest)))
         elif os.fork() == 0:
             try:
-                guest.serve(socket_fd, tail_fd, memory, spare)
+                guest.serve(socket_fd, tail_fd, allowance, spare)
             finally:
                 os._exit(0)
     except OSError as error:
         _refuse(socket_fd, Unavailable(f"cannot start a process: {error}", shortage=True))
-    finally:
-        os.close(socket_fd)
-        os.close(tail_fd)
 
 
 def _refuse(socket_fd: int, refusal: Unavailable) -> None:

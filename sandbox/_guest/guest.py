@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 from msgspec import Raw
 
 from sandbox._guest.channel import SOCKET_FD, Channel, decode
-from sandbox._guest.confinement import Confinement
+from sandbox._guest.confinement import Allowance, Confinement
 from sandbox._wire import bounds
 from sandbox._wire.messages import (
     LENGTH,
@@ -77,11 +77,11 @@ class Guest:
         assert isinstance(request, Run)
         frame(self._answer(request))
 
-    def serve(self, socket_fd: int, tail_fd: int, memory: int, spare: bool) -> None:
+    def serve(self, socket_fd: int, tail_fd: int, allowance: Allowance, spare: bool) -> None:
         os.dup2(socket_fd, SOCKET_FD)
         try:
             self._channel.tail = OutputTail(memoryview(mmap.mmap(tail_fd, SHARED_SIZE)))
-            self._confinement.enter(memory)
+            self._confinement.enter(allowance)
         except OSError as error:
             self._channel.send(Unavailable(Confinement.explain(error), shortage=is_shortage(error)))
             return

@@ -1,4 +1,4 @@
-"""Uses Landlock to allow reading Python's and the system's libraries, and no other file."""
+"""Uses Landlock to hold a guest to its working folder, and to reading libraries."""
 
 import os
 import site
@@ -6,41 +6,53 @@ import struct
 import sys
 import sysconfig
 from collections.abc import Iterator
-from pathlib import Path
+from contextlib import suppress
 
 from sandbox._guest import libc
+from sandbox._wire.folders import landlock_version
 
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
-_ASK_VERSION = 1
 _PATH_BENEATH = 1
-_EVERY_ACCESS = (1 << 13) - 1
-_READ_FILE_AND_DIRECTORY = 1 << 2 | 1 << 3
-_SYSTEM_LIBRARIES = ("/lib", "/lib64", "/usr/lib", "/usr/lib64")
+_WRITE_FILE, _READ_FILE, _READ_FOLDER, _REMOVE_FOLDER, _REMOVE_FILE = (1 << n for n in range(1, 6))
+_MAKE_FOLDER, _MAKE_FILE, _MOVE_BETWEEN_FOLDERS, _TRUNCATE = (1 << n for n in (7, 8, 13, 14))
+_READ = _READ_FILE | _READ_FOLDER
+# This leaves out running a program, and making a link, a device, a pipe or a socket.
+_READ_AND_WRITE = (
+    *(_READ, _WRITE_FILE, _TRUNCATE, _MOVE_BETWEEN_FOLDERS),
+    *(_MAKE_FILE, _MAKE_FOLDER, _REMOVE_FILE, _REMOVE_FOLDER),
+)
+_RIGHTS_IN_VERSION = {1: 13, 2: 14}
+_RIGHTS_SINCE = 15
+_SYSTEM_FOLDERS = (
+    *("/lib", "/lib64", "/usr/lib", "/usr/lib64"),
+    *("/usr/share/fonts", "/usr/local/share/fonts", "/usr/share/zoneinfo"),
+)
 
 
-def available() -> bool:
-    try:
-        return libc.call("syscall", _CREATE_RULESET, 0, 0, _ASK_VERSION) > 0
-    except OSError:
-        return False
-
-
-def restrict_to_libraries(packages: list[str]) -> None:
-    """Limit this process, and every process that it forks, to reading libraries and `packages`."""
-    handled = struct.pack("Q", _EVERY_ACCESS)
+def restrict(readable: list[str], writable: list[str]) -> None:
+    """Deny this process every use of a file that is not in one of these folders."""
+    known = (1 << _RIGHTS_IN_VERSION.get(landlock_version(), _RIGHTS_SINCE)) - 1
+    handled = struct.pack("Q", known)
     ruleset = libc.call("syscall", _CREATE_RULESET, handled, len(handled), 0)
-    for folder in set(_libraries(packages)):
-        if Path(folder).is_dir():
-            opened = os.open(folder, os.O_PATH)
-            rule = struct.pack("=Qi", _READ_FILE_AND_DIRECTORY, opened)
+    rules = dict.fromkeys(readable, _READ) | dict.fromkeys(writable, sum(_READ_AND_WRITE) & known)
+    for folder, rights in rules.items():
+        with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+            opened = os.open(folder, os.O_PATH | os.O_DIRECTORY)
+            rule = struct.pack("=Qi", rights, opened)
             libc.call("syscall", _ADD_RULE, ruleset, _PATH_BENEATH, rule, 0)
             os.close(opened)
+    if readable:
+        # scikit-learn finds the loaded libraries here. The file stays open, because the rule is
+        # for an inode, which /proc would otherwise be free to replace.
+        rule = struct.pack("=Qi", _READ_FILE, os.open("/proc/self/maps", os.O_PATH))
+        libc.call("syscall", _ADD_RULE, ruleset, _PATH_BENEATH, rule, 0)
     libc.call("syscall", _RESTRICT_SELF, ruleset, 0)
     os.close(ruleset)
 
 
-def _libraries(packages: list[str]) -> Iterator[str]:
-    yield from _SYSTEM_LIBRARIES
+def libraries(packages: list[str]) -> Iterator[str]:
+    """Yield the folders from which these installed packages may load their parts later."""
+    yield from _SYSTEM_FOLDERS
     yield sysconfig.get_path("stdlib")
     yield from site.getsitepackages()
     # An allowed package may live elsewhere, such as in an editable install.

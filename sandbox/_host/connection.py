@@ -59,6 +59,7 @@ class Connection:
 
     def kill(self) -> None:
         with self._lock:
+            self.mark_busy()
             self._signal(signal.SIGKILL)  # a snippet can catch anything gentler
             self.pid = None
 
@@ -91,4 +92,9 @@ class Connection:
         # been reused by another process.
         if self.pid and not self.poll() & select.POLLHUP:
             with suppress(ProcessLookupError):
-                os.kill(self.pid, number)
+                # A guest that has a supervisor leads a group of the two. The supervisor is paused
+                # with its guest, and is not killed, because it has to reap the guest.
+                if number != signal.SIGKILL and os.getpgid(self.pid) == self.pid:
+                    os.killpg(self.pid, number)
+                else:
+                    os.kill(self.pid, number)

@@ -10,11 +10,14 @@ import time
 from collections import deque
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
 from sandbox._host.connection import Connection
 from sandbox._host.descriptors import raise_descriptor_limit
+from sandbox._host.folder_root import folder_root
+from sandbox._wire.folders import opened_folder
 from sandbox._wire.messages import FORK_REQUEST, GuestConfig
 from sandbox._wire.output import SHARED_SIZE, OutputTail
 from sandbox._wire.shared_memory import anonymous_file, attach
@@ -27,13 +30,21 @@ _SECONDS_TO_DIE = 1
 _ENTRY_POINT = Path(__file__).parent.parent / "_guest" / "__main__.py"
 
 
+class Allowance(NamedTuple):
+    """What one guest is given. A limit of 0 is no limit."""
+
+    memory: int
+    disk: int = 0
+    folder: Path | None = None
+
+
 class ForkServer:
     def __init__(self, config: GuestConfig) -> None:
         self.connections: set[Connection] = set()
         """Those that are open, including the spares. Each removes itself, from any thread."""
         self.last_answer: float | None = None
         """When one of its guests last arrived. It is `None` while the server may be loading."""
-        self._spares: deque[tuple[int, Connection]] = deque()
+        self._spares: deque[tuple[Allowance, Connection]] = deque()
         self._control, theirs = socket.socketpair()
         with theirs, ExitStack() as on_failure:
             on_failure.enter_context(self._control)
@@ -54,19 +65,19 @@ class ForkServer:
         # A server that is answering other requests is only busy.
         return time.monotonic() > max(asked, self.last_answer) + _SECONDS_TO_ANSWER
 
-    def take(self, memory: int) -> Connection | None:
+    def take(self, allowance: Allowance) -> Connection | None:
         """Return a spare, or ask for a guest. Return `None` if the server can take no request."""
         for spare in self._spares:
-            if spare[0] == memory:
+            if spare[0] == allowance:
                 self._spares.remove(spare)
                 return spare[1]
         if len(self._spares) == _SPARES:
             self._spares.popleft()[1].close()
-        return self._request(memory, spare=False)
+        return self._request(allowance, spare=False)
 
-    def restock(self, memory: int) -> None:
-        while len(self._spares) < _SPARES and (spare := self._request(memory, spare=True)):
-            self._spares.append((memory, spare))
+    def restock(self, allowance: Allowance) -> None:
+        while len(self._spares) < _SPARES and (spare := self._request(allowance, spare=True)):
+            self._spares.append((allowance, spare))
 
     def drop_spares(self) -> None:
         while self._spares:
@@ -91,14 +102,18 @@ class ForkServer:
         Connection.disown_all(self.connections)
         self.drop_spares()
 
-    def _request(self, memory: int, *, spare: bool) -> Connection | None:
+    def _request(self, allowance: Allowance, *, spare: bool) -> Connection | None:
         ours, theirs = socket.socketpair()
         with ExitStack() as on_failure:
             on_failure.enter_context(ours)
-            with theirs, anonymous_file() as file:
+            with theirs, anonymous_file() as file, ExitStack() as opened:
                 file.truncate(SHARED_SIZE)
                 tail = OutputTail(attach(file.fileno(), SHARED_SIZE))
-                if not self._send(FORK_REQUEST.pack(memory, spare), theirs.fileno(), file.fileno()):
+                descriptors = [theirs.fileno(), file.fileno()]
+                if allowance.folder:
+                    descriptors.append(opened.enter_context(opened_folder(str(allowance.folder))))
+                request = FORK_REQUEST.pack(allowance.memory, allowance.disk, spare)
+                if not self._send(request, *descriptors):
                     return None
             on_failure.pop_all()
         raise_descriptor_limit(ours.fileno())
@@ -130,7 +145,7 @@ def _start(config: GuestConfig, control: int) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
         [sys.executable, "-I", "-X", "utf8", _ENTRY_POINT, *arguments],
         env={},
-        cwd="/",
+        cwd=folder_root.get().path() if config.folder else "/",
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,

@@ -14,7 +14,7 @@ import anyio
 from sandbox._host.connection import Connection
 from sandbox._host.descriptors import raise_descriptor_limit
 from sandbox._host.errors import SandboxError, SandboxUnavailable
-from sandbox._host.fork_server import ForkServer
+from sandbox._host.fork_server import Allowance, ForkServer
 from sandbox._host.per_process import PerProcess
 from sandbox._wire.messages import GuestConfig
 from sandbox._wire.shortages import is_shortage
@@ -35,13 +35,13 @@ class ForkServers:
         """These get no more requests. Each lasts while it has guests, which would die with it."""
         self._monitor: threading.Thread | None = None
 
-    async def fork(self, config: GuestConfig, memory: int) -> Connection:
+    async def fork(self, config: GuestConfig, allowance: Allowance) -> Connection:
         """Connect to a fresh guest that has died, or has sent `Ready` or `Unavailable`."""
         deadline = time.monotonic() + _SECONDS_TO_START
         while time.monotonic() < deadline:
             try:
                 self._start_monitor()
-                if connection := await self._ask(self._server_for(config), memory, deadline):
+                if connection := await self._ask(self._server_for(config), allowance, deadline):
                     return connection
             except (OSError, MemoryError) as error:
                 if getattr(error, "errno", None) == errno.EMFILE and raise_descriptor_limit():
@@ -57,10 +57,10 @@ class ForkServers:
         with suppress(OSError):  # `fork` will meet the same error and report it
             self._server_for(config)
 
-    def restock(self, config: GuestConfig, memory: int) -> None:
+    def restock(self, config: GuestConfig, allowance: Allowance) -> None:
         """Fork a few spare guests ahead of time. Errors are left for the next `fork` to report."""
         with self.lock, suppress(OSError, KeyError):
-            self._current[config].restock(memory)
+            self._current[config].restock(allowance)
 
     def retire_server_of(self, connection: Connection) -> None:
         """Have the next `fork` start a new server, in place of one that failed to load."""
@@ -79,7 +79,9 @@ class ForkServers:
         for server in self._all():
             server.disown()
 
-    async def _ask(self, server: ForkServer, memory: int, deadline: float) -> Connection | None:
+    async def _ask(
+        self, server: ForkServer, allowance: Allowance, deadline: float
+    ) -> Connection | None:
         """Wait for a guest from one server. Return `None` once it is no use to wait any longer."""
         asked = time.monotonic()
         connection = None
@@ -88,7 +90,7 @@ class ForkServers:
                 with self.lock:
                     if server not in self._current.values():
                         return None
-                    if not connection and (connection := server.take(memory)):
+                    if not connection and (connection := server.take(allowance)):
                         unless_answered.callback(connection.close)
                 if connection and await _answers_soon(connection):
                     server.last_answer = time.monotonic()

@@ -6,7 +6,10 @@ import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
+import msgspec
+
 from sandbox._host.errors import SandboxError
+from sandbox._wire.folders import landlock_version
 from sandbox._wire.messages import GuestConfig, Isolation, Language
 
 
@@ -31,7 +34,23 @@ def checked_config(
     if platform != "linux" and isolation == "kernel":
         _warn_once()
         isolation = "process"
-    return GuestConfig(language, isolation, imports, str(prelude.resolve()) if prelude else None)
+    config = GuestConfig(language, isolation, imports, str(prelude.resolve()) if prelude else None)
+    # Packages load their parts late, and write caches and temporary files.
+    return with_folder(config) if config.packages and _can_have_folder(config) else config
+
+
+def with_folder(config: GuestConfig) -> GuestConfig:
+    if not _can_have_folder(config):
+        raise SandboxError(
+            "a sandbox can have files only where the kernel can hold it to their folder, and this "
+            "machine has no Landlock. It needs Linux 5.13 or later, with Landlock enabled. To run "
+            'without the kernel boundary, pass isolation="process".'
+        )
+    return msgspec.structs.replace(config, folder=True)
+
+
+def _can_have_folder(config: GuestConfig) -> bool:
+    return config.isolation == "process" or landlock_version() > 0
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""The limits on time and memory that a user can set for a sandbox."""
+"""The limits on time, memory and disk space that a user can set for a sandbox."""
 
 from dataclasses import dataclass
 
@@ -7,26 +7,33 @@ from sandbox._wire.bounds import MB
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """The time and memory that a sandbox's snippets may use.
+    """The time, memory and disk space that a sandbox's snippets may use.
 
-    A snippet that exceeds a limit is killed, and its result has an error of the kind `"timeout"`
-    or `"memory"`.
+    A snippet that runs out of time or memory is killed, and its result has an error of the kind
+    `"timeout"` or `"memory"`. A write past the disk limit fails with an error that it can catch.
 
         box = Sandbox("lua", limits=Limits(timeout=5, memory=64 * 1024**2))
 
     Args:
         timeout: Seconds for one run, or `None` for no limit. The default is 60.
         memory: Bytes for the sandbox's process, or `None` for no limit. The default is 256 MB.
+        disk: Bytes for the files in the working folder, or `None` for no limit. The default is
+            256 MB.
 
     Raises:
-        ValueError: `timeout` is not a number above 0, or `memory` is not a whole number of bytes
-            that is at least 1 MB.
+        ValueError: `timeout` is not a number above 0, `memory` is not a whole number of bytes that
+            is at least 1 MB, or `disk` is not a whole number of bytes above 0.
     """
 
     timeout: float | None = 60
     """The seconds of wall-clock time that one run may take, including time in your functions."""
     memory: int | None = 256 * MB
     """The bytes that the process may allocate beyond its starting size. Only Linux enforces it."""
+    disk: int | None = 256 * MB
+    """The bytes that all the files in the working folder may take, including temporary ones.
+
+    There may be one file or folder for each 4 kB of this, but at least 16 and at most 10,000.
+    """
 
     def __post_init__(self) -> None:
         if self.timeout is not None and not (
@@ -37,4 +44,8 @@ class Limits:
             raise ValueError(
                 f"memory must be a whole number of bytes, at least {MB:,}, or None, "
                 f"not {self.memory!r}"
+            )
+        if self.disk is not None and not (type(self.disk) is int and 0 < self.disk < 2**60):
+            raise ValueError(
+                f"disk must be a whole number of bytes above 0, or None, not {self.disk!r}"
             )

@@ -11,6 +11,7 @@ import anyio.lowlevel
 
 from sandbox._host.connection import Connection
 from sandbox._host.errors import SandboxError, SandboxUnavailable
+from sandbox._host.fork_server import Allowance
 from sandbox._host.fork_servers import servers
 from sandbox._host.frames import GuestLost
 from sandbox._host.inbox import Inbox, Received
@@ -57,10 +58,10 @@ class GuestProcess:
         _live.add(self)
 
     @classmethod
-    async def start(cls, config: GuestConfig, memory: int) -> Self:
+    async def start(cls, config: GuestConfig, allowance: Allowance) -> Self:
         # Try several times, because a waiting spare guest, or its server, may have been killed.
         for _ in range(_START_ATTEMPTS):
-            process = cls(await servers.get().fork(config, memory))
+            process = cls(await servers.get().fork(config, allowance))
             try:
                 if len(_live) > MAX_PROCESSES:
                     raise SandboxUnavailable(

@@ -55,3 +55,8 @@ class Result:
     """
     assigned: list[str] = field(default_factory=list)
     """The names of the variables to which the snippet gave a new value."""
+    files: dict[str, bytes] = field(default_factory=dict)
+    """The bytes of each file that the run made or changed, even if it was then killed.
+
+    The keys are names relative to the working folder, with forward slashes.
+    """

@@ -10,15 +10,17 @@ import anyio
 from sandbox._host.call_server import CallServer, is_call
 from sandbox._host.calls import CallHandler
 from sandbox._host.errors import SandboxError
+from sandbox._host.fork_server import Allowance
 from sandbox._host.fork_servers import servers
 from sandbox._host.frames import GuestLost, violation
-from sandbox._host.guest_config import checked_config
+from sandbox._host.guest_config import checked_config, with_folder
 from sandbox._host.inbox import Dropped, Received
 from sandbox._host.limits import Limits
 from sandbox._host.memory import MemoryAccount
 from sandbox._host.process import GuestProcess
 from sandbox._host.request import request_for
 from sandbox._host.result import ErrorKind, Result, SnippetError
+from sandbox._host.session_files import SessionFiles
 from sandbox._host.session_lock import SessionLock
 from sandbox._host.snapshots import MAX_NAMES, SavedVariables
 from sandbox._host.variables import Variables
@@ -55,6 +57,7 @@ class Session:
         prelude: A file of trusted code in `language`, which defines the adapters that an
             `Interface` can name.
         variables: Another session's `variables`, to start from.
+        files: Gives the session a working folder with these files, as `add_files` does.
 
     Raises:
         TypeError: `allow_imports` is one string, not a list of them.
@@ -71,10 +74,16 @@ class Session:
         isolation: Isolation = "kernel",
         prelude: Path | None = None,
         variables: Variables | None = None,
+        files: Mapping[str, bytes] | None = None,
     ) -> None:
         self._config = checked_config(language, isolation, allow_imports, prelude)
-        servers.get().warm(self._config)
         self._limits = limits or Limits()
+        self._files = SessionFiles(self._limits.disk)
+        self._allowance = Allowance(self._limits.memory or 0)
+        """What the current process was started with."""
+        if files is not None:
+            self.add_files(files)
+        servers.get().warm(self._config)
         self._process: GuestProcess | None = None
         self._declared: Interface | None = None
         """The names that the current process has been told to define."""
@@ -143,10 +152,40 @@ class Session:
                 if not self._snapshot_due:
                     await self._discard()
                 raise
+            # A snippet that the handler ended has no error, even if its guest had to be killed.
+            if calls.halted:
+                result = replace(result, error=None)
+            result = await self._files.collect(result, calls.memory)
             if lost := self._saved.take_lost():
                 result = replace(result, lost=lost)
-        # A snippet that the handler ended has no error, even if its guest had to be killed.
-        return replace(result, error=None) if calls.halted else result
+        return result
+
+    @property
+    def files(self) -> Mapping[str, bytes] | None:
+        """The working folder's files as the last run left them, or `None` if there is no folder.
+
+        It has those that were added since, and no caches or temporary files. A file's bytes are
+        the same object for as long as the file is unchanged.
+        """
+        return self._files.as_bytes() if self._config.folder else None
+
+    def add_files(self, files: Mapping[str, bytes]) -> None:
+        """Have files put in the working folder before the next run, in place of any of their names.
+
+        A session that has no folder gets one. That takes a new guest, so the next result's `lost`
+        names the variables that are not data.
+
+        Args:
+            files: The bytes of each file, under its name relative to the folder.
+
+        Raises:
+            TypeError: A name is not text, or a value is not bytes.
+            ValueError: A name leaves the folder, or the folder would be past the disk limit.
+            SandboxError: This machine has no Landlock.
+        """
+        config = with_folder(self._config)
+        self._files.add(files)
+        self._config = config
 
     @property
     def variables(self) -> Variables | None:
@@ -189,6 +228,7 @@ class Session:
                 if self._process:
                     self._process.kill()
         self.reset()
+        await self._files.wait_until_removed()
 
     async def start(self) -> None:
         """Start the guest now, so that a failure to start is raised before the first run.
@@ -198,18 +238,27 @@ class Session:
             SandboxUnavailable: No process can be had at the moment.
         """
         self._check_open()
+        if self._config.folder:
+            await self._prepare_folder()
         if self._process is None:
-            self._process = await GuestProcess.start(self._config, self._limits.memory or 0)
+            self._process = await GuestProcess.start(self._config, self._allowance)
             self._declared, self._needs_restore = None, bool(self._saved.snapshot)
             self._one_at_a_time.watch(self._process.connection)
 
     def reset(self) -> None:
-        """Kill the guest and forget the variables. Do not call this while a run is under way."""
+        """Kill the guest and forget the variables and files. Do not call this during a run."""
         if self._process:
             self._process.close()
         self._saved.release()
         self._process, self._saved, self._snapshot_due = None, SavedVariables(), False
         self._runs = 0
+        self._files.clear()
+
+    async def _prepare_folder(self) -> None:
+        folder = await self._files.prepare()
+        if folder != self._allowance.folder:
+            await self._discard()
+            self._allowance = Allowance(self._allowance.memory, self._limits.disk or 0, folder)
 
     async def _make_ready(self, interface: Interface) -> GuestProcess:
         """Make sure that a live guest holds the variables, and that the host has their snapshot."""
@@ -254,9 +303,9 @@ class Session:
         with anyio.move_on_after(timeout) as self._deadline:
             message = await process.receive(calls.memory)
             # Spares are forked only after the guest's first reply, so as not to compete with this
-            # run for the CPU.
-            if first:
-                servers.get().restock(self._config, self._limits.memory or 0)
+            # run for the CPU. A guest with a folder cannot be forked before its folder is known.
+            if first and not self._config.folder:
+                servers.get().restock(self._config, self._allowance)
             if is_call(message):
                 message = await calls.serve(process, message)
             return await self._result_from(process, message)

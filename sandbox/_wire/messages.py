@@ -15,6 +15,7 @@ Values for a guest travel as `Raw`, because each interpreter decodes them into i
 """
 
 import struct
+import sys
 from typing import Any, Literal, TypeAlias
 
 import msgspec
@@ -24,11 +25,11 @@ Language: TypeAlias = Literal["lua", "python"]
 Isolation: TypeAlias = Literal["kernel", "process"]
 
 LENGTH = struct.Struct(">I")
-FORK_REQUEST = struct.Struct(">Q?")
+FORK_REQUEST = struct.Struct(">QQ?")
 """What the host sends to a fork server along with a new guest's socket and its `OutputTail`.
 
-It holds the guest's memory limit (0 for none), and whether the guest is a spare, which is one that
-is forked before any sandbox needs it.
+It holds the guest's limits on memory and disk (0 for none), and whether the guest is a spare, which
+is one that is forked before any sandbox needs it. A guest's working folder is a third descriptor.
 """
 
 
@@ -43,6 +44,14 @@ class GuestConfig(msgspec.Struct, frozen=True):
 
     It defines the adapters that can wrap host functions, and extra types that a snapshot can hold.
     """
+    folder: bool = False
+    """Whether each guest has a working folder."""
+
+    @property
+    def packages(self) -> list[str]:
+        """The imports that are not from the standard library."""
+        standard = sys.stdlib_module_names
+        return [name for name in self.imports if name.partition(".")[0] not in standard]
 
 
 class Interface(msgspec.Struct, frozen=True):

@@ -23,10 +23,11 @@ _WITHHELD_FROM_OS = ("execute", "exit", "getenv", "remove", "rename", "setlocale
 
 
 class Errors:
-    def __init__(self, names: Callable[[], list[str | bytes]]) -> None:
+    def __init__(self, names: Callable[[], list[str | bytes]], has_folder: bool) -> None:
         """`names` returns the globals and library fields that exist when it is called."""
         self.interface = Interface()
         self._names = names
+        self._in_os = ("remove, rename, " if has_folder else "") + "time, date, clock and difftime"
         self._run = 0
         self._snippets: deque[bytes] = deque(maxlen=10)
 
@@ -67,7 +68,7 @@ class Errors:
         known = [_text(name) for name in self._names()]
         if place != "global":
             if name in _WITHHELD_FROM_OS:
-                return "refused", f"{message}. `os` has only time, date, clock and difftime."
+                return "refused", f"{message}. `os` has only {self._in_os}."
             fields = (name for name in (*known, *self.interface.functions) if "." in name)
             suggestion = hints.nearest(name, fields) if "call" in message else ""
             return "runtime", message + (suggestion and f".{suggestion}")

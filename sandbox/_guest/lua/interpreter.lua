@@ -2,7 +2,7 @@
 --
 -- `python` is the only Python object in this Lua state, and no snippet can reach it. Everything
 -- else that passes between the two languages is a string, a number or a boolean.
-local python, module, bounds, prelude = ...
+local python, module, bounds, prelude, has_folder = ...
 
 local match, sub = string.match, string.sub
 local concat, pack = table.concat, table.pack
@@ -32,6 +32,7 @@ end
 local values = module.values(bounds, host)
 local snapshot = module.snapshot(values)
 local globals, show = module.library(values, host)
+local files = has_folder and module.files(globals, host)
 
 local function call_host(name, ...)
   local args = pack(...)
@@ -165,6 +166,7 @@ function interpreter.run(code, inputs, number)
   local status, details, stack = run(code, number)
   -- A collection between runs could call a snippet's __gc, which would run with no deadline.
   if host.has_finalizers then collectgarbage("stop") end
+  if files then files.flush() end
   local assigned = {}
   for name, identity in next, scope.identities() do
     if before[name] ~= identity then assigned[#assigned + 1] = name end
@@ -181,6 +183,7 @@ function interpreter.save(room)
 end
 
 function interpreter.is_pristine()
+  if files and not files.is_pristine() then return false end
   return not host.seeded and not host.has_finalizers and scope.is_pristine()
 end
 

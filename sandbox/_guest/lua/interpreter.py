@@ -21,7 +21,7 @@ from sandbox._wire.text import sendable
 class LuaInterpreter:
     def __init__(self, config: GuestConfig, channel: Channel) -> None:
         self._channel = channel
-        self._errors = Errors(lambda: unpack(self._lua["names"]()))
+        self._errors = Errors(lambda: unpack(self._lua["names"]()), config.folder)
         self._runtime = lua = LuaRuntime(
             encoding=None,
             register_eval=False,
@@ -41,7 +41,7 @@ class LuaInterpreter:
         }
         prelude = load(Path(config.prelude)) if config.prelude else None
         interpreter = modules[b"interpreter"](
-            self._answer, lua.table_from(modules), lua.table_from(constants), prelude
+            self._answer, lua.table_from(modules), lua.table_from(constants), prelude, config.folder
         )
         self._lua = {name.decode(): function for name, function in interpreter.items()}
 

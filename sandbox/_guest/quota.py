@@ -1,0 +1,172 @@
+"""Counts what a guest with a working folder uses: bytes and files on the disk, and threads."""
+
+import errno
+import math
+import os
+import stat
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from sandbox._wire.folders import TEMPORARY, WORK, max_files, opened_folder, walk
+
+MAX_THREADS = 32
+_IOVEC_SIZE = 16
+_MAX_IOVECS = 1024
+
+
+class Usage(NamedTuple):
+    size: float = 0
+    files: float = 0
+    threads: float = 0
+
+    def plus(self, other: "Usage") -> "Usage":
+        return Usage(self.size + other.size, self.files + other.files, self.threads + other.threads)
+
+
+class Call(NamedTuple):
+    """A system call that waits for the supervisor."""
+
+    name: str
+    thread: int
+    args: Sequence[int]
+
+
+class Quota:
+    """Decides whether a guest's calls fit within its limits.
+
+    Measuring is slow, so it keeps an estimate, to which each call adds the most that it could use.
+    Only when the estimate reaches a limit does the guest have to be stopped and measured.
+    """
+
+    def __init__(self, guest: int, folder: int, disk: int) -> None:
+        self._guest, self._folder = guest, folder
+        self._limit = Usage(disk or math.inf, max_files(disk), MAX_THREADS)
+        self._used = Usage()
+        self._is_exact = False
+        self._host_wrote_at: int | None = None
+
+    @property
+    def is_exceeded(self) -> bool:
+        return self._used.size > self._limit.size
+
+    def decide(self, call: Call) -> int | None:
+        """Return 0 to let a call go ahead, an error number to refuse it, or `None` to measure."""
+        # The host touches the folder whenever it has put files in it.
+        if self._host_wrote_at != os.fstat(self._folder).st_mtime_ns:
+            return None
+        cost = _most_used_by(call)
+        if error := self._refusal(cost):
+            if not self._is_exact:
+                return None
+            # The guest runs on during this second look, and can falsify it. So the estimate gets
+            # the whole cost, and a guest that is found past the limit gets no second look.
+            if not self._is_past_limit() and not self._refusal(_likely_used_by(call)):
+                error = 0
+        self._is_exact = False
+        if not error:
+            self._used = self._used.plus(cost)
+        return error
+
+    def measure(self, *, for_a_call: bool) -> None:
+        """Replace the estimate with what is in use. Every thread of the guest must be stopped."""
+        self._host_wrote_at = os.fstat(self._folder).st_mtime_ns
+        process = Path(f"/proc/{self._guest}")
+        sizes, is_complete = self._sizes(process)
+        size, files = sum(sizes.values()), len(sizes)
+        threads = len(list((process / "task").iterdir()))
+        if is_complete:
+            self._used = Usage(size, files, threads)
+        else:
+            self._used = Usage(max(size, self._used.size), max(files, self._used.files), threads)
+        self._is_exact = for_a_call  # otherwise the guest may free something before its next call
+
+    def _sizes(self, process: Path) -> tuple[dict[int, int], bool]:
+        """Return the size of each inode that the guest keeps, and whether all were found."""
+        sizes, is_complete = {}, True
+        for part in (WORK, TEMPORARY):
+            with opened_folder(part, self._folder) as folder:
+                for _, status in walk(folder):
+                    if status is None:
+                        is_complete = False
+                    else:
+                        sizes[status.st_ino] = status.st_size * stat.S_ISREG(status.st_mode)
+        # A file that has been removed takes its space for as long as it is open or mapped.
+        descriptors = list((process / "fd").iterdir())
+        for status in map(os.stat, descriptors):
+            if stat.S_ISREG(status.st_mode) and not status.st_nlink:
+                sizes[status.st_ino] = status.st_size
+        path = os.fsencode(Path(f"/proc/self/fd/{self._folder}").readlink())
+        for line in (process / "maps").read_bytes().split(b"\n"):
+            if line.endswith(b"(deleted)") and path in line and int(line.split()[4]) not in sizes:
+                is_complete = False
+        # The list of descriptors is empty once the main thread has exited.
+        return sizes, is_complete and bool(descriptors)
+
+    def _is_past_limit(self) -> bool:
+        return self.is_exceeded or self._used.files > self._limit.files
+
+    def _refusal(self, cost: Usage) -> int:
+        used, limit = self._used.plus(cost), self._limit
+        if cost.threads and used.threads > limit.threads:
+            return errno.EAGAIN
+        if (cost.size and used.size > limit.size) or (cost.files and used.files > limit.files):
+            return errno.ENOSPC
+        return 0
+
+
+def _most_used_by(call: Call) -> Usage:
+    match call.name:
+        case "write" | "pwrite64":
+            return Usage(size=call.args[2])
+        case "ftruncate":
+            return Usage(size=call.args[1])
+        case "writev":  # its lengths are in the guest's memory, where they can still change
+            return Usage(size=2**63)
+        case "clone":
+            return Usage(threads=1)
+        case "mmap":
+            return Usage()
+    return Usage(files=1)
+
+
+def _likely_used_by(call: Call) -> Usage:
+    """Return what a call uses if no other thread interferes. Overwriting a file uses nothing."""
+    process = Path(f"/proc/{call.thread}")
+    with suppress(OSError, ValueError, OverflowError):
+        if call.name in ("open", "openat", "mkdir", "mkdirat"):
+            return Usage(files=not _named_by(call, process).exists())
+        if call.name != "clone":
+            status = (process / f"fd/{call.args[0]}").stat()
+            is_file = stat.S_ISREG(status.st_mode)
+            return Usage(size=is_file and max(_end_of(call, process, status) - status.st_size, 0))
+    return _most_used_by(call)
+
+
+def _named_by(call: Call, process: Path) -> Path:
+    folder, address = "cwd", call.args[0]
+    if call.name.endswith("at"):
+        address = call.args[1]
+        if (descriptor := call.args[0] & 0xFFFFFFFF) < 2**31:
+            folder = f"fd/{descriptor}"
+    return process / folder / os.fsdecode(_read(process, address, 4096).partition(b"\0")[0])
+
+
+def _end_of(call: Call, process: Path, status: os.stat_result) -> int:
+    """Return the offset in its file at which a call stops writing."""
+    descriptor, pointer, count, offset, *_ = call.args
+    if call.name == "ftruncate":
+        return call.args[1]
+    if call.name == "writev":
+        vectors = _read(process, pointer, min(count, _MAX_IOVECS) * _IOVEC_SIZE)
+        count = sum(memoryview(vectors).cast("Q")[1::2]) if len(vectors) % _IOVEC_SIZE == 0 else 0
+    _, position, _, flags, *_ = (process / f"fdinfo/{descriptor}").read_text().split()
+    if int(flags, 8) & os.O_APPEND:
+        return status.st_size + count
+    return (offset if call.name == "pwrite64" else int(position)) + count
+
+
+def _read(process: Path, address: int, size: int) -> bytes:
+    with (process / "mem").open("rb", buffering=0) as memory:
+        return os.pread(memory.fileno(), size, address)

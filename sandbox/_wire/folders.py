@@ -1,0 +1,62 @@
+"""What the host and a guest both know about a working folder: its layout, and how to walk it."""
+
+import ctypes
+import os
+import stat
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from sandbox._wire.bounds import KB
+
+WORK, TEMPORARY = "work", "tmp"
+"""The two parts of a sandbox's folder. Snippets run in the first, and only it is collected."""
+MAX_DEPTH = 64
+_MAX_FILES = 10_000
+_BLOCK = 4 * KB
+_LANDLOCK_CREATE_RULESET, _ASK_VERSION = 444, 1
+
+
+def max_files(disk: int | None) -> int:
+    """Return how many files and folders fit under a disk limit. Each may waste a block."""
+    return min(max(disk // _BLOCK, 16), _MAX_FILES) if disk else _MAX_FILES
+
+
+def landlock_version() -> int:
+    """Return the version of the kernel's Landlock interface, or 0 if it has none."""
+    if sys.platform != "linux":
+        return 0
+    words = map(ctypes.c_long, (_LANDLOCK_CREATE_RULESET, 0, 0, _ASK_VERSION))
+    return max(int(ctypes.CDLL(None).syscall(*words)), 0)
+
+
+@contextmanager
+def opened_folder(name: str, parent: int | None = None) -> Iterator[int]:
+    """Open a folder, and fail if the last part of its name is a link."""
+    folder = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
+    try:
+        yield folder
+    finally:
+        os.close(folder)
+
+
+def walk(folder: int, prefix: str = "") -> Iterator[tuple[str, os.stat_result | None]]:
+    """Yield the name and status of everything in a folder, without following any link.
+
+    A folder that is too deep or cannot be read is yielded a second time, with no status.
+    """
+    for name in os.listdir(folder):
+        try:
+            status = os.stat(name, dir_fd=folder, follow_symlinks=False)
+            yield prefix + name, status
+            if not stat.S_ISDIR(status.st_mode):
+                continue
+            if prefix.count("/") >= MAX_DEPTH:
+                yield prefix + name, None
+                continue
+            with opened_folder(name, folder) as inner:
+                yield from walk(inner, f"{prefix}{name}/")
+        except (FileNotFoundError, NotADirectoryError):  # it was removed or replaced meanwhile
+            pass
+        except OSError:
+            yield prefix + name, None
