@@ -9,8 +9,10 @@ from sandbox._wire import bounds
 from sandbox._wire.messages import (
     LENGTH,
     Call,
+    FindModule,
     Halt,
     Message,
+    ModuleFile,
     Print,
     Raise,
     Return,
@@ -26,6 +28,9 @@ It is higher than any other that a guest can have, so the seccomp filter needs o
 to let a guest close every descriptor but this one.
 """
 
+# Snippets share the `os` module, and may replace its functions.
+_read, _write = os.read, os.write
+
 decode = msgspec.msgpack.Decoder(ToGuest).decode
 
 
@@ -34,6 +39,8 @@ class Channel:
     """Set after the fork, because each guest has its own."""
 
     def __init__(self) -> None:
+        self.connected = False
+        """Whether this is a guest that is ready for snippets, and not the fork server."""
         self.halted = False
         self._printed = 0
         self._buffer = bytearray()
@@ -62,10 +69,16 @@ class Channel:
         self.halted = isinstance(reply, Halt)
         return reply
 
+    def find_module(self, name: str) -> ModuleFile:
+        self.send(FindModule(name))
+        reply = self.receive()
+        assert isinstance(reply, ModuleFile)
+        return reply
+
     def send(self, message: Message) -> None:
         data = memoryview(frame(message))
         while data:
-            data = data[os.write(SOCKET_FD, data) :]
+            data = data[_write(SOCKET_FD, data) :]
 
     def receive(self) -> ToGuest:
         (length,) = LENGTH.unpack(self._read(LENGTH.size))
@@ -74,7 +87,7 @@ class Channel:
 
     def _read(self, size: int) -> bytearray:
         while (missing := size - len(self._buffer)) > 0:
-            chunk = os.read(SOCKET_FD, min(max(missing, 400), 256 * bounds.KB))
+            chunk = _read(SOCKET_FD, min(max(missing, 400), 256 * bounds.KB))
             if not chunk:
                 os._exit(0)
             self._buffer += chunk

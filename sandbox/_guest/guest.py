@@ -85,6 +85,7 @@ class Guest:
         except OSError as error:
             self._channel.send(Unavailable(Confinement.explain(error), shortage=is_shortage(error)))
             return
+        self._channel.connected = True
         self._interpreter.reseed()
         self._channel.send(Ready(os.getpid()))
         if spare:

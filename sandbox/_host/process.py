@@ -9,6 +9,7 @@ from typing import Self
 import anyio
 import anyio.lowlevel
 
+from sandbox._host import standard_library
 from sandbox._host.connection import Connection
 from sandbox._host.errors import SandboxError, SandboxUnavailable
 from sandbox._host.fork_servers import servers
@@ -17,6 +18,7 @@ from sandbox._host.inbox import Inbox, Received
 from sandbox._host.memory import MemoryAccount, MemoryRefused
 from sandbox._wire import bounds
 from sandbox._wire.messages import (
+    FindModule,
     GuestConfig,
     Message,
     Print,
@@ -109,8 +111,15 @@ class GuestProcess:
     async def receive(self, memory: MemoryAccount = _UNLIMITED) -> Received:
         """Return the next message other than `Print`, whose text is kept for `take_output`.
 
+        A request for a module is answered here, and is not returned either.
         The memory that the message takes is counted in `memory`, for the caller to give back.
         """
+        while isinstance(message := await self._receive(memory), FindModule):
+            self._unsent = memoryview(await standard_library.reply_for(message.name))
+            self._write()
+        return message
+
+    async def _receive(self, memory: MemoryAccount) -> Received:
         while self._unsent:
             await anyio.wait_writable(self._socket)
             self._write()

@@ -11,6 +11,8 @@ A frame is a four-byte length followed by one message in MessagePack. The exchan
                       Then Saved, unless Done already included it.
     CheckState        StateChecked.
 
+A guest may also send FindModule before any of its replies, and the host answers with ModuleFile.
+
 Values for a guest travel as `Raw`, because each interpreter decodes them into its own types.
 """
 
@@ -43,6 +45,8 @@ class GuestConfig(msgspec.Struct, frozen=True):
 
     It defines the adapters that can wrap host functions, and extra types that a snapshot can hold.
     """
+    folder: bool = False
+    """Whether each guest has a working folder."""
 
 
 class Interface(msgspec.Struct, frozen=True):
@@ -130,6 +134,21 @@ class Call(Message):
     kwargs: Any
 
 
+class FindModule(Message):
+    """Asks for a module of Python's standard library."""
+
+    name: str
+
+
+class ModuleFile(Message):
+    path: str = ""
+    """Empty if the standard library has no such module in Python."""
+    source: bytes = b""
+    bytecode: bytes = b""
+    """The contents of the module's file in `__pycache__`, if it has one."""
+    modified: float = 0
+
+
 class Saved(Message):
     snapshot: bytes | None
     """The encoded variables, or `None` if they equal the snapshot that the host holds."""
@@ -151,8 +170,10 @@ class Done(Message):
     saved: Saved | None = None
 
 
-ToGuest: TypeAlias = Open | Run | Return | Raise | Halt | CheckState
-ToHost: TypeAlias = Ready | Unavailable | Restored | Print | Call | Saved | Done | StateChecked
+ToGuest: TypeAlias = Open | Run | Return | Raise | Halt | CheckState | ModuleFile
+ToHost: TypeAlias = (
+    Ready | Unavailable | Restored | Print | Call | Saved | Done | StateChecked | FindModule
+)
 
 _encode = msgspec.msgpack.Encoder().encode
 

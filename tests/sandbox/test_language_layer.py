@@ -12,14 +12,18 @@ from sandbox import Sandbox
 @pytest.mark.parametrize(
     "code",
     [
-        "import os",
-        "import sys",
-        "from os import path",
+        "import os; os.listdir('/')",
+        "import sys; sys._getframe().f_globals",
+        "from os import path; path.exists('/')",
+        "import ctypes",
+        "import _io",
+        "from http import client",
         "from . import x",
-        "import importlib",
-        "import builtins",
+        "import importlib; importlib.import_module('socket')",
+        "import builtins; builtins.getattr(print, '__globals__')",
         "import urllib.request",
-        "__import__('math')",
+        "__import__('socket')",
+        "__import__('socket', globals(), locals(), [], 0)",
         "__builtins__",
         "().__class__.__base__.__subclasses__()",
         "print.__globals__",
@@ -35,8 +39,15 @@ from sandbox import Sandbox
         "match print:\n case object(__globals__=g): pass",
         "from json import __builtins__",
         "f'{print.__globals__}'",
-        "exec('1')",
-        "compile('1', '', 'eval')",
+        "exec('import subprocess')",
+        "exec('import subprocess', {})",
+        "eval('().__class__.__base__.__subclasses__()')",
+        "import builtins; builtins.eval('print.__globals__')",
+        "compile('print.__globals__', '', 'eval')",
+        "import ast; compile(ast.parse('print.__globals__'), '', 'exec')",
+        "import random; random._os.system('true')",
+        "import uuid; uuid.os.listdir('/')",
+        "import io; io.open('/dev/null')",
         "breakpoint()",
     ],
 )
@@ -47,17 +58,13 @@ async def test_python_refuses_the_ways_inside(python, code):
 @pytest.mark.parametrize(
     "code",
     [
-        "import random; random._os",
-        "import typing; typing.sys",
-        "import uuid; uuid.os",
-        "import io; io.open",
         "type.__dict__['__subclasses__']",
         "vars(type)['__subclasses__']",
         "getattr(type, '__dict__')['__subclasses__']",
     ],
 )
 async def test_python_leaves_out_what_would_lead_inside(python, code):
-    assert (await python.run(code)).error.message.startswith(("AttributeError", "KeyError"))
+    assert (await python.run(code)).error.message.startswith("KeyError")
 
 
 async def test_a_refused_import_can_be_caught_as_an_import_error(python):
@@ -123,9 +130,8 @@ async def test_valid_bytecode_is_refused_in_every_mode(lua, mode):
         assert result.value[0] is None and "loads only text" in result.value[1]
 
 
-async def test_python_has_no_command_line_arguments():
-    async with Sandbox("python", allow_imports=["sys"]) as box:
-        assert (await box.run("import sys; sys.argv, sys.orig_argv")).value == [[""], []]
+async def test_python_has_no_command_line_arguments(python):
+    assert (await python.run("import sys; sys.argv, sys.orig_argv")).value == [[""], []]
 
 
 async def test_no_python_object_is_reachable_from_lua():

@@ -16,9 +16,13 @@ from sandbox._guest.channel import Channel
 from sandbox._guest.guest import Snapshot
 from sandbox._guest.python.host_functions import Function, Namespace, call_host
 from sandbox._guest.python.imports import Importer
-from sandbox._guest.python.library import WITHHELD, Output, snippet_builtins
-from sandbox._guest.python.policy import Refusal, compile_snippet
+from sandbox._guest.python.library import snippet_builtins
+from sandbox._guest.python.module_finder import ModuleFinder
+from sandbox._guest.python.outside import Outside
+from sandbox._guest.python.policy import IMPORT, Refusal, compile_snippet
+from sandbox._guest.python.script import Script
 from sandbox._guest.python.snapshot import Snapshots
+from sandbox._guest.python.streams import Streams
 from sandbox._wire.messages import Done, Failure, GuestConfig, Interface
 from sandbox._wire.packing import pack, unpack
 from sandbox._wire.values import to_plain
@@ -28,11 +32,9 @@ _MODULE_ATTRIBUTES = {
     *vars(ModuleType("")),
     "__builtins__",
     "__annotations__",
+    "__file__",
     "__warningregistry__",
 }
-# This is above the usual 1,000, because the guest's own calls and the policy's walk of the syntax
-# tree also count towards the limit.
-_RECURSION_LIMIT = 2500
 # With the inherited heap frozen, the usual 700 would set off full collections far too often.
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 5000
 
@@ -43,17 +45,24 @@ class PythonInterpreter:
         prelude = runpy.run_path(config.prelude) if config.prelude else {}
         self._channel = channel
         self._adapters = prelude.get("ADAPTERS", {})
-        self._importer = Importer(config.imports)
+        self._importer = Importer(config.imports, lambda: self._outside.guard_loaded_modules())
         self._snapshots = Snapshots(prelude.get("KINDS", ()))
-        self._standard_builtins = snippet_builtins(channel, self._importer)
-        self._builtins = dict(self._standard_builtins)
-        # Snippets run in a real module, because dataclasses and typing look up a class's module.
-        main = sys.modules["__main__"] = ModuleType("__main__")
-        self._globals = vars(main)
+        ModuleFinder(channel).install()
+        streams = Streams(channel)
+        self._outside: Outside = Outside(channel, config.imports, has_folder=config.folder)
+        self._outside.guard_loaded_modules()
+        self._script = Script()
+        builtins = snippet_builtins(
+            channel,
+            {"print": streams.printer(), "__import__": self._importer, IMPORT: self._importer.load},
+        )
+        self._importer.substitute(builtins)
+        self._importer.substitute(self._script.atexit_module())
+        self._builtins = vars(builtins)
+        self._standard_builtins = dict(self._builtins)
+        self._globals = self._script.globals
         self._globals["__builtins__"] = self._builtins
         self._filename = ""
-        sys.stdout = sys.stderr = Output(channel)
-        sys.setrecursionlimit(_RECURSION_LIMIT)
         gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
 
     def reseed(self) -> None:
@@ -88,19 +97,20 @@ class PythonInterpreter:
         # Python shows a warning once for each line number, and each snippet starts again at line 1.
         self._globals.pop("__warningregistry__", None)
         before = {name: id(value) for name, value in self._variables().items()}
-        done = self._compile_and_execute(code)
+        done = self._compile_and_execute(code.decode())
         done.assigned = sorted(
             name for name, value in self._variables().items() if before.get(name) != id(value)
         )
         return done
 
-    def _compile_and_execute(self, code: bytes) -> Done:
+    def _compile_and_execute(self, code: str) -> Done:
         try:
             statements, last = compile_snippet(code, self._filename)
         except Refusal as refusal:
             return Done(failure=Failure("refused", str(refusal), refusal.line))
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
             return Done(failure=_syntax_failure(error))
+        self._script.begin(self._filename, code)
         gc.enable()
         try:
             return Done(Raw(self._execute(statements, last)))
@@ -113,9 +123,16 @@ class PythonInterpreter:
             gc.disable()
 
     def _execute(self, statements: CodeType | None, last: CodeType | None) -> bytes:
-        if statements:
-            exec(statements, self._globals)
-        return pack(to_plain(eval(last, self._globals) if last else None, or_repr=True))
+        try:
+            if statements:
+                exec(statements, self._globals)
+            return pack(to_plain(eval(last, self._globals) if last else None, or_repr=True))
+        except SystemExit as exit:
+            if exit.code not in (None, 0):
+                raise
+            return pack(None)
+        finally:
+            self._script.end()
 
     def save(self, room: int) -> Snapshot:
         return self._snapshots.save(self._variables(), room)
@@ -148,8 +165,6 @@ class PythonInterpreter:
     def _explain(self, error: BaseException) -> tuple[str, str]:
         if isinstance(error, Refusal):
             return "refused", str(error)
-        if type(error) is NameError and error.name in WITHHELD:
-            return "refused", f"{error.name}() is not available. {WITHHELD[error.name]}"
         if type(error) is NameError and error.name:
             return "runtime", f"NameError: {self._undefined(error.name)}"
         try:
@@ -160,6 +175,7 @@ class PythonInterpreter:
             public = (name for name in dir(type(error.obj)) if not name.startswith("_"))
             suggestion = hints.nearest(error.name, [*public, *getattr(error.obj, "__dict__", ())])
             text += suggestion and f".{suggestion}"
+        text += self._outside.advice(error)
         return "runtime", f"{type(error).__name__}: {text}".removesuffix(": ")
 
     def _undefined(self, name: str) -> str:

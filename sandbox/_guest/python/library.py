@@ -1,13 +1,14 @@
 """The built-ins that snippets see."""
 
 import builtins
-import io
 import sys
 from collections.abc import Callable
+from functools import wraps
 from types import MappingProxyType, ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 from sandbox._guest.channel import Channel
+from sandbox._guest.python.evaluation import evaluators
 from sandbox._guest.python.policy import (
     ATTRIBUTES_OF,
     INTERNAL_ATTRIBUTES,
@@ -15,36 +16,10 @@ from sandbox._guest.python.policy import (
     Refusal,
     internal_attribute_message,
 )
-from sandbox._wire.text import sendable
-
-_NO_EVAL = "Write the code directly; json.loads and ast.literal_eval parse data."
-_NO_EXIT = "Let the snippet reach its end instead."
-WITHHELD = {
-    "eval": _NO_EVAL,
-    "exec": _NO_EVAL,
-    "compile": _NO_EVAL,
-    "open": "There are no files here; io.StringIO holds text in memory.",
-    "input": "Nobody is at a keyboard.",
-    "breakpoint": "Use print().",
-    "exit": _NO_EXIT,
-    "quit": _NO_EXIT,
-}
-_INTERACTIVE = ("copyright", "credits", "license", "help")
 
 
 class Halted(BaseException):
     """Unwinds a snippet that the host has ended."""
-
-
-class Output(io.TextIOBase):
-    """Replaces standard output and standard error, and sends what is written to the host."""
-
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
-
-    def write(self, text: str) -> int:
-        self._channel.print(sendable(text).encode())
-        return len(text)
 
 
 def check_attribute(name: object) -> None:
@@ -52,6 +27,7 @@ def check_attribute(name: object) -> None:
         raise Refusal(internal_attribute_message(str(name)))
 
 
+@wraps(getattr)
 def checked_getattr(target: object, name: str, *default: object) -> Any:
     check_attribute(name)
     if name == "__dict__" and hasattr(target, name):
@@ -59,12 +35,8 @@ def checked_getattr(target: object, name: str, *default: object) -> Any:
     return getattr(target, name, *default)
 
 
-def snippet_builtins(channel: Channel, importer: Callable[..., object]) -> dict[str, Any]:
-    def print(*values: object, file: Any = None, **options: Any) -> None:
-        # Buffer the text, so that a call sends one message and not one per value and separator.
-        text = io.StringIO()
-        builtins.print(*values, file=text, **options)
-        (sys.stdout if file is None else file).write(text.getvalue())
+def snippet_builtins(channel: Channel, replacements: dict[str, Any]) -> ModuleType:
+    """Return the snippets' own `builtins` module, with `replacements` among its names."""
 
     def stop_if_halted() -> None:
         if channel.halted:
@@ -73,25 +45,50 @@ def snippet_builtins(channel: Channel, importer: Callable[..., object]) -> dict[
     def vars(*target: object) -> object:
         return _attributes_of(*target) if target else sys._getframe(1).f_locals
 
-    kept = {
-        name: value
-        for name, value in builtins.__dict__.items()
-        if not name.startswith("_") and name not in WITHHELD and name not in _INTERACTIVE
-    }
-    return kept | {
-        "print": print,
+    def breakpoint(*args: object, **kwargs: object) -> NoReturn:
+        raise Refusal("breakpoint() is not available. Use print().")
+
+    # Python's own `exit` closes standard input, which later snippets may want to read.
+    def exit(code: object = None) -> NoReturn:
+        raise SystemExit(code)
+
+    module = ModuleType("builtins")
+    names = module.__dict__
+    names |= builtins.__dict__ | evaluators(names) | replacements
+    names |= {
         "vars": vars,
         "getattr": checked_getattr,
         "setattr": _checked(setattr),
         "delattr": _checked(delattr),
-        "__import__": importer,
-        "__build_class__": builtins.__build_class__,
+        "breakpoint": breakpoint,
+        "exit": exit,
+        "quit": exit,
         STOP_IF_HALTED: stop_if_halted,
         ATTRIBUTES_OF: _attributes_of,
     }
+    _mirror_changes(into=names)
+    return module
+
+
+def _mirror_changes(into: dict[str, Any]) -> None:
+    """Let snippets see what a library sets in the real `builtins`, as `mock.patch` does."""
+    originals, ours = dict(vars(builtins)), dict(into)
+
+    class Builtins(ModuleType):
+        def __setattr__(self, name: str, value: object) -> None:
+            super().__setattr__(name, value)
+            is_restored = name in originals and value is originals[name]
+            into[name] = ours[name] if is_restored else value
+
+        def __delattr__(self, name: str) -> None:
+            super().__delattr__(name)
+            into.pop(name, None)
+
+    builtins.__class__ = Builtins
 
 
 def _checked(access: Callable[..., None]) -> Callable[..., None]:
+    @wraps(access)
     def checked(target: object, name: str, *value: object) -> None:
         check_attribute(name)
         access(target, name, *value)

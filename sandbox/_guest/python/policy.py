@@ -11,18 +11,23 @@ from typing import Any, NoReturn
 
 from RestrictedPython.transformer import INSPECT_ATTRIBUTES, RestrictingNodeTransformer
 
-# The names of two built-ins that the policy inserts calls to. They are not valid identifiers, so a
+# The names of the built-ins that the policy inserts. They are not valid identifiers, so a
 # snippet's own code cannot refer to them.
 STOP_IF_HALTED = "<stop if halted>"
 ATTRIBUTES_OF = "<attributes of>"
+IMPORT = "<import>"
+INSERTED_NAMES = frozenset({STOP_IF_HALTED, ATTRIBUTES_OF, IMPORT})
 
-INTERNAL_ATTRIBUTES = INSPECT_ATTRIBUTES | {
+# Ordinary code uses these to name its caller, or the line of an error.
+_DESCRIBING_THE_STACK = {"f_back", "f_code", "f_locals", "tb_next"}
+INTERNAL_ATTRIBUTES = (INSPECT_ATTRIBUTES - _DESCRIBING_THE_STACK) | {
     *("__subclasses__", "__globals__", "__builtins__", "__code__", "__closure__"),
     *("__self__", "__func__", "__getattribute__", "__reduce__", "__reduce_ex__"),
-    *("__import__", "__loader__", "__spec__"),
+    *("__loader__", "__spec__"),
 }
 _ORDINARY = (
-    *("Module", "Call", "Subscript", "Assign", "AugAssign", "AnnAssign", "For"),
+    *("Module", "Expression", "Interactive"),
+    *("Call", "Subscript", "Assign", "AugAssign", "AnnAssign", "For"),
     *("comprehension", "FunctionDef", "Lambda", "ClassDef", "Nonlocal", "Import"),
     *("Match", "match_case", "MatchValue", "MatchSingleton", "MatchSequence", "MatchMapping"),
     *("MatchStar", "MatchAs", "MatchOr", "TypeAlias", "TypeVar", "TypeVarTuple", "ParamSpec"),
@@ -60,6 +65,8 @@ class Policy(RestrictingNodeTransformer):
     def visit_Name(self, node: ast.Name) -> ast.expr:
         if node.id in INTERNAL_ATTRIBUTES and isinstance(node.ctx, ast.Load):
             self._check(node, node.id)
+        if node.id == "__import__" and isinstance(node.ctx, ast.Load):
+            node.id = IMPORT  # the built-in of that name also serves C code, and checks less
         return node
 
     def visit_ImportFrom(self, node: ast.ImportFrom) -> ast.AST:
@@ -104,9 +111,9 @@ for _name in _ASYNC:
     setattr(Policy, f"visit_{_name}", Policy._refuse_async)
 
 
-def compile_snippet(code: bytes, filename: str) -> tuple[CodeType | None, CodeType | None]:
+def compile_snippet(code: str, filename: str) -> tuple[CodeType | None, CodeType | None]:
     """Compile a snippet's statements and its final expression separately. Either may be `None`."""
-    module = compile(code.decode(), filename, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
+    module = compile(code, filename, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
     assert isinstance(module, ast.Module)
     last = module.body[-1] if module.body else None
     Policy().visit(module)

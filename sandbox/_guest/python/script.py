@@ -1,0 +1,107 @@
+"""Gives each snippet what a script has: a file name, readable source and an orderly exit."""
+
+import io
+import linecache
+import sys
+import traceback
+import warnings
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+from sandbox._wire import bounds
+
+# This is above the usual 1,000, because the guest's own calls and the policy's walk of the syntax
+# tree also count towards the limit.
+_RECURSION_LIMIT = 2500
+_USUAL_RECURSION_LIMIT = 1000
+_FRAMES_BELOW_A_SNIPPET = 12
+_SOURCE_KEPT = bounds.MB
+_BYTES_PER_LINE = 200
+
+_set_recursion_limit = sys.setrecursionlimit
+
+
+class Script:
+    def __init__(self) -> None:
+        # Snippets run in a real module, because dataclasses and typing look up a class's module.
+        main = sys.modules["__main__"] = ModuleType("__main__")
+        self.globals = vars(main)
+        self._sources: deque[tuple[str, int]] = deque()
+        self._source_size = 0
+        self._at_exit: list[partial[object]] = []
+        self._recursion_limit: int | None = None
+        """The limit that a snippet has asked for. It applies only while snippets run."""
+        # A warning takes one line, because whoever reads it has the source at hand.
+        vars(warnings)["formatwarning"] = _format_warning
+        _set_recursion_limit(_RECURSION_LIMIT)
+        vars(sys).update(
+            getrecursionlimit=lambda: self._recursion_limit or _USUAL_RECURSION_LIMIT,
+            setrecursionlimit=self._limit_recursion,
+        )
+
+    def atexit_module(self) -> ModuleType:
+        """Return an `atexit` whose functions run when the snippet that registered them ends."""
+
+        def register(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
+            self._at_exit.append(partial(function, *args, **kwargs))
+            return function
+
+        def unregister(function: object) -> None:
+            self._at_exit[:] = [call for call in self._at_exit if call.func != function]
+
+        module = ModuleType("atexit")
+        vars(module).update(register=register, unregister=unregister)
+        return module
+
+    def begin(self, filename: str, source: str) -> None:
+        self.globals["__file__"] = filename
+        self._keep_source(filename, source)
+        if self._recursion_limit:
+            self._limit_recursion(self._recursion_limit)
+
+    def end(self) -> None:
+        """Do what Python does as a script exits, and leave none of the snippet's code running."""
+        try:
+            while self._at_exit:
+                try:
+                    self._at_exit.pop()()
+                except Exception:
+                    traceback.print_exc()
+            for name in ("stdout", "stderr"):
+                if (stream := getattr(sys, name, None)) is not getattr(sys, f"__{name}__"):
+                    with suppress(Exception):
+                        stream.flush()  # type: ignore[union-attr]
+        finally:
+            self._at_exit.clear()
+            if sys.gettrace() or sys.getprofile():
+                sys.settrace(None)
+                sys.setprofile(None)
+            if self._recursion_limit:
+                _set_recursion_limit(_RECURSION_LIMIT)
+
+    def _limit_recursion(self, limit: int) -> None:
+        _set_recursion_limit(
+            min(limit + _FRAMES_BELOW_A_SNIPPET, 2**31 - 1) if limit > 0 else limit
+        )
+        self._recursion_limit = limit
+
+    def _keep_source(self, filename: str, source: str) -> None:
+        """Let `traceback`, `inspect` and `doctest` read the latest snippets' source."""
+        while self._source_size > _SOURCE_KEPT:
+            oldest, size = self._sources.popleft()
+            linecache.cache.pop(oldest, None)
+            self._source_size -= size
+        lines = io.StringIO(source.removesuffix("\n") + "\n", newline=None).readlines()
+        linecache.cache[filename] = (len(source), None, lines, filename)
+        self._sources.append((filename, size := len(source) + _BYTES_PER_LINE * (len(lines) + 1)))
+        self._source_size += size
+
+
+def _format_warning(
+    message: object, category: type, filename: str, lineno: int, line: str | None = None
+) -> str:
+    return f"{filename}:{lineno}: {category.__name__}: {message}\n"

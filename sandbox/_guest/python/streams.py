@@ -1,0 +1,99 @@
+"""A guest's standard output and standard error, which both go to the host."""
+
+import builtins
+import codecs
+import io
+import os
+import sys
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+from sandbox._guest.channel import Channel
+from sandbox._wire.text import sendable
+
+_DESCRIPTORS = {1: "<stdout>", 2: "<stderr>"}
+_REPLACE_SURROGATES = "sandbox.replace"
+
+
+class Streams:
+    """Replaces `sys.stdout`, `sys.stderr` and the other ways of writing to their descriptors."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._held: list[bytes] | None = None
+        codecs.register_error(_REPLACE_SURROGATES, _replace_surrogates)
+        for descriptor, name in ((1, "stdout"), (2, "stderr")):
+            stream = self._open(descriptor, "w")
+            vars(sys).update({name: stream, f"__{name}__": stream})
+        vars(os)["write"] = self._diverting(os.write, self._write)
+        vars(io)["open"] = vars(builtins)["open"] = self._diverting(io.open, self._open)
+
+    def printer(self) -> Callable[..., None]:
+        """Return a `print` that sends one message, and not one for each value and separator."""
+        plain_print = builtins.print
+
+        @wraps(plain_print)
+        def print(*values: object, **options: Any) -> None:
+            self._held = self._held or []
+            try:
+                plain_print(*values, **options)
+            finally:
+                held, self._held = self._held, None
+                if held:
+                    self._channel.print(b"".join(held))
+
+        return print
+
+    def _write(self, descriptor: int, data: bytes) -> int:
+        if type(data) is not bytes:
+            data = bytes(memoryview(data))
+        if self._held is None:
+            self._channel.print(data)
+        else:
+            self._held.append(data)
+        return len(data)
+
+    def _open(self, descriptor: int, mode: str = "r", *_: object, **__: object) -> io.IOBase:
+        binary: Any = _Output(descriptor, self._write)
+        if "b" in mode:
+            return binary  # type: ignore[no-any-return]
+        text = io.TextIOWrapper(binary, "utf-8", _REPLACE_SURROGATES, "\n", write_through=True)
+        vars(text)["mode"] = "w"
+        return text
+
+    @staticmethod
+    def _diverting(usual: Callable[..., Any], diverted: Callable[..., Any]) -> Callable[..., Any]:
+        # The real descriptors lead to /dev/null, where the output would be lost without a sign.
+        @wraps(usual)
+        def call(file: object, *args: object, **kwargs: object) -> Any:
+            is_output = type(file) is int and file in _DESCRIPTORS
+            return (diverted if is_output else usual)(file, *args, **kwargs)
+
+        return call
+
+
+class _Output(io.BufferedIOBase):
+    mode = "wb"
+
+    def __init__(self, descriptor: int, write: Callable[[int, bytes], int]) -> None:
+        self.name = _DESCRIPTORS[descriptor]
+        self._descriptor = descriptor
+        self._write = write
+
+    def write(self, data: Any) -> int:
+        return self._write(self._descriptor, data)
+
+    def writable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return self._descriptor
+
+    def close(self) -> None:
+        """Stay open, because later snippets print here too."""
+
+
+def _replace_surrogates(error: UnicodeError) -> tuple[bytes, int]:
+    assert isinstance(error, UnicodeEncodeError)
+    return sendable(error.object[error.start : error.end]).encode(), error.end
