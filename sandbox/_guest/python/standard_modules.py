@@ -26,7 +26,7 @@ PRELOADED = (
 # such modules need, in some version of Python.
 _NATIVE = (
     *("_bz2", "_contextvars", "_lsprof", "_lzma", "_pickle", "_posixsubprocess", "_socket"),
-    *("_sqlite3", "_zstd", "_math_integer", "fcntl", "pyexpat", "select", "termios"),
+    *("_sqlite3", "_zstd", "_math_integer", "audioop", "fcntl", "pyexpat", "select", "termios"),
     *("_multibytecodec", "_codecs_cn", "_codecs_hk", "_codecs_iso2022", "_codecs_jp"),
     *("_codecs_kr", "_codecs_tw"),
 )
