@@ -9,8 +9,10 @@ from sandbox._wire import bounds
 from sandbox._wire.messages import (
     LENGTH,
     Call,
+    FindModule,
     Halt,
     Message,
+    ModuleFile,
     Print,
     Raise,
     Return,
@@ -27,6 +29,8 @@ to let a guest close every descriptor but this one.
 """
 
 _CHUNK_SIZE = 256 * bounds.KB
+# Snippets share the `os` module, and may replace its functions.
+_read, _write = os.read, os.write
 
 decode = msgspec.msgpack.Decoder(ToGuest).decode
 
@@ -36,6 +40,8 @@ class Channel:
     """Set after the fork, because each guest has its own."""
 
     def __init__(self) -> None:
+        self.connected = False
+        """Whether this is a guest that is ready for snippets, and not the fork server."""
         self.halted = False
         self._printed = 0
         self._buffer = bytearray()
@@ -64,11 +70,17 @@ class Channel:
         self.halted = isinstance(reply, Halt)
         return reply
 
+    def find_module(self, name: str) -> ModuleFile:
+        self.send(FindModule(name))
+        reply = self.receive()
+        assert isinstance(reply, ModuleFile)
+        return reply
+
     def send(self, message: Message) -> None:
         for piece in frame_in_pieces(message):
             data = memoryview(piece)
             while data:
-                data = data[os.write(SOCKET_FD, data) :]
+                data = data[_write(SOCKET_FD, data) :]
 
     def receive(self) -> ToGuest:
         (length,) = LENGTH.unpack(self._read(LENGTH.size))
@@ -79,7 +91,7 @@ class Channel:
         if size > _CHUNK_SIZE:
             return self._read_large(size)
         while (missing := size - len(self._buffer)) > 0:
-            chunk = os.read(SOCKET_FD, min(max(missing, 400), _CHUNK_SIZE))
+            chunk = _read(SOCKET_FD, min(max(missing, 400), _CHUNK_SIZE))
             if not chunk:
                 os._exit(0)
             self._buffer += chunk

@@ -11,14 +11,17 @@ from typing import Self
 import anyio
 import anyio.lowlevel
 
+from sandbox._host import standard_library
 from sandbox._host.connection import Connection
 from sandbox._host.errors import SandboxError, SandboxUnavailable
+from sandbox._host.fork_server import Allowance
 from sandbox._host.fork_servers import servers
 from sandbox._host.frames import GuestLost
 from sandbox._host.inbox import Inbox, Received
 from sandbox._host.memory import MemoryAccount, MemoryRefused
 from sandbox._wire import bounds
 from sandbox._wire.messages import (
+    FindModule,
     GuestConfig,
     Message,
     Print,
@@ -59,10 +62,10 @@ class GuestProcess:
         _live.add(self)
 
     @classmethod
-    async def start(cls, config: GuestConfig, memory: int) -> Self:
+    async def start(cls, config: GuestConfig, allowance: Allowance) -> Self:
         # Try several times, because a waiting spare guest, or its server, may have been killed.
         for _ in range(_START_ATTEMPTS):
-            process = cls(await servers.get().fork(config, memory), config.dataframes)
+            process = cls(await servers.get().fork(config, allowance), config.dataframes)
             try:
                 if len(_live) > MAX_PROCESSES:
                     raise SandboxUnavailable(
@@ -113,8 +116,15 @@ class GuestProcess:
     async def receive(self, memory: MemoryAccount = _UNLIMITED) -> Received:
         """Return the next message other than `Print`, whose text is kept for `take_output`.
 
+        A request for a module is answered here, and is not returned either.
         The memory that the message takes is counted in `memory`, for the caller to give back.
         """
+        while isinstance(message := await self._receive(memory), FindModule):
+            self._unsent = memoryview(await standard_library.reply_for(message.name))
+            self._write()
+        return message
+
+    async def _receive(self, memory: MemoryAccount) -> Received:
         while self._unsent:
             await anyio.wait_writable(self._socket)
             self._write()

@@ -11,11 +11,14 @@ A frame is a four-byte length followed by one message in MessagePack. The exchan
                       Then Saved, unless Done already included it.
     CheckState        StateChecked.
 
+A guest may also send FindModule before any of its replies, and the host answers with ModuleFile.
+
 Values for a guest travel as `Raw`, because each interpreter decodes them into its own types.
 """
 
 import itertools
 import struct
+import sys
 from typing import Any, Literal, TypeAlias
 
 import msgspec
@@ -25,11 +28,11 @@ Language: TypeAlias = Literal["lua", "python"]
 Isolation: TypeAlias = Literal["kernel", "process"]
 
 LENGTH = struct.Struct(">I")
-FORK_REQUEST = struct.Struct(">Q?")
+FORK_REQUEST = struct.Struct(">QQ?")
 """What the host sends to a fork server along with a new guest's socket and its `OutputTail`.
 
-It holds the guest's memory limit (0 for none), and whether the guest is a spare, which is one that
-is forked before any sandbox needs it.
+It holds the guest's limits on memory and disk (0 for none), and whether the guest is a spare, which
+is one that is forked before any sandbox needs it. A guest's working folder is a third descriptor.
 """
 
 
@@ -44,8 +47,16 @@ class GuestConfig(msgspec.Struct, frozen=True):
 
     It defines the adapters that can wrap host functions, and extra types that a snapshot can hold.
     """
+    folder: bool = False
+    """Whether each guest has a working folder."""
     dataframes: bool = False
     """Whether DataFrames, Series and arrays cross as themselves."""
+
+    @property
+    def packages(self) -> list[str]:
+        """The imports that are not from the standard library."""
+        standard = sys.stdlib_module_names
+        return [name for name in self.imports if name.partition(".")[0] not in standard]
 
 
 class Interface(msgspec.Struct, frozen=True):
@@ -137,6 +148,21 @@ class Call(Message):
     kwargs: Any
 
 
+class FindModule(Message):
+    """Asks for a module of Python's standard library."""
+
+    name: str
+
+
+class ModuleFile(Message):
+    path: str = ""
+    """Empty if the standard library has no such module in Python."""
+    source: bytes = b""
+    bytecode: bytes = b""
+    """The contents of the module's file in `__pycache__`, if it has one."""
+    modified: float = 0
+
+
 class Saved(Message):
     snapshot: bytes | None
     """The encoded variables, or `None` if they equal the snapshot that the host holds."""
@@ -160,8 +186,10 @@ class Done(Message):
     saved: Saved | None = None
 
 
-ToGuest: TypeAlias = Open | Run | Return | Raise | Halt | CheckState
-ToHost: TypeAlias = Ready | Unavailable | Restored | Print | Call | Saved | Done | StateChecked
+ToGuest: TypeAlias = Open | Run | Return | Raise | Halt | CheckState | ModuleFile
+ToHost: TypeAlias = (
+    Ready | Unavailable | Restored | Print | Call | Saved | Done | StateChecked | FindModule
+)
 
 _WORTH_NOT_COPYING = 2**20
 _encode = msgspec.msgpack.Encoder().encode
