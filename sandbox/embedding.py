@@ -14,9 +14,9 @@ from sandbox._host.memory import MemoryAccount, MemoryRefused
 from sandbox._host.mismatch import Mismatch
 from sandbox._host.patterns import matches
 from sandbox._host.per_process import PerProcess
-from sandbox._host.plain import pack, pack_input, to_plain
+from sandbox._host.plain import pack, to_plain
 from sandbox._host.repairs import Repairs
-from sandbox._host.request import plain_inputs
+from sandbox._host.request import pack_inputs
 from sandbox._host.runner import Runner
 from sandbox._host.session import Session
 from sandbox._host.slices import in_slices, pause
@@ -52,9 +52,8 @@ __all__ = [
     "is_keyword_table",
     "matches",
     "pack",
-    "pack_input",
+    "pack_inputs",
     "pause",
-    "plain_inputs",
     "read_files",
     "run_in_thread",
     "sendable",

@@ -120,7 +120,7 @@ class GuestProcess:
         The memory that the message takes is counted in `memory`, for the caller to give back.
         """
         while isinstance(message := await self._receive(memory), FindModule):
-            self._unsent = memoryview(await standard_library.reply_for(message.name))
+            self._unsent = deque([memoryview(await standard_library.reply_for(message.name))])
             self._write()
         return message
 

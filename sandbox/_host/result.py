@@ -60,3 +60,8 @@ class Result:
 
     The keys are names relative to the working folder, with forward slashes.
     """
+    reset: list[str] = field(default_factory=list)
+    """The inputs that were too large to save, and went back to their first values after a kill.
+
+    Only the inputs from `Session.add_inputs` are kept in this way, as an agent's are.
+    """

@@ -1,9 +1,12 @@
 """The host's copy of a session's variables, and the names of those that it has no copy of."""
 
+from collections.abc import Mapping
+
 from msgspec import Raw
 
 from sandbox._host.frames import violation
 from sandbox._host.inbox import Dropped
+from sandbox._host.inputs import KeptInputs
 from sandbox._host.memory import MemoryAccount, MemoryRefused
 from sandbox._host.variables import Variables
 from sandbox._wire import bounds
@@ -28,15 +31,22 @@ class SavedVariables:
         """Whether the host had no memory for the last snapshot that the guest sent."""
         self._in_snapshot: list[str] = []
         """The names in the snapshot. They are unknown until a guest has sent one."""
-        self._lost = set(variables.unsaved if variables else ())
+        self.inputs = KeptInputs(variables.inputs if variables else {})
+        self._lost = self.inputs.replace_lost(variables.unsaved if variables else ())
         """The names of the variables that are gone, until a result has reported them."""
         self._memory: MemoryAccount | None = None
 
     def as_variables(self, language: Language) -> Variables | None:
-        unsaved = sorted(self._lost.union(self.unsaved))
+        unsaved = sorted(self._lost.union(self.unsaved, self.inputs.not_in_snapshot))
         if not (self.snapshot or unsaved):
             return None
-        return Variables(language, self.snapshot, unsaved, dataframes=self.dataframes)
+        return Variables(
+            language, self.snapshot, unsaved, dict(self.inputs.packed), self.dataframes
+        )
+
+    def add_inputs(self, packed: Mapping[str, bytes]) -> None:
+        self.inputs.add(packed)
+        self._lost.difference_update(packed)
 
     def opening(self, interface: Interface) -> Open:
         """Make the message that restores the variables in a new guest."""
@@ -73,20 +83,17 @@ class SavedVariables:
         except MemoryRefused:
             return self._refuse(names)
         self.dataframes = dataframes
-        self.snapshot, self._in_snapshot, self.unsaved, self.is_refused = (
-            snapshot,
-            kept,
-            lost,
-            False,
-        )
+        self.snapshot, self._in_snapshot = snapshot, kept
+        self.unsaved, self.is_refused = lost, False
+        self.inputs.after_snapshot(kept, lost)
         return None
 
     def lose_guest(self) -> None:
-        self._lost.update(self.unsaved)
+        self._lost |= self.inputs.replace_lost(self.unsaved)
         self.unsaved, self.is_refused = [], False
 
     def lose_snapshot(self) -> None:
-        self._lost.update(self._in_snapshot)
+        self._lost |= self.inputs.replace_lost(self._in_snapshot)
         self.snapshot, self._in_snapshot, self.dataframes = b"", [], {}
         self.release()
 

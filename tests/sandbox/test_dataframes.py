@@ -7,7 +7,7 @@ import pytest
 from pydantic import BaseModel, ConfigDict
 
 from sandbox import Limits, Sandbox
-from sandbox.embedding import Interface, MemoryAccount, Session, pack_input, unpack
+from sandbox.embedding import Interface, MemoryAccount, Session, pack_inputs, unpack
 from tests.dataframes import SAMPLES, VISITS, assert_same, np, pa, pd
 from tests.stalls import lags
 
@@ -258,8 +258,8 @@ async def test_one_past_a_limit_is_an_error_that_the_snippet_can_catch(box, code
 
 def test_an_input_may_be_larger_than_other_values_up_to_its_own_limit():
     for value in ("x" * 40 * MB, [0] * 3_000_000):
-        assert unpack(pack_input(value, dataframes=False)) == value
+        assert unpack(pack_inputs({"x": value})["x"]) == value
     with pytest.raises(ValueError, match="limit of 256 MB"):
-        pack_input([bytes(MB)] * 257, dataframes=False)
+        pack_inputs({"x": [bytes(MB)] * 257})
     with pytest.raises(ValueError, match="50,000,000 elements"):
-        pack_input(np.broadcast_to(1, 10**9), dataframes=False)
+        pack_inputs({"x": np.broadcast_to(1, 10**9)})
