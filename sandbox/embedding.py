@@ -9,6 +9,7 @@ from sandbox._host.calls import CallFailed, CallHandler, EndSnippet
 from sandbox._host.concurrency import call_function, run_in_thread, task_group
 from sandbox._host.frames import unpack
 from sandbox._host.functions import HostFunction
+from sandbox._host.given_files import read_files
 from sandbox._host.memory import MemoryAccount, MemoryRefused
 from sandbox._host.mismatch import Mismatch
 from sandbox._host.patterns import matches
@@ -23,6 +24,7 @@ from sandbox._host.validation import Validator
 from sandbox._host.value_sizes import size_of
 from sandbox._host.variables import Variables
 from sandbox._wire.bounds import MAX_CODE_SIZE
+from sandbox._wire.dataframes.objects import is_dataframe
 from sandbox._wire.messages import Interface
 from sandbox._wire.text import cut, sendable
 
@@ -46,11 +48,13 @@ __all__ = [
     "check_name",
     "cut",
     "in_slices",
+    "is_dataframe",
     "is_keyword_table",
     "matches",
     "pack",
-    "pause",
     "pack_inputs",
+    "pause",
+    "read_files",
     "run_in_thread",
     "sendable",
     "size_of",

@@ -1,7 +1,6 @@
 """What the command, the notebook and the MCP server need, beyond what users are promised."""
 
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import replace
 from typing import Any, TypeVar
 
 from orchestrator._api.chat import Chat

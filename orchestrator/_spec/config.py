@@ -70,6 +70,8 @@ class Config(Settings):
     """The bytes of memory that the host may hold for it and all the agents below it."""
     sandbox_disk: Annotated[int, Field(ge=2**20, lt=2**62)] | None = Limits.disk
     """The bytes that the files in its working folder may take, if it has one."""
+    dataframes: bool = False
+    """Whether its Python can import pandas and numpy, and has DataFrames cross as themselves."""
 
     @field_validator("model")
     @classmethod

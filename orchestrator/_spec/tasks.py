@@ -1,6 +1,5 @@
 """The tasks that the host program gives to an agent, copied and checked."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any

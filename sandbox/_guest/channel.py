@@ -9,13 +9,15 @@ from sandbox._wire import bounds
 from sandbox._wire.messages import (
     LENGTH,
     Call,
+    FindModule,
     Halt,
     Message,
+    ModuleFile,
     Print,
     Raise,
     Return,
     ToGuest,
-    frame,
+    frame_in_pieces,
 )
 from sandbox._wire.output import HEAD_SIZE, OutputTail
 
@@ -26,6 +28,10 @@ It is higher than any other that a guest can have, so the seccomp filter needs o
 to let a guest close every descriptor but this one.
 """
 
+_CHUNK_SIZE = 256 * bounds.KB
+# Snippets share the `os` module, and may replace its functions.
+_read, _write = os.read, os.write
+
 decode = msgspec.msgpack.Decoder(ToGuest).decode
 
 
@@ -34,6 +40,8 @@ class Channel:
     """Set after the fork, because each guest has its own."""
 
     def __init__(self) -> None:
+        self.connected = False
+        """Whether this is a guest that is ready for snippets, and not the fork server."""
         self.halted = False
         self._printed = 0
         self._buffer = bytearray()
@@ -62,10 +70,17 @@ class Channel:
         self.halted = isinstance(reply, Halt)
         return reply
 
+    def find_module(self, name: str) -> ModuleFile:
+        self.send(FindModule(name))
+        reply = self.receive()
+        assert isinstance(reply, ModuleFile)
+        return reply
+
     def send(self, message: Message) -> None:
-        data = memoryview(frame(message))
-        while data:
-            data = data[os.write(SOCKET_FD, data) :]
+        for piece in frame_in_pieces(message):
+            data = memoryview(piece)
+            while data:
+                data = data[_write(SOCKET_FD, data) :]
 
     def receive(self) -> ToGuest:
         (length,) = LENGTH.unpack(self._read(LENGTH.size))
@@ -73,11 +88,20 @@ class Channel:
         return message
 
     def _read(self, size: int) -> bytearray:
+        if size > _CHUNK_SIZE:
+            return self._read_large(size)
         while (missing := size - len(self._buffer)) > 0:
-            chunk = os.read(SOCKET_FD, min(max(missing, 400), 256 * bounds.KB))
+            chunk = _read(SOCKET_FD, min(max(missing, 400), _CHUNK_SIZE))
             if not chunk:
                 os._exit(0)
             self._buffer += chunk
         data = self._buffer[:size]
         del self._buffer[:size]
+        return data
+
+    def _read_large(self, size: int) -> bytearray:
+        """Fill a buffer of the right size, since growing and slicing one takes twice the memory."""
+        data = bytearray(size)
+        for start in range(0, size, _CHUNK_SIZE):
+            data[start : start + _CHUNK_SIZE] = self._read(min(_CHUNK_SIZE, size - start))
         return data

@@ -11,10 +11,14 @@ A frame is a four-byte length followed by one message in MessagePack. The exchan
                       Then Saved, unless Done already included it.
     CheckState        StateChecked.
 
+A guest may also send FindModule before any of its replies, and the host answers with ModuleFile.
+
 Values for a guest travel as `Raw`, because each interpreter decodes them into its own types.
 """
 
+import itertools
 import struct
+import sys
 from typing import Any, Literal, TypeAlias
 
 import msgspec
@@ -24,11 +28,11 @@ Language: TypeAlias = Literal["lua", "python"]
 Isolation: TypeAlias = Literal["kernel", "process"]
 
 LENGTH = struct.Struct(">I")
-FORK_REQUEST = struct.Struct(">Q?")
+FORK_REQUEST = struct.Struct(">QQ?")
 """What the host sends to a fork server along with a new guest's socket and its `OutputTail`.
 
-It holds the guest's memory limit (0 for none), and whether the guest is a spare, which is one that
-is forked before any sandbox needs it.
+It holds the guest's limits on memory and disk (0 for none), and whether the guest is a spare, which
+is one that is forked before any sandbox needs it. A guest's working folder is a third descriptor.
 """
 
 
@@ -43,6 +47,16 @@ class GuestConfig(msgspec.Struct, frozen=True):
 
     It defines the adapters that can wrap host functions, and extra types that a snapshot can hold.
     """
+    folder: bool = False
+    """Whether each guest has a working folder."""
+    dataframes: bool = False
+    """Whether DataFrames, Series and arrays cross as themselves."""
+
+    @property
+    def packages(self) -> list[str]:
+        """The imports that are not from the standard library."""
+        standard = sys.stdlib_module_names
+        return [name for name in self.imports if name.partition(".")[0] not in standard]
 
 
 class Interface(msgspec.Struct, frozen=True):
@@ -69,6 +83,8 @@ class Message(msgspec.Struct, tag=True, array_like=True):
 class Open(Message):
     interface: Interface
     snapshot: bytes
+    dataframes: dict[str, Raw] = {}
+    """The packed DataFrames that the snapshot refers to, by their keys."""
 
 
 class Run(Message):
@@ -77,6 +93,8 @@ class Run(Message):
     """A list of `[name, value]` pairs. In a map, Lua would not see the names whose value is nil."""
     number: int = 0
     """The number of this run in its sandbox. The count carries on when a guest is replaced."""
+    room_for_dataframes: int = 0
+    """How many bytes of DataFrames the host will keep with this run's snapshot."""
 
 
 class Return(Message):
@@ -130,12 +148,29 @@ class Call(Message):
     kwargs: Any
 
 
+class FindModule(Message):
+    """Asks for a module of Python's standard library."""
+
+    name: str
+
+
+class ModuleFile(Message):
+    path: str = ""
+    """Empty if the standard library has no such module in Python."""
+    source: bytes = b""
+    bytecode: bytes = b""
+    """The contents of the module's file in `__pycache__`, if it has one."""
+    modified: float = 0
+
+
 class Saved(Message):
     snapshot: bytes | None
     """The encoded variables, or `None` if they equal the snapshot that the host holds."""
     lost: list[str]
     kept: list[str] = []
     """The names of the variables in the snapshot, which are lost too if it cannot be restored."""
+    dataframes: dict[str, bytes | None] = {}
+    """The packed DataFrames that the snapshot refers to, with `None` for those the host holds."""
 
 
 class Failure(msgspec.Struct, array_like=True):
@@ -151,12 +186,34 @@ class Done(Message):
     saved: Saved | None = None
 
 
-ToGuest: TypeAlias = Open | Run | Return | Raise | Halt | CheckState
-ToHost: TypeAlias = Ready | Unavailable | Restored | Print | Call | Saved | Done | StateChecked
+ToGuest: TypeAlias = Open | Run | Return | Raise | Halt | CheckState | ModuleFile
+ToHost: TypeAlias = (
+    Ready | Unavailable | Restored | Print | Call | Saved | Done | StateChecked | FindModule
+)
 
+_WORTH_NOT_COPYING = 2**20
 _encode = msgspec.msgpack.Encoder().encode
 
 
 def frame(message: Message) -> bytes:
     body = _encode(message)
     return LENGTH.pack(len(body)) + body
+
+
+def frame_in_pieces(message: Message) -> list[bytes | Raw]:
+    """Encode a frame without copying the large values that are already encoded."""
+    fields = msgspec.structs.astuple(message)
+    for field in fields:
+        if (type(field) is Raw and len(field) > _WORTH_NOT_COPYING) or (
+            type(field) is dict and field
+        ):
+            break
+    else:
+        return [frame(message)]
+    pieces: list[bytes | Raw] = [bytes([0x91 + len(fields)]) + _encode(type(message).__name__)]
+    for field in fields:
+        is_map = type(field) is dict
+        pieces += [b"\xdf" + len(field).to_bytes(4)] if is_map else []
+        for part in itertools.chain(*field.items()) if is_map else [field]:
+            pieces.append(part if type(part) is Raw else _encode(part))
+    return [LENGTH.pack(sum(map(len, pieces))), *pieces]

@@ -14,8 +14,8 @@ from orchestrator._core.runtime import new_agent_id
 from orchestrator._records.errors import ConfigError
 from orchestrator._records.outcome import Cancel, Ok
 from orchestrator._records.trace import Node
-from orchestrator._spec.attachments import attached
 from orchestrator._spec.agent_spec import Target
+from orchestrator._spec.attachments import attached
 from orchestrator._spec.tasks import task_preview
 from orchestrator._store import calls, conversations, runs, traces
 from orchestrator._store.transaction import Transaction
