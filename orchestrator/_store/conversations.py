@@ -3,6 +3,7 @@
 import json
 import time
 from dataclasses import asdict
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, Literal
 
 from sqlalchemy import Row, bindparam, delete, select, update
@@ -51,7 +52,7 @@ def add(
 def advance(
     transaction: Transaction, id: str, claim: str, step: Checkpoint, written: Checkpoint | None
 ) -> None:
-    """Write a conversation's state, and the messages that are new since `written`.
+    """Write a conversation's state, and the messages that have changed since `written`.
 
     It raises `StoreError` if the conversation is no longer held under `claim`.
     """
@@ -60,13 +61,14 @@ def advance(
     ).rowcount:
         raise StoreError(f"{id} has been taken over by another owner, or deleted, so it stops here")
     earlier = written.messages if written else []
-    # A history only grows, but its last message may have been replaced with a longer one.
-    first = len(earlier) - bool(earlier and earlier[-1] is not step.messages[len(earlier) - 1])
+    # A history only grows, but its last message may get more parts, and any may lose its images.
+    pairs = enumerate(zip_longest(step.messages, earlier))
     transaction.put(
         messages,
         [
             {"conversation": id, "position": position, "message": _encoded(message)}
-            for position, message in enumerate(step.messages[first:], first)
+            for position, (message, stored) in pairs
+            if message is not stored and message != stored
         ],
     )
 
