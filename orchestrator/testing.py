@@ -22,6 +22,8 @@ from pydantic_ai.models import Model, ModelRequestParameters
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.usage import RequestUsage
 
+from orchestrator._model import attachments
+
 __all__ = ["Request", "ScriptedModel", "code", "tool_call"]
 
 
@@ -47,12 +49,16 @@ class Request:
     def task(self) -> str:
         """The latest user message: the task, or in the text protocol a snippet's result."""
         parts = [part for message in self.messages for part in message.parts]
-        return str(next(p.content for p in reversed(parts) if isinstance(p, UserPromptPart)))
+        return _text(next(p.content for p in reversed(parts) if isinstance(p, UserPromptPart)))
 
     @property
     def last(self) -> str:
         """The last thing that the model was told, such as a snippet's result."""
-        return str(getattr(self.messages[-1].parts[-1], "content", ""))
+        return _text(getattr(self.messages[-1].parts[-1], "content", ""))
+
+
+def _text(content: object) -> str:
+    return attachments.text_of(content) or str(content)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from sandbox._host.calls import CallFailed, CallHandler, EndSnippet
 from sandbox._host.concurrency import call_function, run_in_thread, task_group
 from sandbox._host.frames import unpack
 from sandbox._host.functions import HostFunction
+from sandbox._host.images import ImageLimits, split_images
 from sandbox._host.memory import MemoryAccount, MemoryRefused
 from sandbox._host.mismatch import Mismatch
 from sandbox._host.patterns import matches
@@ -32,6 +33,7 @@ __all__ = [
     "CallHandler",
     "EndSnippet",
     "HostFunction",
+    "ImageLimits",
     "Interface",
     "MemoryAccount",
     "MemoryRefused",
@@ -54,6 +56,7 @@ __all__ = [
     "run_in_thread",
     "sendable",
     "size_of",
+    "split_images",
     "task_group",
     "to_plain",
     "unpack",

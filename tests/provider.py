@@ -1,5 +1,6 @@
 """A loopback server that speaks enough of three providers' protocols for their real SDKs."""
 
+import base64
 import json
 import threading
 from collections import namedtuple
@@ -10,7 +11,7 @@ from itertools import count
 import pytest
 
 Call = namedtuple("Call", "name arguments")
-Request = namedtuple("Request", "instructions texts results body")
+Request = namedtuple("Request", "instructions texts results body images")
 INPUT, CACHED, OUTPUT = 1000, 400, 50
 _ids = count()
 
@@ -64,6 +65,25 @@ def _as_object(call):
         return json.loads(call.arguments)
     except ValueError:
         return {"raw": call.arguments}
+
+
+def images_in(data):
+    """Yield each image in a request's body, in any API's form, as its media type and its bytes."""
+    match data:
+        case {"type": "image_url", "image_url": {"url": url}} | {
+            "type": "input_image",
+            "image_url": url,
+        }:
+            media_type, _, encoded = url.removeprefix("data:").partition(";base64,")
+            yield media_type, base64.b64decode(encoded)
+        case {"type": "image", "source": {"media_type": media_type, "data": encoded}}:
+            yield media_type, base64.b64decode(encoded)
+        case {"inlineData": blob} | {"inline_data": blob}:
+            media_type = blob.get("mimeType") or blob["mime_type"]
+            yield media_type, base64.urlsafe_b64decode(blob["data"])
+        case dict() | list():
+            for item in data.values() if isinstance(data, dict) else data:
+                yield from images_in(item)
 
 
 class ChatCompletions:
@@ -314,9 +334,8 @@ class _Handler(BaseHTTPRequestHandler):
         def texts(*kinds):
             return [text for kind, _, text in entries if kind in kinds]
 
-        request = Request(
-            "".join(texts("system", "developer")), texts("user"), texts("result"), body
-        )
+        instructions = "".join(texts("system", "developer"))
+        request = Request(instructions, texts("user"), texts("result"), body, [*images_in(body)])
         server.requests.append(request)
         return self._answer(request, body)
 

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from dataclasses import fields
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
@@ -60,4 +60,5 @@ def as_data(node: Node) -> dict[str, Any]:
     data = {
         field.name: getattr(node, field.name) for field in fields(node) if field.name != "parent"
     }
+    data["images"] = [asdict(image) for image in node.images]
     return data | {"usage": to_plain(node.usage), "children": list(map(as_data, node.children))}

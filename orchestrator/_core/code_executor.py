@@ -14,6 +14,7 @@ from orchestrator._core.delegator import Delegator
 from orchestrator._core.sandbox_names import SandboxNames
 from orchestrator._core.scope import Scope
 from orchestrator._core.snippet_calls import SnippetCalls
+from orchestrator._core.snippet_images import with_images
 from orchestrator._records.errors import CancelCall, ConfigError
 from orchestrator._records.reason import Reason
 from orchestrator._records.snippet import ExecutedSnippet
@@ -22,7 +23,7 @@ from orchestrator._records.trace import PREVIEW_LENGTH
 from orchestrator._spec.agent_spec import AgentSpec
 from orchestrator._spec.tasks import Script
 from sandbox import Limits, Result, SandboxError, SandboxUnavailable, SnippetError
-from sandbox.embedding import MemoryAccount, Session, Variables
+from sandbox.embedding import MemoryAccount, Session, Variables, in_slices
 
 _CODE_PREVIEW_LENGTH = 10 * PREVIEW_LENGTH
 _MAX_ASSIGNED_NAMES = _NAME_LENGTH = 100
@@ -95,6 +96,7 @@ class CodeExecutor:
                     result = replace(result, output=calls.notes + result.output)
                 value = calls.answer.value if calls.answer else result.value
                 snippet = ExecutedSnippet(result, scope.node, bool(calls.answer), value)
+                snippet = await in_slices(with_images, snippet, calls.images)
             _fill_in_node(snippet)
             if snippet.was_killed:
                 await abort_all(scope.background)
@@ -151,7 +153,7 @@ def _fill_in_node(snippet: ExecutedSnippet) -> None:
     if result.error:
         node.fail(result.error.kind, str(result.error))
     elif snippet.value is not None:
-        node.result = as_text(snippet.value, PREVIEW_LENGTH)
+        node.result = as_text(snippet.described_value, PREVIEW_LENGTH)
 
 
 @contextmanager

@@ -11,7 +11,8 @@ from orchestrator._records.outcome import Ok
 from orchestrator._records.text import as_json, as_text
 from orchestrator._records.trace import PREVIEW_LENGTH
 from orchestrator._spec.tools import Function, ValueWithNote
-from sandbox.embedding import CallFailed, EndSnippet, cut
+from sandbox import Image
+from sandbox.embedding import CallFailed, EndSnippet, ImageLimits, cut
 
 _NOTES_LENGTH = 100_000
 
@@ -25,6 +26,8 @@ class SnippetCalls:
         """What the snippet gave to `finish`."""
         self.notes = ""
         """What tools said beside their values. It is shown with the snippet's output."""
+        self.images: list[Image] = []
+        """The images that came with those notes."""
         self._names = names
         self._scope = scope
         self._agent_tool = AgentTool(names.spec, delegator, scope)
@@ -63,6 +66,7 @@ class SnippetCalls:
             value = await tool.call(args, kwargs, self._names.language, context)
             if isinstance(value, ValueWithNote):
                 self._add_note(f"{tool.name} also said: {value.note}")
+                self.images = ImageLimits().select([*self.images, *value.images])
                 value = value.value
             scope.node.result = as_text(value, PREVIEW_LENGTH)
         return value

@@ -1,12 +1,12 @@
 """The main loop: ask the model, do what it says, tell it what happened, until it answers."""
 
 import itertools
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pydantic_ai.messages import ModelResponse, ToolCallPart
+from pydantic_ai.messages import ModelMessage, ModelResponse, ToolCallPart
 
 from orchestrator._core.agent_tool import as_pair
 from orchestrator._core.checkpoints import TurnProgress
@@ -14,7 +14,7 @@ from orchestrator._core.delegator import Delegator
 from orchestrator._core.model_requests import MeteredModel
 from orchestrator._core.scope import Scope
 from orchestrator._limits.tree_memory import cancelling_if_refused
-from orchestrator._model import feedback, fences, replies
+from orchestrator._model import attachments, feedback, fences, replies
 from orchestrator._model.history import History
 from orchestrator._model.prompt import FINAL_RESULT, RUN_CODE, Prompt
 from orchestrator._records.errors import CancelCall
@@ -25,7 +25,8 @@ from orchestrator._records.text import as_json, as_text
 from orchestrator._spec.config import Config
 from orchestrator._spec.schema import check_result, checked_within
 from orchestrator._spec.tasks import Script
-from sandbox.embedding import Mismatch
+from sandbox import Image
+from sandbox.embedding import Mismatch, split_images
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Step:
     """What the model is told."""
     failure: Reason | None = None
     answer: Ok | None = None
+    images: Sequence[Image] = ()
+    """What the model is shown with the report."""
 
 
 def _failed(report: str) -> Step:
@@ -64,12 +67,10 @@ class Turn:
             while self.progress.iterations != self.config.max_iterations:
                 self._count_memory()
                 await self.save()
-                response = await self.model.request(
-                    self.history.messages[:],
-                    self.config.model_settings,
-                    self.prompt.parameters,
-                    self.scope,
-                )
+                try:
+                    response = await self._request(self.history.messages[:])
+                except CancelCall as cancel:
+                    response = await self._request_without_images(cancel)
                 steps = await self._act(self.history.record(response))
                 if answer := steps[-1].answer:
                     return answer.value
@@ -77,6 +78,19 @@ class Turn:
             taken = self.progress.iterations
             message = f"The agent took all its {taken} steps (max_iterations) and gave no answer."
             raise CancelCall(Reason("reached_max_iterations", message))
+
+    def _request(self, messages: list[ModelMessage]) -> Awaitable[ModelResponse]:
+        settings, parameters = self.config.model_settings, self.prompt.parameters
+        return self.model.request(messages, settings, parameters, self.scope)
+
+    async def _request_without_images(self, failure: CancelCall) -> ModelResponse:
+        """Ask again, because an image that a provider refuses would fail every later request."""
+        may_help = attachments.may_have_caused(failure.reason.cause)
+        if not (may_help and (messages := self.history.without_images())):
+            raise failure
+        response = await self._request(messages[:])
+        self.history.replace_messages(messages)
+        return response
 
     @contextmanager
     def _reporting_an_early_end(self) -> Iterator[None]:
@@ -123,7 +137,8 @@ class Turn:
             return await self._call_tools(response.tool_calls)
         steps = await self._read_text(response)
         if not steps[-1].answer:
-            self.history.say("\n\n".join(step.report for step in steps))
+            images = [image for step in steps for image in step.images]
+            self.history.say("\n\n".join(step.report for step in steps), images)
         return steps
 
     async def _call_tools(self, calls: list[ToolCallPart]) -> list[Step]:
@@ -138,7 +153,7 @@ class Turn:
                     else [await self._call(batch[0])]
                 )
                 for call, step in zip(batch, done, strict=True):
-                    self.history.answer(call, step.report)
+                    self.history.answer(call, step.report, step.images)
                 steps += done
                 if steps[-1].answer:
                     self.history.answer_the_rest("Not run: you had already given your answer.")
@@ -184,7 +199,14 @@ class Turn:
         return [steps[index] for index in range(len(calls))]
 
     def _step_for(self, outcome: Ok | Cancel) -> Step:
-        return Step(as_text(as_pair(outcome)[1], self.config.max_message_length))
+        value, returned = split_images(as_pair(outcome)[1])
+        images = list(dict.fromkeys([*outcome.images, *returned]))
+        lines = [as_text(value, self.config.max_message_length)]
+        lines += feedback.on_images(outcome.trace, images, self.config) if outcome.trace else []
+        return self._showing(images, Step("\n".join(lines)))
+
+    def _showing(self, images: Sequence[Image], step: Step) -> Step:
+        return replace(step, images=images) if images and self.config.vision else step
 
     async def _read_text(self, response: ModelResponse) -> list[Step]:
         language = self.config.language if self.config.protocol == "text" else None
@@ -222,7 +244,8 @@ class Turn:
         if snippet.finished:
             return await self._answer(snippet.value)
         report = feedback.report(snippet, self.config)
-        return _failed(report) if snippet.result.error else Step(report)
+        step = _failed(report) if snippet.result.error else Step(report)
+        return self._showing(snippet.images, step)
 
     async def _answer(self, value: Any) -> Step:
         try:

@@ -1,5 +1,6 @@
 """Renders a trace as HTML that runs no script and fetches nothing, so it works when saved."""
 
+import base64
 import functools
 from collections.abc import Iterator
 from html import escape
@@ -17,6 +18,9 @@ _MAX_LIVE_NODES = 60
 _OPEN_UP_TO = 30
 """If a node has more children than this, they all start collapsed."""
 _OUTPUT_LENGTH = 20_000
+_BYTES_OF_IMAGES = 20 * 2**20
+# SVG is not among these, because it can hold a script.
+_IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 _LABELS = {
     "agent": ("task", "answer"),
     "model": ("told", "reply"),
@@ -42,7 +46,7 @@ def fragment(root: ShownNode, *, live: bool = False) -> str:
 
 
 def page(root: ShownNode) -> str:
-    policy = "default-src 'none'; style-src 'unsafe-inline'"
+    policy = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8">'
         '<meta name="color-scheme" content="light dark">'
@@ -57,6 +61,7 @@ class _Tree:
         self._span = max(text.end_of(root) - root.started, 1e-6)
         self._live = live
         self._left = _MAX_LIVE_NODES if live else _MAX_NODES
+        self._room_for_images = _BYTES_OF_IMAGES
 
     def node(self, node: ShownNode, opened: bool) -> Iterator[str]:
         self._left -= 1
@@ -69,9 +74,22 @@ class _Tree:
         yield from self._children(node)
         if not self._live:
             yield _row("output", _safe(_clipped(node.output)))
+            yield _row("images", "".join(self._images(node)))
             yield _row("error" if node.error else last, _safe(node.result), bool(node.error))
             yield _row("budget", _safe(_budgets(node)))
         yield "</div></details>"
+
+    def _images(self, node: ShownNode) -> Iterator[str]:
+        hidden = node.details.get("omitted_images", 0)
+        for image in node.images:
+            if image.media_type in _IMAGE_TYPES and len(image.data) <= self._room_for_images:
+                self._room_for_images -= len(image.data)
+                source = f"data:{image.media_type};base64,{base64.b64encode(image.data).decode()}"
+                yield f'<img src="{source}" alt="An image that the snippet showed">'
+            else:
+                hidden += 1
+        if hidden:
+            yield f"[{hidden:,} not shown]"
 
     def _children(self, node: ShownNode) -> Iterator[str]:
         children = node.children[:]

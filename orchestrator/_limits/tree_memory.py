@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 
 from orchestrator._records.errors import CancelCall
 from orchestrator._records.reason import Reason
-from orchestrator._records.trace import Node
+from orchestrator._records.trace import Node, omit_images
 from sandbox.embedding import MemoryAccount, MemoryRefused, cut
 
 _MB = 2**20
@@ -58,8 +58,10 @@ class TraceMemory:
     def keep(self, node: Node, *, whole_output: bool = False) -> None:
         """Count a node that has ended. If there is no room for its texts, cut their middles out.
 
-        With `whole_output`, the output is a result, and may take more than the trace's share.
+        With `whole_output`, its output and images are results, and may exceed the trace's share.
         """
+        if node.images:
+            self._keep_images(node, as_results=whole_output)
         size = _size_of(node)
         tree_is_full = size > self._memory.room * 3 / 4
         if tree_is_full or size > self._left - self._for_trimmed_nodes:
@@ -71,6 +73,19 @@ class TraceMemory:
         self._left -= size - (sys.getsizeof(node.output) if whole_output else 0)
         with suppress(MemoryRefused):
             self._memory.take(size)
+
+    def _keep_images(self, node: Node, *, as_results: bool) -> None:
+        kept = []
+        for image in node.images:
+            size = len(image.data)
+            in_share = as_results or size <= self._left - self._for_trimmed_nodes
+            if in_share and size <= self._memory.room * 3 / 4:
+                with suppress(MemoryRefused):
+                    self._memory.take(size)
+                    self._left -= 0 if as_results else size
+                    kept.append(image)
+        omit_images(node, len(node.images) - len(kept))
+        node.images = kept
 
     def __enter__(self) -> None:
         pass

@@ -1,5 +1,6 @@
 """An agent as two MCP tools, `repl` and `help`. The client's model writes the code."""
 
+import base64
 import weakref
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
@@ -8,7 +9,7 @@ from typing import Any
 
 from mcp.server import MCPServer, ServerRequestContext
 from mcp.server.mcpserver import Context
-from mcp.types import CallToolResult, TextContent
+from mcp.types import CallToolResult, ContentBlock, ImageContent, TextContent
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
 from orchestrator._api.chat import Chat
@@ -21,7 +22,8 @@ from orchestrator._records.errors import ConfigError, OrchestratorError
 from orchestrator._spec.agent import AgentLike
 from orchestrator._spec.agent_spec import AgentSpec
 from orchestrator._spec.budget import RateLimit
-from sandbox.embedding import in_slices
+from sandbox import Image
+from sandbox.embedding import in_slices, pause, split_images
 
 _SETTINGS: dict[str, Any] = {"binding_scope": "conversation", "idle_timeout": None}
 _LAST_SESSION = "orchestrator.last_session"
@@ -70,11 +72,12 @@ class Repl:
         )
         assert outcome.trace
         snippet = next(iter(outcome.trace.children), outcome.trace)
-        limit = self._spec.config.max_message_length
-        told = feedback.describe_result(problem, outcome.value, snippet, limit)
+        value, _ = await in_slices(split_images, outcome.value)  # they are in `outcome.images` too
+        config, images = self._spec.config, outcome.images
+        told = feedback.describe_result(problem, value, snippet, images, config)
         if snippet.details.get("assigned") and not _has_session(request.request_context):
             told += "\nIts variables are gone, because this client has no session."
-        return _result(told, not outcome.ok)
+        return await in_slices(_result, told, not outcome.ok, images if config.vision else [])
 
     async def help(self, name: str = "") -> CallToolResult:
         """The arguments and the full description of a function. With no name, a list of all."""
@@ -131,5 +134,10 @@ def _has_session(request: ServerRequestContext[Any, Any]) -> bool:
     return request.request is None or request.protocol_version not in MODERN_PROTOCOL_VERSIONS
 
 
-def _result(text: str, failed: bool) -> CallToolResult:
-    return CallToolResult(content=[TextContent(type="text", text=text)], is_error=failed)
+def _result(text: str, failed: bool, images: Sequence[Image] = ()) -> CallToolResult:
+    content: list[ContentBlock] = [TextContent(type="text", text=text)]
+    for image in images:
+        pause()
+        data = base64.b64encode(image.data).decode()
+        content.append(ImageContent(type="image", data=data, mime_type=image.media_type))
+    return CallToolResult(content=content, is_error=failed)

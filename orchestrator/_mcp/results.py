@@ -11,7 +11,7 @@ from mcp.types import CallToolResult, TextContent
 
 from orchestrator._spec.json_schemas import Json, forms_of, properties_in, with_definitions_apart
 from orchestrator._spec.tools import ValueWithNote
-from sandbox.embedding import in_slices, pause
+from sandbox.embedding import in_slices, pause, split_images
 
 _CONTENT_FIELD = "_content"
 _encoder = json.JSONEncoder(ensure_ascii=False)
@@ -66,7 +66,8 @@ class ToolResults:
         if not more:
             return value
         if not isinstance(value, dict) or _is_mapping(self.schema):
-            return ValueWithNote(value, "\n".join(map(as_text, more)))
+            said, images = split_images(more)
+            return ValueWithNote(value, "\n".join(map(as_text, said)), images)
         field = _CONTENT_FIELD
         while field in value:
             pause()
@@ -89,7 +90,7 @@ def with_details(message: str, details: object) -> str:
 
 def _failure(blocks: list[Any], structured: Any) -> str:
     said = blocks if structured is None else _not_repeated(blocks, structured, structured)
-    message = with_details(" ".join(map(as_text, said)), structured)
+    message = with_details(" ".join(map(as_text, split_images(said)[0])), structured)
     return message or "the tool failed, and gave no reason"
 
 

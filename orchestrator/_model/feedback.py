@@ -1,5 +1,6 @@
 """What a model is told about a snippet that it wrote."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +10,7 @@ from orchestrator._records.snippet import ExecutedSnippet
 from orchestrator._records.text import as_json
 from orchestrator._records.trace import INTERRUPTED, Node
 from orchestrator._spec.config import Config
+from sandbox import Image
 from sandbox.embedding import cut
 
 _CALLS_SHOWN = 20
@@ -22,11 +24,14 @@ def report(snippet: ExecutedSnippet, config: Config) -> str:
     result = snippet.result
     problem = f"Error ({result.error.kind}): {failure(snippet)}" if result.error else None
     node = replace(snippet.node, output=result.output)  # the trace may have trimmed its copy
-    told = describe_result(problem, result.value, node, config.max_message_length)
+    told = describe_result(problem, snippet.described_value, node, snippet.images, config)
     return f"{_lost(result.lost)}\n{told}" if result.lost and not result.error else told
 
 
-def describe_result(problem: str | None, value: Any, snippet: Node, limit: int | None) -> str:
+def describe_result(
+    problem: str | None, value: Any, snippet: Node, images: Sequence[Image], config: Config
+) -> str:
+    limit = config.max_message_length
     # Each part gets at least half the room, so that neither can crowd out the other.
     room = limit and max(limit - len(snippet.output), limit // 2, 1)
     parts = []
@@ -35,12 +40,24 @@ def describe_result(problem: str | None, value: Any, snippet: Node, limit: int |
     if snippet.output:
         room = limit and max(limit - sum(map(len, parts)), limit // 2)
         parts.append(f"Output:\n{cut(snippet.output, room)}")
+    parts += on_images(snippet, images, config)
     if not parts:
         names = ", ".join(snippet.details["assigned"])
         return cut(
             f"The snippet returned and printed nothing.{names and f' It set {names}.'}", limit
         )
     return "\n".join(parts)
+
+
+def on_images(work: Node, images: Sequence[Image], config: Config) -> list[str]:
+    """Say how many images a snippet or a sub-agent showed, and how many of them were not kept."""
+    lines = []
+    if images:
+        unseen = "" if config.vision else " They are kept for the user. You cannot see them."
+        lines.append(f"Images shown: {len(images):,}.{unseen}")
+    if omitted := sum(node.details.get("omitted_images", 0) for node in work.walk()):
+        lines.append(f"Images not kept, for their size or their number: {omitted:,}.")
+    return lines
 
 
 def failure(snippet: ExecutedSnippet) -> str:

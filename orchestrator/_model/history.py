@@ -19,9 +19,11 @@ from pydantic_ai.messages import (
     UserPromptPart,
 )
 
+from orchestrator._model import attachments
 from orchestrator._model.replies import sendable_json
 from orchestrator._records.media import is_media, parts_of
 from orchestrator._records.text import as_text
+from sandbox import Image
 from sandbox.embedding import sendable, size_of
 
 _BYTES_PER_PART = 1000
@@ -42,6 +44,8 @@ class History:
         self._conversation_id = conversation_id
         self._call_ids: set[str] = set()
         self._unanswered: list[ToolCallPart] = []
+        self._task: list[Any] = []
+        """The parts of the latest task, if it has media."""
         for message in messages:  # an earlier release may have stored what providers refuse
             if isinstance(message, ModelResponse):
                 self._add_response(message)
@@ -49,13 +53,14 @@ class History:
                 self.instructions = message.instructions or ""
                 self.uncounted_bytes += sum(map(_size_of, message.parts))
                 self.messages.append(replace(message, parts=[*map(self._restored, message.parts)]))
+        self.uncounted_bytes += attachments.size_in(self.messages)
 
-    def say(self, text: str) -> None:
-        self.uncounted_bytes += _BYTES_PER_PART + sys.getsizeof(text)
-        self.add_task(text)
+    def say(self, text: str, images: Sequence[Image] = ()) -> None:
+        self._add(UserPromptPart(self._counted_content(text, images)))
 
     def add_task(self, task: object) -> None:
-        if parts := parts_of(task):
+        self._task = parts_of(task) or []
+        if parts := self._task:
             content = [part if is_media(part) else as_text(part) for part in parts]
             self._add(UserPromptPart([p for p in content if not isinstance(p, str) or p.strip()]))
         else:
@@ -73,10 +78,10 @@ class History:
         else:
             self.say(report)
 
-    def answer(self, call: ToolCallPart, text: str) -> None:
+    def answer(self, call: ToolCallPart, text: str, images: Sequence[Image] = ()) -> None:
         self._unanswered = [other for other in self._unanswered if other is not call]
-        self.uncounted_bytes += _BYTES_PER_PART + sys.getsizeof(text)
-        self._add(ToolReturnPart(call.tool_name, _not_blank(sendable(text)), call.tool_call_id))
+        content = self._counted_content(text, images)
+        self._add(ToolReturnPart(call.tool_name, content, call.tool_call_id))
 
     def answer_the_rest(self, text: str) -> None:
         for call in self._unanswered:
@@ -89,6 +94,25 @@ class History:
             self.answer_the_rest("Interrupted too. The result before this lists all that had run.")
         elif isinstance(self.messages[-1], ModelResponse):
             self.say(report)
+
+    def without_images(self) -> list[ModelMessage] | None:
+        """Copy the messages with no images but the latest task's. Return `None` if none is lost."""
+        return attachments.without_images(self.messages, but=self._task)
+
+    def replace_messages(self, messages: list[ModelMessage]) -> None:
+        """Take on a copy of the messages that has fewer images."""
+        self.uncounted_bytes += attachments.size_in(messages) - attachments.size_in(self.messages)
+        self.messages = messages
+
+    def _counted_content(self, text: str, images: Sequence[Image]) -> Any:
+        self.uncounted_bytes += _BYTES_PER_PART + sys.getsizeof(text)
+        text = _not_blank(sendable(text))
+        if not images:
+            return text
+        attached = attachments.LIMITS.select(images)
+        self.replace_messages(attachments.with_room_for(attached, self.messages))
+        self.uncounted_bytes += sum(len(image.data) for image in attached)
+        return attachments.content(text, attached, left_out=len(images) - len(attached))
 
     def _add(self, part: ModelRequestPart) -> None:
         extends = bool(self.messages) and isinstance(self.messages[-1], ModelRequest)

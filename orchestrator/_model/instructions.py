@@ -55,7 +55,7 @@ _TASKS = {"lua": "{{Agent, task}, ...}", "python": "[(Agent, task), ...]"}
 def instructions(spec: AgentSpec, returns: Schema | None) -> str:
     sections = [spec.instruction]
     if language := spec.config.language:
-        sections.append(_code(spec.config, language))
+        sections.append("\n".join([_code(spec.config, language), *_images(spec)]))
         if spec.tools:
             sections.append(_tools(spec, language))
         if spec.sub_agents:
@@ -68,6 +68,7 @@ def instructions(spec: AgentSpec, returns: Schema | None) -> str:
 def mcp_instructions(spec: AgentSpec, language: str, *, has_session: bool) -> str:
     """Describe the sandbox to an MCP client's model, which has the tools `repl` and `help`."""
     lines = [spec.instruction, "", f"Runs {_NAMES[language]} in a sandbox.", _LANGUAGE[language]]
+    lines += _images(spec)
     lasting = "Global variables last from call to call."
     lines.append(lasting if has_session else "Each call starts with no variables.")
     if spec.tools:
@@ -94,6 +95,16 @@ def _code(config: Config, language: str) -> str:
             f"A snippet, with all that it waits on, may take {config.sandbox_timeout:g} s."
         )
     return "\n".join(["# Code", *lines])
+
+
+def _images(spec: AgentSpec) -> list[str]:
+    if "show" in {*spec.sub_agents, *(tool.name for tool in spec.tools)}:
+        return []
+    whom = "you and the user" if spec.config.vision else "the user"
+    lines = [f"`show(x)` shows {whom} an image: its bytes, or one that a function gave."]
+    if spec.config.language == "python" and spec.config.allow_imports:
+        lines.append("It also takes a figure or a PIL image, and `plt.show()` works.")
+    return lines
 
 
 def _tools(spec: AgentSpec, language: str) -> str:

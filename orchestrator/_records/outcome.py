@@ -7,8 +7,9 @@ from typing_extensions import TypeVar
 
 from orchestrator._records.errors import OutcomeError
 from orchestrator._records.reason import Reason
-from orchestrator._records.trace import Node
+from orchestrator._records.trace import Node, images_in
 from orchestrator._records.usage import NO_USAGE, Usage
+from sandbox import Image
 
 ResultT = TypeVar("ResultT", covariant=True, default=Any)
 """The type of an agent's result."""
@@ -51,6 +52,11 @@ class Outcome(Generic[ResultT]):
     def output(self) -> str:
         """What this agent's own snippets printed."""
         return "".join(node.output for node in self.trace.children) if self.trace else ""
+
+    @property
+    def images(self) -> list[Image]:
+        """The images that this agent's snippets showed, and those that its sub-agents showed."""
+        return images_in(self.trace) if self.trace else []
 
     def _repr_html_(self) -> str | None:
         from orchestrator._display.html import fragment

@@ -1,10 +1,11 @@
 """What came of one snippet that an agent ran."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from orchestrator._records.trace import Node
-from sandbox import Result
+from sandbox import Image, Result
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,10 @@ class ExecutedSnippet:
     """What it gave to `finish`, or else its own value."""
     ran: bool = True
     """This is false if the agent's guard denied the snippet, or took all of its time."""
+    images: Sequence[Image] = ()
+    """Its sub-agents' images and then its own. Its node may have had no room for them."""
+    described_value: Any = None
+    """`value`, with a description in place of the bytes of each image."""
 
     @property
     def was_killed(self) -> bool:

@@ -3,6 +3,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from orchestrator._records.usage import NO_USAGE, Usage
+from sandbox import Image
 
 Kind: TypeAlias = Literal["agent", "model", "snippet", "tool", "group"]
 INTERRUPTED = "interrupted"
@@ -46,6 +47,8 @@ class Node:
     """The work that is part of this, in the order in which it started."""
     omitted: int = 0
     """How many children it had past the 10,000 that a node keeps. Their usage still counts."""
+    images: list[Image] = field(default_factory=list)
+    """The images that a snippet showed. Those of its sub-agents are in the nodes below it."""
 
     @property
     def duration(self) -> float | None:
@@ -71,6 +74,18 @@ def add_child(parent: Node, child: Node) -> None:
         parent.children.append(child)
     else:
         parent.omitted += 1
+
+
+def images_in(node: Node) -> list[Image]:
+    """List the images of a node and of all those below it, each child's before its parent's."""
+    below = [image for child in node.children for image in images_in(child)]
+    return below + node.images
+
+
+def omit_images(node: Node, count: int) -> None:
+    """Record that a node had this many more images than it keeps."""
+    if count:
+        node.details["omitted_images"] = node.details.get("omitted_images", 0) + count
 
 
 def count_children(parent: Node) -> int:

@@ -68,6 +68,8 @@ class Config(Settings):
     """How many sub-agents may be started, at any depth, in one turn of the root."""
     max_tree_memory: Annotated[int, Field(ge=2**20)] | None = 256 * 2**20
     """The bytes of memory that the host may hold for it and all the agents below it."""
+    vision: bool = True
+    """Whether its model is sent the images that snippets show. Turn it off if it cannot see."""
 
     @field_validator("model")
     @classmethod

@@ -44,6 +44,7 @@ class RunOptions(TypedDict, total=False):
     max_depth: int | None
     max_tree_agents: int | None
     max_tree_memory: int | None
+    vision: bool
 
 
 class CheckedOptions(Config, title="A start"):

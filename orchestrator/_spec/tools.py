@@ -12,6 +12,7 @@ from orchestrator._records.errors import ConfigError
 from orchestrator._spec.agent import Agent
 from orchestrator._spec.context import Context
 from orchestrator._spec.human import HumanTool
+from sandbox import Image
 from sandbox.embedding import CallFailed, HostFunction
 
 Language: TypeAlias = Literal["lua", "python"]
@@ -40,6 +41,8 @@ class ValueWithNote:
 
     value: object
     note: str
+    images: Sequence[Image] = ()
+    """The images that came with the note. They are shown as the snippet's own."""
 
 
 class SessionExpired(CallFailed):

@@ -1,5 +1,6 @@
 """Converts trace nodes to rows, and rebuilds traces from rows."""
 
+import base64
 import json
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -14,6 +15,7 @@ from orchestrator._records.usage import NO_USAGE, Usage
 from orchestrator._store.conversations import live_claims
 from orchestrator._store.tables import nodes
 from orchestrator._store.transaction import Transaction
+from sandbox import Image
 
 _CONTENT = ("kind", "name", "trace_id", "input", "details", "error", "result", "output")
 _USAGE = [field.name for field in fields(Usage)]
@@ -42,7 +44,13 @@ def row_for(scope: Scope, run: str, claim: str) -> dict[str, Any]:
 
 
 def _content(node: Node) -> str:
-    return json.dumps({name: getattr(node, name) for name in _CONTENT}, default=repr)
+    content = {name: getattr(node, name) for name in _CONTENT}
+    if node.images:
+        content["images"] = [
+            {"data": base64.b64encode(image.data).decode(), "media_type": image.media_type}
+            for image in node.images
+        ]
+    return json.dumps(content, default=repr)
 
 
 def remove(transaction: Transaction, id: str) -> None:
@@ -103,8 +111,11 @@ class Branch:
 
 def node_from(row: Row[Any], live: set[str]) -> Node:
     """Build a row's node. A running node is interrupted if its claim is not in `live`."""
+    content = json.loads(row.content)
+    images = content.pop("images", ())
     node = Node(
-        **json.loads(row.content),
+        **content,
+        images=[Image(base64.b64decode(each["data"]), each["media_type"]) for each in images],
         parent=None,
         started=row.started,
         ended=row.ended,

@@ -9,12 +9,13 @@ from sandbox._host.arguments import MAX_ARGUMENTS
 from sandbox._host.calls import CallFailed, CallHandler, EndSnippet
 from sandbox._host.concurrency import task_group
 from sandbox._host.frames import SMALL_FRAME, GuestLost, violation
+from sandbox._host.images import Image, ShownImages
 from sandbox._host.inbox import Dropped, Received
 from sandbox._host.memory import MemoryAccount, MemoryRefused
 from sandbox._host.plain import pack, to_plain
 from sandbox._host.process import DIED, GuestProcess
 from sandbox._host.slices import in_slices
-from sandbox._wire.messages import Call, Halt, Message, Raise, Return
+from sandbox._wire.messages import SHOW, Call, Halt, Message, Raise, Return
 from sandbox._wire.values import SCALARS
 
 _SECONDS_TO_HALT = 1
@@ -32,16 +33,19 @@ class CallServer:
         self.handler = handler
         self.memory = memory
         """Counts the call that is being answered, and at the end the snippet's value."""
+        self.images: list[Image] = []
+        """The images that the snippet has shown."""
 
     async def serve(self, process: GuestProcess, message: Received) -> Received:
         """Answer calls, starting with `message`, and return the first message left unanswered."""
         finished = anyio.CancelScope()
-        with MemoryAccount(self.memory) as reply_memory:
+        with MemoryAccount(self.memory) as reply_memory, MemoryAccount(self.memory) as kept:
+            shown = ShownImages(kept, self.images)
             async with task_group() as tasks:
                 tasks.start_soon(self._watch, process, finished)
                 while is_call(message) and not self.halted:
                     reply_memory.give_back()
-                    process.send(await self._answer(message, reply_memory))
+                    process.send(await self._answer(message, reply_memory, shown))
                     if self.halted:  # the handler may keep the arguments, so they still count
                         with anyio.move_on_after(_SECONDS_TO_HALT):
                             message = await process.receive(self.memory)
@@ -51,12 +55,17 @@ class CallServer:
                 finished.cancel()
         return message
 
-    async def _answer(self, call: Call | Dropped, reply_memory: MemoryAccount) -> Message:
+    async def _answer(
+        self, call: Call | Dropped, reply_memory: MemoryAccount, shown: ShownImages
+    ) -> Message:
         if isinstance(call, Dropped):
             return CallFailed(call.error).reply
         # The message outlives this call, and must not keep the arguments in memory.
         args, kwargs, call.args, call.kwargs = call.args, call.kwargs, None, None
         try:
+            if call.name == SHOW:
+                shown.show(args, kwargs)
+                return _reply(None, SHOW, reply_memory)
             self._check(call.name, args, kwargs)
             value = await self.handler.call(call.name, args, kwargs)
         except CallFailed as failure:

@@ -21,6 +21,7 @@ from sandbox._host.concurrency import run_in_thread
 from sandbox._host.slices import in_slices, pause
 from sandbox._host.validation import Validator
 from sandbox._wire import bounds, packing
+from sandbox._wire.drawings import as_png, drawing_of
 from sandbox._wire.values import SCALARS, Copier
 
 _ITEMS_BETWEEN_PAUSES = 256
@@ -79,6 +80,8 @@ class _HostCopier(Copier):
         form = super().simplify(value)
         if form is NotImplemented and (validator := _validator_for(kind)):
             return validator.dump(value, as_json=True)
+        if form is NotImplemented and not self._or_repr and (drawing := drawing_of(value)):
+            return {"data": as_png(drawing, pause), "media_type": "image/png"}
         return form
 
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
+from sandbox._host.images import Image
+
 ErrorKind: TypeAlias = Literal["syntax", "refused", "runtime", "timeout", "memory", "crashed"]
 
 
@@ -55,3 +57,5 @@ class Result:
     """
     assigned: list[str] = field(default_factory=list)
     """The names of the variables to which the snippet gave a new value."""
+    images: list[Image] = field(default_factory=list)
+    """The images that the snippet showed, in order, even if it then failed or was killed."""

@@ -145,6 +145,8 @@ class Session:
                 raise
             if lost := self._saved.take_lost():
                 result = replace(result, lost=lost)
+            if calls.images:
+                result = replace(result, images=calls.images)
         # A snippet that the handler ended has no error, even if its guest had to be killed.
         return replace(result, error=None) if calls.halted else result
 

@@ -23,6 +23,8 @@ from msgspec import Raw
 Language: TypeAlias = Literal["lua", "python"]
 Isolation: TypeAlias = Literal["kernel", "process"]
 
+SHOW = "<show>"
+"""The name in the `Call` that shows an image. No function of a user's can have it."""
 LENGTH = struct.Struct(">I")
 FORK_REQUEST = struct.Struct(">Q?")
 """What the host sends to a fork server along with a new guest's socket and its `OutputTail`.

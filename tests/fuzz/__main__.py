@@ -12,9 +12,7 @@ from tests.fuzz.properties import all_properties
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.fuzz", description=__doc__)
-    parser.add_argument(
-        "only", nargs="*", help="Words in the names of the properties to check."
-    )
+    parser.add_argument("only", nargs="*", help="Words in the names of the properties to check.")
     parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--seed", type=int, help="Check each property once, with this seed.")
     options = parser.parse_args()

@@ -1,5 +1,7 @@
 """Brings a worker's part of a turn from the store into its caller's trace."""
 
+from typing import TypeAlias
+
 from orchestrator._core.scope import Scope
 from orchestrator._records.events import EVENTS
 from orchestrator._records.trace import Node
@@ -7,13 +9,17 @@ from orchestrator._records.usage import NO_USAGE, Usage
 from orchestrator._store.checkpointer import checkpointer_of
 from orchestrator._store.traces import merge
 
+_Key: TypeAlias = tuple[str, str, float]
+
 
 class RemoteTrace:
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
         self._notify = scope.run.runtime.notify_listeners
         self._counted = NO_USAGE
-        self._notified: set[tuple[str, str, float]] = set()
+        self._notified: set[_Key] = set()
+        self._kept: dict[_Key, Node] = {}
+        """The snippets with images that have been counted in the trace's memory."""
 
     async def update(self, *, final: bool = False) -> bool:
         """Read the worker's nodes from the store, and return whether any was still running.
@@ -26,9 +32,8 @@ class RemoteTrace:
         for node in running if final else ():
             node.status = "cancelled"
             node.ended = max(each.ended or each.started for each in node.walk())
-        assert scope.trace_memory
         for node in part.walk():
-            scope.trace_memory.keep(node)
+            self._keep(node)
         scope.node.children, scope.node.omitted = [], 0
         merge(part, into=scope.node)
         # The worker has already charged the ledgers that are shared through the store.
@@ -43,9 +48,21 @@ class RemoteTrace:
     async def finish(self) -> None:
         await self.update(final=True)
 
+    def _keep(self, node: Node) -> None:
+        """Count a node in the trace's memory. Its images count once, however often it is read."""
+        assert self._scope.trace_memory
+        earlier = self._kept.get(_key_of(node)) if node.images else None
+        if earlier:
+            node.images = []
+        elif node.images:
+            self._kept[_key_of(node)] = node
+        self._scope.trace_memory.keep(node)
+        if earlier:
+            node.images, node.details = earlier.images, earlier.details
+
     def _replay(self, node: Node) -> None:
         """Send listeners each node's events once, when the node is first seen to have ended."""
-        key, (started, ended) = (node.kind, node.name, node.started), EVENTS[node.kind]
+        key, (started, ended) = _key_of(node), EVENTS[node.kind]
         if newly_ended := node.status != "running" and key not in self._notified:
             self._notified.add(key)
             self._notify(started(node))
@@ -53,6 +70,11 @@ class RemoteTrace:
             self._replay(child)
         if newly_ended:
             self._notify(ended(node))
+
+
+def _key_of(node: Node) -> _Key:
+    """Identify a node from one reading of the store to the next."""
+    return node.kind, node.name, node.started
 
 
 def _since(before: Usage, now: Usage) -> Usage:

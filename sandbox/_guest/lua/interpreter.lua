@@ -38,6 +38,8 @@ local function call_host(name, ...)
   return values.decode(host.ask("call", name, values.encode(args, args.n)))
 end
 
+function globals.show(...) call_host(bounds.SHOW, ...) end
+
 local adapters = {}
 if prelude then
   adapters = prelude {

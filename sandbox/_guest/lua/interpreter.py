@@ -13,7 +13,7 @@ from sandbox._guest.guest import Snapshot
 from sandbox._guest.lua.errors import Errors
 from sandbox._guest.lua.json_text import CONVERSIONS
 from sandbox._wire import bounds
-from sandbox._wire.messages import Done, GuestConfig, Interface, Raise, Return
+from sandbox._wire.messages import SHOW, Done, GuestConfig, Interface, Raise, Return
 from sandbox._wire.packing import BIG_INTEGER, unpack
 from sandbox._wire.text import sendable
 
@@ -36,7 +36,7 @@ class LuaInterpreter:
         modules = {path.stem.encode(): load(path) for path in Path(__file__).parent.glob("*.lua")}
         constants = {
             name.encode(): value.encode() if isinstance(value, str) else value
-            for name, value in (vars(bounds) | {"BIG_INTEGER": BIG_INTEGER}).items()
+            for name, value in (vars(bounds) | {"BIG_INTEGER": BIG_INTEGER, "SHOW": SHOW}).items()
             if name.isupper()
         }
         prelude = load(Path(config.prelude)) if config.prelude else None

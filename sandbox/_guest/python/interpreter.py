@@ -17,6 +17,7 @@ from sandbox._guest.guest import Snapshot
 from sandbox._guest.python.host_functions import Function, Namespace, call_host
 from sandbox._guest.python.imports import Importer
 from sandbox._guest.python.library import WITHHELD, Output, snippet_builtins
+from sandbox._guest.python.pictures import Pictures
 from sandbox._guest.python.policy import Refusal, compile_snippet
 from sandbox._guest.python.snapshot import Snapshots
 from sandbox._wire.messages import Done, Failure, GuestConfig, Interface
@@ -46,6 +47,8 @@ class PythonInterpreter:
         self._importer = Importer(config.imports)
         self._snapshots = Snapshots(prelude.get("KINDS", ()))
         self._standard_builtins = snippet_builtins(channel, self._importer)
+        self._pictures = Pictures(channel)
+        self._standard_builtins["show"] = self._pictures.show
         self._builtins = dict(self._standard_builtins)
         # Snippets run in a real module, because dataclasses and typing look up a class's module.
         main = sys.modules["__main__"] = ModuleType("__main__")
@@ -115,7 +118,9 @@ class PythonInterpreter:
     def _execute(self, statements: CodeType | None, last: CodeType | None) -> bytes:
         if statements:
             exec(statements, self._globals)
-        return pack(to_plain(eval(last, self._globals) if last else None, or_repr=True))
+        value = eval(last, self._globals) if last else None
+        self._pictures.show_value(value)
+        return pack(to_plain(value, or_repr=True))
 
     def save(self, room: int) -> Snapshot:
         return self._snapshots.save(self._variables(), room)

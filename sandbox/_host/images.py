@@ -1,0 +1,157 @@
+"""Recognizes images in plain data, and collects those that a snippet shows.
+
+The bytes are hostile, so the host reads only the signature at their start.
+"""
+
+import binascii
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sandbox._host.calls import CallFailed
+from sandbox._host.memory import MemoryAccount, MemoryRefused
+from sandbox._host.slices import pause
+from sandbox._wire.bounds import MB
+
+# These are the formats that providers and browsers read. SVG is left out because it can hold code.
+_SIGNATURE = re.compile(
+    rb"(?P<png>\x89PNG\r\n\x1a\n)|(?P<jpeg>\xff\xd8\xff)|(?P<gif>GIF8[79]a)|(?P<webp>RIFF.{4}WEBP)",
+    re.DOTALL,
+)
+_TYPE_FIELDS = ("media_type", "mime_type", "mimeType")
+_FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_ELEMENTS_SEARCHED = 10_000
+_NOT_AN_IMAGE = (
+    "show takes one image: the bytes of a PNG, JPEG, GIF or WebP file, an image that a function "
+    "gave, or in Python a matplotlib figure or a PIL image. Use print for anything else."
+)
+
+
+@dataclass(frozen=True, repr=False)
+class Image:
+    """An image that a snippet showed.
+
+    result = await box.run("plt.plot([1, 4, 9]); plt.show()")
+    Path("chart.png").write_bytes(result.images[0].data)
+    """
+
+    data: bytes
+    """The bytes of its file. They come from a snippet, and only their signature was checked."""
+    media_type: str
+    """One of `image/png`, `image/jpeg`, `image/gif` and `image/webp`."""
+
+    def __repr__(self) -> str:
+        return f"<{self.media_type}, {len(self.data):,} bytes>"
+
+
+@dataclass(frozen=True)
+class ImageLimits:
+    """Limits on a group of images. The defaults are those on the images of one snippet."""
+
+    count: int = 20
+    """How many there may be."""
+    size: int = 5 * MB
+    """The most bytes that one may have."""
+    total_size: int = 20 * MB
+    """The most bytes that they may have together."""
+
+    def problem(self, images: Sequence[Image]) -> str | None:
+        """Say which limit these `images` are past, or return `None` if they fit."""
+        sizes = [len(image.data) for image in images]
+        if len(sizes) > self.count:
+            return f"the limit is {self.count} images"
+        if (largest := max(sizes, default=0)) > self.size:
+            return f"it has {largest:,} bytes, and the limit is {self.size / MB:g} MB"
+        if sum(sizes) > self.total_size:
+            return f"the limit is {self.total_size / MB:g} MB of images in all"
+        return None
+
+    def select(self, images: Iterable[Image]) -> list[Image]:
+        """Go through `images` in order, and return each that fits with those taken before it."""
+        taken: list[Image] = []
+        for image in images:
+            if len(taken) < self.count and not self.problem([*taken, image]):
+                taken.append(image)
+        return taken
+
+
+class ShownImages:
+    """Answers the calls to `show` during one run."""
+
+    def __init__(self, memory: MemoryAccount, images: list[Image]) -> None:
+        self._memory = memory
+        self._images = images
+
+    def show(self, args: object, kwargs: object) -> None:
+        """Add an image. With the keyword `if_new`, one that has been shown already is skipped."""
+        if not (isinstance(args, list) and len(args) == 1 and (image := _image_in(args[0]))):
+            raise CallFailed(TypeError(_NOT_AN_IMAGE))
+        if kwargs == {"if_new": True} and image in self._images:
+            return
+        if problem := ImageLimits().problem([*self._images, image]):
+            raise CallFailed(ValueError(f"this snippet cannot show the image: {problem}"))
+        try:
+            self._memory.take(len(image.data))
+        except MemoryRefused as error:
+            raise CallFailed(error) from None
+        self._images.append(image)
+
+
+def split_images(data: Any) -> tuple[Any, list[Image]]:
+    """Take the images out of plain data. Call it through `in_slices`.
+
+    An image is the bytes of a PNG, JPEG, GIF or WebP file, or a map that has those bytes or their
+    base64 beside a media type, as MCP's blocks and pydantic-ai's `BinaryContent` do.
+
+    Args:
+        data: Plain data, which is not changed. Up to 10,000 of its elements are searched.
+
+    Returns:
+        The data with a short description in place of each image's bytes, and the images in order.
+    """
+    images: list[Image] = []
+    left = _ELEMENTS_SEARCHED
+
+    def without_images(value: Any) -> Any:
+        nonlocal left
+        if isinstance(value, bytes) and (image := _from_bytes(value)):
+            images.append(image)
+            return repr(image)
+        if not isinstance(value, list | dict) or len(value) > left:
+            return value
+        pause()
+        left -= len(value)
+        if isinstance(value, list):
+            return [without_images(item) for item in value]
+        return {key: without_images(item) for key, item in _with_bytes(value).items()}
+
+    rest = without_images(data)
+    return rest if images else data, images
+
+
+def _image_in(value: Any) -> Image | None:
+    if isinstance(value, dict):
+        record = value.get("resource", value)  # MCP can embed an image as a resource
+        record = _with_bytes(record) if isinstance(record, dict) else {}
+        value = record.get("data", record.get("blob"))
+    return _from_bytes(value) if isinstance(value, bytes) else None
+
+
+def _from_bytes(data: bytes) -> Image | None:
+    # The type that came with the bytes is ignored, because a provider refuses one that is wrong.
+    match = _SIGNATURE.match(data)
+    return Image(data, f"image/{match.lastgroup}") if match else None
+
+
+def _with_bytes(record: dict[Any, Any]) -> dict[Any, Any]:
+    """If a record holds an image as base64, return a copy that holds its bytes."""
+    key = "data" if "data" in record else "blob"
+    if isinstance(text := record.get(key), str) and any(name in record for name in _TYPE_FIELDS):
+        try:
+            data = binascii.a2b_base64(text.encode("ascii").translate(_FROM_URL_SAFE))
+        except ValueError:
+            return record
+        if _SIGNATURE.match(data):
+            return record | {key: data}
+    return record
