@@ -1,8 +1,11 @@
+import base64
 from html.parser import HTMLParser
 
 import orchestrator
 from orchestrator.testing import code
+from sandbox import Image
 from tests.agents import Echo, agent
+from tests.images import MB, png
 
 HOSTILE = "</pre></style><script>alert(1)</script><img src=x onerror='a'>\" onclick=\"b"
 
@@ -38,3 +41,23 @@ def test_a_thousand_nodes_are_all_there_and_start_closed():
     html = orchestrator.run(agent("Lead", code(script), agents=[Echo]), "go")._repr_html_()
     assert Page(html).tags.count("details") == 1003
     assert html.count(" open>") == 2 and len(html) < 1_000_000
+
+
+def test_an_image_is_embedded_as_data_and_only_under_a_known_type():
+    data = png() + HOSTILE.encode()
+
+    def tool():
+        return data
+
+    lead = agent("Lead", code("show(tool())"), "done", tools=[tool])
+    outcome = orchestrator.run(lead, "go")
+    outcome.trace.children[1].images += [Image(b"<svg/>", "image/svg+xml"), Image(data, HOSTILE)]
+    html = outcome._repr_html_()
+    assert f'<img src="data:image/png;base64,{base64.b64encode(data).decode()}"' in html
+    assert Page(html).tags.count("img") == 1 and "[2 not shown]" in html and HOSTILE not in html
+
+
+def test_a_page_holds_at_most_20_mb_of_images():
+    lead = agent("Lead", *[code(f"show(png(0, {5 * MB}))")] * 5, "done", tools=[png])
+    html = orchestrator.run(lead, "go")._repr_html_()
+    assert html.count("<img ") == 4 and "[1 not shown]" in html

@@ -10,6 +10,7 @@ from orchestrator import Orchestrator
 from orchestrator.mcp import MCPTools
 from orchestrator.testing import ScriptedModel, code
 from tests.agents import agent
+from tests.images import block, data_of, png
 from tests.mcp.scripted_server import record, text
 
 IMAGE = {"type": "image", "data": "aGk=", "mimeType": "image/png"}
@@ -152,3 +153,27 @@ async def test_an_error_keeps_its_details(scripted, reply, message):
 )
 async def test_a_result_arrives_even_if_it_or_its_schema_is_odd(scripted, reply, field, value):
     assert (await called(scripted, reply, outputSchema=record({"a": field}))).unwrap() == value
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        {"content": [block(png())]},
+        {"content": [text("A"), block(png())]},
+        result({"n": 1}, block(png())),
+        result({"result": 4}, block(png())),
+    ],
+    ids=["alone", "with text", "with a record", "with a number"],
+)
+async def test_a_servers_image_reaches_the_model_as_an_image(scripted, orc, reply):
+    wrapped = "result" in reply.get("structuredContent", {})
+    scripted.add("f", reply, **({"outputSchema": WRAPPER} if wrapped else {}))
+    model = ScriptedModel(code("S.f()"), "done")
+    outcome = await orc.execute(scripted.agent(), "go", model=model)
+    told, image = model.requests[1].messages[-1].parts[0].content
+    assert [image.data] == data_of(outcome) == [png()] and "iVBOR" not in told
+
+
+async def test_an_image_in_an_error_is_described_and_not_written_out(scripted):
+    outcome = await called(scripted, {"content": [text("No."), block(png())], "isError": True})
+    assert "No. " in outcome.reason.message and "<image/png, 100 bytes>" in outcome.reason.message

@@ -1,5 +1,6 @@
 """The `orchestrator mcp` command, tested with the MCP SDK's real client."""
 
+import base64
 import json
 import signal
 import subprocess
@@ -255,3 +256,14 @@ def test_a_client_that_leaves_before_its_answer_stops_the_stdio_server_silently(
         print(json.dumps({"jsonrpc": "2.0", "id": 1, "method": "ping"}), file=server.stdin)
         server.stdin.close()
         assert (server.wait(20), server.stderr.read()) == (0, "")
+
+
+async def test_a_snippets_images_are_image_content(server):
+    async with Client(server) as client:
+        snippet = r"show('\x89PNG\r\n\x1a\none') return '\xff\xd8\xfftwo'"
+        told, *images = (await client.call_tool("repl", {"code": snippet})).content
+    assert told.text == 'Value: "<image/jpeg, 6 bytes>"\nImages shown: 2.'
+    assert [(each.type, each.mime_type, base64.b64decode(each.data)) for each in images] == [
+        ("image", "image/png", b"\x89PNG\r\n\x1a\none"),
+        ("image", "image/jpeg", b"\xff\xd8\xfftwo"),
+    ]

@@ -13,6 +13,7 @@ from pydantic import BaseModel, Field
 from orchestrator import Agent, Budget, Config, Context, delegate_to, delegation
 from orchestrator.testing import ScriptedModel, code
 from tests.agents import Shout  # noqa: F401  (a worker must not serve what is only imported)
+from tests.images import png
 
 
 def note(text: str, context: Context):
@@ -132,7 +133,7 @@ class Modelless(Agent):
 class Puppet(Agent):
     """Runs its task as a snippet, so a test decides what it does."""
 
-    tools = [note, wait_for, pid, whoami]
+    tools = [note, wait_for, pid, whoami, png]
     config = Config(
         model=ScriptedModel(obey, repeat=True, tokens=(9, 1)), binding_scope="conversation"
     )
