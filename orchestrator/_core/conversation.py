@@ -25,7 +25,7 @@ from orchestrator._records.trace import count_children
 from orchestrator._spec.agent_spec import AgentSpec, Target
 from orchestrator._spec.schema import INVALID_RESULT, check_result
 from orchestrator._spec.tasks import Script
-from sandbox.embedding import in_slices
+from sandbox.embedding import in_slices, split_images
 
 # These import pydantic-ai, which takes over a second. An agent that uses no model never loads them.
 if TYPE_CHECKING:
@@ -171,7 +171,9 @@ class Conversation:
         self.history.instructions = prompt.instructions
         assert self._progress
         if not self._progress.by_model:
-            self.history.add_task(task if scope.depth == 0 else await self._counted_text(task))
+            task, images = await in_slices(split_images, task)
+            task = task if scope.depth == 0 else await self._counted_text(task)
+            self.history.add_task(task, images if self.spec.config.vision else ())
             self._progress.by_model = True
         return Turn(
             config=self.spec.config,

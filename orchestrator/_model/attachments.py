@@ -1,4 +1,4 @@
-"""The images that are attached to reports in a history, kept within what providers accept."""
+"""The images that are attached to the messages of a history, kept within what providers accept."""
 
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -23,20 +23,21 @@ _REFUSED = "[An image was here. It was removed because your provider refused the
 _NOT_ABOUT_CONTENT = (exceptions.ModelAuthenticationError, exceptions.ModelNotFoundError)
 
 
-def content(text: str, images: Sequence[Image], left_out: int) -> str | list[Any]:
-    """Make the content of a message that reports `text`, with these images attached."""
-    if left_out:
-        text += (
-            f"\nYou cannot see {left_out:,} of the images. You can be sent {LIMITS.count} at once, "
-            f"of {LIMITS.size / _MB:g} MB each and {LIMITS.total_size / _MB:g} MB in all."
-        )
-    return [text, *map(_attachment, images)] if images else text
+def content(images: Sequence[Image], left_out: int) -> list[Any]:
+    """Make the items that follow a message's text: these images, and a note on any others."""
+    note = (
+        f"[You cannot see {left_out:,} of the images. You can be sent {LIMITS.count} at once, "
+        f"of {LIMITS.size / _MB:g} MB each and {LIMITS.total_size / _MB:g} MB in all.]"
+    )
+    return [*map(_attachment, images), *([note] if left_out else [])]
 
 
 def text_of(content: object) -> str | None:
-    """Return the report in a message's content, or `None` if nothing is attached to it."""
-    items = content if isinstance(content, list) else []
-    return str(items[0]) if any(map(_is_attachment, items)) else None
+    """Return the text of a message's content, or `None` if it has media that a user gave."""
+    if not isinstance(content, list):
+        return None
+    rest = [item for item in content if not _is_attachment(item)]
+    return "\n".join(rest) if all(isinstance(item, str) for item in rest) else None
 
 
 def size_in(messages: Sequence[ModelMessage]) -> int:

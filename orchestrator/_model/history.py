@@ -56,15 +56,18 @@ class History:
         self.uncounted_bytes += attachments.size_in(self.messages)
 
     def say(self, text: str, images: Sequence[Image] = ()) -> None:
-        self._add(UserPromptPart(self._counted_content(text, images)))
+        self.uncounted_bytes += _BYTES_PER_PART + sys.getsizeof(text)
+        self._add(UserPromptPart(self._content(text, images)))
 
-    def add_task(self, task: object) -> None:
+    def add_task(self, task: object, images: Sequence[Image] = ()) -> None:
+        """Add a task, with the images that were taken out of its data."""
         self._task = parts_of(task) or []
         if parts := self._task:
             content = [part if is_media(part) else as_text(part) for part in parts]
-            self._add(UserPromptPart([p for p in content if not isinstance(p, str) or p.strip()]))
+            content = [p for p in content if not isinstance(p, str) or p.strip()]
+            self._add(UserPromptPart(content + self._attached(images)))
         else:
-            self._add(UserPromptPart(_not_blank(as_text(task))))
+            self._add(UserPromptPart(self._content(as_text(task), images)))
 
     def record(self, response: ModelResponse) -> ModelResponse:
         """Add a response. Return it as the turn should read it, which may be with no parts."""
@@ -80,8 +83,8 @@ class History:
 
     def answer(self, call: ToolCallPart, text: str, images: Sequence[Image] = ()) -> None:
         self._unanswered = [other for other in self._unanswered if other is not call]
-        content = self._counted_content(text, images)
-        self._add(ToolReturnPart(call.tool_name, content, call.tool_call_id))
+        self.uncounted_bytes += _BYTES_PER_PART + sys.getsizeof(text)
+        self._add(ToolReturnPart(call.tool_name, self._content(text, images), call.tool_call_id))
 
     def answer_the_rest(self, text: str) -> None:
         for call in self._unanswered:
@@ -104,15 +107,18 @@ class History:
         self.uncounted_bytes += attachments.size_in(messages) - attachments.size_in(self.messages)
         self.messages = messages
 
-    def _counted_content(self, text: str, images: Sequence[Image]) -> Any:
-        self.uncounted_bytes += _BYTES_PER_PART + sys.getsizeof(text)
+    def _content(self, text: str, images: Sequence[Image]) -> Any:
         text = _not_blank(sendable(text))
+        return [text, *self._attached(images)] if images else text
+
+    def _attached(self, images: Sequence[Image]) -> list[Any]:
+        """Make room for as many of these images as may be sent, and return them as content."""
         if not images:
-            return text
-        attached = attachments.LIMITS.select(images)
-        self.replace_messages(attachments.with_room_for(attached, self.messages))
-        self.uncounted_bytes += sum(len(image.data) for image in attached)
-        return attachments.content(text, attached, left_out=len(images) - len(attached))
+            return []
+        sent = attachments.LIMITS.select(images)
+        self.replace_messages(attachments.with_room_for(sent, self.messages))
+        self.uncounted_bytes += sum(len(image.data) for image in sent)
+        return attachments.content(sent, left_out=len(images) - len(sent))
 
     def _add(self, part: ModelRequestPart) -> None:
         extends = bool(self.messages) and isinstance(self.messages[-1], ModelRequest)

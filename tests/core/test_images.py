@@ -88,3 +88,11 @@ async def test_sub_agents_images_stay_within_the_traces_share_and_the_roots_need
     outcome = await orc.eval(Lead, script, max_tree_memory=32 * MB)
     assert data_of(outcome) == [png(1, MB)] * 5 + [png(2, 2 * MB)] * 3
     assert sum(node.details.get("omitted_images", 0) for node in outcome.trace.walk()) == 5
+
+
+@pytest.mark.parametrize(("vision", "images"), [(True, [png(1)]), (False, [])])
+async def test_a_sub_agents_model_sees_an_image_in_its_task(orc, vision, images):
+    critic = agent("Critic", "fine", vision=vision)
+    await orc.eval(agent(agents=[critic], tools=[shot]), "AgentTool.call(Critic, shot(1))")
+    [request] = critic.model.requests
+    assert seen(request) == images and '"data": "<image/png, 100 bytes>"' in request.task
