@@ -64,7 +64,7 @@ class CallServer:
         args, kwargs, call.args, call.kwargs = call.args, call.kwargs, None, None
         try:
             if call.name == SHOW:
-                shown.show(args, kwargs)
+                await in_slices(shown.show, args, kwargs)
                 return _reply(None, SHOW, reply_memory)
             self._check(call.name, args, kwargs)
             value = await self.handler.call(call.name, args, kwargs)

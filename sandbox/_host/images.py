@@ -5,7 +5,8 @@ The bytes are hostile, so the host reads only the signature at their start.
 
 import binascii
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,7 @@ _SIGNATURE = re.compile(
 _TYPE_FIELDS = ("media_type", "mime_type", "mimeType")
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _ELEMENTS_SEARCHED = 10_000
+_CHARACTERS_AT_ONCE = 2**17
 _NOT_AN_IMAGE = (
     "show takes one image: the bytes of a PNG, JPEG, GIF or WebP file, an image that a function "
     "gave, or in Python a matplotlib figure or a PIL image. Use print for anything else."
@@ -148,10 +150,20 @@ def _with_bytes(record: dict[Any, Any]) -> dict[Any, Any]:
     """If a record holds an image as base64, return a copy that holds its bytes."""
     key = "data" if "data" in record else "blob"
     if isinstance(text := record.get(key), str) and any(name in record for name in _TYPE_FIELDS):
-        try:
-            data = binascii.a2b_base64(text.encode("ascii").translate(_FROM_URL_SAFE))
-        except ValueError:
-            return record
-        if _SIGNATURE.match(data):
-            return record | {key: data}
+        with suppress(ValueError):
+            pieces = _decoded_pieces(text)
+            if _SIGNATURE.match(first := next(pieces, b"")):
+                return record | {key: b"".join([first, *pieces])}
     return record
+
+
+def _decoded_pieces(base64: str) -> Iterator[bytes]:
+    """Decode base64 in either alphabet, with or without line breaks and padding."""
+    waiting = b""
+    for start in range(0, len(base64), _CHARACTERS_AT_ONCE):
+        pause()
+        end = start + _CHARACTERS_AT_ONCE
+        waiting += base64[start:end].encode("ascii").translate(_FROM_URL_SAFE, b"\r\n=")
+        whole = len(waiting) if end >= len(base64) else len(waiting) // 4 * 4
+        yield binascii.a2b_base64(waiting[:whole] + b"=" * (-whole % 4), strict_mode=True)
+        waiting = waiting[whole:]

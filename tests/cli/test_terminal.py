@@ -147,3 +147,13 @@ def test_prompt_prints_exactly_what_the_model_is_told():
     assert piped("prompt", "team.py:Lead").stdout == request.instructions + "\n"
     told = json.loads(piped("prompt", "team.py:Lead", "--json").stdout)
     assert [tool["name"] for tool in told["tools"]] == request.tools
+
+
+def test_a_saved_trace_has_its_images(tmp_path):
+    (tmp_path / "s.py").write_text(r"show(b'\xff\xd8\xff')")
+    for name in ("out.json", "out.html"):
+        assert piped("eval", "s.py", "--trace", name).returncode == 0
+    [snippet] = json.loads((tmp_path / "out.json").read_text())["children"]
+    assert snippet["images"] == [{"data": "base64:/9j/", "media_type": "image/jpeg"}]
+    page = (tmp_path / "out.html").read_text()
+    assert "img-src data:" in page and 'src="data:image/jpeg;base64,/9j/"' in page

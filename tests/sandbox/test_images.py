@@ -1,5 +1,6 @@
 """A snippet shows images, and its result has them."""
 
+import base64
 import io
 
 import pytest
@@ -46,6 +47,13 @@ async def test_show_says_what_it_takes(box, wrong):
     result = await box.run("show(x)", inputs={"x": wrong})
     assert "show takes one image: the bytes of a PNG" in result.error.message
     assert (result.error.line, result.images) == (1, [])
+
+
+@pytest.mark.parametrize("encode", [base64.encodebytes, base64.urlsafe_b64encode])
+@pytest.mark.parametrize("size", [MB - 1, MB, MB + 1])
+async def test_long_base64_is_read_whole_in_each_of_its_forms(lua, encode, size):
+    record = {"data": encode(png(0, size)).decode(), "media_type": "image/png"}
+    assert data_of(await lua.run("show(x)", inputs={"x": record})) == [png(0, size)]
 
 
 async def test_images_outlive_an_error_and_a_kill(language, pick):

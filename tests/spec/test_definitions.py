@@ -130,7 +130,15 @@ def test_an_agent_with_no_language_is_offered_no_code():
 
 
 def test_the_exports_are_the_promised_ones():
-    assert sandbox.__all__ == ["Limits", "Result", "Sandbox", "SandboxError", "SnippetError"]
+    assert sandbox.__all__ == [
+        "Image",
+        "Limits",
+        "Result",
+        "Sandbox",
+        "SandboxError",
+        "SandboxUnavailable",
+        "SnippetError",
+    ]
     assert " ".join(orchestrator.__all__) == (
         "Agent Budget BudgetExceeded Cancel Chat Config ConfigError Context HumanTool "
         "InvalidResult Node Ok Orchestrator OrchestratorError Outcome OutcomeError QueueFull "
