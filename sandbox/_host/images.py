@@ -112,24 +112,27 @@ def split_images(data: Any) -> tuple[Any, list[Image]]:
     Returns:
         The data with a short description in place of each image's bytes, and the images in order.
     """
-    images: list[Image] = []
-    left = _ELEMENTS_SEARCHED
+    search = _Search()
+    rest = search.without_images(data)
+    return rest if search.images else data, search.images
 
-    def without_images(value: Any) -> Any:
-        nonlocal left
+
+class _Search:
+    def __init__(self) -> None:
+        self.images: list[Image] = []
+        self._elements_left = _ELEMENTS_SEARCHED
+
+    def without_images(self, value: Any) -> Any:
         if isinstance(value, bytes) and (image := _from_bytes(value)):
-            images.append(image)
+            self.images.append(image)
             return repr(image)
-        if not isinstance(value, list | dict) or len(value) > left:
+        if not isinstance(value, list | dict) or len(value) > self._elements_left:
             return value
         pause()
-        left -= len(value)
+        self._elements_left -= len(value)
         if isinstance(value, list):
-            return [without_images(item) for item in value]
-        return {key: without_images(item) for key, item in _with_bytes(value).items()}
-
-    rest = without_images(data)
-    return rest if images else data, images
+            return [self.without_images(item) for item in value]
+        return {key: self.without_images(item) for key, item in _with_bytes(value).items()}
 
 
 def _image_in(value: Any) -> Image | None:
