@@ -59,3 +59,8 @@ class Result:
     """The names of the variables to which the snippet gave a new value."""
     images: list[Image] = field(default_factory=list)
     """The images that the snippet showed, in order, even if it then failed or was killed."""
+    files: dict[str, bytes] = field(default_factory=dict)
+    """The bytes of each file that the run made or changed, even if it was then killed.
+
+    The keys are names relative to the working folder, with forward slashes.
+    """
