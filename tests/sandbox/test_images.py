@@ -113,12 +113,7 @@ async def test_a_function_can_return_a_pil_image(language, opened):
 @pytest.fixture
 async def plots():
     pytest.importorskip("matplotlib")
-    async with Sandbox(
-        "python",
-        allow_imports=["matplotlib", "PIL"],
-        isolation="process",
-        limits=Limits(memory=None),
-    ) as box:
+    async with Sandbox("python", allow_imports=["matplotlib", "PIL"]) as box:
         setup = """
 import io, matplotlib, matplotlib.pyplot as plt
 from PIL import Image
