@@ -11,6 +11,8 @@ A frame is a four-byte length followed by one message in MessagePack. The exchan
                       Then Saved, unless Done already included it.
     CheckState        StateChecked.
 
+A guest may also send FindModule before any of its replies, and the host answers with ModuleFile.
+
 Values for a guest travel as `Raw`, because each interpreter decodes them into its own types.
 """
 
@@ -141,6 +143,21 @@ class Call(Message):
     kwargs: Any
 
 
+class FindModule(Message):
+    """Asks for a module of Python's standard library."""
+
+    name: str
+
+
+class ModuleFile(Message):
+    path: str = ""
+    """Empty if the standard library has no such module in Python."""
+    source: bytes = b""
+    bytecode: bytes = b""
+    """The contents of the module's file in `__pycache__`, if it has one."""
+    modified: float = 0
+
+
 class Saved(Message):
     snapshot: bytes | None
     """The encoded variables, or `None` if they equal the snapshot that the host holds."""
@@ -162,8 +179,10 @@ class Done(Message):
     saved: Saved | None = None
 
 
-ToGuest: TypeAlias = Open | Run | Return | Raise | Halt | CheckState
-ToHost: TypeAlias = Ready | Unavailable | Restored | Print | Call | Saved | Done | StateChecked
+ToGuest: TypeAlias = Open | Run | Return | Raise | Halt | CheckState | ModuleFile
+ToHost: TypeAlias = (
+    Ready | Unavailable | Restored | Print | Call | Saved | Done | StateChecked | FindModule
+)
 
 _encode = msgspec.msgpack.Encoder().encode
 
