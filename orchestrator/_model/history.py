@@ -19,9 +19,11 @@ from pydantic_ai.messages import (
     UserPromptPart,
 )
 
+from orchestrator._model import attachments
 from orchestrator._model.replies import sendable_json
 from orchestrator._records.media import is_media, parts_of
 from orchestrator._records.text import as_text
+from sandbox import Image
 from sandbox.embedding import sendable, size_of
 
 _BYTES_PER_PART = 1000
@@ -42,6 +44,8 @@ class History:
         self._conversation_id = conversation_id
         self._call_ids: set[str] = set()
         self._unanswered: list[ToolCallPart] = []
+        self._task: list[Any] = []
+        """The parts of the latest task, if it has media."""
         for message in messages:  # an earlier release may have stored what providers refuse
             if isinstance(message, ModelResponse):
                 self._add_response(message)
@@ -49,17 +53,21 @@ class History:
                 self.instructions = message.instructions or ""
                 self.uncounted_bytes += sum(map(_size_of, message.parts))
                 self.messages.append(replace(message, parts=[*map(self._restored, message.parts)]))
+        self.uncounted_bytes += attachments.size_in(self.messages)
 
-    def say(self, text: str) -> None:
+    def say(self, text: str, images: Sequence[Image] = ()) -> None:
         self.uncounted_bytes += _BYTES_PER_PART + sys.getsizeof(text)
-        self.add_task(text)
+        self._add(UserPromptPart(self._content(text, images)))
 
-    def add_task(self, task: object) -> None:
-        if parts := parts_of(task):
+    def add_task(self, task: object, images: Sequence[Image] = ()) -> None:
+        """Add a task, with the images that were taken out of its data."""
+        self._task = parts_of(task) or []
+        if parts := self._task:
             content = [part if is_media(part) else as_text(part) for part in parts]
-            self._add(UserPromptPart([p for p in content if not isinstance(p, str) or p.strip()]))
+            content = [p for p in content if not isinstance(p, str) or p.strip()]
+            self._add(UserPromptPart(content + self._attached(images)))
         else:
-            self._add(UserPromptPart(_not_blank(as_text(task))))
+            self._add(UserPromptPart(self._content(as_text(task), images)))
 
     def record(self, response: ModelResponse) -> ModelResponse:
         """Add a response. Return it as the turn should read it, which may be with no parts."""
@@ -73,10 +81,10 @@ class History:
         else:
             self.say(report)
 
-    def answer(self, call: ToolCallPart, text: str) -> None:
+    def answer(self, call: ToolCallPart, text: str, images: Sequence[Image] = ()) -> None:
         self._unanswered = [other for other in self._unanswered if other is not call]
         self.uncounted_bytes += _BYTES_PER_PART + sys.getsizeof(text)
-        self._add(ToolReturnPart(call.tool_name, _not_blank(sendable(text)), call.tool_call_id))
+        self._add(ToolReturnPart(call.tool_name, self._content(text, images), call.tool_call_id))
 
     def answer_the_rest(self, text: str) -> None:
         for call in self._unanswered:
@@ -89,6 +97,28 @@ class History:
             self.answer_the_rest("Interrupted too. The result before this lists all that had run.")
         elif isinstance(self.messages[-1], ModelResponse):
             self.say(report)
+
+    def without_images(self) -> list[ModelMessage] | None:
+        """Copy the messages with no images but the latest task's. Return `None` if none is lost."""
+        return attachments.without_images(self.messages, but=self._task)
+
+    def replace_messages(self, messages: list[ModelMessage]) -> None:
+        """Take on a copy of the messages that has fewer images."""
+        self.uncounted_bytes += attachments.size_in(messages) - attachments.size_in(self.messages)
+        self.messages = messages
+
+    def _content(self, text: str, images: Sequence[Image]) -> Any:
+        text = _not_blank(sendable(text))
+        return [text, *self._attached(images)] if images else text
+
+    def _attached(self, images: Sequence[Image]) -> list[Any]:
+        """Make room for as many of these images as may be sent, and return them as content."""
+        if not images:
+            return []
+        sent = attachments.LIMITS.select(images)
+        self.replace_messages(attachments.with_room_for(sent, self.messages))
+        self.uncounted_bytes += sum(len(image.data) for image in sent)
+        return attachments.content(sent, left_out=len(images) - len(sent))
 
     def _add(self, part: ModelRequestPart) -> None:
         extends = bool(self.messages) and isinstance(self.messages[-1], ModelRequest)

@@ -72,6 +72,8 @@ class Config(Settings):
     """The bytes that the files in its working folder may take, if it has one."""
     dataframes: bool = False
     """Whether its Python can import pandas and numpy, and has DataFrames cross as themselves."""
+    vision: bool = True
+    """Whether its model is sent the images that snippets show. Turn it off if it cannot see."""
 
     @field_validator("model")
     @classmethod

@@ -49,6 +49,7 @@ class RunOptions(TypedDict, total=False):
     max_tree_agents: int | None
     max_tree_memory: int | None
     dataframes: bool
+    vision: bool
 
 
 class CheckedOptions(Config, title="A start"):

@@ -168,6 +168,8 @@ class Session:
                 result = replace(result, lost=lost)
             if reset := self._saved.inputs.take_reset():
                 result = replace(result, reset=reset)
+            if calls.images:
+                result = replace(result, images=calls.images)
         return result
 
     @property

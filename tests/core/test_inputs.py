@@ -126,7 +126,8 @@ async def test_a_snippet_hands_inputs_to_each_kind_of_call(orc, pick):
         local first = AgentTool.call(id, "go").value
         AgentTool.cast(id, "go", {x = 5})
         return {
-          AgentTool.call(Sub, "go", {x = 1}).value, AgentTool.parallel{{Sub, "go", {x = 2}}}.value[1],
+          AgentTool.call(Sub, "go", {x = 1}).value,
+          AgentTool.parallel{{Sub, "go", {x = 2}}}.value[1],
           AgentTool.gather{{Sub, "go", {x = 3}}}[1].value, first, AgentTool.call(id, "go").value,
           AgentTool.call(id, "go", {x = 6}).value,
         }""",

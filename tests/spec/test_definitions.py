@@ -131,6 +131,7 @@ def test_an_agent_with_no_language_is_offered_no_code():
 
 def test_the_exports_are_the_promised_ones():
     assert sandbox.__all__ == [
+        "Image",
         "Limits",
         "Result",
         "Sandbox",

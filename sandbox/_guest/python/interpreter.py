@@ -19,6 +19,7 @@ from sandbox._guest.python.imports import Importer
 from sandbox._guest.python.library import snippet_builtins
 from sandbox._guest.python.module_finder import ModuleFinder
 from sandbox._guest.python.outside import Outside
+from sandbox._guest.python.pictures import Pictures
 from sandbox._guest.python.policy import IMPORT, Refusal, compile_snippet
 from sandbox._guest.python.script import Script
 from sandbox._guest.python.snapshot import Snapshots
@@ -48,6 +49,7 @@ class PythonInterpreter:
         self._importer = Importer(config.imports, lambda: self._outside.guard_loaded_modules())
         self._dataframes = config.dataframes
         self._snapshots = Snapshots(prelude.get("KINDS", ()), config.dataframes)
+        self._pictures = Pictures(channel)
         ModuleFinder(channel).install()
         streams = Streams(channel)
         self._outside: Outside = Outside(channel, config.imports, has_folder=config.folder)
@@ -60,6 +62,7 @@ class PythonInterpreter:
         self._importer.substitute(builtins)
         self._importer.substitute(self._script.atexit_module())
         self._builtins = vars(builtins)
+        self._builtins["show"] = self._pictures.show
         self._standard_builtins = dict(self._builtins)
         self._globals = self._script.globals
         self._globals["__builtins__"] = self._builtins
@@ -128,7 +131,9 @@ class PythonInterpreter:
         try:
             if statements:
                 exec(statements, self._globals)
-            return pack_result(eval(last, self._globals) if last else None, self._dataframes)
+            value = eval(last, self._globals) if last else None
+            self._pictures.show_value(value)
+            return pack_result(value, self._dataframes)
         except SystemExit as exit:
             if exit.code not in (None, 0):
                 raise
