@@ -66,12 +66,8 @@ class Workspace:
     def end_turn(self) -> dict[str, bytes]:
         """Return the files that the turn made or changed."""
         self._note_made_files()
-        made, self._made, self._of_this_turn, self._files_before = (
-            self._made,
-            {},
-            NO_ATTACHMENTS,
-            {},
-        )
+        self._files_before = dict(self._executor.files or {})
+        made, self._made, self._of_this_turn = self._made, {}, NO_ATTACHMENTS
         return made
 
     def close(self) -> None:
