@@ -17,8 +17,8 @@ there are no files, no network and no `require`. Pass named arguments in a table
 A null field reads as nil. A null in a list is `json.null`, which you can also use to write one.""",
     "python": """\
 The last expression is the snippet's value; `print` works too. Do not use async or await.
-The standard library's pure modules (json, re, math, datetime, collections and the like) can be \
-imported; there are no files and no network.""",
+The standard library can be imported; there are no files, no network, no threads and no \
+subprocesses.""",
 }
 _VARIABLES = {
     "iteration": "Each snippet starts with no variables.",

@@ -18,7 +18,7 @@ SCRIPTS = (Path(__file__).parent / "corpus" / "scripts.txt").read_text().split("
 async def test_a_script_prints_what_it_prints_in_the_plain_interpreter(python, code, tmp_path):
     (tmp_path / "script.py").write_text(code, encoding="utf-8")
     plain = subprocess.check_output(
-        [sys.executable, "-I", "-u", "-X", "utf8", "script.py"],
+        [sys.executable, "-I", "-S", "-u", "-X", "utf8", "script.py"],
         cwd=tmp_path,
         env={},
         stdin=subprocess.DEVNULL,
@@ -76,6 +76,7 @@ failed
         "import logging; logging.basicConfig(filename='a.log')",
         "import configparser; configparser.ConfigParser().read('a.ini')",
         "import io; io.FileIO('a.txt')",
+        "import linecache; linecache.getline('a.txt', 1)",
     ],
 )
 async def test_what_needs_a_file_fails_and_says_how_to_get_files(python, code):

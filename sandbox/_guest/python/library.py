@@ -10,12 +10,16 @@ from typing import Any, NoReturn
 from sandbox._guest.channel import Channel
 from sandbox._guest.python.evaluation import evaluators
 from sandbox._guest.python.policy import (
-    ATTRIBUTES_OF,
+    GETATTR,
+    INSERTED_NAMES,
     INTERNAL_ATTRIBUTES,
     STOP_IF_HALTED,
     Refusal,
     internal_attribute_message,
 )
+
+_SPECIAL = INTERNAL_ATTRIBUTES | {"__dict__"}
+_plain_vars = vars
 
 
 class Halted(BaseException):
@@ -29,10 +33,27 @@ def check_attribute(name: object) -> None:
 
 @wraps(getattr)
 def checked_getattr(target: object, name: str, *default: object) -> Any:
-    check_attribute(name)
-    if name == "__dict__" and hasattr(target, name):
-        return _attributes_of(target)
-    return getattr(target, name, *default)
+    value = getattr(target, name, *default)
+    if name not in _SPECIAL or (default and value is default[0]):
+        return value
+    if name == "__dict__":
+        return _without_internals(target, value)
+    if name == "__getattribute__":
+        return _checked_lookup(value)
+    is_own_class = name == "__subclasses__" and getattr(target, "__module__", "") == "__main__"
+    is_instance = name == "__self__" and not issubclass(type(value), ModuleType)
+    if not (is_own_class or is_instance):
+        check_attribute(name)
+    return value
+
+
+def _checked_lookup(lookup: Callable[..., object]) -> Callable[..., object]:
+    def checked(*args: object) -> object:
+        for name in args[-1:]:
+            check_attribute(name)
+        return lookup(*args)
+
+    return checked
 
 
 def snippet_builtins(channel: Channel, replacements: dict[str, Any]) -> ModuleType:
@@ -43,7 +64,9 @@ def snippet_builtins(channel: Channel, replacements: dict[str, Any]) -> ModuleTy
             raise Halted
 
     def vars(*target: object) -> object:
-        return _attributes_of(*target) if target else sys._getframe(1).f_locals
+        if not target:
+            return sys._getframe(1).f_locals
+        return _without_internals(target[0], _plain_vars(*target))
 
     def breakpoint(*args: object, **kwargs: object) -> NoReturn:
         raise Refusal("breakpoint() is not available. Use print().")
@@ -64,7 +87,8 @@ def snippet_builtins(channel: Channel, replacements: dict[str, Any]) -> ModuleTy
         "exit": exit,
         "quit": exit,
         STOP_IF_HALTED: stop_if_halted,
-        ATTRIBUTES_OF: _attributes_of,
+        GETATTR: checked_getattr,
+        "__dir__": lambda: names.keys() - INSERTED_NAMES - {"__dir__"},
     }
     _mirror_changes(into=names)
     return module
@@ -96,9 +120,8 @@ def _checked(access: Callable[..., None]) -> Callable[..., None]:
     return checked
 
 
-def _attributes_of(target: Any) -> Any:
-    attributes = target.__dict__
-    if isinstance(target, type | ModuleType):
+def _without_internals(target: object, attributes: Any) -> Any:
+    if issubclass(type(target), type | ModuleType):
         return MappingProxyType(
             {k: v for k, v in attributes.items() if k not in INTERNAL_ATTRIBUTES}
         )

@@ -5,6 +5,7 @@ and give a wrong answer: `os.path.exists` says no, `glob` finds nothing and `os.
 """
 
 import errno
+import linecache
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -44,6 +45,14 @@ def _names_a_database(database: object = "", *args: object, **kwargs: object) ->
     return bool(database) and ":memory:" not in str(database) and "mode=memory" not in str(database)
 
 
+def _is_not_in_memory(filename: str, *args: object, **kwargs: object) -> bool:
+    return filename not in linecache.cache and not filename.startswith("<")
+
+
+def _is_not_a_stream(filename: object) -> bool:
+    return not hasattr(filename, "read")
+
+
 def _names_a_time_zone() -> bool:
     zone = os.environ.get("TZ", "UTC")
     return zone not in ("", "UTC", "GMT") and not any(map(str.isdigit, zone))
@@ -81,10 +90,9 @@ _GUARDS = (
     _Guard("shutil", "rmtree", NO_FILES),
     _Guard("tempfile", "_get_default_tempdir", NO_FILES, system_calls=True),
     _Guard("configparser", "RawConfigParser.read", NO_FILES),
+    _Guard("linecache", "getline getlines", NO_FILES, applies=_is_not_in_memory),
     _Guard("pkgutil", "iter_modules walk_packages", NO_FILES),
-    _Guard(
-        "zipfile", "is_zipfile", NO_FILES, applies=lambda filename: not hasattr(filename, "read")
-    ),
+    _Guard("zipfile", "is_zipfile", NO_FILES, applies=_is_not_a_stream),
     _Guard("sqlite3", "connect", NO_FILES, system_calls=True, applies=_names_a_database),
     _Guard(
         "os",
@@ -93,6 +101,7 @@ _GUARDS = (
         system_calls=True,
     ),
     _Guard("shutil", "which", _NO_PROCESSES),
+    _Guard("_thread", "start_new_thread", _NO_THREADS),
     _Guard("threading", "Thread.start", _NO_THREADS),
     _Guard("signal", "alarm pause raise_signal setitimer", _NO_TIMERS),
     _Guard(
@@ -143,8 +152,10 @@ class Outside:
     def _guarded(self, function: Callable[..., Any], name: str, guard: _Guard) -> object:
         # An allowed module may have a use for a system call, where the kernel lets it through.
         for_libraries = guard.system_calls and not self._allowed
-        if guard.module not in ("builtins", "io"):
-            name = f"{guard.module}.{name}" if name[0] != "_" else guard.module
+        if name.startswith("_"):
+            name = guard.module
+        else:
+            name = f"{guard.module}.{name}()".removeprefix("builtins.")
 
         @wraps(function)
         def guarded(*args: object, **kwargs: object) -> Any:
@@ -153,7 +164,7 @@ class Outside:
                 and (for_libraries or STOP_IF_HALTED in sys._getframe(1).f_builtins)
                 and guard.applies(*args, **kwargs)
             ):
-                raise OutsideRefusal(f"{name}() is not available. {guard.reason}")
+                raise OutsideRefusal(f"{name} is not available. {guard.reason}")
             return function(*args, **kwargs)
 
         return guarded

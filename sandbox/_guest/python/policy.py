@@ -14,17 +14,20 @@ from RestrictedPython.transformer import INSPECT_ATTRIBUTES, RestrictingNodeTran
 # The names of the built-ins that the policy inserts. They are not valid identifiers, so a
 # snippet's own code cannot refer to them.
 STOP_IF_HALTED = "<stop if halted>"
-ATTRIBUTES_OF = "<attributes of>"
+GETATTR = "<getattr>"
 IMPORT = "<import>"
-INSERTED_NAMES = frozenset({STOP_IF_HALTED, ATTRIBUTES_OF, IMPORT})
+INSERTED_NAMES = frozenset({STOP_IF_HALTED, GETATTR, IMPORT})
 
 # Ordinary code uses these to name its caller, or the line of an error.
 _DESCRIBING_THE_STACK = {"f_back", "f_code", "f_locals", "tb_next"}
 INTERNAL_ATTRIBUTES = (INSPECT_ATTRIBUTES - _DESCRIBING_THE_STACK) | {
-    *("__subclasses__", "__globals__", "__builtins__", "__code__", "__closure__"),
-    *("__self__", "__func__", "__getattribute__", "__reduce__", "__reduce_ex__"),
-    *("__loader__", "__spec__"),
+    *("__globals__", "__builtins__", "__code__", "__loader__", "__spec__"),
+    *("__subclasses__", "__self__", "__getattribute__"),
 }
+# Whether these lead into the interpreter depends on the object, so `getattr` decides.
+_CHECKED_WHEN_READ = {"__dict__", "__subclasses__", "__self__", "__getattribute__"}
+# These may be read on the way to an ordinary attribute, as in `f.__code__.co_argcount`.
+_STEPS = {"__code__", "tb_frame", "gi_code", "gi_frame"}
 _ORDINARY = (
     *("Module", "Expression", "Interactive"),
     *("Call", "Subscript", "Assign", "AugAssign", "AnnAssign", "For"),
@@ -56,10 +59,15 @@ class Policy(RestrictingNodeTransformer):
         raise Refusal(info, getattr(node, "lineno", None))
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
+        is_read = isinstance(node.ctx, ast.Load)
+        if is_read and node.attr in _CHECKED_WHEN_READ:
+            name = ast.copy_location(ast.Constant(node.attr), node)
+            return _call(GETATTR, node, self.visit(node.value), name)
         self._check(node, node.attr)
-        node.value = self.visit(node.value)
-        if node.attr == "__dict__" and isinstance(node.ctx, ast.Load):
-            return _call(ATTRIBUTES_OF, node, node.value)
+        if is_read and isinstance(node.value, ast.Attribute) and node.value.attr in _STEPS:
+            node.value.value = self.visit(node.value.value)
+        else:
+            node.value = self.visit(node.value)
         return node
 
     def visit_Name(self, node: ast.Name) -> ast.expr:

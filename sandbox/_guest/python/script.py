@@ -1,15 +1,17 @@
 """Gives each snippet what a script has: a file name, readable source and an orderly exit."""
 
+import inspect
 import io
 import linecache
 import sys
 import traceback
 import warnings
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from types import ModuleType
+from pathlib import Path
+from types import FrameType, ModuleType
 from typing import Any
 
 from sandbox._wire import bounds
@@ -19,6 +21,7 @@ from sandbox._wire import bounds
 _RECURSION_LIMIT = 2500
 _USUAL_RECURSION_LIMIT = 1000
 _FRAMES_BELOW_A_SNIPPET = 12
+_GUEST_FOLDER = str(Path(__file__).parent.parent)
 _SOURCE_KEPT = bounds.MB
 _BYTES_PER_LINE = 200
 
@@ -37,6 +40,7 @@ class Script:
         """The limit that a snippet has asked for. It applies only while snippets run."""
         # A warning takes one line, because whoever reads it has the source at hand.
         vars(warnings)["formatwarning"] = _format_warning
+        _hide_the_guests_frames()
         _set_recursion_limit(_RECURSION_LIMIT)
         vars(sys).update(
             getrecursionlimit=lambda: self._recursion_limit or _USUAL_RECURSION_LIMIT,
@@ -99,6 +103,23 @@ class Script:
         linecache.cache[filename] = (len(source), None, lines, filename)
         self._sources.append((filename, size := len(source) + _BYTES_PER_LINE * (len(lines) + 1)))
         self._source_size += size
+
+
+def _hide_the_guests_frames() -> None:
+    """Make a printed stack begin at the snippet, and not in the code that runs it."""
+    walk_stack, outer_frames = traceback.walk_stack, inspect.getouterframes
+
+    def walk(f: FrameType | None) -> Iterator[tuple[FrameType, int]]:
+        return (entry for entry in walk_stack(f or sys._getframe(1)) if _is_shown(entry[0]))
+
+    def getouterframes(frame: FrameType, context: int = 1) -> list[inspect.FrameInfo]:
+        return [entry for entry in outer_frames(frame, context) if _is_shown(entry.frame)]
+
+    vars(traceback)["walk_stack"], vars(inspect)["getouterframes"] = walk, getouterframes
+
+
+def _is_shown(frame: FrameType) -> bool:
+    return not frame.f_code.co_filename.startswith(_GUEST_FOLDER)
 
 
 def _format_warning(

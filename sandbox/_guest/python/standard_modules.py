@@ -40,7 +40,7 @@ _REFUSED = {
         *("urllib.request", "urllib.robotparser", "wsgiref.simple_server", "xmlrpc.server"),
     ),
     "A snippet cannot start a process.": (
-        *("ensurepip", "multiprocessing", "pipes", "pty", "subprocess", "venv"),
+        *("ensurepip", "multiprocessing", "pipes", "posixsubprocess", "pty", "subprocess", "venv"),
     ),
     "Write plain functions and call them one after another.": ("asyncio", "concurrent"),
     "There is no screen or terminal.": (
@@ -56,13 +56,12 @@ _REASONS = {name: reason for reason, names in _REFUSED.items() for name in names
 
 
 def is_standard(name: str) -> bool:
-    """Say whether `name` is in a public module of the standard library, or is the snippet's own."""
-    top = name.partition(".")[0]
-    is_public = top in sys.stdlib_module_names and not top.startswith("_")
-    return is_public or top in ("__future__", "__main__")
+    """Say whether `name` is in the standard library, or is the snippet's own module."""
+    return name.partition(".")[0] in sys.stdlib_module_names or name == "__main__"
 
 
 def reason_to_refuse(name: str) -> str | None:
+    name = name.removeprefix("_")  # a native module, such as _socket, goes with its public one
     while name and name not in _REASONS:
         name = name.rpartition(".")[0]
     return _REASONS.get(name)
