@@ -91,6 +91,8 @@ _GUARDS = (
     _Guard("tempfile", "_get_default_tempdir", NO_FILES, system_calls=True),
     _Guard("configparser", "RawConfigParser.read", NO_FILES),
     _Guard("linecache", "getline getlines", NO_FILES, applies=_is_not_in_memory),
+    _Guard("dbm", "whichdb", NO_FILES),
+    _Guard("importlib.metadata", "distributions entry_points metadata version", NO_FILES),
     _Guard("pkgutil", "iter_modules walk_packages", NO_FILES),
     _Guard("zipfile", "is_zipfile", NO_FILES, applies=_is_not_a_stream),
     _Guard("sqlite3", "connect", NO_FILES, system_calls=True, applies=_names_a_database),
@@ -100,6 +102,7 @@ _GUARDS = (
         _NO_PROCESSES,
         system_calls=True,
     ),
+    _Guard("os", "_exit abort", "Use sys.exit()."),
     _Guard("shutil", "which", _NO_PROCESSES),
     _Guard("_thread", "start_new_thread", _NO_THREADS),
     _Guard("threading", "Thread.start", _NO_THREADS),
@@ -152,7 +155,7 @@ class Outside:
     def _guarded(self, function: Callable[..., Any], name: str, guard: _Guard) -> object:
         # An allowed module may have a use for a system call, where the kernel lets it through.
         for_libraries = guard.system_calls and not self._allowed
-        if name.startswith("_"):
+        if name == "_get_default_tempdir":  # every function of tempfile starts with this
             name = guard.module
         else:
             name = f"{guard.module}.{name}()".removeprefix("builtins.")

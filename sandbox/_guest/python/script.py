@@ -106,7 +106,8 @@ class Script:
 
 
 def _hide_the_guests_frames() -> None:
-    """Make a printed stack begin at the snippet, and not in the code that runs it."""
+    """Leave the code that runs a snippet, and our wrappers of built-ins, out of its stacks."""
+    format_frame = traceback.StackSummary.format_frame_summary
     walk_stack, outer_frames = traceback.walk_stack, inspect.getouterframes
 
     def walk(f: FrameType | None) -> Iterator[tuple[FrameType, int]]:
@@ -115,6 +116,11 @@ def _hide_the_guests_frames() -> None:
     def getouterframes(frame: FrameType, context: int = 1) -> list[inspect.FrameInfo]:
         return [entry for entry in outer_frames(frame, context) if _is_shown(entry.frame)]
 
+    def format_if_shown(stack: Any, frame: traceback.FrameSummary, **options: Any) -> str | None:
+        is_ours = frame.filename.startswith(_GUEST_FOLDER)
+        return None if is_ours else format_frame(stack, frame, **options)
+
+    traceback.StackSummary.format_frame_summary = format_if_shown  # type: ignore[assignment]
     vars(traceback)["walk_stack"], vars(inspect)["getouterframes"] = walk, getouterframes
 
 
