@@ -28,8 +28,8 @@ It is higher than any other that a guest can have, so the seccomp filter needs o
 to let a guest close every descriptor but this one.
 """
 
-# Snippets share the `os` module, and may replace its functions.
-_read, _write = os.read, os.write
+# The Python interpreter wraps `os.write`, and a snippet may replace either function.
+plain_read, plain_write = os.read, os.write
 
 decode = msgspec.msgpack.Decoder(ToGuest).decode
 
@@ -78,7 +78,7 @@ class Channel:
     def send(self, message: Message) -> None:
         data = memoryview(frame(message))
         while data:
-            data = data[_write(SOCKET_FD, data) :]
+            data = data[plain_write(SOCKET_FD, data) :]
 
     def receive(self) -> ToGuest:
         (length,) = LENGTH.unpack(self._read(LENGTH.size))
@@ -87,7 +87,7 @@ class Channel:
 
     def _read(self, size: int) -> bytearray:
         while (missing := size - len(self._buffer)) > 0:
-            chunk = _read(SOCKET_FD, min(max(missing, 400), 256 * bounds.KB))
+            chunk = plain_read(SOCKET_FD, min(max(missing, 400), 256 * bounds.KB))
             if not chunk:
                 os._exit(0)
             self._buffer += chunk

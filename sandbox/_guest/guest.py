@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 from msgspec import Raw
 
-from sandbox._guest.channel import SOCKET_FD, Channel, decode
+from sandbox._guest.channel import SOCKET_FD, Channel, decode, plain_write
 from sandbox._guest.confinement import Confinement
 from sandbox._wire import bounds
 from sandbox._wire.messages import (
@@ -100,7 +100,7 @@ class Guest:
                 elif isinstance(message, CheckState):
                     self._channel.send(StateChecked(self._interpreter.is_pristine()))
         except MemoryError:
-            os.write(SOCKET_FD, _OUT_OF_MEMORY)
+            plain_write(SOCKET_FD, _OUT_OF_MEMORY)
 
     def _open(self, message: Open) -> None:
         self._confinement.mark_in_use()

@@ -45,11 +45,11 @@ class PythonInterpreter:
         prelude = runpy.run_path(config.prelude) if config.prelude else {}
         self._channel = channel
         self._adapters = prelude.get("ADAPTERS", {})
-        self._importer = Importer(config.imports, lambda: self._outside.guard_loaded_modules())
+        self._importer = Importer(config.imports, self._after_import)
         self._snapshots = Snapshots(prelude.get("KINDS", ()))
         ModuleFinder(channel).install()
         streams = Streams(channel)
-        self._outside: Outside = Outside(channel, config.imports, has_folder=config.folder)
+        self._outside = Outside(channel, config.imports, has_folder=config.folder)
         self._outside.guard_loaded_modules()
         self._script = Script()
         builtins = snippet_builtins(
@@ -64,6 +64,10 @@ class PythonInterpreter:
         self._globals["__builtins__"] = self._builtins
         self._filename = ""
         gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
+
+    def _after_import(self) -> None:
+        self._outside.guard_loaded_modules()
+        self._script.after_import()
 
     def reseed(self) -> None:
         random.seed()

@@ -23,7 +23,8 @@ _USUAL_RECURSION_LIMIT = 1000
 _FRAMES_BELOW_A_SNIPPET = 12
 _GUEST_FOLDER = str(Path(__file__).parent.parent)
 _SOURCE_KEPT = bounds.MB
-_BYTES_PER_LINE = 200
+_BYTES_PER_SNIPPET = 500
+_BYTES_PER_LINE = 60
 
 _set_recursion_limit = sys.setrecursionlimit
 
@@ -33,7 +34,9 @@ class Script:
         # Snippets run in a real module, because dataclasses and typing look up a class's module.
         main = sys.modules["__main__"] = ModuleType("__main__")
         self.globals = vars(main)
-        self._sources: deque[tuple[str, int]] = deque()
+        self._has_imported = False
+        """Until a snippet imports something, it can use none of this, and so pays for none."""
+        self._sources: deque[tuple[str, str]] = deque()
         self._source_size = 0
         self._at_exit: list[partial[object]] = []
         self._recursion_limit: int | None = None
@@ -64,11 +67,21 @@ class Script:
     def begin(self, filename: str, source: str) -> None:
         self.globals["__file__"] = filename
         self._keep_source(filename, source)
+        if self._has_imported:
+            _publish_source(filename, source)
         if self._recursion_limit:
             self._limit_recursion(self._recursion_limit)
 
+    def after_import(self) -> None:
+        if not self._has_imported:
+            self._has_imported = True
+            for filename, source in self._sources:
+                _publish_source(filename, source)
+
     def end(self) -> None:
         """Do what Python does as a script exits, and leave none of the snippet's code running."""
+        if not self._has_imported:
+            return
         try:
             while self._at_exit:
                 try:
@@ -94,15 +107,22 @@ class Script:
         self._recursion_limit = limit
 
     def _keep_source(self, filename: str, source: str) -> None:
-        """Let `traceback`, `inspect` and `doctest` read the latest snippets' source."""
         while self._source_size > _SOURCE_KEPT:
-            oldest, size = self._sources.popleft()
-            linecache.cache.pop(oldest, None)
-            self._source_size -= size
-        lines = io.StringIO(source.removesuffix("\n") + "\n", newline=None).readlines()
-        linecache.cache[filename] = (len(source), None, lines, filename)
-        self._sources.append((filename, size := len(source) + _BYTES_PER_LINE * (len(lines) + 1)))
-        self._source_size += size
+            old_filename, old_source = self._sources.popleft()
+            linecache.cache.pop(old_filename, None)
+            self._source_size -= _size_as_lines(old_source)
+        self._sources.append((filename, source))
+        self._source_size += _size_as_lines(source)
+
+
+def _size_as_lines(source: str) -> int:
+    return len(source) + _BYTES_PER_SNIPPET + _BYTES_PER_LINE * source.count("\n")
+
+
+def _publish_source(filename: str, source: str) -> None:
+    """Let `traceback`, `inspect` and `doctest` read a snippet's source."""
+    lines = io.StringIO(source.removesuffix("\n") + "\n", newline=None).readlines()
+    linecache.cache[filename] = (len(source), None, lines, filename)
 
 
 def _hide_the_guests_frames() -> None:
