@@ -29,6 +29,19 @@ _ESCAPES = {
     "signalling a process": "os.kill(bystander, 0)",
     "changing its own limits": "resource.setrlimit(resource.RLIMIT_CORE, (0, 0))",
 }
+_WITH_LANDLOCK = "only a working folder and the interpreter's libraries (Landlock)"
+_FOLDER_ESCAPES = {
+    "writing outside the working folder": "os.open(canary, os.O_WRONLY)",
+    "moving a file out of it": "os.rename('given', canary + '.moved')",
+    "making a link in it": "os.symlink(canary, 'link')",
+    "a socket, with installed packages allowed": "socket.socket()",
+    "a process, with installed packages allowed": "os.fork() or os._exit(0)",
+}
+_FOLDER_EXCESSES = {
+    "disk limit": f"for n in range(3): os.write(os.open(f'big{{n}}', new), bytes({MB // 2}))",
+    "limit on files": "for n in range(300): os.close(os.open(f'empty{n}', new))",
+    "limit on threads": "for n in range(40): _thread.start_new_thread(time.sleep, (60,))",
+}
 _SPIN = "while True:\n try:\n  while True: pass\n except BaseException: pass"
 
 
@@ -46,16 +59,18 @@ def examine(isolation: Isolation = "kernel") -> Iterator[Finding]:
     system = f"{platform.system()} {platform.release()}, Python {platform.python_version()}"
     yield Finding("machine", system)
     try:
-        with _targets() as targets:
+        with made_targets() as targets:
             yield from _escapes(isolation, targets)
-            yield _landlock(isolation, targets)
+            yield (landlock := _landlock(isolation, targets))
+            if landlock.state == _WITH_LANDLOCK:
+                yield from examine_folder(isolation, targets)
         yield from _limits(isolation)
     except SandboxError as error:
         yield Finding("sandbox", str(error), sound=False)
 
 
 @contextmanager
-def _targets() -> Iterator[dict[str, object]]:
+def made_targets() -> Iterator[dict[str, object]]:
     with ExitStack() as stack:
         canary = Path(stack.enter_context(tempfile.TemporaryDirectory()), "canary")
         canary.write_text("unread")
@@ -88,8 +103,34 @@ def _landlock(isolation: Isolation, targets: dict[str, object]) -> Finding:
         if can_read("canary"):
             return Finding(subject, "ALL READABLE", sound=False)
         if can_read("msgspec.__file__"):
-            return Finding(subject, "only the interpreter's libraries (Landlock)")
-    return Finding(subject, "none, as there is no Landlock; packages cannot load parts late")
+            return Finding(subject, _WITH_LANDLOCK)
+    return Finding(
+        subject,
+        "none, as there is no Landlock; files= is refused, and packages cannot load parts late",
+    )
+
+
+def examine_folder(isolation: Isolation, targets: dict[str, object]) -> Iterator[Finding]:
+    """Try the wider boundary of a sandbox that has a working folder and an installed package."""
+    modules = [*_MODULES, "_thread", "msgspec", "time"]
+    limits, files = Limits(disk=MB), {"given": b""}
+    with Sandbox(
+        "python", allow_imports=modules, isolation=isolation, limits=limits, files=files
+    ) as box:
+        setup = f"import {', '.join(modules)}; new = os.O_WRONLY | os.O_CREAT"
+        box.run_sync(setup, inputs=targets)
+        written = box.run_sync("os.write(os.open('made', new), b'x')")
+        works = written.files == {"made": b"x"}
+        yield Finding("working folder", "writable" if works else str(written.error), works)
+        for subject, code in _FOLDER_ESCAPES.items():
+            error = box.run_sync(code).error
+            # Landlock reports a move out of the folder as a move to another device.
+            refused = bool(error and error.message.startswith(("PermissionError", "OSError")))
+            yield Finding(subject, "refused" if refused else str(error or "POSSIBLE"), refused)
+        for subject, code in _FOLDER_EXCESSES.items():
+            error = box.run_sync(code).error
+            enforced = bool(error and error.message.startswith(("OSError", "RuntimeError")))
+            yield Finding(subject, "enforced" if enforced else "NOT ENFORCED", enforced)
 
 
 def _limits(isolation: Isolation) -> Iterator[Finding]:

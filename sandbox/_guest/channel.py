@@ -1,6 +1,7 @@
 """The guest's end of its socket, through which it exchanges messages with the host."""
 
 import os
+import threading
 
 import msgspec
 from msgspec import Raw
@@ -42,6 +43,10 @@ class Channel:
         self.connected = False
         """Whether this is a guest that is ready for snippets, and not the fork server."""
         self.halted = False
+        self.lock = threading.RLock()
+        """Is held for each exchange. The main thread holds it between runs, so that a thread which
+        a snippet has left behind cannot speak out of turn."""
+        self.lock.acquire()
         self._printed = 0
         self._buffer = bytearray()
 
@@ -53,25 +58,28 @@ class Channel:
         """Pass output on at once, so that the host has it even if the guest is then killed."""
         if self.halted:
             return
-        room = HEAD_SIZE - self._printed
-        if head := text[:room]:
-            self._printed += len(head)
-            self.send(Print(head))
-        if len(text) > room:
-            self.tail.append(text[room:])
+        with self.lock:
+            room = HEAD_SIZE - self._printed
+            if head := text[:room]:
+                self._printed += len(head)
+                self.send(Print(head))
+            if len(text) > room:
+                self.tail.append(text[room:])
 
     def call(self, name: str, args: bytes, kwargs: bytes = b"\x80") -> Return | Raise | Halt:
-        if self.halted:
-            return Halt()
-        self.send(Call(name, Raw(args), Raw(kwargs)))
-        reply = self.receive()
-        assert isinstance(reply, Return | Raise | Halt)
-        self.halted = isinstance(reply, Halt)
-        return reply
+        with self.lock:
+            if self.halted:
+                return Halt()
+            self.send(Call(name, Raw(args), Raw(kwargs)))
+            reply = self.receive()
+            assert isinstance(reply, Return | Raise | Halt)
+            self.halted = isinstance(reply, Halt)
+            return reply
 
     def find_module(self, name: str) -> ModuleFile:
-        self.send(FindModule(name))
-        reply = self.receive()
+        with self.lock:
+            self.send(FindModule(name))
+            reply = self.receive()
         assert isinstance(reply, ModuleFile)
         return reply
 

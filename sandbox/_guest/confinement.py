@@ -10,8 +10,10 @@ import signal
 import socket
 import struct
 import sys
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from sandbox._guest import environment, landlock, libc, seccomp
 from sandbox._guest.channel import SOCKET_FD
@@ -24,6 +26,7 @@ from sandbox._wire.shortages import is_shortage
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NO_NEW_PRIVS = 38
+_PR_SET_PTRACER = 0x59616D61
 _CAPABILITY_VERSION_3 = 0x20080522
 _LOWEST_PRIORITY = 19
 _MAPPED_BY_PACKAGES = 1024 * MB
@@ -43,8 +46,10 @@ class Allowance(NamedTuple):
 class Confinement:
     def __init__(self, config: GuestConfig) -> None:
         self._name = f"sandbox-{config.language}".encode()
-        self._parent = os.getpid()
+        self._server = os.getpid()
         self._filter: seccomp.Filter | None = None
+        self._supervision: seccomp.Filter | None = None
+        self._to_supervisor = -1
         self._libraries = list(landlock.libraries(config.packages)) if config.packages else []
         _lower(resource.RLIMIT_CORE, 0)
         _make_room_for_the_socket()
@@ -62,61 +67,94 @@ class Confinement:
 
     def _prepare(self, config: GuestConfig) -> None:
         libc.prctl(_PR_SET_NO_NEW_PRIVS, 1)
-        self._filter = seccomp.Filter(folder=config.folder, packages=bool(config.packages))
+        self._filter = seccomp.allow_list(folder=config.folder, threads=config.threads)
+        if config.folder:
+            self._supervision = seccomp.supervision()
         libc.call("capset", struct.pack("Ii", _CAPABILITY_VERSION_3, 0), bytes(24))
 
-    def enter(self, allowance: Allowance) -> None:
-        os.setpriority(os.PRIO_PROCESS, 0, _LOWEST_PRIORITY)
-        self._die_with_parent()
-        if allowance.folder is None:
-            os.closerange(3, SOCKET_FD)
-            self._limit(allowance)
-            if self._filter:
-                self._filter.install()
-        else:
-            self._enter_folder(allowance.folder, allowance)
+    def fork(self, allowance: Allowance) -> bool:
+        """Fork a guest, and its supervisor if it needs one. Return whether this is the guest."""
+        if not self._supervision:
+            return os.fork() == 0
+        to_supervisor, to_guest = socket.socketpair()
+        with to_supervisor, to_guest:
+            if (guest := os.fork()) == 0:
+                self._to_supervisor = to_supervisor.detach()
+                return True
+            # If this fails, the guest finds its socket closed and tells the host.
+            with suppress(OSError):
+                # The host pauses the two as a group, so that a supervisor cannot wake its guest.
+                os.setpgid(guest, guest)
+                if os.fork() == 0:
+                    self._supervise(guest, to_guest, allowance)
+        return False
 
-    def _enter_folder(self, folder: int, allowance: Allowance) -> None:
-        os.closerange(3, folder)
-        os.closerange(folder + 1, SOCKET_FD)
+    def _supervise(self, guest: int, to_guest: socket.socket, allowance: Allowance) -> NoReturn:
+        try:
+            assert allowance.folder is not None
+            os.setpgid(0, guest)
+            self._detach(keep=[to_guest.fileno(), allowance.folder])
+            libc.prctl(seccomp.PR_SET_NAME, b"sandbox-watcher")
+            memory = allowance.memory and self._data + allowance.memory + _STACK_AND_RELOCATIONS
+            Supervisor(guest, allowance.folder, allowance.disk, memory).serve(to_guest)
+        finally:
+            os._exit(0)
+
+    def enter(self, allowance: Allowance) -> None:
+        if allowance.folder is None:
+            self._detach()
+        else:
+            self._enter_folder(allowance.folder, allowance.memory)
+        self._limit(allowance)
+        if self._filter:
+            self._filter.install()
+
+    def _enter_folder(self, folder: int, memory: int) -> None:
         os.fchdir(folder)
         work, temporary = (str(Path(part).absolute()) for part in (WORK, TEMPORARY))
         os.chdir(work)
         os.umask(0o022)
-        environment.describe_guest(work, temporary, allowance.memory)
-        if not self._filter:
-            os.close(folder)
-            self._limit(allowance)
-            return
-        handover = self._fork_from_supervisor(folder, allowance)
-        self._limit(allowance)
+        environment.describe_guest(work, temporary, memory)
+        if not self._supervision:
+            return self._detach()
+        self._detach(keep=[self._to_supervisor])
+        with suppress(OSError):  # Yama may keep a sibling from reading the arguments of a call
+            libc.prctl(_PR_SET_PTRACER, self._server)
         landlock.restrict(self._libraries, [work, temporary])
-        listener = self._filter.install_with_listener()
-        socket.send_fds(handover, [b"."], [listener])
-        handover.detach()
-        os.close(listener)  # with it, the guest could answer its own calls
-        os.close(folder)
+        with socket.socket(fileno=self._to_supervisor) as supervisor, suppress(ConnectionError):
+            listeners = self._listen(self._supervision)
+            socket.send_fds(supervisor, [b"."], listeners)
+            for listener in listeners:
+                os.close(listener)  # with it, the guest could answer its own calls
+            if supervisor.recv(1):
+                return None
+        raise OSError(errno.EAGAIN, "the guest's supervisor did not start")
 
-    def _fork_from_supervisor(self, folder: int, allowance: Allowance) -> socket.socket:
-        """Make this process a supervisor, and return only in its child, which is the guest."""
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        ours, theirs = socket.socketpair()
-        self._parent = os.getpid()
-        if (guest := os.fork()) == 0:
-            ours.close()
-            os.setpgid(0, 0)
-            self._die_with_parent()
-            with theirs:
-                return socket.socket(fileno=os.dup2(theirs.fileno(), seccomp.HANDOVER_FD))
-        theirs.close()
-        os.close(SOCKET_FD)
-        libc.prctl(seccomp.PR_SET_NAME, b"sandbox-watcher")
-        # The host pauses the two as a group, so that the supervisor cannot wake a paused guest.
-        os.setpgid(guest, guest)
-        os.setpgid(0, guest)
-        memory = allowance.memory and self._data + allowance.memory + _STACK_AND_RELOCATIONS
-        Supervisor(guest, folder, allowance.disk, memory).serve(ours)
-        os._exit(0)
+    @staticmethod
+    def _listen(supervision: seccomp.Filter) -> list[int]:
+        try:
+            return [supervision.install_with_listener()]
+        except OSError as error:
+            if error.errno != errno.EBUSY:
+                raise
+        # A process can have only one listener, and some container runtimes have taken it. The
+        # guest can then read its files and load packages, but can write nothing.
+        seccomp.supervision(refuse=True).install()
+        return []
+
+    def _detach(self, keep: Sequence[int] = ()) -> None:
+        """Let go of the fork server's descriptors and priority, and arrange to die with it."""
+        first = 3
+        for kept in (*sorted(keep), SOCKET_FD):
+            os.closerange(first, kept)
+            first = kept + 1
+        os.setpriority(os.PRIO_PROCESS, 0, _LOWEST_PRIORITY)
+        if _LINUX:
+            # The kernel sends this signal when the thread that forked this process exits. That
+            # would be unreliable in the host, but the fork server has only one thread.
+            libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            if os.getppid() != self._server:
+                os._exit(0)
 
     def _limit(self, allowance: Allowance) -> None:
         memory, disk, folder = allowance
@@ -131,14 +169,6 @@ class Confinement:
         # Packages map far more than they use, such as the code of the parts that they load late.
         _lower(resource.RLIMIT_DATA, self._data + memory)
         _lower(resource.RLIMIT_AS, self._address_space + memory + disk + _MAPPED_BY_PACKAGES)
-
-    def _die_with_parent(self) -> None:
-        if _LINUX:
-            # The kernel sends this signal when the thread that forked this process exits. That
-            # would be unreliable in the host, but a fork server or a supervisor has one thread.
-            libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-            if os.getppid() != self._parent:
-                os._exit(0)
 
     def mark_in_use(self) -> None:
         """Rename the process, so that `ps` distinguishes a guest that is in use from a spare."""

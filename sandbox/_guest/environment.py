@@ -53,7 +53,7 @@ def loading(config: GuestConfig) -> Iterator[None]:
         _ignore_changes_to_metadata()
     if config.folder:
         import tempfile
-    if config.folder and config.packages:
+    if config.threads:
         _keep_threads_small()
         # The server was started in a folder that goes when the host does.
         with tempfile.TemporaryDirectory(dir=".") as caches:
@@ -62,9 +62,10 @@ def loading(config: GuestConfig) -> Iterator[None]:
             _finish_loading_packages()
     else:
         yield
-    # Snippets see no variables. Native code reads them from the C library, which keeps them.
-    os.environ.clear()
+    # Snippets do not see these. Native code reads them from the C library, which keeps them.
+    os.environ.pop("MPLCONFIGDIR", None)
     for name, value in variables.items():
+        os.environ.pop(name, None)
         os.putenv(name, value)
 
 
@@ -77,6 +78,9 @@ def describe_guest(work: str, temporary: str, memory: int) -> None:
         os.putenv(name, temporary)
     if tempfile := sys.modules.get("tempfile"):
         vars(tempfile)["tempdir"] = temporary
+    # Python remembers the folders that it has listed. A guest that can see them, but may not read
+    # them, must find them empty, so that it asks the host for a module.
+    sys.path_importer_cache.clear()
 
 
 def _keep_threads_small() -> None:

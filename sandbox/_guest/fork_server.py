@@ -99,11 +99,8 @@ def _fork(
         if isinstance(guest, Exception):
             cause = sendable(str(guest) or repr(guest))
             _refuse(socket_fd, Unavailable(cause, lasting=True, shortage=is_shortage(guest)))
-        elif os.fork() == 0:
-            try:
-                guest.serve(socket_fd, tail_fd, allowance, spare)
-            finally:
-                os._exit(0)
+        else:
+            guest.fork(socket_fd, tail_fd, allowance, spare)
     except OSError as error:
         _refuse(socket_fd, Unavailable(f"cannot start a process: {error}", shortage=True))
 

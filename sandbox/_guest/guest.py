@@ -77,7 +77,15 @@ class Guest:
         assert isinstance(request, Run)
         frame(self._answer(request))
 
-    def serve(self, socket_fd: int, tail_fd: int, allowance: Allowance, spare: bool) -> None:
+    def fork(self, socket_fd: int, tail_fd: int, allowance: Allowance, spare: bool) -> None:
+        """Start a guest. This returns only in the fork server."""
+        if self._confinement.fork(allowance):
+            try:
+                self._serve(socket_fd, tail_fd, allowance, spare)
+            finally:
+                os._exit(0)
+
+    def _serve(self, socket_fd: int, tail_fd: int, allowance: Allowance, spare: bool) -> None:
         os.dup2(socket_fd, SOCKET_FD)
         try:
             self._channel.tail = OutputTail(memoryview(mmap.mmap(tail_fd, SHARED_SIZE)))
@@ -119,7 +127,11 @@ class Guest:
 
     def _answer(self, message: Run) -> Done:
         self._channel.begin_run()
-        done = self._interpreter.run(message.code, bytes(message.inputs), message.number)
+        self._channel.lock.release()
+        try:
+            done = self._interpreter.run(message.code, bytes(message.inputs), message.number)
+        finally:
+            self._channel.lock.acquire()
         # A small snapshot is sent inside the reply. A large one is sent afterwards, so that saving
         # it does not delay the reply.
         snapshot = self._interpreter.save(_INLINE_SNAPSHOT_SIZE)

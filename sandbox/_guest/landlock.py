@@ -35,17 +35,14 @@ def restrict(readable: list[str], writable: list[str]) -> None:
     handled = struct.pack("Q", known)
     ruleset = libc.call("syscall", _CREATE_RULESET, handled, len(handled), 0)
     rules = dict.fromkeys(readable, _READ) | dict.fromkeys(writable, sum(_READ_AND_WRITE) & known)
-    for folder, rights in rules.items():
+    if readable:
+        rules["/proc/self/maps"] = _READ_FILE  # scikit-learn finds the loaded libraries here
+    for path, rights in rules.items():
         with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
-            opened = os.open(folder, os.O_PATH | os.O_DIRECTORY)
+            opened = os.open(path, os.O_PATH | (os.O_DIRECTORY if rights & _READ_FOLDER else 0))
             rule = struct.pack("=Qi", rights, opened)
             libc.call("syscall", _ADD_RULE, ruleset, _PATH_BENEATH, rule, 0)
             os.close(opened)
-    if readable:
-        # scikit-learn finds the loaded libraries here. The file stays open, because the rule is
-        # for an inode, which /proc would otherwise be free to replace.
-        rule = struct.pack("=Qi", _READ_FILE, os.open("/proc/self/maps", os.O_PATH))
-        libc.call("syscall", _ADD_RULE, ruleset, _PATH_BENEATH, rule, 0)
     libc.call("syscall", _RESTRICT_SELF, ruleset, 0)
     os.close(ruleset)
 

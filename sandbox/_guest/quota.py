@@ -120,7 +120,7 @@ def _most_used_by(call: Call) -> Usage:
     match call.name:
         case "write" | "pwrite64":
             return Usage(size=call.args[2])
-        case "ftruncate":
+        case "ftruncate" | "truncate":
             return Usage(size=call.args[1])
         case "writev":  # its lengths are in the guest's memory, where they can still change
             return Usage(size=2**63)
@@ -137,6 +137,8 @@ def _likely_used_by(call: Call) -> Usage:
     with suppress(OSError, ValueError, OverflowError):
         if call.name in ("open", "openat", "mkdir", "mkdirat"):
             return Usage(files=not _named_by(call, process).exists())
+        if call.name == "truncate":
+            return Usage(size=max(call.args[1] - _named_by(call, process).stat().st_size, 0))
         if call.name != "clone":
             status = (process / f"fd/{call.args[0]}").stat()
             is_file = stat.S_ISREG(status.st_mode)

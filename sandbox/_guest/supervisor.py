@@ -1,4 +1,4 @@
-"""The parent of a guest that has a working folder, which enforces what the kernel has no limit for.
+"""A process beside each guest that has a folder. It enforces what the kernel has no limit for.
 
 An unprivileged process cannot limit the size of a folder or the number of its own threads. So the
 seccomp filter makes each call that could add to either wait until the supervisor has agreed to it.
@@ -24,7 +24,7 @@ _RESPONSE = struct.Struct("=QqiI")
 _RECEIVE, _SEND, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x40082104
 _CONTINUE = 1
 _WAKE_ON_THE_SAME_CPU = 1
-_PIDFD_OPEN = 434
+_PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
 _MEMORY_FIELDS = (b"RssAnon:", b"VmSwap:", b"VmPTE:")
 _SECONDS_BETWEEN_CHECKS = 0.05
 _SECONDS_TO_STOP = 0.0001
@@ -33,7 +33,10 @@ _SECONDS_TO_STOP = 0.0001
 class Supervisor:
     def __init__(self, guest: int, folder: int, disk: int, memory: int) -> None:
         """`memory` is the most that the guest may have written to, or 0 for no limit."""
-        self._guest = guest
+        self._guest = Path(f"/proc/{guest}")
+        self._pidfd = libc.call("syscall", _PIDFD_OPEN, guest, 0)
+        # The guest's Landlock rule is for this file's inode, which lasts only while it is open.
+        os.open(self._guest / "maps", os.O_PATH)
         self._memory = memory
         self._quota = Quota(guest, folder, disk)
         self._names = {seccomp.number_of(name): name for name in seccomp.SUPERVISED}
@@ -41,33 +44,31 @@ class Supervisor:
 
     def serve(self, handover: socket.socket) -> None:
         """Answer the guest's calls until it is gone. If anything goes wrong, kill it."""
+        with handover:
+            is_confined, listeners, _, _ = socket.recv_fds(handover, 1, 1)
+            if not is_confined:  # the guest is telling the host why
+                return
+            handover.send(b".")
         try:
-            with handover:
-                [listener] = socket.recv_fds(handover, 1, 1)[1]
+            self._watch(listeners[0] if listeners else None)
+        finally:
+            self._signal(signal.SIGKILL)
+
+    def _watch(self, listener: int | None) -> None:
+        poll = select.poll()
+        poll.register(self._pidfd, select.POLLIN)
+        if listener is not None:
+            poll.register(listener, select.POLLIN)
             with suppress(OSError):  # this only saves time, from Linux 6.6 on
                 fcntl.ioctl(listener, _SET_FLAGS, _WAKE_ON_THE_SAME_CPU)
-            self._watch(listener)
-            os.kill(self._guest, signal.SIGKILL)
-        except ValueError:  # there is no listener, and the guest is telling the host why
-            pass
-        except BaseException:
-            os.kill(self._guest, signal.SIGKILL)
-        finally:
-            with suppress(OSError):
-                os.waitpid(self._guest, 0)
-
-    def _watch(self, listener: int) -> None:
-        poll = select.poll()
-        poll.register(listener, select.POLLIN)
-        poll.register(_exit_of(self._guest), select.POLLIN)
         while self._is_within_limits():
             next_check = time.monotonic() + _SECONDS_BETWEEN_CHECKS
             while (wait := next_check - time.monotonic()) > 0:
-                for event in poll.poll(wait * 1000):
-                    if event != (listener, select.POLLIN):
+                for ready, events in poll.poll(wait * 1000):
+                    if ready != listener or events != select.POLLIN:
                         return
                     with suppress(FileNotFoundError, InterruptedError):  # a signal withdrew it
-                        self._answer(listener)
+                        self._answer(ready)
 
     def _answer(self, listener: int) -> None:
         notification = bytearray(_NOTIFICATION.size)
@@ -83,17 +84,27 @@ class Supervisor:
             fcntl.ioctl(listener, _SEND, _RESPONSE.pack(key, 0, -error, 0 if error else _CONTINUE))
 
     def _measure(self, *, for_a_call: bool) -> None:
-        stopped_or_dead = os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT
-        os.kill(self._guest, signal.SIGSTOP)
-        # The host's SIGCONT may cancel the signal before it has taken effect.
-        while not os.waitid(os.P_PID, self._guest, stopped_or_dead):
+        # The signal is repeated, because the host's SIGCONT may cancel it.
+        self._signal(signal.SIGSTOP)
+        while not self._is_stopped():
             time.sleep(_SECONDS_TO_STOP)
-            os.kill(self._guest, signal.SIGSTOP)
+            self._signal(signal.SIGSTOP)
         try:
             self._quota.measure(for_a_call=for_a_call)
         except OSError as error:
             raise RuntimeError("the guest cannot be measured") from error
-        os.kill(self._guest, signal.SIGCONT)
+        self._signal(signal.SIGCONT)
+
+    def _is_stopped(self) -> bool:
+        threads = list((self._guest / "task").iterdir())
+        try:
+            states = {(each / "stat").read_bytes().rpartition(b") ")[2][:1] for each in threads}
+        except (FileNotFoundError, ProcessLookupError):  # a thread has exited
+            return False
+        return states <= {b"T", b"t", b"Z"} and threads == list((self._guest / "task").iterdir())
+
+    def _signal(self, number: int) -> None:
+        libc.call("syscall", _PIDFD_SEND_SIGNAL, self._pidfd, number, 0, 0)
 
     def _is_within_limits(self) -> bool:
         """Check for the two ways in which native code can take more without a supervised call.
@@ -101,7 +112,7 @@ class Supervisor:
         It can make memory read-only after filling it, which the limit on data then leaves out. And
         it can fill the holes of sparse files through a shared mapping.
         """
-        lines = Path(f"/proc/{self._guest}/status").read_bytes().split(b"\n")
+        lines = (self._guest / "status").read_bytes().split(b"\n")
         sizes = [int(line.split()[1]) * KB for line in lines if line.startswith(_MEMORY_FIELDS)]
         # The sizes are missing if the main thread has exited, and left others running.
         if not sizes or (self._memory and sum(sizes) > self._memory):
@@ -110,8 +121,3 @@ class Supervisor:
             self._measure(for_a_call=False)
             return not self._quota.is_exceeded
         return True
-
-
-def _exit_of(process: int) -> int:
-    """Return a descriptor that becomes readable when a process exits."""
-    return libc.call("syscall", _PIDFD_OPEN, process, 0)

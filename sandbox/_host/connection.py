@@ -59,7 +59,6 @@ class Connection:
 
     def kill(self) -> None:
         with self._lock:
-            self.mark_busy()
             self._signal(signal.SIGKILL)  # a snippet can catch anything gentler
             self.pid = None
 
@@ -92,9 +91,6 @@ class Connection:
         # been reused by another process.
         if self.pid and not self.poll() & select.POLLHUP:
             with suppress(ProcessLookupError):
-                # A guest that has a supervisor leads a group of the two. The supervisor is paused
-                # with its guest, and is not killed, because it has to reap the guest.
-                if number != signal.SIGKILL and os.getpgid(self.pid) == self.pid:
-                    os.killpg(self.pid, number)
-                else:
-                    os.kill(self.pid, number)
+                # A guest that has a supervisor leads a process group of the two.
+                send = os.killpg if os.getpgid(self.pid) == self.pid else os.kill
+                send(self.pid, number)

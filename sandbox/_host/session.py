@@ -17,7 +17,7 @@ from sandbox._host.guest_config import checked_config, with_folder
 from sandbox._host.inbox import Dropped, Received
 from sandbox._host.limits import Limits
 from sandbox._host.memory import MemoryAccount
-from sandbox._host.process import GuestProcess
+from sandbox._host.process import DIED, GuestProcess
 from sandbox._host.request import request_for
 from sandbox._host.result import ErrorKind, Result, SnippetError
 from sandbox._host.session_files import SessionFiles
@@ -145,7 +145,7 @@ class Session:
                 process = await self._make_ready(handler.interface)
                 result = await self._run(process, request, calls, timeout)
             except GuestLost as cause:
-                result = await self._kill("crashed", str(cause))
+                result = await self._kill("crashed", self._explain(cause))
             except BaseException:
                 # If the last run's snapshot has yet to arrive, this snippet was never sent. Keep
                 # the guest in that case, because the snapshot is still valid.
@@ -336,6 +336,11 @@ class Session:
     def _store_snapshot(self, saved: Saved | Dropped) -> None:
         self._saved.update(saved, self._assigned, self._memory)
         self._snapshot_due = False
+
+    def _explain(self, cause: GuestLost) -> str:
+        if str(cause) == DIED and self._config.packages and self._limits.memory:
+            return f"{cause}. Some packages, such as polars, crash when they run out of memory"
+        return str(cause)
 
     async def _kill(self, kind: ErrorKind, message: str) -> Result:
         return Result(output=await self._discard(), error=SnippetError(kind, message))

@@ -87,7 +87,7 @@ class SessionFiles:
 
     async def collect(self, result: Result, memory: MemoryAccount) -> Result:
         """Copy the files that have changed, and add them to a run's result."""
-        if not (folder := self._folder):
+        if not ((folder := self._folder) and folder.is_usable):
             return result
         try:
             scan = await run_in_thread(partial(self._scan, folder, self._copies))
@@ -151,7 +151,8 @@ class SessionFiles:
         # A file that the host has added during the run replaces what is on the disk.
         kept = {name: copy for name, copy in self._copies.items() if name in self._unwritten}
         for name in scan.unchanged.keys() & self._copies.keys() - kept.keys():
-            kept[name] = replace(self._copies[name], version=scan.unchanged[name])
+            copy, version = self._copies[name], scan.unchanged[name]
+            kept[name] = copy if copy.version == version else _Copy(copy.data, version, copy.memory)
         self._replace_copies(kept)
         if not scan.changed:
             return {}

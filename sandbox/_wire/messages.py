@@ -55,6 +55,11 @@ class GuestConfig(msgspec.Struct, frozen=True):
         standard = sys.stdlib_module_names
         return [name for name in self.imports if name.partition(".")[0] not in standard]
 
+    @property
+    def threads(self) -> bool:
+        """Whether guests may start threads, as installed packages do."""
+        return self.folder and bool(self.packages)
+
 
 class Interface(msgspec.Struct, frozen=True):
     """The functions and namespaces that the host defines in a sandbox.

@@ -1,35 +1,47 @@
 -- Gives the snippets of a sandbox that has a working folder the parts of `io` and `os` for files.
 local globals, host = ...
 
-local concat, find, pack, unpack = table.concat, string.find, table.pack, table.unpack
-local error, next, pcall, tostring, type = error, next, pcall, tostring, type
-local open, type_of_file, remove, rename = io.open, io.type, os.remove, os.rename
+local concat, find, pack = table.concat, string.find, table.pack
+local error, next, pcall, type = error, next, pcall, type
 
 local EACCES = 13
+local OUTSIDE = ": Permission denied (the name leaves the working folder)"
+local stdin, stdout, stderr = io.stdin, io.stdout, io.stderr
 local opened = setmetatable({}, { __mode = "k" })
-local file_metatable = debug.getmetatable(io.stdout)
+local file_metatable = debug.getmetatable(stdout)
 local methods = file_metatable.__index
-local close, flush, lines, read = methods.close, methods.flush, methods.lines, methods.read
+local flush, write = methods.flush, methods.write
 file_metatable.__metatable = false
 
 -- Returns what a call to Lua's own library returned, or raises its error at the snippet's line.
 local function passed_on(ok, ...)
   if not ok then error((...), 2) end
+  if io.type((...)) then opened[...] = true end
   return ...
 end
 
 -- The kernel would refuse these names too, but not under isolation="process".
-local function leaves_the_folder(name)
+local function is_outside(name)
   return type(name) == "string" and (find(name, "^/") or find("/" .. name .. "/", "/%.%.[/\0]"))
 end
 
-local function refusal(name)
-  return nil, name .. ": Permission denied (the name leaves the working folder)", EACCES
+local function failing_outside(action)
+  return function(name, ...)
+    if is_outside(name) then return nil, name .. OUTSIDE, EACCES end
+    return passed_on(pcall(action, name, ...))
+  end
 end
 
--- Stands for standard output, and writes where `print` does.
-local stdout = {}
-function stdout:write(...)
+local function raising_outside(action)
+  return function(name, ...)
+    if is_outside(name) then error(name .. OUTSIDE, 2) end
+    return passed_on(pcall(action, name, ...))
+  end
+end
+
+-- What is written to standard output or standard error goes where `print` does.
+function methods.write(file, ...)
+  if file ~= stdout and file ~= stderr then return passed_on(pcall(write, file, ...)) end
   local parts = pack(...)
   for i = 1, parts.n do
     local kind = type(parts[i])
@@ -38,83 +50,41 @@ function stdout:write(...)
     end
   end
   host.ask("print", concat(parts))
-  return self
-end
-function stdout:flush() return self end
-function stdout:setvbuf() return true end
-function stdout:close() return nil, "cannot close standard file" end
-
-local io = { stdout = stdout, stderr = stdout }
-local input, output = nil, stdout
-
-function io.open(name, ...)
-  if leaves_the_folder(name) then return refusal(name) end
-  local results = pack(pcall(open, name, ...))
-  if results[1] and results[2] then opened[results[2]] = true end
-  return passed_on(unpack(results, 1, results.n))
-end
-
-local function open_or_fail(name, mode)
-  local file, problem = io.open(name, mode)
-  if not file then error(problem, 3) end
   return file
 end
 
-local function default_input()
-  if not input then error("there is no standard input: name a file", 3) end
-  return input
-end
+globals.io = {
+  open = failing_outside(io.open),
+  lines = raising_outside(io.lines),
+  input = raising_outside(io.input),
+  output = raising_outside(io.output),
+  write = function(...) return methods.write(io.output(), ...) end,
+  close = io.close, flush = io.flush, read = io.read, type = io.type,
+  stdin = stdin, stdout = stdout, stderr = stderr,
+}
 
-local function unless_at_the_end(file, ...)
-  if ... == nil then close(file) end
-  return ...
-end
-
-function io.lines(name, ...)
-  if name == nil then return lines(default_input(), ...) end
-  local file = open_or_fail(name, "r")
-  local read_next = lines(file, ...)
-  return function() return unless_at_the_end(file, read_next()) end, nil, nil, file
-end
-
-function io.input(file)
-  if file ~= nil then input = type_of_file(file) and file or open_or_fail(file, "r") end
-  return input
-end
-
-function io.output(file)
-  if file ~= nil then output = io.type(file) and file or open_or_fail(file, "w") end
-  return output
-end
-
-function io.type(value) return value == stdout and "file" or type_of_file(value) end
-function io.read(...) return passed_on(pcall(read, default_input(), ...)) end
-function io.write(...) return output:write(...) end
-function io.flush() return output:flush() end
-function io.close(file) return (file or output):close() end
-
-globals.io = io
-
-function globals.os.remove(name)
-  if leaves_the_folder(name) then return refusal(name) end
-  return passed_on(pcall(remove, name))
-end
-
+local rename = failing_outside(os.rename)
+globals.os.remove = failing_outside(os.remove)
 function globals.os.rename(old, new)
-  if leaves_the_folder(old) then return refusal(old) end
-  if leaves_the_folder(new) then return refusal(new) end
-  return passed_on(pcall(rename, old, new))
+  if is_outside(new) then return nil, new .. OUTSIDE, EACCES end
+  return rename(old, new)
 end
 
 local files = {}
 
--- A script's files are flushed when it exits, so a snippet's are flushed when it ends.
+-- A script's files are flushed when it exits, so a snippet's are flushed when it ends. This returns
+-- the message of a failure, if there was one.
 function files.flush()
+  local failure
   for file in next, opened do
-    if type_of_file(file) == "file" then flush(file) end
+    if io.type(file) == "file" then
+      local ok, problem = flush(file)
+      if not ok then failure = "a file that was left open could not be written: " .. problem end
+    end
   end
+  return failure
 end
 
-function files.is_pristine() return input == nil and output == stdout end
+function files.is_pristine() return io.input() == stdin and io.output() == stdout end
 
 return files

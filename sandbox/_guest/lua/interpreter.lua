@@ -166,7 +166,8 @@ function interpreter.run(code, inputs, number)
   local status, details, stack = run(code, number)
   -- A collection between runs could call a snippet's __gc, which would run with no deadline.
   if host.has_finalizers then collectgarbage("stop") end
-  if files then files.flush() end
+  local unwritten = files and files.flush()
+  if unwritten and status == "ok" then status, details = "runtime", unwritten end
   local assigned = {}
   for name, identity in next, scope.identities() do
     if before[name] ~= identity then assigned[#assigned + 1] = name end

@@ -18,6 +18,7 @@ from sandbox._guest.python.host_functions import Function, Namespace, call_host
 from sandbox._guest.python.imports import Importer
 from sandbox._guest.python.library import snippet_builtins
 from sandbox._guest.python.module_finder import ModuleFinder
+from sandbox._guest.python.open_files import OpenFiles
 from sandbox._guest.python.outside import Outside
 from sandbox._guest.python.policy import IMPORT, Refusal, compile_snippet
 from sandbox._guest.python.script import Script
@@ -49,7 +50,10 @@ class PythonInterpreter:
         self._snapshots = Snapshots(prelude.get("KINDS", ()))
         ModuleFinder(channel).install()
         streams = Streams(channel)
-        self._outside: Outside = Outside(channel, config.imports, has_folder=config.folder)
+        self._open_files = OpenFiles() if config.folder else None
+        self._outside: Outside = Outside(
+            channel, config.imports, has_folder=config.folder, has_threads=config.threads
+        )
         self._outside.guard_loaded_modules()
         self._script = Script()
         builtins = snippet_builtins(
@@ -133,6 +137,8 @@ class PythonInterpreter:
             return pack(None)
         finally:
             self._script.end()
+            if self._open_files:
+                self._open_files.flush()
 
     def save(self, room: int) -> Snapshot:
         return self._snapshots.save(self._variables(), room)

@@ -106,7 +106,9 @@ _GUARDS = (
 
 
 class Outside:
-    def __init__(self, channel: Channel, allowed: Sequence[str], *, has_folder: bool) -> None:
+    def __init__(
+        self, channel: Channel, allowed: Sequence[str], *, has_folder: bool, has_threads: bool
+    ) -> None:
         """A module that is `allowed` by name is left as it is, and only the kernel restricts it."""
         self._channel = channel
         self._allowed = allowed
@@ -116,8 +118,9 @@ class Outside:
             for guard in _GUARDS
             if guard.module.partition(".")[0] not in allowed
             and not (has_folder and guard.reason == NO_FILES)
+            and not (has_threads and guard.reason == _NO_THREADS)
         ]
-        if not has_folder and "os" not in allowed:
+        if "os" not in allowed:
             self._describe_the_process()
 
     def guard_loaded_modules(self) -> None:
@@ -158,14 +161,13 @@ class Outside:
 
         return guarded
 
-    @staticmethod
-    def _describe_the_process() -> None:
+    def _describe_the_process(self) -> None:
         """Answer the harmless questions that ordinary code asks, as the kernel will not."""
         system, _, *rest = os.uname()
         uname = os.uname_result((system, "sandbox", *rest))
-        vars(os).update(
-            getcwd=lambda: "/", getcwdb=lambda: b"/", uname=lambda: uname, cpu_count=lambda: 1
-        )
+        vars(os).update(uname=lambda: uname, cpu_count=lambda: 1)
+        if not self._has_folder:
+            vars(os).update(getcwd=lambda: "/", getcwdb=lambda: b"/")
         if hasattr(os, "process_cpu_count"):
             vars(os)["process_cpu_count"] = os.cpu_count
         if platform := sys.modules.get("platform"):
