@@ -91,4 +91,6 @@ class Connection:
         # been reused by another process.
         if self.pid and not self.poll() & select.POLLHUP:
             with suppress(ProcessLookupError):
-                os.kill(self.pid, number)
+                # A guest that has a supervisor leads a process group of the two.
+                send = os.killpg if os.getpgid(self.pid) == self.pid else os.kill
+                send(self.pid, number)

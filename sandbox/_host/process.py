@@ -12,6 +12,7 @@ import anyio.lowlevel
 from sandbox._host import standard_library
 from sandbox._host.connection import Connection
 from sandbox._host.errors import SandboxError, SandboxUnavailable
+from sandbox._host.fork_server import Allowance
 from sandbox._host.fork_servers import servers
 from sandbox._host.frames import GuestLost
 from sandbox._host.inbox import Inbox, Received
@@ -59,10 +60,10 @@ class GuestProcess:
         _live.add(self)
 
     @classmethod
-    async def start(cls, config: GuestConfig, memory: int) -> Self:
+    async def start(cls, config: GuestConfig, allowance: Allowance) -> Self:
         # Try several times, because a waiting spare guest, or its server, may have been killed.
         for _ in range(_START_ATTEMPTS):
-            process = cls(await servers.get().fork(config, memory))
+            process = cls(await servers.get().fork(config, allowance))
             try:
                 if len(_live) > MAX_PROCESSES:
                     raise SandboxUnavailable(
