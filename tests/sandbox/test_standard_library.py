@@ -15,7 +15,8 @@ SCRIPTS = (Path(__file__).parent / "corpus" / "scripts.txt").read_text().split("
 
 
 @pytest.mark.parametrize("code", SCRIPTS, ids=lambda code: code.partition("\n")[0].strip("# "))
-async def test_a_script_prints_what_it_prints_in_the_plain_interpreter(python, code, tmp_path):
+@pytest.mark.parametrize("files", [None, {}], ids=["no files", "a folder"])
+async def test_a_script_prints_what_it_prints_in_the_plain_interpreter(code, files, tmp_path):
     (tmp_path / "script.py").write_text(code, encoding="utf-8")
     plain = subprocess.check_output(
         [sys.executable, "-I", "-S", "-u", "-X", "utf8", "script.py"],
@@ -25,7 +26,8 @@ async def test_a_script_prints_what_it_prints_in_the_plain_interpreter(python, c
         stderr=subprocess.STDOUT,
         encoding="utf-8",
     )
-    result = await python.run(code)
+    async with Sandbox("python", files=files) as box:
+        result = await box.run(code)
     assert plain
     assert (result.error, result.output) == (None, plain)
 

@@ -1,5 +1,8 @@
 """Gets the standard library's modules from the host, when a guest first needs each of them."""
 
+import io
+import linecache
+import os
 import sys
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import decode_source, spec_from_file_location
@@ -8,6 +11,8 @@ from typing import Any
 
 from sandbox._guest.channel import Channel
 from sandbox._wire.messages import ModuleFile
+
+_LIBRARY = os.__file__.removesuffix("os.py")
 
 
 class ModuleFinder:
@@ -18,24 +23,28 @@ class ModuleFinder:
 
     def install(self) -> None:
         sys.meta_path.append(self)
-        read_source = SourceFileLoader.get_source
+        read_lines = linecache.updatecache
 
         # Tracebacks and `inspect` show the source of a module, also if the fork server loaded it.
-        def get_source(loader: SourceFileLoader, name: str) -> str | None:
-            try:
-                return read_source(loader, name)
-            except ImportError:
-                if file := self._fetch(name):
-                    return decode_source(file.source)
-                raise
+        def updatecache(filename: str, module_globals: Any = None) -> list[str]:
+            return read_lines(filename, module_globals) or self._cache_lines(filename)
 
-        SourceFileLoader.get_source = get_source  # type: ignore[method-assign, assignment]
+        vars(linecache)["updatecache"] = updatecache
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         file = self._fetch(name)
         return (
             spec_from_file_location(name, file.path, loader=_Loader(name, file)) if file else None
         )
+
+    def _cache_lines(self, filename: str) -> list[str]:
+        path = filename.removeprefix(_LIBRARY).removesuffix(".py").removesuffix("/__init__")
+        file = self._fetch(path.replace("/", "."))
+        if file is None or file.path != filename:
+            return []
+        lines = io.StringIO(decode_source(file.source)).readlines()
+        linecache.cache[filename] = (len(file.source), None, lines, filename)
+        return lines
 
     def _fetch(self, name: str) -> ModuleFile | None:
         if self._channel.connected and name.partition(".")[0] in sys.stdlib_module_names:

@@ -136,6 +136,9 @@ class Outside:
             self._describe_the_process()
 
     def guard_loaded_modules(self) -> None:
+        if mimetypes := sys.modules.get("mimetypes"):
+            # It would find the machine's tables of types, and then fail to open them.
+            vars(mimetypes)["knownfiles"] = []
         for guard in [guard for guard in self._waiting if guard.module in sys.modules]:
             self._waiting.remove(guard)
             for path in guard.functions.split():
