@@ -1,6 +1,7 @@
 """The guest's end of its socket, through which it exchanges messages with the host."""
 
 import os
+import threading
 
 import msgspec
 from msgspec import Raw
@@ -29,8 +30,8 @@ to let a guest close every descriptor but this one.
 """
 
 _CHUNK_SIZE = 256 * bounds.KB
-# Snippets share the `os` module, and may replace its functions.
-_read, _write = os.read, os.write
+# The Python interpreter wraps `os.write`, and a snippet may replace either function.
+plain_read, plain_write = os.read, os.write
 
 decode = msgspec.msgpack.Decoder(ToGuest).decode
 
@@ -43,6 +44,10 @@ class Channel:
         self.connected = False
         """Whether this is a guest that is ready for snippets, and not the fork server."""
         self.halted = False
+        self.lock = threading.RLock()
+        """Is held for each exchange. The main thread holds it between runs, so that a thread which
+        a snippet has left behind cannot speak out of turn."""
+        self.lock.acquire()
         self._printed = 0
         self._buffer = bytearray()
 
@@ -54,25 +59,28 @@ class Channel:
         """Pass output on at once, so that the host has it even if the guest is then killed."""
         if self.halted:
             return
-        room = HEAD_SIZE - self._printed
-        if head := text[:room]:
-            self._printed += len(head)
-            self.send(Print(head))
-        if len(text) > room:
-            self.tail.append(text[room:])
+        with self.lock:
+            room = HEAD_SIZE - self._printed
+            if head := text[:room]:
+                self._printed += len(head)
+                self.send(Print(head))
+            if len(text) > room:
+                self.tail.append(text[room:])
 
     def call(self, name: str, args: bytes, kwargs: bytes = b"\x80") -> Return | Raise | Halt:
-        if self.halted:
-            return Halt()
-        self.send(Call(name, Raw(args), Raw(kwargs)))
-        reply = self.receive()
-        assert isinstance(reply, Return | Raise | Halt)
-        self.halted = isinstance(reply, Halt)
-        return reply
+        with self.lock:
+            if self.halted:
+                return Halt()
+            self.send(Call(name, Raw(args), Raw(kwargs)))
+            reply = self.receive()
+            assert isinstance(reply, Return | Raise | Halt)
+            self.halted = isinstance(reply, Halt)
+            return reply
 
     def find_module(self, name: str) -> ModuleFile:
-        self.send(FindModule(name))
-        reply = self.receive()
+        with self.lock:
+            self.send(FindModule(name))
+            reply = self.receive()
         assert isinstance(reply, ModuleFile)
         return reply
 
@@ -80,7 +88,7 @@ class Channel:
         for piece in frame_in_pieces(message):
             data = memoryview(piece)
             while data:
-                data = data[_write(SOCKET_FD, data) :]
+                data = data[plain_write(SOCKET_FD, data) :]
 
     def receive(self) -> ToGuest:
         (length,) = LENGTH.unpack(self._read(LENGTH.size))
@@ -91,7 +99,7 @@ class Channel:
         if size > _CHUNK_SIZE:
             return self._read_large(size)
         while (missing := size - len(self._buffer)) > 0:
-            chunk = _read(SOCKET_FD, min(max(missing, 400), _CHUNK_SIZE))
+            chunk = plain_read(SOCKET_FD, min(max(missing, 400), _CHUNK_SIZE))
             if not chunk:
                 os._exit(0)
             self._buffer += chunk

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 from msgspec import Raw
 
-from sandbox._guest.channel import SOCKET_FD, Channel, decode
+from sandbox._guest.channel import SOCKET_FD, Channel, decode, plain_write
 from sandbox._guest.confinement import Allowance, Confinement
 from sandbox._guest.saved_dataframes import SavedDataFrames
 from sandbox._wire import bounds
@@ -82,7 +82,15 @@ class Guest:
         assert isinstance(request, Run)
         frame(self._answer(request))
 
-    def serve(self, socket_fd: int, tail_fd: int, allowance: Allowance, spare: bool) -> None:
+    def fork(self, socket_fd: int, tail_fd: int, allowance: Allowance, spare: bool) -> None:
+        """Start a guest. This returns only in the fork server."""
+        if self._confinement.fork(allowance):
+            try:
+                self._serve(socket_fd, tail_fd, allowance, spare)
+            finally:
+                os._exit(0)
+
+    def _serve(self, socket_fd: int, tail_fd: int, allowance: Allowance, spare: bool) -> None:
         os.dup2(socket_fd, SOCKET_FD)
         try:
             self._channel.tail = OutputTail(memoryview(mmap.mmap(tail_fd, SHARED_SIZE)))
@@ -105,7 +113,7 @@ class Guest:
                 elif isinstance(message, CheckState):
                     self._channel.send(StateChecked(self._interpreter.is_pristine()))
         except MemoryError:
-            os.write(SOCKET_FD, _OUT_OF_MEMORY)
+            plain_write(SOCKET_FD, _OUT_OF_MEMORY)
 
     def _open(self, message: Open) -> None:
         self._confinement.mark_in_use()
@@ -129,7 +137,11 @@ class Guest:
     def _answer(self, message: Run) -> Done:
         self._channel.begin_run()
         inputs, message.inputs = memoryview(message.inputs), Raw()
-        done = self._interpreter.run(message.code, inputs, message.number)
+        self._channel.lock.release()
+        try:
+            done = self._interpreter.run(message.code, inputs, message.number)
+        finally:
+            self._channel.lock.acquire()
         # A small snapshot is sent inside the reply. A large one is sent afterwards, so that saving
         # it does not delay the reply.
         snapshot = self._save(_INLINE_SNAPSHOT_SIZE, 0)

@@ -18,6 +18,7 @@ from sandbox._guest.python.host_functions import Function, Namespace, call_host,
 from sandbox._guest.python.imports import Importer
 from sandbox._guest.python.library import snippet_builtins
 from sandbox._guest.python.module_finder import ModuleFinder
+from sandbox._guest.python.open_files import OpenFiles
 from sandbox._guest.python.outside import Outside
 from sandbox._guest.python.pictures import Pictures
 from sandbox._guest.python.policy import IMPORT, Refusal, compile_snippet
@@ -46,13 +47,16 @@ class PythonInterpreter:
         prelude = runpy.run_path(config.prelude) if config.prelude else {}
         self._channel = channel
         self._adapters = prelude.get("ADAPTERS", {})
-        self._importer = Importer(config.imports, lambda: self._outside.guard_loaded_modules())
         self._dataframes = config.dataframes
         self._snapshots = Snapshots(prelude.get("KINDS", ()), config.dataframes)
         self._pictures = Pictures(channel)
+        self._importer = Importer(config.imports, self._after_import)
         ModuleFinder(channel).install()
         streams = Streams(channel)
-        self._outside: Outside = Outside(channel, config.imports, has_folder=config.folder)
+        self._open_files = OpenFiles() if config.folder else None
+        self._outside = Outside(
+            channel, config.imports, has_folder=config.folder, has_threads=config.threads
+        )
         self._outside.guard_loaded_modules()
         self._script = Script()
         builtins = snippet_builtins(
@@ -68,6 +72,10 @@ class PythonInterpreter:
         self._globals["__builtins__"] = self._builtins
         self._filename = ""
         gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
+
+    def _after_import(self) -> None:
+        self._outside.guard_loaded_modules()
+        self._script.after_import()
 
     def reseed(self) -> None:
         random.seed()
@@ -140,6 +148,8 @@ class PythonInterpreter:
             return pack(None)
         finally:
             self._script.end()
+            if self._open_files:
+                self._open_files.flush()
 
     def save(self, room: int, dataframes: SavedDataFrames) -> Snapshot:
         return self._snapshots.save(self._variables(), room, dataframes)

@@ -5,6 +5,7 @@ and give a wrong answer: `os.path.exists` says no, `glob` finds nothing and `os.
 """
 
 import errno
+import linecache
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -44,6 +45,14 @@ def _names_a_database(database: object = "", *args: object, **kwargs: object) ->
     return bool(database) and ":memory:" not in str(database) and "mode=memory" not in str(database)
 
 
+def _is_not_in_memory(filename: str, *args: object, **kwargs: object) -> bool:
+    return filename not in linecache.cache and not filename.startswith("<")
+
+
+def _is_not_a_stream(filename: object) -> bool:
+    return not hasattr(filename, "read")
+
+
 def _names_a_time_zone() -> bool:
     zone = os.environ.get("TZ", "UTC")
     return zone not in ("", "UTC", "GMT") and not any(map(str.isdigit, zone))
@@ -81,10 +90,11 @@ _GUARDS = (
     _Guard("shutil", "rmtree", NO_FILES),
     _Guard("tempfile", "_get_default_tempdir", NO_FILES, system_calls=True),
     _Guard("configparser", "RawConfigParser.read", NO_FILES),
+    _Guard("linecache", "getline getlines", NO_FILES, applies=_is_not_in_memory),
+    _Guard("dbm", "whichdb", NO_FILES),
+    _Guard("importlib.metadata", "distributions entry_points metadata version", NO_FILES),
     _Guard("pkgutil", "iter_modules walk_packages", NO_FILES),
-    _Guard(
-        "zipfile", "is_zipfile", NO_FILES, applies=lambda filename: not hasattr(filename, "read")
-    ),
+    _Guard("zipfile", "is_zipfile", NO_FILES, applies=_is_not_a_stream),
     _Guard("sqlite3", "connect", NO_FILES, system_calls=True, applies=_names_a_database),
     _Guard(
         "os",
@@ -92,7 +102,9 @@ _GUARDS = (
         _NO_PROCESSES,
         system_calls=True,
     ),
+    _Guard("os", "_exit abort", "Use sys.exit()."),
     _Guard("shutil", "which", _NO_PROCESSES),
+    _Guard("_thread", "start_new_thread", _NO_THREADS),
     _Guard("threading", "Thread.start", _NO_THREADS),
     _Guard("signal", "alarm pause raise_signal setitimer", _NO_TIMERS),
     _Guard(
@@ -106,7 +118,9 @@ _GUARDS = (
 
 
 class Outside:
-    def __init__(self, channel: Channel, allowed: Sequence[str], *, has_folder: bool) -> None:
+    def __init__(
+        self, channel: Channel, allowed: Sequence[str], *, has_folder: bool, has_threads: bool
+    ) -> None:
         """A module that is `allowed` by name is left as it is, and only the kernel restricts it."""
         self._channel = channel
         self._allowed = allowed
@@ -116,11 +130,15 @@ class Outside:
             for guard in _GUARDS
             if guard.module.partition(".")[0] not in allowed
             and not (has_folder and guard.reason == NO_FILES)
+            and not (has_threads and guard.reason == _NO_THREADS)
         ]
-        if not has_folder and "os" not in allowed:
+        if "os" not in allowed:
             self._describe_the_process()
 
     def guard_loaded_modules(self) -> None:
+        if mimetypes := sys.modules.get("mimetypes"):
+            # It would find the machine's tables of types, and then fail to open them.
+            vars(mimetypes)["knownfiles"] = []
         for guard in [guard for guard in self._waiting if guard.module in sys.modules]:
             self._waiting.remove(guard)
             for path in guard.functions.split():
@@ -143,8 +161,10 @@ class Outside:
     def _guarded(self, function: Callable[..., Any], name: str, guard: _Guard) -> object:
         # An allowed module may have a use for a system call, where the kernel lets it through.
         for_libraries = guard.system_calls and not self._allowed
-        if guard.module not in ("builtins", "io"):
-            name = f"{guard.module}.{name}" if name[0] != "_" else guard.module
+        if name == "_get_default_tempdir":  # every function of tempfile starts with this
+            name = guard.module
+        else:
+            name = f"{guard.module}.{name}()".removeprefix("builtins.")
 
         @wraps(function)
         def guarded(*args: object, **kwargs: object) -> Any:
@@ -153,19 +173,18 @@ class Outside:
                 and (for_libraries or STOP_IF_HALTED in sys._getframe(1).f_builtins)
                 and guard.applies(*args, **kwargs)
             ):
-                raise OutsideRefusal(f"{name}() is not available. {guard.reason}")
+                raise OutsideRefusal(f"{name} is not available. {guard.reason}")
             return function(*args, **kwargs)
 
         return guarded
 
-    @staticmethod
-    def _describe_the_process() -> None:
+    def _describe_the_process(self) -> None:
         """Answer the harmless questions that ordinary code asks, as the kernel will not."""
         system, _, *rest = os.uname()
         uname = os.uname_result((system, "sandbox", *rest))
-        vars(os).update(
-            getcwd=lambda: "/", getcwdb=lambda: b"/", uname=lambda: uname, cpu_count=lambda: 1
-        )
+        vars(os).update(uname=lambda: uname, cpu_count=lambda: 1)
+        if not self._has_folder:
+            vars(os).update(getcwd=lambda: "/", getcwdb=lambda: b"/")
         if hasattr(os, "process_cpu_count"):
             vars(os)["process_cpu_count"] = os.cpu_count
         if platform := sys.modules.get("platform"):
