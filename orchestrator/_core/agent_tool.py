@@ -58,17 +58,17 @@ def whom_it_may_call(spec: AgentSpec) -> str:
     return f"Your only sub-agent is {names[0]}." if names else "You have no sub-agents."
 
 
-def as_pair(outcome: Ok | Cancel) -> Pair:
+def as_pair(outcome: Ok | Cancel, dataframes: bool = False) -> Pair:
     """Turn an outcome into the plain pair that a snippet gets. Any files are a third item."""
-    pair = _status_and_value(outcome)
+    pair = _status_and_value(outcome, dataframes)
     return [*pair, sent_back(outcome.files)] if outcome.files else pair
 
 
-def _status_and_value(outcome: Ok | Cancel) -> Pair:
+def _status_and_value(outcome: Ok | Cancel, dataframes: bool) -> Pair:
     if not outcome.ok:
         return ["cancel", to_plain(outcome.reason.as_dict(), or_repr=True)]
     try:
-        return ["ok", to_plain(outcome.value, dataframes=True)]
+        return ["ok", to_plain(outcome.value, dataframes=dataframes)]
     except (TypeError, ValueError) as error:
         return ["cancel", Reason.raised("failed", "The result cannot be sent", error).as_dict()]
 
@@ -80,6 +80,7 @@ class AgentTool:
         self._spec = spec
         self._delegator = delegator
         self._scope = scope
+        self._dataframes = spec.config.dataframes and spec.config.language == "python"
         self._refusal: Pair | None = None
         """Stands for every result that there was no memory for, of which there can be many."""
 
@@ -91,7 +92,7 @@ class AgentTool:
                 target = self._target(name)
                 arguments = await in_slices(_checked, target.bind, args, kwargs)
                 outcome = await self._delegator.call(target, arguments, self._scope)
-                return await in_slices(as_pair, outcome)
+                return await in_slices(as_pair, outcome, self._dataframes)
             function = HostFunction(name, getattr(self, member))
             return await function.function(**_checked(function.bind, args, kwargs))
         except (DelegationError, QueueFull) as error:
@@ -102,13 +103,13 @@ class AgentTool:
     ) -> Pair:
         if isinstance(agent, str) and agent in self._delegator.mailboxes:
             mailbox = self._mailbox(agent)
-            task = await in_slices(_task, mailbox.target, task, inputs, files)
+            task = await in_slices(self._task, mailbox.target, task, inputs, files)
             outcome = await self._delegator.ask(mailbox, task, self._scope)
         else:
             target = self._target(agent, or_id=True)
-            task = await in_slices(_task, target, task, inputs, files)
+            task = await in_slices(self._task, target, task, inputs, files)
             outcome = await self._delegator.call(target, task, self._scope)
-        return await in_slices(as_pair, outcome)
+        return await in_slices(as_pair, outcome, self._dataframes)
 
     then = and_then = call
 
@@ -124,6 +125,7 @@ class AgentTool:
                 f"you already have {running} long-lived sub-agents, which is the limit "
                 "(max_sub_agents): stop one with AgentTool.stop(id) first"
             )
+        task = await in_slices(self._readable, target, task)
         size = await in_slices(size_of, task)
         attachments = await in_slices(handed_over, target, inputs, files)
         try:
@@ -143,8 +145,9 @@ class AgentTool:
         self, id: Any, message: Any = None, inputs: Any = None, files: Any = None
     ) -> str | Pair:
         mailbox = self._mailbox(id)
-        task = await in_slices(_task, mailbox.target, message, inputs, files)
-        size = await in_slices(size_of, message) + attached(task).attachments.size
+        task = await in_slices(self._task, mailbox.target, message, inputs, files)
+        held = message if mailbox.target.contract else attached(task).task
+        size = await in_slices(size_of, held) + attached(task).attachments.size
         cancel = self._delegator.cast(mailbox, task, self._scope, size)
         return "ok" if cancel is None else as_pair(cancel)
 
@@ -190,7 +193,7 @@ class AgentTool:
 
     def _kept(self, outcome: Ok | Cancel) -> Pair:
         """Make the pair for one of several outcomes, and count it until the snippet has all."""
-        pair = as_pair(outcome)
+        pair = as_pair(outcome, self._dataframes)
         if self._spec.config.language == "lua" and not _fits_lua(pair):
             # Lua would otherwise reject the whole list for this one value.
             pair = as_pair(Cancel(_UNFIT_FOR_LUA))
@@ -247,14 +250,23 @@ class AgentTool:
                     "can follow as a third and a fourth item."
                 )
             target = self._target(pair[0])
-            calls.append((target, _task(target, *pair[1:])))
+            calls.append((target, self._task(target, *pair[1:])))
         return calls
 
+    def _task(self, target: Target, task: Any = None, inputs: Any = None, files: Any = None) -> Any:
+        if task is None and target.spec.uses_model and not target.contract:
+            raise DelegationError(f"{target.name} needs a task: text, or plain data")
+        prepared = _checked(target.prepare, self._readable(target, task))
+        return with_attachments(prepared, handed_over(target, inputs, files))
 
-def _task(target: Target, task: Any = None, inputs: Any = None, files: Any = None) -> Any:
-    if task is None and target.spec.uses_model and not target.contract:
-        raise DelegationError(f"{target.name} needs a task: text, or plain data")
-    return with_attachments(_checked(target.prepare, task), handed_over(target, inputs, files))
+    def _readable(self, target: Target, task: Any) -> Any:
+        """Turn the DataFrames in a model's task into records, since it can only read its task."""
+        if target.contract or not (self._dataframes and target.spec.uses_model):
+            return task
+        try:
+            return to_plain(task)
+        except (TypeError, ValueError) as error:
+            raise DelegationError(f"{error}. Pass a DataFrame in the inputs.") from None
 
 
 def _checked(bind: Callable[..., Any], *args: Any) -> Any:

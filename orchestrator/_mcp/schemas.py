@@ -18,7 +18,7 @@ from orchestrator._spec.json_schemas import (
     rewrite,
     with_definitions_apart,
 )
-from sandbox.embedding import Mismatch, pause, sendable
+from sandbox.embedding import Mismatch, pause, sendable, to_plain
 
 _TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
@@ -40,6 +40,7 @@ class ToolArguments:
         """Return the arguments by name, or raise `TypeError` if they certainly do not fit."""
         arguments = by_name(self._schema, args, kwargs)
         try:
+            arguments = to_plain(arguments, outer_levels=1)  # this turns DataFrames into records
             self._check_size(arguments)
             self._checker = self._checker or _checker_for(self._schema)
             with suppress(Uncheckable):  # such as a schema that refers to itself without end

@@ -16,16 +16,20 @@ class Placement:
     """The orchestrator's settings, which the agent's own override."""
     keywords: dict[str, Any]
     """The settings that override the agent's own."""
+    dataframes: bool = False
+    """Whether DataFrames cross the queue as themselves, because the agent or its caller asked."""
 
 
-def place(agent: str, queue: str, base: dict[str, Any], keywords: dict[str, Any]) -> Placement:
+def place(
+    agent: str, queue: str, base: dict[str, Any], keywords: dict[str, Any], dataframes: bool
+) -> Placement:
     check_queue(queue, f"the queue for {agent}")
     if not isinstance(keywords.get("model"), str | None):
         raise ConfigError(
             f"a Model object cannot go to the worker that runs {agent}: give the model's name, "
             "or put the object in the agent's own Config"
         )
-    return Placement(queue, _for_worker(base), _for_worker(keywords))
+    return Placement(queue, _for_worker(base), _for_worker(keywords), dataframes)
 
 
 def check_queue(queue: object, what: str) -> None:

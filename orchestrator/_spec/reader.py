@@ -98,11 +98,18 @@ class _Reader:
         _check_imports(spec)
         return spec
 
-    def place(self, spec: AgentSpec, queue: str, keywords: dict[str, Any]) -> Placement:
+    def place(
+        self, spec: AgentSpec, queue: str, keywords: dict[str, Any], caller: Config | None = None
+    ) -> Placement:
         model = spec.config.model
         inherited = isinstance(model, str) and "model" not in spec.own_settings
+        dataframes = spec.config.dataframes or bool(caller and caller.dataframes)
         return place(
-            spec.name, queue, self._base, ({"model": model} if inherited else {}) | keywords
+            spec.name,
+            queue,
+            self._base,
+            ({"model": model} if inherited else {}) | keywords,
+            dataframes,
         )
 
     def _sub_agent(self, entry: Any, caller: Config) -> SubAgentSpec:
@@ -125,7 +132,7 @@ class _Reader:
             takes_free_text=entry.only is None and entry.exclude is None,
             budget=entry.budget,
             context=entry.context,
-            placement=None if entry.queue is None else self.place(spec, entry.queue, model),
+            placement=None if entry.queue is None else self.place(spec, entry.queue, model, caller),
         )
 
 
@@ -235,6 +242,11 @@ def _written_names(spec: AgentSpec, sub_agents: list[SubAgentSpec]) -> Iterable[
 
 
 def _check_imports(spec: AgentSpec) -> None:
+    if spec.config.dataframes and not all(map(importlib.util.find_spec, ("pandas", "pyarrow"))):
+        raise ConfigError(
+            f"{spec.name} has dataframes=True, which needs pandas and pyarrow: "
+            "pip install 'sandboxed-orchestrator[data]'"
+        )
     for name in spec.config.allow_imports:
         package = name.partition(".")[0]
         if not package or (package not in sys.modules and not importlib.util.find_spec(package)):

@@ -53,8 +53,9 @@ def task_for(target: Target, task: Any) -> Any:
     try:
         if target.contract:
             named = isinstance(task, dict)
+            copied = partial(_copied, dataframes=target.spec.config.dataframes)
             return target.prepare(
-                {k: _copied(v) for k, v in task.items()} if named else _copied(task)
+                {k: copied(v) for k, v in task.items()} if named else copied(task)
             )
         # A `handle` may be given any object. Only what a model has to read must be plain data.
         return _copied(task) if target.spec.uses_model else task
@@ -69,8 +70,8 @@ def task_preview(task: Any) -> str:
     return "" if task is None else as_text(shown, PREVIEW_LENGTH)
 
 
-def _copied(task: Any) -> Any:
+def _copied(task: Any, dataframes: bool = False) -> Any:
     """Copy a task as plain data. Media is kept as it is, as the whole task or as an item of it."""
     if parts := parts_of(task):
         return task if is_media(task) else [p if is_media(p) else to_plain(p) for p in parts]
-    return to_plain(task)
+    return to_plain(task, dataframes=dataframes)

@@ -1,8 +1,9 @@
 """Writes and reads a conversation's inputs and files. Each has a row, written when it changes.
 
-A row's kind is "input" or "file" for what the sandbox has now, and "lasting input" or "lasting file"
-for what the conversation was started with. A row of the kind "folder" or "lasting folder" says that
-there is a folder, which may be empty, and "description" is what the model has yet to be told.
+A row's kind is "input" or "file" for what the sandbox has now, and "lasting input" or "lasting
+file" for what the conversation was started with. A row of the kind "folder" or "lasting folder"
+says that there is a folder, which may be empty, and "description" is what the model has yet to be
+told. A "dataframe" is one that the snapshot of the variables refers to.
 """
 
 import hashlib
@@ -54,7 +55,8 @@ def read_into(step: Checkpoint, transaction: Transaction, id: str) -> Checkpoint
     )
     return replace(
         step,
-        variables=step.variables and step.variables._replace(inputs=found["input"]),
+        variables=step.variables
+        and step.variables._replace(inputs=found["input"], dataframes=found["dataframe"]),
         files=found["file"] if found["folder"] else None,
         lasting=lasting,
     )
@@ -70,6 +72,7 @@ def _rows(step: Checkpoint) -> _Rows:
             rows[kind, name] = None if given.get(name) is data else data
 
     add("input", step.variables.inputs if step.variables else {}, lasting.inputs)
+    add("dataframe", step.variables.dataframes if step.variables else {}, {})
     add("file", step.files or {}, lasting.files or {})
     if step.files is not None:
         rows["folder", ""] = b""

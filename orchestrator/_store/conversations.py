@@ -74,7 +74,7 @@ def advance(
 
 def set_variables(transaction: Transaction, id: str, step: Checkpoint) -> None:
     if step.variables:
-        language, snapshot, unsaved, _ = step.variables
+        language, snapshot, unsaved, *_ = step.variables
         row = {"language": language, "snapshot": snapshot, "unsaved": json.dumps(unsaved)}
         transaction.put(variables, [row | {"conversation": id}])
     else:

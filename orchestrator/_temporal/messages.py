@@ -45,6 +45,8 @@ class AgentReference:
     contract: str | None
     base: dict[str, Any]
     keywords: dict[str, Any]
+    dataframes: bool = False
+    """Whether the task and the answer hold DataFrames as themselves, and not as records."""
 
     @classmethod
     def of(cls, target: Target) -> Self:
@@ -52,7 +54,14 @@ class AgentReference:
         assert placement
         contract = target.contract.name if target.contract else None
         is_instance = not isinstance(spec.agent, type)
-        return cls(spec.name, is_instance, contract, placement.base, placement.keywords)
+        return cls(
+            spec.name,
+            is_instance,
+            contract,
+            placement.base,
+            placement.keywords,
+            placement.dataframes,
+        )
 
 
 @dataclass(frozen=True)
@@ -107,7 +116,11 @@ class Request(msgspec.Struct, frozen=True):
         """Encode the request for the store. `shown` is the preview of its task."""
         fields = {f.encode_name: getattr(self, f.name) for f in msgspec.structs.fields(self)}
         try:
-            return calls.Posting(self.id, _encoded(fields, "attachments", "lasting"), shown)
+            return calls.Posting(
+                self.id,
+                _encoded(fields, self.reference.dataframes, "attachments", "lasting"),
+                shown,
+            )
         except (TypeError, ValueError) as error:
             raise ConfigError(
                 f"the task or the settings for {self.reference.agent} cannot go to a worker: "
@@ -119,12 +132,12 @@ class Request(msgspec.Struct, frozen=True):
         return msgspec.convert(unpack(data), cls)
 
 
-def _encoded(fields: dict[str, Any], *unlimited: str) -> bytes:
+def _encoded(fields: dict[str, Any], dataframes: bool, *unlimited: str) -> bytes:
     """Encode a message. The `unlimited` fields hold bytes, and have had limits of their own."""
     encoded = {
         name: value
         if name in unlimited
-        else Raw(pack(to_plain(value, outer_levels=_WRAPPING, dataframes=True)))
+        else Raw(pack(to_plain(value, outer_levels=_WRAPPING, dataframes=dataframes)))
         for name, value in fields.items()
     }
     return msgspec.msgpack.encode(encoded)
@@ -179,10 +192,12 @@ class Reply:
             raise kind(reason or f"on a worker, {self.value}")
         return Cancel(reason, files=self.files) if reason else Ok(self.value, files=self.files)
 
-    def to(self, call: str) -> Callable[[Transaction], calls.Closed | None]:
+    def to(
+        self, call: str, dataframes: bool = False
+    ) -> Callable[[Transaction], calls.Closed | None]:
         """Return the write that stores this reply as the answer to a call."""
         try:
-            data = _encoded(vars(self), "files")
+            data = _encoded(vars(self), dataframes, "files")
         except (TypeError, ValueError) as error:
             reason = Reason.raised("failed", "The result cannot be sent", error)
             return replace(self, value=None, reason=self.cancel(reason).reason).to(call)

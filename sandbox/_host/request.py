@@ -1,14 +1,14 @@
 """Checks a snippet and its inputs before they are sent."""
 
 from collections.abc import Mapping
+from typing import cast
 
-import msgspec
 from msgspec import Raw
 
 from sandbox._host.plain import pack, pack_input
 from sandbox._host.result import SnippetError
 from sandbox._wire import bounds
-from sandbox._wire.messages import Run
+from sandbox._wire.messages import RawPieces, Run
 from sandbox._wire.text import sendable
 
 _NO_INPUTS = Raw(pack([]))
@@ -42,5 +42,10 @@ def pack_inputs(inputs: Mapping[str, object], *, dataframes: bool = False) -> di
 
 
 def run_message(source: bytes, inputs: Mapping[str, bytes], number: int) -> Run:
-    pairs = [(name, Raw(packed)) for name, packed in inputs.items()]
-    return Run(source, Raw(msgspec.msgpack.encode(pairs)) if pairs else _NO_INPUTS, number)
+    if not inputs:
+        return Run(source, _NO_INPUTS, number)
+    # Joining the inputs would copy them all at once, on the event loop.
+    pieces = RawPieces([b"\xdd" + len(inputs).to_bytes(4)])
+    for name, packed in inputs.items():
+        pieces += [b"\x92" + pack(name), packed]
+    return Run(source, cast(Raw, pieces), number)

@@ -16,7 +16,6 @@ A guest may also send FindModule before any of its replies, and the host answers
 Values for a guest travel as `Raw`, because each interpreter decodes them into its own types.
 """
 
-import itertools
 import struct
 import sys
 from typing import Any, Literal, TypeAlias
@@ -191,7 +190,7 @@ ToHost: TypeAlias = (
     Ready | Unavailable | Restored | Print | Call | Saved | Done | StateChecked | FindModule
 )
 
-_WORTH_NOT_COPYING = 2**20
+_LARGE = 2**20
 _encode = msgspec.msgpack.Encoder().encode
 
 
@@ -200,20 +199,29 @@ def frame(message: Message) -> bytes:
     return LENGTH.pack(len(body)) + body
 
 
+class RawPieces(list[bytes]):
+    """Stands for a `Raw` of these bytes, one after another. Only `frame_in_pieces` can send it."""
+
+
 def frame_in_pieces(message: Message) -> list[bytes | Raw]:
     """Encode a frame without copying the large values that are already encoded."""
     fields = msgspec.structs.astuple(message)
     for field in fields:
-        if (type(field) is Raw and len(field) > _WORTH_NOT_COPYING) or (
-            type(field) is dict and field
-        ):
+        kind = type(field)
+        if kind is RawPieces or (kind is Raw and len(field) > _LARGE) or (kind is dict and field):
             break
     else:
         return [frame(message)]
     pieces: list[bytes | Raw] = [bytes([0x91 + len(fields)]) + _encode(type(message).__name__)]
     for field in fields:
-        is_map = type(field) is dict
-        pieces += [b"\xdf" + len(field).to_bytes(4)] if is_map else []
-        for part in itertools.chain(*field.items()) if is_map else [field]:
-            pieces.append(part if type(part) is Raw else _encode(part))
+        pieces += _pieces(field)
     return [LENGTH.pack(sum(map(len, pieces))), *pieces]
+
+
+def _pieces(value: Any) -> list[bytes | Raw]:
+    if type(value) is dict:
+        parts = (piece for entry in value.items() for part in entry for piece in _pieces(part))
+        return [b"\xdf" + len(value).to_bytes(4), *parts]
+    return (
+        [*value] if type(value) is RawPieces else [value if type(value) is Raw else _encode(value)]
+    )

@@ -64,6 +64,15 @@ class Mirror(Agent):
         return task
 
 
+class Tabulator(Agent):
+    """Returns its task as a DataFrame."""
+
+    async def handle(self, task):
+        import pandas
+
+        return pandas.DataFrame(task)
+
+
 class Slow(Agent):
     """Waits in host code, with no model, for the file that its task names."""
 

@@ -73,7 +73,8 @@ class Attempt:
             Another task's save can come between them only while a large reply is being encoded. A
             crash just then ends the call as `interrupted`.
             """
-            hosted.checkpointer.include(await in_slices(reply.to, self.call))
+            write = await in_slices(reply.to, self.call, request.reference.dataframes)
+            hosted.checkpointer.include(write)
             self.reply = reply
 
         async def turn() -> Ok | Cancel:

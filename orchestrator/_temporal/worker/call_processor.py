@@ -101,7 +101,8 @@ class CallProcessor:
                 logger.warning("a call to %s is refused: %s", request.reference.agent, error)
             reply = Reply.error(error)
         if not attempt.abandoned and not attempt.reply:
-            await self._database.write(await in_slices(reply.to, attempt.call))
+            write = await in_slices(reply.to, attempt.call, request.reference.dataframes)
+            await self._database.write(write)
         if attempt.hosted and (request.last or attempt.abandoned):
             await self._stop_agent(attempt.hosted)
 
