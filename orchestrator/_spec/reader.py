@@ -245,7 +245,7 @@ def _check_imports(spec: AgentSpec) -> None:
     if spec.config.dataframes and not all(map(importlib.util.find_spec, ("pandas", "pyarrow"))):
         raise ConfigError(
             f"{spec.name} has dataframes=True, which needs pandas and pyarrow: "
-            "pip install 'sandboxed-orchestrator[data]'"
+            "install this package with its `data` extra"
         )
     for name in spec.config.allow_imports:
         package = name.partition(".")[0]

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import anyio
@@ -22,6 +23,7 @@ from sandbox._host.request import pack_inputs, run_message, source_of
 from sandbox._host.result import ErrorKind, Result, SnippetError
 from sandbox._host.session_files import SessionFiles
 from sandbox._host.session_lock import SessionLock
+from sandbox._host.slices import in_slices
 from sandbox._host.snapshots import MAX_NAMES, SavedVariables
 from sandbox._host.variables import Variables
 from sandbox._wire import bounds
@@ -142,11 +144,12 @@ class Session:
         source = source_of(code)
         if isinstance(source, SnippetError):
             return Result(error=source)
-        packed = pack_inputs(inputs, dataframes=self._config.dataframes) if inputs else {}
         if timeout is None:
             timeout = self._limits.timeout
         calls = CallServer(handler, memory or MemoryAccount(), self._config.dataframes)
         async with self._one_at_a_time:
+            pack = partial(pack_inputs, dataframes=self._config.dataframes)
+            packed = await in_slices(pack, inputs) if inputs else {}
             try:
                 process = await self._make_ready(handler.interface)
                 self._runs += 1

@@ -47,4 +47,4 @@ DATAFRAME_OBJECTS = 10_000_000
 DATAFRAMES_TOO_LARGE = (
     f"the value's DataFrames and arrays are larger than the limit of {DATAFRAMES_SIZE // MB} MB"
 )
-NEEDS_DATA_EXTRA = "DataFrames need pandas and pyarrow: pip install 'sandboxed-orchestrator[data]'"
+NEEDS_DATA_EXTRA = "DataFrames need pandas and pyarrow: install this package with its `data` extra"

@@ -1,12 +1,13 @@
 """With `dataframes=True`, DataFrames, Series and arrays cross as themselves and outlive a kill."""
 
 import gc
+import sys
 import time
 
 import pytest
 from pydantic import BaseModel, ConfigDict
 
-from sandbox import Limits, Sandbox
+from sandbox import Limits, Sandbox, SandboxError
 from sandbox.embedding import Interface, MemoryAccount, Session, pack_inputs, unpack
 from tests.dataframes import SAMPLES, VISITS, assert_same, np, pa, pd
 from tests.stalls import lags
@@ -205,7 +206,7 @@ async def test_an_unchanged_one_is_not_sent_again_also_after_it_was_restored():
     second = Session("python", dataframes=True, variables=first.variables)
     assert (await run_in(second, "m = big[-1] + n; m")).value == 9_999_999
     assert second.variables.dataframes[key] is packed and len(second.variables.snapshot) < 200
-    with pytest.raises(Exception, match="need dataframes=True"):
+    with pytest.raises(SandboxError, match="need dataframes=True"):
         Session("python", variables=first.variables)
     await run_in(second, "del big")
     assert second.variables.dataframes == {}
@@ -263,3 +264,29 @@ def test_an_input_may_be_larger_than_other_values_up_to_its_own_limit():
         pack_inputs({"x": [bytes(MB)] * 257})
     with pytest.raises(ValueError, match="50,000,000 elements"):
         pack_inputs({"x": np.broadcast_to(1, 10**9)})
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        "pd.DataFrame(np.ones((2, 5000)))",
+        "pd.Series([[n, str(n)] for n in range(100_000)])",
+        "pd.Series(np.arange(10**6)[::-1]).astype(str).astype('category')",
+    ],
+    ids=["wide", "objects", "categories"],
+)
+async def test_one_that_is_slow_to_convert_does_not_stall_the_loop(make):
+    async with sandbox(memory=1024 * MB) as box:
+        gc.disable()  # a collection's length depends on all that the test process holds
+        try:
+            async with lags(time.thread_time) as found:
+                assert await value_of(box, f"len(echo({make}))") > 1
+        finally:
+            gc.enable()
+    assert max(found) < 0.1
+
+
+def test_without_pyarrow_the_setting_is_an_error_that_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    with pytest.raises(SandboxError, match="`data` extra"):
+        sandbox()

@@ -82,11 +82,19 @@ def memory_size(value: Any, pacer: Pacer) -> int:
     return size
 
 
+def blocks_of(table: Any) -> Iterator[tuple[Any, Any]]:
+    """Yield each array in which a pandas DataFrame keeps columns, after those columns' positions.
+
+    This uses pandas' internals, because its public ways take 50 microseconds for each column.
+    """
+    return ((block.mgr_locs.as_array, block.values) for block in table._mgr.blocks)
+
+
 def _arrays_in(value: Any, pacer: Pacer) -> Iterator[Any]:
     if is_instance(value, "pandas", "DataFrame"):
-        for _, column in value.items():
+        for _, array in blocks_of(value):
             pacer.pause()
-            yield column
+            yield array
     else:
         yield value
     yield from getattr(value, "axes", ())
