@@ -10,6 +10,7 @@ from sandbox._host.concurrency import call_function, run_in_thread, task_group
 from sandbox._host.frames import unpack
 from sandbox._host.functions import HostFunction
 from sandbox._host.given_files import read_files
+from sandbox._host.images import ImageLimits, split_images
 from sandbox._host.memory import MemoryAccount, MemoryRefused
 from sandbox._host.mismatch import Mismatch
 from sandbox._host.patterns import matches
@@ -34,6 +35,7 @@ __all__ = [
     "CallHandler",
     "EndSnippet",
     "HostFunction",
+    "ImageLimits",
     "Interface",
     "MemoryAccount",
     "MemoryRefused",
@@ -58,6 +60,7 @@ __all__ = [
     "run_in_thread",
     "sendable",
     "size_of",
+    "split_images",
     "task_group",
     "to_plain",
     "unpack",
