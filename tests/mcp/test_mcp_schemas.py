@@ -199,6 +199,15 @@ async def test_arguments_that_certainly_do_not_fit_are_not_sent(scripted, argume
     assert problem in outcome.reason.message and scripted.calls == []
 
 
+async def test_a_dataframe_is_sent_as_records(scripted):
+    pytest.importorskip("pyarrow")
+    scripted.add("f")
+    script = "import pandas; S.f(rows=pandas.DataFrame({'n': [1, 2]}))"
+    async with Orchestrator() as orc:
+        (await orc.eval(scripted.agent(), script, language="python", dataframes=True)).unwrap()
+    assert scripted.calls == [("f", {"rows": [{"n": 1}, {"n": 2}]})]
+
+
 async def test_a_lone_surrogate_is_sent_as_the_replacement_character(scripted):
     scripted.add("f")
     async with Orchestrator() as orc:
