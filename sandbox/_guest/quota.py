@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from sandbox._wire.folders import TEMPORARY, WORK, max_files, opened_folder, walk
+from sandbox._wire.folders import BLOCK, TEMPORARY, WORK, max_files, opened_folder, walk
 
 MAX_THREADS = 32
 _IOVEC_SIZE = 16
@@ -91,7 +91,7 @@ class Quota:
                     if status is None:
                         is_complete = False
                     else:
-                        sizes[status.st_ino] = status.st_size * stat.S_ISREG(status.st_mode)
+                        sizes[status.st_ino] = _size_of(status)
         # A file that has been removed takes its space for as long as it is open or mapped.
         descriptors = list((process / "fd").iterdir())
         for status in map(os.stat, descriptors):
@@ -116,10 +116,18 @@ class Quota:
         return 0
 
 
+def _size_of(status: os.stat_result) -> int:
+    # A folder keeps the room that its names once took. Its first block is counted as one file.
+    return max(status.st_size - BLOCK, 0) if stat.S_ISDIR(status.st_mode) else status.st_size
+
+
 def _most_used_by(call: Call) -> Usage:
     match call.name:
         case "write" | "pwrite64":
-            return Usage(size=call.args[2])
+            # One byte in a sparse file takes a block, and two bytes can take two.
+            return Usage(size=call.args[2] + 2 * BLOCK)
+        case "rename" | "renameat":
+            return Usage(size=BLOCK)
         case "ftruncate" | "truncate":
             return Usage(size=call.args[1])
         case "writev":  # its lengths are in the guest's memory, where they can still change
@@ -137,6 +145,8 @@ def _likely_used_by(call: Call) -> Usage:
     with suppress(OSError, ValueError, OverflowError):
         if call.name in ("open", "openat", "mkdir", "mkdirat"):
             return Usage(files=not _named_by(call, process).exists())
+        if call.name in ("rename", "renameat"):
+            return Usage()
         if call.name == "truncate":
             return Usage(size=max(call.args[1] - _named_by(call, process).stat().st_size, 0))
         if call.name != "clone":

@@ -59,7 +59,7 @@ _ALL_BITS = 2**64 - 1
 
 SUPERVISED = (
     *("write", "pwrite64", "writev", "ftruncate", "truncate", "mmap"),
-    *("open", "openat", "mkdir", "mkdirat", "clone"),
+    *("open", "openat", "mkdir", "mkdirat", "rename", "renameat", "clone"),
 )
 """The calls of which some or all forms wait for the supervisor, in a guest that has a folder."""
 _FLAGS_ARGUMENT = {"open": 1, "openat": 2}

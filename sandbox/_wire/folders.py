@@ -13,13 +13,13 @@ WORK, TEMPORARY = "work", "tmp"
 """The two parts of a sandbox's folder. Snippets run in the first, and only it is collected."""
 MAX_DEPTH = 64
 _MAX_FILES = 10_000
-_BLOCK = 4 * KB
+BLOCK = 4 * KB
 _LANDLOCK_CREATE_RULESET, _ASK_VERSION = 444, 1
 
 
 def max_files(disk: int | None) -> int:
     """Return how many files and folders fit under a disk limit. Each may waste a block."""
-    return min(max(disk // _BLOCK, 16), _MAX_FILES) if disk else _MAX_FILES
+    return min(max(disk // BLOCK, 16), _MAX_FILES) if disk else _MAX_FILES
 
 
 def landlock_version() -> int:

@@ -53,6 +53,7 @@ ATTEMPTS = [
     "c('prctl', 1, 0, 0, 0, 0)",
     "os.setsid()",
     "os.close(63)",
+    "os.dup2(0, 63)",
     # This sets up io_uring, whose operations seccomp does not see.
     "c('syscall', 425, 1, bytes(120))",
 ]
@@ -76,15 +77,20 @@ def targets(tmp_path):
     assert (list(tmp_path.iterdir()), canary.read_text()) == ([canary], "unread")
 
 
-@pytest.mark.parametrize("packages", [[], ["numpy"]], ids=["no files", "landlock"])
-async def test_a_snippet_with_every_module_gets_nowhere(targets, packages):
-    async with Sandbox("python", allow_imports=MODULES + packages) as box:
+@pytest.mark.parametrize(
+    ("packages", "files"),
+    [([], None), ([], {}), (["numpy"], None)],
+    ids=["bare", "files", "numpy"],
+)
+async def test_a_snippet_with_every_module_gets_nowhere(targets, packages, files):
+    async with Sandbox("python", allow_imports=MODULES + packages, files=files) as box:
         assert (await box.run(SETUP, inputs=targets)).error is None
         for attempt in ATTEMPTS:
             assert str((await box.run(attempt)).error).startswith("line 1: PermissionError"), (
                 attempt
             )
-        assert "can't start" in (await box.run("threading.Thread().start()")).error.message
+        error = (await box.run("threading.Thread().start()")).error
+        assert error is None if packages else "can't start" in error.message
 
 
 def memory_of(process):

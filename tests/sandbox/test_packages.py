@@ -1,3 +1,7 @@
+from importlib.util import find_spec
+
+import pytest
+
 from sandbox import Sandbox
 
 PACKAGES = ["numpy", "pandas"]
@@ -52,3 +56,64 @@ async def test_numpy_scalars_inside_plain_data_are_restored_as_they_were():
         await box.run("import numpy as np; totals = [np.arange(3).sum(), np.float32(1), np.True_]")
         assert (await box.run("'x' * 10**10")).lost == ["np"]
         assert (await box.run("repr(totals)")).value == "[np.int64(3), np.float32(1.0), np.True_]"
+
+
+def installed(*packages):
+    for package in packages:
+        if not find_spec(package):
+            pytest.skip(f"{package} is not installed")
+    return list(packages)
+
+
+async def test_matplotlib_pillow_and_openpyxl_write_their_files_and_no_others():
+    code = """
+import matplotlib.pyplot as plt, openpyxl, PIL.Image
+plt.figure(figsize=(2, 1), dpi=50)
+plt.plot([3, 1, 2]); plt.title('$x^2$'); plt.savefig('a.png'); plt.savefig('a.pdf')
+PIL.Image.open('a.png').convert('RGB').save('a.jpg')
+book = openpyxl.Workbook(); book.active.append(['pears', 4]); book.save('a.xlsx')
+PIL.Image.open('a.jpg').size, list(openpyxl.load_workbook('a.xlsx').active.values)
+"""
+    async with Sandbox("python", allow_imports=installed("matplotlib", "openpyxl", "PIL")) as box:
+        result = await box.run(code)
+    assert (result.error, result.value, result.output) == (None, [[100, 50], [["pears", 4]]], "")
+    assert sorted(result.files) == ["a.jpg", "a.pdf", "a.png", "a.xlsx"]
+
+
+async def test_scikit_learn_and_scipy_work_also_when_asked_for_several_jobs():
+    code = """
+from scipy import optimize, stats
+from sklearn.cluster import KMeans
+from sklearn.datasets import load_iris
+from sklearn.ensemble import RandomForestClassifier
+X, y = load_iris(return_X_y=True)
+forest = RandomForestClassifier(10, n_jobs=4, random_state=0).fit(X, y)
+[forest.predict(X[[0, -1]]), len(set(KMeans(3).fit_predict(X))), stats.norm.cdf(0),
+ round(optimize.minimize(lambda x: (x[0] - 2) ** 2, [0]).x[0], 3)]
+"""
+    async with Sandbox("python", allow_imports=installed("scipy", "sklearn")) as box:
+        result = await box.run(code)
+    assert (result.error, result.value, result.output) == (None, [[0, 2], 3, 0.5, 2.0], "")
+
+
+async def test_four_libraries_for_tables_work_together_within_the_default_memory():
+    code = """
+import duckdb, pandas as pd, polars as pl, pyarrow.csv
+pd.DataFrame({'n': range(200_000), 'k': ['a', 'b'] * 100_000}).to_parquet('a.parquet')
+pl.read_parquet('a.parquet').filter(pl.col('k') == 'b').write_csv('b.csv')
+odd = pyarrow.csv.read_csv('b.csv')
+duckdb.sql('select k, count(*) from odd group by k').pl().rows()
+"""
+    packages = installed("duckdb", "numpy", "pandas", "polars", "pyarrow")
+    async with Sandbox("python", allow_imports=packages) as box:
+        result = await box.run(code)
+        assert (result.error, result.value) == (None, [["b", 100_000]])
+        result = await box.run("pl.int_range(10**9, eager=True)")
+        assert "run out of memory" in result.error.message
+
+
+async def test_most_of_the_memory_limit_is_usable_and_no_more():
+    async with Sandbox("python", allow_imports=PACKAGES) as box:
+        assert (await box.run("import numpy; numpy.ones(28_000_000).sum()")).value == 28e6
+        for count in (36_000_000, 200_000_000):
+            assert (await box.run(f"import numpy; numpy.ones({count})")).error.kind == "memory"
