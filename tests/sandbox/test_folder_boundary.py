@@ -46,7 +46,8 @@ async def test_nothing_leads_out_of_the_folder_or_closes_the_socket(tmp_path):
     (canary := tmp_path / "canary").write_text("unread")
     async with unguarded() as box, unguarded() as other:
         theirs = (await other.run("os.path.abspath('given')")).value
-        await box.run("1", inputs={"canary": canary, "theirs": theirs})
+        stack = "stack = c('mmap', 0, MB, 3, 0x22, -1, 0) + MB"
+        await box.run(stack, inputs={"canary": canary, "theirs": theirs})
         for attempt in [
             "open(theirs)",
             "os.listdir('..')",
@@ -70,7 +71,7 @@ async def test_nothing_leads_out_of_the_folder_or_closes_the_socket(tmp_path):
             "mmap.mmap(-1, MB)",
             "c('mmap', 0, MB, 3, 0x122, -1, 0)",  # a stack, which the limit on data leaves out
             "c('unshare', 0x400)",  # descriptors of its own, among which to hide
-            "c('clone', ctypes.cast(libc._exit, ctypes.c_void_p), 4096, 0x100, 0)",
+            "c('clone', ctypes.cast(libc._exit, ctypes.c_void_p), stack, 0x100, 0)",
             "os.close(63)",
             "os.dup2(0, 63)",
             "os.dup2(0, 63, inheritable=False)",
