@@ -1,6 +1,7 @@
 """An agent's instructions. Equal definitions give equal bytes, so providers can cache them."""
 
 import json
+import sys
 
 from orchestrator._model import tool_docs
 from orchestrator._model.notation import Notation
@@ -13,13 +14,14 @@ _LANGUAGE = {
     "lua": """\
 `return` a value or `print` it to see it. A `local` ends with its snippet.
 There are string, table, math, utf8, coroutine, os.time, os.date, json.encode and json.decode; \
-there are no files, no network and no `require`. Pass named arguments in a table: `f{name = 1}`.
+there is no network and no `require`. Pass named arguments in a table: `f{name = 1}`.
 A null field reads as nil. A null in a list is `json.null`, which you can also use to write one.""",
     "python": """\
 The last expression is the snippet's value; `print` works too. Do not use async or await.
-The standard library can be imported; there are no files, no network, no threads and no \
-subprocesses.""",
+The standard library can be imported; there is no network, and there are no subprocesses.""",
 }
+_NO_FILES = "There are no files, unless you are told that you have a working folder."
+_FOLDER = "You have a working folder. The files that you save there are delivered with your answer."
 _DATAFRAMES = """\
 You can import pandas, numpy and pyarrow. DataFrames, Series and arrays pass to and from \
 functions, sub-agents and `finish` as themselves. As a snippet's value, only the first rows of one \
@@ -76,6 +78,7 @@ def instructions(spec: AgentSpec, returns: Schema | None) -> str:
 def mcp_instructions(spec: AgentSpec, language: str, *, has_session: bool) -> str:
     """Describe the sandbox to an MCP client's model, which has the tools `repl` and `help`."""
     lines = [spec.instruction, "", f"Runs {_NAMES[language]} in a sandbox.", _LANGUAGE[language]]
+    lines += [] if language == "python" and _has_packages(spec.config) else ["There are no files."]
     lines += _images(spec)
     lasting = "Global variables last from call to call."
     lines.append(lasting if has_session else "Each call starts with no variables.")
@@ -94,6 +97,7 @@ def _code(config: Config, language: str) -> str:
     lines = [
         f"You can work by writing {_NAMES[language]}, which runs in a sandbox. {how}",
         _LANGUAGE[language],
+        _FOLDER if language == "python" and _has_packages(config) else _NO_FILES,
     ]
     if language == "python" and config.dataframes:
         lines.append(_DATAFRAMES)
@@ -105,6 +109,12 @@ def _code(config: Config, language: str) -> str:
             f"A snippet, with all that it waits on, may take {config.sandbox_timeout:g} s."
         )
     return "\n".join(["# Code", *lines])
+
+
+def _has_packages(config: Config) -> bool:
+    """Say whether a Python sandbox has installed packages, and therefore a working folder."""
+    names = {name.partition(".")[0] for name in config.allow_imports}
+    return config.dataframes or not names <= sys.stdlib_module_names
 
 
 def _images(spec: AgentSpec) -> list[str]:

@@ -345,12 +345,7 @@ class Session:
         if not isinstance(done, Done):
             raise violation("a message out of turn")
         if done.failure and done.failure.kind == "memory":
-            limit = self._limits.memory
-            return await self._kill(
-                "memory",
-                "the snippet ran out of memory"
-                + (f" (the limit is {limit / bounds.MB:.0f} MB)" if limit else ""),
-            )
+            return await self._kill("memory", self._out_of_memory())
         self._snapshot_due, self._assigned = True, done.assigned[:MAX_NAMES]
         if done.saved:
             self._store_snapshot(done.saved)
@@ -359,6 +354,15 @@ class Session:
             message = cut(failure.message, 2 * bounds.MESSAGE_LENGTH)
             error = SnippetError(failure.kind, message, failure.line)
         return Result(done.value, process.take_output(), error, assigned=self._assigned)
+
+    def _out_of_memory(self) -> str:
+        if not (limit := self._limits.memory):
+            return "the snippet ran out of memory"
+        text = f"the snippet ran out of memory (the limit is {limit / bounds.MB:.0f} MB)"
+        if (inputs := sum(map(len, self._saved.inputs.packed.values()))) > limit / 8:
+            size = f"{inputs / bounds.MB:.0f} MB"
+            return f"{text}. Its inputs take {size}, and need a few times that to be loaded"
+        return text
 
     def _store_snapshot(self, saved: Saved | Dropped) -> None:
         self._saved.update(saved, self._assigned, self._memory)

@@ -115,6 +115,7 @@ def test_the_docstring_of_each_function_and_constructor_names_its_parameters():
 def test_every_error_that_can_reach_a_user_is_exported_and_has_one_of_the_two_bases():
     # Each of these is caught inside the library, or is turned into an error of a snippet.
     internal = {"CancelCall", "DelegationError", "GuestLost", "SessionExpired", "ToolError"}
+    internal |= {"TooManySessions", "Uncheckable"}
     modules = [
         importlib.import_module(module.name)
         for package in (orchestrator, sandbox)

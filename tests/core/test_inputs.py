@@ -97,6 +97,11 @@ async def test_inputs_outlive_a_kill_in_the_first_snippet(orc, pick):
     assert (await orc.execute(lead, "go", inputs={"x": 1})).value == 1
 
 
+async def test_an_input_that_the_sandbox_cannot_load_is_named_as_the_cause(orc):
+    outcome = await orc.eval(agent(), "1", inputs={"x": "x" * 30 * MB}, sandbox_memory=32 * MB)
+    assert outcome.reason.error == "memory" and "Its inputs take 30 MB" in outcome.reason.message
+
+
 async def test_a_large_input_that_was_deleted_stays_deleted(orc, pick):
     hog = pick("local t = {} while true do t[#t + 1] = ('x'):rep(1e7) .. #t end", "b'x' * 10**9")
     chat = await orc.start(agent(), inputs={"text": "x" * 11 * MB}, binding_scope="conversation")

@@ -89,6 +89,12 @@ class PythonKeeper(Agent):
     config = Config(language="python", binding_scope="conversation")
 
 
+class Holder(Agent):
+    """Is given inputs and files."""
+
+    config = Config(model=ScriptedModel())
+
+
 class Shop(Agent):
     """Is killed at work."""
 
@@ -117,6 +123,8 @@ async def fill(store, temporal):
             "outcome = AgentTool.call(Mirror, 1); adder = AgentTool.start_link(Mirror.add).value"
         )
         (await orc.eval(PythonKeeper, script)).unwrap()
+        given = {"inputs": {"n": 7, "text": "x" * 1000}, "files": {"a.txt": b"given"}}
+        await (await orc.start(Holder, **given)).stop()
         with workers_on(temporal, store, "served", file=__file__):
             answered = await orc.submit(Mirror, {"a": b"\xff"}, queue="served")
             (await answered.result()).unwrap()

@@ -75,6 +75,14 @@ async def test_lua_null_fields(old):
         assert (await chat.eval("return record")).value == {"gone": None}
 
 
+@pytest.mark.parametrize("old", format.VERSIONS[1:], indirect=True)
+async def test_inputs_and_files(old):
+    async with Orchestrator(store=old) as orc:
+        chat = await orc.resume(archive.Holder, await id_of(old, archive.Holder, "no turn"))
+        outcome = await chat.eval("return {n, #text, io.open('a.txt'):read('a')}")
+    assert outcome.value == [7, 1000, "given"]
+
+
 async def test_python_variables(old):
     exec(archive.PYTHON_IMPORTS, names := {})
     async with Orchestrator(store=old) as orc:
