@@ -8,6 +8,8 @@ from typing import Any
 from sandbox.embedding import cut, is_dataframe
 
 _ROWS = 5
+_ROWS_SHOWN_WHOLE = 10
+"""This is enough for what `describe()` gives, which a model often wants to read."""
 _COLUMNS = 60
 _ARRAY_ITEMS = 10
 _CELL_LENGTH = 80
@@ -32,7 +34,8 @@ def summary(value: Any, as_json: Callable[[Any, int], str]) -> dict[str, Any]:
             told["dtype"], first = str(value.dtype), value.flat[:_ARRAY_ITEMS]
             items = (first.astype(str) if first.dtype.kind in "mM" else first).tolist()
             return told | {"first_items": [*map(shown, items)]}
-        levels, columns = _first_labels(value.index), _first_columns(value)
+        count = _ROWS if len(value) > _ROWS_SHOWN_WHOLE else _ROWS_SHOWN_WHOLE
+        levels, columns = _first_labels(value.index, count), _first_columns(value, count)
         for heading, parts in (("index", levels), ("columns", columns)):
             if parts:
                 told[heading] = [_heading(shown(part.name), part.dtype) for part in parts]
@@ -43,12 +46,12 @@ def summary(value: Any, as_json: Callable[[Any, int], str]) -> dict[str, Any]:
     return told
 
 
-def _first_labels(index: Any) -> list[Any]:
+def _first_labels(index: Any, count: int) -> list[Any]:
     """Return the start of each level of an index, or nothing if it only numbers the rows."""
     is_range = type(index).__name__ == "RangeIndex" and (index.start, index.step) == (0, 1)
     if is_range and index.name is None:
         return []
-    first = index[:_ROWS]
+    first = index[:count]
     if first.nlevels == 1:
         return [first]
     numbered = first.set_names(range(first.nlevels))  # pandas would take a number for a name
@@ -57,10 +60,10 @@ def _first_labels(index: Any) -> list[Any]:
     ]
 
 
-def _first_columns(value: Any) -> list[Any]:
+def _first_columns(value: Any, count: int) -> list[Any]:
     if value.ndim == 1:
-        return [value.iloc[:_ROWS]]
-    columns = [value.iloc[:_ROWS, n] for n in range(min(value.shape[1], _COLUMNS))]
+        return [value.iloc[:count]]
+    columns = [value.iloc[:count, n] for n in range(min(value.shape[1], _COLUMNS))]
     for column, name in zip(columns, value.columns[:_COLUMNS].tolist(), strict=True):
         column.name = name  # as Python's own values, where it had numpy's
     return columns

@@ -95,6 +95,11 @@ async def test_the_model_sees_its_shape_its_types_and_a_few_rows(orc):
         assert '["ward 4", 1.5]' in told and "ward 5" not in told
 
 
+def test_one_of_up_to_ten_rows_is_shown_whole():
+    shown = json.loads(as_json(pd.Series([1, 3]).describe()))["first_rows"]
+    assert (len(shown), shown[-1]) == (8, ["max", 3])
+
+
 @pytest.mark.parametrize("name", SAMPLES)
 def test_any_of_them_is_shown_as_json_and_within_a_limit(name):
     value = SAMPLES[name]
