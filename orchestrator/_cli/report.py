@@ -18,7 +18,10 @@ OK, CANCELLED, MISUSE = 0, 1, 2
 
 def print_outcome(outcome: Outcome, *, json: bool = False, with_output: bool = False) -> int:
     result = {"value": outcome.value} if outcome.ok else {"reason": outcome.reason.as_dict()}
-    result = to_plain(result, or_repr=True, outer_levels=2)
+    try:
+        result = to_plain(result, outer_levels=2)
+    except TypeError:  # this is not the first choice, because a DataFrame's repr leaves rows out
+        result = to_plain(result, or_repr=True, outer_levels=2)
     if json:
         extras = {"output": outcome.output, "usage": to_plain(outcome.usage)}
         write(as_json({"ok": outcome.ok, **result, **extras}), sys.stdout)

@@ -73,3 +73,20 @@ def test_a_link_in_the_out_folder_is_not_followed(evaluate, tmp_path):
 
 def test_two_files_of_one_name_are_refused(evaluate):
     assert "'a.txt' twice" in evaluate("1", "--file", "a.txt", "--file", "b/a.txt").stderr
+
+
+TABLE = """
+import pandas as pd
+from orchestrator import Agent
+
+class Table(Agent):
+    "Gives a table."
+    def handle(self, task):
+        return pd.DataFrame({"n": range(100)})
+"""
+
+
+def test_a_dataframe_is_printed_with_all_its_rows(evaluate, tmp_path):
+    (tmp_path / "tables.py").write_text(TABLE)
+    result = CliRunner().invoke(app, ["run", "tables.py:Table", "go", "--quiet"])
+    assert json.loads(result.stdout) == [{"n": n} for n in range(100)]
