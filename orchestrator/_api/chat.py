@@ -5,6 +5,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic
 
+import anyio
+
 from orchestrator._core.mailbox import Mailbox
 from orchestrator._core.run import Run, conversation_in
 from orchestrator._limits.ledger import Ledger
@@ -32,6 +34,8 @@ class Chat(Generic[ResultT]):
     def __init__(self, run: Run, mailbox: Mailbox, earlier_usage: Usage = NO_USAGE) -> None:
         self._run = run
         self._mailbox = mailbox
+        self._in_order = anyio.Lock(fast_acquire=True)
+        """Keeps a message from overtaking an earlier one whose files are still being read."""
         self._total = Ledger(Budget(), "")
         self._total.charge(earlier_usage)
 
@@ -110,12 +114,13 @@ class Chat(Generic[ResultT]):
             QueueFull: 100 messages are already waiting.
             ConfigError: The message, an input or a file cannot be used.
         """
-        task = await self._attached(task_for(self._mailbox.target, message), inputs, files)
+        task = task_for(self._mailbox.target, message)
 
         async def cast() -> Cancel | None:
+            attached = await self._attached(task, inputs, files)
             root = self._run.root_scope(self._total)
             root.host_call.job.finish()  # nobody waits for it, so an error can only be logged
-            return self._run.delegator.cast(self._mailbox, task, root)
+            return self._run.delegator.cast(self._mailbox, attached, root)
 
         if (cancel := await self._run.runtime.run(cast)) is not None:
             raise OutcomeError(cancel.reason)
@@ -136,15 +141,15 @@ class Chat(Generic[ResultT]):
 
     async def _attached(self, task: Any, inputs: Any, files: Any) -> Any:
         spec, is_script = self._mailbox.agent.spec, isinstance(task, Script)
-        given = await host_attachments(spec, inputs, files, for_a_script=is_script)
+        async with self._in_order:
+            given = await host_attachments(spec, inputs, files, for_a_script=is_script)
         return with_attachments(task, given)
 
     async def _ask(self, task: Any, inputs: Any = None, files: Any = None) -> Ok | Cancel:
-        task = await self._attached(task, inputs, files)
-
         async def ask() -> Ok | Cancel:
+            attached = await self._attached(task, inputs, files)
             root = self._run.root_scope(self._total)
-            call = partial(self._run.delegator.ask, self._mailbox, task, root)
+            call = partial(self._run.delegator.ask, self._mailbox, attached, root)
             return await self._run.perform(root, call, ends_run=False)
 
         return await self._run.runtime.run(ask)

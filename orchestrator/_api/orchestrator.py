@@ -1,12 +1,13 @@
 """`Orchestrator` and `run`: every way in which a program starts an agent."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, closing
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
+from orchestrator._api import groups
 from orchestrator._api.chat import Chat
 from orchestrator._api.plugins import create_runtime, require_store, require_temporal
 from orchestrator._api.submission import Submission
@@ -15,10 +16,9 @@ from orchestrator._core.admission import admit_new_agent, admit_restored_agent
 from orchestrator._core.mailbox import Mailbox
 from orchestrator._core.run import Run
 from orchestrator._core.runtime import Runtime
-from orchestrator._core.scope import Scope
 from orchestrator._records.errors import CancelCall, ConfigError, OutcomeError
 from orchestrator._records.events import Event
-from orchestrator._records.outcome import Cancel, Ok, ResultT, combine
+from orchestrator._records.outcome import Cancel, Ok, ResultT
 from orchestrator._spec.agent import AgentLike
 from orchestrator._spec.agent_spec import Target
 from orchestrator._spec.attachments import with_attachments
@@ -30,8 +30,6 @@ from sandbox.embedding import PerProcess
 
 if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider
-
-_Calls = list[tuple[Target, Any]]
 
 
 class Orchestrator:
@@ -282,15 +280,9 @@ class Orchestrator:
         Raises:
             OrchestratorError: As for `execute`.
         """
-
-        async def run_all(calls: _Calls, scope: Scope) -> Ok | Cancel:
-            files = await _files_of(scope.run, calls)
-            calls = [(target, await _group_task(target, task, files)) for target, task in calls]
-            return combine(
-                await scope.run.delegator.call_all(calls, scope, None, lambda same: same)
-            )
-
-        return await self._runtime.run(partial(self._group, "parallel", tasks, options, run_all))
+        return await self._runtime.run(
+            lambda: groups.perform(self._new_run(options), groups.parallel, tasks)
+        )
 
     async def pipeline(
         self, steps: Iterable[tuple[AgentOrContract, Any]], **options: Unpack[RunOptions]
@@ -308,20 +300,9 @@ class Orchestrator:
         Raises:
             OrchestratorError: As for `execute`.
         """
-
-        async def run_each(calls: _Calls, scope: Scope) -> Ok | Cancel:
-            outcome: Ok | Cancel = Ok(None)
-            given, made = await _files_of(scope.run, calls), dict[str, bytes]()
-            for target, task in calls:
-                task = task(outcome.value) if callable(task) else task
-                task = await _group_task(target, task, None if given is None else given | made)
-                outcome = await scope.run.delegator.call(target, task, scope)
-                made |= outcome.files
-                if not outcome:
-                    break
-            return replace(outcome, files=made)
-
-        return await self._runtime.run(partial(self._group, "pipeline", steps, options, run_each))
+        return await self._runtime.run(
+            lambda: groups.perform(self._new_run(options), groups.pipeline, steps)
+        )
 
     def close(self) -> None:
         """Stop all that is running, and close its connections.
@@ -370,44 +351,10 @@ class Orchestrator:
         target = replace(run.target(agent), isolated=isolated)
         return Chat(run, await _start_conversation(run, target, inputs))
 
-    async def _group(
-        self,
-        name: str,
-        pairs: Iterable[tuple[AgentOrContract, Any]],
-        options: Mapping[str, Any],
-        make_calls: Callable[[_Calls, Scope], Awaitable[Ok | Cancel]],
-    ) -> Ok | Cancel:
-        """Make several calls under one node of the trace."""
-        run, pairs = self._new_run(options), list(pairs)
-        if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
-            raise ConfigError(f"{name} takes a list of pairs: [(Agent, task), ...]")
-        calls, root = [(run.target(agent), task) for agent, task in pairs], run.root_scope()
-
-        async def traced() -> Ok | Cancel:
-            with root.child("group", name) as scope:
-                outcome = await make_calls(calls, scope)
-                if not outcome.ok:
-                    scope.node.fail(outcome.reason.error, outcome.reason.message)
-            return outcome
-
-        return await run.perform(root, traced, ends_run=True)
-
 
 async def _task(run: Run, target: Target, task: Any, inputs: Any) -> Any:
     task = task_for(target, task)
     return with_attachments(task, await host_attachments(target.spec, inputs, run.options.files))
-
-
-async def _files_of(run: Run, calls: _Calls) -> dict[str, bytes] | None:
-    """Read the files of a `parallel` or a `pipeline`, once for all its agents."""
-    takers = [target.spec for target, _ in calls if target.spec.has_sandbox]
-    first = takers[0] if takers else calls[0][0].spec if calls else None
-    return (await host_attachments(first, None, run.options.files)).files if first else None
-
-
-async def _group_task(target: Target, task: Any, files: dict[str, bytes] | None) -> Any:
-    given = await host_attachments(target.spec, None, files if target.spec.has_sandbox else None)
-    return with_attachments(task_for(target, task), given)
 
 
 async def _start_conversation(

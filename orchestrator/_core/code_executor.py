@@ -43,8 +43,6 @@ class CodeExecutor:
         self._names: SandboxNames | None = None
         self._session: Session | None = None
         self._options: dict[str, Any] = {}
-        self._has_folder = False
-        """Whether files were asked for. Installed packages get a folder in any case."""
         self._value_memory = MemoryAccount()
         """Counts the last snippet's value, which may still be checked or become an answer."""
 
@@ -66,14 +64,15 @@ class CodeExecutor:
         """Put inputs and files in the sandbox, before its next snippet."""
         self.configure(spec)
         assert self._session
-        if attachments.files is not None and not self._has_folder:
-            # A process that may use files is of another kind, so only data can be carried over.
-            self._has_folder = True
-            if self.files is None:
-                self._replace_session(spec.config, self.variables, {})
+        if attachments.files is not None:
+            try:
+                with _as_config_error():
+                    self._session.add_files(attachments.files)
+            except ValueError as error:  # they do not fit beside the files that it has
+                raise CancelCall(
+                    Reason.raised("failed", "The files cannot be added", error)
+                ) from None
         self._session.add_inputs(attachments.inputs)
-        if attachments.files:
-            self._session.add_files(attachments.files)
 
     async def run(
         self, script: Script, agent: object, delegator: Delegator, turn: Scope
@@ -131,7 +130,6 @@ class CodeExecutor:
                 f"this conversation's variables are {variables.language.title()}'s, and "
                 f'{spec.name} no longer writes that: resume it with language="{variables.language}"'
             )
-        self._has_folder = files is not None
         if spec.config.language:
             self._replace_session(spec.config, variables, files)
 
@@ -147,7 +145,7 @@ class CodeExecutor:
     def _replace_session(
         self, config: Config, variables: Variables | None, files: Mapping[str, bytes] | None
     ) -> None:
-        files = dict(files or {}) if self._has_folder or files else None
+        files = None if files is None else dict(files)
         self.clear()
         options = _session_options(config)
         with _as_config_error():

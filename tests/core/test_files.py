@@ -1,5 +1,6 @@
 """`files=` gives an agent a working folder, and `outcome.files` has what it made there."""
 
+import anyio
 import pytest
 
 from orchestrator import Config, ConfigError, Orchestrator
@@ -60,6 +61,20 @@ async def test_a_chat_that_is_first_given_files_later_keeps_its_variables(orc, r
     chat = await orc.start(lead, binding_scope="conversation")
     await chat.eval("x = 'a'")
     assert (await chat.call("go", files={"a.txt": b"b"})).value == "ab"
+
+
+async def test_a_message_does_not_overtake_one_whose_files_are_being_read(orc):
+    lead = agent("Lead", "noted", repeat=True)
+    chat = await orc.start(lead)
+    await anyio.gather(chat.call("first", files={"a": b""}), chat.call("second"))
+    assert [request.task for request in lead.model.requests] == ["first", "second"]
+
+
+async def test_files_that_do_not_fit_beside_the_earlier_ones_cancel_only_that_turn(orc):
+    lead = agent("Lead", "noted", binding_scope="conversation", sandbox_disk=2**20)
+    chat = await orc.start(lead, files={"a": b"x" * 700_000})
+    assert "disk" in (await chat.call("go", files={"b": b"x" * 700_000})).reason.message
+    assert (await chat.call("go")).value == "noted"
 
 
 @pytest.mark.parametrize(("scope", "seen"), [("turn", "given"), ("conversation", "changed")])
