@@ -154,6 +154,7 @@ def _allow_opening(rules: Any) -> None:
             rules.add_rule(ALLOW, name, Arg(flags, MASKED_EQ, mask, access | os.O_CREAT), readable)
     for name, mode in (("mkdir", 1), ("mkdirat", 2)):
         rules.add_rule(ALLOW, name, Arg(mode, MASKED_EQ, 0o700, 0o700))
+    rules.add_rule(ALLOW, "umask", Arg(0, MASKED_EQ, 0o700, 0))
 
 
 def _allow_using_files(rules: Any) -> None:

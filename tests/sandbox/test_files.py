@@ -213,6 +213,12 @@ async def test_luas_io_does_what_the_manual_says(code, value):
     assert (result.error, result.value) == (None, value)
 
 
+async def test_a_shelf_keeps_what_was_put_in_it():
+    async with Sandbox("python", files={}) as box:
+        await box.run("import shelve\nwith shelve.open('s') as shelf: shelf['n'] = [1]")
+        assert (await box.run("shelve.open('s')['n']")).value == [1]
+
+
 async def test_luas_standard_output_is_the_runs_output():
     async with Sandbox("lua", files={}) as box:
         assert (await box.run("io.write(1, 'a'):write('b'); print('c')")).output == "1abc\n"
