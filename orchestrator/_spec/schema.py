@@ -3,11 +3,13 @@
 import functools
 import inspect
 import json
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import anyio
 from pydantic import PydanticUserError
+from pydantic.warnings import ArbitraryTypeWarning
 
 from orchestrator._records.errors import CancelCall, ConfigError
 from orchestrator._records.reason import Reason
@@ -23,7 +25,9 @@ class Schema(Validator):
 
     def __init__(self, hint: Any) -> None:
         # Of the classes that pydantic does not know, only DataFrames and arrays have a JSON Schema.
-        super().__init__(hint, arbitrary_types=True)
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", ArbitraryTypeWarning)  # the hint is not a type at all
+            super().__init__(hint, arbitrary_types=True)
         self.json = self.json_schema()
         self.field_names = list(getattr(hint, "__pydantic_fields__", ()))
         """The names of a model's fields, without their aliases."""
@@ -75,7 +79,7 @@ def schema_of(form: Any, where: str) -> Schema:
         if isinstance(form, Mapping):
             return _json_schema(json.dumps(dict(form)))
         return _hint_schema(form)
-    except (PydanticUserError, TypeError, ValueError) as error:
+    except (ArbitraryTypeWarning, PydanticUserError, TypeError, ValueError) as error:
         raise ConfigError(
             f"{where} must be a type hint, a pydantic model, a JSON Schema or a class with "
             f"to_json_schema(). {form!r} is none of those: {str(error).splitlines()[0]}"

@@ -47,10 +47,11 @@ class PythonInterpreter:
         prelude = runpy.run_path(config.prelude) if config.prelude else {}
         self._channel = channel
         self._adapters = prelude.get("ADAPTERS", {})
-        self._dataframes = config.dataframes
+        self._importer = Importer(config.imports, self._after_import)
+        # These two look at which packages the importer has loaded.
         self._snapshots = Snapshots(prelude.get("KINDS", ()), config.dataframes)
         self._pictures = Pictures(channel)
-        self._importer = Importer(config.imports, self._after_import)
+        self._dataframes = config.dataframes
         ModuleFinder(channel).install()
         streams = Streams(channel)
         self._open_files = OpenFiles() if config.folder else None
