@@ -3,6 +3,7 @@
 import io
 import itertools
 import math
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -51,6 +52,8 @@ _HEADERS = {
 _decoder = msgspec.msgpack.Decoder(ToHost, ext_hook=decode_extension)
 _decode_at_once: Callable[[bytes | bytearray], ToHost] = _decoder.decode
 PRINT_PREFIX = msgspec.msgpack.encode(Print(b"")).removesuffix(msgspec.msgpack.encode(b""))
+_TAGS_TO_CHECK = re.compile(rb"[\x81-\x8f\xc7-\xc9\xd4-\xd8\xdc-\xdf]")
+"""Maps with keys, extensions and long lists. A very short frame without them can break no limit."""
 _SAVED_TAG = msgspec.msgpack.encode(Saved.__name__)
 
 _Cuts: TypeAlias = dict[int, dict[int, int]]
@@ -84,6 +87,8 @@ async def decode(
     """Decode a frame. Unless it is small or a `Print`, count what its values take in `memory`."""
     try:
         if frame.startswith(PRINT_PREFIX):  # its type leaves room for nothing but bytes
+            return _decode_at_once(frame)
+        if len(frame) <= bounds.VALUE_DEPTH and not _TAGS_TO_CHECK.search(frame):
             return _decode_at_once(frame)
         if len(frame) < SMALL_FRAME and not _check_limits(frame, dataframes).cuts:
             return _decode_at_once(frame)

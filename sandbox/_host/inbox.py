@@ -41,9 +41,9 @@ class Inbox:
         return bool(self._buffer or self._dropped) or self._frame is not None
 
     def add(self, chunk: bytes) -> None:
-        dropped = min(self._bytes_to_drop, len(chunk))
-        self._bytes_to_drop -= dropped
-        self._buffer += chunk[dropped:]
+        if dropped := self._bytes_to_drop:
+            chunk, self._bytes_to_drop = chunk[dropped:], max(dropped - len(chunk), 0)
+        self._buffer += chunk
 
     def has_message(self, memory: MemoryAccount) -> bool:
         """Say whether a whole frame has come. A large one is counted or dropped as it begins."""

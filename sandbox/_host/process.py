@@ -108,9 +108,9 @@ class GuestProcess:
 
     def send(self, *messages: Message) -> None:
         """Send what the socket takes now. `receive` sends the rest, under its caller's deadline."""
-        self._unsent = deque(
-            memoryview(part) for each in messages for part in frame_in_pieces(each)
-        )
+        self._unsent.clear()
+        for message in messages:
+            self._unsent += map(memoryview, frame_in_pieces(message))
         self._write()
 
     async def receive(self, memory: MemoryAccount = _UNLIMITED) -> Received:

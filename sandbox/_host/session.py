@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import anyio
@@ -148,8 +147,7 @@ class Session:
             timeout = self._limits.timeout
         calls = CallServer(handler, memory or MemoryAccount(), self._config.dataframes)
         async with self._one_at_a_time:
-            pack = partial(pack_inputs, dataframes=self._config.dataframes)
-            packed = await in_slices(pack, inputs) if inputs else {}
+            packed = await in_slices(self._packed, inputs) if inputs else {}
             try:
                 process = await self._make_ready(handler.interface)
                 self._runs += 1
@@ -279,6 +277,9 @@ class Session:
         self._process, self._saved, self._snapshot_due = None, SavedVariables(), False
         self._runs = 0
         self._files.clear()
+
+    def _packed(self, inputs: Mapping[str, object]) -> dict[str, bytes]:
+        return pack_inputs(inputs, dataframes=self._config.dataframes)
 
     async def _prepare_folder(self) -> None:
         folder = await self._files.prepare()

@@ -66,6 +66,9 @@ class SavedVariables:
         """Keep a guest's snapshot. If there is no memory for it, all the variables are unsaved."""
         if isinstance(saved, Dropped):
             return self._refuse([*assigned, *self.unsaved, *self._in_snapshot])
+        unchanged = Saved(None, self.unsaved, self._in_snapshot)
+        if saved == unchanged and not (self.dataframes or self.inputs.packed):
+            return None
         kept, lost = saved.kept[:MAX_NAMES], saved.lost[:MAX_NAMES]
         if saved.snapshot is None and self.is_refused:
             return self._refuse(kept + lost)
