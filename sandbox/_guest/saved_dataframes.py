@@ -70,6 +70,8 @@ class SavedDataFrames:
 
     def finish(self) -> dict[str, Any]:
         """Return what `Saved` is to carry. From here on, the host is taken to have it."""
+        if not (self._kept or self._on_host):
+            return {}
         kept, self._kept = self._kept, []
         self._on_host = {fingerprint: entry._replace(packed=None) for fingerprint, entry in kept}
         return {entry.key: entry.packed and Raw(entry.packed) for _, entry in kept}

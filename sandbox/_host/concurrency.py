@@ -8,6 +8,7 @@ import threading
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
 from contextlib import asynccontextmanager, suppress
+from types import FunctionType
 from typing import Any, TypeVar
 
 import anyio
@@ -82,6 +83,8 @@ async def run_in_thread(
 
 
 def _is_async(function: Callable[..., Any]) -> bool:
+    if type(function) is FunctionType:  # the usual case, for which `inspect` is slow
+        return bool(function.__code__.co_flags & inspect.CO_COROUTINE)
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
         type(function).__call__
     )

@@ -53,7 +53,7 @@ _decoder = msgspec.msgpack.Decoder(ToHost, ext_hook=decode_extension)
 _decode_at_once: Callable[[bytes | bytearray], ToHost] = _decoder.decode
 PRINT_PREFIX = msgspec.msgpack.encode(Print(b"")).removesuffix(msgspec.msgpack.encode(b""))
 _TAGS_TO_CHECK = re.compile(rb"[\x81-\x8f\xc7-\xc9\xd4-\xd8\xdc-\xdf]")
-"""Maps with keys, extensions and long lists. A very short frame without them can break no limit."""
+"""The first bytes of maps that have keys, of extensions, and of long lists."""
 _SAVED_TAG = msgspec.msgpack.encode(Saved.__name__)
 
 _Cuts: TypeAlias = dict[int, dict[int, int]]
@@ -81,14 +81,22 @@ def violation(what: str) -> GuestLost:
     return GuestLost(f"the sandbox's process sent {what}, and was killed")
 
 
+def decode_if_tiny(frame: bytearray) -> ToHost | None:
+    """Decode a frame that is too short and simple to break a limit, as most frames are."""
+    if len(frame) > bounds.VALUE_DEPTH or _TAGS_TO_CHECK.search(frame):
+        return None
+    try:
+        return _decode_at_once(frame)
+    except (msgspec.DecodeError, ValueError):
+        return None  # `decode` says what is wrong
+
+
 async def decode(
     frame: bytes | bytearray, memory: MemoryAccount | None = None, *, dataframes: bool = False
 ) -> ToHost:
     """Decode a frame. Unless it is small or a `Print`, count what its values take in `memory`."""
     try:
         if frame.startswith(PRINT_PREFIX):  # its type leaves room for nothing but bytes
-            return _decode_at_once(frame)
-        if len(frame) <= bounds.VALUE_DEPTH and not _TAGS_TO_CHECK.search(frame):
             return _decode_at_once(frame)
         if len(frame) < SMALL_FRAME and not _check_limits(frame, dataframes).cuts:
             return _decode_at_once(frame)

@@ -9,6 +9,7 @@ from sandbox._host.concurrency import call_function
 from sandbox._host.plain import collect
 from sandbox._host.slices import in_slices
 from sandbox._wire.messages import Language
+from sandbox._wire.values import SCALARS
 
 _NEVER_ITERATORS = frozenset({type(None), bool, int, float, str, list, dict})  # quick to rule out
 
@@ -82,7 +83,12 @@ class HostFunction:
         try:
             if language == "lua":
                 args, kwargs = self.signature.from_lua(args)
-            result = await self.invoke(await in_slices(self.bind, args, kwargs), supplied)
+            # Checking only numbers and the like cannot take long, and is not worth a slice.
+            is_quick = not kwargs and len(args) < 10 and SCALARS.issuperset(map(type, args))
+            bound = (
+                self.bind(args, kwargs) if is_quick else await in_slices(self.bind, args, kwargs)
+            )
+            result = await self.invoke(bound, supplied)
             validator = self.signature.result
             if type(result) not in _NEVER_ITERATORS and isinstance(
                 result, Iterator | AsyncIterator

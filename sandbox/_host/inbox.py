@@ -7,7 +7,7 @@ import msgspec
 
 from sandbox._host import frames
 from sandbox._host.memory import MemoryAccount, MemoryRefused
-from sandbox._wire.messages import LENGTH, Call, Done, Message, Saved, ToHost
+from sandbox._wire.messages import LENGTH, Call, Done, Message, Print, Saved, ToHost
 from sandbox._wire.output import HEAD_SIZE
 
 _TAGS = {msgspec.msgpack.encode(kind.__name__): kind for kind in (Call, Done, Saved)}
@@ -44,6 +44,19 @@ class Inbox:
         if dropped := self._bytes_to_drop:
             chunk, self._bytes_to_drop = chunk[dropped:], max(dropped - len(chunk), 0)
         self._buffer += chunk
+
+    def take_tiny_message(self) -> ToHost | None:
+        """Take a short cut, if all that has arrived is one tiny message other than a `Print`."""
+        buffer = self._buffer
+        if not LENGTH.size < len(buffer) < frames.SMALL_FRAME or self._dropped or self._frame:
+            return None
+        if LENGTH.unpack_from(buffer)[0] != len(buffer) - LENGTH.size:
+            return None
+        message = frames.decode_if_tiny(buffer[LENGTH.size :])
+        if message is None or type(message) is Print:
+            return None
+        buffer.clear()
+        return message
 
     def has_message(self, memory: MemoryAccount) -> bool:
         """Say whether a whole frame has come. A large one is counted or dropped as it begins."""

@@ -119,28 +119,31 @@ class GuestProcess:
         A request for a module is answered here, and is not returned either.
         The memory that the message takes is counted in `memory`, for the caller to give back.
         """
-        while isinstance(message := await self._receive(memory), FindModule):
-            self._unsent = deque([memoryview(await standard_library.reply_for(message.name))])
-            self._write()
-        return message
-
-    async def _receive(self, memory: MemoryAccount) -> Received:
-        while self._unsent:
-            await anyio.wait_writable(self._socket)
-            self._write()
+        if self._unsent:
+            await self._flush()
         await anyio.lowlevel.checkpoint()
         # Waiting on the event loop takes longer than a fast guest needs to reply. So if the last
         # reply came quickly, poll the socket for a moment before waiting.
         poll_until = time.perf_counter() + _SECONDS_TO_POLL
-        while self._was_quick and not self._inbox and time.perf_counter() < poll_until:
-            self._read()
+        if self._was_quick and not self._inbox:
+            while not self._read() and time.perf_counter() < poll_until:
+                pass
         while True:
-            while not self._inbox.has_message(memory):
+            message: Received | None = self._inbox.take_tiny_message()
+            if message is None and not self._inbox.has_message(memory):
                 await anyio.wait_readable(self._socket)
                 self._read()
-            if message := await self._take_message(memory):
+            elif isinstance(message := message or await self._take_message(memory), FindModule):
+                self._unsent.append(memoryview(await standard_library.reply_for(message.name)))
+                await self._flush()
+            elif message:
                 self._was_quick = time.perf_counter() < poll_until + _SECONDS_TO_POLL
                 return message
+
+    async def _flush(self) -> None:
+        while self._unsent:
+            await anyio.wait_writable(self._socket)
+            self._write()
 
     async def _take_message(self, memory: MemoryAccount) -> Received | None:
         message = await self._inbox.take_message(memory)
@@ -169,16 +172,18 @@ class GuestProcess:
             # `_read` reports the lost connection, after it has read the guest's last messages.
             self._unsent.clear()
 
-    def _read(self) -> None:
+    def _read(self) -> bool:
+        """Read what has arrived, and say whether anything had."""
         try:
             chunk = self._socket.recv(_READ_SIZE)
         except BlockingIOError:
-            return
+            return False
         except ConnectionError:
             chunk = b""
         if not chunk:
             raise GuestLost(DIED)
         self._inbox.add(chunk)
+        return True
 
     def take_output(self) -> str:
         head, self._output_head = self._output_head, bytearray()

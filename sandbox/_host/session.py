@@ -164,7 +164,8 @@ class Session:
             # A snippet that the handler ended has no error, even if its guest had to be killed.
             if calls.halted:
                 result = replace(result, error=None)
-            result = await self._files.collect(result, calls.memory)
+            if self._config.folder:
+                result = await self._files.collect(result, calls.memory)
             if lost := self._saved.take_lost():
                 result = replace(result, lost=lost)
             if reset := self._saved.inputs.take_reset():

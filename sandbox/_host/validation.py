@@ -87,14 +87,10 @@ class Validator:
 
     def check(self, value: Any) -> Any:
         """Do the work of `validate`, without naming the problems."""
-        from pydantic_core import ValidationError
-
         try:
             return self._validator_for(value).validate(value)
-        except ValidationError as error:
-            errors = error.errors(include_url=False, include_context=False, include_input=False)
-        except Exception as error:  # pydantic passes on whatever else a validator raises
-            raise Mismatch([Mismatch.Problem((), f"{type(error).__name__}: {error}")]) from error
+        except Exception as error:
+            errors = _errors_in(error)
         has_surrogate = any(error["type"] == "string_unicode" for error in errors)
         if has_surrogate and (valid := _without_surrogates(value)) is not value:
             return self.check(valid)
@@ -183,6 +179,15 @@ def _schema_generator(custom_json: bool) -> Any:
             return {"type": "number", "format": "seconds"}
 
     return WithDataFrames if custom_json else DurationsInSeconds
+
+
+def _errors_in(error: Exception) -> list[Any]:
+    from pydantic_core import ValidationError
+
+    if isinstance(error, ValidationError):
+        return error.errors(include_url=False, include_context=False, include_input=False)
+    # pydantic passes on whatever else a validator raises.
+    raise Mismatch([Mismatch.Problem((), f"{type(error).__name__}: {error}")]) from error
 
 
 def _without_surrogates(value: Any) -> Any:
