@@ -14,7 +14,8 @@ class KeptInputs:
         """The names that the next run has to be sent."""
         self._sent: set[str] = set()
         """The names that the last run was sent, until its snapshot has arrived."""
-        self._reset: set[str] = set()
+        self.reset: set[str] = set()
+        """The names that have gone back to their first values, until a result has reported them."""
 
     @property
     def not_in_snapshot(self) -> set[str]:
@@ -23,9 +24,11 @@ class KeptInputs:
     def add(self, packed: Mapping[str, bytes]) -> None:
         self.packed.update(packed)
         self._due.update(packed)
-        self._reset.difference_update(packed)
+        self.reset.difference_update(packed)
 
     def take_due(self) -> dict[str, bytes]:
+        if not (self._due or self._sent):
+            return {}
         self._sent, self._due = self._due, set()
         return {name: self.packed[name] for name in sorted(self._sent)}
 
@@ -43,12 +46,12 @@ class KeptInputs:
     def replace_lost(self, names: Iterable[str]) -> set[str]:
         """Have the next run get the inputs among these lost variables. Return the other names."""
         lost = set(names)
-        self._reset |= lost.intersection(self.packed) - self._due
+        self.reset |= lost.intersection(self.packed) - self._due
         self._due |= lost.intersection(self.packed) | self._sent
         return lost.difference(self.packed)
 
     def take_reset(self) -> list[str]:
         """Return the names of the inputs that have gone back to their first values, only once."""
-        reset = sorted(self._reset)
-        self._reset.clear()
+        reset = sorted(self.reset)
+        self.reset.clear()
         return reset

@@ -121,7 +121,8 @@ class GuestProcess:
         """
         if self._unsent:
             await self._flush()
-        await anyio.lowlevel.checkpoint()
+        if self._was_quick or self._inbox:  # otherwise it is about to wait for the socket
+            await anyio.lowlevel.checkpoint()
         # Waiting on the event loop takes longer than a fast guest needs to reply. So if the last
         # reply came quickly, poll the socket for a moment before waiting.
         poll_until = time.perf_counter() + _SECONDS_TO_POLL

@@ -166,10 +166,9 @@ class Session:
                 result = replace(result, error=None)
             if self._config.folder:
                 result = await self._files.collect(result, calls.memory)
-            if lost := self._saved.take_lost():
-                result = replace(result, lost=lost)
-            if reset := self._saved.inputs.take_reset():
-                result = replace(result, reset=reset)
+            if self._saved.has_losses:
+                lost, reset = self._saved.take_lost(), self._saved.inputs.take_reset()
+                result = replace(result, lost=lost, reset=reset)
             if calls.images:
                 result = replace(result, images=calls.images)
         return result

@@ -100,6 +100,10 @@ class SavedVariables:
         self.snapshot, self._in_snapshot, self.dataframes = b"", [], {}
         self.release()
 
+    @property
+    def has_losses(self) -> bool:
+        return bool(self._lost or self.inputs.reset)
+
     def take_lost(self) -> list[str]:
         """Return the names of the variables that have been lost, only once."""
         lost = sorted(self._lost)

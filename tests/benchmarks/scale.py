@@ -178,6 +178,8 @@ async def hostile_tenants():
     Bystander = agent("Bystander", agents=[Stuck])
     async with Orchestrator() as orc:
         await orc.execute(agent("Warm", code("1"), "done"), "go", language="python")
+        await orc.eval(Bystander, "1")
+        gc.freeze()  # as the docs advise, since a full collection of the imports alone is too long
         for name, (make, _) in TENANTS.items():
             late, timeout = [], 2 if name in ENDLESS else 60
             async with lags() as lag, anyio.create_task_group() as tasks:
