@@ -188,7 +188,8 @@ def _with_few_errors(keyword: _Keyword) -> _Keyword:
             _need_stack(_FRAMES_PER_KEYWORD)
             for error in keyword(validator, setting, data, schema) or ():
                 if len(errors) < _ERRORS_KEPT:
-                    error.context = []  # the errors of branches, which multiply with the depth
+                    # Both hold the errors of branches, which multiply with the depth.
+                    error.context, error.args = [], ()
                     errors.append(error)
                 elif len(proposed) == proposed_before:
                     break  # otherwise it goes on, so that one attempt finds all the repairs

@@ -181,6 +181,7 @@ async def hostile_tenants():
         await orc.eval(Bystander, "1")
         gc.freeze()  # as the docs advise, since a full collection of the imports alone is too long
         for name, (make, _) in TENANTS.items():
+            gc.collect()  # what the last tenant left
             late, timeout = [], 2 if name in ENDLESS else 60
             async with lags() as lag, anyio.create_task_group() as tasks:
                 tasks.start_soon(bystander, late)
