@@ -158,7 +158,11 @@ def _session_options(config: Config) -> dict[str, Any]:
     is_python = config.language == "python"
     return {
         "language": config.language,
-        "limits": Limits(memory=config.sandbox_memory, disk=config.sandbox_disk),
+        "limits": Limits(
+            memory=config.sandbox_memory,
+            disk=config.sandbox_disk,
+            max_concurrent_calls=config.max_concurrent_calls,
+        ),
         "allow_imports": frozenset(config.allow_imports if is_python else ()),
         "isolation": config.isolation,
         "prelude": _PRELUDES[config.language],

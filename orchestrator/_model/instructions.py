@@ -17,7 +17,7 @@ There are string, table, math, utf8, coroutine, os.time, os.date, json.encode an
 there is no network and no `require`. Pass named arguments in a table: `f{name = 1}`.
 A null field reads as nil. A null in a list is `json.null`, which you can also use to write one.""",
     "python": """\
-The last expression is the snippet's value; `print` works too. Do not use async or await.
+The last expression is the snippet's value; `print` works too.
 The standard library can be imported; there is no network, and there are no subprocesses.""",
 }
 _NO_FILES = "There are no files, unless you are told that you have a working folder."
@@ -26,6 +26,9 @@ _DATAFRAMES = """\
 You can import pandas, numpy and pyarrow. DataFrames, Series and arrays pass to and from \
 functions, sub-agents and `finish` as themselves. As a snippet's value, only the first rows of one \
 are shown: print it to see more."""
+_CONCURRENCY = """\
+`parallel_map(fn, items)` runs fn on each item, {at_once} at a time, and gives the results in order.
+Use it for calls that do not depend on each other. fn is a tool, or a function that makes calls."""
 _VARIABLES = {
     "iteration": "Each snippet starts with no variables.",
     "turn": "Global variables last from snippet to snippet, until you give your answer.",
@@ -80,6 +83,7 @@ def mcp_instructions(spec: AgentSpec, language: str, *, has_session: bool) -> st
     lines = [spec.instruction, "", f"Runs {_NAMES[language]} in a sandbox.", _LANGUAGE[language]]
     lines += [] if language == "python" and _has_packages(spec.config) else ["There are no files."]
     lines += _images(spec)
+    lines.append(_CONCURRENCY.format(at_once=spec.config.max_concurrent_calls))
     lasting = "Global variables last from call to call."
     lines.append(lasting if has_session else "Each call starts with no variables.")
     if spec.tools:
@@ -103,6 +107,7 @@ def _code(config: Config, language: str) -> str:
         lines.append(_DATAFRAMES)
     if language == "python" and config.allow_imports:
         lines.append(f"You can also import {', '.join(config.allow_imports)}.")
+    lines.append(_CONCURRENCY.format(at_once=config.max_concurrent_calls))
     lines.append(_VARIABLES[config.binding_scope])
     if config.sandbox_timeout:
         lines.append(

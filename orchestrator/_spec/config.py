@@ -74,6 +74,8 @@ class Config(Settings):
     """Whether its Python can import pandas and numpy, and has DataFrames cross as themselves."""
     vision: bool = True
     """Whether its model is sent the images that snippets show. Turn it off if it cannot see."""
+    max_concurrent_calls: Annotated[int, Field(ge=1, le=10_000)] = Limits.max_concurrent_calls
+    """How many calls to tools and sub-agents one snippet may have in flight. Any more wait."""
 
     @field_validator("model")
     @classmethod

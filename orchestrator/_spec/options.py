@@ -50,6 +50,7 @@ class RunOptions(TypedDict, total=False):
     max_tree_memory: int | None
     dataframes: bool
     vision: bool
+    max_concurrent_calls: int
 
 
 class CheckedOptions(Config, title="A start"):

@@ -4,20 +4,21 @@ import os
 import threading
 
 import msgspec
-from msgspec import Raw
 
+from sandbox._guest.calls import Calls
 from sandbox._wire import bounds
 from sandbox._wire.messages import (
     LENGTH,
+    Answer,
     Call,
     FindModule,
     Halt,
     Message,
     ModuleFile,
     Print,
-    Raise,
-    Return,
+    TimeUp,
     ToGuest,
+    Wait,
     frame_in_pieces,
 )
 from sandbox._wire.output import HEAD_SIZE, OutputTail
@@ -48,10 +49,12 @@ class Channel:
         """Is held for each exchange. The main thread holds it between runs, so that a thread which
         a snippet has left behind cannot speak out of turn."""
         self.lock.acquire()
+        self.calls = Calls(self)
         self._printed = 0
         self._buffer = bytearray()
 
-    def begin_run(self) -> None:
+    def begin_run(self, max_concurrent_calls: int) -> None:
+        self.calls.begin_run(max_concurrent_calls)
         self.halted = False
         self._printed = 0
 
@@ -67,13 +70,13 @@ class Channel:
             if len(text) > room:
                 self.tail.append(text[room:])
 
-    def call(self, name: str, args: bytes, kwargs: bytes = b"\x80") -> Return | Raise | Halt:
+    def ask(self, request: Call | Wait) -> Answer | TimeUp:
         with self.lock:
             if self.halted:
                 return Halt()
-            self.send(Call(name, Raw(args), Raw(kwargs)))
+            self.send(request)
             reply = self.receive()
-            assert isinstance(reply, Return | Raise | Halt)
+            assert isinstance(reply, Answer | TimeUp)
             self.halted = isinstance(reply, Halt)
             return reply
 

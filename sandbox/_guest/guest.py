@@ -135,7 +135,7 @@ class Guest:
             self._channel.send(self._saved(snapshot))
 
     def _answer(self, message: Run) -> Done:
-        self._channel.begin_run()
+        self._channel.begin_run(message.max_concurrent_calls)
         inputs, message.inputs = memoryview(message.inputs), Raw()
         self._channel.lock.release()
         try:

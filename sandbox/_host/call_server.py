@@ -1,5 +1,6 @@
 """Answers the calls that a snippet makes to the host during one run."""
 
+from functools import partial
 from typing import TypeGuard
 
 import anyio
@@ -7,6 +8,7 @@ from msgspec import Raw
 
 from sandbox._host.arguments import MAX_ARGUMENTS
 from sandbox._host.calls import CallFailed, CallHandler, EndSnippet
+from sandbox._host.calls_in_flight import CallsInFlight
 from sandbox._host.concurrency import task_group
 from sandbox._host.frames import SMALL_FRAME, GuestLost, violation
 from sandbox._host.images import Image, ShownImages
@@ -15,68 +17,123 @@ from sandbox._host.memory import MemoryAccount, MemoryRefused
 from sandbox._host.plain import pack, to_plain
 from sandbox._host.process import DIED, GuestProcess
 from sandbox._host.slices import in_slices
-from sandbox._wire.messages import SHOW, Call, Halt, Message, Raise, Return
+from sandbox._wire.messages import (
+    SHOW,
+    Answer,
+    Call,
+    Cancel,
+    Halt,
+    Raise,
+    Request,
+    Return,
+    Start,
+    TimeUp,
+    Wait,
+)
 from sandbox._wire.values import SCALARS
 
 _SECONDS_TO_HALT = 1
 _WATCH_INTERVAL = 0.25
+_REQUESTS = frozenset({Call, Start, Cancel, Wait})
 
 
-def is_call(message: Received) -> TypeGuard[Call | Dropped]:
-    return isinstance(message, Call) or (isinstance(message, Dropped) and message.kind is Call)
+def is_request(message: Received) -> TypeGuard[Request | Dropped]:
+    return _kind_of(message) in _REQUESTS
+
+
+def _kind_of(message: Received) -> type | None:
+    return message.kind if type(message) is Dropped else type(message)
 
 
 class CallServer:
-    def __init__(self, handler: CallHandler, memory: MemoryAccount, dataframes: bool) -> None:
+    def __init__(
+        self, handler: CallHandler, memory: MemoryAccount, dataframes: bool, at_once: int
+    ) -> None:
         self._dataframes = dataframes
+        self._at_once = at_once
         self.halted = False
         """Whether the host has ended the snippet."""
         self.handler = handler
         self.memory = memory
-        """Counts the call that is being answered, and at the end the snippet's value."""
+        """Counts the message that has just arrived, which at the end is the snippet's value."""
         self.images: list[Image] = []
         """The images that the snippet has shown."""
 
     async def serve(self, process: GuestProcess, message: Received) -> Received:
-        """Answer calls, starting with `message`, and return the first message left unanswered."""
+        """Answer requests, starting with `message`, and return the first message left unanswered.
+
+        The calls that are in flight by then are cancelled, and have ended when this returns.
+        """
         finished = anyio.CancelScope()
-        with MemoryAccount(self.memory) as reply_memory, MemoryAccount(self.memory) as kept:
-            shown = ShownImages(kept, self.images)
+        with MemoryAccount(self.memory) as kept:
+            self._shown = ShownImages(kept, self.images)
             async with task_group() as tasks:
                 tasks.start_soon(self._watch, process, finished)
-                while is_call(message) and not self.halted:
-                    reply_memory.give_back()
-                    process.send(await self._answer(message, reply_memory, shown))
-                    if self.halted:  # the handler may keep the arguments, so they still count
-                        with anyio.move_on_after(_SECONDS_TO_HALT):
-                            message = await process.receive(self.memory)
-                    else:
-                        self.memory.give_back()
-                        message = await process.receive(self.memory)
+                with CallsInFlight(tasks, self._at_once) as in_flight:
+                    message = await self._serve_requests(process, message, in_flight)
                 finished.cancel()
         return message
 
-    async def _answer(
-        self, call: Call | Dropped, reply_memory: MemoryAccount, shown: ShownImages
-    ) -> Message:
+    async def _serve_requests(
+        self, process: GuestProcess, message: Received, in_flight: CallsInFlight
+    ) -> Received:
+        while is_request(message):
+            with self.memory.move_to(MemoryAccount(self.memory)) as memory:
+                if reply := await self._reply_to(message, memory, in_flight):
+                    process.send(reply)
+                if type(reply) is Halt:
+                    in_flight.cancel_all()
+                    with anyio.move_on_after(_SECONDS_TO_HALT):
+                        message = await process.receive(self.memory)
+                    break
+                await process.flush()
+            message = await process.receive(self.memory)
+        return message
+
+    async def _reply_to(
+        self, request: Request | Dropped, memory: MemoryAccount, in_flight: CallsInFlight
+    ) -> Answer | TimeUp | None:
+        if isinstance(request, Wait):
+            reply = await in_flight.next_answer(request.seconds, memory)
+            return Halt() if self.halted else reply
+        if isinstance(request, Cancel):
+            in_flight.cancel(request.call)
+        elif _kind_of(request) is Start:
+            in_flight.start(
+                partial(self._answer, request), memory.move_to(MemoryAccount(self.memory))
+            )
+        elif in_flight.has_been_used:
+            raise violation("a message out of turn")
+        else:
+            return await self._answer(request, memory)
+        return None
+
+    async def _answer(self, call: Call | Dropped, memory: MemoryAccount) -> Answer:
+        """Make a call. `memory` counts its arguments at first, and its answer afterwards."""
+        if self.halted:
+            return Halt()
         if isinstance(call, Dropped):
             return CallFailed(call.error).reply
         # The message outlives this call, and must not keep the arguments in memory.
         args, kwargs, call.args, call.kwargs = call.args, call.kwargs, None, None
         try:
             if call.name == SHOW:
-                await in_slices(shown.show, args, kwargs)
-                return _reply(None, SHOW, reply_memory, self._dataframes)
-            self._check(call.name, args, kwargs)
-            value = await self.handler.call(call.name, args, kwargs)
+                await in_slices(self._shown.show, args, kwargs)
+                value = None
+            else:
+                self._check(call.name, args, kwargs)
+                value = await self.handler.call(call.name, args, kwargs)
         except CallFailed as failure:
             return failure.reply
         except EndSnippet:
             self.halted = True
+            memory.move_to(self.memory)  # the handler may keep the arguments, so they still count
             return Halt()
+        del args, kwargs
+        memory.give_back()
         if type(value) in SCALARS:
-            return _reply(value, call.name, reply_memory, self._dataframes)
-        return await in_slices(_reply, value, call.name, reply_memory, self._dataframes)
+            return _reply(value, call.name, memory, self._dataframes)
+        return await in_slices(_reply, value, call.name, memory, self._dataframes)
 
     def _check(self, name: str, args: object, kwargs: object) -> None:
         if name not in self.handler.interface.functions:

@@ -56,6 +56,9 @@ class CallHandler(Protocol):
     async def call(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> object:
         """Answer one call. The arguments are plain data from a snippet, so do not trust them.
 
+        A snippet may have several calls in flight. Each then runs in a task of its own, which is
+        cancelled if the snippet gives up the call or ends without its answer.
+
         Args:
             name: The function that was called, which is a key of `interface.functions`.
             args: The positional arguments.

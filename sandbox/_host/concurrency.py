@@ -17,6 +17,7 @@ import anyio.lowlevel
 from anyio.abc import TaskGroup
 
 from sandbox._host.errors import SandboxUnavailable
+from sandbox._host.places import keep_places_until
 
 T = TypeVar("T")
 
@@ -78,7 +79,8 @@ async def run_in_thread(
     try:
         await finished.wait()
     finally:
-        result.cancel()
+        if not (result.cancel() or result.done()):
+            keep_places_until(result)
     return result.result()
 
 

@@ -7,10 +7,10 @@ import msgspec
 
 from sandbox._host import frames
 from sandbox._host.memory import MemoryAccount, MemoryRefused
-from sandbox._wire.messages import LENGTH, Call, Done, Message, Print, Saved, ToHost
+from sandbox._wire.messages import LENGTH, Call, Done, Message, Print, Saved, Start, ToHost
 from sandbox._wire.output import HEAD_SIZE
 
-_TAGS = {msgspec.msgpack.encode(kind.__name__): kind for kind in (Call, Done, Saved)}
+_TAGS = {msgspec.msgpack.encode(kind.__name__): kind for kind in (Call, Start, Done, Saved)}
 _TAG_ENDS = LENGTH.size + 1 + max(map(len, _TAGS))
 _LARGEST_PRINT = HEAD_SIZE + 16
 

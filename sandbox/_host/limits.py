@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from sandbox._wire.bounds import MB
+from sandbox._wire.bounds import CONCURRENT_CALLS, MB
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,10 +19,13 @@ class Limits:
         memory: Bytes for the sandbox's process, or `None` for no limit. The default is 256 MB.
         disk: Bytes for the files in the working folder, or `None` for no limit. The default is
             256 MB.
+        max_concurrent_calls: How many of a snippet's calls to your functions may run at once. Any
+            more wait for their turn. The default is 16.
 
     Raises:
         ValueError: `timeout` is not a number above 0, `memory` is not a whole number of bytes that
-            is at least 1 MB, or `disk` is not a whole number of bytes above 0.
+            is at least 1 MB, `disk` is not a whole number of bytes above 0, or
+            `max_concurrent_calls` is not a whole number from 1 to 10,000.
     """
 
     timeout: float | None = 60
@@ -34,8 +37,16 @@ class Limits:
 
     There may be one file or folder for each 4 kB of this, but at least 16 and at most 10,000.
     """
+    max_concurrent_calls: int = 16
+    """How many calls one snippet may have in flight, as with `parallel_map` or `asyncio.gather`."""
 
     def __post_init__(self) -> None:
+        calls = self.max_concurrent_calls
+        if not (type(calls) is int and 0 < calls <= CONCURRENT_CALLS):
+            raise ValueError(
+                f"max_concurrent_calls must be a whole number from 1 to {CONCURRENT_CALLS:,}, "
+                f"not {calls!r}"
+            )
         if self.timeout is not None and not (
             type(self.timeout) in (int, float) and self.timeout > 0
         ):

@@ -56,6 +56,9 @@ class MemoryAccount:
             reserve = _KEPT_FOR_SMALL_AMOUNTS * (account.limit or 0) if size > _SMALL else 0
             if size > account._room() - reserve:
                 raise account.refusal(size)
+        self._count(size)
+
+    def _count(self, size: int) -> None:
         self._own += size
         for account in self._limited:
             account.used += size
@@ -64,6 +67,17 @@ class MemoryAccount:
         """Stop counting what was taken from this account. Those below it keep theirs."""
         if self._own:
             self.take(-self._own)
+
+    def move_to(self, other: "MemoryAccount") -> "MemoryAccount":
+        """Have another account count what was taken from this one, and return that account.
+
+        Args:
+            other: Its limits are not checked, because the bytes are in use already.
+        """
+        if size := self._own:
+            self.give_back()
+            other._count(size)
+        return other
 
     def refusal(self, size: int) -> MemoryRefused:
         """Make the error that this account's limit raises. Override it to change the wording.

@@ -120,7 +120,7 @@ class GuestProcess:
         The memory that the message takes is counted in `memory`, for the caller to give back.
         """
         if self._unsent:
-            await self._flush()
+            await self.flush()
         if self._was_quick or self._inbox:  # otherwise it is about to wait for the socket
             await anyio.lowlevel.checkpoint()
         # Waiting on the event loop takes longer than a fast guest needs to reply. So if the last
@@ -136,12 +136,13 @@ class GuestProcess:
                 self._read()
             elif isinstance(message := message or await self._take_message(memory), FindModule):
                 self._unsent.append(memoryview(await standard_library.reply_for(message.name)))
-                await self._flush()
+                await self.flush()
             elif message:
                 self._was_quick = time.perf_counter() < poll_until + _SECONDS_TO_POLL
                 return message
 
-    async def _flush(self) -> None:
+    async def flush(self) -> None:
+        """Wait until the socket has taken all that `send` was given."""
         while self._unsent:
             await anyio.wait_writable(self._socket)
             self._write()

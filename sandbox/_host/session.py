@@ -7,7 +7,7 @@ from pathlib import Path
 
 import anyio
 
-from sandbox._host.call_server import CallServer, is_call
+from sandbox._host.call_server import CallServer, is_request
 from sandbox._host.calls import CallHandler
 from sandbox._host.errors import SandboxError
 from sandbox._host.fork_server import Allowance
@@ -128,8 +128,8 @@ class Session:
             inputs: Values that are copied into variables of these names before it runs.
             timeout: Seconds for this run, in place of the limits' timeout. `math.inf` lifts it.
             memory: Counts what the host holds for this run, and for the variables that it leaves.
-                All that has been taken from this account, also by the handler, is given back
-                after each call. What the snippet's value takes is left for you to give back.
+                A call's arguments are given back when the call has been answered.
+                What the snippet's value takes is left for you to give back.
 
         Returns:
             The snippet's value, what it printed, and its error if it had one.
@@ -145,7 +145,8 @@ class Session:
             return Result(error=source)
         if timeout is None:
             timeout = self._limits.timeout
-        calls = CallServer(handler, memory or MemoryAccount(), self._config.dataframes)
+        at_once = self._limits.max_concurrent_calls
+        calls = CallServer(handler, memory or MemoryAccount(), self._config.dataframes, at_once)
         async with self._one_at_a_time:
             packed = await in_slices(self._packed, inputs) if inputs else {}
             try:
@@ -323,6 +324,7 @@ class Session:
         self, process: GuestProcess, request: Run, calls: CallServer, timeout: float | None
     ) -> Result:
         self._memory = calls.memory
+        request.max_concurrent_calls = self._limits.max_concurrent_calls
         if self._config.dataframes:
             request.room_for_dataframes = self._saved.room_for_dataframes(calls.memory)
         interface = calls.handler.interface
@@ -334,7 +336,7 @@ class Session:
             # run for the CPU. A guest with a folder cannot be forked before its folder is known.
             if first and not self._config.folder:
                 servers.get().restock(self._config, self._allowance)
-            if is_call(message):
+            if is_request(message):
                 message = await calls.serve(process, message)
             return await self._result_from(process, message)
         self._check_open()

@@ -6,10 +6,13 @@ A frame is a four-byte length followed by one message in MessagePack. The exchan
     --------------    ---------------
     (nothing yet)     Ready. If it cannot start, the host gets Unavailable instead.
     Open              Restored, if Open carried a snapshot.
-    Run               Any number of Print and Call, and then Done.
-                      (The host answers each Call with Return, Raise or Halt.)
+    Run               Any number of Print, Call, Start, Cancel and Wait, and then Done.
                       Then Saved, unless Done already included it.
     CheckState        StateChecked.
+
+The host answers a Call with Return, Raise or Halt. It answers a Wait in the same way for one of the
+calls that were begun with Start, or else with TimeUp. It sends nothing unasked, so what a snippet
+does depends only on the order of those answers.
 
 A guest may also send FindModule before any of its replies, and the host answers with ModuleFile.
 
@@ -101,10 +104,14 @@ class Run(Message):
     """The number of this run in its sandbox. The count carries on when a guest is replaced."""
     room_for_dataframes: int = 0
     """How many bytes of DataFrames the host will keep with this run's snapshot."""
+    max_concurrent_calls: int = 1
+    """The guest holds back any further calls, because the host would kill it for sending them."""
 
 
 class Return(Message):
     value: Raw
+    call: int = 0
+    """Which `Start` of the run this answers, counting from 1. It is 0 for a `Call`."""
 
 
 class Raise(Message):
@@ -112,10 +119,15 @@ class Raise(Message):
     base: str
     """The nearest built-in exception class, so that `except ValueError` works."""
     message: str
+    call: int = 0
 
 
 class Halt(Message):
     """Answers a call by telling the guest to end the snippet there and keep its variables."""
+
+
+class TimeUp(Message):
+    """Answers a `Wait` during which no call has ended."""
 
 
 class CheckState(Message):
@@ -152,6 +164,22 @@ class Call(Message):
     name: str
     args: Any
     kwargs: Any
+
+
+class Start(Call):
+    """Begins a call, and does not wait for its answer."""
+
+
+class Cancel(Message):
+    """Cancels a call that was begun with `Start`. It is never answered."""
+
+    call: int
+
+
+class Wait(Message):
+    """Asks for the answer to whichever call ends first."""
+
+    seconds: float | None = None
 
 
 class FindModule(Message):
@@ -192,9 +220,11 @@ class Done(Message):
     saved: Saved | None = None
 
 
-ToGuest: TypeAlias = Open | Run | Return | Raise | Halt | CheckState | ModuleFile
+Answer: TypeAlias = Return | Raise | Halt
+Request: TypeAlias = Call | Start | Cancel | Wait
+ToGuest: TypeAlias = Open | Run | Answer | TimeUp | CheckState | ModuleFile
 ToHost: TypeAlias = (
-    Ready | Unavailable | Restored | Print | Call | Saved | Done | StateChecked | FindModule
+    Ready | Unavailable | Restored | Print | Request | Saved | Done | StateChecked | FindModule
 )
 
 _LARGE = 2**20

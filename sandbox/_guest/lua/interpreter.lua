@@ -6,7 +6,7 @@ local python, module, bounds, prelude, has_folder = ...
 
 local match, sub = string.match, string.sub
 local concat, pack = table.concat, table.pack
-local getinfo, metatable_of = debug.getinfo, debug.getmetatable
+local metatable_of = debug.getmetatable
 local randomseed = math.randomseed
 local collectgarbage, error, load, next, pcall, rawequal, rawget, rawset, tostring, type, xpcall =
   collectgarbage, error, load, next, pcall, rawequal, rawget, rawset, tostring, type, xpcall
@@ -17,7 +17,7 @@ local FIRST_COLLECTION_KB = 256
 local host = { halted = false, seeded = false, has_finalizers = false, HALT = {} }
 
 function host.ask(...)
-  local ok, status, answer = pcall(python, ...)
+  local ok, status, answer, second, third = pcall(python, ...)
   -- The error is replaced because it would be a Python object, which no snippet may see. The call
   -- can only fail by running out of memory.
   if not ok then error(NO_MEMORY, 0) end
@@ -26,17 +26,18 @@ function host.ask(...)
     error(host.HALT)
   end
   if status == "error" then error(answer, 0) end
-  return answer
+  return answer, second, third
 end
 
 local values = module.values(bounds, host)
 local snapshot = module.snapshot(values)
 local globals, show = module.library(values, host)
 local files = has_folder and module.files(globals, host)
+local tasks = module.tasks(globals, host, values.null)
 
 local function call_host(name, ...)
   local args = pack(...)
-  return values.decode(host.ask("call", name, values.encode(args, args.n)))
+  return values.decode(tasks.call(name, values.encode(args, args.n)))
 end
 
 function globals.show(...) call_host(bounds.SHOW, ...) end
@@ -121,9 +122,7 @@ end
 
 local function with_stack(problem)
   local stack = {}
-  for level = 2, 200 do
-    local info = getinfo(level, "Sln")
-    if not info then break end
+  for _, info in next, tasks.stack_of(problem) do
     local run = match(info.source, "^=snippet(%d+)$")
     if run then
       local name = info.what == "main" and "" or info.name or "a function"
@@ -161,6 +160,7 @@ end
 -- value, or else the error's message and, if it has one, its packed stack.
 function interpreter.run(code, inputs, number)
   host.halted = false
+  tasks.begin_run()
   local assigned_inputs, problem = pcall(assign, inputs)
   if not assigned_inputs then return "", "runtime", problem, nil end
   local before = scope.identities()

@@ -13,7 +13,7 @@ from sandbox._guest.guest import Snapshot
 from sandbox._guest.lua.errors import Errors
 from sandbox._guest.lua.json_text import CONVERSIONS
 from sandbox._wire import bounds
-from sandbox._wire.messages import SHOW, Done, GuestConfig, Interface, Raise, Return
+from sandbox._wire.messages import SHOW, Answer, Done, GuestConfig, Halt, Interface, Raise, Return
 from sandbox._wire.packing import BIG_INTEGER, unpack
 from sandbox._wire.text import sendable
 
@@ -81,23 +81,39 @@ class LuaInterpreter:
     def is_pristine(self) -> bool:
         return bool(self._lua["is_pristine"]())
 
-    def _answer(self, request: bytes, subject: bytes, args: bytes = b"") -> tuple[bytes, bytes]:
+    def _answer(self, request: bytes, subject: Any = None, args: bytes = b"") -> tuple[Any, ...]:
+        """Return a status, which is `ok`, `error` or `halt`, and then what Lua asked for."""
+        calls = self._channel.calls
+        if request == b"call":
+            return _for_lua(calls.call(subject.decode(), args))
         if request == b"print":
             self._channel.print(subject)
             return b"ok", b""
+        if request == b"start":
+            return b"ok", calls.start(subject.decode(), args)
+        if request == b"cancel":
+            calls.cancel(subject)
+            return b"ok", b""
+        if request == b"at_once":
+            return b"ok", calls.at_once
+        if request == b"wait":
+            ticket, answer = calls.wait() or (0, Halt())
+            return (b"ok", ticket, *_for_lua(answer)) if ticket else _for_lua(answer)
         if request == b"replace_surrogates":
             return b"ok", sendable(subject.decode(errors="surrogatepass")).encode()
-        if request in CONVERSIONS:
-            try:
-                return b"ok", CONVERSIONS[request](subject)
-            except (ValueError, TypeError, RecursionError) as error:
-                return b"error", f"json: {error}".encode()
-        match self._channel.call(subject.decode(), args):
-            case Return(value):
-                return b"ok", bytes(value)
-            case Raise(name, _, message):
-                return b"error", f"{name}: {message}".encode()
-        return b"halt", b""
+        try:
+            return b"ok", CONVERSIONS[request](subject)
+        except (ValueError, TypeError, RecursionError) as error:
+            return b"error", f"json: {error}".encode()
+
+
+def _for_lua(answer: Answer) -> tuple[bytes, bytes]:
+    match answer:
+        case Return(value):
+            return b"ok", bytes(value)
+        case Raise(name, _, message):
+            return b"error", f"{name}: {message}".encode()
+    return b"halt", b""
 
 
 def _no_attributes(*_: object) -> NoReturn:

@@ -62,7 +62,7 @@ def call_host(
     positional, keywords = map(pack, arguments)
     if len(positional) + len(keywords) > bounds.VALUE_SIZE + dataframes * bounds.DATAFRAMES_SIZE:
         raise ValueError(bounds.TOO_LARGE)
-    reply = channel.call(name, positional, keywords)
+    reply = channel.calls.call(name, positional, keywords)
     if isinstance(reply, Return):
         return unpack(reply.value)
     raise _exception(reply) if isinstance(reply, Raise) else Halted

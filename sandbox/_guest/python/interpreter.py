@@ -14,6 +14,7 @@ from msgspec import Raw
 from sandbox._guest import hints
 from sandbox._guest.channel import Channel
 from sandbox._guest.guest import Snapshot
+from sandbox._guest.python.concurrency import Concurrency
 from sandbox._guest.python.host_functions import Function, Namespace, call_host, pack_result
 from sandbox._guest.python.imports import Importer
 from sandbox._guest.python.library import snippet_builtins
@@ -47,6 +48,7 @@ class PythonInterpreter:
         prelude = runpy.run_path(config.prelude) if config.prelude else {}
         self._channel = channel
         self._adapters = prelude.get("ADAPTERS", {})
+        self._concurrency = Concurrency(channel)
         self._importer = Importer(config.imports, self._after_import)
         # These two look at which packages the importer has loaded.
         self._snapshots = Snapshots(prelude.get("KINDS", ()), config.dataframes)
@@ -68,6 +70,7 @@ class PythonInterpreter:
         self._importer.substitute(self._script.atexit_module())
         self._builtins = vars(builtins)
         self._builtins["show"] = self._pictures.show
+        self._builtins.update(self._concurrency.builtins)
         self._standard_builtins = dict(self._builtins)
         self._globals = self._script.globals
         self._globals["__builtins__"] = self._builtins
@@ -77,6 +80,7 @@ class PythonInterpreter:
     def _after_import(self) -> None:
         self._outside.guard_loaded_modules()
         self._script.after_import()
+        self._concurrency.after_import()
 
     def reseed(self) -> None:
         random.seed()
@@ -139,8 +143,8 @@ class PythonInterpreter:
     def _execute(self, statements: CodeType | None, last: CodeType | None) -> bytes:
         try:
             if statements:
-                exec(statements, self._globals)
-            value = eval(last, self._globals) if last else None
+                self._concurrency.evaluate(statements, self._globals)
+            value = self._concurrency.evaluate(last, self._globals) if last else None
             self._pictures.show_value(value)
             return pack_result(value, self._dataframes)
         except SystemExit as exit:
@@ -148,6 +152,7 @@ class PythonInterpreter:
                 raise
             return pack(None)
         finally:
+            self._concurrency.end_run()
             self._script.end()
             if self._open_files:
                 self._open_files.flush()
