@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from orchestrator._spec.context import Context
     from orchestrator._spec.contracts import delegation
     from orchestrator._spec.human import HumanTool
+    from orchestrator._spec.marks import sequential
     from orchestrator._spec.options import RunOptions
 else:
     # Each is imported on first use, so that `orchestrator --help` does not wait for pydantic.
@@ -54,6 +55,7 @@ else:
         "_spec.context": ("Context",),
         "_spec.contracts": ("delegation",),
         "_spec.human": ("HumanTool",),
+        "_spec.marks": ("sequential",),
         "_spec.options": ("RunOptions",),
     }
 
@@ -95,6 +97,7 @@ __all__ = [
     "delegation",
     "register_rates",
     "run",
+    "sequential",
 ]
 
 

@@ -4,6 +4,7 @@ from sandbox._host.errors import SandboxError, SandboxUnavailable
 from sandbox._host.images import Image
 from sandbox._host.limits import Limits
 from sandbox._host.result import Result, SnippetError
+from sandbox._host.sequential import sequential
 from sandbox._sandbox import Sandbox
 
 __all__ = [
@@ -14,4 +15,5 @@ __all__ = [
     "SandboxError",
     "SandboxUnavailable",
     "SnippetError",
+    "sequential",
 ]

@@ -11,6 +11,7 @@ from sandbox._host.frames import unpack
 from sandbox._host.functions import HostFunction
 from sandbox._host.given_files import read_files
 from sandbox._host.images import ImageLimits, split_images
+from sandbox._host.marks import mark, marks_of, without_marks
 from sandbox._host.memory import MemoryAccount, MemoryRefused
 from sandbox._host.mismatch import Mismatch
 from sandbox._host.patterns import matches
@@ -19,6 +20,7 @@ from sandbox._host.plain import pack, to_plain
 from sandbox._host.repairs import Repairs
 from sandbox._host.request import pack_inputs
 from sandbox._host.runner import Runner
+from sandbox._host.sequential import one_at_a_time
 from sandbox._host.session import Session
 from sandbox._host.slices import in_slices, pause
 from sandbox._host.validation import Validator
@@ -52,7 +54,10 @@ __all__ = [
     "in_slices",
     "is_dataframe",
     "is_keyword_table",
+    "mark",
+    "marks_of",
     "matches",
+    "one_at_a_time",
     "pack",
     "pack_inputs",
     "pause",
@@ -64,4 +69,5 @@ __all__ = [
     "task_group",
     "to_plain",
     "unpack",
+    "without_marks",
 ]

@@ -22,6 +22,7 @@ from orchestrator._spec.attachments import attached, with_attachments
 from sandbox.embedding import (
     CallFailed,
     HostFunction,
+    MemoryAccount,
     MemoryRefused,
     in_slices,
     pause,
@@ -74,13 +75,14 @@ def _status_and_value(outcome: Ok | Cancel, dataframes: bool) -> Pair:
 
 
 class AgentTool:
-    """Each public method but `dispatch` is the function of that name in a snippet."""
+    """Answers one call. Each public method but `dispatch` is a snippet's function of that name."""
 
     def __init__(self, spec: AgentSpec, delegator: Delegator, scope: Scope) -> None:
         self._spec = spec
         self._delegator = delegator
         self._scope = scope
         self._dataframes = spec.config.dataframes and spec.config.language == "python"
+        self._results_memory = MemoryAccount(scope.memory)
         self._refusal: Pair | None = None
         """Stands for every result that there was no memory for, of which there can be many."""
 
@@ -97,6 +99,8 @@ class AgentTool:
             return await function.function(**_checked(function.bind, args, kwargs))
         except (DelegationError, QueueFull) as error:
             raise CallFailed(error) from None
+        finally:
+            self._results_memory.give_back()
 
     async def call(
         self, agent: Any, task: Any = None, inputs: Any = None, files: Any = None
@@ -119,19 +123,15 @@ class AgentTool:
         target, config = self._target(agent), self._spec.config
         if not target.callee.takes_free_text:
             raise DelegationError(f"{target.callee.name} cannot be long-lived here: use call")
-        running = sum(mailbox.running for mailbox in self._delegator.mailboxes.values())
-        if config.max_sub_agents and running >= config.max_sub_agents:
-            raise DelegationError(
-                f"you already have {running} long-lived sub-agents, which is the limit "
-                "(max_sub_agents): stop one with AgentTool.stop(id) first"
-            )
         task = await in_slices(self._readable, target, task)
         size = await in_slices(size_of, task)
         attachments = await in_slices(handed_over, target, inputs, files)
         try:
-            mailbox = await self._delegator.start(
-                target, self._scope, config.sub_agent_idle_timeout, attachments=attachments
-            )
+            async with self._delegator.starting:
+                self._check_room_for_another()
+                mailbox = await self._delegator.start(
+                    target, self._scope, config.sub_agent_idle_timeout, attachments=attachments
+                )
         except CancelCall as cancel:
             return as_pair(Cancel(cancel.reason))
         # It takes free text, and so there is no contract to check the task against.
@@ -191,6 +191,14 @@ class AgentTool:
             "duration": least_left(every, "max_duration"),
         }
 
+    def _check_room_for_another(self) -> None:
+        running = sum(mailbox.running for mailbox in self._delegator.mailboxes.values())
+        if (limit := self._spec.config.max_sub_agents) and running >= limit:
+            raise DelegationError(
+                f"you already have {running} long-lived sub-agents, which is the limit "
+                "(max_sub_agents): stop one with AgentTool.stop(id) first"
+            )
+
     def _kept(self, outcome: Ok | Cancel) -> Pair:
         """Make the pair for one of several outcomes, and count it until the snippet has all."""
         pair = as_pair(outcome, self._dataframes)
@@ -198,7 +206,7 @@ class AgentTool:
             # Lua would otherwise reject the whole list for this one value.
             pair = as_pair(Cancel(_UNFIT_FOR_LUA))
         try:
-            self._scope.memory.take(size_of(pair))
+            self._results_memory.take(size_of(pair))
         except MemoryRefused as error:
             self._refusal = self._refusal or as_pair(Cancel(reason_for(error)))
             return self._refusal

@@ -47,6 +47,8 @@ class Delegator:
         self.budgets = budgets
         self.mailboxes = mailboxes
         """The caller's own long-lived agents, by id. It can reach no others."""
+        self.starting = anyio.Lock(fast_acquire=True)
+        """Is held from counting the long-lived agents until one more has started."""
         self._admitting = anyio.Lock(fast_acquire=True)
 
     async def call(

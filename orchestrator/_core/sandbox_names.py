@@ -15,6 +15,13 @@ class SandboxNames:
         self.spec = spec
         self.language = language
         self.tools = {f.name: f for tool in spec.tools for f in tool.functions}
+        self.sequential_holders = {
+            f.name: tool.holder
+            for tool in spec.tools
+            if "sequential" in tool.marks
+            for f in tool.functions
+        }
+        """For the functions that must not overlap others of their namespace, that namespace."""
         self.questions = {
             f.name for tool in spec.tools if tool.asks_a_person for f in tool.functions
         }

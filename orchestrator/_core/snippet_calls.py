@@ -1,5 +1,6 @@
 """The one path to a tool. It also routes a snippet's calls to `AgentTool` and to `finish`."""
 
+from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any, NoReturn
 
 from orchestrator._core.agent_tool import AgentTool
@@ -12,7 +13,7 @@ from orchestrator._records.text import as_json, as_text
 from orchestrator._records.trace import PREVIEW_LENGTH
 from orchestrator._spec.tools import Function, ValueWithNote
 from sandbox import Image
-from sandbox.embedding import CallFailed, EndSnippet, ImageLimits, cut
+from sandbox.embedding import CallFailed, EndSnippet, ImageLimits, cut, one_at_a_time
 
 _NOTES_LENGTH = 100_000
 
@@ -30,7 +31,7 @@ class SnippetCalls:
         """The images that came with those notes."""
         self._names = names
         self._scope = scope
-        self._agent_tool = AgentTool(names.spec, delegator, scope)
+        self._delegator = delegator
 
     async def call(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> object:
         if name == "finish":
@@ -38,7 +39,8 @@ class SnippetCalls:
         try:
             if name in self._names.tools:
                 return await self._call_tool(self._names.tools[name], args, kwargs)
-            return await self._agent_tool.dispatch(name, args, kwargs)
+            agent_tool = AgentTool(self._names.spec, self._delegator, self._scope)
+            return await agent_tool.dispatch(name, args, kwargs)
         finally:
             await self._scope.run.checkpointer.save()
 
@@ -63,13 +65,18 @@ class SnippetCalls:
                 await _admit_paid_tool(scope)
             await scope.run.checkpointer.save()  # so that a crash cannot hide that it had begun
             # `call` validates the arguments before it runs the tool.
-            value = await tool.call(args, kwargs, self._names.language, context)
+            async with self._turn_for(tool):
+                value = await tool.call(args, kwargs, self._names.language, context)
             if isinstance(value, ValueWithNote):
                 self._add_note(f"{tool.name} also said: {value.note}")
                 self.images = ImageLimits().select([*self.images, *value.images])
                 value = value.value
             scope.node.result = as_text(value, PREVIEW_LENGTH)
         return value
+
+    def _turn_for(self, tool: Function) -> AbstractAsyncContextManager[None]:
+        holder = self._names.sequential_holders.get(tool.name)
+        return nullcontext() if holder is None else one_at_a_time(holder)
 
     def _add_note(self, note: str) -> None:
         if len(self.notes) < _NOTES_LENGTH:

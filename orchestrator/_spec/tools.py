@@ -2,18 +2,18 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias, cast
 
 from orchestrator._records.errors import ConfigError
 from orchestrator._spec.agent import Agent
 from orchestrator._spec.context import Context
 from orchestrator._spec.human import HumanTool
 from sandbox import Image
-from sandbox.embedding import CallFailed, HostFunction
+from sandbox.embedding import CallFailed, HostFunction, marks_of, without_marks
 
 Language: TypeAlias = Literal["lua", "python"]
 
@@ -78,15 +78,20 @@ class Tool:
     description: str = ""
     server: ToolServer | None = None
     asks_a_person: bool = False
+    holder: object = None
+    """For a namespace, the object that has its functions."""
+    marks: Mapping[str, Any] = field(default_factory=dict)
+    """The marks on a namespace as a whole. A function's own are in its `marks`."""
 
 
-def tool_from(entry: object) -> Tool:
+def tool_from(listed: object) -> Tool:
+    entry = without_marks(listed)
     if isinstance(entry, Agent) or (isinstance(entry, type) and issubclass(entry, Agent)):
         raise ConfigError(f"{entry!r} is an agent: list it in `agents`, not in `tools`")
     if isinstance(entry, type):
         raise ConfigError(f"the tool {entry.__name__} is a class: list {entry.__name__}() instead")
     if isinstance(entry, ToolServer):
-        return Tool(entry.name, [], is_namespace=True, server=entry)
+        return Tool(entry.name, [], True, server=entry, holder=entry, marks=marks_of(listed))
     if type(entry).__module__.startswith("mcp."):
         raise ConfigError(
             'an MCP server needs a name for its functions: list MCPTools("Name", server), from '
@@ -97,7 +102,11 @@ def tool_from(entry: object) -> Tool:
         if name == "<lambda>":
             raise ConfigError("a lambda has no name to be called by: define the tool with `def`")
         owner = getattr(original(entry), "__self__", None)
-        return Tool(name, [_function(name, entry)], asks_a_person=isinstance(owner, HumanTool))
+        return Tool(
+            name,
+            [_function(name, cast(Callable[..., Any], listed))],
+            asks_a_person=isinstance(owner, HumanTool),
+        )
     name = type(entry).__name__
     methods = [
         _function(f"{name}.{member}", getattr(entry, member))
@@ -109,10 +118,12 @@ def tool_from(entry: object) -> Tool:
             f"the tool {entry!r} must be a function, or an object with public methods"
         )
     description = inspect.cleandoc(type(entry).__doc__ or "")
-    return Tool(name, methods, True, description, asks_a_person=isinstance(entry, HumanTool))
+    asks_a_person = isinstance(entry, HumanTool)
+    return Tool(name, methods, True, description, None, asks_a_person, entry, marks_of(listed))
 
 
 def original(function: Callable[..., Any]) -> Callable[..., Any]:
+    function = without_marks(function)
     return original(function.func) if isinstance(function, partial) else function
 
 

@@ -6,7 +6,9 @@ from typing import Any
 from sandbox._host.arguments import signature_of
 from sandbox._host.calls import CallFailed
 from sandbox._host.concurrency import call_function
+from sandbox._host.marks import marks_of, without_marks
 from sandbox._host.plain import collect
+from sandbox._host.sequential import one_at_a_time
 from sandbox._host.slices import in_slices
 from sandbox._wire.messages import Language
 from sandbox._wire.values import SCALARS
@@ -24,7 +26,8 @@ class HostFunction:
 
     Attributes:
         name: The name that snippets call it by.
-        function: The function that was passed in.
+        function: The function that was passed in, without its marks.
+        marks: Its marks, such as `sequential`.
         signature: Its `parameters` are those that snippets see, and its `returns` is the
             function's return type hint.
 
@@ -35,6 +38,8 @@ class HostFunction:
     def __init__(
         self, name: str, function: Callable[..., Any], supplied: type | None = None
     ) -> None:
+        self.marks = marks_of(function)
+        function = without_marks(function)
         if not callable(function):
             raise TypeError(f"{name} must be a function, not {type(function).__name__}")
         self.name = name
@@ -88,14 +93,17 @@ class HostFunction:
             bound = (
                 self.bind(args, kwargs) if is_quick else await in_slices(self.bind, args, kwargs)
             )
-            result = await self.invoke(bound, supplied)
-            validator = self.signature.result
-            if type(result) not in _NEVER_ITERATORS and isinstance(
-                result, Iterator | AsyncIterator
-            ):
-                return await collect(result, validator)
-            if validator and validator.has_own_form:
-                return await in_slices(validator.serialize, result)
-            return result
+            if "sequential" not in self.marks:
+                return await self._result(bound, supplied)
+            async with one_at_a_time(self.function):
+                return await self._result(bound, supplied)
         except (Exception, SystemExit) as error:
             raise CallFailed(error) from error
+
+    async def _result(self, arguments: dict[str, Any], supplied: object) -> object:
+        result, validator = await self.invoke(arguments, supplied), self.signature.result
+        if type(result) not in _NEVER_ITERATORS and isinstance(result, Iterator | AsyncIterator):
+            return await collect(result, validator)
+        if validator and validator.has_own_form:
+            return await in_slices(validator.serialize, result)
+        return result

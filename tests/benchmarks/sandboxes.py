@@ -12,7 +12,7 @@ import anyio
 import psutil
 from pydantic_monty import AsyncMonty
 
-from sandbox import Sandbox
+from sandbox import Limits, Sandbox
 from tests.benchmarks.harness import benchmark, race, report, same, timed
 from tests.processes import guests
 
@@ -189,3 +189,36 @@ async def cold_start():
 
     samples = await race({n: timed(partial(launch, c)) for n, c in commands.items()}, rounds=11)
     report("A new interpreter, to its exit", samples, at_most=dict.fromkeys(commands, 500))
+
+
+CONCURRENT_FORMS = {
+    "lua parallel_map": "parallel_map(get, ids)",
+    "python parallel_map": "parallel_map(get, ids)",
+    "python gather of calls": "import asyncio\nawait asyncio.gather(*[get(n) for n in ids])",
+    "python gather of coroutines": (
+        "import asyncio\nasync def one(n): return await get(n)\n"
+        "await asyncio.gather(*map(one, ids))"
+    ),
+    "python executor": (
+        "from concurrent.futures import ThreadPoolExecutor\n"
+        "with ThreadPoolExecutor(100) as pool: found = list(pool.map(get, ids))\nfound"
+    ),
+}
+
+
+@benchmark
+async def concurrent_calls():
+    ids = list(range(100))
+
+    async def get(n):
+        await anyio.sleep(0.2)
+        return n
+
+    async def first_snippet(name):
+        limits = Limits(max_concurrent_calls=100)
+        async with Sandbox(name.split()[0], functions={"get": get}, limits=limits) as box:
+            same((await box.run(CONCURRENT_FORMS[name], inputs={"ids": ids})).value, ids)
+
+    contenders = {name: timed(partial(first_snippet, name)) for name in CONCURRENT_FORMS}
+    samples = await race(contenders, rounds=7)
+    report("100 calls of 200 ms, in a new sandbox", samples, at_most=dict.fromkeys(samples, 260))

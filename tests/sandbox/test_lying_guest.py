@@ -9,7 +9,20 @@ import pytest
 
 from sandbox import Limits, Sandbox
 from sandbox._host import frames
-from sandbox._wire.messages import LENGTH, Call, Done, Failure, Print, Ready, Restored, Saved, frame
+from sandbox._wire.messages import (
+    LENGTH,
+    Call,
+    Cancel,
+    Done,
+    Failure,
+    Print,
+    Ready,
+    Restored,
+    Saved,
+    Start,
+    Wait,
+    frame,
+)
 from sandbox._wire.packing import pack, unpack
 
 SEND = """
@@ -47,6 +60,12 @@ LIES = {
     "an error that only the host may name": frame(Done(failure=Failure("timeout", ""))),
     "another process's id": frame(Ready(2**22 + 1)),
     "an unasked snapshot": frame(Saved(b"x", [])),
+    "a wait for nothing": frame(Wait()),
+    "a wait for no length of time": frame(Wait(float("nan"))),
+    "cancelling a call that was never made": frame(Cancel(1)),
+    "more calls at once than it may": frame(Start("hang", [], {})) * 17,
+    "a call that would pass the limit": frame(Start("hang", [], {}))
+    + frame(Call("record", [], {})),
     "an unasked reply": frame(Restored()),
 }
 
@@ -58,7 +77,7 @@ async def box():
     async def record(*args):
         calls.append(args)
 
-    functions, limits = {"record": record}, Limits(timeout=1)
+    functions, limits = {"record": record, "hang": anyio.sleep_forever}, Limits(timeout=1)
     async with Sandbox("python", functions=functions, limits=limits, allow_imports=["os"]) as box:
         box.calls = calls
         await box.run("kept = 1")
