@@ -16,8 +16,7 @@ local LARGE_SAVE = 64 * 1024
 local FIRST_COLLECTION_KB = 256
 local host = { halted = false, seeded = false, has_finalizers = false, HALT = {} }
 
-function host.ask(...)
-  local ok, status, answer, second, third = pcall(python, ...)
+local function answered(ok, status, ...)
   -- The error is replaced because it would be a Python object, which no snippet may see. The call
   -- can only fail by running out of memory.
   if not ok then error(NO_MEMORY, 0) end
@@ -25,9 +24,11 @@ function host.ask(...)
     host.halted = true
     error(host.HALT)
   end
-  if status == "error" then error(answer, 0) end
-  return answer, second, third
+  if status == "error" then error((...), 0) end
+  return ...
 end
+
+function host.ask(...) return answered(pcall(python, ...)) end
 
 local values = module.values(bounds, host)
 local snapshot = module.snapshot(values)
