@@ -102,6 +102,8 @@ def _outcome(node: Node) -> dict[str, Any]:
         found["gen_ai.conversation.id"] = node.details["conversation"]
     if node.status != "ok":
         found["error.type"] = node.error or node.status
+    if node.waited:
+        found["orchestrator.waited"] = node.waited
     if node.usage.requests:
         # Only requests use the standard names, so that summing a trace counts nothing twice.
         prefix = "gen_ai.usage" if node.kind == "model" else "orchestrator.usage"

@@ -79,7 +79,8 @@ def _rows(node: Node, depth: int) -> Iterator[Text]:
 
 def row(node: Node, depth: int) -> Text:
     """Describe a node in one line. It is a `Text`, so that rich reads none of it as markup."""
-    figures = [text.seconds(node), *([text.spending(node.usage)] if node.usage.tokens else [])]
+    spent = text.spending(node.usage) if node.usage.tokens else ""
+    figures = filter(None, [text.seconds(node), text.waiting(node), spent])
     brief = node.result if node.error or node.kind == "model" else node.input
     return Text.assemble(
         f"{'  ' * depth}{node.kind} ",

@@ -76,6 +76,7 @@ class _Tree:
             yield _row("output", _safe(_clipped(node.output)))
             yield _row("images", "".join(self._images(node)))
             yield _row("error" if node.error else last, _safe(node.result), bool(node.error))
+            yield _row("waited", _safe(_waits(node)))
             yield _row("budget", _safe(_budgets(node)))
         yield "</div></details>"
 
@@ -121,6 +122,7 @@ class _Tree:
             "name": node.name,
             "state": "" if node.status == "ok" else text.state(node),
             "brief": text.one_line(brief, 80) or " ",
+            "figure wait": text.waiting(node),
             "figure": text.spending(node.usage) if node.usage.tokens else "",
             "figure time": text.seconds(node),
         }
@@ -140,6 +142,13 @@ def _safe(untrusted: str) -> str:
 def _clipped(output: str) -> str:
     more = len(output) - _OUTPUT_LENGTH
     return f"{output[:_OUTPUT_LENGTH]}\n[and {more:,} more characters]" if more > 0 else output
+
+
+def _waits(node: ShownNode) -> str:
+    return "\n".join(
+        f"{text.duration(wait['seconds'])} for {wait['limit']}"
+        for wait in node.details.get("waits", ())
+    )
 
 
 def _budgets(node: ShownNode) -> str:

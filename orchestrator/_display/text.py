@@ -29,7 +29,14 @@ def end_of(node: ShownNode) -> float:
 
 
 def seconds(node: ShownNode) -> str:
-    elapsed = end_of(node) - node.started
+    return duration(end_of(node) - node.started)
+
+
+def waiting(node: ShownNode) -> str:
+    return f"waited {duration(node.waited)}" if node.waited else ""
+
+
+def duration(elapsed: float) -> str:
     return f"{1000 * elapsed:.0f} ms" if elapsed < 1 else f"{elapsed:.1f} s"
 
 
@@ -46,7 +53,9 @@ def spending(usage: ShownUsage) -> str:
 def closing_line(root: ShownNode) -> str:
     agents = sum(node.kind == "agent" for node in root.walk())
     counts = f"{_count(agents, 'agent')}, {_count(root.usage.requests, 'request')}"
-    return f"{counts}, {spending(root.usage)}, {seconds(root)}"
+    waited = sum(node.waited for node in root.walk())
+    waits = f" (waits for limits add up to {duration(waited)})" if waited else ""
+    return f"{counts}, {spending(root.usage)}, {seconds(root)}{waits}"
 
 
 def _count(number: int, noun: str) -> str:

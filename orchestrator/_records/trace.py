@@ -55,6 +55,14 @@ class Node:
         """How many seconds it took, or `None` while it runs."""
         return None if self.ended is None else self.ended - self.started
 
+    @property
+    def waited(self) -> float:
+        """How many seconds it waited for a rate limit or for `max_concurrent_requests`.
+
+        Its descendants' waits are not included. `details["waits"]` names each limit.
+        """
+        return sum((wait["seconds"] for wait in self.details.get("waits", ())), 0.0)
+
     def walk(self) -> Iterator["Node"]:
         """Yield this node and all below it, each parent before its children."""
         yield self

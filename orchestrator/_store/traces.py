@@ -12,6 +12,7 @@ from sqlalchemy import Row, delete, func, select, update
 from orchestrator._core.scope import Scope
 from orchestrator._records.trace import INTERRUPTED, Node, add_child
 from orchestrator._records.usage import NO_USAGE, Usage
+from orchestrator._records.waits import merge_waits
 from orchestrator._store.conversations import live_claims
 from orchestrator._store.tables import nodes
 from orchestrator._store.transaction import Transaction
@@ -134,6 +135,7 @@ def merge(part: Node, *, into: Node) -> None:
         add_child(into, child)
     into.omitted += part.omitted
     into.details["worker"] = part.details.get("worker")
+    merge_waits(part.details, into=into.details)
     for line in part.details.get("budgets", ()):
         if line not in into.details.setdefault("budgets", []):
             into.details["budgets"].append(line)
