@@ -16,6 +16,7 @@ from orchestrator._core.admission import admit_new_agent, admit_restored_agent
 from orchestrator._core.mailbox import Mailbox
 from orchestrator._core.run import Run
 from orchestrator._core.runtime import Runtime
+from orchestrator._limits.request_places import checked_bounds
 from orchestrator._records.errors import CancelCall, ConfigError, OutcomeError
 from orchestrator._records.events import Event
 from orchestrator._records.outcome import Cancel, Ok, ResultT
@@ -50,6 +51,9 @@ class Orchestrator:
         trace_content: Whether spans hold prompts, code and results.
         store: The URL of a SQLite or PostgreSQL database, in which every step is saved.
         temporal: The `HOST:PORT` through which agents that have a queue reach their workers.
+        max_concurrent_requests: How many model requests may be in flight at once, over all its
+            runs. The others wait, and runs take turns. A map gives a bound to each of its keys: a
+            model such as `"openai:gpt-5.4"`, a provider such as `"openai"`, or `"*"` for the rest.
 
     Raises:
         ConfigError: An argument is not valid, or needs an extra that is not installed.
@@ -64,6 +68,7 @@ class Orchestrator:
         trace_content: bool = False,
         store: str | None = None,
         temporal: str | None = None,
+        max_concurrent_requests: int | Mapping[str, int | None] | None = None,
     ) -> None:
         if not isinstance(config, Config | None):
             raise ConfigError(f"config must be a Config(...), not {config!r}")
@@ -71,8 +76,10 @@ class Orchestrator:
             raise ConfigError("on_event must be a plain function: have it put events on a queue")
         self._config = config or Config()
         telemetry = Telemetry(tracer_provider, trace_content)
+        bounds = checked_bounds(max_concurrent_requests)
         self._runtimes = PerProcess(
-            partial(create_runtime, store, temporal, telemetry, on_event), disown=Runtime.disown
+            partial(create_runtime, store, temporal, telemetry, on_event, bounds),
+            disown=Runtime.disown,
         )
         self._runtimes.get()  # so that a mistake in an argument is raised now
         self._entered: AbstractAsyncContextManager[None] | None = None
@@ -378,6 +385,7 @@ def run(
     on_event: Callable[[Event], object] | None = None,
     store: str | None = None,
     temporal: str | None = None,
+    max_concurrent_requests: int | Mapping[str, int | None] | None = None,
     inputs: Mapping[str, Any] | None = None,
     **options: Unpack[RunOptions],
 ) -> Ok[ResultT] | Cancel:
@@ -393,6 +401,7 @@ def run(
         on_event: A plain function that is called as each piece of work starts and ends.
         store: The URL of a SQLite or PostgreSQL database, in which every step is saved.
         temporal: The `HOST:PORT` through which agents that have a queue reach their workers.
+        max_concurrent_requests: How many model requests may be in flight, as for `Orchestrator`.
         inputs: Values that become variables of these names in the agent's sandbox.
         **options: As for `Orchestrator.execute`. See `RunOptions`.
 
@@ -402,5 +411,12 @@ def run(
     Raises:
         OrchestratorError: As for `Orchestrator.execute`.
     """
-    with closing(Orchestrator(config, on_event=on_event, store=store, temporal=temporal)) as orc:
+    orc = Orchestrator(
+        config,
+        on_event=on_event,
+        store=store,
+        temporal=temporal,
+        max_concurrent_requests=max_concurrent_requests,
+    )
+    with closing(orc):
         return orc._runtime.block_on(partial(orc._execute, agent, task, inputs, options))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
-from orchestrator._core.protocols import MemoryStorage
+from orchestrator._core.protocols import MemoryStorage, Storage, TaskQueues
 from orchestrator._core.runtime import Listener, Runtime
 from orchestrator._core.scope import Scope
 from orchestrator._limits.agent_counter import AgentCounter
@@ -16,20 +16,28 @@ if TYPE_CHECKING:
 
 
 def create_runtime(
-    store: str | None, temporal: str | None, tracer: Listener, on_event: Listener | None
+    store: str | None,
+    temporal: str | None,
+    tracer: Listener,
+    on_event: Listener | None,
+    request_bounds: Mapping[str, int | None],
 ) -> Runtime:
+    return Runtime(*_plug_ins(store, temporal), tracer, on_event, request_bounds)
+
+
+def _plug_ins(store: str | None, temporal: str | None) -> tuple[Storage, TaskQueues]:
     if store is None:
         if temporal is not None:
             raise ConfigError("Temporal needs a store too: the one that the workers were given")
-        return Runtime(MemoryStorage(), _NoQueues(), tracer, on_event)
+        return MemoryStorage(), _NoQueues()
     from orchestrator._store.store import Store
 
     storage = Store(store)
     if temporal is None:
-        return Runtime(storage, _NoQueues(), tracer, on_event)
+        return storage, _NoQueues()
     from orchestrator._temporal.caller.queues import TemporalQueues
 
-    return Runtime(storage, TemporalQueues(temporal, storage), tracer, on_event)
+    return storage, TemporalQueues(temporal, storage)
 
 
 def require_store(runtime: Runtime) -> "Store":

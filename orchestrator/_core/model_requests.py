@@ -1,16 +1,16 @@
 """The one path to a model: each attempt at a request is admitted, traced and charged here."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, cast
 
-import anyio.lowlevel
 from pydantic_ai.direct import model_request
 from pydantic_ai.messages import ModelMessage, ModelResponse
 from pydantic_ai.models import Model, ModelRequestParameters
 from pydantic_ai.settings import ModelSettings
 
+from orchestrator._core.request_admission import admit_request
 from orchestrator._core.scope import Scope
 from orchestrator._limits.model_prices import ModelPrices
 from orchestrator._model.attempts import Attempt, RetryingModel
@@ -49,7 +49,7 @@ class MeteredModel:
             self.require_prices(turn.node.name)
         self.client.reconnect_if_loop_has_ended()
         self.client.refuse_inherited_connections()
-        meter = _Meter(turn, self._prices_of)
+        meter = _Meter(turn, self._prices_of, self.client.name)
         try:
             return await model_request(
                 wrap_members(self.client.model, lambda member: RetryingModel(member, meter)),
@@ -74,24 +74,37 @@ class _Meter:
 
     turn: Scope
     prices_of: Callable[[Model], ModelPrices]
+    given_as: str | None
+    """The name that the model was given by, unless it is the user's own object."""
     refusal: Exception | None = None
     """Why an attempt was not admitted. A `FallbackModel` may hide it among its models' errors."""
 
-    async def admit(self) -> None:
+    async def admit(self, attempt: Attempt) -> AbstractContextManager[None]:
+        model = attempt.model
+        bounds = self.turn.run.runtime.request_places
+        places = bounds.for_model(self.given_as, model.system, model.model_name)
+        details: dict[str, Any] = {"provider": model.system}
         try:
-            await self.turn.admit_spending()
+            place = await admit_request(self.turn, places, details)
         except Exception as error:
             self.refusal = error
             raise
-        # Past this point, a cancellation is charged as a request in flight.
-        await anyio.lowlevel.checkpoint_if_cancelled()
+        return self._holding(place, attempt, details)
 
     @contextmanager
-    def measuring(self, attempt: Attempt) -> Iterator[None]:
+    def _holding(
+        self, place: ExitStack, attempt: Attempt, details: dict[str, Any]
+    ) -> Iterator[None]:
+        # The place goes back after the charge, so the next request sees what this one has spent.
+        with place, self._measuring(attempt, details):
+            yield
+
+    @contextmanager
+    def _measuring(self, attempt: Attempt, details: dict[str, Any]) -> Iterator[None]:
         model, sent = attempt.model, attempt.messages[-1]
         preview = as_text(text_of(sent), PREVIEW_LENGTH)
         failure: Exception | None = None
-        with self.turn.child("model", model.model_name, preview, provider=model.system) as scope:
+        with self.turn.child("model", model.model_name, preview, **details) as scope:
             try:
                 yield
             except Exception as error:

@@ -72,7 +72,11 @@ class Run:
         account = account or secrets.token_hex(12)
         self.stored_options = StoredOptions(portable(given), account, one_call)
         self.checkpointer = runtime.storage.checkpointer(self.stored_options, part_of)
-        self.rate_limiter = RateLimiter(runtime.storage.rate_counters, self.options.rate_limit)
+        self.id = part_of or account
+        """Waiting work takes turns by this id. The sub-agents of one tree on a worker share it."""
+        self.rate_limiter = RateLimiter(
+            runtime.storage.rate_counters, runtime.rate_lines, self.options.rate_limit, self.id
+        )
         budgets = TurnBudgets([budget] if budget else [], "this run", account)
         self.delegator = Delegator(budgets, runtime.chats)
 

@@ -18,6 +18,8 @@ from orchestrator._core.protocols import RunningAgent, Storage, TaskQueues
 from orchestrator._core.recovery import RestoredConversation
 from orchestrator._core.scope import Scope, logger
 from orchestrator._core.tool_servers import ToolServers
+from orchestrator._limits.rate_lines import RateLines
+from orchestrator._limits.request_places import RequestPlaces
 from orchestrator._records.errors import OrchestratorError
 from orchestrator._records.events import Event
 from orchestrator._spec.agent_spec import Target
@@ -39,11 +41,18 @@ class Runtime:
     """
 
     def __init__(
-        self, storage: Storage, queues: TaskQueues, tracer: Listener, on_event: Listener | None
+        self,
+        storage: Storage,
+        queues: TaskQueues,
+        tracer: Listener,
+        on_event: Listener | None,
+        request_bounds: Mapping[str, int | None],
     ) -> None:
         self.storage = storage
         self.queues = queues
         self.models = ModelPool()
+        self.request_places = RequestPlaces(request_bounds)
+        self.rate_lines = RateLines()
         self.tool_servers = ToolServers(self.spawn)
         self.chats: dict[str, Mailbox] = {}
         self.host_calls: set[Job] = set()
@@ -171,6 +180,7 @@ class Runtime:
             return
         self._closed = True
         await abort_all([*self.host_calls, *self.chats.values()])
+        self.rate_lines.close()  # a conversation that still waits to start is in neither list
         with anyio.CancelScope(shield=True):
             await self.tool_servers.close()
             await self.models.close()

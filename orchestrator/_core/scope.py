@@ -17,6 +17,7 @@ from orchestrator._core.protocols import RunningAgent
 from orchestrator._limits.agent_counter import AgentCounter
 from orchestrator._limits.ledger import Ledger
 from orchestrator._limits.prices import Rates, cost_at
+from orchestrator._limits.rate_lines import Refusal, Waiter
 from orchestrator._limits.tree_memory import TraceMemory, TreeMemory
 from orchestrator._records.errors import CancelCall, ConfigError, OutcomeError
 from orchestrator._records.events import EVENTS
@@ -184,11 +185,17 @@ class Scope:
             ledger.check("max_tokens", "max_cost")
 
     async def admit_spending(self) -> None:
-        """Check the budgets and the rate limit, before anything that costs tokens."""
+        """Check the budgets and the rate limit, before the user's code that may cost tokens."""
+        waiter = Waiter(self.node.details, self.most_time_left)
+        await self.run.rate_limiter.admit("spending", waiter, self.try_spending)
+
+    async def try_spending(self, requests: int = 0) -> Refusal | None:
+        """Check the budgets, and then ask the rate limit once. Return its refusal, if any."""
         await self.run.checkpointer.refresh(self.ledgers)
         self.check_spending()
-        await self.run.rate_limiter.admit_request()
+        refusal = await self.run.rate_limiter.try_spending(requests)
         self.check_spending()  # other requests may have ended while a store was being asked
+        return refusal
 
     @property
     def cost_is_capped(self) -> bool:

@@ -1,77 +1,133 @@
 """Rate limits. Their counters are in memory, or in a store that processes share."""
 
 import bisect
+import math
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import partial
 from typing import Protocol
 
-from orchestrator._records.errors import CancelCall
-from orchestrator._records.reason import Reason
+import anyio
+
+from orchestrator._limits.rate_lines import RUNNING, RateLines, Refusal, TryOnce, Waiter
+from orchestrator._records.trace import Node
+from orchestrator._records.waits import add_wait
 from orchestrator._spec.budget import RateLimit
 
-RUNNING = "max_running_agents"
+_NEW_AGENT = {"max_agents": 1, RUNNING: 1, "max_tokens": 0}
+_RESTORED_AGENT = {RUNNING: 1}
+_SHORTEST_WAIT = 0.001
 
 
 class RateCounters(Protocol):
-    async def take(self, limit: RateLimit, amounts: Mapping[str, int]) -> list[str]:
-        """Add to all these counters, unless any is at its limit. Return the names of those."""
+    async def take(self, limit: RateLimit, amounts: Mapping[str, int]) -> Refusal | None:
+        """Add to all these counters and return `None`, unless any is at its limit."""
 
     def add(self, limit: RateLimit, counter: str, amount: int) -> None:
         """Record what has already happened. This does not block, and any thread may call it."""
 
 
-def at_their_limit(
-    limit: RateLimit, counters: Iterable[str], count: Callable[[str], int]
-) -> list[str]:
-    return [
-        name
-        for name in counters
-        if (allowed := getattr(limit, name)) is not None and count(name) >= allowed
-    ]
+class TracedWork(Protocol):
+    """The parts of a `Scope` that a wait needs."""
+
+    node: Node
+
+    def most_time_left(self) -> float: ...
+
+
+def refusal_by(
+    limit: RateLimit,
+    counters: Iterable[str],
+    count: Callable[[str], int],
+    seconds_until_below: Callable[[str, int], float],
+) -> Refusal | None:
+    """Say which of these counters are at their limits, and for how long, if any are."""
+    violations, seconds = [], 0.0
+    for name in counters:
+        if (allowed := getattr(limit, name)) is not None and count(name) >= allowed:
+            violations.append(name)
+            if not allowed:
+                seconds = math.inf
+            elif name != RUNNING:
+                seconds = max(seconds, seconds_until_below(name, allowed), _SHORTEST_WAIT)
+    return Refusal(violations, seconds) if violations else None
 
 
 class RateLimiter:
     """Holds one run to its `RateLimit`. If the run has none, everything is admitted."""
 
-    def __init__(self, counters: RateCounters, limit: RateLimit | None) -> None:
+    def __init__(
+        self, counters: RateCounters, lines: RateLines, limit: RateLimit | None, run: str
+    ) -> None:
         self._counters = counters
+        self._lines = lines
+        self._run = run
         self.limit = limit
+        self.waits = bool(limit and limit.on_exceeded == "wait")
+        self._last_wait_to_start = ("", 0.0)
+        """The limit that an agent of this run last waited for, and when that wait ended."""
 
-    async def admit_agent(self) -> None:
-        await self._take({"max_agents": 1, RUNNING: 1, "max_tokens": 0})
+    async def admit(self, kind: Hashable, waiter: Waiter | None, try_once: TryOnce) -> None:
+        """Return once `try_once` has admitted some work, or raise `CancelCall`.
 
-    async def readmit_agent(self, *, regardless: bool) -> None:
+        Work of one `kind` waits in one line. Work that has no `waiter` never waits.
+        """
+        if self.limit and self.waits and waiter:
+            await self._lines.admit(self.limit, kind, self._run, waiter, try_once)
+        elif refusal := await try_once():
+            assert self.limit
+            raise refusal.cancel(self.limit)
+
+    async def admit_agent(self, waiter: Waiter | None, called_at: float = math.inf) -> None:
+        """Count a new agent. `called_at` is when its call was made, in seconds since the epoch."""
+        # A caller's calls are admitted one at a time, so this one may have stood behind a waiter.
+        name, ended = self._last_wait_to_start
+        if waiter and called_at < ended:
+            waiter.already_waited = ended - called_at
+            add_wait(waiter.details, name, called_at, waiter.already_waited)
+        try:
+            await self._admit_amounts(_NEW_AGENT, waiter)
+        finally:
+            if waiter and called_at < math.inf and (waits := waiter.details.get("waits")):
+                self._last_wait_to_start = (waits[-1]["limit"], time.time())
+
+    async def readmit_agent(self, waiter: Waiter | None, *, regardless: bool) -> None:
         """Count a restored agent as running. With `regardless`, do so even past the limit."""
         if not regardless:
-            await self._take({RUNNING: 1})
+            await self._admit_amounts(_RESTORED_AGENT, waiter)
         elif self.limit:
             self._counters.add(self.limit, RUNNING, 1)
 
-    async def admit_request(self) -> None:
-        """Check that tokens are left. They are counted by `spend`, once their number is known."""
-        await self._take({"max_tokens": 0})
+    async def admit_snippet(self, snippet: TracedWork | None = None) -> None:
+        """Count a snippet. If it is given, its node shows how long it waited."""
+        if snippet:
+            waiter = Waiter(snippet.node.details, snippet.most_time_left)
+        else:
+            waiter = Waiter({}, lambda: anyio.current_effective_deadline() - anyio.current_time())
+        await self._admit_amounts({"max_evals": 1}, waiter)
 
-    async def admit_snippet(self) -> None:
-        await self._take({"max_evals": 1})
+    async def try_spending(self, requests: int) -> Refusal | None:
+        """Count requests, if tokens are left. Those are counted by `spend`, once they are known."""
+        return await self._take(
+            {"max_tokens": 0} | ({"max_requests": requests} if requests else {})
+        )
 
     def release_agent(self) -> None:
         if self.limit:
             self._counters.add(self.limit, RUNNING, -1)
+            for amounts in (_NEW_AGENT, _RESTORED_AGENT) if self.waits else ():
+                self._lines.wake(self.limit, tuple(amounts))
 
     def spend(self, tokens: int) -> None:
         if self.limit:
             self._counters.add(self.limit, "max_tokens", tokens)
 
-    async def _take(self, amounts: Mapping[str, int]) -> None:
-        if self.limit and (violations := await self._counters.take(self.limit, amounts)):
-            reached = ", ".join(f"{name} is {getattr(self.limit, name)}" for name in violations)
-            message = (
-                f"A rate limit was reached ({reached}, over {self.limit.window:g} s). "
-                "Carry on with what you have."
-            )
-            raise CancelCall(Reason("rate_limited", message, violations=violations))
+    async def _admit_amounts(self, amounts: Mapping[str, int], waiter: Waiter | None) -> None:
+        await self.admit(tuple(amounts), waiter, partial(self._take, amounts))
+
+    async def _take(self, amounts: Mapping[str, int]) -> Refusal | None:
+        return await self._counters.take(self.limit, amounts) if self.limit else None
 
 
 class _Series:
@@ -89,6 +145,10 @@ class _Series:
     def since(self, start: float) -> int:
         return self._totals[-1] - self._totals[bisect.bisect(self._times, start)]
 
+    def last_to_expire(self, allowed: int) -> float:
+        """Return the time of the amount that must leave a window for its sum to be under this."""
+        return self._times[bisect.bisect(self._totals, self._totals[-1] - allowed) - 1]
+
     def prune(self, now: float) -> bool:
         """Forget the amounts that are older than every window, and say whether any are left."""
         old = bisect.bisect(self._times, now - self.longest_window)
@@ -105,14 +165,14 @@ class MemoryRateCounters:
         self._running: dict[object, int] = {}
         self._pruned = time.monotonic()
 
-    async def take(self, limit: RateLimit, amounts: Mapping[str, int]) -> list[str]:
+    async def take(self, limit: RateLimit, amounts: Mapping[str, int]) -> Refusal | None:
         with self._lock:
             self._prune()
-            violations = at_their_limit(limit, amounts, partial(self._count, limit))
-            if not violations:
+            count, seconds = partial(self._count, limit), partial(self._seconds_until_below, limit)
+            if not (refusal := refusal_by(limit, amounts, count, seconds)):
                 for name, amount in amounts.items():
                     self.add(limit, name, amount)
-            return violations
+            return refusal
 
     def add(self, limit: RateLimit, counter: str, amount: int) -> None:
         with self._lock:
@@ -131,6 +191,9 @@ class MemoryRateCounters:
         if counter == RUNNING:
             return self._running.get(limit.key, 0)
         return self._of(limit, counter).since(time.monotonic() - limit.window)
+
+    def _seconds_until_below(self, limit: RateLimit, counter: str, allowed: int) -> float:
+        return self._of(limit, counter).last_to_expire(allowed) + limit.window - time.monotonic()
 
     def _of(self, limit: RateLimit, counter: str) -> _Series:
         series = self._series.setdefault((limit.key, counter), _Series())

@@ -30,11 +30,12 @@ class Attempt:
 
 
 class Meter(Protocol):
-    async def admit(self) -> None:
-        """Raise if no further attempt may be made."""
+    async def admit(self, attempt: Attempt) -> AbstractContextManager[None]:
+        """Wait until an attempt may be made, or raise if it may not.
 
-    def measuring(self, attempt: Attempt) -> AbstractContextManager[None]:
-        """Account for the attempt that is made inside this block, however it ends."""
+        Make the attempt at once, inside the block that is returned. However the block ends, it
+        accounts for the attempt and lets another one take its place.
+        """
 
     def time_left(self) -> float:
         """Say how many seconds there are until the deadline."""
@@ -62,10 +63,10 @@ class RetryingModel(WrapperModel):
         paused: ModelResponse | None = None
         pauses = 0
         while pauses <= _MAX_PAUSES:
-            await self._meter.admit()
             attempt = Attempt(model, [*messages, paused] if paused else messages, parameters)
+            measuring = await self._meter.admit(attempt)
             try:
-                with self._meter.measuring(attempt):
+                with measuring:
                     response = await model.request(attempt.messages, retries.settings, parameters)
                     if response.state == "suspended":
                         response = await _wait_for_job(response, attempt, retries)

@@ -1,7 +1,7 @@
 from collections.abc import Mapping
 from typing import Literal
 
-from pydantic import field_validator
+from pydantic import ValidationInfo, field_validator
 
 from orchestrator._spec.settings import Amount, Count, Seconds, Settings
 
@@ -49,7 +49,8 @@ class RateLimit(Settings):
 
         orc.execute(Lead, "Go.", rate_limit=RateLimit(key=user_id, max_tokens=100_000))
 
-    Work that would pass a limit is refused with the cancel `rate_limited`.
+    Work that would pass a limit is refused with the cancel `rate_limited`, or with
+    `on_exceeded="wait"` it waits for its turn.
 
     Raises:
         ConfigError: A field is unknown, or its value is not valid.
@@ -67,3 +68,17 @@ class RateLimit(Settings):
     """How many input and output tokens may be used in the window."""
     max_evals: Count | None = None
     """How many snippets may run in the window."""
+    max_requests: Count | None = None
+    """How many requests may be sent to models in the window. Each retry is one."""
+    on_exceeded: Literal["cancel", "wait"] = "cancel"
+    """`"cancel"` refuses the work. `"wait"` holds it until there is room, and refuses it only if
+    that would be after its deadline."""
+    max_wait: Seconds | None = None
+    """With `on_exceeded="wait"`, how many seconds a piece of work may wait before it is refused."""
+
+    @field_validator("max_wait")
+    @classmethod
+    def _check_max_wait(cls, seconds: float | None, info: ValidationInfo) -> float | None:
+        if seconds is not None and info.data.get("on_exceeded") != "wait":
+            raise ValueError('nothing waits unless you also pass on_exceeded="wait"')
+        return seconds

@@ -5,9 +5,10 @@ import secrets
 from collections.abc import Mapping
 from functools import partial
 
-from sqlalchemy import bindparam, case, delete, exists, func, insert, select
+from sqlalchemy import ColumnElement, and_, bindparam, case, delete, exists, func, insert, select
 
-from orchestrator._limits.rate_limiter import RUNNING, at_their_limit
+from orchestrator._limits.rate_limiter import refusal_by
+from orchestrator._limits.rate_lines import RUNNING, Refusal
 from orchestrator._spec.budget import RateLimit
 from orchestrator._store.database import Database
 from orchestrator._store.tables import rate_events, rate_keys, running_agents
@@ -32,22 +33,23 @@ class StoredRateCounters:
         # Each process begins at a random key, so that short-lived ones cover the table together.
         self._swept_to = secrets.token_hex(32)
 
-    async def take(self, limit: RateLimit, amounts: Mapping[str, int]) -> list[str]:
-        def take(transaction: Transaction) -> list[str]:
+    async def take(self, limit: RateLimit, amounts: Mapping[str, int]) -> Refusal | None:
+        def take(transaction: Transaction) -> tuple[Refusal | None, float]:
             key = _Key(transaction, limit)
-            if not (violations := at_their_limit(limit, amounts, key.count)):
+            if not (refusal := refusal_by(limit, amounts, key.count, key.seconds_until_below)):
                 for counter, amount in amounts.items():
                     key.add(counter, amount)
             if RUNNING in amounts:
                 self._sweep(transaction, key.now)
-            return violations
+            return refusal, key.now
 
-        def undo(violations: list[str], transaction: Transaction) -> None:
-            # Only a running agent's place needs this. The other counts expire with their window.
-            if RUNNING in amounts and not violations:
-                _add(limit, RUNNING, -amounts[RUNNING], transaction)
+        def undo(taken: tuple[Refusal | None, float], transaction: Transaction) -> None:
+            refusal, at = taken
+            if not refusal and any(amounts.values()):
+                _Key(transaction, limit).take_back(amounts, at)
 
-        return await self._database.acquire(take, undo)
+        refusal, _ = await self._database.acquire(take, undo)
+        return refusal
 
     def add(self, limit: RateLimit, counter: str, amount: int) -> None:
         if amount:
@@ -97,12 +99,27 @@ class _Key:
     def count(self, counter: str) -> int:
         if counter == RUNNING:
             return self._running()
-        query = select(func.sum(rate_events.c.amount)).where(
-            rate_events.c.key == self._key,
-            rate_events.c.at > self.now - self._window,
-            rate_events.c.counter == counter,
-        )
+        query = select(func.sum(rate_events.c.amount)).where(self._in_window(counter))
         return int(self._transaction.execute(query).scalar() or 0)
+
+    def seconds_until_below(self, counter: str, allowed: int) -> float:
+        """Say when enough of a full counter's events will have left the window."""
+        at = rate_events.c.at
+        since = func.sum(rate_events.c.amount).over(order_by=at.desc()).label("since")
+        events = select(at, since).where(self._in_window(counter)).subquery()
+        query = select(func.max(events.c.at)).where(events.c.since >= allowed)
+        last_to_expire: float = self._transaction.execute(query).scalar_one()
+        return last_to_expire + self._window - self.now
+
+    def take_back(self, amounts: Mapping[str, int], at: float) -> None:
+        """Undo what was added at one time, for work that was cancelled before it could begin."""
+        if RUNNING in amounts:
+            self.add(RUNNING, -amounts[RUNNING])
+        counters = [counter for counter, amount in amounts.items() if amount]
+        added = (rate_events.c.key == self._key, rate_events.c.at == at)
+        self._transaction.execute(
+            delete(rate_events).where(*added, rate_events.c.counter.in_(counters))
+        )
 
     def add(self, counter: str, amount: int) -> None:
         transaction = self._transaction
@@ -118,6 +135,13 @@ class _Key:
         elif amount:
             event = {"key": self._key, "at": self.now, "counter": counter, "amount": amount}
             transaction.execute(insert(rate_events), event)
+
+    def _in_window(self, counter: str) -> ColumnElement[bool]:
+        return and_(
+            rate_events.c.key == self._key,
+            rate_events.c.at > self.now - self._window,
+            rate_events.c.counter == counter,
+        )
 
     def _running(self) -> int:
         """Count the running agents of the processes that are alive.
