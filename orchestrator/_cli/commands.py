@@ -25,6 +25,7 @@ from orchestrator._cli.report import (
     save_trace,
 )
 from orchestrator._display.text import write
+from orchestrator._limits.request_places import EVERY_OTHER_MODEL
 from orchestrator._records.errors import ConfigError, OrchestratorError, OutcomeError
 from orchestrator._records.events import Ended, Event
 from orchestrator._records.outcome import Cancel, Outcome
@@ -173,19 +174,27 @@ def show_run(store: str, id: str, *, json: bool, html: Path | None = None) -> in
 
 
 def worker(
-    file: Path, *, queue: str, slots: int, quiet: bool, servers: Servers, model: str | None = None
+    file: Path,
+    *,
+    queue: str,
+    slots: int,
+    quiet: bool,
+    servers: Servers,
+    request_bounds: list[str],
+    model: str | None = None,
 ) -> int:
     from orchestrator._temporal.worker.registry import AgentRegistry  # needs the extra
     from orchestrator._temporal.worker.serve import serve
 
     check_queue(queue, "--queue")
+    bounds = _request_bounds(request_bounds)
     registry = AgentRegistry(load_defined_agents(file), Config(**_given(model=model)))
 
     def on_event(event: Event) -> None:
         if isinstance(event, Ended) and not event.node.parent and not quiet:
             write(row(event.node, 0).plain, sys.stderr)
 
-    runtime = runtime_of(Orchestrator(on_event=on_event, **servers))
+    runtime = runtime_of(Orchestrator(on_event=on_event, max_concurrent_requests=bounds, **servers))
     say = partial(write, stream=sys.stderr)
     anyio.run(partial(serve, runtime, registry, queue=queue, slots=slots, say=say))
     return OK
@@ -202,6 +211,22 @@ _COMMANDS: dict[str, Any] = {
     command.__name__: command
     for command in (run, evaluate, chat, prompt, mcp, list_runs, show_run, worker, doctor)
 }
+
+
+def _request_bounds(values: list[str]) -> dict[str, int]:
+    """Read the values of --max-concurrent-requests. A number alone is for every other model."""
+    bounds = {}
+    for value in values:
+        model, equals, number = value.rpartition("=")
+        if not number.isdecimal() or not int(number) or (equals and not model):
+            raise ConfigError(
+                "--max-concurrent-requests takes a number from 1 up, or MODEL=NUMBER such as "
+                f"openai:gpt-5.4=8, not {value!r}"
+            )
+        if (key := model or EVERY_OTHER_MODEL) in bounds:
+            raise ConfigError(f"--max-concurrent-requests has two bounds for {key!r}")
+        bounds[key] = int(number)
+    return bounds
 
 
 def _given(**options: Any) -> dict[str, Any]:

@@ -174,6 +174,12 @@ def worker(
     ] = 100,
     model: Annotated[str | None, typer.Option(help="A model, for agents that have none.")] = None,
     quiet: Annotated[bool, typer.Option("--quiet", help="Print no line for each call.")] = False,
+    max_concurrent_requests: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="[MODEL=]N", help="Model requests in flight at once. Repeat it for each model."
+        ),
+    ] = None,
 ) -> None:
     """Run a file's agents for callers on other machines."""
     _perform(
@@ -182,6 +188,7 @@ def worker(
         servers={"store": store, "temporal": temporal},
         queue=queue,
         slots=slots,
+        request_bounds=max_concurrent_requests or [],
         model=model,
         quiet=quiet,
     )

@@ -128,6 +128,11 @@ def live_claims(transaction: Transaction, *runs: str) -> set[str]:
     return {row.claim for row in held if row.owner in live_owners}
 
 
+def has_had_a_turn(transaction: Transaction, id: str) -> bool:
+    row = find(transaction, id)
+    return bool(row and json.loads(row.state)["progress"])
+
+
 def check_agent(row: Row[Any], agent: str) -> None:
     if row.agent != agent:
         raise ConfigError(f"{row.id} is a conversation with {row.agent}, not with {agent}")

@@ -127,6 +127,17 @@ class Spender(Agent):
     config = Config(model=ScriptedModel(code("1"), repeat=True, tokens=(90, 10)), max_iterations=5)
 
 
+async def ponder(request):
+    await anyio.sleep(0.3)
+    return "Done."
+
+
+class Ponderer(Agent):
+    """Has a model that takes a while to answer."""
+
+    config = Config(model=ScriptedModel(ponder, name="slow"))
+
+
 class Viewer(Agent):
     """Returns the text, the image's bytes and the link's URL from its task."""
 

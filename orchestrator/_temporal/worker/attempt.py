@@ -9,10 +9,12 @@ import anyio
 from opentelemetry import context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from orchestrator._core.cancellation import STOPPED
 from orchestrator._core.scope import Scope
 from orchestrator._limits.shared_timeout import SharedTimeout
 from orchestrator._records.errors import CancelCall, ConfigError, StoreError
 from orchestrator._records.outcome import Cancel, Ok
+from orchestrator._records.waits import merge_waits
 from orchestrator._spec.attachments import AttachedTask
 from orchestrator._temporal.messages import Reply, Request
 from orchestrator._temporal.worker.hosted_agent import HostedAgent, root_scope_for
@@ -32,11 +34,13 @@ class Attempt:
         """The error that kept this attempt from replying. A later attempt may still succeed."""
         self.done = anyio.Event()
         self._cancelled = False
+        self._starting = anyio.CancelScope()
         self._root: Scope | None = None
 
     def cancel(self) -> None:
         """Stop the turn, because the caller no longer wants its result."""
         self._cancelled = True
+        self._starting.cancel()
         if self._root:
             self._root.host_call.job.abort()
 
@@ -47,11 +51,20 @@ class Attempt:
         if self.hosted:
             self.hosted.abandon()
 
+    @contextmanager
+    def starting(self) -> Iterator[None]:
+        """Let `cancel` end the start of a submitted run, which may be waiting for a rate limit."""
+        with self._starting:
+            yield
+        if self._starting.cancelled_caught:
+            raise CancelCall(STOPPED)
+
     async def take_turn(
         self, hosted: HostedAgent, request: Request, deadline: SharedTimeout, worker: str
     ) -> Reply:
         self.hosted, self._root = hosted, (root := root_scope_for(hosted.run, request, self.call))
         root.host_call.details["worker"] = worker
+        merge_waits(hosted.start_details, into=root.host_call.details)
         if self.abandoned:
             self.abandon()
         elif self._cancelled:

@@ -120,7 +120,8 @@ class CallProcessor:
         if caller:
             hosted = await host_sub_agent(self._runtime, self._registry, request, attempt.call)
         else:
-            hosted = await host_root(self._runtime, self._registry, request, taken)
+            with attempt.starting():
+                hosted = await host_root(self._runtime, self._registry, request, taken)
         self._hosted[request.id] = hosted
         return hosted
 

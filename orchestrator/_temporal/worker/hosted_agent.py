@@ -3,6 +3,8 @@
 import math
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 from orchestrator._core.admission import admit_new_agent, admit_restored_agent
 from orchestrator._core.cancellation import Abortable
@@ -15,8 +17,10 @@ from orchestrator._limits.tree_memory import TreeMemory
 from orchestrator._limits.turn_budgets import TurnBudgets
 from orchestrator._spec.agent_spec import Target
 from orchestrator._spec.budget import Budget, RateLimit
+from orchestrator._store import conversations
 from orchestrator._store.calls import Taken
 from orchestrator._store.checkpointer import StoreCheckpointer, checkpointer_of
+from orchestrator._temporal.caller.queues import TemporalQueues
 from orchestrator._temporal.messages import CallerInfo, Request
 from orchestrator._temporal.worker.registry import AgentRegistry
 
@@ -30,6 +34,8 @@ class HostedAgent:
     """The background work that each call has left running."""
     times_orphaned: int = 0
     """How many checks in a row have found the agent's caller dead."""
+    start_details: dict[str, Any] = field(default_factory=dict)
+    """The waits of a submitted run before it started, when it had no node to record them in."""
 
     @property
     def checkpointer(self) -> StoreCheckpointer:
@@ -51,15 +57,21 @@ async def host_root(
     defaults = registry.defaults_for(reference)
     run = Run(runtime, defaults, options, one_call=True, account=stored.account)
     target = run.target(registry.find(reference))
-    mailbox = await run.start_conversation(
-        target,
-        run.root_scope(call_id=request.id),
-        stored_id=request.id,
-        admit=admit_new_agent if taken.times == 1 else admit_restored_agent,
-    )
+    assert isinstance(runtime.queues, TemporalQueues)
+    temporal, limiter = runtime.queues.client, run.rate_limiter
+    was_admitted = taken.times > 1
+    if was_admitted and limiter.waits:  # the last worker may have left it still waiting
+        has_begun = partial(conversations.has_had_a_turn, id=request.id)
+        was_admitted = await temporal.store.database.read(has_begun)
+    # The agents that this one waits for may need a slot for their own sub-agents before they stop.
+    lends = limiter.waits and limiter.limit and limiter.limit.max_running_agents
+    root = run.root_scope(call_id=request.id)
+    with temporal.lend_slot(request.id) if lends else nullcontext():
+        admit = admit_restored_agent if was_admitted else admit_new_agent
+        mailbox = await run.start_conversation(target, root, stored_id=request.id, admit=admit)
     for ledger in run.delegator.budgets.ledgers_for(target):
-        ledger.take_over(taken.seconds_spent)
-    return HostedAgent(run, mailbox)
+        ledger.take_over(taken.seconds_spent if was_admitted else 0)
+    return HostedAgent(run, mailbox, start_details=root.node.details)
 
 
 async def host_sub_agent(
