@@ -114,7 +114,7 @@ async def test_tokens_count_across_orchestrators_until_the_window_has_passed(sto
         assert await other.execute(lead, "Go.", rate_limit=RateLimit(key="another", max_tokens=100))
         sql(store, "UPDATE orchestrator_rate_events SET at = at - 601")
         assert await other.execute(lead, "Go.", rate_limit=limit)
-    assert len(everything_in(store)["orchestrator_rate_events"]) == 2
+    assert len(everything_in(store)["orchestrator_rate_events"]) == 3
 
 
 async def test_a_stopped_agent_makes_room_in_another_orchestrator(store):
