@@ -1,13 +1,15 @@
 """`Sandbox`: a session whose snippets can call a fixed set of the host's functions."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, Literal, Self, TypeAlias
 
 from sandbox._host.errors import SandboxError
 from sandbox._host.given_files import Files, read_files
-from sandbox._host.limits import Limits
-from sandbox._host.result import Result
+from sandbox._host.limits import Limits, check_seconds
+from sandbox._host.output_stream import OutputCallback, check_callback
+from sandbox._host.request import FunctionCall
+from sandbox._host.result import Result, SnippetError
 from sandbox.embedding import HostFunction, Interface, Runner, Session, check_name
 
 Functions: TypeAlias = Mapping[str, Callable[..., Any] | Mapping[str, Callable[..., Any]]]
@@ -35,12 +37,16 @@ class Sandbox:
             name to bytes, or to the `Path` of a file or a folder. `{}` gives an empty folder.
         dataframes: Whether Python snippets can import pandas, numpy and pyarrow, and DataFrames,
             Series and arrays cross as themselves. It needs the `data` extra.
+        setup: Your own helper code. What it defines is there for every run, also after a kill. It
+            runs in each new process, and cannot call your functions while it does.
+        modules: The source of each module that snippets can `import` or `require`, by its name.
+        on_output: A sync or async function that gets the text of each run as it is printed.
 
     Raises:
         TypeError: A function is not callable, or its type hints cannot be resolved. Or a file
-            is neither bytes nor a path.
+            is neither bytes nor a path, or the setup or a module is not text.
         ValueError: A name or an option is not valid for the language. Or a file cannot be read,
-            has a name that leaves the folder, or is past the disk limit.
+            has a name that leaves the folder, or is past the disk limit. Or a source is too long.
         SandboxError: This platform cannot run a sandbox, or cannot confine one that has files.
     """
 
@@ -54,7 +60,12 @@ class Sandbox:
         isolation: Literal["kernel", "process"] = "kernel",
         files: Files | None = None,
         dataframes: bool = False,
+        setup: str | None = None,
+        modules: Mapping[str, str] | None = None,
+        on_output: OutputCallback | None = None,
     ) -> None:
+        check_callback(on_output)
+        self._on_output = on_output
         given = None if files is None else read_files(files, (limits or Limits()).disk)
         self._session = Session(
             language,
@@ -63,6 +74,8 @@ class Sandbox:
             isolation=isolation,
             dataframes=dataframes,
             files=given,
+            setup=setup,
+            modules=modules,
         )
         self._functions = _FunctionTable(functions or {}, language)
         self._runner = Runner()
@@ -72,12 +85,21 @@ class Sandbox:
         """The isolation in force: `"kernel"`, or `"process"` if the kernel confines nothing."""
         return self._session.isolation
 
-    async def run(self, code: str, *, inputs: Mapping[str, object] | None = None) -> Result:
+    async def run(
+        self,
+        code: str,
+        *,
+        inputs: Mapping[str, object] | None = None,
+        timeout: float | None = None,
+        on_output: OutputCallback | None = None,
+    ) -> Result:
         """Run a snippet. Its own failure is not raised: it is the `error` of the result.
 
         Args:
             code: The snippet's source.
             inputs: Values that are copied into variables of these names before it runs.
+            timeout: Seconds for this run only, in place of the limits'. `math.inf` lifts it.
+            on_output: Gets this run's text as it is printed, in place of the sandbox's callback.
 
         Returns:
             The snippet's value, what it printed, and its error if it had one.
@@ -85,17 +107,28 @@ class Sandbox:
         Raises:
             TypeError: The code is not text, or an input is not plain data.
             ValueError: An input is past a limit, or its name is not one that a variable could have.
-            SandboxError: The sandbox is closed, or this machine cannot start or confine it.
+                Or `timeout` is not a number above 0.
+            SandboxError: The sandbox is closed, or this machine cannot start or confine it. Or
+                its setup failed.
             SandboxUnavailable: No process can be had at the moment.
         """
-        return await self._runner.run(partial(self._session.run, code, self._functions, inputs))
+        return await self._runner.run(self._work(code, inputs, timeout, on_output))
 
-    def run_sync(self, code: str, *, inputs: Mapping[str, object] | None = None) -> Result:
+    def run_sync(
+        self,
+        code: str,
+        *,
+        inputs: Mapping[str, object] | None = None,
+        timeout: float | None = None,
+        on_output: OutputCallback | None = None,
+    ) -> Result:
         """Run a snippet as `run` does, and block until it ends. This works in a running loop too.
 
         Args:
             code: The snippet's source.
             inputs: Values that are copied into variables of these names before it runs.
+            timeout: Seconds for this run only, in place of the limits'. `math.inf` lifts it.
+            on_output: Gets this run's text as it is printed, in place of the sandbox's callback.
 
         Returns:
             The snippet's value, what it printed, and its error if it had one.
@@ -107,7 +140,79 @@ class Sandbox:
                 caller is an async function on the background loop.
         """
         self._refuse_inside_async_with("use `await box.run(...)`")
-        return self._runner.block_on(partial(self._session.run, code, self._functions, inputs))
+        return self._runner.block_on(self._work(code, inputs, timeout, on_output))
+
+    async def call(self, name: str, /, *args: object, **kwargs: object) -> Result:
+        """Call a function that a snippet, the setup or a module has defined. This is a run too.
+
+            result = await box.call("discount", order, country="NO")
+
+        Args:
+            name: The function's name. Dots lead into a table, an object or one of `modules`.
+            *args: Its arguments, which are copied as data.
+            **kwargs: Its keyword arguments. Lua gets them as one table, after the others.
+
+        Returns:
+            The function's value, what it printed, and its error if it had one. If there is no
+            such function, that is an error of the kind `"runtime"`.
+
+        Raises:
+            TypeError: The name is not text, or an argument is not plain data.
+            ValueError: The name is not valid in the language, or an argument is past a limit.
+            SandboxError: As for `run`.
+        """
+        return await self._runner.run(self._work(FunctionCall(name, args, kwargs)))
+
+    def call_sync(self, name: str, /, *args: object, **kwargs: object) -> Result:
+        """Call a function as `call` does, and block until it ends.
+
+        Args:
+            name: The function's name. Dots lead into a table, an object or one of `modules`.
+            *args: Its arguments, which are copied as data.
+            **kwargs: Its keyword arguments. Lua gets them as one table, after the others.
+
+        Returns:
+            The function's value, what it printed, and its error if it had one.
+
+        Raises:
+            TypeError: As for `call`.
+            ValueError: As for `call`.
+            SandboxError: As for `run_sync`.
+        """
+        self._refuse_inside_async_with("use `await box.call(...)`")
+        return self._runner.block_on(self._work(FunctionCall(name, args, kwargs)))
+
+    async def check(self, code: str) -> list[SnippetError]:
+        """Find a snippet's syntax and policy errors, without running any of it.
+
+        Args:
+            code: The snippet's source.
+
+        Returns:
+            The errors in the order of their lines, or an empty list. Code that does not compile
+            has only its first syntax error.
+
+        Raises:
+            TypeError: The code is not text.
+            SandboxError: As for `run`.
+        """
+        return await self._runner.run(partial(self._session.check, code, self._functions.interface))
+
+    def check_sync(self, code: str) -> list[SnippetError]:
+        """Find a snippet's errors as `check` does, and block until that is done.
+
+        Args:
+            code: The snippet's source.
+
+        Returns:
+            The errors in the order of their lines, or an empty list.
+
+        Raises:
+            TypeError: The code is not text.
+            SandboxError: As for `run_sync`.
+        """
+        self._refuse_inside_async_with("use `await box.check(...)`")
+        return self._runner.block_on(partial(self._session.check, code, self._functions.interface))
 
     def close(self) -> None:
         """Kill the process and stop any run that is under way. The sandbox cannot be used again.
@@ -120,7 +225,7 @@ class Sandbox:
         self._runner.block_on(self._session.close)
 
     async def __aenter__(self) -> Self:
-        await self._session.start()
+        await self._session.start(self._functions.interface)
         self._runner.on_callers_loop = True
         return self
 
@@ -129,11 +234,23 @@ class Sandbox:
         self._runner.on_callers_loop = False
 
     def __enter__(self) -> Self:
-        self._runner.block_on(self._session.start)
+        self._runner.block_on(partial(self._session.start, self._functions.interface))
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _work(
+        self,
+        code: str | FunctionCall,
+        inputs: Mapping[str, object] | None = None,
+        timeout: float | None = None,
+        on_output: OutputCallback | None = None,
+    ) -> Callable[[], Awaitable[Result]]:
+        check_seconds("timeout", timeout)
+        on_output = self._on_output if on_output is None else on_output
+        run = self._session.run
+        return partial(run, code, self._functions, inputs, timeout=timeout, on_output=on_output)
 
     def _refuse_inside_async_with(self, advice: str) -> None:
         if self._runner.on_callers_loop:

@@ -17,7 +17,7 @@ from sandbox._host.patterns import matches
 from sandbox._host.per_process import PerProcess
 from sandbox._host.plain import pack, to_plain
 from sandbox._host.repairs import Repairs
-from sandbox._host.request import pack_inputs
+from sandbox._host.request import FunctionCall, pack_inputs
 from sandbox._host.runner import Runner
 from sandbox._host.session import Session
 from sandbox._host.slices import in_slices, pause
@@ -34,6 +34,7 @@ __all__ = [
     "CallFailed",
     "CallHandler",
     "EndSnippet",
+    "FunctionCall",
     "HostFunction",
     "ImageLimits",
     "Interface",

@@ -51,22 +51,27 @@ class Channel:
         self.lock.acquire()
         self.calls = Calls(self)
         self._printed = 0
+        self._to_send = HEAD_SIZE
+        """How many bytes of a run's output go in `Print` messages."""
         self._buffer = bytearray()
 
-    def begin_run(self, max_concurrent_calls: int) -> None:
+    def begin_run(self, max_concurrent_calls: int, streams_output: bool = False) -> None:
         self.calls.begin_run(max_concurrent_calls)
         self.halted = False
         self._printed = 0
+        # The extra byte tells the host that there was more.
+        self._to_send = bounds.STREAMED_OUTPUT_SIZE + 1 if streams_output else HEAD_SIZE
 
     def print(self, text: bytes) -> None:
         """Pass output on at once, so that the host has it even if the guest is then killed."""
         if self.halted:
             return
         with self.lock:
-            room = HEAD_SIZE - self._printed
-            if head := text[:room]:
-                self._printed += len(head)
-                self.send(Print(head))
+            room = max(HEAD_SIZE - self._printed, 0)
+            size = min(len(text), self._to_send - self._printed)
+            self._printed += size
+            for start in range(0, size, HEAD_SIZE):
+                self.send(Print(text[start : min(start + HEAD_SIZE, size)]))
             if len(text) > room:
                 self.tail.append(text[room:])
 

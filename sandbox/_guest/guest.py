@@ -2,17 +2,20 @@
 
 import mmap
 import os
+from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
 from msgspec import Raw
 
-from sandbox._guest.channel import SOCKET_FD, Channel, decode, plain_write
+from sandbox._guest.channel import SOCKET_FD, Channel, decode, plain_read, plain_write
 from sandbox._guest.confinement import Allowance, Confinement
 from sandbox._guest.saved_dataframes import SavedDataFrames
 from sandbox._wire import bounds
 from sandbox._wire.messages import (
     LENGTH,
+    CheckCode,
     CheckState,
+    CodeChecked,
     Done,
     Failure,
     Interface,
@@ -20,7 +23,9 @@ from sandbox._wire.messages import (
     Ready,
     Restored,
     Run,
+    Save,
     Saved,
+    SetupDone,
     StateChecked,
     Unavailable,
     frame,
@@ -47,6 +52,14 @@ class Interpreter(Protocol):
 
     def declare(self, interface: Interface) -> None: ...
 
+    def set_up(self, code: bytes, modules: Mapping[str, bytes]) -> Failure | None:
+        """Make the host's modules available, and run its setup, or raise `MemoryError`."""
+
+    def check(self, code: bytes) -> list[Failure]: ...
+
+    def call(self, name: str, arguments: memoryview, inputs: memoryview, number: int) -> Done:
+        """Call a function in place of a snippet. In all else, this is like `run`."""
+
     def run(self, code: bytes, inputs: memoryview, number: int) -> Done:
         """Run a snippet, or raise `MemoryError`. None of its code may run after this returns.
 
@@ -71,6 +84,7 @@ class Guest:
         self._last_snapshot = b""
         """The snapshot that the host holds."""
         self._dataframes = SavedDataFrames()
+        self._interface: Interface | None = None
 
     def warm_up(self) -> None:
         """Run a trivial snippet and discard the reply, to make the first real run faster.
@@ -107,17 +121,29 @@ class Guest:
             while True:
                 message = self._channel.receive()
                 if isinstance(message, Run):
-                    self._run(message)
+                    self._channel.send(self._answer(message))
+                elif isinstance(message, Save):
+                    room = message.room_for_dataframes
+                    self._channel.send(self._saved(self._save(bounds.SNAPSHOT_SIZE, room)))
+                elif isinstance(message, CheckCode):
+                    self._check(message)
                 elif isinstance(message, Open):
                     self._open(message)
                 elif isinstance(message, CheckState):
                     self._channel.send(StateChecked(self._interpreter.is_pristine()))
         except MemoryError:
             plain_write(SOCKET_FD, _OUT_OF_MEMORY)
+            # The host can measure only a live process, so this one waits to be killed.
+            while plain_read(SOCKET_FD, 1):
+                pass
 
     def _open(self, message: Open) -> None:
         self._confinement.mark_in_use()
-        self._interpreter.declare(message.interface)
+        if message.interface != self._interface:
+            self._interface = message.interface
+            self._interpreter.declare(message.interface)
+        if message.setup or message.modules:
+            self._channel.send(SetupDone(self._set_up(message)))
         if message.snapshot:
             self._dataframes.receive(message.dataframes)
             self._interpreter.restore(message.snapshot, self._dataframes)
@@ -126,24 +152,37 @@ class Guest:
             self._last_snapshot = message.snapshot
             self._channel.send(Restored())
 
-    def _run(self, message: Run) -> None:
-        done = self._answer(message)
-        self._channel.send(done)
-        if not done.saved:
-            del done
-            snapshot = self._save(bounds.SNAPSHOT_SIZE, message.room_for_dataframes)
-            self._channel.send(self._saved(snapshot))
+    def _set_up(self, message: Open) -> Failure | None:
+        self._channel.begin_run(1)
+        self._channel.lock.release()
+        try:
+            return self._interpreter.set_up(message.setup, message.modules)
+        except MemoryError:
+            return Failure("memory", "it ran out of memory")
+        finally:
+            self._channel.lock.acquire()
+
+    def _check(self, message: CheckCode) -> None:
+        try:
+            failures = self._interpreter.check(message.code)
+        except MemoryError:
+            failures = [Failure("memory", "there is not enough memory to compile the code")]
+        self._channel.send(CodeChecked(failures[: bounds.CHECKED_ERRORS]))
 
     def _answer(self, message: Run) -> Done:
-        self._channel.begin_run(message.max_concurrent_calls)
+        self._channel.begin_run(message.max_concurrent_calls, message.streams_output)
         inputs, message.inputs = memoryview(message.inputs), Raw()
         self._channel.lock.release()
         try:
-            done = self._interpreter.run(message.code, inputs, message.number)
+            if message.function:
+                arguments, message.arguments = memoryview(message.arguments), Raw()
+                done = self._interpreter.call(message.function, arguments, inputs, message.number)
+            else:
+                done = self._interpreter.run(message.code, inputs, message.number)
         finally:
             self._channel.lock.acquire()
-        # A small snapshot is sent inside the reply. A large one is sent afterwards, so that saving
-        # it does not delay the reply.
+        # A small snapshot is sent inside the reply. The host asks for a large one afterwards, so
+        # that saving it does not delay the reply.
         snapshot = self._save(_INLINE_SNAPSHOT_SIZE, 0)
         if not snapshot.overflowed:
             done.saved = self._saved(snapshot)

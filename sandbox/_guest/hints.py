@@ -19,16 +19,19 @@ class StackEntry(NamedTuple):
     """The name of the function, or an empty string at a snippet's top level."""
     current: bool
     """Whether the line is in the current snippet, and not in a function from an earlier one."""
+    source: str = ""
+    """`the setup` or `the module x`, for a line that is in the host's code."""
 
     def __str__(self) -> str:
-        place = f"line {self.line}" + ("" if self.current else " of an earlier snippet")
+        source = "" if self.current else f" of {self.source or 'an earlier snippet'}"
+        place = f"line {self.line}{source}"
         return f"{place}, in {self.function}" if self.function else place
 
 
 def failure(kind: str, message: str, stack: list[StackEntry]) -> Failure:
     """Describe an error, given the stack entries that are in snippets, innermost first."""
     message = clipped(message)
-    if len(stack) > 1:
+    if len(stack) > 1 or any(entry.source and not entry.current for entry in stack):
         lines = [f"  {entry}" for entry in stack]
         if len(lines) > 2 * _STACK_ENDS:
             lines[_STACK_ENDS:-_STACK_ENDS] = ["  ..."]
@@ -55,6 +58,10 @@ def nearest(name: str, known: Iterable[str]) -> str:
 def undefined(name: str, known: Iterable[str], interface: Interface) -> str:
     suggestion = nearest(name, [*known, *interface.namespaces, *interface.functions])
     return f"'{name}' is not defined.{suggestion} {interface.hint}".rstrip()
+
+
+def no_function(name: str, known: Iterable[str]) -> str:
+    return f"there is no function named '{name}' to call.{nearest(name.rpartition('.')[2], known)}"
 
 
 def usage(namespace: str, interface: Interface) -> str:

@@ -5,6 +5,11 @@ from dataclasses import dataclass
 from sandbox._wire.bounds import CONCURRENT_CALLS, MB
 
 
+def check_seconds(name: str, seconds: float | None) -> None:
+    if seconds is not None and not (type(seconds) in (int, float) and seconds > 0):
+        raise ValueError(f"{name} must be seconds above 0, or None, not {seconds!r}")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Limits:
     """The time, memory and disk space that a sandbox's snippets may use.
@@ -21,10 +26,11 @@ class Limits:
             256 MB.
         max_concurrent_calls: How many of a snippet's calls to your functions may run at once. Any
             more wait for their turn. The default is 16.
+        cpu: Seconds of CPU time for one run, or `None` for no limit, which is the default.
 
     Raises:
-        ValueError: `timeout` is not a number above 0, `memory` is not a whole number of bytes that
-            is at least 1 MB, `disk` is not a whole number of bytes above 0, or
+        ValueError: `timeout` or `cpu` is not a number above 0, `memory` is not a whole number of
+            bytes that is at least 1 MB, `disk` is not a whole number of bytes above 0, or
             `max_concurrent_calls` is not a whole number from 1 to 10,000.
     """
 
@@ -39,6 +45,8 @@ class Limits:
     """
     max_concurrent_calls: int = 16
     """How many calls one snippet may have in flight, as with `parallel_map` or `asyncio.gather`."""
+    cpu: float | None = None
+    """The seconds of CPU time that one run may use. Waiting is free. Only Linux enforces it."""
 
     def __post_init__(self) -> None:
         calls = self.max_concurrent_calls
@@ -47,10 +55,8 @@ class Limits:
                 f"max_concurrent_calls must be a whole number from 1 to {CONCURRENT_CALLS:,}, "
                 f"not {calls!r}"
             )
-        if self.timeout is not None and not (
-            type(self.timeout) in (int, float) and self.timeout > 0
-        ):
-            raise ValueError(f"timeout must be seconds above 0, or None, not {self.timeout!r}")
+        check_seconds("timeout", self.timeout)
+        check_seconds("cpu", self.cpu)
         if self.memory is not None and not (type(self.memory) is int and MB <= self.memory < 2**62):
             raise ValueError(
                 f"memory must be a whole number of bytes, at least {MB:,}, or None, "

@@ -19,6 +19,8 @@ from sandbox._host.fork_servers import servers
 from sandbox._host.frames import GuestLost
 from sandbox._host.inbox import Inbox, Received
 from sandbox._host.memory import MemoryAccount, MemoryRefused
+from sandbox._host.meter import Meter
+from sandbox._host.output_stream import OutputStream
 from sandbox._wire import bounds
 from sandbox._wire.messages import (
     FindModule,
@@ -50,12 +52,16 @@ class GuestProcess:
         self.connection, self._socket = connection, connection.socket
         # Closing the socket would not end a guest that is paused, or that has stopped reading.
         weakref.finalize(self, connection.close).atexit = False
+        self.meter = Meter(connection)
+        self.stream: OutputStream | None = None
+        """Gets the output as it arrives, during a run that has a callback for it."""
         self._poll = select.poll()
         self._poll.register(self._socket, select.POLLIN)
         self._was_quick = False
         self._unsent: deque[memoryview] = deque()
         self._inbox = Inbox(dataframes)
         self._output_head = bytearray()
+        self._room_in_head = HEAD_SIZE
         self._output_dropped = 0
         """How many characters of the output's head the host had no memory for."""
         self._output_memory: MemoryAccount | None = None
@@ -132,12 +138,16 @@ class GuestProcess:
         while True:
             message: Received | None = self._inbox.take_tiny_message()
             if message is None and not self._inbox.has_message(memory):
+                if self.stream:  # nothing more is read meanwhile, so a flood has to wait
+                    await self.stream.wait_until_delivered()
                 await anyio.wait_readable(self._socket)
                 self._read()
             elif isinstance(message := message or await self._take_message(memory), FindModule):
                 self._unsent.append(memoryview(await standard_library.reply_for(message.name)))
                 await self.flush()
             elif message:
+                if self.stream:
+                    await self.stream.wait_until_delivered()
                 self._was_quick = time.perf_counter() < poll_until + _SECONDS_TO_POLL
                 return message
 
@@ -151,7 +161,10 @@ class GuestProcess:
         message = await self._inbox.take_message(memory)
         if not isinstance(message, Print):
             return message
-        text = message.text[: HEAD_SIZE - len(self._output_head)]
+        if self.stream:
+            self.stream.add(message.text)
+        text = message.text[: self._room_in_head]
+        self._room_in_head -= len(text)
         self._output_memory = self._output_memory or MemoryAccount(memory)
         with suppress(MemoryRefused):
             if not self._output_dropped:
@@ -190,6 +203,7 @@ class GuestProcess:
     def take_output(self) -> str:
         head, self._output_head = self._output_head, bytearray()
         dropped, self._output_dropped = self._output_dropped, 0
+        self._room_in_head = HEAD_SIZE
         self._release_output_memory()
         return self.connection.tail.take_after(bytes(head), dropped)
 
@@ -199,6 +213,7 @@ class GuestProcess:
             self._output_memory = None
 
     def kill(self) -> None:
+        self.meter.stop()
         self.connection.kill()
 
     async def kill_and_wait(self) -> None:
@@ -220,6 +235,7 @@ class GuestProcess:
             self.close()
 
     def close(self) -> None:
+        self.meter.stop()
         self._inbox.release()
         self._release_output_memory()
         self.connection.close()

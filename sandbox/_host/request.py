@@ -1,17 +1,51 @@
 """Checks a snippet and its inputs before they are sent."""
 
-from collections.abc import Mapping
-from typing import cast
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, cast
 
 from msgspec import Raw
 
+from sandbox._host.arguments import MAX_ARGUMENTS, check_name
 from sandbox._host.plain import pack, pack_input
 from sandbox._host.result import SnippetError
 from sandbox._wire import bounds
-from sandbox._wire.messages import RawPieces, Run
+from sandbox._wire.messages import Language, RawPieces, Run
 from sandbox._wire.text import sendable
 
 _NO_INPUTS = Raw(pack([]))
+
+
+class FunctionCall(NamedTuple):
+    """Stands in for a snippet in `Session.run`, to call a function that the sandbox has.
+
+    Its `name`, `args` and `kwargs` mean the same as in `Sandbox.call`.
+    """
+
+    name: str
+    """The function's name. Dots lead into a table, an object or one of the host's modules."""
+    args: Sequence[object]
+    """Its positional arguments."""
+    kwargs: Mapping[str, object]
+    """Its keyword arguments."""
+
+
+def check_call(call: FunctionCall, language: Language) -> None:
+    if not isinstance(call.name, str):
+        raise TypeError(f"a function's name must be text, not {type(call.name).__name__}")
+    for part in call.name.split("."):
+        check_name(part, language)
+    if len(call.args) + len(call.kwargs) > MAX_ARGUMENTS:
+        raise ValueError(f"a call may have {MAX_ARGUMENTS:,} arguments: pass a list")
+
+
+def pack_arguments(call: FunctionCall, dataframes: bool) -> Raw:
+    """Copy and encode a call's arguments, each as an input. Call it through `in_slices`."""
+    pieces = RawPieces([b"\x92\xdd" + len(call.args).to_bytes(4)])
+    pieces += [pack_input(value, dataframes=dataframes) for value in call.args]
+    pieces.append(b"\xdf" + len(call.kwargs).to_bytes(4))
+    for name, value in call.kwargs.items():
+        pieces += [pack(name), pack_input(value, dataframes=dataframes)]
+    return cast(Raw, pieces)
 
 
 def source_of(code: str) -> bytes | SnippetError:

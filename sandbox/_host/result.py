@@ -4,6 +4,9 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from sandbox._host.images import Image
+from sandbox._wire import bounds
+from sandbox._wire.messages import Failure
+from sandbox._wire.text import cut
 
 ErrorKind: TypeAlias = Literal["syntax", "refused", "runtime", "timeout", "memory", "crashed"]
 
@@ -21,7 +24,7 @@ class SnippetError:
     - `"syntax"`: The code does not compile.
     - `"refused"`: The code is too long, or uses something that the sandbox does not allow.
     - `"runtime"`: The snippet raised an error and did not catch it.
-    - `"timeout"`: The run took longer than its timeout.
+    - `"timeout"`: The run took longer than its timeout, or used more CPU time than its limit.
     - `"memory"`: The snippet ran out of memory.
     - `"crashed"`: The process died, or was killed for breaking the protocol.
     """
@@ -32,6 +35,11 @@ class SnippetError:
 
     def __str__(self) -> str:
         return f"line {self.line}: {self.message}" if self.line else self.message
+
+
+def error_from(failure: Failure) -> SnippetError:
+    message = cut(failure.message, 2 * bounds.MESSAGE_LENGTH)
+    return SnippetError(failure.kind, message, failure.line)
 
 
 @dataclass(frozen=True)
@@ -69,3 +77,17 @@ class Result:
 
     Only the inputs from `Session.add_inputs` are kept in this way, as an agent's are.
     """
+    cpu_time: float = field(default=0.0, compare=False, repr=False)
+    """The seconds of CPU time that the sandbox's process used during the run, even a killed one.
+
+    The host reads it from the kernel. It leaves out your functions, the setup, and saving or
+    restoring variables. It is 0 on systems other than Linux.
+    """
+    peak_memory: int = field(default=0, compare=False, repr=False)
+    """The most bytes that the sandbox's process had resident at any moment of the run.
+
+    That includes the interpreter, and the variables of earlier runs. The host reads it from the
+    kernel. It is 0 on systems other than Linux.
+    """
+    duration: float = field(default=0.0, compare=False, repr=False)
+    """The seconds of wall-clock time that the run took, which is what its timeout limits."""

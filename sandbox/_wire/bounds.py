@@ -11,7 +11,12 @@ VALUE_SIZE = 32 * MB
 VALUE_ELEMENTS = 2_000_000
 VALUE_DEPTH = 100
 OUTPUT_SIZE = 1 * MB
+STREAMED_OUTPUT_SIZE = 16 * MB
+"""How much of a run's output an `on_output` callback is given."""
 SNAPSHOT_SIZE = 10 * MB
+WATCHED_SETUP_VALUE_SIZE = 64 * KB
+"""A larger value of the setup's is taken to be constant, and is not compared after each run."""
+CHECKED_ERRORS = 100
 MESSAGE_LENGTH = 10_000
 CONCURRENT_CALLS = 10_000
 

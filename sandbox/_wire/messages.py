@@ -5,9 +5,11 @@ A frame is a four-byte length followed by one message in MessagePack. The exchan
     The host sends    The guest sends
     --------------    ---------------
     (nothing yet)     Ready. If it cannot start, the host gets Unavailable instead.
-    Open              Restored, if Open carried a snapshot.
+    Open              SetupDone, if Open carried a setup or modules.
+                      Restored, if it carried a snapshot.
     Run               Any number of Print, Call, Start, Cancel and Wait, and then Done.
-                      Then Saved, unless Done already included it.
+    Save              Saved. The host asks for it after a Done that did not include it.
+    CheckCode         CodeChecked.
     CheckState        StateChecked.
 
 The host answers a Call with Return, Raise or Halt. It answers a Wait in the same way for one of the
@@ -94,6 +96,10 @@ class Open(Message):
     snapshot: bytes
     dataframes: dict[str, Raw] = {}
     """The packed DataFrames that the snapshot refers to, by their keys."""
+    setup: bytes = b""
+    """Source that a new guest runs before it restores any variables."""
+    modules: dict[str, bytes] = {}
+    """The source of each module that the host provides, by its name."""
 
 
 class Run(Message):
@@ -102,10 +108,27 @@ class Run(Message):
     """A list of `[name, value]` pairs. In a map, Lua would not see the names whose value is nil."""
     number: int = 0
     """The number of this run in its sandbox. The count carries on when a guest is replaced."""
-    room_for_dataframes: int = 0
-    """How many bytes of DataFrames the host will keep with this run's snapshot."""
     max_concurrent_calls: int = 1
     """The guest holds back any further calls, because the host would kill it for sending them."""
+    function: str = ""
+    """The name of a function to call, in place of running `code`. It may have dots."""
+    arguments: Raw = Raw(b"\xc0")
+    """For `function`, a list of two items: its positional arguments, and a map of its keywords."""
+    streams_output: bool = False
+    """Whether the host wants `Print` messages for more than the head of the output."""
+
+
+class Save(Message):
+    """Asks for the last run's snapshot. The guest waits for this, so that saving is not metered."""
+
+    room_for_dataframes: int = 0
+    """How many bytes of DataFrames the host will keep with the snapshot."""
+
+
+class CheckCode(Message):
+    """Asks for the errors that can be found in a snippet without running it."""
+
+    code: bytes
 
 
 class Return(Message):
@@ -155,7 +178,7 @@ class Restored(Message):
 
 
 class Print(Message):
-    """Carries a piece of the head of a run's output. The rest goes to an `OutputTail`."""
+    """Carries a piece of a run's output. What follows the head goes to an `OutputTail`."""
 
     text: bytes
 
@@ -220,11 +243,29 @@ class Done(Message):
     saved: Saved | None = None
 
 
+class SetupDone(Message):
+    failure: Failure | None = None
+
+
+class CodeChecked(Message):
+    failures: list[Failure]
+
+
 Answer: TypeAlias = Return | Raise | Halt
 Request: TypeAlias = Call | Start | Cancel | Wait
-ToGuest: TypeAlias = Open | Run | Answer | TimeUp | CheckState | ModuleFile
+ToGuest: TypeAlias = Open | Run | Save | Answer | TimeUp | CheckCode | CheckState | ModuleFile
 ToHost: TypeAlias = (
-    Ready | Unavailable | Restored | Print | Request | Saved | Done | StateChecked | FindModule
+    Ready
+    | Unavailable
+    | Restored
+    | Print
+    | Request
+    | Saved
+    | Done
+    | StateChecked
+    | FindModule
+    | SetupDone
+    | CodeChecked
 )
 
 _LARGE = 2**20

@@ -6,9 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 from sandbox._guest import hints
+from sandbox._guest.lua.checking import uses_of
 from sandbox._wire.messages import Failure, Interface
 
-_POSITION = re.compile(r"^(?:(?:snippet(\d+)|sandbox):(\d+): )+")
+NO_FUNCTION = "<no function> "
+"""Begins the error of a call from the host to a function that does not exist."""
+
+_PLACE = re.compile(r"(snippet\d+|setup|module [\w.]+):(\d+): ")
+_POSITION = re.compile(rf"^(?:{_PLACE.pattern}|sandbox:\d+: )+")
 _NIL_NAME = re.compile(r"attempt to .* a nil value \((global|field|method) '(\w+)'\)")
 _LOCALS = re.compile(rb"\blocal\s+(?:function\s+)?(\w+(?:\s*,\s*\w+)*)")
 _NO_MODULES = "There are no modules to load: json, string, table, math and the rest are globals."
@@ -28,38 +33,61 @@ class Errors:
         self.interface = Interface()
         self._names = names
         self._in_os = ("remove, rename, " if has_folder else "") + "time, date, clock and difftime"
+        self._withheld = _WITHHELD
         self._run = 0
+        self._current = ""
+        """The current chunk's name. It is empty in a call, for which any snippet is current."""
         self._snippets: deque[bytes] = deque(maxlen=10)
 
     def begin_run(self, code: bytes, number: int) -> None:
         if not self._run:
             self._snippets.clear()  # forget the warm-up runs, which all have the number 0
-        self._run = number
+        self._run, self._current = number, f"snippet{number}"
         self._snippets.append(code)
 
+    def begin_call(self) -> None:
+        self._current = ""
+
+    def begin_setup(self, *, has_modules: bool) -> None:
+        self._current = "setup"
+        if has_modules:
+            loaders = ("package", "dofile", "loadfile")
+            self._withheld = _WITHHELD | dict.fromkeys(loaders, "Use require() to load a module.")
+
     def failure(self, status: bytes, problem: bytes, entries: list[Any]) -> Failure:
-        text = _text(problem)
-        position = _POSITION.match(text)
-        message = text[position.end() :] if position else text
-        if message in ("not enough memory", "resulting string too large"):
-            raise MemoryError
-        stack = [
-            hints.StackEntry(line, _text(name), run == self._run) for line, name, run in entries
-        ]
-        # The stack does not cover coroutines, so the line of an error in one is only in the text.
-        origin = re.findall(r"snippet(\d+):(\d+)", position[0])[-1:] if position else []
-        for run, line in origin:
-            if all(entry.line != int(line) for entry in stack):
-                stack.insert(0, hints.StackEntry(int(line), "", int(run) == self._run))
         if status == b"syntax":
-            if message == "C stack overflow":
-                message = hints.NESTED_TOO_DEEPLY
-            elif message.startswith("syntax error near") or message.endswith(("'!'", "'{'")):
-                message += _NOT_LUA
-            return Failure("syntax", hints.clipped(message), stack[0].line if stack else None)
+            return self.syntax_failure(problem)
+        message, origin = _split(problem)
+        stack = [self._entry(line, _text(name), _text(chunk)) for line, name, chunk in entries]
+        # The stack does not cover coroutines, so the line of an error in one is only in the text.
+        if origin:
+            first = self._entry(origin[1], "", origin[0])
+            if all((entry.line, entry.source) != (first.line, first.source) for entry in stack):
+                stack.insert(0, first)
         return hints.failure(*self._explain(message), stack)
 
+    @staticmethod
+    def syntax_failure(problem: bytes) -> Failure:
+        message, origin = _split(problem)
+        if message == "C stack overflow":
+            message = hints.NESTED_TOO_DEEPLY
+        elif message.startswith("syntax error near") or message.endswith(("'!'", "'{'")):
+            message += _NOT_LUA
+        return Failure("syntax", hints.clipped(message), origin[1] if origin else None)
+
+    def refusals_in(self, code: str) -> list[Failure]:
+        """Find the uses of what the sandbox withholds, in code that compiles."""
+        withheld = {*self._withheld, *(f"os.{name}" for name in _WITHHELD_FROM_OS)}
+        uses = set(uses_of(withheld.difference(map(_text, self._names())), code))
+        return [
+            Failure("refused", self._not_available(name).rstrip(), line)
+            for name, line in sorted(uses, key=lambda use: use[::-1])
+        ]
+
     def _explain(self, message: str) -> tuple[str, str]:
+        if message.startswith(NO_FUNCTION):
+            variables = (name for name in map(_text, self._names()) if "." not in name)
+            return "runtime", hints.no_function(message.removeprefix(NO_FUNCTION), variables)
         if not (nil := _NIL_NAME.fullmatch(message[:200])):
             return "runtime", message
         place, name = nil.groups()
@@ -72,8 +100,8 @@ class Errors:
             fields = (name for name in (*known, *self.interface.functions) if "." in name)
             suggestion = hints.nearest(name, fields) if "call" in message else ""
             return "runtime", message + (suggestion and f".{suggestion}")
-        if name in _WITHHELD:
-            return "refused", f"'{name}' is not available. {_WITHHELD[name]} {self.interface.hint}"
+        if name in self._withheld:
+            return "refused", self._not_available(name)
         if name.encode() in self._earlier_locals():
             return "runtime", (
                 f"'{name}' is not defined: it was a `local` of an earlier snippet, and those are "
@@ -85,9 +113,30 @@ class Errors:
             message += " If it was a `local` of an earlier snippet, those are gone."
         return "runtime", message
 
+    def _not_available(self, name: str) -> str:
+        if name not in self._withheld:
+            return f"'{name}' is not available. `os` has only {self._in_os}."
+        return f"'{name}' is not available. {self._withheld[name]} {self.interface.hint}"
+
+    def _entry(self, line: int, function: str, chunk: str) -> hints.StackEntry:
+        if chunk.startswith("snippet"):
+            return hints.StackEntry(line, function, self._current in (chunk, ""))
+        return hints.StackEntry(line, function, chunk == self._current, f"the {chunk}")
+
     def _earlier_locals(self) -> set[bytes]:
         declared = _LOCALS.findall(b"\n".join(list(self._snippets)[:-1]))
         return {name.strip() for names in declared for name in names.split(b",")}
+
+
+def _split(problem: bytes) -> tuple[str, tuple[str, int] | None]:
+    """Return an error's message, and the chunk and the line that Lua has put before it."""
+    text = _text(problem)
+    position = _POSITION.match(text)
+    message = text[position.end() :] if position else text
+    if message in ("not enough memory", "resulting string too large"):
+        raise MemoryError
+    places = _PLACE.findall(position[0]) if position else []
+    return message, (places[-1][0], int(places[-1][1])) if places else None
 
 
 def _text(string: str | bytes) -> str:

@@ -4,8 +4,8 @@
 -- else that passes between the two languages is a string, a number or a boolean.
 local python, module, bounds, prelude, has_folder = ...
 
-local match, sub = string.match, string.sub
-local concat, pack = table.concat, table.pack
+local gmatch, match, sub = string.gmatch, string.match, string.sub
+local concat, pack, unpack = table.concat, table.pack, table.unpack
 local metatable_of = debug.getmetatable
 local randomseed = math.randomseed
 local collectgarbage, error, load, next, pcall, rawequal, rawget, rawset, tostring, type, xpcall =
@@ -57,6 +57,8 @@ if prelude then
 end
 
 local scope = module.scope(globals)
+local modules = module.modules(globals)
+local setup_values = module.setup_values(snapshot, bounds)
 local interpreter = {}
 
 function interpreter.reseed(first, second)
@@ -123,10 +125,10 @@ end
 local function with_stack(problem)
   local stack = {}
   for _, info in next, tasks.stack_of(problem) do
-    local run = match(info.source, "^=snippet(%d+)$")
-    if run then
+    local source = info.source
+    if match(source, "^=snippet%d+$") or source == "=setup" or match(source, "^=module ") then
       local name = info.what == "main" and "" or info.name or "a function"
-      stack[#stack + 1] = { info.currentline, name, tonumber(run) }
+      stack[#stack + 1] = { info.currentline, name, sub(source, 2) }
     end
   end
   return { problem, stack }
@@ -146,8 +148,46 @@ local function assign(inputs)
   end
 end
 
-local function run(code, number)
-  local chunk, problem = compile(code, "=snippet" .. number)
+-- Returns what a dotted name leads to, starting from a variable or else from a module.
+local function find(name)
+  local first = match(name, "^[^.]+")
+  local found, rest = scope.variables()[first], sub(name, #first + 1)
+  if found == nil then
+    local prefix = name
+    repeat prefix = match(prefix, "^(.*)%.") until not prefix or modules.has(prefix)
+    if prefix then found, rest = modules.require(prefix), sub(name, #prefix + 1) end
+  end
+  for field in gmatch(rest, "[^.]+") do
+    if type(found) ~= "table" then return nil end
+    found = found[field]
+  end
+  return found
+end
+
+-- Returns a chunk that calls a function with packed arguments.
+local function calling(name, packed)
+  return function()
+    local target = find(name)
+    if target == nil then error(bounds.NO_FUNCTION .. name, 0) end
+    local metatable = metatable_of(target)
+    if type(target) ~= "function" and not (metatable and rawget(metatable, "__call")) then
+      error("'" .. name .. "' is not a function: its type is " .. type(target), 0)
+    end
+    local args, keywords = unpack(values.decode(packed))
+    local count = #args
+    for i = 1, count do
+      if rawequal(args[i], values.null) then args[i] = nil end
+    end
+    -- A map whose only fields are null looks empty, but is marked with those fields.
+    if next(keywords) ~= nil or values.maps[keywords] ~= true then
+      count = count + 1
+      args[count] = keywords
+    end
+    return target(unpack(args, 1, count))
+  end
+end
+
+local function run(chunk, problem)
   if not chunk then return "syntax", problem end
   local ok, result = xpcall(execute, with_stack, chunk)
   if host.halted then return "ok", values.encode(nil) end
@@ -158,14 +198,14 @@ end
 
 -- Returns the names of the variables that were set, and a status. After those comes the packed
 -- value, or else the error's message and, if it has one, its packed stack.
-function interpreter.run(code, inputs, number)
+local function run_with(inputs, chunk, syntax_error)
   host.halted = false
   tasks.begin_run()
   local assigned_inputs, problem = pcall(assign, inputs)
   if not assigned_inputs then return "", "runtime", problem, nil end
   local before = scope.identities()
   if host.has_finalizers then collectgarbage("restart") end
-  local status, details, stack = run(code, number)
+  local status, details, stack = run(chunk, syntax_error)
   -- A collection between runs could call a snippet's __gc, which would run with no deadline.
   if host.has_finalizers then collectgarbage("stop") end
   local unwritten = files and files.flush()
@@ -177,8 +217,39 @@ function interpreter.run(code, inputs, number)
   return concat(assigned, "\0"), status, details, stack
 end
 
+function interpreter.run(code, inputs, number)
+  return run_with(inputs, compile(code, "=snippet" .. number))
+end
+
+function interpreter.call(name, arguments, inputs)
+  return run_with(inputs, calling(name, arguments))
+end
+
+function interpreter.add_module(name, source)
+  modules.add(name, source)
+  scope.provide(globals, "require", modules.require)
+end
+
+function interpreter.set_up(code)
+  local chunk, problem = compile(code, "=setup")
+  local _, status, details, stack =
+    run_with(values.encode({}), chunk and function() chunk() end, problem)
+  scope.accept_changes()
+  setup_values.record(scope.variables())
+  host.seeded, modules.used = false, false
+  return status, details, stack
+end
+
+-- Returns the syntax error of a snippet, if it has one.
+function interpreter.check(code)
+  local chunk, problem = compile(code, "=snippet0")
+  return not chunk and problem or nil
+end
+
 function interpreter.save(room)
-  local data, kept, lost, overflowed = snapshot.save(scope.variables(), room)
+  if setup_values.watched_size > room then return "", "", "", true end
+  local data, kept, lost, overflowed =
+    snapshot.save(setup_values.leave_out(scope.variables()), room)
   -- Collect the garbage of a large save now, so that it does not count against the next snippet.
   if #data > LARGE_SAVE and not host.has_finalizers then collectgarbage() end
   for name in next, scope.additions do lost[#lost + 1] = name end
@@ -187,6 +258,7 @@ end
 
 function interpreter.is_pristine()
   if files and not files.is_pristine() then return false end
+  if modules.used or not setup_values.are_all_in(scope.variables()) then return false end
   return not host.seeded and not host.has_finalizers and scope.is_pristine()
 end
 

@@ -1,6 +1,7 @@
 """The Python side of the Lua interpreter. It loads the Lua files, and does their I/O for them."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -10,10 +11,20 @@ from msgspec import Raw
 from sandbox._guest import hints
 from sandbox._guest.channel import Channel
 from sandbox._guest.guest import Snapshot
-from sandbox._guest.lua.errors import Errors
+from sandbox._guest.lua.errors import NO_FUNCTION, Errors
 from sandbox._guest.lua.json_text import CONVERSIONS
 from sandbox._wire import bounds
-from sandbox._wire.messages import SHOW, Answer, Done, GuestConfig, Halt, Interface, Raise, Return
+from sandbox._wire.messages import (
+    SHOW,
+    Answer,
+    Done,
+    Failure,
+    GuestConfig,
+    Halt,
+    Interface,
+    Raise,
+    Return,
+)
 from sandbox._wire.packing import BIG_INTEGER, unpack
 from sandbox._wire.text import sendable
 
@@ -34,9 +45,10 @@ class LuaInterpreter:
             return lua.compile(path.read_bytes(), name="=sandbox")
 
         modules = {path.stem.encode(): load(path) for path in Path(__file__).parent.glob("*.lua")}
+        others = {"BIG_INTEGER": BIG_INTEGER, "SHOW": SHOW, "NO_FUNCTION": NO_FUNCTION}
         constants = {
             name.encode(): value.encode() if isinstance(value, str) else value
-            for name, value in (vars(bounds) | {"BIG_INTEGER": BIG_INTEGER, "SHOW": SHOW}).items()
+            for name, value in (vars(bounds) | others).items()
             if name.isupper()
         }
         prelude = load(Path(config.prelude)) if config.prelude else None
@@ -57,13 +69,27 @@ class LuaInterpreter:
         for name, adapter in interface.functions.items():
             self._lua["add_function"](name.encode(), adapter and adapter.encode())
 
+    def set_up(self, code: bytes, modules: Mapping[str, bytes]) -> Failure | None:
+        for name, source in modules.items():
+            self._lua["add_module"](name.encode(), _without_shebang(source))
+        self._errors.begin_setup(has_modules=bool(modules))
+        return self._done(b"", *self._lua["set_up"](_without_shebang(code))).failure
+
+    def check(self, code: bytes) -> list[Failure]:
+        code = _without_shebang(code)
+        if problem := self._lua["check"](code):
+            return [self._errors.syntax_failure(problem)]
+        return self._errors.refusals_in(code.decode())
+
     def run(self, code: bytes, inputs: memoryview, number: int) -> Done:
         self._errors.begin_run(code, number)
-        if code.startswith(b"#!"):
-            code = b"--" + code
-        with inputs:
-            packed = bytes(inputs)
-        assigned, status, details, stack = self._lua["run"](code, packed, number)
+        return self._done(*self._lua["run"](_without_shebang(code), _take(inputs), number))
+
+    def call(self, name: str, arguments: memoryview, inputs: memoryview, number: int) -> Done:
+        self._errors.begin_call()
+        return self._done(*self._lua["call"](name.encode(), _take(arguments), _take(inputs)))
+
+    def _done(self, assigned: bytes, status: bytes, details: bytes, stack: bytes | None) -> Done:
         done = Done(assigned=_names(assigned))
         if status == b"ok":
             done.value = Raw(details)
@@ -105,6 +131,15 @@ class LuaInterpreter:
             return b"ok", CONVERSIONS[request](subject)
         except (ValueError, TypeError, RecursionError) as error:
             return b"error", f"json: {error}".encode()
+
+
+def _without_shebang(code: bytes) -> bytes:
+    return b"--" + code if code.startswith(b"#!") else code
+
+
+def _take(view: memoryview) -> bytes:
+    with view:
+        return bytes(view)
 
 
 def _for_lua(answer: Answer) -> tuple[bytes, bytes]:

@@ -72,6 +72,18 @@ function scope.identities()
   return found
 end
 
+-- Takes what the setup has done to the provided tables as their original state.
+function scope.accept_changes()
+  scope.additions = {}
+  for holder, original in next, provided do
+    for name in next, original do original[name] = rawget(holder, name) end
+    for name, value in next, holder do
+      if not (rawequal(holder, globals) and is_variable_name(name)) then original[name] = value end
+    end
+    original[provided] = metatable_of(holder)
+  end
+end
+
 -- Returns whether snippets have changed nothing but their variables.
 function scope.is_pristine()
   for holder, original in next, provided do

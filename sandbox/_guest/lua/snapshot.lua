@@ -2,7 +2,7 @@
 --
 -- A snapshot is a sequence of name, value, name, value. Each of those starts with a letter:
 --   i  an integer     f  a float     s  a string     T  true     F  false     0  json.null
---   n  a host function or namespace, by its name
+--   n  a host function, a namespace or a value of the setup's, by its name
 --   t  a table
 --   m  a table that stays a map, even if it is empty or has the keys 1..n
 --   k  a table of a kind that the prelude added, with the name of that kind
@@ -15,12 +15,14 @@ local values = ...
 
 local pack, sub, unpack = string.pack, string.sub, string.unpack
 local concat, math_type, metatable_of = table.concat, math.type, debug.getmetatable
-local error, next, pcall, rawequal, type = error, next, pcall, rawequal, type
+local error, next, pcall, rawequal, rawset, type = error, next, pcall, rawequal, rawset, type
 local null, maps, names, kinds = values.null, values.maps, values.names, values.kinds
 
 local NOT_DATA, NO_ROOM = {}, {}
 local MAX_DEPTH = 1000
 local snapshot = {}
+-- The names of the setup's values, in both directions.
+local alias_of, by_alias = {}, {}
 
 -- Writes one variable. Tables that it meets for the first time are added to `tables` and `index`.
 local function write(name, value, room, tables, index)
@@ -37,6 +39,7 @@ local function write(name, value, room, tables, index)
     elseif kind == "nil" then piece = "."
     elseif rawequal(v, null) then piece = "0"
     elseif names[v] then piece = pack("<c1s4", "n", names[v])
+    elseif alias_of[v] then piece = pack("<c1s4", "n", alias_of[v])
     elseif index[v] then piece = pack("<c1j", "r", index[v])
     elseif kind == "table" and depth < MAX_DEPTH then
       local metatable, map = metatable_of(v), maps[v]
@@ -64,6 +67,22 @@ local function write(name, value, room, tables, index)
   put(name, 0)
   put(value, 0)
   return result()
+end
+
+-- Has snapshots refer by name to a value that every guest has. Its first alias is the one written.
+function snapshot.add_alias(alias, value)
+  alias_of[value], by_alias[alias] = alias_of[value] or alias, value
+end
+
+function snapshot.stop_using_alias(value) alias_of[value] = nil end
+
+-- Encodes the contents of a table that has an alias. Returns nil unless they are data that fits.
+function snapshot.encode(value, room)
+  local alias = alias_of[value]
+  alias_of[value] = nil
+  local ok, data = pcall(write, "", value, room, {}, {})
+  alias_of[value] = alias
+  return ok and data or nil
 end
 
 -- Returns the bytes, the names in them, the names left out, and whether any of those did not fit.
@@ -102,7 +121,7 @@ function snapshot.restore(data, globals)
     elseif letter == "0" then return null
     elseif letter == "r" then return tables[payload]
     elseif letter == "n" then -- a stored snapshot may name a function that no longer exists
-      return find(names, function(name) return name == payload end) or null
+      return by_alias[payload] or find(names, function(name) return name == payload end) or null
     elseif letter == "." or letter == "" then return nil end
     local t, nulls = {}, nil
     tables[#tables + 1] = t
@@ -117,7 +136,7 @@ function snapshot.restore(data, globals)
     return setmetatable(t, payload and find(kinds, function(kind) return kind.name == payload end))
   end
 
-  for name in read do globals[name] = read() end
+  for name in read do rawset(globals, name, (read())) end
 end
 
 return snapshot

@@ -38,6 +38,7 @@ class Importer:
     def __init__(self, allowed: Sequence[str], after_import: Callable[[], None]) -> None:
         self.interface = Interface()
         self.used = False
+        self.host_modules: Sequence[str] = ()
         self._allowed = allowed
         self._after_import = after_import
         standard_modules.preload()
@@ -80,16 +81,17 @@ class Importer:
         level: int = 0,
     ) -> ModuleType:
         self.used = True
-        if level:
-            raise ImportRefusal("A snippet is in no package, so it cannot use a relative import.")
-        self._check(name, fromlist or ())
+        package = globals.get("__package__") if level and isinstance(globals, dict) else None
+        if package in self.host_modules:
+            name, level = importlib.util.resolve_name("." * level + name, package), 0
+        self.check(name, fromlist or (), level)
         module = __import__(name, fromlist=fromlist or ())
         self._after_import()
         return self._substitutes.get(name if fromlist else name.partition(".")[0], module)
 
     def statement_for(self, name: str) -> str | None:
         """Return the import statement that defines `name`, if it is a commonly forgotten one."""
-        if name in _OFTEN_FORGOTTEN or name in self._allowed:
+        if name in _OFTEN_FORGOTTEN or name in self._allowed or name in self.host_modules:
             return f"import {name}"
         modules = (module for module in _OFTEN_FROM if _exports(sys.modules[module], name))
         return next((f"from {module} import {name}" for module in modules), None)
@@ -97,11 +99,14 @@ class Importer:
     def _import_module(self, name: str, package: str | None = None) -> ModuleType:
         return self.load(importlib.util.resolve_name(name, package), fromlist=["__name__"])
 
-    def _check(self, name: str, wanted: Sequence[str]) -> None:
-        if self._is_allowed(name):
+    def check(self, name: str, wanted: Sequence[str], level: int = 0) -> None:
+        """Raise `ImportRefusal` unless a snippet may import the names `wanted` from a module."""
+        if level:
+            raise ImportRefusal("A snippet is in no package, so it cannot use a relative import.")
+        if self._is_allowed(name) or name in self.host_modules:
             return
         if not standard_modules.is_standard(name):
-            others = "".join(f", and {allowed}" for allowed in self._allowed)
+            others = "".join(f", and {each}" for each in (*self._allowed, *self.host_modules))
             advice = f"These can: the standard modules that need no network or process{others}."
             raise self._refusal(name, wanted, advice)
         for module in (name, *(f"{name}.{part}" for part in wanted)):

@@ -5,6 +5,7 @@ import random
 import runpy
 import sys
 import traceback
+from collections.abc import Callable, Mapping
 from functools import partial
 from types import CodeType, ModuleType
 from typing import Any
@@ -14,16 +15,18 @@ from msgspec import Raw
 from sandbox._guest import hints
 from sandbox._guest.channel import Channel
 from sandbox._guest.guest import Snapshot
+from sandbox._guest.python import checking, host_modules
 from sandbox._guest.python.concurrency import Concurrency
 from sandbox._guest.python.host_functions import Function, Namespace, call_host, pack_result
 from sandbox._guest.python.imports import Importer
-from sandbox._guest.python.library import snippet_builtins
+from sandbox._guest.python.library import checked_getattr, snippet_builtins
 from sandbox._guest.python.module_finder import ModuleFinder
 from sandbox._guest.python.open_files import OpenFiles
 from sandbox._guest.python.outside import Outside
 from sandbox._guest.python.pictures import Pictures
 from sandbox._guest.python.policy import IMPORT, Refusal, compile_snippet
 from sandbox._guest.python.script import Script
+from sandbox._guest.python.setup_values import SetupValues
 from sandbox._guest.python.snapshot import Snapshots
 from sandbox._guest.python.streams import Streams
 from sandbox._guest.saved_dataframes import SavedDataFrames
@@ -31,6 +34,7 @@ from sandbox._wire.messages import Done, Failure, GuestConfig, Interface
 from sandbox._wire.packing import pack, unpack
 
 _FILE_PREFIX = "<snippet "
+_SETUP_FILE = "<setup>"
 _MODULE_ATTRIBUTES = {
     *vars(ModuleType("")),
     "__builtins__",
@@ -75,6 +79,8 @@ class PythonInterpreter:
         self._globals = self._script.globals
         self._globals["__builtins__"] = self._builtins
         self._filename = ""
+        """The current snippet's. It is empty in a call, for which any snippet is current."""
+        self._setup_values: SetupValues | None = None
         gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
 
     def _after_import(self) -> None:
@@ -108,30 +114,89 @@ class PythonInterpreter:
         (vars(self._builtins[namespace]) if namespace else self._builtins)[member] = value
         self._snapshots.add_name(name, value)
 
+    def set_up(self, code: bytes, modules: Mapping[str, bytes]) -> Failure | None:
+        if modules:
+            finder = host_modules.HostModules(modules, self._builtins)
+            try:
+                finder.install()
+            except Refusal as refusal:
+                return checking.compile_failure(refusal)
+            self._importer.host_modules = finder.names
+        self._filename = _SETUP_FILE
+        done = self._compile_and_execute(code.decode(), wants_value=False)
+        self._setup_values = SetupValues(self._variables(), self._snapshots)
+        self._importer.used = False
+        return done.failure
+
+    def check(self, code: bytes) -> list[Failure]:
+        return checking.check(code.decode(), self._importer)
+
     def run(self, code: bytes, inputs: memoryview, number: int) -> Done:
         self._filename = f"{_FILE_PREFIX}{number}>"
+        return self._with_inputs(inputs, partial(self._compile_and_execute, code.decode()))
+
+    def call(self, name: str, arguments: memoryview, inputs: memoryview, number: int) -> Done:
+        self._filename = ""
+
+        def find_and_call() -> Any:
+            with arguments:
+                args, kwargs = unpack(arguments)
+            function = self._find_function(name)
+            return self._concurrency.call(lambda: function(*args, **kwargs))
+
+        self._script.resume()
+        return self._with_inputs(inputs, partial(self._outcome_of, find_and_call))
+
+    def _find_function(self, name: str) -> Any:
+        first, *rest = name.split(".")
+        variables = self._variables()
+        modules = [each for each in self._importer.host_modules if name.startswith(f"{each}.")]
+        if first in variables:
+            found = variables[first]
+        elif modules:
+            found = self._importer.load(modules[-1], fromlist=["__name__"])
+            rest = name.removeprefix(f"{modules[-1]}.").split(".")
+        else:
+            functions = (each for each, value in variables.items() if callable(value))
+            raise NameError(hints.no_function(name, functions))
+        for attribute in rest:
+            found = checked_getattr(found, attribute)
+        if not callable(found):
+            raise TypeError(f"'{name}' is not a function: its type is {type(found).__name__}")
+        return found
+
+    def _with_inputs(self, inputs: memoryview, work: Callable[[], Done]) -> Done:
+        """Set the inputs, do the work, and note which variables it has assigned."""
         with inputs:
             self._globals.update(unpack(inputs))
         # Python shows a warning once for each line number, and each snippet starts again at line 1.
         self._globals.pop("__warningregistry__", None)
         before = {name: id(value) for name, value in self._variables().items()}
-        done = self._compile_and_execute(code.decode())
+        done = work()
         done.assigned = sorted(
             name for name, value in self._variables().items() if before.get(name) != id(value)
         )
         return done
 
-    def _compile_and_execute(self, code: str) -> Done:
+    def _compile_and_execute(self, code: str, wants_value: bool = True) -> Done:
         try:
             statements, last = compile_snippet(code, self._filename)
-        except Refusal as refusal:
-            return Done(failure=Failure("refused", str(refusal), refusal.line))
-        except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-            return Done(failure=_syntax_failure(error))
+        except checking.COMPILE_ERRORS as error:
+            return Done(failure=checking.compile_failure(error))
         self._script.begin(self._filename, code)
+
+        def evaluate() -> Any:
+            if statements:
+                self._concurrency.evaluate(statements, self._globals)
+            value = self._concurrency.evaluate(last, self._globals) if last else None
+            return value if wants_value else None
+
+        return self._outcome_of(evaluate)
+
+    def _outcome_of(self, evaluate: Callable[[], Any]) -> Done:
         gc.enable()
         try:
-            return Done(Raw(self._execute(statements, last)))
+            return Done(Raw(self._execute(evaluate)))
         except MemoryError:
             raise
         except BaseException as error:
@@ -140,11 +205,9 @@ class PythonInterpreter:
             # A collection between runs could run a snippet's __del__ when no deadline applies.
             gc.disable()
 
-    def _execute(self, statements: CodeType | None, last: CodeType | None) -> bytes:
+    def _execute(self, evaluate: Callable[[], Any]) -> bytes:
         try:
-            if statements:
-                self._concurrency.evaluate(statements, self._globals)
-            value = self._concurrency.evaluate(last, self._globals) if last else None
+            value = evaluate()
             self._pictures.show_value(value)
             return pack_result(value, self._dataframes)
         except SystemExit as exit:
@@ -158,12 +221,19 @@ class PythonInterpreter:
                 self._open_files.flush()
 
     def save(self, room: int, dataframes: SavedDataFrames) -> Snapshot:
-        return self._snapshots.save(self._variables(), room, dataframes)
+        variables = self._variables()
+        if self._setup_values:
+            if self._setup_values.watched_size > room:
+                return Snapshot(b"", [], [], overflowed=True)
+            variables = self._setup_values.leave_out(variables)
+        return self._snapshots.save(variables, room, dataframes)
 
     def restore(self, snapshot: bytes, dataframes: SavedDataFrames) -> None:
         self._globals.update(self._snapshots.restore(snapshot, dataframes))
 
     def is_pristine(self) -> bool:
+        if self._setup_values and not self._setup_values.are_all_in(self._variables()):
+            return False
         # Any import counts, because a module can keep state, such as a random seed, even after the
         # snippet has deleted the variable that referred to it.
         return not self._importer.used
@@ -176,14 +246,17 @@ class PythonInterpreter:
         }
 
     def _failure(self, error: BaseException) -> Failure:
-        stack = [
-            hints.StackEntry(
-                line, code.co_name.removeprefix("<module>"), code.co_filename == self._filename
-            )
-            for frame, line in traceback.walk_tb(error.__traceback__)
-            if (code := frame.f_code).co_filename.startswith(_FILE_PREFIX)
-        ]
+        frames = traceback.walk_tb(error.__traceback__)
+        stack = [entry for frame, line in frames if (entry := self._entry(frame.f_code, line))]
         return hints.failure(*self._explain(error), stack[::-1])
+
+    def _entry(self, code: CodeType, line: int) -> hints.StackEntry | None:
+        file, function = code.co_filename, code.co_name.removeprefix("<module>")
+        if file.startswith(_FILE_PREFIX):
+            return hints.StackEntry(line, function, self._filename in (file, ""))
+        if file == _SETUP_FILE or file.startswith(host_modules.FILE_PREFIX):
+            return hints.StackEntry(line, function, file == self._filename, f"the {file[1:-1]}")
+        return None
 
     def _explain(self, error: BaseException) -> tuple[str, str]:
         if isinstance(error, Refusal):
@@ -206,16 +279,3 @@ class PythonInterpreter:
             return f"'{name}' is not defined. Write `{statement}` first."
         known = [*filter(str.isidentifier, self._builtins), *self._variables()]
         return hints.undefined(name, known, self._importer.interface)
-
-
-def _syntax_failure(error: Exception) -> Failure:
-    if isinstance(error, RecursionError | MemoryError):
-        return Failure("syntax", hints.NESTED_TOO_DEEPLY)
-    if not isinstance(error, SyntaxError):
-        return Failure("syntax", hints.clipped(str(error)))
-    message = f"{type(error).__name__}: {error.msg}"
-    if error.msg == "'return' outside function":
-        message += ". A snippet's value is its last expression, so leave out `return`."
-    elif error.text:
-        message += f"\n  {error.text.strip()[:200]}"
-    return Failure("syntax", hints.clipped(message), error.lineno)

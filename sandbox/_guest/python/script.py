@@ -68,7 +68,11 @@ class Script:
         self.globals["__file__"] = filename
         self._keep_source(filename, source)
         if self._has_imported:
-            _publish_source(filename, source)
+            publish_source(filename, source)
+        self.resume()
+
+    def resume(self) -> None:
+        """Prepare to run a snippet's code, such as a function that an earlier one has defined."""
         if self._recursion_limit:
             self._limit_recursion(self._recursion_limit)
 
@@ -76,7 +80,7 @@ class Script:
         if not self._has_imported:
             self._has_imported = True
             for filename, source in self._sources:
-                _publish_source(filename, source)
+                publish_source(filename, source)
 
     def end(self) -> None:
         """Do what Python does as a script exits, and leave none of the snippet's code running."""
@@ -119,7 +123,7 @@ def _size_as_lines(source: str) -> int:
     return len(source) + _BYTES_PER_SNIPPET + _BYTES_PER_LINE * source.count("\n")
 
 
-def _publish_source(filename: str, source: str) -> None:
+def publish_source(filename: str, source: str) -> None:
     """Let `traceback`, `inspect` and `doctest` read a snippet's source."""
     lines = io.StringIO(source.removesuffix("\n") + "\n", newline=None).readlines()
     linecache.cache[filename] = (len(source), None, lines, filename)

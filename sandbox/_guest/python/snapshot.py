@@ -127,6 +127,22 @@ class Snapshots:
         self.names[id(value)] = name
         self._named[name] = value
 
+    def add_alias(self, name: str, value: object) -> None:
+        """Do as `add_name` does, but let an object that has a name already keep it."""
+        self.names.setdefault(id(value), name)
+        self._named[name] = value
+
+    def encode(self, value: object, room: int) -> bytes | None:
+        """Encode a named object's contents. Return `None` unless they are plain data that fits."""
+        name = self.names.pop(id(value), None)
+        try:
+            return _Writer(self, room, SavedDataFrames()).write("", value)
+        except (NotData, NoRoom, RecursionError, ValueError, MemoryError):
+            return None
+        finally:
+            if name:
+                self.names[id(value)] = name
+
     def save(
         self, variables: Mapping[str, object], room: int, dataframes: SavedDataFrames
     ) -> Snapshot:

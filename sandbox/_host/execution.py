@@ -1,0 +1,115 @@
+"""Takes one run from its request to its result, within its limits on time."""
+
+from dataclasses import replace
+
+import anyio
+
+from sandbox._host.call_server import CallServer, is_request
+from sandbox._host.frames import GuestLost, violation
+from sandbox._host.inbox import Dropped, Received
+from sandbox._host.output_stream import OutputCallback, OutputStream
+from sandbox._host.process import DIED, GuestProcess
+from sandbox._host.result import ErrorKind, Result, SnippetError, error_from
+from sandbox._host.session_guest import SessionGuest
+from sandbox._wire import bounds
+from sandbox._wire.messages import Done, Run
+
+
+class Execution:
+    def __init__(
+        self, guest: SessionGuest, calls: CallServer, timeout: float | None, cpu: float | None
+    ) -> None:
+        self._guest = guest
+        self._calls = calls
+        self._timeout = timeout
+        self._cpu = cpu
+        self._room_for_dataframes = 0
+        self._deadline: anyio.CancelScope | None = None
+
+    def stop(self) -> None:
+        """End the run as if its deadline had come."""
+        if self._deadline:
+            self._deadline.cancel()
+
+    async def run(self, process: GuestProcess, request: Run) -> Result:
+        """Send the request to a guest that is ready, and answer its calls until it has ended."""
+        if self._guest.config.dataframes:
+            self._room_for_dataframes = self._guest.saved.room_for_dataframes(self._calls.memory)
+        meter = process.meter
+        meter.start(self._cpu)
+        try:
+            self._guest.send(self._calls.handler.interface, request)
+            with anyio.move_on_after(self._timeout) as self._deadline:
+                message = await process.receive(self._calls.memory)
+                self._guest.restock_spares()
+                if is_request(message):
+                    message = await self._calls.serve(process, message)
+                meter.stop()
+                return await self._result_from(process, message)
+        except GuestLost as cause:
+            meter.stop()
+            return await self._kill(process, "crashed", self._explain(cause))
+        self._guest.check_open()
+        problem = f"the snippet ran past its timeout of {self._timeout:g} s"
+        return await self._kill(process, "timeout", problem)
+
+    async def run_streaming(
+        self, process: GuestProcess, request: Run, on_output: OutputCallback
+    ) -> Result:
+        """Do as `run` does, and pass the output to a callback as it arrives."""
+        request.streams_output = True
+        process.stream = OutputStream(on_output)
+        try:
+            async with process.stream.running():
+                result = await self.run(process, request)
+        finally:
+            process.stream = None
+        return result
+
+    async def _result_from(self, process: GuestProcess, done: Received) -> Result:
+        meter = process.meter
+        if meter.is_past_cpu_limit:
+            return await self._kill(process, "timeout", self._out_of_cpu_time())
+        if isinstance(done, Dropped) and done.kind is Done:
+            problem = f"the snippet's value was dropped: {done.error}"
+            return await self._kill(process, "memory", problem)
+        if not isinstance(done, Done):
+            raise violation("a message out of turn")
+        if done.failure and done.failure.kind == "memory":
+            return await self._kill(process, "memory", self._out_of_memory())
+        assigned = self._guest.save_after(done, self._calls.memory, self._room_for_dataframes)
+        return Result(
+            done.value,
+            process.take_output(),
+            error_from(done.failure) if done.failure else None,
+            assigned=assigned,
+            cpu_time=meter.cpu_time,
+            peak_memory=meter.peak_memory,
+            duration=meter.duration,
+        )
+
+    async def _kill(self, process: GuestProcess, kind: ErrorKind, message: str) -> Result:
+        meter = process.meter
+        if kind == "crashed" and meter.is_past_cpu_limit:  # the meter has killed it
+            kind, message = "timeout", self._out_of_cpu_time()
+        result = Result(output=await self._guest.discard(), error=SnippetError(kind, message))
+        return replace(
+            result, cpu_time=meter.cpu_time, peak_memory=meter.peak_memory, duration=meter.duration
+        )
+
+    def _out_of_cpu_time(self) -> str:
+        return f"the snippet ran past its limit of {self._cpu:g} s of CPU time"
+
+    def _out_of_memory(self) -> str:
+        if not (limit := self._guest.limits.memory):
+            return "the snippet ran out of memory"
+        text = f"the snippet ran out of memory (the limit is {limit / bounds.MB:.0f} MB)"
+        if (inputs := sum(map(len, self._guest.saved.inputs.packed.values()))) > limit / 8:
+            size = f"{inputs / bounds.MB:.0f} MB"
+            return f"{text}. Its inputs take {size}, and need a few times that to be loaded"
+        return text
+
+    def _explain(self, cause: GuestLost) -> str:
+        if str(cause) == DIED and self._guest.config.packages and self._guest.limits.memory:
+            return f"{cause}. Some packages, such as polars, crash when they run out of memory"
+        return str(cause)

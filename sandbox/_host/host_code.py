@@ -1,0 +1,86 @@
+"""The host's own code in a sandbox: its setup and its modules."""
+
+import sys
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import anyio
+
+from sandbox._host.arguments import check_name
+from sandbox._host.call_server import is_request
+from sandbox._host.errors import SandboxError
+from sandbox._host.frames import GuestLost, violation
+from sandbox._host.process import GuestProcess
+from sandbox._host.request import source_of
+from sandbox._host.result import SnippetError, error_from
+from sandbox._wire.messages import SHOW, Call, GuestConfig, SetupDone
+
+_LEAST_SECONDS, _MOST_SECONDS = 1, 10
+
+
+class HostCode(NamedTuple):
+    setup: bytes
+    modules: dict[str, bytes]
+
+
+def checked_host_code(
+    setup: str | None, modules: Mapping[str, str] | None, config: GuestConfig
+) -> HostCode | None:
+    if not (modules is None or isinstance(modules, Mapping)):
+        raise TypeError(f"modules must map names to source text, not be a {type(modules).__name__}")
+    sources = {}
+    for name, source in (modules or {}).items():
+        _check_module_name(name, config)
+        sources[name] = _source(source, f"the module {name!r}")
+    code = HostCode(b"" if setup is None else _source(setup, "setup"), sources)
+    return code if code.setup or code.modules else None
+
+
+def _check_module_name(name: object, config: GuestConfig) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"a module's name must be text, not {type(name).__name__}")
+    try:
+        for part in name.split("."):
+            check_name(part, config.language)
+    except ValueError as error:
+        raise ValueError(f"a module cannot be named {name!r}: {error}") from None
+    top = name.partition(".")[0]
+    imported = (each.partition(".")[0] for each in config.imports)
+    if config.language == "python" and (top in sys.stdlib_module_names or top in imported):
+        raise ValueError(f"the module {name!r} would hide Python's {top!r}: give it another name")
+
+
+def _source(code: object, what: str) -> bytes:
+    if not isinstance(code, str):
+        raise TypeError(f"{what} must be source text, not {type(code).__name__}")
+    source = source_of(code)
+    if isinstance(source, SnippetError):
+        raise ValueError(f"{what} cannot be used: {source}")
+    return source
+
+
+async def wait_for_setup(process: GuestProcess, timeout: float | None) -> None:
+    """Wait while a new guest runs the setup. `timeout` is the one that the sandbox's runs have."""
+    seconds = min(max(timeout or _MOST_SECONDS, _LEAST_SECONDS), _MOST_SECONDS)
+    problem: str | None = f"it did not end within {seconds:g} s"
+    with anyio.move_on_after(seconds):
+        try:
+            problem = await _problem_with_setup(process)
+        except GuestLost as cause:
+            problem = str(cause)
+    if problem:
+        raise SandboxError(f"the sandbox's setup failed: {problem}")
+    process.take_output()  # it belongs to no run
+
+
+async def _problem_with_setup(process: GuestProcess) -> str | None:
+    reply = await process.receive()
+    if isinstance(reply, SetupDone):
+        return str(error_from(reply.failure)) if reply.failure else None
+    if not is_request(reply):
+        raise violation("a message out of turn")
+    name = reply.name[:100] if isinstance(reply, Call) else "the host"
+    return (
+        f"it called {'show' if name == SHOW else name}. Setup runs again in each new process, so "
+        "it cannot call the host. Make the call in a function that it defines, or in a run."
+    )
