@@ -89,14 +89,19 @@ class CodeExecutor:
             scope.memory = self._value_memory = MemoryAccount(turn.memory)
             await scope.run.rate_limiter.admit_snippet()
             calls = SnippetCalls(self._names, delegator, scope)
-            timeout = self._names.spec.config.sandbox_timeout or math.inf
+            config = self._names.spec.config
+            timeout = config.sandbox_timeout or math.inf
             refusal, time_left = await _ask_guard(agent, script, scope, timeout)
             if refusal:
                 snippet = ExecutedSnippet(Result(error=refusal), scope.node, ran=False)
             else:
                 with _as_config_error():
                     result = await self._session.run(
-                        script.code, calls, timeout=time_left, memory=scope.memory
+                        script.code,
+                        calls,
+                        timeout=time_left,
+                        memory=scope.memory,
+                        cpu=config.sandbox_cpu,
                     )
                 if calls.notes:
                     result = replace(result, output=calls.notes + result.output)
@@ -148,8 +153,11 @@ class CodeExecutor:
         files = None if files is None else dict(files)
         self.clear()
         options = _session_options(config)
-        with _as_config_error():
-            self._session = Session(**options, variables=variables, files=files)
+        try:
+            with _as_config_error():
+                self._session = Session(**options, variables=variables, files=files)
+        except ValueError as error:  # such as a module with a name that the language cannot have
+            raise ConfigError(str(error)) from error
         self._options = options
 
 
@@ -167,6 +175,8 @@ def _session_options(config: Config) -> dict[str, Any]:
         "isolation": config.isolation,
         "prelude": _PRELUDES[config.language],
         "dataframes": config.dataframes and is_python,
+        "setup": config.setup,
+        "modules": dict(config.modules),
     }
 
 

@@ -3,7 +3,7 @@
 import json
 import sys
 
-from orchestrator._model import tool_docs
+from orchestrator._model import definitions, tool_docs
 from orchestrator._model.notation import Notation
 from orchestrator._spec.agent_spec import AgentSpec, SubAgentSpec
 from orchestrator._spec.config import Config
@@ -69,6 +69,8 @@ def instructions(spec: AgentSpec, returns: Schema | None) -> str:
     sections = [spec.instruction]
     if language := spec.config.language:
         sections.append("\n".join([_code(spec.config, language), *_images(spec)]))
+        if helpers := definitions.helpers(spec.config):
+            sections.append("\n".join(["# Helpers", *helpers]))
         if spec.tools:
             sections.append(_tools(spec, language))
         if spec.sub_agents:
@@ -80,12 +82,14 @@ def instructions(spec: AgentSpec, returns: Schema | None) -> str:
 
 def mcp_instructions(spec: AgentSpec, language: str, *, has_session: bool) -> str:
     """Describe the sandbox to an MCP client's model, which has the tools `repl` and `help`."""
-    lines = [spec.instruction, "", f"Runs {_NAMES[language]} in a sandbox.", _LANGUAGE[language]]
+    lines = [spec.instruction, "", f"Runs {_NAMES[language]} in a sandbox."]
+    lines.append(_language(spec.config, language))
     lines += [] if language == "python" and _has_packages(spec.config) else ["There are no files."]
     lines += _images(spec)
     lines.append(_CONCURRENCY.format(at_once=spec.config.max_concurrent_calls))
     lasting = "Global variables last from call to call."
     lines.append(lasting if has_session else "Each call starts with no variables.")
+    lines += definitions.helpers(spec.config)
     if spec.tools:
         lines += ["Your code can call these; the tool `help` gives their arguments."]
     return "\n".join([*lines, *tool_docs.in_brief(spec)])
@@ -100,7 +104,7 @@ def _code(config: Config, language: str) -> str:
     )
     lines = [
         f"You can work by writing {_NAMES[language]}, which runs in a sandbox. {how}",
-        _LANGUAGE[language],
+        _language(config, language),
         _FOLDER if language == "python" and _has_packages(config) else _NO_FILES,
     ]
     if language == "python" and config.dataframes:
@@ -113,7 +117,14 @@ def _code(config: Config, language: str) -> str:
         lines.append(
             f"A snippet, with all that it waits on, may take {config.sandbox_timeout:g} s."
         )
+    if config.sandbox_cpu:
+        lines.append(f"A snippet may compute for {config.sandbox_cpu:g} s, not counting its waits.")
     return "\n".join(["# Code", *lines])
+
+
+def _language(config: Config, language: str) -> str:
+    text = _LANGUAGE[language]
+    return text.replace(" and no `require`", "") if config.modules else text
 
 
 def _has_packages(config: Config) -> bool:

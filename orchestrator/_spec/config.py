@@ -76,6 +76,12 @@ class Config(Settings):
     """Whether its model is sent the images that snippets show. Turn it off if it cannot see."""
     max_concurrent_calls: Annotated[int, Field(ge=1, le=10_000)] = Limits.max_concurrent_calls
     """How many calls to tools and sub-agents one snippet may have in flight. Any more wait."""
+    sandbox_cpu: Seconds | None = None
+    """The CPU time for one snippet. Waiting for tools and sub-agents does not count."""
+    setup: str | None = None
+    """Your own helper code, in its language. Each snippet has what this defines."""
+    modules: Mapping[str, str] = {}
+    """The source of each module that its snippets can `import` or `require`, by its name."""
 
     @field_validator("model")
     @classmethod

@@ -51,6 +51,9 @@ class RunOptions(TypedDict, total=False):
     dataframes: bool
     vision: bool
     max_concurrent_calls: int
+    sandbox_cpu: float | None
+    setup: str | None
+    modules: Mapping[str, str]
 
 
 class CheckedOptions(Config, title="A start"):
