@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from importlib import metadata
@@ -25,6 +26,15 @@ def test_the_untrusted_script_is_contained():
     total, no_files, timeout, cart = output_of("untrusted_script.py").splitlines()
     assert (total, cart) == ("5", "['bolt', 'nut']")
     assert "no files" in no_files and "timeout" in timeout
+
+
+def test_the_rules_service_bills_each_customer_and_contains_the_hostile_one():
+    output = output_of("rules_service.py")
+    assert "mallory's script is rejected: line 2: 'socket' cannot be imported" in output
+    assert "acme: [90.0, 40, 90.0]" in output and "globex: [95, 35, 95]" in output
+    assert "mallory: ['timeout', 'memory', 'refused']" in output
+    cpu = {name: int(ms) for name, ms in re.findall(r"(\w+) used (\d+) ms", output)}
+    assert cpu["mallory"] >= 200 > cpu["acme"] + cpu["globex"]
 
 
 def test_the_long_lived_agent_remembers():
