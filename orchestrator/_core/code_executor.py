@@ -87,7 +87,7 @@ class CodeExecutor:
         with turn.child("snippet", self._names.language, code) as scope:
             self.release_value()
             scope.memory = self._value_memory = MemoryAccount(turn.memory)
-            await scope.run.rate_limiter.admit_snippet()
+            await scope.run.rate_limiter.admit_snippet(scope)
             calls = SnippetCalls(self._names, delegator, scope)
             config = self._names.spec.config
             timeout = config.sandbox_timeout or math.inf

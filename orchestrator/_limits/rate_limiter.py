@@ -8,8 +8,6 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import partial
 from typing import Protocol
 
-import anyio
-
 from orchestrator._limits.rate_lines import RUNNING, RateLines, Refusal, TryOnce, Waiter
 from orchestrator._records.trace import Node
 from orchestrator._records.waits import add_wait
@@ -99,12 +97,8 @@ class RateLimiter:
         elif self.limit:
             self._counters.add(self.limit, RUNNING, 1)
 
-    async def admit_snippet(self, snippet: TracedWork | None = None) -> None:
-        """Count a snippet. If it is given, its node shows how long it waited."""
-        if snippet:
-            waiter = Waiter(snippet.node.details, snippet.most_time_left)
-        else:
-            waiter = Waiter({}, lambda: anyio.current_effective_deadline() - anyio.current_time())
+    async def admit_snippet(self, snippet: TracedWork) -> None:
+        waiter = Waiter(snippet.node.details, snippet.most_time_left)
         await self._admit_amounts({"max_evals": 1}, waiter)
 
     async def try_spending(self, requests: int) -> Refusal | None:

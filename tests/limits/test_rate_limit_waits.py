@@ -65,6 +65,7 @@ async def test_a_snippet_waits_for_room_in_the_window(orc):
     limit, started = waiting(window=WINDOW, max_evals=1), time.monotonic()
     outcome = await orc.execute(agent("Lead", code("1"), code("finish(2)")), 1, rate_limit=limit)
     assert outcome.value == 2 and time.monotonic() - started >= WINDOW
+    assert waits_in(outcome) == [("snippet", "max_evals")]
 
 
 async def test_agents_wait_to_start_and_each_shows_its_whole_wait(orc):
