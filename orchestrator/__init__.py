@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from orchestrator._api.orchestrator import Orchestrator, run
     from orchestrator._api.submission import Submission
     from orchestrator._limits.prices import register_rates
+    from orchestrator._records.approvals import ApprovalRequest
     from orchestrator._records.errors import (
         BudgetExceeded,
         ConfigError,
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
     from orchestrator._spec.context import Context
     from orchestrator._spec.contracts import delegation
     from orchestrator._spec.human import HumanTool
-    from orchestrator._spec.marks import sequential
+    from orchestrator._spec.marks import idempotent, needs_approval, sequential
     from orchestrator._spec.options import RunOptions
 else:
     # Each is imported on first use, so that `orchestrator --help` does not wait for pydantic.
@@ -36,6 +37,7 @@ else:
         "_api.orchestrator": ("Orchestrator", "run"),
         "_api.submission": ("Submission",),
         "_limits.prices": ("register_rates",),
+        "_records.approvals": ("ApprovalRequest",),
         "_records.errors": (
             "BudgetExceeded",
             "ConfigError",
@@ -55,7 +57,7 @@ else:
         "_spec.context": ("Context",),
         "_spec.contracts": ("delegation",),
         "_spec.human": ("HumanTool",),
-        "_spec.marks": ("sequential",),
+        "_spec.marks": ("idempotent", "needs_approval", "sequential"),
         "_spec.options": ("RunOptions",),
     }
 
@@ -71,6 +73,7 @@ else:
 
 __all__ = [
     "Agent",
+    "ApprovalRequest",
     "Budget",
     "BudgetExceeded",
     "Cancel",
@@ -95,6 +98,8 @@ __all__ = [
     "Usage",
     "delegate_to",
     "delegation",
+    "idempotent",
+    "needs_approval",
     "register_rates",
     "run",
     "sequential",

@@ -1,5 +1,6 @@
 """`Chat`: a conversation that the host program holds with an agent."""
 
+import copy
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -10,12 +11,13 @@ import anyio
 from orchestrator._core.mailbox import Mailbox
 from orchestrator._core.run import Run, conversation_in
 from orchestrator._limits.ledger import Ledger
-from orchestrator._records.errors import OutcomeError
+from orchestrator._records.approvals import ApprovalRequest, Decision
+from orchestrator._records.errors import ConfigError, OrchestratorError, OutcomeError
 from orchestrator._records.outcome import Cancel, Ok, ResultT
 from orchestrator._records.usage import NO_USAGE, Usage
 from orchestrator._spec.attachments import with_attachments
 from orchestrator._spec.budget import Budget
-from orchestrator._spec.tasks import Script, host_attachments, script_for, task_for
+from orchestrator._spec.tasks import ContinueTurn, Script, host_attachments, script_for, task_for
 
 if TYPE_CHECKING:
     from pydantic_ai.messages import ModelMessage
@@ -36,6 +38,7 @@ class Chat(Generic[ResultT]):
         self._mailbox = mailbox
         self._in_order = anyio.Lock(fast_acquire=True)
         """Keeps a message from overtaking an earlier one whose files are still being read."""
+        self._one_reply_at_a_time = anyio.Lock(fast_acquire=True)
         self._total = Ledger(Budget(), "")
         self._total.charge(earlier_usage)
 
@@ -50,8 +53,13 @@ class Chat(Generic[ResultT]):
     @property
     def messages(self) -> "list[ModelMessage]":
         """A copy of the history so far, as pydantic-ai messages."""
-        history = conversation_in(self._mailbox).history
-        return history.messages[:] if history else []
+        return conversation_in(self._mailbox).messages
+
+    @property
+    def pending(self) -> list[ApprovalRequest]:
+        """The calls that wait for a person. There are none unless the last turn has paused."""
+        turn = conversation_in(self._mailbox).turn
+        return copy.deepcopy(turn.pending) if turn else []
 
     @property
     def usage(self) -> Usage:
@@ -65,7 +73,7 @@ class Chat(Generic[ResultT]):
         inputs: Mapping[str, Any] | None = None,
         files: Mapping[str, bytes | Path] | None = None,
     ) -> Ok[ResultT] | Cancel:
-        """Send a message, and wait for the turn that answers it.
+        """Send a message, and wait for the turn that answers it. It denies all that is `pending`.
 
         Args:
             message: Text or plain data, or a list of those and pydantic-ai's media types.
@@ -125,6 +133,64 @@ class Chat(Generic[ResultT]):
         if (cancel := await self._run.runtime.run(cast)) is not None:
             raise OutcomeError(cancel.reason)
 
+    async def approve(self, id: str) -> Ok[ResultT] | Cancel:
+        """Let a pending call run, with the arguments that were shown, and go on with the turn.
+
+        Args:
+            id: The `id` of one of the requests in `pending`.
+
+        Returns:
+            The turn's next outcome, which may be another pause.
+
+        Raises:
+            OrchestratorError: No such request is pending, or it is a question. Also as for `call`.
+        """
+        return await self._go_on(id, Decision(True), "approval")
+
+    async def deny(self, id: str, reason: str = "") -> Ok[ResultT] | Cancel:
+        """Make a pending call or question fail in its snippet, and go on with the turn.
+
+        Args:
+            id: The `id` of one of the requests in `pending`.
+            reason: What the snippet and the model are told.
+
+        Returns:
+            The turn's next outcome, which may be another pause.
+
+        Raises:
+            OrchestratorError: No such request is pending. Also as for `call`.
+        """
+        return await self._go_on(id, Decision(False, reason))
+
+    async def answer(self, id: str, text: str) -> Ok[ResultT] | Cancel:
+        """Answer a pending question from `HumanTool()`, and go on with the turn.
+
+        Args:
+            id: The `id` of one of the requests in `pending`.
+            text: The answer.
+
+        Returns:
+            The turn's next outcome, which may be another pause.
+
+        Raises:
+            OrchestratorError: No such question is pending. Also as for `call`.
+        """
+        return await self._go_on(id, Decision(True, text), "question")
+
+    async def continue_turn(self) -> Ok[ResultT] | Cancel:
+        """Go on with a turn that a crash or a shutdown cut short, in the middle of its snippets.
+
+        No call that had finished is made again. One that had begun is made again only if its tool
+        is `idempotent`, and otherwise fails in its snippet.
+
+        Returns:
+            The turn's outcome. If the turn waits for a person, that is the same pause again.
+
+        Raises:
+            OrchestratorError: The last turn has ended, or was never begun. Also as for `call`.
+        """
+        return await self._go_on()
+
     async def stop(self) -> None:
         """End the conversation now, with all its sub-agents.
 
@@ -138,6 +204,28 @@ class Chat(Generic[ResultT]):
             await self._mailbox.wait()
 
         await self._run.runtime.run(stop)
+
+    async def _go_on(
+        self, id: str = "", decision: Decision | None = None, kind: str | None = None
+    ) -> Ok | Cancel:
+        if decision and not isinstance(decision.text, str):
+            raise ConfigError(f"a reply must be text, not {type(decision.text).__name__}")
+
+        async def go_on() -> Ok | Cancel:
+            async with self._one_reply_at_a_time:
+                turn = conversation_in(self._mailbox).turn
+                if decision:
+                    _check_pending(turn.pending if turn else [], id, kind)
+                if not (turn and turn.is_waiting):
+                    raise OrchestratorError("there is no turn to continue: none was cut short")
+                root, progress = self._run.root_scope(self._total), turn.progress
+                root.host_call.turn_id, root.host_call.seconds_used = progress.key, progress.seconds
+                root.host_call.decisions = {id: decision} if decision else {}
+                task = ContinueTurn(progress.task)
+                call = partial(self._run.delegator.ask, self._mailbox, task, root)
+                return await self._run.perform(root, call, ends_run=False)
+
+        return await self._run.runtime.run(go_on)
 
     async def _attached(self, task: Any, inputs: Any, files: Any) -> Any:
         spec, is_script = self._mailbox.agent.spec, isinstance(task, Script)
@@ -153,3 +241,14 @@ class Chat(Generic[ResultT]):
             return await self._run.perform(root, call, ends_run=False)
 
         return await self._run.runtime.run(ask)
+
+
+def _check_pending(pending: list[ApprovalRequest], id: str, kind: str | None) -> None:
+    if not (request := next((each for each in pending if each.id == id), None)):
+        raise OrchestratorError(
+            f"no request with the id {str(id)[:100]!r} is pending: it may have been answered "
+            "already. See chat.pending."
+        )
+    if kind and request.kind != kind:
+        use = "answer" if request.kind == "question" else "approve"
+        raise OrchestratorError(f"{id} is a call to {request.tool}: use {use}() or deny()")

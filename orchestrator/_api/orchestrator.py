@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from orchestrator._api import groups
 from orchestrator._api.chat import Chat
+from orchestrator._api.paused_runs import take_paused_run
 from orchestrator._api.plugins import create_runtime, require_store, require_temporal
 from orchestrator._api.submission import Submission
 from orchestrator._api.telemetry import Telemetry
 from orchestrator._core.admission import admit_new_agent, admit_restored_agent
 from orchestrator._core.mailbox import Mailbox
 from orchestrator._core.run import Run
-from orchestrator._core.runtime import Runtime
+from orchestrator._core.runtime import OnApproval, Runtime
 from orchestrator._limits.request_places import checked_bounds
 from orchestrator._records.errors import CancelCall, ConfigError, OutcomeError
 from orchestrator._records.events import Event
@@ -54,6 +55,8 @@ class Orchestrator:
         max_concurrent_requests: How many model requests may be in flight at once, over all its
             runs. The others wait, and runs take turns. A map gives a bound to each of its keys: a
             model such as `"openai:gpt-5.4"`, a provider such as `"openai"`, or `"*"` for the rest.
+        on_approval: Answers each `ApprovalRequest` in place, so that the tree does not pause. It
+            returns `True` to approve, and `False` or a reason to deny. It can be sync or async.
 
     Raises:
         ConfigError: An argument is not valid, or needs an extra that is not installed.
@@ -69,7 +72,10 @@ class Orchestrator:
         store: str | None = None,
         temporal: str | None = None,
         max_concurrent_requests: int | Mapping[str, int | None] | None = None,
+        on_approval: OnApproval | None = None,
     ) -> None:
+        if not (on_approval is None or callable(on_approval)):
+            raise ConfigError(f"on_approval must be a function of the request, not {on_approval!r}")
         if not isinstance(config, Config | None):
             raise ConfigError(f"config must be a Config(...), not {config!r}")
         if on_event and any(map(inspect.iscoroutinefunction, (on_event, type(on_event).__call__))):
@@ -78,7 +84,7 @@ class Orchestrator:
         telemetry = Telemetry(tracer_provider, trace_content)
         bounds = checked_bounds(max_concurrent_requests)
         self._runtimes = PerProcess(
-            partial(create_runtime, store, temporal, telemetry, on_event, bounds),
+            partial(create_runtime, store, temporal, telemetry, on_event, bounds, on_approval),
             disown=Runtime.disown,
         )
         self._runtimes.get()  # so that a mistake in an argument is raised now
@@ -185,9 +191,11 @@ class Orchestrator:
     ) -> Chat[ResultT]:
         """Go on with a conversation from the store.
 
+        With no store, it finds only a run of this orchestrator's that has paused, as of `execute`.
+
         Args:
             agent: The agent that the conversation was started with.
-            id: The conversation's id, such as `chat.id`.
+            id: The conversation's id, such as `chat.id` or `outcome.conversation`.
             inputs: Further inputs, as for `start`. Those that it had are in the store.
             **options: As for `execute`. Those that the conversation was started with still hold,
                 unless you give them anew. `model`, `model_settings`, `context` and `isolation` are
@@ -204,6 +212,8 @@ class Orchestrator:
 
         async def restore() -> Chat[ResultT]:
             self._runtime.check_open()
+            if isinstance(id, str) and id in self._runtime.paused_runs:
+                return take_paused_run(self._runtime, agent, id, inputs, options)
             store = require_store(self._runtime)
             stored = await store.options_of(id)
             one_call = stored.one_call and "budget" not in options
@@ -386,6 +396,7 @@ def run(
     store: str | None = None,
     temporal: str | None = None,
     max_concurrent_requests: int | Mapping[str, int | None] | None = None,
+    on_approval: OnApproval | None = None,
     inputs: Mapping[str, Any] | None = None,
     **options: Unpack[RunOptions],
 ) -> Ok[ResultT] | Cancel:
@@ -402,6 +413,7 @@ def run(
         store: The URL of a SQLite or PostgreSQL database, in which every step is saved.
         temporal: The `HOST:PORT` through which agents that have a queue reach their workers.
         max_concurrent_requests: How many model requests may be in flight, as for `Orchestrator`.
+        on_approval: Answers each call that needs approval, as for `Orchestrator`.
         inputs: Values that become variables of these names in the agent's sandbox.
         **options: As for `Orchestrator.execute`. See `RunOptions`.
 
@@ -417,6 +429,7 @@ def run(
         store=store,
         temporal=temporal,
         max_concurrent_requests=max_concurrent_requests,
+        on_approval=on_approval,
     )
     with closing(orc):
         return orc._runtime.block_on(partial(orc._execute, agent, task, inputs, options))

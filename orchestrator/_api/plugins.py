@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 from orchestrator._core.protocols import MemoryStorage, Storage, TaskQueues
-from orchestrator._core.runtime import Listener, Runtime
+from orchestrator._core.runtime import Listener, OnApproval, Runtime
 from orchestrator._core.scope import Scope
 from orchestrator._limits.agent_counter import AgentCounter
 from orchestrator._records.errors import ConfigError
@@ -21,8 +21,9 @@ def create_runtime(
     tracer: Listener,
     on_event: Listener | None,
     request_bounds: Mapping[str, int | None],
+    on_approval: OnApproval | None,
 ) -> Runtime:
-    return Runtime(*_plug_ins(store, temporal), tracer, on_event, request_bounds)
+    return Runtime(*_plug_ins(store, temporal), tracer, on_event, request_bounds, on_approval)
 
 
 def _plug_ins(store: str | None, temporal: str | None) -> tuple[Storage, TaskQueues]:
@@ -65,7 +66,7 @@ class _NoQueues:
                     _refuse_queue(sub_agent.name)
 
     def agent_counter(self, turn_id: str, root_id: str) -> AgentCounter:
-        return AgentCounter()
+        return AgentCounter(turn_id, root_id)
 
     def create_agent(
         self, target: Target, id: str, context: Mapping[str, Any], scope: Scope, long_lived: bool

@@ -22,7 +22,6 @@ from orchestrator._spec.attachments import attached, with_attachments
 from sandbox.embedding import (
     CallFailed,
     HostFunction,
-    MemoryAccount,
     MemoryRefused,
     in_slices,
     pause,
@@ -77,12 +76,12 @@ def _status_and_value(outcome: Ok | Cancel, dataframes: bool) -> Pair:
 class AgentTool:
     """Answers one call. Each public method but `dispatch` is a snippet's function of that name."""
 
-    def __init__(self, spec: AgentSpec, delegator: Delegator, scope: Scope) -> None:
+    def __init__(self, spec: AgentSpec, delegator: Delegator, scope: Scope, call_id: str) -> None:
         self._spec = spec
         self._delegator = delegator
         self._scope = scope
         self._dataframes = spec.config.dataframes and spec.config.language == "python"
-        self._results_memory = MemoryAccount(scope.memory)
+        self._call_id = call_id
         self._refusal: Pair | None = None
         """Stands for every result that there was no memory for, of which there can be many."""
 
@@ -93,14 +92,14 @@ class AgentTool:
             if namespace != "AgentTool":
                 target = self._target(name)
                 arguments = await in_slices(_checked, target.bind, args, kwargs)
-                outcome = await self._delegator.call(target, arguments, self._scope)
+                outcome = await self._delegator.call(
+                    target, arguments, self._scope, None, self._call_id
+                )
                 return await in_slices(as_pair, outcome, self._dataframes)
             function = HostFunction(name, getattr(self, member))
             return await function.function(**_checked(function.bind, args, kwargs))
         except (DelegationError, QueueFull) as error:
             raise CallFailed(error) from None
-        finally:
-            self._results_memory.give_back()
 
     async def call(
         self, agent: Any, task: Any = None, inputs: Any = None, files: Any = None
@@ -108,11 +107,11 @@ class AgentTool:
         if isinstance(agent, str) and agent in self._delegator.mailboxes:
             mailbox = self._mailbox(agent)
             task = await in_slices(self._task, mailbox.target, task, inputs, files)
-            outcome = await self._delegator.ask(mailbox, task, self._scope)
+            outcome = await self._delegator.ask(mailbox, task, self._scope, self._call_id)
         else:
             target = self._target(agent, or_id=True)
             task = await in_slices(self._task, target, task, inputs, files)
-            outcome = await self._delegator.call(target, task, self._scope)
+            outcome = await self._delegator.call(target, task, self._scope, None, self._call_id)
         return await in_slices(as_pair, outcome, self._dataframes)
 
     then = and_then = call
@@ -164,7 +163,7 @@ class AgentTool:
             )
         if timeout is not None and not (type(timeout) in (int, float) and 0 < timeout < 1e9):
             raise DelegationError(f"the timeout must be a number of seconds, not {_shown(timeout)}")
-        pairs = await self._delegator.call_all(calls, self._scope, at_once, self._kept, timeout)
+        pairs = await self._call_all(calls, timeout)
         cancels = (pair for pair in pairs if pair[0] == "cancel")
         combined = next(cancels, ["ok", [pair[1] for pair in pairs]])[:2]
         if all(len(pair) == 2 for pair in pairs):
@@ -172,8 +171,7 @@ class AgentTool:
         return [*combined, [pair[2] if len(pair) > 2 else {} for pair in pairs]]
 
     async def gather(self, tasks: Any) -> list[Pair]:
-        calls, at_once = await in_slices(self._calls, tasks), self._spec.config.max_sub_agents
-        return await self._delegator.call_all(calls, self._scope, at_once, self._kept)
+        return await self._call_all(await in_slices(self._calls, tasks))
 
     async def pipeline(self, agents: Any) -> None:
         """Check a pipeline's agents. The prelude runs its steps, which may hold Lua or Python."""
@@ -191,6 +189,16 @@ class AgentTool:
             "duration": least_left(every, "max_duration"),
         }
 
+    async def _call_all(
+        self, calls: list[tuple[Target, Any]], timeout: float | None = None
+    ) -> list[Pair]:
+        delegator, at_once = self._delegator, self._spec.config.max_sub_agents
+        pairs = await delegator.call_all(
+            calls, self._scope, at_once, self._kept, timeout, self._call_id
+        )
+        delegator.records.memory_for(self._call_id).give_back()  # the reply is counted from here on
+        return pairs
+
     def _check_room_for_another(self) -> None:
         running = sum(mailbox.running for mailbox in self._delegator.mailboxes.values())
         if (limit := self._spec.config.max_sub_agents) and running >= limit:
@@ -206,7 +214,7 @@ class AgentTool:
             # Lua would otherwise reject the whole list for this one value.
             pair = as_pair(Cancel(_UNFIT_FOR_LUA))
         try:
-            self._results_memory.take(size_of(pair))
+            self._delegator.records.memory_for(self._call_id).take(size_of(pair))
         except MemoryRefused as error:
             self._refusal = self._refusal or as_pair(Cancel(reason_for(error)))
             return self._refusal

@@ -1,15 +1,17 @@
 """What the core hands to a store, so that a conversation can go on in another process."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from orchestrator._core.call_records import CallRecord
 from orchestrator._limits.ledger import Ledger
+from orchestrator._records.approvals import ApprovalRequest
 from orchestrator._records.trace import Node
 from orchestrator._spec.agent_spec import Target
 from orchestrator._spec.attachments import NO_ATTACHMENTS, Attachments
-from sandbox.embedding import Session, Variables
+from sandbox.embedding import Log, Session, Variables
 
 if TYPE_CHECKING:
     from pydantic_ai.messages import ModelMessage
@@ -33,6 +35,42 @@ class TurnProgress:
     iterations: int = 0
     failures: int = 0
     ended: bool = False
+    has_log: bool = False
+    """Whether the fields below were kept. Format 1 did not keep them."""
+    task: str = ""
+    """The preview of the task."""
+    seconds: float = 0
+    """How long the turn has run, apart from any pause."""
+    action: str = ""
+    """The id of the snippet, or the batch of a model's own calls, that is under way."""
+    action_seconds: float = 0
+    reports: Sequence[str] = ()
+    """In the text protocol, the results of the blocks of the last reply that have run."""
+    earlier_nodes: Sequence[tuple[str, int]] = ()
+    """`node` and `reported` as they were at each earlier pause or crash in this step."""
+    earlier_sub_agents: Sequence[str] = ()
+    """The long-lived sub-agents that there were before this step."""
+    agents_started: int = 0
+    """For a root agent's turn, its count towards `max_tree_agents`."""
+    made_files: Sequence[str] = ()
+    shut_down: bool = False
+    """Whether the orchestrator was closed in the middle of the turn."""
+
+
+@dataclass(frozen=True)
+class Action:
+    """One snippet, or one batch of a model's own calls."""
+
+    id: str
+    goes_on: bool
+    """Whether it had begun before a pause or a crash."""
+    seconds_used: float
+    earlier_sub_agents: Sequence[str]
+    record_progress: Callable[[], None]
+    """Notes its conversation for the next save."""
+
+    def call_id(self, number: int) -> str:
+        return f"{self.id}-{number}"
 
 
 @dataclass(frozen=True)
@@ -51,6 +89,10 @@ class Checkpoint:
     """The files in its working folder, if it has one."""
     lasting: Attachments = NO_ATTACHMENTS
     """What it was started with, and gets again whenever its variables are cleared."""
+    log: Log | None = None
+    pending: Sequence[ApprovalRequest] = ()
+    calls: dict[str, CallRecord] = field(default_factory=dict)
+    """This is filled in only by `claim`. Each record is written by itself, by `record_call`."""
 
 
 @dataclass(frozen=True)
@@ -70,14 +112,20 @@ class Checkpointer:
     This class itself does nothing, and serves the runs that have no store. A store subclasses it.
     """
 
+    is_durable = False
+    """Whether what it saves can be restored, so that a paused tree need not stay in memory."""
+
     def record_scope(self, scope: "Scope") -> None:
         """Note that a scope's node or ledgers have changed. Any thread may call this."""
 
     def record_conversation(self, conversation: "Conversation") -> None:
         """Note a conversation as it is now."""
 
+    def record_call(self, conversation_id: str, call_id: str, record: CallRecord | None) -> None:
+        """Note a call's record, or that it has none any more."""
+
     def record_queued(
-        self, scope: "Scope", target: Target, task: Any, receiver_id: str
+        self, scope: "Scope", target: Target, task: Any, details: dict[str, Any]
     ) -> AbstractContextManager[None]:
         """Note a message for as long as it waits in a mailbox, so that a crash cannot hide it."""
         return nullcontext()
@@ -111,9 +159,12 @@ class Checkpointer:
         """Read the stored trace below a node."""
         return []
 
-    async def take_unanswered(self, checkpoint: Checkpoint) -> list[Node]:
-        """List the messages that a crash kept its sub-agents from answering, each only once."""
-        return []
+    async def unanswered(self, checkpoint: Checkpoint) -> dict[str, Node]:
+        """Find the messages that a crash kept its sub-agents from answering, by their ids."""
+        return {}
+
+    def record_reported(self, unanswered: dict[str, Node]) -> None:
+        """Note that the model has been told of these messages, so that they are not found again."""
 
     async def release(self) -> None:
         """Write no more, and give up the run's conversations so that another may resume them."""

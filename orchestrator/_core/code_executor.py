@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,13 @@ import anyio
 
 from orchestrator._core import agent_methods
 from orchestrator._core.cancellation import abort_all
+from orchestrator._core.checkpoints import Action, Checkpoint
 from orchestrator._core.delegator import Delegator
 from orchestrator._core.sandbox_names import SandboxNames
 from orchestrator._core.scope import Scope
 from orchestrator._core.snippet_calls import SnippetCalls
 from orchestrator._core.snippet_images import with_images
-from orchestrator._records.errors import CancelCall, ConfigError
+from orchestrator._records.errors import CancelCall, ConfigError, Paused
 from orchestrator._records.reason import Reason
 from orchestrator._records.snippet import ExecutedSnippet
 from orchestrator._records.text import as_text
@@ -25,8 +27,8 @@ from orchestrator._spec.agent_spec import AgentSpec
 from orchestrator._spec.attachments import Attachments
 from orchestrator._spec.config import Config
 from orchestrator._spec.tasks import Script
-from sandbox import Limits, Result, SandboxError, SandboxUnavailable, SnippetError
-from sandbox.embedding import MemoryAccount, Session, Variables, in_slices
+from sandbox import Image, Limits, Result, SandboxError, SandboxUnavailable, SnippetError
+from sandbox.embedding import Log, MemoryAccount, Session, Suspended, Variables, in_slices
 
 _CODE_PREVIEW_LENGTH = 10 * PREVIEW_LENGTH
 _MAX_ASSIGNED_NAMES = _NAME_LENGTH = 100
@@ -75,44 +77,82 @@ class CodeExecutor:
         self._session.add_inputs(attachments.inputs)
 
     async def run(
-        self, script: Script, agent: object, delegator: Delegator, turn: Scope
+        self, script: Script, agent: object, delegator: Delegator, turn: Scope, action: Action
     ) -> ExecutedSnippet:
-        """Run one snippet, if the rate limit and the agent's guard allow it.
+        """Run one snippet, if the rate limit and the agent's guard allow it, or go on with one.
 
-        At `sandbox_timeout` the session kills the snippet's process, and cancels the call that it
-        is waiting on with all below that. The snippet's casts and long-lived agents end here.
+        At `sandbox_timeout` the session kills the snippet's process, and cancels the calls that it
+        is waiting on with all below those. The snippet's casts and long-lived agents end here.
         """
         assert self._session and self._names
         code = as_text(script.code, _CODE_PREVIEW_LENGTH)
         with turn.child("snippet", self._names.language, code) as scope:
             self.release_value()
             scope.memory = self._value_memory = MemoryAccount(turn.memory)
-            await scope.run.rate_limiter.admit_snippet(scope)
-            calls = SnippetCalls(self._names, delegator, scope)
-            config = self._names.spec.config
-            timeout = config.sandbox_timeout or math.inf
-            refusal, time_left = await _ask_guard(agent, script, scope, timeout)
+            timeout = self._names.spec.config.sandbox_timeout or math.inf
+            if action.goes_on:
+                refusal, time_left = None, _rounded(timeout - action.seconds_used)
+                _track_earlier_sub_agents(delegator, action, scope)
+            else:
+                await scope.run.rate_limiter.admit_snippet(scope)
+                refusal, time_left = await _ask_guard(agent, script, scope, timeout)
             if refusal:
                 snippet = ExecutedSnippet(Result(error=refusal), scope.node, ran=False)
             else:
-                with _as_config_error():
-                    result = await self._session.run(
-                        script.code,
-                        calls,
-                        timeout=time_left,
-                        memory=scope.memory,
-                        cpu=config.sandbox_cpu,
-                    )
-                if calls.notes:
-                    result = replace(result, output=calls.notes + result.output)
+                calls = SnippetCalls(self._names, delegator, scope, action)
+                code_to_run = None if action.goes_on else script.code
+                result = await self._execute(code_to_run, calls, scope, time_left)
                 value = calls.answer.value if calls.answer else result.value
                 snippet = ExecutedSnippet(result, scope.node, bool(calls.answer), value)
                 snippet = await in_slices(with_images, snippet, calls.images)
+                if not (result.error and result.error.kind == "syntax"):
+                    delegator.records.forget_actions(lambda other: other != action.id)
             _fill_in_node(snippet)
             if snippet.was_killed:
                 await abort_all(scope.background)
             await scope.run.checkpointer.wait_for_variables(self._session)
         return snippet
+
+    async def _execute(
+        self, code: str | None, calls: SnippetCalls, scope: Scope, seconds: float
+    ) -> Result:
+        """Run `code`, or else go on with the unfinished snippet, until it ends or pauses."""
+        assert self._session and self._names
+        deadline, output, images = anyio.current_time() + seconds, "", list[Image]()
+        while True:
+            run = (
+                partial(self._session.run, code) if code is not None else self._session.continue_run
+            )
+            cpu = self._names.spec.config.sandbox_cpu
+            try:
+                with _as_config_error():
+                    result = await run(calls, timeout=seconds, memory=scope.memory, cpu=cpu)
+            except Suspended as suspended:
+                output, images = output + suspended.output, images + suspended.images
+                if pending := await calls.take_pending(suspended.calls):
+                    so_far = Result(output=calls.notes + output, images=images)
+                    scope.node.output = so_far.output
+                    await in_slices(with_images, ExecutedSnippet(so_far, scope.node), calls.images)
+                    raise Paused(pending) from None
+                # Its calls only waited for one that has since ended, or that it has cancelled.
+                code, seconds = None, _rounded(deadline - anyio.current_time())
+            else:
+                if calls.notes or output or images:
+                    output, images = calls.notes + output + result.output, images + result.images
+                    result = replace(result, output=output, images=images)
+                return result
+
+    @property
+    def unfinished_code(self) -> str:
+        return (self._session and self._session.unfinished_code) or ""
+
+    async def abandon_run(self) -> None:
+        if self._session:
+            await self._session.abandon_run()
+
+    @property
+    def log(self) -> Log | None:
+        return self._session.log if self._session else None
 
     def release_value(self) -> None:
         self._value_memory.give_back()
@@ -126,17 +166,16 @@ class CodeExecutor:
         """The files in the working folder, or `None` if the sandbox has no folder."""
         return self._session.files if self._session else None
 
-    def restore(
-        self, spec: AgentSpec, variables: Variables | None, files: Mapping[str, bytes] | None
-    ) -> None:
-        """Start from stored variables and files. This must come before the first snippet."""
+    def restore(self, spec: AgentSpec, checkpoint: Checkpoint) -> None:
+        """Start from a stored sandbox. This must come before the first snippet."""
+        variables = checkpoint.variables
         if variables and variables.language != spec.config.language:
             raise ConfigError(
                 f"this conversation's variables are {variables.language.title()}'s, and "
                 f'{spec.name} no longer writes that: resume it with language="{variables.language}"'
             )
         if spec.config.language:
-            self._replace_session(spec.config, variables, files)
+            self._replace_session(spec.config, variables, checkpoint.files, checkpoint.log)
 
     async def park(self) -> None:
         if self._session:
@@ -148,14 +187,18 @@ class CodeExecutor:
             self._session.reset()
 
     def _replace_session(
-        self, config: Config, variables: Variables | None, files: Mapping[str, bytes] | None
+        self,
+        config: Config,
+        variables: Variables | None,
+        files: Mapping[str, bytes] | None,
+        log: Log | None = None,
     ) -> None:
         files = None if files is None else dict(files)
         self.clear()
         options = _session_options(config)
         try:
             with _as_config_error():
-                self._session = Session(**options, variables=variables, files=files)
+                self._session = Session(**options, variables=variables, files=files, log=log)
         except ValueError as error:  # such as a module with a name that the language cannot have
             raise ConfigError(str(error)) from error
         self._options = options
@@ -189,10 +232,21 @@ async def _ask_guard(
     with anyio.move_on_after(timeout) as clock:
         if denial := await agent_methods.call_guard(agent, script.code, scope):
             return SnippetError("refused", f"The code was not run: {denial}"), 0
-        # The rounding keeps the figure short in the message of a timeout.
-        return None, max(round(clock.deadline - anyio.current_time(), 2), 0)
+        return None, _rounded(clock.deadline - anyio.current_time())
     message = f"The code was not run: its guard ran past the timeout of {timeout:g} s"
     return SnippetError("timeout", message), 0
+
+
+def _rounded(seconds: float) -> float:
+    """Keep the time that is left short, since it appears in the message of a timeout."""
+    return max(round(seconds, 2), 0)
+
+
+def _track_earlier_sub_agents(delegator: Delegator, action: Action, scope: Scope) -> None:
+    """Have a kill also end the long-lived agents that the snippet started before it paused."""
+    for id, mailbox in delegator.mailboxes.items():
+        if id not in action.earlier_sub_agents:
+            scope.track(mailbox)
 
 
 def _fill_in_node(snippet: ExecutedSnippet) -> None:
@@ -211,6 +265,8 @@ def _fill_in_node(snippet: ExecutedSnippet) -> None:
 def _as_config_error() -> Iterator[None]:
     try:
         yield
+    except Suspended:
+        raise
     except SandboxUnavailable as error:  # this is no mistake, and it ends only the one call
         raise CancelCall(
             Reason("unavailable", f"The code was not run: {error}", cause=error)

@@ -7,30 +7,34 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from orchestrator._core import agent_methods
+from orchestrator._core.agent_calls import NOT_REPEATED
+from orchestrator._core.call_records import CallRecords
 from orchestrator._core.cancellation import abort_all
 from orchestrator._core.checkpoints import Checkpoint, TurnProgress
 from orchestrator._core.code_executor import CodeExecutor
 from orchestrator._core.delegator import Delegator
 from orchestrator._core.mailbox import Mailbox
 from orchestrator._core.scope import Scope
+from orchestrator._core.turn_state import SNIPPET, TurnState
 from orchestrator._core.workspace import Workspace
 from orchestrator._limits.tree_memory import cancelling_if_refused
 from orchestrator._limits.turn_budgets import TurnBudgets
 from orchestrator._model import feedback
-from orchestrator._records.errors import CancelCall, InvalidResult
+from orchestrator._records.errors import CancelCall, InvalidResult, OrchestratorError, Paused
 from orchestrator._records.media import parts_of
 from orchestrator._records.reason import Reason
 from orchestrator._records.snippet import ExecutedSnippet
 from orchestrator._records.text import whole_text
-from orchestrator._records.trace import count_children
 from orchestrator._spec.agent_spec import AgentSpec, Target
 from orchestrator._spec.attachments import AttachedTask, Attachments, attached
 from orchestrator._spec.schema import INVALID_RESULT, check_result
-from orchestrator._spec.tasks import Script
+from orchestrator._spec.tasks import ContinueTurn, Script
 from sandbox.embedding import in_slices, split_images
 
 # These import pydantic-ai, which takes over a second. An agent that uses no model never loads them.
 if TYPE_CHECKING:
+    from pydantic_ai.messages import ModelMessage
+
     from orchestrator._core.turn import Turn
     from orchestrator._model.history import History
     from orchestrator._model.prompt import Prompt
@@ -54,10 +58,13 @@ class Conversation:
         self._instance: Any = None
         self._executor = CodeExecutor()
         self._sub_agents: dict[str, Mailbox] = {}
-        self._progress: TurnProgress | None = None
+        self.turn: TurnState | None = None
+        """Its latest turn, which may have ended."""
+        self.is_paused = False
         self.define(target)
         self.memory = caller.memory_for(self.spec)
         """Counts its history directly, and all else through the accounts below this one."""
+        self._records = CallRecords(partial(self._checkpointer.record_call, id), self.memory)
         self._workspace = Workspace(self._executor, self.memory if caller.depth >= 0 else None)
 
     def define(self, target: Target) -> None:
@@ -82,49 +89,79 @@ class Conversation:
         self._workspace.add_lasting(self.spec, attachments)
 
     async def take_turn(self, task: Any, scope: Scope) -> Any:
-        """Work on a task: run it as a script, give it to the model, or give it to `handle`."""
+        """Work on a task: run it as a script, give it to the model, or give it to `handle`.
+
+        If its turn has paused or been cut short, the same call goes on with it, and any other call
+        ends it.
+        """
         self._checkpointer.record_scope(scope)
-        self._checkpointer.record_conversation(self)
-        budgets = TurnBudgets(self._budgets, f"{self.spec.name}'s calls", scope.turn_id)
-        delegator = Delegator(budgets, self._sub_agents)
+        self._record()
+        given = attached(task)
+        turn, goes_on = await self._turn_for(given, scope)
+        delegator = Delegator(turn.budgets, self._sub_agents, self._records)
         try:
-            task = await self._begin_turn(attached(task), budgets, scope)
+            task = await (self._go_on if goes_on else self._begin)(given, turn, scope)
             if isinstance(task, Script):
-                return await self._run_script(task, delegator, scope)
+                return await self._run_script(task, turn, delegator, scope)
             if self.spec.uses_model:
-                turn = await self._turn_for_model(task, delegator, scope)
-                return await self._for_caller(await turn.run(), scope)
-            return await self._for_caller(await self._call_handle(task, scope), scope)
+                model_turn = await self._turn_for_model(task, turn, delegator, scope)
+                return await self._for_caller(await model_turn.run(), scope)
+            return await self._for_caller(await self._call_handle(task, turn, scope), scope)
+        except Paused as paused:
+            await self._pause(turn, paused)
+            raise
         except CancelCall as cancel:
             must_raise = self._contract and self._contract.on_invalid == "raise"
             if must_raise and cancel.reason.error == INVALID_RESULT:
                 raise InvalidResult(cancel.reason) from None
             raise
         finally:
-            scope.show_budgets(budgets.overall)
-            scope.files = self._workspace.end_turn()
-            await self._end_turn()
+            scope.show_budgets(turn.budgets.overall)
+            if not turn.pending:
+                scope.files = await self._end_turn(turn)
+
+    def set_paused(self, is_paused: bool) -> None:
+        self.is_paused = is_paused
+        for mailbox in self._sub_agents.values():
+            mailbox.set_paused(is_paused)
 
     async def park(self) -> None:
-        await self._executor.park()
+        # With no store there is no need to rely on a replay, and a live guest is the surer way.
+        if self._checkpointer.is_durable or not (self.turn and self.turn.pending):
+            await self._executor.park()
+        for mailbox in list(self._sub_agents.values()) if self.is_paused else ():
+            if not mailbox.busy:
+                await mailbox.agent.park()
 
     async def aclose(self) -> None:
         """End its process and its sub-agents. Its history and its last checkpoint remain."""
         self.memory.give_back()
+        self._records.release_memory()
         self._workspace.close()
         await abort_all(self._sub_agents.values())
+        await self._records.close_paused_agents()
         self._checkpointer.record_closed(self.id)
 
+    @property
+    def messages(self) -> "list[ModelMessage]":
+        """Its history. After a crash, that has the note which the model gets with a new task."""
+        if self.history and self.turn and self.turn.is_waiting and not self.turn.pending:
+            return self._history_without(self.turn, self.history).messages
+        return self.history.messages[:] if self.history else []
+
     def checkpoint(self) -> Checkpoint:
+        files, turn = self._executor.files, self.turn
         return Checkpoint(
             self.spec.name,
             self.top_id,
             self.history.messages[:] if self.history else [],
             self._executor.variables,
             {id: each.target.name for id, each in self._sub_agents.items() if not each.stopped},
-            self._progress and replace(self._progress),
-            None if (files := self._executor.files) is None else dict(files),
+            replace(turn.as_recorded(), made_files=self._workspace.made_names) if turn else None,
+            None if files is None else dict(files),
             self._workspace.lasting,
+            self._executor.log,
+            turn.pending if turn else (),
         )
 
     async def connected_spec(self) -> AgentSpec:
@@ -136,15 +173,80 @@ class Conversation:
 
         return await in_slices(prompt_for, await self.connected_spec(), self._returns)
 
-    async def _begin_turn(self, given: AttachedTask, budgets: TurnBudgets, scope: Scope) -> Any:
+    def _record(self) -> None:
+        self._checkpointer.record_conversation(self)
+
+    def _state_for(self, progress: TurnProgress) -> TurnState:
+        budgets = TurnBudgets(self._budgets, f"{self.spec.name}'s calls", progress.key)
+        return TurnState(progress, budgets, self._records, self._record)
+
+    async def _turn_for(self, given: AttachedTask, scope: Scope) -> tuple[TurnState, bool]:
+        """Return the turn that answers a call, and whether that had already begun."""
+        earlier = self.turn
+        is_same = earlier is not None and earlier.progress.key == scope.turn_id
+        if isinstance(given.task, ContinueTurn) and not (
+            earlier and is_same and earlier.is_waiting
+        ):
+            raise OrchestratorError("that turn is over: another message reached the chat first")
+        self.set_paused(False)
+        if earlier and is_same:
+            return earlier, True
+        if earlier and earlier.is_waiting:
+            await self._abandon(earlier)
+        progress = TurnProgress(scope.turn_id, scope.id, has_log=True, task=scope.node.input)
+        self.turn = self._state_for(progress)
+        return self.turn, False
+
+    async def _begin(self, given: AttachedTask, turn: TurnState, scope: Scope) -> Any:
         """Return the task to work on. A contract's method makes it from the call's arguments."""
-        self._progress, task = TurnProgress(scope.turn_id, scope.id), given.task
+        turn.run_at(scope)
         if given.lasting:
             self.add_lasting(given.lasting)
         self._workspace.begin_turn(self.spec, given.attachments)
-        if self._contract and not isinstance(task, Script):
-            return await agent_methods.call_contract(self._instance, self._contract, task, scope)
-        return task
+        if self._contract and not isinstance(given.task, Script):
+            contract = self._contract
+            return await agent_methods.call_contract(self._instance, contract, given.task, scope)
+        return given.task
+
+    async def _go_on(self, given: AttachedTask, turn: TurnState, scope: Scope) -> Any:
+        """Return the script that is to go on. A model needs no task, as its history has that."""
+        if not turn.can_go_on:
+            raise CancelCall(NOT_REPEATED)
+        turn.run_at(scope)
+        self._workspace.continue_turn(given.attachments)
+        return None if turn.progress.by_model else Script(self._executor.unfinished_code)
+
+    async def _pause(self, turn: TurnState, paused: Paused) -> None:
+        turn.pause(paused.pending)
+        self.set_paused(True)
+        self._record()
+        for mailbox in list(self._sub_agents.values()):
+            await mailbox.drain()  # the casts that are under way run to their ends
+        if self._checkpointer.is_durable:
+            await self.park()
+
+    async def _abandon(self, turn: TurnState) -> None:
+        """End a turn that had paused or been cut short, as if its snippet had been killed."""
+        self.history = self.history and self._history_without(turn, self.history)
+        self._checkpointer.record_reported(turn.lost_messages)
+        try:
+            if turn.progress.action:
+                await self._executor.abandon_run()
+                earlier = turn.progress.earlier_sub_agents
+                await abort_all(
+                    [each for id, each in self._sub_agents.items() if id not in earlier]
+                )
+                await turn.end_action()
+        finally:
+            await self._end_turn(turn)
+
+    def _history_without(self, turn: TurnState, history: "History") -> "History":
+        """Copy the history, and tell the model in the copy that this turn is over."""
+        from orchestrator._core.abandoned_turns import report_abandoned
+
+        keeps_state = self.spec.config.binding_scope == "conversation"
+        report_abandoned(turn, copy := history.copy(), keeps_state, self._executor.variables)
+        return copy
 
     async def _for_caller(self, answer: Any, scope: Scope) -> Any:
         """The host gets an answer as its declared type, and an agent gets that type's data."""
@@ -155,23 +257,25 @@ class Conversation:
         except ValueError as error:
             raise CancelCall(Reason.raised("failed", "The result cannot be sent", error)) from None
 
-    async def _end_turn(self) -> None:
+    async def _end_turn(self, turn: TurnState) -> dict[str, bytes]:
+        """Return the files that the turn made or changed."""
+        files = self._workspace.end_turn()
         self._executor.release_value()
         if self.spec.config.binding_scope != "conversation":
             self._workspace.clear(self.spec)
             await abort_all(self._sub_agents.values())
-        assert self._progress
-        self._progress.ended = True
-        self._checkpointer.record_conversation(self)
+        turn.end()
+        self._record()
+        return files
 
-    async def _save(self, scope: Scope) -> None:
-        assert self._progress
-        # After a crash, the model is told about whatever is added to the trace from here on.
-        self._progress.reported = count_children(scope.node)
-        self._checkpointer.record_conversation(self)
+    async def _save(self, turn: TurnState) -> None:
+        turn.begin_step(self._sub_agents)
+        self._record()
         await self._checkpointer.save()
 
-    async def _turn_for_model(self, task: Any, delegator: Delegator, scope: Scope) -> "Turn":
+    async def _turn_for_model(
+        self, task: Any, turn: TurnState, delegator: Delegator, scope: Scope
+    ) -> "Turn":
         model = self._runtime.models.model_for(self.spec)
         from orchestrator._core.turn import Turn
         from orchestrator._model.history import History
@@ -179,14 +283,13 @@ class Conversation:
         prompt = await self.prompt()
         self.history = self.history or History(self.id)
         self.history.instructions = prompt.instructions
-        assert self._progress
-        if not self._progress.by_model:
+        if not turn.progress.by_model:
             task, images = await in_slices(split_images, task)
             task = task if scope.depth == 0 else await self._counted_text(task)
             if description := self._workspace.take_description():
                 self.history.say(description)
             self.history.add_task(task, images if self.spec.config.vision else ())
-            self._progress.by_model = True
+            turn.progress.by_model = True
         return Turn(
             config=self.spec.config,
             prompt=prompt,
@@ -194,9 +297,9 @@ class Conversation:
             history=self.history,
             delegator=delegator,
             scope=scope,
-            progress=self._progress,
-            run_snippet=partial(self._run_snippet, delegator=delegator, scope=scope),
-            save=partial(self._save, scope),
+            state=turn,
+            run_snippet=partial(self._run_snippet, turn=turn, delegator=delegator, scope=scope),
+            save=partial(self._save, turn),
         )
 
     async def _counted_text(self, task: Any) -> Any:
@@ -210,26 +313,31 @@ class Conversation:
             self.memory.take(sys.getsizeof(text) if text is not None else int(room) + 1)
         return text
 
-    async def _call_handle(self, task: Any, scope: Scope) -> Any:
+    async def _call_handle(self, task: Any, turn: TurnState, scope: Scope) -> Any:
         await scope.admit_spending()
-        await self._save(scope)
+        await self._save(turn)
         answer = await agent_methods.call_handle(self._instance, task, scope)
         return await check_result(answer, self._returns, self.spec.config.sandbox_timeout)
 
-    async def _run_script(self, script: Script, delegator: Delegator, scope: Scope) -> Any:
-        await self._save(scope)
-        snippet = await self._run_snippet(script, delegator, scope)
+    async def _run_script(
+        self, script: Script, turn: TurnState, delegator: Delegator, scope: Scope
+    ) -> Any:
+        await self._save(turn)
+        snippet = await self._run_snippet(script, turn, delegator, scope)
         if error := snippet.result.error:
             message, lost = feedback.failure(snippet), snippet.result.lost or None
             raise CancelCall(Reason(error.kind, message, line=error.line, lost=lost))
         return snippet.value
 
     async def _run_snippet(
-        self, script: Script, delegator: Delegator, scope: Scope
+        self, script: Script, turn: TurnState, delegator: Delegator, scope: Scope
     ) -> ExecutedSnippet:
         self._executor.configure(await self.connected_spec())
+        earlier_calls = turn.earlier_work if turn.progress.action else []
         try:
-            return await self._executor.run(script, self._instance, delegator, scope)
+            async with turn.action(SNIPPET) as action:
+                snippet = await self._executor.run(script, self._instance, delegator, scope, action)
         finally:
-            if self.spec.config.binding_scope == "iteration":
+            if self.spec.config.binding_scope == "iteration" and not turn.progress.action:
                 self._workspace.clear(self.spec)
+        return replace(snippet, earlier_calls=earlier_calls) if earlier_calls else snippet

@@ -27,11 +27,12 @@ class Mailbox:
         self.expired = False
         """Whether it stopped because it had been idle for too long."""
         self._idle_timeout = math.inf if idle_timeout is None else idle_timeout
-        self._lifetime = anyio.CancelScope(deadline=anyio.current_time() + self._idle_timeout)
+        self._lifetime = anyio.CancelScope()
         self._until_parking = anyio.CancelScope()
         self._queue: dict[Job, anyio.Event] = {}
         """The messages in order. Each one's event is set when it is first."""
         self._closed = anyio.Event()
+        self._restart_idle_clock()
 
     async def serve(self, on_close: Callable[[], Awaitable[None]]) -> None:
         """Park the agent whenever it is idle, and close it at the end. This needs its own task."""
@@ -44,11 +45,11 @@ class Mailbox:
                     await self.agent.park()
             self.expired = not self.stopped
             self.stop()
-            await self._drain()
+            await self.drain()
         finally:
             self.abort()
             with anyio.CancelScope(shield=True):
-                await self._drain()
+                await self.drain()
                 # Each step happens, last first, even if one fails, or a waiter would wait for ever.
                 async with AsyncExitStack() as closing:
                     closing.callback(self._closed.set)
@@ -83,6 +84,11 @@ class Mailbox:
         del self._queue[job]
         self._advance()
 
+    def set_paused(self, is_paused: bool) -> None:
+        self.agent.set_paused(is_paused)
+        if not self._queue:
+            self._restart_idle_clock()
+
     def stop(self) -> None:
         """Let the running turn finish, and drop the other messages."""
         self.stopped = True
@@ -103,9 +109,14 @@ class Mailbox:
         if self._queue:
             next(iter(self._queue.values())).set()
         else:
-            self._lifetime.deadline = anyio.current_time() + self._idle_timeout
+            self._restart_idle_clock()
             self._until_parking.deadline = anyio.current_time() + _IDLE_SECONDS_BEFORE_PARKING
 
-    async def _drain(self) -> None:
+    def _restart_idle_clock(self) -> None:
+        idle_timeout = math.inf if self.agent.is_paused else self._idle_timeout
+        self._lifetime.deadline = anyio.current_time() + idle_timeout
+
+    async def drain(self) -> None:
+        """Wait until the messages that are in the queue now have had their turns."""
         for job in list(self._queue):
             await job.wait()

@@ -21,6 +21,8 @@ class RunningAgent(Protocol):
     spec: AgentSpec
     context: Mapping[str, Any]
     memory: MemoryAccount
+    is_paused: bool
+    """Whether it is part of a tree that waits for a person. Its idle timeout does not run then."""
 
     async def open(self, scope: "Scope") -> None:
         """Get a long-lived agent ready for its first message."""
@@ -30,6 +32,9 @@ class RunningAgent(Protocol):
 
     async def take_turn(self, task: Any, scope: "Scope") -> Any:
         """Work on a task, and return the answer or raise `CancelCall`."""
+
+    def set_paused(self, is_paused: bool) -> None:
+        """Set `is_paused`, also for the agents below it."""
 
     async def park(self) -> None:
         """Give up, while it is idle, whatever it can get back without anyone noticing."""
@@ -50,6 +55,9 @@ class Storage(Protocol):
     def checkpointer(self, options: StoredOptions, part_of: str) -> Checkpointer:
         """Make the checkpointer for a run. See `Run` for the meaning of `part_of`."""
 
+    def freeze(self) -> None:
+        """Keep each conversation as it is now, so that its turn can go on after this shutdown."""
+
     async def close(self) -> None: ...
 
 
@@ -64,6 +72,9 @@ class MemoryStorage:
 
     def checkpointer(self, options: StoredOptions, part_of: str) -> Checkpointer:
         return Checkpointer()
+
+    def freeze(self) -> None:
+        pass
 
     async def close(self) -> None:
         pass

@@ -8,6 +8,7 @@ from typing import Any
 import anyio
 
 from orchestrator._core.admission import Admission, admit_new_agent
+from orchestrator._core.call_records import CallRecords
 from orchestrator._core.cancellation import STOPPED, abort_all
 from orchestrator._core.checkpoints import StoredOptions
 from orchestrator._core.conversation import Conversation
@@ -21,6 +22,7 @@ from orchestrator._limits.turn_budgets import TurnBudgets
 from orchestrator._records.errors import StoreError
 from orchestrator._records.outcome import Cancel, Ok
 from orchestrator._records.trace import Node
+from orchestrator._records.usage import NO_USAGE
 from orchestrator._spec.agent_spec import Target
 from orchestrator._spec.attachments import NO_ATTACHMENTS, Attachments
 from orchestrator._spec.budget import Budget
@@ -78,7 +80,7 @@ class Run:
             runtime.storage.rate_counters, runtime.rate_lines, self.options.rate_limit, self.id
         )
         budgets = TurnBudgets([budget] if budget else [], "this run", account)
-        self.delegator = Delegator(budgets, runtime.chats)
+        self.delegator = Delegator(budgets, runtime.chats, CallRecords())
 
     def target(
         self, agent: AgentOrContract, *, scripts_only: bool = False, above: Iterable[Budget] = ()
@@ -120,7 +122,10 @@ class Run:
             with host_call.job.running():
                 try:
                     outcome = await call()
+                    if not self.checkpointer.is_durable:
+                        self._keep_paused_agents(root)
                 finally:
+                    await self.delegator.records.close_paused_agents()
                     await self._save(ends_run=ends_run)
         finally:
             self.runtime.host_calls.remove(host_call.job)
@@ -165,6 +170,19 @@ class Run:
             await abort_all(started)
             raise
         return mailbox
+
+    def _keep_paused_agents(self, root: Scope) -> None:
+        """Keep each root agent that has paused in memory, where `resume` finds it."""
+        agents, kept = self.delegator.records.paused_agents, self.runtime.paused_runs
+        while agents:
+            id, (agent, target, release) = agents.popitem()
+
+            async def forget(id: str = id) -> None:
+                kept.pop(id, None)
+
+            turns = (node for node in root.node.walk() if node.details.get("conversation") == id)
+            mailbox = self.delegator.keep(agent, target, release, root, after_close=forget)
+            kept[id] = self, mailbox, next((turn.usage for turn in turns), NO_USAGE)
 
     async def _end(self) -> None:
         try:

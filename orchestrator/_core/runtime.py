@@ -4,7 +4,7 @@ import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import anyio
 from anyio.abc import TaskGroup
@@ -20,15 +20,23 @@ from orchestrator._core.scope import Scope, logger
 from orchestrator._core.tool_servers import ToolServers
 from orchestrator._limits.rate_lines import RateLines
 from orchestrator._limits.request_places import RequestPlaces
+from orchestrator._records.approvals import ApprovalRequest
 from orchestrator._records.errors import OrchestratorError
 from orchestrator._records.events import Event
+from orchestrator._records.usage import Usage
 from orchestrator._spec.agent_spec import Target
 from sandbox import SandboxError, SandboxUnavailable
 from sandbox.embedding import Runner, call_function, task_group
 
+if TYPE_CHECKING:
+    from orchestrator._core.run import Run
+
 T = TypeVar("T")
 
 Listener: TypeAlias = Callable[[Event], object]
+
+OnApproval: TypeAlias = Callable[[ApprovalRequest], bool | str | Awaitable[bool | str]]
+PausedRun: TypeAlias = tuple["Run", Mailbox, Usage]
 
 GLOBAL_LISTENERS: list[Listener] = []
 """These hear the events of every orchestrator. The notebook extension adds one."""
@@ -47,14 +55,18 @@ class Runtime:
         tracer: Listener,
         on_event: Listener | None,
         request_bounds: Mapping[str, int | None],
+        on_approval: OnApproval | None,
     ) -> None:
         self.storage = storage
         self.queues = queues
+        self.on_approval = on_approval
         self.models = ModelPool()
         self.request_places = RequestPlaces(request_bounds)
         self.rate_lines = RateLines()
         self.tool_servers = ToolServers(self.spawn)
         self.chats: dict[str, Mailbox] = {}
+        self.paused_runs: dict[str, PausedRun] = {}
+        """With no store, the runs of one call that have paused, by their conversations' ids."""
         self.host_calls: set[Job] = set()
         """The calls that the host program is waiting for."""
         self._runner = Runner()
@@ -179,6 +191,7 @@ class Runtime:
         if self._inherited:
             return
         self._closed = True
+        self.storage.freeze()
         await abort_all([*self.host_calls, *self.chats.values()])
         self.rate_lines.close()  # a conversation that still waits to start is in neither list
         with anyio.CancelScope(shield=True):

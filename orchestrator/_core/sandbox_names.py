@@ -1,40 +1,64 @@
 """The names that exist in an agent's sandbox."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from types import MethodType
+from typing import Self, cast
 
 from orchestrator._core import agent_tool
 from orchestrator._model import tool_docs
 from orchestrator._records.text import listed
 from orchestrator._spec.agent_spec import AgentSpec, SubAgentSpec
-from orchestrator._spec.tools import Function, Language
+from orchestrator._spec.marks import ApprovalRule, rules_for
+from orchestrator._spec.tools import Function, Language, Tool, original
 from sandbox.embedding import HostFunction, Interface, in_slices
+
+
+@dataclass(frozen=True)
+class ListedFunction:
+    """A function, with what its marks and those of its entry in `tools` ask for."""
+
+    function: Function
+    approval_rules: Sequence[ApprovalRule] = ()
+    is_idempotent: bool = True
+    takes_turns: object = None
+    """Its namespace, if no two functions of that may overlap."""
+    asks_a_person: bool = False
+
+    @classmethod
+    def of(cls, function: Function, tool: Tool) -> Self:
+        return cls(
+            function,
+            rules_for(function.name.rpartition(".")[2], tool.marks, function.marks),
+            "idempotent" in tool.marks or "idempotent" in function.marks,
+            tool.holder if "sequential" in tool.marks else None,
+            tool.asks_a_person,
+        )
+
+    @property
+    def pauses_for_an_answer(self) -> bool:
+        if not self.asks_a_person:
+            return False
+        method = original(cast(HostFunction, self.function).function)
+        return method.__name__ == "ask" and getattr(
+            cast(MethodType, method).__self__, "pauses", False
+        )
 
 
 class SandboxNames:
     def __init__(self, spec: AgentSpec, language: Language) -> None:
         self.spec = spec
         self.language = language
-        self.tools = {f.name: f for tool in spec.tools for f in tool.functions}
-        self.sequential_holders = {
-            f.name: tool.holder
-            for tool in spec.tools
-            if "sequential" in tool.marks
-            for f in tool.functions
-        }
-        """For the functions that must not overlap others of their namespace, that namespace."""
-        self.questions = {
-            f.name for tool in spec.tools if tool.asks_a_person for f in tool.functions
-        }
-        """The tools that put a question to a person."""
+        self.tools = {f.name: ListedFunction.of(f, t) for t in spec.tools for f in t.functions}
         if spec.config.tool_docs == "on_demand":
-            self.tools["help"] = HostFunction("help", self._help)
+            self.tools["help"] = ListedFunction(HostFunction("help", self._help))
         self.interface = _interface(spec, self.tools)
 
     async def _help(self, name: str | None = None) -> str:
         return await in_slices(tool_docs.look_up, self.spec, self.language, name)
 
 
-def _interface(spec: AgentSpec, tools: Mapping[str, Function]) -> Interface:
+def _interface(spec: AgentSpec, tools: Iterable[str]) -> Interface:
     functions: dict[str, str | None] = dict.fromkeys(["finish", *tools])
     namespaces: dict[str, str | None] = {}
     if spec.has_agent_tool:

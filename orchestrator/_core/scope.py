@@ -19,6 +19,7 @@ from orchestrator._limits.ledger import Ledger
 from orchestrator._limits.prices import Rates, cost_at
 from orchestrator._limits.rate_lines import Refusal, Waiter
 from orchestrator._limits.tree_memory import TraceMemory, TreeMemory
+from orchestrator._records.approvals import Decision
 from orchestrator._records.errors import CancelCall, ConfigError, OutcomeError
 from orchestrator._records.events import EVENTS
 from orchestrator._records.trace import PREVIEW_LENGTH, Kind, Node, add_child, count_children
@@ -46,6 +47,12 @@ class HostCall:
     error: Exception | None = None
     paid_tools: set[str] = field(default_factory=set)
     """The tools that have reported usage. A budget that is used up refuses more calls to them."""
+    turn_id: str = ""
+    """Set if the turn that answers it has an id that does not depend on this call."""
+    seconds_used: float | None = None
+    """Set if that turn goes on after a pause or a crash, to how long it had run."""
+    decisions: dict[str, Decision] = field(default_factory=dict)
+    """A person's replies, by the ids of the calls that wait for them."""
 
     def fail(self, error: Exception) -> None:
         """Bring an error to the host from a task that nobody is waiting on."""
@@ -81,7 +88,15 @@ class Scope:
     """Set by the turn of the highest agent above this place in this process."""
     top_id: str = ""
     """The id of the highest conversation above this place in this process, if there is one."""
+    agent_name: str = ""
+    """The name of the agent that works here."""
+    in_a_cast: bool = False
+    """Whether nobody above waits for the work here, so that it cannot pause."""
 
+    call_id: str = field(default="", init=False)
+    """For an agent's call to a tool or a sub-agent, an id that outlasts a pause or a crash."""
+    goes_on: bool = field(default=False, init=False)
+    """For a turn, whether it had begun before a pause or a crash."""
     own_usage: Usage = field(default=NO_USAGE, init=False)
     """The part of its node's usage that is not its children's."""
     background: set[Abortable] = field(default_factory=set, init=False)
@@ -102,8 +117,9 @@ class Scope:
 
     @property
     def turn_id(self) -> str:
-        """The id of the turn that runs here. It is kept if the turn moves to another process."""
-        return (self.answers_the_host and self.host_call.id) or self.id
+        """The id of the turn that runs here. It is kept if the turn pauses or moves."""
+        call = self.host_call
+        return self.call_id or (self.answers_the_host and (call.turn_id or call.id)) or self.id
 
     @contextmanager
     def child(self, kind: Kind, name: str, input: str = "", **details: Any) -> Iterator["Scope"]:
@@ -146,6 +162,7 @@ class Scope:
         self.max_depth = self._tightened("max_depth", agent.spec)
         self.max_tree_agents = self._tightened("max_tree_agents", agent.spec)
         self.depth += 1
+        self.agent_name = agent.spec.name
         self.context = agent.context
         self.memory = agent.memory
         self.top_id = self.top_id or agent.id
@@ -238,7 +255,7 @@ class Scope:
         """Make the `Context` for one call to the user's code, such as a tool."""
         left = anyio.current_effective_deadline() - anyio.current_time()
         deadline = None if left == math.inf else time.monotonic() + max(left, 0)
-        context = Context(self.context, deadline, self._charge_reported)
+        context = Context(self.context, deadline, self._charge_reported, self.turn_id)
         try:
             yield context
         except anyio.get_cancelled_exc_class():

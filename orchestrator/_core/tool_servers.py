@@ -17,6 +17,7 @@ from orchestrator._spec.tools import (
     SessionExpired,
     Tool,
     ToolServer,
+    check_marks,
 )
 from sandbox.embedding import CallFailed
 
@@ -50,7 +51,9 @@ class ToolServers:
         if tool.server not in self._clients:
             self._clients[tool.server] = _Client(tool.server, self._spawn)
         functions = await self._clients[tool.server].functions()
-        return replace(tool, functions=functions, description=functions.instructions)
+        tool = replace(tool, functions=functions, description=functions.instructions)
+        check_marks(tool)
+        return tool
 
 
 class _Client:
@@ -108,7 +111,12 @@ class _Function:
         self.description = listed.description
         self.inputs = listed.inputs
         self.returns = listed.returns
+        self.marks = listed.marks
+        self._listed = listed
         self._client = client
+
+    def bind(self, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        return self._listed.bind(args, kwargs)
 
     async def call(
         self, args: list[Any], kwargs: dict[str, Any], language: Language, supplied: object = None

@@ -9,15 +9,15 @@ from typing import Any
 from pydantic_ai.messages import ModelMessage, ModelResponse, ToolCallPart
 
 from orchestrator._core.agent_tool import as_pair
-from orchestrator._core.checkpoints import TurnProgress
 from orchestrator._core.delegator import Delegator
 from orchestrator._core.model_requests import MeteredModel
 from orchestrator._core.scope import Scope
+from orchestrator._core.turn_state import CONTRACTS, TurnState
 from orchestrator._limits.tree_memory import cancelling_if_refused
 from orchestrator._model import attachments, feedback, fences, replies
 from orchestrator._model.history import History
 from orchestrator._model.prompt import FINAL_RESULT, RUN_CODE, Prompt
-from orchestrator._records.errors import CancelCall
+from orchestrator._records.errors import CancelCall, Paused
 from orchestrator._records.outcome import Cancel, Ok
 from orchestrator._records.reason import Reason
 from orchestrator._records.snippet import ExecutedSnippet
@@ -56,28 +56,42 @@ class Turn:
     history: History
     delegator: Delegator
     scope: Scope
-    progress: TurnProgress
+    state: TurnState
     run_snippet: Callable[[Script], Awaitable[ExecutedSnippet]]
     save: Callable[[], Awaitable[None]]
     """Writes a checkpoint. It comes before all that costs or has effects, so a crash hides none."""
 
     async def run(self) -> Any:
         """Return the model's answer, or raise `CancelCall`."""
+        progress = self.state.progress
         with self._reporting_an_early_end():
-            while self.progress.iterations != self.config.max_iterations:
-                self._count_memory()
-                await self.save()
-                try:
-                    response = await self._request(self.history.messages[:])
-                except CancelCall as cancel:
-                    response = await self._request_without_images(cancel)
-                steps = await self._act(self.history.record(response))
+            while progress.iterations != self.config.max_iterations:
+                # After a pause or a crash, the model's last reply may not have been dealt with.
+                steps = await self._act(self.history.open_response or await self._ask_model())
                 if answer := steps[-1].answer:
                     return answer.value
                 self._count(steps)
-            taken = self.progress.iterations
+            taken = progress.iterations
             message = f"The agent took all its {taken} steps (max_iterations) and gave no answer."
             raise CancelCall(Reason("reached_max_iterations", message))
+
+    async def _ask_model(self) -> ModelResponse:
+        self._report_lost_casts()
+        self._count_memory()
+        await self.save()
+        try:
+            response = await self._request(self.history.messages[:])
+        except CancelCall as cancel:
+            response = await self._request_without_images(cancel)
+        return self.history.record(response)
+
+    def _report_lost_casts(self) -> None:
+        """After a crash, the calls that a snippet waits for go on, but its casts do not."""
+        if lost := self.state.lost_messages:
+            self.state.lost_messages = {}
+            self.scope.run.checkpointer.record_reported(lost)
+            if casts := [node for node in lost.values() if node.details.get("cast")]:
+                self.history.say(feedback.lost_messages(casts))
 
     def _request(self, messages: list[ModelMessage]) -> Awaitable[ModelResponse]:
         settings, parameters = self.config.model_settings, self.prompt.parameters
@@ -101,10 +115,11 @@ class Turn:
         """
         try:
             yield
+        except Paused:
+            raise
         except BaseException as error:
-            work = self.scope.node.children[self.progress.reported :]
             keeps_variables = self.config.binding_scope == "conversation"
-            self.history.interrupt(feedback.early_end(error, work, keeps_variables))
+            self.history.interrupt(feedback.early_end(error, self.state.work, keeps_variables))
             if not isinstance(error, CancelCall):
                 self.history.say(feedback.task_is_over(error))
             raise
@@ -117,7 +132,7 @@ class Turn:
 
     def _count(self, steps: list[Step]) -> None:
         """Count a reply as an iteration or as a failure, and give up after too many failures."""
-        progress, max_retries = self.progress, self.config.max_retries
+        progress, max_retries = self.state.progress, self.config.max_retries
         failure = next((step.failure for step in steps if step.failure), None)
         if not failure:
             progress.iterations, progress.failures = progress.iterations + 1, 0
@@ -134,7 +149,7 @@ class Turn:
             self.history.reject(report)
             return [_failed(report)]
         if response.tool_calls:
-            return await self._call_tools(response.tool_calls)
+            return await self._call_tools(self.history.unanswered)
         steps = await self._read_text(response)
         if not steps[-1].answer:
             images = [image for step in steps for image in step.images]
@@ -192,18 +207,28 @@ class Turn:
             except (TypeError, Mismatch) as error:
                 steps[index] = _failed(str(error))
         # These have the same bounds as they would have if a snippet made them.
-        done = await self.delegator.call_all(
-            list(valid.values()), self.scope, self.config.max_sub_agents, self._step_for, timeout
-        )
-        steps.update(zip(valid, done, strict=True))
+        at_once = self.config.max_sub_agents
+        async with self.state.action(CONTRACTS) as action:
+            action.record_progress()
+            done = await self.delegator.call_all(
+                list(valid.values()),
+                self.scope,
+                at_once,
+                self._result_for,
+                timeout,
+                action.call_id(1),
+            )
+        for index, (report, images) in zip(valid, done, strict=True):
+            steps[index] = self._showing([Image(*image) for image in images], Step(report))
         return [steps[index] for index in range(len(calls))]
 
-    def _step_for(self, outcome: Ok | Cancel) -> Step:
+    def _result_for(self, outcome: Ok | Cancel) -> tuple[str, list[tuple[bytes, str]]]:
+        """Give a contract's report and images as plain data, which a call's record can hold."""
         value, returned = split_images(as_pair(outcome)[1])
         images = list(dict.fromkeys([*outcome.images, *returned]))
         lines = [as_text(value, self.config.max_message_length)]
         lines += feedback.on_images(outcome.trace, images, self.config) if outcome.trace else []
-        return self._showing(images, Step("\n".join(lines)))
+        return "\n".join(lines), [(image.data, image.media_type) for image in images]
 
     def _showing(self, images: Sequence[Image], step: Step) -> Step:
         return replace(step, images=images) if images and self.config.vision else step
@@ -230,8 +255,9 @@ class Turn:
         if not blocks[-1].closed:
             return [_failed("Your code block was cut off, so nothing ran. Send a shorter one.")]
         await self.save()
-        steps = []
-        for block in blocks:
+        steps = [Step(report) for report in self.state.progress.reports]
+        for block in blocks[len(steps) :]:
+            self.state.progress.reports = [step.report for step in steps]
             steps.append(await self._run_code(block.text))
             if steps[-1].answer:
                 break

@@ -1,6 +1,6 @@
 """The inputs and files that a conversation has been given, and the files that it has made."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
@@ -39,10 +39,18 @@ class Workspace:
         self._of_this_turn, self._files_before = attachments, dict(self._executor.files or {})
 
     def continue_turn(self, attachments: Attachments) -> None:
-        """Go on with a turn that began in another process, whose sandbox has been restored."""
-        given, files = (self.lasting | attachments).files or {}, self._executor.files or {}
-        self._of_this_turn = attachments
-        self._files_before = {name: data for name, data in files.items() if given.get(name) == data}
+        """Go on with a turn after a pause or a crash. The sandbox has its attachments already."""
+        self._of_this_turn = attachments or self._of_this_turn
+
+    @property
+    def made_names(self) -> list[str]:
+        """The names of the files in the folder that the turn has made or changed so far."""
+        files = self._executor.files or {}
+        return [name for name, data in files.items() if self._files_before.get(name) is not data]
+
+    def restore_made_names(self, names: Collection[str]) -> None:
+        files, made = self._executor.files or {}, set(names)
+        self._files_before = {name: data for name, data in files.items() if name not in made}
 
     def take_description(self) -> str:
         """Return what the model has yet to be told about its attachments."""

@@ -10,7 +10,7 @@ class AgentCounter:
     def __init__(self, turn_id: str = "", root_id: str = "") -> None:
         self.turn_id = turn_id
         self.root_id = root_id
-        self._started = 0
+        self.started = 0
 
     async def admit(self, allowed: int | None) -> None:
         if (started := await self._take(allowed)) is not None:
@@ -24,11 +24,11 @@ class AgentCounter:
 
     def release(self) -> None:
         """Take back the count of an agent that did not start after all."""
-        self._started -= 1
+        self.started -= 1
 
     async def _take(self, allowed: int | None) -> int | None:
         """Count one more agent and return `None`. If that would be too many, return the count."""
-        if allowed is not None and self._started >= allowed:
-            return self._started
-        self._started += 1
+        if allowed is not None and self.started >= allowed:
+            return self.started
+        self.started += 1
         return None

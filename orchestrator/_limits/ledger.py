@@ -100,9 +100,9 @@ class Ledger:
                 self._refuse("budget_exceeded", message, limit, self.used(limit))
 
     @contextmanager
-    def timing(self) -> Iterator[None]:
+    def timing(self, seconds_used: float = 0) -> Iterator[None]:
         """Time one call, and end it at its `timeout` or when `max_duration` is gone."""
-        started = anyio.current_time() - self._head_start
+        started = anyio.current_time() - max(self._head_start, seconds_used)
         deadline = started + (self.budget.timeout or math.inf)
         with anyio.CancelScope() as drained, anyio.move_on_at(deadline) as slow:
             self._reschedule(self._running | {drained})

@@ -20,9 +20,9 @@ class SharedTimeout:
         self._at = anyio.current_time() + seconds
 
     @contextmanager
-    def enforced(self) -> Iterator[None]:
-        if anyio.current_time() < self._at:
-            with anyio.move_on_at(self._at) as cancel_scope:
+    def enforced(self, seconds_used: float = 0) -> Iterator[None]:
+        if anyio.current_time() < (deadline := self._at - seconds_used):
+            with anyio.move_on_at(deadline) as cancel_scope:
                 yield
             if not cancel_scope.cancelled_caught:
                 return

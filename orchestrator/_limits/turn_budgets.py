@@ -56,19 +56,22 @@ class TurnBudgets:
 class Reservation:
     """Checks one call against its ledgers, and counts it in them before it starts.
 
-    There is no `await` between the check and the count, so `max_calls` is exact.
+    There is no `await` between the check and the count, so `max_calls` is exact. A call that goes
+    on after a pause or a crash has been checked and counted already, and has `seconds_used`.
     """
 
-    def __init__(self, ledgers: list[Ledger]) -> None:
-        for ledger in ledgers:
-            ledger.check(*LIMITS)
-        for ledger in ledgers:
-            ledger.calls += 1
+    def __init__(self, ledgers: list[Ledger], seconds_used: float | None = None) -> None:
         self.ledgers = ledgers
+        self.seconds_used = seconds_used or 0
+        self._counted_in = ledgers if seconds_used is None else []
+        for ledger in self._counted_in:
+            ledger.check(*LIMITS)
+        for ledger in self._counted_in:
+            ledger.calls += 1
 
     def refund(self) -> None:
         """Take back the count of a call that never started."""
-        for ledger in self.ledgers:
+        for ledger in self._counted_in:
             ledger.calls -= 1
 
     @contextmanager
@@ -84,5 +87,5 @@ class Reservation:
         with ExitStack() as clocks:
             for ledger in self.ledgers:
                 if ledger.budget.timeout is not None or ledger.budget.max_duration is not None:
-                    clocks.enter_context(ledger.timing())
+                    clocks.enter_context(ledger.timing(self.seconds_used))
             yield

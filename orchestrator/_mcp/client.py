@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
@@ -129,12 +129,19 @@ class _Function:
         self.description = _cleaned(tool.description)
         self.inputs = tool.input_schema
         self.returns = self._results.schema
+        hints = tool.annotations
+        may_repeat = hints and (hints.idempotent_hint or hints.read_only_hint)
+        self.marks: Mapping[str, Any] = {"idempotent": True} if may_repeat else {}
+
+    def bind(self, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        arguments: dict[str, Any] = self._arguments.bind(args, kwargs)
+        return arguments
 
     async def call(
         self, args: list[Any], kwargs: dict[str, Any], language: Language, supplied: object = None
     ) -> object:
         try:
-            arguments = await in_slices(self._arguments.bind, args, kwargs)
+            arguments = await in_slices(self.bind, args, kwargs)
             request = self._client.call_tool(self._remote_name, arguments)
             return await in_slices(self._results.value, *await with_parts_set_aside(request))
         except SessionNotFoundError as error:

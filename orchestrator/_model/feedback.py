@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from orchestrator._display.text import one_line
+from orchestrator._records.approvals import AWAITING_APPROVAL, ApprovalRequest
 from orchestrator._records.errors import CancelCall, OutcomeError
 from orchestrator._records.snippet import ExecutedSnippet
 from orchestrator._records.text import as_json
@@ -14,9 +15,14 @@ from sandbox import Image
 from sandbox.embedding import Variables, cut
 
 _CALLS_SHOWN = 20
+_FINISHED_CALLS_SHOWN = 5
 _CALLS_SHOWN_AFTER_A_CRASH = 100
 _CALL_LENGTH = 200
 _NAMES_LENGTH = 2000
+_LAST_CALLS = (
+    "Do not make these calls again. In your next snippet, `last_calls()` gives them all, each with "
+    "its `name`, its `arguments`, and its whole `result` or `error`."
+)
 _AS_BEFORE = "Variables that hold data are as they were before this snippet."
 
 
@@ -67,7 +73,7 @@ def failure(snippet: ExecutedSnippet) -> str:
     lines = [str(error)]
     if snippet.was_killed:
         killed = f"{error}. It was killed, with all that it had set going."
-        lines = [killed, *_progress([snippet.node]), _AS_BEFORE]
+        lines = [killed, *_progress([*snippet.earlier_calls, snippet.node]), _AS_BEFORE]
     return "\n".join([*lines, *_not_restored(snippet.result.lost, snippet.result.reset)])
 
 
@@ -108,18 +114,38 @@ def task_is_over(error: BaseException | None) -> str:
 def interruption(nodes: list[Node], keeps_variables: bool) -> str:
     """Say what had been done in a step that a crash cut short."""
     calls = _calls_in(nodes)
-    finished = [call for call in calls if not _was_cut_short(call)]
     begun = [call for call in calls if _was_cut_short(call)]
     lines = [
         "Error (interrupted): the host crashed while this was running. It was not run again, since "
         "its calls may have had effects.",
-        *_calls("Finished first", finished, _CALLS_SHOWN_AFTER_A_CRASH),
+        *_finished(nodes),
         *_unfinished("Begun, and may or may not have had effect", begun),
         *_finished_inside(begun),
     ]
     lines += _calls_not_kept(nodes)
     lines += [] if calls else ["It had made no call."]
     return "\n".join([*lines, _AS_BEFORE] if keeps_variables else lines)
+
+
+def denied_by_a_new_task(
+    pending: list[ApprovalRequest], work: list[Node], keeps_variables: bool
+) -> str:
+    """Say what had been done in a step that was waiting for a person when another task came."""
+    waiting = [f"- {each.tool} {as_json(each.arguments, _CALL_LENGTH)}" for each in pending]
+    stopped = [call for call in _calls_in(work) if _was_cut_short(call)]
+    lines = [
+        "Error (denied): this was waiting for a person, and a new message came instead. So it was "
+        "stopped, and these calls were denied and never made:",
+        *waiting[:_CALLS_SHOWN],
+        *([f"- and {more} more"] if (more := len(waiting) - _CALLS_SHOWN) > 0 else []),
+        *_finished(work),
+        *_finished_inside(stopped),
+    ]
+    return "\n".join([*lines, _AS_BEFORE] if keeps_variables else lines)
+
+
+def finished_calls(work: list[Node]) -> list[Node]:
+    return [call for call in _calls_in(work) if not _was_cut_short(call)]
 
 
 def lost_messages(turns: list[Node]) -> str:
@@ -132,11 +158,19 @@ def _progress(work: list[Node]) -> list[str]:
     calls = _calls_in(work)
     stopped = [call for call in calls if _was_cut_short(call)]
     return [
-        *_calls("Finished first", [call for call in calls if not _was_cut_short(call)]),
+        *_finished(work),
         *_calls("Stopped unfinished", stopped),
         *_finished_inside(stopped),
         *_calls_not_kept(work),
     ]
+
+
+def _finished(work: list[Node]) -> list[str]:
+    calls = finished_calls(work)
+    if not any(node.kind == "snippet" for node in work):  # `last_calls` has only a snippet's calls
+        return _calls("Finished first", calls, _CALLS_SHOWN_AFTER_A_CRASH)
+    lines = _calls("Finished first", calls, _FINISHED_CALLS_SHOWN)
+    return [*lines, _LAST_CALLS] if calls else []
 
 
 def _calls_in(work: list[Node]) -> list[Node]:
@@ -170,7 +204,7 @@ def _unfinished(heading: str, calls: list[Node]) -> list[str]:
 
 
 def _was_cut_short(call: Node) -> bool:
-    return call.error == INTERRUPTED or call.status in ("running", "cancelled")
+    return call.error in (INTERRUPTED, AWAITING_APPROVAL) or call.status in ("running", "cancelled")
 
 
 def _not_restored(lost: list[str], reset: list[str]) -> list[str]:

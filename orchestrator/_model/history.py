@@ -1,5 +1,6 @@
 """A conversation's messages, kept in a form that every provider accepts."""
 
+import copy
 import json
 import sys
 from collections.abc import Sequence
@@ -54,6 +55,22 @@ class History:
                 self.uncounted_bytes += sum(map(_size_of, message.parts))
                 self.messages.append(replace(message, parts=[*map(self._restored, message.parts)]))
         self.uncounted_bytes += attachments.size_in(self.messages)
+
+    @property
+    def unanswered(self) -> list[ToolCallPart]:
+        return self._unanswered[:]
+
+    @property
+    def open_response(self) -> ModelResponse | None:
+        """The last response, if the model has yet to be told all that came of it."""
+        if self._unanswered or isinstance(self.messages[-1], ModelResponse):
+            return next(m for m in reversed(self.messages) if isinstance(m, ModelResponse))
+        return None
+
+    def copy(self) -> "History":
+        other = copy.copy(self)
+        other.messages, other._call_ids = self.messages[:], set(self._call_ids)
+        return other
 
     def say(self, text: str, images: Sequence[Image] = ()) -> None:
         self.uncounted_bytes += _BYTES_PER_PART + sys.getsizeof(text)

@@ -2,6 +2,7 @@
 
 import importlib.util
 
+from orchestrator._records.approvals import AWAITING_APPROVAL, ApprovalRequest
 from orchestrator._records.reason import Reason
 
 
@@ -47,6 +48,16 @@ class CancelCall(Exception):
 
     def __init__(self, reason: Reason) -> None:
         self.reason = reason
+
+
+class Paused(CancelCall):
+    """Unwinds a call that waits for a person. All that it needs in order to go on is kept."""
+
+    def __init__(self, pending: list[ApprovalRequest]) -> None:
+        names = ", ".join(dict.fromkeys(request.tool for request in pending))
+        message = f"The run is paused, and waits for a person: {names or 'another call'}."
+        super().__init__(Reason(AWAITING_APPROVAL, message, pending=pending))
+        self.pending = pending
 
 
 def require_extra(extra: str, purpose: str, *modules: str) -> None:

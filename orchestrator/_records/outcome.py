@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, Never, NoRetu
 
 from typing_extensions import TypeVar
 
-from orchestrator._records.errors import OutcomeError
+from orchestrator._records.approvals import ApprovalRequest
+from orchestrator._records.errors import OutcomeError, Paused
 from orchestrator._records.reason import Reason
 from orchestrator._records.trace import Node, images_in
 from orchestrator._records.usage import NO_USAGE, Usage
@@ -60,6 +61,17 @@ class Outcome(Generic[ResultT]):
         """The images that this agent's snippets showed, and those that its sub-agents showed."""
         return images_in(self.trace) if self.trace else []
 
+    @property
+    def pending(self) -> list[ApprovalRequest]:
+        """The calls that wait for a person, if this is the cancel `awaiting_approval`."""
+        return (self.reason and self.reason.pending) or []
+
+    @property
+    def conversation(self) -> str | None:
+        """The id of the agent's conversation, for `Orchestrator.resume`, if the agent started."""
+        id: str | None = self.trace.details.get("conversation") if self.trace else None
+        return id
+
     def _repr_html_(self) -> str | None:
         from orchestrator._display.html import fragment
 
@@ -104,11 +116,16 @@ class Cancel(Outcome[Never]):
 
 
 def combine(outcomes: list[Ok | Cancel]) -> Ok[list[Any]] | Cancel:
-    """Return all the values in order, or else the first cancel. Files go under each one's index."""
-    cancels = (outcome for outcome in outcomes if not outcome.ok)
+    """Return all the values in order, or else the first cancel. Files go under each one's index.
+
+    A pause comes before any other cancel, and lists all that is pending.
+    """
+    cancels = [outcome for outcome in outcomes if not outcome.ok]
+    if pending := [request for outcome in outcomes for request in outcome.pending]:
+        cancels = [Cancel(Paused(pending).reason)]
     files = {
         f"{index}/{name}": data
         for index, outcome in enumerate(outcomes)
         for name, data in outcome.files.items()
     }
-    return replace(next(cancels, Ok([outcome.value for outcome in outcomes])), files=files)
+    return replace(cancels[0] if cancels else Ok([each.value for each in outcomes]), files=files)

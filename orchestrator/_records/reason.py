@@ -1,6 +1,8 @@
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
+from orchestrator._records.approvals import ApprovalRequest
+
 
 @dataclass(frozen=True, repr=False)
 class Reason:
@@ -28,6 +30,8 @@ class Reason:
     """The variables that were lost when a script's process was killed."""
     cause: BaseException | None = field(default=None, compare=False)
     """The exception behind `model_error` or `failed`. Only the host sees it."""
+    pending: list[ApprovalRequest] | None = None
+    """The calls that wait for a person, with `awaiting_approval`."""
 
     @classmethod
     def raised(cls, error: str, what: str, cause: BaseException) -> Self:

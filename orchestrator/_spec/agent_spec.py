@@ -2,7 +2,7 @@
 
 import hashlib
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from orchestrator._spec.agent import Agent, AgentLike, ContextSource
 from orchestrator._spec.budget import Budget
 from orchestrator._spec.config import Config
 from orchestrator._spec.contracts import Contract, Narrowing
+from orchestrator._spec.marks import ApprovalRule, rules_for
 from orchestrator._spec.placement import Placement
 from orchestrator._spec.schema import Schema
 from orchestrator._spec.settings import did_you_mean
@@ -102,6 +103,7 @@ class SubAgentSpec:
     context: ContextSource | None = None
     placement: Placement | None = None
     """Set if a worker runs it. Its spec then lists no sub-agents, since the worker reads those."""
+    marks: Mapping[str, Any] = field(default_factory=dict)
 
 
 class Arguments(dict[str, Any]):
@@ -131,6 +133,12 @@ class Target:
     @property
     def spec(self) -> AgentSpec:
         return self.callee.spec
+
+    @property
+    def approval_rules(self) -> list[ApprovalRule]:
+        if self.contract:
+            return rules_for(self.contract.name, self.callee.marks, self.contract.marks)
+        return rules_for("", self.callee.marks)
 
     def prepare(self, task: Any) -> Any:
         """For a contract, check the task as its arguments. A mismatch is a `TypeError`."""

@@ -18,6 +18,7 @@ class Context(Mapping[str, Any]):
         values: What the context holds. It is a read-only mapping of them.
         deadline: When the call will be cancelled, on the clock of `time.monotonic()`.
         charge: Is given the usage that `add_usage` reports.
+        call_id: The id of the call.
     """
 
     def __init__(
@@ -25,11 +26,20 @@ class Context(Mapping[str, Any]):
         values: Mapping[str, Any],
         deadline: float | None = None,
         charge: Callable[[Usage], None] = lambda usage: None,
+        call_id: str = "",
     ) -> None:
         self._values = values
         self._deadline = deadline
         self._charge = charge
         self._cancelled = False
+        self._call_id = call_id
+
+    @property
+    def call_id(self) -> str:
+        """An id that no other call has. It is the same if the call is made again after a crash,
+        so it can serve as an idempotency key.
+        """
+        return self._call_id
 
     @property
     def deadline(self) -> float | None:

@@ -15,6 +15,7 @@ from orchestrator._spec.budget import Budget
 from orchestrator._spec.inputs import Inputs, SchemaInputs, SignatureInputs
 from orchestrator._spec.schema import Schema, schema_of
 from orchestrator._spec.settings import Settings
+from sandbox.embedding import marks_of, without_marks
 
 Narrowing: TypeAlias = bool | Sequence[str]
 """Which sub-agents and contracts may be called: all, none, or those that are named."""
@@ -33,7 +34,8 @@ class Contract:
     """A method that `@delegation` has decorated, with its options."""
 
     def __init__(self, method: Callable[..., Any], options: _ContractOptions) -> None:
-        self.method = method
+        self.marks = marks_of(method)
+        self.method = method = without_marks(method)
         self.name = method.__name__
         self.description = options.description or inspect.getdoc(method) or ""
         self.budget = options.budget

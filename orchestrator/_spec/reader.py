@@ -23,11 +23,12 @@ from orchestrator._spec.contracts import (
     Narrowing,
     contracts_of,
 )
+from orchestrator._spec.marks import check_only
 from orchestrator._spec.placement import Placement, place
 from orchestrator._spec.schema import Schema, schema_of
 from orchestrator._spec.settings import did_you_mean, given_fields
 from orchestrator._spec.tools import tool_from
-from sandbox.embedding import HostFunction, check_name
+from sandbox.embedding import HostFunction, check_name, marks_of, without_marks
 
 _RESERVED = ("AgentTool", "finish")
 _NATIVE_RESERVED = ("run_code", "final_result")
@@ -90,7 +91,8 @@ class _Reader:
             _check_contracts(kind)
             return spec
         sub_agents = [
-            self._sub_agent(entry, config) for entry in _attribute(agent, "agents", Sequence) or ()
+            self._marked_sub_agent(entry, config)
+            for entry in _attribute(agent, "agents", Sequence) or ()
         ]
         _check_names(spec, sub_agents)
         spec.sub_agents = {each.name: each for each in sub_agents}
@@ -111,6 +113,15 @@ class _Reader:
             ({"model": model} if inherited else {}) | keywords,
             dataframes,
         )
+
+    def _marked_sub_agent(self, entry: Any, caller: Config) -> SubAgentSpec:
+        sub_agent = self._sub_agent(without_marks(entry), caller)
+        sub_agent.marks = marks_of(entry)
+        check_only(sub_agent.name, sub_agent.marks, sub_agent.contracts)
+        for marks in (sub_agent.marks, *(each.marks for each in sub_agent.contracts.values())):
+            for name in marks.keys() - {"approval"}:
+                raise ConfigError(f"{name}() is for tools, and {sub_agent.name} is an agent")
+        return sub_agent
 
     def _sub_agent(self, entry: Any, caller: Config) -> SubAgentSpec:
         if isinstance(entry, BoundContract):
@@ -142,6 +153,11 @@ def class_of(agent: Any) -> type[Agent]:
         raise ConfigError(
             "delegate_to(...) belongs in an agent's `agents`. Here, give the agent itself, and "
             "pass model=, budget= or context= as keywords."
+        )
+    if marks_of(agent):
+        raise ConfigError(
+            f"a mark belongs on a whole entry of `tools` or `agents`, as in "
+            f"needs_approval(delegate_to(...)), and {agent!r} has one here"
         )
     if not issubclass(kind, Agent):
         raise ConfigError(f"{agent!r} is not an agent: give a subclass of Agent, or an instance")
@@ -273,6 +289,11 @@ def _check_methods(spec: AgentSpec, kind: type[Agent]) -> None:
                 f"{spec.name}() cannot be made ({error}): list an instance in place of the class"
             ) from None
     for method, argument in (("handle", "task"), ("guard", "code")):
+        if marks_of(getattr(spec.agent, method, None)):
+            raise ConfigError(
+                f"{spec.name}.{method} cannot be marked: list needs_approval({spec.name}) in its "
+                "caller's `agents`"
+            )
         try:
             if function := getattr(spec.agent, method, None):
                 needs_self = spec.agent is kind and inspect.isfunction(

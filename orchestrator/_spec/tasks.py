@@ -22,6 +22,13 @@ class Script:
     """Whether the agent's `guard` sees it. Our own code that copies a variable is exempt."""
 
 
+@dataclass(frozen=True)
+class ContinueTurn:
+    """Stands for the task of a turn that has paused, or that a crash has cut short."""
+
+    preview: str
+
+
 def script_for(code: str) -> Script:
     if not isinstance(code, str):
         raise ConfigError(f"a script must be text, not {type(code).__name__}")
@@ -66,8 +73,16 @@ def task_for(target: Target, task: Any) -> Any:
 def task_preview(task: Any) -> str:
     """Show a task as the trace keeps it."""
     task = attached(task).task
+    if isinstance(task, ContinueTurn):
+        return task.preview
     shown = task.code if isinstance(task, Script) else task
     return "" if task is None else as_text(shown, PREVIEW_LENGTH)
+
+
+def task_by_name(target: Target, task: Any) -> dict[str, Any]:
+    """Give a call's arguments by name, for a person or a snippet to read."""
+    task = attached(task).task
+    return dict(task) if target.contract else {"task": task}
 
 
 def _copied(task: Any, dataframes: bool = False) -> Any:

@@ -12,6 +12,7 @@ from orchestrator._records.errors import ConfigError
 from orchestrator._spec.agent import Agent
 from orchestrator._spec.context import Context
 from orchestrator._spec.human import HumanTool
+from orchestrator._spec.marks import check_only
 from sandbox import Image
 from sandbox.embedding import CallFailed, HostFunction, marks_of, without_marks
 
@@ -25,6 +26,10 @@ class SchemaFunction(Protocol):
     description: str
     inputs: dict[str, Any]
     returns: dict[str, Any] | None
+    marks: Mapping[str, Any]
+
+    def bind(self, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Return the arguments by name, as they would be sent, or raise `TypeError`."""
 
     async def call(
         self, args: list[Any], kwargs: dict[str, Any], language: Language, supplied: object = None
@@ -85,6 +90,19 @@ class Tool:
 
 
 def tool_from(listed: object) -> Tool:
+    tool = _tool_from(listed)
+    if not tool.server:  # a server's functions are checked once it has listed them
+        check_marks(tool)
+    return tool
+
+
+def check_marks(tool: Tool) -> None:
+    check_only(tool.name, tool.marks, (f.name.partition(".")[2] for f in tool.functions))
+    for function in tool.functions:
+        check_only(function.name, function.marks, ())
+
+
+def _tool_from(listed: object) -> Tool:
     entry = without_marks(listed)
     if isinstance(entry, Agent) or (isinstance(entry, type) and issubclass(entry, Agent)):
         raise ConfigError(f"{entry!r} is an agent: list it in `agents`, not in `tools`")

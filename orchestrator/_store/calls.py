@@ -91,6 +91,11 @@ def find(transaction: Transaction, id: str) -> Row[Any, Any]:
     raise StoreError(f"the call {id} has been deleted from the store")
 
 
+def reply_from(transaction: Transaction, agent: str) -> bytes | None:
+    """Return the reply to the last call to an agent, if its caller has not removed that call."""
+    return transaction.execute(select(calls.c.reply).where(calls.c.agent == agent)).scalar()
+
+
 def listed(transaction: Transaction, ids: Sequence[str]) -> dict[str, Listed]:
     query = select(calls.c.id, calls.c.task, calls.c.reply.is_(None), calls.c.error)
     rows = transaction.execute(query.where(calls.c.id.in_(ids)))

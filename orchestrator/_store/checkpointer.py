@@ -15,6 +15,7 @@ import anyio
 import anyio.from_thread
 import anyio.lowlevel
 
+from orchestrator._core.call_records import CallRecord
 from orchestrator._core.checkpoints import Checkpoint, Checkpointer, StoredOptions
 from orchestrator._core.conversation import Conversation
 from orchestrator._core.run import Run
@@ -24,7 +25,7 @@ from orchestrator._records.errors import StoreError
 from orchestrator._records.trace import Node, count_children
 from orchestrator._spec.agent_spec import Target
 from orchestrator._spec.tasks import task_preview
-from orchestrator._store import attachments, conversations, ledgers, tables, traces
+from orchestrator._store import attachments, conversations, ledgers, logs, tables, traces
 from orchestrator._store.database import Database, Write
 from orchestrator._store.transaction import Transaction
 from sandbox.embedding import Session
@@ -42,6 +43,8 @@ class _Record:
     written: Checkpoint | None = None
     in_doubt: bool = False
     """Whether a save that was cancelled may have written a later checkpoint than `written`."""
+    calls: dict[str, CallRecord | None] = field(default_factory=dict)
+    """The records of its calls that have changed since they were written."""
 
 
 @dataclass
@@ -55,10 +58,17 @@ class _Share:
 class StoreCheckpointer(Checkpointer):
     """Collects notes of what a run does, and writes them in one transaction at each `save`."""
 
-    def __init__(self, database: Database, options: StoredOptions, part_of: str) -> None:
+    is_durable = True
+
+    def __init__(
+        self, database: Database, options: StoredOptions, part_of: str, closing: threading.Event
+    ) -> None:
         self.claim_id = secrets.token_hex(12)
         """The token that marks the conversations that this run owns."""
         self._database = database
+        self._closing = closing
+        """Is set as the orchestrator closes, which freezes every run."""
+        self._frozen = False
         self._options = options
         self._part_of = part_of
         self._records: dict[str, _Record] = {}
@@ -82,19 +92,41 @@ class StoreCheckpointer(Checkpointer):
             self._noted.append(scope)
 
     def record_conversation(self, conversation: Conversation) -> None:
+        if self._is_frozen and (record := self._records.get(conversation.id)):
+            if (progress := record.latest.progress) and not progress.ended:
+                progress = replace(progress, shut_down=True)
+                self._record(record.id, replace(record.latest, progress=progress))
+            return
         checkpoint = conversation.checkpoint()
-        # A sub-agent that takes only one turn is never resumed, so its data is not stored.
-        if not conversation.long_lived and conversation.id != conversation.top_id:
-            checkpoint = replace(checkpoint, variables=None, files=None)
+        # A sub-agent that takes only one turn needs its data only until that turn has ended.
+        takes_one_turn = not conversation.long_lived and conversation.id != conversation.top_id
+        if takes_one_turn and checkpoint.progress and checkpoint.progress.ended:
+            checkpoint = replace(checkpoint, variables=None, files=None, log=None)
         self._record(conversation.id, checkpoint)
+
+    def record_call(self, conversation_id: str, call_id: str, record: CallRecord | None) -> None:
+        if not self._is_frozen and (caller := self._records.get(conversation_id)):
+            self._changed[conversation_id] = caller
+            caller.calls[call_id] = record
+
+    def freeze(self) -> None:
+        """Keep the conversations as they are now, so that a cancelled turn can go on elsewhere.
+
+        The trace and the spending are still written.
+        """
+        self._frozen = True
+
+    @property
+    def _is_frozen(self) -> bool:
+        return self._frozen or self._closing.is_set()
 
     @contextmanager
     def record_queued(
-        self, scope: Scope, target: Target, task: Any, receiver_id: str
+        self, scope: Scope, target: Target, task: Any, details: dict[str, Any]
     ) -> Iterator[None]:
         # A queued message gets a placeholder node that exists only in the store. The placeholder is
         # removed once the message's turn has a node of its own.
-        details, trace_id = {"conversation": receiver_id}, scope.node.trace_id
+        receiver_id, trace_id = details["conversation"], scope.node.trace_id
         node = Node("agent", target.name, trace_id, None, time.time(), task_preview(task), details)
         queued = replace(
             scope,
@@ -201,13 +233,14 @@ class StoreCheckpointer(Checkpointer):
     async def stored_children(self, node_id: str) -> list[Node]:
         return (await self.stored_tree(node_id)).children
 
-    async def take_unanswered(self, checkpoint: Checkpoint) -> list[Node]:
+    async def unanswered(self, checkpoint: Checkpoint) -> dict[str, Node]:
         run, agents = self.root_id(checkpoint.top_id), checkpoint.sub_agents
         find = partial(traces.unanswered, run=run, agents=agents)
-        lost = await self._database.read(find) if agents else {}
-        if lost:
-            self.include(partial(traces.mark_ended, ended=lost))
-        return list(lost.values())
+        return await self._database.read(find) if agents else {}
+
+    def record_reported(self, unanswered: dict[str, Node]) -> None:
+        if unanswered:
+            self.include(partial(traces.mark_ended, ended=unanswered))
 
     def abandon(self) -> None:
         """Stop writing, as if this process had died. The caller must cancel the run at once."""
@@ -252,6 +285,7 @@ class StoreCheckpointer(Checkpointer):
             (record.id, step, None if record.in_doubt else record.written or Checkpoint("", ""))
             for record, step in steps
         ]
+        calls = [(record, dict(record.calls)) for record, _ in steps if record.calls]
         nodes = [
             traces.row_for(scope, self.root_id(scope.top_id), self.claim_id) for scope in scopes
         ]
@@ -270,6 +304,9 @@ class StoreCheckpointer(Checkpointer):
                 conversations.set_variables(transaction, id, step)
             for id, step, written in files_since:
                 attachments.write(transaction, id, step, written)
+                logs.write(transaction, id, step, written)
+            for record, changes in calls:
+                logs.write_records(transaction, record.id, changes)
             transaction.put(tables.nodes, nodes)
             transaction.put(tables.spending, [row for _, _, row in spent])
             for extra in writes:
@@ -283,6 +320,9 @@ class StoreCheckpointer(Checkpointer):
         await self._database.write(write)
         for record, step in steps:
             record.written, record.in_doubt = step, False
+        for record, changes in calls:
+            for call in [call for call, each in changes.items() if record.calls[call] is each]:
+                del record.calls[call]
         for share, amounts, _ in spent:
             share.written = amounts
 

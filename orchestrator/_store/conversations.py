@@ -10,7 +10,7 @@ from sqlalchemy import Row, bindparam, delete, select, update
 
 from orchestrator._core.checkpoints import Checkpoint, StoredOptions, TurnProgress
 from orchestrator._records.errors import ConfigError, StoreError
-from orchestrator._store import attachments
+from orchestrator._store import attachments, logs
 from orchestrator._store.tables import conversations, messages, variables
 from orchestrator._store.transaction import Transaction
 from sandbox.embedding import Variables, sendable
@@ -108,7 +108,7 @@ def take(
         state["sub_agents"],
         state["progress"] and TurnProgress(**state["progress"]),
     )
-    return attachments.read_into(step, transaction, id)
+    return logs.read_into(attachments.read_into(step, transaction, id), transaction, id)
 
 
 def remove(transaction: Transaction, id: str) -> None:

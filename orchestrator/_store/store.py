@@ -1,6 +1,7 @@
 """The `Storage` plug-in, which keeps an orchestrator's runs in a database."""
 
 import json
+import threading
 
 from orchestrator._core.checkpoints import StoredOptions
 from orchestrator._records.errors import StoreError
@@ -19,6 +20,7 @@ class Store:
     def __init__(self, url: str) -> None:
         self.database = Database(url, create=True)
         self.rate_counters = StoredRateCounters(self.database)
+        self._closing = threading.Event()
 
     async def open(self) -> None:
         await self.database.read(lambda transaction: None)
@@ -27,7 +29,10 @@ class Store:
         await self.database.close()
 
     def checkpointer(self, options: StoredOptions, part_of: str) -> StoreCheckpointer:
-        return StoreCheckpointer(self.database, options, part_of)
+        return StoreCheckpointer(self.database, options, part_of, self._closing)
+
+    def freeze(self) -> None:
+        self._closing.set()
 
     async def options_of(self, id: str) -> StoredOptions:
         """Read what a run was started with, in order to resume it."""

@@ -69,6 +69,20 @@ attachments = Table(
     _required("name", Text),  # JSON
     Column("data", LargeBinary),  # null if it is that of the lasting attachment of this name
 )
+log = Table(
+    "orchestrator_log",
+    metadata,
+    _conversation("conversation", primary_key=True),
+    Column("position", Integer, primary_key=True),
+    _required("entry", LargeBinary),  # as the sandbox wrote it
+)
+call_records = Table(
+    "orchestrator_call_records",
+    metadata,
+    _conversation("conversation", primary_key=True),
+    Column("call", Text, primary_key=True),
+    _required("record", LargeBinary),  # MessagePack
+)
 nodes = Table(
     "orchestrator_nodes",
     metadata,

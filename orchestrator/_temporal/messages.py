@@ -13,6 +13,7 @@ import msgspec
 from msgspec import Raw
 
 from orchestrator._core.checkpoints import StoredOptions
+from orchestrator._records.approvals import Decision
 from orchestrator._records.errors import (
     BudgetExceeded,
     ConfigError,
@@ -26,7 +27,7 @@ from orchestrator._records.trace import INTERRUPTED
 from orchestrator._spec.agent_spec import Target
 from orchestrator._spec.attachments import NO_ATTACHMENTS, Attachments
 from orchestrator._spec.config import Config
-from orchestrator._store import calls
+from orchestrator._store import calls, logs
 from orchestrator._store.transaction import Transaction
 from orchestrator._temporal.tasks import Task
 from sandbox.embedding import pack, to_plain, unpack
@@ -92,6 +93,8 @@ class CallerInfo:
     """The OpenTelemetry headers that identify the caller's span."""
     max_tree_memory: int | None = Config.model_fields["max_tree_memory"].default
     """The room that the caller had left. The worker holds the agent's own memory to that."""
+    in_a_cast: bool = False
+    decisions: dict[str, Decision] = field(default_factory=dict)
 
 
 class Request(msgspec.Struct, frozen=True):
@@ -111,6 +114,10 @@ class Request(msgspec.Struct, frozen=True):
     attachments: Attachments = NO_ATTACHMENTS
     lasting: Attachments = NO_ATTACHMENTS
     """What a long-lived agent was started with. It is sent until a worker has answered."""
+    turn: str = ""
+    """The id of the turn that is to answer. After a pause or a crash, a new call has it too."""
+    goes_on: bool = False
+    """Whether that turn has been admitted before."""
 
     def posting(self, shown: str) -> calls.Posting:
         """Encode the request for the store. `shown` is the preview of its task."""
@@ -168,10 +175,15 @@ class Reply:
     leftovers: bool = False
     """Whether sub-agents that the turn started are still alive on the worker."""
     files: dict[str, bytes] = field(default_factory=dict)
+    pending: bytes = b""
+    """The encoded requests, if the turn has paused."""
+    turn: str = ""
 
     @classmethod
     def cancel(cls, reason: Reason, *, leftovers: bool = False) -> Self:
-        return cls(reason=to_plain(reason.as_dict(), or_repr=True), leftovers=leftovers)
+        fields = to_plain(replace(reason, pending=None).as_dict(), or_repr=True)
+        pending = logs.encoded(reason.pending) if reason.pending else b""
+        return cls(reason=fields, leftovers=leftovers, pending=pending)
 
     @classmethod
     def lost(cls, why: str) -> Self:
@@ -186,7 +198,8 @@ class Reply:
         return cls(str(error) if kind in _RAISED else f"{kind}: {error}", raised=kind)
 
     def outcome(self) -> Ok | Cancel:
-        reason = Reason(**self.reason) if self.reason else None
+        pending = logs.decoded(self.pending) if self.pending else None
+        reason = Reason(**self.reason, pending=pending) if self.reason else None
         if self.raised:
             kind: Any = _RAISED.get(self.raised, OrchestratorError)
             raise kind(reason or f"on a worker, {self.value}")
@@ -197,7 +210,7 @@ class Reply:
     ) -> Callable[[Transaction], calls.Closed | None]:
         """Return the write that stores this reply as the answer to a call."""
         try:
-            data = _encoded(vars(self), dataframes, "files")
+            data = _encoded(vars(self), dataframes, "files", "pending")
         except (TypeError, ValueError) as error:
             reason = Reason.raised("failed", "The result cannot be sent", error)
             return replace(self, value=None, reason=self.cancel(reason).reason).to(call)

@@ -191,12 +191,16 @@ class Signature:
                 arguments = self._visible.bind(*args, **kwargs).arguments
             for key in self.validators:
                 if key in arguments:
-                    arguments[key] = self._validated(key, arguments[key])
+                    arguments[key] = self.validated(key, arguments[key])
         except (TypeError, ValueError) as error:
             raise TypeError(f"bad call to {name}: {error}. Call it as {self.usage(name)}") from None
         return arguments
 
-    def _validated(self, key: str, value: Any) -> Any:
+    def by_name(self, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Match arguments to their parameters without validating them, or raise `TypeError`."""
+        return self._visible.bind(*args, **kwargs).arguments
+
+    def validated(self, key: str, value: Any) -> Any:
         validator, kind = self.validators[key], self._visible.parameters[key].kind
         if kind is Parameter.VAR_POSITIONAL:
             return tuple(validator.validate(item, key) for item in value)
@@ -204,16 +208,22 @@ class Signature:
             return {name: validator.validate(item, name) for name, item in value.items()}
         return validator.validate(value, key)
 
-    def complete(
-        self, arguments: dict[str, Any], supplied: object = None
-    ) -> tuple[list[Any], dict[str, Any]]:
-        """Add the defaults and the `supplied` value, and return the call's args and kwargs."""
+    def with_field_defaults(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Add the defaults that are declared with `Field`. Their factories are called now."""
         for name, field in self._fields.items():
             if name not in arguments and not field.is_required():
                 default = field.get_default(call_default_factory=True, validated_data=arguments)
                 if field.validate_default:
                     default = self.validators[name].validate(default, name)
                 arguments = arguments | {name: default}
+        return arguments
+
+    def complete(
+        self, arguments: dict[str, Any], supplied: object = None
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """Add the defaults and the `supplied` value, and return the call's args and kwargs."""
+        if self._fields:
+            arguments = self.with_field_defaults(arguments)
         if self._positional and not self._supplied and len(arguments) == len(self.parameters):
             return [arguments[parameter.name] for parameter in self.parameters], {}
         bound = self._whole.bind_partial()

@@ -85,18 +85,46 @@ class HostFunction:
         Raises:
             CallFailed: The arguments do not fit, or the function raised.
         """
+        return await self.call_bound(await self.bind_call(args, kwargs, language), supplied)
+
+    async def bind_call(
+        self, args: list[Any], kwargs: dict[str, Any], language: Language
+    ) -> dict[str, Any]:
+        """Take the first step of `call`: validate the arguments, and return them by name.
+
+        Args:
+            args: As for `call`.
+            kwargs: As for `call`.
+            language: As for `call`.
+
+        Raises:
+            CallFailed: The arguments do not fit.
+        """
         try:
             if language == "lua":
                 args, kwargs = self.signature.from_lua(args)
             # Checking only numbers and the like cannot take long, and is not worth a slice.
-            is_quick = not kwargs and len(args) < 10 and SCALARS.issuperset(map(type, args))
-            bound = (
-                self.bind(args, kwargs) if is_quick else await in_slices(self.bind, args, kwargs)
-            )
+            if not kwargs and len(args) < 10 and SCALARS.issuperset(map(type, args)):
+                return self.bind(args, kwargs)
+            return await in_slices(self.bind, args, kwargs)
+        except (Exception, SystemExit) as error:
+            raise CallFailed(error) from error
+
+    async def call_bound(self, arguments: dict[str, Any], supplied: object = None) -> object:
+        """Take the second step of `call`, and return what that returns.
+
+        Args:
+            arguments: What `bind_call` returned.
+            supplied: As for `call`.
+
+        Raises:
+            CallFailed: The function raised.
+        """
+        try:
             if "sequential" not in self.marks:
-                return await self._result(bound, supplied)
+                return await self._result(arguments, supplied)
             async with one_at_a_time(self.function):
-                return await self._result(bound, supplied)
+                return await self._result(arguments, supplied)
         except (Exception, SystemExit) as error:
             raise CallFailed(error) from error
 

@@ -12,7 +12,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from orchestrator._core.scope import Scope, logger
 from orchestrator._limits.tree_memory import cancelling_if_refused
-from orchestrator._records.errors import CancelCall, StoreError
+from orchestrator._records.errors import CancelCall, Paused, StoreError
 from orchestrator._spec.agent_spec import Target
 from orchestrator._spec.attachments import NO_ATTACHMENTS, Attachments, attached
 from orchestrator._spec.settings import given_fields
@@ -24,6 +24,7 @@ from orchestrator._temporal.client import SECONDS_TO_STOP, TemporalClient
 from orchestrator._temporal.messages import (
     AgentReference,
     CallerInfo,
+    Reply,
     Request,
     SharedLedger,
     plain_context,
@@ -47,6 +48,9 @@ class RemoteAgent:
         self.spec = target.spec
         self.context: Mapping[str, Any] = plain_context(context, target.callee.name)
         self.memory = caller.memory_for(self.spec)
+        self.is_paused = False
+        self._unread: Reply | None = None
+        """The reply to its last call, if the caller's process died before it had read that."""
         self._lasting = NO_ATTACHMENTS
         self._lasting_memory = MemoryAccount(self.memory)
         self._long_lived = long_lived
@@ -62,7 +66,12 @@ class RemoteAgent:
         """Closing this untracks what those turns left."""
 
     async def open(self, scope: Scope) -> None:
-        """Do nothing. The worker that takes the next turn restores the agent, if it is stored."""
+        """Look for an unread reply. The worker that takes the next turn restores the agent."""
+        if data := await self._database.read(partial(calls.reply_from, agent=self.id)):
+            self._unread = await in_slices(Reply.decoded, data)
+
+    def set_paused(self, is_paused: bool) -> None:
+        self.is_paused = is_paused
 
     def add_lasting(self, attachments: Attachments) -> None:
         """Keep them for the worker that takes the first turn."""
@@ -73,7 +82,9 @@ class RemoteAgent:
     async def take_turn(self, task: Any, scope: Scope) -> Any:
         call, trace = scope.id, RemoteTrace(scope)
         scope.node.details["queue"] = self._queue
-        sent = False
+        unread, self._unread, sent = self._unread, None, False
+        if unread and unread.turn == scope.turn_id and not unread.pending:
+            return self._value_of(unread, scope)
         try:
             await self._send(task, scope)
             sent = True
@@ -92,10 +103,13 @@ class RemoteAgent:
         await _even_if_cancelled(self._update_traces)
         if worker:
             self._forget_lasting()
-        scope.files = reply.files
+        return self._value_of(reply, scope)
+
+    def _value_of(self, reply: Reply, scope: Scope) -> Any:
+        scope.files, self.is_paused = reply.files, bool(reply.pending)
         if (outcome := reply.outcome()).ok:
             return outcome.value
-        raise CancelCall(outcome.reason)
+        raise Paused(outcome.pending) if outcome.pending else CancelCall(outcome.reason)
 
     async def park(self) -> None:
         """Do nothing. The worker that has the agent parks it."""
@@ -125,6 +139,8 @@ class RemoteAgent:
             caller,
             attachments=given.attachments,
             lasting=self._lasting,
+            turn=scope.turn_id,
+            goes_on=scope.goes_on,
         )
         posting = await in_slices(request.posting, scope.node.input)
         scope.run.checkpointer.record_scope(scope)
@@ -150,6 +166,8 @@ class RemoteAgent:
             trace_id=scope.node.trace_id,
             span=span,
             max_tree_memory=None if scope.memory.room == math.inf else int(scope.memory.room),
+            in_a_cast=scope.in_a_cast,
+            decisions=scope.host_call.decisions,
         )
 
     async def _withdraw(self, call: str, trace: RemoteTrace, *, sent: bool) -> None:

@@ -148,16 +148,22 @@ class CallProcessor:
         claims, live_owners, wanted = await self._database.read(look)
         for attempt in attempts:
             if attempt.call not in wanted:
+                if attempt.hosted and attempt.hosted.is_orphan(live_owners):
+                    self._stop_orphan(attempt.hosted)
                 attempt.cancel()
         for hosted in hosted_agents:
-            is_orphan = hosted.caller and hosted.caller.caller not in live_owners
+            is_orphan = hosted.is_orphan(live_owners)
             hosted.times_orphaned = hosted.times_orphaned + 1 if is_orphan else 0
             if hosted.mailbox.stopped:
                 continue
             if hosted.checkpointer.claim_id not in claims:
                 self._runtime.spawn(partial(self._abandon, hosted))
             elif hosted.times_orphaned >= _CHECKS_BEFORE_A_CALLER_IS_DEAD:
-                self._runtime.spawn(partial(self._stop_agent, hosted))
+                self._stop_orphan(hosted)
+
+    def _stop_orphan(self, hosted: HostedAgent) -> None:
+        hosted.checkpointer.freeze()  # whoever resumes its caller may go on with its turn
+        self._runtime.spawn(partial(self._stop_agent, hosted))
 
     async def _abandon(self, hosted: HostedAgent) -> None:
         for attempt in self._attempts:

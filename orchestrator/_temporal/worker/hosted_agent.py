@@ -41,6 +41,9 @@ class HostedAgent:
     def checkpointer(self) -> StoreCheckpointer:
         return checkpointer_of(self.run)
 
+    def is_orphan(self, live_owners: set[int]) -> bool:
+        return self.caller is not None and self.caller.caller not in live_owners
+
     def abandon(self) -> None:
         """Leave the agent as a crash would, for another worker to go on with."""
         self.checkpointer.abandon()
@@ -99,7 +102,10 @@ async def host_sub_agent(
 def root_scope_for(run: Run, request: Request, call_id: str) -> Scope:
     """Create a call's root scope. For a sub-agent, it mirrors the caller's place in the tree."""
     root = run.root_scope(call_id=call_id)
+    root.host_call.turn_id = request.turn
+    root.host_call.seconds_used = 0 if request.goes_on else None
     if caller := request.caller:
+        root.host_call.decisions, root.in_a_cast = caller.decisions, caller.in_a_cast
         root.ledgers = tuple(Ledger(Budget(**x.budget), x.subject, x.key) for x in caller.ledgers)
         for ledger in root.ledgers:
             ledger.share()

@@ -1,0 +1,34 @@
+"""Tells a model about a turn that had paused or been cut short, and that is not to go on."""
+
+from asyncio import CancelledError
+
+from orchestrator._core.turn_state import TurnState
+from orchestrator._model import feedback
+from orchestrator._model.history import History
+from sandbox.embedding import Variables
+
+
+def report_interruption(
+    turn: TurnState, history: History, keeps_state: bool, variables: Variables | None
+) -> None:
+    """Give a result to the step that was under way, if one was."""
+    if turn.pending:
+        report = feedback.denied_by_a_new_task(turn.pending, turn.work, keeps_state)
+    elif turn.progress.shut_down:
+        report = feedback.early_end(CancelledError(), turn.work, keeps_state)
+    else:
+        report = feedback.interruption(turn.work, keeps_state)
+    if keeps_state and variables:
+        report = "\n".join([report, *feedback.not_restored(variables)])
+    history.interrupt(report)
+
+
+def report_abandoned(
+    turn: TurnState, history: History, keeps_state: bool, variables: Variables | None
+) -> None:
+    if turn.progress.by_model:
+        report_interruption(turn, history, keeps_state, variables)
+        was_cancelled = turn.pending or turn.progress.shut_down
+        history.say(feedback.task_is_over(CancelledError() if was_cancelled else None))
+    if keeps_state and turn.lost_messages:
+        history.say(feedback.lost_messages(list(turn.lost_messages.values())))

@@ -1,0 +1,108 @@
+"""The steps that every call to an agent takes: its approval, the agent's creation, and its turn."""
+
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import anyio
+
+from orchestrator._core.approvals import require_approval
+from orchestrator._core.call_records import CallRecords
+from orchestrator._core.cancellation import abort_all
+from orchestrator._core.protocols import RunningAgent
+from orchestrator._core.scope import Scope
+from orchestrator._limits.tree_memory import TraceMemory
+from orchestrator._limits.turn_budgets import Reservation
+from orchestrator._records.errors import CancelCall, OrchestratorError, Paused
+from orchestrator._records.outcome import Ok
+from orchestrator._records.reason import Reason
+from orchestrator._records.text import as_text
+from orchestrator._records.trace import INTERRUPTED, PREVIEW_LENGTH
+from orchestrator._spec.agent_spec import Target
+from orchestrator._spec.attachments import attached
+from orchestrator._spec.tasks import task_by_name
+
+NOT_REPEATED = Reason(
+    INTERRUPTED,
+    "The agent's process died, or fell silent, while the agent was at work. It was not run again, "
+    "since it may already have had effects.",
+)
+
+
+async def approve_call(target: Target, task: Any, scope: Scope, records: CallRecords) -> None:
+    """Wait for approval, if an agent makes the call and it needs that. The host needs none."""
+    if scope.depth >= 0 and not scope.answers_the_host:
+        await require_approval(target.approval_rules, partial(_shown, target, task), scope, records)
+
+
+def _shown(target: Target, task: Any) -> dict[str, Any]:
+    description = attached(task).attachments.description
+    return task_by_name(target, task) | ({"attachments": description} if description else {})
+
+
+def create_agent(
+    target: Target, caller: Scope, *, long_lived: bool, stored_id: str | None = None
+) -> RunningAgent:
+    """Create an agent. This runs the user's code: its `__init__`, and a `context` function."""
+    try:
+        added = target.callee.context
+        if callable(added):
+            with caller.user_context() as context:
+                added = added(context)
+        values = {**caller.context, **added} if added else caller.context
+        return caller.run.runtime.create_agent(target, stored_id, values, caller, long_lived)
+    except OrchestratorError:
+        raise
+    except Exception as error:
+        reason = Reason.raised("failed", f"{target.name} could not start", error)
+        raise CancelCall(reason) from error
+
+
+async def take_turn(
+    agent: RunningAgent, task: Any, reservation: Reservation, scope: Scope, records: CallRecords
+) -> Ok:
+    """Run one turn of an agent, and keep its call's record up to date."""
+    id, started = scope.call_id, anyio.current_time() - reservation.seconds_used
+    scope.goes_on = bool(records.get(id).agent)
+    records.update(id, agent=agent.id)
+    try:
+        outcome = await _under_budgets(agent, task, reservation, scope)
+    except Paused:
+        records.update(id, seconds=anyio.current_time() - started)
+        raise
+    except CancelCall:
+        records.update(id, ended=True)
+        raise
+    except BaseException:
+        records.drop(id)
+        raise
+    records.update(id, ended=True)
+    return outcome
+
+
+async def _under_budgets(
+    agent: RunningAgent, task: Any, reservation: Reservation, scope: Scope
+) -> Ok:
+    scope.ledgers += tuple(reservation.ledgers)
+    scope.node.details["conversation"] = agent.id
+    if scope.answers_the_host:
+        scope.node.details |= scope.host_call.details
+    if scope.depth < 0:  # the agent is the root of a tree
+        queues = scope.run.runtime.queues
+        queues.check(agent.spec)
+        scope.agent_counter = queues.agent_counter(scope.turn_id, agent.id)
+    own_trace = None if scope.trace_memory else TraceMemory(agent.memory)
+    scope.trace_memory = scope.trace_memory or own_trace
+    with reservation.timing(), own_trace or nullcontext():
+        try:
+            scope.enter_agent(agent)
+            value = await agent.take_turn(task, scope)
+        except CancelCall:
+            raise
+        except BaseException:  # a deadline, a cancellation, or an error that ends the run
+            await abort_all(scope.background)
+            raise
+        finally:
+            scope.show_budgets(reservation.ledgers)
+    scope.node.result = as_text(value, PREVIEW_LENGTH)
+    return Ok(value, trace=scope.node, files=scope.files)

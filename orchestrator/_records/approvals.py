@@ -1,0 +1,41 @@
+"""What a paused tree waits for."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+AWAITING_APPROVAL = "awaiting_approval"
+"""The error of work that has paused. It can go on once a person has answered."""
+
+
+@dataclass(frozen=True)
+class ApprovalRequest:
+    """A call that waits for a person. It is in `outcome.pending` and in `chat.pending`.
+
+        [request] = outcome.pending
+        print(request.tool, request.arguments)
+        outcome = await chat.approve(request.id)
+
+    A model chose the arguments, so show them as text, and never as markup.
+    """
+
+    id: str
+    """What to give to `approve`, `deny` or `answer`. It is also the call's `Context.call_id`."""
+    agent: str
+    """The name of the agent that makes the call."""
+    tool: str
+    """The name of the tool, sub-agent or contract that is called."""
+    arguments: dict[str, Any]
+    """The checked arguments by name, with their defaults, as plain data."""
+    kind: Literal["approval", "question"] = "approval"
+    """A question comes from `HumanTool()`, and its text is `arguments["question"]`."""
+    conversation: str = ""
+    """The id of the root agent's conversation, for `Orchestrator.resume`."""
+
+
+@dataclass(frozen=True)
+class Decision:
+    """A person's reply to a request."""
+
+    approved: bool
+    text: str = ""
+    """The reason for a denial, or the answer to a question."""

@@ -1,0 +1,99 @@
+"""Writes and reads what a turn needs to go on: a log, its calls' records, and what is pending."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import msgspec
+from msgspec import Raw
+from sqlalchemy import bindparam, delete, select
+
+from orchestrator._core.call_records import CallRecord, FinishedPart
+from orchestrator._core.checkpoints import Checkpoint
+from orchestrator._records.approvals import ApprovalRequest
+from orchestrator._store.tables import call_records, log
+from orchestrator._store.transaction import Transaction
+from sandbox.embedding import Log, pack, to_plain, unpack
+
+_PENDING = "pending"
+"""The row, among the calls' records, that holds the conversation's pending requests."""
+_WRAPPING = 3  # the levels of nesting that a record adds around a value
+_REMOVE = delete(call_records).where(
+    call_records.c.conversation == bindparam("id"), call_records.c.call == bindparam("the_call")
+)
+
+
+def write(transaction: Transaction, id: str, step: Checkpoint, written: Checkpoint | None) -> None:
+    """Write what has changed since `written`. If that is `None`, replace all the rows."""
+    now, before = step.log, written and written.log
+    kept = before.length if now and before and now.id == before.id else 0
+    if not kept and (before or not written):
+        transaction.execute(delete(log).where(log.c.conversation == id))
+    if now:
+        rows = [
+            {"conversation": id, "position": position, "entry": now.entries[position]}
+            for position in range(kept, now.length)
+        ]
+        transaction.put(log, rows)
+    if not written or (step.pending is not written.pending and (step.pending or written.pending)):
+        _write_rows(transaction, id, {_PENDING: encoded(step.pending) if step.pending else None})
+
+
+def write_records(
+    transaction: Transaction, id: str, records: Mapping[str, CallRecord | None]
+) -> None:
+    rows = {call: _packed(record) if record else None for call, record in records.items()}
+    _write_rows(transaction, id, rows)
+
+
+def read_into(step: Checkpoint, transaction: Transaction, id: str) -> Checkpoint:
+    """Return a checkpoint with its log, its calls' records and its pending requests filled in."""
+    query = select(log.c.entry).where(log.c.conversation == id).order_by(log.c.position)
+    entries = list(transaction.execute(query).scalars())
+    rows = transaction.execute(select(call_records).where(call_records.c.conversation == id))
+    return replace(
+        step,
+        log=Log(secrets.token_hex(8), entries, len(entries)) if entries else None,
+        calls={row.call: _unpacked(row.record) for row in rows if row.call != _PENDING},
+        pending=pending(transaction, id),
+    )
+
+
+def pending(transaction: Transaction, id: str) -> list[ApprovalRequest]:
+    own = (call_records.c.conversation == id, call_records.c.call == _PENDING)
+    data = transaction.execute(select(call_records.c.record).where(*own)).scalar()
+    return decoded(data) if data else []
+
+
+def encoded(requests: Sequence[ApprovalRequest]) -> bytes:
+    """Encode requests. Each one's arguments have the limit on one value to themselves."""
+    return msgspec.msgpack.encode([vars(r) | {"arguments": pack(r.arguments)} for r in requests])
+
+
+def decoded(data: bytes) -> list[ApprovalRequest]:
+    found = msgspec.msgpack.decode(data)
+    return [ApprovalRequest(**each | {"arguments": unpack(each["arguments"])}) for each in found]
+
+
+def _write_rows(transaction: Transaction, id: str, rows: Mapping[str, bytes | None]) -> None:
+    if gone := [{"id": id, "the_call": call} for call, data in rows.items() if data is None]:
+        transaction.execute(_REMOVE, gone)
+    kept = [
+        {"conversation": id, "call": call, "record": data} for call, data in rows.items() if data
+    ]
+    transaction.put(call_records, kept)
+
+
+def _packed(record: CallRecord) -> bytes:
+    try:
+        plain = to_plain(record.finished, or_repr=True, outer_levels=_WRAPPING, dataframes=True)
+        finished = pack(plain)
+    except ValueError:  # it is too large. The record still keeps the call from being made again.
+        finished = pack(None)
+    return msgspec.msgpack.encode(vars(record) | {"finished": Raw(finished)})
+
+
+def _unpacked(data: bytes) -> CallRecord:
+    fields = unpack(data)
+    finished = fields["finished"] and FinishedPart(*fields["finished"])
+    return CallRecord(**fields | {"finished": finished})
