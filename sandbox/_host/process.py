@@ -25,6 +25,7 @@ from sandbox._wire.messages import (
     GuestConfig,
     Message,
     Print,
+    Readings,
     Ready,
     Unavailable,
     frame_in_pieces,
@@ -137,7 +138,7 @@ class GuestProcess:
             elif isinstance(message := message or await self._take_message(memory), FindModule):
                 self._unsent.append(memoryview(await standard_library.reply_for(message.name)))
                 await self.flush()
-            elif message:
+            elif message and type(message) is not Readings:
                 self._was_quick = time.perf_counter() < poll_until + _SECONDS_TO_POLL
                 return message
 

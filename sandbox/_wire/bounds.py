@@ -14,6 +14,8 @@ OUTPUT_SIZE = 1 * MB
 SNAPSHOT_SIZE = 10 * MB
 MESSAGE_LENGTH = 10_000
 CONCURRENT_CALLS = 10_000
+TAPE_SIZE = 1 * MB
+"""For the readings of clocks and random sources that one run records."""
 
 
 class ValueLimits(NamedTuple):

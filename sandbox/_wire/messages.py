@@ -9,12 +9,16 @@ A frame is a four-byte length followed by one message in MessagePack. The exchan
     Run               Any number of Print, Call, Start, Cancel and Wait, and then Done.
                       Then Saved, unless Done already included it.
     CheckState        StateChecked.
+    Compare           Compared.
 
 The host answers a Call with Return, Raise or Halt. It answers a Wait in the same way for one of the
 calls that were begun with Start, or else with TimeUp. It sends nothing unasked, so what a snippet
 does depends only on the order of those answers.
 
 A guest may also send FindModule before any of its replies, and the host answers with ModuleFile.
+
+A guest that has read a clock or random bytes sends Readings just before its next Call, Start,
+Cancel, Wait, Done or SetupDone. The host may send SkipTime just before any of its own messages.
 
 Values for a guest travel as `Raw`, because each interpreter decodes them into its own types.
 """
@@ -94,6 +98,8 @@ class Open(Message):
     snapshot: bytes
     dataframes: dict[str, Raw] = {}
     """The packed DataFrames that the snapshot refers to, by their keys."""
+    tape: bytes = b""
+    """As in `Run`, for the setup. The generators are always reseeded before a setup."""
 
 
 class Run(Message):
@@ -106,6 +112,13 @@ class Run(Message):
     """How many bytes of DataFrames the host will keep with this run's snapshot."""
     max_concurrent_calls: int = 1
     """The guest holds back any further calls, because the host would kill it for sending them."""
+    tape: bytes = b""
+    """The data of this run's `Readings` in the log, joined. The guest plays them first."""
+    reseed: bool = False
+    """Whether to reseed the random generators that no snippet has seeded, from the tape.
+
+    It is set on each guest's first live run. A tape that is not empty decides this by itself.
+    """
 
 
 class Return(Message):
@@ -136,6 +149,36 @@ class CheckState(Message):
 
 class StateChecked(Message):
     pristine: bool
+
+
+class Readings(Message):
+    """What the guest has read from clocks and random sources since it last sent this."""
+
+    data: bytes | None
+    """`None` means that this run cannot be replayed, and no more readings follow in it.
+
+    In a live run, the readings have passed `bounds.TAPE_SIZE`. In a replay, the run has gone
+    differently: it has left some of its tape unplayed, or it has asked for another kind of reading
+    than the tape has next. In that last case the guest sends this at once, and exits.
+    """
+
+
+class SkipTime(Message):
+    """Takes the length of a pause off the guest's monotonic clocks. It is never answered."""
+
+    seconds: float
+
+
+class Compare(Message):
+    """Asks whether the guest's data variables equal a snapshot, which the host then holds."""
+
+    snapshot: bytes
+    lost: list[str] = []
+    """The variables that were left out of the snapshot, and so are not compared."""
+
+
+class Compared(Message):
+    same: bool
 
 
 class Ready(Message):
@@ -222,9 +265,19 @@ class Done(Message):
 
 Answer: TypeAlias = Return | Raise | Halt
 Request: TypeAlias = Call | Start | Cancel | Wait
-ToGuest: TypeAlias = Open | Run | Answer | TimeUp | CheckState | ModuleFile
+ToGuest: TypeAlias = Open | Run | Answer | TimeUp | CheckState | ModuleFile | SkipTime | Compare
 ToHost: TypeAlias = (
-    Ready | Unavailable | Restored | Print | Request | Saved | Done | StateChecked | FindModule
+    Ready
+    | Unavailable
+    | Restored
+    | Print
+    | Request
+    | Saved
+    | Done
+    | StateChecked
+    | FindModule
+    | Readings
+    | Compared
 )
 
 _LARGE = 2**20
