@@ -5,9 +5,11 @@ A frame is a four-byte length followed by one message in MessagePack. The exchan
     The host sends    The guest sends
     --------------    ---------------
     (nothing yet)     Ready. If it cannot start, the host gets Unavailable instead.
-    Open              Restored, if Open carried a snapshot.
+    Open              SetupDone, if Open carried a setup or modules.
+                      Restored, if it carried a snapshot.
     Run               Any number of Print, Call, Start, Cancel and Wait, and then Done.
-                      Then Saved, unless Done already included it.
+    Save              Saved. The host asks for it after a Done that did not include it.
+    CheckCode         CodeChecked.
     CheckState        StateChecked.
     Compare           Compared.
 
@@ -98,6 +100,10 @@ class Open(Message):
     snapshot: bytes
     dataframes: dict[str, Raw] = {}
     """The packed DataFrames that the snapshot refers to, by their keys."""
+    setup: bytes = b""
+    """Source that a new guest runs before it restores any variables."""
+    modules: dict[str, bytes] = {}
+    """The source of each module that the host provides, by its name."""
     tape: bytes = b""
     """As in `Run`, for the setup. The generators are always reseeded before a setup."""
 
@@ -108,10 +114,14 @@ class Run(Message):
     """A list of `[name, value]` pairs. In a map, Lua would not see the names whose value is nil."""
     number: int = 0
     """The number of this run in its sandbox. The count carries on when a guest is replaced."""
-    room_for_dataframes: int = 0
-    """How many bytes of DataFrames the host will keep with this run's snapshot."""
     max_concurrent_calls: int = 1
     """The guest holds back any further calls, because the host would kill it for sending them."""
+    function: str = ""
+    """The name of a function to call, in place of running `code`. It may have dots."""
+    arguments: Raw = Raw(b"\xc0")
+    """For `function`, a list of two items: its positional arguments, and a map of its keywords."""
+    streams_output: bool = False
+    """Whether the host wants `Print` messages for more than the head of the output."""
     tape: bytes = b""
     """The data of this run's `Readings` in the log, joined. The guest plays them first."""
     reseed: bool = False
@@ -119,6 +129,19 @@ class Run(Message):
 
     It is set on each guest's first live run. A tape that is not empty decides this by itself.
     """
+
+
+class Save(Message):
+    """Asks for the last run's snapshot. The guest waits for this, so that saving is not metered."""
+
+    room_for_dataframes: int = 0
+    """How many bytes of DataFrames the host will keep with the snapshot."""
+
+
+class CheckCode(Message):
+    """Asks for the errors that can be found in a snippet without running it."""
+
+    code: bytes
 
 
 class Return(Message):
@@ -198,7 +221,7 @@ class Restored(Message):
 
 
 class Print(Message):
-    """Carries a piece of the head of a run's output. The rest goes to an `OutputTail`."""
+    """Carries a piece of a run's output. What follows the head goes to an `OutputTail`."""
 
     text: bytes
 
@@ -263,9 +286,19 @@ class Done(Message):
     saved: Saved | None = None
 
 
+class SetupDone(Message):
+    failure: Failure | None = None
+
+
+class CodeChecked(Message):
+    failures: list[Failure]
+
+
 Answer: TypeAlias = Return | Raise | Halt
 Request: TypeAlias = Call | Start | Cancel | Wait
-ToGuest: TypeAlias = Open | Run | Answer | TimeUp | CheckState | ModuleFile | SkipTime | Compare
+ToGuest: TypeAlias = (
+    Open | Run | Save | Answer | TimeUp | CheckCode | CheckState | ModuleFile | SkipTime | Compare
+)
 ToHost: TypeAlias = (
     Ready
     | Unavailable
@@ -276,6 +309,8 @@ ToHost: TypeAlias = (
     | Done
     | StateChecked
     | FindModule
+    | SetupDone
+    | CodeChecked
     | Readings
     | Compared
 )
