@@ -2,15 +2,21 @@
 
 import sys
 import types
-from pathlib import Path
 
 if __name__ == "__main__":
+    # An empty module replaces the package, because the real __init__ would import the host side.
+    package = sys.modules["sandbox"] = types.ModuleType("sandbox")
+    package.__path__ = [__file__.rsplit("/", 2)[0]]
+    if sys.version_info < (3, 12):
+        import site
+
+        from sandbox._guest.hash_of_none import fix_hash_of_none
+
+        fix_hash_of_none()
+        site.main()  # the host has put this off with -S, because it can import any module
     # The host's folders go last, so that a script there with a name such as `queue.py` is not
     # imported in place of the standard module and run without confinement.
     sys.path += [folder for folder in sys.argv[3:] if folder not in sys.path]
-    # An empty module replaces the package, because the real __init__ would import the host side.
-    package = sys.modules["sandbox"] = types.ModuleType("sandbox")
-    package.__path__ = [str(Path(__file__).parent.parent)]
 
     from sandbox._guest.fork_server import serve
 

@@ -2,10 +2,12 @@
 
 import os
 import threading
+from typing import NoReturn
 
 import msgspec
 
 from sandbox._guest.calls import Calls
+from sandbox._guest.tape import Tape
 from sandbox._wire import bounds
 from sandbox._wire.messages import (
     LENGTH,
@@ -16,9 +18,12 @@ from sandbox._wire.messages import (
     Message,
     ModuleFile,
     Print,
+    Readings,
+    SkipTime,
     TimeUp,
     ToGuest,
     Wait,
+    frame,
     frame_in_pieces,
 )
 from sandbox._wire.output import HEAD_SIZE, OutputTail
@@ -33,6 +38,7 @@ to let a guest close every descriptor but this one.
 _CHUNK_SIZE = 256 * bounds.KB
 # The Python interpreter wraps `os.write`, and a snippet may replace either function.
 plain_read, plain_write = os.read, os.write
+_plain_exit = os._exit
 
 decode = msgspec.msgpack.Decoder(ToGuest).decode
 
@@ -50,6 +56,7 @@ class Channel:
         a snippet has left behind cannot speak out of turn."""
         self.lock.acquire()
         self.calls = Calls(self)
+        self.tape = Tape(self._give_up_replay)
         self._printed = 0
         self._to_send = HEAD_SIZE
         """How many bytes of a run's output go in `Print` messages."""
@@ -93,15 +100,26 @@ class Channel:
         return reply
 
     def send(self, message: Message) -> None:
-        for piece in frame_in_pieces(message):
+        pieces = frame_in_pieces(message)
+        if self.tape.has_news and not isinstance(message, Print | FindModule):
+            pieces[0] = frame(self.tape.take_news()) + pieces[0]
+        for piece in pieces:
             data = memoryview(piece)
             while data:
                 data = data[plain_write(SOCKET_FD, data) :]
 
     def receive(self) -> ToGuest:
-        (length,) = LENGTH.unpack(self._read(LENGTH.size))
-        message: ToGuest = decode(self._read(length))
-        return message
+        while True:
+            (length,) = LENGTH.unpack(self._read(LENGTH.size))
+            message: ToGuest = decode(self._read(length))
+            if type(message) is not SkipTime:
+                return message
+            self.tape.skip_time(message.seconds)
+
+    def _give_up_replay(self) -> NoReturn:
+        """Exit, because a snippet could catch an error, and go on to wait for the wrong time."""
+        plain_write(SOCKET_FD, frame(Readings(None)))
+        _plain_exit(0)
 
     def _read(self, size: int) -> bytearray:
         if size > _CHUNK_SIZE:

@@ -2,7 +2,7 @@
 
 import mmap
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple, Protocol
 
 from msgspec import Raw
@@ -16,6 +16,8 @@ from sandbox._wire.messages import (
     CheckCode,
     CheckState,
     CodeChecked,
+    Compare,
+    Compared,
     Done,
     Failure,
     Interface,
@@ -48,7 +50,10 @@ class Snapshot(NamedTuple):
 
 
 class Interpreter(Protocol):
-    def reseed(self) -> None: ...
+    def after_fork(self) -> None: ...
+
+    def reseed(self, seed: bytes) -> None:
+        """Seed the random generators, except for those that a snippet has seeded itself."""
 
     def declare(self, interface: Interface) -> None: ...
 
@@ -69,6 +74,9 @@ class Interpreter(Protocol):
     def save(self, room: int, dataframes: SavedDataFrames) -> Snapshot: ...
 
     def restore(self, snapshot: bytes, dataframes: SavedDataFrames) -> None: ...
+
+    def equals(self, snapshot: bytes, lost: Collection[str], dataframes: SavedDataFrames) -> bool:
+        """Whether the data variables that are not in `lost` are those of the snapshot."""
 
     def is_pristine(self) -> bool:
         """Whether snippets have left no state outside their variables."""
@@ -113,7 +121,8 @@ class Guest:
             self._channel.send(Unavailable(Confinement.explain(error), shortage=is_shortage(error)))
             return
         self._channel.connected = True
-        self._interpreter.reseed()
+        self._interpreter.after_fork()
+        self._reseed(True)
         self._channel.send(Ready(os.getpid()))
         if spare:
             self.warm_up()
@@ -129,6 +138,8 @@ class Guest:
                     self._check(message)
                 elif isinstance(message, Open):
                     self._open(message)
+                elif isinstance(message, Compare):
+                    self._channel.send(Compared(self._compare(message)))
                 elif isinstance(message, CheckState):
                     self._channel.send(StateChecked(self._interpreter.is_pristine()))
         except MemoryError:
@@ -154,6 +165,8 @@ class Guest:
 
     def _set_up(self, message: Open) -> Failure | None:
         self._channel.begin_run(1)
+        self._channel.tape.begin_run(message.tape)
+        self._reseed(True)
         self._channel.lock.release()
         try:
             return self._interpreter.set_up(message.setup, message.modules)
@@ -161,6 +174,23 @@ class Guest:
             return Failure("memory", "it ran out of memory")
         finally:
             self._channel.lock.acquire()
+            self._channel.tape.end_run()
+
+    def _reseed(self, wanted: bool) -> None:
+        if seed := self._channel.tape.seed(wanted):
+            self._interpreter.reseed(seed)
+
+    def _compare(self, message: Compare) -> bool:
+        self._dataframes.begin(bounds.DATAFRAMES_SIZE)
+        try:
+            same = self._interpreter.equals(message.snapshot, message.lost, self._dataframes)
+        except (MemoryError, RecursionError):
+            same = False
+        if not same:
+            self._dataframes.begin(0)  # which of them the host holds is not known
+        self._dataframes.finish()
+        self._last_snapshot = message.snapshot
+        return same
 
     def _check(self, message: CheckCode) -> None:
         try:
@@ -172,6 +202,10 @@ class Guest:
     def _answer(self, message: Run) -> Done:
         self._channel.begin_run(message.max_concurrent_calls, message.streams_output)
         inputs, message.inputs = memoryview(message.inputs), Raw()
+        tape = self._channel.tape
+        tape.begin_run(message.tape)
+        if message.reseed or message.tape:
+            self._reseed(message.reseed)
         self._channel.lock.release()
         try:
             if message.function:
@@ -181,6 +215,7 @@ class Guest:
                 done = self._interpreter.run(message.code, inputs, message.number)
         finally:
             self._channel.lock.acquire()
+            tape.end_run()
         # A small snapshot is sent inside the reply. The host asks for a large one afterwards, so
         # that saving it does not delay the reply.
         snapshot = self._save(_INLINE_SNAPSHOT_SIZE, 0)

@@ -28,6 +28,8 @@ _SECONDS_TO_LOAD = 60
 _SECONDS_TO_ANSWER = 5
 _SECONDS_TO_DIE = 1
 _ENTRY_POINT = Path(__file__).parent.parent / "_guest" / "__main__.py"
+# These isolate Python as -I does, but let it read the hash seed. The entry point explains -S.
+_PYTHON_OPTIONS = ["-s", "-P", "-X", "utf8", *(["-S"] if sys.version_info < (3, 12) else [])]
 
 
 class Allowance(NamedTuple):
@@ -143,8 +145,9 @@ def _start(config: GuestConfig, control: int) -> subprocess.Popen[bytes]:
     search_path = [str(Path(entry).absolute()) for entry in sys.path]
     arguments = [str(control), msgspec.json.encode(config).decode(), *search_path]
     return subprocess.Popen(
-        [sys.executable, "-I", "-X", "utf8", _ENTRY_POINT, *arguments],
-        env={},
+        [sys.executable, *_PYTHON_OPTIONS, _ENTRY_POINT, *arguments],
+        # A replay needs sets to have the same order in every guest.
+        env={"PYTHONHASHSEED": "0"},
         cwd=folder_root.get().path() if config.folder else "/",
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,

@@ -25,6 +25,10 @@ class Named:
 
     __name__: str
 
+    def __hash__(self) -> int:
+        # The default comes from an address, so a replay would find a set of these in another order.
+        return hash(self.__name__)
+
 
 def to_plain(
     value: object, *, or_repr: bool = False, outer_levels: int = 0, dataframes: bool = False

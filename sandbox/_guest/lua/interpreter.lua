@@ -7,7 +7,6 @@ local python, module, bounds, prelude, has_folder = ...
 local gmatch, match, sub = string.gmatch, string.match, string.sub
 local concat, pack, unpack = table.concat, table.pack, table.unpack
 local metatable_of = debug.getmetatable
-local randomseed = math.randomseed
 local collectgarbage, error, load, next, pcall, rawequal, rawget, rawset, tostring, type, xpcall =
   collectgarbage, error, load, next, pcall, rawequal, rawget, rawset, tostring, type, xpcall
 
@@ -30,9 +29,15 @@ end
 
 function host.ask(...) return answered(pcall(python, ...)) end
 
-local values = module.values(bounds, host)
+-- Maps each host function and namespace to its name.
+local host_names = {}
+local keys = module.keys(host_names)
+local values = module.values(bounds, host, host_names, keys)
 local snapshot = module.snapshot(values)
 local globals, show = module.library(values, host)
+local readings = module.readings(globals, host)
+module.traversal(globals, keys)
+module.sorting()
 local files = has_folder and module.files(globals, host)
 local tasks = module.tasks(globals, host, values.null)
 
@@ -60,10 +65,10 @@ end
 local scope = module.scope(globals)
 local modules = module.modules(globals)
 local setup_values = module.setup_values(snapshot, bounds)
-local interpreter = {}
+local are_same = module.comparison(values, keys)
+local interpreter = { reseed = readings.reseed }
 
-function interpreter.reseed(first, second)
-  randomseed(first, second)
+function interpreter.after_fork()
   -- The first garbage collection copies every page that is shared with the fork server. Postpone
   -- it, so that a small snippet finishes without one.
   collectgarbage("step", -FIRST_COLLECTION_KB)
@@ -255,6 +260,23 @@ function interpreter.save(room)
   if #data > LARGE_SAVE and not host.has_finalizers then collectgarbage() end
   for name in next, scope.additions do lost[#lost + 1] = name end
   return data, concat(kept, "\0"), concat(lost, "\0"), overflowed
+end
+
+local function equals(data, lost)
+  local variables, restored = setup_values.leave_out(scope.variables()), {}
+  for _, name in next, values.decode(lost) do variables[name] = nil end
+  local own, _, left_out = snapshot.save(variables, bounds.SNAPSHOT_SIZE)
+  if own == data then return true end
+  for _, name in next, left_out do variables[name] = nil end
+  snapshot.restore(data, restored)
+  return are_same(variables, restored)
+end
+
+-- Returns whether the data variables, but for those in a packed list, are those of a snapshot.
+function interpreter.equals(data, lost)
+  local ok, same = pcall(equals, data, lost)
+  if #data > LARGE_SAVE and not host.has_finalizers then collectgarbage() end
+  return ok and same
 end
 
 function interpreter.is_pristine()

@@ -1,7 +1,6 @@
 """The Python side of the Lua interpreter. It loads the Lua files, and does their I/O for them."""
 
-import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -25,7 +24,7 @@ from sandbox._wire.messages import (
     Raise,
     Return,
 )
-from sandbox._wire.packing import BIG_INTEGER, unpack
+from sandbox._wire.packing import BIG_INTEGER, pack, unpack
 from sandbox._wire.text import sendable
 
 
@@ -57,8 +56,11 @@ class LuaInterpreter:
         )
         self._lua = {name.decode(): function for name, function in interpreter.items()}
 
-    def reseed(self) -> None:
-        self._lua["reseed"](*memoryview(os.urandom(16)).cast("q"))
+    def after_fork(self) -> None:
+        self._lua["after_fork"]()
+
+    def reseed(self, seed: bytes) -> None:
+        self._lua["reseed"](seed)
 
     def declare(self, interface: Interface) -> None:
         for name in (*self._errors.interface.namespaces, *self._errors.interface.functions):
@@ -104,6 +106,9 @@ class LuaInterpreter:
     def restore(self, snapshot: bytes, dataframes: object) -> None:
         self._lua["restore"](snapshot)
 
+    def equals(self, snapshot: bytes, lost: Collection[str], dataframes: object) -> bool:
+        return bool(self._lua["equals"](snapshot, pack(list(lost))))
+
     def is_pristine(self) -> bool:
         return bool(self._lua["is_pristine"]())
 
@@ -125,6 +130,13 @@ class LuaInterpreter:
         if request == b"wait":
             ticket, answer = calls.wait() or (0, Halt())
             return (b"ok", ticket, *_for_lua(answer)) if ticket else _for_lua(answer)
+        tape = self._channel.tape
+        if request == b"clock":
+            return b"ok", tape.read(tape.process_time) // 1000 / 1e6
+        if request == b"time":
+            return b"ok", tape.wall_time() // 10**9
+        if request == b"random_bytes":
+            return b"ok", tape.random_bytes(subject)
         if request == b"replace_surrogates":
             return b"ok", sendable(subject.decode(errors="surrogatepass")).encode()
         try:

@@ -7,14 +7,13 @@ local error, load, pcall, select, tostring, type, xpcall =
 
 local globals = {}
 for _, name in ipairs {
-  "_VERSION", "assert", "collectgarbage", "error", "getmetatable", "ipairs", "next", "pairs",
+  "_VERSION", "assert", "collectgarbage", "error", "getmetatable", "ipairs",
   "rawequal", "rawget", "rawlen", "rawset", "select", "tonumber", "tostring",
   "type", "coroutine", "math", "string", "table", "utf8",
 } do
   globals[name] = _G[name]
 end
 globals._G = globals
-globals.os = { clock = os.clock, date = os.date, difftime = os.difftime, time = os.time }
 string.dump = nil
 
 function globals.setmetatable(t, ...)
@@ -23,12 +22,6 @@ function globals.setmetatable(t, ...)
   local ok, result = pcall(setmetatable, t, ...)
   if not ok then error(result, 2) end  -- level 2 reports the snippet's line, not this one
   return result
-end
-
-local randomseed = math.randomseed
-function math.randomseed(...)
-  host.seeded = true
-  return randomseed(...)
 end
 
 -- Once the host has ended a snippet, every function that can catch an error raises it again.

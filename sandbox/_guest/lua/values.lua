@@ -2,12 +2,13 @@
 --
 -- Snippets can change the `string` table, so this file keeps its own references to the library and
 -- never calls a method on a string. It reads tables with raw access, so that no metamethod runs.
-local bounds, host = ...
+-- A host function or namespace is encoded as its name in `names`.
+local bounds, host, names, keys = ...
 
 local byte, char, sub = string.byte, string.char, string.sub
 local pack, unpack = string.pack, string.unpack
 local concat, math_type, utf8_len = table.concat, math.type, utf8.len
-local metatable_of = debug.getmetatable
+local metatable_of, sorted_keys = debug.getmetatable, keys.sorted
 local error, next, rawget, tostring, type = error, next, rawget, tostring, type
 
 local values = {}
@@ -22,8 +23,6 @@ local null = setmetatable({}, {
 -- Each maps to `true`, or to the set of its keys whose value was null. Those keys are kept outside
 -- the table, so that they read as nil and the table needs no metatable.
 local maps = setmetatable({}, { __mode = "k" })
--- Maps each host function and namespace to its name, which is what it is encoded as.
-local names = {}
 -- The prelude's kinds of data, by metatable: { name = ..., length = ... }.
 local kinds = {}
 values.null, values.maps, values.names, values.kinds = null, maps, names, kinds
@@ -95,14 +94,16 @@ function values.encode(value, count, or_text)
     if is_list then
       for i = 1, length do put(rawget(entries, i), depth + 1) end
     else
-      for key, item in next, entries do
+      local ordered = sorted_keys(entries)
+      for i = 1, length do
+        local key = ordered[i]
         if type(key) == "table" and not names[key] and not rawequal(key, null) then
           not_plain(key, "a table used as a key")
         elseif type(key) == "boolean" and rawget(entries, key and 1 or 0) ~= nil then
           error(
             "two keys of a map have the same plain form: to the host, true is 1 and false is 0", 0)
         else put(key) end
-        put(item, depth + 1)
+        put(rawget(entries, key), depth + 1)
       end
     end
     open[t] = nil

@@ -1,11 +1,10 @@
 """Runs Python snippets in one namespace, which is kept from run to run."""
 
 import gc
-import random
 import runpy
 import sys
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from types import CodeType, ModuleType
 from typing import Any
@@ -15,7 +14,8 @@ from msgspec import Raw
 from sandbox._guest import hints
 from sandbox._guest.channel import Channel
 from sandbox._guest.guest import Snapshot
-from sandbox._guest.python import checking, host_modules
+from sandbox._guest.python import checking, comparison, host_modules
+from sandbox._guest.python.clocks import read_clocks_from
 from sandbox._guest.python.concurrency import Concurrency
 from sandbox._guest.python.host_functions import Function, Namespace, call_host, pack_result
 from sandbox._guest.python.imports import Importer
@@ -25,11 +25,13 @@ from sandbox._guest.python.open_files import OpenFiles
 from sandbox._guest.python.outside import Outside
 from sandbox._guest.python.pictures import Pictures
 from sandbox._guest.python.policy import IMPORT, Refusal, compile_snippet
+from sandbox._guest.python.randomness import Randomness
 from sandbox._guest.python.script import Script
 from sandbox._guest.python.setup_values import SetupValues
 from sandbox._guest.python.snapshot import Snapshots
 from sandbox._guest.python.streams import Streams
 from sandbox._guest.saved_dataframes import SavedDataFrames
+from sandbox._wire import bounds
 from sandbox._wire.messages import Done, Failure, GuestConfig, Interface
 from sandbox._wire.packing import pack, unpack
 
@@ -49,12 +51,15 @@ _ALLOCATIONS_BETWEEN_COLLECTIONS = 5000
 class PythonInterpreter:
     def __init__(self, config: GuestConfig, channel: Channel) -> None:
         sys.argv, sys.orig_argv = [""], []  # they held the fork server's own arguments
+        read_clocks_from(channel.tape)
+        self._randomness = Randomness(channel.tape)
         prelude = runpy.run_path(config.prelude) if config.prelude else {}
         self._channel = channel
         self._adapters = prelude.get("ADAPTERS", {})
         self._concurrency = Concurrency(channel)
         self._importer = Importer(config.imports, self._after_import)
-        # These two look at which packages the importer has loaded.
+        # These three look at which packages the importer has loaded.
+        self._randomness.watch_packages()
         self._snapshots = Snapshots(prelude.get("KINDS", ()), config.dataframes)
         self._pictures = Pictures(channel)
         self._dataframes = config.dataframes
@@ -88,10 +93,11 @@ class PythonInterpreter:
         self._script.after_import()
         self._concurrency.after_import()
 
-    def reseed(self) -> None:
-        random.seed()
-        if "numpy.random" in sys.modules:
-            sys.modules["numpy.random"].seed()
+    def after_fork(self) -> None:
+        pass
+
+    def reseed(self, seed: bytes) -> None:
+        self._randomness.reseed(seed)
 
     def declare(self, interface: Interface) -> None:
         for name in (*self._importer.interface.namespaces, *self._importer.interface.functions):
@@ -230,6 +236,15 @@ class PythonInterpreter:
 
     def restore(self, snapshot: bytes, dataframes: SavedDataFrames) -> None:
         self._globals.update(self._snapshots.restore(snapshot, dataframes))
+
+    def equals(self, snapshot: bytes, lost: Collection[str], dataframes: SavedDataFrames) -> bool:
+        variables = self._variables()
+        if self._setup_values:
+            variables = self._setup_values.leave_out(variables)
+        for name in lost:
+            variables.pop(name, None)
+        own = self._snapshots.save(variables, bounds.SNAPSHOT_SIZE, dataframes).data
+        return own == snapshot or comparison.are_same(own, snapshot)
 
     def is_pristine(self) -> bool:
         if self._setup_values and not self._setup_values.are_all_in(self._variables()):

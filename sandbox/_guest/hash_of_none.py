@@ -1,0 +1,26 @@
+"""Gives `None` the same hash in every process, which Python does by itself only from 3.12 on.
+
+Before that the hash comes from an address, and so does the order of every set that holds `None`.
+"""
+
+import ctypes
+
+_HASH_SLOT = 15
+"""The position of `tp_hash` in a type object of Python 3.11, counted in pointers."""
+_HASH_SLOT_ID = 59
+"""The number by which `PyType_GetSlot` knows that slot."""
+
+
+def fix_hash_of_none() -> None:
+    """Call this before other modules are loaded, because their tables would keep the old hash."""
+    get_slot = ctypes.pythonapi["PyType_GetSlot"]
+    get_slot.restype = ctypes.c_void_p
+    slot = ctypes.c_void_p.from_address(
+        id(type(None)) + _HASH_SLOT * ctypes.sizeof(ctypes.c_void_p)
+    )
+    original = slot.value
+    if original == get_slot(ctypes.py_object(type(None)), _HASH_SLOT_ID):
+        # Of the native functions that take one object, this one always returns 1 for `None`.
+        slot.value = ctypes.cast(ctypes.pythonapi.PyObject_Not, ctypes.c_void_p).value
+        if hash(None) != 1:
+            slot.value = original
