@@ -16,10 +16,14 @@ from sandbox._host import standard_library
 from sandbox._host.fork_server import Allowance, ForkServer
 from sandbox._wire import bounds
 from sandbox._wire import messages as m
-from sandbox._wire.packing import decode_extension, pack
+from sandbox._wire.packing import pack
 
-decode = msgspec.msgpack.Decoder(m.ToHost, ext_hook=decode_extension).decode
 INTERFACE = m.Interface(dict.fromkeys(["note", "first", "second", "third"]))
+
+
+def decode(frame):
+    fields = msgspec.msgpack.decode(frame, ext_hook=lambda code, data: bytes(data))
+    return msgspec.convert(fields, m.ToHost, builtin_types=[bytes])
 
 
 class Ran(NamedTuple):
