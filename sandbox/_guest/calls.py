@@ -2,6 +2,7 @@
 
 import itertools
 from collections import OrderedDict
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -42,6 +43,8 @@ class Calls:
         self._sent = 0
         self.at_once = 1
         """How many calls the host lets this run have in flight."""
+        self.call_in_task: Callable[[str, bytes, bytes], Answer] | None = None
+        """Takes the place of `call` while a Python snippet has tasks, to let the others run."""
 
     def begin_run(self, at_once: int) -> None:
         self.at_once = at_once

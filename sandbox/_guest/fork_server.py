@@ -8,6 +8,7 @@ import importlib
 import os
 import signal
 import socket
+import sys
 from contextlib import suppress
 from typing import NoReturn
 
@@ -60,6 +61,8 @@ def serve(control_fd: int, config_json: str) -> NoReturn:
 
 def _load(config: GuestConfig) -> Guest:
     _import_without_fork_hooks("threading", "random")
+    if config.language == "python":
+        _import_asyncio(with_tls=bool(config.imports))
     channel = Channel()
     with environment.loading(config):
         interpreter = _interpreter_for(config, channel)
@@ -77,6 +80,19 @@ def _interpreter_for(config: GuestConfig, channel: Channel) -> Interpreter:
     from sandbox._guest.python.interpreter import PythonInterpreter
 
     return PythonInterpreter(config, channel)
+
+
+def _import_asyncio(with_tls: bool) -> None:
+    """Load asyncio here, because it would take each guest longer than many snippets run.
+
+    It does without `ssl` if that is missing, which saves loading what only a network can use.
+    """
+    hides_ssl = not with_tls and "ssl" not in sys.modules
+    if hides_ssl:
+        sys.modules["ssl"] = None  # type: ignore[assignment]
+    _import_without_fork_hooks("asyncio", "concurrent.futures.thread")
+    if hides_ssl:
+        del sys.modules["ssl"]
 
 
 def _import_without_fork_hooks(*modules: str) -> None:

@@ -4,15 +4,18 @@ import ast
 import builtins
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, NoReturn
 
 from sandbox._guest import hints
 from sandbox._guest.channel import Channel
 from sandbox._guest.python.library import Halted
 from sandbox._wire import bounds
-from sandbox._wire.messages import Raise, Return
+from sandbox._wire.messages import Answer, Raise, Return
 from sandbox._wire.packing import pack, unpack
 from sandbox._wire.values import Named, to_plain
+
+_NOT_AWAITED = tuple(f"a value of type {kind} " for kind in ("coroutine", "Task", "DeferredCall"))
 
 
 class Function(Named):
@@ -58,11 +61,37 @@ def _plain_or_repr(cell: object) -> Any:
 def call_host(
     channel: Channel, dataframes: bool, name: str, /, *args: object, **kwargs: object
 ) -> Any:
-    arguments = to_plain([list(args), kwargs], outer_levels=2, dataframes=dataframes)
+    calls = channel.calls
+    return value_of((calls.call_in_task or calls.call)(name, *_packed(dataframes, args, kwargs)))
+
+
+def packed_call(
+    function: Function, args: tuple[object, ...], kwargs: dict[str, object]
+) -> tuple[str, bytes, bytes] | None:
+    """Return what a call would send to the host, or `None` if an adapter wraps the function."""
+    call = vars(function)["_Function__call"]
+    if not (type(call) is partial and call.func is call_host):
+        return None
+    _, dataframes, name = call.args
+    return name, *_packed(dataframes, args, kwargs)
+
+
+def _packed(
+    dataframes: bool, args: tuple[object, ...], kwargs: dict[str, object]
+) -> tuple[bytes, bytes]:
+    try:
+        arguments = to_plain([list(args), kwargs], outer_levels=2, dataframes=dataframes)
+    except TypeError as error:
+        if str(error).startswith(_NOT_AWAITED):
+            error.args = (f"{error}. Write `await` before it to get its result",)
+        raise
     positional, keywords = map(pack, arguments)
     if len(positional) + len(keywords) > bounds.VALUE_SIZE + dataframes * bounds.DATAFRAMES_SIZE:
         raise ValueError(bounds.TOO_LARGE)
-    reply = channel.calls.call(name, positional, keywords)
+    return positional, keywords
+
+
+def value_of(reply: Answer) -> Any:
     if isinstance(reply, Return):
         return unpack(reply.value)
     raise _exception(reply) if isinstance(reply, Raise) else Halted

@@ -4,6 +4,7 @@ The kernel refuses them anyway. But its error does not say why, and many functio
 and give a wrong answer: `os.path.exists` says no, `glob` finds nothing and `os.getuid` returns -1.
 """
 
+import concurrent.futures
 import errno
 import linecache
 import os
@@ -13,6 +14,7 @@ from functools import wraps
 from typing import Any, NamedTuple
 
 from sandbox._guest.channel import Channel
+from sandbox._guest.python.concurrency.stand_ins import stand_in
 from sandbox._guest.python.policy import STOP_IF_HALTED, Refusal
 
 NO_FILES = (
@@ -20,7 +22,10 @@ NO_FILES = (
     "The host can give it a working folder with files=."
 )
 _NO_PROCESSES = "A snippet cannot start or signal a process."
-_NO_THREADS = "A snippet cannot start a thread. Call the function directly."
+_NO_THREADS = (
+    "A snippet cannot start a thread. To run functions side by side, use parallel_map(fn, items) "
+    "or concurrent.futures.ThreadPoolExecutor."
+)
 _NO_TIMERS = "A snippet gets no signals. Compare time.monotonic() with a deadline."
 _NO_SYSTEM = "A snippet cannot see the machine's users, processes or settings."
 
@@ -31,6 +36,13 @@ class OutsideRefusal(Refusal, PermissionError):
     def __init__(self, message: str) -> None:
         super().__init__(message)
         self.errno = errno.EPERM
+
+
+class _NoProcessPool(concurrent.futures.Executor):
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        raise OutsideRefusal(
+            f"ProcessPoolExecutor is not available. {_NO_PROCESSES} Use ThreadPoolExecutor."
+        )
 
 
 def _always(*args: object, **kwargs: object) -> bool:
@@ -134,6 +146,8 @@ class Outside:
         ]
         if "os" not in allowed:
             self._describe_the_process()
+        if not any(name.partition(".")[0] == "concurrent" for name in allowed):
+            stand_in(concurrent.futures, ProcessPoolExecutor=_NoProcessPool)
 
     def guard_loaded_modules(self) -> None:
         if mimetypes := sys.modules.get("mimetypes"):

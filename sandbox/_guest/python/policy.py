@@ -6,17 +6,20 @@ allow-list of syntax, so that a construct from a newer Python is refused until i
 """
 
 import ast
+from inspect import CO_COROUTINE
 from types import CodeType
 from typing import Any, NoReturn
 
 from RestrictedPython.transformer import INSPECT_ATTRIBUTES, RestrictingNodeTransformer
+
+from sandbox._guest.python.awaited_calls import AWAITABLE, DEFER, DEFER_IN_MAP, defer_awaited_calls
 
 # The names of the built-ins that the policy inserts. They are not valid identifiers, so a
 # snippet's own code cannot refer to them.
 STOP_IF_HALTED = "<stop if halted>"
 GETATTR = "<getattr>"
 IMPORT = "<import>"
-INSERTED_NAMES = frozenset({STOP_IF_HALTED, GETATTR, IMPORT})
+INSERTED_NAMES = frozenset({STOP_IF_HALTED, GETATTR, IMPORT, AWAITABLE, DEFER, DEFER_IN_MAP})
 
 # Ordinary code uses these to name its caller, or the line of an error.
 _DESCRIBING_THE_STACK = {"f_back", "f_code", "f_locals", "tb_next"}
@@ -29,14 +32,13 @@ _CHECKED_WHEN_READ = {"__dict__", "__subclasses__", "__self__", "__getattribute_
 # These may be read on the way to an ordinary attribute, as in `f.__code__.co_argcount`.
 _STEPS = {"__code__", "tb_frame", "gi_code", "gi_frame"}
 _ORDINARY = (
-    *("Module", "Expression", "Interactive"),
+    *("AsyncFunctionDef", "AsyncFor"),
     *("Call", "Subscript", "Assign", "AugAssign", "AnnAssign", "For"),
     *("comprehension", "FunctionDef", "Lambda", "ClassDef", "Nonlocal", "Import"),
     *("Match", "match_case", "MatchValue", "MatchSingleton", "MatchSequence", "MatchMapping"),
     *("MatchStar", "MatchAs", "MatchOr", "TypeAlias", "TypeVar", "TypeVarTuple", "ParamSpec"),
 )
 _LEAVES = ("Constant", "Load", "Store", *(kind.__name__ for kind in ast.operator.__subclasses__()))
-_ASYNC = ("AsyncFunctionDef", "AsyncFor", "AsyncWith", "Await")
 
 
 class Refusal(Exception):
@@ -55,8 +57,22 @@ def internal_attribute_message(name: str) -> str:
 
 
 class Policy(RestrictingNodeTransformer):
+    _may_await = False
+
     def error(self, node: ast.AST, info: str) -> NoReturn:
         raise Refusal(info, getattr(node, "lineno", None))
+
+    def visit_Module(self, node: Any) -> Any:
+        self.node_contents_visit(node)
+        if self._may_await:
+            defer_awaited_calls(node)
+        return node
+
+    visit_Expression = visit_Interactive = visit_Module
+
+    def visit_Await(self, node: ast.Await) -> ast.AST:
+        self._may_await = True
+        return self.node_contents_visit(node)
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
         is_read = isinstance(node.ctx, ast.Load)
@@ -75,6 +91,8 @@ class Policy(RestrictingNodeTransformer):
             self._check(node, node.id)
         if node.id == "__import__" and isinstance(node.ctx, ast.Load):
             node.id = IMPORT  # the built-in of that name also serves C code, and checks less
+        elif node.id == "asyncio":
+            self._may_await = True
         return node
 
     def visit_ImportFrom(self, node: ast.ImportFrom) -> ast.AST:
@@ -96,42 +114,56 @@ class Policy(RestrictingNodeTransformer):
 
     visit_TryStar = visit_Try
 
-    def visit_With(self, node: ast.With) -> list[ast.stmt]:
+    def visit_With(self, node: ast.With | ast.AsyncWith) -> list[ast.stmt]:
         return [self.node_contents_visit(node), _stop_if_halted(node)]
+
+    visit_AsyncWith = visit_With
 
     def _check(self, node: ast.AST, *attributes: str) -> None:
         for name in INTERNAL_ATTRIBUTES.intersection(attributes):
             self.error(node, internal_attribute_message(name))
-
-    def _refuse_async(self, node: ast.AST) -> NoReturn:
-        self.error(
-            node,
-            "async and await are not available. Write plain functions and call them directly: "
-            "every call returns its result.",
-        )
 
 
 for _name in _ORDINARY:
     setattr(Policy, f"visit_{_name}", Policy.node_contents_visit)
 for _name in _LEAVES:
     setattr(Policy, f"visit_{_name}", lambda self, node: node)
-for _name in _ASYNC:
-    setattr(Policy, f"visit_{_name}", Policy._refuse_async)
 
 
 def compile_snippet(code: str, filename: str) -> tuple[CodeType | None, CodeType | None]:
-    """Compile a snippet's statements and its final expression separately. Either may be `None`."""
+    """Compile a snippet's statements and its final expression separately. Either may be `None`.
+
+    Code that awaits at its top level gives a coroutine, so run it with `Concurrency.evaluate`.
+    """
     module = compile(code, filename, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
     assert isinstance(module, ast.Module)
     last = module.body[-1] if module.body else None
     Policy().visit(module)
-    statements = value = None
+    expression = None
     if isinstance(last, ast.Expr):
         module.body.pop()
-        value = compile(ast.Expression(last.value), filename, "eval", dont_inherit=True)
-    if module.body:
-        statements = compile(module, filename, "exec", dont_inherit=True)
+        expression = ast.Expression(last.value)
+    statements = _compile(module, filename, "exec") if module.body else None
+    value = _compile(expression, filename, "eval") if expression else None
+    if (
+        statements
+        and value
+        and expression
+        and (statements.co_flags ^ value.co_flags) & CO_COROUTINE
+    ):
+        # If one part awaits, the other must find the event loop running too.
+        at = expression.body
+        nothing = ast.copy_location(ast.Await(_call(AWAITABLE, at, ast.Constant(None))), at)
+        module.body.append(ast.copy_location(ast.Expr(nothing), at))
+        expression.body = ast.copy_location(ast.BoolOp(ast.Or(), [nothing, at]), at)
+        statements = _compile(ast.fix_missing_locations(module), filename, "exec")
+        value = _compile(expression, filename, "eval")
     return statements, value
+
+
+def _compile(tree: ast.Module | ast.Expression, filename: str, mode: str) -> CodeType:
+    code: CodeType = compile(tree, filename, mode, ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, True)
+    return code
 
 
 def _call(name: str, at: ast.AST, *args: ast.expr) -> ast.Call:

@@ -41,8 +41,8 @@ _REFUSED = {
     ),
     "A snippet cannot start a process.": (
         *("ensurepip", "multiprocessing", "pipes", "posixsubprocess", "pty", "subprocess", "venv"),
+        *("asyncio.subprocess", "concurrent.futures.process", "concurrent.interpreters"),
     ),
-    "Write plain functions and call them one after another.": ("asyncio", "concurrent"),
     "There is no screen or terminal.": (
         *("antigravity", "curses", "idlelib", "ossaudiodev", "readline", "tkinter", "tty"),
         *("turtle", "turtledemo", "webbrowser"),

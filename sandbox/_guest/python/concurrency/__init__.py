@@ -1,24 +1,9 @@
-"""Cooperative concurrency for Python snippets."""
+"""Cooperative concurrency for Python snippets: `parallel_map`, asyncio and executors.
 
-from collections.abc import Callable
-from types import CodeType
-from typing import Any
+All of it runs on one scheduler of greenlets. What a snippet does depends only on the order of the
+host's answers and on its readings of `time.monotonic()`.
+"""
 
-from sandbox._guest.channel import Channel
+from sandbox._guest.python.concurrency.runs import Concurrency
 
-
-class Concurrency:
-    def __init__(self, channel: Channel) -> None:
-        self.builtins: dict[str, Any] = {}
-
-    def after_import(self) -> None:
-        pass
-
-    def evaluate(self, code: CodeType, globals: dict[str, Any]) -> Any:
-        return eval(code, globals)
-
-    def call(self, function: Callable[[], Any]) -> Any:
-        return function()
-
-    def end_run(self) -> None:
-        pass
+__all__ = ["Concurrency"]

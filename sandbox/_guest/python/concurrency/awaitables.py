@@ -1,0 +1,153 @@
+"""What a snippet can await: besides coroutines and futures, a host's call or a plain value."""
+
+import asyncio
+import inspect
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator, Iterator
+from concurrent import futures
+from functools import partial
+from itertools import islice
+from types import CoroutineType
+from typing import Any, NoReturn
+
+from sandbox._guest.python.concurrency.scheduler import scheduler
+from sandbox._guest.python.host_functions import Function, packed_call, value_of
+from sandbox._wire.messages import Answer
+
+_ITEMS_LOOKED_AT = 20
+
+never_awaited: dict[int, str] = {}
+"""Describes each of this run's deferred calls that nothing has taken yet."""
+
+
+class DeferredCall:
+    """A call to the host that is made when it is first awaited, with its arguments as they were."""
+
+    def __init__(
+        self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], line: int
+    ) -> None:
+        self._name = function.__name__
+        # A call with no adapter needs no greenlet, so that thousands of them take little memory.
+        self._packed = packed_call(function, args, kwargs)
+        if not self._packed:
+            args, kwargs = _copied((args, kwargs), {})
+            self._call = partial(function, *args, **kwargs)
+        self._future: asyncio.Future[Any] | None = None
+        self._serial = scheduler.next_serial()
+        self._description = never_awaited[self._serial] = f"{self._name}() on line {line}"
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        self._mark_as_taken()
+        if self._future is None:
+            loop = asyncio.get_running_loop()
+            if self._packed:
+                self._future = _AnswerFuture(*self._packed)
+            else:
+                self._future = loop.create_task(_calling(self._call))
+        result = yield from self._future
+        return value_of(result) if self._packed else result
+
+    def _mark_as_taken(self) -> None:
+        if never_awaited.get(self._serial) is self._description:
+            del never_awaited[self._serial]
+
+    def __hash__(self) -> int:
+        return self._serial
+
+    def __repr__(self) -> str:
+        return f"<call to {self._name}: await it to get its value>"
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise TypeError(
+            f"this is a call to {self._name}, not its value, because the snippet that wrote it "
+            "awaits it. Write `value = await call`, or `values = await asyncio.gather(*calls)`"
+        )
+
+    __bool__ = __eq__ = __lt__ = __gt__ = __len__ = __iter__ = __getitem__ = _refuse
+    __add__ = __radd__ = __mul__ = __int__ = __float__ = __str__ = __format__ = _refuse
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        self._refuse()
+
+
+class _AnswerFuture(asyncio.Future[Answer]):
+    def __init__(self, name: str, args: bytes, kwargs: bytes) -> None:
+        super().__init__()
+        self._ticket = scheduler.start_call(name, args, kwargs, self.set_result)
+
+    def cancel(self, msg: Any = None) -> bool:
+        scheduler.cancel_call(self._ticket)
+        return super().cancel(msg)
+
+
+def awaitable(value: Any) -> Awaitable[Any]:
+    """Return what `await value` waits for. A value that is already there gives itself."""
+    if type(value) is CoroutineType or inspect.isawaitable(value):
+        return value
+    if isinstance(value, futures.Future):
+        return asyncio.wrap_future(value)
+    _check_is_a_result(value)
+    return _Ready(value)
+
+
+def as_coroutine(value: Any) -> Coroutine[Any, Any, Any]:
+    if isinstance(value, Coroutine):
+        return value
+    if isinstance(value, DeferredCall):
+        value._mark_as_taken()
+    elif not (inspect.isawaitable(value) or isinstance(value, futures.Future)):
+        _check_is_a_result(value)
+    return _awaiting(value)
+
+
+class _Ready:
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        yield from ()
+        return self._value
+
+
+async def _awaiting(value: Any) -> Any:
+    return await awaitable(value)
+
+
+async def _calling(function: Callable[[], Any]) -> Any:
+    return function()
+
+
+def _check_is_a_result(value: Any) -> None:
+    """Refuse what stands for work that is not done, since handing it back would skip that work."""
+    if isinstance(value, Function | partial) or inspect.isroutine(value):
+        name = getattr(value, "__name__", "function")
+        raise TypeError(f"{name} is a function, which cannot be awaited. Call it: {name}(...)")
+    if isinstance(value, AsyncIterator):
+        raise TypeError("an async generator cannot be awaited. Write `async for item in ...`")
+    items = value.values() if isinstance(value, dict) else value
+    if isinstance(value, Iterator) or (
+        isinstance(value, list | tuple | set | dict)
+        and any(map(inspect.isawaitable, islice(items, _ITEMS_LOOKED_AT)))
+    ):
+        raise TypeError(
+            f"a {type(value).__name__} cannot be awaited. To await each of its items, write "
+            "`await asyncio.gather(*items)`, with the star"
+        )
+
+
+def _copied(value: Any, copies: dict[int, Any]) -> Any:
+    """Copy the containers in a value, which the snippet may change before the call is made."""
+    if id(value) in copies:
+        return copies[id(value)]
+    if type(value) is list:
+        items = copies[id(value)] = []
+        items.extend([_copied(item, copies) for item in value])
+        return items
+    if type(value) is dict:
+        entries = copies[id(value)] = {}
+        entries.update({key: _copied(item, copies) for key, item in value.items()})
+        return entries
+    if type(value) is tuple:
+        return tuple(_copied(item, copies) for item in value)
+    return value.copy() if type(value) in (set, bytearray) else value

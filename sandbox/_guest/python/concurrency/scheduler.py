@@ -1,0 +1,374 @@
+"""Runs a snippet's tasks, one at a time, and switches between them when they wait.
+
+A task is a function in a greenlet. When it waits, control goes back to whoever resumed it. The
+snippet itself is the main task, and when that waits, it resumes the others and listens to the host.
+"""
+
+import _thread
+import contextvars
+import decimal
+import sys
+import threading
+import time
+from asyncio import AbstractEventLoop, _get_running_loop, _set_running_loop
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from greenlet import getcurrent, greenlet
+
+from sandbox._guest.channel import Channel
+from sandbox._guest.python.concurrency.timers import Timers
+from sandbox._guest.python.library import Halted
+from sandbox._wire.messages import Answer
+
+MOST_CANCELLATIONS = 100
+"""A task that catches its cancellation this often is never resumed again."""
+_STEPS_BETWEEN_POLLS = 200
+_LONGEST_WAIT = 3600.0
+_SECONDS_BETWEEN_LOOKS_AT_THREADS = 0.002
+_SPARE_GREENLETS = 4
+
+
+class Cancelled(BaseException):
+    """Unwinds a task whose result is no longer wanted."""
+
+
+class Deadlock(RuntimeError):
+    def __init__(self) -> None:
+        super().__init__(
+            "this would wait forever: no call is in flight, and every task is waiting for a lock, "
+            "a queue, an event or another task. Check that each is released, filled or set, and "
+            "that no job waits for a later job of the same executor"
+        )
+
+
+class Task:
+    def __init__(self, function: Callable[[], Any], context: contextvars.Context | None) -> None:
+        self.function = function
+        self.context = context
+        self.result: Any = None
+        self.is_done = False
+        self.owner: object = self
+        """What holds a reentrant lock that this task acquires."""
+        self.thread: Any = None
+        """What `threading.current_thread()` gives in this task, if not the real thread."""
+        self.running_loop: AbstractEventLoop | None = None
+        self.on_wake: Callable[[], None] | None = None
+        """Is set if something other than the scheduler resumes this task."""
+        self.on_done: Callable[[], object] | None = None
+        """Is called however the task ends, also if it is cancelled before it starts."""
+        self.interruption: BaseException | None = None
+        """Is raised in the task when it is next resumed."""
+        self.error: BaseException | None = None
+        self.is_cancelled = False
+        self.cancellations = 0
+        self.greenlet: greenlet | None = None
+        self.waiter: Waiter | None = None
+
+
+class Waiter:
+    """One wait of the task that creates it."""
+
+    def __init__(self) -> None:
+        self.task = scheduler.current
+        self.is_over = False
+        self.has_expired = False
+
+    def wake(self, *_: object) -> bool:
+        """End the wait, from any thread. Return `False` if it was over already."""
+        if self.is_over:
+            return False
+        if not scheduler.is_on_its_thread():
+            scheduler.call_from_thread(self.wake)
+            return True
+        self.is_over = True
+        if self.task.waiter is self:
+            scheduler.resume_soon(self.task)
+        return True
+
+    def expire(self) -> None:
+        self.has_expired = self.wake()
+
+
+class Scheduler:
+    channel: Channel
+
+    def __init__(self) -> None:
+        self.main = self.current = Task(lambda: None, None)
+        self.timers = Timers()
+        self.is_in_use = False
+        """Whether this run has left anything that `reset` must clear."""
+        self.is_stopping = False
+        self.abandoned: list[object] = []
+        """What would not stop. It is kept, because collecting it would run its code again."""
+        self._thread = _thread.get_ident()
+        self._tasks: dict[Task, None] = {}
+        self._ready: deque[Callable[[], object]] = deque()
+        self._from_threads: deque[Callable[[], object]] = deque()
+        self._on_answer: dict[int, Callable[[Answer], object]] = {}
+        self._spares: list[greenlet] = []
+        self._steps = 0
+        self._serial = 0
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether nothing else could run while the snippet waits."""
+        return not (self._tasks or self._on_answer or self.timers or self._from_threads)
+
+    @property
+    def has_tasks(self) -> bool:
+        return bool(self._tasks)
+
+    def is_on_its_thread(self) -> bool:
+        return _thread.get_ident() == self._thread
+
+    def use(self) -> None:
+        self.is_in_use = True
+        self.channel.calls.call_in_task = self._call
+
+    def next_serial(self) -> int:
+        """Return a number to hash an object by, since its address would differ in a replay."""
+        self.is_in_use = True
+        self._serial += 1
+        return self._serial
+
+    def start_soon(self, task: Task) -> None:
+        self.use()
+        self._tasks[task] = None
+        self.resume_soon(task)
+
+    def resume_soon(self, task: Task) -> None:
+        if task.on_wake:
+            task.on_wake()
+        elif task is not self.main:
+            self._ready.append(partial(self.resume, task))
+
+    def call_from_thread(self, callback: Callable[[], object]) -> None:
+        self.is_in_use = True
+        self._from_threads.append(callback)
+
+    def resume(self, task: Task) -> None:
+        """Start or continue a task, until it waits or ends. Its error, if any, is raised here."""
+        if task.is_done:
+            return
+        if task.greenlet is None:
+            if task.is_cancelled:
+                self._finish(task)
+                return
+            self.use()
+            self._tasks[task] = None
+            task.greenlet = self._spares.pop() if self._spares else greenlet(self._work)
+            task.greenlet.gr_context = task.context
+        worker, previous, loop = task.greenlet, self.current, _get_running_loop()
+        worker.parent, self.current = getcurrent(), task
+        _set_running_loop(task.running_loop)
+        try:
+            worker.switch()
+        finally:
+            self.current = previous
+            _set_running_loop(loop)
+        if task.is_done:
+            if task.greenlet is None and len(self._spares) < _SPARE_GREENLETS:
+                worker.gr_context = None
+                self._spares.append(worker)
+            self._finish(task)
+            if task.error is not None:
+                try:
+                    raise task.error
+                finally:
+                    task.error = None
+
+    def cancel(self, task: Task) -> None:
+        if not (task.is_done or task.is_cancelled):
+            task.is_cancelled = True
+            if task.waiter:
+                task.waiter.wake()
+
+    def wait(self, waiter: Waiter, deadline: float | None = None) -> bool:
+        """Let the other tasks run until `waiter` is woken. Return `False` at the deadline."""
+        task, timer = self.current, None
+        try:
+            self.raise_if_stopped()
+            if deadline is not None:
+                timer = self.timers.add(deadline, waiter.expire)
+            if task is self.main:
+                self.run_until(lambda: waiter.is_over)
+            elif not waiter.is_over:
+                task.waiter = waiter
+                _switch_to_parent()
+                if task.interruption is not None:
+                    raise task.interruption
+            self.raise_if_stopped()
+        finally:
+            waiter.is_over, task.waiter, task.interruption = True, None, None
+            if timer is not None:
+                self.timers.cancel(timer)
+        return not waiter.has_expired
+
+    def pause(self, *, poll: bool = False) -> None:
+        """Give each task that is ready a turn. With `poll`, first look for an answer or a timer."""
+        waiter = Waiter()
+        if poll:
+            self._steps = _STEPS_BETWEEN_POLLS
+        self._ready.append(waiter.wake)
+        self.wait(waiter)
+
+    def raise_if_stopped(self) -> None:
+        """Raise if the snippet has been halted or the task cancelled.
+
+        A cancelled task may still wait while it handles its first `Cancelled`, so that a `finally`
+        block can call the host. If it catches that and goes on, each further wait raises again.
+        """
+        task = self.current
+        if task.is_cancelled and (
+            self.is_stopping or task.cancellations != 1 or not _is_handling_cancellation()
+        ):
+            task.cancellations += 1
+            if task.cancellations > MOST_CANCELLATIONS:
+                task.is_done = True
+                self.abandoned.append(task.greenlet)
+                _switch_to_parent()
+            raise Halted if self.channel.halted else Cancelled
+        if self.channel.halted:
+            raise Halted
+
+    def start_call(
+        self, name: str, args: bytes, kwargs: bytes, on_answer: Callable[[Answer], object]
+    ) -> int:
+        self.raise_if_stopped()
+        self.use()
+        ticket = self.channel.calls.start(name, args, kwargs)
+        self._on_answer[ticket] = on_answer
+        return ticket
+
+    def cancel_call(self, ticket: int) -> None:
+        if self._on_answer.pop(ticket, None):
+            self.channel.calls.cancel(ticket)
+
+    def run_until(self, is_over: Callable[[], bool]) -> None:
+        """Run the other tasks. Only the main task may call this."""
+        while not is_over():
+            if self.channel.halted:
+                raise Halted
+            if self._ready and self._steps < _STEPS_BETWEEN_POLLS:
+                self._steps += 1
+                self._ready.popleft()()
+            else:
+                self._steps = 0
+                self._wait_for_event()
+
+    def stop(self, task: Task) -> None:
+        """Unwind a task at once, and do not let it wait again. `is_stopping` must be set."""
+        task.is_cancelled = True
+        try:
+            self.resume(task)
+        except MemoryError:
+            raise
+        except BaseException:
+            pass  # nothing is left that could receive the task's error
+
+    def stop_all(self) -> None:
+        while self._tasks:
+            self.stop(next(reversed(self._tasks)))
+
+    def reset(self) -> None:
+        for ticket in list(self._on_answer):
+            self.cancel_call(ticket)
+        for leftovers in (self._ready, self._from_threads, self._spares, self.timers):
+            leftovers.clear()
+        self._steps = self._serial = 0
+        self.is_in_use = self.is_stopping = False
+        self.channel.calls.call_in_task = None
+
+    def _call(self, name: str, args: bytes, kwargs: bytes) -> Answer:
+        if self.is_idle or not self.is_on_its_thread():
+            return self.channel.calls.call(name, args, kwargs)
+        waiter, answers = Waiter(), []
+
+        def receive(answer: Answer) -> None:
+            answers.append(answer)
+            waiter.wake()
+
+        ticket = self.start_call(name, args, kwargs, receive)
+        try:
+            self.wait(waiter)
+        finally:
+            self.cancel_call(ticket)
+        return answers[0]
+
+    def _work(self) -> None:
+        """Run one task after another, since making a greenlet takes longer than most steps do."""
+        while True:
+            task = self.current
+            try:
+                task.result = task.function()
+            except BaseException as error:
+                task.error = error
+            task.is_done, task.greenlet = True, None
+            del task
+            _switch_to_parent()
+
+    def _finish(self, task: Task) -> None:
+        task.is_done, task.owner = True, None
+        self._tasks.pop(task, None)
+        if task.on_done:
+            task.on_done()
+
+    def _wait_for_event(self) -> None:
+        # This comes first, so that a thread which ends meanwhile has left its callback by then.
+        has_threads = other_threads_exist()
+        has_work = bool(self._ready or self._from_threads)
+        while self._from_threads:
+            self._from_threads.popleft()()
+        if self._on_answer or self.timers:
+            longest = _SECONDS_BETWEEN_LOOKS_AT_THREADS if has_threads else None
+            self._listen_to_host(0 if has_work else longest)
+        elif not (has_work or has_threads):
+            raise Deadlock
+        if has_threads and not (has_work or self._ready):
+            # A thread needs the channel for its own calls, and the wait above held it.
+            time.sleep(_SECONDS_BETWEEN_LOOKS_AT_THREADS / 2)
+
+    def _listen_to_host(self, seconds: float | None) -> None:
+        now = due = 0.0
+        if self.timers:
+            now = due = time.monotonic()
+            seconds = _LONGEST_WAIT if seconds is None else seconds
+            if (earliest := self.timers.earliest()) - now <= seconds:
+                seconds, due = max(earliest - now, 0), max(earliest, now)
+        ended = self.channel.calls.wait(seconds)
+        if self.channel.halted:
+            raise Halted
+        if ended:
+            self._on_answer.pop(ended[0])(ended[1])
+        self.timers.fire(now if ended else due)
+
+
+def other_threads_exist() -> bool:
+    return _thread._count() > 0 or threading.active_count() > 1
+
+
+def own_context() -> contextvars.Context:
+    """Copy the current context for a task, with a `decimal` context that it can change alone."""
+    context = contextvars.copy_context()
+    context.run(decimal.setcontext, decimal.getcontext().copy())
+    return context
+
+
+def _switch_to_parent() -> None:
+    parent = getcurrent().parent
+    assert parent is not None
+    parent.switch()
+
+
+def _is_handling_cancellation() -> bool:
+    error = sys.exception()
+    while error is not None and not isinstance(error, Cancelled):
+        error = error.__context__
+    return error is not None
+
+
+scheduler = Scheduler()
+"""A guest has one, as it has one `threading` module and one `asyncio`."""
