@@ -41,7 +41,7 @@ class OutsideRefusal(Refusal, PermissionError):
 class _NoProcessPool(concurrent.futures.Executor):
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise OutsideRefusal(
-            f"ProcessPoolExecutor is not available. {_NO_PROCESSES} Use ThreadPoolExecutor."
+            "A snippet cannot start a process or another interpreter. Use ThreadPoolExecutor."
         )
 
 
@@ -147,7 +147,9 @@ class Outside:
         if "os" not in allowed:
             self._describe_the_process()
         if not any(name.partition(".")[0] == "concurrent" for name in allowed):
-            stand_in(concurrent.futures, ProcessPoolExecutor=_NoProcessPool)
+            pools = {"ProcessPoolExecutor", "InterpreterPoolExecutor"}
+            pools.intersection_update(concurrent.futures.__all__)
+            stand_in(concurrent.futures, **dict.fromkeys(pools, _NoProcessPool))
 
     def guard_loaded_modules(self) -> None:
         if mimetypes := sys.modules.get("mimetypes"):

@@ -145,12 +145,7 @@ def compile_snippet(code: str, filename: str) -> tuple[CodeType | None, CodeType
         expression = ast.Expression(last.value)
     statements = _compile(module, filename, "exec") if module.body else None
     value = _compile(expression, filename, "eval") if expression else None
-    if (
-        statements
-        and value
-        and expression
-        and (statements.co_flags ^ value.co_flags) & CO_COROUTINE
-    ):
+    if expression and statements and value and _awaits(statements) != _awaits(value):
         # If one part awaits, the other must find the event loop running too.
         at = expression.body
         nothing = ast.copy_location(ast.Await(_call(AWAITABLE, at, ast.Constant(None))), at)
@@ -159,6 +154,10 @@ def compile_snippet(code: str, filename: str) -> tuple[CodeType | None, CodeType
         statements = _compile(ast.fix_missing_locations(module), filename, "exec")
         value = _compile(expression, filename, "eval")
     return statements, value
+
+
+def _awaits(code: CodeType) -> bool:
+    return bool(code.co_flags & CO_COROUTINE)
 
 
 def _compile(tree: ast.Module | ast.Expression, filename: str, mode: str) -> CodeType:

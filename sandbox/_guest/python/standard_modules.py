@@ -18,6 +18,7 @@ PRELOADED = (
     *("queue", "random", "re", "reprlib", "secrets", "shlex", "statistics", "string", "struct"),
     *("textwrap", "time", "tomllib", "types", "typing", "unicodedata", "urllib.parse", "uuid"),
     *("configparser", "email.utils", "gzip", "json.decoder", "json.encoder"),
+    *("asyncio", "concurrent.futures"),
     *("warnings", "weakref", "xml.etree.ElementTree", "zlib", "zoneinfo"),
 )
 """The fork server loads these, so that importing one takes a guest no time."""

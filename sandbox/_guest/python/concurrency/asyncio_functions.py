@@ -62,7 +62,8 @@ def run(main: Any, *, debug: object = None, loop_factory: object = None) -> Any:
         if not (scheduler.channel.halted or scheduler.is_stopping):
             left = [each for each in loop.unfinished if each.run is this_run]
             for future in left:
-                future.cancel()
+                if not future.is_cleaning_up:
+                    future.cancel()
             for future in left:
                 loop.wait_until_done(future)
 

@@ -35,6 +35,8 @@ class Repeatable:
 
     is_watched = False
     """Whether anything has ever waited for it."""
+    is_cleaning_up = False
+    """Whether it closes a generator, and so is left to finish when the others are cancelled."""
     run: object = None
     _serial = 0
 
@@ -130,7 +132,8 @@ class EventLoop(asyncio.AbstractEventLoop):
         asyncio.Future.add_done_callback(future, self._untrack)
 
     def close_generator(self, generator: AsyncGenerator[Any, Any]) -> None:
-        self.create_task(generator.aclose()).is_watched = True
+        task = self.create_task(generator.aclose())
+        task.is_watched = task.is_cleaning_up = True
 
     def run_in_executor(self, executor: Any, func: Callable[..., Any], *args: Any) -> Any:  # type: ignore[override]
         if executor is None and self._executor is None:
@@ -227,7 +230,7 @@ class EventLoop(asyncio.AbstractEventLoop):
 
     def report_unseen_errors(self) -> None:
         for future in self._failed:
-            if future._log_traceback:
+            if future._log_traceback and not isinstance(future.exception(), SystemExit):
                 message = "a task failed, and nothing awaited it"
                 context = {"message": message, "exception": future.exception(), "future": future}
                 self.call_exception_handler(context)

@@ -58,7 +58,8 @@ class Concurrency:
         try:
             result = function()
             if type(result) is CoroutineType and not result.cr_suspended and result.cr_frame:
-                return _run_at_top_level(result)
+                result = _run_at_top_level(result)
+            self._has_failed = False
             return result
         except BaseException as error:
             self._has_failed = not (isinstance(error, SystemExit) and error.code in (None, 0))
@@ -107,7 +108,8 @@ def _warn_of_skipped_work() -> None:
 
 def _cancel_and_let_clean_up() -> None:
     for future in list(loop.unfinished):
-        future.cancel("a task does not outlive the snippet that created it")
+        if not future.is_cleaning_up:
+            future.cancel("a task does not outlive the snippet that created it")
     for executor in list(busy_executors):
         executor.cancel_jobs()
     _run_what_is_left()
