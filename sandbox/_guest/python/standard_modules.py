@@ -18,6 +18,7 @@ PRELOADED = (
     *("queue", "random", "re", "reprlib", "secrets", "shlex", "statistics", "string", "struct"),
     *("textwrap", "time", "tomllib", "types", "typing", "unicodedata", "urllib.parse", "uuid"),
     *("configparser", "email.utils", "gzip", "json.decoder", "json.encoder"),
+    *("asyncio", "concurrent.futures"),
     *("warnings", "weakref", "xml.etree.ElementTree", "zlib", "zoneinfo"),
 )
 """The fork server loads these, so that importing one takes a guest no time."""
@@ -41,8 +42,8 @@ _REFUSED = {
     ),
     "A snippet cannot start a process.": (
         *("ensurepip", "multiprocessing", "pipes", "posixsubprocess", "pty", "subprocess", "venv"),
+        *("asyncio.subprocess", "concurrent.futures.process", "concurrent.interpreters"),
     ),
-    "Write plain functions and call them one after another.": ("asyncio", "concurrent"),
     "There is no screen or terminal.": (
         *("antigravity", "curses", "idlelib", "ossaudiodev", "readline", "tkinter", "tty"),
         *("turtle", "turtledemo", "webbrowser"),
