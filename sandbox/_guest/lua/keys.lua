@@ -8,6 +8,7 @@ local concat, move, sort = table.concat, table.move, table.sort
 local format, sub, getinfo, math_type = string.format, string.sub, debug.getinfo, math.type
 local next, rawget, type = next, rawget, type
 
+local FEW = 8
 local DESCRIBED_FIELDS, DESCRIBED_LENGTH = 32, 100
 local RANKS = { number = 2, string = 3, boolean = 4 }
 local INDEX, OBJECT = 1, 5
@@ -59,33 +60,39 @@ local function sort_objects(objects, t)
 end
 
 local function sort_mixed(list, count, t)
-  local groups = { {}, {}, {}, {}, {} }
+  local groups = {}
   for i = 1, count do
-    local group = groups[rank(list[i])]
-    group[#group + 1] = list[i]
+    local key_rank = rank(list[i])
+    local group = groups[key_rank] or {}
+    groups[key_rank], group[#group + 1] = group, list[i]
   end
   local at = 1
   for group_rank = INDEX, OBJECT do
     local group = groups[group_rank]
-    if group_rank == OBJECT then sort_objects(group, t)
-    elseif group_rank == RANKS.boolean then sort(group, keys.precedes)
-    else sort(group) end
-    move(group, 1, #group, at, list)
-    at = at + #group
+    if group then
+      if group_rank == OBJECT then sort_objects(group, t)
+      else sort(group, group_rank == RANKS.boolean and keys.precedes or nil) end
+      move(group, 1, #group, at, list)
+      at = at + #group
+    end
   end
 end
 
 -- Returns a list of the keys of `t`, in order, and their number.
 function keys.sorted(t)
-  local list, count, all_strings = {}, 0, true
+  -- Most maps have a few strings as keys. Those are put in order as they come, in a list that has
+  -- room for them from the start.
+  local list, count, all_strings = { nil, nil, nil, nil, nil, nil, nil, nil }, 0, true
   for key in next, t do
-    count = count + 1
-    list[count] = key
-    if type(key) ~= "string" then all_strings = false end
+    local at = count
+    if type(key) ~= "string" then all_strings = false
+    elseif all_strings and count < FEW then
+      while at > 0 and key < list[at] do list[at + 1], at = list[at], at - 1 end
+    end
+    list[at + 1], count = key, count + 1
   end
-  if count > 1 then
-    if all_strings then sort(list) else sort_mixed(list, count, t) end
-  end
+  if not all_strings then sort_mixed(list, count, t)
+  elseif count > FEW then sort(list) end
   return list, count
 end
 

@@ -182,26 +182,6 @@ local function ordered_next(t, key)
   return nil
 end
 
--- Returns the sorted keys and their number, unless the table is large or has objects as keys.
-local function few_keys(t)
-  -- A constructor makes room for the first keys at once, which is quicker than growing.
-  local list, count, all_strings = { nil, nil, nil, nil, nil, nil, nil, nil }, 0, true
-  for key in next, t do
-    if count == SMALL then return nil end
-    if type(key) ~= "string" then
-      if is_object(key) then return nil end
-      all_strings = false
-    end
-    local at = count
-    if all_strings then
-      while at > 0 and key < list[at] do list[at + 1], at = list[at], at - 1 end
-    end
-    list[at + 1], count = key, count + 1
-  end
-  if all_strings then return list, count end
-  return sorted(t)
-end
-
 local function through(list, count)
   local place = 0
   return function(t, key)
@@ -227,8 +207,9 @@ function globals.pairs(t)
   end
   if not orders[t] then
     if is_list(t) then return next, t, nil end
-    local list, count = few_keys(t)
-    if list then return through(list, count), t, nil end
+    local list, count = sorted(t)
+    if count <= SMALL and not is_object(list[count]) then return through(list, count), t, nil end
+    new_order(t, list, count)
   end
   return ordered_next, t, nil
 end
