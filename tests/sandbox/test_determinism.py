@@ -64,7 +64,7 @@ class Guest:
         return decode(self._frame())
 
     async def run(self, code, tape=b"", reseed=False, answer=lambda: None):
-        self.send(m.Run(code.encode(), Raw(pack([])), 1, tape=tape, reseed=reseed))
+        self.send(m.Run(code.encode(), Raw(pack([])), 1, 16, tape=tape, reseed=reseed))
         return await self._serve(answer)
 
     async def set_up(self, code, tape=b""):
@@ -72,11 +72,21 @@ class Guest:
         return await self._serve(None)
 
     async def _serve(self, answer):
-        calls, readings = [], []
+        calls, readings, started, answered = [], [], 0, 0
         while frame := self._frame():
             match message := decode(frame):
                 case m.Readings(data):
                     readings.append(data)
+                case m.Start():
+                    calls.append(frame)
+                    started += 1
+                case m.Wait():
+                    calls.append(frame)
+                    if answered < started:
+                        answered += 1
+                        self.send(m.Return(Raw(pack(answered)), answered))
+                    else:
+                        self.send(m.TimeUp())
                 case m.Call():
                     calls.append(frame)
                     self.send(m.Return(Raw(pack(answer()))))
@@ -159,7 +169,27 @@ async def test_the_present_is_the_tapes_wherever_it_is_a_default(guests):
     assert ran.value == [epoch, epoch, "1970", 1970, 1970, 1970]
 
 
+async def test_concurrent_python_repeats_itself(guests):
+    code = """import asyncio, random, time
+from concurrent import futures
+async def task(n):
+    await asyncio.sleep(random.random() / 100)
+    return await note(n, time.time())
+async def main():
+    done, _ = await asyncio.wait([asyncio.create_task(task(n)) for n in range(12)])
+    note([each.result() for each in done])
+    note([await each for each in asyncio.as_completed([task(n) for n in range(12)])])
+asyncio.run(main())
+with futures.ThreadPoolExecutor(4) as pool:
+    submitted = [pool.submit(note, n) for n in range(12)]
+    note([each.result() for each in futures.wait(submitted).done])
+    note([each.result() for each in futures.as_completed(submitted)])"""
+    await replayed(guests("python"), code)
+
+
 async def test_numpy_and_pandas_repeat_themselves(guests):
+    pytest.importorskip("pandas")
+    pytest.importorskip("pyarrow")
     code = """import numpy as np, pandas as pd
 note(np.random.rand(), np.random.default_rng().random(), np.random.RandomState().rand())
 note(pd.Timestamp.now(), pd.Timestamp.now("UTC"), pd.Timestamp("now"), pd.Timestamp.today())
