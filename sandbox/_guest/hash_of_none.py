@@ -24,3 +24,8 @@ def fix_hash_of_none() -> None:
         slot.value = ctypes.cast(ctypes.pythonapi.PyObject_Not, ctypes.c_void_p).value
         if hash(None) != 1:
             slot.value = original
+    # This table of ctypes' own has `None` as a key, which has to be put in its new place.
+    pointer_types = vars(ctypes)["_pointer_type_cache"]
+    entries = list(pointer_types.items())
+    pointer_types.clear()
+    pointer_types.update(entries)

@@ -12,6 +12,7 @@ import msgspec
 import pytest
 from msgspec import Raw
 
+from sandbox import Sandbox
 from sandbox._host import standard_library
 from sandbox._host.fork_server import Allowance, ForkServer
 from sandbox._wire import bounds
@@ -217,6 +218,11 @@ class Moment(datetime.datetime):
  abs(datetime.datetime.now().timestamp() - time.time()) < 1]""")
     assert result.value == [True, True, "<built-in function time>", True, True, True]
     assert "non-negative" in (await python.run("time.sleep(-1)")).error.message
+
+
+async def test_none_is_still_found_in_the_tables_that_were_made_at_startup():
+    async with Sandbox("python", allow_imports=["ctypes"]) as box:
+        assert (await box.run("import ctypes\nctypes.POINTER(None) is ctypes.c_void_p")).value
 
 
 LUA_MAP = "local t = {} for i = 1, %d do t['key' .. i] = i end "
