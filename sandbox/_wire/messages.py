@@ -11,12 +11,16 @@ A frame is a four-byte length followed by one message in MessagePack. The exchan
     Save              Saved. The host asks for it after a Done that did not include it.
     CheckCode         CodeChecked.
     CheckState        StateChecked.
+    Compare           Compared.
 
 The host answers a Call with Return, Raise or Halt. It answers a Wait in the same way for one of the
 calls that were begun with Start, or else with TimeUp. It sends nothing unasked, so what a snippet
 does depends only on the order of those answers.
 
 A guest may also send FindModule before any of its replies, and the host answers with ModuleFile.
+
+A guest that has read a clock or random bytes sends Readings just before its next Call, Start,
+Cancel, Wait, Done or SetupDone. The host may send SkipTime just before any of its own messages.
 
 Values for a guest travel as `Raw`, because each interpreter decodes them into its own types.
 """
@@ -100,6 +104,8 @@ class Open(Message):
     """Source that a new guest runs before it restores any variables."""
     modules: dict[str, bytes] = {}
     """The source of each module that the host provides, by its name."""
+    tape: bytes = b""
+    """As in `Run`, for the setup. The generators are always reseeded before a setup."""
 
 
 class Run(Message):
@@ -116,6 +122,13 @@ class Run(Message):
     """For `function`, a list of two items: its positional arguments, and a map of its keywords."""
     streams_output: bool = False
     """Whether the host wants `Print` messages for more than the head of the output."""
+    tape: bytes = b""
+    """The data of this run's `Readings` in the log, joined. The guest plays them first."""
+    reseed: bool = False
+    """Whether to reseed the random generators that no snippet has seeded, from the tape.
+
+    It is set on each guest's first live run. A tape that is not empty decides this by itself.
+    """
 
 
 class Save(Message):
@@ -159,6 +172,36 @@ class CheckState(Message):
 
 class StateChecked(Message):
     pristine: bool
+
+
+class Readings(Message):
+    """What the guest has read from clocks and random sources since it last sent this."""
+
+    data: bytes | None
+    """`None` means that this run cannot be replayed, and no more readings follow in it.
+
+    In a live run, the readings have passed `bounds.TAPE_SIZE`. In a replay, the run has gone
+    differently: it has left some of its tape unplayed, or it has asked for another kind of reading
+    than the tape has next. In that last case the guest sends this at once, and exits.
+    """
+
+
+class SkipTime(Message):
+    """Takes the length of a pause off the guest's monotonic clocks. It is never answered."""
+
+    seconds: float
+
+
+class Compare(Message):
+    """Asks whether the guest's data variables equal a snapshot, which the host then holds."""
+
+    snapshot: bytes
+    lost: list[str] = []
+    """The variables that were left out of the snapshot, and so are not compared."""
+
+
+class Compared(Message):
+    same: bool
 
 
 class Ready(Message):
@@ -253,7 +296,9 @@ class CodeChecked(Message):
 
 Answer: TypeAlias = Return | Raise | Halt
 Request: TypeAlias = Call | Start | Cancel | Wait
-ToGuest: TypeAlias = Open | Run | Save | Answer | TimeUp | CheckCode | CheckState | ModuleFile
+ToGuest: TypeAlias = (
+    Open | Run | Save | Answer | TimeUp | CheckCode | CheckState | ModuleFile | SkipTime | Compare
+)
 ToHost: TypeAlias = (
     Ready
     | Unavailable
@@ -266,6 +311,8 @@ ToHost: TypeAlias = (
     | FindModule
     | SetupDone
     | CodeChecked
+    | Readings
+    | Compared
 )
 
 _LARGE = 2**20
