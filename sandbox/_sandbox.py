@@ -2,15 +2,27 @@
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import partial
+from inspect import Parameter
 from typing import Any, Literal, Self, TypeAlias
 
+from sandbox._host.dumps import State, unpack_state
 from sandbox._host.errors import SandboxError
 from sandbox._host.given_files import Files, read_files
 from sandbox._host.limits import Limits, check_seconds
 from sandbox._host.output_stream import OutputCallback, check_callback
 from sandbox._host.request import FunctionCall
 from sandbox._host.result import Result, SnippetError
-from sandbox.embedding import HostFunction, Interface, Runner, Session, check_name
+from sandbox.embedding import (
+    FinishedCall,
+    HostFunction,
+    Interface,
+    Runner,
+    Session,
+    SnippetCall,
+    check_name,
+    in_slices,
+    pause,
+)
 
 Functions: TypeAlias = Mapping[str, Callable[..., Any] | Mapping[str, Callable[..., Any]]]
 
@@ -41,12 +53,16 @@ class Sandbox:
             runs in each new process, and cannot call your functions while it does.
         modules: The source of each module that snippets can `import` or `require`, by its name.
         on_output: A sync or async function that gets the text of each run as it is printed.
+        state: What another sandbox's `dump` returned, to start from its variables, functions and
+            files. Give the other options as that sandbox had them. `files` are added to its own.
 
     Raises:
         TypeError: A function is not callable, or its type hints cannot be resolved. Or a file
             is neither bytes nor a path, or the setup or a module is not text.
         ValueError: A name or an option is not valid for the language. Or a file cannot be read,
             has a name that leaves the folder, or is past the disk limit. Or a source is too long.
+            Or a function needs approval. Or `state` is damaged, or is not that of a sandbox of this
+            language.
         SandboxError: This platform cannot run a sandbox, or cannot confine one that has files.
     """
 
@@ -63,20 +79,26 @@ class Sandbox:
         setup: str | None = None,
         modules: Mapping[str, str] | None = None,
         on_output: OutputCallback | None = None,
+        state: bytes | None = None,
     ) -> None:
         check_callback(on_output)
         self._on_output = on_output
         given = None if files is None else read_files(files, (limits or Limits()).disk)
+        saved = State(None, None, None) if state is None else unpack_state(language, state)
         self._session = Session(
             language,
             limits=limits,
             allow_imports=allow_imports,
             isolation=isolation,
             dataframes=dataframes,
-            files=given,
+            variables=saved.variables,
+            files=saved.files,
+            log=saved.log,
             setup=setup,
             modules=modules,
         )
+        if given is not None:
+            self._session.add_files(given)
         self._functions = _FunctionTable(functions or {}, language)
         self._runner = Runner()
 
@@ -214,6 +236,30 @@ class Sandbox:
         self._refuse_inside_async_with("use `await box.check(...)`")
         return self._runner.block_on(partial(self._session.check, code, self._functions.interface))
 
+    async def dump(self) -> bytes:
+        """Return the sandbox's state, from which `Sandbox(..., state=...)` starts in any process.
+
+            state = await box.dump()
+            async with Sandbox("lua", functions=functions, state=state) as other: ...
+
+        Returns:
+            The variables, the files, and the log that brings back functions and other objects. The
+            log has the code of past runs and the results of their calls, which may be secret.
+
+        Raises:
+            SandboxError: The sandbox is closed.
+        """
+        return await self._runner.run(self._session.dump)
+
+    def dump_sync(self) -> bytes:
+        """Return the sandbox's state as `dump` does, and block until that is done.
+
+        Raises:
+            SandboxError: As for `run_sync`.
+        """
+        self._refuse_inside_async_with("use `await box.dump()`")
+        return self._runner.block_on(self._session.dump)
+
     def close(self) -> None:
         """Kill the process and stop any run that is under way. The sandbox cannot be used again.
 
@@ -273,11 +319,43 @@ class _FunctionTable:
                 check_name(member, language)
                 self._functions[f"{name}.{member}"] = HostFunction(f"{name}.{member}", function)
             namespaces[name] = None
+        for name, host_function in self._functions.items():
+            if "approval" in host_function.marks:
+                raise ValueError(
+                    f"{name} needs approval, and approvals need an agent: a Sandbox has nobody to "
+                    "ask. Make it one of an agent's tools, or ask inside the function."
+                )
         hint = f"The host provides {', '.join(functions)}, with no import." if functions else ""
         self.interface = Interface(dict.fromkeys(self._functions), namespaces, hint)
 
-    async def call(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> object:
-        return await self._functions[name].call(args, kwargs, self._language)
+    async def call(self, call: SnippetCall) -> object:
+        return await self._functions[call.name].call(call.args, call.kwargs, self._language)
+
+    async def on_answered(self, number: int) -> None:
+        """Do nothing: a sandbox's log is saved only by `dump`."""
+
+    async def last_calls(self, calls: list[FinishedCall]) -> list[dict[str, Any]]:
+        return await in_slices(list, map(self._describe, calls))
+
+    def _describe(self, finished: FinishedCall) -> dict[str, Any]:
+        pause()
+        call, result, error = finished
+        answer = {"result": result} if error is None else {"error": error}
+        return {"name": call.name, "arguments": self._by_name(call)} | answer
+
+    def _by_name(self, call: SnippetCall) -> dict[str, Any]:
+        """Name the arguments without checking them, because a call may have failed its checks."""
+        args, kwargs, parameters = call.args, call.kwargs, []
+        if function := self._functions.get(call.name):
+            parameters = function.signature.parameters
+            if self._language == "lua":
+                args, kwargs = function.signature.from_lua(args)
+        names = [p.name for p in parameters if p.kind < Parameter.VAR_POSITIONAL]
+        named = dict(zip(names, args, strict=False))
+        if rest := args[len(names) :]:
+            variadic = (p.name for p in parameters if p.kind is Parameter.VAR_POSITIONAL)
+            named[next(variadic, "args")] = rest
+        return named | kwargs
 
     def on_kill(self) -> None:
         """Do nothing: the only work to stop is the current call, which is cancelled anyway."""

@@ -5,12 +5,20 @@ handler to check arguments, copy values and call functions in the way that `Sand
 """
 
 from sandbox._host.arguments import check_name, is_keyword_table
-from sandbox._host.calls import CallFailed, CallHandler, EndSnippet
+from sandbox._host.calls import (
+    CallFailed,
+    CallHandler,
+    EndSnippet,
+    FinishedCall,
+    SnippetCall,
+    SuspendCall,
+)
 from sandbox._host.concurrency import call_function, run_in_thread, task_group
 from sandbox._host.frames import unpack
 from sandbox._host.functions import HostFunction
 from sandbox._host.given_files import read_files
 from sandbox._host.images import ImageLimits, split_images
+from sandbox._host.log.entries import Log
 from sandbox._host.marks import mark, marks_of, without_marks
 from sandbox._host.memory import MemoryAccount, MemoryRefused
 from sandbox._host.mismatch import Mismatch
@@ -19,6 +27,7 @@ from sandbox._host.per_process import PerProcess
 from sandbox._host.plain import pack, to_plain
 from sandbox._host.repairs import Repairs
 from sandbox._host.request import FunctionCall, pack_inputs
+from sandbox._host.result import Suspended
 from sandbox._host.runner import Runner
 from sandbox._host.sequential import one_at_a_time
 from sandbox._host.session import Session
@@ -36,10 +45,12 @@ __all__ = [
     "CallFailed",
     "CallHandler",
     "EndSnippet",
+    "FinishedCall",
     "FunctionCall",
     "HostFunction",
     "ImageLimits",
     "Interface",
+    "Log",
     "MemoryAccount",
     "MemoryRefused",
     "Mismatch",
@@ -47,6 +58,9 @@ __all__ = [
     "Repairs",
     "Runner",
     "Session",
+    "SnippetCall",
+    "SuspendCall",
+    "Suspended",
     "Validator",
     "Variables",
     "call_function",

@@ -13,7 +13,15 @@ from orchestrator._records.text import as_json, as_text
 from orchestrator._records.trace import PREVIEW_LENGTH
 from orchestrator._spec.tools import Function, ValueWithNote
 from sandbox import Image
-from sandbox.embedding import CallFailed, EndSnippet, ImageLimits, cut, one_at_a_time
+from sandbox.embedding import (
+    CallFailed,
+    EndSnippet,
+    FinishedCall,
+    ImageLimits,
+    SnippetCall,
+    cut,
+    one_at_a_time,
+)
 
 _NOTES_LENGTH = 100_000
 
@@ -33,7 +41,8 @@ class SnippetCalls:
         self._scope = scope
         self._delegator = delegator
 
-    async def call(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> object:
+    async def call(self, call: SnippetCall) -> object:
+        name, args, kwargs = call.name, call.args, call.kwargs
         if name == "finish":
             self._finish(args, kwargs)
         try:
@@ -43,6 +52,16 @@ class SnippetCalls:
             return await agent_tool.dispatch(name, args, kwargs)
         finally:
             await self._scope.run.checkpointer.save()
+
+    async def on_answered(self, number: int) -> None:
+        pass
+
+    async def last_calls(self, calls: list[FinishedCall]) -> list[dict[str, Any]]:
+        return [
+            {"name": call.name, "arguments": [*call.args, call.kwargs]}
+            | ({"result": result} if error is None else {"error": error})
+            for call, result, error in calls
+        ]
 
     def on_kill(self) -> None:
         for work in list(self._scope.background):

@@ -3,27 +3,18 @@
 import threading
 from collections import deque
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
 from typing import Self
 
 import anyio
 from anyio.abc import TaskGroup
-from msgspec import structs
 
 from sandbox._host.frames import violation
-from sandbox._host.memory import MemoryAccount
 from sandbox._host.places import holding_a_place
-from sandbox._wire.messages import Answer, Halt, TimeUp
+from sandbox._host.progress import OpenCall
+from sandbox._wire.messages import Answer
 
-_Work = Callable[[MemoryAccount], Awaitable[Answer]]
-
-
-@dataclass(eq=False)
-class _Call:
-    number: int
-    memory: MemoryAccount
-    scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
-    answer: Answer | None = None
+_Work = Callable[[OpenCall], Awaitable[Answer | None]]
+"""Makes a call. It gives no answer if the call is suspended."""
 
 
 class CallsInFlight:
@@ -35,68 +26,75 @@ class CallsInFlight:
     def __init__(self, tasks: TaskGroup, at_once: int) -> None:
         self._tasks = tasks
         self._at_once = at_once
-        self._started = 0
-        self._calls: dict[int, _Call] = {}
-        self._ended: deque[_Call] = deque()
-        self._one_has_ended: anyio.Event | None = None
+        self._calls: dict[int, OpenCall] = {}
+        self._running: dict[int, anyio.CancelScope] = {}
+        self._ended: deque[OpenCall] = deque()
+        self._one_has_stopped: anyio.Event | None = None
         self._places: threading.Semaphore | None = None
         """A cancelled call keeps its place until it has really stopped."""
 
+    def __len__(self) -> int:
+        return len(self._calls)
+
     @property
-    def has_been_used(self) -> bool:
-        return self._started > 0
+    def are_all_suspended(self) -> bool:
+        return bool(self._calls) and not (self._running or self._ended)
 
-    def start(self, work: _Work, memory: MemoryAccount) -> None:
-        """Begin a call. `memory` is given to `work`, and is given back when the call is over."""
-        if len(self._calls) == self._at_once:
-            memory.give_back()
-            raise violation("more calls at once than it may")
-        self._started += 1
+    def start(self, call: OpenCall, work: _Work) -> None:
+        """Begin a call, unless it has its answer. Its memory is given back when it is over."""
+        self._calls[call.ticket] = call
+        if call.answer:
+            self._ended.append(call)
+            return
         self._places = self._places or threading.Semaphore(self._at_once)
-        call = self._calls[self._started] = _Call(self._started, memory)
-        self._tasks.start_soon(self._run, call, work, self._places)
+        scope = self._running[call.ticket] = anyio.CancelScope()
+        self._tasks.start_soon(self._run, call, work, scope, self._places)
 
-    def cancel(self, number: int) -> None:
-        if not (call := self._calls.pop(number, None)):
+    def cancel(self, ticket: int) -> OpenCall:
+        if not (call := self._calls.pop(ticket, None)):
             raise violation("a message out of turn")
-        call.scope.cancel()
+        if scope := self._running.pop(ticket, None):
+            scope.cancel()
+            return call
         if call.answer:
             self._ended.remove(call)
-            call.memory.give_back()
+        call.memory.give_back()
+        return call
 
     def cancel_all(self) -> None:
-        for number in list(self._calls):
-            self.cancel(number)
+        for ticket in list(self._calls):
+            self.cancel(ticket)
 
-    async def next_answer(self, seconds: float | None, memory: MemoryAccount) -> Answer | TimeUp:
-        """Wait for the call that ends first. What its answer takes is then counted in `memory`."""
+    def take_suspended(self) -> tuple[OpenCall, ...]:
+        calls, self._calls = tuple(self._calls.values()), {}
+        return calls
+
+    async def next_ended(self, seconds: float | None) -> OpenCall | None:
+        """Wait for the call that ends first, unless time is up or all the calls are suspended."""
         if not (self._calls if seconds is None else seconds >= 0):
             raise violation("a message out of turn")
-        if not self._ended:
-            self._one_has_ended = anyio.Event()
+        if not (self._ended or self.are_all_suspended):
             with anyio.move_on_after(seconds):
-                await self._one_has_ended.wait()
-        if not self._ended:
-            return TimeUp()
-        call = self._calls.pop(self._ended.popleft().number)
-        call.memory.move_to(memory)
-        assert call.answer
-        if isinstance(call.answer, Halt):
-            return call.answer
-        return structs.replace(call.answer, call=call.number)
+                while not (self._ended or self.are_all_suspended):
+                    self._one_has_stopped = anyio.Event()
+                    await self._one_has_stopped.wait()
+        return self._calls.pop(self._ended.popleft().ticket) if self._ended else None
 
-    async def _run(self, call: _Call, work: _Work, places: threading.Semaphore) -> None:
+    async def _run(
+        self, call: OpenCall, work: _Work, scope: anyio.CancelScope, places: threading.Semaphore
+    ) -> None:
         try:
-            with call.scope:
+            with scope:
                 async with holding_a_place(places):
-                    answer = await work(call.memory)
-                if call.number in self._calls:
-                    call.answer = answer
-                    self._ended.append(call)
-                    if self._one_has_ended:
-                        self._one_has_ended.set()
+                    answer = await work(call)
+                if self._running.pop(call.ticket, None):
+                    if answer:
+                        call.answer = answer
+                        self._ended.append(call)
+                    if self._one_has_stopped:
+                        self._one_has_stopped.set()
         finally:
-            if not call.answer:
+            if call.ticket in self._running or call.ticket not in self._calls:
                 call.memory.give_back()
 
     def __enter__(self) -> Self:

@@ -2,7 +2,9 @@
 
 import anyio
 
+from sandbox._host.dumps import State
 from sandbox._host.frames import GuestLost, violation
+from sandbox._host.recovery import make_ready
 from sandbox._host.result import SnippetError, error_from
 from sandbox._host.session_guest import SessionGuest
 from sandbox._wire import bounds
@@ -14,9 +16,21 @@ _SECONDS_TO_CHECK = 10
 async def check_code(
     guest: SessionGuest, source: bytes, interface: Interface
 ) -> list[SnippetError]:
+    if not guest.is_mid_run:
+        return await _check_in(guest, source, interface)
+    # The session's own guest cannot answer until its run has been continued.
+    guest.check_open()
+    other = SessionGuest(guest.config, guest.limits, guest.host_code, State(None, None, None))
+    try:
+        return await _check_in(other, source, interface)
+    finally:
+        other.reset()
+
+
+async def _check_in(guest: SessionGuest, source: bytes, interface: Interface) -> list[SnippetError]:
     error = SnippetError("timeout", f"the code took more than {_SECONDS_TO_CHECK} s to check")
     try:
-        process = await guest.make_ready(interface)
+        process = await make_ready(guest, interface)
         guest.send(interface, CheckCode(source))
         with anyio.move_on_after(_SECONDS_TO_CHECK):
             reply = await process.receive()

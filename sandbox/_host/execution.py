@@ -1,5 +1,6 @@
 """Takes one run from its request to its result, within its limits on time."""
 
+import time
 from dataclasses import replace
 
 import anyio
@@ -7,12 +8,14 @@ import anyio
 from sandbox._host.call_server import CallServer, is_request
 from sandbox._host.frames import GuestLost, violation
 from sandbox._host.inbox import Dropped, Received
+from sandbox._host.log.entries import Paused
+from sandbox._host.log.values import outcome_of
 from sandbox._host.output_stream import OutputCallback, OutputStream
 from sandbox._host.process import DIED, GuestProcess
-from sandbox._host.result import ErrorKind, Result, SnippetError, error_from
+from sandbox._host.result import ErrorKind, Result, SnippetError, Suspended, error_from
 from sandbox._host.session_guest import SessionGuest
 from sandbox._wire import bounds
-from sandbox._wire.messages import Done, Run
+from sandbox._wire.messages import Done, Run, SkipTime
 
 
 class Execution:
@@ -31,20 +34,31 @@ class Execution:
         if self._deadline:
             self._deadline.cancel()
 
-    async def run(self, process: GuestProcess, request: Run) -> Result:
-        """Send the request to a guest that is ready, and answer its calls until it has ended."""
-        if self._guest.config.dataframes:
-            self._room_for_dataframes = self._guest.saved.room_for_dataframes(self._calls.memory)
+    async def run(self, process: GuestProcess, request: Run | None) -> Result:
+        """Send the request to a guest that is ready, and answer its calls until it has ended.
+
+        With no request, it goes on with the run that the guest is in.
+        """
+        guest, calls = self._guest, self._calls
+        guest.memory, guest.files.may_have_changed = calls.memory, guest.config.folder
+        if guest.config.dataframes:
+            self._room_for_dataframes = guest.saved.room_for_dataframes(calls.memory)
+        process.on_readings = guest.log.read
         meter = process.meter
         meter.start(self._cpu)
         try:
-            self._guest.send(self._calls.handler.interface, request)
+            if request:
+                guest.send(calls.progress.interface, request)
+            elif (since := calls.progress.suspended_at) is not None:
+                process.send(SkipTime(time.monotonic() - since))
             with anyio.move_on_after(self._timeout) as self._deadline:
-                message = await process.receive(self._calls.memory)
-                self._guest.restock_spares()
-                if is_request(message):
-                    message = await self._calls.serve(process, message)
+                message = await process.receive(calls.memory) if request else None
+                guest.restock_spares()
+                if message is None or is_request(message):
+                    message = await calls.serve(process, message)
                 meter.stop()
+                if message is None:
+                    raise self._suspend(process)
                 return await self._result_from(process, message)
         except GuestLost as cause:
             meter.stop()
@@ -66,6 +80,14 @@ class Execution:
             process.stream = None
         return result
 
+    def _suspend(self, process: GuestProcess) -> Suspended:
+        progress = self._guest.suspended = self._calls.progress
+        progress.suspended_at = time.monotonic()
+        progress.cpu_time += process.meter.cpu_time
+        self._guest.log.note(Paused())
+        numbers = [call.number for call in progress.open]
+        return Suspended(numbers, process.take_output(run_goes_on=True), progress.take_images())
+
     async def _result_from(self, process: GuestProcess, done: Received) -> Result:
         meter = process.meter
         if meter.is_past_cpu_limit:
@@ -77,7 +99,11 @@ class Execution:
             raise violation("a message out of turn")
         if done.failure and done.failure.kind == "memory":
             return await self._kill(process, "memory", self._out_of_memory())
-        assigned = self._guest.save_after(done, self._calls.memory, self._room_for_dataframes)
+        progress = self._calls.progress
+        # Where CPU time cannot be read, the run's duration is the most that it can have been.
+        cpu_time = progress.cpu_time + (meter.cpu_time or meter.duration)
+        ending = outcome_of(done, self._calls.halted, progress.calls), cpu_time
+        assigned = self._guest.save_after(done, ending, self._room_for_dataframes)
         return Result(
             done.value,
             process.take_output(),

@@ -9,7 +9,7 @@ import stat
 import threading
 import time
 import weakref
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -56,12 +56,29 @@ class Folder:
         """Whether it is still there, and is not the folder of a host that this one forked from."""
         return os.getpid() == self._host and (self.path / WORK).is_dir()
 
-    def write(self, files: Mapping[str, bytes]) -> None:
-        """Put files in the folder, in place of whatever has their names."""
+    def clear(self) -> None:
+        """Remove all that is in the folder. A guest that was started before cannot use it."""
+        with self._one_at_a_time:
+            for part in (WORK, TEMPORARY):
+                with suppress(FileNotFoundError):
+                    janitor.remove((self.path / part).rename(self.path / os.urandom(8).hex()))
+                (self.path / part).mkdir()
+
+    def write(
+        self, files: Mapping[str, bytes], removed: Iterable[str] = (), *, in_place: bool = False
+    ) -> None:
+        """Put files in the folder, in place of whatever has their names, and remove some others.
+
+        With `in_place`, a file that exists gets the new bytes, so a guest can go on using it.
+        """
         with self._one_at_a_time:
             try:
+                for name in removed:
+                    with suppress(OSError), self._parent_of(name) as (parent, last):
+                        os.unlink(last, dir_fd=parent)
                 for name, data in files.items():
-                    self._write(name, data)
+                    if not (in_place and self._overwrite(name, data)):
+                        self._write(name, data)
             finally:
                 os.utime(self.path, ns=(0, time.time_ns()))  # the supervisor then measures again
 
@@ -95,11 +112,19 @@ class Folder:
             with os.fdopen(os.open(last, flags, 0o644, dir_fd=parent), "wb") as file:
                 file.write(data)
 
+    def _overwrite(self, name: str, data: bytes) -> bool:
+        with suppress(OSError), self._opened(name, os.O_WRONLY) as file:
+            os.ftruncate(file, 0)
+            with os.fdopen(file, "wb", closefd=False) as writer:
+                writer.write(data)
+            return True
+        return False
+
     @contextmanager
-    def _opened(self, name: str) -> Iterator[int]:
+    def _opened(self, name: str, mode: int = os.O_RDONLY) -> Iterator[int]:
         with self._parent_of(name) as (parent, last):
             # Without O_NONBLOCK, a pipe that had just taken the file's place would never open.
-            file = os.open(last, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=parent)
+            file = os.open(last, mode | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=parent)
         try:
             if not is_regular(os.fstat(file)):
                 raise FileNotFoundError(name)

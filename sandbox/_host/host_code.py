@@ -13,7 +13,7 @@ from sandbox._host.frames import GuestLost, violation
 from sandbox._host.process import GuestProcess
 from sandbox._host.request import source_of
 from sandbox._host.result import SnippetError, error_from
-from sandbox._wire.messages import SHOW, Call, GuestConfig, SetupDone
+from sandbox._wire.messages import Call, GuestConfig, SetupDone
 
 _LEAST_SECONDS, _MOST_SECONDS = 1, 10
 
@@ -81,6 +81,6 @@ async def _problem_with_setup(process: GuestProcess) -> str | None:
         raise violation("a message out of turn")
     name = reply.name[:100] if isinstance(reply, Call) else "the host"
     return (
-        f"it called {'show' if name == SHOW else name}. Setup runs again in each new process, so "
+        f"it called {name.strip('<>')}. Setup runs again in each new process, so "
         "it cannot call the host. Make the call in a function that it defines, or in a run."
     )

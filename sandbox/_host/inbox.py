@@ -10,8 +10,11 @@ from sandbox._host.memory import MemoryAccount, MemoryRefused
 from sandbox._wire.messages import LENGTH, Call, Done, Message, Print, Saved, Start, ToHost
 from sandbox._wire.output import HEAD_SIZE
 
-_TAGS = {msgspec.msgpack.encode(kind.__name__): kind for kind in (Call, Start, Done, Saved)}
+_encode = msgspec.msgpack.Encoder().encode
+_TAGS = {_encode(kind.__name__): kind for kind in (Call, Start, Done, Saved)}
+_NAME_AT = {kind: 1 + len(tag) for tag, kind in _TAGS.items()}
 _TAG_ENDS = LENGTH.size + 1 + max(map(len, _TAGS))
+_NO_FRAME = bytearray()
 _LARGEST_PRINT = HEAD_SIZE + 16
 
 
@@ -36,6 +39,8 @@ class Inbox:
         """Counts the frame at the front of the buffer, once it is known to be a large one."""
         self._dropped: Dropped | None = None
         self._bytes_to_drop = 0
+        self._last_call = _NO_FRAME
+        """The frame of the last call that was taken, until the log has taken it in turn."""
 
     def __bool__(self) -> bool:
         return bool(self._buffer or self._dropped) or self._frame is not None
@@ -52,7 +57,8 @@ class Inbox:
             return None
         if LENGTH.unpack_from(buffer)[0] != len(buffer) - LENGTH.size:
             return None
-        message = frames.decode_if_tiny(buffer[LENGTH.size :])
+        self._last_call = frame = buffer[LENGTH.size :]
+        message = frames.decode_if_tiny(frame)
         if message is None or type(message) is Print:
             return None
         buffer.clear()
@@ -84,10 +90,15 @@ class Inbox:
                 message = await frames.decode(frame, memory, dataframes=self._dataframes)
             except MemoryRefused as error:
                 message = Dropped(_kind_of(frame, 0), error.with_traceback(None))
-            self._frame = None
+            self._frame, self._last_call = None, frame if isinstance(message, Call) else _NO_FRAME
         self.release()
         self._dropped = None
         return message
+
+    def take_arguments(self, call: Call) -> memoryview:
+        """Return the encoded arguments of the call that was taken last, which follow its name."""
+        frame, self._last_call = self._last_call, _NO_FRAME
+        return memoryview(frame)[_NAME_AT[type(call)] + len(_encode(call.name)) :]
 
     def release(self) -> None:
         if self._frame_memory:

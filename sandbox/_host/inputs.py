@@ -47,8 +47,16 @@ class KeptInputs:
         """Have the next run get the inputs among these lost variables. Return the other names."""
         lost = set(names)
         self.reset |= lost.intersection(self.packed) - self._due
-        self._due |= lost.intersection(self.packed) | self._sent
+        self._due |= lost.intersection(self.packed)
         return lost.difference(self.packed)
+
+    def send_again(self) -> None:
+        """Have the next run get what the last one was sent, because that one did not end."""
+        self._due |= self._sent
+
+    def resume(self, due: Iterable[str], sent: Iterable[str]) -> None:
+        """Take up where another session was, as its log tells."""
+        self._due, self._sent = self.packed.keys() & due, self.packed.keys() & sent
 
     def take_reset(self) -> list[str]:
         """Return the names of the inputs that have gone back to their first values, only once."""

@@ -1,6 +1,8 @@
 """Counts the memory that the host holds on behalf of snippets."""
 
 import math
+import weakref
+from collections.abc import Callable
 from typing import Self
 
 from sandbox._host.errors import SandboxError
@@ -37,11 +39,13 @@ class MemoryAccount:
         """The accounts that count this one's bytes. Only an account with a limit counts."""
         if limit is not None:
             self._limited = (self, *self._limited)
+            self._yielding: dict[MemoryAccount, weakref.WeakMethod[Callable[[], None]]] = {}
+            """The accounts below this one that let go of their bytes when they are asked to."""
 
     @property
     def room(self) -> float:
         """How many more bytes fit under every limit. It is `math.inf` if there is no limit."""
-        return min((account._room() for account in self._limited), default=math.inf)
+        return min((each._room() + each._yieldable() for each in self._limited), default=math.inf)
 
     def take(self, size: int) -> None:
         """Count some more bytes.
@@ -54,9 +58,24 @@ class MemoryAccount:
         """
         for account in self._limited if size > 0 else ():
             reserve = _KEPT_FOR_SMALL_AMOUNTS * (account.limit or 0) if size > _SMALL else 0
-            if size > account._room() - reserve:
+            if size > account._room() - reserve and not account._make_room(size + reserve):
                 raise account.refusal(size)
         self._count(size)
+
+    def _make_room(self, size: float) -> bool:
+        if size > self._room() + self._yieldable():
+            return False
+        for holder in sorted(self._yielding, key=lambda account: -account._own):
+            if size <= self._room():
+                break
+            if give_way := self._yielding[holder]():
+                give_way()
+            else:
+                holder.give_back()
+        return size <= self._room()
+
+    def _yieldable(self) -> int:
+        return sum(account._own for account in self._yielding)
 
     def _count(self, size: int) -> None:
         self._own += size
@@ -95,3 +114,40 @@ class MemoryAccount:
 
     def __exit__(self, *_: object) -> None:
         self.give_back()
+
+
+class YieldingAccount(MemoryAccount):
+    """Counts bytes that are let go of when another account would otherwise be refused."""
+
+    def __init__(self, parent: MemoryAccount | None, give_way: Callable[[], None]) -> None:
+        """`give_way` is a bound method, which has to call `give_back`."""
+        super().__init__(parent)
+        self._give_way = weakref.WeakMethod(give_way)
+
+    @property
+    def unused(self) -> float:
+        return min((account._room() for account in self._limited), default=math.inf)
+
+    def has_the_limits_of(self, other: MemoryAccount) -> bool:
+        return self._limited == other._limited
+
+    def take_if_unused(self, size: int) -> bool:
+        for account in self._limited:
+            if size > account._room() - _KEPT_FOR_SMALL_AMOUNTS * (account.limit or 0):
+                return False
+        for account in self._limited:
+            account._yielding[self] = self._give_way
+        self._count(size)
+        return True
+
+    def give_back(self) -> None:
+        super().give_back()
+        for account in self._limited:
+            account._yielding.pop(self, None)
+
+    def under(self, parent: MemoryAccount) -> "YieldingAccount":
+        """Give back all that this account holds, and return one like it below `parent`."""
+        self.give_back()
+        give_way = self._give_way()
+        assert give_way
+        return YieldingAccount(parent, give_way)

@@ -4,6 +4,7 @@ import select
 import time
 import weakref
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import islice
 from typing import Self
@@ -56,11 +57,13 @@ class GuestProcess:
         self.meter = Meter(connection)
         self.stream: OutputStream | None = None
         """Gets the output as it arrives, during a run that has a callback for it."""
+        self.on_readings: Callable[[bytes | None], None] | None = None
         self._poll = select.poll()
         self._poll.register(self._socket, select.POLLIN)
         self._was_quick = False
         self._unsent: deque[memoryview] = deque()
         self._inbox = Inbox(dataframes)
+        self.take_arguments = self._inbox.take_arguments
         self._output_head = bytearray()
         self._room_in_head = HEAD_SIZE
         self._output_dropped = 0
@@ -146,7 +149,10 @@ class GuestProcess:
             elif isinstance(message := message or await self._take_message(memory), FindModule):
                 self._unsent.append(memoryview(await standard_library.reply_for(message.name)))
                 await self.flush()
-            elif message and type(message) is not Readings:
+            elif type(message) is Readings:
+                if self.on_readings:
+                    self.on_readings(message.data)
+            elif message:
                 if self.stream:
                     await self.stream.wait_until_delivered()
                 self._was_quick = time.perf_counter() < poll_until + _SECONDS_TO_POLL
@@ -201,12 +207,14 @@ class GuestProcess:
         self._inbox.add(chunk)
         return True
 
-    def take_output(self) -> str:
+    def take_output(self, *, run_goes_on: bool = False) -> str:
         head, self._output_head = self._output_head, bytearray()
         dropped, self._output_dropped = self._output_dropped, 0
-        self._room_in_head = HEAD_SIZE
+        is_head_full = not self._room_in_head
+        if not run_goes_on:
+            self._room_in_head = HEAD_SIZE
         self._release_output_memory()
-        return self.connection.tail.take_after(bytes(head), dropped)
+        return self.connection.tail.take_after(bytes(head), dropped, is_head_full)
 
     def _release_output_memory(self) -> None:
         if self._output_memory:

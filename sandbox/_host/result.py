@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
+from sandbox._host.errors import SandboxError
 from sandbox._host.images import Image
 from sandbox._wire import bounds
 from sandbox._wire.messages import Failure
@@ -91,3 +92,24 @@ class Result:
     """
     duration: float = field(default=0.0, compare=False, repr=False)
     """The seconds of wall-clock time that the run took, which is what its timeout limits."""
+
+
+class Suspended(SandboxError):
+    """A run has stopped, because every call that its snippet waits for is suspended.
+
+    `Session.continue_run` takes it up again.
+
+    Args:
+        calls: The numbers of the suspended calls that the snippet still waits for.
+        output: What the snippet has printed since the run began, or was last continued.
+        images: What it has shown in that time.
+
+    Attributes:
+        calls: As it was given.
+        output: As it was given.
+        images: As it was given.
+    """
+
+    def __init__(self, calls: list[int], output: str, images: list[Image]) -> None:
+        super().__init__("the snippet is suspended until its run is continued")
+        self.calls, self.output, self.images = calls, output, images

@@ -7,31 +7,34 @@ from pathlib import Path
 
 import anyio
 
+from sandbox._host import recovery
 from sandbox._host.call_server import CallServer
 from sandbox._host.calls import CallHandler
 from sandbox._host.checking import check_code
+from sandbox._host.dumps import State, pack_state
 from sandbox._host.errors import SandboxError
 from sandbox._host.execution import Execution
 from sandbox._host.fork_servers import servers
 from sandbox._host.frames import GuestLost
-from sandbox._host.guest_config import checked_config, with_folder
+from sandbox._host.guest_config import checked_config
 from sandbox._host.host_code import checked_host_code
 from sandbox._host.limits import Limits
+from sandbox._host.log.entries import Log
 from sandbox._host.memory import MemoryAccount
 from sandbox._host.output_stream import OutputCallback, check_callback
+from sandbox._host.progress import Progress
 from sandbox._host.request import (
     FunctionCall,
     check_call,
     pack_arguments,
     pack_inputs,
-    run_message,
     source_of,
 )
-from sandbox._host.result import Result, SnippetError
+from sandbox._host.result import Result, SnippetError, Suspended
 from sandbox._host.session_guest import SessionGuest
 from sandbox._host.slices import in_slices
 from sandbox._host.variables import Variables
-from sandbox._wire.messages import Interface, Isolation, Language
+from sandbox._wire.messages import Interface, Isolation, Language, Run
 
 
 class Session:
@@ -48,6 +51,8 @@ class Session:
             `Interface` can name.
         variables: Another session's `variables`, to start from.
         files: Gives the session a working folder with these files, as `add_files` does.
+        log: That session's `log`, read at the same moment as its `variables` and `files`. With it,
+            functions come back and an unfinished run can go on. A damaged one is ignored.
         dataframes: Whether Python snippets can import pandas, numpy and pyarrow, and DataFrames,
             Series and arrays cross as themselves. It needs the `data` extra.
         setup: Source that each new guest runs before its variables are restored.
@@ -69,6 +74,7 @@ class Session:
         prelude: Path | None = None,
         variables: Variables | None = None,
         files: Mapping[str, bytes] | None = None,
+        log: Log | None = None,
         dataframes: bool = False,
         setup: str | None = None,
         modules: Mapping[str, str] | None = None,
@@ -77,11 +83,9 @@ class Session:
         if variables and variables.dataframes and not config.dataframes:
             raise SandboxError("the saved variables hold DataFrames, which need dataframes=True")
         host_code = checked_host_code(setup, modules, config)
-        self._guest = SessionGuest(config, limits or Limits(), host_code, variables)
-        if files is not None:
-            self.add_files(files)
+        state = State(variables, files, log)
+        self._guest = SessionGuest(config, limits or Limits(), host_code, state)
         servers.get().warm(self._guest.config)
-        self._runs = 0
         self._execution: Execution | None = None
 
     @property
@@ -101,6 +105,8 @@ class Session:
         on_output: OutputCallback | None = None,
     ) -> Result:
         """Run a snippet. At its deadline, or if this is cancelled, its process is killed.
+
+        A run that is unfinished is abandoned first.
 
         Args:
             code: The snippet's source, or a `FunctionCall`.
@@ -123,6 +129,7 @@ class Session:
             SandboxError: The session is closed, or this machine cannot start or confine it. Or
                 its setup failed.
             SandboxUnavailable: No process can be had at the moment.
+            Suspended: The snippet can only wait for calls that the handler has suspended.
         """
         guest, call = self._guest, None
         if isinstance(code, FunctionCall):
@@ -132,45 +139,57 @@ class Session:
         if isinstance(source, SnippetError):
             return Result(error=source)
         check_callback(on_output)
-        limits, dataframes = guest.limits, guest.config.dataframes
-        at_once = limits.max_concurrent_calls
-        calls = CallServer(handler, memory or MemoryAccount(), dataframes, at_once)
-        timeout = limits.timeout if timeout is None else timeout
-        execution = Execution(guest, calls, timeout, cpu or limits.cpu)
+        memory, interface = memory or MemoryAccount(), handler.interface
         async with guest.lock:
             packed = await in_slices(self._packed, inputs) if inputs else {}
-            arguments = await in_slices(pack_arguments, call, dataframes) if call else None
-            self._execution = execution
+            function = None
+            if call:
+                function = call.name, await in_slices(pack_arguments, call, guest.config.dataframes)
             try:
-                process = await guest.make_ready(handler.interface)
-                self._runs += 1
-                request = run_message(source, guest.saved.inputs.take_due() | packed, self._runs)
-                request.max_concurrent_calls = at_once
-                if call and arguments:
-                    request.function, request.arguments = call.name, arguments
-                if on_output is None:
-                    result = await execution.run(process, request)
-                else:
-                    result = await execution.run_streaming(process, request, on_output)
+                await recovery.make_ready(guest, interface, memory)
             except GuestLost as cause:
                 await guest.discard()
-                result = Result(error=SnippetError("crashed", str(cause)))
+                return await self._report(Result(error=SnippetError("crashed", str(cause))))
             except BaseException:
                 await guest.discard_after_interruption()
                 raise
-            finally:
-                self._execution = None
-            # A snippet that the handler ended has no error, even if its guest had to be killed.
-            if calls.halted:
-                result = replace(result, error=None)
-            if guest.config.folder:
-                result = await guest.files.collect(result, calls.memory)
-            if guest.saved.has_losses:
-                lost, reset = guest.saved.take_lost(), guest.saved.inputs.take_reset()
-                result = replace(result, lost=lost, reset=reset)
-            if calls.images:
-                result = replace(result, images=calls.images)
-        return result
+            request = guest.begin_run(source, packed, function, interface)
+            progress = Progress(interface, request.max_concurrent_calls)
+            return await self._execute(request, handler, progress, memory, timeout, cpu, on_output)
+
+    async def continue_run(
+        self,
+        handler: CallHandler,
+        *,
+        timeout: float | None = None,
+        memory: MemoryAccount | None = None,
+    ) -> Result:
+        """Go on with the unfinished run, after a replay if its guest is gone.
+
+        Args:
+            handler: Gets each call that has no answer in the log again, and then any new ones.
+            timeout: Seconds for the rest of the run. The replay does not count.
+            memory: As for `run`.
+
+        Returns:
+            The run's result, without what `Suspended` has reported. If the run cannot go on, it is
+            abandoned with no call made, and the result has an error of the kind `"crashed"`.
+
+        Raises:
+            SandboxError: As for `run`, including `SandboxUnavailable` and `Suspended`.
+        """
+        memory = memory or MemoryAccount()
+        async with self._guest.lock:
+            progress = await recovery.resume_run(self._guest, handler.interface, memory)
+            if isinstance(progress, SnippetError):
+                return await self._report(Result(error=progress))
+            return await self._execute(None, handler, progress, memory, timeout, None, None)
+
+    async def abandon_run(self) -> None:
+        """End the unfinished run, if there is one, as if it had been killed."""
+        async with self._guest.lock:
+            if self._guest.is_mid_run:
+                await recovery.abandon_run(self._guest)
 
     async def check(self, code: str, interface: Interface) -> list[SnippetError]:
         """Find a snippet's syntax and policy errors, without running it.
@@ -205,7 +224,7 @@ class Session:
         """Have files put in the working folder before the next run, in place of any of their names.
 
         A session that has no folder gets one. That takes a new guest, so the next result's `lost`
-        names the variables that are not data.
+        names any variables that cannot be brought back.
 
         Args:
             files: The bytes of each file, under its name relative to the folder.
@@ -215,9 +234,7 @@ class Session:
             ValueError: A name leaves the folder, or the folder would be past the disk limit.
             SandboxError: This machine has no Landlock.
         """
-        config = with_folder(self._guest.config)
-        self._guest.files.add(files)
-        self._guest.config = config
+        self._guest.add_files(files)
 
     def add_inputs(self, packed: Mapping[str, bytes]) -> None:
         """Set variables before the next run, and keep them so that they outlive any kill.
@@ -228,7 +245,7 @@ class Session:
         Args:
             packed: What `pack_inputs` returned.
         """
-        self._guest.saved.add_inputs(packed)
+        self._guest.add_inputs(packed)
 
     @property
     def variables(self) -> Variables | None:
@@ -238,8 +255,38 @@ class Session:
         """
         return self._guest.saved.as_variables(self._guest.config.language)
 
+    @property
+    def log(self) -> Log | None:
+        """What the guest has done, or `None` before any run. It can be read during a run too."""
+        return self._guest.log_view
+
+    @property
+    def unfinished_code(self) -> str | None:
+        """The source of the run in the middle of which the log ends, or `None` if there is none."""
+        run = self._guest.log.unfinished
+        return run.code.decode(errors="replace") if run and self._guest.is_mid_run else None
+
+    @property
+    def lost_after_restore(self) -> list[str]:
+        """The variables that are known to be lost, and that the next result will name.
+
+        If a replay is still to come and then goes differently, that result names more.
+        """
+        return sorted(self._guest.saved.lost)
+
+    async def dump(self) -> bytes:
+        """Return the variables, the files and the log in the form that `Sandbox.dump` gives.
+
+        Raises:
+            SandboxError: The session is closed.
+        """
+        async with self._guest.lock:
+            await recovery.settle(self._guest)
+            state = State(self.variables, self.files, self.log)
+        return await in_slices(pack_state, self._guest.config.language, state)
+
     async def wait_for_snapshot(self) -> None:
-        """Wait until `variables` is up to date. A large snapshot arrives after its run's result."""
+        """Wait until `variables` and `log` are up to date. A large snapshot follows its result."""
         if self._guest.snapshot_due:
             async with self._guest.lock:
                 with suppress(GuestLost):  # the next run will notice the lost guest
@@ -248,7 +295,7 @@ class Session:
     async def park(self) -> None:
         """End the guest to save memory, unless it has state that the next run could not restore."""
         async with self._guest.lock:
-            await self._guest.park()
+            await recovery.park(self._guest)
 
     async def close(self) -> None:
         """Kill the guest and stop any run that is under way. The session cannot be used again."""
@@ -257,6 +304,8 @@ class Session:
         if guest.lock.locked():
             if self._execution:
                 self._execution.stop()
+            if guest.replaying:
+                guest.replaying.cancel()
             try:
                 with anyio.CancelScope(shield=True):
                     async with guest.lock:
@@ -279,12 +328,12 @@ class Session:
             SandboxUnavailable: No process can be had at the moment.
         """
         guest = self._guest
-        if interface is None or not guest.host_code:
+        if interface is None or not guest.host_code or guest.is_mid_run:
             await guest.start()
             return
         async with guest.lock:
             try:
-                await guest.make_ready(interface)
+                await recovery.make_ready(guest, interface)
             except GuestLost:  # the next result names the variables that were lost
                 await guest.discard()
             except BaseException:
@@ -294,7 +343,48 @@ class Session:
     def reset(self) -> None:
         """Kill the guest and forget the variables and files. Do not call this during a run."""
         self._guest.reset()
-        self._runs = 0
+
+    async def _execute(
+        self,
+        request: Run | None,
+        handler: CallHandler,
+        progress: Progress,
+        memory: MemoryAccount,
+        timeout: float | None,
+        cpu: float | None,
+        on_output: OutputCallback | None,
+    ) -> Result:
+        guest, limits = self._guest, self._guest.limits
+        assert guest.process
+        calls = CallServer(handler, memory, guest.config.dataframes, guest.log, progress)
+        timeout = limits.timeout if timeout is None else timeout
+        execution = self._execution = Execution(guest, calls, timeout, cpu or limits.cpu)
+        try:
+            if request and on_output:
+                result = await execution.run_streaming(guest.process, request, on_output)
+            else:
+                result = await execution.run(guest.process, request)
+        except BaseException as error:
+            if not (isinstance(error, Suspended) and guest.suspended):
+                await guest.discard_after_interruption()
+            raise
+        finally:
+            self._execution = None
+        # A snippet that the handler ended has no error, even if its guest had to be killed.
+        if calls.halted:
+            result = replace(result, error=None)
+        if progress.images:
+            result = replace(result, images=progress.take_images())
+        return await self._report(result)
+
+    async def _report(self, result: Result) -> Result:
+        guest = self._guest
+        if guest.config.folder:
+            result = await guest.collect_files(result)
+        if guest.saved.has_losses:
+            lost, reset = guest.saved.take_lost(), guest.saved.inputs.take_reset()
+            result = replace(result, lost=lost, reset=reset)
+        return result
 
     def _packed(self, inputs: Mapping[str, object]) -> dict[str, bytes]:
         return pack_inputs(inputs, dataframes=self._guest.config.dataframes)

@@ -2,8 +2,8 @@
 
 import math
 import threading
-from collections.abc import Mapping
-from contextlib import closing, suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -50,11 +50,19 @@ class SessionFiles:
         """The files that the last run could not collect. Each is reported only once."""
         self._folder: Folder | None = None
         self._removal: threading.Thread | None = None
+        self._must_clear = False
+        self._unreported: dict[str, bytes] = {}
+        """The files that were collected when there was no result to add them to."""
+        self.may_have_changed = False
+        """Whether a run has begun since the files were last collected."""
+
+    def get(self, name: str) -> bytes | None:
+        return copy.data if (copy := self._copies.get(name)) else None
 
     def as_bytes(self) -> dict[str, bytes]:
         return {name: copy.data for name, copy in self._copies.items()}
 
-    def add(self, files: Mapping[str, bytes]) -> None:
+    def add(self, files: Mapping[str, bytes]) -> dict[str, bytes]:
         """Take files for the next `prepare` to write. They replace whatever is in their way."""
         added = read_files(files, self._disk)
         in_the_way = {*added, *(folder for name in added for folder in folders_of(name))}
@@ -69,25 +77,62 @@ class SessionFiles:
             contents.add(name, len(copy.data))
         self._replace_copies(copies)
         self._unwritten = {n: data for n, data in self._unwritten.items() if n in kept} | added
+        return added
+
+    def start_over(self, files: dict[str, bytes] | None) -> None:
+        """Have the next `prepare` empty the folder, and write these files or else the host's."""
+        self._must_clear, self.may_have_changed = True, False
+        self._unwritten = self.as_bytes() if files is None else files
+
+    def write_later(self, names: Iterable[str]) -> None:
+        self._unwritten |= {name: data for name in names if (data := self.get(name)) is not None}
 
     async def prepare(self) -> Path:
         """Make sure that the folder is on the disk with every file, and return its path."""
-        try:
+        with _as_sandbox_error():
             if not (self._folder and self._folder.is_usable):
-                self._folder, self._unwritten = await run_in_thread(Folder), self.as_bytes()
-            folder = self._folder
+                self._folder = await run_in_thread(Folder)
+                self._unwritten = self._unwritten if self._must_clear else self.as_bytes()
+            elif self._must_clear:
+                await run_in_thread(self._folder.clear)
+            folder, self._must_clear = self._folder, False
             while files := self._unwritten:
                 await run_in_thread(partial(folder.write, files))
                 if self._unwritten is files:
                     self._unwritten = {}
-        except OSError as error:
-            kind = SandboxUnavailable if is_shortage(error) else SandboxError
-            raise kind(f"cannot write the sandbox's working folder: {error}") from error
         return folder.path
+
+    async def change_folder(
+        self, written: Mapping[str, bytes], removed: Iterable[str], *, in_place: bool
+    ) -> None:
+        """Change the folder on the disk, and not the host's copy."""
+        assert self._folder
+        with _as_sandbox_error():
+            await run_in_thread(partial(self._folder.write, written, removed, in_place=in_place))
+
+    async def match_the_copy(self) -> tuple[dict[str, bytes], list[str]]:
+        """Make the folder equal to the host's copy. Return what was written, and what removed."""
+        assert self._folder
+        copies = self._copies
+        with _as_sandbox_error():
+            scan = await run_in_thread(partial(self._scan, self._folder, copies))
+        written = {name: copy.data for name, copy in copies.items() if name not in scan.unchanged}
+        removed = sorted(scan.changed.keys() - copies.keys() - self._left_out)
+        if written or removed:
+            await self.change_folder(written, removed, in_place=True)
+        return written, removed
+
+    async def collect_for_later(self, memory: MemoryAccount) -> None:
+        """Copy the files that have changed, for the next result to report."""
+        self._unreported = (await self.collect(Result(), memory)).files
 
     async def collect(self, result: Result, memory: MemoryAccount) -> Result:
         """Copy the files that have changed, and add them to a run's result."""
-        if not ((folder := self._folder) and folder.is_usable):
+        if self._unreported:
+            current = {n: data for n, data in self._unreported.items() if self.get(n) is data}
+            result = replace(result, files=current)
+        if self._must_clear or not ((folder := self._folder) and folder.is_usable):
+            self.may_have_changed = False
             return result
         try:
             scan = await run_in_thread(partial(self._scan, folder, self._copies))
@@ -100,7 +145,9 @@ class SessionFiles:
             if name not in self._left_out
         ]
         self._left_out = set(scan.left_out)
-        result = replace(result, files=made)
+        self.may_have_changed, self._unreported = False, {}
+        earlier = {name: data for name, data in result.files.items() if name in self._copies}
+        result = replace(result, files=earlier | made)
         if not problems:
             return result
         more = len(problems) - _PROBLEMS_SHOWN
@@ -115,6 +162,7 @@ class SessionFiles:
         """Forget the files, and start to remove the folder."""
         self._replace_copies({})
         folder, self._folder, self._unwritten, self._left_out = self._folder, None, {}, set()
+        self._must_clear, self.may_have_changed, self._unreported = False, False, {}
         if folder:
             self._removal = folder.remove_soon()
 
@@ -181,6 +229,15 @@ class SessionFiles:
             if name not in copies or copies[name].memory is not old.memory:
                 old.memory.give_back()
         self._copies = copies
+
+
+@contextmanager
+def _as_sandbox_error() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        kind = SandboxUnavailable if is_shortage(error) else SandboxError
+        raise kind(f"cannot write the sandbox's working folder: {error}") from error
 
 
 def _is_cache(name: str) -> bool:

@@ -1,6 +1,6 @@
 """The host's copy of a session's variables, and the names of those that it has no copy of."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Set
 
 from msgspec import Raw
 
@@ -21,20 +21,44 @@ _SHARE_FOR_DATAFRAMES = 1 / 4
 """New ones are in memory twice as they arrive, beside the old ones and the snippet's value."""
 
 
+def opening(interface: Interface, snapshot: bytes, dataframes: Mapping[str, bytes]) -> Open:
+    """Make the message that restores variables in a new guest."""
+    return Open(interface, snapshot, {key: Raw(packed) for key, packed in dataframes.items()})
+
+
 class SavedVariables:
     def __init__(self, variables: Variables | None = None) -> None:
         self.snapshot = variables.snapshot if variables else b""
         self.dataframes = dict(variables.dataframes) if variables else {}
-        self.unsaved: list[str] = []
-        """The names of the variables that only the current guest holds."""
+        self.unsaved = list(variables.unsaved) if variables else []
+        """The names of the variables that only the current guest holds, or a replay could make."""
         self.is_refused = False
         """Whether the host had no memory for the last snapshot that the guest sent."""
         self._in_snapshot: list[str] = []
         """The names in the snapshot. They are unknown until a guest has sent one."""
         self.inputs = KeptInputs(variables.inputs if variables else {})
-        self._lost = self.inputs.replace_lost(variables.unsaved if variables else ())
+        self._lost: set[str] = set()
         """The names of the variables that are gone, until a result has reported them."""
         self._memory: MemoryAccount | None = None
+
+    @property
+    def size(self) -> int:
+        return len(self.snapshot) + sum(map(len, self.dataframes.values()))
+
+    @property
+    def absent(self) -> set[str]:
+        """The names of the variables that the snapshot lacks, including those that are lost."""
+        return self._lost.union(self.unsaved)
+
+    @property
+    def lost(self) -> Set[str]:
+        return self._lost
+
+    def resume_inputs(self, due: Iterable[str], sent: Iterable[str]) -> None:
+        """Tell the inputs that another session had yet to set from the variables that it had."""
+        self.inputs.resume(due, sent)
+        waiting = self.inputs.not_in_snapshot
+        self.unsaved = [name for name in self.unsaved if name not in waiting]
 
     def as_variables(self, language: Language) -> Variables | None:
         unsaved = sorted(self._lost.union(self.unsaved, self.inputs.not_in_snapshot))
@@ -47,11 +71,6 @@ class SavedVariables:
     def add_inputs(self, packed: Mapping[str, bytes]) -> None:
         self.inputs.add(packed)
         self._lost.difference_update(packed)
-
-    def opening(self, interface: Interface) -> Open:
-        """Make the message that restores the variables in a new guest."""
-        dataframes = {key: Raw(packed) for key, packed in self.dataframes.items()}
-        return Open(interface, self.snapshot, dataframes)
 
     def room_for_dataframes(self, memory: MemoryAccount) -> int:
         """Say how many bytes of DataFrames the next snapshot may come with.
@@ -90,6 +109,12 @@ class SavedVariables:
         self.unsaved, self.is_refused = lost, False
         self.inputs.after_snapshot(kept, lost)
         return None
+
+    def lose(self, names: Set[str]) -> None:
+        """Lose those of these variables that the snapshot does not hold."""
+        if names:
+            self._lost |= self.inputs.replace_lost(filter(names.__contains__, self.unsaved))
+            self.unsaved = [name for name in self.unsaved if name not in names]
 
     def lose_guest(self) -> None:
         self._lost |= self.inputs.replace_lost(self.unsaved)

@@ -37,6 +37,9 @@ Isolation: TypeAlias = Literal["kernel", "process"]
 
 SHOW = "<show>"
 """The name in the `Call` that shows an image. No function of a user's can have it."""
+LAST_CALLS = "<last_calls>"
+"""The name in the `Call` that asks for the finished calls of the previous snippet."""
+BUILT_IN_CALLS = (SHOW, LAST_CALLS)
 LENGTH = struct.Struct(">I")
 FORK_REQUEST = struct.Struct(">QQ?")
 """What the host sends to a fork server along with a new guest's socket and its `OutputTail`.

@@ -40,12 +40,12 @@ class OutputTail:
             characters += count_characters(piece)
             self._counts[:] = _COUNTS.pack(size, characters)
 
-    def take_after(self, head: bytes, dropped: int) -> str:
-        """Return a run's whole output, given its head. Whatever the guest wrote here is safe.
+    def take_after(self, head: bytes, dropped: int, is_head_full: bool) -> str:
+        """Return a run's new output, given that of its head. Whatever the guest wrote is safe.
 
         If the host has `dropped` some characters from the end of the head, the tail is omitted too.
         """
-        if len(head) < HEAD_SIZE and not dropped:
+        if not (is_head_full or dropped):
             return head.decode(errors="replace")
         size, characters = _COUNTS.unpack(self._counts)
         self._counts[:] = _COUNTS.pack(0, 0)

@@ -1,6 +1,7 @@
 import pytest
 
 from sandbox import Sandbox
+from tests.recording import Sessions
 
 
 @pytest.fixture
@@ -19,3 +20,9 @@ async def lua():
 async def python():
     async with Sandbox("python") as box:
         yield box
+
+
+@pytest.fixture
+async def sessions(language):
+    async with Sessions(language) as sessions:
+        yield sessions

@@ -13,8 +13,11 @@ class Handler:
         self.interface = Interface(functions={"ask": adapter})
         self.answer, self.kills = answer, 0
 
-    async def call(self, name, args, kwargs):
-        return await self.answer(*args)
+    async def call(self, call):
+        return await self.answer(*call.args)
+
+    async def on_answered(self, number):
+        pass
 
     def on_kill(self):
         self.kills += 1

@@ -47,6 +47,7 @@ local function call_host(name, ...)
 end
 
 function globals.show(...) call_host(bounds.SHOW, ...) end
+function globals.last_calls() return call_host(bounds.LAST_CALLS) end
 
 local adapters = {}
 if prelude then

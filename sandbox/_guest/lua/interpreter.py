@@ -14,6 +14,7 @@ from sandbox._guest.lua.errors import NO_FUNCTION, Errors
 from sandbox._guest.lua.json_text import CONVERSIONS
 from sandbox._wire import bounds
 from sandbox._wire.messages import (
+    LAST_CALLS,
     SHOW,
     Answer,
     Done,
@@ -44,7 +45,12 @@ class LuaInterpreter:
             return lua.compile(path.read_bytes(), name="=sandbox")
 
         modules = {path.stem.encode(): load(path) for path in Path(__file__).parent.glob("*.lua")}
-        others = {"BIG_INTEGER": BIG_INTEGER, "SHOW": SHOW, "NO_FUNCTION": NO_FUNCTION}
+        others = {
+            "BIG_INTEGER": BIG_INTEGER,
+            "SHOW": SHOW,
+            "LAST_CALLS": LAST_CALLS,
+            "NO_FUNCTION": NO_FUNCTION,
+        }
         constants = {
             name.encode(): value.encode() if isinstance(value, str) else value
             for name, value in (vars(bounds) | others).items()

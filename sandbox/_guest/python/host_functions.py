@@ -11,7 +11,7 @@ from sandbox._guest import hints
 from sandbox._guest.channel import Channel
 from sandbox._guest.python.library import Halted
 from sandbox._wire import bounds
-from sandbox._wire.messages import Answer, Raise, Return
+from sandbox._wire.messages import LAST_CALLS, Answer, Raise, Return
 from sandbox._wire.packing import pack, unpack
 from sandbox._wire.values import Named, to_plain
 
@@ -95,6 +95,14 @@ def value_of(reply: Answer) -> Any:
     if isinstance(reply, Return):
         return unpack(reply.value)
     raise _exception(reply) if isinstance(reply, Raise) else Halted
+
+
+def last_calls_function(channel: Channel, dataframes: bool) -> Callable[[], Any]:
+    def last_calls() -> Any:
+        """Return the calls of the previous snippet that had finished."""
+        return call_host(channel, dataframes, LAST_CALLS)
+
+    return last_calls
 
 
 def _exception(reply: Raise) -> Exception:

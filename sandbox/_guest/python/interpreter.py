@@ -17,7 +17,13 @@ from sandbox._guest.guest import Snapshot
 from sandbox._guest.python import checking, comparison, host_modules
 from sandbox._guest.python.clocks import read_clocks_from
 from sandbox._guest.python.concurrency import Concurrency
-from sandbox._guest.python.host_functions import Function, Namespace, call_host, pack_result
+from sandbox._guest.python.host_functions import (
+    Function,
+    Namespace,
+    call_host,
+    last_calls_function,
+    pack_result,
+)
 from sandbox._guest.python.imports import Importer
 from sandbox._guest.python.library import checked_getattr, snippet_builtins
 from sandbox._guest.python.module_finder import ModuleFinder
@@ -79,6 +85,7 @@ class PythonInterpreter:
         self._importer.substitute(self._script.atexit_module())
         self._builtins = vars(builtins)
         self._builtins["show"] = self._pictures.show
+        self._builtins["last_calls"] = last_calls_function(channel, config.dataframes)
         self._builtins.update(self._concurrency.builtins)
         self._standard_builtins = dict(self._builtins)
         self._globals = self._script.globals

@@ -1,0 +1,126 @@
+"""The bytes of `Sandbox.dump`. `docs/replay.md` describes them.
+
+The host reads only their table of contents. The values in them are decoded inside a guest.
+"""
+
+import hashlib
+import io
+import os
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import msgspec
+
+from sandbox._host.log.entries import Log
+from sandbox._host.slices import pause
+from sandbox._host.variables import Variables
+from sandbox._wire.bounds import MB
+from sandbox._wire.messages import LENGTH, Language
+
+_SIGNATURE = b"\x89SANDBOX"
+_VERSION = 1
+_CHECKSUM_AT = len(_SIGNATURE) + LENGTH.size
+_BODY_AT = _CHECKSUM_AT + hashlib.sha256().digest_size
+_DAMAGED = "state is damaged: it has been changed or cut short since `dump` returned it"
+
+
+class State(NamedTuple):
+    variables: Variables | None
+    files: Mapping[str, bytes] | None
+    log: Log | None
+
+
+class _Contents(msgspec.Struct):
+    """Gives the size of each part. The parts follow it, in the order of these fields."""
+
+    language: str
+    unsaved: list[str]
+    snapshot: int
+    inputs: dict[str, int]
+    dataframes: dict[str, int]
+    files: dict[str, int] | None
+    log: list[int]
+
+
+def pack_state(language: Language, state: State) -> bytes:
+    """Call it through `in_slices`."""
+    variables, files = state.variables or Variables(language, b"", []), state.files
+    entries = state.log.entries[: state.log.length] if state.log else []
+    contents = _Contents(
+        language,
+        variables.unsaved,
+        len(variables.snapshot),
+        _sizes(variables.inputs),
+        _sizes(variables.dataframes),
+        None if files is None else _sizes(files),
+        list(map(len, entries)),
+    )
+    table = msgspec.msgpack.encode(contents)
+    output, checksum = io.BytesIO(), hashlib.sha256()
+    output.write((_SIGNATURE + LENGTH.pack(_VERSION)).ljust(_BODY_AT, b"\0"))
+    groups: list[Iterable[bytes]] = [
+        [LENGTH.pack(len(table)), table, variables.snapshot],
+        *(held.values() for held in (variables.inputs, variables.dataframes, files or {})),
+        entries,
+    ]
+    for part in (memoryview(part) for group in groups for part in group):
+        for start in range(0, len(part), MB):
+            output.write(part[start : start + MB])
+            checksum.update(part[start : start + MB])
+            pause()
+    output.seek(_CHECKSUM_AT)
+    output.write(checksum.digest())
+    return output.getvalue()
+
+
+def unpack_state(language: Language, packed: bytes) -> State:
+    body = io.BytesIO(_checked(packed))
+    body.seek(_BODY_AT)
+
+    def read(size: int) -> bytes:
+        if not 0 <= size <= len(packed) or len(part := body.read(size)) != size:
+            raise ValueError(_DAMAGED)
+        return part
+
+    def read_each(sizes: dict[str, int]) -> dict[str, bytes]:
+        return {name: read(size) for name, size in sizes.items()}
+
+    try:
+        table = read(*LENGTH.unpack(read(LENGTH.size)))
+        contents = msgspec.msgpack.decode(table, type=_Contents)
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        raise ValueError(_DAMAGED) from None
+    if contents.language != language:
+        raise ValueError(
+            f"state is from a sandbox whose language is {contents.language[:20]!r}, "
+            f"not {language!r}"
+        )
+    snapshot = read(contents.snapshot)
+    inputs, dataframes = read_each(contents.inputs), read_each(contents.dataframes)
+    files = None if contents.files is None else read_each(contents.files)
+    entries = list(map(read, contents.log))
+    return State(
+        Variables(language, snapshot, contents.unsaved, inputs, dataframes),
+        files,
+        Log(os.urandom(16).hex(), entries, len(entries)) if entries else None,
+    )
+
+
+def _checked(packed: bytes) -> bytes:
+    if not isinstance(packed, bytes | bytearray | memoryview):
+        raise TypeError(f"state must be the bytes from `dump`, not {type(packed).__name__}")
+    if not (packed := bytes(packed)).startswith(_SIGNATURE):
+        raise ValueError("state is not a sandbox's state: pass the bytes that `dump` returned")
+    if len(packed) < _BODY_AT:
+        raise ValueError(_DAMAGED)
+    if (version := LENGTH.unpack_from(packed, len(_SIGNATURE))[0]) != _VERSION:
+        raise ValueError(
+            f"state has version {version}, and this release reads version {_VERSION}: upgrade it"
+        )
+    if hashlib.sha256(memoryview(packed)[_BODY_AT:]).digest() != packed[_CHECKSUM_AT:_BODY_AT]:
+        raise ValueError(_DAMAGED)
+    return packed
+
+
+def _sizes(parts: Mapping[str, bytes]) -> dict[str, int]:
+    return {name: len(part) for name, part in parts.items()}
