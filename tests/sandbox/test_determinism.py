@@ -1,9 +1,11 @@
 """A guest that is given a run's readings and answers does exactly what the first guest did.
 
-The tests play the host's part themselves, so that they see every byte that a guest sends. The two
+Most tests play the host's part themselves, so that they see every byte that a guest sends. The two
 guests come from two fork servers, which have different addresses and Lua hash seeds.
 """
 
+import subprocess
+import sys
 import time
 from contextlib import ExitStack
 from typing import NamedTuple
@@ -459,3 +461,26 @@ async def test_a_compared_snapshot_counts_as_the_hosts(guests, language):
     await other.run("a = 1\nb = 2")
     assert other.ask(m.Compare(snapshot, lost=["b"])).same
     assert (await other.save("")).snapshot is not None
+
+
+CLOSURE = {
+    "lua": """local t, seen = {}, os.clock() .. math.random(0)
+for i = 1, 50 do t["key" .. i] = i end
+for key in pairs(t) do seen = seen .. key end
+function recall() return seen end""",
+    "python": """import datetime, random, uuid
+def remember(seen):
+    return lambda: seen
+recall = remember(str([datetime.datetime.now(), random.random(), uuid.uuid4(), {*"abc", None}]))""",
+}
+RESTORE = """import sys
+from sandbox import Sandbox
+with Sandbox(sys.argv[1], state=sys.stdin.buffer.read()) as box:
+    print(box.run_sync("recall()").value)"""
+
+
+async def test_a_closure_holds_the_same_values_in_another_process(box, language):
+    await box.run(CLOSURE[language])
+    state = await box.dump()
+    printed = subprocess.check_output([sys.executable, "-c", RESTORE, language], input=state)
+    assert printed.decode().strip() == (await box.run("recall()")).value
