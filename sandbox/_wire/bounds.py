@@ -19,6 +19,8 @@ WATCHED_SETUP_VALUE_SIZE = 64 * KB
 CHECKED_ERRORS = 100
 MESSAGE_LENGTH = 10_000
 CONCURRENT_CALLS = 10_000
+TAPE_SIZE = 1 * MB
+"""For the readings of clocks and random sources that one run records."""
 
 
 class ValueLimits(NamedTuple):
