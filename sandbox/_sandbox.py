@@ -2,7 +2,6 @@
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import partial
-from inspect import Parameter
 from typing import Any, Literal, Self, TypeAlias
 
 from sandbox._host.dumps import State, unpack_state
@@ -344,18 +343,11 @@ class _FunctionTable:
         return {"name": call.name, "arguments": self._by_name(call)} | answer
 
     def _by_name(self, call: SnippetCall) -> dict[str, Any]:
-        """Name the arguments without checking them, because a call may have failed its checks."""
-        args, kwargs, parameters = call.args, call.kwargs, []
-        if function := self._functions.get(call.name):
-            parameters = function.signature.parameters
-            if self._language == "lua":
-                args, kwargs = function.signature.from_lua(args)
-        names = [p.name for p in parameters if p.kind < Parameter.VAR_POSITIONAL]
-        named = dict(zip(names, args, strict=False))
-        if rest := args[len(names) :]:
-            variadic = (p.name for p in parameters if p.kind is Parameter.VAR_POSITIONAL)
-            named[next(variadic, "args")] = rest
-        return named | kwargs
+        if not (function := self._functions.get(call.name)):
+            return {"args": call.args, **call.kwargs}
+        signature = function.signature
+        given = signature.from_lua(call.args) if self._language == "lua" else call[1:3]
+        return signature.by_name(*given)
 
     def on_kill(self) -> None:
         """Do nothing: the only work to stop is the current call, which is cancelled anyway."""

@@ -5,11 +5,10 @@ from asyncio import CancelledError
 from orchestrator._core.turn_state import TurnState
 from orchestrator._model import feedback
 from orchestrator._model.history import History
-from sandbox.embedding import Variables
 
 
 def report_interruption(
-    turn: TurnState, history: History, keeps_state: bool, variables: Variables | None
+    turn: TurnState, history: History, keeps_state: bool, losses: list[str]
 ) -> None:
     """Give a result to the step that was under way, if one was."""
     if turn.pending:
@@ -18,16 +17,14 @@ def report_interruption(
         report = feedback.early_end(CancelledError(), turn.work, keeps_state)
     else:
         report = feedback.interruption(turn.work, keeps_state)
-    if keeps_state and variables:
-        report = "\n".join([report, *feedback.not_restored(variables)])
-    history.interrupt(report)
+    history.interrupt("\n".join([report, *losses]) if keeps_state else report)
 
 
 def report_abandoned(
-    turn: TurnState, history: History, keeps_state: bool, variables: Variables | None
+    turn: TurnState, history: History, keeps_state: bool, losses: list[str]
 ) -> None:
     if turn.progress.by_model:
-        report_interruption(turn, history, keeps_state, variables)
+        report_interruption(turn, history, keeps_state, losses)
         was_cancelled = turn.pending or turn.progress.shut_down
         history.say(feedback.task_is_over(CancelledError() if was_cancelled else None))
     if keeps_state and turn.lost_messages:

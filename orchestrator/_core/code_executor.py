@@ -18,6 +18,7 @@ from orchestrator._core.sandbox_names import SandboxNames
 from orchestrator._core.scope import Scope
 from orchestrator._core.snippet_calls import SnippetCalls
 from orchestrator._core.snippet_images import with_images
+from orchestrator._model import feedback
 from orchestrator._records.errors import CancelCall, ConfigError, Paused
 from orchestrator._records.reason import Reason
 from orchestrator._records.snippet import ExecutedSnippet
@@ -118,12 +119,10 @@ class CodeExecutor:
     ) -> Result:
         """Run `code`, or else go on with the unfinished snippet, until it ends or pauses."""
         assert self._session and self._names
+        session, cpu = self._session, self._names.spec.config.sandbox_cpu
         deadline, output, images = anyio.current_time() + seconds, "", list[Image]()
         while True:
-            run = (
-                partial(self._session.run, code) if code is not None else self._session.continue_run
-            )
-            cpu = self._names.spec.config.sandbox_cpu
+            run = session.continue_run if code is None else partial(session.run, code)
             try:
                 with _as_config_error():
                     result = await run(calls, timeout=seconds, memory=scope.memory, cpu=cpu)
@@ -149,6 +148,12 @@ class CodeExecutor:
     async def abandon_run(self) -> None:
         if self._session:
             await self._session.abandon_run()
+
+    def describe_losses(self) -> list[str]:
+        """Say which variables did not come back when the sandbox was restored."""
+        if not (self._session and (variables := self._session.variables)):
+            return []
+        return feedback.not_restored(variables, self._session.lost_after_restore)
 
     @property
     def log(self) -> Log | None:
@@ -181,10 +186,10 @@ class CodeExecutor:
         if self._session:
             await self._session.park()
 
-    def clear(self) -> None:
+    def clear(self, *, keep_last_calls: bool = False) -> None:
         """End the process, and forget the variables."""
         if self._session:
-            self._session.reset()
+            self._session.reset(keep_last_calls=keep_last_calls)
 
     def _replace_session(
         self,

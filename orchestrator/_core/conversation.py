@@ -15,6 +15,7 @@ from orchestrator._core.code_executor import CodeExecutor
 from orchestrator._core.delegator import Delegator
 from orchestrator._core.mailbox import Mailbox
 from orchestrator._core.scope import Scope
+from orchestrator._core.snippet_images import with_earlier_parts
 from orchestrator._core.turn_state import SNIPPET, TurnState
 from orchestrator._core.workspace import Workspace
 from orchestrator._limits.tree_memory import cancelling_if_refused
@@ -245,7 +246,9 @@ class Conversation:
         from orchestrator._core.abandoned_turns import report_abandoned
 
         keeps_state = self.spec.config.binding_scope == "conversation"
-        report_abandoned(turn, copy := history.copy(), keeps_state, self._executor.variables)
+        report_abandoned(
+            turn, copy := history.copy(), keeps_state, self._executor.describe_losses()
+        )
         return copy
 
     async def _for_caller(self, answer: Any, scope: Scope) -> Any:
@@ -262,7 +265,9 @@ class Conversation:
         files = self._workspace.end_turn()
         self._executor.release_value()
         if self.spec.config.binding_scope != "conversation":
-            self._workspace.clear(self.spec)
+            # The model is told of an abandoned turn's calls, and may want their results.
+            self._workspace.clear(self.spec, keep_last_calls=turn.is_waiting)
+            self._records.forget_actions(lambda action: not turn.is_waiting)
             await abort_all(self._sub_agents.values())
         turn.end()
         self._record()
@@ -333,11 +338,11 @@ class Conversation:
         self, script: Script, turn: TurnState, delegator: Delegator, scope: Scope
     ) -> ExecutedSnippet:
         self._executor.configure(await self.connected_spec())
-        earlier_calls = turn.earlier_work if turn.progress.action else []
+        earlier = feedback.unfinished_snippet(turn.earlier_work) if turn.progress.action else []
         try:
             async with turn.action(SNIPPET) as action:
                 snippet = await self._executor.run(script, self._instance, delegator, scope, action)
         finally:
             if self.spec.config.binding_scope == "iteration" and not turn.progress.action:
-                self._workspace.clear(self.spec)
-        return replace(snippet, earlier_calls=earlier_calls) if earlier_calls else snippet
+                self._workspace.clear(self.spec, keep_last_calls=True)
+        return with_earlier_parts(snippet, earlier) if earlier else snippet

@@ -37,7 +37,7 @@ class RestoredConversation(Conversation):
             from orchestrator._core.abandoned_turns import report_interruption
 
             # Nothing says which calls of this step were made, so the step itself cannot go on.
-            report_interruption(turn, self.history, True, self._executor.variables)
+            report_interruption(turn, self.history, True, self._executor.describe_losses())
             turn.progress.has_log = True
         await self._checkpointer.refresh(turn.budgets.share_all(self._targets()))
         return await super()._go_on(given, turn, scope)
@@ -66,7 +66,9 @@ class RestoredConversation(Conversation):
         progress = turn.progress
         for node, reported in (*progress.earlier_nodes, (progress.node, progress.reported)):
             work = await self._checkpointer.stored_children(node)
-            turn.earlier_work = feedback.finished_calls(turn.earlier_work) + work[reported:]
+            turn.earlier_work = (
+                feedback.without_unfinished_calls(turn.earlier_work) + work[reported:]
+            )
         self._workspace.restore_made_names(progress.made_files)
         self.set_paused(bool(turn.pending))
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from orchestrator._records.snippet import ExecutedSnippet
-from orchestrator._records.trace import images_in, omit_images
+from orchestrator._records.trace import Node, images_in, omit_images
 from sandbox import Image
 from sandbox.embedding import ImageLimits, split_images
 
@@ -22,3 +22,9 @@ def with_images(snippet: ExecutedSnippet, from_tools: list[Image]) -> ExecutedSn
     node.images = ImageLimits().select(own)
     omit_images(node, len(own) - len(node.images))
     return replace(snippet, images=of_sub_agents + node.images, described_value=described_value)
+
+
+def with_earlier_parts(snippet: ExecutedSnippet, parts: list[Node]) -> ExecutedSnippet:
+    """Add what a snippet had done before it paused, which its model has yet to see."""
+    images = [image for part in parts for image in images_in(part)]
+    return replace(snippet, earlier_parts=parts, images=[*images, *snippet.images])

@@ -54,7 +54,7 @@ class TurnState:
         if progress.node != scope.id:
             progress.earlier_nodes = (*progress.earlier_nodes, (progress.node, progress.reported))
             progress.node, progress.reported, progress.shut_down = scope.id, 0, False
-            self.earlier_work = feedback.finished_calls(self.earlier_work)
+            self.earlier_work = feedback.without_unfinished_calls(self.earlier_work)
             if scope.depth == 0:
                 scope.agent_counter.started = progress.agents_started
         self.pending, self._scope, self._clock = [], scope, time.monotonic()

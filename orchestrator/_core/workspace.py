@@ -59,10 +59,10 @@ class Workspace:
             self.lasting = replace(self.lasting, description="")
         return description
 
-    def clear(self, spec: AgentSpec) -> None:
+    def clear(self, spec: AgentSpec, *, keep_last_calls: bool) -> None:
         """Take the sandbox back to holding only the lasting attachments, and those of this turn."""
         self._note_made_files()
-        self._executor.clear()
+        self._executor.clear(keep_last_calls=keep_last_calls)
         if given := self.lasting | self._of_this_turn:
             self._executor.attach(spec, given)
         self._files_before = dict(self._executor.files or {})

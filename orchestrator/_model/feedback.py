@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 from orchestrator._display.text import one_line
@@ -29,7 +30,8 @@ _AS_BEFORE = "Variables that hold data are as they were before this snippet."
 def report(snippet: ExecutedSnippet, config: Config) -> str:
     result = snippet.result
     problem = f"Error ({result.error.kind}): {failure(snippet)}" if result.error else None
-    node = replace(snippet.node, output=result.output)  # the trace may have trimmed its copy
+    earlier = "".join(part.output for part in snippet.earlier_parts)
+    node = replace(snippet.node, output=earlier + result.output)  # the trace may trim its copy
     told = describe_result(problem, snippet.described_value, node, snippet.images, config)
     return told if result.error else "\n".join([*_not_restored(result.lost, result.reset), told])
 
@@ -73,13 +75,12 @@ def failure(snippet: ExecutedSnippet) -> str:
     lines = [str(error)]
     if snippet.was_killed:
         killed = f"{error}. It was killed, with all that it had set going."
-        lines = [killed, *_progress([*snippet.earlier_calls, snippet.node]), _AS_BEFORE]
+        lines = [killed, *_progress([*snippet.earlier_parts, snippet.node]), _AS_BEFORE]
     return "\n".join([*lines, *_not_restored(snippet.result.lost, snippet.result.reset)])
 
 
-def not_restored(variables: Variables) -> list[str]:
+def not_restored(variables: Variables, lost: list[str]) -> list[str]:
     """Say which of a conversation's stored variables are not as they were."""
-    lost = [name for name in variables.unsaved if name not in variables.inputs]
     return _not_restored(lost, [name for name in variables.unsaved if name in variables.inputs])
 
 
@@ -144,8 +145,21 @@ def denied_by_a_new_task(
     return "\n".join([*lines, _AS_BEFORE] if keeps_variables else lines)
 
 
-def finished_calls(work: list[Node]) -> list[Node]:
-    return [call for call in _calls_in(work) if not _was_cut_short(call)]
+def without_unfinished_calls(work: list[Node]) -> list[Node]:
+    """Leave out the calls that are made again when a turn goes on, and so get new nodes."""
+    return [
+        replace(node, children=without_unfinished_calls(node.children))
+        if node.kind == "snippet"
+        else node
+        for node in work
+        if node.kind == "snippet" or not _was_cut_short(node)
+    ]
+
+
+def unfinished_snippet(work: list[Node]) -> list[Node]:
+    """Return the nodes of the snippet that was under way: one for each pause or crash in it."""
+    parts = takewhile(lambda node: node.kind == "snippet" and _was_cut_short(node), reversed(work))
+    return list(parts)[::-1]
 
 
 def lost_messages(turns: list[Node]) -> str:
@@ -166,7 +180,7 @@ def _progress(work: list[Node]) -> list[str]:
 
 
 def _finished(work: list[Node]) -> list[str]:
-    calls = finished_calls(work)
+    calls = [call for call in _calls_in(work) if not _was_cut_short(call)]
     if not any(node.kind == "snippet" for node in work):  # `last_calls` has only a snippet's calls
         return _calls("Finished first", calls, _CALLS_SHOWN_AFTER_A_CRASH)
     lines = _calls("Finished first", calls, _FINISHED_CALLS_SHOWN)

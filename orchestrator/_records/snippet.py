@@ -22,8 +22,8 @@ class ExecutedSnippet:
     """Its sub-agents' images and then its own. Its node may have had no room for them."""
     described_value: Any = None
     """`value`, with a description in place of the bytes of each image."""
-    earlier_calls: Sequence[Node] = ()
-    """The calls that it had finished before a pause or a crash, which are in earlier traces."""
+    earlier_parts: Sequence[Node] = ()
+    """Its nodes in earlier traces, with what it had done before each pause or crash."""
 
     @property
     def was_killed(self) -> bool:

@@ -197,8 +197,13 @@ class Signature:
         return arguments
 
     def by_name(self, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-        """Match arguments to their parameters without validating them, or raise `TypeError`."""
-        return self._visible.bind(*args, **kwargs).arguments
+        """Name a call's arguments without checking them, since it may have failed its checks."""
+        names = [p.name for p in self.parameters if p.kind < Parameter.VAR_POSITIONAL]
+        named = dict(zip(names, args, strict=False))
+        if rest := args[len(names) :]:
+            variadic = (p.name for p in self.parameters if p.kind is Parameter.VAR_POSITIONAL)
+            named[next(variadic, "args")] = rest
+        return named | kwargs
 
     def validated(self, key: str, value: Any) -> Any:
         validator, kind = self.validators[key], self._visible.parameters[key].kind

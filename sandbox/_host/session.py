@@ -163,6 +163,7 @@ class Session:
         *,
         timeout: float | None = None,
         memory: MemoryAccount | None = None,
+        cpu: float | None = None,
     ) -> Result:
         """Go on with the unfinished run, after a replay if its guest is gone.
 
@@ -170,6 +171,7 @@ class Session:
             handler: Gets each call that has no answer in the log again, and then any new ones.
             timeout: Seconds for the rest of the run. The replay does not count.
             memory: As for `run`.
+            cpu: Seconds of CPU time for the rest of the run.
 
         Returns:
             The run's result, without what `Suspended` has reported. If the run cannot go on, it is
@@ -183,7 +185,7 @@ class Session:
             progress = await recovery.resume_run(self._guest, handler.interface, memory)
             if isinstance(progress, SnippetError):
                 return await self._report(Result(error=progress))
-            return await self._execute(None, handler, progress, memory, timeout, None, None)
+            return await self._execute(None, handler, progress, memory, timeout, cpu, None)
 
     async def abandon_run(self) -> None:
         """End the unfinished run, if there is one, as if it had been killed."""
@@ -340,9 +342,13 @@ class Session:
                 await guest.discard_after_interruption()
                 raise
 
-    def reset(self) -> None:
-        """Kill the guest and forget the variables and files. Do not call this during a run."""
-        self._guest.reset()
+    def reset(self, *, keep_last_calls: bool = False) -> None:
+        """Kill the guest and forget the variables and files. Do not call this during a run.
+
+        Args:
+            keep_last_calls: Whether the next snippet's `last_calls()` still has the last one's.
+        """
+        self._guest.reset(keep_last_calls)
 
     async def _execute(
         self,

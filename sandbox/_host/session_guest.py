@@ -304,7 +304,10 @@ class SessionGuest:
         if not self.snapshot_due:
             await self.discard()
 
-    def reset(self) -> None:
+    def reset(self, keep_last_calls: bool = False) -> None:
+        self.snapshot_due = False
+        self.log_end_of_run()
+        last_snippet = self.log.previous_events() if keep_last_calls else []
         if self.process:
             self.process.close()
         self.process = self._declared = None
@@ -313,6 +316,7 @@ class SessionGuest:
         self.log.release()
         self.files.clear()
         self._take_state(None, None)
+        self.log.begin_with_calls(last_snippet)
 
     def _release_suspended(self) -> None:
         if self.suspended:

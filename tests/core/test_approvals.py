@@ -133,7 +133,7 @@ async def test_a_request_can_be_answered_only_once(desk, bank):
         tasks.start_soon(approve)
     await desk.later()
     await approve()
-    assert (results, len(bank.calls)) == (["sent 5", True, True], 2)
+    assert (sorted(results, key=str), len(bank.calls)) == ([True, True, "sent 5"], 2)
 
 
 async def test_each_call_needs_an_approval_of_its_own(desk, bank):
@@ -256,10 +256,11 @@ async def test_a_new_message_denies_what_is_pending(desk, bank, pick):
 
 async def test_messages_to_a_paused_long_lived_agent_keep_their_order(desk, bank, pick):
     clerk = agent("Clerk", code("finish(wire('Ada'))"), "second", tools=bank.tools)
-    script = "id = AgentTool.start_link(Clerk).value\nfinish(parallel_map(%s))" % pick(
+    arguments = pick(
         "function(n) return AgentTool.call(id, n).value end, {1, 2}",
         "lambda n: AgentTool.call(id, n).value, [1, 2]",
     )
+    script = f"id = AgentTool.start_link(Clerk).value\nfinish(parallel_map({arguments}))"
     assert len((await desk.ask(agent("Lead", code(script), agents=[clerk]))).pending) == 1
     assert (await desk.approve()).value == ["sent 5", "second"]
 

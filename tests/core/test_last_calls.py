@@ -40,9 +40,10 @@ async def test_after_a_timeout_the_calls_are_there_whole(orc, pick, binding_scop
 
 
 async def test_the_finished_parts_of_a_gather_that_timed_out_are_there(orc, pick):
-    script = "AgentTool.call(Held, 'first')\nAgentTool.gather(%s)" % pick(
+    tasks = pick(
         "{{Held, 'a'}, {Held, 'wait'}, {Held, 'b'}}", "[(Held, 'a'), (Held, 'wait'), (Held, 'b')]"
     )
+    script = f"AgentTool.call(Held, 'first')\nAgentTool.gather({tasks})"
     lead = agent(
         "Lead", code(script), code("finish(last_calls())"), agents=[Held()], sandbox_timeout=1
     )

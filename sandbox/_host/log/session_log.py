@@ -138,6 +138,13 @@ class SessionLog:
         self.problem, self.missing, self.has_hidden_state, self.cpu_time = None, missing, False, 0
         self._interface = None
 
+    def begin_with_calls(self, entries: list[bytes]) -> None:
+        """Hold nothing but the calls among these entries, as those of the previous snippet."""
+        if events := list(filter(is_event, entries)):
+            self._start_with(log.Begun(log.VERSION, self._language), events)
+            self.problem = None
+            self.drop_history("its variables were cleared")
+
     def begin_run(
         self,
         request: Run,
