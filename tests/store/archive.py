@@ -11,7 +11,7 @@ from pathlib import Path
 import anyio
 from pydantic_ai.messages import BinaryContent
 
-from orchestrator import Agent, Budget, Config, Orchestrator, RateLimit, delegation
+from orchestrator import Agent, Budget, Config, Orchestrator, RateLimit, delegation, needs_approval
 from orchestrator._store.format import VERSIONS
 from orchestrator.testing import ScriptedModel, code
 from tests import servers
@@ -102,6 +102,27 @@ class Shop(Agent):
     config = Config(model=ScriptedModel(code("charge(5); hang()")))
 
 
+class Payer(Agent):
+    """Waits for approval."""
+
+    tools = [needs_approval(charge)]
+    config = Config(model=ScriptedModel(code("finish(charge(5))")))
+
+
+class Manager(Agent):
+    """Has a sub-agent that waits for approval."""
+
+    agents = [Mirror, Payer]
+
+
+PAUSING = {
+    "lua": "function f(r) return r.value end local t = os.time() + math.random()\n"
+    "return {AgentTool.call(Mirror, t).value == t, f(AgentTool.parallel{{Mirror, 1}, {Payer, 2}})}",
+    "python": "import time, uuid\nt = [time.time(), uuid.uuid4().hex]\n"
+    "[AgentTool.call(Mirror, t).value == t, AgentTool.parallel([(Mirror, 1), (Payer, 2)]).value]",
+}
+
+
 async def get_stuck(pipe, store):
     async def hang():
         pipe.send("stuck")
@@ -125,6 +146,8 @@ async def fill(store, temporal):
         (await orc.eval(PythonKeeper, script)).unwrap()
         given = {"inputs": {"n": 7, "text": "x" * 1000}, "files": {"a.txt": b"given"}}
         await (await orc.start(Holder, **given)).stop()
+        for language, script in PAUSING.items():
+            assert (await orc.eval(Manager, script, language=language)).pending
         with workers_on(temporal, store, "served", file=__file__):
             answered = await orc.submit(Mirror, {"a": b"\xff"}, queue="served")
             (await answered.result()).unwrap()

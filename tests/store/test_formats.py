@@ -97,7 +97,27 @@ async def test_an_interrupted_turn(old):
     async with Orchestrator(store=old) as orc:
         id = await id_of(old, archive.Shop, "interrupted")
         await (await orc.resume(archive.Shop, id, model=model)).call("Well?")
-    assert "- charge [5] -> receipt 17\nBegun" in said(model.requests[0].messages)[2]
+    report = said(model.requests[0].messages)[2]
+    assert "- charge [5] -> receipt 17\n" in report and "had effect:\n- hang" in report
+
+
+@pytest.mark.parametrize("old", format.VERSIONS[:1], indirect=True)
+async def test_a_turn_with_no_log_goes_on_without_its_snippet(old):
+    model = ScriptedModel(lambda request: request.last)
+    async with Orchestrator(store=old) as orc:
+        id = await id_of(old, archive.Shop, "interrupted")
+        outcome = await (await orc.resume(archive.Shop, id, model=model)).continue_turn()
+    assert outcome.value.startswith("Error (interrupted)")
+    assert [node.kind for node in outcome.trace.children] == ["model"]
+
+
+@pytest.mark.parametrize("old", format.VERSIONS[1:], indirect=True)
+async def test_paused_trees(old):
+    ids = [run["id"] for run in await runs(old, "list") if run["agent"] == "Manager"]
+    async with Orchestrator(store=old) as orc:
+        chats = [await orc.resume(archive.Manager, id) for id in ids]
+        values = [(await chat.approve(chat.pending[0].id)).value for chat in chats]
+    assert values == [[True, [1, "receipt 17"]]] * 2
 
 
 async def test_rate_counters(old):
