@@ -39,6 +39,15 @@ await asyncio.gather(*calls) if len(calls) else []""",
 calls = [meet(n) for n in ids]
 tasks = [asyncio.create_task(call) for call in calls]
 [await task for task in tasks]""",
+    "a parameter": """
+async def limited(call):
+    async with asyncio.Semaphore(): return await call
+await asyncio.gather(*[limited(meet(n)) for n in ids])""",
+    "parameters with a star": """
+async def all_of(limit, *calls):
+    async def one(call): return await call
+    return await asyncio.gather(*(one(call) for call in calls))
+await all_of(3, *[meet(n) for n in ids])""",
     "coroutines that await": """
 async def one(n): return await meet(n)
 await asyncio.gather(*map(one, ids))""",
@@ -130,6 +139,8 @@ async def one(n):
         ("xs = ys = []\nxs.append(get(1))\nawait asyncio.gather(*xs)\nys", [1]),
         ("ys = []\nxs = ys\nxs.append(get(1))\nawait asyncio.gather(*xs)\nys", [1]),
         ("def f(n): return get(n)\nawait asyncio.gather(f(1), 2, get(get(3)))", [1, 2, 3]),
+        ("async def f(x): return x + await x\nawait f(get(1))", 2),
+        ("async def f(x): return await x\nf = abs\nf(get(1))", 1),
         ("await get({'a': 1})['a']", 1),
         ("await asyncio.gather()", []),
         ("def run(x): return x + 1\nawait asyncio.sleep(0)\nrun(get(1))", 2),
@@ -370,6 +381,8 @@ kept = pages("kept")
 await anext(kept)"""
     assert await value_of(box, code) == 1
     assert await value_of(box, "log") == ["dropped", "kept"]
+    code = "async def f():\n    async for _ in pages('last'): break\nasyncio.run(f())\nlog[2:]"
+    assert await value_of(box, code) == ["last"]
 
 
 async def test_the_order_of_tasks_does_not_depend_on_addresses(host):
@@ -397,10 +410,18 @@ order"""
     assert orders[0] == orders[1] == orders[2] and len(orders[0]) == 90
 
 
-async def test_thousands_of_calls_fit_in_little_memory(host):
-    async with host.sandbox(limits=Limits(memory=32 * 2**20)) as box:
-        code = "import asyncio\nsum(await asyncio.gather(*[get(n) for n in range(3000)]))"
-        assert await value_of(box, code) == sum(range(3000))
+@pytest.mark.parametrize("function", ["get", "plainly"])
+async def test_thousands_of_calls_fit_in_little_memory(host, function):
+    code = f"""
+import asyncio
+async def plainly(n): return get(n)
+sum(await asyncio.gather(*[{function}(n) for n in range(4000)]))"""
+    async with host.sandbox(limits=Limits(memory=64 * 2**20)) as box:
+        assert await value_of(box, code) == sum(range(4000))
+
+
+async def test_exit_in_a_coroutine_ends_the_snippet_quietly(box):
+    assert await value_of(box, "await get(1)\nexit()\nget(2)") is None
 
 
 @pytest.mark.parametrize(

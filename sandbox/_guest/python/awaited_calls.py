@@ -9,10 +9,11 @@ A call that is not found here is made at once. That is still right, since a valu
 
 import ast
 import copy
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from itertools import takewhile
 
 AWAITABLE = "<awaitable>"
 DEFER = "<defer>"
@@ -74,6 +75,8 @@ class _Finder:
         }
         self._calls: dict[ast.Call, tuple[str, _Takers]] = {}
         self._awaited_reads: dict[ast.Name, tuple[_Shape, _Takers]] = {}
+        self._bindings = Counter(map(_name_bound_by, self.parents))
+        self._calls_by_name: dict[str, list[ast.Call]] = defaultdict(list)
         self._task_groups = {
             node.optional_vars.id
             for node in self.parents
@@ -98,6 +101,8 @@ class _Finder:
     def _mark_arguments(self, call: ast.Call) -> None:
         name, takers = _last_name(call.func), [call.func]
         match call.func:
+            case ast.Name():
+                self._calls_by_name[name].append(call)
             case ast.Attribute(ast.Name(group), "create_task") if group in self._task_groups:
                 takers = []  # the group may not exist yet where the call is written
         if name == "gather":
@@ -154,7 +159,9 @@ class _Finder:
         is_new = len(inputs) == len(sources) > 0 and all(
             given is shape and _is_new(node) for node, given in inputs
         )
-        if shape is _Shape.ONE and is_new and _gathered(takers):
+        if (arguments := self._arguments_for(variable, shape)) is not None:
+            inputs, is_new = arguments, True
+        elif shape is _Shape.ONE and is_new and _gathered(takers):
             shape = _Shape.ITEMS  # the star is missing
             inputs = [(node, shape) for node, _ in inputs]
         if shape is not _Shape.ONE and not is_new:
@@ -166,6 +173,29 @@ class _Finder:
         for node, node_shape in inputs:
             self._mark(node, node_shape, takers)
         return True
+
+    def _arguments_for(
+        self, variable: _Variable, shape: _Shape
+    ) -> list[tuple[ast.expr, _Shape]] | None:
+        """Return what the snippet passes for a parameter of one of its own async functions."""
+        if len(variable.writes) != 1 or not isinstance(parameter := variable.writes[0], ast.arg):
+            return None
+        function = self.parents[self.parents[parameter]]
+        if not isinstance(function, ast.AsyncFunctionDef) or function.decorator_list:
+            return None
+        if self._bindings[function.name] > 1 or isinstance(self.parents[function], ast.ClassDef):
+            return None
+        positional = [*function.args.posonlyargs, *function.args.args]
+        passed: list[tuple[ast.expr, _Shape]] = []
+        for call in self._calls_by_name[function.name]:
+            plain = [*takewhile(lambda each: not isinstance(each, ast.Starred), call.args)]
+            if parameter is not function.args.vararg:
+                given = dict(zip(positional, plain, strict=False)).get(parameter)
+                keywords = [each.value for each in call.keywords if each.arg == parameter.arg]
+                passed += [(each, shape) for each in ([given] if given else keywords)]
+            elif shape is _Shape.ITEMS and len(plain) >= len(positional):
+                passed += [(each, _Shape.ONE) for each in call.args[len(positional) :]]
+        return passed
 
     def _assigned(self, write: ast.AST, shape: _Shape) -> tuple[ast.expr, _Shape] | None:
         """Return the expression that gives a variable its value, if that is plain to see."""
@@ -250,6 +280,17 @@ def _last_name(node: ast.expr) -> str:
     if isinstance(node, ast.Attribute):
         return _last_name(node.value) and node.attr
     return node.id if isinstance(node, ast.Name) else ""
+
+
+def _name_bound_by(node: ast.AST) -> str | None:
+    match node:
+        case ast.Name(name, ast.Store()) | ast.arg(name):
+            return name
+        case ast.FunctionDef(name) | ast.AsyncFunctionDef(name) | ast.ClassDef(name):
+            return name
+        case ast.alias(name, other_name):
+            return other_name or name
+    return None
 
 
 def _gathered(takers: _Takers) -> bool:

@@ -28,10 +28,16 @@ class CoroutineDriver(Coroutine[Any, Any, Any]):
         self.instead_of_cancellation: BaseException | None = None
         self._loop = loop
         self._thread = scheduler.current.thread
+        self._has_had_a_turn = False
         self._step: Task | None = None
         self._woken: asyncio.Future[None] | None = None
 
     def send(self, value: Any) -> Any:
+        if not self._has_had_a_turn:
+            self._has_had_a_turn = True
+            if scheduler.is_crowded:
+                scheduler.waiting_for_room.append(self._wake)
+                return self._future_to_wait_for()
         return self._advance(None)
 
     def throw(self, error: Any, *_: Any) -> Any:
@@ -76,8 +82,9 @@ class CoroutineDriver(Coroutine[Any, Any, Any]):
         finally:
             if step.is_done:
                 self._step = None
-        if step.is_done:
-            return step.result
+        return step.result if step.is_done else self._future_to_wait_for()
+
+    def _future_to_wait_for(self) -> asyncio.Future[None]:
         self._woken = self._loop.create_future()
         self._woken._asyncio_future_blocking = True
         return self._woken
@@ -88,6 +95,8 @@ class CoroutineDriver(Coroutine[Any, Any, Any]):
         step.running_loop, step.on_wake = self._loop, self._wake
         return step
 
-    def _wake(self) -> None:
-        if self._woken and not self._woken.done():
-            self._woken.set_result(None)
+    def _wake(self) -> bool:
+        if self._woken is None or self._woken.done():
+            return False
+        self._woken.set_result(None)
+        return True

@@ -230,7 +230,7 @@ class EventLoop(asyncio.AbstractEventLoop):
 
     def report_unseen_errors(self) -> None:
         for future in self._failed:
-            if future._log_traceback and not isinstance(future.exception(), SystemExit):
+            if future._log_traceback and isinstance(future.exception(), Exception):
                 message = "a task failed, and nothing awaited it"
                 context = {"message": message, "exception": future.exception(), "future": future}
                 self.call_exception_handler(context)

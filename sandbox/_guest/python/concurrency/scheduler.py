@@ -29,6 +29,7 @@ _STEPS_BETWEEN_POLLS = 200
 _LONGEST_WAIT = 3600.0
 _SECONDS_BETWEEN_LOOKS_AT_THREADS = 0.002
 _SPARE_GREENLETS = 4
+_MOST_TASKS_HELD_BACK = 1000
 
 
 class Cancelled(BaseException):
@@ -55,7 +56,7 @@ class Task:
         self.thread: Any = None
         """What `threading.current_thread()` gives in this task, if not the real thread."""
         self.running_loop: AbstractEventLoop | None = None
-        self.on_wake: Callable[[], None] | None = None
+        self.on_wake: Callable[[], object] | None = None
         """Is set if something other than the scheduler resumes this task."""
         self.on_done: Callable[[], object] | None = None
         """Is called however the task ends, also if it is cancelled before it starts."""
@@ -103,6 +104,8 @@ class Scheduler:
         self.is_stopping = False
         self.abandoned: list[object] = []
         """What would not stop. It is kept, because collecting it would run its code again."""
+        self.waiting_for_room: deque[Callable[[], object]] = deque()
+        """The coroutines that have put off their start because `is_crowded` was true."""
         self._thread = _thread.get_ident()
         self._tasks: dict[Task, None] = {}
         self._ready: deque[Callable[[], object]] = deque()
@@ -120,6 +123,12 @@ class Scheduler:
     @property
     def has_tasks(self) -> bool:
         return bool(self._tasks)
+
+    @property
+    def is_crowded(self) -> bool:
+        """Whether so many tasks wait to have their calls sent that more would only take memory."""
+        waiting = min(len(self._tasks), len(self._on_answer))
+        return waiting > self.channel.calls.at_once + _MOST_TASKS_HELD_BACK
 
     def is_on_its_thread(self) -> bool:
         return _thread.get_ident() == self._thread
@@ -278,6 +287,7 @@ class Scheduler:
             self.cancel_call(ticket)
         for leftovers in (self._ready, self._from_threads, self._spares, self.timers):
             leftovers.clear()
+        self.waiting_for_room.clear()
         self._steps = self._serial = 0
         self.is_in_use = self.is_stopping = False
         self.channel.calls.call_in_task = None
@@ -315,6 +325,9 @@ class Scheduler:
         self._tasks.pop(task, None)
         if task.on_done:
             task.on_done()
+        while self.waiting_for_room and not self.is_crowded:
+            if self.waiting_for_room.popleft()():
+                break
 
     def _wait_for_event(self) -> None:
         # This comes first, so that a thread which ends meanwhile has left its callback by then.

@@ -137,6 +137,9 @@ class _Sleep:
         else:
             scheduler.pause(poll=True)
 
+    def __repr__(self) -> str:
+        return "<built-in function sleep>"
+
 
 def _lock_owner() -> object:
     return scheduler.current.owner if scheduler.is_on_its_thread() else _thread.get_ident()
