@@ -204,6 +204,8 @@ from unittest import mock
 with mock.patch("time.sleep") as sleep: time.sleep(3600)
 [sleep.call_count, time.sleep(0), time.sleep is sleep]"""
     assert await value_of(box, code) == [1, None, False]
+    wrapped = "usual = time.sleep\ntime.sleep = lambda seconds: usual(0)\ntime.sleep(3600)"
+    assert await value_of(box, wrapped) is None
 
 
 async def test_a_snippets_function_or_a_tool_comes_before_the_built_in_one():

@@ -169,6 +169,8 @@ class _Finder:
         for read in others:
             if shape is _Shape.ONE or (added := self._added_by(read, shape)) is None:
                 return False
+            if added and arguments is not None:
+                return False  # the caller may look at what is added to its collection
             inputs += added
         for node, node_shape in inputs:
             self._mark(node, node_shape, takers)

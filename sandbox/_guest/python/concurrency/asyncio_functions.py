@@ -82,7 +82,7 @@ def gather(*awaitables: Any, return_exceptions: bool = False) -> Any:
     if not awaitables:
         (nothing := loop.create_future()).set_result([])
         return nothing
-    result = asyncio.gather(*_as_futures(awaitables), return_exceptions=return_exceptions)
+    result = asyncio.tasks.gather(*_as_futures(awaitables), return_exceptions=return_exceptions)
     result.__class__ = _GatheringFuture
     loop.track(result)
     return result
@@ -91,24 +91,24 @@ def gather(*awaitables: Any, return_exceptions: bool = False) -> Any:
 @_replaces_the_real_one
 def wait(fs: Any, **options: Any) -> Any:
     async def waiting() -> Any:
-        return await asyncio.wait(_as_futures(_several(fs, "wait")), **options)
+        return await asyncio.tasks.wait(_as_futures(_several(fs, "wait")), **options)
 
     return waiting()
 
 
 @_replaces_the_real_one
 def as_completed(fs: Any, **options: Any) -> Any:
-    return asyncio.as_completed(_as_futures(_several(fs, "as_completed")), **options)
+    return asyncio.tasks.as_completed(_as_futures(_several(fs, "as_completed")), **options)
 
 
 @_replaces_the_real_one
 def wait_for(fut: Any, timeout: float | None) -> Any:
-    return asyncio.wait_for(fut if asyncio.isfuture(fut) else as_coroutine(fut), timeout)
+    return asyncio.tasks.wait_for(fut if asyncio.isfuture(fut) else as_coroutine(fut), timeout)
 
 
 @_replaces_the_real_one
 def shield(arg: Any) -> Any:
-    return asyncio.shield(loop.as_future(arg))
+    return asyncio.tasks.shield(loop.as_future(arg))
 
 
 @_replaces_the_real_one

@@ -19,6 +19,7 @@ from typing import Any
 from greenlet import getcurrent, greenlet
 
 from sandbox._guest.channel import Channel
+from sandbox._guest.python.concurrency.stand_ins import real
 from sandbox._guest.python.concurrency.timers import Timers
 from sandbox._guest.python.library import Halted
 from sandbox._wire.messages import Answer
@@ -342,7 +343,7 @@ class Scheduler:
             raise Deadlock
         if has_threads and not (has_work or self._ready):
             # A thread needs the channel for its own calls, and the wait above held it.
-            time.sleep(_SECONDS_BETWEEN_LOOKS_AT_THREADS / 2)
+            real(time, "sleep")(_SECONDS_BETWEEN_LOOKS_AT_THREADS / 2)
 
     def _listen_to_host(self, seconds: float | None) -> None:
         now = due = 0.0

@@ -17,6 +17,12 @@ def stand_in(module: ModuleType, **replacements: object) -> None:
     module.__class__ = type("module", (type(module),), usual | attributes)
 
 
+def real(module: ModuleType, name: str) -> Any:
+    """Return what a stand-in replaces, even if a snippet has assigned a wrapper of the stand-in."""
+    replaced: _StandIn = getattr(type(module), name)
+    return replaced.original if replaced.is_patched else vars(module)[name]
+
+
 def is_snippet(frame: FrameType) -> bool:
     return STOP_IF_HALTED in frame.f_builtins
 
@@ -37,8 +43,8 @@ class _StandIn:
     def __init__(self, module: ModuleType, name: str, replacement: object) -> None:
         self._name = name
         self._replacement = replacement
-        self._original = vars(module).get(name)
-        self._is_patched = False
+        self.original = vars(module).get(name)
+        self.is_patched = False
         """Whether something else has been assigned, as `mock.patch` does."""
 
     def __get__(self, module: ModuleType | None, owner: object = None) -> Any:
@@ -49,7 +55,7 @@ class _StandIn:
             caller = caller.f_back or caller
         # The import system only checks that a name exists, which must not load the real thing.
         is_import = caller.f_code.co_name == "_handle_fromlist"
-        if (is_import or is_snippet(caller)) and not self._is_patched:
+        if (is_import or is_snippet(caller)) and not self.is_patched:
             return self._replacement
         names = vars(module)
         if self._name in names:
@@ -57,16 +63,16 @@ class _StandIn:
         raise AttributeError(self._name)  # the module's own `__getattr__` is asked next
 
     def __set__(self, module: ModuleType, value: object) -> None:
-        is_restored = value is self._original or value is self._replacement
-        self._is_patched = not is_restored
-        if is_restored and self._original is None:
+        is_restored = value is self.original or value is self._replacement
+        self.is_patched = not is_restored
+        if is_restored and self.original is None:
             vars(module).pop(self._name, None)
         else:
-            vars(module)[self._name] = self._original if is_restored else value
+            vars(module)[self._name] = self.original if is_restored else value
 
     def __delete__(self, module: ModuleType) -> None:
         vars(module).pop(self._name, None)
-        self._is_patched = self._original is not None
+        self.is_patched = self.original is not None
 
 
 class AlsoReal(type):

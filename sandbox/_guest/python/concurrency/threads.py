@@ -10,7 +10,12 @@ from functools import wraps
 from typing import Any
 
 from sandbox._guest.python.concurrency.scheduler import Waiter, other_threads_exist, scheduler
-from sandbox._guest.python.concurrency.stand_ins import AlsoReal, is_working_for_snippet, stand_in
+from sandbox._guest.python.concurrency.stand_ins import (
+    AlsoReal,
+    is_working_for_snippet,
+    real,
+    stand_in,
+)
 
 
 class TaskThread:
@@ -131,7 +136,7 @@ class _Sleep:
 
     def __call__(self, seconds: float, /) -> None:
         if scheduler.is_idle or not scheduler.is_on_its_thread() or not seconds >= 0:
-            time.sleep(seconds)
+            real(time, "sleep")(seconds)
         elif seconds:
             scheduler.wait(Waiter(), time.monotonic() + seconds)
         else:
@@ -151,7 +156,7 @@ def _task_thread() -> Any:
 
 @wraps(threading.current_thread)
 def _current_thread() -> Any:
-    return _task_thread() or threading.current_thread()
+    return _task_thread() or real(threading, "current_thread")()
 
 
 @wraps(threading.get_ident)
