@@ -215,8 +215,10 @@ class PythonInterpreter:
                 raise
             return pack(None)
         finally:
-            self._concurrency.end_run()
-            self._script.end()
+            try:
+                self._script.end()
+            finally:
+                self._concurrency.end_run()
             if self._open_files:
                 self._open_files.flush()
 
