@@ -62,3 +62,10 @@ class Sessions(AsyncExitStack):
 def state_of(session):
     """What a store would read, at this moment."""
     return {"variables": session.variables, "files": session.files, "log": session.log}
+
+
+UNREPLAYABLE = {
+    "lua": "for _ = 1, 2e5 do os.clock() end",
+    "python": "__import__('os').urandom(2**21) and None",
+}
+"""A snippet that takes more readings than a log holds. Only the snapshot then outlives a kill."""

@@ -61,6 +61,8 @@ class Channel:
         self._to_send = HEAD_SIZE
         """How many bytes of a run's output go in `Print` messages."""
         self._buffer = bytearray()
+        self._early_replies: list[ToGuest] = []
+        """What a replay had sent ahead when the guest asked for a module."""
 
     def begin_run(self, max_concurrent_calls: int, streams_output: bool = False) -> None:
         self.calls.begin_run(max_concurrent_calls)
@@ -95,8 +97,8 @@ class Channel:
     def find_module(self, name: str) -> ModuleFile:
         with self.lock:
             self.send(FindModule(name))
-            reply = self.receive()
-        assert isinstance(reply, ModuleFile)
+            while not isinstance(reply := self._read_message(), ModuleFile):
+                self._early_replies.append(reply)
         return reply
 
     def send(self, message: Message) -> None:
@@ -109,6 +111,9 @@ class Channel:
                 data = data[plain_write(SOCKET_FD, data) :]
 
     def receive(self) -> ToGuest:
+        return self._early_replies.pop(0) if self._early_replies else self._read_message()
+
+    def _read_message(self) -> ToGuest:
         while True:
             (length,) = LENGTH.unpack(self._read(LENGTH.size))
             message: ToGuest = decode(self._read(length))

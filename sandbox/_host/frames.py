@@ -16,7 +16,7 @@ from sandbox._host.pacing import SLICED, HostPacer
 from sandbox._host.slices import in_slices, pause
 from sandbox._host.value_sizes import size_of
 from sandbox._wire import bounds, packing
-from sandbox._wire.messages import Print, Saved, ToHost
+from sandbox._wire.messages import Print, Readings, Saved, ToHost
 from sandbox._wire.packing import BIG_INTEGER, DATAFRAME, SURROGATE_TEXT, decode_extension
 
 # Each of these three is the limit on one value, plus room for the message that holds the value.
@@ -51,7 +51,11 @@ _HEADERS = {
 
 _decoder = msgspec.msgpack.Decoder(ToHost, ext_hook=decode_extension)
 _decode_at_once: Callable[[bytes | bytearray], ToHost] = _decoder.decode
-PRINT_PREFIX = msgspec.msgpack.encode(Print(b"")).removesuffix(msgspec.msgpack.encode(b""))
+BYTES_ONLY_PREFIXES = tuple(
+    msgspec.msgpack.encode(kind(b"")).removesuffix(msgspec.msgpack.encode(b""))
+    for kind in (Print, Readings)
+)
+"""How the frames begin whose types leave room for nothing but bytes."""
 _TAGS_TO_CHECK = re.compile(rb"[\x81-\x8f\xc7-\xc9\xd4-\xd8\xdc-\xdf]")
 """The first bytes of maps that have keys, of extensions, and of long lists."""
 _SAVED_TAG = msgspec.msgpack.encode(Saved.__name__)
@@ -94,9 +98,9 @@ def decode_if_tiny(frame: bytearray) -> ToHost | None:
 async def decode(
     frame: bytes | bytearray, memory: MemoryAccount | None = None, *, dataframes: bool = False
 ) -> ToHost:
-    """Decode a frame. Unless it is small or a `Print`, count what its values take in `memory`."""
+    """Decode a frame. Unless it is small or only bytes, count what its values take in `memory`."""
     try:
-        if frame.startswith(PRINT_PREFIX):  # its type leaves room for nothing but bytes
+        if frame.startswith(BYTES_ONLY_PREFIXES):
             return _decode_at_once(frame)
         if len(frame) < SMALL_FRAME and not _check_limits(frame, dataframes).cuts:
             return _decode_at_once(frame)

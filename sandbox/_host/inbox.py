@@ -7,6 +7,7 @@ import msgspec
 
 from sandbox._host import frames
 from sandbox._host.memory import MemoryAccount, MemoryRefused
+from sandbox._wire.bounds import TAPE_SIZE
 from sandbox._wire.messages import LENGTH, Call, Done, Message, Print, Saved, Start, ToHost
 from sandbox._wire.output import HEAD_SIZE
 
@@ -15,7 +16,7 @@ _TAGS = {_encode(kind.__name__): kind for kind in (Call, Start, Done, Saved)}
 _NAME_AT = {kind: 1 + len(tag) for tag, kind in _TAGS.items()}
 _TAG_ENDS = LENGTH.size + 1 + max(map(len, _TAGS))
 _NO_FRAME = bytearray()
-_LARGEST_PRINT = HEAD_SIZE + 16
+_LARGEST_UNCOUNTED = max(HEAD_SIZE, TAPE_SIZE) + 16
 
 
 @dataclass(frozen=True)
@@ -118,8 +119,9 @@ class Inbox:
 
     def _admit(self, size: int, memory: MemoryAccount) -> None:
         self._frame_memory = MemoryAccount(memory)
-        if size <= _LARGEST_PRINT and self._buffer.startswith(frames.PRINT_PREFIX, LENGTH.size):
-            return  # output is counted where it is kept
+        is_bytes_only = self._buffer.startswith(frames.BYTES_ONLY_PREFIXES, LENGTH.size)
+        if is_bytes_only and size <= _LARGEST_UNCOUNTED:
+            return  # output and readings are counted where they are kept
         try:
             self._frame_memory.take(size)
         except MemoryRefused as error:

@@ -35,13 +35,14 @@ async def make_ready(
             await abandon_run(guest)
     if guest.process and not guest.process.is_idle:
         await guest.discard()
-    if guest.config.folder:
+    if guest.config.folder and guest.is_opened:
         await guest.prepare_folder()
     if memory:
         guest.log.count_in(memory)
     if not (guest.process and guest.is_opened):
         await _recover(guest, interface, memory or guest.memory)
-    if guest.log.cpu_time > _LONG_LOG_CPU_TIME or guest.log.history_size > _LONG_LOG_SIZE:
+    log = guest.log
+    if log.problem or log.cpu_time > _LONG_LOG_CPU_TIME or log.history_size > _LONG_LOG_SIZE:
         await _shorten_log(guest)
     guest.check_open()
     assert guest.process
@@ -52,6 +53,7 @@ async def _shorten_log(guest: SessionGuest) -> None:
     """Have the next run begin the log anew, if it is in the way or the snapshot is as good."""
     log = guest.log
     if log.problem:
+        await guest.has_only_its_snapshot()  # the new log needs to know what its base lacks
         return
     # A new log soon holds a copy of the snapshot, so it would be no shorter than that.
     is_worth_it = log.cpu_time > _LONG_LOG_CPU_TIME or (
@@ -145,6 +147,7 @@ async def _recover(guest: SessionGuest, interface: Interface, memory: MemoryAcco
         except Unreplayable as problem:
             log.drop_history(str(problem))
         else:
+            guest.is_base_whole = True  # whatever the base lacked is gone by now
             return
     log.drop_history("its guest was restored from the snapshot")
     saved.lose_guest()

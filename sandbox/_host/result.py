@@ -61,8 +61,9 @@ class Result:
     lost: list[str] = field(default_factory=list)
     """The names of the variables that could not be restored after the process was killed or died.
 
-    They are those that held functions, imports, other objects that are not data, or too much data.
-    If a run is cancelled, or the process dies between runs, the next result lists them.
+    Data comes back from a snapshot. Functions, imports, other objects and very large data come back
+    by a replay of earlier runs, and are lost only if that cannot be done. The first result after a
+    loss is known lists it, which may be the result after the killed run's.
     """
     assigned: list[str] = field(default_factory=list)
     """The names of the variables to which the snippet gave a new value."""

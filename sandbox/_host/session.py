@@ -370,6 +370,8 @@ class Session:
             raise
         finally:
             self._execution = None
+            if progress.open and not guest.suspended:
+                progress.release()
         # A snippet that the handler ended has no error, even if its guest had to be killed.
         if calls.halted:
             result = replace(result, error=None)

@@ -73,6 +73,10 @@ class SessionGuest:
         """The names that the current process has been told to define. It is `None` in a new one."""
         self._needs_spares = self._needs_seeds = self._is_collecting = False
         self._setup_readings = b""
+        self.is_base_whole = True
+        """Whether the log's base is known to hold all that the guest had then."""
+        self._is_pristine = False
+        """Whether the guest is known to hold nothing but the snapshot."""
         self._assigned: list[str] = []
         """The variables that the last run set."""
         self._take_state(state.variables, state.log)
@@ -103,7 +107,8 @@ class SessionGuest:
 
     @property
     def can_replay_everything(self) -> bool:
-        return not self.log.problem and self.log.missing.isdisjoint(self.saved.unsaved)
+        log = self.log
+        return self.is_base_whole and not log.problem and log.missing.isdisjoint(self.saved.unsaved)
 
     @property
     def log_view(self) -> Log | None:
@@ -162,6 +167,7 @@ class SessionGuest:
         """Have a new guest run the setup, and then take the variables from the snapshot."""
         process, saved = await self.start(), self.saved
         await self.set_up(process, interface, b"")
+        self._is_pristine = True
         if saved.snapshot:
             process.send(opening(interface, saved.snapshot, saved.dataframes))
             if not isinstance(await self.receive_or_none(process), Restored):
@@ -178,7 +184,7 @@ class SessionGuest:
         """Log the start of a run, and return the request for it."""
         if self.log.problem:
             self._begin_log()
-        self._runs += 1
+        self._runs, self._is_pristine = self._runs + 1, False
         held = self.saved.inputs.take_due()
         request = run_message(source, held | inputs, self._runs)
         request.max_concurrent_calls = self.limits.max_concurrent_calls
@@ -197,6 +203,7 @@ class SessionGuest:
             "file": self.files.as_bytes(),
         }
         self.log.begin(base, saved.absent, self._setup_readings)
+        self.is_base_whole = self._is_pristine
         self._needs_seeds = True  # a log has to hold the seeds that its runs depend on
 
     def send(self, interface: Interface, request: Message) -> None:
@@ -263,11 +270,14 @@ class SessionGuest:
 
     async def has_only_its_snapshot(self) -> bool:
         """Say whether the snapshot holds all that the idle guest does. If not, the log notes it."""
+        if self._is_pristine:
+            return True
         if self.saved.unsaved or self.saved.is_refused or self.log.has_hidden_state:
             return False
         assert self.process
         self.process.send(CheckState())
         if await self.receive_or_none(self.process) == StateChecked(pristine=True):
+            self._is_pristine = True
             return True
         self.log.found_hidden_state()
         return False
@@ -292,6 +302,7 @@ class SessionGuest:
     async def end_process(self) -> str:
         """Kill the process, and return what it had printed. Its run can still be continued."""
         process, self.process, self._declared = self.process, None, None
+        self._is_pristine = False
         self._release_suspended()
         if process is None:
             return ""

@@ -15,7 +15,7 @@ A frame is a four-byte length followed by one message in MessagePack. The exchan
 
 The host answers a Call with Return, Raise or Halt. It answers a Wait in the same way for one of the
 calls that were begun with Start, or else with TimeUp. It sends nothing unasked, so what a snippet
-does depends only on the order of those answers.
+does depends only on the order of those answers. Only a replay sends answers ahead of time.
 
 A guest may also send FindModule before any of its replies, and the host answers with ModuleFile.
 

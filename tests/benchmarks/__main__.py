@@ -12,7 +12,7 @@ from importlib.metadata import version
 import anyio
 import pytest
 
-from tests.benchmarks import delegation, deployed, sandboxes, scale  # noqa: F401  (they register)
+from tests.benchmarks import delegation, deployed, replay, sandboxes, scale  # noqa: F401  (they register)
 from tests.benchmarks.harness import BENCHMARKS
 
 if len(sys.argv) == 2:

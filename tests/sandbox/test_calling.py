@@ -47,9 +47,9 @@ async def test_arguments_cross_as_data(box):
 async def test_a_call_is_a_run_whose_variables_are_saved(box, language):
     result = await box.call("add", 2)
     assert (result.value, result.output, result.assigned) == (2, "2\n", ["total"])
-    assert "add" in (await box.run(SPIN[language], timeout=0.02)).lost
+    assert (await box.run(SPIN[language], timeout=0.02)).lost == []
     assert (await box.run("total")).value == 2
-    assert "no function named 'add'" in (await box.call("add", 2)).error.message
+    assert (await box.call("add", 2)).value == 4
 
 
 async def test_an_error_has_its_line_in_the_script(box):

@@ -16,6 +16,7 @@ from tests.processes import (
     until,
     wait_until,
 )
+from tests.recording import UNREPLAYABLE
 
 SHORT = Limits(timeout=0.3)
 
@@ -29,9 +30,9 @@ async def test_the_deadline_kills_the_process_and_keeps_output_and_data(language
         [process] = guests()
         result = await box.run("n = 2\nprint('before')\n" + stuck[language])
         assert not alive(process)
-        assert (result.error.kind, result.output, result.lost) == ("timeout", "before\n", ["f"])
+        assert (result.error.kind, result.output, result.lost) == ("timeout", "before\n", [])
         assert "0.3 s" in result.error.message
-        after = await box.run("n")
+        after = await box.run("f()\nn")
         assert (after.value, after.lost) == (1, [])
 
 
@@ -56,6 +57,7 @@ repr(data)
 """
     async with Sandbox("python", limits=SHORT) as box:
         before = (await box.run(setup)).value
+        await box.run(UNREPLAYABLE["python"])
         lost = (await box.run(SPIN["python"])).lost
         assert lost == ["Point", "c", "decimal", "dt", "fractions", "mixed", "uuid", "zoneinfo"]
         assert (await box.run("repr(data)")).value == before
@@ -77,6 +79,7 @@ async def test_lua_data_is_restored_exactly():
     """
     async with Sandbox("lua", functions={"echo": lambda x: x}, limits=SHORT) as box:
         await box.run(setup, inputs={"from_host": {}})
+        await box.run(UNREPLAYABLE["lua"], timeout=20)
         assert (await box.run(SPIN["lua"])).lost == ["mixed", "object", "string.trim"]
         expected = [True, 2.0, False, True, b"\xff\0", -(2**63), False, [1, None], {}, 5]
         assert repr((await box.run(check)).value) == repr(expected)
@@ -95,13 +98,14 @@ async def test_a_loss_is_still_reported_if_the_next_run_is_cancelled_too(languag
 
     async with Sandbox(language, functions={"cancel": cancel}) as box:
         await box.run(pick("function f() end", "def f(): pass"))
+        await box.run(UNREPLAYABLE[language])
         for _ in range(2):
             with anyio.CancelScope() as scope:
                 await box.run("cancel()\n" + SPIN[language])
         assert [(await box.run("1")).lost for _ in range(2)] == [["f"], []]
 
 
-async def test_a_variable_past_10_mb_stays_live_and_is_lost_at_a_kill(language, pick):
+async def test_a_variable_past_10_mb_stays_live_and_only_a_replay_brings_it_back(language, pick):
     async with Sandbox(language, limits=Limits(timeout=0.5)) as box:
         await box.run(
             pick(
@@ -110,6 +114,9 @@ async def test_a_variable_past_10_mb_stays_live_and_is_lost_at_a_kill(language, 
             )
         )
         assert (await box.run(pick("#huge", "len(huge)"))).value == 11_000_000
+        assert (await box.run(SPIN[language])).lost == []
+        assert (await box.run(pick("#huge", "len(huge)"))).value == 11_000_000
+        await box.run(UNREPLAYABLE[language], timeout=20)
         assert (await box.run(SPIN[language])).lost == ["huge"]
         assert (await box.run(pick("#big", "len(big)"))).value == 5_000_000
 
@@ -124,6 +131,7 @@ async def test_cancelling_a_run_kills_it_and_the_next_run_names_what_was_lost(la
 
     async with Sandbox(language, functions={"cancel": cancel}) as box:
         await box.run(pick("n = 1; function f() end", "n = 1\ndef f(): pass"))
+        await box.run(UNREPLAYABLE[language])
         [process] = guests()
         with with_scope:
             await box.run("cancel()\n" + SPIN[language])
@@ -156,8 +164,8 @@ async def test_a_process_killed_between_runs_is_replaced(language, pick):
         [process] = guests()
         process.kill()
         await until(lambda: not process.is_running())
-        result = await box.run("n")
-        assert (result.value, result.error, result.lost) == (1, None, ["f"])
+        result = await box.run("f()\nn")
+        assert (result.value, result.error, result.lost) == (1, None, [])
 
 
 def test_guests_die_with_a_host_that_is_killed(language):

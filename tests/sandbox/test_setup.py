@@ -5,6 +5,7 @@ import pytest
 from sandbox import Limits, Sandbox, SandboxError
 from sandbox.embedding import Interface, Session
 from tests.processes import SPIN, guests, no_guests
+from tests.recording import UNREPLAYABLE
 
 SETUP = {
     "lua": """
@@ -64,10 +65,13 @@ async def test_what_snippets_do_to_the_setups_data_outlives_a_kill(language):
         assert (await box.run("f(1), seen, alias, count")).value == [3, [7, 8], [7, 8], 2]
 
 
-async def test_a_function_that_replaced_the_setups_is_lost_and_the_setups_comes_back(language):
+async def test_the_setups_function_comes_back_if_the_one_that_replaced_it_is_lost(language):
     async with Sandbox(language, setup=SETUP[language]) as box:
         code = {"lua": "function scale() return 0 end", "python": "def scale(n): return 0"}
         assert (await box.run(code[language])).assigned == ["scale"]
+        assert (await kill(box, language)).lost == []
+        assert (await box.run("scale(1)")).value == 0
+        await box.run(UNREPLAYABLE[language])
         assert (await kill(box, language)).lost == ["scale"]
         assert (await box.run("scale(1)")).value == 2
 
@@ -96,11 +100,11 @@ async def test_the_setup_does_not_keep_a_guest_from_being_parked(language):
     await session.close()
 
 
-async def test_a_guest_in_which_a_snippet_deleted_a_name_of_the_setups_is_not_parked(language):
+async def test_a_name_of_the_setups_that_a_snippet_deleted_stays_deleted_after_parking(language):
     session = Session(language, setup=SETUP[language])
     await session.run({"lua": "scale = nil", "python": "del scale"}[language], NoCalls())
     await session.park()
-    assert len(guests()) == 1
+    assert "'scale' is not defined" in (await session.run("scale(1)", NoCalls())).error.message
     await session.close()
 
 
@@ -166,11 +170,12 @@ async def test_the_setups_functions_can_call_the_host(language):
         assert (await box.run("twice()")).value == 42
 
 
-async def test_a_module_is_loaded_once_and_again_after_a_kill(language):
+async def test_a_module_is_loaded_once_and_again_after_it_is_lost(language):
     modules = {"tax": "print('loading')\n" + TAX[language]}
     code = IMPORT[language] + value_of(language, "tax.on(8)")
     async with Sandbox(language, modules=modules) as box:
         results = [await box.run(code), await box.run(code)]
+        await box.run(UNREPLAYABLE[language])
         await kill(box, language)
         results.append(await box.run(code))
     assert [(r.value, r.output) for r in results] == [

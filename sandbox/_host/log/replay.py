@@ -85,6 +85,7 @@ class _Replay:
             written, removed = await guest.files.match_the_copy()
             guest.log.files_changed(written, removed, in_place=True)
         process.meter.stop()
+        process.on_readings = None
         if progress:
             progress.cpu_time = process.meter.cpu_time
         return progress

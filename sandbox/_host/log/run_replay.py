@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from msgspec import Raw, structs
+from msgspec import Raw
 
 from sandbox._host.calls import CallFailed
 from sandbox._host.images import ShownImages
@@ -10,6 +10,7 @@ from sandbox._host.inbox import Dropped, Received
 from sandbox._host.log import entries as log
 from sandbox._host.log.entries import DAMAGED, Unreplayable
 from sandbox._host.log.outline import LoggedRun, Outline, contents
+from sandbox._host.log.replies import Replies, answer_from
 from sandbox._host.log.values import are_same, arguments_of, outcome_of
 from sandbox._host.memory import MemoryAccount
 from sandbox._host.process import GuestProcess
@@ -24,11 +25,9 @@ from sandbox._wire.messages import (
     Cancel,
     Done,
     Halt,
-    Raise,
     Return,
     Run,
     Start,
-    TimeUp,
     Wait,
 )
 from sandbox._wire.text import cut
@@ -59,6 +58,7 @@ class RunReplay:
         for entry in filter(log.is_event, outline.entries[run.start : run.end]):
             self._events.append(log.decode(entry))
             pause()
+        self._replies = Replies(self._process, self._events)
         inputs = more_inputs | contents(run.inputs) | began.inputs
         request = run_message(began.code, inputs, began.number)
         request.max_concurrent_calls = began.max_concurrent_calls
@@ -104,10 +104,8 @@ class RunReplay:
         for event in self._events:
             if type(event) is log.Called:
                 await self._expect_call(event)
-            elif type(event) is log.Returned:
-                await self._answered(event.number, Return(Raw(event.value)))
-            elif type(event) is log.Raised:
-                await self._answered(event.number, Raise(event.name, event.base, event.message))
+            elif isinstance(event, log.Returned | log.Raised):
+                await self._answered(event.number, answer_from(event))
             elif type(event) is not log.Read:
                 await self._play_other(event)
 
@@ -116,14 +114,12 @@ class RunReplay:
         match event:
             case log.Delivered(number) if number in self._open:
                 await self._expect_wait()
-                call = self._close(number)
-                if not isinstance(call.answer, Return | Raise):
-                    raise Unreplayable(DAMAGED)
-                self._process.send(structs.replace(call.answer, call=call.ticket))
+                self._close(number)
+                self._replies.send_next()
             case log.TimeRanOut():
                 if (await self._expect_wait()).seconds is None:
                     raise Unreplayable(DIFFERENT)
-                self._process.send(TimeUp())
+                self._replies.send_next()
             case log.Cancelled(number) if number in self._open:
                 if await self._next_request(self._memory) != Cancel(self._close(number).ticket):
                     raise Unreplayable(DIFFERENT)
@@ -189,7 +185,7 @@ class RunReplay:
             self._progress.ending = None
         if call is self._blocking:
             self._blocking = None
-            self._process.send(answer)
+            self._replies.send_next()
         else:
             self._open[number] = call
 

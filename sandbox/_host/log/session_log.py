@@ -61,8 +61,9 @@ class SessionLog:
             if not 0 < given.length <= min(len(given.entries), _MOST_ENTRIES):
                 raise Unreplayable(log.DAMAGED)
             entries = list(given.entries[: given.length])
-            if set(map(type, entries)) != {bytes} or size_of(entries) > 4 * LOG_SIZE:
+            if size_of(entries) > 4 * LOG_SIZE:
                 raise Unreplayable(log.DAMAGED)
+            entries = list(map(bytes, entries))  # a database may give other kinds of buffer
             outline = Outline(entries, self._language, self._lookup)
         except Unreplayable as problem:
             self.problem = str(problem)
@@ -197,6 +198,8 @@ class SessionLog:
             self._drop_run(_TOO_LARGE)
 
     def read(self, data: bytes | None) -> None:
+        if not self.unfinished:
+            return
         if data is None:
             self.spoil_run("it read the clock or random bytes more often than its log can hold")
         else:
@@ -212,8 +215,8 @@ class SessionLog:
         self, outcome: log.Outcome, cpu_time: float = 0, assigned: Collection[str] = ()
     ) -> None:
         buffer, ended = self._buffer, log.RunEnded(outcome, cpu_time)
-        if self.missing:
-            ended.redefined = sorted(self.missing.intersection(assigned))
+        if self.missing and self.unfinished and outcome != "killed":
+            ended.redefined = sorted(self.missing & {*assigned, *self.unfinished.held_inputs})
             self.missing.difference_update(ended.redefined)
         if outcome != "killed" and self.run_problem:
             self.problem = self.problem or self.run_problem
