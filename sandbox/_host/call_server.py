@@ -3,6 +3,7 @@
 from typing import TypeGuard
 
 import anyio
+import anyio.lowlevel
 from msgspec import Raw, structs
 
 from sandbox._host.arguments import MAX_ARGUMENTS
@@ -90,12 +91,14 @@ class CallServer:
         # The call that ended the snippet comes first, because it had cancelled the others.
         if (ending := progress.ending) and ending.ticket:
             ending.answer = await self._answer(ending)
-        calls, request = progress.open, progress.wait
+        request: Wait | OpenCall | None = progress.wait
+        for call in progress.open:
+            if call.ticket:
+                in_flight.start(call, self._answer)
+                await anyio.lowlevel.checkpoint()  # trio would otherwise begin them in any order
+            else:
+                request = call
         progress.open, progress.ending, progress.wait = (), None, None
-        for call in calls:
-            if not call.ticket:
-                return call
-            in_flight.start(call, self._answer)
         return request or await process.receive(self.memory)
 
     async def _serve_requests(

@@ -52,17 +52,18 @@ class Inbox:
         self._buffer += chunk
 
     def take_tiny_message(self) -> ToHost | None:
-        """Take a short cut, if all that has arrived is one tiny message other than a `Print`."""
+        """Take a short cut, if the next message has arrived, is tiny, and is not a `Print`."""
         buffer = self._buffer
-        if not LENGTH.size < len(buffer) < frames.SMALL_FRAME or self._dropped or self._frame:
+        if len(buffer) <= LENGTH.size or self._dropped or self._frame:
             return None
-        if LENGTH.unpack_from(buffer)[0] != len(buffer) - LENGTH.size:
+        end = LENGTH.size + LENGTH.unpack_from(buffer)[0]
+        if end > len(buffer) or end >= frames.SMALL_FRAME:
             return None
-        self._last_call = frame = buffer[LENGTH.size :]
+        self._last_call = frame = buffer[LENGTH.size : end]
         message = frames.decode_if_tiny(frame)
         if message is None or type(message) is Print:
             return None
-        buffer.clear()
+        del buffer[:end]
         return message
 
     def has_message(self, memory: MemoryAccount) -> bool:

@@ -96,5 +96,6 @@ garbage = Trap(); list.append(garbage, garbage); del garbage
 """
     async with Sandbox(language, limits=Limits(timeout=1)) as box:
         assert (await box.run(pick(lua, python))).value == [1]
-        assert "trap" in (await box.run(pick("while true do end", "f()"))).lost
-        assert (await box.run(pick("#rows", "len(rows)"))).value == 50_000
+        assert (await box.run(pick("while true do end", "f()"))).error.kind == "timeout"
+        result = await box.run(pick("#rows, type(trap)", "len(rows), type(trap).__name__"))
+        assert (result.value, result.lost) == ([50_000, pick("table", "list")], [])

@@ -5,7 +5,7 @@ import pytest
 
 from sandbox import Limits
 from sandbox.embedding import CallFailed, Interface, MemoryAccount, SuspendCall, Suspended
-from tests.processes import guests, no_guests
+from tests.processes import both_backends, guests, no_guests
 from tests.recording import Recorder, state_of
 
 PNG = b"\x89PNG\r\n\x1a\n"
@@ -60,6 +60,7 @@ async def test_a_run_can_be_suspended_many_times(sessions, later, pick):
     assert (result.value, result.output) == (6, "")
 
 
+@both_backends
 async def test_other_calls_end_before_the_run_is_suspended(sessions, later, pick):
     async def slow(value):
         await anyio.sleep(0.02)

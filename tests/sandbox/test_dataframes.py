@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict
 from sandbox import Limits, Sandbox, SandboxError
 from sandbox.embedding import Interface, MemoryAccount, Session, pack_inputs, unpack
 from tests.dataframes import SAMPLES, VISITS, assert_same, np, pa, pd
+from tests.recording import UNREPLAYABLE
 from tests.stalls import lags
 
 MB = 2**20
@@ -36,7 +37,8 @@ async def value_of(box, code, **inputs):
 
 
 async def kill(box):
-    """Have the guest replaced, and return the names of the lost variables other than imports."""
+    """Have the guest restored from its snapshot. Return the lost variables other than imports."""
+    await box.run(UNREPLAYABLE["python"])
     result = await box.run(CRASH)
     assert result.error.kind == "memory"
     return sorted(set(result.lost) - {"np", "pd"})
@@ -187,6 +189,7 @@ async def test_a_change_in_place_outlives_a_kill(box, change):
 
 async def test_a_kill_keeps_aliases_and_undoes_the_failed_snippets_changes(box):
     await value_of(box, "a = np.arange(3); both = [a, a.copy()]; odd = [a + 1, pd.Series([len])]")
+    await box.run(UNREPLAYABLE["python"])
     result = await box.run(f"a[0] = 9; {CRASH}")
     assert result.lost == ["np", "odd", "pd"]
     assert await value_of(box, "both[0] is a, both[1] is a, a.tolist()") == [True, False, [0, 1, 2]]
@@ -219,6 +222,9 @@ async def test_one_that_the_host_has_no_room_for_is_the_only_variable_lost():
     code = "import numpy; small, big, n = numpy.ones(100_000), numpy.ones(1_000_000), 1; del numpy"
     await run_in(session, code, MemoryAccount(memory))
     assert 800_000 < memory.used < MB
+    assert (await run_in(session, CRASH, MemoryAccount(memory))).lost == []
+    assert (await run_in(session, "len(big)", MemoryAccount(memory))).value == 1_000_000
+    await run_in(session, UNREPLAYABLE["python"], MemoryAccount(memory))
     assert (await run_in(session, CRASH, MemoryAccount(memory))).lost == ["big"]
     assert (await run_in(session, "len(small) + n", MemoryAccount(memory))).value == 100_001
     await session.close()

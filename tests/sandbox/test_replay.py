@@ -1,12 +1,16 @@
 """What a replay brings back after a guest is gone, and what happens when it cannot."""
 
+import gc
+import time
+
 import anyio
 import pytest
 
-from sandbox import Limits, Sandbox
+from sandbox import Limits, Sandbox, SandboxError
 from sandbox.embedding import MemoryAccount, Suspended, mark, pack_inputs
-from tests.processes import SPIN, guests, no_guests
+from tests.processes import SPIN, alive, guests, no_guests, until
 from tests.recording import UNREPLAYABLE, Recorder
+from tests.stalls import lags
 
 COUNTER = {
     "lua": "do local n = echo(10); function count() n = n + 1; return n end end; print('hi')",
@@ -267,6 +271,38 @@ async def test_the_log_gives_way_to_a_call_that_needs_the_memory(sessions, langu
     result = await session.run(pick("#big(8000000)", "len(big(8000000))"), handler, memory=memory)
     assert result.value == 8_000_000 and memory.used < 100_000
     assert (await kill(session, memory=memory)).lost == ["f"]
+
+
+@pytest.mark.parametrize("language", ["lua"])
+async def test_a_long_log_does_not_stall_the_event_loop(sessions, kill):
+    session = sessions.new(limits=Limits(timeout=None))
+    await value(session, "function f() return 1 end")
+    await session.run(
+        "for i = 1, 10000 do echo(i) end; big()", Recorder(big=lambda: [*range(10**6)])
+    )
+    gc.collect()
+    async with lags(time.thread_time) as found:
+        assert await value(sessions.copy(session), "#last_calls() + f()") == 10_002
+        await session.dump()
+    assert max(found) < 0.1
+
+
+async def test_closing_stops_a_replay(sessions, language, pick):
+    session = sessions.new(setup="stuck = 0")
+    await value(session, F[language] + pick("\nwhile stuck > 0 do end", "\nwhile stuck: pass"))
+    copy = sessions.copy(session, setup="stuck = 1")
+    await session.close()
+
+    async def run():
+        with pytest.raises(SandboxError, match="closed"):
+            await copy.run("1", Recorder())
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(run)
+        await until(lambda: any(guest.cpu_times().user > 0.05 for guest in guests()))
+        [guest] = guests()
+        await copy.close()
+    assert not alive(guest)
 
 
 async def test_a_large_input_comes_back_as_snippets_left_it(sessions, pick, kill):
