@@ -1,0 +1,31 @@
+"""Tells a model about a turn that had paused or been cut short, and that is not to go on."""
+
+from asyncio import CancelledError
+
+from orchestrator._core.turn_state import TurnState
+from orchestrator._model import feedback
+from orchestrator._model.history import History
+
+
+def report_interruption(
+    turn: TurnState, history: History, keeps_state: bool, losses: list[str]
+) -> None:
+    """Give a result to the step that was under way, if one was."""
+    if turn.pending:
+        report = feedback.denied_by_a_new_task(turn.pending, turn.work, keeps_state)
+    elif turn.progress.shut_down:
+        report = feedback.early_end(CancelledError(), turn.work, keeps_state)
+    else:
+        report = feedback.interruption(turn.work, keeps_state)
+    history.interrupt("\n".join([report, *losses]) if keeps_state else report)
+
+
+def report_abandoned(
+    turn: TurnState, history: History, keeps_state: bool, losses: list[str]
+) -> None:
+    if turn.progress.by_model:
+        report_interruption(turn, history, keeps_state, losses)
+        was_cancelled = turn.pending or turn.progress.shut_down
+        history.say(feedback.task_is_over(CancelledError() if was_cancelled else None))
+    if keeps_state and turn.lost_messages:
+        history.say(feedback.lost_messages(list(turn.lost_messages.values())))
