@@ -7,6 +7,7 @@ import msgspec
 
 from sandbox._host import frames
 from sandbox._host.memory import MemoryAccount, MemoryRefused
+from sandbox._wire.bounds import TAPE_SIZE
 from sandbox._wire.messages import LENGTH, Call, Done, Message, Print, Saved, Start, ToHost
 from sandbox._wire.output import HEAD_SIZE
 
@@ -15,7 +16,7 @@ _TAGS = {_encode(kind.__name__): kind for kind in (Call, Start, Done, Saved)}
 _NAME_AT = {kind: 1 + len(tag) for tag, kind in _TAGS.items()}
 _TAG_ENDS = LENGTH.size + 1 + max(map(len, _TAGS))
 _NO_FRAME = bytearray()
-_LARGEST_PRINT = HEAD_SIZE + 16
+_LARGEST_UNCOUNTED = max(HEAD_SIZE, TAPE_SIZE) + 16
 
 
 @dataclass(frozen=True)
@@ -51,17 +52,18 @@ class Inbox:
         self._buffer += chunk
 
     def take_tiny_message(self) -> ToHost | None:
-        """Take a short cut, if all that has arrived is one tiny message other than a `Print`."""
+        """Take a short cut, if the next message has arrived, is tiny, and is not a `Print`."""
         buffer = self._buffer
-        if not LENGTH.size < len(buffer) < frames.SMALL_FRAME or self._dropped or self._frame:
+        if len(buffer) <= LENGTH.size or self._dropped or self._frame:
             return None
-        if LENGTH.unpack_from(buffer)[0] != len(buffer) - LENGTH.size:
+        end = LENGTH.size + LENGTH.unpack_from(buffer)[0]
+        if end > len(buffer) or end >= frames.SMALL_FRAME:
             return None
-        self._last_call = frame = buffer[LENGTH.size :]
+        self._last_call = frame = buffer[LENGTH.size : end]
         message = frames.decode_if_tiny(frame)
         if message is None or type(message) is Print:
             return None
-        buffer.clear()
+        del buffer[:end]
         return message
 
     def has_message(self, memory: MemoryAccount) -> bool:
@@ -118,8 +120,9 @@ class Inbox:
 
     def _admit(self, size: int, memory: MemoryAccount) -> None:
         self._frame_memory = MemoryAccount(memory)
-        if size <= _LARGEST_PRINT and self._buffer.startswith(frames.PRINT_PREFIX, LENGTH.size):
-            return  # output is counted where it is kept
+        is_bytes_only = self._buffer.startswith(frames.BYTES_ONLY_PREFIXES, LENGTH.size)
+        if is_bytes_only and size <= _LARGEST_UNCOUNTED:
+            return  # output and readings are counted where they are kept
         try:
             self._frame_memory.take(size)
         except MemoryRefused as error:
