@@ -117,6 +117,11 @@ class StoreCheckpointer(Checkpointer):
         self._frozen = True
 
     @property
+    def is_handing_over(self) -> bool:
+        """Whether the run has stopped recording its turns, which may go on in another process."""
+        return self._is_frozen or self._abandoned
+
+    @property
     def _is_frozen(self) -> bool:
         return self._frozen or self._closing.is_set()
 
