@@ -8,8 +8,11 @@ from typing import Any, NamedTuple
 from sqlalchemy import Delete, Row, Update, delete, func, insert, select, update
 
 from orchestrator._records.errors import StoreError
+from orchestrator._store import conversations
 from orchestrator._store.tables import calls
 from orchestrator._store.transaction import Transaction
+
+_UNANSWERED = calls.c.reply.is_(None)
 
 
 class Taken(NamedTuple):
@@ -28,6 +31,13 @@ class Closed(NamedTuple):
 
     worker: str | None
     """The private queue of the last worker that took the call, if any did."""
+
+
+class Answered(NamedTuple):
+    """A call whose caller stopped before it had recorded the reply."""
+
+    call: str
+    reply: bytes
 
 
 class Listed(NamedTuple):
@@ -70,13 +80,22 @@ def take(transaction: Transaction, id: str, worker: str) -> Taken | None:
 
 def answer(transaction: Transaction, id: str, reply: bytes, error: str | None) -> Closed | None:
     """Store the reply to a call. Only the first reply counts, and a later one returns `None`."""
-    unanswered = update(calls).where(calls.c.id == id, calls.c.reply.is_(None))
+    unanswered = update(calls).where(calls.c.id == id, _UNANSWERED)
     return _close(transaction, unanswered.values(reply=reply, error=error, request=None))
 
 
 def remove(transaction: Transaction, id: str) -> Closed | None:
     """Delete a call. Return `None` if there was no such call."""
     return _close(transaction, delete(calls).where(calls.c.id == id))
+
+
+def leave(transaction: Transaction, id: str) -> Closed | None:
+    """Keep a call that a worker has taken, for `take_over` to find. Delete any other."""
+    untaken = delete(calls).where(calls.c.id == id, calls.c.worker.is_(None))
+    if closed := _close(transaction, untaken):
+        return closed
+    row = transaction.execute(select(calls.c.worker).where(calls.c.id == id)).first()
+    return Closed(row.worker) if row else None
 
 
 def _close(transaction: Transaction, change: Update | Delete) -> Closed | None:
@@ -91,13 +110,24 @@ def find(transaction: Transaction, id: str) -> Row[Any, Any]:
     raise StoreError(f"the call {id} has been deleted from the store")
 
 
-def reply_from(transaction: Transaction, agent: str) -> bytes | None:
-    """Return the reply to the last call to an agent, if its caller has not removed that call."""
-    return transaction.execute(select(calls.c.reply).where(calls.c.agent == agent)).scalar()
+def take_over(transaction: Transaction, agent: str) -> Answered | None:
+    """End the call to an agent that an earlier caller left. If it was answered, return that.
+
+    A worker that is still at work on it loses the agent. Otherwise it could finish the turn after
+    this, when there is no call to hold its reply.
+    """
+    # A worker's save locks the conversation before the call, so this takes them in the same order.
+    conversation = conversations.find(transaction, agent, lock=True)
+    closed = _close(transaction, delete(calls).where(calls.c.agent == agent, _UNANSWERED))
+    if closed and conversation and conversation.claim:
+        conversations.release(transaction, conversation.claim)
+    query = select(calls.c.id, calls.c.reply).where(calls.c.agent == agent)
+    row = transaction.execute(query).first()
+    return Answered(row.id, row.reply) if row else None
 
 
 def listed(transaction: Transaction, ids: Sequence[str]) -> dict[str, Listed]:
-    query = select(calls.c.id, calls.c.task, calls.c.reply.is_(None), calls.c.error)
+    query = select(calls.c.id, calls.c.task, _UNANSWERED, calls.c.error)
     rows = transaction.execute(query.where(calls.c.id.in_(ids)))
     return {id: Listed(json.loads(task), waits, error) for id, task, waits, error in rows}
 

@@ -5,11 +5,14 @@ from typing import Any
 
 from sqlalchemy import Row, select
 
+from orchestrator._records.approvals import AWAITING_APPROVAL
 from orchestrator._records.errors import ConfigError
 from orchestrator._records.trace import Node
 from orchestrator._records.usage import Usage
 from orchestrator._store import calls, conversations, tables, traces
 from orchestrator._store.transaction import Transaction
+
+PAUSED = "paused"
 
 
 @dataclass(frozen=True)
@@ -17,7 +20,7 @@ class Summary:
     id: str
     agent: str
     state: str
-    """The state of the last turn, `queued` if the run waits for a worker, or `no turn`."""
+    """The state of the last turn, `paused`, `queued` if it waits for a worker, or `no turn`."""
     in_use: bool
     updated: float
     usage: Usage
@@ -55,6 +58,7 @@ def summaries(transaction: Transaction, rows: list[Row[Any]]) -> list[Summary]:
         if (call := submitted.get(row.id)) and not was_resumed:
             task = call.task
             state = ("running" if in_use else "queued") if call.waits else call.error or "ok"
+        state = PAUSED if state == AWAITING_APPROVAL else state
         found.append(Summary(row.id, row.agent, state, in_use, row.updated, usage[row.id], task))
     return found
 

@@ -178,6 +178,7 @@ class Reply:
     pending: bytes = b""
     """The encoded requests, if the turn has paused."""
     turn: str = ""
+    """The id of the turn that gave this reply. It is empty if that turn was cut short."""
 
     @classmethod
     def cancel(cls, reason: Reason, *, leftovers: bool = False) -> Self:

@@ -71,8 +71,16 @@ class Notes:
     def release(self, name):
         (self._folder / name).touch()
 
+    def withdraw(self, name):
+        (self._folder / name).unlink(missing_ok=True)
+
 
 def call(agent, script):
     """Return Lua that makes `agent`, a Puppet, run `script`, and then finishes with its value."""
     level = "=" * (script.count("finish(") + 1)
     return f"finish(AgentTool.call({agent}, [{level}[{script}]{level}]):unwrap())"
+
+
+def long_lived(agent, script):
+    """Return Lua that does as `call` does, but with a long-lived agent."""
+    return call(f"AgentTool.start_link({agent}).value", script)

@@ -10,7 +10,17 @@ from pathlib import Path
 import anyio
 from pydantic import BaseModel, Field
 
-from orchestrator import Agent, Budget, Config, Context, delegate_to, delegation
+from orchestrator import (
+    Agent,
+    Budget,
+    Config,
+    Context,
+    HumanTool,
+    delegate_to,
+    delegation,
+    idempotent,
+    needs_approval,
+)
 from orchestrator.testing import ScriptedModel, code
 from tests.agents import Shout  # noqa: F401  (a worker must not serve what is only imported)
 from tests.images import png
@@ -30,6 +40,28 @@ async def wait_for(name: str, context: Context):
     except anyio.get_cancelled_exc_class():
         note(f"gave up on {name}", context)
         raise
+
+
+@idempotent
+async def wait_again(name: str, context: Context):
+    await wait_for(name, context)
+    return name
+
+
+@needs_approval
+def wire(to: str, context: Context):
+    note(f"wired {to}", context)
+    return f"sent to {to}"
+
+
+@idempotent
+async def add(n: int, context: Context):
+    """Note the call's id, and stall for good if the test has asked for that at this number."""
+    note(f"add {n} {context.call_id}", context)
+    if (stall := Path(context["folder"], f"stall at {n}")).exists():
+        stall.unlink()
+        await anyio.sleep_forever()
+    return n
 
 
 def pid():
@@ -153,10 +185,24 @@ class Modelless(Agent):
 class Puppet(Agent):
     """Runs its task as a snippet, so a test decides what it does."""
 
-    tools = [note, wait_for, pid, whoami, png]
+    tools = [note, wait_for, wait_again, wire, add, pid, whoami, png, HumanTool()]
     config = Config(
         model=ScriptedModel(obey, repeat=True, tokens=(9, 1)), binding_scope="conversation"
     )
+
+
+class Treasurer(Agent):
+    """Pays through a contract that needs approval, and whose snippet needs another."""
+
+    tools = [wire]
+    config = Config(model=ScriptedModel(obey, repeat=True, tokens=(9, 1)))
+
+    @needs_approval
+    @delegation(budget=Budget(max_calls=1))
+    def pay(self, to: str, context: Context):
+        """Pay someone."""
+        note("wrote the task", context)
+        return f"finish(wire('{to}'))"
 
 
 def next_step(request):
@@ -177,6 +223,7 @@ Puppet.agents = [
     delegate_to(Puppet, alias="East", queue="east"),
     delegate_to(Puppet, alias="West", queue="west"),
     delegate_to(Puppet, alias="Pool", queue="pool"),
+    delegate_to(Treasurer, queue="west"),
     delegate_to(Spender, queue="west"),
     delegate_to(Payer, queue="west"),
     delegate_to(Here, queue="west"),

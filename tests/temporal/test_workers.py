@@ -42,7 +42,7 @@ def database(postgres):
 
 
 async def test_a_run_moves_when_its_worker_is_killed_and_repeats_nothing(temporal, store, notes):
-    steps = ["n = 41", "n = 0; note('paid'); wait_for('ever')", "note('then'); finish(n + 1)"]
+    steps = ["n = 40", "n = n + 1; note('paid'); wait_for('ever')", "note('then'); finish(n + 1)"]
     limits = {"queue": "pool", "context": notes.context, "budget": Budget(max_tokens=30)}
     limits["rate_limit"] = RateLimit(max_agents=1, max_running_agents=1)
     async with pool(temporal, store) as (orc, members):
@@ -59,7 +59,7 @@ async def test_a_run_moves_when_its_worker_is_killed_and_repeats_nothing(tempora
             (second, "then"),
         ]
         told = [node.input for node in outcome.trace.children if node.kind == "model"][-1]
-        assert 'Finished first:\n- note ["paid"] -> noted paid\nBegun' in told
+        assert "during this call to wait_for. It may or may not have had effect" in told
         chat = await orc.resume(team.Stepper, handle.id)
         assert (await chat.call("More.")).reason.used == 30
     turns = (await runs(store, "show", handle.id))["trace"]["children"]
@@ -114,7 +114,7 @@ async def test_a_worker_that_wakes_after_being_replaced_does_no_more(temporal, d
         outcome = await handle.result()
         assert [outcome.value] == list(members)
         told = [node.input for node in outcome.trace.children if node.kind == "model"][-1]
-        assert 'may not have had effect:\n- wait_for ["go"]' in told
+        assert "during this call to wait_for. It may or may not have had effect" in told
         notes.release("go")
         frozen.resume()
         await until(lambda: not guests(frozen))

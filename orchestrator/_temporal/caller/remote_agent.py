@@ -18,6 +18,7 @@ from orchestrator._spec.attachments import NO_ATTACHMENTS, Attachments, attached
 from orchestrator._spec.settings import given_fields
 from orchestrator._store import calls
 from orchestrator._store.checkpointer import checkpointer_of
+from orchestrator._store.transaction import Transaction
 from orchestrator._temporal.caller.remote_trace import RemoteTrace
 from orchestrator._temporal.caller.replies import reply_to
 from orchestrator._temporal.client import SECONDS_TO_STOP, TemporalClient
@@ -49,8 +50,6 @@ class RemoteAgent:
         self.context: Mapping[str, Any] = plain_context(context, target.callee.name)
         self.memory = caller.memory_for(self.spec)
         self.is_paused = False
-        self._unread: Reply | None = None
-        """The reply to its last call, if the caller's process died before it had read that."""
         self._lasting = NO_ATTACHMENTS
         self._lasting_memory = MemoryAccount(self.memory)
         self._long_lived = long_lived
@@ -66,9 +65,7 @@ class RemoteAgent:
         """Closing this untracks what those turns left."""
 
     async def open(self, scope: Scope) -> None:
-        """Look for an unread reply. The worker that takes the next turn restores the agent."""
-        if data := await self._database.read(partial(calls.reply_from, agent=self.id)):
-            self._unread = await in_slices(Reply.decoded, data)
+        """Do nothing. The worker that takes the next turn starts or restores the agent."""
 
     def set_paused(self, is_paused: bool) -> None:
         self.is_paused = is_paused
@@ -82,19 +79,18 @@ class RemoteAgent:
     async def take_turn(self, task: Any, scope: Scope) -> Any:
         call, trace = scope.id, RemoteTrace(scope)
         scope.node.details["queue"] = self._queue
-        unread, self._unread, sent = self._unread, None, False
-        if unread and unread.turn == scope.turn_id and not unread.pending:
-            return self._value_of(unread, scope)
+        if scope.goes_on and (earlier := await self._earlier_reply(scope)):
+            return self._accept(*earlier, scope)
+        sent = False
         try:
             await self._send(task, scope)
             sent = True
             with self._temporal.lend_slot(scope.host_call.id):
                 reply, worker = await reply_to(self._temporal, call)
         except BaseException:
-            await self._withdraw(call, trace, sent=sent)
+            await self._withdraw(scope, trace, sent=sent)
             raise
         self._private_queue = worker if self._long_lived else ""
-        self._database.write_soon(partial(calls.remove, id=call))
         if reply.leftovers:
             self._unfinished_traces.append(trace)
             self._tracked.callback(scope.track(_BackgroundWork(scope, partial(self._stop, call))))
@@ -103,9 +99,26 @@ class RemoteAgent:
         await _even_if_cancelled(self._update_traces)
         if worker:
             self._forget_lasting()
-        return self._value_of(reply, scope)
+        return self._accept(call, reply, scope)
 
-    def _value_of(self, reply: Reply, scope: Scope) -> Any:
+    async def _earlier_reply(self, scope: Scope) -> tuple[str, Reply] | None:
+        """Return the call and the reply that ended this turn, if its caller stopped too soon."""
+        if answered := await self._database.write(partial(calls.take_over, agent=self.id)):
+            reply = await in_slices(Reply.decoded, answered.reply)
+            if reply.turn == scope.turn_id and not reply.pending:
+                return answered.call, reply
+        return None
+
+    def _accept(self, call: str, reply: Reply, scope: Scope) -> Any:
+        """Return a reply's value, or raise its cancel."""
+        checkpointer = checkpointer_of(scope.run)
+
+        def remove(transaction: Transaction) -> None:
+            if not checkpointer.is_handing_over:
+                calls.remove(transaction, call)
+
+        # The reply is removed by the save that logs it, so that a crash leaves one or the other.
+        checkpointer.include(remove)
         scope.files, self.is_paused = reply.files, bool(reply.pending)
         if (outcome := reply.outcome()).ok:
             return outcome.value
@@ -170,8 +183,10 @@ class RemoteAgent:
             decisions=scope.host_call.decisions,
         )
 
-    async def _withdraw(self, call: str, trace: RemoteTrace, *, sent: bool) -> None:
-        remove = partial(calls.remove, id=call)
+    async def _withdraw(self, scope: Scope, trace: RemoteTrace, *, sent: bool) -> None:
+        # A worker keeps a cancelled turn as it is, if it finds the call still in the store.
+        call, may_go_on = scope.id, checkpointer_of(scope.run).is_handing_over
+        remove = partial(calls.leave if may_go_on else calls.remove, id=call)
         closed: calls.Closed | None = None
         with anyio.move_on_after(SECONDS_TO_STOP, shield=True), suppress(StoreError):
             if not (closed := await self._database.write(remove)):

@@ -34,19 +34,23 @@ class Attempt:
         """The error that kept this attempt from replying. A later attempt may still succeed."""
         self.done = anyio.Event()
         self._cancelled = False
-        self._may_be_sent_again = False
-        """A caller that is shutting down cancels its calls, and sends them again to go on."""
+        self._suspended = False
         self._starting = anyio.CancelScope()
         self._root: Scope | None = None
 
     def cancel(self) -> None:
         """Stop the turn, because the caller no longer wants its result."""
         self._cancelled = True
-        if self.hosted and self._may_be_sent_again:
-            self.hosted.checkpointer.freeze()
         self._starting.cancel()
         if self._root:
             self._root.host_call.job.abort()
+
+    def suspend(self) -> None:
+        """Stop the turn and keep it as it is, for whoever resumes its caller."""
+        self._suspended = True
+        if self.hosted:
+            self.hosted.suspend()
+        self.cancel()
 
     def abandon(self) -> None:
         """Stop the turn and save nothing more, so that another worker can go on with the call."""
@@ -68,10 +72,11 @@ class Attempt:
     ) -> Reply:
         self.hosted, self._root = hosted, (root := root_scope_for(hosted.run, request, self.call))
         root.host_call.details["worker"] = worker
-        self._may_be_sent_again = bool(request.caller) and request.last
         merge_waits(hosted.start_details, into=root.host_call.details)
         if self.abandoned:
             self.abandon()
+        elif self._suspended:
+            self.suspend()
         elif self._cancelled:
             self.cancel()
 
@@ -91,7 +96,9 @@ class Attempt:
             Another task's save can come between them only while a large reply is being encoded. A
             crash just then ends the call as `interrupted`.
             """
-            reply = replace(reply, turn=request.turn)
+            was_stopped = reply.reason and reply.reason["error"] == STOPPED.error
+            if not (was_stopped and hosted.checkpointer.is_handing_over):
+                reply = replace(reply, turn=request.turn)
             write = await in_slices(reply.to, self.call, request.reference.dataframes)
             hosted.checkpointer.include(write)
             self.reply = reply

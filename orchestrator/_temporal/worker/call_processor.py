@@ -22,6 +22,7 @@ from sandbox.embedding import in_slices
 # Attempts are limited, because the call itself may be what kills the workers.
 _MAX_ATTEMPTS = 10
 _SECONDS_BETWEEN_CHECKS = 1
+_SECONDS_TO_LOOK = 0.5
 # A caller that has only lost its connection to the store reconnects within this many checks.
 _CHECKS_BEFORE_A_CALLER_IS_DEAD = 4
 
@@ -58,6 +59,22 @@ class CallProcessor:
         finally:
             self._attempts.discard(attempt)
             attempt.done.set()
+
+    async def cancel(self, attempt: Attempt) -> None:
+        """End an attempt whose workflow was cancelled. The store says what becomes of its turn."""
+        hosted = attempt.hosted
+
+        def look(transaction: Transaction) -> tuple[bool, bool]:
+            is_left = bool(calls.waiting(transaction, [attempt.call]))
+            return is_left, bool(hosted and not hosted.is_owned(transaction))
+
+        with anyio.move_on_after(_SECONDS_TO_LOOK), suppress(StoreError):
+            is_left, is_taken_over = await self._database.read(look)
+            if is_taken_over:
+                attempt.abandon()
+            elif is_left:  # a caller that is shutting down leaves its calls in the store
+                attempt.suspend()
+        attempt.cancel()
 
     async def stop(self, agent: str, call: str) -> None:
         """End what `call` left running, or the whole agent if `call` is empty."""
@@ -103,7 +120,7 @@ class CallProcessor:
         if not attempt.abandoned and not attempt.reply:
             write = await in_slices(reply.to, attempt.call, request.reference.dataframes)
             await self._database.write(write)
-        if attempt.hosted and (request.last or attempt.abandoned):
+        if attempt.hosted and (request.last or attempt.hosted.checkpointer.is_handing_over):
             await self._stop_agent(attempt.hosted)
 
     async def _hosted_agent_for(
@@ -116,7 +133,8 @@ class CallProcessor:
             raise CancelCall(STOPPED)
         if hosted:
             # The copy in memory may be stale, if another worker has run the agent since.
-            await self._abandon(hosted)
+            self._abandon(hosted)
+            await self._stop_agent(hosted)
         if caller:
             hosted = await host_sub_agent(self._runtime, self._registry, request, attempt.call)
         else:
@@ -135,42 +153,40 @@ class CallProcessor:
     async def _stop_unwanted_work(
         self, hosted_agents: list[HostedAgent], attempts: list[Attempt]
     ) -> None:
-        runs = {hosted.checkpointer.root_id(hosted.mailbox.agent.id) for hosted in hosted_agents}
+        runs = {hosted.root_id for hosted in hosted_agents}
         callers = {hosted.caller.caller for hosted in hosted_agents if hosted.caller}
 
-        def look(transaction: Transaction) -> tuple[set[str], set[int], set[str]]:
+        def look(transaction: Transaction) -> tuple[set[str], set[str], set[int]]:
+            # The calls are read first. If one has gone because its agent was taken over, the claims
+            # are then sure to show that.
             return (
+                calls.waiting(transaction, [attempt.call for attempt in attempts]),
                 conversations.live_claims(transaction, *runs),
                 transaction.live_owners(callers),
-                calls.waiting(transaction, [attempt.call for attempt in attempts]),
             )
 
-        claims, live_owners, wanted = await self._database.read(look)
-        for attempt in attempts:
-            if attempt.call not in wanted:
-                if attempt.hosted and attempt.hosted.is_orphan(live_owners):
-                    self._stop_orphan(attempt.hosted)
-                attempt.cancel()
+        wanted, claims, live_owners = await self._database.read(look)
         for hosted in hosted_agents:
             is_orphan = hosted.is_orphan(live_owners)
             hosted.times_orphaned = hosted.times_orphaned + 1 if is_orphan else 0
             if hosted.mailbox.stopped:
                 continue
             if hosted.checkpointer.claim_id not in claims:
-                self._runtime.spawn(partial(self._abandon, hosted))
+                self._abandon(hosted)
             elif hosted.times_orphaned >= _CHECKS_BEFORE_A_CALLER_IS_DEAD:
-                self._stop_orphan(hosted)
+                hosted.suspend()
+            else:
+                continue
+            self._runtime.spawn(partial(self._stop_agent, hosted))
+        for attempt in attempts:
+            if attempt.call not in wanted:
+                attempt.cancel()
 
-    def _stop_orphan(self, hosted: HostedAgent) -> None:
-        hosted.checkpointer.freeze()  # whoever resumes its caller may go on with its turn
-        self._runtime.spawn(partial(self._stop_agent, hosted))
-
-    async def _abandon(self, hosted: HostedAgent) -> None:
+    def _abandon(self, hosted: HostedAgent) -> None:
         for attempt in self._attempts:
             if attempt.hosted is hosted:
                 attempt.abandon()
         hosted.abandon()
-        await self._stop_agent(hosted)
 
     async def _stop_agent(self, hosted: HostedAgent) -> None:
         await abort_all([hosted.mailbox])

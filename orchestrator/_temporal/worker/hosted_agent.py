@@ -20,6 +20,7 @@ from orchestrator._spec.budget import Budget, RateLimit
 from orchestrator._store import conversations
 from orchestrator._store.calls import Taken
 from orchestrator._store.checkpointer import StoreCheckpointer, checkpointer_of
+from orchestrator._store.transaction import Transaction
 from orchestrator._temporal.caller.queues import TemporalQueues
 from orchestrator._temporal.messages import CallerInfo, Request
 from orchestrator._temporal.worker.registry import AgentRegistry
@@ -41,8 +42,20 @@ class HostedAgent:
     def checkpointer(self) -> StoreCheckpointer:
         return checkpointer_of(self.run)
 
+    @property
+    def root_id(self) -> str:
+        return self.checkpointer.root_id(self.mailbox.agent.id)
+
+    def is_owned(self, transaction: Transaction) -> bool:
+        return self.checkpointer.claim_id in conversations.live_claims(transaction, self.root_id)
+
     def is_orphan(self, live_owners: set[int]) -> bool:
         return self.caller is not None and self.caller.caller not in live_owners
+
+    def suspend(self) -> None:
+        """Stop the agent as a shutdown would, so that its turn can go on later."""
+        self.checkpointer.freeze()
+        self.mailbox.abort()
 
     def abandon(self) -> None:
         """Leave the agent as a crash would, for another worker to go on with."""

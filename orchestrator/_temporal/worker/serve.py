@@ -165,7 +165,7 @@ class _Activities:
         except asyncio.CancelledError:
             details = activity.cancellation_details()
             if details and details.cancel_requested:
-                attempt.cancel()
+                self._runtime.spawn(partial(self._processor.cancel, attempt))
             else:  # this worker is shutting down, or Temporal has given up on it
                 attempt.abandon()
             await attempt.done.wait()
