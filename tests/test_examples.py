@@ -66,3 +66,11 @@ def test_the_analyst_gives_a_chart_and_a_spreadsheet(tmp_path, monkeypatch):
 def test_the_long_text_is_divided_among_sub_agents():
     errors = len(range(0, 460_000, 97))
     assert output_of("long_text.py").endswith(f"6 sub-agents found {errors:,} errors in 15 MB.\n")
+
+
+def test_the_payment_is_requested_in_one_process_and_made_in_another():
+    output = output_of("approval.py")
+    (first, looked_up), (second, wired) = re.findall(r"\[process (\d+)\] (.*)", output)
+    assert (looked_up, wired) == ("looked up invoice 42", "wired 1200 to Acme Bolts")
+    assert first != second and output.index("Paused") < output.index("wired")
+    assert output.endswith("to Acme Bolts.\nModel requests: 2 in all, 0 in this process\n")

@@ -7,6 +7,7 @@ from opentelemetry import context, trace
 from opentelemetry.trace import Span, SpanKind, StatusCode, TracerProvider
 
 from orchestrator._api import span_messages
+from orchestrator._records.approvals import AWAITING_APPROVAL
 from orchestrator._records.events import Event, ModelExchange, Started
 from orchestrator._records.trace import Node
 
@@ -75,11 +76,15 @@ class Telemetry:
         span, token = self._open.pop(node)
         context.detach(token)
         span.set_attributes(_outcome(node) | (_content(node) if self._with_content else {}))
-        if node.status != "ok":
+        if _has_failed(node):
             # An error's message can quote a prompt or a result.
             shown = node.result if self._with_content else None
             span.set_status(StatusCode.ERROR, shown or node.error or node.status)
         span.end()
+
+
+def _has_failed(node: Node) -> bool:
+    return node.status != "ok" and node.error != AWAITING_APPROVAL
 
 
 def _response(exchange: ModelExchange) -> dict[str, Any]:
@@ -100,8 +105,12 @@ def _outcome(node: Node) -> dict[str, Any]:
     found: dict[str, Any] = {}
     if "conversation" in node.details:
         found["gen_ai.conversation.id"] = node.details["conversation"]
-    if node.status != "ok":
+    if _has_failed(node):
         found["error.type"] = node.error or node.status
+    if node.error == AWAITING_APPROVAL:
+        found["orchestrator.awaiting_approval"] = True
+    if "approved" in node.details:
+        found["orchestrator.approved"] = node.details["approved"]
     if node.waited:
         found["orchestrator.waited"] = node.waited
     if node.usage.requests:
@@ -118,4 +127,7 @@ def _outcome(node: Node) -> dict[str, Any]:
 def _content(node: Node) -> dict[str, Any]:
     if node.kind in ("snippet", "tool"):
         return {"gen_ai.tool.call.arguments": node.input, "gen_ai.tool.call.result": node.result}
-    return {} if node.kind == "model" else span_messages.of_turn(node)
+    found = {} if node.kind == "model" else span_messages.of_turn(node)
+    if node.error == AWAITING_APPROVAL:  # it has no answer yet
+        found.pop("gen_ai.output.messages", None)
+    return found

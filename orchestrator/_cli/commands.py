@@ -1,16 +1,17 @@
 """The implementation of each command. Each function returns the command's exit status."""
 
 import sys
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import closing, contextmanager, redirect_stdout
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias, TypedDict, TypeVar
+from typing import Any, TypeAlias, TypedDict
 
 import anyio
 
 from orchestrator._api.front_ends import block_on, conversation_of, runtime_of
 from orchestrator._api.orchestrator import Orchestrator
+from orchestrator._cli.approvals import has_terminal
 from orchestrator._cli.data import DataOptions
 from orchestrator._cli.doctor import examine
 from orchestrator._cli.loading import load_agent, load_defined_agents, load_verifier, read_script
@@ -20,22 +21,23 @@ from orchestrator._cli.report import (
     CANCELLED,
     MISUSE,
     OK,
+    PAUSED,
     check_trace_path,
     print_outcome,
     save_trace,
 )
+from orchestrator._cli.turns import Turns, quietly
 from orchestrator._display.text import write
 from orchestrator._limits.request_places import EVERY_OTHER_MODEL
-from orchestrator._records.errors import ConfigError, OrchestratorError, OutcomeError
+from orchestrator._records.errors import ConfigError, OrchestratorError
 from orchestrator._records.events import Ended, Event
-from orchestrator._records.outcome import Cancel, Outcome
+from orchestrator._records.outcome import Outcome
 from orchestrator._records.text import as_json
 from orchestrator._spec.agent import Agent
 from orchestrator._spec.budget import RateLimit
 from orchestrator._spec.config import Config
 from orchestrator._spec.placement import check_queue
 
-T = TypeVar("T")
 Data: TypeAlias = tuple[list[str], list[Path], Path | None]
 """The values of --input, --file and --out."""
 
@@ -71,8 +73,9 @@ def run(
 ) -> int:
     options = DataOptions(*data)
     settings |= options.keywords()
-    with _orchestrator(servers, settings, trace, quiet) as orc:
-        outcome = _outcome(orc, partial(orc.execute, load_agent(agent), task, **settings))
+    with _turns(agent, servers, settings, trace, quiet) as turns:
+        work = partial(turns.orc.execute, subject := load_agent(agent), task, **settings)
+        outcome = turns.run_once(work, subject, settings)
     status = print_outcome(outcome, json=json)
     return status if options.save(outcome) else MISUSE
 
@@ -92,8 +95,9 @@ def evaluate(
     subject = load_agent(agent) if agent else Script
     options = DataOptions(*data)
     settings |= options.keywords()
-    with _orchestrator(servers, settings, trace, quiet) as orc:
-        outcome = _outcome(orc, partial(orc.eval, subject, code, language=language, **settings))
+    with _turns(agent or "", servers, settings, trace, quiet) as turns:
+        work = partial(turns.orc.eval, subject, code, language=language, **settings)
+        outcome = turns.run_once(work, subject, settings)
     status = print_outcome(outcome, json=json, with_output=True)
     return status if options.save(outcome) else MISUSE
 
@@ -112,25 +116,38 @@ def chat(
         raise ConfigError("--resume needs the --store that holds the conversation")
     options = DataOptions(*data)
     settings |= options.keywords()
-    with _orchestrator(servers, settings, None, quiet) as orc:
+    with _turns(agent, servers, settings, None, quiet) as turns:
+        orc = turns.orc
         begin = orc.start if resume is None else partial(orc.resume, id=resume)
-        conversation = _quietly(orc, partial(begin, load_agent(agent), **settings))
+        conversation = quietly(orc, partial(begin, load_agent(agent), **settings))
         if is_stored:
             write(f"To go on later, add: --resume {conversation.id}", sys.stderr)
-        cue = "> " if sys.stdin.isatty() else ""
-        while (line := block_on(orc, partial(read_line, cue))) is not None:
+
+        def take(turn: Callable[[], Outcome | None]) -> None:
             try:
-                if line.strip():
-                    print_outcome(outcome := _outcome(orc, partial(conversation.call, line)))
+                if (outcome := turn()) is not None:
+                    print_outcome(outcome)
                     options.save(outcome)
             except KeyboardInterrupt:
-                write("\n(cancelled)", sys.stderr)
-    return OK
+                write("" if conversation.pending else "\n(cancelled)", sys.stderr)
+            if conversation.pending and has_terminal():
+                write("\n(Still paused. A new message denies what is pending.)", sys.stderr)
+
+        take(partial(turns.go_on, conversation))
+        cue = "> " if sys.stdin.isatty() else ""
+        # A pipe's next line was written with no sight of the request, and must not deny it.
+        while has_terminal() or not conversation.pending:
+            if (line := block_on(orc, partial(read_line, cue))) is None:
+                break
+            if line.strip():
+                take(partial(turns.send, conversation, line))
+        turns.explain_pause(pending := conversation.pending)
+    return PAUSED if pending else OK
 
 
 def prompt(agent: str, *, json: bool) -> int:
     with closing(Orchestrator()) as orc:
-        conversation = conversation_of(_quietly(orc, partial(orc.start, load_agent(agent))))
+        conversation = conversation_of(quietly(orc, partial(orc.start, load_agent(agent))))
         if not conversation.spec.uses_model:
             raise ConfigError(
                 f"{conversation.spec.name} has a `handle`, so no model is told anything"
@@ -234,9 +251,9 @@ def _given(**options: Any) -> dict[str, Any]:
 
 
 @contextmanager
-def _orchestrator(
-    servers: Servers, settings: dict[str, Any], trace: Path | None, quiet: bool
-) -> Iterator[Orchestrator]:
+def _turns(
+    agent: str, servers: Servers, settings: dict[str, Any], trace: Path | None, quiet: bool
+) -> Iterator[Turns]:
     if trace:
         check_trace_path(trace)
     progress = Progress(quiet=quiet)
@@ -244,20 +261,7 @@ def _orchestrator(
     config = Config(**_given(model=settings.get("model")))
     try:
         with closing(Orchestrator(config, on_event=progress, **servers)) as orc:
-            yield orc
+            yield Turns(orc, progress, agent, is_stored=servers["store"] is not None)
     finally:
-        if trace and progress.root:  # the trace is saved even after Ctrl-C
-            save_trace(progress.root, trace)
-
-
-def _quietly(orc: Orchestrator, work: Callable[[], Awaitable[T]]) -> T:
-    # Standard output is kept for the result, so what the user's own code prints is redirected.
-    with redirect_stdout(sys.stderr):
-        return block_on(orc, work)
-
-
-def _outcome(orc: Orchestrator, work: Callable[[], Awaitable[Outcome]]) -> Outcome:
-    try:
-        return _quietly(orc, work)
-    except OutcomeError as error:
-        return Cancel(error.reason)
+        if trace and (root := progress.whole_turn):  # the trace is saved even after Ctrl-C
+            save_trace(root, trace)

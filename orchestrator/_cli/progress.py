@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 
 from rich.console import Console, Group
@@ -11,8 +12,15 @@ from rich.text import Text
 from orchestrator._display import text
 from orchestrator._records.events import Event, Started
 from orchestrator._records.trace import Node
+from orchestrator._records.usage import NO_USAGE
 
-_STYLES = {"running": "blue", "ok": "green", "error": "red", "cancelled": "dim"}
+_STYLES = {
+    "running": "blue",
+    "ok": "green",
+    "error": "red",
+    "waiting": "yellow",
+    "cancelled": "dim",
+}
 _RECENT = 4
 
 
@@ -21,14 +29,36 @@ class Progress:
 
     def __init__(self, *, quiet: bool) -> None:
         self.root: Node | None = None
+        self._earlier_parts: list[Node] = []
+        """The roots of this turn before each of its pauses."""
         self._quiet = quiet
         self._console = Console(file=sys.stderr) if sys.stderr.isatty() else None
         self._live: Live | None = None
         self._questions = 0
 
+    def begin_turn(self) -> None:
+        self.root, self._earlier_parts = None, []
+
+    @property
+    def whole_turn(self) -> Node | None:
+        """The latest turn as one node, with what it did before each of its pauses."""
+        if not (self.root and self._earlier_parts):
+            return self.root
+        parts = [*self._earlier_parts, self.root]
+        return replace(
+            self.root,
+            started=parts[0].started,
+            input=parts[0].input,
+            usage=sum((part.usage for part in parts), NO_USAGE),
+            children=[child for part in parts for child in part.children],
+            omitted=sum(part.omitted for part in parts),
+        )
+
     def __call__(self, event: Event) -> None:
         node, started = event.node, isinstance(event, Started)
-        if node.parent is None:
+        if node.parent is None and node is not self.root:
+            if self.root and text.is_waiting(self.root):
+                self._earlier_parts.append(self.root)
             self.root = node
         if self._quiet:
             return
@@ -43,7 +73,7 @@ class Progress:
         if node is self.root and not started:
             if self._console:
                 self._console.print(self._tree(), no_wrap=True, overflow="ellipsis")
-            text.write(text.closing_line(node), sys.stderr)
+            text.write(text.closing_line(self.whole_turn or node), sys.stderr)
 
     def _draw(self, wanted: bool) -> None:
         if wanted and not self._live:
@@ -67,25 +97,29 @@ class Progress:
 def _rows(node: Node, depth: int) -> Iterator[Text]:
     yield row(node, depth)
     # Below the root and its children, a finished node is shown without its children.
-    if depth > 1 and node.status != "running":
+    if depth > 1 and not _is_unfinished(node):
         return
     children = node.children[:]
-    shown = [c for c in children[:-_RECENT] if c.status == "running"] + children[-_RECENT:]
+    shown = [c for c in children[:-_RECENT] if _is_unfinished(c)] + children[-_RECENT:]
     if hidden := len(children) + node.omitted - len(shown):
         yield Text(f"{'  ' * (depth + 1)}({hidden:,} more)", "dim")
     for child in shown:
         yield from _rows(child, depth + 1)
 
 
+def _is_unfinished(node: Node) -> bool:
+    return node.status == "running" or text.is_waiting(node)
+
+
 def row(node: Node, depth: int) -> Text:
     """Describe a node in one line. It is a `Text`, so that rich reads none of it as markup."""
     spent = text.spending(node.usage) if node.usage.tokens else ""
     figures = filter(None, [text.seconds(node), text.waiting(node), spent])
-    brief = node.result if node.error or node.kind == "model" else node.input
+    brief = node.result if text.has_failed(node) or node.kind == "model" else node.input
     return Text.assemble(
         f"{'  ' * depth}{node.kind} ",
         (text.visible(node.name), "bold" if node.kind == "agent" else ""),
-        (f" {text.state(node)}", _STYLES[node.status]),
+        (f" {text.state(node)}", _STYLES[text.status(node)]),
         (f" ({', '.join(figures)}) {text.one_line(brief, 60)}".rstrip(), "dim"),
         no_wrap=True,
         overflow="ellipsis",

@@ -29,15 +29,19 @@ async def ask_in_terminal(question: str) -> str:
         EOFError: Standard input has ended, so nobody can answer.
     """
     async with one_question_at_a_time():
-        # What was typed before this question was asked is not its answer.
-        if sys.stdin.isatty():
-            import termios
-
-            termios.tcflush(sys.stdin, termios.TCIFLUSH)
-        answer = await read_line(f"{visible(question)}\n? ")
+        answer = await read_answer(f"{visible(question)}\n? ")
     if answer is None:
         raise EOFError("nobody is there to answer")
     return answer
+
+
+async def read_answer(prompt: str) -> str | None:
+    """Read a line as `read_line` does. What was typed before the prompt is not its answer."""
+    if sys.stdin.isatty():
+        import termios
+
+        termios.tcflush(sys.stdin, termios.TCIFLUSH)
+    return await read_line(prompt)
 
 
 async def read_line(prompt: str) -> str | None:

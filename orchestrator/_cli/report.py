@@ -13,25 +13,26 @@ from orchestrator._records.text import as_json, as_text
 from orchestrator._records.trace import Node
 from sandbox.embedding import to_plain
 
-OK, CANCELLED, MISUSE = 0, 1, 2
+OK, CANCELLED, MISUSE, PAUSED = 0, 1, 2, 3
 
 
 def print_outcome(outcome: Outcome, *, json: bool = False, with_output: bool = False) -> int:
     result = {"value": outcome.value} if outcome.ok else {"reason": outcome.reason.as_dict()}
+    levels = 5 if outcome.pending else 2  # how deep the snippet's own values lie
     try:
-        result = to_plain(result, outer_levels=2)
+        result = to_plain(result, outer_levels=levels)
     except TypeError:  # this is not the first choice, because a DataFrame's repr leaves rows out
-        result = to_plain(result, or_repr=True, outer_levels=2)
+        result = to_plain(result, or_repr=True, outer_levels=levels)
     if json:
         extras = {"output": outcome.output, "usage": to_plain(outcome.usage)}
         write(as_json({"ok": outcome.ok, **result, **extras}), sys.stdout)
     else:
         write(outcome.output if with_output else "", sys.stdout)
-        if not outcome.ok:
-            write(str(outcome.reason), sys.stderr)
-        elif outcome.value is not None:
+        if outcome.ok and outcome.value is not None:
             write(as_text(result["value"]), sys.stdout)
-    return OK if outcome.ok else CANCELLED
+        elif not (outcome.ok or outcome.pending):  # a pause is explained where it is asked about
+            write(str(outcome.reason), sys.stderr)
+    return OK if outcome.ok else PAUSED if outcome.pending else CANCELLED
 
 
 def check_trace_path(path: Path) -> None:

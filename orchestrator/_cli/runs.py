@@ -9,12 +9,14 @@ from json import loads
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from orchestrator._cli.approvals import describe
 from orchestrator._cli.progress import row
 from orchestrator._cli.report import as_data, write_trace
 from orchestrator._display import text
+from orchestrator._records.approvals import ApprovalRequest
 from orchestrator._records.text import as_json
 from orchestrator._records.trace import INTERRUPTED, Node
-from orchestrator._store import conversations, runs
+from orchestrator._store import conversations, logs, runs
 from orchestrator._store.database import Database
 from sandbox.embedding import to_plain
 
@@ -37,21 +39,26 @@ async def print_list(store: str, limit: int, *, json: bool) -> None:
 
 
 async def print_run(store: str, id: str, *, html: Path | None, json: bool) -> None:
-    def read(transaction: "Transaction") -> tuple[runs.Summary, Node, list[str]]:
+    def read(
+        transaction: "Transaction",
+    ) -> tuple[runs.Summary, Node, list[str], list[ApprovalRequest]]:
         [summary] = runs.summaries(transaction, [runs.root_row(transaction, id)])
         messages = conversations.message_texts(transaction, id) if json else []
-        return summary, runs.trace_of(transaction, id), messages
+        return summary, runs.trace_of(transaction, id), messages, logs.pending(transaction, id)
 
-    summary, trace, messages = await _read(store, read)
+    summary, trace, messages, pending = await _read(store, read)
     if html:
         write_trace(trace, html, html=True)
     if json:
         whole: Any = {"messages": list(map(loads, messages)), "trace": as_data(trace)}
+        whole["pending"] = list(map(vars, pending))
         text.write(as_json(to_plain(summary) | whole), sys.stdout)
     elif not html:
         _print_table([_cells(summary)[:-1]])
         for line in _lines(trace, 0):
             text.write(line, sys.stdout)
+        for request in pending:
+            text.write(f"\nPending, with the id {request.id}:\n{describe(request)}", sys.stdout)
 
 
 async def _read(store: str, work: Callable[["Transaction"], T]) -> T:

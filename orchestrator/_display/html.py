@@ -65,7 +65,7 @@ class _Tree:
 
     def node(self, node: ShownNode, opened: bool) -> Iterator[str]:
         self._left -= 1
-        yield f'<details class="{node.kind} {node.status}"{" open" if opened else ""}>'
+        yield f'<details class="{node.kind} {text.status(node)}"{" open" if opened else ""}>'
         yield f'<summary>{self._summary(node)}</summary><div class="in">'
         first, last = _LABELS[node.kind]
         if not self._live:
@@ -75,7 +75,8 @@ class _Tree:
         if not self._live:
             yield _row("output", _safe(_clipped(node.output)))
             yield _row("images", "".join(self._images(node)))
-            yield _row("error" if node.error else last, _safe(node.result), bool(node.error))
+            label = text.status(node) if node.error else last
+            yield _row(label, _safe(node.result), text.has_failed(node))
             yield _row("waited", _safe(_waits(node)))
             yield _row("budget", _safe(_budgets(node)))
         yield "</div></details>"
@@ -103,7 +104,7 @@ class _Tree:
                 break
             shown += 1
             # The root's own snippets and agents start expanded. Any other node does so only if it
-            # is running or has failed, which shows the path to what went wrong.
+            # is running, is waiting or has failed, which shows the path to what needs attention.
             top = node.parent is None and child.kind in ("snippet", "agent")
             notable = child.status == "running" or (child.error and child.kind != "model")
             few = len(children) <= _OPEN_UP_TO

@@ -40,8 +40,21 @@ def duration(elapsed: float) -> str:
     return f"{1000 * elapsed:.0f} ms" if elapsed < 1 else f"{elapsed:.1f} s"
 
 
+def is_waiting(node: ShownNode) -> bool:
+    """Say whether a node has paused for a person. A trace records that as an error."""
+    return node.error == "awaiting_approval"
+
+
+def has_failed(node: ShownNode) -> bool:
+    return bool(node.error) and not is_waiting(node)
+
+
+def status(node: ShownNode) -> str:
+    return "waiting" if is_waiting(node) else node.status
+
+
 def state(node: ShownNode) -> str:
-    return node.error or node.status
+    return "waiting" if is_waiting(node) else node.error or node.status
 
 
 def spending(usage: ShownUsage) -> str:
@@ -51,7 +64,11 @@ def spending(usage: ShownUsage) -> str:
 
 
 def closing_line(root: ShownNode) -> str:
-    agents = sum(node.kind == "agent" for node in root.walk())
+    turns = [node for node in root.walk() if node.kind == "agent"]
+    # A turn that has paused and gone on has a node for each of its parts.
+    paused = {turn.details.get("conversation") for turn in turns if is_waiting(turn)}
+    others = [turn.details.get("conversation") for turn in turns if not is_waiting(turn)]
+    agents = len(others) + len(paused.difference(others))
     counts = f"{_count(agents, 'agent')}, {_count(root.usage.requests, 'request')}"
     waited = sum(node.waited for node in root.walk())
     waits = f" (waits for limits add up to {duration(waited)})" if waited else ""

@@ -19,6 +19,8 @@ from orchestrator._mcp.sessions import Session, Sessions
 from orchestrator._model import feedback, tool_docs
 from orchestrator._model.instructions import mcp_instructions
 from orchestrator._records.errors import ConfigError, OrchestratorError
+from orchestrator._records.outcome import Cancel, Ok
+from orchestrator._records.text import listed
 from orchestrator._spec.agent import AgentLike
 from orchestrator._spec.agent_spec import AgentSpec
 from orchestrator._spec.budget import RateLimit
@@ -30,6 +32,11 @@ _LAST_SESSION = "orchestrator.last_session"
 _EXPIRED = (
     "Error (session_expired): Your session expired, because it ran no code for {:g} s. Its "
     "variables are gone, and this code was not run. Your next call starts with an empty sandbox."
+)
+_NEEDS_APPROVAL = (
+    "Error (needs_approval): A person must approve the call to {}, and this server has no way to "
+    "ask one. The call was not made, and the code stopped there. Its earlier calls have had their "
+    "effects, and the variables are as they were before it."
 )
 
 
@@ -67,9 +74,7 @@ class Repl:
                 outcome = await (await self._chat(session)).eval(code)
         except OrchestratorError as error:
             return _result(str(error), failed=True)
-        problem = (
-            None if outcome.ok else f"Error ({outcome.reason.error}): {outcome.reason.message}"
-        )
+        problem = _problem(outcome)
         assert outcome.trace
         snippet = next(iter(outcome.trace.children), outcome.trace)
         value, _ = await in_slices(split_images, outcome.value)  # they are in `outcome.images` too
@@ -127,6 +132,14 @@ class Repl:
                 **_SETTINGS,
             )
         return session.chat
+
+
+def _problem(outcome: Ok | Cancel) -> str | None:
+    if outcome.ok:
+        return None
+    if outcome.pending:  # the session's next snippet gives the paused one up
+        return _NEEDS_APPROVAL.format(listed(list(dict.fromkeys(r.tool for r in outcome.pending))))
+    return f"Error ({outcome.reason.error}): {outcome.reason.message}"
 
 
 def _has_session(request: ServerRequestContext[Any, Any]) -> bool:

@@ -42,7 +42,8 @@ async def serve_stdio(
         await serve_stdio(Lead, rate_limit=limit)
 
     The client gets two tools, `repl(code)` and `help(name)`, and its own model writes the code.
-    The agent's tools, guard and settings apply. Its sub-agents and `HumanTool` are not available.
+    The agent's tools, guard and settings apply. Its sub-agents and `HumanTool` are not available,
+    and a call that needs approval is refused.
 
     Args:
         agent: The agent whose sandbox is served, as a class or an instance.

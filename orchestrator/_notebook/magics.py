@@ -3,6 +3,7 @@
 import argparse
 import shlex
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
@@ -13,7 +14,9 @@ from orchestrator._api.orchestrator import Orchestrator
 from orchestrator._core.runtime import GLOBAL_LISTENERS
 from orchestrator._display.text import visible
 from orchestrator._notebook.live import LiveTrees, keep_trees
-from orchestrator._records.errors import ConfigError, OrchestratorError
+from orchestrator._records.errors import ConfigError, OrchestratorError, OutcomeError
+from orchestrator._records.outcome import Cancel, Ok
+from orchestrator._records.text import listed
 from orchestrator._spec.agent import Agent
 
 
@@ -46,6 +49,18 @@ def _names(text: str) -> list[str]:
     return names
 
 
+def _value_of(outcome: Ok | Cancel) -> Any:
+    if not outcome.ok and outcome.pending:
+        tools = listed(list(dict.fromkeys(request.tool for request in outcome.pending)))
+        message = (
+            f"The call to {tools} needs a person, and a cell magic cannot pause for one, so it was "
+            "not made. Use chat = await Orchestrator().start(...) and then chat.approve or "
+            "chat.answer. For questions, HumanTool(ask_in_notebook) also works in a magic."
+        )
+        raise OutcomeError(replace(outcome.reason, message=message))
+    return outcome.unwrap()
+
+
 class Cells:
     def __init__(self, namespace: dict[str, Any]) -> None:
         self.orchestrator = Orchestrator()
@@ -74,7 +89,7 @@ class Cells:
                 task += f"\n\nThese variables are set in your sandbox: {', '.join(inputs)}."
             elif inputs:
                 task = {"task": task, **inputs}
-            answer = (await chat.call(task)).unwrap()
+            answer = _value_of(await chat.call(task))
             self._namespace.update(dict.fromkeys(options.outputs, answer))
             return answer
 
@@ -88,7 +103,7 @@ class Cells:
             inputs = {name: self._look_up(name) for name in options.inputs}
             outcome = await chat.eval(code, inputs=inputs)
             printed.append(outcome.output)
-            value = outcome.unwrap()
+            value = _value_of(outcome)
             for name in options.outputs:
                 copy = await copy_variables(chat, {}, name)
                 if copy is None and language == "lua":

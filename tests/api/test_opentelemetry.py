@@ -8,8 +8,9 @@ from opentelemetry.trace import StatusCode, format_trace_id
 from pydantic_ai.exceptions import ModelHTTPError
 from pydantic_ai.models.fallback import FallbackModel
 
-from orchestrator import Agent, Orchestrator
+from orchestrator import Agent, Orchestrator, needs_approval
 from orchestrator.testing import ScriptedModel
+from tests.agents import agent
 from tests.provider import CACHED, GEMINI, INPUT, MESSAGES, Reply, in_order, run_code
 
 
@@ -85,3 +86,22 @@ async def test_each_fallback_that_is_asked_has_a_span_under_its_own_name():
         ["down", None, "model_error"],
         ["spare", "spare", None],
     ]
+
+
+async def test_a_pause_is_not_an_error_and_the_decision_is_recorded():
+    exporter, provider = InMemorySpanExporter(), TracerProvider()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+
+    def wire():
+        pass
+
+    async with Orchestrator(tracer_provider=provider, trace_content=True) as orc:
+        chat = await orc.start(agent(tools=[needs_approval(wire)]))
+        [request] = (await chat.eval("wire()")).pending
+        await chat.approve(request.id)
+    spans = exporter.get_finished_spans()
+    waiting = [span.attributes.get("orchestrator.awaiting_approval") for span in spans]
+    assert waiting == [True] * 3 + [None] * 3
+    assert spans[3].attributes["orchestrator.approved"] is True
+    assert {span.status.status_code for span in spans} == {StatusCode.UNSET}
+    assert not any("error" in span.to_json() for span in spans)

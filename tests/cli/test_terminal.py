@@ -1,17 +1,14 @@
 """The command as a separate process, on a terminal and on pipes."""
 
 import json
-import os
-import pty
-import select
 import signal
 import subprocess
-import sys
 
 import pytest
 
 import orchestrator
 from orchestrator.testing import ScriptedModel
+from tests.cli.terminal import COMMAND, Terminal, piped
 
 AGENTS = '''
 from orchestrator import Agent, Config, HumanTool
@@ -33,52 +30,12 @@ class Lead(Agent):
     tools = [HumanTool(ask_in_terminal)]
     config = Config(model=ScriptedModel(reply, repeat=True, tokens=(10, 2)))
 '''
-COMMAND = [sys.executable, "-m", "orchestrator"]
 
 
 @pytest.fixture(autouse=True)
 def team(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "team.py").write_text(AGENTS)
-
-
-def piped(*arguments, input=""):
-    return subprocess.run([*COMMAND, *arguments], input=input, capture_output=True, text=True)
-
-
-class Terminal:
-    def __init__(self, *arguments):
-        self.fd, theirs = pty.openpty()
-        self.screen = self._unread = ""
-        self.process = subprocess.Popen(
-            [*COMMAND, *arguments],
-            stdin=theirs,
-            stderr=theirs,
-            stdout=subprocess.PIPE,
-            text=True,
-            env=os.environ | {"TERM": "xterm", "COLUMNS": "120", "LINES": "40"},
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-        )
-        os.close(theirs)
-
-    def until(self, text):
-        while text not in self._unread:
-            assert select.select([self.fd], [], [], 30)[0], self.screen
-            chunk = os.read(self.fd, 65536).decode(errors="replace")
-            self.screen += chunk
-            self._unread += chunk
-        self._unread = self._unread.partition(text)[2]
-
-    def type(self, text):
-        os.write(self.fd, text.encode())
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.process.kill()
-        self.process.communicate()
-        os.close(self.fd)
 
 
 def test_piped_progress_is_plain_lines_and_the_trace_is_saved(tmp_path):

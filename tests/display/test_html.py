@@ -61,3 +61,15 @@ def test_a_page_holds_at_most_20_mb_of_images():
     lead = agent("Lead", *[code(f"show(png(0, {5 * MB}))")] * 5, "done", tools=[png])
     html = orchestrator.run(lead, "go")._repr_html_()
     assert html.count("<img ") == 4 and "[1 not shown]" in html
+
+
+def test_a_pause_is_shown_as_waiting_and_not_as_a_failure():
+    def wire(to):
+        pass
+
+    lead = agent("Lead", code(f"wire([[{HOSTILE}]])"), tools=[orchestrator.needs_approval(wire)])
+    html = orchestrator.run(lead, "go")._repr_html_().partition("</style>")[2]
+    for kind in ("agent", "snippet", "tool"):
+        assert f'<details class="{kind} waiting" open>' in html
+    assert html.count('<span class="state">waiting</span>') == 3
+    assert "problem" not in html and ">error<" not in html and "script" not in Page(html).tags

@@ -222,3 +222,19 @@ def test_a_restart_leaves_no_process():
     kernel.manager.restart_kernel(now=True)
     wait_until(lambda: not any(map(alive, family)))
     kernel.close()
+
+
+@pytest.mark.parametrize("magic", ["%%lua --agent Clerk", "%%agent Clerk"])
+def test_a_magic_says_that_it_cannot_pause_and_the_next_cell_runs(kernel, magic):
+    kernel.run(
+        "wired = []\n"
+        "def wire(): wired.append(1)\n"
+        "class Clerk(Agent):\n"
+        "    'Pays.'\n"
+        "    tools = [orchestrator.needs_approval(wire)]\n"
+        "    config = Config(model=ScriptedModel(lambda r: code(r.task), repeat=True))"
+    )
+    told = kernel.run(f"{magic} --reset\nwire()")
+    assert told.startswith("awaiting_approval: The call to wire needs a person, and a cell magic")
+    assert kernel.run(f"{magic}\nfinish(7)") == "7"
+    assert kernel.run("wired") == "[]"
