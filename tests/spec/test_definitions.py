@@ -141,10 +141,10 @@ def test_the_exports_are_the_promised_ones():
         "sequential",
     ]
     assert " ".join(orchestrator.__all__) == (
-        "Agent Budget BudgetExceeded Cancel Chat Config ConfigError Context HumanTool "
-        "InvalidResult Node Ok Orchestrator OrchestratorError Outcome OutcomeError QueueFull "
-        "RateLimit Reason RunOptions StoreError Submission Usage delegate_to delegation "
-        "register_rates run sequential"
+        "Agent ApprovalRequest Budget BudgetExceeded Cancel Chat Config ConfigError Context "
+        "HumanTool InvalidResult Node Ok Orchestrator OrchestratorError Outcome OutcomeError "
+        "QueueFull RateLimit Reason RunOptions StoreError Submission Usage delegate_to delegation "
+        "idempotent needs_approval register_rates run sequential"
     )
     exported = [getattr(orchestrator, name) for name in orchestrator.__all__]
     errors = [kind for kind in exported if isinstance(kind, type) and issubclass(kind, Exception)]
