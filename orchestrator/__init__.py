@@ -4,8 +4,9 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from orchestrator._api.blocking_run import run
     from orchestrator._api.chat import Chat
-    from orchestrator._api.orchestrator import Orchestrator, run
+    from orchestrator._api.orchestrator import Orchestrator
     from orchestrator._api.submission import Submission
     from orchestrator._limits.prices import register_rates
     from orchestrator._records.approvals import ApprovalRequest
@@ -33,8 +34,9 @@ if TYPE_CHECKING:
 else:
     # Each is imported on first use, so that `orchestrator --help` does not wait for pydantic.
     _MODULES = {
+        "_api.blocking_run": ("run",),
         "_api.chat": ("Chat",),
-        "_api.orchestrator": ("Orchestrator", "run"),
+        "_api.orchestrator": ("Orchestrator",),
         "_api.submission": ("Submission",),
         "_limits.prices": ("register_rates",),
         "_records.approvals": ("ApprovalRequest",),

@@ -1,8 +1,8 @@
-"""`Orchestrator` and `run`: every way in which a program starts an agent."""
+"""`Orchestrator`: the ways in which a program starts an agent."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractAsyncContextManager, closing
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, Unpack
@@ -14,6 +14,7 @@ from orchestrator._api.plugins import create_runtime, require_store, require_tem
 from orchestrator._api.submission import Submission
 from orchestrator._api.telemetry import Telemetry
 from orchestrator._core.admission import admit_new_agent, admit_restored_agent
+from orchestrator._core.listeners import Listeners
 from orchestrator._core.mailbox import Mailbox
 from orchestrator._core.run import Run
 from orchestrator._core.runtime import OnApproval, Runtime
@@ -28,10 +29,12 @@ from orchestrator._spec.config import Config
 from orchestrator._spec.contracts import AgentOrContract
 from orchestrator._spec.options import RunOptions
 from orchestrator._spec.tasks import host_attachments, script_for, task_for
+from orchestrator._spec.tool_hook import ToolHook
 from sandbox.embedding import PerProcess
 
 if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider
+    from pydantic_ai.messages import ModelMessage
 
 
 class Orchestrator:
@@ -57,6 +60,9 @@ class Orchestrator:
             model such as `"openai:gpt-5.4"`, a provider such as `"openai"`, or `"*"` for the rest.
         on_approval: Answers each `ApprovalRequest` in place, so that the tree does not pause. It
             returns `True` to approve, and `False` or a reason to deny. It can be sync or async.
+        around_tool_call: An async function of `(call, proceed)` that is called in place of each
+            tool, at every depth. `await proceed()` runs the tool, and the snippet gets what the
+            function returns.
 
     Raises:
         ConfigError: An argument is not valid, or needs an extra that is not installed.
@@ -73,6 +79,7 @@ class Orchestrator:
         temporal: str | None = None,
         max_concurrent_requests: int | Mapping[str, int | None] | None = None,
         on_approval: OnApproval | None = None,
+        around_tool_call: ToolHook | None = None,
     ) -> None:
         if not (on_approval is None or callable(on_approval)):
             raise ConfigError(f"on_approval must be a function of the request, not {on_approval!r}")
@@ -81,10 +88,12 @@ class Orchestrator:
         if on_event and any(map(inspect.iscoroutinefunction, (on_event, type(on_event).__call__))):
             raise ConfigError("on_event must be a plain function: have it put events on a queue")
         self._config = config or Config()
-        telemetry = Telemetry(tracer_provider, trace_content)
+        listeners = Listeners(Telemetry(tracer_provider, trace_content), on_event)
         bounds = checked_bounds(max_concurrent_requests)
         self._runtimes = PerProcess(
-            partial(create_runtime, store, temporal, telemetry, on_event, bounds, on_approval),
+            partial(
+                create_runtime, store, temporal, listeners, bounds, on_approval, around_tool_call
+            ),
             disown=Runtime.disown,
         )
         self._runtimes.get()  # so that a mistake in an argument is raised now
@@ -162,6 +171,7 @@ class Orchestrator:
         agent: AgentOrContract[ResultT],
         *,
         inputs: Mapping[str, Any] | None = None,
+        messages: "Sequence[ModelMessage] | None" = None,
         **options: Unpack[RunOptions],
     ) -> Chat[ResultT]:
         """Begin a conversation.
@@ -169,6 +179,8 @@ class Orchestrator:
         Args:
             agent: As for `execute`.
             inputs: As for `execute`. They and any `files` are there in every turn.
+            messages: A history to begin from, as pydantic-ai messages, such as another chat's
+                `messages`. Variables do not come with it.
             **options: As for `execute`. They hold for every turn, and a `budget` covers them all.
 
         Returns:
@@ -179,7 +191,8 @@ class Orchestrator:
             ConfigError: There is a mistake in a definition or an option.
             StoreError: The store cannot be written.
         """
-        return await self._runtime.run(partial(self._start, agent, options, inputs), undo=Chat.stop)
+        start = partial(self._start, agent, options, inputs, messages=messages)
+        return await self._runtime.run(start, undo=Chat.stop)
 
     async def resume(
         self,
@@ -363,10 +376,11 @@ class Orchestrator:
         inputs: Any = None,
         *,
         isolated: bool = False,
+        messages: Any = None,
     ) -> Chat:
         run = self._new_run(options)
         target = replace(run.target(agent), isolated=isolated)
-        return Chat(run, await _start_conversation(run, target, inputs))
+        return Chat(run, await _start_conversation(run, target, inputs, messages=messages))
 
 
 async def _task(run: Run, target: Target, task: Any, inputs: Any) -> Any:
@@ -375,61 +389,18 @@ async def _task(run: Run, target: Target, task: Any, inputs: Any) -> Any:
 
 
 async def _start_conversation(
-    run: Run, target: Target, inputs: Any, stored_id: str | None = None
+    run: Run, target: Target, inputs: Any, stored_id: str | None = None, messages: Any = None
 ) -> Mailbox:
     attachments = await host_attachments(target.spec, inputs, run.options.files)
     admit = admit_restored_agent if stored_id else admit_new_agent
     try:
         return await run.start_conversation(
-            target, run.root_scope(), stored_id=stored_id, admit=admit, attachments=attachments
+            target,
+            run.root_scope(),
+            stored_id=stored_id,
+            admit=admit,
+            attachments=attachments,
+            messages=messages,
         )
     except CancelCall as cancel:
         raise OutcomeError(cancel.reason) from None
-
-
-def run(
-    agent: AgentOrContract[ResultT],
-    task: Any = None,
-    *,
-    config: Config | None = None,
-    on_event: Callable[[Event], object] | None = None,
-    store: str | None = None,
-    temporal: str | None = None,
-    max_concurrent_requests: int | Mapping[str, int | None] | None = None,
-    on_approval: OnApproval | None = None,
-    inputs: Mapping[str, Any] | None = None,
-    **options: Unpack[RunOptions],
-) -> Ok[ResultT] | Cancel:
-    """Give an agent one task, and block until it answers. It works inside a running loop too.
-
-        outcome = orchestrator.run(Seller, "Quote for 40 bolts.", model="openai:gpt-5.4")
-        print(outcome.unwrap())
-
-    Args:
-        agent: An agent's class or an instance of it, or a contract such as `Writer.draft`.
-        task: Text or plain data. For a contract, a map of its arguments.
-        config: Settings for this agent and all its sub-agents.
-        on_event: A plain function that is called as each piece of work starts and ends.
-        store: The URL of a SQLite or PostgreSQL database, in which every step is saved.
-        temporal: The `HOST:PORT` through which agents that have a queue reach their workers.
-        max_concurrent_requests: How many model requests may be in flight, as for `Orchestrator`.
-        on_approval: Answers each call that needs approval, as for `Orchestrator`.
-        inputs: Values that become variables of these names in the agent's sandbox.
-        **options: As for `Orchestrator.execute`. See `RunOptions`.
-
-    Returns:
-        An `Ok` with the answer, or a `Cancel` with the reason that there is none.
-
-    Raises:
-        OrchestratorError: As for `Orchestrator.execute`.
-    """
-    orc = Orchestrator(
-        config,
-        on_event=on_event,
-        store=store,
-        temporal=temporal,
-        max_concurrent_requests=max_concurrent_requests,
-        on_approval=on_approval,
-    )
-    with closing(orc):
-        return orc._runtime.block_on(partial(orc._execute, agent, task, inputs, options))

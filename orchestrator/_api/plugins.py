@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
+from orchestrator._core.listeners import Listeners
 from orchestrator._core.protocols import MemoryStorage, Storage, TaskQueues
-from orchestrator._core.runtime import Listener, OnApproval, Runtime
+from orchestrator._core.runtime import OnApproval, Runtime
 from orchestrator._core.scope import Scope
 from orchestrator._limits.agent_counter import AgentCounter
 from orchestrator._records.errors import ConfigError
 from orchestrator._spec.agent_spec import AgentSpec, Target
+from orchestrator._spec.tool_hook import ToolHook
 
 if TYPE_CHECKING:
     from orchestrator._store.store import Store
@@ -18,12 +20,13 @@ if TYPE_CHECKING:
 def create_runtime(
     store: str | None,
     temporal: str | None,
-    tracer: Listener,
-    on_event: Listener | None,
+    listeners: Listeners,
     request_bounds: Mapping[str, int | None],
     on_approval: OnApproval | None,
+    around_tool_call: ToolHook | None,
 ) -> Runtime:
-    return Runtime(*_plug_ins(store, temporal), tracer, on_event, request_bounds, on_approval)
+    storage, queues = _plug_ins(store, temporal)
+    return Runtime(storage, queues, listeners, request_bounds, on_approval, around_tool_call)
 
 
 def _plug_ins(store: str | None, temporal: str | None) -> tuple[Storage, TaskQueues]:

@@ -1,4 +1,4 @@
-"""Calls the methods that a user wrote on an agent: `handle`, `guard` and its contracts.
+"""Calls the methods that a user wrote on an agent, such as `handle`, `guard` and its contracts.
 
 An exception in any of them ends the turn with the cancel `failed`.
 """
@@ -11,9 +11,10 @@ from orchestrator._core.scope import Scope
 from orchestrator._records.errors import CancelCall
 from orchestrator._records.reason import Reason
 from orchestrator._spec.context import Context
-from orchestrator._spec.contracts import Contract
+from orchestrator._spec.contracts import Contract, own_member
 from orchestrator._spec.inputs import bind_method
-from sandbox.embedding import HostFunction
+from orchestrator._spec.schema import INVALID_RESULT
+from sandbox.embedding import HostFunction, sendable
 
 
 async def call_contract(
@@ -25,19 +26,40 @@ async def call_contract(
 
 
 async def call_handle(agent: object, task: Any, scope: Scope) -> Any:
-    return await _call(agent, "handle", task, scope)
+    return await _call(agent, "handle", scope, task)
 
 
 async def call_guard(agent: object, code: str, scope: Scope) -> str | None:
     """Return the agent's reason to deny a snippet, or `None` if it may run."""
-    verdict = await _call(agent, "guard", code, scope)
+    verdict = await _call(agent, "guard", scope, code)
     return None if verdict is None or verdict is True else str(verdict or "it was denied")
 
 
-async def _call(agent: object, name: str, argument: Any, scope: Scope) -> Any:
+async def call_instructions(agent: object, scope: Scope) -> str:
+    """Return what the agent adds to its docstring for this turn."""
+    text = own_member(agent, "instructions")
+    if callable(text):
+        text = await _call(agent, "instructions", scope)
+    if not isinstance(text, str | None):
+        problem = f"{type(agent).__name__}.instructions must give text, not {type(text).__name__}"
+        raise CancelCall(Reason("failed", problem))
+    return sendable(text or "").strip()
+
+
+async def call_check_result(agent: object, answer: Any, scope: Scope) -> Reason | None:
+    """Return the agent's reason to reject its answer, or `None` if that may be given."""
+    if own_member(agent, "check_result") is None:
+        return None
+    if (verdict := await _call(agent, "check_result", scope, answer)) is None or verdict is True:
+        return None
+    message = f"The result was rejected: {verdict or 'it did not pass its check'}"
+    return Reason(INVALID_RESULT, message, content=answer)
+
+
+async def _call(agent: object, name: str, scope: Scope, *arguments: Any) -> Any:
     with _calling(agent, name, scope) as context:
         method = HostFunction(type(agent).__name__, getattr(agent, name), Context)
-        return await method.invoke(method.bind([argument], {}), context)
+        return await method.invoke(method.bind(list(arguments), {}), context)
 
 
 @contextmanager

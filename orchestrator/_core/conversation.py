@@ -86,6 +86,12 @@ class Conversation:
     async def open(self, scope: Scope) -> None:
         """A new conversation has nothing to load."""
 
+    async def begin_from(self, messages: Any) -> None:
+        """Take on a history that the host gave, before the first turn."""
+        from orchestrator._model.history import History
+
+        self.history = History(self.id, messages)
+
     def add_lasting(self, attachments: Attachments) -> None:
         self._workspace.add_lasting(self.spec, attachments)
 
@@ -287,7 +293,8 @@ class Conversation:
 
         prompt = await self.prompt()
         self.history = self.history or History(self.id)
-        self.history.instructions = prompt.instructions
+        added = await agent_methods.call_instructions(self._instance, scope)
+        self.history.instructions = "\n\n".join(filter(None, [prompt.instructions, added]))
         if not turn.progress.by_model:
             task, images = await in_slices(split_images, task)
             task = task if scope.depth == 0 else await self._counted_text(task)
@@ -305,6 +312,7 @@ class Conversation:
             state=turn,
             run_snippet=partial(self._run_snippet, turn=turn, delegator=delegator, scope=scope),
             save=partial(self._save, turn),
+            check_answer=partial(agent_methods.call_check_result, self._instance, scope=scope),
         )
 
     async def _counted_text(self, task: Any) -> Any:
@@ -322,7 +330,10 @@ class Conversation:
         await scope.admit_spending()
         await self._save(turn)
         answer = await agent_methods.call_handle(self._instance, task, scope)
-        return await check_result(answer, self._returns, self.spec.config.sandbox_timeout)
+        answer = await check_result(answer, self._returns, self.spec.config.sandbox_timeout)
+        if rejection := await agent_methods.call_check_result(self._instance, answer, scope):
+            raise CancelCall(rejection)
+        return answer
 
     async def _run_script(
         self, script: Script, turn: TurnState, delegator: Delegator, scope: Scope

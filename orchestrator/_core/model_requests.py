@@ -113,7 +113,9 @@ class _Meter:
             finally:
                 if attempt.response or not failure or may_be_billed(failure, model):
                     scope.charge(self._usage(attempt))
-                scope.run.runtime.emit_to_tracer(ModelExchange(scope.node, sent, attempt.response))
+                scope.run.runtime.listeners.emit_to_tracer(
+                    ModelExchange(scope.node, sent, attempt.response)
+                )
             if attempt.response and not failure:
                 scope.node.result = as_text(text_of(attempt.response), PREVIEW_LENGTH)
         if failure:  # it is raised out here so that the node keeps the code `model_error`

@@ -143,10 +143,11 @@ class Run:
         admit: Admission = admit_new_agent,
         idle_timeout: float | None = None,
         attachments: Attachments = NO_ATTACHMENTS,
+        messages: object = None,
     ) -> Mailbox:
         """Start the run's one conversation, or restore it. The run ends when the conversation does.
 
-        It may raise `CancelCall`.
+        `messages` is a history that the host gave it to begin from. It may raise `CancelCall`.
         """
         started: list[Mailbox] = []
         try:
@@ -162,6 +163,8 @@ class Run:
                 attachments=attachments,
             )
             started.append(mailbox)
+            if messages is not None:
+                await conversation_in(mailbox).begin_from(messages)
             self.checkpointer.record_conversation(conversation_in(mailbox))
             await self.checkpointer.save()
             self.runtime.check_open()  # if it closed in the meantime, it missed this conversation

@@ -11,6 +11,7 @@ from anyio.abc import TaskGroup
 
 from orchestrator._core.cancellation import Job, abort_all
 from orchestrator._core.conversation import Conversation
+from orchestrator._core.listeners import Listeners
 from orchestrator._core.mailbox import Mailbox
 from orchestrator._core.model_pool import ModelPool
 from orchestrator._core.native_cancellation import in_own_task, shielded
@@ -22,9 +23,9 @@ from orchestrator._limits.rate_lines import RateLines
 from orchestrator._limits.request_places import RequestPlaces
 from orchestrator._records.approvals import ApprovalRequest
 from orchestrator._records.errors import OrchestratorError
-from orchestrator._records.events import Event
 from orchestrator._records.usage import Usage
 from orchestrator._spec.agent_spec import Target
+from orchestrator._spec.tool_hook import ToolHook
 from sandbox import SandboxError, SandboxUnavailable
 from sandbox.embedding import Runner, call_function, task_group
 
@@ -33,33 +34,27 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-Listener: TypeAlias = Callable[[Event], object]
-
 OnApproval: TypeAlias = Callable[[ApprovalRequest], bool | str | Awaitable[bool | str]]
 PausedRun: TypeAlias = tuple["Run", Mailbox, Usage]
 
-GLOBAL_LISTENERS: list[Listener] = []
-"""These hear the events of every orchestrator. The notebook extension adds one."""
-
 
 class Runtime:
-    """Holds the plug-ins, the connections to models and tool servers, and the event loop.
-
-    `tracer` hears only the events of this process, each in the task that does the work.
-    """
+    """Holds the plug-ins, the connections to models and tool servers, and the event loop."""
 
     def __init__(
         self,
         storage: Storage,
         queues: TaskQueues,
-        tracer: Listener,
-        on_event: Listener | None,
+        listeners: Listeners,
         request_bounds: Mapping[str, int | None],
         on_approval: OnApproval | None,
+        around_tool_call: ToolHook | None,
     ) -> None:
         self.storage = storage
         self.queues = queues
+        self.listeners = listeners
         self.on_approval = on_approval
+        self.around_tool_call = around_tool_call
         self.models = ModelPool()
         self.request_places = RequestPlaces(request_bounds)
         self.rate_lines = RateLines()
@@ -70,8 +65,6 @@ class Runtime:
         self.host_calls: set[Job] = set()
         """The calls that the host program is waiting for."""
         self._runner = Runner()
-        self._tracer = tracer
-        self._listeners = [on_event] if on_event else []
         self._callers_tasks: TaskGroup | None = None
         self._has_been_used = False
         self._closed = False
@@ -159,15 +152,6 @@ class Runtime:
 
         (self._callers_tasks or self._runner).start_soon(contained)
 
-    def emit(self, event: Event) -> None:
-        self.notify_listeners(event, self._tracer)
-
-    def emit_to_tracer(self, event: Event) -> None:
-        _notify(event, self._tracer)
-
-    def notify_listeners(self, event: Event, *others: Listener) -> None:
-        _notify(event, *others, *self._listeners, *GLOBAL_LISTENERS)
-
     def check_open(self) -> None:
         if self._closed:
             raise OrchestratorError("this orchestrator is closed: make a new one")
@@ -198,14 +182,6 @@ class Runtime:
             await self.tool_servers.close()
             await self.models.close()
             await self.storage.close()
-
-
-def _notify(event: Event, *listeners: Listener) -> None:
-    for listener in listeners:
-        try:
-            listener(event)
-        except Exception:
-            logger.exception("on_event raised; the run goes on")
 
 
 def new_agent_id() -> str:

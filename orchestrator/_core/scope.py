@@ -135,7 +135,7 @@ class Scope:
         else:
             add_child(above, node)
         started, ended = EVENTS[kind]
-        self.run.runtime.emit(started(node))
+        self.run.runtime.listeners.emit(started(node))
         self.run.checkpointer.record_scope(scope)
         try:
             yield scope
@@ -155,7 +155,7 @@ class Scope:
             if trace_memory:
                 trace_memory.keep(node, whole_output=scope.depth == 0)
             self.run.checkpointer.record_scope(scope)
-            self.run.runtime.emit(ended(node))
+            self.run.runtime.listeners.emit(ended(node))
 
     def enter_agent(self, agent: RunningAgent) -> None:
         """Make this the scope of an agent's work, one level below that agent's caller."""

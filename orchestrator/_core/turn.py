@@ -60,6 +60,8 @@ class Turn:
     run_snippet: Callable[[Script], Awaitable[ExecutedSnippet]]
     save: Callable[[], Awaitable[None]]
     """Writes a checkpoint. It comes before all that costs or has effects, so a crash hides none."""
+    check_answer: Callable[[Any], Awaitable[Reason | None]]
+    """Gives the agent's own reason to reject an answer that has the required shape."""
 
     async def run(self) -> Any:
         """Return the model's answer, or raise `CancelCall`."""
@@ -278,4 +280,6 @@ class Turn:
             answer = await check_result(value, self.prompt.returns, self.config.sandbox_timeout)
         except CancelCall as cancel:
             return Step(f"{cancel.reason.message}. Answer again.", cancel.reason)
+        if rejection := await self.check_answer(answer):
+            return Step(f"{rejection.message}\nAnswer again.", rejection)
         return Step("Your answer was given.", answer=Ok(answer))

@@ -30,9 +30,13 @@ class Agent(_WithResultType[ResultT]):
 
     `Agent[Quote]` means the same as `returns = Quote`, and type checkers understand it too.
 
-    A model does the agent's work, unless the class defines `handle(self, task)`. If it defines
-    `guard(self, code)`, that method sees each snippet first, and denies it by returning a reason.
-    Both may be sync or async, and may take a `Context`.
+    A subclass may define these methods. Each may be sync or async, and may take a `Context`.
+
+    - `handle(self, task)` does the agent's work, in place of a model.
+    - `instructions(self)` gives text that is added to the docstring at each turn. Plain text can
+      stand in place of the method.
+    - `guard(self, code)` sees each snippet first, and denies it by returning a reason.
+    - `check_result(self, result)` sees each answer, and sends the model back by returning a reason.
     """
 
     tools: Sequence[Any] = ()

@@ -25,6 +25,7 @@ from orchestrator._spec.contracts import (
 )
 from orchestrator._spec.marks import check_only
 from orchestrator._spec.placement import Placement, place
+from orchestrator._spec.pydantic_ai_agents import as_agent
 from orchestrator._spec.schema import Schema, schema_of
 from orchestrator._spec.settings import did_you_mean, given_fields
 from orchestrator._spec.tools import tool_from
@@ -115,7 +116,7 @@ class _Reader:
         )
 
     def _marked_sub_agent(self, entry: Any, caller: Config) -> SubAgentSpec:
-        sub_agent = self._sub_agent(without_marks(entry), caller)
+        sub_agent = self._sub_agent(as_agent(without_marks(entry)), caller)
         sub_agent.marks = marks_of(entry)
         check_only(sub_agent.name, sub_agent.marks, sub_agent.contracts)
         for marks in (sub_agent.marks, *(each.marks for each in sub_agent.contracts.values())):
@@ -132,14 +133,15 @@ class _Reader:
         if not isinstance(entry, CallSite):
             spec = self.read(entry, {}, None, caller)
             return SubAgentSpec(spec.name, spec, contracts_of(class_of(entry)))
-        spec = self.read(entry.agent, {}, entry, caller)
+        agent = as_agent(entry.agent)
+        spec = self.read(agent, {}, entry, caller)
         model: dict[str, Any] = {} if entry.model is None else {"model": entry.model}
         if model or entry.model_settings:
             model["model_settings"] = spec.config.model_settings
         return SubAgentSpec(
             name=entry.alias or spec.name,
             spec=spec,
-            contracts=_chosen(contracts_of(class_of(entry.agent)), entry, spec.name),
+            contracts=_chosen(contracts_of(class_of(agent)), entry, spec.name),
             takes_free_text=entry.only is None and entry.exclude is None,
             budget=entry.budget,
             context=entry.context,

@@ -15,7 +15,7 @@ _Key: TypeAlias = tuple[str, str, float]
 class RemoteTrace:
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
-        self._notify = scope.run.runtime.notify_listeners
+        self._notify = scope.run.runtime.listeners.notify_listeners
         self._counted = NO_USAGE
         self._notified: set[_Key] = set()
         self._kept: dict[_Key, Node] = {}
