@@ -35,6 +35,7 @@ from sandbox.embedding import PerProcess
 if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider
     from pydantic_ai.messages import ModelMessage
+    from pydantic_ai.toolsets import AbstractToolset
 
 
 class Orchestrator:
@@ -333,6 +334,33 @@ class Orchestrator:
         return await self._runtime.run(
             lambda: groups.perform(self._new_run(options), groups.pipeline, steps)
         )
+
+    def as_toolset(
+        self,
+        agent: AgentLike,
+        *,
+        inputs: Mapping[str, Any] | None = None,
+        **options: Unpack[RunOptions],
+    ) -> "AbstractToolset[Any]":
+        """Give any pydantic-ai agent the tool `run_code`, with this agent's tools and sub-agents.
+
+            assistant = pydantic_ai.Agent("openai:gpt-5.4", toolsets=[orc.as_toolset(Lead)])
+
+        Args:
+            agent: Whose tools, sub-agents and settings the snippets get. It needs no model.
+            inputs: As for `execute`.
+            **options: As for `execute`. A `budget` covers one run of the pydantic-ai agent.
+
+        Returns:
+            A toolset. Each run that uses it has a sandbox of its own, whose variables last as
+            long as that run.
+
+        Raises:
+            ConfigError: There is a mistake in a definition or an option.
+        """
+        from orchestrator._api.toolset import SandboxToolset  # only now, as it loads pydantic-ai
+
+        return SandboxToolset(self, agent, inputs, options)
 
     def close(self) -> None:
         """Stop all that is running, and close its connections.
