@@ -58,3 +58,10 @@ async def until(condition):
 
 async def no_guests():
     await until(lambda: not guests())
+
+
+# This takes more clock readings than a log can hold, so no replay brings back what the guest has.
+SPOIL_THE_LOG = {
+    "lua": "for i = 1, 200000 do os.clock() end",
+    "python": "import time\nfor _ in range(200_000): time.time()\ndel time",
+}

@@ -1,6 +1,7 @@
 """The steps that every call to an agent takes: its approval, the agent's creation, and its turn."""
 
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -61,12 +62,30 @@ def create_agent(
 async def take_turn(
     agent: RunningAgent, task: Any, reservation: Reservation, scope: Scope, records: CallRecords
 ) -> Ok:
-    """Run one turn of an agent, and keep its call's record up to date."""
+    """Run one turn of an agent, under the budgets in which it has been reserved."""
+    with _recording(agent, reservation, scope, records), _under_budgets(agent, reservation, scope):
+        try:
+            scope.enter_agent(agent)
+            value = await agent.take_turn(task, scope)
+        except CancelCall:
+            raise
+        except BaseException:  # a deadline, a cancellation, or an error that ends the run
+            await abort_all(scope.background)
+            raise
+    scope.node.result = as_text(value, PREVIEW_LENGTH)
+    return Ok(value, trace=scope.node, files=scope.files)
+
+
+@contextmanager
+def _recording(
+    agent: RunningAgent, reservation: Reservation, scope: Scope, records: CallRecords
+) -> Iterator[None]:
+    """Keep the record of a turn's call up to date."""
     id, started = scope.call_id, anyio.current_time() - reservation.seconds_used
     scope.goes_on = bool(records.get(id).agent)
     records.update(id, agent=agent.id)
     try:
-        outcome = await _under_budgets(agent, task, reservation, scope)
+        yield
     except Paused:
         records.update(id, seconds=anyio.current_time() - started)
         raise
@@ -77,12 +96,10 @@ async def take_turn(
         records.drop(id)
         raise
     records.update(id, ended=True)
-    return outcome
 
 
-async def _under_budgets(
-    agent: RunningAgent, task: Any, reservation: Reservation, scope: Scope
-) -> Ok:
+@contextmanager
+def _under_budgets(agent: RunningAgent, reservation: Reservation, scope: Scope) -> Iterator[None]:
     scope.ledgers += tuple(reservation.ledgers)
     scope.node.details["conversation"] = agent.id
     if scope.answers_the_host:
@@ -95,14 +112,6 @@ async def _under_budgets(
     scope.trace_memory = scope.trace_memory or own_trace
     with reservation.timing(), own_trace or nullcontext():
         try:
-            scope.enter_agent(agent)
-            value = await agent.take_turn(task, scope)
-        except CancelCall:
-            raise
-        except BaseException:  # a deadline, a cancellation, or an error that ends the run
-            await abort_all(scope.background)
-            raise
+            yield
         finally:
             scope.show_budgets(reservation.ledgers)
-    scope.node.result = as_text(value, PREVIEW_LENGTH)
-    return Ok(value, trace=scope.node, files=scope.files)

@@ -1,7 +1,7 @@
 """The one place where a call waits for a person. It pauses the tree, or asks `on_approval`."""
 
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, Literal, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 from orchestrator._core.call_records import CallRecords
 from orchestrator._core.scope import Scope
@@ -11,8 +11,6 @@ from orchestrator._records.errors import CancelCall, Paused
 from orchestrator._records.reason import Reason
 from orchestrator._spec.marks import ApprovalRule
 from sandbox.embedding import call_function, in_slices, pack, to_plain, unpack
-
-T = TypeVar("T")
 
 DENIED = "denied"
 CANNOT_PAUSE = Reason(
@@ -59,21 +57,19 @@ async def ask_question(arguments: dict[str, Any], scope: Scope, records: CallRec
     return await _decision_on("question", shown, scope)
 
 
-async def deciding_in_place(call: Callable[[], Awaitable[T]], caller: Scope) -> T:
-    """Make a call to an agent. If that pauses on a worker, have `on_approval` decide, and go on."""
-    while True:
+async def decided_in_place(cancel: CancelCall, caller: Scope) -> bool:
+    """If an agent's call has paused on a worker, have `on_approval` decide on it."""
+    pending = cancel.pending if isinstance(cancel, Paused) else []
+    requests = [request for request in pending if request.kind == "approval"]
+    if not (requests and (on_approval := caller.run.runtime.on_approval)):
+        return False
+    for request in requests:
         try:
-            return await call()
-        except Paused as paused:
-            requests = [request for request in paused.pending if request.kind == "approval"]
-            if not (requests and (on_approval := caller.run.runtime.on_approval)):
-                raise
-        for request in requests:
-            try:
-                decision = await _ask_in_place(on_approval, request)
-            except CancelCall as failure:
-                decision = Decision(False, failure.reason.message)
-            caller.host_call.decisions[request.id] = decision
+            decision = await _ask_in_place(on_approval, request)
+        except CancelCall as failure:
+            decision = Decision(False, failure.reason.message)
+        caller.host_call.decisions[request.id] = decision
+    return True
 
 
 async def _ask_in_place(on_approval: Callable[..., Any], request: ApprovalRequest) -> Decision:

@@ -147,7 +147,7 @@ class Conversation:
     def messages(self) -> "list[ModelMessage]":
         """Its history. After a crash, that has the note which the model gets with a new task."""
         if self.history and self.turn and self.turn.is_waiting and not self.turn.pending:
-            return self._history_without(self.turn, self.history).messages
+            return self._history_without(self.turn, self.history).dated_as(self.history)
         return self.history.messages[:] if self.history else []
 
     def checkpoint(self) -> Checkpoint:

@@ -1,7 +1,7 @@
 """The one path to an agent. Calls from snippets, from models and from the host all pass here."""
 
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AsyncExitStack, ExitStack, nullcontext
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar, cast
@@ -10,7 +10,7 @@ import anyio.lowlevel
 
 from orchestrator._core.admission import Admission, Release, admit_new_agent, admit_restored_agent
 from orchestrator._core.agent_calls import NOT_REPEATED, approve_call, create_agent, take_turn
-from orchestrator._core.approvals import deciding_in_place
+from orchestrator._core.approvals import decided_in_place
 from orchestrator._core.call_records import CallRecords, PausedAgent
 from orchestrator._core.cancellation import STOPPED, Job
 from orchestrator._core.mailbox import MAX_QUEUED, Mailbox
@@ -75,35 +75,22 @@ class Delegator:
         call_id: str = "",
     ) -> Ok | Cancel:
         """Start a fresh agent, give it one turn, and close it."""
-        call = partial(self._call, target, task, caller, deadline, call_id)
-        return await deciding_in_place(call, caller)
-
-    async def _call(
-        self, target: Target, task: Any, caller: Scope, deadline: SharedTimeout | None, call_id: str
-    ) -> Ok | Cancel:
-        earlier = self.records.get(call_id)
-        try:
-            with (
-                caller.child("agent", target.name, task_preview(task)) as scope,
-                deadline.enforced(earlier.seconds) if deadline else nullcontext(),
-            ):
-                scope.call_id = call_id
-                await approve_call(target, task, scope, self.records)
-                admit = self._readmit if earlier.agent else self._admit
-                agent, reservation, release = await admit(target, scope)
-                async with AsyncExitStack() as closing:
-                    closing.callback(release)
-                    closing.push_async_callback(agent.aclose)
-                    try:
+        while True:
+            earlier = self.records.get(call_id)
+            try:
+                with (
+                    caller.child("agent", target.name, task_preview(task)) as scope,
+                    deadline.enforced(earlier.seconds) if deadline else nullcontext(),
+                ):
+                    scope.call_id = call_id
+                    await approve_call(target, task, scope, self.records)
+                    admit = self._readmit if earlier.agent else self._admit
+                    agent, reservation, release = await admit(target, scope)
+                    async with self._closing_unless_paused(agent, target, release, call_id):
                         return await take_turn(agent, task, reservation, scope, self.records)
-                    except Paused:
-                        closing.pop_all()
-                        self.records.paused_agents[call_id or agent.id] = PausedAgent(
-                            agent, target, release
-                        )
-                        raise
-        except CancelCall as cancel:
-            return _outcome_of(cancel, scope)
+            except CancelCall as cancel:
+                if not (call_id and await decided_in_place(cancel, caller)):
+                    return _outcome_of(cancel, scope)
 
     async def call_all(
         self,
@@ -214,14 +201,16 @@ class Delegator:
         self, mailbox: Mailbox, task: Any, caller: Scope, call_id: str = ""
     ) -> Ok | Cancel:
         """Send a message to a long-lived agent, and wait for the turn that answers it."""
-        return await deciding_in_place(partial(self._ask, mailbox, task, caller, call_id), caller)
-
-    async def _ask(self, mailbox: Mailbox, task: Any, caller: Scope, call_id: str) -> Ok | Cancel:
-        try:
-            message = self._post(mailbox, task, caller, call_id)
-        except CancelCall as cancel:
-            return _trace_refusal(caller, mailbox.target, task, cancel.reason)
-        return await self._deliver(message, caller)
+        while True:
+            try:
+                message = self._post(mailbox, task, caller, call_id)
+            except CancelCall as cancel:
+                return _trace_refusal(caller, mailbox.target, task, cancel.reason)
+            try:
+                return await self._deliver(message, caller)
+            except Paused as paused:
+                if not await decided_in_place(paused, caller):
+                    raise
 
     def cast(self, mailbox: Mailbox, task: Any, caller: Scope, size: int = 0) -> Cancel | None:
         """Send a message to a long-lived agent, without waiting. Return a cancel if refused.
@@ -257,6 +246,21 @@ class Delegator:
         untrack = caller.track(message.job)
         caller.run.runtime.spawn(deliver_in_background)
         return None
+
+    @asynccontextmanager
+    async def _closing_unless_paused(
+        self, agent: RunningAgent, target: Target, release: Release, call_id: str
+    ) -> AsyncIterator[None]:
+        async with AsyncExitStack() as closing:
+            closing.callback(release)
+            closing.push_async_callback(agent.aclose)
+            try:
+                yield
+            except Paused:
+                closing.pop_all()
+                paused = PausedAgent(agent, target, release)
+                self.records.paused_agents[call_id or agent.id] = paused
+                raise
 
     async def _admit(
         self, target: Target, scope: Scope

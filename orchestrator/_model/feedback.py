@@ -21,8 +21,8 @@ _CALLS_SHOWN_AFTER_A_CRASH = 100
 _CALL_LENGTH = 200
 _NAMES_LENGTH = 2000
 _LAST_CALLS = (
-    "Do not make these calls again. In your next snippet, `last_calls()` gives them all, each with "
-    "its `name`, its `arguments`, and its whole `result` or `error`."
+    "Do not repeat the calls that finished. In your next snippet, `last_calls()` gives them all, "
+    "each with its `name`, its `arguments`, and its whole `result` or `error`."
 )
 _AS_BEFORE = "Variables that hold data are as they were before this snippet."
 
@@ -122,6 +122,7 @@ def interruption(nodes: list[Node], keeps_variables: bool) -> str:
         *_finished(nodes),
         *_unfinished("Begun, and may or may not have had effect", begun),
         *_finished_inside(begun),
+        *_on_last_calls(nodes),
     ]
     lines += _calls_not_kept(nodes)
     lines += [] if calls else ["It had made no call."]
@@ -141,6 +142,7 @@ def denied_by_a_new_task(
         *([f"- and {more} more"] if (more := len(waiting) - _CALLS_SHOWN) > 0 else []),
         *_finished(work),
         *_finished_inside(stopped),
+        *_on_last_calls(work),
     ]
     return "\n".join([*lines, _AS_BEFORE] if keeps_variables else lines)
 
@@ -175,16 +177,22 @@ def _progress(work: list[Node]) -> list[str]:
         *_finished(work),
         *_calls("Stopped unfinished", stopped),
         *_finished_inside(stopped),
+        *_on_last_calls(work),
         *_calls_not_kept(work),
     ]
 
 
 def _finished(work: list[Node]) -> list[str]:
     calls = [call for call in _calls_in(work) if not _was_cut_short(call)]
-    if not any(node.kind == "snippet" for node in work):  # `last_calls` has only a snippet's calls
-        return _calls("Finished first", calls, _CALLS_SHOWN_AFTER_A_CRASH)
-    lines = _calls("Finished first", calls, _FINISHED_CALLS_SHOWN)
-    return [*lines, _LAST_CALLS] if calls else []
+    shown = _FINISHED_CALLS_SHOWN if _on_last_calls(work) else _CALLS_SHOWN_AFTER_A_CRASH
+    return _calls("Finished first", calls, shown)
+
+
+def _on_last_calls(work: list[Node]) -> list[str]:
+    """Point to `last_calls`, which has only the calls that a snippet made."""
+    has_snippet = any(node.kind == "snippet" for node in work)
+    has_finished_calls = not all(map(_was_cut_short, _calls_in(work)))
+    return [_LAST_CALLS] if has_snippet and has_finished_calls else []
 
 
 def _calls_in(work: list[Node]) -> list[Node]:

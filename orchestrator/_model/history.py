@@ -72,6 +72,20 @@ class History:
         other.messages, other._call_ids = self.messages[:], set(self._call_ids)
         return other
 
+    def dated_as(self, original: "History") -> list[ModelMessage]:
+        """List a copy's messages, with the original's last time on the parts that were added.
+
+        So two copies to which the same was added are equal.
+        """
+        *earlier, last = self.messages
+        end = original.messages[-1]
+        if isinstance(last, ModelRequest):
+            kept = end.parts if isinstance(end, ModelRequest) else []
+            time = getattr(kept[-1] if kept else end, "timestamp", None)
+            added = [replace(cast(Any, part), timestamp=time) for part in last.parts[len(kept) :]]
+            last = replace(last, parts=[*kept, *added])
+        return [*earlier, last]
+
     def say(self, text: str, images: Sequence[Image] = ()) -> None:
         self.uncounted_bytes += _BYTES_PER_PART + sys.getsizeof(text)
         self._add(UserPromptPart(self._content(text, images)))

@@ -118,7 +118,6 @@ class GuestProcess:
 
     def send(self, *messages: Message) -> None:
         """Send what the socket takes now. `receive` sends the rest, under its caller's deadline."""
-        self._unsent.clear()
         for message in messages:
             self._unsent += map(memoryview, frame_in_pieces(message))
         self._write()

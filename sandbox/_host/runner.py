@@ -64,7 +64,18 @@ class Runner:
         Raises:
             SandboxError: The caller is on the background loop, which would then wait for itself.
         """
-        return _background_loop.get().block_on(work)
+        if (loop := _background_loop.get()).is_current:
+            raise SandboxError(
+                "a blocking call from an async function would stop the loop that has to serve it: "
+                "use the `await` form here"
+            )
+        job = loop.start(work)
+        try:
+            wait([job.future])
+        except BaseException:
+            job.cancel()
+            raise
+        return job.future.result()
 
     @staticmethod
     def start_soon(work: Callable[[], Coroutine[Any, Any, None]]) -> None:
@@ -126,34 +137,23 @@ class _BackgroundLoop:
     def is_current(self) -> bool:
         return threading.current_thread() is self._thread
 
-    def block_on(self, work: Callable[[], Awaitable[T]]) -> T:
-        if self.is_current:
-            raise SandboxError(
-                "a blocking call from an async function would stop the loop that has to serve it: "
-                "use the `await` form here"
-            )
-        job = _Job(work)
+    def start(self, work: Callable[[], Awaitable[T]]) -> "_Job[T]":
+        job = _Job(work, self._portal)
         self._portal.start_task_soon(job.run)
-        try:
-            wait([job.future])
-        except BaseException:
-            job.cancel(self._portal)
-            raise
-        return job.future.result()
+        return job
 
     async def run(self, work: Callable[[], Awaitable[T]]) -> T:
         if self.is_current:
             return await work()
-        job = _Job(work)
-        self._portal.start_task_soon(job.run)
+        job = self.start(work)
         try:
             await _interruptible(lambda: run_in_thread(lambda: wait([job.future])))
         except BaseException:
             with anyio.CancelScope(shield=True):
                 try:
-                    await run_in_thread(lambda: job.cancel(self._portal))
+                    await run_in_thread(job.cancel)
                 except SandboxUnavailable:  # with no thread to wait in, this loop has to wait
-                    job.cancel(self._portal)
+                    job.cancel()
             raise
         return job.future.result()
 
@@ -165,9 +165,10 @@ class _Job(Generic[T]):
     unwound, and the portal ends if one of its tasks raises anything but an `Exception`.
     """
 
-    def __init__(self, work: Callable[[], Awaitable[T]]) -> None:
+    def __init__(self, work: Callable[[], Awaitable[T]], portal: BlockingPortal) -> None:
         self.future: Future[T] = Future()
         self._work = work
+        self._portal = portal
         self._scope: Future[anyio.CancelScope] = Future()
 
     async def run(self) -> None:
@@ -178,8 +179,8 @@ class _Job(Generic[T]):
             except BaseException as error:
                 self.future.set_exception(error)
 
-    def cancel(self, portal: BlockingPortal) -> None:
-        portal.call(self._scope.result().cancel)
+    def cancel(self) -> None:
+        self._portal.call(self._scope.result().cancel)
         wait([self.future])
 
 

@@ -48,13 +48,13 @@ def test_what_was_only_constructed_works_in_each_child(store):
     assert lines_of(program, store) == ["(1, 'x')"] * 3
 
 
-def test_a_child_has_a_copy_of_a_sandboxs_data_and_leaves_the_guest_alone(language, pick):
+def test_a_child_has_a_copy_of_a_sandboxs_state_and_leaves_the_guest_alone(language, pick):
     program = """
         box = Sandbox(sys.argv[1])
         box.run_sync("n = 1\\n" + sys.argv[2])
         def count():
             lost = box.run_sync("n = n + 10").lost
-            return box.run_sync("n").value, lost
+            return box.run_sync("f()").value, lost
         in_child(count)
         in_child(count)
         in_child(box.close)
@@ -63,7 +63,7 @@ def test_a_child_has_a_copy_of_a_sandboxs_data_and_leaves_the_guest_alone(langua
         print(result.value, result.lost)
     """
     lines = lines_of(program, language, pick("function f() return n end", "def f(): return n"))
-    assert lines == ["(11, ['f'])", "(11, ['f'])", "None", "None", "1 []"]
+    assert lines == ["(11, [])", "(11, [])", "None", "None", "1 []"]
 
 
 def test_a_child_is_told_if_the_last_runs_variables_had_not_been_saved():

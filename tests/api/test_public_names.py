@@ -116,6 +116,7 @@ def test_every_error_that_can_reach_a_user_is_exported_and_has_one_of_the_two_ba
     # Each of these is caught inside the library, or is turned into an error of a snippet.
     internal = {"CancelCall", "DelegationError", "GuestLost", "SessionExpired", "ToolError"}
     internal |= {"TooManySessions", "Uncheckable"}
+    internal |= {"Denied", "Interrupted", "Paused", "Unreplayable"}
     modules = [
         importlib.import_module(module.name)
         for package in (orchestrator, sandbox)
@@ -163,4 +164,4 @@ def test_the_way_from_run_to_the_provider_has_at_most_14_frames_of_ours():
         """You answer."""
 
     assert orchestrator.run(Lead, "go", model=ScriptedModel(reply)).value == "done"
-    assert ours[0] == "run" and ours[-1] == "request" and len(ours) <= 14, ours
+    assert ours[0] == "run" and ours[-1] == "request" and len(ours) <= 14, " ".join(ours)

@@ -88,7 +88,7 @@ async def test_sandbox_timeout_kills_three_levels_and_the_root_carries_on(orc, l
 
     async def carry_on(request):
         await tree.assert_gone(tasks_before)
-        return code("finish(kept)")
+        return code("helper(); finish(kept)")
 
     Lead = agent(
         "Lead",
@@ -102,7 +102,7 @@ async def test_sandbox_timeout_kills_three_levels_and_the_root_carries_on(orc, l
     told = Lead.model.requests[2].last
     assert told.startswith("Error (timeout): the snippet ran past its timeout of 1.5 s")
     assert "Finished first:\n- Shout early -> EARLY\nStopped unfinished:\n- Middle go" in told
-    assert told.endswith("define them again: helper.")
+    assert "`last_calls()`" in told and "Lost" not in told
 
 
 @both_backends

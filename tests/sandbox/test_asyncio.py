@@ -303,10 +303,13 @@ class Finishing:
         self.interface = Interface(functions={"finish": None, "get": None, "twice": "twice"})
         self.host = Host()
 
-    async def call(self, name, args, kwargs):
-        if name == "finish":
+    async def call(self, call):
+        if call.name == "finish":
             raise EndSnippet
-        return await (self.host.meet(*args) if name == "twice" else self.host.get(*args))
+        return await (self.host.meet if call.name == "twice" else self.host.get)(*call.args)
+
+    async def on_answered(self, number):
+        pass
 
     def on_kill(self):
         raise AssertionError("the guest was killed")

@@ -159,3 +159,9 @@ async def test_the_deadline_abandons_a_sync_function_in_a_daemon_thread(language
         assert threads[0].daemon and threads[0].is_alive()
         release.set()
         assert (await box.run("1 + 1")).value == 2
+
+
+async def test_more_functions_than_the_socket_takes_at_once_can_be_declared(language):
+    functions = {f"a_function_with_quite_a_long_name_{n}": lambda: 7 for n in range(10_000)}
+    async with Sandbox(language, functions=functions) as box:
+        assert (await box.run("a_function_with_quite_a_long_name_9999()", timeout=20)).value == 7

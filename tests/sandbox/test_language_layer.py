@@ -77,9 +77,9 @@ async def test_a_refused_import_can_be_caught_as_an_import_error(python):
 async def test_lua_has_exactly_these_globals(lua):
     names = await lua.run("local t = {}; for k in pairs(_G) do t[#t + 1] = k end; return t")
     assert " ".join(sorted(names.value)) == (
-        "_G _VERSION assert collectgarbage coroutine error getmetatable ipairs json load math next "
-        "os pairs parallel_find parallel_map pcall print rawequal rawget rawlen rawset select "
-        "setmetatable show string table tonumber tostring type utf8 xpcall"
+        "_G _VERSION assert collectgarbage coroutine error getmetatable ipairs json last_calls "
+        "load math next os pairs parallel_find parallel_map pcall print rawequal rawget rawlen "
+        "rawset select setmetatable show string table tonumber tostring type utf8 xpcall"
     )
     assert sorted((await lua.run("os")).value) == ["clock", "date", "difftime", "time"]
 

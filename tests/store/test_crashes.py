@@ -179,6 +179,8 @@ async def test_the_model_is_told_what_an_interrupted_snippet_had_done(store, pro
         "- charge [5] -> receipt 17",
         "Begun, and may or may not have had effect:",
         '- ship ["lamp"]',
+        "Do not repeat the calls that finished. In your next snippet, `last_calls()` gives them "
+        "all, each with its `name`, its `arguments`, and its whole `result` or `error`.",
         "Variables that hold data are as they were before this snippet.",
     ]
     assert "Do not go on with it unless asked" in note
