@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from orchestrator._api.blocking_run import run
     from orchestrator._api.chat import Chat
     from orchestrator._api.orchestrator import Orchestrator
+    from orchestrator._api.stream import Stream
     from orchestrator._api.submission import Submission
     from orchestrator._limits.prices import register_rates
     from orchestrator._records.approvals import ApprovalRequest
@@ -37,6 +38,7 @@ else:
         "_api.blocking_run": ("run",),
         "_api.chat": ("Chat",),
         "_api.orchestrator": ("Orchestrator",),
+        "_api.stream": ("Stream",),
         "_api.submission": ("Submission",),
         "_limits.prices": ("register_rates",),
         "_records.approvals": ("ApprovalRequest",),
@@ -96,6 +98,7 @@ __all__ = [
     "Reason",
     "RunOptions",
     "StoreError",
+    "Stream",
     "Submission",
     "Usage",
     "delegate_to",

@@ -1,15 +1,23 @@
-"""The events that `Orchestrator(on_event=...)` gets. Each holds the trace node it is about."""
+"""The events of a `Stream` and of `on_event`. Each holds the trace node that it is about."""
 
 from orchestrator._records.events import (
     AgentEnded,
     AgentStarted,
+    ApprovalRequested,
+    CodeDelta,
+    Delta,
+    DeltasDiscarded,
     Ended,
     Event,
+    EventsDropped,
     ModelEnded,
     ModelStarted,
+    OutputDelta,
     SnippetEnded,
     SnippetStarted,
     Started,
+    TextDelta,
+    ThinkingDelta,
     ToolEnded,
     ToolStarted,
 )
@@ -17,13 +25,21 @@ from orchestrator._records.events import (
 __all__ = [
     "AgentEnded",
     "AgentStarted",
+    "ApprovalRequested",
+    "CodeDelta",
+    "Delta",
+    "DeltasDiscarded",
     "Ended",
     "Event",
+    "EventsDropped",
     "ModelEnded",
     "ModelStarted",
+    "OutputDelta",
     "SnippetEnded",
     "SnippetStarted",
     "Started",
+    "TextDelta",
+    "ThinkingDelta",
     "ToolEnded",
     "ToolStarted",
 ]

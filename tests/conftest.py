@@ -14,6 +14,7 @@ from tests import scheduling, servers
 from tests.agents import agent
 from tests.cancelling import cancel  # noqa: F401  (importing a fixture here shares it)
 from tests.provider import APIS, Provider, name_of
+from tests.provider_streams import streaming  # noqa: F401  (importing a fixture here shares it)
 from tests.tracing import traced  # noqa: F401  (importing a fixture here shares it)
 
 

@@ -26,6 +26,7 @@ def run(
     max_concurrent_requests: int | Mapping[str, int | None] | None = None,
     on_approval: OnApproval | None = None,
     around_tool_call: ToolHook | None = None,
+    deltas: bool = False,
     inputs: Mapping[str, Any] | None = None,
     **options: Unpack[RunOptions],
 ) -> Ok[ResultT] | Cancel:
@@ -44,6 +45,7 @@ def run(
         max_concurrent_requests: How many model requests may be in flight, as for `Orchestrator`.
         on_approval: Answers each call that needs approval, as for `Orchestrator`.
         around_tool_call: Is called in place of each tool, as for `Orchestrator`.
+        deltas: Whether `on_event` also gets text as it is written, as for `Orchestrator`.
         inputs: Values that become variables of these names in the agent's sandbox.
         **options: As for `Orchestrator.execute`. See `RunOptions`.
 
@@ -61,6 +63,7 @@ def run(
         max_concurrent_requests=max_concurrent_requests,
         on_approval=on_approval,
         around_tool_call=around_tool_call,
+        deltas=deltas,
     )
     with closing(orc):
         return orc._runtime.block_on(partial(orc._execute, agent, task, inputs, options))

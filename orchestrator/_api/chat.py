@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any, Generic
 
 import anyio
 
+from orchestrator._api.stream import Stream
 from orchestrator._core.mailbox import Mailbox
 from orchestrator._core.run import Run, conversation_in
+from orchestrator._core.runtime import Runtime
 from orchestrator._limits.ledger import Ledger
 from orchestrator._records.approvals import ApprovalRequest, Decision
 from orchestrator._records.errors import ConfigError, OrchestratorError, OutcomeError
@@ -88,6 +90,25 @@ class Chat(Generic[ResultT]):
         """
         return await self._ask(task_for(self._mailbox.target, message), inputs, files)
 
+    def stream(
+        self,
+        message: Any,
+        *,
+        inputs: Mapping[str, Any] | None = None,
+        files: Mapping[str, bytes | Path] | None = None,
+    ) -> Stream[ResultT]:
+        """Do what `call` does, and give the turn's events as they happen.
+
+        Args:
+            message: As for `call`.
+            inputs: As for `call`.
+            files: As for `call`.
+
+        Returns:
+            A stream, for `async with`. Leaving that block early cancels the turn.
+        """
+        return Stream(self.call, message, inputs=inputs, files=files)
+
     async def eval(self, code: str, *, inputs: Mapping[str, Any] | None = None) -> Ok | Cancel:
         """Run a script as a turn of this conversation. The model does not see it.
 
@@ -130,7 +151,7 @@ class Chat(Generic[ResultT]):
             root.host_call.job.finish()  # nobody waits for it, so an error can only be logged
             return self._run.delegator.cast(self._mailbox, attached, root)
 
-        if (cancel := await self._run.runtime.run(cast)) is not None:
+        if (cancel := await self._runtime.run(cast)) is not None:
             raise OutcomeError(cancel.reason)
 
     async def approve(self, id: str) -> Ok[ResultT] | Cancel:
@@ -203,7 +224,11 @@ class Chat(Generic[ResultT]):
             self._mailbox.abort()
             await self._mailbox.wait()
 
-        await self._run.runtime.run(stop)
+        await self._runtime.run(stop)
+
+    @property
+    def _runtime(self) -> Runtime:
+        return self._run.runtime
 
     async def _go_on(
         self, id: str = "", decision: Decision | None = None, kind: str | None = None
@@ -225,7 +250,7 @@ class Chat(Generic[ResultT]):
                 call = partial(self._run.delegator.ask, self._mailbox, task, root)
                 return await self._run.perform(root, call, ends_run=False)
 
-        return await self._run.runtime.run(go_on)
+        return await self._runtime.run(go_on)
 
     async def _attached(self, task: Any, inputs: Any, files: Any) -> Any:
         spec, is_script = self._mailbox.agent.spec, isinstance(task, Script)
@@ -240,7 +265,7 @@ class Chat(Generic[ResultT]):
             call = partial(self._run.delegator.ask, self._mailbox, attached, root)
             return await self._run.perform(root, call, ends_run=False)
 
-        return await self._run.runtime.run(ask)
+        return await self._runtime.run(ask)
 
 
 def _check_pending(pending: list[ApprovalRequest], id: str, kind: str | None) -> None:

@@ -1,7 +1,7 @@
 """`Orchestrator`: the ways in which a program starts an agent."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
 from functools import partial
@@ -11,10 +11,11 @@ from orchestrator._api import groups
 from orchestrator._api.chat import Chat
 from orchestrator._api.paused_runs import take_paused_run
 from orchestrator._api.plugins import create_runtime, require_store, require_temporal
+from orchestrator._api.stream import Stream
 from orchestrator._api.submission import Submission
 from orchestrator._api.telemetry import Telemetry
 from orchestrator._core.admission import admit_new_agent, admit_restored_agent
-from orchestrator._core.listeners import Listeners
+from orchestrator._core.listeners import Listener, Listeners
 from orchestrator._core.mailbox import Mailbox
 from orchestrator._core.run import Run
 from orchestrator._core.runtime import OnApproval, Runtime
@@ -64,6 +65,7 @@ class Orchestrator:
         around_tool_call: An async function of `(call, proceed)` that is called in place of each
             tool, at every depth. `await proceed()` runs the tool, and the snippet gets what the
             function returns.
+        deltas: Whether `on_event` gets all the events that a `Stream` has, such as `TextDelta`.
 
     Raises:
         ConfigError: An argument is not valid, or needs an extra that is not installed.
@@ -81,6 +83,7 @@ class Orchestrator:
         max_concurrent_requests: int | Mapping[str, int | None] | None = None,
         on_approval: OnApproval | None = None,
         around_tool_call: ToolHook | None = None,
+        deltas: bool = False,
     ) -> None:
         if not (on_approval is None or callable(on_approval)):
             raise ConfigError(f"on_approval must be a function of the request, not {on_approval!r}")
@@ -89,7 +92,8 @@ class Orchestrator:
         if on_event and any(map(inspect.iscoroutinefunction, (on_event, type(on_event).__call__))):
             raise ConfigError("on_event must be a plain function: have it put events on a queue")
         self._config = config or Config()
-        listeners = Listeners(Telemetry(tracer_provider, trace_content), on_event)
+        listener = Listener(on_event, deltas) if on_event else None
+        listeners = Listeners(Telemetry(tracer_provider, trace_content), listener)
         bounds = checked_bounds(max_concurrent_requests)
         self._runtimes = PerProcess(
             partial(
@@ -130,6 +134,32 @@ class Orchestrator:
             StoreError: The store cannot be written.
         """
         return await self._runtime.run(partial(self._execute, agent, task, inputs, options))
+
+    def stream(
+        self,
+        agent: AgentOrContract[ResultT],
+        task: Any = None,
+        *,
+        inputs: Mapping[str, Any] | None = None,
+        **options: Unpack[RunOptions],
+    ) -> Stream[ResultT]:
+        """Do what `execute` does, and give the events of the whole tree as they happen.
+
+            async with orc.stream(Lead, "go") as stream:
+                async for text in stream.text():
+                    print(text, end="")
+
+        Args:
+            agent: As for `execute`.
+            task: As for `execute`.
+            inputs: As for `execute`.
+            **options: As for `execute`.
+
+        Returns:
+            A stream, for `async with`. Leaving that block early cancels the run.
+        """
+        execute: Callable[..., Awaitable[Ok[ResultT] | Cancel]] = self.execute
+        return Stream(execute, agent, task, inputs=inputs, **options)
 
     async def eval(
         self,

@@ -116,7 +116,7 @@ def chat(
         raise ConfigError("--resume needs the --store that holds the conversation")
     options = DataOptions(*data)
     settings |= options.keywords()
-    with _turns(agent, servers, settings, None, quiet) as turns:
+    with _turns(agent, servers, settings, None, quiet, streams=True) as turns:
         orc = turns.orc
         begin = orc.start if resume is None else partial(orc.resume, id=resume)
         conversation = quietly(orc, partial(begin, load_agent(agent), **settings))
@@ -252,7 +252,12 @@ def _given(**options: Any) -> dict[str, Any]:
 
 @contextmanager
 def _turns(
-    agent: str, servers: Servers, settings: dict[str, Any], trace: Path | None, quiet: bool
+    agent: str,
+    servers: Servers,
+    settings: dict[str, Any],
+    trace: Path | None,
+    quiet: bool,
+    streams: bool = False,
 ) -> Iterator[Turns]:
     if trace:
         check_trace_path(trace)
@@ -260,7 +265,8 @@ def _turns(
     # As a default, the model applies to the sub-agents too.
     config = Config(**_given(model=settings.get("model")))
     try:
-        with closing(Orchestrator(config, on_event=progress, **servers)) as orc:
+        deltas = streams and progress.is_live
+        with closing(Orchestrator(config, on_event=progress, deltas=deltas, **servers)) as orc:
             yield Turns(orc, progress, agent, is_stored=servers["store"] is not None)
     finally:
         if trace and (root := progress.whole_turn):  # the trace is saved even after Ctrl-C

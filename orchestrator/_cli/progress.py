@@ -10,7 +10,7 @@ from rich.live import Live
 from rich.text import Text
 
 from orchestrator._display import text
-from orchestrator._records.events import Event, Started
+from orchestrator._records.events import DeltasDiscarded, Ended, Event, Started, TextDelta
 from orchestrator._records.trace import Node
 from orchestrator._records.usage import NO_USAGE
 
@@ -35,9 +35,15 @@ class Progress:
         self._console = Console(file=sys.stderr) if sys.stderr.isatty() else None
         self._live: Live | None = None
         self._questions = 0
+        self._words: dict[Node, list[str]] = {}
+        """What the root agent's model has written in each of its requests of this turn."""
+
+    @property
+    def is_live(self) -> bool:
+        return self._console is not None
 
     def begin_turn(self) -> None:
-        self.root, self._earlier_parts = None, []
+        self.root, self._earlier_parts, self._words = None, [], {}
 
     @property
     def whole_turn(self) -> Node | None:
@@ -55,20 +61,30 @@ class Progress:
         )
 
     def __call__(self, event: Event) -> None:
-        node, started = event.node, isinstance(event, Started)
+        if isinstance(event, Started | Ended):
+            self._show(event.node, started=isinstance(event, Started))
+        elif isinstance(event, TextDelta) and event.depth == 0:
+            self._words.setdefault(event.node, []).append(event.text)
+            self._draw(not self._questions)
+        elif isinstance(event, DeltasDiscarded):
+            self._words.pop(event.node, None)
+
+    def _show(self, node: Node, *, started: bool) -> None:
         if node.parent is None and node is not self.root:
             if self.root and text.is_waiting(self.root):
                 self._earlier_parts.append(self.root)
             self.root = node
-        if self._quiet:
-            return
         if self._console:
             if node.kind == "tool" and node.details.get("asks_a_person"):
                 self._questions += 1 if started else -1
             # The tree is hidden while a person is being asked a question, or it would be drawn over
             # the question.
-            self._draw(bool(self.root and self.root.status == "running" and not self._questions))
-        elif not started or node.kind == "agent":
+            is_running = self.root and self.root.status == "running"
+            has_content = self._words or not self._quiet
+            self._draw(bool(is_running and has_content and not self._questions))
+        if self._quiet:
+            return
+        if not self._console and (not started or node.kind == "agent"):
             text.write(row(node, _depth(node)).plain, sys.stderr)
         if node is self.root and not started:
             if self._console:
@@ -79,7 +95,7 @@ class Progress:
         if wanted and not self._live:
             self._live = Live(
                 console=self._console,
-                get_renderable=self._tree,
+                get_renderable=self._tree_and_words,
                 transient=True,
                 refresh_per_second=8,
             )
@@ -87,6 +103,16 @@ class Progress:
         elif self._live and not wanted:
             self._live.stop()
             self._live = None
+
+    def _tree_and_words(self) -> Group:
+        """The words are erased with the tree, since the answer then goes to standard output."""
+        assert self._console
+        width, height = self._console.size
+        written = "\n\n".join("".join(words) for words in list(self._words.values()))
+        lines = Text(text.visible(written[-width * height :])).wrap(self._console, width)
+        latest = list(lines)[-(height * 2 // 3) :] if written else []
+        rows = [] if self._quiet else self._tree().renderables[: height - 2 - len(latest)]
+        return Group(*rows, *latest)
 
     def _tree(self) -> Group:
         assert self._console and self.root

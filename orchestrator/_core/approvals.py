@@ -1,6 +1,7 @@
 """The one place where a call waits for a person. It pauses the tree, or asks `on_approval`."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 from orchestrator._core.call_records import CallRecords
@@ -8,6 +9,7 @@ from orchestrator._core.scope import Scope
 from orchestrator._limits.tree_memory import cancelling_if_refused
 from orchestrator._records.approvals import ApprovalRequest, Decision
 from orchestrator._records.errors import CancelCall, Paused
+from orchestrator._records.events import ApprovalRequested
 from orchestrator._records.reason import Reason
 from orchestrator._spec.marks import ApprovalRule
 from sandbox.embedding import call_function, in_slices, pack, to_plain, unpack
@@ -115,9 +117,14 @@ async def _decision_on(kind: Literal["approval", "question"], shown: bytes, scop
         request = ApprovalRequest(
             scope.turn_id, scope.agent_name, tool, arguments, kind, scope.agent_counter.root_id
         )
-        on_approval = scope.run.runtime.on_approval
-        if not on_approval or kind == "question":
-            raise CancelCall(CANNOT_PAUSE) if scope.in_a_cast else Paused([request])
+        on_approval = scope.run.runtime.on_approval if kind == "approval" else None
+        if not on_approval and scope.in_a_cast:
+            raise CancelCall(CANNOT_PAUSE)
+        if scope.is_streamed:  # a listener gets its own copy of the arguments
+            copy = replace(request, arguments=await in_slices(unpack, shown))
+            scope.emit(ApprovalRequested(scope.node, copy))
+        if not on_approval:
+            raise Paused([request])
         await scope.run.checkpointer.save()  # so that after a crash it is known not to have run
         decision = await _ask_in_place(on_approval, request)
     if kind == "approval":

@@ -20,6 +20,7 @@ from orchestrator._core.snippet_calls import SnippetCalls
 from orchestrator._core.snippet_images import with_images
 from orchestrator._model import feedback
 from orchestrator._records.errors import CancelCall, ConfigError, Paused
+from orchestrator._records.events import OutputDelta
 from orchestrator._records.reason import Reason
 from orchestrator._records.snippet import ExecutedSnippet
 from orchestrator._records.text import as_text
@@ -121,11 +122,18 @@ class CodeExecutor:
         assert self._session and self._names
         session, cpu = self._session, self._names.spec.config.sandbox_cpu
         deadline, output, images = anyio.current_time() + seconds, "", list[Image]()
+
+        async def emit(text: str) -> None:
+            scope.emit(OutputDelta(scope.node, text))
+
+        on_output = emit if scope.is_streamed else None
         while True:
             run = session.continue_run if code is None else partial(session.run, code)
             try:
                 with _as_config_error():
-                    result = await run(calls, timeout=seconds, memory=scope.memory, cpu=cpu)
+                    result = await run(
+                        calls, timeout=seconds, memory=scope.memory, cpu=cpu, on_output=on_output
+                    )
             except Suspended as suspended:
                 output, images = output + suspended.output, images + suspended.images
                 if pending := await calls.take_pending(suspended.calls):

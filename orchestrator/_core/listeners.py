@@ -2,41 +2,44 @@
 
 import logging
 from collections.abc import Callable
-from typing import TypeAlias
+from contextvars import ContextVar
+from dataclasses import dataclass
 
-from orchestrator._records.events import Event
-
-Listener: TypeAlias = Callable[[Event], object]
-
-GLOBAL_LISTENERS: list[Listener] = []
-"""These hear the events of every orchestrator. The notebook extension adds one."""
+from orchestrator._records.events import Ended, Event, Started
 
 logger = logging.getLogger("orchestrator")
 
 
+@dataclass(frozen=True)
+class Listener:
+    function: Callable[[Event], object]
+    deltas: bool = False
+    """Whether it hears all events, and not only the starts and the ends of work."""
+
+    def notify(self, event: Event) -> None:
+        if self.deltas or isinstance(event, Started | Ended):
+            try:
+                self.function(event)
+            except Exception:
+                logger.exception("on_event raised; the run goes on")
+
+
+GLOBAL_LISTENERS: list[Listener] = []
+"""These hear the events of every orchestrator. The notebook extension adds one."""
+
+NEXT_CALLS_LISTENER = ContextVar[Listener | None]("listener", default=None)
+"""Hears the events of the next call that the host makes in this context. A stream sets it."""
+
+
 class Listeners:
-    """Those who hear an orchestrator's events.
+    """Those who hear an orchestrator's events."""
 
-    `tracer` hears only the events of this process, each in the task that does the work.
-    """
+    def __init__(self, tracer: Callable[[Event], object], on_event: Listener | None) -> None:
+        self.tracer = Listener(tracer, deltas=True)
+        """Hears only this process's work, and each event in the task that does the work."""
+        self._own = [on_event] if on_event else []
 
-    def __init__(self, tracer: Listener, on_event: Listener | None) -> None:
-        self._tracer = tracer
-        self._listeners = [on_event] if on_event else []
-
-    def emit(self, event: Event) -> None:
-        self.notify_listeners(event, self._tracer)
-
-    def emit_to_tracer(self, event: Event) -> None:
-        _notify(event, self._tracer)
-
-    def notify_listeners(self, event: Event, *others: Listener) -> None:
-        _notify(event, *others, *self._listeners, *GLOBAL_LISTENERS)
-
-
-def _notify(event: Event, *listeners: Listener) -> None:
-    for listener in listeners:
-        try:
-            listener(event)
-        except Exception:
-            logger.exception("on_event raised; the run goes on")
+    def with_(self, of_the_call: Listener | None) -> list[Listener]:
+        """List all who hear the events of one call by the host, apart from the tracer."""
+        listeners = self._own + GLOBAL_LISTENERS
+        return [*listeners, of_the_call] if of_the_call else listeners

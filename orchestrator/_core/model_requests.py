@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, cast
 
 from pydantic_ai.direct import model_request
@@ -15,6 +15,7 @@ from orchestrator._core.scope import Scope
 from orchestrator._limits.model_prices import ModelPrices
 from orchestrator._model.attempts import Attempt, RetryingModel
 from orchestrator._model.client import ModelClient, estimate_tokens, is_measured, text_of
+from orchestrator._model.deltas import ReplyDeltas
 from orchestrator._model.fallbacks import members_of, wrap_members
 from orchestrator._model.retries import may_be_billed, reason_for
 from orchestrator._records.errors import CancelCall
@@ -42,14 +43,19 @@ class MeteredModel:
         settings: Mapping[str, Any] | None,
         parameters: ModelRequestParameters,
         turn: Scope,
+        *,
+        streamed: bool = True,
     ) -> ModelResponse:
-        """Return the model's response, or raise `CancelCall`."""
+        """Return the model's response, or raise `CancelCall`.
+
+        With `streamed=False` it gives no deltas, because the reply is not the agent's own words.
+        """
         if turn.cost_is_capped and not turn.rates:
             # Prices are checked when a run starts, but an `__init__` can set a model after that.
             self.require_prices(turn.node.name)
         self.client.reconnect_if_loop_has_ended()
         self.client.refuse_inherited_connections()
-        meter = _Meter(turn, self._prices_of, self.client.name)
+        meter = _Meter(turn, self._prices_of, self.client.name, streamed and turn.is_streamed)
         try:
             return await model_request(
                 wrap_members(self.client.model, lambda member: RetryingModel(member, meter)),
@@ -59,6 +65,7 @@ class MeteredModel:
                 instrument=False,
             )
         except Exception as error:
+            meter.discard_deltas()
             failure = meter.refusal or CancelCall(reason_for(error))
         raise failure
 
@@ -76,8 +83,11 @@ class _Meter:
     prices_of: Callable[[Model], ModelPrices]
     given_as: str | None
     """The name that the model was given by, unless it is the user's own object."""
+    is_streamed: bool
     refusal: Exception | None = None
     """Why an attempt was not admitted. A `FallbackModel` may hide it among its models' errors."""
+    _deltas: list[ReplyDeltas] = field(default_factory=list)
+    """Those of the attempts that make up the reply so far. A paused reply has several."""
 
     async def admit(self, attempt: Attempt) -> AbstractContextManager[None]:
         model = attempt.model
@@ -105,21 +115,34 @@ class _Meter:
         preview = as_text(text_of(sent), PREVIEW_LENGTH)
         failure: Exception | None = None
         with self.turn.child("model", model.model_name, preview, **details) as scope:
+            if not isinstance(sent, ModelResponse):  # a `FallbackModel` has rejected a reply
+                self.discard_deltas()
+            if self.is_streamed:
+                attempt.deltas = ReplyDeltas(scope.node, scope.emit, scope.fenced_language)
+                self._deltas.append(attempt.deltas)
             try:
                 yield
             except Exception as error:
                 failure, reason = error, reason_for(error)
                 scope.node.fail(reason.error, as_text(reason.message, PREVIEW_LENGTH))
+                if attempt.deltas:
+                    attempt.deltas.discard()
             finally:
                 if attempt.response or not failure or may_be_billed(failure, model):
                     scope.charge(self._usage(attempt))
-                scope.run.runtime.listeners.emit_to_tracer(
+                scope.run.runtime.listeners.tracer.notify(
                     ModelExchange(scope.node, sent, attempt.response)
                 )
             if attempt.response and not failure:
                 scope.node.result = as_text(text_of(attempt.response), PREVIEW_LENGTH)
+                if attempt.deltas:
+                    attempt.deltas.finish(attempt.response)
         if failure:  # it is raised out here so that the node keeps the code `model_error`
             raise failure
+
+    def discard_deltas(self) -> None:
+        while self._deltas:
+            self._deltas.pop().discard()
 
     def time_left(self) -> float:
         return self.turn.most_time_left()

@@ -13,6 +13,7 @@ from orchestrator._core.cancellation import STOPPED, abort_all
 from orchestrator._core.checkpoints import StoredOptions
 from orchestrator._core.conversation import Conversation
 from orchestrator._core.delegator import Delegator
+from orchestrator._core.listeners import NEXT_CALLS_LISTENER
 from orchestrator._core.mailbox import Mailbox
 from orchestrator._core.runtime import Runtime
 from orchestrator._core.scope import HostCall, Scope, logger
@@ -118,6 +119,8 @@ class Run:
         host_call = root.host_call
         outcome: Ok | Cancel = Cancel(STOPPED)
         self.runtime.host_calls.add(host_call.job)
+        host_call.listener = host_call.listener or NEXT_CALLS_LISTENER.get()
+        NEXT_CALLS_LISTENER.set(None)  # a tool may start a run of its own
         try:
             with host_call.job.running():
                 try:

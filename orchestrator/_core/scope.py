@@ -2,7 +2,6 @@
 
 import logging
 import math
-import secrets
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import anyio
 
 from orchestrator._core.cancellation import Abortable, Job
+from orchestrator._core.listeners import Listener
 from orchestrator._core.protocols import RunningAgent
 from orchestrator._limits.agent_counter import AgentCounter
 from orchestrator._limits.ledger import Ledger
@@ -21,7 +21,7 @@ from orchestrator._limits.rate_lines import Refusal, Waiter
 from orchestrator._limits.tree_memory import TraceMemory, TreeMemory
 from orchestrator._records.approvals import Decision
 from orchestrator._records.errors import CancelCall, ConfigError, OutcomeError
-from orchestrator._records.events import EVENTS
+from orchestrator._records.events import EVENTS, Event
 from orchestrator._records.trace import PREVIEW_LENGTH, Kind, Node, add_child, count_children
 from orchestrator._records.usage import NO_USAGE, Usage
 from orchestrator._spec.agent_spec import AgentSpec
@@ -53,6 +53,8 @@ class HostCall:
     """Set if that turn goes on after a pause or a crash, to how long it had run."""
     decisions: dict[str, Decision] = field(default_factory=dict)
     """A person's replies, by the ids of the calls that wait for them."""
+    listener: Listener | None = None
+    """Hears the events of this call alone."""
 
     def fail(self, error: Exception) -> None:
         """Bring an error to the host from a task that nobody is waiting on."""
@@ -90,6 +92,8 @@ class Scope:
     """The id of the highest conversation above this place in this process, if there is one."""
     agent_name: str = ""
     """The name of the agent that works here."""
+    fenced_language: str | None = None
+    """That agent's language, if its model writes code in fenced blocks."""
     in_a_cast: bool = False
     """Whether nobody above waits for the work here, so that it cannot pause."""
 
@@ -103,12 +107,19 @@ class Scope:
     """The long-lived sub-agents and casts that were started here or below, until they end."""
     files: dict[str, bytes] = field(default_factory=dict, init=False)
     """For a turn that has ended, the files that its agent made or changed."""
-    _id: str = field(default="", init=False)
 
     @property
     def id(self) -> str:
-        self._id = self._id or secrets.token_hex(12)
-        return self._id
+        return self.node.id
+
+    @property
+    def listeners(self) -> list[Listener]:
+        return self.run.runtime.listeners.with_(self.host_call.listener)
+
+    @property
+    def is_streamed(self) -> bool:
+        """Whether anybody wants the deltas of the work here."""
+        return any(listener.deltas for listener in self.listeners)
 
     @property
     def answers_the_host(self) -> bool:
@@ -135,7 +146,7 @@ class Scope:
         else:
             add_child(above, node)
         started, ended = EVENTS[kind]
-        self.run.runtime.listeners.emit(started(node))
+        self._emit_and_trace(started(node))
         self.run.checkpointer.record_scope(scope)
         try:
             yield scope
@@ -155,14 +166,23 @@ class Scope:
             if trace_memory:
                 trace_memory.keep(node, whole_output=scope.depth == 0)
             self.run.checkpointer.record_scope(scope)
-            self.run.runtime.listeners.emit(ended(node))
+            self._emit_and_trace(ended(node))
+
+    def emit(self, event: Event) -> None:
+        for listener in self.listeners:
+            listener.notify(event)
+
+    def _emit_and_trace(self, event: Event) -> None:
+        self.run.runtime.listeners.tracer.notify(event)
+        self.emit(event)
 
     def enter_agent(self, agent: RunningAgent) -> None:
         """Make this the scope of an agent's work, one level below that agent's caller."""
         self.max_depth = self._tightened("max_depth", agent.spec)
         self.max_tree_agents = self._tightened("max_tree_agents", agent.spec)
         self.depth += 1
-        self.agent_name = agent.spec.name
+        self.agent_name, config = agent.spec.name, agent.spec.config
+        self.fenced_language = config.language if config.protocol == "text" else None
         self.context = agent.context
         self.memory = agent.memory
         self.top_id = self.top_id or agent.id

@@ -1,5 +1,6 @@
 """Gets one whole response from one model, in as many attempts as that takes."""
 
+from collections.abc import Awaitable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -12,7 +13,9 @@ from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
 
 from orchestrator._model.client import with_mentioned_tags
+from orchestrator._model.deltas import ReplyDeltas
 from orchestrator._model.retries import Retries
+from orchestrator._model.streaming import can_stream, request_streamed
 
 _MAX_PAUSES = 10
 _SECONDS_TO_CANCEL_A_JOB = 2
@@ -27,6 +30,11 @@ class Attempt:
     parameters: ModelRequestParameters
     response: ModelResponse | None = None
     """The last that the provider said about it."""
+    deltas: ReplyDeltas | None = None
+    """The meter sets this, if the reply is wanted as it is written."""
+
+    def keep(self, response: ModelResponse) -> None:
+        self.response = response
 
 
 class Meter(Protocol):
@@ -67,7 +75,7 @@ class RetryingModel(WrapperModel):
             measuring = await self._meter.admit(attempt)
             try:
                 with measuring:
-                    response = await model.request(attempt.messages, retries.settings, parameters)
+                    response = await _send(attempt, retries.settings)
                     if response.state == "suspended":
                         response = await _wait_for_job(response, attempt, retries)
                     attempt.response = response = with_mentioned_tags(response, model)
@@ -82,6 +90,13 @@ class RetryingModel(WrapperModel):
             paused, pauses = response, pauses + 1
             retries.reset()
         raise UnexpectedModelBehavior(f"the provider paused one reply over {_MAX_PAUSES} times")
+
+
+def _send(attempt: Attempt, settings: ModelSettings | None) -> Awaitable[ModelResponse]:
+    model, request = attempt.model, (attempt.messages, settings, attempt.parameters)
+    if attempt.deltas and can_stream(model):
+        return request_streamed(model, *request, attempt.deltas, attempt.keep)
+    return model.request(*request)
 
 
 async def _wait_for_job(job: ModelResponse, attempt: Attempt, retries: Retries) -> ModelResponse:

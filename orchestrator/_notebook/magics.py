@@ -11,7 +11,7 @@ from IPython.core.error import UsageError
 from orchestrator._api.chat import Chat
 from orchestrator._api.front_ends import block_on, conversation_of, copy_variables, redefine
 from orchestrator._api.orchestrator import Orchestrator
-from orchestrator._core.listeners import GLOBAL_LISTENERS
+from orchestrator._core.listeners import GLOBAL_LISTENERS, Listener
 from orchestrator._display.text import visible
 from orchestrator._notebook.live import LiveTrees, keep_trees
 from orchestrator._records.errors import ConfigError, OrchestratorError, OutcomeError
@@ -156,4 +156,4 @@ def load(shell: Any) -> None:
     cells = Cells(shell.user_ns)
     for magic in (cells.lua, cells.pysandbox, cells.agent):
         shell.register_magic_function(magic, "cell")
-    GLOBAL_LISTENERS[:] = [LiveTrees()]
+    GLOBAL_LISTENERS[:] = [Listener(LiveTrees())]

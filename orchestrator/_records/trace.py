@@ -1,3 +1,4 @@
+import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
@@ -49,6 +50,8 @@ class Node:
     """How many children it had past the 10,000 that a node keeps. Their usage still counts."""
     images: list[Image] = field(default_factory=list)
     """The images that a snippet showed. Those of its sub-agents are in the nodes below it."""
+    id: str = field(default_factory=lambda: secrets.token_hex(12))
+    """An id that no other node has. It is the same in a store, and in every process."""
 
     @property
     def duration(self) -> float | None:

@@ -135,6 +135,14 @@ calls = Table(
     Column("taken", Double),  # when the first worker took the call
     _required("takes", Integer),
 )
+events = Table(
+    "orchestrator_events",
+    metadata,
+    Column("call", Text, ForeignKey("orchestrator_calls.id", ondelete="CASCADE"), primary_key=True),
+    Column("take", Integer, primary_key=True),  # how many times the call had been taken
+    Column("position", Integer, primary_key=True),
+    _required("batch", LargeBinary),  # MessagePack; deleted once the caller has read it
+)
 rate_keys = Table(
     "orchestrator_rate_keys",
     metadata,

@@ -45,13 +45,25 @@ def row_for(scope: Scope, run: str, claim: str) -> dict[str, Any]:
 
 
 def _content(node: Node) -> str:
+    return json.dumps(content_of(node), default=repr)
+
+
+def content_of(node: Node) -> dict[str, Any]:
+    """Return those fields of a node that have no column of their own."""
     content = {name: getattr(node, name) for name in _CONTENT}
     if node.images:
         content["images"] = [
             {"data": base64.b64encode(image.data).decode(), "media_type": image.media_type}
             for image in node.images
         ]
-    return json.dumps(content, default=repr)
+    return content
+
+
+def node_with(content: dict[str, Any], **fields: Any) -> Node:
+    """Build a node, with no parent yet, from what `content_of` gave and its other fields."""
+    encoded = content.pop("images", ())
+    images = [Image(base64.b64decode(each["data"]), each["media_type"]) for each in encoded]
+    return Node(**content, **fields, images=images, parent=None)
 
 
 def remove(transaction: Transaction, id: str) -> None:
@@ -112,12 +124,9 @@ class Branch:
 
 def node_from(row: Row[Any], live: set[str]) -> Node:
     """Build a row's node. A running node is interrupted if its claim is not in `live`."""
-    content = json.loads(row.content)
-    images = content.pop("images", ())
-    node = Node(
-        **content,
-        images=[Image(base64.b64decode(each["data"]), each["media_type"]) for each in images],
-        parent=None,
+    node = node_with(
+        json.loads(row.content),
+        id=row.id,
         started=row.started,
         ended=row.ended,
         status=row.status,

@@ -95,6 +95,9 @@ class CallerInfo:
     """The room that the caller had left. The worker holds the agent's own memory to that."""
     in_a_cast: bool = False
     decisions: dict[str, Decision] = field(default_factory=dict)
+    listens: bool = False
+    """Whether the caller wants events while the call runs."""
+    wants_deltas: bool = False
 
 
 class Request(msgspec.Struct, frozen=True):

@@ -68,10 +68,11 @@ class Execution:
         return await self._kill(process, "timeout", problem)
 
     async def run_streaming(
-        self, process: GuestProcess, request: Run, on_output: OutputCallback
+        self, process: GuestProcess, request: Run | None, on_output: OutputCallback
     ) -> Result:
         """Do as `run` does, and pass the output to a callback as it arrives."""
-        request.streams_output = True
+        if request:
+            request.streams_output = True
         process.stream = OutputStream(on_output)
         try:
             async with process.stream.running():

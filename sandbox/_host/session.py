@@ -164,6 +164,7 @@ class Session:
         timeout: float | None = None,
         memory: MemoryAccount | None = None,
         cpu: float | None = None,
+        on_output: OutputCallback | None = None,
     ) -> Result:
         """Go on with the unfinished run, after a replay if its guest is gone.
 
@@ -172,6 +173,7 @@ class Session:
             timeout: Seconds for the rest of the run. The replay does not count.
             memory: As for `run`.
             cpu: Seconds of CPU time for the rest of the run.
+            on_output: As for `run`. After a replay it gets only the first part of a long output.
 
         Returns:
             The run's result, without what `Suspended` has reported. If the run cannot go on, it is
@@ -185,7 +187,7 @@ class Session:
             progress = await recovery.resume_run(self._guest, handler.interface, memory)
             if isinstance(progress, SnippetError):
                 return await self._report(Result(error=progress))
-            return await self._execute(None, handler, progress, memory, timeout, cpu, None)
+            return await self._execute(None, handler, progress, memory, timeout, cpu, on_output)
 
     async def abandon_run(self) -> None:
         """End the unfinished run, if there is one, as if it had been killed."""
@@ -366,7 +368,7 @@ class Session:
         timeout = limits.timeout if timeout is None else timeout
         execution = self._execution = Execution(guest, calls, timeout, cpu or limits.cpu)
         try:
-            if request and on_output:
+            if on_output:
                 result = await execution.run_streaming(guest.process, request, on_output)
             else:
                 result = await execution.run(guest.process, request)

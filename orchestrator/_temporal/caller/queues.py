@@ -9,6 +9,7 @@ from orchestrator._limits.agent_counter import AgentCounter
 from orchestrator._spec.agent_spec import AgentSpec, Target
 from orchestrator._store.ledgers import StoredAgentCounter
 from orchestrator._store.store import Store
+from orchestrator._temporal.caller.event_receiver import EventReceiver
 from orchestrator._temporal.caller.remote_agent import RemoteAgent
 from orchestrator._temporal.caller.submitted_run import SubmittedRun
 from orchestrator._temporal.client import TemporalClient
@@ -17,6 +18,7 @@ from orchestrator._temporal.client import TemporalClient
 class TemporalQueues:
     def __init__(self, address: str, store: Store) -> None:
         self.client = TemporalClient(address, store)
+        self._events = EventReceiver(store.database)
 
     async def open(self) -> None:
         await self.client.connect()
@@ -30,7 +32,7 @@ class TemporalQueues:
     def create_agent(
         self, target: Target, id: str, context: Mapping[str, Any], scope: Scope, long_lived: bool
     ) -> RemoteAgent:
-        return RemoteAgent(self.client, target, id, context, scope, long_lived)
+        return RemoteAgent(self.client, self._events, target, id, context, scope, long_lived)
 
     async def submit(self, run: Run, target: Target, task: Any) -> SubmittedRun:
         context = run.options.context or {}

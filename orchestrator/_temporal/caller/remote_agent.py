@@ -19,6 +19,7 @@ from orchestrator._spec.settings import given_fields
 from orchestrator._store import calls
 from orchestrator._store.checkpointer import checkpointer_of
 from orchestrator._store.transaction import Transaction
+from orchestrator._temporal.caller.event_receiver import EventReceiver
 from orchestrator._temporal.caller.remote_trace import RemoteTrace
 from orchestrator._temporal.caller.replies import reply_to
 from orchestrator._temporal.client import SECONDS_TO_STOP, TemporalClient
@@ -38,6 +39,7 @@ class RemoteAgent:
     def __init__(
         self,
         temporal: TemporalClient,
+        events: EventReceiver,
         target: Target,
         id: str,
         context: Mapping[str, Any],
@@ -54,6 +56,7 @@ class RemoteAgent:
         self._lasting_memory = MemoryAccount(self.memory)
         self._long_lived = long_lived
         self._temporal = temporal
+        self._events = events
         self._database = temporal.store.database
         self._reference = AgentReference.of(target)
         self._queue = target.callee.placement.queue
@@ -86,7 +89,7 @@ class RemoteAgent:
             await self._send(task, scope)
             sent = True
             with self._temporal.lend_slot(scope.host_call.id):
-                reply, worker = await reply_to(self._temporal, call)
+                reply, worker = await self._wait_for_reply(scope, trace)
         except BaseException:
             await self._withdraw(scope, trace, sent=sent)
             raise
@@ -100,6 +103,14 @@ class RemoteAgent:
         if worker:
             self._forget_lasting()
         return self._accept(call, reply, scope)
+
+    async def _wait_for_reply(self, scope: Scope, trace: RemoteTrace) -> tuple[Reply, str]:
+        if not scope.listeners:
+            return await reply_to(self._temporal, scope.id)
+        with self._events.receiving(scope.run.runtime, scope.id, trace.follow):
+            answered = await reply_to(self._temporal, scope.id)
+            await self._events.deliver([scope.id])
+        return answered
 
     async def _earlier_reply(self, scope: Scope) -> tuple[str, Reply] | None:
         """Return the call and the reply that ended this turn, if its caller stopped too soon."""
@@ -181,6 +192,8 @@ class RemoteAgent:
             max_tree_memory=None if scope.memory.room == math.inf else int(scope.memory.room),
             in_a_cast=scope.in_a_cast,
             decisions=scope.host_call.decisions,
+            listens=bool(scope.listeners),
+            wants_deltas=scope.is_streamed,
         )
 
     async def _withdraw(self, scope: Scope, trace: RemoteTrace, *, sent: bool) -> None:

@@ -17,6 +17,7 @@ from orchestrator._records.outcome import Cancel, Ok
 from orchestrator._records.waits import merge_waits
 from orchestrator._spec.attachments import AttachedTask
 from orchestrator._temporal.messages import Reply, Request
+from orchestrator._temporal.worker.event_sender import sending_events
 from orchestrator._temporal.worker.hosted_agent import HostedAgent, root_scope_for
 from sandbox.embedding import in_slices
 
@@ -68,7 +69,7 @@ class Attempt:
             raise CancelCall(STOPPED)
 
     async def take_turn(
-        self, hosted: HostedAgent, request: Request, deadline: SharedTimeout, worker: str
+        self, hosted: HostedAgent, request: Request, deadline: SharedTimeout, worker: str, take: int
     ) -> Reply:
         self.hosted, self._root = hosted, (root := root_scope_for(hosted.run, request, self.call))
         root.host_call.details["worker"] = worker
@@ -105,9 +106,10 @@ class Attempt:
 
         async def turn() -> Ok | Cancel:
             try:
-                with deadline.enforced(), _under_callers_span(request):
-                    task = await in_slices(_task, hosted, request)
-                    outcome = await hosted.run.delegator.ask(hosted.mailbox, task, root)
+                async with sending_events(hosted.database, root.host_call, request.caller, take):
+                    with deadline.enforced(), _under_callers_span(request):
+                        task = await in_slices(_task, hosted, request)
+                        outcome = await hosted.run.delegator.ask(hosted.mailbox, task, root)
             except CancelCall as cancel:
                 outcome = Cancel(cancel.reason)
             except StoreError:

@@ -108,7 +108,7 @@ class CallProcessor:
         request = await in_slices(Request.decoded, taken.request)
         try:
             hosted = await self._hosted_agent_for(attempt, request, taken)
-            reply = await attempt.take_turn(hosted, request, deadline, self._name)
+            reply = await attempt.take_turn(hosted, request, deadline, self._name, taken.times)
         except CancelCall as cancel:
             reply = Reply.cancel(cancel.reason)
         except StoreError:

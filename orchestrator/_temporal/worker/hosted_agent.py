@@ -20,6 +20,7 @@ from orchestrator._spec.budget import Budget, RateLimit
 from orchestrator._store import conversations
 from orchestrator._store.calls import Taken
 from orchestrator._store.checkpointer import StoreCheckpointer, checkpointer_of
+from orchestrator._store.database import Database
 from orchestrator._store.transaction import Transaction
 from orchestrator._temporal.caller.queues import TemporalQueues
 from orchestrator._temporal.messages import CallerInfo, Request
@@ -41,6 +42,12 @@ class HostedAgent:
     @property
     def checkpointer(self) -> StoreCheckpointer:
         return checkpointer_of(self.run)
+
+    @property
+    def database(self) -> Database:
+        queues = self.run.runtime.queues
+        assert isinstance(queues, TemporalQueues)
+        return queues.client.store.database
 
     @property
     def root_id(self) -> str:

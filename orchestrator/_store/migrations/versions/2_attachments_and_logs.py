@@ -1,4 +1,4 @@
-"""Format 2 adds tables for inputs and files, for sandboxes' logs, and for calls under way.
+"""Format 2 adds tables for inputs and files, sandboxes' logs, calls under way and their events.
 
 All that format 1 stored is read as it is. Its conversations have no log.
 
@@ -39,4 +39,12 @@ def upgrade() -> None:
         _conversation(),
         Column("call", Text, primary_key=True),
         Column("record", LargeBinary, nullable=False),
+    )
+    call = ForeignKey("orchestrator_calls.id", ondelete="CASCADE")
+    op.create_table(
+        "orchestrator_events",
+        Column("call", Text, call, primary_key=True),
+        Column("take", Integer, primary_key=True),
+        Column("position", Integer, primary_key=True),
+        Column("batch", LargeBinary, nullable=False),
     )
