@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from orchestrator._records.errors import ConfigError
 from orchestrator._spec.agent_spec import AgentSpec
 from orchestrator._spec.budget import Budget
+from orchestrator._spec.pydantic_ai_agents import CHOSEN_BY_CAPABILITY
 
 if TYPE_CHECKING:
     from orchestrator._core.model_requests import MeteredModel
@@ -23,7 +24,7 @@ class ModelPool:
         """Return an agent's model. Raise `ConfigError` if it, or any agent below it, has none."""
         if spec not in self._ready:
             for reachable in spec.reachable():
-                if reachable.uses_model and reachable not in self._ready:
+                if _has_known_model(reachable) and reachable not in self._ready:
                     self._connect(reachable)
             self._ready[spec] = self._connect(spec)
         return self._ready[spec]
@@ -55,7 +56,7 @@ class ModelPool:
 
     def _connect_if_possible(self, spec: AgentSpec) -> "MeteredModel | None":
         try:
-            return self._connect(spec) if spec.uses_model else None
+            return self._connect(spec) if _has_known_model(spec) else None
         except ConfigError:
             return None
 
@@ -74,6 +75,11 @@ class ModelPool:
         if model not in self._named:
             self._named[model] = MeteredModel(model)
         return self._named[model]
+
+
+def _has_known_model(spec: AgentSpec) -> bool:
+    """A model that is chosen as the agent runs has its price checked at its first request."""
+    return spec.uses_model and spec.config.model != CHOSEN_BY_CAPABILITY
 
 
 def _below(

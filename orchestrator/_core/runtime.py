@@ -1,6 +1,7 @@
 """What all the runs of one orchestrator share."""
 
 import secrets
+import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
@@ -19,12 +20,14 @@ from orchestrator._core.protocols import RunningAgent, Storage, TaskQueues
 from orchestrator._core.recovery import RestoredConversation
 from orchestrator._core.scope import Scope, logger
 from orchestrator._core.tool_servers import ToolServers
+from orchestrator._core.toolset_conversation import ToolsetConversation, ToolsetTarget
 from orchestrator._limits.rate_lines import RateLines
 from orchestrator._limits.request_places import RequestPlaces
 from orchestrator._records.approvals import ApprovalRequest
 from orchestrator._records.errors import OrchestratorError
 from orchestrator._records.usage import Usage
 from orchestrator._spec.agent_spec import Target
+from orchestrator._spec.pydantic_ai_agents import PydanticAIAgent
 from orchestrator._spec.tool_hook import ToolHook
 from sandbox import SandboxError, SandboxUnavailable
 from sandbox.embedding import Runner, call_function, task_group
@@ -66,6 +69,7 @@ class Runtime:
         """The calls that the host program is waiting for."""
         self._runner = Runner()
         self._callers_tasks: TaskGroup | None = None
+        self._callers_thread: threading.Thread | None = None
         self._has_been_used = False
         self._closed = False
         self._inherited = False
@@ -82,7 +86,7 @@ class Runtime:
         id = stored_id or new_agent_id()
         if target.callee.placement:
             return self.queues.create_agent(target, id, context, caller, long_lived)
-        kind = RestoredConversation if stored_id else Conversation
+        kind = _conversation_class(target, is_stored=bool(stored_id))
         return kind(target, id, context, caller, long_lived)
 
     @asynccontextmanager
@@ -91,6 +95,7 @@ class Runtime:
         if self._has_been_used:
             raise OrchestratorError("`async with` needs a new Orchestrator: this one has been used")
         self._has_been_used = self._runner.on_callers_loop = True
+        self._callers_thread = threading.current_thread()
         try:
             async with task_group() as self._callers_tasks:
                 try:
@@ -156,6 +161,14 @@ class Runtime:
         if self._closed:
             raise OrchestratorError("this orchestrator is closed: make a new one")
 
+    def check_loop(self) -> None:
+        """Raise if this is inside `async with` on an event loop other than the current one."""
+        if self._runner.on_callers_loop and self._callers_thread is not threading.current_thread():
+            raise OrchestratorError(
+                "this orchestrator is inside `async with` on another event loop: await the run on "
+                "that loop, or use an orchestrator without `async with`, which serves any loop"
+            )
+
     def disown(self) -> None:
         """Note that this is a forked copy, whose connections and tasks belong to the parent."""
         self._inherited = True
@@ -182,6 +195,16 @@ class Runtime:
             await self.tool_servers.close()
             await self.models.close()
             await self.storage.close()
+
+
+def _conversation_class(target: Target, *, is_stored: bool) -> type[Conversation]:
+    if isinstance(target, ToolsetTarget):
+        return ToolsetConversation
+    if isinstance(agent := target.spec.agent, type) and issubclass(agent, PydanticAIAgent):
+        from orchestrator._core import pydantic_ai_conversation as kinds  # it loads pydantic-ai
+
+        return kinds.RestoredPydanticAIConversation if is_stored else kinds.PydanticAIConversation
+    return RestoredConversation if is_stored else Conversation
 
 
 def new_agent_id() -> str:
