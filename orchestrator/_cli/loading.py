@@ -12,6 +12,8 @@ from typing import Any, Literal
 
 from orchestrator._records.errors import ConfigError
 from orchestrator._spec.agent import Agent, AgentLike
+from orchestrator._spec.pydantic_ai_agents import as_agent, is_pydantic_ai_agent
+from orchestrator._spec.reader import class_of
 from sandbox.embedding import MAX_CODE_SIZE
 
 _LANGUAGES: dict[str, Literal["lua", "python"]] = {".lua": "lua", ".py": "python"}
@@ -46,6 +48,10 @@ def load_defined_agents(path: Path) -> list[AgentLike]:
         for value in vars(module).values()
         if _is_agent(value) and (not isinstance(value, type) or value.__module__ == module.__name__)
     ]
+    # A pydantic-ai agent that one of the file's own agents wraps may well have the same name.
+    taken = {None, "", *(class_of(agent).__name__ for agent in agents)}
+    wrapped = {id(value): value for value in vars(module).values() if is_pydantic_ai_agent(value)}
+    agents += [as_agent(value) for value in wrapped.values() if value.name not in taken]
     if not agents:
         raise ConfigError(
             f"{path} defines no agent. Importing one is not enough: subclass it there, under the "

@@ -13,30 +13,23 @@ from mcp.types import CallToolResult, ContentBlock, ImageContent, TextContent
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
 from orchestrator._api.chat import Chat
-from orchestrator._api.front_ends import conversation_of, start_isolated
+from orchestrator._api.front_ends import conversation_of, describe_script, start_isolated
 from orchestrator._api.orchestrator import Orchestrator
 from orchestrator._mcp.sessions import Session, Sessions
-from orchestrator._model import feedback, tool_docs
+from orchestrator._model import tool_docs
 from orchestrator._model.instructions import mcp_instructions
 from orchestrator._records.errors import ConfigError, OrchestratorError
-from orchestrator._records.outcome import Cancel, Ok
-from orchestrator._records.text import listed
 from orchestrator._spec.agent import AgentLike
 from orchestrator._spec.agent_spec import AgentSpec
 from orchestrator._spec.budget import RateLimit
 from sandbox import Image
-from sandbox.embedding import in_slices, pause, split_images
+from sandbox.embedding import in_slices, pause
 
 _SETTINGS: dict[str, Any] = {"binding_scope": "conversation", "idle_timeout": None}
 _LAST_SESSION = "orchestrator.last_session"
 _EXPIRED = (
     "Error (session_expired): Your session expired, because it ran no code for {:g} s. Its "
     "variables are gone, and this code was not run. Your next call starts with an empty sandbox."
-)
-_NEEDS_APPROVAL = (
-    "Error (needs_approval): A person must approve the call to {}, and this server has no way to "
-    "ask one. The call was not made, and the code stopped there. Its earlier calls have had their "
-    "effects, and the variables are as they were before it."
 )
 
 
@@ -74,12 +67,10 @@ class Repl:
                 outcome = await (await self._chat(session)).eval(code)
         except OrchestratorError as error:
             return _result(str(error), failed=True)
-        problem = _problem(outcome)
+        config, images = self._spec.config, outcome.images
+        told = await describe_script([outcome], config, asker="this server")
         assert outcome.trace
         snippet = next(iter(outcome.trace.children), outcome.trace)
-        value, _ = await in_slices(split_images, outcome.value)  # they are in `outcome.images` too
-        config, images = self._spec.config, outcome.images
-        told = feedback.describe_result(problem, value, snippet, images, config)
         if snippet.details.get("assigned") and not _has_session(request.request_context):
             told += "\nIts variables are gone, because this client has no session."
         return await in_slices(_result, told, not outcome.ok, images if config.vision else [])
@@ -132,14 +123,6 @@ class Repl:
                 **_SETTINGS,
             )
         return session.chat
-
-
-def _problem(outcome: Ok | Cancel) -> str | None:
-    if outcome.ok:
-        return None
-    if outcome.pending:  # the session's next snippet gives the paused one up
-        return _NEEDS_APPROVAL.format(listed(list(dict.fromkeys(r.tool for r in outcome.pending))))
-    return f"Error ({outcome.reason.error}): {outcome.reason.message}"
 
 
 def _has_session(request: ServerRequestContext[Any, Any]) -> bool:

@@ -12,10 +12,15 @@ from orchestrator._spec.context import Context
 from orchestrator._spec.settings import Settings
 
 if TYPE_CHECKING:
+    from pydantic_ai.agent import AbstractAgent
+
+    AnyPydanticAIAgent: TypeAlias = AbstractAgent[Any, Any]
 
     class _WithResultType(Generic[ResultT]): ...
 
 else:
+    AnyPydanticAIAgent = Any  # pydantic-ai takes over a second to import
+
     # With `Generic` among Agent's bases, Python would refuse `class Mine(Generic[T], Agent)`.
     class _WithResultType:
         __class_getitem__ = classmethod(types.GenericAlias)
@@ -41,7 +46,7 @@ class Agent(_WithResultType[ResultT]):
 
     tools: Sequence[Any] = ()
     """Functions, under their own names, and objects, whose methods go under their class's name."""
-    agents: Sequence["AgentLike | CallSite"] = ()
+    agents: Sequence["AgentLike | CallSite | AnyPydanticAIAgent"] = ()
     """The only sub-agents that this agent can call."""
     returns: Any = None
     """The shape of the result. Without it, the result is text or whatever `finish` is given."""
@@ -96,7 +101,7 @@ class CallSite(Settings, title="delegate_to"):
 
 
 def delegate_to(
-    agent: AgentLike,
+    agent: AgentLike | AnyPydanticAIAgent,
     *,
     alias: str | None = None,
     only: Sequence[str] | None = None,
@@ -114,7 +119,7 @@ def delegate_to(
             agents = [delegate_to(Summarizer, budget=Budget(max_calls=3))]
 
     Args:
-        agent: The sub-agent, as a class or an instance.
+        agent: The sub-agent, as a class or an instance, or a pydantic-ai agent.
         alias: The name that this caller knows it by, in place of its class's name.
         only: The contracts that this caller may use. It can then send no free-text task.
         exclude: The contracts that this caller may not use. It can then send no free-text task.

@@ -62,8 +62,11 @@ def advance(
     ).rowcount:
         raise StoreError(f"{id} has been taken over by another owner, or deleted, so it stops here")
     earlier = written.messages if written else []
-    # A history only grows, but its last message may get more parts, and any may lose its images.
-    pairs = enumerate(zip_longest(step.messages, earlier))
+    if len(step.messages) < len(earlier):  # a pydantic-ai agent may shorten its own history
+        dropped = messages.c.conversation == id, messages.c.position >= len(step.messages)
+        transaction.execute(messages.delete().where(*dropped))
+    # The last message may get more parts, and any may lose its images.
+    pairs = enumerate(zip_longest(step.messages, earlier[: len(step.messages)]))
     transaction.put(
         messages,
         [

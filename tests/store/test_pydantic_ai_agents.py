@@ -3,6 +3,7 @@
 import anyio
 import pydantic_ai
 from pydantic_ai import BinaryContent, ToolReturn
+from pydantic_ai.capabilities import ProcessHistory
 
 from orchestrator import Orchestrator
 from orchestrator.testing import ScriptedModel, tool_call
@@ -27,6 +28,19 @@ async def test_a_long_lived_one_comes_back_with_its_history(store):
         chat = await orc.resume(lead, chat.id)
         assert (await chat.eval("return AgentTool.call(id, 'two').value")).value == "one first two"
         assert chat.usage.requests == 2
+
+
+async def test_a_history_that_the_agent_has_shortened_is_stored_as_it_is(store):
+    forget = ProcessHistory(lambda messages: messages[-1:] if len(messages) == 5 else messages)
+    model = ScriptedModel("a", "b", "c", contents)
+    sub = pydantic_ai.Agent(model, name="Writer", capabilities=[forget])
+    lead = agent(agents=[sub], binding_scope="conversation")
+    async with Orchestrator(store=store) as orc:
+        chat = await orc.start(lead)
+        (await chat.eval(f"{START}; for n = 1, 3 do AgentTool.call(id, n):unwrap() end")).unwrap()
+    async with Orchestrator(store=store) as orc:
+        chat = await orc.resume(lead, chat.id)
+        assert (await chat.eval("return AgentTool.call(id, 4).value")).value == "3 c 4"
 
 
 async def test_a_result_that_cannot_be_stored_fails_only_that_agent(store):
