@@ -3,15 +3,18 @@ PYTHON ?= python3
 JOBS ?= auto
 # How long `make fuzz` runs.
 MINUTES ?= 10
-# PACKAGES= leaves out the large packages that some tests run in a sandbox, and skips those tests.
+# PACKAGES= leaves out the large packages that some tests need, and skips those tests.
 PACKAGES ?= yes
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench fuzz
+.PHONY: demo support-desk test lint bench fuzz
 
 demo: $(VENV)/.runtime
 	@$(BIN)/python examples/licence_audit.py $(MODEL)
+
+support-desk: $(VENV)/.web
+	$(BIN)/python examples/support_desk $(if $(MODEL),--model $(MODEL)) $(if $(PORT),--port $(PORT))
 
 # The tests start many Python processes, which must not each compile the source again.
 test: $(VENV)/.dev
@@ -37,7 +40,11 @@ $(VENV)/.runtime: pyproject.toml
 
 $(VENV)/.dev: $(VENV)/.runtime
 	$(BIN)/pip install --quiet --group dev
-	$(if $(PACKAGES),$(BIN)/pip install --quiet --group packages)
+	$(if $(PACKAGES),$(BIN)/pip install --quiet --group packages --group browser)
+	@touch $@
+
+$(VENV)/.web: $(VENV)/.runtime
+	$(BIN)/pip install --quiet --group web
 	@touch $@
 
 $(VENV)/.bench: $(VENV)/.dev

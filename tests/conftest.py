@@ -12,6 +12,7 @@ from orchestrator.testing import code
 from sandbox import Sandbox
 from tests import scheduling, servers
 from tests.agents import agent
+from tests.browser import browser  # noqa: F401  (importing a fixture here shares it)
 from tests.cancelling import cancel  # noqa: F401  (importing a fixture here shares it)
 from tests.provider import APIS, Provider, name_of
 from tests.provider_streams import streaming  # noqa: F401  (importing a fixture here shares it)

@@ -17,6 +17,7 @@ LONGEST_FIRST = [
     "notebook/test_notebook",
     "cli/test_runs",
     "cli/test_terminal",
+    "test_support_desk",
     "test_examples",
     "test_packaging",
     "core/test_random_trees",

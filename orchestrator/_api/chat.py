@@ -64,6 +64,12 @@ class Chat(Generic[ResultT]):
         return copy.deepcopy(turn.pending) if turn else []
 
     @property
+    def can_continue(self) -> bool:
+        """Whether a crash or a shutdown cut the last turn short, so that it can be continued."""
+        turn = conversation_in(self._mailbox).turn
+        return bool(turn and turn.can_go_on and not turn.pending)
+
+    @property
     def usage(self) -> Usage:
         """What all the turns so far have spent, with all their sub-agents."""
         return self._total.usage

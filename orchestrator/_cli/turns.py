@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from orchestrator._api.chat import Chat
-from orchestrator._api.front_ends import block_on, conversation_of
+from orchestrator._api.front_ends import block_on
 from orchestrator._api.orchestrator import Orchestrator
 from orchestrator._cli import approvals
 from orchestrator._cli.progress import Progress
@@ -54,10 +54,9 @@ class Turns:
 
     def go_on(self, chat: Chat) -> Outcome | None:
         """Offer to go on with a resumed chat's last turn, if that has not ended."""
-        turn, outcome = conversation_of(chat).turn, None
-        was_cut_short = turn and turn.can_go_on and not turn.pending
+        outcome = None
         if (
-            was_cut_short
+            chat.can_continue
             and approvals.has_terminal()
             and block_on(self.orc, approvals.wants_to_continue)
         ):

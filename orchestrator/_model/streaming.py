@@ -11,6 +11,7 @@ from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
 
+from orchestrator._model.client import is_measured
 from orchestrator._model.deltas import ReplyDeltas
 
 
@@ -54,10 +55,17 @@ async def request_streamed(
             on_broken_off(stream.get())
             raise
     response = stream.get()
-    # Some adapters take a connection that closes in the middle of a reply for the reply's end.
-    has_ended = response.finish_reason or (response.provider_details or {}).get("finish_reason")
-    is_cut_off = model.provider and response.state == "complete" and not has_ended
+    is_cut_off = model.provider and response.state == "complete" and not _has_its_end(response)
     return replace(response, state="incomplete") if is_cut_off else response
+
+
+def _has_its_end(response: ModelResponse) -> bool:
+    """Say whether the provider ended the reply, and did not just close the connection.
+
+    Some adapters make up a finish reason. A server that sends none does send its usage at the end.
+    """
+    from_the_provider = (response.provider_details or {}).get("finish_reason")
+    return bool(from_the_provider or (response.finish_reason and is_measured(response)))
 
 
 def _refuses_to_stream(error: Exception) -> bool:

@@ -1,13 +1,12 @@
 """What happens in a run, as its listeners and streams are told of it."""
 
-import json
 import re
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
 from orchestrator._records.approvals import ApprovalRequest
-from orchestrator._records.text import as_json
+from orchestrator._records.text import as_json_data
 from orchestrator._records.trace import Kind, Node
 
 if TYPE_CHECKING:
@@ -44,8 +43,7 @@ class Event:
             "agent": self.agent,
             "depth": self.depth,
         }
-        # A model or a snippet may have chosen bytes, a NaN or a lone surrogate, which JSON lacks.
-        plain: dict[str, Any] = json.loads(as_json(fields | self._own_fields()))
+        plain: dict[str, Any] = as_json_data(fields | self._own_fields())
         return plain
 
     def _own_fields(self) -> dict[str, Any]:

@@ -39,6 +39,15 @@ def as_json(data: object, limit: int | None = None) -> str:
     return "".join(_pieces(data, None)) if limit is None else _abridged(data, limit)
 
 
+def as_json_data(data: object) -> Any:
+    """Copy data into a form that every JSON encoder accepts, and that can be sent as UTF-8."""
+    if isinstance(data, dict):
+        return {as_text(key): as_json_data(value) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        return [as_json_data(item) for item in data]
+    return sendable(data) if isinstance(data, str) else json.loads(_scalar(data, None))
+
+
 def whole_text(data: object, most: float) -> str | None:
     """Return text as itself, and anything else as JSON if that has at most `most` characters."""
     if isinstance(data, str) or most == math.inf:

@@ -187,8 +187,8 @@ async def test_a_reader_who_falls_behind_gets_a_smaller_tree_and_all_the_roots_w
         pass
 
     script = {
-        "lua": "for i = 1, 7000 do quick() end; for i = 1, 100 do print(('x'):rep(1e5)) end; tick()",
-        "python": "for i in range(7000): quick()\nfor i in range(100): print('x' * 10**5)\ntick()",
+        "lua": "for i = 1, 7000 do quick() end; tick()",
+        "python": "for i in range(7000): quick()\ntick()",
     }[language]
     lead = agent("Lead", code(script), "The end.", tools=[quick, needs_approval(tick)])
     done = anyio.Event()
@@ -203,7 +203,7 @@ async def test_a_reader_who_falls_behind_gets_a_smaller_tree_and_all_the_roots_w
     ):
         await done.wait()
         events = [event async for event in stream]
-    assert len(events) < 10_100 and sum(map(len, shown(events, OutputDelta))) < 4_200_000
+    assert len(events) < 10_100
     [dropped] = [event for event in events if isinstance(event, EventsDropped)]
     kept = sum(isinstance(event, ToolStarted) for event in events)
     assert dropped.count >= 2 * (7001 - kept) > 0

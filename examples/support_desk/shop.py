@@ -1,0 +1,65 @@
+"""The shop's own database: its customers, their orders, and the lines that their chats show."""
+
+import secrets
+import sqlite3
+from pathlib import Path
+from typing import Any
+
+_TABLES = """
+CREATE TABLE IF NOT EXISTS customers (id INTEGER PRIMARY KEY, token TEXT UNIQUE, chat TEXT);
+CREATE TABLE IF NOT EXISTS orders (
+    id INTEGER PRIMARY KEY, customer INTEGER, item TEXT, price INTEGER, parcel TEXT, refund TEXT
+);
+CREATE TABLE IF NOT EXISTS lines (id INTEGER PRIMARY KEY, customer INTEGER, role TEXT, text TEXT);
+"""
+_SAMPLE_ORDERS = [("Desk lamp", 40, "delivered"), ("Kettle", 25, "on its way")]
+
+
+class Shop:
+    def __init__(self, path: Path) -> None:
+        self._database = sqlite3.connect(path, isolation_level=None)
+        self._database.row_factory = sqlite3.Row
+        self._database.executescript(_TABLES)
+
+    def sign_up(self) -> str:
+        """Add a customer with two orders, and return the secret token that identifies them."""
+        token = secrets.token_urlsafe()
+        [customer] = self._rows("INSERT INTO customers (token) VALUES (?) RETURNING id", token)
+        for order in _SAMPLE_ORDERS:
+            insert = "INSERT INTO orders (customer, item, price, parcel) VALUES (?, ?, ?, ?)"
+            self._rows(insert, customer["id"], *order)
+        return token
+
+    def customer_with(self, token: str | None) -> int | None:
+        found = self._rows("SELECT id FROM customers WHERE token = ?", token)
+        return found[0]["id"] if found else None
+
+    def chat_of(self, customer: int) -> str | None:
+        return self._rows("SELECT chat FROM customers WHERE id = ?", customer)[0]["chat"]
+
+    def set_chat(self, customer: int, chat: str) -> None:
+        self._rows("UPDATE customers SET chat = ? WHERE id = ?", chat, customer)
+
+    def orders_of(self, customer: int) -> list[dict[str, Any]]:
+        columns = "id, item, price, parcel, refund IS NOT NULL AS refunded"
+        orders = self._rows(f"SELECT {columns} FROM orders WHERE customer = ?", customer)
+        return [order | {"refunded": bool(order["refunded"])} for order in orders]
+
+    def refund(self, customer: int, order: int, amount: int, key: str) -> bool:
+        """Refund an order at its price, once. A second try with the same key succeeds too."""
+        update = """
+            UPDATE orders SET refund = ?1
+            WHERE id = ?2 AND customer = ?3 AND price = ?4 AND coalesce(refund, ?1) = ?1
+            RETURNING id
+        """
+        return bool(self._rows(update, key, order, customer, amount))
+
+    def lines_of(self, customer: int) -> list[dict[str, Any]]:
+        return self._rows("SELECT role, text FROM lines WHERE customer = ? ORDER BY id", customer)
+
+    def add_line(self, customer: int, role: str, text: str) -> None:
+        insert = "INSERT INTO lines (customer, role, text) VALUES (?, ?, ?)"
+        self._rows(insert, customer, role, text)
+
+    def _rows(self, query: str, *values: object) -> list[dict[str, Any]]:
+        return [dict(row) for row in self._database.execute(query, values)]
