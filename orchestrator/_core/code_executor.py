@@ -270,6 +270,8 @@ def _fill_in_node(snippet: ExecutedSnippet) -> None:
     ]
     if result.error:
         node.fail(result.error.kind, str(result.error))
+        if result.error.line:
+            node.details["line"] = result.error.line
     elif snippet.value is not None:
         node.result = as_text(snippet.described_value, PREVIEW_LENGTH)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from IPython.display import display
 
+from orchestrator._core.listeners import GLOBAL_LISTENERS, Listener
 from orchestrator._display.html import fragment
 from orchestrator._records.events import Event, Started
 from orchestrator._records.trace import Node
@@ -17,6 +18,10 @@ keep_trees = contextvars.ContextVar("keep_trees", default=False)
 
 A magic sets this, because it returns a plain value, and not an outcome that shows the tree itself.
 """
+
+
+def show_live_trees(shell: Any) -> None:
+    GLOBAL_LISTENERS[:] = [Listener(LiveTrees())]
 
 
 class LiveTrees:

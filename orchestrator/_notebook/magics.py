@@ -11,9 +11,8 @@ from IPython.core.error import UsageError
 from orchestrator._api.chat import Chat
 from orchestrator._api.front_ends import block_on, conversation_of, copy_variables, redefine
 from orchestrator._api.orchestrator import Orchestrator
-from orchestrator._core.listeners import GLOBAL_LISTENERS, Listener
 from orchestrator._display.text import visible
-from orchestrator._notebook.live import LiveTrees, keep_trees
+from orchestrator._notebook.live import keep_trees, show_live_trees
 from orchestrator._records.errors import ConfigError, OrchestratorError, OutcomeError
 from orchestrator._records.outcome import Cancel, Ok
 from orchestrator._records.text import listed
@@ -156,4 +155,4 @@ def load(shell: Any) -> None:
     cells = Cells(shell.user_ns)
     for magic in (cells.lua, cells.pysandbox, cells.agent):
         shell.register_magic_function(magic, "cell")
-    GLOBAL_LISTENERS[:] = [Listener(LiveTrees())]
+    show_live_trees(shell)
