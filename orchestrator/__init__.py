@@ -29,8 +29,9 @@ if TYPE_CHECKING:
     from orchestrator._spec.context import Context
     from orchestrator._spec.contracts import delegation
     from orchestrator._spec.human import HumanTool
-    from orchestrator._spec.marks import idempotent, needs_approval, sequential
+    from orchestrator._spec.marks import idempotent, needs_approval, sequential, tool
     from orchestrator._spec.options import RunOptions
+    from orchestrator._spec.tool_hook import ToolCall
 else:
     # Each is imported on first use, so that `orchestrator --help` does not wait for pydantic.
     _MODULES = {
@@ -59,8 +60,9 @@ else:
         "_spec.context": ("Context",),
         "_spec.contracts": ("delegation",),
         "_spec.human": ("HumanTool",),
-        "_spec.marks": ("idempotent", "needs_approval", "sequential"),
+        "_spec.marks": ("idempotent", "needs_approval", "sequential", "tool"),
         "_spec.options": ("RunOptions",),
+        "_spec.tool_hook": ("ToolCall",),
     }
 
     def __getattr__(name):
@@ -97,6 +99,7 @@ __all__ = [
     "RunOptions",
     "StoreError",
     "Submission",
+    "ToolCall",
     "Usage",
     "delegate_to",
     "delegation",
@@ -105,6 +108,7 @@ __all__ = [
     "register_rates",
     "run",
     "sequential",
+    "tool",
 ]
 
 

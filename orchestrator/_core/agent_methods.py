@@ -13,6 +13,7 @@ from orchestrator._records.reason import Reason
 from orchestrator._spec.context import Context
 from orchestrator._spec.contracts import Contract, own_member
 from orchestrator._spec.inputs import bind_method
+from orchestrator._spec.own_methods import is_to_be_called, tidied
 from orchestrator._spec.schema import INVALID_RESULT
 from sandbox.embedding import HostFunction, sendable
 
@@ -37,23 +38,24 @@ async def call_guard(agent: object, code: str, scope: Scope) -> str | None:
 
 async def call_instructions(agent: object, scope: Scope) -> str:
     """Return what the agent adds to its docstring for this turn."""
-    text = own_member(agent, "instructions")
-    if callable(text):
-        text = await _call(agent, "instructions", scope)
-    if not isinstance(text, str | None):
+    with _calling(agent, "instructions", scope):  # it may be a property
+        text = own_member(agent, "instructions")
+    if not is_to_be_called(agent, "instructions", text):
+        return tidied(text) if isinstance(text, str) else ""
+    if not isinstance(text := await _call(agent, "instructions", scope), str | None):
         problem = f"{type(agent).__name__}.instructions must give text, not {type(text).__name__}"
         raise CancelCall(Reason("failed", problem))
-    return sendable(text or "").strip()
+    return tidied(text or "")
 
 
 async def call_check_result(agent: object, answer: Any, scope: Scope) -> Reason | None:
     """Return the agent's reason to reject its answer, or `None` if that may be given."""
-    if own_member(agent, "check_result") is None:
+    if not is_to_be_called(agent, "check_result", own_member(agent, "check_result")):
         return None
     if (verdict := await _call(agent, "check_result", scope, answer)) is None or verdict is True:
         return None
     message = f"The result was rejected: {verdict or 'it did not pass its check'}"
-    return Reason(INVALID_RESULT, message, content=answer)
+    return Reason(INVALID_RESULT, sendable(message), content=answer)
 
 
 async def _call(agent: object, name: str, scope: Scope, *arguments: Any) -> Any:

@@ -6,12 +6,14 @@ from types import MethodType
 from typing import Self, cast
 
 from orchestrator._core import agent_tool
-from orchestrator._model import tool_docs
+from orchestrator._model import tool_help
 from orchestrator._records.text import listed
 from orchestrator._spec.agent_spec import AgentSpec, SubAgentSpec
-from orchestrator._spec.marks import ApprovalRule, rules_for
+from orchestrator._spec.marks import ApprovalRule, options_in, rules_for
 from orchestrator._spec.tools import Function, Language, Tool, original
 from sandbox.embedding import HostFunction, Interface, in_slices
+
+_MOST_TOOLS_IN_A_HINT = 50
 
 
 @dataclass(frozen=True)
@@ -21,18 +23,24 @@ class ListedFunction:
     function: Function
     approval_rules: Sequence[ApprovalRule] = ()
     is_idempotent: bool = True
-    takes_turns: object = None
-    """Its namespace, if no two functions of that may overlap."""
+    takes_turns: Sequence[object] = ()
+    """Those of its namespace and of itself that are `sequential`, in the order of taking turns."""
     asks_a_person: bool = False
+    timeout: float | None = None
+    is_built_in: bool = False
 
     @classmethod
     def of(cls, function: Function, tool: Tool) -> Self:
+        takes_turns = [tool.holder] if "sequential" in tool.marks else []
+        if isinstance(function, HostFunction) and "sequential" in function.marks:
+            takes_turns.append(function.function)
         return cls(
             function,
             rules_for(function.name.rpartition(".")[2], tool.marks, function.marks),
             "idempotent" in tool.marks or "idempotent" in function.marks,
-            tool.holder if "sequential" in tool.marks else None,
+            takes_turns,
             tool.asks_a_person,
+            options_in(function.marks).timeout or options_in(tool.marks).timeout,
         )
 
     @property
@@ -51,11 +59,11 @@ class SandboxNames:
         self.language = language
         self.tools = {f.name: ListedFunction.of(f, t) for t in spec.tools for f in t.functions}
         if spec.config.tool_docs == "on_demand":
-            self.tools["help"] = ListedFunction(HostFunction("help", self._help))
+            self.tools["help"] = ListedFunction(HostFunction("help", self._help), is_built_in=True)
         self.interface = _interface(spec, self.tools)
 
     async def _help(self, name: str | None = None) -> str:
-        return await in_slices(tool_docs.look_up, self.spec, self.language, name)
+        return await in_slices(tool_help.look_up, self.spec, self.language, name)
 
 
 def _interface(spec: AgentSpec, tools: Iterable[str]) -> Interface:
@@ -69,8 +77,11 @@ def _interface(spec: AgentSpec, tools: Iterable[str]) -> Interface:
         functions |= {f"{sub_agent.name}.{name}": "outcome" for name in sub_agent.contracts}
         namespaces[sub_agent.name] = _usage(sub_agent)
     hints = [agent_tool.whom_it_may_call(spec)] if spec.sub_agents else []
-    if spec.tools:
-        hints.append(f"Your tools: {listed([tool.name for tool in spec.tools])}.")
+    names = [name for tool in spec.tools for name in tool.global_names]
+    if spec.config.tool_docs == "on_demand" and len(names) > _MOST_TOOLS_IN_A_HINT:
+        hints.append('Find your tools with help("some words").')
+    elif names:
+        hints.append(f"Your tools: {listed(names)}.")
     return Interface(functions, namespaces, " ".join(hints))
 
 

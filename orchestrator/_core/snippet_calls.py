@@ -94,9 +94,7 @@ class SnippetCalls:
         details = {"asks_a_person": True} if tool.asks_a_person else {}
         with self._scope.child("tool", call.name, shown, **details) as scope:
             scope.call_id = id
-            value = await call_tool(
-                tool, call, self._names.language, scope, self._delegator.records
-            )
+            value = await call_tool(call, self._names, scope, self._delegator.records)
             if isinstance(value, ValueWithNote):
                 self._add_note(f"{call.name} also said: {value.note}")
                 self.images = ImageLimits().select([*self.images, *value.images])

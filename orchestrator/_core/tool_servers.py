@@ -1,5 +1,7 @@
 """An orchestrator's connections to tool servers. Each is made when it is needed, and shared."""
 
+import copy
+import weakref
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -10,8 +12,8 @@ import anyio
 from orchestrator._core.cancellation import abort_all
 from orchestrator._records.errors import ConfigError
 from orchestrator._spec.agent_spec import AgentSpec
+from orchestrator._spec.context import Context
 from orchestrator._spec.tools import (
-    Language,
     SchemaFunction,
     ServerFunctions,
     SessionExpired,
@@ -29,7 +31,7 @@ _SECONDS_TO_CONNECT = 60
 class ToolServers:
     def __init__(self, spawn: Spawn) -> None:
         self._spawn = spawn
-        self._clients: dict[ToolServer, _Client] = {}
+        self._clients: dict[weakref.ref[ToolServer], _Client] = {}
 
     async def connected(self, spec: AgentSpec) -> AgentSpec:
         """Return the spec with the functions of its tool servers filled in."""
@@ -48,12 +50,27 @@ class ToolServers:
     async def _filled_in(self, tool: Tool) -> Tool:
         if not tool.server:
             return tool
-        if tool.server not in self._clients:
-            self._clients[tool.server] = _Client(tool.server, self._spawn)
-        functions = await self._clients[tool.server].functions()
-        tool = replace(tool, functions=functions, description=functions.instructions)
+        functions = await self._client_for(tool.server).functions(tool.name)
+        description = tool.description or functions.instructions
+        tool = replace(tool, functions=functions, description=description)
         check_marks(tool)
         return tool
+
+    def _client_for(self, server: ToolServer) -> "_Client":
+        if (key := weakref.ref(server)) not in self._clients:
+            self._close_unused()
+            # The client gets a copy, or it would keep the user's object alive for ever.
+            self._clients[key] = _Client(copy.copy(server), self._spawn)
+        return self._clients[key]
+
+    def _close_unused(self) -> None:
+        """Disconnect from the servers that the program has dropped, as it may per request."""
+        for key, client in list(self._clients.items()):
+            if key() is None:
+                for connection in client.connections:
+                    connection.abort()
+                if all(connection.has_ended for connection in client.connections):
+                    del self._clients[key]
 
 
 class _Client:
@@ -64,21 +81,25 @@ class _Client:
         """The last one takes new calls. Any before it are lost, and are finishing their calls."""
         self._server = server
         self._spawn = spawn
-        self._functions: ServerFunctions | None = None
+        self._listed: ServerFunctions | None = None
+        self._by_namespace: dict[str, ServerFunctions] = {}
 
-    async def functions(self) -> ServerFunctions:
-        """Return the functions that the server last listed.
+    async def functions(self, namespace: str) -> ServerFunctions:
+        """Return the functions that the server last listed, under the name of a namespace.
 
         Only the first use connects. After that, a server that is down fails the calls that are
         made to it, and not every agent that lists it.
         """
-        if self._functions is None:
+        if self._listed is None:
             try:
                 await self._connection().ready()
             except ConnectionError as error:
                 raise ConfigError(str(error)) from None
-        assert self._functions is not None
-        return self._functions
+        assert self._listed is not None
+        if namespace not in self._by_namespace:
+            functions = [_Function(function, namespace, self) for function in self._listed]
+            self._by_namespace[namespace] = ServerFunctions(functions, self._listed.instructions)
+        return self._by_namespace[namespace]
 
     async def call(self, name: str, *arguments: Any) -> object:
         connection = self._connection()
@@ -99,15 +120,17 @@ class _Client:
         return self.connections[-1]
 
     def _on_listed(self, listed: ServerFunctions) -> None:
-        functions = [_Function(function, self) for function in listed]
-        self._functions = ServerFunctions(functions, listed.instructions)
+        # A tool that a server stops offering later fails only the calls to it.
+        if listed.mistake and self._listed is None:
+            raise ConfigError(listed.mistake)
+        self._listed, self._by_namespace = listed, {}
 
 
 class _Function:
     """A server's function. It outlives the connection that listed it, as a snippet may."""
 
-    def __init__(self, listed: SchemaFunction, client: _Client) -> None:
-        self.name = listed.name
+    def __init__(self, listed: SchemaFunction, namespace: str, client: _Client) -> None:
+        self.name = f"{namespace}.{listed.name.rpartition('.')[2]}"
         self.description = listed.description
         self.inputs = listed.inputs
         self.returns = listed.returns
@@ -119,12 +142,12 @@ class _Function:
         return self._listed.bind(args, kwargs)
 
     async def call(
-        self, args: list[Any], kwargs: dict[str, Any], language: Language, supplied: object = None
+        self, arguments: dict[str, Any], context: Context, approved: bool = False
     ) -> object:
         try:
-            return await self._client.call(self.name, args, kwargs, language, supplied)
+            return await self._client.call(self._listed.name, arguments, context, approved)
         except SessionExpired:
-            return await self._client.call(self.name, args, kwargs, language, supplied)
+            return await self._client.call(self._listed.name, arguments, context, approved)
 
 
 class _Connection:
@@ -168,6 +191,8 @@ class _Connection:
         error = self._error
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
+        if isinstance(error, ConfigError):
+            raise ConnectionError(str(error))
         cause = f"{type(error).__name__}: {error}" if error else "it did not answer"
         raise ConnectionError(f"cannot connect to the tool server {self._server.name}: {cause}")
 

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
@@ -15,23 +15,24 @@ from mcp.types import INVALID_PARAMS, Tool
 
 from orchestrator._mcp.malformed import mend_replies
 from orchestrator._mcp.results import ToolResults, with_details
-from orchestrator._mcp.schemas import ToolArguments
 from orchestrator._mcp.set_aside import set_aside, with_parts_set_aside
-from orchestrator._mcp.sizes import HOW_SIZE_IS_COUNTED, json_size
 from orchestrator._records.errors import ConfigError
+from orchestrator._spec.context import Context
+from orchestrator._spec.json_sizes import HOW_SIZE_IS_COUNTED, json_size
+from orchestrator._spec.names import usable_names
+from orchestrator._spec.settings import did_you_mean
+from orchestrator._spec.tool_arguments import DEFAULT_MAX_SIZE, ToolArguments
 from orchestrator._spec.tools import (
-    Language,
     SchemaFunction,
     ServerFunctions,
     SessionExpired,
     ToolServer,
 )
-from sandbox.embedding import CallFailed, check_name, cut, in_slices, pause
+from sandbox.embedding import CallFailed, cut, in_slices, pause
 
 _SECONDS_TO_CHECK = 5
 _MAX_TOOLS = 5000
 _MAX_LIST_SIZE = 2_000_000
-_NAME_LENGTH = 1000
 _DESCRIPTION_LENGTH = 100_000
 
 
@@ -58,16 +59,28 @@ class MCPTools(ToolServer):
         max_argument_size: The largest size of one call's arguments, or `None` for no limit. Each
             value counts as 1, and so do 100 characters. The SDK encodes a request in one piece,
             so a larger one would hold up every other task.
+        only: The tools to offer, by the server's names for them or by those that snippets write.
+        exclude: The tools not to offer. A name in either list that the server does not have is a
+            `ConfigError` when the orchestrator first connects.
         **options: Further keywords for `mcp.Client`.
     """
 
     def __init__(
-        self, name: str, server: Any, *, max_argument_size: int | None = 100_000, **options: Any
+        self,
+        name: str,
+        server: Any,
+        *,
+        max_argument_size: int | None = DEFAULT_MAX_SIZE,
+        only: Sequence[str] | None = None,
+        exclude: Sequence[str] | None = None,
+        **options: Any,
     ) -> None:
         if max_argument_size is not None and max_argument_size <= 0:
             raise ConfigError("max_argument_size must be positive, or None for no limit")
         self.name = name
         self._max_argument_size = max_argument_size
+        self._only = _names_in("only", only)
+        self._exclude = _names_in("exclude", exclude) or frozenset()
         self._server = server
         self._options = options
 
@@ -91,11 +104,24 @@ class MCPTools(ToolServer):
         self, tools: list[Tool], client: Client, on_lost: Callable[[], None]
     ) -> ServerFunctions:
         functions: list[SchemaFunction] = []
-        for own_name, tool in _named(tools):
+        known = set[str]()
+        for tool, own_name in zip(tools, usable_names(each.name for each in tools), strict=True):
+            known |= (spellings := {tool.name, own_name})
+            if spellings & self._exclude or not (self._only is None or spellings & self._only):
+                continue
             name = f"{self.name}.{own_name}"
             arguments = ToolArguments(name, tool.input_schema, self._max_argument_size)
             functions.append(_Function(name, tool, arguments, client, on_lost))
-        return ServerFunctions(functions, _cleaned(client.instructions))
+        return ServerFunctions(functions, _cleaned(client.instructions), self._mistake(known))
+
+    def _mistake(self, known: set[str]) -> str:
+        """Report a misspelt name. One in `exclude` would leave the real tool on offer."""
+        for name in sorted(self._exclude.union(self._only or ()) - known):
+            return (
+                f"MCPTools({self.name!r}) names '{name}', which the server does not have."
+                f"{did_you_mean(name, known)} It has: {cut(', '.join(sorted(known)), 2000)}."
+            )
+        return ""
 
     def _new_client(self) -> Client:
         options: dict[str, Any] = {
@@ -138,10 +164,9 @@ class _Function:
         return arguments
 
     async def call(
-        self, args: list[Any], kwargs: dict[str, Any], language: Language, supplied: object = None
+        self, arguments: dict[str, Any], context: Context, approved: bool = False
     ) -> object:
         try:
-            arguments = await in_slices(self.bind, args, kwargs)
             request = self._client.call_tool(self._remote_name, arguments)
             return await in_slices(self._results.value, *await with_parts_set_aside(request))
         except SessionNotFoundError as error:
@@ -193,20 +218,13 @@ async def _page_of_tools(client: Client, cursor: str | None) -> tuple[list[Tool]
     return page.tools + others, page.next_cursor or None
 
 
-def _named(tools: list[Tool]) -> Iterator[tuple[str, Tool]]:
-    """Give each tool a name of its own that both languages can write."""
-    taken = set[str]()
-    latest: dict[str, str] = {}  # so that many equal names do not each try all the earlier ones
-    for tool in tools:
-        wanted = re.sub(r"\W|^(?=\d)", "_", tool.name[:_NAME_LENGTH], flags=re.ASCII)
-        name = latest.get(wanted, wanted)
-        while name in taken or _is_reserved(name):
-            pause()
-            name += "_"
-        taken.add(name)
-        latest[wanted] = name
-        pause()
-        yield name, tool
+def _names_in(option: str, value: object) -> frozenset[str] | None:
+    if value is None:
+        return None
+    names = [value] if isinstance(value, str) else value
+    if not (isinstance(names, Collection) and all(isinstance(name, str) for name in names)):
+        raise ConfigError(f"{option} must be a list of the names of tools, not {value!r}")
+    return frozenset(names)
 
 
 def _cleaned(description: str | None) -> str:
@@ -237,12 +255,3 @@ def _explained(error: MCPError) -> MCPError:
         message += ". The server may or may not have run the call."
     error.error = error.error.model_copy(update={"message": message})
     return error
-
-
-def _is_reserved(name: str) -> bool:
-    try:
-        check_name(name, "lua")
-        check_name(name, "python")
-    except ValueError:
-        return True
-    return name in ("__class__", "__dict__", "__name__")  # a namespace in Python has these itself

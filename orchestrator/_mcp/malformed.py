@@ -12,9 +12,9 @@ from mcp.types.methods import validate_server_result
 from pydantic import ValidationError
 
 from orchestrator._mcp.results import as_text, is_bare_text
-from orchestrator._mcp.sizes import json_size
 from orchestrator._records.text import as_json
 from orchestrator._spec.json_schemas import Json, listed_in, properties_in
+from orchestrator._spec.json_sizes import json_size
 from sandbox.embedding import in_slices, pause
 
 _RESULT_TYPES: dict[str, Any] = {"tools/list": ListToolsResult, "tools/call": CallToolResult}

@@ -16,9 +16,9 @@ from orchestrator._api.chat import Chat
 from orchestrator._api.front_ends import conversation_of, start_isolated
 from orchestrator._api.orchestrator import Orchestrator
 from orchestrator._mcp.sessions import Session, Sessions
-from orchestrator._model import feedback, tool_docs
+from orchestrator._model import feedback, tool_help
 from orchestrator._model.instructions import mcp_instructions
-from orchestrator._records.errors import ConfigError, OrchestratorError
+from orchestrator._records.errors import CancelCall, ConfigError, OrchestratorError
 from orchestrator._records.outcome import Cancel, Ok
 from orchestrator._records.text import listed
 from orchestrator._spec.agent import AgentLike
@@ -56,9 +56,15 @@ class Repl:
         self._stdio_session = Session()
 
     async def server(self, middleware: Sequence[Any] = (), **options: Any) -> MCPServer:
-        sample = await start_isolated(self._orchestrator, self._agent, **_SETTINGS)
-        self._spec: AgentSpec = await conversation_of(sample).connected_spec()
-        await sample.stop()
+        sample = await start_isolated(
+            self._orchestrator, self._agent, context={"identity": None}, **_SETTINGS
+        )
+        try:
+            self._spec: AgentSpec = await conversation_of(sample).connected_spec()
+        except CancelCall as cancel:  # a toolset could not list its tools
+            raise ConfigError(cancel.reason.message) from None
+        finally:
+            await sample.stop()
         if not (language := self._spec.config.language):
             raise ConfigError(f'{self._spec.name} runs no code: give it language="lua" or "python"')
         self._language = language
@@ -85,9 +91,9 @@ class Repl:
         return await in_slices(_result, told, not outcome.ok, images if config.vision else [])
 
     async def help(self, name: str = "") -> CallToolResult:
-        """The arguments and the full description of a function. With no name, a list of all."""
+        """Give a function's name for its arguments, some words to search, or nothing to list."""
         try:
-            text = await in_slices(tool_docs.look_up, self._spec, self._language, name)
+            text = await in_slices(tool_help.look_up, self._spec, self._language, name)
             return _result(text, failed=False)
         except LookupError as error:
             return _result(str(error), failed=True)

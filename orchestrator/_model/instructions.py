@@ -3,7 +3,7 @@
 import json
 import sys
 
-from orchestrator._model import definitions, tool_docs
+from orchestrator._model import definitions, tool_docs, tool_help
 from orchestrator._model.notation import Notation
 from orchestrator._spec.agent_spec import AgentSpec, SubAgentSpec
 from orchestrator._spec.config import Config
@@ -77,12 +77,12 @@ def instructions(spec: AgentSpec, returns: Schema | None) -> str:
             sections.append(_sub_agents(spec, language))
     if language or returns:
         sections.append(_answering(spec.config, returns))
-    return "\n\n".join(sections)
+    return "\n\n".join(filter(None, sections))
 
 
 def mcp_instructions(spec: AgentSpec, language: str, *, has_session: bool) -> str:
     """Describe the sandbox to an MCP client's model, which has the tools `repl` and `help`."""
-    lines = [spec.instruction, "", f"Runs {_NAMES[language]} in a sandbox."]
+    lines = [spec.fixed_instructions, "", f"Runs {_NAMES[language]} in a sandbox."]
     lines.append(_language(spec.config, language))
     lines += [] if language == "python" and _has_packages(spec.config) else ["There are no files."]
     lines += _images(spec)
@@ -91,8 +91,8 @@ def mcp_instructions(spec: AgentSpec, language: str, *, has_session: bool) -> st
     lines.append(lasting if has_session else "Each call starts with no variables.")
     lines += definitions.helpers(spec.config)
     if spec.tools:
-        lines += ["Your code can call these; the tool `help` gives their arguments."]
-    return "\n".join([*lines, *tool_docs.in_brief(spec)])
+        lines += ["Your code can call these; the tool `help` finds them and gives their arguments."]
+    return "\n".join([*lines, *tool_help.index(spec)]).lstrip()
 
 
 def _code(config: Config, language: str) -> str:
@@ -148,7 +148,8 @@ def _tools(spec: AgentSpec, language: str) -> str:
     if spec.config.tool_docs == "full":
         return "\n".join([*lines, *tool_docs.in_full(spec, language)])
     lines.append('Before you use one, read its arguments: `print(help("name"))`.')
-    return "\n".join([*lines, *tool_docs.in_brief(spec)])
+    lines.append('To find one, search with a few words: `print(help("cancel an order"))`.')
+    return "\n".join([*lines, *tool_help.index(spec)])
 
 
 def _sub_agents(spec: AgentSpec, language: str) -> str:
@@ -171,7 +172,7 @@ def _sub_agent(sub_agent: SubAgentSpec, notation: Notation) -> list[str]:
     else:
         heading = sub_agent.name + (f" -> {notation.shape(default.json)}" if default else "")
     # The rest of a docstring is for the sub-agent's own model.
-    entries = [tool_docs.entry(heading, sub_agent.spec.instruction.partition("\n\n")[0])]
+    entries = [tool_docs.entry(heading, sub_agent.spec.fixed_instructions.partition("\n\n")[0])]
     for name, contract in sub_agent.contracts.items():
         returns = contract.returns or default
         call = notation.call(f"{sub_agent.name}.{name}", contract.inputs.json)

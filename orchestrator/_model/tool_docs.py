@@ -1,4 +1,4 @@
-"""What a model can read about its tools: in the prompt, or from `help(name)`."""
+"""What a model can read about each of its tools."""
 
 import functools
 import inspect
@@ -7,8 +7,8 @@ from typing import Any
 
 from orchestrator._model.notation import Notation
 from orchestrator._spec.agent_spec import AgentSpec
-from orchestrator._spec.settings import did_you_mean
-from orchestrator._spec.tools import Function, original
+from orchestrator._spec.marks import options_in
+from orchestrator._spec.tools import Function, Tool, original
 from sandbox.embedding import HostFunction, pause
 
 _SUMMARY_LENGTH = 100
@@ -16,51 +16,35 @@ _MAX_LENGTH = 4_000_000
 """More than any model can read. Past it, a function is only named."""
 
 
-def in_full(spec: AgentSpec, language: str, name: str | None = None) -> list[str]:
-    """Document every function in full, or only the tool, namespace or function of that name."""
+def in_full(spec: AgentSpec, language: str) -> list[str]:
+    """Document every function in full."""
     entries, room, dataframes = [], _MAX_LENGTH, spec.config.dataframes
     for tool in spec.tools:
-        if tool.description and name in (None, tool.name):
-            entries.append(entry(tool.name, tool.description))
+        if tool.description:
+            entries.append(introduction(tool))
         for function in tool.functions:
             pause()
-            if name in (None, tool.name, function.name):
-                entries.append(
-                    _in_full(function, language, dataframes) if room > 0 else function.name
-                )
-                room -= len(entries[-1])
+            entries.append(
+                function_in_full(function, language, dataframes) if room > 0 else function.name
+            )
+            room -= len(entries[-1])
     return entries
 
 
-def in_brief(spec: AgentSpec) -> list[str]:
-    """Give each function one line. A server's instructions apply to every call, so stay whole."""
-    entries = []
-    for tool in spec.tools:
-        if tool.server and tool.description:
-            entries.append(entry(tool.name, tool.description))
-        entries += [
-            f"{function.name}: {_summary(_description(function))}".removesuffix(": ")
-            for function in tool.functions
-        ]
-    return entries
-
-
-def look_up(spec: AgentSpec, language: str, name: str | None) -> str:
-    """Answer `help(name)`, or raise `LookupError`."""
-    if not name:
-        return "\n".join(in_brief(spec)) or "There are no functions."
-    if entries := in_full(spec, language, name):
-        return "\n".join(entries)
-    known = [function.name for tool in spec.tools for function in tool.functions]
-    raise LookupError(f"there is no function '{name[:100]}'.{did_you_mean(name, known)}")
+def introduction(tool: Tool) -> str:
+    return entry(tool.name, tool.description) if tool.name else tool.description
 
 
 def entry(heading: str, description: str | None) -> str:
     return f"{heading}\n{textwrap.indent(description, '    ')}" if description else heading
 
 
-def _in_full(function: Function, language: str, dataframes: bool) -> str:
-    return entry(_heading(function, language, dataframes), _description(function))
+def function_in_full(function: Function, language: str, dataframes: bool) -> str:
+    return entry(_heading(function, language, dataframes), description_of(function))
+
+
+def function_in_brief(function: Function) -> str:
+    return f"{function.name}: {_summary(description_of(function))}".removesuffix(": ")
 
 
 def _summary(description: str) -> str:
@@ -69,8 +53,10 @@ def _summary(description: str) -> str:
     return textwrap.shorten(start, _SUMMARY_LENGTH, placeholder="...")
 
 
-def _description(function: Function) -> str:
+def description_of(function: Function) -> str:
     if isinstance(function, HostFunction):
+        if (given := options_in(function.marks).description) is not None:
+            return inspect.cleandoc(given)
         return inspect.getdoc(original(function.function)) or ""
     return function.description
 

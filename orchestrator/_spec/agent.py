@@ -1,15 +1,18 @@
 """`Agent`, which users subclass, and `delegate_to`, which lists one as a sub-agent."""
 
+import sys
 import types
 import typing
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Generic, Never, TypeAlias
+from typing import TYPE_CHECKING, Any, Generic, Never, Self, TypeAlias, TypeVar, overload
 
 from orchestrator._records.outcome import ResultT
 from orchestrator._spec.budget import Budget
 from orchestrator._spec.config import Config, ModelOrName
 from orchestrator._spec.context import Context
 from orchestrator._spec.settings import Settings
+
+T = TypeVar("T")
 
 if TYPE_CHECKING:
 
@@ -55,6 +58,89 @@ class Agent(_WithResultType[ResultT]):
         declared = _result_type(cls)
         if "returns" not in vars(cls) and declared is not Any and not _variables_in(declared):
             cls.returns = declared
+
+    @overload
+    @classmethod
+    def define(
+        cls,
+        name: str,
+        instructions: str,
+        *,
+        tools: Sequence[Any] | None = None,
+        agents: Sequence[Any] | None = None,
+        returns: type[T],
+        config: Config | Mapping[str, Any] | None = None,
+        budget: Budget | Mapping[str, Any] | None = None,
+    ) -> "type[Agent[T]]": ...
+    @overload
+    @classmethod
+    def define(
+        cls,
+        name: str,
+        instructions: str,
+        *,
+        tools: Sequence[Any] | None = None,
+        agents: Sequence[Any] | None = None,
+        returns: None = None,
+        config: Config | Mapping[str, Any] | None = None,
+        budget: Budget | Mapping[str, Any] | None = None,
+    ) -> "type[Self]": ...
+    @overload
+    @classmethod
+    def define(
+        cls,
+        name: str,
+        instructions: str,
+        *,
+        tools: Sequence[Any] | None = None,
+        agents: Sequence[Any] | None = None,
+        returns: Any,
+        config: Config | Mapping[str, Any] | None = None,
+        budget: Budget | Mapping[str, Any] | None = None,
+    ) -> "type[Agent[Any]]": ...
+    @classmethod
+    def define(
+        cls,
+        name: str,
+        instructions: str,
+        *,
+        tools: Sequence[Any] | None = None,
+        agents: Sequence[Any] | None = None,
+        returns: Any = None,
+        config: Config | Mapping[str, Any] | None = None,
+        budget: Budget | Mapping[str, Any] | None = None,
+        **unknown: Never,
+    ) -> "type[Agent[Any]]":
+        """Make an agent from data, such as a row of a database.
+
+            Support = Agent.define(row["name"], row["prompt"], tools=[lookup], config=row["config"])
+
+        The result is a subclass of the class that this is called on. It inherits that class's
+        methods and contracts, and each option that is left out or `None`.
+
+        Args:
+            name: The agent's name. Snippets write it, so it must be an ASCII identifier.
+            instructions: What its model is told. This becomes its docstring.
+            tools: Its tools.
+            agents: Its sub-agents.
+            returns: The shape of its result, such as a pydantic model or a JSON Schema.
+            config: A `Config`, or a mapping of its settings.
+            budget: A `Budget`, or a mapping of its limits.
+
+        Returns:
+            A class that can be used wherever one that was written by hand can.
+
+        Raises:
+            ConfigError: The name, the instructions or an option is not valid.
+        """
+        from orchestrator._spec.defining import defined_class  # it imports this module
+
+        # A worker serves the classes of its own file, so the class belongs to the caller's module.
+        module = sys._getframe(1).f_globals.get("__name__", cls.__module__)
+        fields = {"tools": tools, "agents": agents, "returns": returns}
+        fields |= {"config": config, "budget": budget, **unknown}
+        defined: type[Agent[Any]] = defined_class(cls, module, name, instructions, fields)
+        return defined
 
 
 def _result_type(agent: type) -> Any:

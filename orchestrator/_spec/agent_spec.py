@@ -12,6 +12,7 @@ from orchestrator._spec.budget import Budget
 from orchestrator._spec.config import Config
 from orchestrator._spec.contracts import Contract, Narrowing
 from orchestrator._spec.marks import ApprovalRule, rules_for
+from orchestrator._spec.own_methods import fixed_instructions
 from orchestrator._spec.placement import Placement
 from orchestrator._spec.schema import Schema
 from orchestrator._spec.settings import did_you_mean
@@ -25,6 +26,7 @@ class AgentSpec:
     agent: AgentLike
     name: str
     instruction: str
+    """Its docstring. It is empty if the agent has only `instructions`."""
     config: Config
     own_settings: set[str]
     """The fields of `config` that the agent set itself."""
@@ -37,6 +39,11 @@ class AgentSpec:
     has_agent_tool: bool = True
     cache: dict[object, Any] = field(default_factory=dict, init=False)
     """Holds what other packages work out from this spec, such as its prompt."""
+
+    @property
+    def fixed_instructions(self) -> str:
+        """Its docstring and any `instructions` that are plain text, for use outside a turn."""
+        return "\n\n".join(filter(None, [self.instruction, fixed_instructions(self.agent)]))
 
     @property
     def uses_model(self) -> bool:

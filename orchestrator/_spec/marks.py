@@ -1,9 +1,10 @@
 """The marks that can be put on an entry of an agent's `tools` or `agents`."""
 
 import copy
+import math
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar, cast, overload
+from dataclasses import dataclass, replace
+from typing import Any, Never, TypeAlias, TypeVar, cast, overload
 
 from orchestrator._records.errors import ConfigError
 from orchestrator._spec.contracts import ContractDescriptor
@@ -19,6 +20,90 @@ _Condition: TypeAlias = Callable[[dict[str, Any]], object | Awaitable[object]]
 class ApprovalRule:
     when: _Condition | None
     only: frozenset[str] | None
+
+
+ALWAYS = (ApprovalRule(None, None),)
+"""The rules under which every call needs approval."""
+
+
+@dataclass(frozen=True)
+class ToolOptions:
+    """What `tool` was given."""
+
+    name: str | None = None
+    description: str | None = None
+    timeout: float | None = None
+
+
+_NO_OPTIONS = ToolOptions()
+
+
+@overload
+def tool(
+    function: T,
+    /,
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    timeout: float | None = None,
+) -> T: ...
+@overload
+def tool(
+    *, name: str | None = None, description: str | None = None, timeout: float | None = None
+) -> Callable[[T], T]: ...
+def tool(
+    function: Any = None,
+    /,
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    timeout: float | None = None,
+    **unknown: Never,
+) -> Any:
+    """Give an entry of an agent's `tools` another name, another description or a time limit.
+
+        tools = [tool(fetch_v2, name="fetch", timeout=5), tool(lambda: TODAY, name="today")]
+
+    It can be a decorator, also of a method. It combines with `needs_approval`, `idempotent` and
+    `sequential` in any order.
+
+    Args:
+        function: A function, a method, an object, an `MCPTools`, or a pydantic-ai tool or toolset.
+        name: What snippets call it. For an entry with several functions, it names the namespace.
+        description: What the model is told, in place of the docstring.
+        timeout: The seconds that each call may run. It then raises `TimeoutError` in the snippet.
+            Waiting for approval, or for a `sequential` tool's turn, does not count.
+
+    Returns:
+        The marked tool. Your own code can still call it, with no time limit.
+
+    Raises:
+        ConfigError: An option is unknown, or its value is not valid.
+    """
+    given = {"name": name, "description": description, "timeout": timeout}
+    for option in unknown:
+        raise ConfigError(f"tool has no option '{option}'.{did_you_mean(option, given)}")
+    if not (name is None or (isinstance(name, str) and name.isidentifier())):
+        raise ConfigError(f"a tool's name must be an identifier, such as 'get_order', not {name!r}")
+    if not isinstance(description, str | None):
+        raise ConfigError(f"a tool's description must be text, not {description!r}")
+    is_number = isinstance(timeout, int | float) and not isinstance(timeout, bool)
+    if timeout is not None and not (is_number and 0 < timeout < math.inf):
+        raise ConfigError(f"a tool's timeout must be a positive number of seconds, not {timeout!r}")
+    if function is None:
+        return lambda decorated: tool(
+            decorated, name=name, description=description, timeout=timeout
+        )
+    if isinstance(function, str):
+        raise ConfigError(f"tool takes the function first: write tool(name={function!r})")
+    if isinstance(function, ContractDescriptor):
+        raise ConfigError(f"tool() is for tools, and {function.contract.name} is a contract")
+    changes: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
+    return mark(function, options=replace(options_in(marks_of(function)), **changes))
+
+
+def options_in(marks: Mapping[str, Any]) -> ToolOptions:
+    return cast(ToolOptions, marks.get("options", _NO_OPTIONS))
 
 
 @overload

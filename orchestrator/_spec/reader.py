@@ -6,7 +6,7 @@ import os
 import sys
 import types
 import typing
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -15,7 +15,6 @@ from orchestrator._spec.agent import Agent, CallSite
 from orchestrator._spec.agent_spec import AgentSpec, SubAgentSpec, Target
 from orchestrator._spec.budget import Budget
 from orchestrator._spec.config import Config
-from orchestrator._spec.context import Context
 from orchestrator._spec.contracts import (
     AgentOrContract,
     BoundContract,
@@ -24,15 +23,15 @@ from orchestrator._spec.contracts import (
     contracts_of,
 )
 from orchestrator._spec.marks import check_only
+from orchestrator._spec.names import check_names
+from orchestrator._spec.own_methods import check_methods, has_instructions
 from orchestrator._spec.placement import Placement, place
 from orchestrator._spec.pydantic_ai_agents import as_agent
 from orchestrator._spec.schema import Schema, schema_of
 from orchestrator._spec.settings import did_you_mean, given_fields
 from orchestrator._spec.tools import tool_from
-from sandbox.embedding import HostFunction, check_name, marks_of, without_marks
+from sandbox.embedding import marks_of, without_marks
 
-_RESERVED = ("AgentTool", "finish")
-_NATIVE_RESERVED = ("run_code", "final_result")
 _DEFINITION = ("tools", "agents", "returns", "budget", "config")
 
 
@@ -80,7 +79,7 @@ class _Reader:
         spec = self._specs[key] = AgentSpec(
             agent=agent,
             name=kind.__name__,
-            instruction=_instruction(kind),
+            instruction=_instruction(agent),
             config=config,
             own_settings=set(own),
             tools=[tool_from(entry) for entry in _attribute(agent, "tools", Sequence) or ()],
@@ -95,7 +94,7 @@ class _Reader:
             self._marked_sub_agent(entry, config)
             for entry in _attribute(agent, "agents", Sequence) or ()
         ]
-        _check_names(spec, sub_agents)
+        check_names(spec, sub_agents)
         spec.sub_agents = {each.name: each for each in sub_agents}
         _check_methods(spec, kind)
         _check_imports(spec)
@@ -121,7 +120,8 @@ class _Reader:
         check_only(sub_agent.name, sub_agent.marks, sub_agent.contracts)
         for marks in (sub_agent.marks, *(each.marks for each in sub_agent.contracts.values())):
             for name in marks.keys() - {"approval"}:
-                raise ConfigError(f"{name}() is for tools, and {sub_agent.name} is an agent")
+                written = "tool" if name == "options" else name
+                raise ConfigError(f"{written}() is for tools, and {sub_agent.name} is an agent")
         return sub_agent
 
     def _sub_agent(self, entry: Any, caller: Config) -> SubAgentSpec:
@@ -191,11 +191,16 @@ def _instances_may_differ(kind: type[Agent]) -> bool:
     return has_init or any(isinstance(getattr(kind, name), property) for name in _DEFINITION)
 
 
-def _instruction(kind: type[Agent]) -> str:
+def _instruction(agent: Any) -> str:
+    kind = class_of(agent)
     for base in kind.__mro__:
         if base is not Agent and issubclass(base, Agent) and (base.__doc__ or "").strip():
             return inspect.cleandoc(base.__doc__ or "")
-    raise ConfigError(f"{kind.__name__} needs a docstring: that is the agent's instruction")
+    if has_instructions(agent):
+        return ""
+    raise ConfigError(
+        f"{kind.__name__} needs a docstring, or `instructions`: that is what its model is told"
+    )
 
 
 def _layered(settings: dict[str, Any], site: CallSite | None, caller: Config | None) -> Config:
@@ -224,39 +229,6 @@ def _chosen(contracts: dict[str, Contract], site: CallSite, agent: str) -> dict[
         for name, contract in contracts.items()
         if (only is None or name in only) and name not in (exclude or ())
     }
-
-
-def _check_names(spec: AgentSpec, sub_agents: list[SubAgentSpec]) -> None:
-    fix = "Rename it, or give a sub-agent another name with delegate_to(..., alias=...)."
-    owners = [(tool.name, "a tool") for tool in spec.tools]
-    owners += [(each.name, "a sub-agent") for each in sub_agents]
-    native = [
-        (f"{each.name}_{name}", "a contract") for each in sub_agents for name in each.contracts
-    ]
-    helper = ["help"] if spec.config.tool_docs == "on_demand" else []
-    for names, reserved in ((owners, (*_RESERVED, *helper)), (native, _NATIVE_RESERVED)):
-        taken = dict.fromkeys(reserved, "a built-in")
-        for name, owner in names:
-            if name in taken:
-                raise ConfigError(
-                    f"in {spec.name}, '{name}' names {taken[name]} and {owner}. {fix}"
-                )
-            taken[name] = owner
-    try:
-        for name in _written_names(spec, sub_agents):
-            check_name(name, spec.config.language or "python")
-    except ValueError as error:
-        raise ConfigError(f"in {spec.name}, {error}. {fix}") from None
-
-
-def _written_names(spec: AgentSpec, sub_agents: list[SubAgentSpec]) -> Iterable[str]:
-    for tool in spec.tools:
-        yield tool.name
-        for function in tool.functions:
-            yield from function.name.split(".")
-    for each in sub_agents:
-        yield each.name
-        yield from each.contracts
 
 
 def _check_imports(spec: AgentSpec) -> None:
@@ -290,21 +262,4 @@ def _check_methods(spec: AgentSpec, kind: type[Agent]) -> None:
             raise ConfigError(
                 f"{spec.name}() cannot be made ({error}): list an instance in place of the class"
             ) from None
-    for method, argument in (("handle", "task"), ("guard", "code")):
-        if marks_of(getattr(spec.agent, method, None)):
-            raise ConfigError(
-                f"{spec.name}.{method} cannot be marked: list needs_approval({spec.name}) in its "
-                "caller's `agents`"
-            )
-        try:
-            if function := getattr(spec.agent, method, None):
-                needs_self = spec.agent is kind and inspect.isfunction(
-                    inspect.getattr_static(kind, method)
-                )
-                bound = types.MethodType(function, kind) if needs_self else function
-                signature = HostFunction(method, bound, Context).signature
-                inspect.Signature(signature.parameters).bind(argument)
-        except TypeError as error:
-            raise ConfigError(
-                f"{spec.name}.{method} must take (self, {argument}): {error}"
-            ) from None
+    check_methods(spec.agent)

@@ -1,6 +1,7 @@
 """Reads the entries of an agent's `tools`, and names them as snippets call them."""
 
 import inspect
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -12,7 +13,7 @@ from orchestrator._records.errors import ConfigError
 from orchestrator._spec.agent import Agent
 from orchestrator._spec.context import Context
 from orchestrator._spec.human import HumanTool
-from orchestrator._spec.marks import check_only
+from orchestrator._spec.marks import check_only, options_in
 from sandbox import Image
 from sandbox.embedding import CallFailed, HostFunction, marks_of, without_marks
 
@@ -20,7 +21,7 @@ Language: TypeAlias = Literal["lua", "python"]
 
 
 class SchemaFunction(Protocol):
-    """A function of another process, described by JSON Schemas."""
+    """A function of another process or of another library, described by JSON Schemas."""
 
     name: str
     description: str
@@ -32,10 +33,17 @@ class SchemaFunction(Protocol):
         """Return the arguments by name, as they would be sent, or raise `TypeError`."""
 
     async def call(
-        self, args: list[Any], kwargs: dict[str, Any], language: Language, supplied: object = None
+        self, arguments: dict[str, Any], context: Context, approved: bool = False
     ) -> object:
-        """Return the result, which may be a `ValueWithNote`, or raise `CallFailed`."""
+        """Call it with what `bind` returned, and return the result or raise `CallFailed`.
 
+        The result may be a `ValueWithNote`. If no person has `approved` the call, it may also be
+        `NEEDS_APPROVAL`.
+        """
+
+
+NEEDS_APPROVAL = object()
+"""What a function returns if it will do its work only once a person has approved the call."""
 
 Function: TypeAlias = HostFunction | SchemaFunction
 
@@ -57,9 +65,13 @@ class SessionExpired(CallFailed):
 class ServerFunctions(list[SchemaFunction]):
     """A server's functions, and its instructions on how to use them."""
 
-    def __init__(self, functions: Iterable[SchemaFunction] = (), instructions: str = "") -> None:
+    def __init__(
+        self, functions: Iterable[SchemaFunction] = (), instructions: str = "", mistake: str = ""
+    ) -> None:
         super().__init__(functions)
         self.instructions = instructions
+        self.mistake = mistake
+        """Says so if the user named a tool that the server does not have."""
 
 
 class ToolServer(ABC):
@@ -78,6 +90,7 @@ class Tool:
     """One entry of `tools`."""
 
     name: str
+    """It is empty for a toolset whose functions are in no namespace."""
     functions: Sequence[Function]
     is_namespace: bool = False
     description: str = ""
@@ -86,58 +99,82 @@ class Tool:
     holder: object = None
     """For a namespace, the object that has its functions."""
     marks: Mapping[str, Any] = field(default_factory=dict)
-    """The marks on a namespace as a whole. A function's own are in its `marks`."""
+    """The marks on a namespace or a toolset as a whole. A function's own are in its `marks`."""
+    toolset: Any = None
+    """A pydantic-ai toolset or tool. Each conversation asks it for its functions."""
+
+    @property
+    def global_names(self) -> list[str]:
+        return [self.name] if self.name else [function.name for function in self.functions]
 
 
 def tool_from(listed: object) -> Tool:
     tool = _tool_from(listed)
-    if not tool.server:  # a server's functions are checked once it has listed them
+    if not tool.server and tool.toolset is None:  # those are checked once they have been listed
         check_marks(tool)
     return tool
 
 
 def check_marks(tool: Tool) -> None:
-    check_only(tool.name, tool.marks, (f.name.partition(".")[2] for f in tool.functions))
+    members = (function.name.rpartition(".")[2] for function in tool.functions)
+    check_only(tool.name or type(tool.toolset).__name__, tool.marks, members)
     for function in tool.functions:
         check_only(function.name, function.marks, ())
 
 
 def _tool_from(listed: object) -> Tool:
-    entry = without_marks(listed)
+    entry, marks = without_marks(listed), marks_of(listed)
+    options = options_in(marks)
     if isinstance(entry, Agent) or (isinstance(entry, type) and issubclass(entry, Agent)):
         raise ConfigError(f"{entry!r} is an agent: list it in `agents`, not in `tools`")
     if isinstance(entry, type):
         raise ConfigError(f"the tool {entry.__name__} is a class: list {entry.__name__}() instead")
     if isinstance(entry, ToolServer):
-        return Tool(entry.name, [], True, server=entry, holder=entry, marks=marks_of(listed))
+        name, description = options.name or entry.name, options.description or ""
+        return Tool(name, [], True, description, server=entry, holder=entry, marks=marks)
     if type(entry).__module__.startswith("mcp."):
         raise ConfigError(
             'an MCP server needs a name for its functions: list MCPTools("Name", server), from '
             "orchestrator.mcp"
         )
+    # A program that has one of these has imported pydantic-ai, and no other should have to.
+    pydantic_ai: Any = sys.modules.get("pydantic_ai")
+    if pydantic_ai and isinstance(entry, pydantic_ai.Tool | pydantic_ai.AbstractToolset):
+        is_namespace = bool(options.name) and not isinstance(entry, pydantic_ai.Tool)
+        name, description = options.name or "", options.description or ""
+        return Tool(name, [], is_namespace, description, holder=entry, marks=marks, toolset=entry)
     if callable(entry):
-        name = getattr(original(entry), "__name__", type(entry).__name__)
+        name = options.name or getattr(original(entry), "__name__", type(entry).__name__)
         if name == "<lambda>":
-            raise ConfigError("a lambda has no name to be called by: define the tool with `def`")
+            raise ConfigError(
+                "a lambda has no name to be called by: define the tool with `def`, or list "
+                'tool(lambda ..., name="...")'
+            )
         owner = getattr(original(entry), "__self__", None)
         return Tool(
             name,
             [_function(name, cast(Callable[..., Any], listed))],
             asks_a_person=isinstance(owner, HumanTool),
         )
-    name = type(entry).__name__
-    methods = [
-        _function(f"{name}.{member}", getattr(entry, member))
-        for member in dir(entry)
-        if _is_own_method(entry, member)
-    ]
-    if not methods:
+    name = options.name or type(entry).__name__
+    if not (methods := _methods_of(entry, name)):
         raise ConfigError(
             f"the tool {entry!r} must be a function, or an object with public methods"
         )
-    description = inspect.cleandoc(type(entry).__doc__ or "")
-    asks_a_person = isinstance(entry, HumanTool)
-    return Tool(name, methods, True, description, None, asks_a_person, entry, marks_of(listed))
+    description = inspect.cleandoc(options.description or type(entry).__doc__ or "")
+    return Tool(name, methods, True, description, None, isinstance(entry, HumanTool), entry, marks)
+
+
+def _methods_of(entry: object, namespace: str) -> list[HostFunction]:
+    methods: dict[str, HostFunction] = {}
+    for member in dir(entry):
+        if _is_own_method(entry, member):
+            method = getattr(entry, member)
+            name = f"{namespace}.{options_in(marks_of(method)).name or member}"
+            if name in methods:
+                raise ConfigError(f"two methods of {namespace} are both named {name}")
+            methods[name] = _function(name, method)
+    return list(methods.values())
 
 
 def original(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -20,6 +20,7 @@ class CallFailed(SandboxError):
         error: The snippet gets this exception's type name and message, and no traceback.
 
     Attributes:
+        error: The exception that was passed in.
         reply: The message that carries the error to the guest.
     """
 
@@ -35,6 +36,7 @@ class CallFailed(SandboxError):
             "Exception",
         )
         message = sendable(cut(str(error), bounds.MESSAGE_LENGTH))
+        self.error = error
         self.reply = Raise(type(error).__name__, base, message)
         super().__init__(f"{type(error).__name__}: {message}")
 

@@ -110,18 +110,21 @@ class HostFunction:
         except (Exception, SystemExit) as error:
             raise CallFailed(error) from error
 
-    async def call_bound(self, arguments: dict[str, Any], supplied: object = None) -> object:
+    async def call_bound(
+        self, arguments: dict[str, Any], supplied: object = None, *, has_turn: bool = False
+    ) -> object:
         """Take the second step of `call`, and return what that returns.
 
         Args:
             arguments: What `bind_call` returned.
             supplied: As for `call`.
+            has_turn: Whether the caller has already waited for a `sequential` function's turn.
 
         Raises:
             CallFailed: The function raised.
         """
         try:
-            if "sequential" not in self.marks:
+            if has_turn or "sequential" not in self.marks:
                 return await self._result(arguments, supplied)
             async with one_at_a_time(self.function):
                 return await self._result(arguments, supplied)

@@ -23,11 +23,17 @@ class AgentRegistry:
         named = [agent for agent in self._agents if class_of(agent).__name__ == reference.agent]
         if not named:
             raise ConfigError(
-                f"{reference.agent} is not served. Its file has: {', '.join(self.names)}."
+                f"{reference.agent} is not served. Its file has: {', '.join(self.names)}. A worker "
+                "serves the agents that its file defines and gives a name at its top level."
             )
         classes = [agent for agent in named if isinstance(agent, type)]
         instances = [agent for agent in named if not isinstance(agent, type)]
         found = instances if reference.is_instance or not classes else classes
+        if found is classes and len(found) > 1:
+            raise ConfigError(
+                f"the worker's file has {len(found)} agents that are named {reference.agent}: give "
+                "each a name of its own"
+            )
         if len(found) != 1:
             raise ConfigError(
                 f"an instance of {reference.agent} was asked for. Instances do not travel, so the "

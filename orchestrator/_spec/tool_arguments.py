@@ -1,11 +1,13 @@
-"""Checks an MCP tool's arguments as far as we can, and leaves the rest to the server."""
+"""Checks arguments against the JSON Schema of an MCP or pydantic-ai tool, as far as we can.
+
+The rest is left to the tool's server, or to its own validator.
+"""
 
 import functools
 import json
 from contextlib import suppress
 from typing import Any
 
-from orchestrator._mcp.sizes import HOW_SIZE_IS_COUNTED, json_size
 from orchestrator._spec.inputs import by_name
 from orchestrator._spec.json_checker import JsonChecker, Uncheckable
 from orchestrator._spec.json_schemas import (
@@ -18,8 +20,10 @@ from orchestrator._spec.json_schemas import (
     rewrite,
     with_definitions_apart,
 )
+from orchestrator._spec.json_sizes import HOW_SIZE_IS_COUNTED, json_size
 from sandbox.embedding import Mismatch, pause, sendable, to_plain
 
+DEFAULT_MAX_SIZE = 100_000
 _TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _SIZES = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
@@ -28,7 +32,7 @@ _encode = json.JSONEncoder(allow_nan=False).encode
 
 
 class ToolArguments:
-    """Turns a snippet's arguments into an MCP tool's. The server has the last word on them."""
+    """Turns a snippet's arguments into JSON data for a tool, which has the last word on them."""
 
     def __init__(self, name: str, schema: Json, max_size: int | None) -> None:
         self._name = name
