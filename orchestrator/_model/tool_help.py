@@ -1,5 +1,7 @@
 """What an agent with `tool_docs="on_demand"` is told: a short index, and the answers of `help`."""
 
+import heapq
+import itertools
 import re
 from collections.abc import Iterable, Sequence
 
@@ -17,6 +19,7 @@ _ANSWER_LENGTH = 20_000
 """How many characters `help` may answer with, unless it was asked about one function."""
 _MATCHES, _MATCHES_IN_FULL, _MATCH_LENGTH = 10, 3, 2_000
 _TOPICS, _TOPICS_WITHOUT_A_NAMESPACE = 15, 80
+_NAMES_COMPARED = 50
 _LIKE_A_NAME = re.compile(r"\S*(?:[._]|[a-z][A-Z])\S*")
 
 
@@ -52,10 +55,21 @@ def look_up(spec: AgentSpec, language: str, query: str | None) -> str:
             f"there is no function that matches '{query[:100]}'. Try other words, or ask for help "
             "with no words to see what there is."
         )
+    suggestion = did_you_mean(query, _nearest_names(query, functions))
     raise LookupError(
-        f"there is no function '{query[:100]}'.{did_you_mean(query, (f.name for f in functions))} "
-        "To search, give help a few plain words."
+        f"there is no function '{query[:100]}'.{suggestion} To search, give help a few plain words."
     )
+
+
+def _nearest_names(query: str, functions: Sequence[Function]) -> list[str]:
+    """Pick names by the pairs of letters that they share, since a close comparison is slow."""
+    pairs = set(itertools.pairwise(query[:100]))
+
+    def distance(name: str) -> int:
+        pause()
+        return len(pairs.symmetric_difference(itertools.pairwise(name[:100])))
+
+    return heapq.nsmallest(_NAMES_COMPARED, (each.name for each in functions), key=distance)
 
 
 def _matches(functions: Sequence[Function], language: str, dataframes: bool) -> str:

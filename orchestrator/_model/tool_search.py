@@ -11,9 +11,9 @@ from sandbox.embedding import pause
 
 _FIELD_LENGTH = 1000
 _QUERY_LENGTH = 300
-_SATURATION = 1.2
+_SATURATION = 2.5
 _LENGTH_EFFECT = 0.6
-_RELATED_WEIGHT = 0.6
+_RELATED_WEIGHT = 0.85
 _SHORTEST_PREFIX = 4
 # Chinese and Japanese have no spaces, so each of their characters is a word.
 _WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\d_\u3040-\u30ff\u3400-\u9fff]+|\d+")
@@ -97,9 +97,9 @@ class SearchIndex:
         """Return the positions of the documents that match best, with the best first."""
         scores: dict[int, float] = defaultdict(float)
         matched = set[str]()
-        for stem in dict.fromkeys(map(_stem, words_in(query[:_QUERY_LENGTH]))):
+        for word in dict.fromkeys(words_in(query[:_QUERY_LENGTH])):
             best: dict[int, float] = {}  # a word counts once, however many of its forms match
-            for form, weight in self._forms_of(stem):
+            for form, weight in self._forms_of(word):
                 matched.add(form)
                 for index, score in self._scores_for(form):
                     best[index] = max(best.get(index, 0), weight * score)
@@ -112,14 +112,15 @@ class SearchIndex:
             scores[index] *= 1 + len(name & matched) / (2 * len(name) or 1)
         return heapq.nsmallest(count, scores, key=lambda index: (-scores[index], index))
 
-    def _forms_of(self, stem: str) -> Iterator[tuple[str, float]]:
-        """Yield the stem, the verbs that mean the same, and the longer words that it begins."""
+    def _forms_of(self, word: str) -> Iterator[tuple[str, float]]:
+        """Yield its stem, the verbs that mean the same, and the longer words that it begins."""
+        stem = _stem(word)
         yield stem, 1
         for group in _VERB_GROUPS:
             yield from ((other, _RELATED_WEIGHT) for other in group if stem in group)
-        for known in self._postings if len(stem) >= _SHORTEST_PREFIX else ():
+        for known in self._postings if len(word) >= _SHORTEST_PREFIX else ():
             pause()
-            if known.startswith(stem):
+            if known.startswith(word):
                 yield known, _RELATED_WEIGHT
 
     def _scores_for(self, stem: str) -> Iterator[tuple[int, float]]:

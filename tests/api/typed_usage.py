@@ -3,6 +3,7 @@
 A checker must report each line that is marked `# error`, and no other.
 """
 
+from collections.abc import Awaitable, Callable
 from typing import Any, Generic, TypeVar, assert_type
 
 from pydantic import BaseModel
@@ -19,8 +20,11 @@ from orchestrator import (
     Outcome,
     RunOptions,
     Submission,
+    ToolCall,
     delegate_to,
     delegation,
+    needs_approval,
+    tool,
 )
 from orchestrator.testing import ScriptedModel
 
@@ -95,6 +99,31 @@ async def options(orc: Orchestrator) -> None:
     await orc.pipeline([(Seller, "x")], delegation=False)  # error
     orchestrator.run(Seller, "x", sandbox_timeuot=3)  # error
     Config(max_iteration=3)  # error
+
+
+@tool(name="price", timeout=5)
+def price_of(item: str) -> int:
+    return len(item)
+
+
+async def audit(call: ToolCall, proceed: Callable[[], Awaitable[Any]]) -> Any:
+    assert_type(call.arguments, dict[str, Any])
+    return await proceed()
+
+
+def definitions() -> None:
+    assert_type(price_of("bolt"), int)
+    assert_type(tool(needs_approval(price_of), description="Prices.")("bolt"), int)
+    price_of(3)  # error
+    typed = Agent.define("Typed", "You quote.", returns=Quote, tools=[price_of])
+    assert_type(orchestrator.run(typed, "x", around_tool_call=audit).unwrap(), Quote)
+    assert_type(orchestrator.run(Seller.define("Heir", "You quote."), "x").unwrap(), Quote)
+    from_row = Agent.define(
+        "Row", "You quote.", returns={"type": "object"}, config={"vision": False}
+    )
+    assert_type(orchestrator.run(from_row, "x").unwrap(), Any)
+    orchestrator.run(Agent.define("Plain", "You talk."), "x")
+    orchestrator.run(Seller, "x", around_tool_call=price_of)  # error
 
 
 def annotations(anything: object, chat: Chat, bare: Outcome, typed: Outcome[Quote]) -> None:
