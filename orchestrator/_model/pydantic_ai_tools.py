@@ -29,6 +29,7 @@ from sandbox.embedding import (
     call_function,
     cut,
     in_slices,
+    marks_of,
     pause,
     split_images,
     to_plain,
@@ -81,7 +82,7 @@ class OpenToolset:
         self.run = replace(self.run, run_step=self.run.run_step + 1)
         self.toolset = await self.toolset.for_run_step(self.run)
         self.tools = await self.toolset.get_tools(self.run)
-        definitions = [(name, tool.tool_def) for name, tool in self.tools.items()]
+        definitions = [(name, t.tool_def, _function_behind(t)) for name, t in self.tools.items()]
         if definitions != self._definitions:
             self._functions, self._definitions = await in_slices(self._read), definitions
         entry = self._entry
@@ -110,6 +111,14 @@ def _text_of(instructions: Any) -> str:
     return "\n\n".join(str(getattr(part, "content", part)) for part in parts if part).strip()
 
 
+def _function_behind(tool: Any) -> object:
+    """Find the user's function, which may have a mark of ours, as in `Tool(needs_approval(f))`."""
+    while hasattr(tool, "source_tool"):  # a combined toolset wraps the tools of its parts
+        tool = tool.source_tool
+    schema = getattr(getattr(tool, "call_func", None), "__self__", None)
+    return getattr(schema, "function", None)
+
+
 class _Function:
     def __init__(
         self, name: str, own_name: str, description: str | None, source: OpenToolset
@@ -125,9 +134,12 @@ class _Function:
         self.inputs = definition.parameters_json_schema
         self.returns = definition.return_schema or None
         hints = definition.annotations
-        marks: dict[str, Any] = {"approval": ALWAYS} if definition.kind == "unapproved" else {}
-        may_repeat = hints and (hints.idempotent or hints.read_only)
-        self.marks: Mapping[str, Any] = marks | ({"idempotent": True} if may_repeat else {})
+        marks = dict(marks_of(_function_behind(source.tools[own_name])))
+        if definition.kind == "unapproved":
+            marks["approval"] = ALWAYS
+        if hints and (hints.idempotent or hints.read_only):
+            marks["idempotent"] = True
+        self.marks: Mapping[str, Any] = marks
         self._own_name = own_name
         self._source = source
         self._arguments = ToolArguments(name, self.inputs, DEFAULT_MAX_SIZE)
@@ -180,8 +192,9 @@ class _Function:
             tool_call_approved=approved,
             max_retries=tool.max_retries,
         )
+        runs_alone = tool.tool_def.sequential or "sequential" in self.marks
         try:
-            async with source.barrier.turn(alone=tool.tool_def.sequential):
+            async with source.barrier.turn(alone=runs_alone):
                 # Otherwise pydantic-ai waits for a sync tool's thread, past any deadline.
                 with abandon_threads_on_cancel():
                     if check := tool.args_validator_func:

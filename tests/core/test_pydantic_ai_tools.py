@@ -222,6 +222,7 @@ def wires(sent):
         "raised": Tool(careful_wire, name="wire"),
         "args_validator": Tool(wire, args_validator=check),
         "needs_approval": needs_approval(Tool(wire)),
+        "inside": CombinedToolset([FunctionToolset([needs_approval(wire)]).renamed({})]),
         "only": needs_approval(FunctionToolset([wire, add]), only=["wire"]),
         "both": needs_approval(Tool(careful_wire, name="wire")),
         "despite when": needs_approval(Tool(wire, requires_approval=True), when=lambda _: False),
