@@ -143,8 +143,8 @@ def test_the_exports_are_the_promised_ones():
     assert " ".join(orchestrator.__all__) == (
         "Agent ApprovalRequest Budget BudgetExceeded Cancel Chat Config ConfigError Context "
         "HumanTool InvalidResult Node Ok Orchestrator OrchestratorError Outcome OutcomeError "
-        "QueueFull RateLimit Reason RunOptions StoreError Submission ToolCall Usage delegate_to "
-        "delegation idempotent needs_approval register_rates run sequential tool"
+        "QueueFull RateLimit Reason RunOptions StoreError Stream Submission ToolCall Usage "
+        "delegate_to delegation idempotent needs_approval register_rates run sequential tool"
     )
     exported = [getattr(orchestrator, name) for name in orchestrator.__all__]
     errors = [kind for kind in exported if isinstance(kind, type) and issubclass(kind, Exception)]
