@@ -16,6 +16,7 @@ from orchestrator._core.delegator import Delegator
 from orchestrator._core.mailbox import Mailbox
 from orchestrator._core.scope import Scope
 from orchestrator._core.snippet_images import with_earlier_parts
+from orchestrator._core.toolsets import Toolsets
 from orchestrator._core.turn_state import SNIPPET, TurnState
 from orchestrator._core.workspace import Workspace
 from orchestrator._limits.tree_memory import cancelling_if_refused
@@ -58,6 +59,7 @@ class Conversation:
         self._checkpointer = caller.run.checkpointer
         self._instance: Any = None
         self._executor = CodeExecutor()
+        self._toolsets = Toolsets(self._runtime.spawn, context, id)
         self._sub_agents: dict[str, Mailbox] = {}
         self.turn: TurnState | None = None
         """Its latest turn, which may have ended."""
@@ -147,6 +149,7 @@ class Conversation:
         self._workspace.close()
         await abort_all(self._sub_agents.values())
         await self._records.close_paused_agents()
+        await self._toolsets.close()
         self._checkpointer.record_closed(self.id)
 
     @property
@@ -172,8 +175,8 @@ class Conversation:
         )
 
     async def connected_spec(self) -> AgentSpec:
-        """Return its spec, with the functions of its tool servers filled in."""
-        return await self._runtime.tool_servers.connected(self.spec)
+        """Return its spec, with the functions of its tool servers and toolsets filled in."""
+        return await self._toolsets.filled_in(await self._runtime.tool_servers.connected(self.spec))
 
     async def prompt(self) -> "Prompt":
         from orchestrator._model.prompt import prompt_for
