@@ -22,7 +22,7 @@ from pydantic_ai.models import Model, ModelRequestParameters
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.usage import RequestUsage
 
-from orchestrator._model import attachments
+from orchestrator._model import attachments, summaries
 
 __all__ = ["Request", "ScriptedModel", "code", "tool_call"]
 
@@ -114,6 +114,8 @@ class ScriptedModel(Model):
             request fails.
         tokens: The input tokens and output tokens that each request is billed for.
         name: The model's name, under which `register_rates` can give it a price.
+        summary: The reply to each request for a summary of a long conversation. It is text, an
+            exception or a function. Such a request uses up none of `replies`.
     """
 
     def __init__(
@@ -122,10 +124,14 @@ class ScriptedModel(Model):
         repeat: bool = False,
         tokens: tuple[int, int] = (0, 0),
         name: str = "scripted",
+        summary: str | Exception | Callable[[Request], Any] = "(A scripted summary.)",
     ) -> None:
         super().__init__()
         self.requests: list[Request] = []
-        """Every request so far, from all conversations, in the order in which they came."""
+        """Every request for one of the replies, from all conversations, in the order of arrival."""
+        self.summary_requests: list[Request] = []
+        """Every request for a summary. These are not in `requests`."""
+        self._summary = summary
         self._replies = replies
         self._repeat = repeat
         self._tokens = tokens
@@ -165,9 +171,13 @@ class ScriptedModel(Model):
         latest = messages[-1]
         assert isinstance(latest, ModelRequest)
         tools = list(model_request_parameters.tool_defs)
-        request = Request(latest.instructions or "", messages, tools, dict(model_settings or {}))
-        self.requests.append(request)
-        reply: Any = self._next(latest.conversation_id, request)
+        settings = dict(model_settings or {})
+        for_answers = [tool.name for tool in model_request_parameters.output_tools]
+        allowed = for_answers if settings.get("tool_choice") == "none" else tools
+        request = Request(latest.instructions or "", messages, allowed, settings)
+        is_summary = summaries.IS_SUMMARY in (latest.metadata or {})
+        (self.summary_requests if is_summary else self.requests).append(request)
+        reply: Any = self._summary if is_summary else self._next(latest.conversation_id, request)
         if callable(reply):
             reply = reply(request)
             reply = await reply if inspect.isawaitable(reply) else reply

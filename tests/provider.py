@@ -39,6 +39,7 @@ class Reply:
 class Failure:
     status: int
     headers: dict = field(default_factory=lambda: {"retry-after-ms": "1"})
+    body: dict | None = None
 
 
 HANG_UP = object()
@@ -353,7 +354,7 @@ class _Handler(BaseHTTPRequestHandler):
                 reply = Reply(calls=reply)
         if isinstance(reply, Failure):
             error = {"code": reply.status, "type": "api_error", "message": "try later"}
-            return self._send(reply.status, {"error": error}, reply.headers)
+            return self._send(reply.status, reply.body or {"error": error}, reply.headers)
         server.billed.append(request)
         if reply is HANG_UP:
             return None

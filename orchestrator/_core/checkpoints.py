@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from orchestrator._core.call_records import CallRecord
 from orchestrator._limits.ledger import Ledger
+from orchestrator._model.compaction_state import Compaction
 from orchestrator._records.approvals import ApprovalRequest
 from orchestrator._records.trace import Node
 from orchestrator._spec.agent_spec import Target
@@ -55,6 +56,8 @@ class TurnProgress:
     made_files: Sequence[str] = ()
     shut_down: bool = False
     """Whether the orchestrator was closed in the middle of the turn."""
+    asked_to_answer: bool = False
+    """Whether the model has been told that it has no steps left."""
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,7 @@ class Checkpoint:
     pending: Sequence[ApprovalRequest] = ()
     calls: dict[str, CallRecord] = field(default_factory=dict)
     """This is filled in only by `claim`. Each record is written by itself, by `record_call`."""
+    compaction: Compaction | None = None
 
 
 @dataclass(frozen=True)

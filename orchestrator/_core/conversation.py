@@ -21,7 +21,13 @@ from orchestrator._core.workspace import Workspace
 from orchestrator._limits.tree_memory import cancelling_if_refused
 from orchestrator._limits.turn_budgets import TurnBudgets
 from orchestrator._model import feedback
-from orchestrator._records.errors import CancelCall, InvalidResult, OrchestratorError, Paused
+from orchestrator._records.errors import (
+    CancelCall,
+    ConfigError,
+    InvalidResult,
+    OrchestratorError,
+    Paused,
+)
 from orchestrator._records.media import parts_of
 from orchestrator._records.reason import Reason
 from orchestrator._records.snippet import ExecutedSnippet
@@ -88,9 +94,17 @@ class Conversation:
 
     async def begin_from(self, messages: Any) -> None:
         """Take on a history that the host gave, before the first turn."""
-        from orchestrator._model.history import History
+        from orchestrator._model.given_history import history_from
 
-        self.history = History(self.id, messages)
+        spec = self.spec
+        if not spec.uses_model:
+            raise ConfigError(f"{spec.name} has `handle` and no model, so it cannot take messages")
+        needs_tools = spec.config.language or self._returns or spec.contract_targets()
+        has_tools = spec.config.protocol == "tools" and bool(needs_tools)
+        if history := await in_slices(history_from, messages, self.id, has_tools):
+            with cancelling_if_refused():
+                self.memory.take(history.uncounted_bytes)
+            self.history, history.uncounted_bytes = history, 0
 
     def add_lasting(self, attachments: Attachments) -> None:
         self._workspace.add_lasting(self.spec, attachments)
@@ -169,6 +183,7 @@ class Conversation:
             self._workspace.lasting,
             self._executor.log,
             turn.pending if turn else (),
+            compaction=self.history.compaction if self.history else None,
         )
 
     async def connected_spec(self) -> AgentSpec:
@@ -298,13 +313,16 @@ class Conversation:
         if not turn.progress.by_model:
             task, images = await in_slices(split_images, task)
             task = task if scope.depth == 0 else await self._counted_text(task)
-            if description := self._workspace.take_description():
-                self.history.say(description)
-            self.history.add_task(task, images if self.spec.config.vision else ())
+            shown = images if self.spec.config.vision else ()
+            describes_lasting = bool(self._workspace.lasting.description)
+            self.history.add_task(task, shown, self._workspace.take_description())
+            if describes_lasting:
+                self.history.keep_description()
             turn.progress.by_model = True
         return Turn(
             config=self.spec.config,
             prompt=prompt,
+            parameters=prompt.parameters_for(model.client.model, added),
             model=model,
             history=self.history,
             delegator=delegator,

@@ -54,6 +54,7 @@ class RestoredConversation(Conversation):
             from orchestrator._model.history import History  # only now, as it loads pydantic-ai
 
             self.history = History(self.id, checkpoint.messages)
+            self.history.compaction = checkpoint.compaction or self.history.compaction
         lost = await self._checkpointer.unanswered(checkpoint) if self.history else {}
         if turn and turn.is_waiting:
             turn.pending, turn.lost_messages = list(checkpoint.pending), lost

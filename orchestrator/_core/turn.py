@@ -1,20 +1,23 @@
 """The main loop: ask the model, do what it says, tell it what happened, until it answers."""
 
 import itertools
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pydantic_ai.messages import ModelMessage, ModelResponse, ToolCallPart
+from pydantic_ai.messages import ModelResponse, ToolCallPart
+from pydantic_ai.models import ModelRequestParameters
 
 from orchestrator._core.agent_tool import as_pair
+from orchestrator._core.compactor import Compactor
 from orchestrator._core.delegator import Delegator
 from orchestrator._core.model_requests import MeteredModel
+from orchestrator._core.prompt_fitter import PromptFitter
 from orchestrator._core.scope import Scope
 from orchestrator._core.turn_state import CONTRACTS, TurnState
 from orchestrator._limits.tree_memory import cancelling_if_refused
-from orchestrator._model import attachments, feedback, fences, replies
+from orchestrator._model import feedback, fences, last_request, replies
 from orchestrator._model.history import History
 from orchestrator._model.prompt import FINAL_RESULT, RUN_CODE, Prompt
 from orchestrator._records.errors import CancelCall, Paused
@@ -52,6 +55,8 @@ class Turn:
 
     config: Config
     prompt: Prompt
+    parameters: ModelRequestParameters
+    """Those of the prompt, with the instructions for this turn."""
     model: MeteredModel
     history: History
     delegator: Delegator
@@ -73,19 +78,61 @@ class Turn:
                 if answer := steps[-1].answer:
                     return answer.value
                 self._count(steps)
-            taken = progress.iterations
-            message = f"The agent took all its {taken} steps (max_iterations) and gave no answer."
-            raise CancelCall(Reason("reached_max_iterations", message))
+            if self.config.answer_at_max_iterations:
+                return await self._last_answer()
+            raise self._out_of_steps()
 
-    async def _ask_model(self) -> ModelResponse:
+    def _out_of_steps(self, *details: str) -> CancelCall:
+        taken = self.state.progress.iterations
+        message = f"The agent took all its {taken} steps (max_iterations) and gave no answer."
+        return CancelCall(Reason("reached_max_iterations", " ".join([message, *details])))
+
+    async def _last_answer(self) -> Any:
+        """Ask once more, for an answer alone. Nothing else in the reply is acted on."""
+        self.scope.node.details["reached_max_iterations"] = True
+        if not self.state.progress.asked_to_answer:
+            self.state.progress.asked_to_answer = True
+            self.history.say(last_request.note(self.prompt))
+        settings = last_request.settings(self.config, self.prompt)
+        response = self.history.open_response or await self._ask_model(settings)
+        if refusal := replies.refusal(response):
+            raise CancelCall(refusal)
+        try:
+            answer = last_request.answer_in(response, self.config, self.prompt)
+        except CancelCall as cancel:
+            step = _failed(cancel.reason.message)
+        else:
+            step = await self._answer(answer)
+        if not step.answer:
+            self.history.reject(last_request.NOT_TAKEN)
+            raise self._out_of_steps(step.failure.message if step.failure else "")
+        for call in self.history.unanswered:
+            is_answer = call.tool_name == FINAL_RESULT
+            self.history.answer(call, step.report if is_answer else last_request.NOT_TAKEN)
+        return step.answer.value
+
+    async def _ask_model(self, settings: Mapping[str, Any] | None = None) -> ModelResponse:
         self._report_lost_casts()
         self._count_memory()
         await self.save()
-        try:
-            response = await self._request(self.history.messages[:])
-        except CancelCall as cancel:
-            response = await self._request_without_images(cancel)
-        return self.history.record(response)
+        compactor = Compactor(
+            config=self.config,
+            model=self.model,
+            history=self.history,
+            scope=self.scope,
+            save=self.save,
+        )
+        settings = settings or self.config.model_settings
+        fitter = PromptFitter(compactor, settings, self.parameters)
+        while True:
+            messages = await fitter.messages()
+            try:
+                response = await self.model.request(messages, settings, self.parameters, self.scope)
+            except CancelCall as failure:
+                await fitter.learn_or_raise(failure)
+            else:
+                fitter.accept(response)
+                return self.history.record(response)
 
     def _report_lost_casts(self) -> None:
         """After a crash, the calls that a snippet waits for go on, but its casts do not."""
@@ -94,19 +141,6 @@ class Turn:
             self.scope.run.checkpointer.record_reported(lost)
             if casts := [node for node in lost.values() if node.details.get("cast")]:
                 self.history.say(feedback.lost_messages(casts))
-
-    def _request(self, messages: list[ModelMessage]) -> Awaitable[ModelResponse]:
-        settings, parameters = self.config.model_settings, self.prompt.parameters
-        return self.model.request(messages, settings, parameters, self.scope)
-
-    async def _request_without_images(self, failure: CancelCall) -> ModelResponse:
-        """Ask again, because an image that a provider refuses would fail every later request."""
-        may_help = attachments.may_have_caused(failure.reason.cause)
-        if not (may_help and (messages := self.history.without_images())):
-            raise failure
-        response = await self._request(messages[:])
-        self.history.replace_messages(messages)
-        return response
 
     @contextmanager
     def _reporting_an_early_end(self) -> Iterator[None]:
@@ -155,7 +189,7 @@ class Turn:
         steps = await self._read_text(response)
         if not steps[-1].answer:
             images = [image for step in steps for image in step.images]
-            self.history.say("\n\n".join(step.report for step in steps), images)
+            self.history.report_output("\n\n".join(step.report for step in steps), images)
         return steps
 
     async def _call_tools(self, calls: list[ToolCallPart]) -> list[Step]:

@@ -21,6 +21,8 @@ from pydantic_ai.messages import (
 )
 
 from orchestrator._model import attachments
+from orchestrator._model.compacted_view import SNIPPET_OUTPUT
+from orchestrator._model.compaction_state import Compaction
 from orchestrator._model.replies import sendable_json
 from orchestrator._records.media import is_media, parts_of
 from orchestrator._records.text import as_text
@@ -42,7 +44,9 @@ class History:
         self.instructions = ""
         self.uncounted_bytes = 0
         """The memory that has been added, apart from tasks, since the turn last set this to 0."""
-        self._conversation_id = conversation_id
+        self.compaction = Compaction()
+        """How the messages that are sent differ from `messages`."""
+        self.conversation_id = conversation_id
         self._call_ids: set[str] = set()
         self._unanswered: list[ToolCallPart] = []
         self._task: list[Any] = []
@@ -76,8 +80,15 @@ class History:
         self.uncounted_bytes += _BYTES_PER_PART + sys.getsizeof(text)
         self._add(UserPromptPart(self._content(text, images)))
 
-    def add_task(self, task: object, images: Sequence[Image] = ()) -> None:
-        """Add a task, with the images that were taken out of its data."""
+    def report_output(self, text: str, images: Sequence[Image]) -> None:
+        """Tell the model what came of a reply that made no call, as in the text protocol."""
+        self.say(text, images)
+        self.messages[-1] = replace(self.messages[-1], metadata={SNIPPET_OUTPUT: True})
+
+    def add_task(self, task: object, images: Sequence[Image], description: str | None) -> None:
+        """Add a task, with the images that were taken out of its data, after its inputs' names."""
+        if description:
+            self.say(description)
         self._task = parts_of(task) or []
         if parts := self._task:
             content = [part if is_media(part) else as_text(part) for part in parts]
@@ -85,6 +96,14 @@ class History:
             self._add(UserPromptPart(content + self._attached(images)))
         else:
             self._add(UserPromptPart(self._content(as_text(task), images)))
+        index, count = len(self.messages) - 1, len(self.messages[-1].parts)
+        added = range(count - (2 if description else 1), count)
+        self.compaction = replace(self.compaction, task=tuple((index, n) for n in added))
+
+    def keep_description(self) -> None:
+        """Have the description before the latest task sent even after it has been summarised."""
+        lasting = (*self.compaction.lasting[:1], self.compaction.task[0])
+        self.compaction = replace(self.compaction, lasting=lasting)
 
     def record(self, response: ModelResponse) -> ModelResponse:
         """Add a response. Return it as the turn should read it, which may be with no parts."""
@@ -139,12 +158,13 @@ class History:
 
     def _add(self, part: ModelRequestPart) -> None:
         extends = bool(self.messages) and isinstance(self.messages[-1], ModelRequest)
-        earlier = cast(ModelRequest, self.messages.pop()).parts if extends else ()
+        earlier = cast(ModelRequest, self.messages.pop()) if extends else ModelRequest([])
         self.messages.append(
             ModelRequest(
-                [*earlier, part],
+                [*earlier.parts, part],
                 instructions=self.instructions,
-                conversation_id=self._conversation_id,
+                conversation_id=self.conversation_id,
+                metadata=earlier.metadata,
             )
         )
 

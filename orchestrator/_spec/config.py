@@ -1,7 +1,8 @@
 """An agent's settings."""
 
+import inspect
 import sys
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 
 from pydantic import Field, field_validator
@@ -10,11 +11,19 @@ from orchestrator._spec.settings import Count, Positive, Seconds, Settings
 from sandbox import Limits
 
 if TYPE_CHECKING:
+    from pydantic_ai.messages import ModelMessage
     from pydantic_ai.models import Model
 
     ModelOrName: TypeAlias = Model[Any] | str
+    HistoryProcessor: TypeAlias = Callable[
+        [list[ModelMessage]], Sequence[ModelMessage] | Awaitable[Sequence[ModelMessage]]
+    ]
 else:
     ModelOrName = Any  # pydantic-ai takes over a second to import, and scripts have no use for it
+    HistoryProcessor = Any
+
+NOT_STORED = "(a function that was not stored)"
+"""What a store keeps in place of a `history_processor`, so that `resume` can ask for it."""
 
 
 class Config(Settings):
@@ -82,6 +91,31 @@ class Config(Settings):
     """Your own helper code, in its language. Each snippet has what this defines."""
     modules: Mapping[str, str] = {}
     """The source of each module that its snippets can `import` or `require`, by its name."""
+    compaction: bool = True
+    """Whether old outputs are shortened and old turns summarised, to fit the context window."""
+    context_window: Annotated[int, Field(ge=1000, strict=True)] | None = None
+    """The tokens that a request and its reply may have. With `None`, it is the model's own."""
+    history_processor: HistoryProcessor | None = None
+    """Your own function, sync or async, from the messages that would be sent to those to send."""
+    answer_at_max_iterations: bool = False
+    """Whether at `max_iterations` the model is asked once more, to answer from what it has."""
+
+    @field_validator("history_processor")
+    @classmethod
+    def _check_processor(cls, processor: Any) -> object:
+        if isinstance(processor, str) and processor == NOT_STORED:
+            raise ValueError(
+                "this conversation was started with a history_processor, which a store cannot "
+                "keep. Pass it to resume again, or pass None to go on without it"
+            )
+        try:
+            if processor is not None:
+                inspect.signature(processor).bind([])
+        except TypeError:
+            raise ValueError("give a function that takes a list of messages") from None
+        except ValueError:
+            pass  # some built-in functions have no signature
+        return processor
 
     @field_validator("model")
     @classmethod

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Literal, TypedDict
 
 from orchestrator._spec.budget import Budget, RateLimit
-from orchestrator._spec.config import Config, ModelOrName
+from orchestrator._spec.config import NOT_STORED, Config, HistoryProcessor, ModelOrName
 from orchestrator._spec.contracts import Narrowing
 from orchestrator._spec.settings import Settings, given_fields
 
@@ -54,6 +54,10 @@ class RunOptions(TypedDict, total=False):
     sandbox_cpu: float | None
     setup: str | None
     modules: Mapping[str, str]
+    compaction: bool
+    context_window: int | None
+    history_processor: HistoryProcessor | None
+    answer_at_max_iterations: bool
 
 
 class CheckedOptions(Config, title="A start"):
@@ -70,6 +74,8 @@ class CheckedOptions(Config, title="A start"):
 def portable(settings: dict[str, Any]) -> dict[str, Any]:
     """Keep the settings that mean the same in another process, and that can hold no secret."""
     local = ("model", "model_settings", "context", "isolation", "files")
+    if settings.get("history_processor") is not None:
+        settings = settings | {"history_processor": NOT_STORED}
     return {
         name: given_fields(value) if isinstance(value, Settings) else value
         for name, value in settings.items()

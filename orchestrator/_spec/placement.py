@@ -29,6 +29,11 @@ def place(
             f"a Model object cannot go to the worker that runs {agent}: give the model's name, "
             "or put the object in the agent's own Config"
         )
+    if (base | keywords).get("history_processor") is not None:
+        raise ConfigError(
+            f"a history_processor cannot go to the worker that runs {agent}: put it in the Config "
+            "of each agent that needs it, and not in the orchestrator's or among the keywords"
+        )
     return Placement(queue, _for_worker(base), _for_worker(keywords), dataframes)
 
 
@@ -41,4 +46,5 @@ def _for_worker(settings: dict[str, Any]) -> dict[str, Any]:
     # A Model object cannot be sent, and the settings that were written for it stay behind with it.
     is_named = isinstance(settings.get("model"), str | None)
     names = ("model", "model_settings") if is_named else ()
+    settings = {name: value for name, value in settings.items() if name != "history_processor"}
     return portable(settings) | {name: settings[name] for name in names if name in settings}

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from sqlalchemy import Row, bindparam, delete, select, update
 
 from orchestrator._core.checkpoints import Checkpoint, StoredOptions, TurnProgress
+from orchestrator._model.compaction_state import Compaction
 from orchestrator._records.errors import ConfigError, StoreError
 from orchestrator._store import attachments, logs
 from orchestrator._store.tables import conversations, messages, variables
@@ -63,7 +64,10 @@ def advance(
         raise StoreError(f"{id} has been taken over by another owner, or deleted, so it stops here")
     earlier = written.messages if written else []
     # A history only grows, but its last message may get more parts, and any may lose its images.
-    pairs = enumerate(zip_longest(step.messages, earlier))
+    # Lists compare their items by identity first, so the usual case takes no loop in Python.
+    same = max(len(earlier) - 1, 0)
+    same = same if step.messages[:same] == earlier[:same] else 0
+    pairs = enumerate(zip_longest(step.messages[same:], earlier[same:]), same)
     transaction.put(
         messages,
         [
@@ -107,6 +111,7 @@ def take(
         Variables(saved.language, saved.snapshot, json.loads(saved.unsaved)) if saved else None,
         state["sub_agents"],
         state["progress"] and TurnProgress(**state["progress"]),
+        compaction=Compaction.from_json(state["compaction"]) if "compaction" in state else None,
     )
     return logs.read_into(attachments.read_into(step, transaction, id), transaction, id)
 
@@ -158,6 +163,7 @@ def messages_of(transaction: Transaction, id: str) -> "list[ModelMessage]":
 
 def _state(step: Checkpoint) -> dict[str, Any]:
     state = {"sub_agents": step.sub_agents, "progress": step.progress and asdict(step.progress)}
+    state |= {"compaction": vars(step.compaction)} if step.compaction else {}
     return {"state": json.dumps(state), "updated": time.time()}
 
 
