@@ -87,7 +87,13 @@ class Compactor:
 
     def _clip_newest_outputs(self, room: float) -> bool:
         """Cut the outputs that the model has not seen, if they do not fit. Say whether all fits."""
-        self.update(clipped=(0, 0))
+        view = self.view
+        if view.tokens() - view.task_tokens() <= room:
+            return True
+        # Only one message is cut in this way at a time, so an earlier one is shortened instead.
+        state, earlier = view.state, view.state.clipped[0]
+        shortened = earlier + 1 if 0 < earlier < view.end[0] else 0
+        self.update(clipped=(0, 0), shortened=max(state.shortened, shortened))
         view = self.view
         if (excess := view.tokens() - view.task_tokens() - room) <= 0:
             return True

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from pydantic_ai import exceptions
 
-_PAYLOAD_TOO_LARGE = 413
+_PAYLOAD_TOO_LARGE, _TOO_MANY_REQUESTS = 413, 429
 _LONGEST_ERROR = 4000
 # pydantic-ai recognises most of these, but not from a gateway or from a user's own `Model`.
 _WORDS = re.compile(
@@ -49,11 +49,13 @@ def overflow_in(error: BaseException | None) -> Overflow | None:
         return max(found, key=lambda overflow: overflow.limit or 0, default=None)
     if not isinstance(error, exceptions.ModelAPIError):
         return None
+    status = getattr(error, "status_code", None)
+    if status == _TOO_MANY_REQUESTS:  # a limit on tokens per minute can have much the same words
+        return None
     text = str(error)[:_LONGEST_ERROR]
     if isinstance(error, exceptions.ModelContextWindowExceededError) or _WORDS.search(text):
         return _with_sizes(text)
-    is_too_large = getattr(error, "status_code", None) == _PAYLOAD_TOO_LARGE
-    return Overflow(in_bytes=True) if is_too_large else None
+    return Overflow(in_bytes=True) if status == _PAYLOAD_TOO_LARGE else None
 
 
 def _with_sizes(text: str) -> Overflow:

@@ -49,7 +49,7 @@ async def test_300_turns_against_a_small_window_lose_none(known):
     assert len(model.refused) == (0 if known else 1)
     assert facts_sent(model.requests[-1]) == facts(range(300))
     assert [each.parts[0].content for each in chat.messages[::2]] == [*map(message, range(300))]
-    assert changes_of_beginning(model.requests) == len(model.summary_requests) < 20
+    assert changes_of_beginning(model.requests) <= len(model.summary_requests) < 15
 
 
 async def test_the_window_comes_from_the_models_profile_and_leaves_room_for_max_tokens():
@@ -105,6 +105,15 @@ async def test_a_result_larger_than_the_window_is_cut_and_a_short_one_beside_it_
     sent = text_in(model.requests[1].messages)
     assert "Ax" in sent and "xZ" in sent and model.requests[1].last.count("y") == 900
     assert 2000 < tokens_in(model.requests[1]) < 3000 and not model.summary_requests
+
+
+async def test_a_result_that_was_cut_is_not_sent_whole_once_a_later_one_is_cut():
+    large = code("print(string.rep('x', 30000))")
+    model = ScriptedModel(large, "one", large, "two", summary=summarise)
+    async with Orchestrator() as orc:
+        chat = await orc.start(Helper, model=model, context_window=8000)
+        assert [(await chat.call(message(1, size))).value for size in (5600, 1)] == ["one", "two"]
+    assert max(map(tokens_in, model.requests)) < 8000 and "xxx" in model.requests[-1].last
 
 
 async def test_a_reply_larger_than_the_window_is_summarised_with_its_result():
@@ -165,13 +174,13 @@ async def test_a_summary_is_charged_and_traced_and_takes_none_of_the_scripted_re
     model = ScriptedModel("one", "two", "three", tokens=(0, 10))
     async with Orchestrator() as orc:
         chat = await orc.start(Helper, model=model, context_window=2000)
-        outcomes = [await chat.call(message(n, 600)) for n in range(3)]
+        outcomes = [await chat.call(message(n, 480)) for n in range(3)]
     assert [outcome.value for outcome in outcomes] == ["one", "two", "three"]
     summary, step = outcomes[2].trace.children
     assert (summary.kind, summary.result) == ("model", "(A scripted summary.)")
     assert summary.input.startswith("Summarise this conversation") and step.result == "three"
     assert (outcomes[2].usage.requests, outcomes[2].usage.output_tokens) == (2, 20)
-    assert len(model.requests) == 3 and model.summary_requests[0].tools == []
+    assert len(model.requests) == 3 and [each.tools for each in model.summary_requests] == [[]]
 
 
 async def test_a_summary_can_spend_the_last_of_a_budget():
@@ -179,7 +188,7 @@ async def test_a_summary_can_spend_the_last_of_a_budget():
     async with Orchestrator() as orc:
         budget = Budget(max_tokens=30)
         chat = await orc.start(Helper, model=model, context_window=2000, budget=budget)
-        outcomes = [await chat.call(message(n, 600)) for n in range(4)]
+        outcomes = [await chat.call(message(n, 480)) for n in range(4)]
     assert [outcome.reason.error for outcome in outcomes[2:]] == ["budget_exceeded"] * 2
     assert (len(model.requests), len(model.summary_requests)) == (2, 1)
 
@@ -192,14 +201,14 @@ async def test_a_summary_that_does_not_finish_loses_nothing(trouble):
         if trouble == "error":
             return ModelHTTPError(503, "scripted")
         scope.cancel()
-        await anyio.sleep_forever()
+        return await anyio.sleep_forever()
 
     model = ScriptedModel("fine", repeat=True, summary=fail_once)
     async with Orchestrator() as orc:
         chat = await orc.start(Helper, model=model, context_window=2000)
-        await talk(chat, range(2), words=600)
+        await talk(chat, range(2), words=480)
         with anyio.CancelScope() as scope:
-            assert (await chat.call(message(2, 600))).reason.error == "model_error"
+            assert (await chat.call(message(2, 480))).reason.error == "model_error"
         assert scope.cancelled_caught == (trouble == "cancellation")
         await talk(chat, [3])
     assert facts_sent(model.requests[-1]) == facts(range(4))

@@ -61,7 +61,7 @@ async def test_a_provider_that_caches_by_itself_is_not_asked_to(provider):
     provider.reply = in_order("fine")
     async with Orchestrator() as orc:
         model = provider.api.model.replace("gpt-4o-mini", "gpt-5.6")
-        (await orc.execute(Helper, "go", model=model)).unwrap()
+        (await orc.execute(Helper, "go", model=model, protocol="text")).unwrap()
     assert "cache" not in json.dumps(provider.requests[0].body)
 
 

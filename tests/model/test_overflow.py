@@ -8,7 +8,7 @@ from pydantic_ai.models.fallback import FallbackModel
 
 from orchestrator import Orchestrator
 from orchestrator.testing import ScriptedModel
-from tests.provider import MESSAGES, Failure, in_order, name_of, on, run_code
+from tests.provider import MESSAGES, Failure, Reply, in_order, name_of, on, run_code
 from tests.windows import REFUSALS, Helper, facts_in, message, serve_with_window, small_model
 
 every_wording = pytest.mark.parametrize(
@@ -47,6 +47,19 @@ async def test_a_message_that_can_never_fit_costs_one_refusal_and_one_turn(provi
 
 
 @on(MESSAGES)
+async def test_a_refusal_inside_a_stream_is_recognised(provider):
+    error = {
+        "type": "invalid_request_error",
+        "message": "prompt is too long: 90 tokens > 9 maximum",
+    }
+    refusal = Reply("", events=lambda events: [{"type": "error", "error": error}])
+    provider.reply = in_order(refusal)
+    async with Orchestrator() as orc:
+        reason = (await orc.execute(Helper, "go", model_settings={"max_tokens": 60_000})).reason
+    assert (reason.limit, reason.allowed) == ("context_window", 9)
+
+
+@on(MESSAGES)
 async def test_a_body_that_is_too_large_fails_only_its_own_turn(provider):
     error = {"type": "request_too_large", "message": "Request exceeds the maximum size"}
     provider.reply = in_order(Failure(413, body={"type": "error", "error": error}), "fine")
@@ -65,8 +78,11 @@ async def test_a_published_window_needs_no_refusal(provider):
     assert not refused and len(provider.requests) > 8
 
 
-async def test_another_refusal_is_not_taken_for_an_overflow():
-    model = ScriptedModel(ModelHTTPError(400, "scripted", {"message": "bad temperature"}), "fine")
+@pytest.mark.parametrize(
+    ("status", "text"), [(400, "bad temperature"), (429, "Input tokens exceed your rate limit")]
+)
+async def test_another_refusal_is_not_taken_for_an_overflow(status, text):
+    model = ScriptedModel(ModelHTTPError(status, "scripted", {"message": text}), "fine")
     async with Orchestrator() as orc:
         outcome = await orc.execute(Helper, "go", model=model)
     assert outcome.reason.limit is None and len(model.requests) == 1

@@ -49,7 +49,7 @@ async def test_a_turn_that_goes_on_after_a_shutdown_has_its_summary_and_its_task
         if not first.summary_requests:
             return code(f"note = '{message(len(first.requests), 200)}'")
         reached.set()
-        await anyio.sleep_forever()
+        return await anyio.sleep_forever()
 
     first, reached = ScriptedModel(reply, repeat=True, summary=summarise), anyio.Event()
     id = await cut_short(store, first, reached, context_window=2000)
