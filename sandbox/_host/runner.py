@@ -69,7 +69,8 @@ class Runner:
                 "a blocking call from an async function would stop the loop that has to serve it: "
                 "use the `await` form here"
             )
-        job = loop.start(work)
+        job = _Job(work, loop.portal)
+        loop.portal.start_task_soon(job.run)
         try:
             wait([job.future])
         except BaseException:
@@ -110,7 +111,7 @@ class _BackgroundLoop:
                 target=self._run_for_ever, args=[loop, started], name="sandbox-loop", daemon=True
             )
             self._thread.start()
-            self._portal = started.result()
+            self.portal = started.result()
         except (OSError, RuntimeError) as error:
             raise SandboxUnavailable(f"cannot start the background loop: {error}") from error
 
@@ -137,15 +138,11 @@ class _BackgroundLoop:
     def is_current(self) -> bool:
         return threading.current_thread() is self._thread
 
-    def start(self, work: Callable[[], Awaitable[T]]) -> "_Job[T]":
-        job = _Job(work, self._portal)
-        self._portal.start_task_soon(job.run)
-        return job
-
     async def run(self, work: Callable[[], Awaitable[T]]) -> T:
         if self.is_current:
             return await work()
-        job = self.start(work)
+        job = _Job(work, self.portal)
+        self.portal.start_task_soon(job.run)
         try:
             await _interruptible(lambda: run_in_thread(lambda: wait([job.future])))
         except BaseException:

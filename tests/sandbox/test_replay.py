@@ -280,10 +280,13 @@ async def test_a_long_log_does_not_stall_the_event_loop(sessions, kill):
     await session.run(
         "for i = 1, 10000 do echo(i) end; big()", Recorder(big=lambda: [*range(10**6)])
     )
-    gc.collect()
-    async with lags(time.thread_time) as found:
-        assert await value(sessions.copy(session), "#last_calls() + f()") == 10_002
-        await session.dump()
+    gc.disable()  # a collection's length depends on what other tests have left
+    try:
+        async with lags(time.thread_time) as found:
+            assert await value(sessions.copy(session), "#last_calls() + f()") == 10_002
+            await session.dump()
+    finally:
+        gc.enable()
     assert max(found) < 0.1
 
 
