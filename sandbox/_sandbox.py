@@ -324,6 +324,11 @@ class _FunctionTable:
                     f"{name} needs approval, and approvals need an agent: a Sandbox has nobody to "
                     "ask. Make it one of an agent's tools, or ask inside the function."
                 )
+            if "options" in host_function.marks:
+                raise ValueError(
+                    f"{name} has the options of tool(...), which only an agent applies. Give a "
+                    "Sandbox the function itself."
+                )
         hint = f"The host provides {', '.join(functions)}, with no import." if functions else ""
         self.interface = Interface(dict.fromkeys(self._functions), namespaces, hint)
 

@@ -30,7 +30,7 @@ from orchestrator._spec.config import Config
 from orchestrator._spec.contracts import AgentOrContract
 from orchestrator._spec.options import RunOptions
 from orchestrator._spec.tasks import host_attachments, script_for, task_for
-from orchestrator._spec.tool_hook import ToolHook
+from orchestrator._spec.tool_hook import ToolHook, checked_hook
 from sandbox.embedding import PerProcess
 
 if TYPE_CHECKING:
@@ -87,6 +87,7 @@ class Orchestrator:
     ) -> None:
         if not (on_approval is None or callable(on_approval)):
             raise ConfigError(f"on_approval must be a function of the request, not {on_approval!r}")
+        hook = checked_hook(around_tool_call)
         if not isinstance(config, Config | None):
             raise ConfigError(f"config must be a Config(...), not {config!r}")
         if on_event and any(map(inspect.iscoroutinefunction, (on_event, type(on_event).__call__))):
@@ -96,9 +97,7 @@ class Orchestrator:
         listeners = Listeners(Telemetry(tracer_provider, trace_content), listener)
         bounds = checked_bounds(max_concurrent_requests)
         self._runtimes = PerProcess(
-            partial(
-                create_runtime, store, temporal, listeners, bounds, on_approval, around_tool_call
-            ),
+            partial(create_runtime, store, temporal, listeners, bounds, on_approval, hook),
             disown=Runtime.disown,
         )
         self._runtimes.get()  # so that a mistake in an argument is raised now
@@ -242,8 +241,8 @@ class Orchestrator:
             id: The conversation's id, such as `chat.id` or `outcome.conversation`.
             inputs: Further inputs, as for `start`. Those that it had are in the store.
             **options: As for `execute`. Those that the conversation was started with still hold,
-                unless you give them anew. `model`, `model_settings`, `context` and `isolation` are
-                not stored, so give those again.
+                unless you give them anew. `model`, `model_settings`, `context`, `isolation` and
+                `history_processor` are not stored, so give those again.
 
         Returns:
             The chat, with the history, variables and sub-agents of its last step.

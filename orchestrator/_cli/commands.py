@@ -14,7 +14,13 @@ from orchestrator._api.orchestrator import Orchestrator
 from orchestrator._cli.approvals import has_terminal
 from orchestrator._cli.data import DataOptions
 from orchestrator._cli.doctor import examine
-from orchestrator._cli.loading import load_agent, load_defined_agents, load_verifier, read_script
+from orchestrator._cli.loading import (
+    load_agent,
+    load_defined_agents,
+    load_tool_hook,
+    load_verifier,
+    read_script,
+)
 from orchestrator._cli.progress import Progress, row
 from orchestrator._cli.questions import read_line
 from orchestrator._cli.report import (
@@ -211,9 +217,14 @@ def worker(
         if isinstance(event, Ended) and not event.node.parent and not quiet:
             write(row(event.node, 0).plain, sys.stderr)
 
-    runtime = runtime_of(Orchestrator(on_event=on_event, max_concurrent_requests=bounds, **servers))
+    orc = Orchestrator(
+        on_event=on_event,
+        max_concurrent_requests=bounds,
+        around_tool_call=load_tool_hook(file),
+        **servers,
+    )
     say = partial(write, stream=sys.stderr)
-    anyio.run(partial(serve, runtime, registry, queue=queue, slots=slots, say=say))
+    anyio.run(partial(serve, runtime_of(orc), registry, queue=queue, slots=slots, say=say))
     return OK
 
 

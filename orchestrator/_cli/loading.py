@@ -60,6 +60,10 @@ def load_defined_agents(path: Path) -> list[AgentLike]:
     return agents
 
 
+def load_tool_hook(path: Path) -> Any:
+    return getattr(_import(path), "around_tool_call", None)
+
+
 def load_verifier(reference: str) -> Any:
     verifier = _find(reference, "verifier", lambda value: hasattr(value, "verify_token"))
     return verifier() if isinstance(verifier, type) else verifier
@@ -84,9 +88,11 @@ def _import(path: Path) -> ModuleType:
     if not path.is_file():
         raise ConfigError(f"there is no file {path}")
     path = path.resolve()
-    if getattr(sys.modules.get(path.stem), "__file__", None) == str(path):
-        return sys.modules[path.stem]
-    name = f"{path.stem}_agents" if path.stem in sys.modules else path.stem
+    name_if_taken = f"{path.stem}_agents"
+    for name in (path.stem, name_if_taken):
+        if getattr(sys.modules.get(name), "__file__", None) == str(path):
+            return sys.modules[name]
+    name = name_if_taken if path.stem in sys.modules else path.stem
     loader = SourceFileLoader(name, str(path))
     spec = importlib.util.spec_from_file_location(name, path, loader=loader)
     assert spec

@@ -146,7 +146,7 @@ class Compactor:
         self.last_request_size = summaries.OVERHEAD + tokens_in([request])
         settings = summaries.settings_from(self.config.model_settings)
         response = await self.model.request(
-            [request], settings, ModelRequestParameters(), self.scope
+            [request], settings, ModelRequestParameters(), self.scope, streamed=False
         )
         return summaries.summary_in(response, earlier, text, length)
 

@@ -4,7 +4,6 @@ Only what the hook returns or raises leaves this module, so nothing else is trac
 """
 
 from collections.abc import Awaitable, Callable
-from functools import partial
 from typing import Any
 
 import anyio
@@ -26,7 +25,7 @@ async def call_through_hook(
     scope: Scope,
     *,
     only_once: bool,
-    dataframes: bool,
+    for_the_hook: Callable[[object], Any],
 ) -> object:
     """Return what the hook makes of the call, or `NEEDS_APPROVAL` if the tool asked for that."""
     name, runs, is_over = scope.node.name, 0, False
@@ -46,7 +45,7 @@ async def call_through_hook(
             waits_for_approval.cancel()
             await anyio.lowlevel.checkpoint()
             raise RuntimeError(f"the call to {name} waits for approval")  # the hook is shielded
-        return await in_slices(partial(_for_the_hook, value, name, dataframes))
+        return await in_slices(for_the_hook, value)
 
     try:
         with waits_for_approval, scope.user_context() as context:
@@ -68,7 +67,7 @@ async def _value_or_failure(run: Callable[[], Awaitable[object]]) -> object:
         return failure
 
 
-def _for_the_hook(value: object, name: str, dataframes: bool) -> Any:
+def plain_copy(value: object, name: str, dataframes: bool) -> Any:
     """Copy a result as plain data, so that redacting it in place cannot change the tool's own.
 
     A note would otherwise reach the model past the hook, so it is put in a map with the value.

@@ -28,6 +28,7 @@ from orchestrator._core.pydantic_ai_history import (
     check_storable,
     size_of_messages,
 )
+from orchestrator._core.pydantic_ai_tool_hook import call_with_any_hook
 from orchestrator._core.scope import Scope
 from orchestrator._core.turn_state import TurnState
 from orchestrator._limits.tree_memory import cancelling_if_refused
@@ -181,7 +182,8 @@ class PydanticAITurn:
         with self.scope.child("tool", call.tool_name, shown) as scope:
             try:
                 with self._charging_nested_runs(run.usage, scope):
-                    value = await proceed()
+                    approved = run.tool_call_approved
+                    value = await call_with_any_hook(call, proceed, scope, approved=approved)
             except exceptions.ApprovalRequired as error:
                 scope.node.fail(AWAITING_APPROVAL, "The tool asked for approval.")
                 needs_approval = error

@@ -9,7 +9,7 @@ import anyio
 
 from orchestrator._core.approvals import DENIED, ask_question, packed, require_approval
 from orchestrator._core.call_records import CallRecords
-from orchestrator._core.hooked_calls import call_through_hook
+from orchestrator._core.hooked_calls import call_through_hook, plain_copy
 from orchestrator._core.sandbox_names import ListedFunction, SandboxNames
 from orchestrator._core.scope import Scope
 from orchestrator._records.errors import CancelCall, OutcomeError, Paused
@@ -93,13 +93,14 @@ async def _attempt(
     await scope.run.checkpointer.save()  # so that a crash cannot hide that it had begun
     if hook is None:
         return await _in_its_turn(tool, ready, scope)
+    dataframes = names.spec.config.dataframes and language == "python"
     return await call_through_hook(
         hook,
         await in_slices(unpack, shown),
         partial(_in_its_turn, tool, ready, scope),
         scope,
         only_once=records.get(scope.call_id).approved,
-        dataframes=names.spec.config.dataframes and language == "python",
+        for_the_hook=partial(plain_copy, name=call.name, dataframes=dataframes),
     )
 
 

@@ -21,6 +21,7 @@ from orchestrator._model import feedback, fences, last_request, replies
 from orchestrator._model.history import History
 from orchestrator._model.prompt import FINAL_RESULT, RUN_CODE, Prompt
 from orchestrator._records.errors import CancelCall, Paused
+from orchestrator._records.events import DeltasDiscarded
 from orchestrator._records.outcome import Cancel, Ok
 from orchestrator._records.reason import Reason
 from orchestrator._records.snippet import ExecutedSnippet
@@ -95,8 +96,7 @@ class Turn:
             self.history.say(last_request.note(self.prompt))
         settings = last_request.settings(self.config, self.prompt)
         response = self.history.open_response or await self._ask_model(settings)
-        if refusal := replies.refusal(response):
-            raise CancelCall(refusal)
+        self._raise_if_refused(response)
         try:
             answer = last_request.answer_in(response, self.config, self.prompt)
         except CancelCall as cancel:
@@ -104,6 +104,7 @@ class Turn:
         else:
             step = await self._answer(answer)
         if not step.answer:
+            self._discard_reply()
             self.history.reject(last_request.NOT_TAKEN)
             raise self._out_of_steps(step.failure.message if step.failure else "")
         for call in self.history.unanswered:
@@ -179,18 +180,31 @@ class Turn:
             raise CancelCall(replace(failure, message=message))
 
     async def _act(self, response: ModelResponse) -> list[Step]:
-        if refusal := replies.refusal(response):
-            raise CancelCall(refusal)
+        self._raise_if_refused(response)
         if report := replies.early_end(response):
+            self._discard_reply()
             self.history.reject(report)
             return [_failed(report)]
         if response.tool_calls:
             return await self._call_tools(self.history.unanswered)
         steps = await self._read_text(response)
+        if steps[-1].failure:
+            self._discard_reply()
         if not steps[-1].answer:
             images = [image for step in steps for image in step.images]
             self.history.report_output("\n\n".join(step.report for step in steps), images)
         return steps
+
+    def _raise_if_refused(self, response: ModelResponse) -> None:
+        if refusal := replies.refusal(response):
+            self._discard_reply()
+            raise CancelCall(refusal)
+
+    def _discard_reply(self) -> None:
+        """Tell a stream's reader that the last reply does not count, unless code of it ran."""
+        for latest in self.scope.node.children[-1:]:
+            if latest.kind == "model":
+                self.scope.emit(DeltasDiscarded(latest))
 
     async def _call_tools(self, calls: list[ToolCallPart]) -> list[Step]:
         """Make the calls in order. Calls to contracts that are next to each other run at once."""

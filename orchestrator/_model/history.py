@@ -99,7 +99,9 @@ class History:
         self.say(text, images)
         self.messages[-1] = replace(self.messages[-1], metadata={SNIPPET_OUTPUT: True})
 
-    def add_task(self, task: object, images: Sequence[Image], description: str | None) -> None:
+    def add_task(
+        self, task: object, images: Sequence[Image], description: str | None = None
+    ) -> None:
         """Add a task, with the images that were taken out of its data, after its inputs' names."""
         if description:
             self.say(description)

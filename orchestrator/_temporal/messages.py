@@ -121,6 +121,8 @@ class Request(msgspec.Struct, frozen=True):
     """The id of the turn that is to answer. After a pause or a crash, a new call has it too."""
     goes_on: bool = False
     """Whether that turn has been admitted before."""
+    needs_hook: bool = False
+    """Whether the caller has an `around_tool_call`, which a worker with none would go around."""
 
     def posting(self, shown: str) -> calls.Posting:
         """Encode the request for the store. `shown` is the preview of its task."""

@@ -277,3 +277,11 @@ async def test_closing_the_orchestrator_ends_a_stream():
         await anyio.to_thread.run_sync(orc.close)
         assert [event async for event in stream]
     assert stream.outcome.reason.error == "stopped"
+
+
+async def test_a_summary_is_not_among_the_words(orc):
+    lead = agent("Lead", "Noted.", repeat=True)
+    chat = await orc.start(lead, context_window=3000)
+    while not lead.model.summary_requests:
+        events, _ = await events_of(chat.stream("word " * 300))
+        assert shown(events, TextDelta) == ["Noted."]

@@ -399,3 +399,8 @@ async def test_dataframes_come_out_right(sessions, kill):
 async def test_a_sandbox_refuses_a_function_that_needs_approval():
     with pytest.raises(ValueError, match="approvals need an agent"):
         Sandbox(functions={"Bank": {"wire": mark(lambda: None, approval=True)}})
+
+
+def test_a_sandbox_refuses_options_that_it_would_not_apply():
+    with pytest.raises(ValueError, match="only an agent applies"):
+        Sandbox(functions={"slow": mark(lambda: None, options={"timeout": 1})})

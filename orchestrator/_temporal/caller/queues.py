@@ -35,8 +35,7 @@ class TemporalQueues:
         return RemoteAgent(self.client, self._events, target, id, context, scope, long_lived)
 
     async def submit(self, run: Run, target: Target, task: Any) -> SubmittedRun:
-        context = run.options.context or {}
-        return await SubmittedRun.create(self.client, target, task, run.stored_options, context)
+        return await SubmittedRun.create(self.client, target, task, run)
 
     async def attach(self, target: Target, id: str) -> SubmittedRun:
         return await SubmittedRun.find(self.client, target.spec.name, id)

@@ -165,6 +165,7 @@ class RemoteAgent:
             lasting=self._lasting,
             turn=scope.turn_id,
             goes_on=scope.goes_on,
+            needs_hook=scope.run.runtime.around_tool_call is not None,
         )
         posting = await in_slices(request.posting, scope.node.input)
         scope.run.checkpointer.record_scope(scope)

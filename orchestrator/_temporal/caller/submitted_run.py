@@ -1,7 +1,6 @@
 """A whole run that has been submitted to a queue, for a worker to run."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
@@ -9,7 +8,8 @@ from typing import Any, Self
 import anyio
 
 from orchestrator._core.cancellation import STOPPED
-from orchestrator._core.checkpoints import Checkpoint, StoredOptions
+from orchestrator._core.checkpoints import Checkpoint
+from orchestrator._core.run import Run
 from orchestrator._core.runtime import new_agent_id
 from orchestrator._records.errors import ConfigError
 from orchestrator._records.outcome import Cancel, Ok
@@ -39,13 +39,12 @@ class SubmittedRun:
         temporal: TemporalClient,
         target: Target,
         task: Any,
-        options: StoredOptions,
-        context: Mapping[str, Any],
+        run: Run,
     ) -> Self:
         assert target.callee.placement
         id, reference = new_agent_id(), AgentReference.of(target)
-        context = plain_context(context, reference.agent)
-        given = attached(task)
+        context = plain_context(run.options.context or {}, reference.agent)
+        given, options = attached(task), run.stored_options
         request = Request(
             id,
             reference,
@@ -53,6 +52,7 @@ class SubmittedRun:
             context,
             options=options,
             attachments=given.attachments,
+            needs_hook=run.runtime.around_tool_call is not None,
         )
         posting = request.posting(task_preview(task))
 

@@ -9,7 +9,7 @@ from orchestrator._core.cancellation import STOPPED, abort_all
 from orchestrator._core.runtime import Runtime
 from orchestrator._core.scope import logger
 from orchestrator._limits.shared_timeout import SharedTimeout
-from orchestrator._records.errors import CancelCall, StoreError
+from orchestrator._records.errors import CancelCall, ConfigError, StoreError
 from orchestrator._store import calls, conversations
 from orchestrator._store.database import Database
 from orchestrator._store.transaction import Transaction
@@ -126,6 +126,12 @@ class CallProcessor:
     async def _hosted_agent_for(
         self, attempt: Attempt, request: Request, taken: calls.Taken
     ) -> HostedAgent:
+        if request.needs_hook and self._runtime.around_tool_call is None:
+            raise ConfigError(
+                f"the caller of {request.reference.agent} has a hook around every tool call, and "
+                "the worker has none. Define or import the hook in the worker's file, under the "
+                "name around_tool_call."
+            )
         hosted, caller = self._hosted.get(request.id), request.caller
         if hosted and attempt.via_private_queue and not hosted.mailbox.stopped:
             return hosted
