@@ -2,7 +2,7 @@
 
 import mmap
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from msgspec import Raw
@@ -56,6 +56,9 @@ class Interpreter(Protocol):
         """Seed the random generators, except for those that a snippet has seeded itself."""
 
     def declare(self, interface: Interface) -> None: ...
+
+    def limit_imports(self, allowed: Sequence[str] | None) -> None:
+        """Refuse the imports that `allowed` would have refused. `None` lifts that limit."""
 
     def set_up(self, code: bytes, modules: Mapping[str, bytes]) -> Failure | None:
         """Make the host's modules available, and run its setup, or raise `MemoryError`."""
@@ -193,6 +196,7 @@ class Guest:
         return same
 
     def _check(self, message: CheckCode) -> None:
+        self._interpreter.limit_imports(None)
         try:
             failures = self._interpreter.check(message.code)
         except MemoryError:
@@ -202,6 +206,7 @@ class Guest:
     def _answer(self, message: Run) -> Done:
         self._channel.begin_run(message.max_concurrent_calls, message.streams_output)
         inputs, message.inputs = memoryview(message.inputs), Raw()
+        self._interpreter.limit_imports(message.imports)
         tape = self._channel.tape
         tape.begin_run(message.tape)
         if message.reseed or message.tape:

@@ -1,7 +1,7 @@
 """Checks a snippet and its inputs before they are sent."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple, Self, cast
 
 from msgspec import Raw
 
@@ -9,7 +9,7 @@ from sandbox._host.arguments import MAX_ARGUMENTS, check_name
 from sandbox._host.plain import pack, pack_input
 from sandbox._host.result import SnippetError
 from sandbox._wire import bounds
-from sandbox._wire.messages import Language, RawPieces, Run
+from sandbox._wire.messages import READ_VARIABLE, Language, RawPieces, Run
 from sandbox._wire.text import sendable
 
 _NO_INPUTS = Raw(pack([]))
@@ -28,11 +28,22 @@ class FunctionCall(NamedTuple):
     kwargs: Mapping[str, object]
     """Its keyword arguments."""
 
+    @classmethod
+    def reading(cls, variable: str | None = None) -> Self:
+        """Make the call whose value is a copy of a variable.
+
+        Where a snippet's own value would have a `repr`, at any depth, this call fails.
+
+        Args:
+            variable: The variable's name. With `None`, the value is a list of all their names.
+        """
+        return cls(READ_VARIABLE, [] if variable is None else [variable], {})
+
 
 def check_call(call: FunctionCall, language: Language) -> None:
     if not isinstance(call.name, str):
         raise TypeError(f"a function's name must be text, not {type(call.name).__name__}")
-    for part in call.name.split("."):
+    for part in () if call.name == READ_VARIABLE else call.name.split("."):
         check_name(part, language)
     if len(call.args) + len(call.kwargs) > MAX_ARGUMENTS:
         raise ValueError(f"a call may have {MAX_ARGUMENTS:,} arguments: pass a list")

@@ -83,7 +83,7 @@ class SessionGuest:
 
     def _take_state(self, variables: Variables | None, log: Log | None) -> None:
         self.saved = SavedVariables(variables)
-        self.log = SessionLog(self.config.language, partial(_held, self.saved, self.files))
+        self.log = SessionLog(self.config, partial(_held, self.saved, self.files))
         self.snapshot_due = False
         """Whether the guest has yet to send the snapshot of its last run."""
         self._ending: tuple[Outcome, float] | None = None

@@ -40,6 +40,8 @@ SHOW = "<show>"
 LAST_CALLS = "<last_calls>"
 """The name in the `Call` that asks for the finished calls of the previous snippet."""
 BUILT_IN_CALLS = (SHOW, LAST_CALLS)
+READ_VARIABLE = "<read variable>"
+"""The `function` of a `Run` that copies the variable named by its argument, or lists them all."""
 LENGTH = struct.Struct(">I")
 FORK_REQUEST = struct.Struct(">QQ?")
 """What the host sends to a fork server along with a new guest's socket and its `OutputTail`.
@@ -132,6 +134,8 @@ class Run(Message):
 
     It is set on each guest's first live run. A tape that is not empty decides this by itself.
     """
+    imports: list[str] | None = None
+    """In a replay, what the logged run was allowed to import, if this guest is allowed more."""
 
 
 class Save(Message):

@@ -141,6 +141,15 @@ local function with_stack(problem)
   return { problem, stack }
 end
 
+-- Returns a variable, packed with no text in place of anything, or else the names of them all.
+local function read_variable(arguments)
+  local name, variables = values.decode(arguments)[1][1], scope.variables()
+  if name then return values.encode(variables[name], nil, false, true) end
+  local names = {}
+  for each in next, variables do names[#names + 1] = each end
+  return values.encode(names)
+end
+
 local function execute(chunk)
   local results = pack(chunk())
   if results.n > 1 then return values.encode(results, results.n, true) end
@@ -194,9 +203,9 @@ local function calling(name, packed)
   end
 end
 
-local function run(chunk, problem)
-  if not chunk then return "syntax", problem end
-  local ok, result = xpcall(execute, with_stack, chunk)
+local function run(subject, problem, work)
+  if not subject then return "syntax", problem end
+  local ok, result = xpcall(work or execute, with_stack, subject)
   if host.halted then return "ok", values.encode(nil) end
   if ok then return "ok", result end
   if type(result) ~= "table" then result = { result, {} } end
@@ -205,14 +214,15 @@ end
 
 -- Returns the names of the variables that were set, and a status. After those comes the packed
 -- value, or else the error's message and, if it has one, its packed stack.
-local function run_with(inputs, chunk, syntax_error)
+-- `subject` is a chunk to execute, unless `work` is another function to give it to.
+local function run_with(inputs, subject, syntax_error, work)
   host.halted = false
   tasks.begin_run()
   local assigned_inputs, problem = pcall(assign, inputs)
   if not assigned_inputs then return "", "runtime", problem, nil end
   local before = scope.identities()
   if host.has_finalizers then collectgarbage("restart") end
-  local status, details, stack = run(chunk, syntax_error)
+  local status, details, stack = run(subject, syntax_error, work)
   -- A collection between runs could call a snippet's __gc, which would run with no deadline.
   if host.has_finalizers then collectgarbage("stop") end
   local unwritten = files and files.flush()
@@ -229,6 +239,7 @@ function interpreter.run(code, inputs, number)
 end
 
 function interpreter.call(name, arguments, inputs)
+  if name == bounds.READ_VARIABLE then return run_with(inputs, arguments, nil, read_variable) end
   return run_with(inputs, calling(name, arguments))
 end
 

@@ -1,6 +1,6 @@
 """The Python side of the Lua interpreter. It loads the Lua files, and does their I/O for them."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -15,6 +15,7 @@ from sandbox._guest.lua.json_text import CONVERSIONS
 from sandbox._wire import bounds
 from sandbox._wire.messages import (
     LAST_CALLS,
+    READ_VARIABLE,
     SHOW,
     Answer,
     Done,
@@ -49,6 +50,7 @@ class LuaInterpreter:
             "BIG_INTEGER": BIG_INTEGER,
             "SHOW": SHOW,
             "LAST_CALLS": LAST_CALLS,
+            "READ_VARIABLE": READ_VARIABLE,
             "NO_FUNCTION": NO_FUNCTION,
         }
         constants = {
@@ -76,6 +78,9 @@ class LuaInterpreter:
             self._lua["add_namespace"](name.encode(), hints.usage(name, interface).encode())
         for name, adapter in interface.functions.items():
             self._lua["add_function"](name.encode(), adapter and adapter.encode())
+
+    def limit_imports(self, allowed: Sequence[str] | None) -> None:
+        """Lua has nothing to import."""
 
     def set_up(self, code: bytes, modules: Mapping[str, bytes]) -> Failure | None:
         for name, source in modules.items():

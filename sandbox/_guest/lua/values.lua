@@ -69,7 +69,8 @@ end
 
 -- Encodes `value`. Given a `count`, it encodes that many items of `value` as a list, nils included.
 -- With `or_text`, a value that has no plain form becomes its tostring() instead of an error.
-function values.encode(value, count, or_text)
+-- With `no_names`, a host function or namespace is an error too.
+function values.encode(value, count, or_text, no_names)
   if value == nil then return "\xc0" end
   if math_type(value) == "integer" then return pack(">Bi8", 0xd3, value) end
   local add, result = values.buffer()
@@ -125,6 +126,7 @@ function values.encode(value, count, or_text)
       else add(pack(">Bi8", 0xd3, v)) end
     elseif kind == "boolean" then add(v and "\xc3" or "\xc2")
     elseif kind == "nil" or rawequal(v, null) then add("\xc0")
+    elseif names[v] and no_names then not_plain(v, names[v])
     elseif names[v] then put(names[v])
     elseif kind == "table" then put_table(v, depth, contents(v))
     else not_plain(v, "a " .. (kind == "thread" and "coroutine" or kind)) end

@@ -39,6 +39,8 @@ class Importer:
         self.interface = Interface()
         self.used = False
         self.host_modules: Sequence[str] = ()
+        self.limit: Sequence[str] | None = None
+        """What a run that is being replayed was allowed, if this guest is allowed more."""
         self._allowed = allowed
         self._after_import = after_import
         standard_modules.preload()
@@ -106,7 +108,8 @@ class Importer:
         if self._is_allowed(name) or name in self.host_modules:
             return
         if not standard_modules.is_standard(name):
-            others = "".join(f", and {each}" for each in (*self._allowed, *self.host_modules))
+            allowed = self._allowed if self.limit is None else self.limit
+            others = "".join(f", and {each}" for each in (*allowed, *self.host_modules))
             advice = f"These can: the standard modules that need no network or process{others}."
             raise self._refusal(name, wanted, advice)
         for module in (name, *(f"{name}.{part}" for part in wanted)):
@@ -115,7 +118,9 @@ class Importer:
                 raise self._refusal(module, wanted, reason)
 
     def _is_allowed(self, name: str) -> bool:
-        return any(f"{name}.".startswith(f"{allowed}.") for allowed in self._allowed)
+        return _is_among(name, self._allowed) and (
+            self.limit is None or _is_among(name, self.limit)
+        )
 
     def _refusal(self, name: str, wanted: Sequence[str], advice: str) -> ImportRefusal:
         defined = (hints.needs_no_import(each, self.interface) for each in (name, *wanted))
@@ -123,6 +128,10 @@ class Importer:
         refusal = ImportRefusal(next(filter(None, defined), message))
         refusal.name = name
         return refusal
+
+
+def _is_among(name: str, modules: Sequence[str]) -> bool:
+    return any(f"{name}.".startswith(f"{module}.") for module in modules)
 
 
 def _import_allowed(name: str) -> None:

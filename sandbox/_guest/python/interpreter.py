@@ -4,10 +4,10 @@ import gc
 import runpy
 import sys
 import traceback
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from types import CodeType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Raw
 
@@ -36,9 +36,10 @@ from sandbox._guest.python.script import Script
 from sandbox._guest.python.setup_values import SetupValues
 from sandbox._guest.python.snapshot import Snapshots
 from sandbox._guest.python.streams import Streams
+from sandbox._guest.python.variable_copies import pack_variable
 from sandbox._guest.saved_dataframes import SavedDataFrames
 from sandbox._wire import bounds
-from sandbox._wire.messages import Done, Failure, GuestConfig, Interface
+from sandbox._wire.messages import READ_VARIABLE, Done, Failure, GuestConfig, Interface
 from sandbox._wire.packing import pack, unpack
 
 _FILE_PREFIX = "<snippet "
@@ -52,6 +53,12 @@ _MODULE_ATTRIBUTES = {
 }
 # With the inherited heap frozen, the usual 700 would set off full collections far too often.
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 5000
+
+
+class _Packed(NamedTuple):
+    """A run's value that has been encoded already."""
+
+    data: bytes
 
 
 class PythonInterpreter:
@@ -127,6 +134,9 @@ class PythonInterpreter:
         (vars(self._builtins[namespace]) if namespace else self._builtins)[member] = value
         self._snapshots.add_name(name, value)
 
+    def limit_imports(self, allowed: Sequence[str] | None) -> None:
+        self._importer.limit = allowed
+
     def set_up(self, code: bytes, modules: Mapping[str, bytes]) -> Failure | None:
         if modules:
             finder = host_modules.HostModules(modules, self._builtins)
@@ -154,6 +164,8 @@ class PythonInterpreter:
         def find_and_call() -> Any:
             with arguments:
                 args, kwargs = unpack(arguments)
+            if name == READ_VARIABLE:
+                return _Packed(pack_variable(self._variables(), self._dataframes, *args))
             function = self._find_function(name)
             return self._concurrency.call(lambda: function(*args, **kwargs))
 
@@ -221,6 +233,8 @@ class PythonInterpreter:
     def _execute(self, evaluate: Callable[[], Any]) -> bytes:
         try:
             value = evaluate()
+            if type(value) is _Packed:
+                return value.data
             self._pictures.show_value(value)
             return pack_result(value, self._dataframes)
         except SystemExit as exit:

@@ -59,6 +59,8 @@ class Declared(Entry, tag=2):
     functions: dict[str, str | None]
     namespaces: dict[str, str | None]
     hint: str
+    imports: list[str] | None = None
+    """The modules that Python snippets were allowed to import, beyond the standard ones."""
 
 
 class FilesChanged(Entry, tag=3):

@@ -44,6 +44,8 @@ class LoggedRun:
     ended: log.RunEnded | None = None
     problem: str | None = None
     """Why it cannot be replayed."""
+    imports: list[str] | None = None
+    """What it was allowed to import, if the log says so."""
 
     @property
     def is_completed(self) -> bool:
@@ -66,6 +68,7 @@ class Outline:
         """The session's own bytes that the log refers to."""
         self._unresolved: dict[tuple[Holding, str], list[Reference]] = {}
         self.interface = Interface()
+        self.imports: list[str] | None = None
         self.base = base = _first_entry(entries, language)
         self.snapshot = self._refer("snapshot", {"": base.snapshot} if base.snapshot else {})
         self.dataframes = self._refer("dataframe", base.dataframes)
@@ -106,8 +109,8 @@ class Outline:
             case log.RunIncomplete(reason):
                 if run:
                     run.problem = reason
-            case log.Declared(functions, namespaces, hint):
-                self.interface = Interface(functions, namespaces, hint)
+            case log.Declared(functions, namespaces, hint, imports):
+                self.interface, self.imports = Interface(functions, namespaces, hint), imports
             case log.FilesChanged(written, removed, in_place):
                 change = FolderChange(self._refer("file", written), removed, in_place)
                 self.last_changes.append(change)
@@ -130,8 +133,9 @@ class Outline:
         inputs = self._refer("input", began.held_inputs)
         changes, self.last_changes = self.last_changes, []
         self.due_inputs.difference_update(inputs)
+        start, end = position + 1, len(self.entries)
         self.runs.append(
-            LoggedRun(began, self.interface, inputs, changes, position + 1, len(self.entries))
+            LoggedRun(began, self.interface, inputs, changes, start, end, imports=self.imports)
         )
 
     def _refer(self, kind: Holding, sizes: log.Sizes) -> References:

@@ -124,7 +124,12 @@ class _Replay:
     async def _begin(self, process: GuestProcess, run: LoggedRun) -> RunReplay:
         replay = RunReplay(process, run, self._memory, self._guest.config.dataframes)
         inputs, self._base_inputs = self._base_inputs, {}
-        self._guest.send(run.interface, await in_slices(replay.read, self._outline, inputs))
+        request = await in_slices(replay.read, self._outline, inputs)
+        # An import that was refused has to be refused again, even if it is allowed by now.
+        allowed = self._guest.config.imports
+        if run.imports is not None and not set(run.imports).issuperset(allowed):
+            request.imports = run.imports
+        self._guest.send(run.interface, request)
         return replay
 
     async def _compare(self, process: GuestProcess) -> None:

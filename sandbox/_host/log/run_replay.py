@@ -19,6 +19,7 @@ from sandbox._host.request import run_message
 from sandbox._host.slices import in_slices, pause
 from sandbox._wire import bounds
 from sandbox._wire.messages import (
+    READ_VARIABLE,
     SHOW,
     Answer,
     Call,
@@ -84,6 +85,8 @@ class RunReplay:
             return
         if not isinstance(last, Done):
             raise Unreplayable(DIFFERENT)
+        if self._run.began.function == READ_VARIABLE:
+            return  # it sets nothing, and a DataFrame that could not be copied then may be now
         if outcome_of(last, is_halted, self._progress.calls) != self._run.ended.outcome:
             raise Unreplayable(DIFFERENT)
 

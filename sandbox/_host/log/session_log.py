@@ -11,7 +11,7 @@ from sandbox._host.log.entries import Holding, Log, Unreplayable, encode, is_eve
 from sandbox._host.log.outline import Lookup, Outline
 from sandbox._host.memory import MemoryAccount
 from sandbox._wire.bounds import MB
-from sandbox._wire.messages import Answer, Interface, Language, Raise, RawPieces, Return, Run
+from sandbox._wire.messages import Answer, GuestConfig, Interface, Raise, RawPieces, Return, Run
 
 LOG_SIZE = 32 * MB
 """For the runs that have ended. The run that is under way may add as much again."""
@@ -30,8 +30,11 @@ _CALLS_DROPPED = encode(log.RunIncomplete(_TOO_LARGE, has_calls=False))
 class SessionLog:
     """The history is the part of the log that a replay of the runs that have ended needs."""
 
-    def __init__(self, language: Language, lookup: Lookup) -> None:
-        self._language = language
+    def __init__(self, config: GuestConfig, lookup: Lookup) -> None:
+        self._language = config.language
+        self._imports = list(config.imports) if config.language == "python" else None
+        self._declared_imports = self._imports
+        """These differ from `_imports` in a log that began under other settings."""
         self._lookup = lookup
         self._buffer = Buffer(self._give_way)
         self.problem: str | None = "it has no log"
@@ -76,6 +79,7 @@ class SessionLog:
         if previous := next(ended, None):
             self._set_previous(slice(previous.start, previous.end), not previous.is_completed)
         self._size_before_run, self._interface = self._buffer.size, outline.interface
+        self._declared_imports = outline.imports
         if run := outline.unfinished:
             self.unfinished, self.run_problem, self._run_start = run.began, run.problem, run.start
             self._size_before_run -= size_of(entries[run.start :])
@@ -155,10 +159,11 @@ class SessionLog:
     ) -> None:
         buffer = self._buffer
         self._size_before_run, buffer.limit = buffer.size, buffer.size + LOG_SIZE
-        if interface is not self._interface:
-            if interface != self._interface:
-                buffer.add_anyway(_declaration(interface))
-            self._interface = interface
+        is_declared = interface is self._interface or interface == self._interface
+        self._interface = interface
+        if not is_declared or self._declared_imports != self._imports:
+            self._declared_imports = self._imports
+            self._declare()
         began = log.RunBegan(request.number, request.code, request.max_concurrent_calls)
         self.unfinished, self.run_problem, self._keeps_calls = began, None, True
         fits = True
@@ -327,11 +332,12 @@ class SessionLog:
         self.drop_history(_NO_MEMORY)
         if self.unfinished:
             self._size_before_run = self._buffer.size
-            self._buffer.add_anyway(_declaration(self.interface))
+            self._declare()
             self._buffer.add_anyway(encode(self.unfinished))
             self._run_start = len(self._buffer.entries)
             self._drop_run(_NO_MEMORY)
 
-
-def _declaration(interface: Interface) -> bytes:
-    return encode(log.Declared(interface.functions, interface.namespaces, interface.hint))
+    def _declare(self) -> None:
+        names = self.interface
+        entry = log.Declared(names.functions, names.namespaces, names.hint, self._declared_imports)
+        self._buffer.add_anyway(encode(entry))
