@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 from orchestrator._api.chat import Chat
@@ -20,7 +21,8 @@ from orchestrator._spec.config import Config
 from orchestrator._spec.options import CheckedOptions
 from orchestrator._spec.reader import read_root
 from orchestrator._spec.settings import given_fields
-from orchestrator._spec.tasks import Script, host_attachments
+from orchestrator._spec.tasks import host_attachments
+from sandbox import Result
 from sandbox.embedding import in_slices, split_images
 
 T = TypeVar("T")
@@ -53,17 +55,39 @@ async def start_isolated(orchestrator: Orchestrator, agent: AgentLike, **options
     return await orchestrator._start(agent, options, isolated=True)
 
 
-def redefine(orchestrator: Orchestrator, chat: Chat, agent: AgentLike, **options: Any) -> None:
-    """Keep a chat's history and variables, and go on as this agent, with these settings."""
-    target = orchestrator._new_run(options).target(agent)
-    conversation_of(chat).define(target)
+async def redefine(
+    orchestrator: Orchestrator, chat: Chat, agent: AgentLike, **options: Any
+) -> list[str]:
+    """Keep a chat's history and variables, and go on as this agent, with these settings.
+
+    Return the names of any variables that the new settings have lost. After an error, none is lost.
+    """
+    target, conversation = orchestrator._new_run(options).target(agent), conversation_of(chat)
+    conversation.define(target)
     chat._mailbox.target = target
+    try:
+        return await conversation._executor.change_to(await conversation.connected_spec())
+    except CancelCall as cancel:
+        raise OutcomeError(cancel.reason) from None
 
 
-async def copy_variables(chat: Chat, into: Mapping[str, Any], out: str = "") -> Any:
-    """Set some variables in a chat's sandbox, and return the value of the one named `out`."""
-    assert not out or out.isidentifier()
-    return (await chat._ask(Script(out, guarded=False), into)).unwrap()
+async def add_files(chat: Chat, files: Mapping[str, Path]) -> None:
+    """Copy files into a chat's working folder, for its next script."""
+    conversation = conversation_of(chat)
+    given = await host_attachments(conversation.spec, None, files, for_a_script=True)
+    try:
+        conversation._executor.attach(conversation.spec, given)
+    except CancelCall as cancel:
+        raise OutcomeError(cancel.reason) from None
+
+
+async def read_variable(chat: Chat, name: str) -> Result:
+    """Copy a variable out of a chat's sandbox. If it is not data, the result has an error."""
+    conversation = conversation_of(chat)
+    try:
+        return await conversation._executor.read_variable(name, conversation.memory)
+    except CancelCall as cancel:
+        raise OutcomeError(cancel.reason) from None
 
 
 def read_spec(

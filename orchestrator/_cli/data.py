@@ -6,10 +6,10 @@ import sys
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from itertools import count
 from pathlib import Path
 from typing import Any
 
+from orchestrator._api.new_files import write_new
 from orchestrator._display.text import write
 from orchestrator._records.errors import ConfigError
 from orchestrator._records.outcome import Outcome
@@ -58,7 +58,7 @@ class DataOptions:
             if replacing and name in self._written:
                 self._written[name].write_bytes(data)
             else:
-                self._written[name] = _write_new(self.out, name, data)
+                self._written[name] = write_new(self.out, name, data)
         except OSError as error:
             write(f"error: cannot write {name} in {self.out}: {error.strerror}", sys.stderr)
             return False
@@ -105,18 +105,3 @@ def _check_folder(folder: Path) -> None:
     existing = next(each for each in (folder, *folder.absolute().parents) if each.exists())
     if not (existing.is_dir() and os.access(existing, os.W_OK)):
         raise ConfigError(f"cannot write to the folder {folder}")
-
-
-def _write_new(folder: Path, name: str, data: bytes) -> Path:
-    """A snippet chose the name, so this replaces no file, and follows no link out of the folder."""
-    wanted = folder / name
-    if not wanted.parent.resolve().is_relative_to(folder.resolve()):
-        raise OSError(0, "a link would lead out of the folder")
-    wanted.parent.mkdir(parents=True, exist_ok=True)
-    numbered = (wanted.with_stem(f"{wanted.stem}-{number}") for number in count(2))
-    path = wanted
-    while os.path.lexists(path):
-        path = next(numbered)
-    with path.open("xb") as file:
-        file.write(data)
-    return path

@@ -15,6 +15,7 @@ from orchestrator._core.cancellation import abort_all
 from orchestrator._core.checkpoints import Action, Checkpoint
 from orchestrator._core.delegator import Delegator
 from orchestrator._core.sandbox_names import SandboxNames
+from orchestrator._core.sandbox_variables import moved_session, read_variable
 from orchestrator._core.scope import Scope
 from orchestrator._core.snippet_calls import SnippetCalls
 from orchestrator._core.snippet_images import with_images
@@ -51,10 +52,7 @@ class CodeExecutor:
         """Counts the last snippet's value, which may still be checked or become an answer."""
 
     def configure(self, spec: AgentSpec) -> None:
-        """Take on an agent's tools and settings. A notebook changes them from cell to cell.
-
-        The variables are kept, unless the settings call for another kind of process.
-        """
+        """Take on an agent's tools and settings. If its settings change, call `change_to` first."""
         if self._names and self._names.spec is spec:
             return
         config = spec.config
@@ -63,6 +61,33 @@ class CodeExecutor:
         if _session_options(config) != self._options:
             self._replace_session(config, None, self.files)
         self._names = SandboxNames(spec, language)
+
+    async def change_to(self, spec: AgentSpec) -> list[str]:
+        """Move to the kind of process that new settings call for, as a notebook does between turns.
+
+        Returns:
+            The names of the variables that could not be taken along.
+
+        Raises:
+            ConfigError: The sandbox cannot work under those settings. It is then as it was.
+        """
+        language = spec.config.language
+        if not language or (options := _session_options(spec.config)) == self._options:
+            return []
+        if not (self._session or options["allow_imports"]):
+            return []  # there is nothing to take along, and no import that could fail
+        names, old = SandboxNames(spec, language), self._session
+        with _as_config_error():
+            new = await moved_session(old, self._options, options, names.interface)
+        self.clear()
+        self._session, self._options, self._names = new, options, names
+        return new.lost_after_restore
+
+    async def read_variable(self, name: str, memory: MemoryAccount) -> Result:
+        """Copy a variable between turns. No guard, budget or listener hears of it."""
+        assert self._session and self._names
+        with _as_config_error():
+            return await read_variable(self._session, name, self._names.interface, memory)
 
     def attach(self, spec: AgentSpec, attachments: Attachments) -> None:
         """Put inputs and files in the sandbox, before its next snippet."""
@@ -268,6 +293,9 @@ def _fill_in_node(snippet: ExecutedSnippet) -> None:
     node.details["assigned"] = [
         name[:_NAME_LENGTH] for name in result.assigned[:_MAX_ASSIGNED_NAMES]
     ]
+    for key, names in (("lost", result.lost), ("reset", result.reset)):
+        if names:
+            node.details[key] = [name[:_NAME_LENGTH] for name in names[:_MAX_ASSIGNED_NAMES]]
     if result.error:
         node.fail(result.error.kind, str(result.error))
         if result.error.line:

@@ -1,141 +1,78 @@
 """The cell magics `%%lua`, `%%pysandbox` and `%%agent`."""
 
-import argparse
-import shlex
-from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from typing import Any, NoReturn
-
-from IPython.core.error import UsageError
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 from orchestrator._api.chat import Chat
-from orchestrator._api.front_ends import block_on, conversation_of, copy_variables, redefine
+from orchestrator._api.front_ends import add_files, block_on, conversation_of
 from orchestrator._api.orchestrator import Orchestrator
+from orchestrator._api.stream import Stream
 from orchestrator._display.text import visible
+from orchestrator._notebook import advice
+from orchestrator._notebook.bundles import show_value_safely
+from orchestrator._notebook.cell_output import CellOutput
+from orchestrator._notebook.cell_turn import CellTurn
+from orchestrator._notebook.chats import CellChat
 from orchestrator._notebook.live import keep_trees, show_live_trees
+from orchestrator._notebook.made_files import save_and_link
+from orchestrator._notebook.options import Options, OrchestratorMagics, parse
+from orchestrator._notebook.variables import blame_option, check_plain, copy_out
 from orchestrator._records.errors import ConfigError, OrchestratorError, OutcomeError
-from orchestrator._records.outcome import Cancel, Ok
-from orchestrator._records.text import listed
 from orchestrator._spec.agent import Agent
+from sandbox.embedding import in_slices
+
+_LANGUAGES = {"lua": "lua", "pysandbox": "python", "agent": None}
 
 
 class Notebook(Agent):
     """Has no tools and no sub-agents."""
 
 
-class _Parser(argparse.ArgumentParser):
-    def __init__(self, magic: str) -> None:
-        super().__init__(f"%%{magic}", add_help=False)
-        self.add_argument("agent" if magic == "agent" else "--agent", metavar="Name")
-        self.add_argument(
-            "-i", dest="inputs", metavar="name", action="extend", type=_names, default=[]
-        )
-        self.add_argument(
-            "-o", dest="outputs", metavar="name", action="extend", type=_names, default=[]
-        )
-        self.add_argument("--timeout", metavar="seconds", type=float)
-        self.add_argument("--reset", action="store_true")
-        self.add_argument("--model")
-
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message}\n{self.format_usage()}")
-
-
-def _names(text: str) -> list[str]:
-    names = text.split(",")
-    if not all(name.isidentifier() for name in names):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a variable's name")
-    return names
-
-
-def _value_of(outcome: Ok | Cancel) -> Any:
-    if not outcome.ok and outcome.pending:
-        tools = listed(list(dict.fromkeys(request.tool for request in outcome.pending)))
-        message = (
-            f"The call to {tools} needs a person, and a cell magic cannot pause for one, so it was "
-            "not made. Use chat = await Orchestrator().start(...) and then chat.approve or "
-            "chat.answer. For questions, HumanTool(ask_in_notebook) also works in a magic."
-        )
-        raise OutcomeError(replace(outcome.reason, message=message))
-    return outcome.unwrap()
-
-
 class Cells:
-    def __init__(self, namespace: dict[str, Any]) -> None:
+    def __init__(self, shell: Any, defaults: OrchestratorMagics) -> None:
         self.orchestrator = Orchestrator()
-        self._namespace = namespace
-        self._chats: dict[tuple[str, str], Chat] = {}
+        self._shell = shell
+        self._defaults = defaults
+        self._chats: dict[tuple[str, str | None], CellChat] = {}
 
     def lua(self, line: str, cell: str) -> Any:
-        """Run Lua in a sandbox: %%lua [--agent Name] [-i name] [-o name] [--timeout S] [--reset]"""
-        return self._script("lua", _Parser("lua").parse_args(shlex.split(line)), cell)
+        """Run Lua in a sandbox, whose variables last from cell to cell.
+
+        -i a,b               Copy these variables of the notebook in.
+        -o a,b               Copy these global variables out.
+        --agent Name         Use that agent's tools, sub-agents and settings.
+        --file PATH          Copy a file or a folder into the working folder.
+        --out FOLDER         Save the files that the cell makes there.
+        --timeout S          Stop the cell after so many seconds.
+        --sandbox-memory MB  Let the sandbox use so much memory.
+        --model M            Use that model for sub-agents that have none.
+        --reset              Start with a fresh sandbox.
+
+        `%config OrchestratorMagics` lists the options that can be set for every cell.
+        """
+        return self._run("lua", line, cell)
 
     def pysandbox(self, line: str, cell: str) -> Any:
-        """Run Python in a sandbox. It takes the options of %%lua."""
-        return self._script("python", _Parser("pysandbox").parse_args(shlex.split(line)), cell)
+        """Run Python in a sandbox. It takes the options of %%lua, and these:
+
+        --dataframes         Allow pandas and numpy, and copy DataFrames and Series as themselves.
+        --import a,b         Allow these modules, such as matplotlib.
+        """
+        return self._run("pysandbox", line, cell)
 
     def agent(self, line: str, cell: str) -> Any:
-        """Talk to an agent: %%agent Name [-i name] [-o name] [--timeout S] [--model M] [--reset]"""
-        options = _Parser("agent").parse_args(shlex.split(line))
+        """Send the cell's text to an agent, in a conversation that lasts: %%agent Name
 
-        async def converse() -> Any:
-            chat = await self._chat(("agent", options.agent), options)
-            task: Any = cell.strip()
-            inputs = {name: self._look_up(name) for name in options.inputs}
-            spec = conversation_of(chat).spec
-            if inputs and spec.uses_model and spec.config.language:
-                await copy_variables(chat, inputs)
-                task += f"\n\nThese variables are set in your sandbox: {', '.join(inputs)}."
-            elif inputs:
-                task = {"task": task, **inputs}
-            answer = _value_of(await chat.call(task))
-            self._namespace.update(dict.fromkeys(options.outputs, answer))
-            return answer
+        It takes the options of %%pysandbox, apart from --agent. `-o name` assigns the answer.
+        """
+        return self._run("agent", line, cell)
 
-        return self._run(converse)
-
-    def _script(self, language: str, options: argparse.Namespace, code: str) -> Any:
-        printed: list[str] = []
-
-        async def run() -> Any:
-            chat = await self._chat(("script", language), options, language=language)
-            inputs = {name: self._look_up(name) for name in options.inputs}
-            outcome = await chat.eval(code, inputs=inputs)
-            printed.append(outcome.output)
-            value = _value_of(outcome)
-            for name in options.outputs:
-                copy = await copy_variables(chat, {}, name)
-                if copy is None and language == "lua":
-                    raise ConfigError(f"-o {name}: the sandbox has no such global. Is it `local`?")
-                self._namespace[name] = copy
-            return value
-
-        try:
-            return self._run(run)
-        finally:
-            print(visible("".join(printed)), end="")
-
-    async def _chat(
-        self, key: tuple[str, str], options: argparse.Namespace, **settings: Any
-    ) -> Chat:
-        agent = self._look_up(options.agent) if options.agent else Notebook
-        settings |= {"binding_scope": "conversation", "idle_timeout": None}
-        if options.timeout is not None:
-            settings["sandbox_timeout"] = options.timeout
-        if options.model:
-            settings["model"] = options.model
-        if options.reset and key in self._chats:
-            await self._chats.pop(key).stop()
-        if key in self._chats:
-            redefine(self.orchestrator, self._chats[key], agent, **settings)
-        else:
-            self._chats[key] = await self.orchestrator.start(agent, **settings)
-        return self._chats[key]
-
-    def _run(self, work: Callable[[], Awaitable[Any]]) -> Any:
+    def _run(self, magic: str, line: str, cell: str) -> Any:
         token = keep_trees.set(True)
         try:
-            return block_on(self.orchestrator, work)
+            value = self._run_with_output(magic, parse(magic, line, self._defaults), cell)
         except OrchestratorError as error:
             # The error is raised so that "Run all" stops. IPython shows what this hook returns in
             # place of a traceback, which would hold only this package's frames.
@@ -144,15 +81,84 @@ class Cells:
             raise
         finally:
             keep_trees.reset(token)
+        show_value_safely(self._shell, value, is_answer=magic == "agent")
+        return value
 
-    def _look_up(self, name: str) -> Any:
-        if name not in self._namespace:
-            raise ConfigError(f"'{name}' is not defined in this notebook")
-        return self._namespace[name]
+    def _run_with_output(self, magic: str, options: Options, cell: str) -> Any:
+        is_script = magic != "agent"
+        agent = Notebook
+        if options.agent is not None:
+            agent = self._look_up("--agent" if is_script else "%%agent", options.agent)
+        inputs = {name: self._look_up("-i", name) for name in options.inputs}
+        key = magic, None if is_script else options.agent
+        chats = self._chats.setdefault(key, CellChat(self.orchestrator, _LANGUAGES[magic]))
+
+        async def work(turn: CellTurn) -> tuple[Any, dict[str, Any]]:
+            chat, lost = await chats.prepare(agent, options)
+            turn.report_lost(lost, by_settings=True)
+            return await (_script if is_script else _message)(chat, turn, cell, inputs, options)
+
+        with CellOutput() as output:
+            turn = CellTurn(output, is_script=is_script)
+            try:
+                value, outputs = block_on(self.orchestrator, partial(work, turn))
+            finally:
+                save_and_link(turn.files, options.out, Path(self._shell.starting_dir), output)
+        self._shell.user_ns.update(outputs)
+        return value
+
+    def _look_up(self, option: str, name: str) -> Any:
+        if name not in self._shell.user_ns:
+            raise ConfigError(f"{option} {name}: '{name}' is not defined in this notebook")
+        return self._shell.user_ns[name]
+
+
+async def _script(
+    chat: Chat, turn: CellTurn, code: str, inputs: dict[str, Any], options: Options
+) -> tuple[Any, dict[str, Any]]:
+    """Run a cell as a snippet. Return its value, and the variables for the notebook."""
+    try:
+        if options.files:
+            await add_files(chat, options.files)
+        outcome = await turn.run(chat, Stream(chat.eval, code, inputs=inputs))
+    except ConfigError:
+        await blame_option(chat, inputs, options, is_script=True)
+        raise
+    if not outcome.ok:
+        reason = outcome.reason
+        if reason.error == "refused" and (hint := advice.on_import(reason.message)):
+            reason = replace(reason, message=f"{reason.message} {hint}")
+        raise OutcomeError(reason)
+    snippets = outcome.trace.children if outcome.trace else []
+    assigned = [name for node in snippets for name in node.details.get("assigned", ())]
+    return outcome.value, await copy_out(chat, options.outputs, code, assigned)
+
+
+async def _message(
+    chat: Chat, turn: CellTurn, text: str, inputs: dict[str, Any], options: Options
+) -> tuple[Any, dict[str, Any]]:
+    """Send a cell to an agent. Return its answer, and the variables for the notebook."""
+    spec = conversation_of(chat).spec
+    task: Any = text.strip()
+    if inputs and not (spec.uses_model and spec.config.language):  # it has no sandbox for them
+        task, inputs = {"task": task, **inputs}, {}
+        if spec.uses_model:
+            await in_slices(check_plain, task)
+    try:
+        stream = chat.stream(task, inputs=inputs or None, files=options.files or None)
+        answer = (await turn.run(chat, stream)).unwrap()
+    except ConfigError:
+        await blame_option(chat, inputs, options, is_script=False)
+        raise
+    return answer, dict.fromkeys(options.outputs, answer)
 
 
 def load(shell: Any) -> None:
-    cells = Cells(shell.user_ns)
+    # `%config` sets the options of the objects in this list. An earlier load may have left one.
+    defaults = OrchestratorMagics(parent=shell)
+    others = [each for each in shell.configurables if not isinstance(each, OrchestratorMagics)]
+    shell.configurables = [*others, defaults]
+    cells = Cells(shell, defaults)
     for magic in (cells.lua, cells.pysandbox, cells.agent):
         shell.register_magic_function(magic, "cell")
     show_live_trees(shell)

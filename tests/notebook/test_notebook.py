@@ -85,20 +85,23 @@ def kernel(shared_kernel):
     shared_kernel.run("%%lua --reset\nx = nil")
 
 
-def test_the_tour_runs():
+def test_the_tour_runs(tmp_path):
     notebook = nbformat.read(TOUR, as_version=4)
-    NotebookClient(notebook, timeout=60).execute()
+    NotebookClient(notebook, timeout=60, resources={"metadata": {"path": tmp_path}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     values = [output.data for output in outputs if output.output_type == "execute_result"]
-    assert [data["text/plain"] for data in values] == [
-        "165",
-        "'north'",
-        "Ok(value=245)",
-        "245",
-        "245",
-    ]
-    assert values[2]["text/html"].count("<details") == 12
-    assert "2 of 2 (max_calls)" in values[2]["text/html"]
+    table, best, answer, north, tree, *totals = values
+    assert "<th>north</th>" in table["text/html"]
+    assert best["text/plain"] == "'north'"
+    assert "North sold the most, 18,234" in answer["text/html"]
+    assert north["text/plain"] == "18234"
+    assert tree["text/plain"] == "Ok(value=32676)"
+    assert tree["text/html"].count("<details") == 12
+    assert "2 of 2 (max_calls)" in tree["text/html"]
+    assert [data["text/plain"] for data in totals] == ["32676", "32676"]
+    assert sum("image/png" in output.get("data", ()) for output in outputs) == 2
+    assert (tmp_path / "sandbox-files" / "shops.csv").read_text().startswith("shop,total\n")
+    assert [output.text for output in outputs if output.get("name") == "stderr"] == []
 
 
 @pytest.mark.parametrize("magic", ["%%lua", "%%pysandbox"])
@@ -222,19 +225,3 @@ def test_a_restart_leaves_no_process():
     kernel.manager.restart_kernel(now=True)
     wait_until(lambda: not any(map(alive, family)))
     kernel.close()
-
-
-@pytest.mark.parametrize("magic", ["%%lua --agent Clerk", "%%agent Clerk"])
-def test_a_magic_says_that_it_cannot_pause_and_the_next_cell_runs(kernel, magic):
-    kernel.run(
-        "wired = []\n"
-        "def wire(): wired.append(1)\n"
-        "class Clerk(Agent):\n"
-        "    'Pays.'\n"
-        "    tools = [orchestrator.needs_approval(wire)]\n"
-        "    config = Config(model=ScriptedModel(lambda r: code(r.task), repeat=True))"
-    )
-    told = kernel.run(f"{magic} --reset\nwire()")
-    assert told.startswith("awaiting_approval: The call to wire needs a person, and a cell magic")
-    assert kernel.run(f"{magic}\nfinish(7)") == "7"
-    assert kernel.run("wired") == "[]"

@@ -1,0 +1,84 @@
+"""Reads a sandbox's variables between turns, and moves them to a sandbox with other settings."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from orchestrator._records.errors import ConfigError
+from sandbox import Result
+from sandbox.embedding import (
+    CallFailed,
+    FinishedCall,
+    FunctionCall,
+    Interface,
+    MemoryAccount,
+    Session,
+    SnippetCall,
+    Variables,
+)
+
+
+class _NoCalls:
+    """Declares an agent's names, and refuses every call to them."""
+
+    def __init__(self, interface: Interface) -> None:
+        self.interface = interface
+
+    async def call(self, call: SnippetCall) -> object:
+        raise CallFailed(RuntimeError(f"{call.name} cannot be called while a variable is copied"))
+
+    async def on_answered(self, number: int) -> None:
+        pass
+
+    async def last_calls(self, calls: list[FinishedCall]) -> list[dict[str, Any]]:
+        return []
+
+    def on_kill(self) -> None:
+        pass
+
+
+async def read_variable(
+    session: Session, name: str | None, interface: Interface, memory: MemoryAccount | None = None
+) -> Result:
+    """Copy a variable, or with no name, list the names of them all."""
+    with MemoryAccount(memory) as account:
+        return await session.run(FunctionCall.reading(name), _NoCalls(interface), memory=account)
+
+
+async def moved_session(
+    old: Session | None, before: Mapping[str, Any], after: Mapping[str, Any], interface: Interface
+) -> Session:
+    """Start a session with the options `after`, and bring back in it all that `old` holds.
+
+    `old` has the options `before`. It keeps its variables, so that an error here loses nothing.
+    """
+    state = await _state_of(old, before, after) if old else {}
+    try:
+        new = Session(**after, **state)
+    except ValueError as error:  # such as files that are past a lower limit
+        raise ConfigError(str(error)) from error
+    try:
+        # A check restores the variables, and does not count as a snippet for `last_calls()`.
+        if errors := await new.check("", interface):
+            raise ConfigError(
+                "the sandbox's variables cannot be restored under the new settings, so it was left "
+                f"as it is. It may need more memory. The new process's error was: {errors[0]}"
+            )
+    except BaseException:
+        new.reset()
+        raise
+    return new
+
+
+async def _state_of(
+    old: Session, before: Mapping[str, Any], after: Mapping[str, Any]
+) -> dict[str, Any]:
+    await old.abandon_run()
+    if before["language"] != after["language"]:
+        listed = await read_variable(old, None, Interface())
+        names = listed.value if isinstance(listed.value, list) else []
+        lost = [name for name in (*names, *listed.lost) if isinstance(name, str)]
+        return {"variables": Variables(after["language"], b"", lost), "files": old.files}
+    await old.park()  # this brings the snapshot and the log up to date
+    # Code that ran under the kernel's confinement is never run again without it.
+    may_replay = (before["isolation"], after["isolation"]) != ("kernel", "process")
+    return {"variables": old.variables, "files": old.files, "log": old.log if may_replay else None}

@@ -1,0 +1,103 @@
+"""Makes what a notebook displays for a snippet's or a model's text, tables and pictures.
+
+All HTML here is written by the host, and whatever a snippet or a model chose is escaped in it.
+"""
+
+import base64
+import html
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from orchestrator._display.text import visible
+from sandbox import Image
+from sandbox.embedding import cut, is_dataframe, sendable
+
+Bundle: TypeAlias = dict[str, str]
+"""The forms of one output, by their media types."""
+
+NOTHING: Bundle = {"text/html": "", "text/plain": ""}
+_TEXT_LENGTH = 200_000
+_TABLE_LENGTH = 1_000_000
+_MOST_ROWS, _ROWS_OF_A_LONG_TABLE, _MOST_COLUMNS = 60, 10, 30
+
+
+def block(markup: str) -> str:
+    """Wrap HTML so that MathJax leaves it alone. It would take text between two `$` as TeX."""
+    return f'<div class="tex2jax_ignore mathjax_ignore">{markup}</div>'
+
+
+def plain(text: str) -> str:
+    """Make text safe for a terminal, and for the kernel's messages, which hold only UTF-8."""
+    return visible(sendable(text))
+
+
+def escaped(text: str) -> str:
+    return html.escape(plain(text))
+
+
+def of_words(text: str) -> Bundle:
+    """Show a model's words as they are. Markdown is not rendered, because it can fetch images."""
+    text = cut(text, _TEXT_LENGTH)
+    style = "white-space: pre-wrap; overflow-wrap: anywhere; word-break: normal; margin: 0"
+    markup = block(f'<pre style="{style}">{escaped(text)}</pre>')
+    return {"text/html": markup, "text/plain": plain(text)}
+
+
+def of_image(image: Image) -> Bundle:
+    """The host took the media type from the bytes, and it is never that of SVG."""
+    return {image.media_type: base64.b64encode(image.data).decode(), "text/plain": repr(image)}
+
+
+def show_value_safely(shell: Any, value: Any, *, is_answer: bool) -> None:
+    """Choose how IPython displays this one object, if it becomes the value of the running cell."""
+    make: Callable[[Any], Bundle]
+    if is_dataframe(value) and hasattr(value, "iloc"):
+        make = _of_table
+    elif isinstance(value, str) and is_answer:
+        make = _of_answer
+    elif isinstance(value, str | bytes) and len(value) > _TEXT_LENGTH:
+        make = _of_long_text
+    else:
+        return
+    printers = shell.display_formatter.mimebundle_formatter.singleton_printers
+    printers[id(value)] = make
+
+    def forget() -> None:  # it holds the value, so that no other object gets that id meanwhile
+        printers.pop(id(value), None)
+        shell.events.unregister("post_execute", forget)
+
+    shell.events.register("post_execute", forget)
+
+
+def _of_answer(text: str) -> Bundle:
+    return of_words(text) | _of_long_text(text)
+
+
+def _of_long_text(text: str | bytes) -> Bundle:
+    return {"text/plain": cut(repr(text), _TEXT_LENGTH)}
+
+
+def _of_table(value: Any) -> Bundle:
+    """Draw a DataFrame or a Series with the host's pandas, whatever its display options are."""
+    import pandas as pd
+
+    table = value.to_frame("" if value.name is None else value.name) if value.ndim == 1 else value
+    rows = _MOST_ROWS if len(table) <= _MOST_ROWS else _ROWS_OF_A_LONG_TABLE
+    try:
+        with pd.option_context("display.max_colwidth", 100, "display.max_seq_items", 100):
+            markup = table.to_html(
+                max_rows=rows,
+                max_cols=_MOST_COLUMNS,
+                show_dimensions="truncate",
+                notebook=True,
+                border=0,
+                escape=True,
+                render_links=False,
+            )
+        text = repr(value)
+    except (ValueError, OverflowError, NotImplementedError) as error:  # such as the year 10000
+        markup, text = "", f"<a {type(value).__name__} that pandas cannot show: {error}>"
+    text = plain(cut(text, _TEXT_LENGTH))
+    if not 0 < len(markup) <= _TABLE_LENGTH:
+        return of_words(text)
+    return {"text/html": block(plain(markup)), "text/plain": text}
