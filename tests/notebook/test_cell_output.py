@@ -278,3 +278,16 @@ except PermissionError as error:
     assert kernel.result == "'Acme: A person denied the call to wire: too much'"
     assert kernel.printed == "first\nsecond\n"
     assert kernel.run("wired, len(asked), name[:4]") == "([5], 3, 'Acme')"
+
+
+def test_with_nobody_to_ask_the_call_is_not_made_and_the_next_cell_has_the_variables(kernel):
+    kernel.run(f"""{PERSON}
+from IPython.core.error import StdinNotImplementedError
+async def nobody(request): raise StdinNotImplementedError
+cell_turn.ask_for_decision = nobody
+""")
+    kernel.run("%%pysandbox --reset\ndef f(): return 7")
+    told = kernel.run("%%pysandbox --agent Clerk\nwire(5)")
+    assert told.startswith("The call to wire needs a person, and this front end cannot ask one")
+    assert kernel.run("%%pysandbox --sandbox-memory 300\nf()") == "7"
+    assert kernel.run("wired") == "[]"
