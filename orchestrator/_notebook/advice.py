@@ -10,6 +10,8 @@ _REFUSED_IMPORT = re.compile(
 _WITH_DATAFRAMES = ("numpy", "pandas", "pyarrow")
 _NAMES_LENGTH = 2000
 
+ON_MEMORY = "To give the sandbox more memory, add an option such as --sandbox-memory 1024."
+
 
 def on_import(message: str) -> str | None:
     """If a snippet's error is a refused import, name the option that allows it."""

@@ -128,6 +128,8 @@ async def _script(
         reason = outcome.reason
         if reason.error == "refused" and (hint := advice.on_import(reason.message)):
             reason = replace(reason, message=f"{reason.message} {hint}")
+        elif reason.error == "memory":
+            reason = replace(reason, message=f"{reason.message}\n{advice.ON_MEMORY}")
         raise OutcomeError(reason)
     snippets = outcome.trace.children if outcome.trace else []
     assigned = [name for node in snippets for name in node.details.get("assigned", ())]

@@ -82,3 +82,10 @@ def test_options_can_be_set_once_for_the_notebook(kernel):
             "%config OrchestratorMagics.timeout = None"
         )
     assert "cannot be imported" in kernel.run("%%pysandbox --reset\nimport socket")
+
+
+def test_running_out_of_memory_names_the_option_that_gives_more(kernel):
+    code = "len(bytes(100 * 2**20))"
+    told = kernel.run(f"%%pysandbox --reset --sandbox-memory 64\n{code}")
+    assert told.startswith("memory: ") and "--sandbox-memory" in told
+    assert kernel.run(f"%%pysandbox --sandbox-memory 200\n{code}") == "104857600"
