@@ -5,6 +5,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from typing import Any, Generic, ParamSpec, Self
 
+import anyio.lowlevel
+
 from orchestrator._core.cancellation import STOPPED, Job, abort_all
 from orchestrator._core.event_buffer import EventBuffer
 from orchestrator._core.listeners import NEXT_CALLS_LISTENER, Listener
@@ -121,6 +123,7 @@ class Stream(Generic[ResultT]):
     async def __anext__(self) -> Event:
         if not self._job:
             raise OrchestratorError("a stream is read inside its `async with` block")
+        await anyio.lowlevel.checkpoint()  # or a reader who catches up would hold the event loop
         while not (self._taken or self._is_read):
             if self._buffer.is_closed:  # its loop may have ended too
                 self._take()

@@ -285,3 +285,22 @@ async def test_a_summary_is_not_among_the_words(orc):
     while not lead.model.summary_requests:
         events, _ = await events_of(chat.stream("word " * 300))
         assert shown(events, TextDelta) == ["Noted."]
+
+
+async def test_a_reader_who_catches_up_lets_other_work_run(orc):
+    held, rounds = Held(), []
+    script = "for i = 1, 50 do AgentTool.call(Held, 'go') end; AgentTool.call(Held, 'wait')"
+    async with Stream(orc.eval, agent(agents=[held]), script, language="lua") as stream:
+        await held.until_waiting()
+        for number in range(100):
+            asyncio.get_running_loop().call_soon(rounds.append, number)
+            await anext(stream)
+            assert rounds[-1] == number
+
+
+async def test_a_group_is_streamed_as_one_tree(orc):
+    tasks = [(agent(name, f"I am {name}."), "go") for name in "AB"]
+    events, outcome = await events_of(Stream(orc.parallel, tasks))
+    assert sorted(shown(events, TextDelta)) == outcome.value == ["I am A.", "I am B."]
+    assert [event.to_dict()["type"] for event in (events[0], events[-1])] == ["started", "ended"]
+    assert_is_a_tree(events)
