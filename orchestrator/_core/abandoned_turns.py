@@ -1,10 +1,24 @@
-"""Tells a model about a turn that had paused or been cut short, and that is not to go on."""
+"""Tells a model about a turn that ended in the middle of a step, or that is not to go on."""
 
 from asyncio import CancelledError
 
 from orchestrator._core.turn_state import TurnState
 from orchestrator._model import feedback
 from orchestrator._model.history import History
+from orchestrator._records.errors import CancelCall
+
+
+def report_early_end(
+    error: BaseException, turn: TurnState, history: History, keeps_state: bool
+) -> None:
+    """Put what the step under way had done in the history.
+
+    The model may be given another task. It must then know which calls have had their effects, and
+    a tool call with no result would be taken for one that is still to be made.
+    """
+    history.interrupt(feedback.early_end(error, turn.work, keeps_state))
+    if not isinstance(error, CancelCall):
+        history.say(feedback.task_is_over(error))
 
 
 def report_interruption(

@@ -3,8 +3,9 @@
 An exception in any of them ends the turn with the cancel `failed`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from orchestrator._core.scope import Scope
@@ -46,6 +47,13 @@ async def call_instructions(agent: object, scope: Scope) -> str:
         problem = f"{type(agent).__name__}.instructions must give text, not {type(text).__name__}"
         raise CancelCall(Reason("failed", problem))
     return tidied(text or "")
+
+
+def result_check_of(
+    agent: object, scope: Scope
+) -> Callable[[Any], Awaitable[Reason | None]] | None:
+    has_one = own_member(agent, "check_result") is not None
+    return partial(call_check_result, agent, scope=scope) if has_one else None
 
 
 async def call_check_result(agent: object, answer: Any, scope: Scope) -> Reason | None:

@@ -1,10 +1,13 @@
 """One agent from its start to its stop: its instance, history, variables and sub-agents."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
+
+import anyio
 
 from orchestrator._core import agent_methods
 from orchestrator._core.agent_calls import NOT_REPEATED
@@ -123,11 +126,13 @@ class Conversation:
         turn, goes_on = await self._turn_for(given, scope)
         delegator = Delegator(turn.budgets, self._sub_agents, self._records)
         try:
-            task = await (self._go_on if goes_on else self._begin)(given, turn, scope)
+            with self._reporting_a_failure_to_go_on(turn):
+                task = await (self._go_on if goes_on else self._begin)(given, turn, scope)
+                if by_model := self.spec.uses_model and not isinstance(task, Script):
+                    model_turn = await self._turn_for_model(task, turn, delegator, scope)
             if isinstance(task, Script):
                 return await self._run_script(task, turn, delegator, scope)
-            if self.spec.uses_model:
-                model_turn = await self._turn_for_model(task, turn, delegator, scope)
+            if by_model:
                 return await self._for_caller(await model_turn.run(), scope)
             return await self._for_caller(await self._call_handle(task, turn, scope), scope)
         except Paused as paused:
@@ -241,6 +246,23 @@ class Conversation:
         self._workspace.continue_turn(given.attachments)
         return None if turn.progress.by_model else Script(self._executor.unfinished_code)
 
+    @contextmanager
+    def _reporting_a_failure_to_go_on(self, turn: TurnState) -> Iterator[None]:
+        """Getting ready runs the user's code, and may end the turn before its step has gone on."""
+        history = self.history if turn.is_waiting and turn.progress.by_model else None
+        try:
+            yield
+        except BaseException as error:
+            if history and not turn.pending:
+                from orchestrator._core.abandoned_turns import report_early_end
+
+                report_early_end(error, turn, history, self._keeps_state)
+            raise
+
+    @property
+    def _keeps_state(self) -> bool:
+        return self.spec.config.binding_scope == "conversation"
+
     async def _pause(self, turn: TurnState, paused: Paused) -> None:
         turn.pause(paused.pending)
         self.set_paused(True)
@@ -254,25 +276,14 @@ class Conversation:
         """End a turn that had paused or been cut short, as if its snippet had been killed."""
         self.history = self.history and self._history_without(turn, self.history)
         self._checkpointer.record_reported(turn.lost_messages)
-        try:
-            if turn.progress.action:
-                await self._executor.abandon_run()
-                earlier = turn.progress.earlier_sub_agents
-                await abort_all(
-                    [each for id, each in self._sub_agents.items() if id not in earlier]
-                )
-                await turn.end_action()
-        finally:
-            await self._end_turn(turn)
+        await self._end_turn(turn)
 
     def _history_without(self, turn: TurnState, history: "History") -> "History":
         """Copy the history, and tell the model in the copy that this turn is over."""
         from orchestrator._core.abandoned_turns import report_abandoned
 
-        keeps_state = self.spec.config.binding_scope == "conversation"
-        report_abandoned(
-            turn, copy := history.copy(), keeps_state, self._executor.describe_losses()
-        )
+        copy = history.copy()
+        report_abandoned(turn, copy, self._keeps_state, self._executor.describe_losses())
         return copy
 
     async def _for_caller(self, answer: Any, scope: Scope) -> Any:
@@ -286,9 +297,15 @@ class Conversation:
 
     async def _end_turn(self, turn: TurnState) -> dict[str, bytes]:
         """Return the files that the turn made or changed."""
+        if turn.progress.action:  # it had paused or been cut short, and has not gone on
+            with anyio.CancelScope(shield=True):
+                await self._executor.abandon_run()
+                old = turn.progress.earlier_sub_agents
+                await abort_all([each for id, each in self._sub_agents.items() if id not in old])
+                await turn.end_action()
         files = self._workspace.end_turn()
         self._executor.release_value()
-        if self.spec.config.binding_scope != "conversation":
+        if not self._keeps_state:
             # The model is told of an abandoned turn's calls, and may want their results.
             self._workspace.clear(self.spec, keep_last_calls=turn.is_waiting)
             self._records.forget_actions(lambda action: not turn.is_waiting)
@@ -333,7 +350,7 @@ class Conversation:
             state=turn,
             run_snippet=partial(self._run_snippet, turn=turn, delegator=delegator, scope=scope),
             save=partial(self._save, turn),
-            check_answer=partial(agent_methods.call_check_result, self._instance, scope=scope),
+            check_answer=agent_methods.result_check_of(self._instance, scope),
         )
 
     async def _counted_text(self, task: Any) -> Any:

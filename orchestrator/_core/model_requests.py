@@ -19,7 +19,7 @@ from orchestrator._model.deltas import ReplyDeltas
 from orchestrator._model.fallbacks import members_of, wrap_members
 from orchestrator._model.retries import may_be_billed, reason_for
 from orchestrator._records.errors import CancelCall
-from orchestrator._records.events import ModelExchange
+from orchestrator._records.events import DeltasDiscarded, ModelExchange
 from orchestrator._records.text import as_text
 from orchestrator._records.trace import PREVIEW_LENGTH
 from orchestrator._records.usage import Usage
@@ -73,6 +73,13 @@ class MeteredModel:
         if id(member) not in self._prices:  # a model cannot be hashed
             self._prices[id(member)] = ModelPrices(member, self.client.name)
         return self._prices[id(member)]
+
+
+def discard_last_reply(turn: Scope) -> None:
+    """Tell a stream's reader that the last reply does not count, unless something of it has run."""
+    for latest in turn.node.children[-1:]:
+        if latest.kind == "model":
+            turn.emit(DeltasDiscarded(latest))
 
 
 @dataclass

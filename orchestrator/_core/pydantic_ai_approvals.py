@@ -54,7 +54,8 @@ async def _denial_of(call: ToolCallPart, id: str, records: CallRecords, turn: Sc
     if record.approved:
         return None
     try:
-        with turn.child("tool", call.tool_name, as_json([arguments], PREVIEW_LENGTH)) as scope:
+        shown = as_json([arguments], PREVIEW_LENGTH)
+        with turn.child("tool", call.tool_name, shown, only_its_approval=True) as scope:
             scope.call_id = id
             await require_approval(_ALWAYS, lambda: arguments, scope, records)
     except Paused:

@@ -11,7 +11,12 @@ from typing import Any, cast
 
 import anyio
 from pydantic_ai import DeferredToolRequests, DeferredToolResults, RunContext, _utils, exceptions
-from pydantic_ai.messages import ModelMessage, ModelResponse, ToolCallPart, ToolReturn
+from pydantic_ai.messages import (
+    ModelMessage,
+    ModelResponse,
+    ToolCallPart,
+    ToolReturn,
+)
 from pydantic_ai.models import (
     Model,
     ModelRequestParameters,
@@ -19,7 +24,8 @@ from pydantic_ai.models import (
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.usage import RunUsage, UsageLimits
 
-from orchestrator._core.model_requests import MeteredModel
+from orchestrator._core.history_processor import call_processor
+from orchestrator._core.model_requests import MeteredModel, discard_last_reply
 from orchestrator._core.native_cancellation import in_own_task
 from orchestrator._core.pydantic_ai_approvals import decide, was_shown
 from orchestrator._core.pydantic_ai_capabilities import Accounting, Approvals
@@ -162,8 +168,12 @@ class PydanticAITurn:
         # pydantic-ai drops this id from requests that it merges, and `ScriptedModel` goes by it.
         last = replace(messages[-1], conversation_id=self.history.conversation_id)
         messages = [*messages[:-1], last]
+        if any(isinstance(each, ModelResponse) and not each.tool_calls for each in messages[-2:-1]):
+            discard_last_reply(self.scope)  # if that answer is this turn's, it has been rejected
         await self._checkpoint()
         with self._ending_the_turn():
+            if processor := self.spec.config.history_processor:
+                messages = await call_processor(processor, messages)
             try:
                 return await metered.request(messages, settings, parameters, self.scope)
             except CancelCall as cancel:

@@ -92,7 +92,11 @@ class _ToolsetRun:
     async def list_tools(self) -> list[Tool]:
         listed = self._listed
         self._wanted.set()
-        await listed.wait()
+        try:
+            await listed.wait()
+        except BaseException:
+            self.abort()  # or the next turn would get this listing, which is out of date by then
+            raise
         if not self._is_closing:
             return self._tools
         error: BaseException = self._error or TimeoutError("they did not answer")

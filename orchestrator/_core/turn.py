@@ -9,10 +9,11 @@ from typing import Any
 from pydantic_ai.messages import ModelResponse, ToolCallPart
 from pydantic_ai.models import ModelRequestParameters
 
+from orchestrator._core.abandoned_turns import report_early_end
 from orchestrator._core.agent_tool import as_pair
 from orchestrator._core.compactor import Compactor
 from orchestrator._core.delegator import Delegator
-from orchestrator._core.model_requests import MeteredModel
+from orchestrator._core.model_requests import MeteredModel, discard_last_reply
 from orchestrator._core.prompt_fitter import PromptFitter
 from orchestrator._core.scope import Scope
 from orchestrator._core.turn_state import CONTRACTS, TurnState
@@ -21,7 +22,6 @@ from orchestrator._model import feedback, fences, last_request, replies
 from orchestrator._model.history import History
 from orchestrator._model.prompt import FINAL_RESULT, RUN_CODE, Prompt
 from orchestrator._records.errors import CancelCall, Paused
-from orchestrator._records.events import DeltasDiscarded
 from orchestrator._records.outcome import Cancel, Ok
 from orchestrator._records.reason import Reason
 from orchestrator._records.snippet import ExecutedSnippet
@@ -66,7 +66,7 @@ class Turn:
     run_snippet: Callable[[Script], Awaitable[ExecutedSnippet]]
     save: Callable[[], Awaitable[None]]
     """Writes a checkpoint. It comes before all that costs or has effects, so a crash hides none."""
-    check_answer: Callable[[Any], Awaitable[Reason | None]]
+    check_answer: Callable[[Any], Awaitable[Reason | None]] | None
     """Gives the agent's own reason to reject an answer that has the required shape."""
 
     async def run(self) -> Any:
@@ -104,7 +104,7 @@ class Turn:
         else:
             step = await self._answer(answer)
         if not step.answer:
-            self._discard_reply()
+            discard_last_reply(self.scope)
             self.history.reject(last_request.NOT_TAKEN)
             raise self._out_of_steps(step.failure.message if step.failure else "")
         for call in self.history.unanswered:
@@ -145,20 +145,13 @@ class Turn:
 
     @contextmanager
     def _reporting_an_early_end(self) -> Iterator[None]:
-        """If the turn ends in the middle of a step, put what that step had done in the history.
-
-        The model may be given another task. It must then know which calls have had their effects,
-        and providers require a result for each of its tool calls.
-        """
         try:
             yield
         except Paused:
             raise
         except BaseException as error:
             keeps_variables = self.config.binding_scope == "conversation"
-            self.history.interrupt(feedback.early_end(error, self.state.work, keeps_variables))
-            if not isinstance(error, CancelCall):
-                self.history.say(feedback.task_is_over(error))
+            report_early_end(error, self.state, self.history, keeps_variables)
             raise
 
     def _count_memory(self) -> None:
@@ -182,14 +175,14 @@ class Turn:
     async def _act(self, response: ModelResponse) -> list[Step]:
         self._raise_if_refused(response)
         if report := replies.early_end(response):
-            self._discard_reply()
+            discard_last_reply(self.scope)
             self.history.reject(report)
             return [_failed(report)]
         if response.tool_calls:
             return await self._call_tools(self.history.unanswered)
         steps = await self._read_text(response)
         if steps[-1].failure:
-            self._discard_reply()
+            discard_last_reply(self.scope)
         if not steps[-1].answer:
             images = [image for step in steps for image in step.images]
             self.history.report_output("\n\n".join(step.report for step in steps), images)
@@ -197,14 +190,8 @@ class Turn:
 
     def _raise_if_refused(self, response: ModelResponse) -> None:
         if refusal := replies.refusal(response):
-            self._discard_reply()
+            discard_last_reply(self.scope)
             raise CancelCall(refusal)
-
-    def _discard_reply(self) -> None:
-        """Tell a stream's reader that the last reply does not count, unless code of it ran."""
-        for latest in self.scope.node.children[-1:]:
-            if latest.kind == "model":
-                self.scope.emit(DeltasDiscarded(latest))
 
     async def _call_tools(self, calls: list[ToolCallPart]) -> list[Step]:
         """Make the calls in order. Calls to contracts that are next to each other run at once."""
@@ -299,6 +286,8 @@ class Turn:
             ]
         if report := replies.leaked_call(reply, self.prompt.parameters.tool_defs, language):
             return [_failed(report)]
+        if self.check_answer:
+            await self.save()  # so that a crash during the check does not lose the reply
         return [await self._answer(replies.answer_in(reply, self.prompt))]
 
     async def _run_blocks(self, blocks: list[fences.Block]) -> list[Step]:
@@ -328,6 +317,11 @@ class Turn:
             answer = await check_result(value, self.prompt.returns, self.config.sandbox_timeout)
         except CancelCall as cancel:
             return Step(f"{cancel.reason.message}. Answer again.", cancel.reason)
-        if rejection := await self.check_answer(answer):
+        try:
+            rejection = await self.check_answer(answer) if self.check_answer else None
+        except BaseException:
+            discard_last_reply(self.scope)  # it has not passed its check
+            raise
+        if rejection:
             return Step(f"{rejection.message}\nAnswer again.", rejection)
         return Step("Your answer was given.", answer=Ok(answer))

@@ -211,7 +211,7 @@ def _finished_inside(unfinished: list[Node]) -> list[str]:
     lines = []
     for agent in unfinished[:_CALLS_SHOWN]:
         tools = [node for node in agent.walk() if node.kind == "tool" and not _was_cut_short(node)]
-        if tools:
+        if tools := [node for node in tools if not node.details.get("only_its_approval")]:
             lines.append(f"{agent.name} had already finished {len(tools):,} of its own tool calls.")
     return lines
 

@@ -1,12 +1,13 @@
 """The calls that a pydantic-ai sub-agent defers: those that need approval, and the others."""
 
+import anyio
 import pydantic_ai
 import pytest
 from pydantic_ai import ApprovalRequired, CallDeferred, DeferredToolRequests, RunContext
 from pydantic_ai.capabilities import HandleDeferredToolCalls
 
 from orchestrator import Orchestrator, needs_approval
-from orchestrator.testing import ScriptedModel, tool_call
+from orchestrator.testing import ScriptedModel, code, tool_call
 from tests.agents import agent
 
 CALL = "finish(AgentTool.call(Clerk, 'pay').value)"
@@ -111,3 +112,20 @@ async def test_needs_approval_covers_each_of_its_tasks(orc):
     assert (request.tool, request.arguments) == ("Clerk", {"task": "pay"})
     assert not sub.model.requests
     assert (await chat.approve(request.id)).value == "found"
+
+
+async def test_an_approval_is_not_counted_as_a_finished_call():
+    started = anyio.Event()
+    payer = pydantic_ai.Agent(ScriptedModel(tool_call("wire")), name="Payer")
+
+    @payer.tool_plain(requires_approval=True)
+    async def wire():
+        started.set()
+        await anyio.sleep_forever()
+
+    lead = agent("Lead", code("AgentTool.call(Payer, 'go')"), "Sorry.", agents=[payer])
+    async with Orchestrator(on_approval=lambda request: True) as orc:
+        async with (chat := await orc.start(lead)).stream("Pay."):
+            await started.wait()
+        told = str(chat.messages)
+    assert "Stopped unfinished" in told and "had already finished" not in told
