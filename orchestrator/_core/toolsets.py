@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 _SECONDS_TO_LIST = 60
 _SECONDS_TO_CLOSE = 10
+_SECONDS_TO_FINISH_ENTERING = 0.05
 
 
 class Toolsets:
@@ -82,9 +83,9 @@ class _ToolsetRun:
         self._subject = f"The toolsets of {spec.name}"
         self._tools: list[Tool] = []
         self._error: Exception | None = None
-        self._is_closing = self._is_busy = False
+        self._is_closing = self._is_busy = self._is_entering = False
         self._wanted, self._listed, self._ended = anyio.Event(), anyio.Event(), anyio.Event()
-        self._scope = anyio.CancelScope()
+        self._scope, self._listing = anyio.CancelScope(), anyio.CancelScope()
 
     def serves(self, entries: Sequence[Tool]) -> bool:
         return not self._is_closing and entries == self._entries
@@ -121,22 +122,33 @@ class _ToolsetRun:
             self._ended.set()
 
     async def _answer_requests(self, entered: AsyncExitStack) -> None:
-        while not self._is_closing:
+        self._is_busy = self._is_entering = True
+        self._scope.deadline = anyio.current_time() + _SECONDS_TO_LIST
+        for toolset in self._toolsets:
+            if not self._is_closing:
+                await toolset.enter(entered)
+        self._is_busy = self._is_entering = False
+        self._scope.deadline = math.inf
+        # Only the listing is cancelled, and not the toolsets' exits, which may have to wait.
+        with self._listing:
+            await self._list_when_wanted()
+        self._is_busy, self._is_closing = False, True
+        self._scope.deadline = anyio.current_time() + _SECONDS_TO_CLOSE
+
+    async def _list_when_wanted(self) -> None:
+        while True:
             await self._wanted.wait()
-            if self._is_closing:
-                return
-            self._is_busy, self._scope.deadline = True, anyio.current_time() + _SECONDS_TO_LIST
-            self._tools = [await toolset.next_step(entered) for toolset in self._toolsets]
-            self._is_busy, self._scope.deadline = False, math.inf
+            self._is_busy, self._listing.deadline = True, anyio.current_time() + _SECONDS_TO_LIST
+            self._tools = [await toolset.next_step() for toolset in self._toolsets]
+            self._is_busy, self._listing.deadline = False, math.inf
             listed, self._listed, self._wanted = self._listed, anyio.Event(), anyio.Event()
             listed.set()
 
     def abort(self) -> None:
         self._is_closing = True
-        self._wanted.set()
-        self._scope.deadline = anyio.current_time() + _SECONDS_TO_CLOSE
-        if self._is_busy:
-            self._scope.cancel()
+        self._listing.cancel()
+        if self._is_entering:
+            self._scope.deadline = anyio.current_time() + _SECONDS_TO_FINISH_ENTERING
 
     async def wait(self) -> None:
         await self._ended.wait()

@@ -74,11 +74,12 @@ class OpenToolset:
         self._definitions: list[Any] | None = None
         self._functions: list[_Function] = []
 
-    async def next_step(self, entered: AsyncExitStack) -> Tool:
-        """Return the entry with the functions that it offers now. The first step enters it."""
-        if self.run.run_step == 0:
-            self.toolset = await self.toolset.for_run(self.run)
-            await entered.enter_async_context(self.toolset)
+    async def enter(self, entered: AsyncExitStack) -> None:
+        self.toolset = await self.toolset.for_run(self.run)
+        await entered.enter_async_context(self.toolset)
+
+    async def next_step(self) -> Tool:
+        """Return the entry with the functions that it offers now."""
         self.run = replace(self.run, run_step=self.run.run_step + 1)
         self.toolset = await self.toolset.for_run_step(self.run)
         self.tools = await self.toolset.get_tools(self.run)

@@ -37,6 +37,8 @@ from sandbox._wire.packing import pack
 from sandbox._wire.shortages import is_shortage
 
 _INLINE_SNAPSHOT_SIZE = 2 * bounds.KB
+_SMALL_READ = 400
+"""Python can allocate this many bytes from memory that it already has."""
 # This reply is encoded ahead of time, because there may be no memory left when it is needed.
 _OUT_OF_MEMORY = frame(Done(failure=Failure("memory", "")))
 
@@ -145,7 +147,8 @@ class Guest:
         except MemoryError:
             plain_write(SOCKET_FD, _OUT_OF_MEMORY)
             # The host can measure only a live process, so this one waits to be killed.
-            while plain_read(SOCKET_FD, 1):
+            # The host may still be sending a large message, which has to be read to its end.
+            while plain_read(SOCKET_FD, _SMALL_READ):
                 pass
 
     def _open(self, message: Open) -> None:

@@ -72,7 +72,9 @@ class Runner:
         job = _Job(work, loop.portal)
         loop.portal.start_task_soon(job.run)
         try:
-            wait([job.future])
+            # A Ctrl-C that comes just as the wait begins is raised only when that wait ends.
+            while not wait([job.future], _TICK).done:
+                pass
         except BaseException:
             job.cancel()
             raise
