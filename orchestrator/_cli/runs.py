@@ -91,7 +91,13 @@ def _lines(node: Node, depth: int) -> Iterator[str]:
     # An interrupted node shows its input, because its result says only that its process died.
     shown = replace(node, result=node.input) if node.error == INTERRUPTED else node
     yield row(shown, depth).plain + (f" [on {worker}]" if worker else "")
+    indent = "  " * (depth + 1)
+    if origin := text.origin(node):
+        yield indent + origin
     for child in node.children:
         yield from _lines(child, depth + 1)
     if node.omitted:
-        yield f"{'  ' * (depth + 1)}({node.omitted:,} more)"
+        yield f"{indent}({node.omitted:,} more)"
+    for failures in node.omitted_failures:
+        message = text.one_line(failures["message"], 60)
+        yield indent + "({count:,} in those: {kind} {name} {error}) ".format_map(failures) + message

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import anyio
 
 from orchestrator._core.cancellation import Abortable, Job
+from orchestrator._core.extra_nodes import ExtraNode
 from orchestrator._core.listeners import Listener
 from orchestrator._core.protocols import RunningAgent
 from orchestrator._limits.agent_counter import AgentCounter
@@ -22,7 +23,9 @@ from orchestrator._limits.tree_memory import TraceMemory, TreeMemory
 from orchestrator._records.approvals import Decision
 from orchestrator._records.errors import CancelCall, ConfigError, OutcomeError
 from orchestrator._records.events import EVENTS, Event
-from orchestrator._records.trace import PREVIEW_LENGTH, Kind, Node, add_child, count_children
+from orchestrator._records.folding import MAX_CHILDREN, Folder
+from orchestrator._records.origins import origin_of
+from orchestrator._records.trace import PREVIEW_LENGTH, Kind, Node, count_children
 from orchestrator._records.usage import NO_USAGE, Usage
 from orchestrator._spec.agent_spec import AgentSpec
 from orchestrator._spec.context import Context
@@ -96,6 +99,8 @@ class Scope:
     """That agent's language, if its model writes code in fenced blocks."""
     in_a_cast: bool = False
     """Whether nobody above waits for the work here, so that it cannot pause."""
+    extra_nodes: tuple[ExtraNode, ...] = ()
+    """The nodes at or above this place that began when there was no room, outermost first."""
 
     call_id: str = field(default="", init=False)
     """For an agent's call to a tool or a sub-agent, an id that outlasts a pause or a crash."""
@@ -107,6 +112,8 @@ class Scope:
     """The long-lived sub-agents and casts that were started here or below, until they end."""
     files: dict[str, bytes] = field(default_factory=dict, init=False)
     """For a turn that has ended, the files that its agent made or changed."""
+    folder: Folder | None = field(default=None, init=False)
+    """Set once its node has had an extra child."""
 
     @property
     def id(self) -> str:
@@ -139,12 +146,8 @@ class Scope:
         parent = above if self.parent else None
         node = Node(kind, name, above.trace_id, parent, time.time(), input, details)
         scope = replace(self, node=node, parent=self, position=count_children(above))
-        # A snippet can make any number of calls, so those are the nodes that a full trace omits.
         trace_memory = self.trace_memory
-        if above.kind == "snippet" and trace_memory and trace_memory.is_full:
-            above.omitted += 1
-        else:
-            add_child(above, node)
+        extra = self._add_child(scope)
         started, ended = EVENTS[kind]
         self._emit_and_trace(started(node))
         self.run.checkpointer.record_scope(scope)
@@ -152,9 +155,11 @@ class Scope:
             yield scope
         except (CancelCall, OutcomeError) as error:
             node.fail(error.reason.error, error.reason.message[:PREVIEW_LENGTH])
+            _note_origin(node, error.reason.cause, error)
             raise
         except Exception as error:
             node.fail("failed", str(error)[:PREVIEW_LENGTH])
+            _note_origin(node, error)
             raise
         except BaseException:
             node.status = "cancelled"
@@ -164,9 +169,33 @@ class Scope:
             if node.status == "running":
                 node.status = "ok"
             if trace_memory:
-                trace_memory.keep(node, whole_output=scope.depth == 0)
+                scope.count_in_trace(node, whole_output=scope.depth == 0)
+            if extra:
+                extra.settle()
             self.run.checkpointer.record_scope(scope)
             self._emit_and_trace(ended(node))
+
+    def _add_child(self, child: "Scope") -> ExtraNode | None:
+        """Add a child's node to this one. If there is no room for it, it may be folded later."""
+        memory = self.trace_memory
+        # A snippet can make any number of calls, so those are the nodes that a full trace folds.
+        is_full = self.node.kind == "snippet" and memory and memory.is_full
+        self.node.children.append(child.node)
+        if child.position < MAX_CHILDREN and not is_full:
+            return None
+        self.folder = self.folder or Folder(self.node)
+        extra = ExtraNode(
+            child.node, child.position, self.folder, memory, child.background, self.extra_nodes
+        )
+        child.extra_nodes += (extra,)
+        return extra
+
+    def count_in_trace(self, node: Node, *, whole_output: bool = False) -> None:
+        """Count a node that is here or below in the trace's memory, which may trim it."""
+        assert self.trace_memory
+        size = self.trace_memory.keep(node, whole_output=whole_output)
+        for extra in self.extra_nodes:
+            extra.size += size
 
     def emit(self, event: Event) -> None:
         for listener in self.listeners:
@@ -209,10 +238,13 @@ class Scope:
         backgrounds = [scope.background for scope in self._with_ancestors()]
         for background in backgrounds:
             background.add(work)
+        extra_nodes = self.extra_nodes
 
         def untrack() -> None:
             for background in backgrounds:
                 background.discard(work)
+            for extra in reversed(extra_nodes):
+                extra.settle()
 
         return untrack
 
@@ -301,3 +333,12 @@ class Scope:
         while scope:
             yield scope
             scope = scope.parent
+
+
+def _note_origin(node: Node, *errors: BaseException | None) -> None:
+    """Record where the user's code raised the first of these exceptions that came through it."""
+    or_installed = node.error == "failed"  # a `model_error` comes from a provider's package
+    for error in errors:
+        if error is not None and (origin := origin_of(error, or_installed=or_installed)):
+            node.details["raised"] = origin
+            return

@@ -7,6 +7,9 @@ from typing import TextIO
 from orchestrator._display.protocols import ShownNode, ShownUsage
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]|\r(?!\n)")
+_NUMBER = re.compile(r"\d+")
+_SORTED_BY = 100
+"""How many characters of a message tell one sort of failure from another."""
 
 
 def visible(text: str) -> str:
@@ -49,6 +52,17 @@ def has_failed(node: ShownNode) -> bool:
     return bool(node.error) and not is_waiting(node)
 
 
+def sort_of(node: ShownNode) -> tuple[str, str, str | None, str]:
+    """Give a key that is equal for a failure and its repeats, whose numbers may differ."""
+    return node.kind, node.name, node.error, _NUMBER.sub("0", node.result[:1000])[:_SORTED_BY]
+
+
+def origin(node: ShownNode) -> str:
+    """Say where the user's own code raised the exception that a node failed with, if it did."""
+    raised = node.details.get("raised")
+    return "{type} at {file}:{line}, in {function}".format_map(raised) if raised else ""
+
+
 def status(node: ShownNode) -> str:
     return "waiting" if is_waiting(node) else node.status
 
@@ -63,17 +77,24 @@ def spending(usage: ShownUsage) -> str:
     return f"{about}{usage.tokens:,} tokens, {cost}"
 
 
+def spent(usage: ShownUsage) -> str:
+    """Give a row's spending, which is empty if there is none. A tool can cost money alone."""
+    if usage.tokens:
+        return spending(usage)
+    return f"{'about ' if usage.estimated else ''}${usage.cost:.4f}" if usage.cost else ""
+
+
 def closing_line(root: ShownNode) -> str:
     turns = [node for node in root.walk() if node.kind == "agent"]
     # A turn that has paused and gone on has a node for each of its parts.
     paused = {turn.details.get("conversation") for turn in turns if is_waiting(turn)}
     others = [turn.details.get("conversation") for turn in turns if not is_waiting(turn)]
     agents = len(others) + len(paused.difference(others))
-    counts = f"{_count(agents, 'agent')}, {_count(root.usage.requests, 'request')}"
+    counts = f"{count(agents, 'agent')}, {count(root.usage.requests, 'request')}"
     waited = sum(node.waited for node in root.walk())
     waits = f" (waits for limits add up to {duration(waited)})" if waited else ""
     return f"{counts}, {spending(root.usage)}, {seconds(root)}{waits}"
 
 
-def _count(number: int, noun: str) -> str:
+def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

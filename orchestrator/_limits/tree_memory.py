@@ -12,7 +12,9 @@ from sandbox.embedding import MemoryAccount, MemoryRefused, cut
 _MB = 2**20
 _SHARE_FOR_THE_TRACE = 1 / 4
 _BYTES_PER_NODE = 600
+_BYTES_PER_RECORD = 400
 _TRIMMED_LENGTH = 100
+_TRIMMED_ERROR_LENGTH = 400
 
 
 class TreeMemory(MemoryAccount):
@@ -47,45 +49,74 @@ class TraceMemory:
 
     def __init__(self, tree: MemoryAccount) -> None:
         self._memory = MemoryAccount(tree)
-        self._left = tree.room * _SHARE_FOR_THE_TRACE
-        self._for_trimmed_nodes = self._left / 4
+        self._taken = 0
+        share = tree.room * _SHARE_FOR_THE_TRACE
+        self._left = share * 7 / 8
+        self._for_trimmed_nodes = share * 3 / 16
+        self._reserve = share / 8
+        """The room that is left for the failures that come once the trace is full."""
+        self._for_new_failures = self._reserve / 2
 
     @property
     def is_full(self) -> bool:
         """Whether there is no room even for a trimmed node."""
         return self._left < _BYTES_PER_NODE
 
-    def keep(self, node: Node, *, whole_output: bool = False) -> None:
+    def keep(self, node: Node, *, whole_output: bool = False) -> int:
         """Count a node that has ended. If there is no room for its texts, cut their middles out.
 
         With `whole_output`, its output and images are results, and may exceed the trace's share.
+        Returns the bytes that `release` must be given if the node is folded.
         """
-        if node.images:
-            self._keep_images(node, as_results=whole_output)
+        of_images = self._keep_images(node, as_results=whole_output) if node.images else 0
         size = _size_of(node)
         tree_is_full = size > self._memory.room * 3 / 4
         if tree_is_full or size > self._left - self._for_trimmed_nodes:
             node.input = cut(node.input, _TRIMMED_LENGTH)
-            node.result = cut(node.result, _TRIMMED_LENGTH)
+            node.result = cut(node.result, _TRIMMED_ERROR_LENGTH if node.error else _TRIMMED_LENGTH)
             if tree_is_full or not whole_output:
                 node.output = cut(node.output, _TRIMMED_LENGTH)
             size = _size_of(node)
-        self._left -= size - (sys.getsizeof(node.output) if whole_output else 0)
+        in_share = size - (sys.getsizeof(node.output) if whole_output else 0)
+        self._left -= in_share
         with suppress(MemoryRefused):
-            self._memory.take(size)
+            self._take(size)
+        return in_share + of_images
 
-    def _keep_images(self, node: Node, *, as_results: bool) -> None:
+    def move_to_reserve(self, size: int, *, is_new: bool) -> bool:
+        """Count some bytes against the room for failures instead, and say whether they fit there.
+
+        Failures that repeat earlier ones get only half of it, so that they cannot hide a new one.
+        """
+        fits = size <= self._reserve - (0 if is_new else self._for_new_failures)
+        if fits:
+            self._reserve -= size
+            self._left += size
+        return fits
+
+    def release(self, size: int, reserved: int) -> None:
+        """Stop counting the nodes that have been folded. `reserved` bytes were in the reserve."""
+        self._left += size
+        self._reserve += reserved
+        self._take(-min(size + reserved, self._taken))
+
+    def _take(self, size: int) -> None:
+        self._memory.take(size)
+        self._taken += size
+
+    def _keep_images(self, node: Node, *, as_results: bool) -> int:
         kept = []
         for image in node.images:
             size = len(image.data)
             in_share = as_results or size <= self._left - self._for_trimmed_nodes
             if in_share and size <= self._memory.room * 3 / 4:
                 with suppress(MemoryRefused):
-                    self._memory.take(size)
+                    self._take(size)
                     self._left -= 0 if as_results else size
                     kept.append(image)
         omit_images(node, len(node.images) - len(kept))
         node.images = kept
+        return 0 if as_results else sum(len(image.data) for image in kept)
 
     def __enter__(self) -> None:
         pass
@@ -93,9 +124,10 @@ class TraceMemory:
     def __exit__(self, *_: object) -> None:
         """After the turn, the trace is the host program's. A cast that goes on still adds to it."""
         self._memory.give_back()
-        self._memory = MemoryAccount()
+        self._memory, self._taken = MemoryAccount(), 0
 
 
 def _size_of(node: Node) -> int:
     texts = (node.input, node.result, node.output, *node.details.get("assigned", ()))
-    return _BYTES_PER_NODE + sum(map(sys.getsizeof, texts))
+    records = len(node.omitted_failures) + ("raised" in node.details)
+    return _BYTES_PER_NODE + _BYTES_PER_RECORD * records + sum(map(sys.getsizeof, texts))

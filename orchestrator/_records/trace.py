@@ -3,6 +3,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
+from orchestrator._display.text import has_failed
 from orchestrator._records.usage import NO_USAGE, Usage
 from sandbox import Image
 
@@ -11,7 +12,6 @@ INTERRUPTED = "interrupted"
 """The error of work whose process died."""
 PREVIEW_LENGTH = 2000
 """How many characters of a value a node keeps."""
-_MAX_CHILDREN = 10_000
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -47,11 +47,16 @@ class Node:
     children: list["Node"] = field(default_factory=list)
     """The work that is part of this, in the order in which it started."""
     omitted: int = 0
-    """How many children it had past the 10,000 that a node keeps. Their usage still counts."""
+    """How many children were folded into this count, for lack of room. Their usage still counts."""
     images: list[Image] = field(default_factory=list)
     """The images that a snippet showed. Those of its sub-agents are in the nodes below it."""
     id: str = field(default_factory=lambda: secrets.token_hex(12))
     """An id that no other node has. It is the same in a store, and in every process."""
+    omitted_failures: list[dict[str, Any]] = field(default_factory=list)
+    """The failures in the `omitted` children, which are folded only after a great many.
+
+    Each entry has a `kind`, a `name`, an `error`, their `count`, and the first one's `message`.
+    """
 
     @property
     def duration(self) -> float | None:
@@ -72,19 +77,37 @@ class Node:
         for child in self.children:
             yield from child.walk()
 
+    def failures(self) -> list["Node"]:
+        """List the nodes that failed, from this one down, each parent before its children.
+
+            for node in outcome.trace.failures():
+                print(node.name, node.error, node.result)
+
+        A failure is listed even if the work above it recovered. A pause for approval is not a
+        failure, and nor is work that was cancelled from above.
+        """
+        return [node for node in self.walk() if has_failed(node)]
+
+    def to_records(self) -> list[dict[str, Any]]:
+        """Return one flat dict for this node and for each below it, in the order of `walk`.
+
+            frame = pandas.DataFrame(outcome.trace.to_records())
+            frame.groupby("agent").own_cost.sum()
+
+        Every dict has the same keys, and every value is a string, a number, a bool or `None`.
+        `cost` and `tokens` include a node's descendants. `own_cost` and `own_tokens` do not, so
+        those are the columns to add up.
+        """
+        from orchestrator._records.flat_records import records_of
+
+        return records_of(self)
+
     def fail(self, error: str, message: str) -> None:
         """Mark this work as failed, with a short code and a message."""
         self.status, self.error, self.result = "error", error, message
 
     def __repr__(self) -> str:
         return f"<{self.kind} {self.name}: {self.error or self.status}>"
-
-
-def add_child(parent: Node, child: Node) -> None:
-    if len(parent.children) < _MAX_CHILDREN:
-        parent.children.append(child)
-    else:
-        parent.omitted += 1
 
 
 def images_in(node: Node) -> list[Image]:

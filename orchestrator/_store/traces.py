@@ -10,7 +10,8 @@ from typing import Any
 from sqlalchemy import Row, delete, func, select, update
 
 from orchestrator._core.scope import Scope
-from orchestrator._records.trace import INTERRUPTED, Node, add_child
+from orchestrator._records.folding import Folder, count_failures
+from orchestrator._records.trace import INTERRUPTED, Node
 from orchestrator._records.usage import NO_USAGE, Usage
 from orchestrator._records.waits import merge_waits
 from orchestrator._store.conversations import live_claims
@@ -109,6 +110,7 @@ class Branch:
         return top
 
     def _fill(self, node: Node, id: str) -> None:
+        folder = Folder(node)
         for row in self._children[id]:
             child = node_from(row, self._live)
             self._fill(child, row.id)
@@ -119,7 +121,7 @@ class Branch:
                 merge(child, into=node)
             else:
                 child.parent = node
-                add_child(node, child)
+                folder.add(child)
 
 
 def node_from(row: Row[Any], live: set[str]) -> Node:
@@ -139,10 +141,13 @@ def node_from(row: Row[Any], live: set[str]) -> Node:
 
 def merge(part: Node, *, into: Node) -> None:
     """Add a worker's part of a turn to `into`, as if the turn had run here. Usage is not added."""
+    folder = Folder(into)
     for child in part.children:
         child.parent = into
-        add_child(into, child)
+        folder.add(child)
     into.omitted += part.omitted
+    for failures in part.omitted_failures:
+        count_failures(into, failures)
     into.details["worker"] = part.details.get("worker")
     merge_waits(part.details, into=into.details)
     for line in part.details.get("budgets", ()):

@@ -5,7 +5,7 @@ from dataclasses import fields
 
 from orchestrator._core.scope import Scope
 from orchestrator._records.events import EVENTS, DeltasDiscarded, Ended, Started
-from orchestrator._records.trace import INTERRUPTED, Node, add_child
+from orchestrator._records.trace import INTERRUPTED, Node
 from orchestrator._records.usage import NO_USAGE, Usage
 from orchestrator._store.checkpointer import checkpointer_of
 from orchestrator._store.traces import merge
@@ -45,7 +45,7 @@ class RemoteTrace:
             node = self._followed[sent.node] = sent.as_node()
             node.parent = parent
             if len(self._followed) <= _MAX_FOLLOWED:
-                add_child(parent, node)
+                parent.children.append(node)
             self._announce_start(node)
         elif node := self._followed.get(sent.node):
             _copy_state(sent.as_node(), to=node)
@@ -67,7 +67,7 @@ class RemoteTrace:
         for node in part.walk():
             self._keep(node)
         self._adopt_children(part)
-        scope.node.children, scope.node.omitted = [], 0
+        scope.node.children, scope.node.omitted, scope.node.omitted_failures = [], 0, []
         merge(part, into=scope.node)
         # The worker has already charged the ledgers that are shared through the store.
         local = [ledger for ledger in scope.ledgers if ledger.elsewhere is None]
@@ -105,13 +105,12 @@ class RemoteTrace:
 
     def _keep(self, node: Node) -> None:
         """Count a node in the trace's memory. Its images count once, however often it is read."""
-        assert self._scope.trace_memory
         earlier = self._kept.get(node.id) if node.images else None
         if earlier:
             node.images = []
         elif node.images:
             self._kept[node.id] = node
-        self._scope.trace_memory.keep(node)
+        self._scope.count_in_trace(node)
         if earlier:
             node.images, node.details = earlier.images, earlier.details
 
