@@ -1,33 +1,32 @@
-"""Renders a trace as HTML that runs no script and fetches nothing, so it works when saved."""
+"""Renders a trace as HTML that runs no script and fetches nothing, so it works when saved.
 
-import base64
+A notebook that is not trusted loses its style sheet, and some viewers drop `style` attributes too.
+So the tags alone must give the nesting and the emphasis, and text must separate the cells.
+"""
+
 import functools
-from collections.abc import Iterator
+import secrets
+from collections import deque
+from collections.abc import Iterable, Iterator
 from html import escape
 from pathlib import Path
 
-from pygments import highlight
-from pygments.formatters import HtmlFormatter
-from pygments.lexers import get_lexer_by_name
-
-from orchestrator._display import text
+from orchestrator._display import contents, text
+from orchestrator._display.code import Highlighter
+from orchestrator._display.page import standalone_page
 from orchestrator._display.protocols import ShownNode
+from orchestrator._display.rows import Row, outline
+from orchestrator._display.summary import Summary
 
-_MAX_NODES = 5000
-_MAX_LIVE_NODES = 60
-_OPEN_UP_TO = 30
-"""If a node has more children than this, they all start collapsed."""
-_OUTPUT_LENGTH = 20_000
-_BYTES_OF_IMAGES = 20 * 2**20
-# SVG is not among these, because it can hold a script.
-_IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
-_LABELS = {
-    "agent": ("task", "answer"),
-    "model": ("told", "reply"),
-    "snippet": ("code", "value"),
-    "tool": ("given", "result"),
-    "group": ("", ""),
-}
+_MAX_ROWS = 2000
+"""The failures that the summary lists, and the rows above them, are shown even past this."""
+_MAX_FAILURES = 500
+_MAX_UNFINISHED = 200
+_MAX_LIVE_ROWS = 60
+_MAX_LIVE_FAILURES = 30
+_RECENT = 5
+_TAGS = {"name": "b", "state": "mark", "below": "mark"}
+_INDENT = "margin:0 0 0 .3em;padding:0 0 0 1em;border-left:1px solid rgba(136,136,136,0.35)"
 
 
 def fragment(root: ShownNode, *, live: bool = False) -> str:
@@ -36,134 +35,103 @@ def fragment(root: ShownNode, *, live: bool = False) -> str:
     With `live`, it has only a few nodes, and only their summary rows, because it is redrawn several
     times a second.
     """
-    rows = "".join(_Tree(root, live).node(root, opened=True))
-    footer = f'<div class="note">{escape(text.closing_line(root))}</div>'
+    rows = outline(root)
+    anchor = f"orc-{secrets.token_hex(4)}-"  # a notebook may show the same trace twice
+    summary = Summary(rows, anchor, _MAX_LIVE_FAILURES if live else _MAX_FAILURES, ranks=not live)
+    tree = "".join(_Tree(rows, summary.linked, anchor, live).html(rows[0]))
     # The two `_ignore` classes keep a notebook from typesetting text between dollar signs as maths.
     return (
-        f'<div class="orc tex2jax_ignore mathjax_ignore"><style>{_style()}</style>'
-        f"{rows}{footer}</div>"
+        '<div class="orc tex2jax_ignore mathjax_ignore" style="overflow-wrap:break-word">'
+        f"<style>{_style()}</style>{summary.html}{tree}</div>"
     )
 
 
 def page(root: ShownNode) -> str:
-    policy = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
-    return (
-        '<!doctype html><html lang="en"><meta charset="utf-8">'
-        '<meta name="color-scheme" content="light dark">'
-        f'<meta http-equiv="Content-Security-Policy" content="{policy}">'
-        f"<title>{escape(root.name)}</title><body>{fragment(root)}</body></html>\n"
-    )
+    """Render a whole trace as one file, with search. It has a script, and fetches nothing."""
+    return standalone_page(root, _style())
+
+
+def _rows_to_show(rows: list[Row], linked: Iterable[Row], live: bool) -> set[Row]:
+    """Choose what needs attention, and then fill the room that is left from the top down."""
+    nodes = (row for row in rows if not row.is_fold)
+    unfinished = [r for r in nodes if r.node.status == "running" or text.is_waiting(r.node)]
+    needed = (rows[0], *linked, *unfinished[:_MAX_UNFINISHED])
+    shown = {above for row in needed for above in row.with_ancestors()}
+    room = (_MAX_LIVE_ROWS if live else _MAX_ROWS) - len(shown)
+    # A fold says enough by itself, so what is inside one comes last.
+    parents, folds = deque(sorted(shown, key=lambda row: row.index)), deque[Row]()
+    while room > 0 and (parents or folds):
+        children = (parents or folds).popleft().children
+        for child in children[-_RECENT:] if live else children:
+            if child not in shown and room > 0:
+                shown.add(child)
+                room -= 1
+                (folds if child.is_fold else parents).append(child)
+    return shown
 
 
 class _Tree:
-    def __init__(self, root: ShownNode, live: bool) -> None:
-        self._start = root.started
-        self._span = max(text.end_of(root) - root.started, 1e-6)
-        self._live = live
-        self._left = _MAX_LIVE_NODES if live else _MAX_NODES
-        self._room_for_images = _BYTES_OF_IMAGES
+    def __init__(self, rows: list[Row], linked: set[Row], anchor: str, live: bool) -> None:
+        self._root = rows[0].node
+        self._shown = _rows_to_show(rows, linked, live)
+        self._linked, self._anchor, self._live = linked, anchor, live
+        self._images, self._code = contents.Images(), Highlighter()
 
-    def node(self, node: ShownNode, opened: bool) -> Iterator[str]:
-        self._left -= 1
-        yield f'<details class="{node.kind} {text.status(node)}"{" open" if opened else ""}>'
-        yield f'<summary>{self._summary(node)}</summary><div class="in">'
-        first, last = _LABELS[node.kind]
-        if not self._live:
-            shown = _code(node.input, node.name) if node.kind == "snippet" else _safe(node.input)
-            yield _row(first, shown)
-        yield from self._children(node)
-        if not self._live:
-            yield _row("output", _safe(_clipped(node.output)))
-            yield _row("images", "".join(self._images(node)))
-            label = text.status(node) if node.error else last
-            yield _row(label, _safe(node.result), text.has_failed(node))
-            yield _row("waited", _safe(_waits(node)))
-            yield _row("budget", _safe(_budgets(node)))
-        yield "</div></details>"
+    def html(self, row: Row) -> Iterator[str]:
+        heading = contents.heading(row, self._root)
+        # A browser expands all that is around a link's target, so the target is inside its row.
+        id = f' id="{self._anchor}{row.index}"' if row in self._linked else ""
+        yield f'<details class="{heading.classes}"{" open" if row.is_open else ""}>'
+        yield f'<summary>{_heading(heading)}</summary><blockquote class="in"{id} style="{_INDENT}">'
+        node, has_fields = row.node, not (self._live or row.is_fold)
+        if has_fields:
+            label, given, _ = contents.given(node)
+            yield _field(label, self._code.html(node) if node.kind == "snippet" else escape(given))
+        yield from self._children(row)
+        if has_fields:
+            yield _field("images", self._images.html(node))
+            for label, value, is_problem in contents.results(node):
+                yield _field(label, escape(value), is_problem)
+        yield "</blockquote></details>"
 
-    def _images(self, node: ShownNode) -> Iterator[str]:
-        hidden = node.details.get("omitted_images", 0)
-        for image in node.images:
-            if image.media_type in _IMAGE_TYPES and len(image.data) <= self._room_for_images:
-                self._room_for_images -= len(image.data)
-                source = f"data:{image.media_type};base64,{base64.b64encode(image.data).decode()}"
-                yield f'<img src="{source}" alt="An image that the snippet showed">'
+    def _children(self, row: Row) -> Iterator[str]:
+        hidden = failures = 0
+        for child in row.children:
+            if child in self._shown:
+                yield _not_shown(hidden, failures)
+                hidden = failures = 0
+                yield from self.html(child)
             else:
-                hidden += 1
-        if hidden:
-            yield f"[{hidden:,} not shown]"
-
-    def _children(self, node: ShownNode) -> Iterator[str]:
-        children = node.children[:]
-        if self._live:  # show only the running children and the latest ones
-            recent = children[-5:]
-            children = [c for c in children if c.status == "running" or c in recent]
-        shown = 0
-        for child in children:
-            if self._left <= 0:
-                break
-            shown += 1
-            # The root's own snippets and agents start expanded. Any other node does so only if it
-            # is running, is waiting or has failed, which shows the path to what needs attention.
-            top = node.parent is None and child.kind in ("snippet", "agent")
-            notable = child.status == "running" or (child.error and child.kind != "model")
-            few = len(children) <= _OPEN_UP_TO
-            yield from self.node(child, bool(few and (top or notable)))
-        if hidden := len(node.children) + node.omitted - shown:
-            yield f'<div class="note">and {hidden:,} more</div>'
-
-    def _summary(self, node: ShownNode) -> str:
-        left = 100 * (node.started - self._start) / self._span
-        width = 100 * (text.end_of(node) - node.started) / self._span
-        left = min(left, 99)
-        bar = f"margin-left:{left:.1f}%;width:{min(width, 100 - left):.1f}%"
-        brief = node.result if node.kind == "model" else node.input
-        cells = {
-            "kind": node.kind,
-            "name": node.name,
-            "state": "" if node.status == "ok" else text.state(node),
-            "brief": text.one_line(brief, 80) or " ",
-            "figure wait": text.waiting(node),
-            "figure": text.spending(node.usage) if node.usage.tokens else "",
-            "figure time": text.seconds(node),
-        }
-        spans = "".join(f'<span class="{c}">{_safe(v)}</span>' for c, v in cells.items() if v)
-        return f'{spans}<span class="track"><i style="{bar}"></i></span>'
+                hidden += child.calls
+                failures += child.failures
+        yield _not_shown(hidden, failures)
+        if not row.is_fold and (omitted := contents.omitted(row.node)):
+            yield f'<div class="note">{omitted}</div>'
 
 
-def _row(label: str, html: str, problem: bool = False) -> str:
-    kind = "row problem" if problem else "row"
-    return html and f'<div class="{kind}"><span class="note">{label}</span><pre>{html}</pre></div>'
+def _not_shown(calls: int, failures: int) -> str:
+    if not calls:
+        return ""
+    mark = f', with <mark class="below">{text.count(failures, "failure")}</mark>'
+    return f'<div class="note">{calls:,} not shown here{mark if failures else ""}</div>'
 
 
-def _safe(untrusted: str) -> str:
-    return escape(text.visible(untrusted))
+def _heading(heading: contents.Heading) -> str:
+    html = ""
+    for name, value in zip(contents.CELLS, heading.cells, strict=True):
+        if value:
+            tag = _TAGS.get(name, "span")
+            gap = " " if name in _TAGS or not html else "<i> &middot; </i>"
+            html += f'{gap}<{tag} class="{name}">{escape(value)}</{tag}>'
+    left, width = heading.bar
+    return f'{html}<span class="track"><i style="left:{left}%;width:{width}%"></i></span>'
 
 
-def _clipped(output: str) -> str:
-    more = len(output) - _OUTPUT_LENGTH
-    return f"{output[:_OUTPUT_LENGTH]}\n[and {more:,} more characters]" if more > 0 else output
-
-
-def _waits(node: ShownNode) -> str:
-    return "\n".join(
-        f"{text.duration(wait['seconds'])} for {wait['limit']}"
-        for wait in node.details.get("waits", ())
+def _field(label: str, html: str, is_problem: bool = False) -> str:
+    return html and (
+        f'<div class="{"row problem" if is_problem else "row"}"><small class="note">{label}</small>'
+        f' <pre style="margin:0;white-space:pre-wrap">{html}</pre></div>'
     )
-
-
-def _budgets(node: ShownNode) -> str:
-    return "\n".join(
-        f"{line['subject']}: {round(line['used'], 4):,g} of {line['allowed']:,g} ({line['limit']})"
-        for line in node.details.get("budgets", ())
-    )
-
-
-@functools.lru_cache(maxsize=256)
-def _code(source: str, language: str) -> str:
-    """Highlight source code as HTML. It needs no `escape`, because Pygments escapes it."""
-    formatter = HtmlFormatter(nowrap=True)
-    return highlight(text.visible(source), get_lexer_by_name(language), formatter).rstrip()
 
 
 @functools.cache

@@ -2,7 +2,9 @@
 
 import re
 import time
-from typing import TextIO
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Self, TextIO
 
 from orchestrator._display.protocols import ShownNode, ShownUsage
 
@@ -69,6 +71,27 @@ def status(node: ShownNode) -> str:
 
 def state(node: ShownNode) -> str:
     return "waiting" if is_waiting(node) else node.error or node.status
+
+
+@dataclass(slots=True)
+class Total:
+    """The usage of several nodes together."""
+
+    requests: int = 0
+    tokens: int = 0
+    cost: float | None = 0.0
+    estimated: bool = False
+
+    @classmethod
+    def of(cls, usages: Iterable[ShownUsage]) -> Self:
+        total = cls()
+        for usage in usages:
+            total.requests += usage.requests
+            total.tokens += usage.tokens
+            total.estimated |= usage.estimated
+            if total.cost is not None:
+                total.cost = None if usage.cost is None else total.cost + usage.cost
+        return total
 
 
 def spending(usage: ShownUsage) -> str:

@@ -12,7 +12,14 @@ from importlib.metadata import version
 import anyio
 import pytest
 
-from tests.benchmarks import delegation, deployed, replay, sandboxes, scale  # noqa: F401  (they register)
+from tests.benchmarks import (  # noqa: F401  (they register)
+    delegation,
+    deployed,
+    replay,
+    sandboxes,
+    scale,
+    traces,
+)
 from tests.benchmarks.harness import BENCHMARKS
 
 if len(sys.argv) == 2:

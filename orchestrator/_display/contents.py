@@ -1,0 +1,142 @@
+"""What a row says, as plain text. The fragment and the page each put it in their own markup."""
+
+import base64
+from collections import Counter
+from typing import NamedTuple
+
+from orchestrator._display import text
+from orchestrator._display.protocols import ShownNode
+from orchestrator._display.rows import Row
+from orchestrator._display.text import visible
+
+_OUTPUT_LENGTH = 20_000
+_BYTES_OF_IMAGES = 20 * 2**20
+_NAMES_IN_A_FOLD = 3
+# SVG is not among these, because it can hold a script.
+_IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+_LABELS = {
+    "agent": ("task", "answer"),
+    "model": ("told", "reply"),
+    "snippet": ("code", "value"),
+    "tool": ("given", "result"),
+    "group": ("", ""),
+}
+CELLS = ("kind", "name", "state", "below", "brief", "figure wait", "figure", "figure time")
+"""The class of each cell in a row's heading."""
+
+
+class Heading(NamedTuple):
+    classes: str
+    cells: tuple[str, ...]
+    """One for each of `CELLS`. An empty one is left out."""
+    bar: tuple[float, float]
+    """Where it starts on the timeline and how long it lasts, in percent."""
+
+
+class Field(NamedTuple):
+    label: str
+    text: str
+    is_problem: bool = False
+
+
+def heading(row: Row, root: ShownNode) -> Heading:
+    if row.is_fold:
+        return _fold_heading(row, root)
+    node = row.node
+    cells = (
+        node.kind,
+        visible(node.name),
+        "" if node.status == "ok" else visible(text.state(node)),
+        f"{text.count(row.failures_below, 'failure')} inside" if row.failures_below else "",
+        text.one_line(node.result if node.kind == "model" else node.input, 80),
+        text.waiting(node),
+        text.spent(node.usage),
+        text.seconds(node),
+    )
+    bar = _bar(node.started, text.end_of(node), root)
+    return Heading(f"{node.kind} {text.status(node)}", cells, bar)
+
+
+def _fold_heading(row: Row, root: ShownNode) -> Heading:
+    nodes = [child.node for child in row.children]
+    names = Counter(node.name for node in nodes)
+    listed = [f"{name} ({number:,})" for name, number in names.most_common(_NAMES_IN_A_FOLD)]
+    others = ["and others"] if len(names) > _NAMES_IN_A_FOLD else []
+    brief = nodes[0].name if len(names) == 1 else ", ".join(listed + others)
+    title = f"{text.count(len(nodes), f'{nodes[0].kind} call')} succeeded"
+    spent = text.spent(text.Total.of(node.usage for node in nodes))
+    start, end = min(node.started for node in nodes), max(map(text.end_of, nodes))
+    cells = ("", title, "", "", text.one_line(brief, 80), "", spent, text.duration(end - start))
+    return Heading("fold ok", cells, _bar(start, end, root))
+
+
+def _bar(start: float, end: float, root: ShownNode) -> tuple[float, float]:
+    span = max(text.end_of(root) - root.started, 1e-6)
+    left = min(max(100 * (start - root.started) / span, 0), 99)
+    return round(left, 1), round(min(100 * (end - start) / span, 100 - left), 1)
+
+
+def given(node: ShownNode) -> Field:
+    """Give the field that comes before a node's children."""
+    return Field(_LABELS[node.kind][0], visible(node.input))
+
+
+def results(node: ShownNode) -> list[Field]:
+    """List the fields that come after a node's children."""
+    label = _LABELS[node.kind][1]
+    failed = text.has_failed(node)
+    fields = (
+        ("counted", _counted_failures(node), True),
+        ("output", _clipped(node.output), False),
+        (text.status(node) if node.error else label, node.result, failed),
+        ("raised", text.origin(node), True),
+        ("waited", _waits(node), False),
+        ("budget", _budgets(node), False),
+    )
+    return [Field(label, visible(value), problem) for label, value, problem in fields if value]
+
+
+def omitted(node: ShownNode) -> str:
+    return f"and {node.omitted:,} more that the trace had no room for" if node.omitted else ""
+
+
+class Images:
+    """Embeds the images of one display, until they take too much room."""
+
+    def __init__(self) -> None:
+        self._room = _BYTES_OF_IMAGES
+
+    def html(self, node: ShownNode) -> str:
+        tags, hidden = [], node.details.get("omitted_images", 0)
+        for image in node.images:
+            if image.media_type in _IMAGE_TYPES and len(image.data) <= self._room:
+                self._room -= len(image.data)
+                source = f"data:{image.media_type};base64,{base64.b64encode(image.data).decode()}"
+                tags.append(f'<img src="{source}" alt="An image that the snippet showed">')
+            else:
+                hidden += 1
+        return "".join(tags) + (f"[{hidden:,} not shown]" if hidden else "")
+
+
+def _counted_failures(node: ShownNode) -> str:
+    line = "{count:,} more of {kind} {name} {error}, the first being: {message}"
+    return "\n".join(map(line.format_map, node.omitted_failures))
+
+
+def _clipped(output: str) -> str:
+    more = len(output) - _OUTPUT_LENGTH
+    return f"{output[:_OUTPUT_LENGTH]}\n[and {more:,} more characters]" if more > 0 else output
+
+
+def _waits(node: ShownNode) -> str:
+    return "\n".join(
+        f"{text.duration(wait['seconds'])} for {wait['limit']}"
+        for wait in node.details.get("waits", ())
+    )
+
+
+def _budgets(node: ShownNode) -> str:
+    return "\n".join(
+        f"{line['subject']}: {round(line['used'], 4):,g} of {line['allowed']:,g} ({line['limit']})"
+        for line in node.details.get("budgets", ())
+    )

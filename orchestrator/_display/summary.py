@@ -1,0 +1,218 @@
+"""The summary above a tree: its counts, its failures, and its costliest and slowest agents."""
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from html import escape
+from typing import Any
+
+from orchestrator._display import text
+from orchestrator._display.protocols import ShownNode
+from orchestrator._display.rows import Row
+
+_LISTED = 12
+"""How many entries are in view. The others take a click."""
+_REPEATS = 3
+"""Failures of one sort share an entry if there are more of them than this."""
+_RANKED = 3
+_MESSAGE_LENGTH = 300
+_STEPS_IN_A_PATH = 3
+
+
+def failures_to_show(rows: list[Row], most: int) -> list[Row]:
+    """Choose failures in tree order. If there are too many, each sort gets its turn."""
+    failures = [row for row in rows if row.has_failed]
+    if len(failures) <= most:
+        return failures
+    seen: Counter[object] = Counter()
+
+    def turn(row: Row) -> tuple[int, int]:
+        sort = text.sort_of(row.node)
+        seen.update((sort, sort[:3]))
+        return seen[sort], seen[sort[:3]]
+
+    return sorted(heapq.nsmallest(most, failures, key=turn), key=lambda row: row.index)
+
+
+class Summary:
+    """Links to a row by the id `anchor` followed by its index. `linked` has those rows."""
+
+    def __init__(self, rows: list[Row], anchor: str, most_failures: int, *, ranks: bool) -> None:
+        self._rows = [row for row in rows if not row.is_fold]
+        self._anchor = anchor
+        self.linked: set[Row] = set()
+        parts = self._headline(), self._failures(most_failures), self._ranks() if ranks else ""
+        self.html = f'<div class="overview">{"".join(parts)}</div>'
+
+    def _headline(self) -> str:
+        root = self._rows[0]
+        if root.failures:
+            verdict, tone = text.count(root.failures, "failure"), "bad"
+        elif root.node.status == "running":
+            verdict, tone = "No failures so far", "quiet"
+        else:
+            verdict, tone = "No failures", "good" if root.node.status == "ok" else "quiet"
+        states = Counter(_state(row) for row in self._rows if row.node.kind == "agent")
+        figures = [text.closing_line(root.node)]
+        if states.keys() - {"finished"}:
+            order = ("running", "waiting", "finished", "failed", "cancelled")
+            figures.append("Agents: " + ", ".join(f"{states[s]:,} {s}" for s in order if states[s]))
+        if omitted := sum(row.node.omitted for row in self._rows):
+            figures.append(f"{text.count(omitted, 'call')} folded for lack of room")
+        spans = "".join(f"<i> &middot; </i><span>{escape(each)}</span>" for each in figures)
+        return f'<div class="headline"><b class="verdict {tone}">{verdict}</b>{spans}</div>'
+
+    def _failures(self, most: int) -> str:
+        totals = Counter(text.sort_of(row.node) for row in self._rows if row.has_failed)
+        shown: dict[object, list[Row]] = defaultdict(list)
+        for row in failures_to_show(self._rows, most):
+            sort = text.sort_of(row.node)
+            shown[sort if totals[sort] > _REPEATS else row].append(row)
+        entries, unlisted = [], totals.total()
+        for key, rows in shown.items():
+            if isinstance(key, Row):
+                entries.append(self._failure(key, _inside_a_failure(key) in shown))
+                unlisted -= 1
+            else:
+                total = totals[text.sort_of(rows[0].node)]
+                entries.append(self._repeated(rows, total))
+                unlisted -= total
+        counted = [(row, each) for row in self._rows for each in row.node.omitted_failures]
+        entries += [self._counted(*each) for each in counted[:most]]
+        unlisted += sum(each["count"] for _, each in counted[most:])
+        if unlisted:
+            entries.append(_not_listed(unlisted))
+        html = _list(entries[:_LISTED])
+        if rest := entries[_LISTED:]:
+            title = f"<summary>and {len(rest):,} more</summary>"
+            html += f'<details class="more">{title}{_list(rest)}</details>'
+        return html
+
+    def _failure(self, row: Row, is_nested: bool = False) -> str:
+        node = row.node
+        title = self._link(row, f"{node.kind} {_named(node)}")
+        place = "" if is_nested else _place(row)
+        line = f"{title} {_state_of(node.error)}{place} {_message(node)}"
+        return f'<li class="nested">{line}</li>' if is_nested else f"<li>{line}</li>"
+
+    def _repeated(self, rows: list[Row], total: int) -> str:
+        node = rows[0].node
+        title = self._link(rows[0], f"{node.kind} {node.name}")
+        each = [self._failure(row) for row in rows]
+        if total > len(rows):
+            each.append(_not_listed(total - len(rows)))
+        return (
+            f"<li>{title} {_state_of(node.error)} <b>{total:,} times</b> {_message(node)}"
+            f'<details class="more"><summary>each one</summary>{_list(each)}</details></li>'
+        )
+
+    def _counted(self, row: Row, failures: Any) -> str:
+        title = self._link(row, f"{failures['kind']} {failures['name']}")
+        times = f"<b>{text.count(failures['count'], 'more time')}</b>, counted and not kept"
+        message = escape(text.one_line(failures["message"], _MESSAGE_LENGTH))
+        return (
+            f"<li>{title} {_state_of(failures['error'])} {times}{_place(row)} "
+            f'<samp class="message">{message}</samp></li>'
+        )
+
+    def _ranks(self) -> str:
+        shares = [_share_of(row) for row in self._rows if row.node.kind == "agent"]
+        if len(shares) < _RANKED:
+            return ""
+        paying = (share for share in shares if text.spent(share.usage))
+        costliest = heapq.nlargest(_RANKED, paying, lambda s: (s.usage.cost or 0, s.usage.tokens))
+        slowest = heapq.nlargest(_RANKED, shares, lambda share: share.seconds)
+        lists = (
+            self._ranking("Costliest", [(s.row, text.spent(s.usage)) for s in costliest]),
+            self._ranking("Slowest", [(s.row, text.duration(s.seconds)) for s in slowest]),
+        )
+        return f'<div class="ranks">{"".join(lists)}</div>'
+
+    def _ranking(self, title: str, figures: list[tuple[Row, str]]) -> str:
+        items = "".join(
+            f"<li>{self._link(row, _named(row.node))}<i>: </i>"
+            f'<span class="figure">{figure}</span></li>'
+            for row, figure in figures
+        )
+        note = '<span class="note">not counting their sub-agents</span>'
+        return items and f"<div><b>{title} agents</b> {note}<ol>{items}</ol></div>"
+
+    def _link(self, row: Row, label: str) -> str:
+        self.linked.add(row)
+        return f'<a href="#{self._anchor}{row.index}">{escape(text.visible(label))}</a>'
+
+
+def _state(row: Row) -> str:
+    status = text.status(row.node)
+    return "failed" if row.has_failed else "finished" if status == "ok" else status
+
+
+def _state_of(error: str | None) -> str:
+    return f'<mark class="state">{escape(text.visible(error or ""))}</mark>'
+
+
+def _list(entries: list[str]) -> str:
+    return f'<ul class="failures">{"".join(entries)}</ul>' if entries else ""
+
+
+def _not_listed(number: int) -> str:
+    return f'<li class="note">and {number:,} more, which <code>trace.failures()</code> lists</li>'
+
+
+def _message(node: ShownNode) -> str:
+    message = escape(text.one_line(node.result, _MESSAGE_LENGTH))
+    origin = escape(text.visible(text.origin(node)))
+    where = origin and f' <span class="note origin">({origin})</span>'
+    return f'<samp class="message">{message}</samp>{where}'
+
+
+def _named(node: ShownNode) -> str:
+    """An agent's task tells it from the others of its name."""
+    task = text.one_line(node.input, 40) if node.kind == "agent" else ""
+    return f"{node.name} \u201c{task}\u201d" if task else node.name
+
+
+def _place(row: Row) -> str:
+    """Name the agents above a row. The root goes without saying, unless it is the only one."""
+    above = [r for r in row.with_ancestors() if r.node.kind == "agent" and not r.is_fold]
+    above = [each for each in above if each is not row]
+    steps = [_named(each.node) for each in above if each.parent] or [r.node.name for r in above]
+    path = " \u203a ".join(reversed(steps[:_STEPS_IN_A_PATH]))
+    return path and f' <span class="note">in {escape(text.visible(path))}:</span>'
+
+
+def _inside_a_failure(row: Row) -> Row | None:
+    return row.parent if row.parent and row.parent.has_failed else None
+
+
+@dataclass(slots=True)
+class _Share:
+    """An agent's own part of the spending and the time. By totals, the root is always first."""
+
+    row: Row
+    usage: text.Total
+    seconds: float
+
+
+def _share_of(row: Row) -> _Share:
+    node, below = row.node, sorted(_sub_agents(row), key=lambda node: node.started)
+    usage, end = text.Total.of([node.usage]), text.end_of(node)
+    theirs = text.Total.of(each.usage for each in below)
+    usage.tokens -= theirs.tokens
+    if usage.cost is not None:
+        usage.cost = max(round(usage.cost - (theirs.cost or 0), 12), 0)
+    seconds, reached = end - node.started, node.started
+    for each in below:  # sub-agents overlap, and the time that they share is taken off only once
+        until = min(text.end_of(each), end)
+        seconds -= max(until - max(each.started, reached), 0)
+        reached = max(reached, until)
+    return _Share(row, usage, max(seconds, 0))
+
+
+def _sub_agents(row: Row) -> Iterator[ShownNode]:
+    for child in row.children:
+        if child.node.kind == "agent" and not child.is_fold:
+            yield child.node
+        else:
+            yield from _sub_agents(child)
