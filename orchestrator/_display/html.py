@@ -79,10 +79,10 @@ class _Tree:
 
     def html(self, row: Row) -> Iterator[str]:
         heading = contents.heading(row, self._root)
-        # A browser expands all that is around a link's target, so the target is inside its row.
-        id = f' id="{self._anchor}{row.index}"' if row in self._linked else ""
         yield f'<details class="{heading.classes}"{" open" if row.is_open else ""}>'
-        yield f'<summary>{_heading(heading)}</summary><blockquote class="in"{id} style="{_INDENT}">'
+        yield f'<summary>{_heading(heading)}</summary><blockquote class="in" style="{_INDENT}">'
+        if row in self._linked:
+            yield _target(f"{self._anchor}{row.index}")
         node, has_fields = row.node, not (self._live or row.is_fold)
         if has_fields:
             label, given, _ = contents.given(node)
@@ -109,6 +109,15 @@ class _Tree:
             yield f'<div class="note">{omitted}</div>'
 
 
+def _target(name: str) -> str:
+    """Make a link's target. It goes inside its row, since a browser expands all that is around it.
+
+    If JupyterLab finds a link's `id`, it only scrolls there, but it leaves a `name` to the browser.
+    In an untrusted notebook it removes the `name` and the `template` tags, which uncovers the `id`.
+    """
+    return f'<a name="{name}"></a><template><a id="{name}"></a></template>'
+
+
 def _not_shown(calls: int, failures: int) -> str:
     if not calls:
         return ""
@@ -117,14 +126,19 @@ def _not_shown(calls: int, failures: int) -> str:
 
 
 def _heading(heading: contents.Heading) -> str:
-    html = ""
+    words = figures = ""
     for name, value in zip(contents.CELLS, heading.cells, strict=True):
         if value:
             tag = _TAGS.get(name, "span")
-            gap = " " if name in _TAGS or not html else "<i> &middot; </i>"
-            html += f'{gap}<{tag} class="{name}">{escape(value)}</{tag}>'
+            gap = " " if name in _TAGS or not words else "<i> &middot; </i>"
+            cell = f'{gap}<{tag} class="{name}">{escape(value)}</{tag}>'
+            if name.startswith("figure"):
+                figures += cell
+            else:
+                words += cell
     left, width = heading.bar
-    return f'{html}<span class="track"><i style="left:{left}%;width:{width}%"></i></span>'
+    track = f'<span class="track"><i style="left:{left}%;width:{width}%"></i></span>'
+    return f'{words}<span class="figures">{figures}{track}</span>'
 
 
 def _field(label: str, html: str, is_problem: bool = False) -> str:

@@ -61,14 +61,17 @@ function markMatches(parent) {
 
 function heading(row) {
   const summary = element("summary");
+  const figures = element("span", "figures");
   CELLS.forEach((name, n) => {
     if (!row.cells[n]) return;
     const cell = element(TAGS[name] ?? "span", name, texts[row.cells[n]]);
-    summary.append(["name", "state", "brief"].includes(name) ? markMatches(cell) : cell, " ");
+    if (["name", "state", "brief"].includes(name)) markMatches(cell);
+    (name.startsWith("figure") ? figures : summary).append(cell, " ");
   });
   const bar = element("i");
   [bar.style.left, bar.style.width] = row.bar.map((percent) => `${percent}%`);
-  summary.append(element("span", "track", bar));
+  figures.append(element("span", "track", bar));
+  summary.append(figures);
   return summary;
 }
 

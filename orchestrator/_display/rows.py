@@ -1,5 +1,7 @@
 """Arranges a trace as the rows of a display. It is read once, since a run may still be going on."""
 
+import heapq
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -12,7 +14,7 @@ _FOLD_ABOVE = 8
 _SHORTEST_FOLD = 5
 _OPEN_UP_TO = 30
 """If a row has more children than this, only those that lead to a failure start expanded."""
-_FAILURES_OPENED = 10
+_FAILURES_OPENED = 12
 
 
 @dataclass(eq=False, slots=True)
@@ -62,6 +64,21 @@ def outline(root: ShownNode) -> list[Row]:
     return rows
 
 
+def failures_to_show(rows: list[Row], most: int) -> list[Row]:
+    """Choose failures in tree order. If there are too many, each sort gets its turn."""
+    failures = [row for row in rows if row.has_failed]
+    if len(failures) <= most:
+        return failures
+    seen: Counter[object] = Counter()
+
+    def turn(row: Row) -> tuple[int, int]:
+        sort = text.sort_of(row.node)
+        seen.update((sort, sort[:3]))
+        return seen[sort], seen[sort[:3]]
+
+    return sorted(heapq.nsmallest(most, failures, key=turn), key=lambda row: row.index)
+
+
 def _row_for(node: ShownNode) -> Row:
     row = Row(node, has_failed=text.has_failed(node))
     children = [_row_for(child) for child in node.children[:]]
@@ -101,6 +118,6 @@ def _choose_open_rows(rows: list[Row]) -> None:
             is_top = row.parent is root and node.kind in ("snippet", "agent")
             is_unfinished = node.status == "running" or text.is_waiting(node)
             row.is_open = is_unfinished or (is_top and not failed)
-    for failure in failed[:_FAILURES_OPENED]:
+    for failure in failures_to_show(failed, _FAILURES_OPENED):
         for row in failure.with_ancestors():
             row.is_open = True

@@ -9,7 +9,7 @@ from typing import Any
 
 from orchestrator._display import text
 from orchestrator._display.protocols import ShownNode
-from orchestrator._display.rows import Row
+from orchestrator._display.rows import Row, failures_to_show
 
 _LISTED = 12
 """How many entries are in view. The others take a click."""
@@ -18,21 +18,6 @@ _REPEATS = 3
 _RANKED = 3
 _MESSAGE_LENGTH = 300
 _STEPS_IN_A_PATH = 3
-
-
-def failures_to_show(rows: list[Row], most: int) -> list[Row]:
-    """Choose failures in tree order. If there are too many, each sort gets its turn."""
-    failures = [row for row in rows if row.has_failed]
-    if len(failures) <= most:
-        return failures
-    seen: Counter[object] = Counter()
-
-    def turn(row: Row) -> tuple[int, int]:
-        sort = text.sort_of(row.node)
-        seen.update((sort, sort[:3]))
-        return seen[sort], seen[sort[:3]]
-
-    return sorted(heapq.nsmallest(most, failures, key=turn), key=lambda row: row.index)
 
 
 class Summary:

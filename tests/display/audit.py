@@ -1,12 +1,15 @@
 """Scripted runs to display. `python -m tests.display.audit` renews the README's picture."""
 
 import io
+import struct
+import zlib
 from pathlib import Path
 
 import orchestrator
 from orchestrator import Budget, Context
 from orchestrator.testing import code
 from tests.agents import agent
+from tests.images import SIGNATURES
 
 PRICES = Budget(rates={"input": 3, "output": 15})
 BROKEN = (17, 58, 93)
@@ -45,10 +48,13 @@ def audit(days=60):
 
 
 def chart():
-    from PIL import Image
-
-    Image.new("RGB", (120, 40), "teal").save(file := io.BytesIO(), "PNG")
-    return file.getvalue()
+    """Give a PNG of 120 by 40 pixels that a browser can decode."""
+    header = struct.pack(">IIBBBBB", 120, 40, 8, 2, 0, 0, 0)
+    pixels = zlib.compress((b"\0" + b"\0\x80\x80" * 120) * 40)
+    chunks = (b"IHDR" + header, b"IDAT" + pixels, b"IEND")
+    return SIGNATURES["image/png"] + b"".join(
+        (len(chunk) - 4).to_bytes(4) + chunk + zlib.crc32(chunk).to_bytes(4) for chunk in chunks
+    )
 
 
 def totals(region: str):

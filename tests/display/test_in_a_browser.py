@@ -160,7 +160,9 @@ async def test_in_a_narrow_window_the_timeline_gives_way_to_the_task(visit, larg
     assert min(widths) > 100 and not await page.evaluate(SCROLLS_SIDEWAYS)
 
 
-@pytest.mark.parametrize("attributes", ["id", "id|style|class"], ids=["untrusted", "bare tags"])
+@pytest.mark.parametrize(
+    "attributes", ["id|name", "id|name|style|class"], ids=["untrusted", "bare tags"]
+)
 async def test_the_fragment_is_readable_and_nested_with_no_style_sheet(visit, small, attributes):
     stripped = re.sub(r"<style>.*</style>", "", html.fragment(small), flags=re.DOTALL)
     page = await visit(in_a_notebook(re.sub(rf' ({attributes})="[^"]*"', "", stripped)))
