@@ -80,11 +80,13 @@ def failures_to_show(rows: list[Row], most: int) -> list[Row]:
 
 
 def _row_for(node: ShownNode) -> Row:
-    row = Row(node, has_failed=text.has_failed(node))
+    row = Row(node, has_failed=text.has_failed(node), is_clean=node.status == "ok")
+    if not (node.children or node.omitted_failures):  # as most nodes are
+        return row
     children = [_row_for(child) for child in node.children[:]]
     counted = sum(failures["count"] for failures in node.omitted_failures)
     row.failures_below = counted + sum(child.failures for child in children)
-    row.is_clean = node.status == "ok" and not counted and all(c.is_clean for c in children)
+    row.is_clean &= not counted and all(child.is_clean for child in children)
     _adopt(row, list(_folded(node, children)) if len(children) > _FOLD_ABOVE else children)
     return row
 
