@@ -58,6 +58,7 @@ class Progress:
             usage=sum((part.usage for part in parts), NO_USAGE),
             children=[child for part in parts for child in part.children],
             omitted=sum(part.omitted for part in parts),
+            omitted_failures=[each for part in parts for each in part.omitted_failures],
         )
 
     def __call__(self, event: Event) -> None:
@@ -139,7 +140,7 @@ def _is_unfinished(node: Node) -> bool:
 
 def row(node: Node, depth: int) -> Text:
     """Describe a node in one line. It is a `Text`, so that rich reads none of it as markup."""
-    spent = text.spending(node.usage) if node.usage.tokens else ""
+    spent = text.spent(node.usage)
     figures = filter(None, [text.seconds(node), text.waiting(node), spent])
     brief = node.result if text.has_failed(node) or node.kind == "model" else node.input
     return Text.assemble(
