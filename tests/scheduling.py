@@ -8,6 +8,7 @@ import pytest
 # Temporal mostly wait, which leaves the cores to the other processes.
 LONGEST_FIRST = [
     "temporal/test_workers",
+    "notebook/test_lab",
     "providers",
     "store/test_crashes",
     "fleet-sqlite",
@@ -15,6 +16,7 @@ LONGEST_FIRST = [
     "store/test_races",
     "store/test_resuming",
     "notebook/test_notebook",
+    "notebook/test_live",
     "cli/test_runs",
     "cli/test_terminal",
     "test_support_desk",

@@ -1,21 +1,21 @@
 """Asks a person questions in a notebook."""
 
-import ctypes
-import threading
+from functools import partial
 
-from orchestrator._display.text import visible
-from orchestrator._spec.human import one_question_at_a_time
+from orchestrator._notebook.forms import Form, as_paragraph, ask, printable
+from orchestrator._records.approvals import Decision
 from sandbox.embedding import run_in_thread
 
 
 async def ask_in_notebook(question: str) -> str:
-    """Ask a question in the notebook's input box, under the running cell.
+    """Ask a question under the running cell, in a form of its own.
 
         class Assistant(Agent):
             tools = [HumanTool(ask_in_notebook)]
 
-    Questions are asked one at a time. If the wait is cancelled, the person is told that the
-    question was withdrawn.
+    Questions are asked one at a time. If the wait is cancelled, the form says that the question
+    was withdrawn, and takes no answer. Where there are no widgets, the question is asked in the
+    front end's input box, or on the terminal.
 
     Args:
         question: The text to show. Control characters in it are shown as escapes.
@@ -24,24 +24,16 @@ async def ask_in_notebook(question: str) -> str:
         What the person typed.
 
     Raises:
-        Exception: Whatever the kernel's `input` raises, as when the front end takes no input.
+        NotImplementedError: The program that runs the notebook takes no input, as with nbclient.
+        EOFError: The input has ended, so nobody can answer.
     """
-    asking: list[int] = []
+    return await ask_question(question, "Question")
 
-    def ask() -> str:
-        asking.append(threading.get_ident())
-        try:
-            return input(f"{visible(question)} ")
-        finally:
-            asking.clear()
 
-    async with one_question_at_a_time():
-        try:
-            return await run_in_thread(ask)
-        finally:
-            # The kernel's `input` polls until it is answered or interrupted. It is interrupted
-            # here, or it would take the answer to the next question.
-            for thread in asking[:]:
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(
-                    ctypes.c_ulong(thread), ctypes.py_object(KeyboardInterrupt)
-                )
+async def ask_question(question: str, title: str) -> str:
+    def make_form() -> Form:
+        prompt = f"{printable(question)} "
+        return Form("question", title, as_paragraph(question), prompt, partial(Decision, True))
+
+    # A model chose the question's length, so it is not escaped on the event loop.
+    return (await ask(await run_in_thread(make_form))).text

@@ -1,0 +1,278 @@
+"""The live tree, questions and approvals, as a person uses them in JupyterLab.
+
+To look at what these tests see, set SCREENSHOTS to a folder.
+"""
+
+import re
+
+import pytest
+
+from tests.browser import expect
+from tests.notebook.lab import Lab, lowest_contrast
+from tests.notebook.live_agents import MARKUP
+
+SETUP = """%load_ext orchestrator
+import orchestrator; from tests.notebook.live_agents import *"""
+DECIDE = """from orchestrator._api.front_ends import block_on
+from orchestrator._notebook.approvals import ask_for_decision
+
+async def decide_all(task):
+    chat = await orc.start(Scripted)
+    outcome = await chat.call(task)
+    while outcome.pending:
+        request = outcome.pending[0]
+        decision = await ask_for_decision(request)
+        reply = chat.approve(request.id) if decision.approved else chat.deny(request.id, decision.text)
+        outcome = await reply
+    return outcome.value
+
+orc = orchestrator.Orchestrator()"""
+FINAL_TREE = ".jp-RenderedHTML .orc"
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    with Lab(tmp_path_factory.mktemp("lab")) as lab:
+        yield lab
+
+
+def row(output, text):
+    return output.locator(".orc-node").filter(has_text=text)
+
+
+def card(output, text):
+    return output.locator(".orc-card").filter(has_text=text)
+
+
+def saved_types(cell):
+    return {kind for output in cell.outputs for kind in output.get("data", ())}
+
+
+async def assert_markup_did_nothing(notebook):
+    assert await notebook.page.evaluate("window.ran") is None
+    assert [url for url in notebook.requests if "fetched" in url] == []
+    await expect(notebook.page.locator(".jp-OutputArea :is(img, mjx-container)")).to_have_count(0)
+
+
+async def test_an_answer_reaches_only_its_own_question(lab, browser):
+    cells = [
+        SETUP,
+        "orchestrator.run(Impatient, 'blocked').value",
+        "async with orchestrator.Orchestrator() as orc:\n"
+        "    outcome = await orc.execute(Impatient, 'awaited')\n"
+        "outcome.value",
+        "%%lua --agent Scripted\nHumanTool.ask('Is anybody there?')",
+        "6 * 7",
+    ]
+    async with lab.open(browser, cells) as notebook:
+        await notebook.run(0)
+        for index, file in [(1, "blocked"), (2, "awaited")]:
+            output = await notebook.start(index)
+            first, second = card(output, "Delete the old"), card(output, "Email the customer?")
+            await first.get_by_role("textbox").press_sequentially("ye")
+            (lab.notebooks / file).touch()
+            await expect(first).to_contain_text("Withdrawn")
+            await expect(first.locator("input, button")).to_have_count(0)
+            await expect(second.get_by_role("textbox")).to_be_visible()
+            # The rest of the answer reaches no box. Nor is it a command: "dd" deletes a cell.
+            await notebook.page.keyboard.type("s, add them\n")
+            await expect(second.get_by_role("textbox")).to_have_value("")
+            await expect(notebook.page.locator(".jp-Notebook .jp-CodeCell")).to_have_count(5)
+            await second.get_by_role("textbox").press_sequentially(f"not {file}")
+            await notebook.screenshot(f"questions-{file}")
+            await notebook.page.keyboard.press("Enter")
+            await expect(output.locator(".jp-OutputArea-executeResult")).to_contain_text(
+                f"'not {file}'"
+            )
+            await expect(second).to_contain_text(f"Answered:not {file}")
+            await expect(output).not_to_contain_text("(The question was withdrawn.)")
+
+        output = await notebook.start(3)
+        await expect(output.get_by_role("textbox")).to_be_visible()
+        await notebook.press_stop()
+        await expect(card(output, "Is anybody there?")).to_contain_text("Withdrawn")
+        await notebook.finish(3)
+        await expect(await notebook.run(4)).to_contain_text("42")
+        saved = await notebook.save()
+        assert [cell.source for cell in saved] == cells
+        assert [saved_types(cell) for cell in saved[1:4]] == [{"text/html", "text/plain"}] * 3
+
+
+async def test_without_widgets_an_answer_to_a_withdrawn_question_is_dropped(lab, browser):
+    without_anywidget = (
+        "import sys; from unittest.mock import patch\n"
+        "with patch.dict(sys.modules, {'orchestrator._notebook.widgets': None}):\n"
+        "    from orchestrator._notebook import front_end; front_end._probes.clear()\n"
+        "    answer = orchestrator.run(Impatient, 'no widgets').value\n"
+        "answer"
+    )
+    async with lab.open(browser, [SETUP, without_anywidget]) as notebook:
+        await notebook.run(0)
+        output = await notebook.start(1)
+        boxes = output.locator(".jp-Stdin-input")
+        await expect(boxes).to_have_count(1)
+        (lab.notebooks / "no widgets").touch()
+        await expect(boxes).to_have_count(2)
+        await expect(output).to_contain_text("The question was withdrawn")
+        for answer in ("yes, delete them", "do not email"):
+            await boxes.first.fill(answer)
+            await boxes.first.press("Enter")
+            await expect(output).to_contain_text(answer)
+        result = output.locator(".jp-OutputArea-executeResult")
+        await expect(result).to_contain_text("'do not email'")
+
+
+async def test_an_approval_shows_all_its_arguments_and_can_be_given_or_denied(lab, browser):
+    memo = f"{MARKUP}\n{'Invoice 17. ' * 300}THE END"
+    snippet = (
+        f"wire('Acme', 250, {memo!r})\n"
+        "try: wire('Ac\\u200bme', 9000)\n"
+        "except PermissionError as denial: finish(str(denial))"
+    )
+    cells = [
+        f"{SETUP}\n{DECIDE}\ntask = {snippet!r}",
+        "block_on(orc, lambda: decide_all(task)), wired",
+    ]
+    async with lab.open(browser, cells) as notebook:
+        await notebook.run(0)
+        output = await notebook.start(1)
+        first, second = card(output, "THE END"), card(output, "9000")
+        await expect(first.locator("pre")).to_have_text(['"Acme"', "250", memo])
+        await expect(output.locator(".orc-header")).to_contain_text("1 waiting")
+        await first.get_by_role("button", name="Approve").click()
+        await expect(first).to_contain_text("Approved.")
+        await expect(second).to_contain_text(r'"Ac\u200bme"')
+        await second.get_by_role("textbox").fill("over the limit")
+        await expect(second.get_by_role("button", name="Approve")).to_be_enabled()
+        await notebook.screenshot("approval")
+        await second.get_by_role("button", name="Deny").click()
+        await notebook.finish(1)
+        await expect(second).to_contain_text("Denied:over the limit")
+        result = output.locator(".jp-OutputArea-executeResult")
+        await expect(result).to_contain_text(re.compile(r"over the limit',\s+\[\('Acme', 250\)\]"))
+        await expect(output.locator(FINAL_TREE)).to_have_count(1)
+        await assert_markup_did_nothing(notebook)
+
+
+async def test_a_live_tree_can_be_explored_in_both_themes_and_a_narrow_window(lab, browser):
+    async with lab.open(browser, [SETUP, "out = orchestrator.run(Lead, 'q3.csv')"]) as notebook:
+        await notebook.run(0)
+        output = await notebook.start(1)
+        header, tree = output.locator(".orc-header"), output.locator(".orc-live")
+        await expect(header).to_contain_text(re.compile(r"20 running.*0 finished.*1 failed"))
+        await expect(header).to_contain_text(re.compile(r"1,920 tokens, \$0\.\d+"))
+        await expect(row(output, "agentAuditor")).to_have_count(20)
+        await expect(row(output, "1 failed below")).to_have_count(1)
+
+        seventh = row(output, '"region": 7,')
+        await seventh.click()
+        await expect(output.locator(".orc-body").last).to_contain_text('"region": 7,')
+        await header.get_by_role("button", name="1 failed").click()
+        await expect(output.locator(".orc-problem")).to_contain_text("region 3 is locked")
+        await expect(output.locator(".orc-problem")).to_be_in_viewport()
+        time = await seventh.locator(".orc-time").inner_text()
+        await expect(seventh.locator(".orc-time")).not_to_have_text(time)  # a later frame
+        await expect(seventh).to_have_attribute("aria-expanded", "true")
+
+        for theme in ("Dark", "Light"):
+            await notebook.set_theme(theme)
+            await notebook.screenshot(f"tree-{theme.lower()}")
+            contrast, text = await lowest_contrast(tree)
+            assert contrast >= 4.5, (theme, text)
+
+        await notebook.page.set_viewport_size({"width": 600, "height": 900})
+        await expect(seventh.locator(".orc-track")).to_be_hidden()
+        await notebook.screenshot("tree-narrow")
+        assert (await seventh.locator(".orc-brief").bounding_box())["width"] > 100
+        overflow = "rows => rows.scrollWidth - rows.clientWidth"
+        assert await output.locator(".orc-rows").evaluate(overflow) == 0
+        await notebook.page.set_viewport_size({"width": 1200, "height": 1100})
+
+        (lab.notebooks / "q3.csv").touch()
+        await notebook.finish(1)
+        await expect(output.locator(FINAL_TREE)).to_have_count(1)
+        await expect(output.locator(FINAL_TREE)).to_contain_text("1,920 tokens")
+        await expect(tree).to_have_count(0)
+        await notebook.screenshot("tree-final")
+        assert saved_types((await notebook.save())[1]) == {"text/html", "text/plain"}
+
+
+async def test_a_tree_of_thousands_of_nodes_draws_few_rows_and_keeps_its_failure(lab, browser):
+    snippet = (
+        "for n in range(3000):\n"
+        "    lookup(n)\n"
+        "    if n == 1500: AgentTool.gather([(Auditor, {'region': 3})])\n"
+        "wait_for('thousands')"
+    )
+    cells = [SETUP, f"await orchestrator.Orchestrator().eval(Scripted, {snippet!r});"]
+    async with lab.open(browser, cells) as notebook:
+        await notebook.run(0)
+        output = await notebook.start(1)
+        await expect(row(output, "toolwait_for")).to_have_count(1)
+        await expect(row(output, "region 3 is locked")).to_have_count(1)
+        await expect(row(output, "toollookup")).to_have_count(52)
+        await output.get_by_role("button", name="Show more (2,948 hidden)").click()
+        await expect(row(output, "toollookup")).to_have_count(152)
+        (lab.notebooks / "thousands").touch()
+        await notebook.finish(1)
+        await expect(output.locator(FINAL_TREE)).to_have_count(1)
+
+
+async def test_the_stop_button_leaves_one_tree_and_a_reload_shows_no_run_going_on(lab, browser):
+    cells = [SETUP, "orchestrator.run(Lead, 'never')"]
+    async with lab.open(browser, cells) as notebook:
+        await notebook.run(0)
+        output = await notebook.start(1)
+        await expect(output.locator(".orc-header")).to_contain_text("20 running")
+        [saved_early] = (await notebook.save())[1].outputs  # as an autosave does
+        assert "running" not in saved_early.data["text/html"]
+        await notebook.press_stop()
+        await notebook.finish(1)
+        error = output.locator('[data-mime-type="application/vnd.jupyter.stderr"]')
+        await expect(error).to_have_text("Interrupted. The run was stopped.")
+        await expect(output.locator(FINAL_TREE)).to_have_count(1)
+        await notebook.screenshot("stopped")
+
+        await notebook.reload()
+        await expect(output.locator(".orc")).to_contain_text("cancelled")
+        await expect(output).not_to_contain_text("running", use_inner_text=True)
+
+
+async def test_markup_is_only_text_while_live_and_in_a_notebook_that_is_not_trusted(lab, browser):
+    snippet = f"print({MARKUP!r})\nfinish(HumanTool.ask({MARKUP!r}))"
+    cells = [SETUP, f"out = orchestrator.run(Scripted, {snippet!r})"]
+    async with lab.open(browser, cells) as notebook:
+        await notebook.run(0)
+        output = await notebook.start(1)
+        await row(output, "ask").last.click()
+        await expect(output.locator(".orc-body")).to_have_count(3)
+        await expect(output.locator(".orc-body").first).to_contain_text(MARKUP)
+        await expect(card(output, "Question").locator("pre")).to_have_text(MARKUP)
+        await output.get_by_role("textbox").fill(MARKUP)
+        for theme in ("Dark", "Light"):
+            await notebook.set_theme(theme)
+            contrast, text = await lowest_contrast(card(output, "Question"))
+            assert contrast >= 4.5, (theme, text)
+        unanswered = (await notebook.save())[1]
+        await output.get_by_role("button", name="Send").click()
+        await notebook.finish(1)
+        await expect(output.locator(FINAL_TREE)).to_have_count(1)
+        await assert_markup_did_nothing(notebook)
+        answered = (await notebook.save())[1]
+
+    unanswered.id = "unanswered"
+    for cell in (unanswered, answered):
+        cell.metadata.clear()
+    async with lab.open(browser, [unanswered, answered]) as notebook:
+        await expect(notebook.output(0)).to_contain_text(
+            "saved before the run of Scripted had ended"
+        )
+        await expect(notebook.output(0)).to_contain_text(
+            "Not answered when this notebook was saved"
+        )
+        output = notebook.output(1)
+        await expect(card(output, "Answered").locator("pre")).to_have_text([MARKUP, MARKUP])
+        await expect(output).to_contain_text("960 tokens")
+        await expect(output.locator("style")).to_have_count(0)  # so it really is not trusted
+        await notebook.screenshot("untrusted")
+        await assert_markup_did_nothing(notebook)
