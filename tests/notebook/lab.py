@@ -34,7 +34,7 @@ _OPTIONS = [
     "--LabApp.news_url=None",
     "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
 ]
-_NOTEBOOK = "window.jupyterapp?.shell.currentWidget"
+_NOTEBOOK = "jupyterapp.shell.currentWidget"
 _FINISHED = re.compile(r"\[\d+\]")
 _LOWEST_CONTRAST = """root => {
     const canvas = new OffscreenCanvas(1, 1).getContext("2d", {willReadFrequently: true});
@@ -67,9 +67,7 @@ class Lab:
     def __init__(self, folder):
         for package in ("jupyterlab", "anywidget"):
             if not importlib.util.find_spec(package):
-                servers.unavailable(
-                    f"{package} is not installed: see the dependency group `browser`"
-                )
+                servers.unavailable(f"{package} is not installed: `make test` installs it")
         servers.program("chromium", "Chromium")
         self._folder, self.notebooks = folder, folder / "notebooks"
         self._port, self._token = servers.free_port(), secrets.token_hex()
@@ -158,7 +156,7 @@ class Notebook:
         page.on("request", lambda request: self.requests.append(request.url))
 
     async def until_connected(self):
-        kernel = f"{_NOTEBOOK}?.sessionContext?.session?.kernel"
+        kernel = f"window.jupyterapp && {_NOTEBOOK}?.sessionContext?.session?.kernel"
         await self.page.wait_for_function(f"{kernel}?.status === 'idle'", timeout=60_000)
         await expect(self.page.locator("#jupyterlab-splash")).to_have_count(0)
         await self.page.evaluate("jupyterapp.restored.then(() => jupyterapp.shell.collapseLeft())")
@@ -174,7 +172,7 @@ class Notebook:
         await self.page.evaluate(
             f"""index => {{
                 {_NOTEBOOK}.content.activeCellIndex = index;
-                window.running = jupyterapp.commands.execute("notebook:run-cell").catch(() => {{}});
+                jupyterapp.commands.execute("notebook:run-cell").catch(() => {{}});
             }}""",
             index,
         )

@@ -4,12 +4,13 @@ from pathlib import Path
 
 import anyio
 
-from orchestrator import Agent, Config, HumanTool, needs_approval
+from orchestrator import Agent, Config, HumanTool, needs_approval, register_rates
 from orchestrator.human import ask_in_notebook
 from orchestrator.testing import ScriptedModel, code
 
 MARKUP = '<img src="/fetched" onerror="window.ran = 1"><script>window.ran = 1</script> $x^2$'
 wired = []
+register_rates("live-test", input=2, output=10)
 
 
 async def wait_for(file: str) -> str:
@@ -29,14 +30,12 @@ def lookup(number: int) -> int:
 
 
 def _scripted(*replies):
-    model = ScriptedModel(*replies, tokens=(900, 60), name="gpt-5.4")
-    return Config(model=model, language="python", sandbox_timeout=100)
+    model = ScriptedModel(*replies, tokens=(900, 60), name="live-test")
+    return Config(model=model, language="python", sandbox_timeout=100, max_sub_agents=20)
 
 
 class Auditor(Agent):
     """Audits a region once a file exists. One region fails at once."""
-
-    tools = [wait_for]
 
     async def handle(self, task):
         if task["region"] == 3:

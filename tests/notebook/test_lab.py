@@ -11,7 +11,7 @@ from tests.browser import expect
 from tests.notebook.lab import Lab, lowest_contrast
 from tests.notebook.live_agents import MARKUP
 
-SETUP = """%load_ext orchestrator
+SETUP = """%reload_ext orchestrator
 import orchestrator; from tests.notebook.live_agents import *"""
 DECIDE = """from orchestrator._api.front_ends import block_on
 from orchestrator._notebook.approvals import ask_for_decision
@@ -22,8 +22,10 @@ async def decide_all(task):
     while outcome.pending:
         request = outcome.pending[0]
         decision = await ask_for_decision(request)
-        reply = chat.approve(request.id) if decision.approved else chat.deny(request.id, decision.text)
-        outcome = await reply
+        if decision.approved:
+            outcome = await chat.approve(request.id)
+        else:
+            outcome = await chat.deny(request.id, decision.text)
     return outcome.value
 
 orc = orchestrator.Orchestrator()"""
@@ -100,9 +102,9 @@ async def test_an_answer_reaches_only_its_own_question(lab, browser):
 
 async def test_without_widgets_an_answer_to_a_withdrawn_question_is_dropped(lab, browser):
     without_anywidget = (
-        "import sys; from unittest.mock import patch\n"
-        "with patch.dict(sys.modules, {'orchestrator._notebook.widgets': None}):\n"
-        "    from orchestrator._notebook import front_end; front_end._probes.clear()\n"
+        "from unittest.mock import patch; from orchestrator._notebook import front_end\n"
+        "front_end._probes.clear()\n"
+        "with patch.object(front_end, 'WidgetProbe', side_effect=ImportError):\n"
         "    answer = orchestrator.run(Impatient, 'no widgets').value\n"
         "answer"
     )
@@ -114,10 +116,10 @@ async def test_without_widgets_an_answer_to_a_withdrawn_question_is_dropped(lab,
         (lab.notebooks / "no widgets").touch()
         await expect(boxes).to_have_count(2)
         await expect(output).to_contain_text("The question was withdrawn")
-        for answer in ("yes, delete them", "do not email"):
-            await boxes.first.fill(answer)
-            await boxes.first.press("Enter")
-            await expect(output).to_contain_text(answer)
+        for question, answer in [("Delete", "yes, delete them"), ("Email", "do not email")]:
+            box = output.locator(".jp-Stdin").filter(has_text=question).locator("input")
+            await box.fill(answer)
+            await box.press("Enter")
         result = output.locator(".jp-OutputArea-executeResult")
         await expect(result).to_contain_text("'do not email'")
 
@@ -233,7 +235,7 @@ async def test_the_stop_button_leaves_one_tree_and_a_reload_shows_no_run_going_o
         await expect(output.locator(FINAL_TREE)).to_have_count(1)
         await notebook.screenshot("stopped")
 
-        await notebook.reload()
+        await notebook.reload()  # which brings back the file as it was saved during the run
         await expect(output.locator(".orc")).to_contain_text("cancelled")
         await expect(output).not_to_contain_text("running", use_inner_text=True)
 
