@@ -51,6 +51,10 @@ def test_an_installed_copy_runs_an_example_and_the_command(packaged, source, tmp
     away = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     where = "import orchestrator, sandbox; print(orchestrator.__file__, sandbox.__file__)"
     assert run(sys.executable, "-c", where, **away).count(str(site)) == 2
+    scripts = Path("orchestrator", "_notebook", "static")
+    assert {file.name for file in (site / scripts).iterdir()} == {
+        file.name for file in (ROOT / scripts).iterdir()
+    }
     assert "build the shelf" in run(sys.executable, "long_lived.py", **away)
     command = [site / "bin" / "orchestrator", "eval", "sum.py", "--store", "sqlite:///agents.db"]
     assert run(*command, **away) == "42\n"

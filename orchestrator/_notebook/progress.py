@@ -48,7 +48,7 @@ class Progress:
     @property
     def may_grow(self) -> bool:
         """Whether another root may yet be added."""
-        return is_waiting(self.roots[-1])
+        return any(map(is_waiting, self.roots[-1:]))
 
     def is_continued_by(self, root: Node) -> bool:
         last = self.roots[-1]

@@ -132,7 +132,7 @@ class Rows:
             "state": "" if node.status == "ok" else printable(text.state(node)),
             "failures": self._progress.failures_below[node.id] if node.parent else 0,
             "brief": printable(text.one_line(brief, 120)),
-            "spending": spending(node.usage),
+            "spending": ", ".join(filter(None, [text.waiting(node), spending(node.usage)])),
             "started": node.started,
             "ended": node.ended,
         }

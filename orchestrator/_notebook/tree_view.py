@@ -53,6 +53,7 @@ class TreeView:
         self._idle = threading.Event()
         self._idle.set()
         self._starts = 0
+        self._rest = _REDRAW
 
     def record(self, event: Event) -> None:
         """Take note of an event. This runs on the event loop, so it draws nothing."""
@@ -67,7 +68,8 @@ class TreeView:
                 in_cell = self._context.copy().run
                 name = "orchestrator-tree"
                 threading.Thread(target=in_cell, args=[self._draw], name=name, daemon=True).start()
-        if self.is_final:
+        # A tree that may grow waits for its next redraw, or a loop of runs would draw it each time.
+        if self.is_final and not self.progress.may_grow:
             self._wake.set()
 
     def wait_if_final(self) -> None:
@@ -95,10 +97,10 @@ class TreeView:
             self._context.copy().run(self._output.show, "", "")
 
     def _draw(self) -> None:
-        probe, rest = None, _REDRAW
+        probe = None
         try:
             while True:
-                self._wake.wait(rest)
+                self._wake.wait(self._rest)
                 self._wake.clear()
                 began = time.thread_time()
                 with self._lock:
@@ -110,11 +112,12 @@ class TreeView:
                 elif self.is_shown and running_kernel():  # a terminal cannot redraw an output
                     probe = probe or probe_widgets()
                     self._draw_live(probe)
+                cost = time.thread_time() - began
+                self._rest = max(_REDRAW, _REST_FOR_EACH_SECOND_OF_DRAWING * cost)
                 with self._lock:
                     if is_final and starts == self._starts:
                         self._idle.set()
                         return
-                rest = max(_REDRAW, _REST_FOR_EACH_SECOND_OF_DRAWING * (time.thread_time() - began))
         except Exception:
             logger.exception("the run's tree could not be drawn; the run goes on")
             self._idle.set()

@@ -197,7 +197,7 @@ class Notebook:
     async def reload(self):
         self.page.once("dialog", lambda dialog: dialog.accept())
         await self.page.reload()
-        await self.until_connected()
+        await expect(self.cell(0)).to_be_visible()
 
     async def set_theme(self, theme):
         name = f"JupyterLab {theme}"

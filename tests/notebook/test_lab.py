@@ -221,7 +221,7 @@ async def test_a_tree_of_thousands_of_nodes_draws_few_rows_and_keeps_its_failure
 
 
 async def test_the_stop_button_leaves_one_tree_and_a_reload_shows_no_run_going_on(lab, browser):
-    cells = [SETUP, "orchestrator.run(Lead, 'never')"]
+    cells = [SETUP, "orchestrator.run(Lead, 'never')", "out = orchestrator.run(Lead, 'reloaded')"]
     async with lab.open(browser, cells) as notebook:
         await notebook.run(0)
         output = await notebook.start(1)
@@ -237,6 +237,15 @@ async def test_the_stop_button_leaves_one_tree_and_a_reload_shows_no_run_going_o
 
         await notebook.reload()  # which brings back the file as it was saved during the run
         await expect(output.locator(".orc")).to_contain_text("cancelled")
+        await expect(output).not_to_contain_text("running", use_inner_text=True)
+
+        await notebook.until_connected()
+        output = await notebook.start(2)
+        await expect(output.locator(".orc-header")).to_contain_text("20 running")
+        await notebook.save()
+        await notebook.reload()  # this time, the run ends after the reload
+        (lab.notebooks / "reloaded").touch()
+        await expect(output.locator(".orc")).to_contain_text("region 7 is in order")
         await expect(output).not_to_contain_text("running", use_inner_text=True)
 
 

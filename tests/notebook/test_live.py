@@ -104,7 +104,7 @@ def test_a_slow_cell_that_calls_nothing_has_no_tree(kernel):
 
 def test_a_cast_that_outlasts_its_cell_ends_its_tree_later(kernel, tmp_path):
     file = tmp_path / "go"
-    script = f"AgentTool.cast(AgentTool.start_link(Auditor), {{'region': 1, 'after': '{file}'}})"
+    script = f"AgentTool.start_link(Auditor, {{'region': 1, 'after': '{file}'}})"
     request = kernel.start(f"chat = await orc.start(Scripted); await chat.eval({script!r});")
     kernel.finish(request)
     file.touch()
