@@ -105,8 +105,8 @@ def test_a_slow_cell_that_calls_nothing_has_no_tree(kernel):
 def test_a_cast_that_outlasts_its_cell_ends_its_tree_later(kernel, tmp_path):
     file = tmp_path / "go"
     script = f"AgentTool.start_link(Auditor, {{'region': 1, 'after': '{file}'}})"
-    request = kernel.start(f"chat = await orc.start(Scripted); await chat.eval({script!r});")
-    kernel.finish(request)
+    kernel.run("chat = await orc.start(Scripted, binding_scope='conversation')")
+    kernel.finish(request := kernel.start(f"await chat.eval({script!r});"))
     file.touch()
     final = until_message(kernel, lambda message: "is in order" in str(message["content"]))
     assert final["parent_header"]["msg_id"] == request
