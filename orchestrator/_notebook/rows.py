@@ -60,8 +60,8 @@ class Rows:
 
     @property
     def opened(self) -> set[str]:
-        """The ids of the nodes that the user has opened, and of those above them."""
-        return {id for id, is_open in self._chosen.items() if is_open}
+        """The ids of the nodes that the user has opened, unless a closed node hides them."""
+        return {id for id, is_open in self._chosen.items() if is_open and id in self._shown}
 
     def obey(self, command: dict[str, Any]) -> None:
         """Do what the user asked for with a click."""

@@ -255,7 +255,7 @@ async def test_markup_is_only_text_while_live_and_in_a_notebook_that_is_not_trus
     async with lab.open(browser, cells) as notebook:
         await notebook.run(0)
         output = await notebook.start(1)
-        await row(output, "ask").last.click()
+        await row(output, "toolHumanTool.ask").click()
         await expect(output.locator(".orc-body")).to_have_count(3)
         await expect(output.locator(".orc-body").first).to_contain_text(MARKUP)
         await expect(card(output, "Question").locator("pre")).to_have_text(MARKUP)
