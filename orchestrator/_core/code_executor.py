@@ -151,7 +151,8 @@ class CodeExecutor:
         async def emit(text: str) -> None:
             scope.emit(OutputDelta(scope.node, text))
 
-        on_output = emit if scope.is_streamed else None
+        is_heard = any(listener.deltas or listener.output for listener in scope.listeners)
+        on_output = emit if is_heard else None
         while True:
             run = session.continue_run if code is None else partial(session.run, code)
             try:

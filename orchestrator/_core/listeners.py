@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 
-from orchestrator._records.events import Ended, Event, Started
+from orchestrator._records.events import Ended, Event, OutputDelta, Started
 
 logger = logging.getLogger("orchestrator")
 
@@ -15,9 +15,12 @@ class Listener:
     function: Callable[[Event], object]
     deltas: bool = False
     """Whether it hears all events, and not only the starts and the ends of work."""
+    output: bool = False
+    """Whether it hears what snippets print. Unlike `deltas`, this changes no model request."""
 
     def notify(self, event: Event) -> None:
-        if self.deltas or isinstance(event, Started | Ended):
+        is_wanted_output = self.output and isinstance(event, OutputDelta)
+        if self.deltas or is_wanted_output or isinstance(event, Started | Ended):
             try:
                 self.function(event)
             except Exception:

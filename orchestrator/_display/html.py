@@ -7,7 +7,7 @@ So the tags alone must give the nesting and the emphasis, and text must separate
 import functools
 import secrets
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from html import escape
 from pathlib import Path
 
@@ -29,16 +29,19 @@ _TAGS = {"name": "b", "state": "mark", "below": "mark"}
 _INDENT = "margin:0 0 0 .3em;padding:0 0 0 1em;border-left:1px solid rgba(136,136,136,0.35)"
 
 
-def fragment(root: ShownNode, *, live: bool = False) -> str:
+def fragment(root: ShownNode, *, live: bool = False, opened: Container[str] = ()) -> str:
     """Render a trace as HTML that can be embedded in a page or a notebook.
 
     With `live`, it has only a few nodes, and only their summary rows, because it is redrawn several
-    times a second.
+    times a second. The nodes whose ids are in `opened` start expanded, as do those above them.
     """
     rows = outline(root)
+    chosen = [row for row in rows if not row.is_fold and row.node.id in opened]
+    for row in {above for each in chosen for above in each.with_ancestors()}:
+        row.is_open = True
     anchor = f"orc-{secrets.token_hex(4)}-"  # a notebook may show the same trace twice
     summary = Summary(rows, anchor, _MAX_LIVE_FAILURES if live else _MAX_FAILURES, ranks=not live)
-    tree = "".join(_Tree(rows, summary.linked, anchor, live).html(rows[0]))
+    tree = "".join(_Tree(rows, summary.linked.union(chosen), anchor, live).html(rows[0]))
     # The two `_ignore` classes keep a notebook from typesetting text between dollar signs as maths.
     return (
         '<div class="orc tex2jax_ignore mathjax_ignore" style="overflow-wrap:break-word">'

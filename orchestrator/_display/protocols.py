@@ -23,6 +23,7 @@ class ShownImage(Protocol):
 
 
 class ShownNode(Protocol):
+    id: str
     name: str
     started: float
     ended: float | None

@@ -31,7 +31,7 @@ def show_live_trees(shell: Any) -> None:
     if any(getattr(listener.function, "shell", None) is shell for listener in GLOBAL_LISTENERS):
         return
     trees = LiveTrees(shell)
-    GLOBAL_LISTENERS[:] = [Listener(trees)]
+    GLOBAL_LISTENERS[:] = [Listener(trees, output=True)]
     shell.events.register("pre_run_cell", trees.begin_cell)
     shell.events.register("post_run_cell", trees.end_cell)
     shell.display_formatter.formatters["text/html"].for_type(Outcome, trees.html_of)

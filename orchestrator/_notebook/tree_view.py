@@ -124,7 +124,8 @@ class TreeView:
 
     def _draw_final(self) -> None:
         root = self.progress.tree()
-        self._output.show(fragment(root), printable(f"{root!r} {text.closing_line(root)}"))
+        html = fragment(root, opened=self._rows.opened)
+        self._output.show(html, printable(f"{root!r} {text.closing_line(root)}"))
 
     def _draw_live(self, probe: WidgetProbe | None) -> None:
         root = self.progress.tree()

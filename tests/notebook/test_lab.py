@@ -13,22 +13,6 @@ from tests.notebook.live_agents import MARKUP
 
 SETUP = """%reload_ext orchestrator
 import orchestrator; from tests.notebook.live_agents import *"""
-DECIDE = """from orchestrator._api.front_ends import block_on
-from orchestrator._notebook.approvals import ask_for_decision
-
-async def decide_all(task):
-    chat = await orc.start(Scripted)
-    outcome = await chat.call(task)
-    while outcome.pending:
-        request = outcome.pending[0]
-        decision = await ask_for_decision(request)
-        if decision.approved:
-            outcome = await chat.approve(request.id)
-        else:
-            outcome = await chat.deny(request.id, decision.text)
-    return outcome.value
-
-orc = orchestrator.Orchestrator()"""
 FINAL_TREE = ".jp-RenderedHTML .orc"
 
 
@@ -131,10 +115,7 @@ async def test_an_approval_shows_all_its_arguments_and_can_be_given_or_denied(la
         "try: wire('Ac\\u200bme', 9000)\n"
         "except PermissionError as denial: finish(str(denial))"
     )
-    cells = [
-        f"{SETUP}\n{DECIDE}\ntask = {snippet!r}",
-        "block_on(orc, lambda: decide_all(task)), wired",
-    ]
+    cells = [SETUP, f"%%agent Scripted\n{snippet}", "wired"]
     async with lab.open(browser, cells) as notebook:
         await notebook.run(0)
         output = await notebook.start(1)
@@ -150,8 +131,10 @@ async def test_an_approval_shows_all_its_arguments_and_can_be_given_or_denied(la
         await second.get_by_role("button", name="Deny").click()
         await notebook.finish(1)
         await expect(second).to_contain_text("Denied:over the limit")
-        result = output.locator(".jp-OutputArea-executeResult")
-        await expect(result).to_contain_text(re.compile(r"over the limit',\s+\[\('Acme', 250\)\]"))
+        await expect(output.locator(".jp-OutputArea-executeResult")).to_contain_text(
+            "over the limit"
+        )
+        await expect(await notebook.run(2)).to_contain_text("[('Acme', 250)]")
         await expect(output.locator(FINAL_TREE)).to_have_count(1)
         await assert_markup_did_nothing(notebook)
 
@@ -165,6 +148,8 @@ async def test_a_live_tree_can_be_explored_in_both_themes_and_a_narrow_window(la
         await expect(header).to_contain_text(re.compile(r"1,920 tokens, \$0\.\d+"))
         await expect(row(output, "agentAuditor")).to_have_count(20)
         await expect(row(output, "1 failed below")).to_have_count(1)
+
+        await expect(output.locator(".orc-body").last).to_contain_text("Handing out 20 jobs")
 
         seventh = row(output, '"region": 7,')
         await seventh.click()
@@ -195,6 +180,9 @@ async def test_a_live_tree_can_be_explored_in_both_themes_and_a_narrow_window(la
         await expect(output.locator(FINAL_TREE)).to_have_count(1)
         await expect(output.locator(FINAL_TREE)).to_contain_text("1,920 tokens")
         await expect(tree).to_have_count(0)
+        final = output.locator(FINAL_TREE)
+        await expect(final.locator("pre", has_text="region 7 is in order")).to_be_visible()
+        await expect(final.locator("pre", has_text="region 8 is in order")).to_be_hidden()
         await notebook.screenshot("tree-final")
         assert saved_types((await notebook.save())[1]) == {"text/html", "text/plain"}
 

@@ -90,12 +90,13 @@ def test_the_tour_runs(tmp_path):
     NotebookClient(notebook, timeout=60, resources={"metadata": {"path": tmp_path}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     values = [output.data for output in outputs if output.output_type == "execute_result"]
-    table, best, answer, north, tree, *totals = values
+    table, best, answer, north, outcome, *totals = values
     assert "<th>north</th>" in table["text/html"]
     assert best["text/plain"] == "'north'"
     assert "North sold the most, 18,234" in answer["text/html"]
     assert north["text/plain"] == "18234"
-    assert tree["text/plain"] == "Ok(value=32676)"
+    assert outcome == {"text/plain": "Ok(value=32676)"}  # its tree is the output above it
+    tree = outputs[[output.get("data") for output in outputs].index(outcome) - 1].data
     assert tree["text/html"].count("<details") == 12
     assert "2 of 2 (max_calls)" in tree["text/html"]
     assert [data["text/plain"] for data in totals] == ["32676", "32676"]
