@@ -4,7 +4,7 @@ import anyio
 
 from orchestrator import Orchestrator
 from tests.agents import Shout, agent
-from tests.processes import guests, no_guests, until
+from tests.processes import SPOIL_THE_LOG, guests, no_guests, until
 
 # Each case is a language, a first snippet, and an expression that must still be true later.
 PLAIN = [
@@ -28,16 +28,23 @@ MORE_THAN_DATA = [
 ]
 
 
-async def test_only_conversations_that_hold_plain_data_give_their_process_up():
+async def test_an_idle_conversation_keeps_its_process_only_if_nothing_could_bring_its_state_back():
     await no_guests()
     async with Orchestrator() as orc:
         chats = []
-        for language, setup, check in MORE_THAN_DATA + PLAIN:
+        unrepeatable = [
+            (language, f"{setup}\n{SPOIL_THE_LOG[language]}", check)
+            for language, setup, check in MORE_THAN_DATA
+        ]
+        for language, setup, check in unrepeatable + MORE_THAN_DATA + PLAIN:
             chat = await orc.start(
                 agent(agents=[Shout]), language=language, binding_scope="conversation"
             )
             assert await chat.eval(setup)
             chats.append((chat, check))
-        await until(lambda: len(guests()) == len(MORE_THAN_DATA))
+            if len(chats) == len(unrepeatable):
+                kept = set(guests())
+        await until(lambda: set(guests()) == kept)
+        assert len(kept) == len(unrepeatable)
         outcomes = await anyio.gather(*(chat.eval(check) for chat, check in chats))
         assert [outcome.value for outcome in outcomes] == [True] * len(chats)
