@@ -179,6 +179,7 @@ async def hostile_tenants():
     async with Orchestrator() as orc:
         await orc.execute(agent("Warm", code("1"), "done"), "go", language="python")
         await orc.eval(Bystander, "1")
+        await orc.eval(agent(returns={"type": "integer"}), "1")  # this imports jsonschema
         gc.freeze()  # as the docs advise, since a full collection of the imports alone is too long
         for name, (make, _) in TENANTS.items():
             gc.collect()  # what the last tenant left
