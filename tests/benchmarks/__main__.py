@@ -18,6 +18,7 @@ from tests.benchmarks import (  # noqa: F401  (they register)
     replay,
     sandboxes,
     scale,
+    starting,
     traces,
 )
 from tests.benchmarks.harness import BENCHMARKS
