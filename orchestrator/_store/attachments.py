@@ -3,7 +3,7 @@
 A row's kind is "input" or "file" for what the sandbox has now, and "lasting input" or "lasting
 file" for what the conversation was started with. A row of the kind "folder" or "lasting folder"
 says that there is a folder, which may be empty, and "description" is what the model has yet to be
-told. A "dataframe" is one that the snapshot of the variables refers to.
+told. A "part" is a large variable or a DataFrame that the snapshot of the variables refers to.
 """
 
 import hashlib
@@ -56,7 +56,7 @@ def read_into(step: Checkpoint, transaction: Transaction, id: str) -> Checkpoint
     return replace(
         step,
         variables=step.variables
-        and step.variables._replace(inputs=found["input"], dataframes=found["dataframe"]),
+        and step.variables._replace(inputs=found["input"], parts=found["part"]),
         files=found["file"] if found["folder"] else None,
         lasting=lasting,
     )
@@ -72,7 +72,7 @@ def _rows(step: Checkpoint) -> _Rows:
             rows[kind, name] = None if given.get(name) is data else data
 
     add("input", step.variables.inputs if step.variables else {}, lasting.inputs)
-    add("dataframe", step.variables.dataframes if step.variables else {}, {})
+    add("part", step.variables.parts if step.variables else {}, {})
     add("file", step.files or {}, lasting.files or {})
     if step.files is not None:
         rows["folder", ""] = b""

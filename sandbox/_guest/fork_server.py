@@ -17,7 +17,8 @@ import msgspec
 from sandbox._guest import environment
 from sandbox._guest.channel import Channel
 from sandbox._guest.confinement import Allowance, Confinement
-from sandbox._guest.guest import Guest, Interpreter
+from sandbox._guest.guest import Guest
+from sandbox._guest.interpreter import Interpreter
 from sandbox._wire.messages import FORK_REQUEST, GuestConfig, Unavailable, frame
 from sandbox._wire.shortages import is_shortage
 from sandbox._wire.text import sendable

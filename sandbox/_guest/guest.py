@@ -2,14 +2,13 @@
 
 import mmap
 import os
-from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple, Protocol
 
 from msgspec import Raw
 
 from sandbox._guest.channel import SOCKET_FD, Channel, decode, plain_read, plain_write
 from sandbox._guest.confinement import Allowance, Confinement
-from sandbox._guest.saved_dataframes import SavedDataFrames
+from sandbox._guest.interpreter import Interpreter
+from sandbox._guest.saver import Saver
 from sandbox._wire import bounds
 from sandbox._wire.messages import (
     LENGTH,
@@ -26,7 +25,6 @@ from sandbox._wire.messages import (
     Restored,
     Run,
     Save,
-    Saved,
     SetupDone,
     StateChecked,
     Unavailable,
@@ -36,55 +34,10 @@ from sandbox._wire.output import SHARED_SIZE, OutputTail
 from sandbox._wire.packing import pack
 from sandbox._wire.shortages import is_shortage
 
-_INLINE_SNAPSHOT_SIZE = 2 * bounds.KB
 _SMALL_READ = 400
 """Python can allocate this many bytes from memory that it already has."""
 # This reply is encoded ahead of time, because there may be no memory left when it is needed.
 _OUT_OF_MEMORY = frame(Done(failure=Failure("memory", "")))
-
-
-class Snapshot(NamedTuple):
-    data: bytes
-    kept: list[str]
-    lost: list[str]
-    overflowed: bool
-    """Whether a variable is in `lost` because the snapshot had no room for it."""
-
-
-class Interpreter(Protocol):
-    def after_fork(self) -> None: ...
-
-    def reseed(self, seed: bytes) -> None:
-        """Seed the random generators, except for those that a snippet has seeded itself."""
-
-    def declare(self, interface: Interface) -> None: ...
-
-    def limit_imports(self, allowed: Sequence[str] | None) -> None:
-        """Refuse the imports that `allowed` would have refused. `None` lifts that limit."""
-
-    def set_up(self, code: bytes, modules: Mapping[str, bytes]) -> Failure | None:
-        """Make the host's modules available, and run its setup, or raise `MemoryError`."""
-
-    def check(self, code: bytes) -> list[Failure]: ...
-
-    def call(self, name: str, arguments: memoryview, inputs: memoryview, number: int) -> Done:
-        """Call a function in place of a snippet. In all else, this is like `run`."""
-
-    def run(self, code: bytes, inputs: memoryview, number: int) -> Done:
-        """Run a snippet, or raise `MemoryError`. None of its code may run after this returns.
-
-        Release `inputs` once they are decoded, which frees the memory of the host's message.
-        """
-
-    def save(self, room: int, dataframes: SavedDataFrames) -> Snapshot: ...
-
-    def restore(self, snapshot: bytes, dataframes: SavedDataFrames) -> None: ...
-
-    def equals(self, snapshot: bytes, lost: Collection[str], dataframes: SavedDataFrames) -> bool:
-        """Whether the data variables that are not in `lost` are those of the snapshot."""
-
-    def is_pristine(self) -> bool:
-        """Whether snippets have left no state outside their variables."""
 
 
 class Guest:
@@ -94,9 +47,7 @@ class Guest:
         self._interpreter = interpreter
         self._channel = channel
         self._confinement = confinement
-        self._last_snapshot = b""
-        """The snapshot that the host holds."""
-        self._dataframes = SavedDataFrames()
+        self._saver = Saver(interpreter)
         self._interface: Interface | None = None
 
     def warm_up(self) -> None:
@@ -137,14 +88,13 @@ class Guest:
                 if isinstance(message, Run):
                     self._channel.send(self._answer(message))
                 elif isinstance(message, Save):
-                    room = message.room_for_dataframes
-                    self._channel.send(self._saved(self._save(bounds.SNAPSHOT_SIZE, room)))
+                    self._channel.send(self._saver.save(message.room_for_dataframes))
                 elif isinstance(message, CheckCode):
                     self._check(message)
                 elif isinstance(message, Open):
                     self._open(message)
                 elif isinstance(message, Compare):
-                    self._channel.send(Compared(self._compare(message)))
+                    self._channel.send(Compared(self._saver.compare(message)))
                 elif isinstance(message, CheckState):
                     self._channel.send(StateChecked(self._interpreter.is_pristine()))
         except MemoryError:
@@ -156,17 +106,14 @@ class Guest:
 
     def _open(self, message: Open) -> None:
         self._confinement.mark_in_use()
+        self._saver.expect_any_change()
         if message.interface != self._interface:
             self._interface = message.interface
             self._interpreter.declare(message.interface)
         if message.setup or message.modules:
             self._channel.send(SetupDone(self._set_up(message)))
         if message.snapshot:
-            self._dataframes.receive(message.dataframes)
-            self._interpreter.restore(message.snapshot, self._dataframes)
-            self._dataframes.receive({})
-            message.dataframes = {}
-            self._last_snapshot = message.snapshot
+            self._saver.restore(message)
             self._channel.send(Restored())
 
     def _set_up(self, message: Open) -> Failure | None:
@@ -185,18 +132,6 @@ class Guest:
     def _reseed(self, wanted: bool) -> None:
         if seed := self._channel.tape.seed(wanted):
             self._interpreter.reseed(seed)
-
-    def _compare(self, message: Compare) -> bool:
-        self._dataframes.begin(bounds.DATAFRAMES_SIZE)
-        try:
-            same = self._interpreter.equals(message.snapshot, message.lost, self._dataframes)
-        except (MemoryError, RecursionError):
-            same = False
-        if not same:
-            self._dataframes.begin(0)  # which of them the host holds is not known
-        self._dataframes.finish()
-        self._last_snapshot = message.snapshot
-        return same
 
     def _check(self, message: CheckCode) -> None:
         self._interpreter.limit_imports(None)
@@ -224,19 +159,8 @@ class Guest:
         finally:
             self._channel.lock.acquire()
             tape.end_run()
-        # A small snapshot is sent inside the reply. The host asks for a large one afterwards, so
-        # that saving it does not delay the reply.
-        snapshot = self._save(_INLINE_SNAPSHOT_SIZE, 0)
-        if not snapshot.overflowed:
-            done.saved = self._saved(snapshot)
+        if message.has_lost_snapshot:
+            self._saver.forget_the_hosts_copy()
+        # If there is much to save, the host asks for it after the reply.
+        done.saved = self._saver.save_for_reply()
         return done
-
-    def _save(self, room: int, room_for_dataframes: int) -> Snapshot:
-        self._dataframes.begin(room_for_dataframes)
-        return self._interpreter.save(room, self._dataframes)
-
-    def _saved(self, snapshot: Snapshot) -> Saved:
-        changed = snapshot.data != self._last_snapshot
-        self._last_snapshot = snapshot.data
-        data = snapshot.data if changed else None
-        return Saved(data, sorted(snapshot.lost), snapshot.kept, self._dataframes.finish())

@@ -1,23 +1,15 @@
 """Saves DataFrames apart from the snapshot, so that one is sent again only if it has changed."""
 
-import hashlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple, NoReturn
 
 from msgspec import Raw
 
-from sandbox._wire import bounds
+from sandbox._guest.snapshots import NoRoom, NotData, key_of
+from sandbox._wire import bounds, parts
 from sandbox._wire.dataframes.objects import buffer_size
 from sandbox._wire.pacing import UNPACED
 from sandbox._wire.packing import pack, unpack
-
-
-class NotData(Exception):
-    """A value holds something that a snapshot cannot."""
-
-
-class NoRoom(Exception):
-    """A value does not fit in what is left of a snapshot's room."""
 
 
 class _Entry(NamedTuple):
@@ -28,19 +20,23 @@ class _Entry(NamedTuple):
 
 
 class SavedDataFrames:
-    """A snapshot refers to each DataFrame by a key, which is the hash of its encoding."""
+    """Each DataFrame is one of a snapshot's parts."""
 
     def __init__(self) -> None:
-        self._received: Mapping[str, bytes | Raw] = {}
         self._on_host: dict[bytes, _Entry] = {}
         """What the last snapshot referred to, by fingerprint."""
         self._too_large: dict[bytes, int] = {}
         """The room in which each of these did not fit, so that it is not encoded in vain again."""
         self._kept: list[tuple[bytes, _Entry]] = []
+        self._earlier: list[tuple[bytes, _Entry]] = []
         self._room = 0
 
-    def begin(self, room: int) -> None:
+    def begin(self, room: int, keeps_earlier: bool = False) -> None:
+        """Begin a snapshot. With `keeps_earlier`, it starts out with those of the last one."""
         self._kept, self._room = [], room
+        if keeps_earlier and self._earlier:
+            self._kept += self._earlier
+            self._room = max(room - sum(entry.size for _, entry in self._kept), 0)
 
     def keep(self, value: Any) -> str:
         """Add a DataFrame to the snapshot that is being made, and return its key."""
@@ -60,6 +56,11 @@ class SavedDataFrames:
         self._kept.append((fingerprint, entry))
         return entry.key
 
+    def key_of_kept(self, value: Any) -> str:
+        """Return the key of a DataFrame that has been added to the snapshot that is being made."""
+        wanted = _fingerprint(value)
+        return next(entry.key for fingerprint, entry in self._kept if fingerprint == wanted)
+
     def __len__(self) -> int:
         return len(self._kept)
 
@@ -73,16 +74,14 @@ class SavedDataFrames:
         if not (self._kept or self._on_host):
             return {}
         kept, self._kept = self._kept, []
-        self._on_host = {fingerprint: entry._replace(packed=None) for fingerprint, entry in kept}
+        self._earlier = [(fingerprint, entry._replace(packed=None)) for fingerprint, entry in kept]
+        self._on_host = dict(self._earlier)
         return {entry.key: entry.packed and Raw(entry.packed) for _, entry in kept}
 
-    def receive(self, packed: Mapping[str, bytes | Raw]) -> None:
-        """Hold the host's copies while a snapshot is restored."""
-        self._received = packed
-
-    def load(self, key: str) -> Any:
-        value = unpack(self._received[key])
-        self._on_host[_fingerprint(value)] = _Entry(key, len(self._received[key]), None)
+    def load(self, held: Mapping[str, memoryview], key: str) -> Any:
+        """Decode one of the parts that the host holds."""
+        value = unpack(held[key])
+        self._on_host[_fingerprint(value)] = _Entry(key, len(held[key]), None)
         return value
 
     def _encoded(self, value: Any, fingerprint: bytes) -> _Entry:
@@ -95,7 +94,7 @@ class SavedDataFrames:
         except (NoRoom, ValueError, MemoryError):
             self._too_large[fingerprint] = self._room
             raise NoRoom from None
-        return _Entry(hashlib.sha256(packed).hexdigest(), len(packed), packed)
+        return _Entry(key_of(parts.DATAFRAME, packed), len(packed), packed)
 
 
 def _fingerprint(value: Any) -> bytes:

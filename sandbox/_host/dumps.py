@@ -31,13 +31,13 @@ class State(NamedTuple):
 
 
 class _Contents(msgspec.Struct):
-    """Gives the size of each part. The parts follow it, in the order of these fields."""
+    """Gives the size of each piece. The pieces follow it, in the order of these fields."""
 
     language: str
     unsaved: list[str]
     snapshot: int
     inputs: dict[str, int]
-    dataframes: dict[str, int]
+    parts: dict[str, int]
     files: dict[str, int] | None
     log: list[int]
 
@@ -51,7 +51,7 @@ def pack_state(language: Language, state: State) -> bytes:
         variables.unsaved,
         len(variables.snapshot),
         _sizes(variables.inputs),
-        _sizes(variables.dataframes),
+        _sizes(variables.parts),
         None if files is None else _sizes(files),
         list(map(len, entries)),
     )
@@ -60,7 +60,7 @@ def pack_state(language: Language, state: State) -> bytes:
     output.write((_SIGNATURE + LENGTH.pack(_VERSION)).ljust(_BODY_AT, b"\0"))
     groups: list[Iterable[bytes]] = [
         [LENGTH.pack(len(table)), table, variables.snapshot],
-        *(held.values() for held in (variables.inputs, variables.dataframes, files or {})),
+        *(held.values() for held in (variables.inputs, variables.parts, files or {})),
         entries,
     ]
     for part in (memoryview(part) for group in groups for part in group):
@@ -96,11 +96,11 @@ def unpack_state(language: Language, packed: bytes) -> State:
             f"not {language!r}"
         )
     snapshot = read(contents.snapshot)
-    inputs, dataframes = read_each(contents.inputs), read_each(contents.dataframes)
+    inputs, parts = read_each(contents.inputs), read_each(contents.parts)
     files = None if contents.files is None else read_each(contents.files)
     entries = list(map(read, contents.log))
     return State(
-        Variables(language, snapshot, contents.unsaved, inputs, dataframes),
+        Variables(language, snapshot, contents.unsaved, inputs, parts),
         files,
         Log(os.urandom(16).hex(), entries, len(entries)) if entries else None,
     )

@@ -35,6 +35,7 @@ from sandbox._host.session_guest import SessionGuest
 from sandbox._host.slices import in_slices
 from sandbox._host.variables import Variables
 from sandbox._wire.messages import Interface, Isolation, Language, Run
+from sandbox._wire.parts import DATAFRAME
 
 
 class Session:
@@ -80,7 +81,8 @@ class Session:
         modules: Mapping[str, str] | None = None,
     ) -> None:
         config = checked_config(language, isolation, allow_imports, prelude, dataframes)
-        if variables and variables.dataframes and not config.dataframes:
+        keys = variables.parts if variables and not config.dataframes else ()
+        if any(key.startswith(DATAFRAME) for key in keys):
             raise SandboxError("the saved variables hold DataFrames, which need dataframes=True")
         host_code = checked_host_code(setup, modules, config)
         state = State(variables, files, log)

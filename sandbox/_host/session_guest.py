@@ -169,7 +169,7 @@ class SessionGuest:
         await self.set_up(process, interface, b"")
         self._is_pristine = True
         if saved.snapshot:
-            process.send(opening(interface, saved.snapshot, saved.dataframes))
+            process.send(opening(interface, saved.snapshot, saved.parts))
             if not isinstance(await self.receive_or_none(process), Restored):
                 saved.lose_snapshot()
                 raise GuestLost("the variables could not be restored, and are all lost")
@@ -189,6 +189,7 @@ class SessionGuest:
         request = run_message(source, held | inputs, self._runs)
         request.max_concurrent_calls = self.limits.max_concurrent_calls
         request.reseed, self._needs_seeds = self._needs_seeds, False
+        request.has_lost_snapshot = self.saved.is_refused
         if call:
             request.function, request.arguments = call
         self.log.begin_run(request, names, inputs, held)
@@ -198,7 +199,7 @@ class SessionGuest:
         saved, packed = self.saved, self.saved.inputs.packed
         base: dict[Holding, Mapping[str, bytes]] = {
             "snapshot": {"": saved.snapshot} if saved.snapshot else {},
-            "dataframe": saved.dataframes,
+            "part": saved.parts,
             "input": {name: packed[name] for name in saved.unsaved if name in packed},
             "file": self.files.as_bytes(),
         }
@@ -357,4 +358,4 @@ def _held(saved: SavedVariables, files: SessionFiles, kind: Holding, name: str) 
         return files.get(name)
     if kind == "snapshot":
         return saved.snapshot
-    return (saved.inputs.packed if kind == "input" else saved.dataframes).get(name)
+    return (saved.inputs.packed if kind == "input" else saved.parts).get(name)

@@ -18,5 +18,5 @@ class Variables(NamedTuple):
     """The names of the variables that the snapshot could not hold, such as functions."""
     inputs: Mapping[str, bytes] = MappingProxyType({})
     """The packed values from `Session.add_inputs`, for those that a snapshot may not hold."""
-    dataframes: Mapping[str, bytes] = MappingProxyType({})
-    """The DataFrames and arrays that the snapshot refers to. Only a guest decodes them."""
+    parts: Mapping[str, bytes] = MappingProxyType({})
+    """The large variables and DataFrames that the snapshot refers to, by a hash of their bytes."""

@@ -103,8 +103,8 @@ class Message(msgspec.Struct, tag=True, array_like=True):
 class Open(Message):
     interface: Interface
     snapshot: bytes
-    dataframes: dict[str, Raw] = {}
-    """The packed DataFrames that the snapshot refers to, by their keys."""
+    parts: dict[str, memoryview] = {}
+    """The parts that the snapshot refers to, by their keys."""
     setup: bytes = b""
     """Source that a new guest runs before it restores any variables."""
     modules: dict[str, bytes] = {}
@@ -136,6 +136,8 @@ class Run(Message):
     """
     imports: list[str] | None = None
     """In a replay, what the logged run was allowed to import, if this guest is allowed more."""
+    has_lost_snapshot: bool = False
+    """Whether the host had no memory for the last `Saved`, so that the next has to be complete."""
 
 
 class Save(Message):
@@ -205,6 +207,8 @@ class Compare(Message):
     snapshot: bytes
     lost: list[str] = []
     """The variables that were left out of the snapshot, and so are not compared."""
+    parts: dict[str, memoryview] = {}
+    """The parts that hold variables. A DataFrame is compared by its key alone."""
 
 
 class Compared(Message):
@@ -276,8 +280,8 @@ class Saved(Message):
     lost: list[str]
     kept: list[str] = []
     """The names of the variables in the snapshot, which are lost too if it cannot be restored."""
-    dataframes: dict[str, bytes | None] = {}
-    """The packed DataFrames that the snapshot refers to, with `None` for those the host holds."""
+    parts: dict[str, bytes | None] = {}
+    """The parts that the snapshot refers to, with `None` for those that the host holds."""
 
 
 class Failure(msgspec.Struct, array_like=True):
@@ -354,6 +358,8 @@ def _pieces(value: Any) -> list[bytes | Raw]:
     if type(value) is dict:
         parts = (piece for entry in value.items() for part in entry for piece in _pieces(part))
         return [b"\xdf" + len(value).to_bytes(4), *parts]
+    if type(value) is memoryview:
+        return [b"\xc6" + len(value).to_bytes(4), Raw(value)]
     return (
         [*value] if type(value) is RawPieces else [value if type(value) is Raw else _encode(value)]
     )

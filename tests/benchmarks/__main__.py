@@ -15,6 +15,7 @@ import pytest
 from tests.benchmarks import (  # noqa: F401  (they register)
     delegation,
     deployed,
+    live_data,
     replay,
     sandboxes,
     scale,

@@ -204,15 +204,15 @@ async def run_in(session, code, memory=None):
 async def test_an_unchanged_one_is_not_sent_again_also_after_it_was_restored():
     first = Session("python", dataframes=True)
     await run_in(first, "import numpy; big = numpy.arange(5_000_000)")
-    [(key, packed)] = first.variables.dataframes.items()
+    [(key, packed)] = first.variables.parts.items()
     await run_in(first, "n = len(big)")
     second = Session("python", dataframes=True, variables=first.variables)
     assert (await run_in(second, "m = big[-1] + n; m")).value == 9_999_999
-    assert second.variables.dataframes[key] is packed and len(second.variables.snapshot) < 200
+    assert second.variables.parts[key] is packed and len(second.variables.snapshot) < 200
     with pytest.raises(SandboxError, match="need dataframes=True"):
         Session("python", variables=first.variables)
     await run_in(second, "del big")
-    assert second.variables.dataframes == {}
+    assert second.variables.parts == {}
     await first.close()
     await second.close()
 

@@ -202,7 +202,7 @@ np.random.seed(1)"""
     await replayed((live, replay), code)
     saved = live.ask(m.Save(bounds.DATAFRAMES_SIZE))
     assert replay.ask(m.Compare(saved.snapshot)).same
-    assert (await replay.save("")).dataframes == dict.fromkeys(saved.dataframes)
+    assert (await replay.save("")).parts == dict.fromkeys(saved.parts)
     seeded = await replay.run("np.random.rand()", reseed=True)
     assert seeded.value == pytest.approx(0.417022)
     await replay.run("frame.iloc[0, 0] = -1")

@@ -129,7 +129,7 @@ async def test_a_forged_dataframe_is_a_violation(lie):
     ("dataframes", "lie"),
     [
         (True, message(LIES["compression"])),
-        (True, frame(Done(saved=Saved(b"", [], [], {"0" * 64: None})))),
+        (True, frame(Done(saved=Saved(b"", [], [], {"d" + "0" * 64: None})))),
         (False, message(numbers(1))),
     ],
     ids=["forged", "a key that was never sent", "without the setting"],

@@ -11,7 +11,7 @@ local collectgarbage, error, load, next, pcall, rawequal, rawget, rawset, tostri
   collectgarbage, error, load, next, pcall, rawequal, rawget, rawset, tostring, type, xpcall
 
 local NO_MEMORY = "not enough memory"
-local LARGE_SAVE = 64 * 1024
+local EACH_NAME = "(.-)\xff"
 local FIRST_COLLECTION_KB = 256
 local host = { halted = false, seeded = false, has_finalizers = false, HALT = {} }
 
@@ -66,6 +66,7 @@ end
 local scope = module.scope(globals)
 local modules = module.modules(globals)
 local setup_values = module.setup_values(snapshot, bounds)
+local reach = module.reach(host, scope, setup_values)
 local are_same = module.comparison(values, keys)
 local interpreter = { reseed = readings.reseed }
 
@@ -156,9 +157,11 @@ local function execute(chunk)
   return values.encode(results[1], nil, true)
 end
 
-local function assign(inputs)
+-- Sets the inputs, and adds their names to the set `given`.
+local function assign(inputs, given)
   for _, input in next, values.decode(inputs) do
     local name, value = input[1], input[2]
+    given[name] = true
     if rawequal(value, values.null) then value = nil end
     rawset(globals, name, value)
   end
@@ -212,13 +215,26 @@ local function run(subject, problem, work)
   return "runtime", describe(result[1]), values.encode(result[2])
 end
 
+-- The set of the variables that the last run named, or nil if it may have reached any of them.
+local named
+
+-- Puts the byte 255 after each name in a set. No name has that byte, because each is UTF-8.
+local function joined(names)
+  local list = {}
+  for name in next, names do list[#list + 1] = name end
+  list[#list + 1] = ""
+  return concat(list, "\xff")
+end
+
 -- Returns the names of the variables that were set, and a status. After those comes the packed
 -- value, or else the error's message and, if it has one, its packed stack.
--- `subject` is a chunk to execute, unless `work` is another function to give it to.
-local function run_with(inputs, subject, syntax_error, work)
-  host.halted = false
+-- `subject` is a chunk to execute, unless `work` is another function to give it to. `code` is the
+-- source of that chunk, if it has one.
+local function run_with(inputs, code, subject, syntax_error, work)
+  host.halted, named = false, nil
   tasks.begin_run()
-  local assigned_inputs, problem = pcall(assign, inputs)
+  local changed = {}
+  local assigned_inputs, problem = pcall(assign, inputs, changed)
   if not assigned_inputs then return "", "runtime", problem, nil end
   local before = scope.identities()
   if host.has_finalizers then collectgarbage("restart") end
@@ -229,29 +245,34 @@ local function run_with(inputs, subject, syntax_error, work)
   if unwritten and status == "ok" then status, details = "runtime", unwritten end
   local assigned = {}
   for name, identity in next, scope.identities() do
-    if before[name] ~= identity then assigned[#assigned + 1] = name end
+    if before[name] ~= identity then assigned[name], changed[name] = true, true end
   end
-  return concat(assigned, "\0"), status, details, stack
+  named = code and reach.named_in(code, before, changed)
+  return joined(assigned), status, details, stack
 end
 
 function interpreter.run(code, inputs, number)
-  return run_with(inputs, compile(code, "=snippet" .. number))
+  return run_with(inputs, code, compile(code, "=snippet" .. number))
 end
 
 function interpreter.call(name, arguments, inputs)
-  if name == bounds.READ_VARIABLE then return run_with(inputs, arguments, nil, read_variable) end
-  return run_with(inputs, calling(name, arguments))
+  if name == bounds.READ_VARIABLE then
+    return run_with(inputs, nil, arguments, nil, read_variable)
+  end
+  return run_with(inputs, nil, calling(name, arguments))
 end
 
 function interpreter.add_module(name, source)
   modules.add(name, source)
+  reach.may_have_hooks = true
   scope.provide(globals, "require", modules.require)
 end
 
 function interpreter.set_up(code)
   local chunk, problem = compile(code, "=setup")
   local _, status, details, stack =
-    run_with(values.encode({}), chunk and function() chunk() end, problem)
+    run_with(values.encode({}), code, chunk and function() chunk() end, problem)
+  reach.may_have_hooks = reach.may_have_hooks or not scope.is_pristine()
   scope.accept_changes()
   setup_values.record(scope.variables())
   host.seeded, modules.used = false, false
@@ -264,30 +285,40 @@ function interpreter.check(code)
   return not chunk and problem or nil
 end
 
-function interpreter.save(room)
-  if setup_values.watched_size > room then return "", "", "", true end
-  local data, kept, lost, overflowed =
-    snapshot.save(setup_values.leave_out(scope.variables()), room)
-  -- Collect the garbage of a large save now, so that it does not count against the next snippet.
-  if #data > LARGE_SAVE and not host.has_finalizers then collectgarbage() end
-  for name in next, scope.additions do lost[#lost + 1] = name end
-  return data, concat(kept, "\0"), concat(lost, "\0"), overflowed
+-- Returns the variables that the last run named, or nil if it may have reached any of them.
+function interpreter.named_variables() return named and joined(named) end
+
+-- Returns the names of the variables to save, and the function that encodes them. `only` has the
+-- names to choose from. Returns nil if it takes more than `room` to find the variables.
+function interpreter.begin_save(only, room)
+  local variables = scope.variables()
+  if only then
+    local all = variables
+    variables = {}
+    for name in gmatch(only, EACH_NAME) do variables[name] = all[name] end
+    return joined(variables), snapshot.writer(variables)
+  end
+  if setup_values.watched_size > room then return nil, nil end
+  reach.check_library()
+  setup_values.leave_out(variables)
+  return joined(variables) .. joined(scope.additions), snapshot.writer(variables)
 end
 
-local function equals(data, lost)
-  local variables, restored = setup_values.leave_out(scope.variables()), {}
-  for _, name in next, values.decode(lost) do variables[name] = nil end
-  local own, _, left_out = snapshot.save(variables, bounds.SNAPSHOT_SIZE)
-  if own == data then return true end
-  for _, name in next, left_out do variables[name] = nil end
+function interpreter.collect_garbage()
+  if not host.has_finalizers then collectgarbage() end
+end
+
+local function equals(names, data)
+  local variables, restored = {}, {}
+  for name in gmatch(names, EACH_NAME) do variables[name] = rawget(globals, name) end
   snapshot.restore(data, restored)
   return are_same(variables, restored)
 end
 
--- Returns whether the data variables, but for those in a packed list, are those of a snapshot.
-function interpreter.equals(data, lost)
-  local ok, same = pcall(equals, data, lost)
-  if #data > LARGE_SAVE and not host.has_finalizers then collectgarbage() end
+-- Returns whether the variables of these names are those of some encodings, which are joined.
+function interpreter.equals(names, data)
+  local ok, same = pcall(equals, names, data)
+  interpreter.collect_garbage()
   return ok and same
 end
 

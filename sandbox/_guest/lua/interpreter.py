@@ -1,6 +1,6 @@
 """The Python side of the Lua interpreter. It loads the Lua files, and does their I/O for them."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -9,9 +9,9 @@ from msgspec import Raw
 
 from sandbox._guest import hints
 from sandbox._guest.channel import Channel
-from sandbox._guest.guest import Snapshot
 from sandbox._guest.lua.errors import NO_FUNCTION, Errors
 from sandbox._guest.lua.json_text import CONVERSIONS
+from sandbox._guest.snapshots import Encode, Encoding, Encodings, NoRoom, NotData
 from sandbox._wire import bounds
 from sandbox._wire.messages import (
     LAST_CALLS,
@@ -26,8 +26,12 @@ from sandbox._wire.messages import (
     Raise,
     Return,
 )
-from sandbox._wire.packing import BIG_INTEGER, pack, unpack
+from sandbox._wire.packing import BIG_INTEGER, unpack
 from sandbox._wire.text import sendable
+
+_AFTER_A_NAME = b"\xff"
+_LARGE_ENCODING = bounds.MB
+"""The garbage of a larger one is collected at once, so as not to count against the next snippet."""
 
 
 class LuaInterpreter:
@@ -110,15 +114,35 @@ class LuaInterpreter:
             done.failure = self._errors.failure(status, details, unpack(stack) if stack else [])
         return done
 
-    def save(self, room: int, dataframes: object) -> Snapshot:
-        data, kept, lost, overflowed = self._lua["save"](room)
-        return Snapshot(data, _names(kept), _names(lost), overflowed)
+    def named_variables(self) -> Set[str] | None:
+        joined = self._lua["named_variables"]()
+        return None if joined is None else set(_names(joined))
 
-    def restore(self, snapshot: bytes, dataframes: object) -> None:
-        self._lua["restore"](snapshot)
+    def begin_save(
+        self, only: Set[str] | None, room: int, dataframes: object
+    ) -> tuple[list[str], Encode]:
+        chosen = None if only is None else _joined(only)
+        names, write = self._lua["begin_save"](chosen, room)
+        if names is None:
+            raise NoRoom
 
-    def equals(self, snapshot: bytes, lost: Collection[str], dataframes: object) -> bool:
-        return bool(self._lua["equals"](snapshot, pack(list(lost))))
+        def encode(name: str, room: int) -> Encoding:
+            match write(name.encode(), room):
+                case b"not data":
+                    raise NotData
+                case (b"ok", data, refers_to, has_names):
+                    if len(data) > _LARGE_ENCODING:
+                        self._lua["collect_garbage"]()
+                    return Encoding(data, unpack(refers_to) if refers_to else (), has_names)
+            raise NoRoom
+
+        return _names(names), encode
+
+    def restore(self, encodings: Encodings, load_dataframe: object) -> None:
+        self._lua["restore"](b"".join(encodings))
+
+    def equals(self, names: list[str], encodings: Encodings, dataframes: object) -> bool:
+        return bool(self._lua["equals"](_joined(names), b"".join(encodings)))
 
     def is_pristine(self) -> bool:
         return bool(self._lua["is_pristine"]())
@@ -179,4 +203,8 @@ def _no_attributes(*_: object) -> NoReturn:
 
 
 def _names(joined: bytes) -> list[str]:
-    return sorted(joined.decode().split("\0")) if joined else []
+    return sorted(map(bytes.decode, joined.split(_AFTER_A_NAME)[:-1]))
+
+
+def _joined(names: Iterable[str]) -> bytes:
+    return b"".join(name.encode() + _AFTER_A_NAME for name in names)

@@ -56,6 +56,8 @@ function setup_values.leave_out(variables)
   return variables
 end
 
+function setup_values.defines(name) return defined[name] ~= nil end
+
 function setup_values.are_all_in(variables)
   for name in next, defined do
     if variables[name] == nil then return false end

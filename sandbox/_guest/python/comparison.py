@@ -1,68 +1,90 @@
-"""Tells whether two snapshots hold the same variables, without restoring either.
+"""Tells whether two sets of variables hold the same data, with the same aliases and cycles.
 
 The order of the variables and of a set's items makes no difference. Nor does it matter whether two
 equal values that cannot change are one object.
 """
 
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from sandbox._wire.packing import unpack
+from sandbox._guest.python.snapshot import DATAFRAME, Snapshots
+from sandbox._guest.saved_dataframes import SavedDataFrames
+from sandbox._guest.snapshots import Encodings
 
-_MUTABLE = frozenset(
-    {"list", "dict", "set", "Counter", "OrderedDict", "defaultdict", "deque", "bytearray"}
-    | {"dataframe"}
-)
-_UNORDERED = ("set", "frozenset")
+_SCALARS = frozenset({type(None), bool, int, float, str, bytes})
+_MUTABLE = frozenset({list, dict, set, Counter, OrderedDict, defaultdict, deque, bytearray})
 
 
-def are_same(first: bytes, second: bytes) -> bool:
+@dataclass
+class _SavedDataFrame:
+    """Stands for a DataFrame of the snapshot's, which is compared by its key alone."""
+
+    key: str
+
+
+def are_same(
+    variables: Mapping[str, Any],
+    encodings: Encodings,
+    snapshots: Snapshots,
+    dataframes: SavedDataFrames,
+) -> bool:
     numbers: dict[object, int] = {}
-    return _Outline(first, numbers).values == _Outline(second, numbers).values
+    own, saved = (
+        _Outline(each, snapshots, dataframes, numbers).values
+        for each in (variables, snapshots.restore(encodings, _SavedDataFrame))
+    )
+    return own == saved
 
 
 class _Outline:
-    """Describes a snapshot in an order that does not depend on how it was written."""
+    """Describes variables in an order that does not depend on how they were made."""
 
-    def __init__(self, snapshot: bytes, numbers: dict[object, int]) -> None:
+    def __init__(
+        self,
+        variables: Mapping[str, Any],
+        snapshots: Snapshots,
+        dataframes: SavedDataFrames,
+        numbers: dict[object, int],
+    ) -> None:
         """`numbers` gives each distinct value a number, and is shared by the two outlines."""
+        self._snapshots = snapshots
+        self._dataframes = dataframes
         self._numbers = numbers
-        self._trees: list[list[Any]] = []
-        """In the order in which references count them."""
-        self._described: dict[int, int] = {}
-        self._mutable: list[list[Any]] = []
-        variables = dict(unpack(snapshot)) if snapshot else {}
-        self._collect(list(variables.values()))
+        # Each value is kept alive here, so that the id of a temporary one cannot be reused.
+        self._described: dict[int, tuple[int, object]] = {}
+        self._mutable: list[object] = []
         self.values: list[object] = [
             (name, self._number(variables[name])) for name in sorted(variables)
         ]
-        for tree in self._mutable:  # describing one may add others
-            self.values.append(self._contents(tree))
+        for value in self._mutable:  # describing one may add others
+            self.values.append(self._contents(value))
 
-    def _collect(self, parts: list[Any]) -> None:
-        pending = [part for part in reversed(parts) if type(part) is list]
-        while pending:
-            tree = pending.pop()
-            if type(tree[0]) is str and tree[0] != "name":
-                self._trees.append(tree)
-                pending += [part for part in reversed(tree) if type(part) is list]
-
-    def _number(self, tree: Any) -> int:
-        if type(tree) is not list:
+    def _number(self, value: Any) -> int:
+        kind = type(value)
+        if kind in _SCALARS:
             # As text, NaN equals itself and the two zeros differ.
-            return self._number_for((type(tree), tree.hex() if type(tree) is float else tree))
-        if type(tree[0]) is int:
-            tree = self._trees[tree[0]]
-        if id(tree) not in self._described:
-            if tree[0] in _MUTABLE:
-                self._mutable.append(tree)
-                self._described[id(tree)] = self._number_for(len(self._mutable))
+            return self._number_for((kind, value.hex() if kind is float else value))
+        if name := self._snapshots.names.get(id(value)):
+            return self._number_for(name)
+        if id(value) not in self._described:
+            if kind in _MUTABLE or kind not in self._snapshots.kinds:
+                self._mutable.append(value)
+                number = self._number_for(len(self._mutable))
             else:
-                self._described[id(tree)] = self._number_for(self._contents(tree))
-        return self._described[id(tree)]
+                number = self._number_for(self._contents(value))
+            self._described[id(value)] = number, value
+        return self._described[id(value)][0]
 
-    def _contents(self, tree: list[Any]) -> object:
-        parts = [self._number(part) for part in tree[1:]]
-        return tree[0], *(sorted(parts) if tree[0] in _UNORDERED else parts)
+    def _contents(self, value: Any) -> object:
+        kind = type(value)
+        if kind is _SavedDataFrame:
+            return DATAFRAME, value.key
+        if kind not in self._snapshots.kinds:
+            return DATAFRAME, self._dataframes.key_of_kept(value)
+        parts = [self._number(part) for part in self._snapshots.kinds[kind].split(value)]
+        return kind.__name__, *(sorted(parts) if kind in (set, frozenset) else parts)
 
     def _number_for(self, description: object) -> int:
         return self._numbers.setdefault(description, len(self._numbers))

@@ -37,7 +37,8 @@ class Importer:
 
     def __init__(self, allowed: Sequence[str], after_import: Callable[[], None]) -> None:
         self.interface = Interface()
-        self.used = False
+        self.count = 0
+        """How many imports snippets have made."""
         self.host_modules: Sequence[str] = ()
         self.limit: Sequence[str] | None = None
         """What a run that is being replayed was allowed, if this guest is allowed more."""
@@ -82,7 +83,7 @@ class Importer:
         fromlist: Sequence[str] | None = (),
         level: int = 0,
     ) -> ModuleType:
-        self.used = True
+        self.count += 1
         package = globals.get("__package__") if level and isinstance(globals, dict) else None
         if package in self.host_modules:
             name, level = importlib.util.resolve_name("." * level + name, package), 0

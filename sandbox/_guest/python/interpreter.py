@@ -4,7 +4,7 @@ import gc
 import runpy
 import sys
 import traceback
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from functools import partial
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
@@ -13,7 +13,6 @@ from msgspec import Raw
 
 from sandbox._guest import hints
 from sandbox._guest.channel import Channel
-from sandbox._guest.guest import Snapshot
 from sandbox._guest.python import checking, comparison, host_modules
 from sandbox._guest.python.clocks import read_clocks_from
 from sandbox._guest.python.concurrency import Concurrency
@@ -32,13 +31,15 @@ from sandbox._guest.python.outside import Outside
 from sandbox._guest.python.pictures import Pictures
 from sandbox._guest.python.policy import IMPORT, Refusal, compile_snippet
 from sandbox._guest.python.randomness import Randomness
+from sandbox._guest.python.reach import Reach
 from sandbox._guest.python.script import Script
 from sandbox._guest.python.setup_values import SetupValues
 from sandbox._guest.python.snapshot import Snapshots
+from sandbox._guest.python.snapshot_writer import SnapshotWriter
 from sandbox._guest.python.streams import Streams
 from sandbox._guest.python.variable_copies import pack_variable
 from sandbox._guest.saved_dataframes import SavedDataFrames
-from sandbox._wire import bounds
+from sandbox._guest.snapshots import Encode, Encodings, NoRoom
 from sandbox._wire.messages import READ_VARIABLE, Done, Failure, GuestConfig, Interface
 from sandbox._wire.packing import pack, unpack
 
@@ -100,6 +101,8 @@ class PythonInterpreter:
         self._filename = ""
         """The current snippet's. It is empty in a call, for which any snippet is current."""
         self._setup_values: SetupValues | None = None
+        self._reach = Reach()
+        self._named: set[str] | None = None
         gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
 
     def _after_import(self) -> None:
@@ -145,10 +148,11 @@ class PythonInterpreter:
             except Refusal as refusal:
                 return checking.compile_failure(refusal)
             self._importer.host_modules = finder.names
+            self._reach.may_have_hooks = True
         self._filename = _SETUP_FILE
         done = self._compile_and_execute(code.decode(), wants_value=False)
         self._setup_values = SetupValues(self._variables(), self._snapshots)
-        self._importer.used = False
+        self._importer.count = 0
         return done.failure
 
     def check(self, code: bytes) -> list[Failure]:
@@ -191,23 +195,34 @@ class PythonInterpreter:
         return found
 
     def _with_inputs(self, inputs: memoryview, work: Callable[[], Done]) -> Done:
-        """Set the inputs, do the work, and note which variables it has assigned."""
+        """Set the inputs, do the work, and note which variables it has assigned and named."""
         with inputs:
-            self._globals.update(unpack(inputs))
+            given = dict(unpack(inputs))
+        self._reach.begin_run()
+        self._globals.update(given)
+        named = set(given)
+        del given  # a snippet can free an input's memory by deleting its variable
         # Python shows a warning once for each line number, and each snippet starts again at line 1.
         self._globals.pop("__warningregistry__", None)
         before = {name: id(value) for name, value in self._variables().items()}
+        imports = self._importer.count
         done = work()
         done.assigned = sorted(
             name for name, value in self._variables().items() if before.get(name) != id(value)
         )
+        self._named = None
+        if (used := self._reach.end_run()) is not None and imports == self._importer.count:
+            named.update(done.assigned, used.intersection(before))
+            if not (self._setup_values and self._setup_values.defines_any(named)):
+                self._named = named
         return done
 
     def _compile_and_execute(self, code: str, wants_value: bool = True) -> Done:
         try:
-            statements, last = compile_snippet(code, self._filename)
+            statements, last, _ = snippet = compile_snippet(code, self._filename)
         except checking.COMPILE_ERRORS as error:
             return Done(failure=checking.compile_failure(error))
+        self._reach.read(snippet)
         self._script.begin(self._filename, code)
 
         def evaluate() -> Any:
@@ -249,32 +264,35 @@ class PythonInterpreter:
             if self._open_files:
                 self._open_files.flush()
 
-    def save(self, room: int, dataframes: SavedDataFrames) -> Snapshot:
+    def named_variables(self) -> Set[str] | None:
+        return self._named
+
+    def begin_save(
+        self, only: Set[str] | None, room: int, dataframes: SavedDataFrames
+    ) -> tuple[list[str], Encode]:
         variables = self._variables()
-        if self._setup_values:
+        if only is not None:
+            variables = {name: value for name, value in variables.items() if name in only}
+        elif self._setup_values:
             if self._setup_values.watched_size > room:
-                return Snapshot(b"", [], [], overflowed=True)
+                raise NoRoom
             variables = self._setup_values.leave_out(variables)
-        return self._snapshots.save(variables, room, dataframes)
+        writer = SnapshotWriter(self._snapshots, dataframes)
+        return list(variables), lambda name, room: writer.write(name, variables[name], room)
 
-    def restore(self, snapshot: bytes, dataframes: SavedDataFrames) -> None:
-        self._globals.update(self._snapshots.restore(snapshot, dataframes))
+    def restore(self, encodings: Encodings, load_dataframe: Callable[[str], Any]) -> None:
+        self._globals.update(self._snapshots.restore(encodings, load_dataframe))
 
-    def equals(self, snapshot: bytes, lost: Collection[str], dataframes: SavedDataFrames) -> bool:
-        variables = self._variables()
-        if self._setup_values:
-            variables = self._setup_values.leave_out(variables)
-        for name in lost:
-            variables.pop(name, None)
-        own = self._snapshots.save(variables, bounds.SNAPSHOT_SIZE, dataframes).data
-        return own == snapshot or comparison.are_same(own, snapshot)
+    def equals(self, names: list[str], encodings: Encodings, dataframes: SavedDataFrames) -> bool:
+        variables = {name: self._globals[name] for name in names}
+        return comparison.are_same(variables, encodings, self._snapshots, dataframes)
 
     def is_pristine(self) -> bool:
         if self._setup_values and not self._setup_values.are_all_in(self._variables()):
             return False
         # Any import counts, because a module can keep state, such as a random seed, even after the
         # snippet has deleted the variable that referred to it.
-        return not self._importer.used
+        return not self._importer.count
 
     def _variables(self) -> dict[str, Any]:
         return {

@@ -8,7 +8,7 @@ allow-list of syntax, so that a construct from a newer Python is refused until i
 import ast
 from inspect import CO_COROUTINE
 from types import CodeType
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from RestrictedPython.transformer import INSPECT_ATTRIBUTES, RestrictingNodeTransformer
 
@@ -57,6 +57,7 @@ def internal_attribute_message(name: str) -> str:
 
 
 class Policy(RestrictingNodeTransformer):
+    sets_attributes = False
     _may_await = False
 
     def error(self, node: ast.AST, info: str) -> NoReturn:
@@ -80,6 +81,8 @@ class Policy(RestrictingNodeTransformer):
             name = ast.copy_location(ast.Constant(node.attr), node)
             return _call(GETATTR, node, self.visit(node.value), name)
         self._check(node, node.attr)
+        if not is_read and getattr(node.value, "id", None) != "self":
+            self.sets_attributes = True
         if is_read and isinstance(node.value, ast.Attribute) and node.value.attr in _STEPS:
             node.value.value = self.visit(node.value.value)
         else:
@@ -130,15 +133,22 @@ for _name in _LEAVES:
     setattr(Policy, f"visit_{_name}", lambda self, node: node)
 
 
-def compile_snippet(code: str, filename: str) -> tuple[CodeType | None, CodeType | None]:
-    """Compile a snippet's statements and its final expression separately. Either may be `None`.
+class CompiledSnippet(NamedTuple):
+    """Code that awaits at its top level gives a coroutine, so use `Concurrency.evaluate` on it."""
 
-    Code that awaits at its top level gives a coroutine, so run it with `Concurrency.evaluate`.
-    """
+    statements: CodeType | None
+    last: CodeType | None
+    """The final expression, if there is one."""
+    sets_attributes: bool
+    """Whether it sets or deletes an attribute of anything but `self`."""
+
+
+def compile_snippet(code: str, filename: str) -> CompiledSnippet:
     module = compile(code, filename, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
     assert isinstance(module, ast.Module)
     last = module.body[-1] if module.body else None
-    Policy().visit(module)
+    policy = Policy()
+    policy.visit(module)
     expression = None
     if isinstance(last, ast.Expr):
         module.body.pop()
@@ -153,7 +163,7 @@ def compile_snippet(code: str, filename: str) -> tuple[CodeType | None, CodeType
         expression.body = ast.copy_location(ast.BoolOp(ast.Or(), [nothing, at]), at)
         statements = _compile(ast.fix_missing_locations(module), filename, "exec")
         value = _compile(expression, filename, "eval")
-    return statements, value
+    return CompiledSnippet(statements, value, policy.sets_attributes)
 
 
 def _awaits(code: CodeType) -> bool:

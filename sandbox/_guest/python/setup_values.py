@@ -1,9 +1,11 @@
 """Keeps what the setup has defined out of snapshots, because every new guest defines it again."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
+from functools import partial
 from typing import Any
 
 from sandbox._guest.python.snapshot import Snapshots
+from sandbox._guest.python.snapshot_writer import encode_contents
 from sandbox._wire import bounds
 
 _IMMUTABLE = (type(None), bool, int, float, str, bytes)
@@ -26,7 +28,7 @@ class SetupValues:
         self._watched = [
             (value, original)
             for value in objects.values()
-            if (original := snapshots.encode(value, bounds.WATCHED_SETUP_VALUE_SIZE))
+            if (original := encode_contents(snapshots, value, bounds.WATCHED_SETUP_VALUE_SIZE))
         ]
         self.watched_size = sum(len(original) for _, original in self._watched)
         """How many bytes `leave_out` has to encode, to find the data that has changed."""
@@ -41,9 +43,12 @@ class SetupValues:
             self.watched_size = sum(len(original) for _, original in self._watched)
         return {n: v for n, v in variables.items() if self._defined.get(n, _MISSING) is not v}
 
+    def defines_any(self, names: Set[str]) -> bool:
+        return not self._defined.keys().isdisjoint(names)
+
     def are_all_in(self, variables: Mapping[str, Any]) -> bool:
         return self._defined.keys() <= variables.keys()
 
     def _find_changed(self) -> set[int]:
-        encode, room = self._snapshots.encode, bounds.WATCHED_SETUP_VALUE_SIZE
+        encode, room = partial(encode_contents, self._snapshots), bounds.WATCHED_SETUP_VALUE_SIZE
         return {id(value) for value, original in self._watched if encode(value, room) != original}

@@ -12,7 +12,7 @@ import msgspec
 
 VERSION = 1
 
-Holding: TypeAlias = Literal["snapshot", "dataframe", "input", "file"]
+Holding: TypeAlias = Literal["snapshot", "part", "input", "file"]
 """The kinds of bytes that a session holds anyway, and that the log therefore only refers to."""
 Sizes: TypeAlias = dict[str, int]
 """Refers to some of those by name. The sizes are a check that they are the right ones."""
@@ -47,7 +47,7 @@ class Begun(Entry, tag=1):
     version: int
     language: str
     snapshot: int = 0
-    dataframes: Sizes = {}
+    parts: Sizes = {}
     inputs: Sizes = {}
     files: Sizes = {}
     missing: list[str] = []

@@ -71,7 +71,7 @@ class Outline:
         self.imports: list[str] | None = None
         self.base = base = _first_entry(entries, language)
         self.snapshot = self._refer("snapshot", {"": base.snapshot} if base.snapshot else {})
-        self.dataframes = self._refer("dataframe", base.dataframes)
+        self.parts = self._refer("part", base.parts)
         self.inputs = self._refer("input", base.inputs)
         self.files = self._refer("file", base.files)
         self.missing = set(base.missing)

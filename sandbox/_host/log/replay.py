@@ -17,7 +17,7 @@ from sandbox._host.progress import Progress
 from sandbox._host.session_guest import SessionGuest
 from sandbox._host.slices import in_slices
 from sandbox._host.snapshots import opening
-from sandbox._wire.messages import Compare, Compared, Interface, Restored
+from sandbox._wire.messages import Compared, Interface, Restored
 
 UNFINISHED_RUN_CPU_TIME = 30
 """The seconds that a replay may spend on a run that is to be continued."""
@@ -108,8 +108,8 @@ class _Replay:
         process.on_readings = _refuse_readings
         self._base_inputs = await in_slices(contents, outline.inputs)
         if snapshot := (await in_slices(contents, outline.snapshot)).get(""):
-            dataframes = await in_slices(contents, outline.dataframes)
-            process.send(opening(interface, snapshot, dataframes))
+            parts = await in_slices(contents, outline.parts)
+            process.send(opening(interface, snapshot, parts))
             if not isinstance(await guest.receive_or_none(process), Restored):
                 raise Unreplayable("the variables that its log begins with could not be restored")
         return process
@@ -137,7 +137,7 @@ class _Replay:
         left_out = {*saved.unsaved, *saved.inputs.not_in_snapshot, *self._outline.missing}
         # Comparing is as slow as saving, which is not metered either.
         process.meter.stop()
-        process.send(Compare(saved.snapshot, sorted(left_out)))
+        process.send(saved.comparison(left_out))
         if await self._guest.receive_or_none(process) != Compared(same=True):
             raise Unreplayable("the replay of the snippets before it gave other variables")
 

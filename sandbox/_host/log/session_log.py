@@ -133,7 +133,7 @@ class SessionLog:
             log.VERSION,
             self._language,
             sizes["snapshot"].get("", 0),
-            sizes["dataframe"],
+            sizes["part"],
             sizes["input"],
             sizes["file"],
             sorted(missing),

@@ -1,0 +1,57 @@
+"""Works out whether a run could have got hold of a variable's data without naming a variable.
+
+It could do so by reflection, or through a hook that an earlier run has left, such as a replaced
+`sys.stdout` or a finalizer. Where there is any doubt, all the variables are saved.
+"""
+
+import gc
+from _thread import _count as count_threads
+from collections.abc import Iterator
+from types import CodeType
+
+from sandbox._guest.python.policy import CompiledSnippet
+
+_REFLECTION = frozenset({"getattr", "f_locals", "f_back", "help"})
+"""These, like any name with two leading underscores, may lead to the variables in their own run."""
+_HOOKS = frozenset(
+    {"globals", "locals", "vars", "eval", "exec", "setattr", "__setattr__", "__dict__"}
+    | {"redirect_stdout", "redirect_stderr", "patch", "update_wrapper", "captureWarnings"}
+    | {"addaudithook", "codecs", "signal", "weakref", "gc", "ctypes"}
+)
+"""With one of these, or by setting an attribute, a run may leave a way in for any later run."""
+_statistics = gc.get_stats
+
+
+class Reach:
+    def __init__(self) -> None:
+        self.may_have_hooks = False
+        self._names: set[str] | None = None
+        self._collections: object = None
+        self._had_threads = False
+
+    def begin_run(self) -> None:
+        self._names, self._collections = None, _statistics()
+
+    def read(self, snippet: CompiledSnippet) -> None:
+        """Note the code that is about to run. A run that calls a function has none."""
+        if self.may_have_hooks:
+            return
+        names = {*_names_in(snippet.statements), *_names_in(snippet.last)}
+        self.may_have_hooks = snippet.sets_attributes or not _HOOKS.isdisjoint(names)
+        if _REFLECTION.isdisjoint(names) and not any(name.startswith("__") for name in names):
+            self._names = names
+
+    def end_run(self) -> set[str] | None:
+        """Return the names that the run has used, or `None` if they are not the whole story."""
+        had_threads, self._had_threads = self._had_threads, count_threads() > 0
+        # A collection can run a finalizer, or the `finally` of a generator that was dropped.
+        if self.may_have_hooks or had_threads or self._collections != _statistics():
+            return None
+        return self._names
+
+
+def _names_in(code: CodeType | None) -> Iterator[str]:
+    pending = [code] if code else []
+    for each in pending:
+        yield from each.co_names
+        pending += [constant for constant in each.co_consts if type(constant) is CodeType]
