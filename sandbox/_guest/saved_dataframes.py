@@ -30,16 +30,25 @@ class SavedDataFrames:
         self._kept: list[tuple[bytes, _Entry]] = []
         self._earlier: list[tuple[bytes, _Entry]] = []
         self._room = 0
+        self.overflowed = False
+        """Whether a DataFrame has found no room in the snapshot that is being made."""
 
     def begin(self, room: int, keeps_earlier: bool = False) -> None:
         """Begin a snapshot. With `keeps_earlier`, it starts out with those of the last one."""
-        self._kept, self._room = [], room
+        self._kept, self._room, self.overflowed = [], room, False
         if keeps_earlier and self._earlier:
             self._kept += self._earlier
             self._room = max(room - sum(entry.size for _, entry in self._kept), 0)
 
     def keep(self, value: Any) -> str:
         """Add a DataFrame to the snapshot that is being made, and return its key."""
+        try:
+            return self._keep(value)
+        except (NoRoom, MemoryError):
+            self.overflowed = True
+            raise
+
+    def _keep(self, value: Any) -> str:
         is_full = not self._room or len(self._kept) == bounds.SAVED_DATAFRAMES
         if is_full or buffer_size(value, UNPACED) > self._room:
             raise NoRoom

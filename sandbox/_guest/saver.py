@@ -212,6 +212,8 @@ class Saver:
         snapshot = pack_snapshot(contents.items.values())
         changed = snapshot if snapshot != self._snapshot_on_host else None
         lost, kept = sorted(contents.lost), list(contents.items)
-        self._reached, self._snapshot_on_host = set(), snapshot
+        # The room for DataFrames depends on the host's memory, so the next save may have more.
+        self._reached = None if self._dataframes.overflowed else set()
+        self._snapshot_on_host = snapshot
         self._on_host = Saved(None, lost, kept, dict.fromkeys(parts))
         return Saved(changed, lost, kept, parts)

@@ -8,6 +8,8 @@ from functools import partial
 from sandbox import Sandbox
 from tests.benchmarks.harness import benchmark, race, report, same, timed
 from tests.benchmarks.sandboxes import LANGUAGES
+from tests.processes import SPIN
+from tests.recording import UNREPLAYABLE
 
 SIZES = (20_000, 200_000)
 CHANGE = {"lua": "rows[8].score = {}", "python": "rows[7]['score'] = {}"}
@@ -21,8 +23,10 @@ def rows_of(size):
 async def holding(stack, language, rows):
     box = await stack.enter_async_context(Sandbox(language))
     await box.run("", inputs={"rows": rows})
-    # Rows that were too many to be saved would cost nothing.
-    assert len(await box.dump()) > 10 * len(rows)
+    await box.run(UNREPLAYABLE[language])
+    # Rows that were too many to be saved would cost nothing, and this kill would lose them.
+    same((await box.run(SPIN[language], timeout=0.01)).lost, [])
+    await box.run("")
     return box
 
 

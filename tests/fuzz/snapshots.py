@@ -7,6 +7,7 @@ from sandbox.embedding import Interface, Session
 from tests.fuzz.properties import for_all
 from tests.fuzz.strategies import EDITS, INTEGERS, SURROGATES, TEXTS, WIDE_INTEGERS, edited
 from tests.processes import SPIN
+from tests.recording import Sessions
 
 
 def written_as(forms, items):
@@ -165,3 +166,39 @@ def a_damaged_snapshot_costs_at_most_the_variables(program, edits):
             await session.close()
 
     anyio.run(check, *program)
+
+
+# In these, `X` and `Y` become two of the variables.
+STEPS = {
+    "lua": [
+        *("X = {}", "X = Y", "X = {Y}", "X[#X + 1] = Y", "X[#X + 1] = {}", "X = X[1] or X"),
+        *("X[#X] = nil", "X[#X + 1] = {big = ('x'):rep(5000)}", "X = Y[#Y] or {}"),
+    ],
+    "python": [
+        *("X = []", "X = Y", "X = [Y]", "X.append(Y)", "X.append([])", "X = X[0] if X else X"),
+        *("del X[-1:]", "X.append([[] for _ in range(100)] * 30)", "del X; X = [Y for _ in 'a']"),
+    ],
+}
+RUNS = st.sampled_from(list(STEPS)).flatmap(
+    lambda language: st.tuples(
+        st.just(language),
+        st.lists(st.tuples(st.sampled_from(STEPS[language]), st.permutations("abc")), max_size=12),
+    )
+)
+
+
+@for_all(RUNS, examples=60)
+def a_snapshot_is_whole_after_runs_that_each_reach_a_few_variables(runs):
+    async def check(language, steps):
+        first = "a, b, c = {}, {}, {}" if language == "lua" else "a, b, c = [], [], []"
+        async with Sessions(language) as sessions:
+            session = sessions.new()
+            await session.run(first, OneTool())
+            for step, (x, y, _) in steps:
+                code = step.replace("X", x).replace("Y", y)
+                assert (await session.run(code, OneTool())).error is None
+            await session.wait_for_snapshot()
+            copy = sessions.new(variables=session.variables)
+            assert await described(copy, language) == await described(session, language)
+
+    anyio.run(check, *runs)

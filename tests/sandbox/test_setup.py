@@ -118,6 +118,7 @@ async def test_stored_variables_go_with_a_newer_setup(language):
 
 
 async def test_sandboxes_with_different_code_share_a_fork_server_and_nothing_else(language):
+    await no_guests()
     async with Sandbox(language, setup="secret = 1", modules={"tax": TAX[language]}):
         [first] = guests()
         async with Sandbox(language, setup="other = 2") as box:

@@ -33,7 +33,7 @@ function host.ask(...) return answered(pcall(python, ...)) end
 local host_names = {}
 local keys = module.keys(host_names)
 local values = module.values(bounds, host, host_names, keys)
-local snapshot = module.snapshot(values)
+local snapshot = module.snapshot(values, module.snapshot_writer)
 local globals, show = module.library(values, host)
 local readings = module.readings(globals, host)
 module.traversal(globals, keys)
@@ -296,12 +296,12 @@ function interpreter.begin_save(only, room)
     local all = variables
     variables = {}
     for name in gmatch(only, EACH_NAME) do variables[name] = all[name] end
-    return joined(variables), snapshot.writer(variables)
+    return joined(variables), snapshot.encoder(variables)
   end
   if setup_values.watched_size > room then return nil, nil end
   reach.check_library()
   setup_values.leave_out(variables)
-  return joined(variables) .. joined(scope.additions), snapshot.writer(variables)
+  return joined(variables) .. joined(scope.additions), snapshot.encoder(variables)
 end
 
 function interpreter.collect_garbage()

@@ -6,6 +6,10 @@ local host, scope, setup_values = ...
 
 local gmatch, next, type = string.gmatch, next, type
 
+-- These may lead to the variables in their own run. The files in `io` are tables that nothing checks.
+local REFLECTION = { _G = true, _ENV = true, io = true }
+-- With one of these, a run may leave a way in for any later run.
+local HOOKS = { getmetatable = true, rawset = true, load = true }
 local reach = { may_have_hooks = false }
 local is_library_intact = true
 
@@ -19,8 +23,8 @@ function reach.named_in(code, variables, named)
   local names_library = false
   for word in gmatch(code, "[A-Za-z_][A-Za-z0-9_]*") do
     if variables[word] ~= nil then named[word] = true
-    elseif word == "getmetatable" or word == "load" then reach.may_have_hooks = true
-    elseif word == "_G" or word == "_ENV" then is_known = false
+    elseif HOOKS[word] then reach.may_have_hooks = true
+    elseif REFLECTION[word] then is_known = false
     elseif type(scope.provided(word)) == "table" then names_library = true end
   end
   if not is_known or reach.may_have_hooks then return nil end
