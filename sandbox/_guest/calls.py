@@ -10,7 +10,7 @@ from msgspec import Raw
 
 from sandbox._wire.messages import Answer, Call, Cancel, Halt, Message, Start, TimeUp, Wait
 
-_NO_KEYWORDS = b"\x80"
+NO_KEYWORDS = b"\x80"
 
 
 class _Host(Protocol):
@@ -57,7 +57,7 @@ class Calls:
     def are_pending(self) -> bool:
         return bool(self._in_flight or self._held_back or self._answers)
 
-    def call(self, name: str, args: bytes, kwargs: bytes = _NO_KEYWORDS) -> Answer:
+    def call(self, name: str, args: bytes, kwargs: bytes = NO_KEYWORDS) -> Answer:
         """Make a call, and wait for its answer. Those that are in flight go on meanwhile."""
         with self._host.lock:
             if not self._sent:
@@ -69,7 +69,7 @@ class Calls:
                 self._receive(None)
             return self._answers.pop(ticket, Halt())
 
-    def start(self, name: str, args: bytes, kwargs: bytes = _NO_KEYWORDS) -> int:
+    def start(self, name: str, args: bytes, kwargs: bytes = NO_KEYWORDS) -> int:
         """Begin a call, or have it wait for its turn, and return its ticket."""
         with self._host.lock:
             ticket = next(self._tickets)

@@ -35,6 +35,8 @@ It is higher than any other that a guest can have, so the seccomp filter needs o
 to let a guest close every descriptor but this one.
 """
 
+SMALL_READ = 400
+"""Python can allocate this many bytes from memory that it already has."""
 _CHUNK_SIZE = 256 * bounds.KB
 # The Python interpreter wraps `os.write`, and a snippet may replace either function.
 plain_read, plain_write = os.read, os.write
@@ -106,17 +108,16 @@ class Channel:
         if self.tape.has_news and not isinstance(message, Print | FindModule):
             pieces[0] = frame(self.tape.take_news()) + pieces[0]
         for piece in pieces:
-            data = memoryview(piece)
-            while data:
-                data = data[plain_write(SOCKET_FD, data) :]
+            sent = plain_write(SOCKET_FD, piece)
+            while sent < len(piece):
+                sent += plain_write(SOCKET_FD, memoryview(piece)[sent:])
 
     def receive(self) -> ToGuest:
         return self._early_replies.pop(0) if self._early_replies else self._read_message()
 
     def _read_message(self) -> ToGuest:
         while True:
-            (length,) = LENGTH.unpack(self._read(LENGTH.size))
-            message: ToGuest = decode(self._read(length))
+            message: ToGuest = decode(self._read_frame())
             if type(message) is not SkipTime:
                 return message
             self.tape.skip_time(message.seconds)
@@ -126,11 +127,19 @@ class Channel:
         plain_write(SOCKET_FD, frame(Readings(None)))
         _plain_exit(0)
 
+    def _read_frame(self) -> bytes | bytearray:
+        if not self._buffer:  # most frames come whole and alone, and need not go through the buffer
+            chunk = plain_read(SOCKET_FD, SMALL_READ)
+            if int.from_bytes(chunk[: LENGTH.size]) == len(chunk) - LENGTH.size:
+                return chunk[LENGTH.size :]
+            self._buffer += chunk
+        return self._read(*LENGTH.unpack(self._read(LENGTH.size)))
+
     def _read(self, size: int) -> bytearray:
         if size > _CHUNK_SIZE:
             return self._read_large(size)
         while (missing := size - len(self._buffer)) > 0:
-            chunk = plain_read(SOCKET_FD, min(max(missing, 400), _CHUNK_SIZE))
+            chunk = plain_read(SOCKET_FD, min(max(missing, SMALL_READ), _CHUNK_SIZE))
             if not chunk:
                 os._exit(0)
             self._buffer += chunk

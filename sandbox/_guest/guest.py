@@ -5,7 +5,7 @@ import os
 
 from msgspec import Raw
 
-from sandbox._guest.channel import SOCKET_FD, Channel, decode, plain_read, plain_write
+from sandbox._guest.channel import SMALL_READ, SOCKET_FD, Channel, decode, plain_read, plain_write
 from sandbox._guest.confinement import Allowance, Confinement
 from sandbox._guest.interpreter import Interpreter
 from sandbox._guest.saver import Saver
@@ -34,8 +34,6 @@ from sandbox._wire.output import SHARED_SIZE, OutputTail
 from sandbox._wire.packing import pack
 from sandbox._wire.shortages import is_shortage
 
-_SMALL_READ = 400
-"""Python can allocate this many bytes from memory that it already has."""
 # This reply is encoded ahead of time, because there may be no memory left when it is needed.
 _OUT_OF_MEMORY = frame(Done(failure=Failure("memory", "")))
 
@@ -101,7 +99,7 @@ class Guest:
             plain_write(SOCKET_FD, _OUT_OF_MEMORY)
             # The host can measure only a live process, so this one waits to be killed.
             # The host may still be sending a large message, which has to be read to its end.
-            while plain_read(SOCKET_FD, _SMALL_READ):
+            while plain_read(SOCKET_FD, SMALL_READ):
                 pass
 
     def _open(self, message: Open) -> None:

@@ -1,5 +1,6 @@
 """Takes one run from its request to its result, within its limits on time."""
 
+import math
 import time
 from dataclasses import replace
 
@@ -27,10 +28,12 @@ class Execution:
         self._timeout = timeout
         self._cpu = cpu
         self._room_for_dataframes = 0
+        self._is_stopped = False
         self._deadline: anyio.CancelScope | None = None
 
     def stop(self) -> None:
         """End the run as if its deadline had come."""
+        self._is_stopped = True
         if self._deadline:
             self._deadline.cancel()
 
@@ -51,8 +54,17 @@ class Execution:
                 guest.send(calls.progress.interface, request)
             elif (since := calls.progress.suspended_at) is not None:
                 process.send(SkipTime(time.monotonic() - since))
-            with anyio.move_on_after(self._timeout) as self._deadline:
-                message = await process.receive(calls.memory) if request else None
+            ends_at = time.monotonic() + (math.inf if self._timeout is None else self._timeout)
+            message = await process.receive_if_quick() if request else None
+            if type(message) is Done:  # so that a quick run does not pay for setting a timer
+                guest.restock_spares()
+                meter.stop()
+                return await self._result_from(process, message)
+            with anyio.move_on_after(ends_at - time.monotonic()) as self._deadline:
+                if self._is_stopped:
+                    self._deadline.cancel()
+                if request and not message:
+                    message = await process.wait_for_message(calls.memory)
                 guest.restock_spares()
                 if message is None or is_request(message):
                     message = await calls.serve(process, message)

@@ -8,7 +8,7 @@ import msgspec
 from sandbox._host import frames
 from sandbox._host.memory import MemoryAccount, MemoryRefused
 from sandbox._wire.bounds import TAPE_SIZE
-from sandbox._wire.messages import LENGTH, Call, Done, Message, Print, Saved, Start, ToHost
+from sandbox._wire.messages import LENGTH, Call, Done, Message, Saved, Start, ToHost
 from sandbox._wire.output import HEAD_SIZE
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -51,8 +51,8 @@ class Inbox:
             chunk, self._bytes_to_drop = chunk[dropped:], max(dropped - len(chunk), 0)
         self._buffer += chunk
 
-    def take_tiny_message(self) -> ToHost | None:
-        """Take a short cut, if the next message has arrived, is tiny, and is not a `Print`."""
+    def take_tiny_message(self, unless: tuple[type[Message], ...]) -> ToHost | None:
+        """Take a short cut, if the next message has arrived, is tiny, and is of no such kind."""
         buffer = self._buffer
         if len(buffer) <= LENGTH.size or self._dropped or self._frame:
             return None
@@ -61,7 +61,7 @@ class Inbox:
             return None
         self._last_call = frame = buffer[LENGTH.size : end]
         message = frames.decode_if_tiny(frame)
-        if message is None or type(message) is Print:
+        if message is None or type(message) in unless:
             return None
         del buffer[:end]
         return message

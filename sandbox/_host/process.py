@@ -11,6 +11,7 @@ from typing import Self
 
 import anyio
 import anyio.lowlevel
+from msgspec import Raw
 
 from sandbox._host import standard_library
 from sandbox._host.connection import Connection
@@ -22,6 +23,7 @@ from sandbox._host.inbox import Inbox, Received
 from sandbox._host.memory import MemoryAccount, MemoryRefused
 from sandbox._host.meter import Meter
 from sandbox._host.output_stream import OutputStream
+from sandbox._host.quick_replies import QuickReplies
 from sandbox._wire import bounds
 from sandbox._wire.messages import (
     FindModule,
@@ -40,7 +42,7 @@ DIED = "the sandbox's process died: it crashed, or was killed from outside"
 
 _READ_SIZE = 64 * bounds.KB
 _PIECES_AT_ONCE = 64
-_SECONDS_TO_POLL = 0.0001
+_NOT_RETURNED = (Print, Readings, FindModule)
 _UNLIMITED = MemoryAccount()
 _NO_ROOM = MemoryAccount(limit=0)
 _START_ATTEMPTS = 6
@@ -60,8 +62,8 @@ class GuestProcess:
         self.on_readings: Callable[[bytes | None], None] | None = None
         self._poll = select.poll()
         self._poll.register(self._socket, select.POLLIN)
-        self._was_quick = False
-        self._unsent: deque[memoryview] = deque()
+        self._quick_replies = QuickReplies(self._socket, self._poll)
+        self._unsent: deque[bytes | Raw | memoryview] = deque()
         self._inbox = Inbox(dataframes)
         self.take_arguments = self._inbox.take_arguments
         self._output_head = bytearray()
@@ -119,7 +121,7 @@ class GuestProcess:
     def send(self, *messages: Message) -> None:
         """Send what the socket takes now. `receive` sends the rest, under its caller's deadline."""
         for message in messages:
-            self._unsent += map(memoryview, frame_in_pieces(message))
+            self._unsent += frame_in_pieces(message)
         self._write()
 
     async def receive(self, memory: MemoryAccount = _UNLIMITED) -> Received:
@@ -128,25 +130,33 @@ class GuestProcess:
         A request for a module is answered here, and is not returned either.
         The memory that the message takes is counted in `memory`, for the caller to give back.
         """
+        return await self.receive_if_quick() or await self.wait_for_message(memory)
+
+    async def receive_if_quick(self) -> Received | None:
+        """Take the first step of `receive`, which needs no deadline. It may give the message."""
+        if not (self._quick_replies.are_expected or self._inbox):
+            return None  # the second step is about to wait for the socket
+        await anyio.lowlevel.checkpoint()
+        if self._unsent or self.stream:
+            return None
+        if not self._inbox and self._quick_replies.wait():
+            self._read()
+        return self._inbox.take_tiny_message(_NOT_RETURNED)
+
+    async def wait_for_message(self, memory: MemoryAccount) -> Received:
+        """Take the second step of `receive`, if the first has given nothing."""
         if self._unsent:
             await self.flush()
-        if self._was_quick or self._inbox:  # otherwise it is about to wait for the socket
-            await anyio.lowlevel.checkpoint()
-        # Waiting on the event loop takes longer than a fast guest needs to reply. So if the last
-        # reply came quickly, poll the socket for a moment before waiting.
-        poll_until = time.perf_counter() + _SECONDS_TO_POLL
-        if self._was_quick and not self._inbox:
-            while not self._read() and time.perf_counter() < poll_until:
-                pass
+        started = time.perf_counter()
         while True:
-            message: Received | None = self._inbox.take_tiny_message()
+            message: Received | None = self._inbox.take_tiny_message((Print,))
             if message is None and not self._inbox.has_message(memory):
                 if self.stream:  # nothing more is read meanwhile, so a flood has to wait
                     await self.stream.wait_until_delivered()
                 await anyio.wait_readable(self._socket)
                 self._read()
             elif isinstance(message := message or await self._take_message(memory), FindModule):
-                self._unsent.append(memoryview(await standard_library.reply_for(message.name)))
+                self._unsent.append(await standard_library.reply_for(message.name))
                 await self.flush()
             elif type(message) is Readings:
                 if self.on_readings:
@@ -154,7 +164,7 @@ class GuestProcess:
             elif message:
                 if self.stream:
                     await self.stream.wait_until_delivered()
-                self._was_quick = time.perf_counter() < poll_until + _SECONDS_TO_POLL
+                self._quick_replies.note(time.perf_counter() - started)
                 return message
 
     async def flush(self) -> None:
@@ -186,7 +196,7 @@ class GuestProcess:
             while self._unsent and sent >= len(self._unsent[0]):
                 sent -= len(self._unsent.popleft())
             if sent:
-                self._unsent[0] = self._unsent[0][sent:]
+                self._unsent[0] = memoryview(self._unsent[0])[sent:]
         except BlockingIOError:
             pass
         except ConnectionError:

@@ -1,10 +1,12 @@
 """Compares the sandbox alone with pydantic-monty, smolagents and plain CPython."""
 
 import itertools
-from contextlib import AsyncExitStack
+import os
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 
 import anyio
+import psutil
 from pydantic_monty import AsyncMonty
 
 from sandbox import Limits, Sandbox
@@ -50,6 +52,13 @@ async def live(stack, **functions):
     return runners
 
 
+def pin(processes, core):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess, ProcessLookupError):
+            for thread in process.threads():
+                os.sched_setaffinity(thread.id, {core})
+
+
 @benchmark
 async def snippet():
     numbers = itertools.count()
@@ -58,11 +67,22 @@ async def snippet():
         n = next(numbers)
         same(await run(f"{n} + 1"), n + 1)
 
+    host, cores = psutil.Process(), sorted(os.sched_getaffinity(0))
+    places = {
+        "on two cores": (cores[-1], {"lua": 0.6, "python": 0.8}),
+        "on one core": (cores[0], {"lua": 1.3, "python": 2}),
+    }
+    if len(cores) == 1:
+        del places["on two cores"]
     async with AsyncExitStack() as stack:
         runners = await live(stack)
         contenders = {name: timed(partial(trivial, run)) for name, run in runners.items()}
-        samples = await race(contenders, rounds=30, each=100)
-    report("A trivial snippet", samples, times={"lua": 0.75, "python": 1}, of="monty")
+        await race(contenders, rounds=1, each=100)  # every process and thread now exists
+        for place, (guests_core, targets) in places.items():
+            pin([host], cores[0])
+            pin(host.children(recursive=True), guests_core)
+            samples = await race(contenders, rounds=30, each=100)
+            report(f"A trivial snippet, pinned {place}", samples, times=targets, of="monty")
 
 
 @benchmark
@@ -80,7 +100,10 @@ async def host_call():
         runners = await live(stack, echo=echo)
         samples = await race({n: timed(partial(calls, n), per=500) for n in runners}, rounds=20)
     report(
-        "A call to an async host function", samples, times=dict.fromkeys(LANGUAGES, 0.5), of="monty"
+        "A call to an async host function",
+        samples,
+        times=dict.fromkeys(LANGUAGES, 0.25),
+        of="monty",
     )
 
 
@@ -101,7 +124,7 @@ async def computation():
     async def compute(run, code, expected):
         same(await run(code), expected)
 
-    for title, code, target in (("20,000 rows", ROWS, 1.15), ("Method calls", METHODS, 1.5)):
+    for title, code, target in (("20,000 rows", ROWS, 1.1), ("Method calls", METHODS, 1.5)):
         namespace = {}
         expected = await in_cpython(code)
         async with AsyncExitStack() as stack:

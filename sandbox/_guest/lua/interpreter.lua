@@ -11,6 +11,7 @@ local collectgarbage, error, load, next, pcall, rawequal, rawget, rawset, tostri
   collectgarbage, error, load, next, pcall, rawequal, rawget, rawset, tostring, type, xpcall
 
 local NO_MEMORY = "not enough memory"
+local NO_INPUTS = "\x90"
 local EACH_NAME = "(.-)\xff"
 local FIRST_COLLECTION_KB = 256
 local host = { halted = false, seeded = false, has_finalizers = false, HALT = {} }
@@ -159,6 +160,7 @@ end
 
 -- Sets the inputs, and adds their names to the set `given`.
 local function assign(inputs, given)
+  if inputs == NO_INPUTS then return end
   for _, input in next, values.decode(inputs) do
     local name, value = input[1], input[2]
     given[name] = true
@@ -220,6 +222,7 @@ local named
 
 -- Puts the byte 255 after each name in a set. No name has that byte, because each is UTF-8.
 local function joined(names)
+  if next(names) == nil then return "" end
   local list = {}
   for name in next, names do list[#list + 1] = name end
   list[#list + 1] = ""
@@ -271,7 +274,7 @@ end
 function interpreter.set_up(code)
   local chunk, problem = compile(code, "=setup")
   local _, status, details, stack =
-    run_with(values.encode({}), code, chunk and function() chunk() end, problem)
+    run_with(NO_INPUTS, code, chunk and function() chunk() end, problem)
   reach.may_have_hooks = reach.may_have_hooks or not scope.is_pristine()
   scope.accept_changes()
   setup_values.record(scope.variables())

@@ -203,7 +203,7 @@ def _no_attributes(*_: object) -> NoReturn:
 
 
 def _names(joined: bytes) -> list[str]:
-    return sorted(map(bytes.decode, joined.split(_AFTER_A_NAME)[:-1]))
+    return sorted(map(bytes.decode, joined.split(_AFTER_A_NAME)[:-1])) if joined else []
 
 
 def _joined(names: Iterable[str]) -> bytes:

@@ -6,7 +6,7 @@ local host, scope, setup_values = ...
 
 local gmatch, next, type = string.gmatch, next, type
 
--- These may lead to the variables in their own run. The files in `io` are tables that nothing checks.
+-- These may lead to the variables in their own run. So may `io`, whose files are never checked.
 local REFLECTION = { _G = true, _ENV = true, io = true }
 -- With one of these, a run may leave a way in for any later run.
 local HOOKS = { getmetatable = true, rawset = true, load = true }

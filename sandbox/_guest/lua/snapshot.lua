@@ -49,8 +49,8 @@ function snapshot.encode(value, room)
 end
 
 -- Returns a function that encodes the variables of one save, one after another. That function
--- returns a status, which is `ok`, `not data` or `no room`. After `ok` come the encoding, the packed
--- set of the variables that it refers to if there are any, and whether it has a named value.
+-- returns a status, which is `ok`, `not data` or `no room`. After `ok` come the encoding, the
+-- packed set of the variables that it refers to if there are any, and whether it has a named value.
 function snapshot.encoder(variables)
   local number, places, owners = 0, {}, {}
   return function(name, room)

@@ -61,7 +61,7 @@ local function write(name, value, room, number, places, owners)
 
   local function extend(shape, key, kind)
     local is_scalar = type(key) == "string" or type(key) == "number"
-    if not is_scalar or shape.length == MOST_FIELDS or shapes_made == MOST_SHAPES then return nil end
+    if not is_scalar or shape.length == MOST_FIELDS or shapes_made == MOST_SHAPES then return end
     shape[kind][key], shapes_made = new_shape(shape, key, kind), shapes_made + 1
     return shape[kind][key]
   end

@@ -8,13 +8,15 @@ from functools import partial
 from typing import Any, NoReturn
 
 from sandbox._guest import hints
+from sandbox._guest.calls import NO_KEYWORDS
 from sandbox._guest.channel import Channel
 from sandbox._guest.python.library import Halted
 from sandbox._wire import bounds
 from sandbox._wire.messages import LAST_CALLS, Answer, Raise, Return
 from sandbox._wire.packing import pack, unpack
-from sandbox._wire.values import Named, to_plain
+from sandbox._wire.values import SCALARS, Named, to_plain
 
+_FEW = 10
 _NOT_AWAITED = tuple(f"a value of type {kind} " for kind in ("coroutine", "Task", "DeferredCall"))
 
 
@@ -79,6 +81,8 @@ def packed_call(
 def _packed(
     dataframes: bool, args: tuple[object, ...], kwargs: dict[str, object]
 ) -> tuple[bytes, bytes]:
+    if not kwargs and len(args) < _FEW and SCALARS.issuperset(map(type, args)):
+        return pack(list(args)), NO_KEYWORDS
     try:
         arguments = to_plain([list(args), kwargs], outer_levels=2, dataframes=dataframes)
     except TypeError as error:

@@ -153,6 +153,7 @@ class PythonInterpreter:
         done = self._compile_and_execute(code.decode(), wants_value=False)
         self._setup_values = SetupValues(self._variables(), self._snapshots)
         self._importer.count = 0
+        self._reach.end_run()
         return done.failure
 
     def check(self, code: bytes) -> list[Failure]:
@@ -198,7 +199,6 @@ class PythonInterpreter:
         """Set the inputs, do the work, and note which variables it has assigned and named."""
         with inputs:
             given = dict(unpack(inputs))
-        self._reach.begin_run()
         self._globals.update(given)
         named = set(given)
         del given  # a snippet can free an input's memory by deleting its variable

@@ -6,52 +6,49 @@ It could do so by reflection, or through a hook that an earlier run has left, su
 
 import gc
 from _thread import _count as count_threads
-from collections.abc import Iterator
 from types import CodeType
 
 from sandbox._guest.python.policy import CompiledSnippet
 
 _REFLECTION = frozenset({"getattr", "f_locals", "f_back", "help"})
-"""These, like any name with two leading underscores, may lead to the variables in their own run."""
+"""These, like any name with a double underscore, may lead to the variables in their own run."""
 _HOOKS = frozenset(
     {"globals", "locals", "vars", "eval", "exec", "setattr", "__setattr__", "__dict__"}
     | {"redirect_stdout", "redirect_stderr", "patch", "update_wrapper", "captureWarnings"}
     | {"addaudithook", "codecs", "signal", "weakref", "gc", "ctypes"}
 )
 """With one of these, or by setting an attribute, a run may leave a way in for any later run."""
-_statistics = gc.get_stats
 
 
 class Reach:
     def __init__(self) -> None:
         self.may_have_hooks = False
         self._names: set[str] | None = None
-        self._collections: object = None
         self._had_threads = False
-
-    def begin_run(self) -> None:
-        self._names, self._collections = None, _statistics()
+        self._collections: dict[str, object] = {}
+        """This is not empty if the garbage collector has run."""
+        gc.callbacks.append(self._collections.__setitem__)
 
     def read(self, snippet: CompiledSnippet) -> None:
         """Note the code that is about to run. A run that calls a function has none."""
         if self.may_have_hooks:
             return
-        names = {*_names_in(snippet.statements), *_names_in(snippet.last)}
+        names: set[str] = set()
+        pending = [snippet.statements, snippet.last]
+        for code in pending:
+            if code:
+                names.update(code.co_names)
+                pending += [constant for constant in code.co_consts if type(constant) is CodeType]
         self.may_have_hooks = snippet.sets_attributes or not _HOOKS.isdisjoint(names)
-        if _REFLECTION.isdisjoint(names) and not any(name.startswith("__") for name in names):
+        if _REFLECTION.isdisjoint(names) and "__" not in " ".join(names):
             self._names = names
 
     def end_run(self) -> set[str] | None:
         """Return the names that the run has used, or `None` if they are not the whole story."""
+        names, self._names = self._names, None
         had_threads, self._had_threads = self._had_threads, count_threads() > 0
         # A collection can run a finalizer, or the `finally` of a generator that was dropped.
-        if self.may_have_hooks or had_threads or self._collections != _statistics():
+        if self._collections:
+            self._collections.clear()
             return None
-        return self._names
-
-
-def _names_in(code: CodeType | None) -> Iterator[str]:
-    pending = [code] if code else []
-    for each in pending:
-        yield from each.co_names
-        pending += [constant for constant in each.co_consts if type(constant) is CodeType]
+        return None if self.may_have_hooks or had_threads else names
