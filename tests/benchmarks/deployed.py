@@ -1,5 +1,6 @@
 """Benchmarks with a store and with workers. The servers run here, and share the same cores."""
 
+import itertools
 import random
 import tempfile
 import time
@@ -54,6 +55,32 @@ async def stored_step():
                 orc = await stack.enter_async_context(Orchestrator(store=url))
                 contenders[name] = timed(partial(turn, orc), per=steps)
             report("A step: one request and one snippet", await race(contenders, rounds=15))
+
+
+@benchmark
+async def stored_step_beside_data():
+    steps = 20
+    snippets = [*[code("n = n + 1")] * (steps - 1), code("finish(n)")]
+
+    async def turn(orc, language, size):
+        lead = agent("Lead", *snippets, language=language)
+        chat = await orc.start(lead, binding_scope="conversation", max_iterations=steps)
+        made = {"lua": f"('a'):rep({size})", "python": f"'a' * {size}"}[language]
+        (await chat.eval(f"n = 0; text = {made}")).unwrap()
+        started = time.perf_counter()
+        same((await chat.call("Go.")).value, steps - 1)
+        seconds = time.perf_counter() - started
+        await chat.stop()
+        return 1000 * seconds / steps
+
+    sizes = {"no data": 0, "0.5 MB": 500_000, "5 MB": 5_000_000, "50 MB, unsaved": 50_000_000}
+    with stores() as urls:
+        for (name, url), language in itertools.product(urls.items(), ("lua", "python")):
+            async with Orchestrator(store=url) as orc:
+                contenders = {n: partial(turn, orc, language, size) for n, size in sizes.items()}
+                samples = await race(contenders, rounds=7)
+            title = f"A step in {language} on {name}, beside a large variable"
+            report(title, samples, times=dict.fromkeys(list(sizes)[1:], 1.5), of="no data")
 
 
 @benchmark

@@ -214,3 +214,40 @@ async def test_lua_records_of_many_shapes_are_restored():
         found = await restored(sessions, session, "rows")
         assert found == [*records, records[0]] and type(found[1]["id"]) is float
         assert await restored(sessions, session, "rows[1] == rows[#rows]")
+
+
+NEARLY_PLAIN = {
+    "a row that is there twice": ("v = [{'a': 1}] * 2", "v[0] is v[1]"),
+    "a list at two depths": ("v = [[], [[]]]; v[1].append(v[0])", "v[1][1] is v[0]"),
+    "a cycle": ("v = {'a': []}; v['a'].append(v)", "v['a'][0] is v"),
+    "a tuple": ("v = [{'a': (1,)}]", "v == [{'a': (1,)}]"),
+    "a tuple as a key": ("v = [{(1,): 2}]", "v == [{(1,): 2}]"),
+    "other keys": ("v = [{1: 0, 2.5: 0, None: 0, b'': 0}]", "[*v[0]] == [1, 2.5, None, b'']"),
+    "wide integers": (
+        "v = [[2**70, '\\ud800', -0.0]]",
+        "repr(v) == repr([[2**70, '\\ud800', -0.0]])",
+    ),
+    "long text, twice": ("v = ['a' * 5000] * 2", "v[0] is v[1]"),
+    "long text of another's": ("v = [1, {'a': 'a' * 5000}]; w = v[1]['a']", "w is v[1]['a']"),
+    "a long key": ("w = 'a' * 5000; v = [{w: 1}]", "[*v[0]][0] is w"),
+    "parts of another's": (
+        "v = [{'a': [1]}, [{}, [2]], {0: [3]}]; w = [v[1][1], v[0]['a'], v[2][0], v[1][0]]",
+        "[*map(id, w)] == [*map(id, [v[1][1], v[0]['a'], v[2][0], v[1][0]])]",
+    ),
+    "many levels": ("v = w = []\nfor _ in range(60): v = [v]", "eval('v' + '[0]' * 60) is w"),
+}
+
+
+@pytest.mark.parametrize(("code", "check"), NEARLY_PLAIN.values(), ids=NEARLY_PLAIN)
+async def test_python_data_that_is_nearly_plain_is_restored_exactly(code, check):
+    async with Sessions("python") as sessions:
+        session = sessions.new()
+        await run_each(session, code)
+        assert await restored(sessions, session, check) is True
+
+
+async def test_a_key_of_a_subclass_of_str_is_not_saved_as_text():
+    async with Sessions("python") as sessions:
+        session = sessions.new()
+        await run_each(session, "rows = [{'a': 1}, {type('Key', (str,), {})('a'): 1}]")
+        assert session.variables.unsaved == ["rows"]

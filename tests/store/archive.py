@@ -89,6 +89,20 @@ class PythonKeeper(Agent):
     config = Config(language="python", binding_scope="conversation")
 
 
+class RowKeeper(Agent):
+    """Has a large variable, and a small one that refers into it."""
+
+    config = Config(binding_scope="conversation")
+
+
+ROWS = {
+    "lua": "rows = {} for i = 1, 500 do rows[i] = {id = i, half = i / 2, tags = {'t' .. i}} end\n"
+    "tags = {[true] = rows[7].tags, first = {id = 0}}",
+    "python": "rows = [{'id': i, 'half': i / 2, 'tags': [f't{i}']} for i in range(1, 501)]\n"
+    "tags = {True: rows[6]['tags'], 'first': {'id': 0}}",
+}
+
+
 class Holder(Agent):
     """Is given inputs and files."""
 
@@ -146,6 +160,8 @@ async def fill(store, temporal):
         (await orc.eval(PythonKeeper, script)).unwrap()
         given = {"inputs": {"n": 7, "text": "x" * 1000}, "files": {"a.txt": b"given"}}
         await (await orc.start(Holder, **given)).stop()
+        for language, script in ROWS.items():
+            (await orc.eval(RowKeeper, script, language=language)).unwrap()
         for language, script in PAUSING.items():
             assert (await orc.eval(Manager, script, language=language)).pending
         with workers_on(temporal, store, "served", file=__file__):

@@ -92,6 +92,25 @@ async def test_python_variables(old):
     assert found == [repr(eval(archive.PYTHON_DATA, names)), True, 1]
 
 
+@pytest.mark.parametrize("old", format.VERSIONS[1:], indirect=True)
+async def test_large_variables(old):
+    scripts = {
+        "lua": "return {rows, tags[true] == rows[7].tags, tags.first}",
+        "python": "rows, tags[True] is rows[6]['tags'], tags['first']",
+    }
+    rows = [{"id": i, "half": i / 2, "tags": [f"t{i}"]} for i in range(1, 501)]
+    stored = sql(
+        old,
+        "SELECT conversation, language FROM orchestrator_variables WHERE conversation IN "
+        "(SELECT conversation FROM orchestrator_attachments WHERE kind = 'part')",
+    )
+    assert sorted(language for _, language in stored) == list(scripts)
+    async with Orchestrator(store=old) as orc:
+        for id, language in stored:
+            chat = await orc.resume(archive.RowKeeper, id, language=language)
+            assert (await chat.eval(scripts[language])).unwrap() == [rows, True, {"id": 0}]
+
+
 async def test_an_interrupted_turn(old):
     model = ScriptedModel("Sorry.", repeat=True)
     async with Orchestrator(store=old) as orc:

@@ -3,8 +3,8 @@
 An encoding is a list of `[name, tree]` pairs. The tree of a scalar is the scalar itself. The tree
 of any other value is `[kind, *parts]`, and `[n]` refers back to the nth such value in the encoding.
 `[n, name]` does the same for the encoding of an earlier variable. A DataFrame, a Series or an array
-is `["dataframe", key]`, and its bytes are kept apart. A whole variable may be `["pickle", bytes]`,
-and its values are then numbered as in the pickle's memo.
+is `["dataframe", key]`, and its bytes are kept apart. A whole variable may be `["plain", value]`,
+and the values in it are then numbered as `plain_data.objects_in` lists them.
 
 Only known types are saved, and not their subclasses, so that saving runs none of a snippet's code.
 Snapshots are stored and read by later versions, so every kind must stay readable.
@@ -14,23 +14,24 @@ import importlib
 import sys
 import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from fractions import Fraction
 from functools import partial
+from itertools import chain
 from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
-from sandbox._guest.python import pickles
+from sandbox._guest.python.plain_data import objects_in
 from sandbox._guest.snapshots import Encodings
 from sandbox._wire.packing import unpack
 
 BY_NAME = "name"
 DATAFRAME = "dataframe"
-PICKLE = "pickle"
+PLAIN = "plain"
 
 
 class Kind(NamedTuple):
@@ -114,8 +115,6 @@ class Snapshots:
         self.kinds = _KINDS | _numpy_kinds() | {kind: Kind(_items, kind) for kind in tuples}
         self.dataframe_types = _dataframe_types() if dataframes else frozenset()
         self.names: dict[int, str] = {}
-        self.has_named_data = False
-        """Whether a name may be that of a list or the like, which looks like any other."""
         self._named: dict[str, object] = {}
         self._joins = {kind.__name__: how.join for kind, how in self.kinds.items()}
         for factory in FACTORIES:
@@ -132,20 +131,22 @@ class Snapshots:
     def add_alias(self, name: str, value: object) -> None:
         """Do as `add_name` does, but let an object that has a name already keep it."""
         self.names.setdefault(id(value), name)
-        self.has_named_data = True
         self._named[name] = value
 
     def restore(
         self, encodings: Encodings, load_dataframe: Callable[[str], Any]
     ) -> dict[str, object]:
         seen: list[Any] = []
-        seen_in: dict[str, Sequence[Any] | Mapping[int, Any]] = {}
+        seen_in: dict[str, list[Any]] = {}
+        variables: dict[str, object] = {}
 
         def build(tree: Any) -> Any:
             if type(tree) is not list:
                 return tree
             kind, *parts = tree
             if isinstance(kind, int):
+                if parts and parts[0] not in seen_in:
+                    seen_in[parts[0]] = [*chain(*objects_in(variables[parts[0]]))]
                 return (seen_in[parts[0]] if parts else seen)[kind]
             if kind == BY_NAME:
                 # A stored snapshot may name a host function that no longer exists.
@@ -167,12 +168,11 @@ class Snapshots:
                 seen[index] = self._joins.get(kind, itemgetter(0))(parts)
             return seen[index]
 
-        variables = {}
         for encoding in encodings:
             seen = []
             for name, tree in unpack(encoding):
-                if type(tree) is list and tree[0] == PICKLE:
-                    variables[name], seen_in[name] = pickles.load(tree[1])
+                if type(tree) is list and tree[0] == PLAIN:
+                    variables[name] = tree[1]
                 else:
                     variables[name], seen_in[name] = build(tree), seen
         return variables
