@@ -6,6 +6,7 @@ is opaque, as a function is, the run may have reached any variable, and all of t
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Set
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -40,7 +41,8 @@ class _Encoded:
     """Whether a variable is in `lost` because there was no room for it."""
 
 
-def _encode_each(names: Iterable[str], encode: Encode, room: int) -> _Encoded:
+def _encode_each(names: Iterable[str], encode: Encode, room: int, must_fit: bool) -> _Encoded:
+    """With `must_fit`, it raises `NoRoom` as soon as a variable does not."""
     encoded = _Encoded()
     for name in names:
         try:
@@ -49,6 +51,8 @@ def _encode_each(names: Iterable[str], encode: Encode, room: int) -> _Encoded:
         except NotData:
             encoded.lost.append(name)
         except NoRoom:
+            if must_fit:
+                raise
             encoded.lost.append(name)
             encoded.overflowed = True
     return encoded
@@ -136,19 +140,18 @@ class Saver:
         if len(self._snapshot_on_host or b"") > _SNAPSHOT_IN_A_REPLY:
             return None
         try:
-            encoded = self._encode(_ENCODED_BEFORE_A_REPLY, 0)
+            return self._commit(self._encode(_ENCODED_BEFORE_A_REPLY, 0, must_fit=True))
         except NoRoom:
             return None
-        return None if encoded.overflowed or self._has_made_room(encoded) else self._commit(encoded)
 
     def save(self, room_for_dataframes: int) -> Saved:
-        encoded = self._encode(bounds.SNAPSHOT_SIZE, room_for_dataframes)
-        # If the variables compete for room, those that were defined first get it.
-        if self._reached is not None and (encoded.overflowed or self._has_made_room(encoded)):
-            del encoded
-            self._reached = None
-            return self.save(room_for_dataframes)
-        return self._commit(encoded)
+        rooms = bounds.SNAPSHOT_SIZE, room_for_dataframes
+        if self._reached is not None:
+            with suppress(NoRoom):
+                return self._commit(self._encode(*rooms, must_fit=True))
+        # If the variables compete for room, the order of them all decides which of them get it.
+        self._reached = None
+        return self._commit(self._encode(*rooms, must_fit=False))
 
     def restore(self, message: Open) -> None:
         encodings = encodings_in(message.snapshot, message.parts)
@@ -170,7 +173,8 @@ class Saver:
     def _equals(self, message: Compare) -> bool:
         room, lost = bounds.SNAPSHOT_SIZE, set(message.lost)
         names, encode = self._interpreter.begin_save(None, room, self._dataframes)
-        kept = _encode_each((name for name in names if name not in lost), encode, room).kept
+        compared = (name for name in names if name not in lost)
+        kept = _encode_each(compared, encode, room, must_fit=False).kept
         if pack_snapshot(item_for(each.data) for each in kept.values()) == message.snapshot:
             return True
         names = list(kept)
@@ -183,19 +187,17 @@ class Saver:
         self._on_host = Saved(None, [], [], dict.fromkeys(message.parts))
         message.parts = {}  # this frees the memory of the host's message
 
-    def _encode(self, room: int, room_for_dataframes: int) -> _Encoded:
+    def _encode(self, room: int, room_for_dataframes: int, must_fit: bool) -> _Encoded:
+        """Encode the variables that have been reached."""
         reached = self._reached
-        if reached is not None:
-            room = min(room, bounds.SNAPSHOT_SIZE - self._contents.size_without(reached))
+        others = 0 if reached is None else self._contents.size_without(reached)
+        room = min(room, bounds.SNAPSHOT_SIZE - others)
         self._dataframes.begin(room_for_dataframes, keeps_earlier=reached is not None)
-        return _encode_each(*self._interpreter.begin_save(reached, room, self._dataframes), room)
-
-    def _has_made_room(self, encoded: _Encoded) -> bool:
-        """Say whether a variable that was not reached, and that had found no room, may fit now."""
-        contents = self._contents
-        if self._reached is None or not contents.size_at_overflow:
-            return False
-        return contents.size_without(self._reached) + encoded.size < contents.size_at_overflow
+        names, encode = self._interpreter.begin_save(reached, room, self._dataframes)
+        encoded = _encode_each(names, encode, room, must_fit)
+        if reached is not None and others + encoded.size < self._contents.size_at_overflow:
+            raise NoRoom  # a variable that had found no room may fit now, so all are needed
+        return encoded
 
     def _commit(self, encoded: _Encoded) -> Saved:
         """Return the message for a save. From here on, the host is taken to have received it."""

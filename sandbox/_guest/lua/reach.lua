@@ -7,9 +7,9 @@ local host, scope, setup_values = ...
 local gmatch, next, type = string.gmatch, next, type
 
 -- These may lead to the variables in their own run. So may `io`, whose files are never checked.
-local REFLECTION = { _G = true, _ENV = true, io = true }
+local REFLECTION = { _G = true, _ENV = true, load = true, io = true }
 -- With one of these, a run may leave a way in for any later run.
-local HOOKS = { getmetatable = true, rawset = true, load = true }
+local HOOKS = { getmetatable = true, rawset = true }
 local reach = { may_have_hooks = false }
 local is_library_intact = true
 
@@ -22,8 +22,8 @@ function reach.named_in(code, variables, named)
   local is_known = is_library_intact and not host.has_finalizers
   local names_library = false
   for word in gmatch(code, "[A-Za-z_][A-Za-z0-9_]*") do
-    if variables[word] ~= nil then named[word] = true
-    elseif HOOKS[word] then reach.may_have_hooks = true
+    if variables[word] ~= nil then named[word] = true end
+    if HOOKS[word] then reach.may_have_hooks = true
     elseif REFLECTION[word] then is_known = false
     elseif type(scope.provided(word)) == "table" then names_library = true end
   end
