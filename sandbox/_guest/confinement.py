@@ -28,6 +28,7 @@ _PR_SET_PDEATHSIG = 1
 _PR_SET_NO_NEW_PRIVS = 38
 _PR_SET_PTRACER = 0x59616D61
 _CAPABILITY_VERSION_3 = 0x20080522
+_SPARE_NAME = b"sandbox-spare"
 _LOWEST_PRIORITY = 19
 _MAPPED_BY_PACKAGES = 1024 * MB
 _STACK_AND_RELOCATIONS = 32 * MB
@@ -45,7 +46,9 @@ class Allowance(NamedTuple):
 
 class Confinement:
     def __init__(self, config: GuestConfig) -> None:
-        self._name = f"sandbox-{config.language}".encode()
+        self._guest_name = f"sandbox-{config.language}".encode()
+        self._name_in_use = _SPARE_NAME
+        """The fork server keeps its name when it rehearses a guest's work."""
         self._server = os.getpid()
         self._filter: seccomp.Filter | None = None
         self._supervision: seccomp.Filter | None = None
@@ -55,7 +58,7 @@ class Confinement:
         _make_room_for_the_socket()
         if not _LINUX:
             return
-        libc.prctl(seccomp.PR_SET_NAME, b"sandbox-spare")
+        libc.prctl(seccomp.PR_SET_NAME, _SPARE_NAME)
         pages = Path("/proc/self/statm").read_bytes().split()
         self._address_space = int(pages[0]) * resource.getpagesize() + output.SHARED_SIZE
         self._data = int(pages[5]) * resource.getpagesize()
@@ -101,6 +104,7 @@ class Confinement:
             os._exit(0)
 
     def enter(self, allowance: Allowance) -> None:
+        self._name_in_use = self._guest_name
         if allowance.folder is None:
             self._detach()
         else:
@@ -173,7 +177,7 @@ class Confinement:
     def mark_in_use(self) -> None:
         """Rename the process, so that `ps` distinguishes a guest that is in use from a spare."""
         if _LINUX:
-            libc.prctl(seccomp.PR_SET_NAME, self._name)
+            libc.prctl(seccomp.PR_SET_NAME, self._name_in_use)
 
     @staticmethod
     def explain(error: Exception) -> str:

@@ -4,7 +4,6 @@ It never sees a snippet or a value, so no guest can find another's data in inher
 """
 
 import gc
-import importlib
 import os
 import signal
 import socket
@@ -17,16 +16,14 @@ import msgspec
 from sandbox._guest import environment
 from sandbox._guest.channel import Channel
 from sandbox._guest.confinement import Allowance, Confinement
+from sandbox._guest.fork_hooks import import_without_fork_hooks
 from sandbox._guest.guest import Guest, Interpreter
 from sandbox._wire.messages import FORK_REQUEST, GuestConfig, Unavailable, frame
 from sandbox._wire.shortages import is_shortage
 from sandbox._wire.text import sendable
 
-_WARM_UP_RUNS = 20
-
 
 def serve(control_fd: int, config_json: str) -> NoReturn:
-    gc.disable()  # nearly everything loaded here stays in use, so collecting would waste time
     # The descriptor has the number that it had in the host, and a guest closes only the low ones.
     control = socket.socket(fileno=os.dup(control_fd))
     os.close(control_fd)
@@ -60,15 +57,13 @@ def serve(control_fd: int, config_json: str) -> NoReturn:
 
 
 def _load(config: GuestConfig) -> Guest:
-    _import_without_fork_hooks("threading", "random")
     if config.language == "python":
         _import_asyncio(with_tls=bool(config.imports))
     channel = Channel()
     with environment.loading(config):
         interpreter = _interpreter_for(config, channel)
     guest = Guest(interpreter, channel, Confinement(config))
-    for _ in range(_WARM_UP_RUNS):
-        guest.warm_up()
+    guest.rehearse()
     return guest
 
 
@@ -90,22 +85,9 @@ def _import_asyncio(with_tls: bool) -> None:
     hides_ssl = not with_tls and "ssl" not in sys.modules
     if hides_ssl:
         sys.modules["ssl"] = None  # type: ignore[assignment]
-    _import_without_fork_hooks("asyncio", "concurrent.futures.thread")
+    import_without_fork_hooks("asyncio", "concurrent.futures.thread")
     if hides_ssl:
         del sys.modules["ssl"]
-
-
-def _import_without_fork_hooks(*modules: str) -> None:
-    """Import modules without letting them register hooks that run at a fork.
-
-    Their hooks would make every guest copy a hundred pages, and are not needed: the server has no
-    other thread to clean up after, and each interpreter reseeds its own random numbers.
-    """
-    register = os.register_at_fork
-    os.register_at_fork = lambda **hooks: None
-    for name in modules:
-        importlib.import_module(name)
-    os.register_at_fork = register
 
 
 def _fork(

@@ -1,8 +1,10 @@
 """A guest's main loop: it confines itself, and then runs snippets until it is killed."""
 
+import itertools
 import mmap
 import os
-from collections.abc import Collection, Mapping, Sequence
+import socket
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from msgspec import Raw
@@ -37,6 +39,7 @@ from sandbox._wire.packing import pack
 from sandbox._wire.shortages import is_shortage
 
 _INLINE_SNAPSHOT_SIZE = 2 * bounds.KB
+_REHEARSALS = 20
 _SMALL_READ = 400
 """Python can allocate this many bytes from memory that it already has."""
 # This reply is encoded ahead of time, because there may be no memory left when it is needed.
@@ -99,12 +102,25 @@ class Guest:
         self._dataframes = SavedDataFrames()
         self._interface: Interface | None = None
 
-    def warm_up(self) -> None:
-        """Run a trivial snippet and discard the reply, to make the first real run faster.
+    def rehearse(self) -> None:
+        """In the fork server, go through a guest's first exchange, with this process as its host.
 
-        In the fork server, this lets Python finish specializing the bytecode before guests share
-        it. In a spare guest, it triggers the page faults of a first run ahead of time.
+        Python writes to its bytecode and caches during the first few runs of any code. If that is
+        left to the guests, each of them has to copy the pages that hold those.
         """
+        requests = [Open(Interface(), b""), Run(b"1 + 1", Raw(pack([])), reseed=True)]
+        host, guest = socket.socketpair()
+        with host, guest:
+            os.dup2(guest.fileno(), SOCKET_FD)
+            for _ in range(_REHEARSALS):
+                host.sendall(b"".join(map(frame, requests)))
+                self._greet()
+                self._serve_messages(range(len(requests)))
+                host.recv(bounds.KB)
+            os.close(SOCKET_FD)
+
+    def _warm_up(self) -> None:
+        """In a spare guest, trigger the page faults of a first run ahead of time."""
         request = decode(frame(Run(b"1 + 1", Raw(pack([]))))[LENGTH.size :])
         assert isinstance(request, Run)
         frame(self._answer(request))
@@ -127,12 +143,18 @@ class Guest:
             return
         self._channel.connected = True
         self._interpreter.after_fork()
+        self._greet()
+        if spare:
+            self._warm_up()
+        self._serve_messages(itertools.count())
+
+    def _greet(self) -> None:
         self._reseed(True)
         self._channel.send(Ready(os.getpid()))
-        if spare:
-            self.warm_up()
+
+    def _serve_messages(self, turns: Iterable[int]) -> None:
         try:
-            while True:
+            for _ in turns:
                 message = self._channel.receive()
                 if isinstance(message, Run):
                     self._channel.send(self._answer(message))
