@@ -7,7 +7,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from sandbox._guest import libc
@@ -39,6 +39,12 @@ _VARIABLES_FOR_PACKAGES = {
 _M_ARENA_MAX = -8
 _THREAD_STACK = 2 * MB
 _BLAS_MODULES = {"numpy": "numpy.linalg", "scipy": "scipy.linalg"}
+_LOADED_AT_FIRST_USE = {
+    ("matplotlib",): "matplotlib.backends.backend_agg",
+    ("pandas", "matplotlib"): "pandas.plotting._matplotlib",
+    ("pandas", "pyarrow"): "pyarrow.pandas_compat",
+}
+"""Modules that nearly every guest with these packages would otherwise have to load for itself."""
 _folders: list[str] = []
 
 
@@ -97,7 +103,13 @@ def _keep_threads_small() -> None:
 def _finish_loading_packages() -> None:
     if "matplotlib" in sys.modules:
         # This lists the machine's fonts, which takes a process and can take seconds.
-        importlib.import_module("matplotlib.pyplot")
+        pyplot = importlib.import_module("matplotlib.pyplot")
+        # The first axes fill many caches. Nothing is drawn, because that would leave fonts open.
+        pyplot.Figure().subplots()
+    for packages, module in _LOADED_AT_FIRST_USE.items():
+        if sys.modules.keys() >= set(packages):
+            with suppress(ImportError):  # another version may not have it
+                importlib.import_module(module)
     # Each copy of OpenBLAS reserves a large buffer at its first use, and exits if it cannot.
     for package, module in _BLAS_MODULES.items():
         if package in sys.modules:
