@@ -63,6 +63,7 @@ def _load(config: GuestConfig) -> Guest:
     with environment.loading(config):
         interpreter = _interpreter_for(config, channel)
     guest = Guest(interpreter, channel, Confinement(config))
+    gc.freeze()  # a run turns the collector on, and it would go through all that has been loaded
     guest.rehearse()
     return guest
 

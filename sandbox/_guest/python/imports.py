@@ -14,11 +14,6 @@ from sandbox._guest.python.library import check_attribute
 from sandbox._guest.python.policy import Refusal
 from sandbox._wire.messages import Interface
 
-_OFTEN_FORGOTTEN = (
-    *standard_modules.PRELOADED,
-    *("argparse", "doctest", "glob", "inspect", "logging", "os", "pathlib", "pickle", "shutil"),
-    *("sqlite3", "sys", "tempfile", "timeit", "traceback", "unittest", "zipfile"),
-)
 _OFTEN_FROM = (
     *("collections", "dataclasses", "itertools", "functools", "typing", "math", "datetime"),
     "pathlib",
@@ -88,12 +83,14 @@ class Importer:
             name, level = importlib.util.resolve_name("." * level + name, package), 0
         self.check(name, fromlist or (), level)
         module = __import__(name, fromlist=fromlist or ())
+        if implied := standard_modules.IMPLIED.get(name.partition(".")[0]):
+            __import__(implied)
         self._after_import()
         return self._substitutes.get(name if fromlist else name.partition(".")[0], module)
 
     def statement_for(self, name: str) -> str | None:
         """Return the import statement that defines `name`, if it is a commonly forgotten one."""
-        if name in _OFTEN_FORGOTTEN or name in self._allowed or name in self.host_modules:
+        if name in standard_modules.COMMON or name in self._allowed or name in self.host_modules:
             return f"import {name}"
         modules = (module for module in _OFTEN_FROM if _exports(sys.modules[module], name))
         return next((f"from {module} import {name}" for module in modules), None)

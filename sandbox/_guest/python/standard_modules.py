@@ -2,6 +2,7 @@
 
 import importlib
 import io
+import os
 import sys
 import zoneinfo
 from contextlib import suppress
@@ -9,19 +10,30 @@ from pathlib import Path
 
 import tzdata
 
-PRELOADED = (
+from sandbox._wire.bounds import KB
+from sandbox._wire.folders import opened_folder
+
+_PRELOADED = (
     *("__future__", "abc", "array", "ast", "base64", "binascii", "bisect", "calendar", "cmath"),
-    *("codecs", "collections", "collections.abc", "colorsys", "contextlib", "copy", "csv"),
+    *("codecs", "collections", "collections.abc", "contextlib", "copy", "csv"),
     *("dataclasses", "datetime", "decimal", "difflib", "enum", "fnmatch", "fractions"),
-    *("functools", "graphlib", "hashlib", "heapq", "hmac", "html", "html.entities", "html.parser"),
+    *("functools", "hashlib", "heapq"),
     *("io", "ipaddress", "itertools", "json", "keyword", "math", "numbers", "operator", "pprint"),
-    *("queue", "random", "re", "reprlib", "secrets", "shlex", "statistics", "string", "struct"),
-    *("textwrap", "time", "tomllib", "types", "typing", "unicodedata", "urllib.parse", "uuid"),
-    *("configparser", "email.utils", "gzip", "json.decoder", "json.encoder"),
-    *("asyncio", "concurrent.futures"),
-    *("warnings", "weakref", "xml.etree.ElementTree", "zlib", "zoneinfo"),
+    *("queue", "random", "re", "reprlib", "statistics", "string", "struct"),
+    *("textwrap", "time", "types", "typing", "unicodedata", "urllib.parse", "uuid"),
+    *("json.decoder", "json.encoder", "asyncio", "concurrent.futures"),
+    *("warnings", "weakref", "zlib", "zoneinfo"),
 )
 """The fork server loads these, so that importing one takes a guest no time."""
+COMMON = (
+    *_PRELOADED,
+    *("argparse", "colorsys", "configparser", "doctest", "glob", "graphlib", "gzip", "hmac"),
+    *("html", "inspect", "logging", "os", "pathlib", "pickle", "secrets", "shlex", "shutil"),
+    *("sqlite3", "sys", "tempfile", "timeit", "tomllib", "traceback", "unittest", "zipfile"),
+)
+"""A snippet that uses one of these names without defining it has probably forgotten an import."""
+IMPLIED = {"email": "email.utils", "html": "html.parser", "xml": "xml.etree.ElementTree"}
+"""The part of each package that a snippet can use once it has imported the package itself."""
 
 # The host can hand a guest only modules that are written in Python. These are the native ones that
 # such modules need, in some version of Python.
@@ -29,10 +41,12 @@ _NATIVE = (
     *("_bz2", "_contextvars", "_lsprof", "_lzma", "_pickle", "_posixsubprocess", "_socket"),
     *("_sqlite3", "_zstd", "_math_integer", "audioop", "fcntl", "pyexpat", "select", "termios"),
     *("_multibytecodec", "_codecs_cn", "_codecs_hk", "_codecs_iso2022", "_codecs_jp"),
-    *("_codecs_kr", "_codecs_tw"),
+    *("_codecs_kr", "_codecs_tw", "_elementtree", "_hmac"),
 )
 # Functions that snippets often call import these when they are first used.
 _LOADED_LATE = ("_strptime", "copyreg", "encodings.ascii", "encodings.latin_1", "locale")
+_LARGEST_ZONE = 64 * KB
+"""The largest file of a time zone has about 4 kB."""
 
 _REFUSED = {
     "There is no network.": (
@@ -72,7 +86,7 @@ def preload() -> None:
     # From Python 3.15 on, `lazy import` would put off loading a module until after the fork.
     set_lazy_filter = getattr(sys, "set_lazy_imports_filter", lambda _: None)
     set_lazy_filter(lambda *_: False)
-    for name in PRELOADED:
+    for name in _PRELOADED:
         importlib.import_module(name)
     for name in (*_NATIVE, *_LOADED_LATE):
         with suppress(ImportError):  # some exist only in other versions, or on other platforms
@@ -85,10 +99,8 @@ def _preload_time_zones() -> None:
     """Load every time zone and make zoneinfo read them from memory, as a guest has no files."""
     package = Path(tzdata.__file__).parent
     names = (package / "zones").read_text().split()
-    zones = {}
-    for name in names:
-        with io.FileIO(f"{package}/zoneinfo/{name}") as file:
-            zones[name] = file.readall()
+    with opened_folder(str((package / "zoneinfo").resolve())) as folder:
+        zones = {name: _read_zone(name, folder) for name in names}
 
     def load(key: str) -> io.BytesIO:
         if key not in zones:
@@ -98,3 +110,12 @@ def _preload_time_zones() -> None:
     zoneinfo.reset_tzpath(())
     vars(sys.modules["zoneinfo._common"])["load_tzdata"] = load
     vars(zoneinfo)["available_timezones"] = lambda: set(zones)
+
+
+def _read_zone(name: str, folder: int) -> bytes:
+    """There are hundreds of them, and a file object would make twice as many system calls."""
+    file = os.open(name, os.O_RDONLY, dir_fd=folder)
+    try:
+        return os.read(file, _LARGEST_ZONE)
+    finally:
+        os.close(file)
