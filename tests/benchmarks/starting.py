@@ -52,7 +52,7 @@ async def open_200():
 
     contenders = {n: partial(with_200_open, n, each) for n in ("monty", *LANGUAGES)}
     samples = await race(contenders, rounds=7)
-    report("Open and run, 200 at once", samples, times=dict.fromkeys(LANGUAGES, 1.5), of="monty")
+    report("Open and run, 200 at once", samples, times={"lua": 1.5, "python": 1.3}, of="monty")
 
 
 @benchmark
@@ -81,3 +81,39 @@ async def cold_start():
 
     samples = await race({n: timed(partial(launch, c)) for n, c in commands.items()}, rounds=11)
     report("A new interpreter, to its exit", samples, at_most=dict.fromkeys(commands, 500))
+    languages = {name: samples[name] for name in LANGUAGES}
+    report("The same, Python against Lua", languages, times={"python": 1.15}, of="lua")
+
+
+IMPORTS = "import io, pandas as pd, matplotlib.pyplot as plt"
+PLOT = f"""{IMPORTS}
+totals = pd.DataFrame({{"shop": list("abab"), "sales": [1, 2, 3, 4]}}).groupby("shop").sales.sum()
+figure, axes = plt.subplots()
+bars = axes.bar(totals.index, totals)
+"""
+HEIGHTS = "[int(bar.get_height()) for bar in bars]"
+
+
+@benchmark
+async def further_sandbox_with_packages():
+    async def interpreter():
+        subprocess.run([sys.executable, "-c", IMPORTS], check=True)
+
+    async def first_result(code):
+        await anyio.sleep(0.1)  # the last sandbox's processes are still exiting
+        started = time.perf_counter()
+        async with Sandbox("python", allow_imports=["pandas", "matplotlib"]) as box:
+            same(await value_of(box, code + HEIGHTS), [4, 6])
+            return 1000 * (time.perf_counter() - started)
+
+    plots = {
+        "group and plot": partial(first_result, PLOT),
+        "the same, and draw a PNG": partial(first_result, PLOT + "figure.savefig(io.BytesIO())\n"),
+    }
+    samples = await race({"a new interpreter": timed(interpreter), **plots}, rounds=9)
+    report(
+        "A further sandbox with pandas and matplotlib, to its first result",
+        samples,
+        times=dict.fromkeys(plots, 0.05),
+        of="a new interpreter",
+    )
