@@ -41,11 +41,13 @@ class MemoryAccount:
             self._limited = (self, *self._limited)
             self._yielding: dict[MemoryAccount, weakref.WeakMethod[Callable[[], None]]] = {}
             """The accounts below this one that let go of their bytes when they are asked to."""
+            self._yieldable = 0
+            """The bytes that those hold. A large tree has too many of them to add up each time."""
 
     @property
     def room(self) -> float:
         """How many more bytes fit under every limit. It is `math.inf` if there is no limit."""
-        return min((each._room() + each._yieldable() for each in self._limited), default=math.inf)
+        return min((each._room() + each._yieldable for each in self._limited), default=math.inf)
 
     def take(self, size: int) -> None:
         """Count some more bytes.
@@ -63,7 +65,7 @@ class MemoryAccount:
         self._count(size)
 
     def _make_room(self, size: float) -> bool:
-        if size > self._room() + self._yieldable():
+        if size > self._room() + self._yieldable:
             return False
         for holder in sorted(self._yielding, key=lambda account: -account._own):
             if size <= self._room():
@@ -73,9 +75,6 @@ class MemoryAccount:
             else:
                 holder.give_back()
         return size <= self._room()
-
-    def _yieldable(self) -> int:
-        return sum(account._own for account in self._yielding)
 
     def _count(self, size: int) -> None:
         self._own += size
@@ -135,10 +134,14 @@ class YieldingAccount(MemoryAccount):
         for account in self._limited:
             if size > account._room() - _KEPT_FOR_SMALL_AMOUNTS * (account.limit or 0):
                 return False
-        for account in self._limited:
-            account._yielding[self] = self._give_way
         self._count(size)
         return True
+
+    def _count(self, size: int) -> None:
+        super()._count(size)
+        for account in self._limited:
+            account._yielding[self] = self._give_way
+            account._yieldable += size
 
     def give_back(self) -> None:
         super().give_back()
