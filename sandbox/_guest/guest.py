@@ -1,10 +1,9 @@
 """A guest's main loop: it confines itself, and then runs snippets until it is killed."""
 
-import itertools
 import mmap
 import os
 import socket
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from msgspec import Raw
@@ -115,7 +114,8 @@ class Guest:
             for _ in range(_REHEARSALS):
                 host.sendall(b"".join(map(frame, requests)))
                 self._greet()
-                self._serve_messages(range(len(requests)))
+                for _ in requests:
+                    self._serve_next_message()
                 host.recv(bounds.KB)
             os.close(SOCKET_FD)
 
@@ -146,35 +146,35 @@ class Guest:
         self._greet()
         if spare:
             self._warm_up()
-        self._serve_messages(itertools.count())
-
-    def _greet(self) -> None:
-        self._reseed(True)
-        self._channel.send(Ready(os.getpid()))
-
-    def _serve_messages(self, turns: Iterable[int]) -> None:
         try:
-            for _ in turns:
-                message = self._channel.receive()
-                if isinstance(message, Run):
-                    self._channel.send(self._answer(message))
-                elif isinstance(message, Save):
-                    room = message.room_for_dataframes
-                    self._channel.send(self._saved(self._save(bounds.SNAPSHOT_SIZE, room)))
-                elif isinstance(message, CheckCode):
-                    self._check(message)
-                elif isinstance(message, Open):
-                    self._open(message)
-                elif isinstance(message, Compare):
-                    self._channel.send(Compared(self._compare(message)))
-                elif isinstance(message, CheckState):
-                    self._channel.send(StateChecked(self._interpreter.is_pristine()))
+            while True:
+                self._serve_next_message()
         except MemoryError:
             plain_write(SOCKET_FD, _OUT_OF_MEMORY)
             # The host can measure only a live process, so this one waits to be killed.
             # The host may still be sending a large message, which has to be read to its end.
             while plain_read(SOCKET_FD, _SMALL_READ):
                 pass
+
+    def _greet(self) -> None:
+        self._reseed(True)
+        self._channel.send(Ready(os.getpid()))
+
+    def _serve_next_message(self) -> None:
+        message = self._channel.receive()
+        if isinstance(message, Run):
+            self._channel.send(self._answer(message))
+        elif isinstance(message, Save):
+            room = message.room_for_dataframes
+            self._channel.send(self._saved(self._save(bounds.SNAPSHOT_SIZE, room)))
+        elif isinstance(message, CheckCode):
+            self._check(message)
+        elif isinstance(message, Open):
+            self._open(message)
+        elif isinstance(message, Compare):
+            self._channel.send(Compared(self._compare(message)))
+        elif isinstance(message, CheckState):
+            self._channel.send(StateChecked(self._interpreter.is_pristine()))
 
     def _open(self, message: Open) -> None:
         self._confinement.mark_in_use()

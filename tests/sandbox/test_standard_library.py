@@ -188,6 +188,30 @@ async def test_a_module_is_loaded_only_by_the_sandbox_that_imports_it(python):
         assert (await other.run(code)).value == []
 
 
+@pytest.mark.parametrize(
+    ("code", "value"),
+    [
+        ("import email; email.utils.parseaddr('Ada <ada@example.com>')[0]", "Ada"),
+        ("import html; html.parser.HTMLParser.__name__", "HTMLParser"),
+        ("import xml; xml.etree.ElementTree.fromstring('<a>text</a>').text", "text"),
+        ("import urllib; urllib.parse.quote('a b')", "a%20b"),
+    ],
+)
+async def test_importing_a_package_is_enough_to_use_its_best_known_part(python, code, value):
+    assert (await python.run(code)).value == value
+
+
+async def test_every_time_zone_can_be_used(python):
+    code = """
+from datetime import datetime
+from zoneinfo import ZoneInfo, available_timezones
+{name: datetime(2060, 7, 1, tzinfo=ZoneInfo(name)).strftime("%z") for name in available_timezones()}
+"""
+    offsets = (await python.run(code)).value
+    assert len(offsets) > 500
+    assert (offsets["Asia/Kolkata"], offsets["Europe/London"]) == ("+0530", "+0100")
+
+
 async def test_importing_a_module_opens_no_file_in_the_guest():
     await no_guests()
     async with Sandbox("python") as box:
