@@ -38,7 +38,7 @@ from sandbox._wire.packing import pack
 from sandbox._wire.shortages import is_shortage
 
 _INLINE_SNAPSHOT_SIZE = 2 * bounds.KB
-_REHEARSALS = 20
+_REHEARSALS = 12
 _SMALL_READ = 400
 """Python can allocate this many bytes from memory that it already has."""
 # This reply is encoded ahead of time, because there may be no memory left when it is needed.

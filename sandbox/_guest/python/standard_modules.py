@@ -14,15 +14,13 @@ from sandbox._wire.bounds import KB
 from sandbox._wire.folders import opened_folder
 
 _PRELOADED = (
-    *("__future__", "abc", "array", "ast", "base64", "binascii", "bisect", "calendar", "cmath"),
-    *("codecs", "collections", "collections.abc", "contextlib", "copy", "csv"),
-    *("dataclasses", "datetime", "decimal", "difflib", "enum", "fnmatch", "fractions"),
-    *("functools", "hashlib", "heapq"),
-    *("io", "ipaddress", "itertools", "json", "keyword", "math", "numbers", "operator", "pprint"),
-    *("queue", "random", "re", "reprlib", "statistics", "string", "struct"),
-    *("textwrap", "time", "types", "typing", "unicodedata", "urllib.parse", "uuid"),
-    *("json.decoder", "json.encoder", "asyncio", "concurrent.futures"),
-    *("warnings", "weakref", "zlib", "zoneinfo"),
+    *("__future__", "abc", "array", "ast", "asyncio", "base64", "binascii", "bisect", "calendar"),
+    *("cmath", "codecs", "collections", "collections.abc", "concurrent.futures", "contextlib"),
+    *("copy", "csv", "dataclasses", "datetime", "decimal", "difflib", "enum", "fnmatch"),
+    *("fractions", "functools", "hashlib", "heapq", "io", "ipaddress", "itertools", "json"),
+    *("json.decoder", "json.encoder", "keyword", "math", "numbers", "operator", "pprint", "queue"),
+    *("random", "re", "reprlib", "statistics", "string", "struct", "textwrap", "time", "types"),
+    *("typing", "unicodedata", "urllib.parse", "uuid", "warnings", "weakref", "zlib", "zoneinfo"),
 )
 """The fork server loads these, so that importing one takes a guest no time."""
 COMMON = (
