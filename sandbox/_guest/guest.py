@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import socket
 
 from msgspec import Raw
 
@@ -34,6 +35,7 @@ from sandbox._wire.output import SHARED_SIZE, OutputTail
 from sandbox._wire.packing import pack
 from sandbox._wire.shortages import is_shortage
 
+_REHEARSALS = 12
 # This reply is encoded ahead of time, because there may be no memory left when it is needed.
 _OUT_OF_MEMORY = frame(Done(failure=Failure("memory", "")))
 
@@ -48,12 +50,26 @@ class Guest:
         self._saver = Saver(interpreter)
         self._interface: Interface | None = None
 
-    def warm_up(self) -> None:
-        """Run a trivial snippet and discard the reply, to make the first real run faster.
+    def rehearse(self) -> None:
+        """In the fork server, go through a guest's first exchange, with this process as its host.
 
-        In the fork server, this lets Python finish specializing the bytecode before guests share
-        it. In a spare guest, it triggers the page faults of a first run ahead of time.
+        Python writes to its bytecode and caches during the first few runs of any code. If that is
+        left to the guests, each of them has to copy the pages that hold those.
         """
+        requests = [Open(Interface(), b""), Run(b"1 + 1", Raw(pack([])), reseed=True)]
+        host, guest = socket.socketpair()
+        with host, guest:
+            os.dup2(guest.fileno(), SOCKET_FD)
+            for _ in range(_REHEARSALS):
+                host.sendall(b"".join(map(frame, requests)))
+                self._greet()
+                for _ in requests:
+                    self._serve_next_message()
+                host.recv(bounds.KB)
+            os.close(SOCKET_FD)
+
+    def _warm_up(self) -> None:
+        """In a spare guest, trigger the page faults of a first run ahead of time."""
         request = decode(frame(Run(b"1 + 1", Raw(pack([]))))[LENGTH.size :])
         assert isinstance(request, Run)
         frame(self._answer(request))
@@ -76,31 +92,37 @@ class Guest:
             return
         self._channel.connected = True
         self._interpreter.after_fork()
-        self._reseed(True)
-        self._channel.send(Ready(os.getpid()))
+        self._greet()
         if spare:
-            self.warm_up()
+            self._warm_up()
         try:
             while True:
-                message = self._channel.receive()
-                if isinstance(message, Run):
-                    self._channel.send(self._answer(message))
-                elif isinstance(message, Save):
-                    self._channel.send(self._saver.save(message.room_for_dataframes))
-                elif isinstance(message, CheckCode):
-                    self._check(message)
-                elif isinstance(message, Open):
-                    self._open(message)
-                elif isinstance(message, Compare):
-                    self._channel.send(Compared(self._saver.compare(message)))
-                elif isinstance(message, CheckState):
-                    self._channel.send(StateChecked(self._interpreter.is_pristine()))
+                self._serve_next_message()
         except MemoryError:
             plain_write(SOCKET_FD, _OUT_OF_MEMORY)
             # The host can measure only a live process, so this one waits to be killed.
             # The host may still be sending a large message, which has to be read to its end.
             while plain_read(SOCKET_FD, SMALL_READ):
                 pass
+
+    def _greet(self) -> None:
+        self._reseed(True)
+        self._channel.send(Ready(os.getpid()))
+
+    def _serve_next_message(self) -> None:
+        message = self._channel.receive()
+        if isinstance(message, Run):
+            self._channel.send(self._answer(message))
+        elif isinstance(message, Save):
+            self._channel.send(self._saver.save(message.room_for_dataframes))
+        elif isinstance(message, CheckCode):
+            self._check(message)
+        elif isinstance(message, Open):
+            self._open(message)
+        elif isinstance(message, Compare):
+            self._channel.send(Compared(self._saver.compare(message)))
+        elif isinstance(message, CheckState):
+            self._channel.send(StateChecked(self._interpreter.is_pristine()))
 
     def _open(self, message: Open) -> None:
         self._confinement.mark_in_use()

@@ -9,19 +9,25 @@ from pathlib import Path
 
 import tzdata
 
-PRELOADED = (
-    *("__future__", "abc", "array", "ast", "base64", "binascii", "bisect", "calendar", "cmath"),
-    *("codecs", "collections", "collections.abc", "colorsys", "contextlib", "copy", "csv"),
-    *("dataclasses", "datetime", "decimal", "difflib", "enum", "fnmatch", "fractions"),
-    *("functools", "graphlib", "hashlib", "heapq", "hmac", "html", "html.entities", "html.parser"),
-    *("io", "ipaddress", "itertools", "json", "keyword", "math", "numbers", "operator", "pprint"),
-    *("queue", "random", "re", "reprlib", "secrets", "shlex", "statistics", "string", "struct"),
-    *("textwrap", "time", "tomllib", "types", "typing", "unicodedata", "urllib.parse", "uuid"),
-    *("configparser", "email.utils", "gzip", "json.decoder", "json.encoder"),
-    *("asyncio", "concurrent.futures"),
-    *("warnings", "weakref", "xml.etree.ElementTree", "zlib", "zoneinfo"),
+_PRELOADED = (
+    *("__future__", "abc", "array", "ast", "asyncio", "base64", "binascii", "bisect", "calendar"),
+    *("cmath", "codecs", "collections", "collections.abc", "concurrent.futures", "contextlib"),
+    *("copy", "csv", "dataclasses", "datetime", "decimal", "difflib", "enum", "fnmatch"),
+    *("fractions", "functools", "hashlib", "heapq", "io", "ipaddress", "itertools", "json"),
+    *("json.decoder", "json.encoder", "keyword", "math", "numbers", "operator", "pprint", "queue"),
+    *("random", "re", "reprlib", "statistics", "string", "struct", "textwrap", "time", "types"),
+    *("typing", "unicodedata", "urllib.parse", "uuid", "warnings", "weakref", "zlib", "zoneinfo"),
 )
 """The fork server loads these, so that importing one takes a guest no time."""
+COMMON = (
+    *_PRELOADED,
+    *("argparse", "colorsys", "configparser", "doctest", "glob", "graphlib", "gzip", "hmac"),
+    *("html", "inspect", "logging", "os", "pathlib", "pickle", "secrets", "shlex", "shutil"),
+    *("sqlite3", "sys", "tempfile", "timeit", "tomllib", "traceback", "unittest", "zipfile"),
+)
+"""A snippet that uses one of these names without defining it has probably forgotten an import."""
+IMPLIED = {"email": "email.utils", "html": "html.parser", "xml": "xml.etree.ElementTree"}
+"""The part of each package that a snippet can use once it has imported the package itself."""
 
 # The host can hand a guest only modules that are written in Python. These are the native ones that
 # such modules need, in some version of Python.
@@ -29,7 +35,7 @@ _NATIVE = (
     *("_bz2", "_contextvars", "_lsprof", "_lzma", "_pickle", "_posixsubprocess", "_socket"),
     *("_sqlite3", "_zstd", "_math_integer", "audioop", "fcntl", "pyexpat", "select", "termios"),
     *("_multibytecodec", "_codecs_cn", "_codecs_hk", "_codecs_iso2022", "_codecs_jp"),
-    *("_codecs_kr", "_codecs_tw"),
+    *("_codecs_kr", "_codecs_tw", "_elementtree", "_hmac"),
 )
 # Functions that snippets often call import these when they are first used.
 _LOADED_LATE = ("_strptime", "copyreg", "encodings.ascii", "encodings.latin_1", "locale")
@@ -72,7 +78,7 @@ def preload() -> None:
     # From Python 3.15 on, `lazy import` would put off loading a module until after the fork.
     set_lazy_filter = getattr(sys, "set_lazy_imports_filter", lambda _: None)
     set_lazy_filter(lambda *_: False)
-    for name in PRELOADED:
+    for name in _PRELOADED:
         importlib.import_module(name)
     for name in (*_NATIVE, *_LOADED_LATE):
         with suppress(ImportError):  # some exist only in other versions, or on other platforms
