@@ -9,7 +9,7 @@ import time
 
 _SECONDS = 0.0003
 """The longest that the event loop is held up."""
-_SLEEPS_AFTER_A_MISS = 50
+_MOST_SLEEPS = 255
 _TIMEOUT = struct.pack("ll", 0, int(_SECONDS * 1e9))
 # The timeout of Python's own `poll` is in whole milliseconds.
 _ppoll = ctypes.CDLL(None).ppoll if sys.platform == "linux" else None
@@ -23,13 +23,13 @@ class QuickReplies:
         self._request = ctypes.create_string_buffer(
             struct.pack("ihh", connection.fileno(), select.POLLIN, 0)
         )
-        self._sleeps_left = 0
+        self._sleeps = self._sleeps_left = 0
 
     def wait(self) -> bool:
         """Wait for a moment, and say whether the socket has become readable.
 
         Spinning saves the time that it takes to wake up. But a guest that shares the host's core
-        cannot run meanwhile, so when spinning has failed, the next few waits sleep.
+        cannot run meanwhile, so the more often spinning fails in a row, the more waits sleep.
         """
         if self._sleeps_left and _ppoll:
             self._sleeps_left -= 1
@@ -37,8 +37,9 @@ class QuickReplies:
         until = time.perf_counter() + _SECONDS
         while not self._poll.poll(0):
             if time.perf_counter() > until:
-                self._sleeps_left = _SLEEPS_AFTER_A_MISS
+                self._sleeps = self._sleeps_left = min(2 * self._sleeps + 1, _MOST_SLEEPS)
                 return False
+        self._sleeps = 0
         return True
 
     def note(self, seconds: float) -> None:

@@ -13,7 +13,6 @@ SHORT = 200
 """Text that is shorter than this is written out each time, and so loses its identity."""
 _TEXTS = frozenset({str, bytes})
 _CONTAINERS = frozenset({list, dict})
-_PLAIN = SCALARS | _TEXTS | _CONTAINERS
 _MOST_LEVELS = 50
 _ROOM_FOR_KEYS = 4
 """The keys' size is only estimated, so it may come to this many times the room."""
@@ -37,9 +36,9 @@ def ids_if_plain(value: Any, room: int, taken: Iterable[Set[int]]) -> set[int] |
             return None
         dicts = _those_of({dict}, containers, kinds & _CONTAINERS)
         # This leaves out a dict's keys only if they are all exactly `str`.
-        items = get_referents(*containers)
+        items = [item for item in get_referents(*containers) if type(item) not in SCALARS]
         kinds = set(map(type, items))
-        if not kinds <= _PLAIN:
+        if not kinds <= _TEXTS | _CONTAINERS:
             return None
         texts = _those_of(_TEXTS, items, kinds)
         lengths = list(map(len, texts))
