@@ -20,6 +20,7 @@ from tests.benchmarks import (  # noqa: F401  (they register)
     scale,
     starting,
     traces,
+    values,
 )
 from tests.benchmarks.harness import BENCHMARKS
 

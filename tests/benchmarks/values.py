@@ -1,0 +1,107 @@
+"""Times large values on their way into a sandbox and out of it, at two sizes."""
+
+import time
+from contextlib import AsyncExitStack
+from functools import partial
+
+import anyio
+from pydantic_monty import AsyncMonty
+
+from sandbox import Sandbox
+from tests.benchmarks.harness import benchmark, race, report, same
+
+LANGUAGES = ("lua", "python")
+PAUSE = 0.05
+"""Stands in for a model's delay."""
+
+
+def contender(work, expected, clear=None):
+    """Time `work`, and check its answer. `clear` first drops what the last round has left."""
+
+    async def once():
+        if clear:
+            await clear()
+        await anyio.sleep(PAUSE)
+        started = time.perf_counter()
+        answer = await work()
+        milliseconds = 1000 * (time.perf_counter() - started)
+        same(answer, expected)
+        return milliseconds
+
+    return once
+
+
+def in_sandbox(box, code, value, expected, peaks):
+    """A contender that gives `value` to `code` as `x`. It adds each run's memory to `peaks`."""
+
+    async def work():
+        result = await box.run(code, inputs={"x": value})
+        peaks.append(result.peak_memory)
+        return result.value
+
+    return contender(work, expected, clear=partial(box.run, "", inputs={"x": None}))
+
+
+async def at_two_sizes(measure, size):
+    """`measure` gives the samples for a size, and the peaks of memory of each sandbox."""
+    small, small_peaks = await measure(size, rounds=21)
+    large, large_peaks = await measure(10 * size, rounds=5)
+    print("\nTen times the size")
+    for name, peaks in large_peaks.items():
+        print(
+            f"  {name:28}{large[name].median / small[name].median:.1f}x the time; the guest's peak "
+            f"goes from {max(small_peaks[name]) / 1e6:.0f} MB to {max(peaks) / 1e6:.0f} MB"
+        )
+
+
+@benchmark
+async def rows_in_and_out():
+    async def measure(count, rounds):
+        rows = [{"id": i, "team": f"t{i % 50}", "score": i * 7 % 101} for i in range(count)]
+        peaks = {language: [] for language in LANGUAGES}
+        async with AsyncExitStack() as stack:
+            pool = await stack.enter_async_context(AsyncMonty())
+            run = (await stack.enter_async_context(pool.checkout())).feed_run
+            work, clear = (partial(run, "x", inputs={"x": value}) for value in (rows, None))
+            contenders = {"monty": contender(work, rows, clear)}
+            for language in LANGUAGES:
+                box = await stack.enter_async_context(Sandbox(language))
+                contenders[language] = in_sandbox(box, "x", rows, rows, peaks[language])
+            samples = await race(contenders, rounds=rounds)
+        targets = dict.fromkeys(LANGUAGES, 0.5)
+        report(f"{count:,} rows in and out", samples, times=targets, of="monty")
+        return samples, peaks
+
+    await at_two_sizes(measure, 20_000)
+
+
+@benchmark
+async def dataframe_in():
+    import numpy as np
+    import pandas as pd
+    import pyarrow as pa
+
+    async def through_arrow(frame):
+        table, sink = pa.Table.from_pandas(frame), pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, table.schema) as writer:
+            writer.write_table(table)
+        x = pa.ipc.open_stream(sink.getvalue()).read_all().to_pandas()
+        return [*x.shape, x["team"].iloc[-1]]
+
+    async def measure(count, rounds):
+        ids = np.arange(count)
+        teams = [f"t{i % 50}" for i in range(count)]
+        frame = pd.DataFrame({"id": ids, "team": teams, "score": ids * 7 % 101, "share": ids / 7})
+        code, expected = "[*x.shape, x['team'].iloc[-1]]", [count, 4, teams[-1]]
+        peaks = {"python": []}
+        async with Sandbox("python", dataframes=True) as box:
+            contenders = {
+                "arrow": contender(partial(through_arrow, frame), expected),
+                "python": in_sandbox(box, code, frame, expected, peaks["python"]),
+            }
+            samples = await race(contenders, rounds=rounds)
+        title = f"A DataFrame of {count:,} by 4 into a sandbox"
+        report(title, samples, times={"python": 10}, of="arrow")
+        return samples, peaks
+
+    await at_two_sizes(measure, 150_000)
