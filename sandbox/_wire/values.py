@@ -5,15 +5,18 @@ import datetime
 import enum
 from collections import deque
 from collections.abc import Collection, Iterable, Mapping, MappingView, Set
+from itertools import chain, islice
 from typing import Any
 
 from sandbox._wire import bounds
+from sandbox._wire.bulk_copy import LEAVES, SCALARS, BulkCopy
 from sandbox._wire.dataframes import objects, records
 from sandbox._wire.dataframes.objects import is_instance
 from sandbox._wire.pacing import UNPACED
 
-SCALARS = frozenset({type(None), bool, int, float})
-_KEYS = SCALARS | {str, bytes}
+_LONG_LIST = 32
+"""A shorter list is quicker to copy item by item than in bulk."""
+_ITEMS_PER_BULK_COPY = 256
 _WRITTEN_AS_TEXT = (
     *(("decimal", "Decimal"), ("uuid", "UUID"), ("pathlib", "PurePath")),
     *(("pandas", "Period"), ("pandas", "Interval")),
@@ -129,16 +132,33 @@ class Copier:
             }
             if len(result) < length:
                 raise ValueError("two keys of a map have the same plain form")
+        elif length < _LONG_LIST:
+            result = self._copy_each(self.entries(form, False))
         else:
-            result = [
-                item if type(item) in SCALARS else copy(item) for item in self.entries(form, False)
-            ]
+            result = self._copy_in_bulk(self.entries(form, False))
         path.pop()
+        return result
+
+    def _copy_each(self, items: Iterable[Any]) -> list[Any]:
+        copy = self.copy
+        return [item if type(item) in SCALARS else copy(item) for item in items]
+
+    def _copy_in_bulk(self, items: Iterable[Any]) -> list[Any]:
+        """Copy batches for as long as they are plain and within the limits, and then each item."""
+        remaining, result = iter(items), list[Any]()
+        while batch := list(islice(remaining, _ITEMS_PER_BULK_COPY)):
+            bulk = BulkCopy(batch, self._max_depth - len(self._path))
+            size, elements = self._size + bulk.size, self._elements + bulk.elements
+            if bulk.copies is None or size > self._limits.size or elements > self._limits.elements:
+                result += self._copy_each(chain(batch, remaining))
+                break
+            self._size, self._elements = size, elements
+            result += bulk.copies
         return result
 
     def _key(self, key: object) -> Any:
         copy = self.copy(key)
-        if type(copy) not in _KEYS:
+        if type(copy) not in LEAVES:
             return self._repr(key, f"a map key of type {type(key).__name__}")
         # Python's hash of an integer is predictable, so larger ones could be made to collide.
         if isinstance(copy, int) and not -(2**63) <= copy < 2**64:

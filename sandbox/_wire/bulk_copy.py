@@ -1,0 +1,87 @@
+"""Copies many items that are plain data already, with no Python code for each item.
+
+It goes level by level: all the rows, then all their values, and so on. Each step is one call that
+loops in C. It converts nothing and reports no error, and leaves both to `values.Copier`.
+"""
+
+from collections.abc import Iterator
+from itertools import chain, compress, islice, repeat
+from operator import countOf, is_, length_hint
+from typing import Any
+
+SCALARS = frozenset({type(None), bool, int, float})
+LEAVES = SCALARS | {str, bytes}
+_KINDS = LEAVES | {list, tuple, dict}
+
+_MOST_ELEMENTS = 32_768
+"""The host cannot pause during one copy, so this keeps it short."""
+_MOST_LEVELS = 4
+"""A copy that gives up is tried again further down, so this bounds how often an item is read."""
+
+
+class _GiveUp(Exception):
+    pass
+
+
+class BulkCopy:
+    """One attempt to copy a list's items.
+
+    Attributes:
+        copies: The items' copies. It is `None` if they hold anything that has to be converted, a
+            key that is not text, or too many elements or levels.
+        elements: How many elements the items hold.
+        size: The total length of their text and bytes.
+    """
+
+    def __init__(self, items: list[Any], levels: int) -> None:
+        """`levels` is how many levels of lists and maps the items may have."""
+        self.elements = self.size = 0
+        self.copies: list[Any] | None
+        try:
+            self.copies = self._copy(items, min(levels, _MOST_LEVELS))
+        except _GiveUp:
+            self.copies = None
+
+    def _copy(self, items: list[Any], levels: int) -> list[Any]:
+        """Return copies of the items, or the same list if none of them is a container."""
+        kinds = set(map(type, items))
+        if kinds <= LEAVES:
+            if not kinds <= SCALARS:
+                self.size += sum(map(length_hint, items))  # this is 0 for a scalar
+            return items
+        if not (levels and kinds <= _KINDS):
+            raise _GiveUp
+        if len(kinds) > 1:
+            return self._copy_each_kind(items, kinds, levels)
+        self.elements += sum(map(len, items))
+        if self.elements > _MOST_ELEMENTS:
+            raise _GiveUp
+        return (self._copy_maps if dict in kinds else self._copy_lists)(items, levels - 1)
+
+    def _copy_each_kind(self, items: list[Any], kinds: set[type], levels: int) -> list[Any]:
+        types = list(map(type, items))
+        copies: dict[type, Iterator[Any]] = {}
+        for kind in kinds:
+            of_kind = list(compress(items, map(is_, types, repeat(kind))))
+            copies[kind] = iter(self._copy(of_kind, levels))
+        return list(map(next, map(copies.__getitem__, types)))
+
+    def _copy_maps(self, originals: list[Any], levels: int) -> list[Any]:
+        # The copies are what is checked, because another thread may change the originals.
+        maps = list(map(dict.copy, originals))
+        keys = list(chain.from_iterable(maps))
+        if countOf(map(type, keys), str) < len(keys):
+            raise _GiveUp
+        self.size += sum(map(len, keys))
+        values = list(chain.from_iterable(map(dict.values, maps)))
+        if (copies := self._copy(values, levels)) is values:
+            return maps
+        # `zip` stops at the end of a map's keys, before it takes the next map's first value.
+        return list(map(dict, map(zip, maps, repeat(iter(copies)))))
+
+    def _copy_lists(self, originals: list[Any], levels: int) -> list[Any]:
+        lists: list[Any] = list(map(list, originals))
+        items = list(chain.from_iterable(lists))
+        if (copies := self._copy(items, levels)) is items:
+            return lists
+        return list(map(list, map(islice, repeat(iter(copies)), map(len, lists))))
