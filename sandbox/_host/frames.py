@@ -25,6 +25,8 @@ _MAX_ELEMENTS = bounds.VALUE_ELEMENTS + 10_000
 _MAX_DEPTH = bounds.VALUE_DEPTH + 2
 MAX_FRAME_WITH_DATAFRAMES = MAX_FRAME + bounds.DATAFRAMES_SIZE
 _STEPS_PER_PIECE = 2048
+_MANY_ROWS = 4
+"""With fewer items than this left in a list, looking for rows costs more than it saves."""
 SMALL_FRAME = 2048
 """A frame of fewer bytes than this is decoded at once, and its memory is not counted."""
 # These allow for the copy that validation makes, in which each map may become a pydantic model.
@@ -36,7 +38,7 @@ _FIXED_SIZES = {
     **{0xA0 + length: 1 + length for length in range(32)},
     **{0xCA: 5, 0xCB: 9, 0xCC: 2, 0xCD: 3, 0xCE: 5, 0xCF: 9, 0xD0: 2, 0xD1: 3, 0xD2: 5, 0xD3: 9},
 }
-_SCALAR_SIZE = bytes(_FIXED_SIZES.get(tag, 0) for tag in range(256))
+_SCALAR_SIZE = tuple(_FIXED_SIZES.get(tag, 0) for tag in range(256))
 # Maps each MessagePack tag without a fixed size to the kind of item that it starts, the width in
 # bytes of its length field, and, if it has no such field, the length that the tag itself encodes.
 _HEADERS = {
@@ -178,6 +180,7 @@ def _check_limits(
     start, left, in_map = -1, 1, False  # these describe the innermost open container
     outer: list[tuple[int, int, bool]] = []
     cuts: _Cuts = {}
+    expects_rows = True
     while left or outer:
         if not left:
             if start in cuts:
@@ -188,6 +191,7 @@ def _check_limits(
         if not steps % _STEPS_PER_PIECE:
             _cut_here(cuts, at, start, left, outer)
             pause()
+            expects_rows = True
         left -= 1
         if size := _SCALAR_SIZE[frame[at]]:
             at += size
@@ -209,16 +213,49 @@ def _check_limits(
                 raise violation("a value that is not plain data")
             at += 1 + length
         else:
-            elements += length
-            outer.append((start, left, in_map))
-            if is_key or elements > max_elements or len(outer) > _MAX_DEPTH:
+            is_map, rows = kind == "map", 0
+            items = 2 * length if is_map else length
+            if expects_rows and left >= _MANY_ROWS and not in_map:
+                before_cut = (_STEPS_PER_PIECE - steps % _STEPS_PER_PIECE) // (1 + items)
+                rows, end = _skip_rows(frame, item, at, items, min(1 + left, before_cut))
+                expects_rows = rows > 0
+            elements += length * (rows or 1)
+            maps += is_map * (rows or 1)
+            if is_key or elements > max_elements or len(outer) >= _MAX_DEPTH:
                 raise violation("a value past the limits")
-            start, in_map = item, kind == "map"
-            left = 2 * length if in_map else length
-            maps += in_map
+            if rows:
+                at, left, steps = end, left + 1 - rows, steps - 1 + rows * (1 + items)
+            else:
+                outer.append((start, left, in_map))
+                start, left, in_map = item, items, is_map
     if at != len(frame):
         raise violation("a malformed message")
     return _Survey(cuts, elements, maps, dataframes_size)
+
+
+def _skip_rows(
+    frame: bytes | bytearray, at: int, first_item: int, items: int, most: int
+) -> tuple[int, int]:
+    """Pass over containers that have the header of the one at `at`, and hold only scalars and text.
+
+    Return how many there are in a row, up to `most`, and where the last of them ends.
+    """
+    header, tag, header_size = frame[at:first_item], frame[at], first_item - at
+    sizes, each_item = _SCALAR_SIZE, range(items)
+    for row in range(most):
+        if frame[at] != tag or (header_size > 1 and not frame.startswith(header, at)):
+            return row, at
+        end = at + header_size
+        for _ in each_item:
+            if size := sizes[frame[end]]:
+                end += size
+                continue
+            kind, width, _ = _HEADERS[frame[end]]
+            if kind != "bytes":
+                return row, at
+            end += 1 + width + int.from_bytes(frame[end + 1 : end + 1 + width])
+        at = end
+    return most, at
 
 
 def _cut_here(
