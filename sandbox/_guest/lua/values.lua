@@ -11,6 +11,12 @@ local concat, math_type, utf8_len = table.concat, math.type, utf8.len
 local metatable_of, sorted_keys = debug.getmetatable, keys.sorted
 local error, next, rawget, tostring, type = error, next, rawget, tostring, type
 
+local VALUE_DEPTH, VALUE_ELEMENTS, VALUE_SIZE =
+  bounds.VALUE_DEPTH, bounds.VALUE_ELEMENTS, bounds.VALUE_SIZE
+local PIECES_PER_CHUNK = 1024
+local FEW_ELEMENTS = 32
+-- These bound the memory that each of the encoder's caches takes.
+local CACHED_STRINGS, LONGEST_CACHED_STRING = 1024, 100
 local values = {}
 
 -- json.null represents the host's None inside a list, where nil would end the list.
@@ -34,7 +40,7 @@ function values.buffer()
   local function add(piece)
     count = count + 1
     pieces[count] = piece
-    if count == 1024 then chunks[#chunks + 1], count = concat(pieces), 0 end
+    if count == PIECES_PER_CHUNK then chunks[#chunks + 1], count = concat(pieces), 0 end
   end
   local function result()
     chunks[#chunks + 1] = concat(pieces, "", 1, count)
@@ -50,21 +56,76 @@ local function with_nulls(map, null_keys)
   return entries
 end
 
--- Returns the entries to encode for a table, their number, and whether they form a list.
-local function contents(t)
-  local kind = kinds[metatable_of(t)]
-  if kind then return t, kind.length, true end
-  local map = maps[t]
-  if map and map ~= true then t = with_nulls(t, map) end
-  local count, highest, is_list = 0, 0, not map
+-- Returns the number of a table's entries, and whether their keys are 1 to that number.
+local function measure(t)
+  local count, highest, is_list = 0, 0, true
   for key in next, t do
     count = count + 1
-    if is_list then
+    if is_list and key ~= count then
       if math_type(key) ~= "integer" or key < 1 then is_list = false
       elseif key > highest then highest = key end
     end
   end
-  return t, count, is_list and highest == count
+  return count, is_list and highest <= count
+end
+
+local BYTES = {}
+for code = 0, 255 do BYTES[code] = char(code) end
+local SMALL_INTEGERS = table.move(BYTES, 0, 127, 0, {})
+local CONSTANTS = { [true] = "\xc3", [false] = "\xc2", [null] = "\xc0" }
+
+local function wide_integer(number)
+  if number >> 16 == 0 then return char(0xcd, number >> 8, number & 0xff) end
+  return pack(">Bi8", 0xd3, number)
+end
+
+local function string_header(text)
+  local length = #text
+  if not utf8_len(text) then return pack(">BI4", 0xc6, length) end
+  if length < 32 then return BYTES[0xa0 + length] end
+  return length < 256 and char(0xd9, length) or pack(">BI4", 0xdb, length)
+end
+
+local function table_header(length, is_list)
+  if length < 16 then return BYTES[(is_list and 0x90 or 0x80) + length] end
+  return pack(">BI4", is_list and 0xdd or 0xdf, length)
+end
+
+-- A shape is what the maps with one set of string keys share, so that those keys are sorted and
+-- encoded only once. It has the `keys` in order, the total `size` of them, and for each the `prefix`
+-- that comes before its value.
+local function new_shape(t)
+  local ordered, length = sorted_keys(t)
+  local prefixes, size = {}, 0
+  for i = 1, length do
+    prefixes[i], size = string_header(ordered[i]) .. ordered[i], size + #ordered[i]
+  end
+  prefixes[1] = table_header(length, false) .. prefixes[1]
+  return { keys = ordered, length = length, prefixes = prefixes, size = size }
+end
+
+-- Returns a function that gives a table's shape, or nil if the table is empty, has another key than
+-- a short string, or would take too much room. The shapes are in a tree, with a level for each key.
+local function shape_finder()
+  local root, room = {}, CACHED_STRINGS
+  return function(t)
+    local node = root
+    for key in next, t do
+      local child = node[key]
+      if not child then
+        if room <= 0 or type(key) ~= "string" or #key > LONGEST_CACHED_STRING then return nil end
+        child, room = {}, room - 1
+        node[key] = child
+      end
+      node = child
+    end
+    local shape = node[root] -- no table has `root` as a key
+    if not shape and node ~= root and room > 0 then
+      shape = new_shape(t)
+      node[root], room = shape, room - shape.length
+    end
+    return shape
+  end
 end
 
 -- Encodes `value`. Given a `count`, it encodes that many items of `value` as a list, nils included.
@@ -73,8 +134,11 @@ end
 function values.encode(value, count, or_text, no_names)
   if value == nil then return "\xc0" end
   if math_type(value) == "integer" then return pack(">Bi8", 0xd3, value) end
-  local add, result = values.buffer()
+  -- These do what `values.buffer` does, without a call for each piece.
+  local chunks, pieces, last = {}, {}, 0
   local size, elements, open = 0, 0, {}
+  -- Only a large value gets these two caches. `texts` has the encodings of short strings.
+  local shape_of, texts, room_for_texts = nil, nil, 0
   local put
 
   local function not_plain(v, what)
@@ -84,17 +148,59 @@ function values.encode(value, count, or_text, no_names)
     put(tostring(v))
   end
 
-  local function put_table(t, depth, entries, length, is_list)
+  local function put_shaped(t, depth, entries, shape)
+    local ordered, prefixes, length, at = shape.keys, shape.prefixes, shape.length, last
+    size, elements = size + shape.size, elements + length
+    if elements > VALUE_ELEMENTS then error(bounds.TOO_MANY, 0) end
+    for i = 1, length do
+      local item = entries[ordered[i]]
+      local text = texts[item]
+      pieces[at + 1], at = prefixes[i], at + 2
+      if text then pieces[at], size = text, size + #item
+      elseif math_type(item) == "integer" then
+        pieces[at] = SMALL_INTEGERS[item] or wide_integer(item)
+      else
+        last, open[t] = at - 1, true
+        put(item, depth + 1)
+        at = last
+      end
+    end
+    if size > VALUE_SIZE then error(bounds.TOO_LARGE, 0) end
+    if at >= PIECES_PER_CHUNK then chunks[#chunks + 1], at = concat(pieces, "", 1, at), 0 end
+    last, open[t] = at, nil
+  end
+
+  local function put_rows(t, depth, length)
+    for i = 1, length do
+      local row = rawget(t, i)
+      local map = maps[row]
+      local shape = (map == true or not map and type(row) == "table" and not names[row])
+        and not open[row] and not metatable_of(row) and shape_of(row)
+      if shape then put_shaped(row, depth + 1, row, shape) else put(row, depth + 1) end
+    end
+  end
+
+  -- Given a `length`, the table is a list of that many items.
+  local function put_table(t, depth, length)
     if open[t] then error(bounds.CYCLE, 0) end
-    if depth > bounds.VALUE_DEPTH then error(bounds.TOO_DEEP, 0) end
+    if depth > VALUE_DEPTH then error(bounds.TOO_DEEP, 0) end
+    local entries, is_list = t, true
+    if not length then
+      local map = maps[t]
+      if map and map ~= true then entries = with_nulls(t, map) end
+      local shape = shape_of and not metatable_of(entries) and shape_of(entries)
+      if shape then return put_shaped(t, depth, entries, shape) end
+      length, is_list = measure(entries)
+      is_list = is_list and not map
+    end
     elements = elements + length
-    if elements > bounds.VALUE_ELEMENTS then error(bounds.TOO_MANY, 0) end
-    open[t] = true
-    if length < 16 then add(char((is_list and 0x90 or 0x80) + length))
-    else add(pack(">BI4", is_list and 0xdd or 0xdf, length)) end
-    if is_list then
-      for i = 1, length do put(rawget(entries, i), depth + 1) end
-    else
+    if elements > VALUE_ELEMENTS then error(bounds.TOO_MANY, 0) end
+    if elements > FEW_ELEMENTS and not shape_of then
+      shape_of, texts, room_for_texts = shape_finder(), {}, CACHED_STRINGS
+    end
+    open[t], last = true, last + 1
+    pieces[last] = table_header(length, is_list)
+    if not is_list then
       local ordered = sorted_keys(entries)
       for i = 1, length do
         local key = ordered[i]
@@ -106,35 +212,45 @@ function values.encode(value, count, or_text, no_names)
         else put(key) end
         put(rawget(entries, key), depth + 1)
       end
+    elseif length > FEW_ELEMENTS and depth < VALUE_DEPTH and type(rawget(t, 1)) == "table" then
+      put_rows(t, depth, length)
+    else
+      for i = 1, length do put(rawget(t, i), depth + 1) end
     end
     open[t] = nil
   end
 
   function put(v, depth)
-    local kind = type(v)
+    if last >= PIECES_PER_CHUNK then chunks[#chunks + 1], last = concat(pieces, "", 1, last), 0 end
+    local kind, piece = type(v), nil
     if kind == "string" then
-      local length = #v
-      size = size + length
-      if size > bounds.VALUE_SIZE then error(bounds.TOO_LARGE, 0) end
-      if not utf8_len(v) then add(pack(">BI4", 0xc6, length))
-      elseif length < 32 then add(char(0xa0 + length))
-      else add(pack(">BI4", 0xdb, length)) end
-      add(v)
+      local header = string_header(v)
+      size = size + #v
+      if size > VALUE_SIZE then error(bounds.TOO_LARGE, 0) end
+      if room_for_texts > 0 and #v <= LONGEST_CACHED_STRING and not texts[v] then
+        texts[v], room_for_texts = header .. v, room_for_texts - 1
+      end
+      last, piece = last + 1, v
+      pieces[last] = header
     elseif kind == "number" then
-      if math_type(v) == "float" then add(pack(">Bd", 0xcb, v))
-      elseif v >= 0 and v < 128 then add(char(v))
-      else add(pack(">Bi8", 0xd3, v)) end
-    elseif kind == "boolean" then add(v and "\xc3" or "\xc2")
-    elseif kind == "nil" or rawequal(v, null) then add("\xc0")
-    elseif names[v] and no_names then not_plain(v, names[v])
-    elseif names[v] then put(names[v])
-    elseif kind == "table" then put_table(v, depth, contents(v))
-    else not_plain(v, "a " .. (kind == "thread" and "coroutine" or kind)) end
+      if math_type(v) == "float" then piece = pack(">Bd", 0xcb, v)
+      else piece = SMALL_INTEGERS[v] or wide_integer(v) end
+    elseif CONSTANTS[v] then piece = CONSTANTS[v]
+    elseif kind == "nil" then piece = "\xc0"
+    elseif names[v] and no_names then return not_plain(v, names[v])
+    elseif names[v] then return put(names[v])
+    elseif kind == "table" then
+      local list_kind = kinds[metatable_of(v)]
+      return put_table(v, depth, list_kind and list_kind.length)
+    else return not_plain(v, "a " .. (kind == "thread" and "coroutine" or kind)) end
+    last = last + 1
+    pieces[last] = piece
   end
 
-  if count then put_table(value, 0, value, count, true) else put(value, 1) end
-  local packed = result()
-  if #packed > bounds.VALUE_SIZE then error(bounds.TOO_LARGE, 0) end
+  if count then put_table(value, 0, count) else put(value, 1) end
+  chunks[#chunks + 1] = concat(pieces, "", 1, last)
+  local packed = concat(chunks)
+  if #packed > VALUE_SIZE then error(bounds.TOO_LARGE, 0) end
   return packed
 end
 
@@ -145,32 +261,42 @@ local FORMATS = {
 }
 local COUNTS = { [0xdc] = ">I2", [0xdd] = ">I4", [0xde] = ">I2", [0xdf] = ">I4" }
 local EXTENSIONS = { [0xc7] = ">I1", [0xc8] = ">I2", [0xc9] = ">I4" }
+local SHORT_STRINGS = {}
+for tag = 0, 255 do SHORT_STRINGS[tag] = tag >> 5 == 5 and tag - 0xa0 end
 local TOO_WIDE = "an integer beyond 64 bits does not fit in Lua: pass it as text"
 local SAME_KEY = "two keys of a map are the same in Lua, where bytes are text "
   .. "and a lone surrogate is U+FFFD"
 local read
 
-local function read_list(data, at, count)
-  local list = {}
-  for i = 1, count do
-    local item
-    item, at = read(data, at)
-    if item == nil then item = null end
-    list[i] = item
-  end
-  return list, at
-end
-
+-- Also returns the tag that follows the map.
 local function read_map(data, at, count)
-  local map, nulls = {}, nil
+  -- A constructor makes room for its fields, even nil ones. That saves growing the table.
+  local map = count < 3 and {} or count < 5 and { a = nil, b = nil, c = nil }
+    or { a = nil, b = nil, c = nil, d = nil, e = nil }
+  local tag = byte(data, at)
+  local nulls, key, item, second, third, fourth
+  -- Short strings and small integers are faster to read here than with a call.
   for _ = 1, count do
-    local key, item
-    -- Nearly every key is a short string, which is faster to read here than with a call.
-    local length = byte(data, at) - 0xa0
-    if length >= 0 and length < 32 then key, at = sub(data, at + 1, at + length), at + length + 1
-    else key, at = read(data, at) end
-    if key == nil then key = null end
-    item, at = read(data, at)
+    local length = SHORT_STRINGS[tag]
+    if length then
+      key = sub(data, at + 1, at + length)
+      at = at + length + 1
+    else
+      key, at = read(data, at, tag)
+      if key == nil then key = null end
+    end
+    tag, second, third, fourth = byte(data, at, at + 3)
+    if tag < 0x80 then item, at, tag = tag, at + 1, second
+    elseif tag == 0xcc then item, at, tag = second, at + 2, third
+    elseif tag == 0xcd then item, at, tag = second << 8 | third, at + 3, fourth
+    else
+      length = SHORT_STRINGS[tag]
+      if length then
+        item = sub(data, at + 1, at + length)
+        at = at + length + 1
+      else item, at = read(data, at, tag) end
+      tag = byte(data, at)
+    end
     if map[key] ~= nil or nulls and nulls[key] then error(SAME_KEY, 0) end
     if item == nil then
       nulls = nulls or {}
@@ -178,7 +304,21 @@ local function read_map(data, at, count)
     else map[key] = item end
   end
   maps[map] = nulls or true
-  return map, at
+  return map, at, tag
+end
+
+local function read_list(data, at, count)
+  local list, tag, item = {}, byte(data, at), nil
+  for i = 1, count do
+    if tag >> 4 == 8 then item, at, tag = read_map(data, at + 1, tag - 0x80)
+    else
+      item, at = read(data, at, tag)
+      if item == nil then item = null end
+      tag = byte(data, at)
+    end
+    list[i] = item
+  end
+  return list, at
 end
 
 local function read_extension(data, at, tag)
@@ -190,8 +330,8 @@ local function read_extension(data, at, tag)
   return text, start + length + 1
 end
 
-function read(data, at)
-  local tag = byte(data, at)
+-- Returns the value that starts with `tag` at `at`, and where the next one starts.
+function read(data, at, tag)
   at = at + 1
   if tag < 0x80 then return tag, at
   elseif tag < 0x90 then return read_map(data, at, tag - 0x80)
@@ -213,7 +353,7 @@ function read(data, at)
 end
 
 function values.decode(data)
-  return (read(data, 1))
+  return (read(data, 1, byte(data, 1)))
 end
 
 return values
