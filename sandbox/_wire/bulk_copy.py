@@ -11,12 +11,14 @@ from typing import Any
 
 SCALARS = frozenset({type(None), bool, int, float})
 LEAVES = SCALARS | {str, bytes}
-_KINDS = LEAVES | {list, tuple, dict}
+_GROUPS: dict[type, type] = {**dict.fromkeys(LEAVES, object), list: list, tuple: tuple, dict: dict}
 
-_MOST_ELEMENTS = 32_768
+_MOST_ELEMENTS = 8192
 """The host cannot pause during one copy, so this keeps it short."""
 _MOST_LEVELS = 4
 """A copy that gives up is tried again further down, so this bounds how often an item is read."""
+_MANY_ROWS = 32
+"""Fewer rows than this are quicker to copy together than by columns."""
 
 
 class _GiveUp(Exception):
@@ -44,27 +46,42 @@ class BulkCopy:
 
     def _copy(self, items: list[Any], levels: int) -> list[Any]:
         """Return copies of the items, or the same list if none of them is a container."""
-        kinds = set(map(type, items))
+        kinds = _kinds_of(items)
         if kinds <= LEAVES:
             if not kinds <= SCALARS:
-                self.size += sum(map(length_hint, items))  # this is 0 for a scalar
+                # `length_hint` is slower than `len`, but gives 0 for a scalar.
+                self.size += sum(map(len if len(kinds) == 1 else length_hint, items))
             return items
-        if not (levels and kinds <= _KINDS):
+        if not (levels and kinds <= _GROUPS.keys()):
             raise _GiveUp
         if len(kinds) > 1:
-            return self._copy_each_kind(items, kinds, levels)
+            return self._copy_mixed(items, levels)
         self.elements += sum(map(len, items))
         if self.elements > _MOST_ELEMENTS:
             raise _GiveUp
         return (self._copy_maps if dict in kinds else self._copy_lists)(items, levels - 1)
 
-    def _copy_each_kind(self, items: list[Any], kinds: set[type], levels: int) -> list[Any]:
-        types = list(map(type, items))
+    def _copy_mixed(self, items: list[Any], levels: int) -> list[Any]:
+        """Copy the leaves and each kind of container apart, and put the copies back in order."""
+        groups = list(map(_GROUPS.__getitem__, map(type, items)))
         copies: dict[type, Iterator[Any]] = {}
-        for kind in kinds:
-            of_kind = list(compress(items, map(is_, types, repeat(kind))))
-            copies[kind] = iter(self._copy(of_kind, levels))
-        return list(map(next, map(copies.__getitem__, types)))
+        for group in dict.fromkeys(groups):
+            members = list(compress(items, map(is_, groups, repeat(group))))
+            copies[group] = iter(self._copy(members, levels))
+        return list(map(next, map(copies.__getitem__, groups)))
+
+    def _copy_columns(self, cells: list[Any], rows: int, levels: int) -> list[Any]:
+        """Do as `_copy` does, but by columns, because the cells of one are usually of one kind."""
+        width = len(cells) // rows
+        if width < 2 or rows < _MANY_ROWS:
+            return self._copy(cells, levels)
+        copies = cells
+        for start in range(width):
+            column = cells[start::width]
+            if (copied := self._copy(column, levels)) is not column:
+                copies = cells.copy() if copies is cells else copies
+                copies[start::width] = copied
+        return copies
 
     def _copy_maps(self, originals: list[Any], levels: int) -> list[Any]:
         # The copies are what is checked, because another thread may change the originals.
@@ -72,9 +89,11 @@ class BulkCopy:
         keys = list(chain.from_iterable(maps))
         if countOf(map(type, keys), str) < len(keys):
             raise _GiveUp
-        self.size += sum(map(len, keys))
+        first = list(maps[0])
+        is_repeated = len(keys) == len(first) * len(maps) and keys == first * len(maps)
+        self.size += sum(map(len, first)) * len(maps) if is_repeated else sum(map(len, keys))
         values = list(chain.from_iterable(map(dict.values, maps)))
-        if (copies := self._copy(values, levels)) is values:
+        if (copies := self._copy_columns(values, len(maps), levels)) is values:
             return maps
         # `zip` stops at the end of a map's keys, before it takes the next map's first value.
         return list(map(dict, map(zip, maps, repeat(iter(copies)))))
@@ -82,6 +101,13 @@ class BulkCopy:
     def _copy_lists(self, originals: list[Any], levels: int) -> list[Any]:
         lists: list[Any] = list(map(list, originals))
         items = list(chain.from_iterable(lists))
-        if (copies := self._copy(items, levels)) is items:
+        if (copies := self._copy_columns(items, len(lists), levels)) is items:
             return lists
         return list(map(list, map(islice, repeat(iter(copies)), map(len, lists))))
+
+
+def _kinds_of(items: list[Any]) -> set[type]:
+    # Counting takes half as long as building a set does.
+    if items and countOf(map(type, items), type(items[0])) == len(items):
+        return {type(items[0])}
+    return set(map(type, items))

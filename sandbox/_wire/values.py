@@ -16,7 +16,7 @@ from sandbox._wire.pacing import UNPACED
 
 _LONG_LIST = 32
 """A shorter list is quicker to copy item by item than in bulk."""
-_ITEMS_PER_BULK_COPY = 256
+_ELEMENTS_PER_BATCH = 2048
 _WRITTEN_AS_TEXT = (
     *(("decimal", "Decimal"), ("uuid", "UUID"), ("pathlib", "PurePath")),
     *(("pandas", "Period"), ("pandas", "Interval")),
@@ -146,7 +146,8 @@ class Copier:
     def _copy_in_bulk(self, items: Iterable[Any]) -> list[Any]:
         """Copy batches for as long as they are plain and within the limits, and then each item."""
         remaining, result = iter(items), list[Any]()
-        while batch := list(islice(remaining, _ITEMS_PER_BULK_COPY)):
+        count = _LONG_LIST
+        while batch := list(islice(remaining, count)):
             bulk = BulkCopy(batch, self._max_depth - len(self._path))
             size, elements = self._size + bulk.size, self._elements + bulk.elements
             if bulk.copies is None or size > self._limits.size or elements > self._limits.elements:
@@ -154,6 +155,8 @@ class Copier:
                 break
             self._size, self._elements = size, elements
             result += bulk.copies
+            count = 1 + _ELEMENTS_PER_BATCH * len(batch) // (len(batch) + bulk.elements)
+            self.pacer.pause()
         return result
 
     def _key(self, key: object) -> Any:

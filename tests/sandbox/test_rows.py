@@ -79,10 +79,29 @@ ODD_ITEMS = {
 @pytest.mark.parametrize("to_plain", [values.to_plain, plain.to_plain], ids=["guest", "host"])
 @pytest.mark.parametrize("item", ODD_ITEMS.values(), ids=ODD_ITEMS)
 def test_a_bulk_copy_is_the_same_wherever_an_odd_item_is(monkeypatch, to_plain, item):
-    for place in (0, 255, 256, 600):
+    for place in (0, 31, 32, 600):
         value = rows(600)
         value.insert(place, item)
         assert_copied_as_item_by_item(monkeypatch, to_plain, value)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_bulk_copy_of_ragged_rows_is_the_same(monkeypatch, seed):
+    rng = random.Random(seed)
+
+    def row(depth):
+        cells = [rng.choice([1, "ab", None, b"c"]) for _ in range(rng.randrange(4))]
+        cells += [row(depth + 1) for _ in range(rng.randrange(3) if depth < 3 else 0)]
+        rng.shuffle(cells)
+        return rng.choice([cells, tuple(cells), dict(zip("abcde", cells, strict=False))])
+
+    def copy_and_count(value):
+        copier = values.Copier(False, 0)
+        return copier.copy(value), copier._size, copier._elements
+
+    value = [row(0) for _ in range(500)]
+    assert isinstance(assert_copied_as_item_by_item(monkeypatch, copy_and_count, value), str)
+    assert values.BulkCopy(value[:100], levels=4).copies == values.to_plain(value[:100])
 
 
 def test_a_bulk_copy_has_no_subclass_of_text():
