@@ -22,9 +22,8 @@ from sandbox._host.pacing import SLICED
 from sandbox._host.slices import in_slices, pause, pause_for
 from sandbox._host.validation import Validator
 from sandbox._wire import bounds, packing
-from sandbox._wire.bulk_copy import SCALARS
 from sandbox._wire.drawings import as_png, drawing_of
-from sandbox._wire.values import Copier
+from sandbox._wire.values import SCALARS, Copier
 
 _ITEMS_BETWEEN_PAUSES = 256
 _ITEMS_SORTED_AT_ONCE = 10_000

@@ -9,7 +9,8 @@ from itertools import chain, islice
 from typing import Any
 
 from sandbox._wire import bounds
-from sandbox._wire.bulk_copy import LEAVES, SCALARS, BulkCopy
+from sandbox._wire.bulk_copy import LEAVES, BulkCopy
+from sandbox._wire.bulk_copy import SCALARS as SCALARS
 from sandbox._wire.dataframes import objects, records
 from sandbox._wire.dataframes.objects import is_instance
 from sandbox._wire.pacing import UNPACED

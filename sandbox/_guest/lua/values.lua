@@ -1,7 +1,8 @@
 -- Converts Lua values to and from MessagePack.
 --
 -- Snippets can change the `string` table, so this file keeps its own references to the library and
--- never calls a method on a string. It reads tables with raw access, so that no metamethod runs.
+-- never calls a method on a string. It reads a table that has a metatable with raw access, so that
+-- no metamethod runs.
 -- A host function or namespace is encoded as its name in `names`.
 local bounds, host, names, keys = ...
 
@@ -92,8 +93,8 @@ local function table_header(length, is_list)
 end
 
 -- A shape is what the maps with one set of string keys share, so that those keys are sorted and
--- encoded only once. It has the `keys` in order, the total `size` of them, and for each the `prefix`
--- that comes before its value.
+-- encoded only once. It has the `keys` in order, their number and total `size`, and the `prefixes`,
+-- which are the bytes that come before each key's value.
 local function new_shape(t)
   local ordered, length = sorted_keys(t)
   local prefixes, size = {}, 0
@@ -104,8 +105,8 @@ local function new_shape(t)
   return { keys = ordered, length = length, prefixes = prefixes, size = size }
 end
 
--- Returns a function that gives a table's shape, or nil if the table is empty, has another key than
--- a short string, or would take too much room. The shapes are in a tree, with a level for each key.
+-- Returns a function that gives a table's shape. It gives nil if the table is empty, if a key is
+-- not a short string, or if the cache is full. The cache is a tree with a level for each key.
 local function shape_finder()
   local root, room = {}, CACHED_STRINGS
   return function(t)
@@ -148,6 +149,7 @@ function values.encode(value, count, or_text, no_names)
     put(tostring(v))
   end
 
+  -- Repeated strings and integers are written here, which saves a call for each.
   local function put_shaped(t, depth, entries, shape)
     local ordered, prefixes, length, at = shape.keys, shape.prefixes, shape.length, last
     size, elements = size + shape.size, elements + length
@@ -170,6 +172,7 @@ function values.encode(value, count, or_text, no_names)
     last, open[t] = at, nil
   end
 
+  -- Writes the items of a long list. One that has a shape skips the other tests of `put`.
   local function put_rows(t, depth, length)
     for i = 1, length do
       local row = rawget(t, i)
@@ -261,6 +264,7 @@ local FORMATS = {
 }
 local COUNTS = { [0xdc] = ">I2", [0xdd] = ">I4", [0xde] = ">I2", [0xdf] = ">I4" }
 local EXTENSIONS = { [0xc7] = ">I1", [0xc8] = ">I2", [0xc9] = ">I4" }
+-- Maps the tag of a string of under 32 bytes to its length, and any other tag to false.
 local SHORT_STRINGS = {}
 for tag = 0, 255 do SHORT_STRINGS[tag] = tag >> 5 == 5 and tag - 0xa0 end
 local TOO_WIDE = "an integer beyond 64 bits does not fit in Lua: pass it as text"
@@ -270,10 +274,11 @@ local read
 
 -- Also returns the tag that follows the map.
 local function read_map(data, at, count)
-  -- A constructor makes room for its fields, even nil ones. That saves growing the table.
-  local map = count < 3 and {} or count < 5 and { a = nil, b = nil, c = nil }
-    or { a = nil, b = nil, c = nil, d = nil, e = nil }
   local tag = byte(data, at)
+  -- A constructor makes room for its fields, even nil ones, which saves growing a table of fields.
+  local map = (count < 3 or not SHORT_STRINGS[tag]) and {}
+    or count < 5 and { a = nil, b = nil, c = nil }
+    or { a = nil, b = nil, c = nil, d = nil, e = nil }
   local nulls, key, item, second, third, fourth
   -- Short strings and small integers are faster to read here than with a call.
   for _ = 1, count do
