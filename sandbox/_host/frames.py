@@ -50,6 +50,7 @@ _HEADERS = {
     **{0xD4 + power: ("extension", 0, 1 << power) for power in range(5)},
     **{0xDC: ("list", 2, 0), 0xDD: ("list", 4, 0), 0xDE: ("map", 2, 0), 0xDF: ("map", 4, 0)},
 }
+_TEXT_WIDTHS = {tag: width for tag, (kind, width, _) in _HEADERS.items() if kind == "bytes"}
 
 _decoder = msgspec.msgpack.Decoder(ToHost, ext_hook=decode_extension)
 _decode_at_once: Callable[[bytes | bytearray], ToHost] = _decoder.decode
@@ -246,16 +247,20 @@ def _skip_rows(
         if frame[at] != tag or (header_size > 1 and not frame.startswith(header, at)):
             return row, at
         end = at + header_size
-        for _ in each_item:
-            if size := sizes[frame[end]]:
-                end += size
-                continue
-            kind, width, _ = _HEADERS[frame[end]]
-            if kind != "bytes":
-                return row, at
-            end += 1 + width + int.from_bytes(frame[end + 1 : end + 1 + width])
+        try:
+            for _ in each_item:
+                end += sizes[frame[end]] or _text_size(frame, end)
+        except LookupError:  # the caller reads this row by itself, and finds any fault in it
+            return row, at
         at = end
     return most, at
+
+
+def _text_size(frame: bytes | bytearray, at: int) -> int:
+    """Measure an item of text or bytes that has a length field. Any other raises `KeyError`."""
+    width = _TEXT_WIDTHS[frame[at]]
+    length = frame[at + 1] if width == 1 else int.from_bytes(frame[at + 1 : at + 1 + width])
+    return 1 + width + length
 
 
 def _cut_here(

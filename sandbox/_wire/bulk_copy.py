@@ -1,4 +1,4 @@
-"""Copies many items that are plain data already, with no Python code for each item.
+"""Copies many items that are plain data already, with little Python code for each item.
 
 It goes level by level: all the rows, then all their values, and so on. Each step is one call that
 loops in C. It converts nothing and reports no error, and leaves both to `values.Copier`.
@@ -6,7 +6,7 @@ loops in C. It converts nothing and reports no error, and leaves both to `values
 
 from collections.abc import Iterator
 from itertools import chain, compress, islice, repeat
-from operator import countOf, is_, length_hint
+from operator import countOf, is_, itemgetter, length_hint
 from typing import Any
 
 SCALARS = frozenset({type(None), bool, int, float})
@@ -70,19 +70,6 @@ class BulkCopy:
             copies[group] = iter(self._copy(members, levels))
         return list(map(next, map(copies.__getitem__, groups)))
 
-    def _copy_columns(self, cells: list[Any], rows: int, levels: int) -> list[Any]:
-        """Do as `_copy` does, but by columns, because the cells of one are usually of one kind."""
-        width = len(cells) // rows
-        if width < 2 or rows < _MANY_ROWS:
-            return self._copy(cells, levels)
-        copies = cells
-        for start in range(width):
-            column = cells[start::width]
-            if (copied := self._copy(column, levels)) is not column:
-                copies = cells.copy() if copies is cells else copies
-                copies[start::width] = copied
-        return copies
-
     def _copy_maps(self, originals: list[Any], levels: int) -> list[Any]:
         # The copies are what is checked, because another thread may change the originals.
         maps = list(map(dict.copy, originals))
@@ -90,18 +77,30 @@ class BulkCopy:
         if countOf(map(type, keys), str) < len(keys):
             raise _GiveUp
         first = list(maps[0])
-        is_repeated = len(keys) == len(first) * len(maps) and keys == first * len(maps)
-        self.size += sum(map(len, first)) * len(maps) if is_repeated else sum(map(len, keys))
+        is_even = len(maps) >= _MANY_ROWS and len(keys) == len(first) * len(maps)
+        if is_even and keys == first * len(maps):
+            self._copy_columns(maps, first, levels)
+            return maps
+        self.size += sum(map(len, keys))
         values = list(chain.from_iterable(map(dict.values, maps)))
-        if (copies := self._copy_columns(values, len(maps), levels)) is values:
+        if (copies := self._copy(values, levels)) is values:
             return maps
         # `zip` stops at the end of a map's keys, before it takes the next map's first value.
         return list(map(dict, map(zip, maps, repeat(iter(copies)))))
 
+    def _copy_columns(self, rows: list[Any], keys: list[str], levels: int) -> None:
+        """Put copies in maps that all have these keys. A column is usually of one kind."""
+        for key in keys:
+            self.size += len(key) * len(rows)
+            column = list(map(itemgetter(key), rows))
+            if (copies := self._copy(column, levels)) is not column:
+                for row, copy in zip(rows, copies, strict=True):
+                    row[key] = copy
+
     def _copy_lists(self, originals: list[Any], levels: int) -> list[Any]:
         lists: list[Any] = list(map(list, originals))
         items = list(chain.from_iterable(lists))
-        if (copies := self._copy_columns(items, len(lists), levels)) is items:
+        if (copies := self._copy(items, levels)) is items:
             return lists
         return list(map(list, map(islice, repeat(iter(copies)), map(len, lists))))
 

@@ -116,6 +116,14 @@ def test_a_bulk_copy_shares_no_list_or_map():
     assert copy == value and len(set(found) - set(containers_in(value))) == len(found)
 
 
+def test_a_bulk_copy_by_columns_shares_nothing_and_keeps_the_order_of_keys():
+    value = [{"z": [1], "id": 1, "at": {"x": (2,)}}] * 100 + [{"id": 1, "z": [], "at": {}}] * 100
+    copy = plain.to_plain(value)
+    found = list(containers_in(copy))
+    assert repr(copy) == repr(value).replace("(2,)", "[2]")
+    assert len(set(found) - set(containers_in(value))) == len(found)
+
+
 def test_a_bulk_copy_keeps_each_limit_to_its_edge(monkeypatch):
     value = [{"id": 1, "tags": ["ab", b"c"]}] * 300
     size, elements = 300 * 9, 300 * 5
