@@ -34,22 +34,6 @@ local maps = setmetatable({}, { __mode = "k" })
 local kinds = {}
 values.null, values.maps, values.names, values.kinds = null, maps, names, kinds
 
--- Returns one function that appends a piece of text, and one that returns the whole text. Pieces
--- are joined in batches, because many small strings take much more memory than their contents.
-function values.buffer()
-  local chunks, pieces, count = {}, {}, 0
-  local function add(piece)
-    count = count + 1
-    pieces[count] = piece
-    if count == PIECES_PER_CHUNK then chunks[#chunks + 1], count = concat(pieces), 0 end
-  end
-  local function result()
-    chunks[#chunks + 1] = concat(pieces, "", 1, count)
-    return concat(chunks)
-  end
-  return add, result
-end
-
 local function with_nulls(map, null_keys)
   local entries = {}
   for key in next, null_keys do entries[key] = null end
@@ -135,7 +119,7 @@ end
 function values.encode(value, count, or_text, no_names)
   if value == nil then return "\xc0" end
   if math_type(value) == "integer" then return pack(">Bi8", 0xd3, value) end
-  -- These do what `values.buffer` does, without a call for each piece.
+  -- Pieces are joined into chunks, because many small strings take far more memory than their text.
   local chunks, pieces, last = {}, {}, 0
   local size, elements, open = 0, 0, {}
   -- Only a large value gets these two caches. `texts` has the encodings of short strings.
