@@ -228,9 +228,12 @@ def _names_in(option: str, value: object) -> frozenset[str] | None:
 
 
 def _cleaned(description: str | None) -> str:
+    pause()
     # `cleandoc` takes quadratic time to remove blank lines from the start.
     text = re.sub(r"\A\s*\n", "\n", cut(description or "", _DESCRIPTION_LENGTH))
-    return inspect.cleandoc(text)
+    cleaned = inspect.cleandoc(text)
+    pause()
+    return cleaned
 
 
 async def _is_lost(client: Client, error: MCPError) -> bool:

@@ -20,7 +20,7 @@ from sandbox._host.memory import MemoryAccount, MemoryRefused
 from sandbox._host.plain import pack, to_plain
 from sandbox._host.process import DIED, GuestProcess
 from sandbox._host.progress import OpenCall, Progress
-from sandbox._host.slices import in_slices
+from sandbox._host.slices import in_slices, pause
 from sandbox._wire.messages import (
     BUILT_IN_CALLS,
     SHOW,
@@ -274,6 +274,7 @@ def _reply(value: object, name: str, memory: MemoryAccount, dataframes: bool) ->
     try:
         packed = pack(to_plain(value, dataframes=dataframes))
         if len(packed) >= SMALL_FRAME:
+            pause()  # freeing the copy may have taken a while, and so may freeing the value
             memory.take(len(packed))
         return Return(Raw(packed))
     except MemoryRefused as error:

@@ -105,7 +105,10 @@ class _Writer:
         elif hasattr(data, "shape") and is_dataframe(data):
             self._write_dataframe(data)
         else:
-            self.output.write(_encode(_extended(data)))
+            extended = _extended(data)
+            if extended is not data:  # it may be very long
+                self._pacer.pause()
+            self.output.write(_encode(extended))
         if self.output.tell() - self._dataframes_size > self._limits.size:
             raise ValueError(self._limits.too_large)
 

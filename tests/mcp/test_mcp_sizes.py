@@ -22,6 +22,13 @@ from tests.mcp.test_mcp_sessions import HELLO, BareClient, serve  # noqa: F401  
 INTEGER = {"type": "integer"}
 
 
+@pytest.fixture(autouse=True)
+def no_certificates(monkeypatch, tmp_path):
+    """The SDK reads the machine's certificates as it connects, whatever the sizes are."""
+    monkeypatch.delenv("SSL_CERT_FILE", raising=False)
+    monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path))
+
+
 @asynccontextmanager
 async def no_stall():
     """Fail if one round of the loop takes 100 ms. CPU time keeps other processes out of it."""

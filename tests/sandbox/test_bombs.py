@@ -80,7 +80,7 @@ async def test_saving_and_returning_variables_runs_none_of_their_code(language, 
     lua = f"""
         local f = {FOREVER}
         trap = setmetatable({{1}}, {{__pairs = f, __len = f, __index = f, __eq = f, __gc = f}})
-        rows = {{}}; for i = 1, 5e4 do rows[i] = {{i}} end
+        rows = {{}}; for i = 1, 52000 do rows[i] = {{i}} end
         setmetatable({{}}, {{__gc = f}})
         return trap
     """
@@ -89,7 +89,7 @@ def f(*_):
     while True: pass
 class Trap(list):
     __repr__ = __iter__ = __len__ = __reduce__ = __getstate__ = __del__ = f
-rows = [[i] for i in range(50_000)]
+rows = [[i] for i in range(52_000)]  # half-way between two collections, so that no run has the next
 trap = [Trap()]
 garbage = Trap(); list.append(garbage, garbage); del garbage
 [1]
@@ -98,4 +98,4 @@ garbage = Trap(); list.append(garbage, garbage); del garbage
         assert (await box.run(pick(lua, python))).value == [1]
         assert (await box.run(pick("while true do end", "f()"))).error.kind == "timeout"
         result = await box.run(pick("#rows, type(trap)", "len(rows), type(trap).__name__"))
-        assert (result.value, result.lost) == ([50_000, pick("table", "list")], [])
+        assert (result.value, result.lost) == ([52_000, pick("table", "list")], [])

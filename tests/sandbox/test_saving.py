@@ -251,3 +251,12 @@ async def test_a_key_of_a_subclass_of_str_is_not_saved_as_text():
         session = sessions.new()
         await run_each(session, "rows = [{'a': 1}, {type('Key', (str,), {})('a'): 1}]")
         assert session.variables.unsaved == ["rows"]
+
+
+async def test_saving_and_restoring_keep_no_deleted_variable_alive():
+    code = "import gc, weakref\ngc.disable()\nwatch = weakref.ref(a[0])\ndel a\nwatch() is None"
+    async with Sessions("python") as sessions:
+        session = sessions.new()
+        await run_each(session, "a, b, c = [{1}], (2,), (3,)")
+        assert await restored(sessions, session, code) is True
+        assert await run_each(session, code) is True

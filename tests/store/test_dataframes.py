@@ -7,7 +7,7 @@ from tests.agents import agent
 from tests.dataframes import VISITS, assert_same
 from tests.store.helpers import sql
 
-COUNT = "select count(*) from orchestrator_attachments where kind = 'dataframe'"
+COUNT = "select count(*) from orchestrator_attachments where kind = 'part'"
 
 
 async def test_they_come_back_and_only_those_still_in_use_are_kept(store):

@@ -136,43 +136,62 @@ class Snapshots:
     def restore(
         self, encodings: Encodings, load_dataframe: Callable[[str], Any]
     ) -> dict[str, object]:
-        seen: list[Any] = []
-        seen_in: dict[str, list[Any]] = {}
-        variables: dict[str, object] = {}
-
-        def build(tree: Any) -> Any:
-            if type(tree) is not list:
-                return tree
-            kind, *parts = tree
-            if isinstance(kind, int):
-                if parts and parts[0] not in seen_in:
-                    seen_in[parts[0]] = [*chain(*objects_in(variables[parts[0]]))]
-                return (seen_in[parts[0]] if parts else seen)[kind]
-            if kind == BY_NAME:
-                # A stored snapshot may name a host function that no longer exists.
-                return self._named.get(parts[0])
-            # A list or dict is created before its contents, so that they can refer back to it.
-            index = len(seen)
-            value: object = [] if kind == "list" else {} if kind == "dict" else None
-            seen.append(value)
-            parts = [build(part) for part in parts]
-            if isinstance(value, list):
-                value.extend(parts)
-            elif isinstance(value, dict):
-                value.update(_mapping(parts))
-            elif kind == DATAFRAME:
-                seen[index] = load_dataframe(parts[0])
-            else:
-                # A kind with no join function is restored as its only part. That applies to long
-                # text, and to a numpy scalar in a guest that has not loaded numpy.
-                seen[index] = self._joins.get(kind, itemgetter(0))(parts)
-            return seen[index]
-
+        reader = _Reader(self._named, self._joins, load_dataframe)
         for encoding in encodings:
-            seen = []
-            for name, tree in unpack(encoding):
-                if type(tree) is list and tree[0] == PLAIN:
-                    variables[name] = tree[1]
-                else:
-                    variables[name], seen_in[name] = build(tree), seen
-        return variables
+            reader.read(encoding)
+        return reader.variables
+
+
+class _Reader:
+    def __init__(
+        self,
+        named: Mapping[str, object],
+        joins: Mapping[str, Callable[[list[Any]], Any]],
+        load_dataframe: Callable[[str], Any],
+    ) -> None:
+        self.variables: dict[str, object] = {}
+        self._named = named
+        self._joins = joins
+        self._load_dataframe = load_dataframe
+        self._seen: list[Any] = []
+        self._seen_in: dict[str, list[Any]] = {}
+        """The values of each variable by number. A plain one's are listed when they are needed."""
+
+    def read(self, encoding: bytes | memoryview) -> None:
+        self._seen = []
+        for name, tree in unpack(encoding):
+            if type(tree) is list and tree[0] == PLAIN:
+                self.variables[name] = tree[1]
+            else:
+                self.variables[name], self._seen_in[name] = self._build(tree), self._seen
+
+    def _build(self, tree: Any) -> Any:
+        if type(tree) is not list:
+            return tree
+        seen, (kind, *parts) = self._seen, tree
+        if isinstance(kind, int):
+            return (self._values_of(parts[0]) if parts else seen)[kind]
+        if kind == BY_NAME:
+            # A stored snapshot may name a host function that no longer exists.
+            return self._named.get(parts[0])
+        # A list or dict is created before its contents, so that they can refer back to it.
+        index = len(seen)
+        value: object = [] if kind == "list" else {} if kind == "dict" else None
+        seen.append(value)
+        parts = [self._build(part) for part in parts]
+        if isinstance(value, list):
+            value.extend(parts)
+        elif isinstance(value, dict):
+            value.update(_mapping(parts))
+        elif kind == DATAFRAME:
+            seen[index] = self._load_dataframe(parts[0])
+        else:
+            # A kind with no join function is restored as its only part. That applies to long text,
+            # and to a numpy scalar in a guest that has not loaded numpy.
+            seen[index] = self._joins.get(kind, itemgetter(0))(parts)
+        return seen[index]
+
+    def _values_of(self, name: str) -> list[Any]:
+        if name not in self._seen_in:
+            self._seen_in[name] = [*chain(*objects_in(self.variables[name]))]
+        return self._seen_in[name]

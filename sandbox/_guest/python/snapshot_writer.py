@@ -11,7 +11,7 @@ from sandbox._guest.snapshots import Encoding, NoRoom, NotData
 from sandbox._wire.dataframes.objects import is_dataframe
 from sandbox._wire.packing import pack
 
-_Owners: TypeAlias = dict[int, "tuple[str, _PlainValue | _TreeBuilder]"]
+_Owners: TypeAlias = dict[int, "tuple[str, _PlainValue | _TreeValue]"]
 """Maps the id of each object that has been written to the variable that holds it."""
 
 
@@ -32,7 +32,7 @@ class SnapshotWriter:
         self._snapshots = snapshots
         self._dataframes = dataframes
         self._owners: _Owners = {}
-        self._last: tuple[str, _PlainValue | _TreeBuilder] | None = None
+        self._last: tuple[str, _PlainValue | _TreeValue] | None = None
         """This is added to `_owners` only when a variable follows it that may refer to it."""
 
     def write(self, name: str, value: Any, room: int) -> Encoding:
@@ -58,7 +58,7 @@ class SnapshotWriter:
             return Encoding(data, (), False)
         builder = _TreeBuilder(self._snapshots, room, self._dataframes, self._owners)
         data = _packed(name, builder.tree_of(value), room)
-        self._last = name, builder
+        self._last = name, _TreeValue(builder.seen)
         return Encoding(data, builder.refers_to, builder.is_opaque)
 
 
@@ -81,6 +81,14 @@ class _PlainValue:
         return self._numbers[key]
 
 
+class _TreeValue:
+    def __init__(self, seen: dict[int, tuple[int, object]]) -> None:
+        self.ids = seen
+
+    def number_of(self, key: int) -> int:
+        return self.ids[key][0]
+
+
 class _TreeBuilder:
     """Makes the tree of one variable."""
 
@@ -92,8 +100,7 @@ class _TreeBuilder:
         owners: _Owners,
     ) -> None:
         # Each value is kept alive here, so that the id of a temporary one cannot be reused.
-        self._seen: dict[int, tuple[int, object]] = {}
-        self.ids = self._seen.keys()
+        self.seen: dict[int, tuple[int, object]] = {}
         self.refers_to: set[str] = set()
         self.is_opaque = False
         self._dataframes = dataframes
@@ -106,9 +113,6 @@ class _TreeBuilder:
 
     def tree_of(self, value: object) -> Any:
         return self._trees("", [value])[1]
-
-    def number_of(self, key: int) -> int:
-        return self._seen[key][0]
 
     def _trees(self, head: str, values: Collection[Any]) -> list[Any]:
         self._take_room(len(values))
@@ -125,10 +129,10 @@ class _TreeBuilder:
 
     def _tree(self, value: Any) -> list[Any]:
         key, kind = id(value), type(value)
-        if key in self._seen:
+        if key in self.seen:
             if key in self._unfinished:
                 raise NotData
-            return [self._seen[key][0]]
+            return [self.seen[key][0]]
         if key in self._owners:
             owner, source = self._owners[key]
             self.refers_to.add(owner)
@@ -136,7 +140,7 @@ class _TreeBuilder:
         if key in self._names:
             self.is_opaque |= not (kind is type and value in FACTORIES)
             return [BY_NAME, self._names[key]]
-        self._seen[key] = (len(self._seen), value)
+        self.seen[key] = (len(self.seen), value)
         if kind is str or kind is bytes:
             self._take_room(len(value))
             return ["text", value]
