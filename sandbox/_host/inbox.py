@@ -51,7 +51,7 @@ class Inbox:
             chunk, self._bytes_to_drop = chunk[dropped:], max(dropped - len(chunk), 0)
         self._buffer += chunk
 
-    def take_tiny_message(self, unless: tuple[type[Message], ...]) -> ToHost | None:
+    def take_tiny_message(self, unless: tuple[type[Message], ...] = ()) -> ToHost | None:
         """Take a short cut, if the next message has arrived, is tiny, and is of no such kind."""
         buffer = self._buffer
         if len(buffer) <= LENGTH.size or self._dropped or self._frame:

@@ -6,7 +6,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import islice
+from itertools import count, islice
 from typing import Self
 
 import anyio
@@ -42,6 +42,7 @@ DIED = "the sandbox's process died: it crashed, or was killed from outside"
 
 _READ_SIZE = 64 * bounds.KB
 _PIECES_AT_ONCE = 64
+_PRINTS_AT_ONCE = 32
 _NOT_RETURNED = (Print, Readings, FindModule)
 _UNLIMITED = MemoryAccount()
 _NO_ROOM = MemoryAccount(limit=0)
@@ -148,24 +149,32 @@ class GuestProcess:
         if self._unsent:
             await self.flush()
         started = time.perf_counter()
-        while True:
-            message: Received | None = self._inbox.take_tiny_message((Print,))
-            if message is None and not self._inbox.has_message(memory):
+        for steps in count(1):
+            message: Received | None = self._inbox.take_tiny_message()
+            if message is None and self._inbox.has_message(memory):
+                message = await self._inbox.take_message(memory)
+            if message is None:
                 if self.stream:  # nothing more is read meanwhile, so a flood has to wait
                     await self.stream.wait_until_delivered()
                 await anyio.wait_readable(self._socket)
                 self._read()
-            elif isinstance(message := message or await self._take_message(memory), FindModule):
+            elif type(message) is Print:
+                self._keep_output(message, memory)
+                if not steps % _PRINTS_AT_ONCE:
+                    await anyio.lowlevel.checkpoint()
+            elif type(message) is FindModule:
                 self._unsent.append(await standard_library.reply_for(message.name))
                 await self.flush()
             elif type(message) is Readings:
                 if self.on_readings:
                     self.on_readings(message.data)
-            elif message:
-                if self.stream:
-                    await self.stream.wait_until_delivered()
-                self._quick_replies.note(time.perf_counter() - started)
-                return message
+            else:
+                break
+        if self.stream:
+            await self.stream.wait_until_delivered()
+        self._quick_replies.note(time.perf_counter() - started)
+        assert message
+        return message
 
     async def flush(self) -> None:
         """Wait until the socket has taken all that `send` was given."""
@@ -173,10 +182,7 @@ class GuestProcess:
             await anyio.wait_writable(self._socket)
             self._write()
 
-    async def _take_message(self, memory: MemoryAccount) -> Received | None:
-        message = await self._inbox.take_message(memory)
-        if not isinstance(message, Print):
-            return message
+    def _keep_output(self, message: Print, memory: MemoryAccount) -> None:
         if self.stream:
             self.stream.add(message.text)
         text = message.text[: self._room_in_head]
@@ -186,9 +192,8 @@ class GuestProcess:
             if not self._output_dropped:
                 self._output_memory.take(2 * len(text))  # a full head may have a tail behind it
                 self._output_head += text
-                return None
+                return
         self._output_dropped += count_characters(text)
-        return None
 
     def _write(self) -> None:
         try:
@@ -248,7 +253,8 @@ class GuestProcess:
                 self._output_memory = self._output_memory or MemoryAccount()
                 with suppress(GuestLost):
                     while self._inbox.has_message(_NO_ROOM):
-                        await self._take_message(_NO_ROOM)
+                        if type(message := await self._inbox.take_message(_NO_ROOM)) is Print:
+                            self._keep_output(message, _NO_ROOM)
         finally:
             self.close()
 
