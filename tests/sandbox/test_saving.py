@@ -42,6 +42,7 @@ INDIRECT_IN_PYTHON = {
     "an annotation": ["x: seen = 0", "__annotations__['x'].append(1)"],
     "a module": ["import json; json.kept = seen; del json", "import json; json.kept.append(1)"],
     "a built-in": ["print.kept = seen", "print.kept.append(1)"],
+    "a built-in's dict": ["print.__dict__['kept'] = seen", "print.kept.append(1)"],
     "setattr": ["setattr(print, 'kept', seen)", "print.kept.append(1)"],
     "a new built-in": ["import builtins; builtins.add = seen.append", "add(1)"],
     "standard output": [

@@ -8,7 +8,7 @@ import gc
 from _thread import _count as count_threads
 from types import CodeType
 
-from sandbox._guest.python.policy import CompiledSnippet
+from sandbox._guest.python.policy import GETATTR, CompiledSnippet
 
 _REFLECTION = frozenset({"getattr", "f_locals", "f_back", "help"})
 """These, like any name with a double underscore, may lead to the variables in their own run."""
@@ -16,6 +16,7 @@ _HOOKS = frozenset(
     {"globals", "locals", "vars", "eval", "exec", "setattr", "__setattr__", "__dict__"}
     | {"redirect_stdout", "redirect_stderr", "patch", "update_wrapper", "captureWarnings"}
     | {"addaudithook", "codecs", "signal", "weakref", "gc", "ctypes"}
+    | {GETATTR}  # the policy puts this in place of `x.__dict__` and the like
 )
 """With one of these, or by setting an attribute, a run may leave a way in for any later run."""
 
