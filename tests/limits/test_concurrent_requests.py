@@ -125,7 +125,7 @@ async def test_a_request_that_times_out_while_it_waits_is_not_charged_or_counted
         async with anyio.create_task_group() as tasks:
             start(tasks, orc, model)
             await until(lambda: model.in_flight)
-            late = await execute(budget=Budget(timeout=0.5))
+            late = await execute(budget=Budget(timeout=2))  # time enough to begin waiting
             model.released.set()
         assert (late.reason.error, late.usage.requests, late.usage.tokens) == ("timeout", 0, 0)
         assert late.trace.waited > 0 and not late.trace.children

@@ -105,10 +105,10 @@ class Lab:
 
     def __exit__(self, *_):
         self._process.terminate()  # which also ends its kernel
-        try:
+        with suppress(subprocess.TimeoutExpired):  # JupyterLab sometimes hangs as it shuts down
             self._process.wait(30)
-        finally:
-            self._process.kill()
+        self._process.kill()
+        self._process.wait()
 
     def _answers(self):
         assert self._process.poll() is None, (self._folder / "log").read_text()
