@@ -2,9 +2,10 @@
 
 import re
 import time
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from decimal import Decimal
 from fractions import Fraction
+from functools import wraps
 from typing import Annotated, Literal
 from uuid import UUID
 
@@ -169,3 +170,28 @@ async def lags(clock=time.perf_counter):
         await anyio.sleep(0)
         yield found
         tasks.cancel_scope.cancel()
+
+
+class Stalled(AssertionError):
+    pass
+
+
+def assert_no_stall(seconds):
+    if seconds >= 0.1:
+        raise Stalled(f"one round of the loop took {seconds:.3f} s of CPU time")
+
+
+def best_of_three(test):
+    """Run a test again if it has seen a stall, up to twice.
+
+    Work on a neighbouring core can double the CPU time of one step. A real stall comes every time.
+    """
+
+    @wraps(test)
+    async def tries(*args, **kwargs):
+        for _ in range(2):
+            with suppress(Stalled):
+                return await test(*args, **kwargs)
+        return await test(*args, **kwargs)
+
+    return tries

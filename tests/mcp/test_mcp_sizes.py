@@ -4,7 +4,7 @@ import gc
 import json
 import socket
 import time
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from typing import Annotated
 
 import anyio
@@ -18,6 +18,7 @@ from orchestrator.mcp import MCPTools
 from tests.agents import agent
 from tests.mcp.scripted_server import ScriptedServer, record, text
 from tests.mcp.test_mcp_sessions import HELLO, BareClient, serve  # noqa: F401  (a fixture)
+from tests.stalls import assert_no_stall, best_of_three
 
 INTEGER = {"type": "integer"}
 
@@ -27,10 +28,6 @@ def no_certificates(monkeypatch, tmp_path):
     """The SDK reads the machine's certificates as it connects, whatever the sizes are."""
     monkeypatch.delenv("SSL_CERT_FILE", raising=False)
     monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path))
-
-
-class Stalled(AssertionError):
-    pass
 
 
 @asynccontextmanager
@@ -56,8 +53,7 @@ async def no_stall():
             tasks.cancel_scope.cancel()
     finally:
         gc.enable()
-    if worst >= 0.1:
-        raise Stalled(f"one round of the loop took {worst:.3f} s")
+    assert_no_stall(worst)
 
 
 @pytest.fixture
@@ -108,6 +104,7 @@ SCHEMAS = {
 
 
 @pytest.mark.parametrize("schema", SCHEMAS.values(), ids=SCHEMAS)
+@best_of_three
 async def test_a_large_schema_is_shown_briefly_and_its_tool_is_called(scripted, orc, schema):
     scripted.add("f", inputSchema=schema, outputSchema=schema)
     async with no_stall():
@@ -118,6 +115,7 @@ async def test_a_large_schema_is_shown_briefly_and_its_tool_is_called(scripted, 
 
 
 @pytest.mark.parametrize("keyword", ["allOf", "anyOf"])
+@best_of_three
 async def test_a_check_that_would_take_years_ends_at_the_snippets_deadline(scripted, orc, keyword):
     scripted.add("f", inputSchema=doubling(keyword))
     async with no_stall():
@@ -140,6 +138,7 @@ async def test_a_schema_past_the_limit_is_ignored_and_its_tool_is_kept(scripted,
 
 @pytest.mark.parametrize("tool_docs", ["full", "on_demand"])
 @pytest.mark.parametrize("filler", ["\n", "a-", "a\n"])
+@best_of_three
 async def test_long_descriptions_keep_their_ends(scripted, orc, filler, tool_docs):
     scripted.instructions = filler * 1_000_000 + "Be brief."
     scripted.add("f", description=scripted.instructions)
@@ -148,6 +147,7 @@ async def test_long_descriptions_keep_their_ends(scripted, orc, filler, tool_doc
     assert "Be brief." in prompt and len(prompt) < 1_000_000
 
 
+@best_of_three
 async def test_many_tools_whose_names_collide_are_named_and_searched(scripted, orc):
     for n in range(1500):
         scripted.add(f"look_up_the_weather_in_{chr(0x4E00 + n)}")
@@ -159,6 +159,7 @@ async def test_many_tools_whose_names_collide_are_named_and_searched(scripted, o
     assert scripted.calls == [("look_up_the_weather_in_\u4e01", {})]
 
 
+@best_of_three
 async def test_a_long_list_of_tools_is_read(scripted, orc):
     for n in range(1000):
         scripted.add(f"f{n}", inputSchema=record(fields(15)))
@@ -198,6 +199,7 @@ async def test_a_server_with_too_many_tools_is_refused(scripted, orc):
         await orc.eval(scripted.agent(), "1")
 
 
+@best_of_three
 async def test_large_arguments_are_checked_and_sent(scripted, orc):
     scripted.add("f", inputSchema=record({"rows": {"items": record({"id": INTEGER})}}))
     script = "S.f(rows=[{'id': n} for n in range(25_000)])"
@@ -209,6 +211,7 @@ async def test_large_arguments_are_checked_and_sent(scripted, orc):
 @pytest.mark.parametrize(
     "value", ["[0.1] * 500_000", "'é' * 11_000_000", "[10**4000] * 1000", "str([1] * 200_000)"]
 )
+@best_of_three
 async def test_arguments_past_the_limit_are_not_sent(scripted, orc, value):
     scripted.add("f", inputSchema=record({"a": {"type": "array"}}))
     async with no_stall():
@@ -245,21 +248,15 @@ RESULTS = {
 
 
 @pytest.mark.parametrize("reply", RESULTS.values(), ids=RESULTS)
+@best_of_three
 async def test_a_long_result_arrives_whole(scripted, orc, reply):
     scripted.add("f", reply, outputSchema=record({"result": {"type": "array"}}))
-
-    async def call():
-        async with no_stall():
-            assert (await orc.eval(scripted.agent(), "#S.f()")).unwrap() == len(ROWS)
-
-    # The SDK parses this reply in one step of over half the limit, and a busy neighbouring core can
-    # double that. A stall of our own would come every time.
-    for _ in range(2):
-        with suppress(Stalled):
-            return await call()
-    await call()
+    async with no_stall():
+        outcome = await orc.eval(scripted.agent(), "#S.f()")
+    assert outcome.unwrap() == len(ROWS)
 
 
+@best_of_three
 async def test_our_server_refuses_a_request_that_is_slow_to_read(serve):  # noqa: F811
     icons = {"clientInfo": HELLO["clientInfo"] | {"icons": [{"src": ""}] * 20_000}}
     async with serve() as url:

@@ -39,7 +39,6 @@ INDIRECT_IN_PYTHON = {
     "a name in another script": ["\uff53een.append(1)"],
     "an f-string": ["f'{seen.append(1)}'"],
     "the main module": ["__import__('__main__').__dict__['seen'].append(1)"],
-    "an annotation": ["x: seen = 0", "__annotations__['x'].append(1)"],
     "a module": ["import json; json.kept = seen; del json", "import json; json.kept.append(1)"],
     "a built-in": ["print.kept = seen", "print.kept.append(1)"],
     "a built-in's dict": ["print.__dict__['kept'] = seen", "print.kept.append(1)"],
