@@ -1,6 +1,6 @@
 """Saves DataFrames apart from the snapshot, so that one is sent again only if it has changed."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, NoReturn
 
 from msgspec import Raw
@@ -65,10 +65,10 @@ class SavedDataFrames:
         self._kept.append((fingerprint, entry))
         return entry.key
 
-    def key_of_kept(self, value: Any) -> str:
-        """Return the key of a DataFrame that has been added to the snapshot that is being made."""
-        wanted = _fingerprint(value)
-        return next(entry.key for fingerprint, entry in self._kept if fingerprint == wanted)
+    def key_finder(self) -> Callable[[Any], str]:
+        """Return a function that gives the key of a DataFrame in the snapshot being made."""
+        entries = dict(self._kept)
+        return lambda value: entries[_fingerprint(value)].key
 
     def __len__(self) -> int:
         return len(self._kept)

@@ -10,8 +10,9 @@ from pydantic_monty import AsyncMonty
 
 from sandbox import Sandbox
 from tests.benchmarks.harness import benchmark, race, report, same
+from tests.benchmarks.live_data import rows_of
+from tests.benchmarks.sandboxes import LANGUAGES
 
-LANGUAGES = ("lua", "python")
 PAUSE = 0.05
 """Stands in for a model's delay."""
 
@@ -66,7 +67,7 @@ async def at_two_sizes(measure, size):
 @benchmark
 async def rows_in_and_out():
     async def measure(count, rounds):
-        rows = [{"id": i, "team": f"t{i % 50}", "score": i * 7 % 101} for i in range(count)]
+        rows = rows_of(count)
         memory = {}
         async with AsyncExitStack() as stack:
             pool = await stack.enter_async_context(AsyncMonty())

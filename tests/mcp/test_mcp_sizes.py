@@ -18,7 +18,7 @@ from orchestrator.mcp import MCPTools
 from tests.agents import agent
 from tests.mcp.scripted_server import ScriptedServer, record, text
 from tests.mcp.test_mcp_sessions import HELLO, BareClient, serve  # noqa: F401  (a fixture)
-from tests.stalls import assert_no_stall, best_of_three
+from tests.stalls import assert_no_stall, best_of_three, lags
 
 INTEGER = {"type": "integer"}
 
@@ -33,27 +33,13 @@ def no_certificates(monkeypatch, tmp_path):
 @asynccontextmanager
 async def no_stall():
     """Fail if one round of the loop takes 100 ms. CPU time keeps other processes out of it."""
-    worst = 0
-
-    async def watch():
-        nonlocal worst
-        while True:
-            before = time.thread_time()
-            try:
-                await anyio.sleep(0.001)
-            finally:
-                worst = max(worst, time.thread_time() - before)
-
     gc.disable()  # a collection's length depends on what other tests have left
     try:
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(watch)
-            await anyio.sleep(0)
+        async with lags(time.thread_time) as found:
             yield
-            tasks.cancel_scope.cancel()
     finally:
         gc.enable()
-    assert_no_stall(worst)
+    assert_no_stall(max(found))
 
 
 @pytest.fixture

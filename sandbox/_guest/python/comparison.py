@@ -5,15 +5,15 @@ equal values that cannot change are one object.
 """
 
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from sandbox._guest.python.snapshot import DATAFRAME, Snapshots
 from sandbox._guest.saved_dataframes import SavedDataFrames
 from sandbox._guest.snapshots import Encodings
+from sandbox._wire.bulk_copy import LEAVES
 
-_SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 _MUTABLE = frozenset({list, dict, set, Counter, OrderedDict, defaultdict, deque, bytearray})
 
 
@@ -31,8 +31,9 @@ def are_same(
     dataframes: SavedDataFrames,
 ) -> bool:
     numbers: dict[object, int] = {}
+    key_of = dataframes.key_finder()
     own, saved = (
-        _Outline(each, snapshots, dataframes, numbers).values
+        _Outline(each, snapshots, key_of, numbers).values
         for each in (variables, snapshots.restore(encodings, _SavedDataFrame))
     )
     return own == saved
@@ -45,12 +46,12 @@ class _Outline:
         self,
         variables: Mapping[str, Any],
         snapshots: Snapshots,
-        dataframes: SavedDataFrames,
+        key_of: Callable[[Any], str],
         numbers: dict[object, int],
     ) -> None:
         """`numbers` gives each distinct value a number, and is shared by the two outlines."""
         self._snapshots = snapshots
-        self._dataframes = dataframes
+        self._key_of = key_of
         self._numbers = numbers
         # Each value is kept alive here, so that the id of a temporary one cannot be reused.
         self._described: dict[int, tuple[int, object]] = {}
@@ -63,7 +64,7 @@ class _Outline:
 
     def _number(self, value: Any) -> int:
         kind = type(value)
-        if kind in _SCALARS:
+        if kind in LEAVES:
             # As text, NaN equals itself and the two zeros differ.
             return self._number_for((kind, value.hex() if kind is float else value))
         if name := self._snapshots.names.get(id(value)):
@@ -82,7 +83,7 @@ class _Outline:
         if kind is _SavedDataFrame:
             return DATAFRAME, value.key
         if kind not in self._snapshots.kinds:
-            return DATAFRAME, self._dataframes.key_of_kept(value)
+            return DATAFRAME, self._key_of(value)
         parts = [self._number(part) for part in self._snapshots.kinds[kind].split(value)]
         return kind.__name__, *(sorted(parts) if kind in (set, frozenset) else parts)
 

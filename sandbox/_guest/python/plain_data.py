@@ -8,7 +8,8 @@ from collections.abc import Iterable, Iterator, Set
 from gc import get_referents
 from typing import Any
 
-SCALARS = frozenset({type(None), bool, int, float})
+from sandbox._wire.values import SCALARS
+
 SHORT = 200
 """Text that is shorter than this is written out each time, and so loses its identity."""
 _TEXTS = frozenset({str, bytes})

@@ -4,12 +4,13 @@ from collections.abc import Collection, Iterable
 from itertools import count
 from typing import Any, TypeAlias
 
-from sandbox._guest.python.plain_data import SCALARS, SHORT, ids_if_plain, objects_in
+from sandbox._guest.python.plain_data import SHORT, ids_if_plain, objects_in
 from sandbox._guest.python.snapshot import BY_NAME, DATAFRAME, FACTORIES, PLAIN, Snapshots, entries
 from sandbox._guest.saved_dataframes import SavedDataFrames
 from sandbox._guest.snapshots import Encoding, NoRoom, NotData
 from sandbox._wire.dataframes.objects import is_dataframe
 from sandbox._wire.packing import pack
+from sandbox._wire.values import SCALARS
 
 _Owners: TypeAlias = dict[int, "tuple[str, _PlainValue | _TreeValue]"]
 """Maps the id of each object that has been written to the variable that holds it."""
