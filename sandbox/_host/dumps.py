@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from sandbox._host.buffers import buffer_of_size
 from sandbox._host.log.entries import Log
 from sandbox._host.slices import pause
 from sandbox._host.variables import Variables
@@ -56,14 +57,15 @@ def pack_state(language: Language, state: State) -> bytes:
         list(map(len, entries)),
     )
     table = msgspec.msgpack.encode(contents)
-    output, checksum = io.BytesIO(), hashlib.sha256()
-    output.write((_SIGNATURE + LENGTH.pack(_VERSION)).ljust(_BODY_AT, b"\0"))
     groups: list[Iterable[bytes]] = [
         [LENGTH.pack(len(table)), table, variables.snapshot],
         *(held.values() for held in (variables.inputs, variables.parts, files or {})),
         entries,
     ]
-    for part in (memoryview(part) for group in groups for part in group):
+    parts = [memoryview(part) for group in groups for part in group]
+    output, checksum = buffer_of_size(_BODY_AT + sum(map(len, parts))), hashlib.sha256()
+    output.write((_SIGNATURE + LENGTH.pack(_VERSION)).ljust(_BODY_AT, b"\0"))
+    for part in parts:
         for start in range(0, len(part), MB):
             output.write(part[start : start + MB])
             checksum.update(part[start : start + MB])

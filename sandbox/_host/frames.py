@@ -1,6 +1,5 @@
 """Decodes the frames that a guest sends, on the assumption that they are hostile."""
 
-import io
 import itertools
 import math
 import re
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias, cast
 
 import msgspec
 
+from sandbox._host.buffers import copy_to_buffer
 from sandbox._host.memory import MemoryAccount, MemoryRefused
 from sandbox._host.pacing import SLICED, HostPacer
 from sandbox._host.slices import in_slices, pause
@@ -99,7 +99,7 @@ def decode_if_tiny(frame: bytearray) -> ToHost | None:
 
 
 async def decode(
-    frame: bytes | bytearray, memory: MemoryAccount | None = None, *, dataframes: bool = False
+    frame: bytes, memory: MemoryAccount | None = None, *, dataframes: bool = False
 ) -> ToHost:
     """Decode a frame. Unless it is small or only bytes, count what its values take in `memory`."""
     try:
@@ -112,7 +112,7 @@ async def decode(
         raise violation("a malformed message") from None
 
 
-def _decode_large(frame: bytes | bytearray, memory: MemoryAccount, dataframes: bool) -> ToHost:
+def _decode_large(frame: bytes, memory: MemoryAccount, dataframes: bool) -> ToHost:
     cuts, elements, maps, dataframes_size = _check_limits(frame, dataframes)
     if (plain_size := len(frame) - dataframes_size) > MAX_FRAME:
         raise violation("a message past the size limit")
@@ -139,11 +139,7 @@ def _decode_dataframe(pacer: HostPacer, item: memoryview) -> Any:
 def _copy_dataframe(pacer: HostPacer, item: memoryview) -> bytes:
     """Keep the DataFrame of a saved variable as bytes, which only a guest decodes."""
     pacer.reserve(len(item))
-    copy = io.BytesIO()
-    for start in range(0, len(item), bounds.MB):
-        copy.write(item[start : start + bounds.MB])
-        pause()
-    return copy.getvalue()
+    return copy_to_buffer(item, len(item)).getvalue()
 
 
 def _extension_data(item: memoryview) -> memoryview:
@@ -170,9 +166,7 @@ def unpack(packed: bytes) -> Any:
     return packing.unpack(packed)
 
 
-def _check_limits(
-    frame: bytes | bytearray, dataframes: bool, max_elements: float = _MAX_ELEMENTS
-) -> _Survey:
+def _check_limits(frame: bytes, dataframes: bool, max_elements: float = _MAX_ELEMENTS) -> _Survey:
     """Check a frame against the limits without decoding it, and count its elements and maps.
 
     Checking after decoding would be too late: 32 MB of empty lists decodes into gigabytes.
@@ -234,9 +228,7 @@ def _check_limits(
     return _Survey(cuts, elements, maps, dataframes_size)
 
 
-def _skip_rows(
-    frame: bytes | bytearray, at: int, first_item: int, items: int, most: int
-) -> tuple[int, int]:
+def _skip_rows(frame: bytes, at: int, first_item: int, items: int, most: int) -> tuple[int, int]:
     """Pass over containers that have the header of the one at `at`, and hold only scalars and text.
 
     Return how many there are in a row, up to `most`, and where the last of them ends.
@@ -256,7 +248,7 @@ def _skip_rows(
     return most, at
 
 
-def _text_size(frame: bytes | bytearray, at: int) -> int:
+def _text_size(frame: bytes, at: int) -> int:
     """Measure an item of text or bytes that has a length field. Any other raises `KeyError`."""
     width = _TEXT_WIDTHS[frame[at]]
     length = frame[at + 1] if width == 1 else int.from_bytes(frame[at + 1 : at + 1 + width])
@@ -272,9 +264,7 @@ def _cut_here(
         at, start, left = start, outer_start, outer_left + 1
 
 
-def _decode_in_pieces(
-    frame: bytes | bytearray, start: int, cuts: _Cuts, read_dataframe: _ReadDataFrame
-) -> Any:
+def _decode_in_pieces(frame: bytes, start: int, cuts: _Cuts, read_dataframe: _ReadDataFrame) -> Any:
     kind, width, length = _HEADERS[frame[start]]
     if kind == "extension":
         return read_dataframe(memoryview(frame)[start : max(cuts[start])])

@@ -1,7 +1,9 @@
 """Holds the code in `_wire` to the host's rules on its event loop and its memory."""
 
+import io
 from collections.abc import Callable
 
+from sandbox._host.buffers import copy_to_buffer
 from sandbox._host.memory import MemoryAccount
 from sandbox._host.slices import pause, pause_for
 from sandbox._wire.pacing import Pacer, T
@@ -20,6 +22,9 @@ class HostPacer(Pacer):
     def reserve(self, size: int) -> None:
         if self._memory:
             self._memory.take(size)
+
+    def make_room(self, buffer: io.BytesIO, size: int) -> io.BytesIO:
+        return copy_to_buffer(buffer.getbuffer(), size)
 
 
 SLICED = HostPacer()

@@ -4,7 +4,7 @@ import select
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import count, islice
 from typing import Self
@@ -41,6 +41,8 @@ MAX_PROCESSES = 4096
 DIED = "the sandbox's process died: it crashed, or was killed from outside"
 
 _READ_SIZE = 64 * bounds.KB
+_WRITE_SIZE = 1 * bounds.MB
+"""Even a write that does not block goes on for as long as the guest reads quickly enough."""
 _PIECES_AT_ONCE = 64
 _PRINTS_AT_ONCE = 32
 _NOT_RETURNED = (Print, Readings, FindModule)
@@ -197,7 +199,7 @@ class GuestProcess:
 
     def _write(self) -> None:
         try:
-            sent = self._socket.sendmsg(islice(self._unsent, _PIECES_AT_ONCE))
+            sent = self._socket.sendmsg(self._next_pieces())
             while self._unsent and sent >= len(self._unsent[0]):
                 sent -= len(self._unsent.popleft())
             if sent:
@@ -207,6 +209,15 @@ class GuestProcess:
         except ConnectionError:
             # `_read` reports the lost connection, after it has read the guest's last messages.
             self._unsent.clear()
+
+    def _next_pieces(self) -> Iterator[bytes | Raw | memoryview]:
+        room = _WRITE_SIZE
+        for piece in islice(self._unsent, _PIECES_AT_ONCE):
+            if len(piece) >= room:
+                yield memoryview(piece)[:room]
+                return
+            room -= len(piece)
+            yield piece
 
     def _read(self) -> bool:
         """Read what has arrived, and say whether anything had."""

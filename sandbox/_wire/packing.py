@@ -24,6 +24,8 @@ SURROGATE_TEXT = 2
 DATAFRAME = 3
 
 _LIST_32, _MAP_32, _EXTENSION_32 = b"\xdd", b"\xdf", b"\xc9"
+_FIRST_ROOM = 8 * bounds.MB
+"""Up to this size, a buffer is quick to move, and is left to grow by itself."""
 _DATAFRAME_ENCODING = "sandbox._wire.dataframes.encoding"
 _encode = msgspec.msgpack.Encoder().encode
 
@@ -45,7 +47,7 @@ def pack(
             raise ValueError(limits.too_large)
         return packed
     writer.write(data)
-    return writer.output.getvalue()
+    return writer.finish()
 
 
 def decode_extension(code: int, data: memoryview) -> Any:
@@ -85,7 +87,8 @@ class _Writer:
     def __init__(
         self, pacer: Pacer, limits: bounds.ValueLimits, convert: Callable[[Any], Any]
     ) -> None:
-        self.output = io.BytesIO()
+        self._output = io.BytesIO()
+        self._room = _FIRST_ROOM
         self._pacer = pacer
         self._limits = limits
         self._convert = convert
@@ -94,11 +97,11 @@ class _Writer:
     def write(self, data: object) -> None:
         self._pacer.pause()
         if isinstance(data, list):
-            self.output.write(_LIST_32 + len(data).to_bytes(4))
+            self._append(_LIST_32 + len(data).to_bytes(4))
             for item in data:
                 self.write(item)
         elif isinstance(data, dict):
-            self.output.write(_MAP_32 + len(data).to_bytes(4))
+            self._append(_MAP_32 + len(data).to_bytes(4))
             for key, item in data.items():
                 self.write(key)
                 self.write(item)
@@ -108,22 +111,33 @@ class _Writer:
             extended = _extended(data)
             if extended is not data:  # it may be very long
                 self._pacer.pause()
-            self.output.write(_encode(extended))
-        if self.output.tell() - self._dataframes_size > self._limits.size:
+            self._append(_encode(extended))
+        if self._output.tell() - self._dataframes_size > self._limits.size:
             raise ValueError(self._limits.too_large)
 
+    def finish(self) -> bytes:
+        self._output.truncate()
+        return self._output.getvalue()
+
     def _write_dataframe(self, value: object) -> None:
-        output, header = self.output, self.output.tell()
-        output.write(_EXTENSION_32 + bytes(4) + DATAFRAME.to_bytes())
-        start = output.tell()
+        header = self._output.tell()
+        self._append(_EXTENSION_32 + bytes(4) + DATAFRAME.to_bytes())
+        start = self._output.tell()
         for piece in _dataframe_encoding(self._pacer).encode(value, self._pacer, self._convert):
-            self._dataframes_size += output.write(piece)
+            self._dataframes_size += self._append(piece)
             if self._dataframes_size > bounds.DATAFRAMES_SIZE:
                 raise ValueError(bounds.DATAFRAMES_TOO_LARGE)
-        length = output.tell() - start
-        output.seek(header + len(_EXTENSION_32))
-        output.write(length.to_bytes(4))
-        output.seek(0, io.SEEK_END)
+        end = self._output.tell()
+        self._output.seek(header + len(_EXTENSION_32))
+        self._output.write((end - start).to_bytes(4))
+        self._output.seek(end)
+
+    def _append(self, piece: bytes) -> int:
+        if (needed := self._output.tell() + len(piece)) > self._room:
+            self._room = 3 * needed
+            self._output.truncate()
+            self._output = self._pacer.make_room(self._output, self._room)
+        return self._output.write(piece)
 
 
 def _extended(scalar: object) -> object:

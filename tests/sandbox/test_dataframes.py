@@ -231,6 +231,14 @@ async def test_one_that_the_host_has_no_room_for_is_the_only_variable_lost():
     assert memory.used < 10_000
 
 
+async def test_a_value_that_outgrows_its_buffer_several_times_arrives_whole(box):
+    arrays = [np.arange(size) for size in (500_000, 3_000_000, 7_000_000)]
+    given = [arrays[0], 2**70, arrays[1], "between", arrays[2], "the end"]
+    first, large, second, between, third, end = await value_of(box, "x", x=given)
+    assert (large, between, end) == (2**70, "between", "the end")
+    assert all(map(np.array_equal, (first, second, third), arrays))
+
+
 async def test_200_mb_crosses_both_ways_and_outlives_a_kill_without_stalling_the_loop():
     rows = 6_000_000
     make = f"""
