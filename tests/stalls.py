@@ -2,7 +2,7 @@
 
 import re
 import time
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from decimal import Decimal
 from fractions import Fraction
 from functools import wraps
@@ -190,8 +190,10 @@ def best_of_three(test):
     @wraps(test)
     async def tries(*args, **kwargs):
         for _ in range(2):
-            with suppress(Stalled):
+            try:
                 return await test(*args, **kwargs)
+            except* Stalled:  # a task group in the test may have wrapped it
+                pass
         return await test(*args, **kwargs)
 
     return tries

@@ -228,12 +228,11 @@ def _names_in(option: str, value: object) -> frozenset[str] | None:
 
 
 def _cleaned(description: str | None) -> str:
+    """Remove a docstring's indentation. `inspect.cleandoc` takes too long for many short lines."""
     pause()
-    # `cleandoc` takes quadratic time to remove blank lines from the start.
-    text = re.sub(r"\A\s*\n", "\n", cut(description or "", _DESCRIPTION_LENGTH))
-    cleaned = inspect.cleandoc(text)
-    pause()
-    return cleaned
+    text = cut(description or "", _DESCRIPTION_LENGTH).expandtabs()
+    margin = min(re.findall(r"\n( *)\S", text), key=len, default="")
+    return text.replace(f"\n{margin}", "\n").strip()
 
 
 async def _is_lost(client: Client, error: MCPError) -> bool:

@@ -13,7 +13,7 @@ from sandbox.embedding import MAX_CODE_SIZE
 
 _MAX_BYTES = 8 * MAX_CODE_SIZE  # JSON may take six bytes to write one
 _MAX_TOKENS = 10_000
-_TOKEN = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[,\[{]', re.DOTALL)
+_TOKEN = re.compile(rb'"[^"]*"?|[,\[{]')
 
 
 def with_request_limits(app: ASGIApp) -> ASGIApp:
@@ -27,13 +27,19 @@ def with_request_limits(app: ASGIApp) -> ASGIApp:
         async def receive_again() -> Message:
             return unread.pop() if unread else await receive()
 
-        if any(islice(_TOKEN.finditer(body), _MAX_TOKENS, None)):
+        if _has_too_many_tokens(body):
             problem = f"A request may have {_MAX_TOKENS:,} strings, commas and opening brackets."
             await refusal(problem, 413)(scope, receive, send)
         else:
             await app(scope, receive_again, send)
 
     return RequestBodyLimitMiddleware(check, _MAX_BYTES)
+
+
+def _has_too_many_tokens(body: bytes) -> bool:
+    # Without escaped backslashes and quotes, each quote that is left starts or ends a string.
+    unescaped = body.replace(rb"\\", b"").replace(rb"\"", b"")
+    return any(islice(_TOKEN.finditer(unescaped), _MAX_TOKENS, None))
 
 
 def refusal(message: str, status: int) -> JSONResponse:

@@ -133,6 +133,11 @@ async def test_long_descriptions_keep_their_ends(scripted, orc, filler, tool_doc
     assert "Be brief." in prompt and len(prompt) < 1_000_000
 
 
+async def test_a_description_loses_its_margin_and_keeps_its_own_indentation(scripted, orc):
+    scripted.add("f", description="Sells things.\n\n      Rules:\n        Be brief.\n      ")
+    assert "\n    Sells things.\n\n    Rules:\n      Be brief.\n" in await scripted.prompt(orc)
+
+
 @best_of_three
 async def test_many_tools_whose_names_collide_are_named_and_searched(scripted, orc):
     for n in range(1500):
@@ -248,6 +253,8 @@ async def test_our_server_refuses_a_request_that_is_slow_to_read(serve):  # noqa
     async with serve() as url:
         client = BareClient(url)
         assert await client.open(HELLO | icons) == 413
+        after_a_backslash = {"capabilities": {"experimental": {"a\\": {"b": [0] * 10_000}}}}
+        assert await client.open(HELLO | after_a_backslash) == 413
         assert await client.open() == 200
         async with no_stall():
             assert "Value: 1" in await client.run("return 1 --" + '",[\x01' * 60_000)
