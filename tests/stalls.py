@@ -1,5 +1,6 @@
 """Snippets that would stall the host's event loop, and a way to measure the loop's lag."""
 
+import gc
 import re
 import time
 from contextlib import asynccontextmanager
@@ -179,6 +180,18 @@ class Stalled(AssertionError):
 def assert_no_stall(seconds):
     if seconds >= 0.1:
         raise Stalled(f"one round of the loop took {seconds:.3f} s of CPU time")
+
+
+@asynccontextmanager
+async def no_stall():
+    """Fail if one round of the loop takes 100 ms. CPU time keeps other processes out of it."""
+    gc.disable()  # a collection's length depends on what other tests have left
+    try:
+        async with lags(time.thread_time) as found:
+            yield
+    finally:
+        gc.enable()
+    assert_no_stall(max(found))
 
 
 def best_of_three(test):

@@ -1,10 +1,7 @@
 """Whatever size an MCP peer or a snippet chooses, the host's other tasks go on running."""
 
-import gc
 import json
 import socket
-import time
-from contextlib import asynccontextmanager
 from typing import Annotated
 
 import anyio
@@ -18,7 +15,7 @@ from orchestrator.mcp import MCPTools
 from tests.agents import agent
 from tests.mcp.scripted_server import ScriptedServer, record, text
 from tests.mcp.test_mcp_sessions import HELLO, BareClient, serve  # noqa: F401  (a fixture)
-from tests.stalls import assert_no_stall, best_of_three, lags
+from tests.stalls import best_of_three, no_stall
 
 INTEGER = {"type": "integer"}
 
@@ -28,18 +25,6 @@ def no_certificates(monkeypatch, tmp_path):
     """The SDK reads the machine's certificates as it connects, whatever the sizes are."""
     monkeypatch.delenv("SSL_CERT_FILE", raising=False)
     monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path))
-
-
-@asynccontextmanager
-async def no_stall():
-    """Fail if one round of the loop takes 100 ms. CPU time keeps other processes out of it."""
-    gc.disable()  # a collection's length depends on what other tests have left
-    try:
-        async with lags(time.thread_time) as found:
-            yield
-    finally:
-        gc.enable()
-    assert_no_stall(max(found))
 
 
 @pytest.fixture

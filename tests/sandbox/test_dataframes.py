@@ -11,7 +11,7 @@ from sandbox import Limits, Sandbox, SandboxError
 from sandbox.embedding import Interface, MemoryAccount, Session, pack_inputs, unpack
 from tests.dataframes import SAMPLES, VISITS, assert_same, np, pa, pd
 from tests.recording import UNREPLAYABLE
-from tests.stalls import lags
+from tests.stalls import lags, no_stall
 
 MB = 2**20
 CRASH = "bytearray(2**40)"
@@ -290,14 +290,8 @@ def test_an_input_may_be_larger_than_other_values_up_to_its_own_limit():
     ids=["wide", "objects", "categories"],
 )
 async def test_one_that_is_slow_to_convert_does_not_stall_the_loop(make):
-    async with sandbox(memory=1024 * MB) as box:
-        gc.disable()  # a collection's length depends on all that the test process holds
-        try:
-            async with lags(time.thread_time) as found:
-                assert await value_of(box, f"len(echo({make}))") > 1
-        finally:
-            gc.enable()
-    assert max(found) < 0.1
+    async with sandbox(memory=1024 * MB) as box, no_stall():
+        assert await value_of(box, f"len(echo({make}))") > 1
 
 
 def test_without_pyarrow_the_setting_is_an_error_that_names_the_extra(monkeypatch):

@@ -1,8 +1,5 @@
 """What a replay brings back after a guest is gone, and what happens when it cannot."""
 
-import gc
-import time
-
 import anyio
 import pytest
 
@@ -10,7 +7,7 @@ from sandbox import Limits, Sandbox, SandboxError
 from sandbox.embedding import MemoryAccount, Suspended, mark, pack_inputs
 from tests.processes import SPIN, alive, guests, no_guests, until
 from tests.recording import UNREPLAYABLE, Recorder
-from tests.stalls import lags
+from tests.stalls import no_stall
 
 COUNTER = {
     "lua": "do local n = echo(10); function count() n = n + 1; return n end end; print('hi')",
@@ -280,14 +277,9 @@ async def test_a_long_log_does_not_stall_the_event_loop(sessions, kill):
     await session.run(
         "for i = 1, 10000 do echo(i) end; big()", Recorder(big=lambda: [*range(10**6)])
     )
-    gc.disable()  # a collection's length depends on what other tests have left
-    try:
-        async with lags(time.thread_time) as found:
-            assert await value(sessions.copy(session), "#last_calls() + f()") == 10_002
-            await session.dump()
-    finally:
-        gc.enable()
-    assert max(found) < 0.1
+    async with no_stall():
+        assert await value(sessions.copy(session), "#last_calls() + f()") == 10_002
+        await session.dump()
 
 
 async def test_closing_stops_a_replay(sessions, language, pick):
