@@ -16,6 +16,9 @@ local function unwrap(outcome)
   return outcome.value
 end
 
+-- A snapshot can refer by name to the functions in a kind's metatable.
+Outcome.unwrap = unwrap
+
 function Outcome.__index(outcome, key)
   local ok = rawget(outcome, 1) == "ok"
   if key == "ok" then return ok end

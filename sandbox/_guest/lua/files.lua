@@ -70,7 +70,7 @@ function globals.os.rename(old, new)
   return rename(old, new)
 end
 
-local files = {}
+local files = { methods = methods }
 
 -- A script's files are flushed when it exits, so a snippet's are flushed when it ends. This returns
 -- the message of a failure, if there was one.
@@ -85,6 +85,7 @@ function files.flush()
   return failure
 end
 
-function files.is_pristine() return io.input() == stdin and io.output() == stdout end
+-- Returns whether the default input and the default output are files that a snippet has chosen.
+function files.redirected() return io.input() ~= stdin, io.output() ~= stdout end
 
 return files

@@ -12,9 +12,17 @@ local collectgarbage, error, load, next, pcall, rawequal, rawget, rawset, tostri
 
 local NO_MEMORY = "not enough memory"
 local NO_INPUTS = "\x90"
-local EACH_NAME = "(.-)\xff"
 local FIRST_COLLECTION_KB = 256
-local host = { halted = false, seeded = false, has_finalizers = false, HALT = {} }
+-- The requests whose answers depend on nothing but their arguments, or on the guest itself.
+local REPEATABLE = {
+  print = true, show = true, to_json = true, from_json = true, replace_surrogates = true,
+  random_state = true,
+}
+local host = {
+  HALT = {}, halted = false, has_own_seed = false, has_finalizers = false, is_restoring = false,
+  -- How many requests have been made that are not repeatable.
+  effects = 0,
+}
 
 local function answered(ok, status, ...)
   -- The error is replaced because it would be a Python object, which no snippet may see. The call
@@ -28,16 +36,23 @@ local function answered(ok, status, ...)
   return ...
 end
 
-function host.ask(...) return answered(pcall(python, ...)) end
+function host.ask(request, ...)
+  -- A restore loads modules again, and what they did the first time must not be done twice.
+  if host.is_restoring and request == "print" then return end
+  if not REPEATABLE[request] then
+    if host.is_restoring then error("the host cannot be called during a restore", 0) end
+    host.effects = host.effects + 1
+  end
+  return answered(pcall(python, request, ...))
+end
 
 -- Maps each host function and namespace to its name.
 local host_names = {}
 local keys = module.keys(host_names)
 local values = module.values(bounds, host, host_names, keys)
-local snapshot = module.snapshot(values, module.snapshot_writer)
 local globals, show = module.library(values, host)
 local readings = module.readings(globals, host)
-module.traversal(globals, keys)
+local traversal = module.traversal(globals, keys)
 module.sorting()
 local files = has_folder and module.files(globals, host)
 local tasks = module.tasks(globals, host, values.null)
@@ -64,12 +79,22 @@ if prelude then
   }
 end
 
-local scope = module.scope(globals)
-local modules = module.modules(globals)
-local setup_values = module.setup_values(snapshot, bounds)
-local reach = module.reach(host, scope, setup_values)
-local are_same = module.comparison(values, keys)
-local interpreter = { reseed = readings.reseed }
+local originals = module.originals(keys, traversal, tasks.resumed)
+local scope = module.scope(globals, originals)
+for metatable, kind in next, values.kinds do scope.add_library("kind " .. kind.name, metatable) end
+if files then scope.add_library("file", files.methods) end
+local modules = module.modules(globals, host, originals)
+local lost_names = module.lost_names(globals, host, originals, modules)
+local interpreter = {
+  reseed = readings.reseed,
+  stop_at = lost_names.add,
+  stop_nowhere = lost_names.clear,
+  snapshot = module.snapshot(globals, host, scope, originals, modules,
+    module.snapshot_writer(host, values.maps, originals, traversal, modules),
+    module.snapshot_reader(host, values.maps, originals, traversal, modules)),
+  format_2 = module["format_2/reader"](
+    globals, host, values, keys, scope, originals, module["format_2/comparison"](values, keys)),
+}
 
 function interpreter.after_fork()
   -- The first garbage collection copies every page that is shared with the fork server. Postpone
@@ -77,7 +102,10 @@ function interpreter.after_fork()
   collectgarbage("step", -FIRST_COLLECTION_KB)
 end
 
-function interpreter.withdraw(name) scope.withdraw(name) end
+function interpreter.withdraw(name)
+  scope.withdraw(name)
+  originals.remove_name("host " .. name)
+end
 
 function interpreter.add_namespace(name, usage)
   local namespace = setmetatable({}, {
@@ -85,7 +113,8 @@ function interpreter.add_namespace(name, usage)
     __call = function() error(name .. " is not a function. " .. usage, 0) end,
   })
   values.names[namespace] = name
-  scope.track(namespace)
+  originals.share("host " .. name, namespace)
+  scope.add_library("getmetatable(" .. name .. ")", metatable_of(namespace))
   scope.provide(globals, name, namespace)
 end
 
@@ -100,6 +129,7 @@ function interpreter.add_function(name, adapter)
     return call(...)
   end
   values.names[namespace and method or call] = name
+  originals.add_name("host " .. name, namespace and method or call)
   scope.provide(namespace or globals, member or name, namespace and method or call)
 end
 
@@ -146,6 +176,7 @@ end
 -- Returns a variable, packed with no text in place of anything, or else the names of them all.
 local function read_variable(arguments)
   local name, variables = values.decode(arguments)[1][1], scope.variables()
+  host.before_read(globals, name)
   if name then return values.encode(variables[name], nil, false, true) end
   local names = {}
   for each in next, variables do names[#names + 1] = each end
@@ -158,12 +189,10 @@ local function execute(chunk)
   return values.encode(results[1], nil, true)
 end
 
--- Sets the inputs, and adds their names to the set `given`.
-local function assign(inputs, given)
+local function assign(inputs)
   if inputs == NO_INPUTS then return end
   for _, input in next, values.decode(inputs) do
     local name, value = input[1], input[2]
-    given[name] = true
     if rawequal(value, values.null) then value = nil end
     rawset(globals, name, value)
   end
@@ -172,6 +201,7 @@ end
 -- Returns what a dotted name leads to, starting from a variable or else from a module.
 local function find(name)
   local first = match(name, "^[^.]+")
+  host.before_read(globals, first)
   local found, rest = scope.variables()[first], sub(name, #first + 1)
   if found == nil then
     local prefix = name
@@ -217,9 +247,6 @@ local function run(subject, problem, work)
   return "runtime", describe(result[1]), values.encode(result[2])
 end
 
--- The set of the variables that the last run named, or nil if it may have reached any of them.
-local named
-
 -- Puts the byte 255 after each name in a set. No name has that byte, because each is UTF-8.
 local function joined(names)
   if next(names) == nil then return "" end
@@ -231,54 +258,50 @@ end
 
 -- Returns the names of the variables that were set, and a status. After those comes the packed
 -- value, or else the error's message and, if it has one, its packed stack.
--- `subject` is a chunk to execute, unless `work` is another function to give it to. `code` is the
--- source of that chunk, if it has one.
-local function run_with(inputs, code, subject, syntax_error, work)
-  host.halted, named = false, nil
+-- `subject` is a chunk to execute, unless `work` is another function to give it to.
+local function run_with(inputs, subject, syntax_error, work)
+  host.halted = false
   tasks.begin_run()
-  local changed = {}
-  local assigned_inputs, problem = pcall(assign, inputs, changed)
+  local assigned_inputs, problem = pcall(assign, inputs)
   if not assigned_inputs then return "", "runtime", problem, nil end
   local before = scope.identities()
   if host.has_finalizers then collectgarbage("restart") end
   local status, details, stack = run(subject, syntax_error, work)
   -- A collection between runs could call a snippet's __gc, which would run with no deadline.
   if host.has_finalizers then collectgarbage("stop") end
+  traversal.end_run()
   local unwritten = files and files.flush()
   if unwritten and status == "ok" then status, details = "runtime", unwritten end
   local assigned = {}
   for name, identity in next, scope.identities() do
-    if before[name] ~= identity then assigned[name], changed[name] = true, true end
+    if before[name] ~= identity then assigned[name] = true end
   end
-  named = code and reach.named_in(code, before, changed)
   return joined(assigned), status, details, stack
 end
 
 function interpreter.run(code, inputs, number)
-  return run_with(inputs, code, compile(code, "=snippet" .. number))
+  return run_with(inputs, compile(code, "=snippet" .. number))
 end
 
 function interpreter.call(name, arguments, inputs)
   if name == bounds.READ_VARIABLE then
-    return run_with(inputs, nil, arguments, nil, read_variable)
+    return run_with(inputs, arguments, nil, read_variable)
   end
-  return run_with(inputs, nil, calling(name, arguments))
+  return run_with(inputs, calling(name, arguments))
 end
 
-function interpreter.add_module(name, source)
-  modules.add(name, source)
-  reach.may_have_hooks = true
+function interpreter.add_module(name, source, digest)
+  modules.add(name, source, digest)
   scope.provide(globals, "require", modules.require)
 end
 
 function interpreter.set_up(code)
   local chunk, problem = compile(code, "=setup")
-  local _, status, details, stack =
-    run_with(NO_INPUTS, code, chunk and function() chunk() end, problem)
-  reach.may_have_hooks = reach.may_have_hooks or not scope.is_pristine()
-  scope.accept_changes()
-  setup_values.record(scope.variables())
-  host.seeded, modules.used = false, false
+  modules.is_in_setup = true
+  local _, status, details, stack = run_with(NO_INPUTS, chunk and function() chunk() end, problem)
+  modules.is_in_setup = false
+  originals.record(modules.require, modules.loaded)
+  originals.record_setup()
   return status, details, stack
 end
 
@@ -288,50 +311,14 @@ function interpreter.check(code)
   return not chunk and problem or nil
 end
 
--- Returns the variables that the last run named, or nil if it may have reached any of them.
-function interpreter.named_variables() return named and joined(named) end
-
--- Returns the names of the variables to save, and the function that encodes them. `only` has the
--- names to choose from. Returns nil if it takes more than `room` to find the variables.
-function interpreter.begin_save(only, room)
-  local variables = scope.variables()
-  if only then
-    local all = variables
-    variables = {}
-    for name in gmatch(only, EACH_NAME) do variables[name] = all[name] end
-    return joined(variables), snapshot.encoder(variables)
-  end
-  if setup_values.watched_size > room then return nil, nil end
-  reach.check_library()
-  setup_values.leave_out(variables)
-  return joined(variables) .. joined(scope.additions), snapshot.encoder(variables)
+-- Returns whether the random generator has been given a seed, and whether the default input and the
+-- default output have been changed.
+function interpreter.settings()
+  if files then return host.has_own_seed, files.redirected() end
+  return host.has_own_seed, false, false
 end
 
-function interpreter.collect_garbage()
-  if not host.has_finalizers then collectgarbage() end
-end
-
-local function equals(names, data)
-  local variables, restored = {}, {}
-  for name in gmatch(names, EACH_NAME) do variables[name] = rawget(globals, name) end
-  snapshot.restore(data, restored)
-  return are_same(variables, restored)
-end
-
--- Returns whether the variables of these names are those of some encodings, which are joined.
-function interpreter.equals(names, data)
-  local ok, same = pcall(equals, names, data)
-  interpreter.collect_garbage()
-  return ok and same
-end
-
-function interpreter.is_pristine()
-  if files and not files.is_pristine() then return false end
-  if modules.used or not setup_values.are_all_in(scope.variables()) then return false end
-  return not host.seeded and not host.has_finalizers and scope.is_pristine()
-end
-
-function interpreter.restore(data) snapshot.restore(data, globals) end
+function interpreter.set_has_own_seed(has_own_seed) host.has_own_seed = has_own_seed end
 
 -- Returns the names to suggest for a misspelt one: globals, and the fields of the provided tables.
 function interpreter.names()

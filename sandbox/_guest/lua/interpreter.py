@@ -1,6 +1,9 @@
 """The Python side of the Lua interpreter. It loads the Lua files, and does their I/O for them."""
 
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from hashlib import sha256
+from itertools import compress
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -11,7 +14,9 @@ from sandbox._guest import hints
 from sandbox._guest.channel import Channel
 from sandbox._guest.lua.errors import NO_FUNCTION, Errors
 from sandbox._guest.lua.json_text import CONVERSIONS
-from sandbox._guest.snapshots import Encode, Encoding, Encodings, NoRoom, NotData
+from sandbox._guest.lua.random_state import RandomState
+from sandbox._guest.lua.snapshots import Snapshots
+from sandbox._guest.snapshots import Contents, PieceReader, PieceWriter
 from sandbox._wire import bounds
 from sandbox._wire.messages import (
     LAST_CALLS,
@@ -30,8 +35,6 @@ from sandbox._wire.packing import BIG_INTEGER, unpack
 from sandbox._wire.text import sendable
 
 _AFTER_A_NAME = b"\xff"
-_LARGE_ENCODING = bounds.MB
-"""The garbage of a larger one is collected at once, so as not to count against the next snippet."""
 
 
 class LuaInterpreter:
@@ -45,11 +48,17 @@ class LuaInterpreter:
             unpack_returned_tuples=True,
             attribute_filter=_no_attributes,
         )
+        self._random = RandomState(lua)
+        self._stop: Callable[[str], NoReturn] | None = None
 
         def load(path: Path) -> Any:
             return lua.compile(path.read_bytes(), name="=sandbox")
 
-        modules = {path.stem.encode(): load(path) for path in Path(__file__).parent.glob("*.lua")}
+        folder = Path(__file__).parent
+        modules = {
+            path.relative_to(folder).with_suffix("").as_posix().encode(): load(path)
+            for path in folder.rglob("*.lua")
+        }
         others = {
             "BIG_INTEGER": BIG_INTEGER,
             "SHOW": SHOW,
@@ -67,6 +76,7 @@ class LuaInterpreter:
             self._answer, lua.table_from(modules), lua.table_from(constants), prelude, config.folder
         )
         self._lua = {name.decode(): function for name, function in interpreter.items()}
+        self._snapshots = Snapshots(self._lua["snapshot"])
 
     def after_fork(self) -> None:
         self._lua["after_fork"]()
@@ -88,7 +98,8 @@ class LuaInterpreter:
 
     def set_up(self, code: bytes, modules: Mapping[str, bytes]) -> Failure | None:
         for name, source in modules.items():
-            self._lua["add_module"](name.encode(), _without_shebang(source))
+            digest = sha256(source).hexdigest().encode()
+            self._lua["add_module"](name.encode(), _without_shebang(source), digest)
         self._errors.begin_setup(has_modules=bool(modules))
         return self._done(b"", *self._lua["set_up"](_without_shebang(code))).failure
 
@@ -114,38 +125,38 @@ class LuaInterpreter:
             done.failure = self._errors.failure(status, details, unpack(stack) if stack else [])
         return done
 
-    def named_variables(self) -> Set[str] | None:
-        joined = self._lua["named_variables"]()
-        return None if joined is None else set(_names(joined))
+    def save(self, pieces: PieceWriter, *, in_reply: bool) -> Contents:
+        entries, kept, lost, _ = self._snapshots.save(pieces, in_reply=in_reply)
+        has_own_seed, *redirected = self._lua["settings"]()
+        lost += compress(("io.input", "io.output"), redirected)
+        return Contents([self._random.get(), has_own_seed, entries], kept, sorted(lost))
 
-    def begin_save(
-        self, only: Set[str] | None, room: int, dataframes: object
-    ) -> tuple[list[str], Encode]:
-        chosen = None if only is None else _joined(only)
-        names, write = self._lua["begin_save"](chosen, room)
-        if names is None:
-            raise NoRoom
+    def restore(self, index: Any, pieces: PieceReader, *, data_only: bool) -> list[str]:
+        random_state, has_own_seed, entries = index
+        lost = self._snapshots.restore(entries, pieces, data_only=data_only)
+        self._random.set(random_state)
+        self._lua["set_has_own_seed"](has_own_seed)
+        return lost
 
-        def encode(name: str, room: int) -> Encoding:
-            match write(name.encode(), room):
-                case b"not data":
-                    raise NotData
-                case (b"ok", data, refers_to, has_names):
-                    if len(data) > _LARGE_ENCODING:
-                        self._lua["collect_garbage"]()
-                    return Encoding(data, unpack(refers_to) if refers_to else (), has_names)
-            raise NoRoom
+    @contextmanager
+    def stopping_at(
+        self, names: Collection[str], stop: Callable[[str], NoReturn]
+    ) -> Iterator[None]:
+        self._stop = stop
+        try:
+            for name in names:
+                self._lua["stop_at"](name.encode())
+            yield
+        finally:
+            self._lua["stop_nowhere"]()
 
-        return _names(names), encode
+    def restore_format_2(self, encodings: list[bytes], read_part: Callable[[str], bytes]) -> None:
+        self._lua["format_2"][b"restore"](b"".join(encodings))
 
-    def restore(self, encodings: Encodings, load_dataframe: object) -> None:
-        self._lua["restore"](b"".join(encodings))
-
-    def equals(self, names: list[str], encodings: Encodings, dataframes: object) -> bool:
-        return bool(self._lua["equals"](_joined(names), b"".join(encodings)))
-
-    def is_pristine(self) -> bool:
-        return bool(self._lua["is_pristine"]())
+    def equals_format_2(
+        self, encodings: list[bytes], read_part: Callable[[str], bytes], left_out: Collection[str]
+    ) -> bool:
+        return bool(self._lua["format_2"][b"equals"](b"".join(encodings), _joined(left_out)))
 
     def _answer(self, request: bytes, subject: Any = None, args: bytes = b"") -> tuple[Any, ...]:
         """Return a status, which is `ok`, `error` or `halt`, and then what Lua asked for."""
@@ -165,6 +176,10 @@ class LuaInterpreter:
         if request == b"wait":
             ticket, answer = calls.wait() or (0, Halt())
             return (b"ok", ticket, *_for_lua(answer)) if ticket else _for_lua(answer)
+        if request == b"random_state":
+            return b"ok", self._random.get()
+        if request == b"stop" and self._stop:
+            self._stop(subject.decode())
         tape = self._channel.tape
         if request == b"clock":
             return b"ok", tape.read(tape.process_time) // 1000 / 1e6

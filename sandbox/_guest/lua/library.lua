@@ -14,13 +14,26 @@ for _, name in ipairs {
   globals[name] = _G[name]
 end
 globals._G = globals
-string.dump = nil
+host.dump, string.dump = string.dump, nil
+
+-- The objects whose finalizers have yet to run, by the numbers that give their order. Lua takes an
+-- object out of a table with weak values just before it runs the finalizer.
+host.finalizable = setmetatable({}, { __mode = "v" })
+host.finalizer_numbers = setmetatable({}, { __mode = "k" })
+local last_number = 0
+
+function host.note_finalizer(t, number)
+  host.has_finalizers = true
+  if host.finalizable[host.finalizer_numbers[t]] then return end
+  number = number or last_number + 1
+  host.finalizable[number], host.finalizer_numbers[t] = t, number
+  if number > last_number then last_number = number end
+end
 
 function globals.setmetatable(t, ...)
-  local metatable = ...
-  if type(metatable) == "table" and rawget(metatable, "__gc") then host.has_finalizers = true end
   local ok, result = pcall(setmetatable, t, ...)
   if not ok then error(result, 2) end  -- level 2 reports the snippet's line, not this one
+  if ... and rawget(..., "__gc") then host.note_finalizer(t) end
   return result
 end
 

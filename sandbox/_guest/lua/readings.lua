@@ -6,7 +6,6 @@ local gsub, unpack = string.gsub, string.unpack
 local error, pcall, select, type = error, pcall, select, type
 
 local readings = {}
-local has_own_seed = false
 
 -- Raises an error of Lua's own function as if the snippet had called that function itself.
 local function checked(name, ok, ...)
@@ -37,13 +36,13 @@ local function seed_from(bytes)
 end
 
 function math.randomseed(...)
-  host.seeded, has_own_seed = true, select("#", ...) > 0
-  if has_own_seed then return checked("randomseed", pcall(randomseed, ...)) end
+  host.has_own_seed = select("#", ...) > 0
+  if host.has_own_seed then return checked("randomseed", pcall(randomseed, ...)) end
   return seed_from(host.ask("random_bytes", 16))
 end
 
 function readings.reseed(seed)
-  if not has_own_seed then seed_from(seed) end
+  if not host.has_own_seed then seed_from(seed) end
 end
 
 return readings

@@ -1,154 +1,146 @@
--- Encodes variables so that a fresh guest can restore them, with their aliases and cycles.
+-- Saves the variables by value, and restores them in a new guest.
 --
--- An encoding is "v", a name and a value. One in the older form is a sequence of names and values,
--- with no "v". Each name and each value starts with a letter:
---   i  an integer     f  a float     s  a string     T  true     F  false     0  json.null
---   n  a host function, a namespace or a value of the setup's, by its name
---   t  a table
---   m  a table that stays a map, even if it is empty or has the keys 1..n
---   k  a table of a kind that the prelude added, with the name of that kind
---   =  a table of the nth shape in the encoding
---   d  the definition of the next shape, and then the value itself
---   r  a reference to the nth table in the encoding
---   R  the name of an earlier variable, and a reference to the nth table in its encoding
+-- Snapshots are stored and read by later versions, so all of this must stay readable.
 --
--- After t, m or k come the table's keys and values, and then ".". A "." in place of a value says
--- that the key is one of a map's null fields. A "+" in place of a key is 1 the first time that it
--- comes in a table, 2 the second time, and so on. A "#" stands for "+=".
+-- A snapshot has entries, each of which is an id and one value. The id is one of:
+--   a name            the value is that variable's
+--   "\xfe"            the value maps names to numbers, booleans and short strings
+--   "\xff" and a name the value is a list of { holder, key, value }, which are changes to the
+--                     sandbox's own tables. One with no key sets the holder's metatable.
 --
--- A shape is "t" or "m", then each key with the letter of its value, and then ".". A table of that
--- shape has the values whose letter is i, f or s without that letter. Those whose letter is "?"
--- follow them, as whole values.
+-- An entry's value is encoded as a header and a body, both in chunks. Numbers are little-endian.
 --
--- Snapshots are stored and read by later versions, so every letter must stay readable.
-local values, make_writer = ...
+-- The header is a sequence of definitions, numbered -1, -2 and so on. Each is a letter, a number
+-- and a text, packed as "c1js4":
+--   l  a string, which is the text
+--   L  a string, which is so many whole chunks after this one
+--   v  what has that number in the earlier entry whose id is the text
+--   o  an object that every guest has (see originals.lua). The number is that of its parent's
+--      definition, negated, or 0 if it has a name. The text is its key and then its type.
+--   k  a shape. The text is its keys, and the number is 1 if its tables are marked as maps.
+--   h  says that the object with that number has holes. The text is its length, and how many items
+--      and pairs it has, packed as "jjj".
+-- A key is i and "j", f and "n", l and "s4", T for true, F for false, or m for the metatable.
+--
+-- The body is a sequence of groups. Each is a code and a letter for each of its values, packed as
+-- "i4s1", and then what those letters need:
+--   i  an integer, "j"     f  a float, "n"     s  a string, "s1"     T  true     F  false
+--   r  the object or the definition with a number, "i4"
+--   t  a new table
+--   c  a new function, with the number of its bytecode's definition, "i4"
+--   p  an object that every guest has and that is to be patched, with its definition's number, "i4"
+-- The objects of t, c and p are numbered 1, 2 and so on. The first group has the entry's value. The
+-- rest fill one table for each object, in the order of their numbers. Their codes are:
+--   above 0  all the values, for the keys of the shape with that number, negated. It ends the table.
+--   0   ends the table    -1  further items of its list    -2  keys and values, in turn
+--   -3  its metatable     -4  true for a map, or the set of a map's null fields
+--   -5  the list of its keys, in the order of `pairs`
+--   -6  its place among the tables that have a finalizer
+-- A function's table lists its upvalues, each as { value } or as an upvalue that every guest has.
+-- An upvalue's patch is { value }. A function's has its upvalues that lead to a change. A table's
+-- has the fields to `set`, the set of those `removed`, and perhaps an `order`, a `metatable` or
+-- false, and a `length`, which says that `set` has the whole of its list. Keys that are objects are
+-- always replaced. A field `module` or `version` only ties a value to the source of a module.
+local globals, host, scope, originals, modules, new_writer, new_reader = ...
 
-local sub, unpack = string.sub, string.unpack
-local next, pcall, rawequal, rawset, setmetatable = next, pcall, rawequal, rawset, setmetatable
-local null, maps, names, kinds = values.null, values.maps, values.names, values.kinds
+local concat, gsub, sub, set_metatable = table.concat, string.gsub, string.sub, debug.setmetatable
+local collectgarbage, next, rawequal, rawset, type = collectgarbage, next, rawequal, rawset, type
 
+local SCALARS, FIELDS = "\xfe", "\xff"
+local LONGEST_SCALAR = 40
+-- Beyond these, a save is too slow for a reply to wait for it.
+local QUICK_COMPARISONS, QUICK_ENTRIES = 500, 32
+-- More garbage than this is collected at once, so as not to count against the next snippet.
+local MUCH_GARBAGE_KB = 8192
 local snapshot = {}
--- The names of the setup's values, in both directions.
-local alias_of, by_alias = {}, {}
-local write, NOT_DATA = make_writer(values, alias_of)
+local entries, write, places, reader, memory_before
 
--- Has snapshots refer by name to a value that every guest has. Its first alias is the one written.
-function snapshot.add_alias(alias, value)
-  alias_of[value], by_alias[alias] = alias_of[value] or alias, value
+-- Returns the name by which a field of one of the sandbox's own tables is reported.
+local function label(holder, key)
+  local name = gsub(originals.key_of[holder], "^host ", "")
+  if rawequal(key, originals.METATABLE) then return "getmetatable(" .. name .. ")" end
+  if not scope.is_name(key) then return name .. "[...]" end
+  if rawequal(holder, globals) or rawequal(holder, modules.loaded) then return key end
+  return name .. "." .. key
 end
 
-function snapshot.stop_using_alias(value) alias_of[value] = nil end
-
--- Encodes the contents of a table that has an alias. Returns nil unless they are data that fits.
-function snapshot.encode(value, room)
-  local alias = alias_of[value]
-  alias_of[value] = nil
-  local ok, data = pcall(write, "", value, room, 1, {}, {})
-  alias_of[value] = alias
-  return ok and data or nil
+local function add_entry(holder, key, value)
+  if value ~= nil and rawequal(holder, globals) and scope.is_name(key) then
+    local kind = type(value)
+    if kind == "number" or kind == "boolean" or kind == "string" and #value <= LONGEST_SCALAR then
+      entries[SCALARS] = entries[SCALARS] or {}
+      entries[SCALARS][key] = value
+    else entries[key] = value end
+    return
+  end
+  local id, field = FIELDS .. label(holder, key), { holder = holder, value = value }
+  if not rawequal(key, originals.METATABLE) then field.key = key end
+  if rawequal(holder, modules.loaded) then field.version = modules.by_value["=module " .. key] end
+  entries[id] = entries[id] or {}
+  entries[id][#entries[id] + 1] = field
 end
 
--- Returns a function that encodes the variables of one save, one after another. That function
--- returns a status, which is `ok`, `not data` or `no room`. After `ok` come the encoding, the
--- packed set of the variables that it refers to if there are any, and whether it has a named value.
-function snapshot.encoder(variables)
-  local number, places, owners = 0, {}, {}
-  return function(name, room)
-    if variables[name] == nil then return "not data" end
-    number = number + 1
-    local ok, data, refers_to, has_names =
-      pcall(write, name, variables[name], room, number, places, owners)
-    if not ok then return data == NOT_DATA and "not data" or "no room" end
-    owners[number] = name
-    return "ok", data, next(refers_to) and values.encode(refers_to), has_names
-  end
+-- The byte 253 is in no id, because the rest of one is UTF-8.
+local function joined_keys(t)
+  local list = {}
+  for key in next, t do list[#list + 1] = key .. "\xfd" end
+  return concat(list), #list
 end
 
-local FORMATS = {
-  i = "<j", f = "<n", s = "<s4", n = "<s4", k = "<s4", r = "<j", R = "<s4",
-  ["="] = "<I3", ["#"] = "<I3",
-}
-local NEXT_INDEX = {}
-
-local function find(registry, matches)
-  for key, entry in next, registry do
-    if matches(entry) then return key end
-  end
+-- Returns the ids of the entries and the names of the scalars, or nil if that cannot be quick.
+function snapshot.begin_save(emit, is_quick)
+  if is_quick and originals.size > QUICK_COMPARISONS then return nil, nil end
+  entries, memory_before = {}, memory_before or collectgarbage("count")
+  local changed = originals.changed()
+  originals.each_changed_field(changed, add_entry)
+  local ids, count = joined_keys(entries)
+  if is_quick and count > QUICK_ENTRIES then return nil, nil end
+  write, places = new_writer(changed, emit, is_quick)
+  return ids, (joined_keys(entries[SCALARS] or {}))
 end
 
--- Sets the variables of some encodings, which have been joined.
-function snapshot.restore(data, globals)
-  local at, tables, shapes, tables_of = 1, {}, {}, {}
-  local read
+function snapshot.write(id, room) return write(id, entries[id], room) end
 
-  local function read_letter()
-    at = at + 1
-    return sub(data, at - 1, at - 1)
+-- Returns whether the save has missed an object whose finalizer has yet to run.
+function snapshot.has_missed_finalizer()
+  for _, object in next, host.finalizable do
+    if not (places[object] or originals.parent_of[object]) then return true end
   end
+  return false
+end
 
-  local function read_table(is_map)
-    local t, nulls, index = {}, nil, 0
-    tables[#tables + 1] = t
-    for key, record in read do
-      local item = record or read()
-      if rawequal(key, NEXT_INDEX) then index, t[index + 1] = index + 1, item
-      elseif item == nil then
-        nulls = nulls or {}
-        nulls[key] = true
-      else t[key] = item end
-    end
-    maps[t] = nulls or is_map or nil
-    return t
+-- Ends a save or a restore.
+function snapshot.release()
+  local has_grown = memory_before and collectgarbage("count") > memory_before + MUCH_GARBAGE_KB
+  entries, write, places, reader, memory_before = nil, nil, nil, nil, nil
+  host.is_restoring = false
+  if has_grown and not host.has_finalizers then collectgarbage() end
+end
+
+function snapshot.begin_restore(next_chunk, data_only)
+  reader, memory_before = new_reader(next_chunk, data_only), collectgarbage("count")
+  host.is_restoring = true
+end
+
+function snapshot.read(id, header_chunks) return reader.read(id, header_chunks) end
+
+local function set_field(field)
+  if field.key == nil then return set_metatable(field.holder, field.value) end
+  rawset(field.holder, field.key, field.value)
+  if field.version then modules.keep_by_value(field.key) end
+end
+
+-- Sets the variables, and returns the ids of the entries that are exact.
+function snapshot.finish_restore()
+  local exact = reader.finish()
+  for id, value in next, exact do
+    if id == SCALARS then
+      for name, scalar in next, value do rawset(globals, name, scalar) end
+    elseif sub(id, 1, 1) == FIELDS then
+      for _, field in next, value do set_field(field) end
+    else rawset(globals, id, value) end
   end
-
-  local function read_shape()
-    local shape = { is_map = read_letter() == "m" or nil, keys = {}, formats = {}, other_keys = {} }
-    for key in read do
-      local format = FORMATS[read_letter()]
-      local keys = format and shape.keys or shape.other_keys
-      keys[#keys + 1], shape.formats[#shape.formats + 1] = key, format
-    end
-    shapes[#shapes + 1] = shape
-  end
-
-  local function read_record(shape)
-    local t, formats = {}, shape.formats
-    tables[#tables + 1], maps[t] = t, shape.is_map
-    for i, key in next, shape.keys do t[key], at = unpack(formats[i], data, at) end
-    for _, key in next, shape.other_keys do t[key] = read() end
-    return t
-  end
-
-  function read()
-    local letter, payload = read_letter(), nil
-    if FORMATS[letter] then payload, at = unpack(FORMATS[letter], data, at) end
-    if letter == "i" or letter == "f" or letter == "s" then return payload
-    elseif letter == "#" then return NEXT_INDEX, read_record(shapes[payload])
-    elseif letter == "+" then return NEXT_INDEX
-    elseif letter == "=" then return read_record(shapes[payload])
-    elseif letter == "." or letter == "" then return nil
-    elseif letter == "T" or letter == "F" then return letter == "T"
-    elseif letter == "0" then return null
-    elseif letter == "r" then return tables[payload]
-    elseif letter == "R" then
-      at = at + 8
-      return tables_of[payload][(unpack("<j", data, at - 8))]
-    elseif letter == "n" then -- a stored snapshot may name a function that no longer exists
-      return by_alias[payload] or find(names, function(name) return name == payload end) or null
-    elseif letter == "d" then
-      read_shape()
-      return read()
-    elseif letter == "v" then
-      tables, shapes = {}, {}
-      local name = read()
-      tables_of[name] = tables
-      return name
-    end
-    local metatable = payload and find(kinds, function(kind) return kind.name == payload end)
-    return setmetatable(read_table(letter == "m"), metatable)
-  end
-
-  for name in read do rawset(globals, name, (read())) end
+  return (joined_keys(exact))
 end
 
 return snapshot

@@ -1,178 +1,347 @@
--- Encodes one variable, in the form that snapshot.lua describes.
-local values, alias_of = ...
+-- Encodes variables, in the form that snapshot.lua describes.
+local host, maps, originals, traversal, modules = ...
 
-local pack, concat, unpack = string.pack, table.concat, table.unpack
-local math_type, metatable_of = math.type, debug.getmetatable
-local error, next, type = error, next, type
-local null, maps, names, kinds = values.null, values.maps, values.names, values.kinds
+local dump, pack, sub = host.dump, string.pack, string.sub
+local concat, sort, unpack = table.concat, table.sort, table.unpack
+local getupvalue, metatable_of, upvalueid = debug.getupvalue, debug.getmetatable, debug.upvalueid
+local math_type = math.type
+local error, next, pcall, rawget, rawlen, type = error, next, pcall, rawget, rawlen, type
+local parent_of, key_of = originals.parent_of, originals.key_of
 
-local NOT_DATA, NO_ROOM, NO_KEYS = {}, {}, {}
--- The place of json.null, which is a table too.
-local NULL <const> = 0
-local MAX_DEPTH <const> = 1000
-local MOST_FIELDS <const>, MOST_SHAPES <const> = 32, 2000
+local CANNOT_SAVE, NO_ROOM = {}, {}
+-- These are keys in the tree of shapes that no snippet's table can have.
+local DEPTH, SHAPE = {}, {}
+local END <const>, ITEMS <const>, PAIRS <const> = 0, -1, -2
+local METATABLE <const>, NULLS <const>, ORDER <const>, FINALIZER <const> = -3, -4, -5, -6
+-- Lua keeps one copy of each string up to this length. A longer one is written only once.
+local SHORT <const> = 40
+local CHUNK <const> = 65536
+local GROUP <const>, MOST_NODES <const> = 64, 4000
 -- Values are packed so many at a time, because a call for each would take most of a save's time.
-local BATCH <const> = 500
-local RECORD, NEXT_RECORD = string.byte("=#", 1, 2)
-local LETTERS = { integer = "i", float = "f", string = "s", other = "?" }
-local FORMATS = { integer = "j", float = "n", string = "s4", other = "" }
+local BATCH <const> = 8000
+local INDEXES = {}
+for index = 1, GROUP do INDEXES[index] = index end
 
--- Shapes form a tree, in which `shape[kind][key]` is the shape that has one more field. The key of
--- a root is its letter. A shape gets a `number` when its definition has been written.
-local function new_shape(parent, key, kind)
-  return {
-    integer = {}, float = {}, string = {}, other = {},
-    parent = parent, key = key, kind = kind,
-    length = parent and parent.length + 1 or 0,
-    format = parent and parent.format .. FORMATS[kind] or "I4",
-  }
+-- A layout has the `letters` of a group of values, and the `format` that packs the group. Its field
+-- for a letter is the layout with one more value, which is made when it is first needed. Its `probe`
+-- is `type` or `math.type`, whichever last told the next value's letter in a single call.
+local FORMATS = { i = "j", f = "n", s = "s1", r = "i4", c = "i4", p = "i4", t = "", T = "", F = "" }
+local Layout, empty_layout, layouts = {}, nil, 0
+
+local function forget_layouts()
+  empty_layout, layouts = setmetatable({ letters = "", format = "i4s1", probe = type }, Layout), 0
 end
 
--- Returns a variable's encoding, the set of the variables that it refers to, and whether it has a
--- named value. `places` maps each table that has been met to its variable's number, in the upper 32
--- bits, and its own. `owners` has the name for each number whose variable was saved.
-local function write(name, value, room, number, places, owners)
-  local chunks, size, text_size = {}, 0, 0
-  local formats, format_count, arguments, count = { [0] = "<" }, 0, {}, 0
-  -- The roots are found by a table's entry in `maps`, so a map that has null fields has none.
-  local roots = { [false] = new_shape(nil, "t"), [true] = new_shape(nil, "m") }
-  local shapes_made, shapes_defined = 0, 0
-  local place, refers_to, has_names = number << 32, {}, false
-  local put
+function Layout.__index(layout, letter)
+  if layouts == MOST_NODES then forget_layouts() end
+  layouts = layouts + 1
+  local letters, format = layout.letters .. letter, layout.format .. FORMATS[letter]
+  layout[letter] = setmetatable({ letters = letters, format = format, probe = type }, Layout)
+  return layout[letter]
+end
 
-  local function flush()
-    if text_size > room then error(NO_ROOM) end
-    local chunk = pack(concat(formats, "", 0, format_count), unpack(arguments, 1, count))
-    chunks[#chunks + 1], size, format_count, count = chunk, size + #chunk, 0, 0
-    if size > room then error(NO_ROOM) end
+forget_layouts()
+
+local function pack_key(key)
+  local kind = math_type(key)
+  if kind then return pack(kind == "integer" and "<c1j" or "<c1n", sub(kind, 1, 1), key) end
+  if type(key) == "string" then return pack("<c1s4", "l", key) end
+  return key == true and "T" or key == false and "F" or "m"
+end
+
+local function integers_first(first, second)
+  if type(first) ~= type(second) then return type(first) == "number" end
+  return first < second
+end
+
+-- Returns the function that encodes the variables of one save, one after another, and the set of
+-- the objects that it has met. `emit(is_header, chunk)` takes a chunk, and says whether it fits.
+return function(changed, emit, is_quick)
+  -- `places` maps each object to its variable's number, in the upper 32 bits, plus its own number.
+  -- `owners` has the id for each number whose variable was saved.
+  local places, owners, boxes, unsavable = {}, {}, {}, {}
+  local variable, has_collected = 0, false
+  -- The rest is the state of one variable. `queue` has a table for each of its objects.
+  local room, batch, base, queue, queued, has_imports
+  local header, header_size, defined, definitions, shapes, nodes
+  local formats, format_count, arguments, argument_count = { [0] = "<" }, 0, {}, 0
+  local buffer = {}
+
+  local function spend(size)
+    room = room - size
+    if room < 0 then error(NO_ROOM) end
   end
 
-  local function add(letter, format, payload)
-    format_count, count = format_count + 1, count + 2
-    formats[format_count], arguments[count - 1], arguments[count] =
-      format or "c1c0", letter, payload or ""
-    if count > BATCH then flush() end
+  local function send(is_header, chunk)
+    if emit(is_header, chunk) then return end
+    -- Python may have lacked only the memory that the garbage of the earlier chunks takes.
+    if is_quick or host.has_finalizers then error(NO_ROOM) end
+    collectgarbage()
+    if not emit(is_header, chunk) then error(NO_ROOM) end
   end
 
-  local function add_text(letter, text)
-    text_size = text_size + #text
-    add(letter, "c1s4", text)
+  local function take_header()
+    local chunk = concat(header)
+    header, header_size = {}, 0
+    return chunk
   end
 
-  local function extend(shape, key, kind)
-    local is_scalar = type(key) == "string" or type(key) == "number"
-    if not is_scalar or shape.length == MOST_FIELDS or shapes_made == MOST_SHAPES then return end
-    shape[kind][key], shapes_made = new_shape(shape, key, kind), shapes_made + 1
-    return shape[kind][key]
+  local function take_body()
+    local chunk = pack(concat(formats, "", 0, format_count), unpack(arguments, 1, argument_count))
+    format_count, argument_count = 0, 0
+    spend(#chunk)
+    return chunk
   end
 
-  local function put_shape(shape)
-    if not shape.parent then return add(shape.key) end
-    put_shape(shape.parent)
-    put(shape.key)
-    add(LETTERS[shape.kind])
+  -- Adds a definition to the header, and returns its number.
+  local function define(letter, number, text)
+    local definition = pack("<c1js4", letter, number, text)
+    spend(#definition)
+    header[#header + 1], header_size = definition, header_size + #definition
+    if header_size >= CHUNK then send(true, take_header()) end
+    definitions = definitions + 1
+    return definitions
   end
 
-  -- Writes a small table as its shape and its values, or returns false if it can have no shape.
-  -- This takes most of the time of a large save, so it fills in `arguments` by itself.
-  local function put_record(t, root, depth, letter)
-    local arguments, n, text, shape, others = arguments, count + 1, text_size, root, nil
-    for key, item in next, t do
-      local kind = math_type(item)
-      n = n + 1
-      arguments[n] = item
-      if not kind then
-        kind = type(item)
-        if kind == "string" then text = text + #item
-        else
-          n, kind, others = n - 1, "other", others or {}
-          others[#others + 1] = item
-        end
-      end
-      shape = shape[kind][key] or extend(shape, key, kind)
-      if not shape then return false end
+  local function define_long_string(text)
+    spend(#text)
+    local number = define("L", (#text + CHUNK - 1) // CHUNK, "")
+    if header_size > 0 then send(true, take_header()) end
+    for start = 1, #text, CHUNK do send(true, sub(text, start, start + CHUNK - 1)) end
+    places[text] = base - number
+    return number
+  end
+
+  local function define_original(object)
+    local path, each = {}, object
+    while not defined[each] do path[#path + 1], each = each, parent_of[each] end
+    for i = #path, 1, -1 do
+      each = path[i]
+      defined[each] = define("o", defined[parent_of[each]], pack_key(key_of[each]) .. type(each))
     end
-    local shape_number = shape.number
-    if not shape_number then
-      shape.number, shapes_defined = shapes_defined + 1, shapes_defined + 1
-      add("d")
-      put_shape(shape)
-      add(".")
-      return put_record(t, root, depth, letter)
-    end
-    local last_format, own_place = format_count + 1, place + 1
-    arguments[count + 1] = shape_number << 8 | letter
-    formats[last_format] = shape.format
-    places[t] = own_place
-    count, format_count, text_size, place = n, last_format, text, own_place
-    if n > BATCH then flush() end
-    if others then
-      if depth > MAX_DEPTH then error(NOT_DATA) end
-      for i = 1, #others do put(others[i], depth) end
-    end
-    return true
+    return defined[object]
   end
 
-  local function put_table(t, depth)
-    local metatable, map = metatable_of(t), maps[t]
-    if depth > MAX_DEPTH or metatable and not kinds[metatable] then error(NOT_DATA) end
-    local root = depth > 1 and not metatable and roots[map or false]
-    if root and put_record(t, root, depth, RECORD) then return end
-    place = place + 1
-    places[t] = place
-    if metatable then add_text("k", kinds[metatable].name) else add(map and "m" or "t") end
-    for key in next, map ~= true and map or NO_KEYS do
-      put(key, depth)
-      add(".")
-    end
-    local index, places, maps, alias_of = 1, places, maps, alias_of
-    for key, item in next, t do
-      if key ~= index then
-        put(key, depth)
-        put(item, depth)
+  local function enqueue(object, contents)
+    queued = queued + 1
+    places[object], queue[queued] = base + queued, contents
+  end
+
+  local function upvalues_of(fn, source)
+    local list = { module = modules.by_value[source] }
+    for index = 1, 255 do
+      local name, value = getupvalue(fn, index)
+      if not name then break end
+      local id = upvalueid(fn, index)
+      -- A path to the setup's _ENV would lead through some function that a newer setup may lack.
+      if changed[id] or parent_of[id] and name ~= "_ENV" then list[index] = id
       else
-        index = index + 1
-        -- This is a short cut for a list of records, which is the usual form of large data.
-        root = type(item) == "table" and not (places[item] or alias_of[item] or metatable_of(item))
-          and roots[maps[item] or false]
-        if not (root and put_record(item, root, depth + 1, NEXT_RECORD)) then
-          add("+")
-          put(item, depth)
-        end
+        boxes[id] = boxes[id] or { value }
+        list[index] = boxes[id]
       end
     end
-    add(".")
+    return list
   end
 
-  -- `depth` is that of the table that holds the value.
-  function put(v, depth)
-    local kind = type(v)
-    if kind == "string" then return add_text("s", v)
-    elseif kind == "number" then
-      if math_type(v) == "integer" then return add("i", "c1j", v) end
-      return add("f", "c1n", v)
-    elseif kind == "boolean" then return add(v and "T" or "F")
-    elseif names[v] or alias_of[v] then
-      has_names = true
-      return add_text("n", names[v] or alias_of[v])
-    elseif kind ~= "table" then error(NOT_DATA) end
-    local found = places[v]
-    if not found then return put_table(v, depth + 1)
-    elseif found == NULL then return add("0")
-    elseif found >> 32 == number then return add("r", "c1j", found & 0xffffffff) end
-    local owner = owners[found >> 32]
-    if not owner then return put_table(v, depth + 1) end
-    refers_to[owner] = true
-    add_text("R", owner)
-    add("", "c0j", found & 0xffffffff)
+  -- Returns the letter of an object or a long string, and the number that follows it, if any.
+  local function refer_to(value)
+    local place = places[value]
+    local owner = place and (place + (1 << 31)) >> 32
+    if owner == variable then return "r", place - base end
+    if owners[owner] then
+      -- The other variable's number for it stays out of the body, which then need not change with it.
+      defined[place] = defined[place] or define("v", place - (owner << 32), owners[owner])
+      has_imports = true
+      return "r", -defined[place]
+    end
+    if unsavable[value] then error(CANNOT_SAVE) end
+    local kind = type(value)
+    if kind == "string" then
+      if #value >= CHUNK then return "r", -define_long_string(value) end
+      defined[value] = defined[value] or define("l", 0, value)
+      return "r", -defined[value]
+    elseif changed[value] then
+      enqueue(value, originals.patch_for(value, changed) or error(CANNOT_SAVE))
+      return "p", -define_original(value)
+    elseif parent_of[value] then return "r", -(defined[value] or define_original(value))
+    elseif kind == "table" then
+      enqueue(value, value)
+      return "t"
+    elseif kind ~= "function" then error(CANNOT_SAVE) end
+    local can_dump, source = originals.can_dump(value)
+    if not can_dump then error(CANNOT_SAVE) end
+    enqueue(value, upvalues_of(value, source))
+    return "c", select(2, refer_to(dump(value)))
   end
 
-  places[null] = NULL
-  add("v")
-  put(name)
-  put(value, 0)
-  flush()
-  return concat(chunks), refers_to, has_names
+  -- Writes the values that `t` has for some keys. This takes most of the time of a large save.
+  local function put_group(code, t, keys, count)
+    local arguments, layout, start = arguments, empty_layout, argument_count
+    local at = start + 2
+    for i = 1, count do
+      local value = t[keys[i]]
+      local kind = layout.probe(value)
+      if not kind then kind, layout.probe = type(value), type
+      elseif kind == "number" then kind, layout.probe = math_type(value), math_type end
+      if kind == "integer" then
+        at = at + 1
+        arguments[at], layout = value, layout.i
+      elseif kind == "string" and #value <= SHORT then
+        at = at + 1
+        arguments[at], layout = value, layout.s
+      elseif kind == "float" then
+        at = at + 1
+        arguments[at], layout = value, layout.f
+      elseif kind == "table" and not (places[value] or parent_of[value]) then
+        local number = queued + 1
+        places[value], queue[number], queued, layout = base + number, value, number, layout.t
+      elseif kind == "boolean" then layout = value and layout.T or layout.F
+      else
+        local letter, number = refer_to(value)
+        layout = layout[letter]
+        if number then at, arguments[at + 1] = at + 1, number end
+      end
+    end
+    local last = format_count + 1
+    arguments[start + 1], arguments[start + 2], formats[last] = code, layout.letters, layout.format
+    argument_count, format_count = at, last
+    if at > batch then send(false, take_body()) end
+  end
+
+  local function put_one(code, value)
+    buffer[1] = value
+    put_group(code, buffer, INDEXES, 1)
+  end
+
+  -- Writes a table that has no shape.
+  local function put_entries(t, number)
+    local length, buffer, code, count = rawlen(t), buffer, ITEMS, 0
+    local items, others, indexes, highest = 0, 0, 0, 0
+    if is_quick and length > room then error(NO_ROOM) end
+    for key, value in next, t do
+      if code == ITEMS and key == items + 1 then
+        items, count = key, count + 1
+        buffer[count] = value
+      else
+        if code == ITEMS then
+          if count > 0 then put_group(ITEMS, buffer, INDEXES, count) end
+          code, count = PAIRS, 0
+        end
+        if math_type(key) == "integer" and key > 0 then
+          indexes, highest = indexes + 1, key > highest and key or highest
+        end
+        buffer[count + 1], buffer[count + 2], count, others = key, value, count + 2, others + 1
+      end
+      if count == GROUP then
+        put_group(code, buffer, INDEXES, count)
+        count = 0
+        if queued > room then error(NO_ROOM) end
+      end
+    end
+    if count > 0 then put_group(code, buffer, INDEXES, count) end
+    if highest > items + indexes then define("h", number, pack("<jjj", length, items, others)) end
+    put_group(END, buffer, INDEXES, 0)
+  end
+
+  -- Shapes are found in a tree, with a level for each key in Lua's own order.
+  local function add_node(node, key)
+    local fits = math_type(key) == "integer" or type(key) == "string" and #key <= SHORT
+    local depth = node[DEPTH]
+    if not fits or depth == GROUP or nodes == MOST_NODES then return nil end
+    node[key], nodes = { [DEPTH] = depth + 1 }, nodes + 1
+    return node[key]
+  end
+
+  -- The keys are sorted, so that the bytes are the same in a guest that has restored the table.
+  local function add_shape(node, t)
+    local keys, packed = {}, {}
+    for key in next, t do keys[#keys + 1] = key end
+    sort(keys, integers_first)
+    for i = 1, #keys do
+      if type(keys[i]) == "number" and keys[i] ~= i then
+        node[SHAPE] = false
+        return false
+      end
+      packed[i] = pack_key(keys[i])
+    end
+    local text, is_map = concat(packed), maps[t] and 1 or 0
+    local known = shapes[is_map .. text] or { define("k", is_map, text), keys, #keys }
+    node[SHAPE], shapes[is_map .. text] = known, known
+    return known
+  end
+
+  -- What a weak table alone holds has been deleted, so it is collected before the table is read.
+  local function collect_once()
+    if has_collected or host.has_finalizers then return end
+    if is_quick then error(NO_ROOM) end
+    has_collected = true
+    collectgarbage()
+  end
+
+  local function put_objects()
+    local plain_root, map_root = { [DEPTH] = 0 }, { [DEPTH] = 0 }
+    local queue, maps, next, metatable_of = queue, maps, next, metatable_of
+    local orders, finalizer_numbers, number = traversal.orders, host.finalizer_numbers, 0
+    while number < queued do
+      number = number + 1
+      local t, node = queue[number], plain_root
+      local metatable, map = metatable_of(t), maps[t]
+      if map then
+        node = map_root
+        if map ~= true then put_one(NULLS, map) end
+      end
+      if orders[t] then put_one(ORDER, traversal.order_of(t)) end
+      -- Lua remembers a length that it has found, and prefers it if the list later gets a hole.
+      -- Taking it here, as a restore does, makes this guest and a new one agree on that.
+      local _ = metatable and rawlen(t) or #t
+      if metatable then
+        put_one(METATABLE, metatable)
+        if finalizer_numbers[t] then put_one(FINALIZER, finalizer_numbers[t]) end
+        if rawget(metatable, "__mode") then node = collect_once() end
+      end
+      if node then
+        for key in next, t do
+          node = node[key] or add_node(node, key)
+          if not node then break end
+        end
+      end
+      local shape = node and node[SHAPE]
+      if shape == nil and node then shape = add_shape(node, t) end
+      if shape then put_group(shape[1], t, shape[2], shape[3])
+      else
+        if map == true then put_one(NULLS, true) end
+        put_entries(t, number)
+      end
+    end
+  end
+
+  local function put_variable(value)
+    put_one(ITEMS, value)
+    put_objects()
+    if header_size > 0 then send(true, take_header()) end
+    if argument_count > 0 then send(false, take_body()) end
+  end
+
+  -- Returns `ok`, `cannot save` or `no room`, and whether the variable refers to another.
+  local function write(id, value, given_room)
+    variable = variable + 1
+    room, batch, base = given_room, is_quick and given_room // 8 or BATCH, variable << 32
+    queue, queued, has_imports, format_count, argument_count = {}, 0, false, 0, 0
+    header, header_size, defined, definitions = {}, 0, { [originals.ROOT] = 0 }, 0
+    shapes, nodes = {}, 0
+    local ok, problem = pcall(put_variable, value)
+    -- If memory has run out, the other variables need what these places take.
+    for number = 1, ok and 0 or #queue do places[queue[number]] = nil end
+    queue, defined, shapes = nil, nil, nil
+    if ok then
+      owners[variable] = id
+      return "ok", has_imports
+    end
+    if problem ~= CANNOT_SAVE then return "no room", false end
+    -- Each other variable that is this value then fails at once.
+    unsavable[value] = true
+    return "cannot save", false
+  end
+
+  return write, places
 end
-
-return write, NOT_DATA

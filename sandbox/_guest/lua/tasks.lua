@@ -13,7 +13,9 @@ local error, next, rawequal, setmetatable, type = error, next, rawequal, setmeta
 
 local WAIT = {}
 local STACK_DEPTH = 200
-local tasks = {}
+-- A coroutine that has been entered in `resumed` as false becomes true there once it has changed.
+local resumed = {}
+local tasks = { resumed = resumed }
 
 -- Maps each coroutine that is at work for a task, and can yield all the way to it, to that task.
 local task_of = setmetatable({}, { __mode = "k" })
@@ -213,6 +215,7 @@ local function check_thread(name, thread)
   if type(thread) ~= "thread" then
     error("bad argument #1 to '" .. name .. "' (coroutine expected, got " .. type(thread) .. ")", 3)
   end
+  if resumed[thread] == false and name ~= "status" then resumed[thread] = true end
 end
 
 local function resume_own(thread, ...)

@@ -9,6 +9,7 @@
 --   may_check     whether the next traversal begins by comparing `keys` with the table
 --   is_in_doubt   whether a traversal has begun without that comparison
 --   is_weak       whether some keys are objects, which the order must not keep alive
+--   is_appended   whether some keys are at the end, out of their sorted place
 --   dropped       maps each key that the last change left out to the place of the one before it
 --
 -- Comparing takes as long as a traversal, so `next(t)` does it only once for each traversal that
@@ -84,6 +85,7 @@ local function append_keys(t, order, all, total)
     end
   end
   order.dropped, order.is_weak = dropped, order.is_weak or is_object(all[total])
+  order.is_appended = true
   set_keys(order, list, count)
 end
 
@@ -95,7 +97,7 @@ local function check(t, order)
     if (positions[key] or 0) < first then
       if was_in_doubt then append_keys(t, order, sorted(t))
       else
-        order.dropped = nil
+        order.dropped, order.is_appended = nil, false
         set_keys(order, sorted(t))
       end
       return true
@@ -213,3 +215,34 @@ function globals.pairs(t)
   end
   return ordered_next, t, nil
 end
+
+local traversal = { orders = orders }
+
+-- Keeps only the orders that sorting would not give again, so that a snapshot needs no others.
+function traversal.end_run()
+  for t, order in next, orders do
+    if order.is_in_doubt then check(t, order) end
+    order.may_check, order.is_new = true, false
+    if not (order.is_appended or order.is_weak) then orders[t] = nil end
+  end
+end
+
+-- Returns the list of the keys that a table's order has, if it has an order.
+function traversal.order_of(t)
+  local order = orders[t]
+  if not order then return nil end
+  local list = {}
+  for i = order.first, order.count do
+    if rawget(t, order.keys[i]) ~= nil then list[#list + 1] = order.keys[i] end
+  end
+  return list
+end
+
+function traversal.set_order(t, list)
+  local order = { may_check = true, is_in_doubt = false, is_appended = true }
+  for i = 1, #list do order.is_weak = order.is_weak or is_object(list[i]) end
+  set_keys(order, list, #list)
+  orders[t] = order
+end
+
+return traversal

@@ -1,0 +1,145 @@
+-- Reads the snapshots of formats 1 and 2, which held only data.
+--
+-- An encoding is "v", a name and a value. One in the older form is a sequence of names and values,
+-- with no "v". Each name and each value starts with a letter:
+--   i  an integer     f  a float     s  a string     T  true     F  false     0  json.null
+--   n  a host function, a namespace or a value of the setup's, by its name
+--   t  a table
+--   m  a table that stays a map, even if it is empty or has the keys 1..n
+--   k  a table of a kind that the prelude added, with the name of that kind
+--   =  a table of the nth shape in the encoding
+--   d  the definition of the next shape, and then the value itself
+--   r  a reference to the nth table in the encoding
+--   R  the name of an earlier variable, and a reference to the nth table in its encoding
+--
+-- After t, m or k come the table's keys and values, and then ".". A "." in place of a value says
+-- that the key is one of a map's null fields. A "+" in place of a key is 1 the first time that it
+-- comes in a table, 2 the second time, and so on. A "#" stands for "+=".
+--
+-- A shape is "t" or "m", then each key with the letter of its value, and then ".". A table of that
+-- shape has the values whose letter is i, f or s without that letter. Those whose letter is "?"
+-- follow them, as whole values.
+local globals, host, values, keys, scope, originals, are_same = ...
+
+local gmatch, match, sub, unpack = string.gmatch, string.match, string.sub, string.unpack
+local next, pcall, rawequal, rawset, setmetatable = next, pcall, rawequal, rawset, setmetatable
+local null, maps, names, kinds = values.null, values.maps, values.names, values.kinds
+
+local FORMATS = {
+  i = "<j", f = "<n", s = "<s4", n = "<s4", k = "<s4", r = "<j", R = "<s4",
+  ["="] = "<I3", ["#"] = "<I3",
+}
+local NEXT_INDEX = {}
+
+local function find(registry, matches)
+  for key, entry in next, registry do
+    if matches(entry) then return key end
+  end
+end
+
+local function of_the_setup(alias)
+  local name = match(alias, "^setup (.*)")
+  local value = name and originals.child(globals, name)
+  return value and keys.is_object(value) and value
+end
+
+-- Sets the variables of some encodings, which have been joined.
+local function restore(data, variables)
+  local at, tables, shapes, tables_of = 1, {}, {}, {}
+  local read
+
+  local function read_letter()
+    at = at + 1
+    return sub(data, at - 1, at - 1)
+  end
+
+  local function read_table(is_map)
+    local t, nulls, index = {}, nil, 0
+    tables[#tables + 1] = t
+    for key, record in read do
+      local item = record or read()
+      if rawequal(key, NEXT_INDEX) then index, t[index + 1] = index + 1, item
+      elseif item == nil then
+        nulls = nulls or {}
+        nulls[key] = true
+      else t[key] = item end
+    end
+    maps[t] = nulls or is_map or nil
+    return t
+  end
+
+  local function read_shape()
+    local shape = { is_map = read_letter() == "m" or nil, keys = {}, formats = {}, other_keys = {} }
+    for key in read do
+      local format = FORMATS[read_letter()]
+      local keys = format and shape.keys or shape.other_keys
+      keys[#keys + 1], shape.formats[#shape.formats + 1] = key, format
+    end
+    shapes[#shapes + 1] = shape
+  end
+
+  local function read_record(shape)
+    local t, formats = {}, shape.formats
+    tables[#tables + 1], maps[t] = t, shape.is_map
+    for i, key in next, shape.keys do t[key], at = unpack(formats[i], data, at) end
+    for _, key in next, shape.other_keys do t[key] = read() end
+    return t
+  end
+
+  function read()
+    local letter, payload = read_letter(), nil
+    if FORMATS[letter] then payload, at = unpack(FORMATS[letter], data, at) end
+    if letter == "i" or letter == "f" or letter == "s" then return payload
+    elseif letter == "#" then return NEXT_INDEX, read_record(shapes[payload])
+    elseif letter == "+" then return NEXT_INDEX
+    elseif letter == "=" then return read_record(shapes[payload])
+    elseif letter == "." or letter == "" then return nil
+    elseif letter == "T" or letter == "F" then return letter == "T"
+    elseif letter == "0" then return null
+    elseif letter == "r" then return tables[payload]
+    elseif letter == "R" then
+      at = at + 8
+      return tables_of[payload][(unpack("<j", data, at - 8))]
+    elseif letter == "n" then -- a stored snapshot may name a function that no longer exists
+      return of_the_setup(payload) or find(names, function(name) return name == payload end) or null
+    elseif letter == "d" then
+      read_shape()
+      return read()
+    elseif letter == "v" then
+      tables, shapes = {}, {}
+      local name = read()
+      tables_of[name] = tables
+      return name
+    end
+    local metatable = payload and find(kinds, function(kind) return kind.name == payload end)
+    return setmetatable(read_table(letter == "m"), metatable)
+  end
+
+  for name in read do rawset(variables, name, (read())) end
+end
+
+local format_2 = {}
+
+function format_2.restore(data) restore(data, globals) end
+
+local function equals(data, left_out)
+  local live, saved = {}, {}
+  restore(data, saved)
+  for name, value in next, scope.variables() do
+    local is_data = type(value) == "table" or not keys.is_object(value)
+    if saved[name] ~= nil or is_data and not originals.is_unchanged(globals, name, value) then
+      live[name] = value
+    end
+  end
+  for name in gmatch(left_out, "(.-)\xff") do live[name], saved[name] = nil, nil end
+  return are_same(live, saved)
+end
+
+-- Returns whether the variables, apart from some names, are those of some joined encodings.
+function format_2.equals(data, left_out)
+  local ok, same = pcall(equals, data, left_out)
+  if not host.has_finalizers then collectgarbage() end
+  return ok and same
+end
+
+return format_2

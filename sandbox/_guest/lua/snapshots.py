@@ -1,0 +1,125 @@
+"""Passes the chunks of a snapshot between Lua and the host's pieces.
+
+`snapshot.lua` describes the entries. Each is listed as its id, and the pieces of its header and of
+its body.
+"""
+
+import io
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any, NamedTuple
+
+from sandbox._guest.snapshots import Contents, NoRoom, Piece, PieceReader, PieceWriter
+
+_SCALARS, _FIELDS, _AFTER_AN_ID = b"\xfe", b"\xff", b"\xfd"
+_UNRUN_FINALIZER = "__gc"
+
+
+class _Entry(NamedTuple):
+    id: bytes
+    header: list[Piece]
+    body: list[Piece]
+
+    @property
+    def is_large(self) -> bool:
+        return str in map(type, self.header + self.body)
+
+
+class Snapshots:
+    def __init__(self, functions: Any) -> None:
+        """`functions` is the table that `snapshot.lua` returns."""
+        self._lua = {name.decode(): function for name, function in functions.items()}
+        self._large: list[bytes] = []
+        """The large entries of the last snapshot.
+
+        An object belongs to the first entry that holds it. These go first and keep their order, so
+        that their pieces do not depend on the other variables.
+        """
+        # Lua holds a Python object until its next collection. So it gets only these two methods,
+        # and what they work on is dropped here as soon as a save or a restore has ended.
+        self._emit, self._next_chunk = self._add_chunk, self._take_chunks
+        self._pieces, self._entry = PieceWriter(0), _Entry(b"", [], [])
+        self._chunks: Iterator[bytes] = iter(())
+
+    def save(self, pieces: PieceWriter, *, in_reply: bool) -> Contents:
+        self._pieces, start = pieces, pieces.mark()
+        try:
+            contents, is_settled = self._save(pieces, in_reply)
+            if not is_settled:
+                pieces.take_back(start)
+                contents, _ = self._save(pieces, in_reply)
+            return contents
+        finally:
+            self._pieces = PieceWriter(0)
+            self._lua["release"]()
+
+    def _add_chunk(self, is_header: bool, chunk: bytes) -> bool:
+        try:
+            (self._entry.header if is_header else self._entry.body).extend(
+                self._pieces.write(chunk)
+            )
+        except (NoRoom, MemoryError):
+            return False
+        return True
+
+    def _save(self, pieces: PieceWriter, in_reply: bool) -> tuple[Contents, bool]:
+        """Also return whether the next save, which may have another order, would give the same."""
+        joined, scalars = self._lua["begin_save"](self._emit, in_reply)
+        if joined is None:
+            raise NoRoom
+        ids = set(_split(joined))
+        first = [each for each in dict.fromkeys((_SCALARS, *self._large)) if each in ids]
+        entries, large, is_settled = [], [], True
+        kept: set[str] = set()
+        lost: set[str] = set()
+        for entry_id in first + sorted(ids.difference(first)):
+            self._entry = entry = _Entry(entry_id, [], [])
+            mark = pieces.mark()
+            names = (
+                map(bytes.decode, _split(scalars)) if entry_id == _SCALARS else [_name(entry_id)]
+            )
+            status, refers_to_another = self._lua["write"](entry_id, pieces.room)
+            if status == b"ok":
+                entries.append(list(entry))
+                kept.update(names)
+                if entry.is_large:
+                    large.append(entry_id)
+                    is_settled &= entry_id in first or not refers_to_another
+            elif status == b"no room" and in_reply:
+                raise NoRoom
+            else:
+                pieces.take_back(mark)
+                lost.update(names)
+        if self._lua["has_missed_finalizer"]():
+            lost.add(_UNRUN_FINALIZER)
+        self._large = large
+        return Contents(entries, sorted(kept - lost), sorted(lost)), is_settled
+
+    def restore(self, listed: list[Any], pieces: PieceReader, *, data_only: bool) -> list[str]:
+        entries = [_Entry(*each) for each in listed]
+        try:
+            self._lua["begin_restore"](self._next_chunk, data_only)
+            for entry in entries:
+                self._chunks = pieces.read(entry.header + entry.body)
+                if not self._lua["read"](entry.id, len(entry.header)) and entry.id == _SCALARS:
+                    raise MemoryError
+            exact = set(_split(self._lua["finish_restore"]()))
+        finally:
+            self._chunks = iter(())
+            self._lua["release"]()
+        self._large = [entry.id for entry in entries if entry.is_large]
+        return sorted({_name(entry.id) for entry in entries if entry.id not in exact})
+
+    def _take_chunks(self, count: int) -> bytes:
+        # `join` would need them all at once, and so twice the memory.
+        joined = io.BytesIO()
+        joined.writelines(islice(self._chunks, count))
+        return joined.getvalue()
+
+
+def _split(joined: bytes) -> list[bytes]:
+    return joined.split(_AFTER_AN_ID)[:-1]
+
+
+def _name(entry_id: bytes) -> str:
+    return entry_id.removeprefix(_FIELDS).decode()
