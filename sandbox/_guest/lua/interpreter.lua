@@ -90,7 +90,8 @@ local interpreter = {
   stop_at = lost_names.add,
   stop_nowhere = lost_names.clear,
   snapshot = module.snapshot(globals, host, scope, originals, modules,
-    module.snapshot_writer(host, values.maps, originals, traversal, modules),
+    module.snapshot_writer(host, values.maps, originals, traversal, modules,
+      module.snapshot_rows(values.maps, originals, traversal)),
     module.snapshot_reader(host, values.maps, originals, traversal, modules)),
   format_2 = module["format_2/reader"](
     globals, host, values, keys, scope, originals, module["format_2/comparison"](values, keys)),

@@ -74,7 +74,9 @@ local function run(name, chunk)
 end
 
 local function load_module(name)
-  if loading[name] then error("module '" .. name .. "' is required while it is still loading", 3) end
+  if loading[name] then
+    error("module '" .. name .. "' is required while it is still loading", 3)
+  end
   -- Without pcall, the message handler of an enclosing xpcall would rewrite the error's message.
   local chunk, problem = select(2, pcall(load, sources[name], "=module " .. name, "t", globals))
   if not chunk then error(problem, 0) end

@@ -1,4 +1,4 @@
--- Knows the objects that every guest makes for itself, and finds what snippets have changed in them.
+-- Knows the objects that every guest makes for itself, and finds what snippets changed in them.
 --
 -- The sandbox's own objects have names. One of the setup's or of a module's has a parent and a key,
 -- which lead back to a name. A function's children are its upvalues, each of which stands here as
@@ -51,7 +51,7 @@ function originals.child(parent, key) return (copy_of[parent] or NONE)[key] end
 
 function originals.is_unchanged(holder, key, value) return same(value, copy_of[holder][key]) end
 
--- The sandbox's own objects ------------------------------------------------------------------------
+-- The sandbox's own objects -----------------------------------------------------------------------
 
 -- Snapshots hold these names, so they must not change. An object's first name is the one written.
 function originals.add_name(name, object)
@@ -82,7 +82,7 @@ function originals.share(name, holder)
   copy_shared(holder)
 end
 
--- The setup's and the modules' objects -------------------------------------------------------------
+-- The setup's and the modules' objects ------------------------------------------------------------
 
 local function copy_table(t)
   local copy, size = { [METATABLE] = metatable_of(t) }, 0
@@ -121,7 +121,7 @@ local function copy_object(object)
   return NONE
 end
 
--- Records all that some parents lead to. It goes breadth first, so that each path is a shortest one.
+-- Records all that some parents lead to. It goes breadth first, to keep the paths short.
 local function record(queue, children_of)
   local at = 1
   while queue[at] do
@@ -160,7 +160,7 @@ function originals.record_setup()
   record(holders, NONE)
 end
 
--- Changes ------------------------------------------------------------------------------------------
+-- Changes -----------------------------------------------------------------------------------------
 
 local function has_changed(t, size)
   local copy = copy_of[t]
@@ -272,7 +272,7 @@ function originals.apply(object, patch)
   for key, value in next, set do rawset(object, key, value) end
   if patch.order then traversal.set_order(object, patch.order) end
   if length and length ~= rawlen(object) and length < 1 << 20 then
-    -- Lua remembers the length that it last found, so this has it find that of a list with no holes.
+    -- Lua remembers the length that it last found, so let it find one while there are no holes.
     for index = 1, length do rawset(object, index, true) end
     rawlen(object)
     for index = 1, length do rawset(object, index, set[index]) end

@@ -17,7 +17,8 @@
 --   v  what has that number in the earlier entry whose id is the text
 --   o  an object that every guest has (see originals.lua). The number is that of its parent's
 --      definition, negated, or 0 if it has a name. The text is its key and then its type.
---   k  a shape. The text is its keys, and the number is 1 if its tables are marked as maps.
+--   k  a shape. The number is 0, or for a map 1 more than the number of its null fields. The text
+--      is the keys of those fields, and then the other keys.
 --   h  says that the object with that number has holes. The text is its length, and how many items
 --      and pairs it has, packed as "jjj".
 -- A key is i and "j", f and "n", l and "s4", T for true, F for false, or m for the metatable.
@@ -31,7 +32,8 @@
 --   p  an object that every guest has and that is to be patched, with its definition's number, "i4"
 -- The objects of t, c and p are numbered 1, 2 and so on. The first group has the entry's value. The
 -- rest fill one table for each object, in the order of their numbers. Their codes are:
---   above 0  all the values, for the keys of the shape with that number, negated. It ends the table.
+--   above 0  all the values, for the keys of the shape with that number, negated. It ends the
+--            table. If there are more values than keys, they fill the next tables in the same way.
 --   0   ends the table    -1  further items of its list    -2  keys and values, in turn
 --   -3  its metatable     -4  true for a map, or the set of a map's null fields
 --   -5  the list of its keys, in the order of `pairs`

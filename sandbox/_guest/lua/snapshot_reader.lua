@@ -5,7 +5,8 @@
 local host, maps, originals, traversal, modules = ...
 
 local rep, sub, unpack, spread = string.rep, string.sub, string.unpack, table.unpack
-local set_metatable, setupvalue, upvaluejoin = debug.setmetatable, debug.setupvalue, debug.upvaluejoin
+local set_metatable, setupvalue, upvaluejoin =
+  debug.setmetatable, debug.setupvalue, debug.upvaluejoin
 local sort = table.sort
 local load, next, pcall, rawequal, rawlen, type = load, next, pcall, rawequal, rawlen, type
 
@@ -20,10 +21,14 @@ local function unpack_key(text, at)
   return CONSTANTS[letter], at + 1
 end
 
-local function unpack_shape(is_map, text)
-  local keys, at = {}, 1
+local function unpack_shape(kind, text)
+  local keys, map, at, key = {}, kind > 1 and {} or kind == 1 or nil, 1, nil
+  for _ = 2, kind do
+    key, at = unpack_key(text, at)
+    map[key] = true
+  end
   while at <= #text do keys[#keys + 1], at = unpack_key(text, at) end
-  return { keys = keys, is_map = is_map == 1 or nil }
+  return { keys = keys, map = map }
 end
 
 local function find_original(parent, text)
@@ -95,7 +100,8 @@ return function(next_chunk, data_only)
     end
 
     local function load_function(code)
-      return not data_only and type(code) == "string" and load(code, "=sandbox", "b") or placeholder()
+      if data_only or type(code) ~= "string" then return placeholder() end
+      return load(code, "=sandbox", "b") or placeholder()
     end
 
     -- Reads a group into `values`, and returns its code and its size.
@@ -116,32 +122,37 @@ return function(next_chunk, data_only)
       return code, #letters
     end
 
-    local function fill(t)
-      local items = 0
+    -- Fills the table with this number, and perhaps the next ones. Returns the last one's number.
+    local function fill(number)
+      local t, items = tables[number], 0
       repeat
         local code, size = read_group()
         if code > END then
-          local shape = objects[-code]
-          for i, key in next, shape.keys do t[key] = values[i] end
-          maps[t] = shape.is_map
+          local shape, first = objects[-code], 0
+          repeat
+            t = tables[number]
+            for i, key in next, shape.keys do t[key] = values[first + i] end
+            maps[t], first, number = shape.map, first + #shape.keys, number + 1
+          until first == size
+          return number - 1
         elseif code == ITEMS then
           for i = 1, size do t[items + i] = values[i] end
           items = items + size
         elseif code == PAIRS then
           for i = 1, size, 2 do t[values[i]] = values[i + 1] end
         elseif code ~= END then variable[FIELDS[code]][t] = values[1] end
-      until code >= END
+      until code == END
+      return number
     end
 
     read_group()
     variable.value = values[1]
-    local number = 0
-    while number < count do
-      number = number + 1
-      fill(tables[number])
+    local filled = 0
+    while filled < count do filled = fill(filled + 1) end
+    for number, t in next, tables do
       -- Taking the length also has Lua remember it, as it did in the guest that saved the table.
-      local length = rawlen(tables[number])
-      if holes[number] and length ~= holes[number][1] then missing[tables[number]] = true end
+      local length = rawlen(t)
+      if holes[number] and length ~= holes[number][1] then missing[t] = true end
     end
     return variable
   end
@@ -205,7 +216,9 @@ return function(next_chunk, data_only)
         if not missing[t] then set_metatable(t, metatable or nil) end
         if finalizer then rawset(metatable, "__gc", finalizer) end
         local number = variable.finalizers[t] or finalizer and originals.parent_of[t] and 0
-        if number and not missing[t] then finalizable[#finalizable + 1] = { t, metatable, number } end
+        if number and not missing[t] then
+          finalizable[#finalizable + 1] = { t, metatable, number }
+        end
       end
     end
     -- A collection could call a finalizer, which would run with no deadline.

@@ -1,16 +1,17 @@
 -- Encodes variables, in the form that snapshot.lua describes.
-local host, maps, originals, traversal, modules = ...
+local host, maps, originals, traversal, modules, compile_loop = ...
 
-local dump, pack, sub = host.dump, string.pack, string.sub
+local dump, pack, rep, sub = host.dump, string.pack, string.rep, string.sub
 local concat, sort, unpack = table.concat, table.sort, table.unpack
 local getupvalue, metatable_of, upvalueid = debug.getupvalue, debug.getmetatable, debug.upvalueid
-local math_type = math.type
-local error, next, pcall, rawget, rawlen, type = error, next, pcall, rawget, rawlen, type
+local math_type, min = math.type, math.min
+local error, next, pcall, rawequal, rawget, rawlen, type =
+  error, next, pcall, rawequal, rawget, rawlen, type
 local parent_of, key_of = originals.parent_of, originals.key_of
 
 local CANNOT_SAVE, NO_ROOM = {}, {}
 -- These are keys in the tree of shapes that no snippet's table can have.
-local DEPTH, SHAPE = {}, {}
+local DEPTH, SHAPE, AFTER_NULLS = {}, {}, {}
 local END <const>, ITEMS <const>, PAIRS <const> = 0, -1, -2
 local METATABLE <const>, NULLS <const>, ORDER <const>, FINALIZER <const> = -3, -4, -5, -6
 -- Lua keeps one copy of each string up to this length. A longer one is written only once.
@@ -19,24 +20,25 @@ local CHUNK <const> = 65536
 local GROUP <const>, MOST_NODES <const> = 64, 4000
 -- Values are packed so many at a time, because a call for each would take most of a save's time.
 local BATCH <const> = 8000
+-- After so many tables in a row with one shape and one layout, a loop is compiled for the rest.
+local STREAK <const>, MOST_LETTERS <const> = 32, 255
 local INDEXES = {}
 for index = 1, GROUP do INDEXES[index] = index end
 
 -- A layout has the `letters` of a group of values, and the `format` that packs the group. Its field
--- for a letter is the layout with one more value, which is made when it is first needed. Its `probe`
--- is `type` or `math.type`, whichever last told the next value's letter in a single call.
+-- for a letter is the layout with one more value, which is made when it is first needed.
 local FORMATS = { i = "j", f = "n", s = "s1", r = "i4", c = "i4", p = "i4", t = "", T = "", F = "" }
 local Layout, empty_layout, layouts = {}, nil, 0
 
 local function forget_layouts()
-  empty_layout, layouts = setmetatable({ letters = "", format = "i4s1", probe = type }, Layout), 0
+  empty_layout, layouts = setmetatable({ letters = "", format = "i4s1" }, Layout), 0
 end
 
 function Layout.__index(layout, letter)
   if layouts == MOST_NODES then forget_layouts() end
   layouts = layouts + 1
   local letters, format = layout.letters .. letter, layout.format .. FORMATS[letter]
-  layout[letter] = setmetatable({ letters = letters, format = format, probe = type }, Layout)
+  layout[letter] = setmetatable({ letters = letters, format = format }, Layout)
   return layout[letter]
 end
 
@@ -52,6 +54,16 @@ end
 local function integers_first(first, second)
   if type(first) ~= type(second) then return type(first) == "number" end
   return first < second
+end
+
+-- Returns the keys of a shape in order, and packed. The order makes the bytes the same in a guest
+-- that has restored the table.
+local function sorted_keys(t)
+  local keys, packed = {}, {}
+  for key in next, t do keys[#keys + 1] = key end
+  sort(keys, integers_first)
+  for i = 1, #keys do packed[i] = pack_key(keys[i]) end
+  return keys, concat(packed)
 end
 
 -- Returns the function that encodes the variables of one save, one after another, and the set of
@@ -149,7 +161,7 @@ return function(changed, emit, is_quick)
     local owner = place and (place + (1 << 31)) >> 32
     if owner == variable then return "r", place - base end
     if owners[owner] then
-      -- The other variable's number for it stays out of the body, which then need not change with it.
+      -- The owner's number for it stays out of the body, which then need not change with the owner.
       defined[place] = defined[place] or define("v", place - (owner << 32), owners[owner])
       has_imports = true
       return "r", -defined[place]
@@ -174,24 +186,26 @@ return function(changed, emit, is_quick)
     return "c", select(2, refer_to(dump(value)))
   end
 
-  -- Writes the values that `t` has for some keys. This takes most of the time of a large save.
+  -- Ends a group whose values are in `arguments`, up to `at`.
+  local function end_group(code, letters, format, at)
+    format_count = format_count + 1
+    arguments[argument_count + 1], arguments[argument_count + 2] = code, letters
+    formats[format_count], argument_count = format, at
+    if at > batch then send(false, take_body()) end
+  end
+
+  -- Writes the values that `t` has for some keys, and returns their layout.
   local function put_group(code, t, keys, count)
-    local arguments, layout, start = arguments, empty_layout, argument_count
-    local at = start + 2
+    local arguments, layout, at = arguments, empty_layout, argument_count + 2
     for i = 1, count do
       local value = t[keys[i]]
-      local kind = layout.probe(value)
-      if not kind then kind, layout.probe = type(value), type
-      elseif kind == "number" then kind, layout.probe = math_type(value), math_type end
-      if kind == "integer" then
+      local kind = type(value)
+      if kind == "number" then
         at = at + 1
-        arguments[at], layout = value, layout.i
+        arguments[at], layout = value, math_type(value) == "integer" and layout.i or layout.f
       elseif kind == "string" and #value <= SHORT then
         at = at + 1
         arguments[at], layout = value, layout.s
-      elseif kind == "float" then
-        at = at + 1
-        arguments[at], layout = value, layout.f
       elseif kind == "table" and not (places[value] or parent_of[value]) then
         local number = queued + 1
         places[value], queue[number], queued, layout = base + number, value, number, layout.t
@@ -202,10 +216,26 @@ return function(changed, emit, is_quick)
         if number then at, arguments[at + 1] = at + 1, number end
       end
     end
-    local last = format_count + 1
-    arguments[start + 1], arguments[start + 2], formats[last] = code, layout.letters, layout.format
-    argument_count, format_count = at, last
-    if at > batch then send(false, take_body()) end
+    end_group(code, layout.letters, layout.format, at)
+    return layout
+  end
+
+  -- Writes the tables after `number` that are like it, many to a group. Returns where it ended.
+  local function put_rows(number, shape, layout, map)
+    local letters, values_format = layout.letters, sub(layout.format, #empty_layout.format + 1)
+    shape.loops = shape.loops or { [""] = false }
+    if shape.loops[letters] == nil then
+      shape.loops[letters] = compile_loop(shape.keys, letters, map, places)
+    end
+    local loop, rows, at = shape.loops[letters], 0, nil
+    while loop and number < queued do
+      local last = min(queued, number + MOST_LETTERS // #letters)
+      rows, at, queued = loop(queue, number + 1, last, arguments, argument_count + 2, queued, base)
+      if rows == 0 then break end
+      end_group(shape.code, rep(letters, rows), empty_layout.format .. rep(values_format, rows), at)
+      number = number + rows
+    end
+    return number
   end
 
   local function put_one(code, value)
@@ -243,31 +273,36 @@ return function(changed, emit, is_quick)
     put_group(END, buffer, INDEXES, 0)
   end
 
-  -- Shapes are found in a tree, with a level for each key in Lua's own order.
+  -- Shapes are found in a tree, with a level for each null field and then for each key.
   local function add_node(node, key)
     local fits = math_type(key) == "integer" or type(key) == "string" and #key <= SHORT
     local depth = node[DEPTH]
-    if not fits or depth == GROUP or nodes == MOST_NODES then return nil end
+    if not (fits or rawequal(key, AFTER_NULLS)) or depth == GROUP or nodes == MOST_NODES then
+      return nil
+    end
     node[key], nodes = { [DEPTH] = depth + 1 }, nodes + 1
     return node[key]
   end
 
-  -- The keys are sorted, so that the bytes are the same in a guest that has restored the table.
-  local function add_shape(node, t)
-    local keys, packed = {}, {}
-    for key in next, t do keys[#keys + 1] = key end
-    sort(keys, integers_first)
-    for i = 1, #keys do
-      if type(keys[i]) == "number" and keys[i] ~= i then
-        node[SHAPE] = false
-        return false
-      end
-      packed[i] = pack_key(keys[i])
+  local function node_for_nulls(node, nulls)
+    for key in next, nulls do
+      node = node[key] or add_node(node, key)
+      if not node then return nil end
     end
-    local text, is_map = concat(packed), maps[t] and 1 or 0
-    local known = shapes[is_map .. text] or { define("k", is_map, text), keys, #keys }
-    node[SHAPE], shapes[is_map .. text] = known, known
-    return known
+    return node[AFTER_NULLS] or add_node(node, AFTER_NULLS)
+  end
+
+  -- Returns false for a table with holes, whose length has to be written.
+  local function new_shape(t, map)
+    local keys, packed = sorted_keys(t)
+    for i = 1, #keys do
+      if type(keys[i]) == "number" and keys[i] ~= i then return false end
+    end
+    local nulls, packed_nulls = sorted_keys(map ~= true and map or {})
+    local kind, text = map and #nulls + 1 or 0, packed_nulls .. packed
+    local id = kind .. text
+    shapes[id] = shapes[id] or { code = define("k", kind, text), keys = keys, size = #keys }
+    return shapes[id]
   end
 
   -- What a weak table alone holds has been deleted, so it is collected before the table is read.
@@ -282,14 +317,12 @@ return function(changed, emit, is_quick)
     local plain_root, map_root = { [DEPTH] = 0 }, { [DEPTH] = 0 }
     local queue, maps, next, metatable_of = queue, maps, next, metatable_of
     local orders, finalizer_numbers, number = traversal.orders, host.finalizer_numbers, 0
+    local last_shape, last_letters, streak = nil, nil, 0
     while number < queued do
       number = number + 1
       local t, node = queue[number], plain_root
       local metatable, map = metatable_of(t), maps[t]
-      if map then
-        node = map_root
-        if map ~= true then put_one(NULLS, map) end
-      end
+      if map then node = map == true and map_root or node_for_nulls(map_root, map) end
       if orders[t] then put_one(ORDER, traversal.order_of(t)) end
       -- Lua remembers a length that it has found, and prefers it if the list later gets a hole.
       -- Taking it here, as a restore does, makes this guest and a new one agree on that.
@@ -297,7 +330,10 @@ return function(changed, emit, is_quick)
       if metatable then
         put_one(METATABLE, metatable)
         if finalizer_numbers[t] then put_one(FINALIZER, finalizer_numbers[t]) end
-        if rawget(metatable, "__mode") then node = collect_once() end
+        if rawget(metatable, "__mode") then
+          collect_once()
+          node = nil
+        end
       end
       if node then
         for key in next, t do
@@ -306,10 +342,20 @@ return function(changed, emit, is_quick)
         end
       end
       local shape = node and node[SHAPE]
-      if shape == nil and node then shape = add_shape(node, t) end
-      if shape then put_group(shape[1], t, shape[2], shape[3])
+      if shape == nil and node then
+        shape = new_shape(t, map)
+        node[SHAPE] = shape
+      end
+      if shape then
+        local layout = put_group(shape.code, t, shape.keys, shape.size)
+        if shape ~= last_shape or layout.letters ~= last_letters then
+          last_shape, last_letters, streak = shape, layout.letters, 0
+        elseif streak < STREAK then streak = streak + 1
+        elseif map == nil or map == true then
+          number, streak = put_rows(number, shape, layout, map), 0
+        end
       else
-        if map == true then put_one(NULLS, true) end
+        if map then put_one(NULLS, map) end
         put_entries(t, number)
       end
     end

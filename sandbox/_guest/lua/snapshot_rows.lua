@@ -1,0 +1,66 @@
+-- Compiles a loop that collects the values of tables which all have the same keys and letters.
+--
+-- Large data is mostly such rows, and the writer's general loop is slower for them.
+local maps, originals, traversal = ...
+
+local concat, gsub, sub = table.concat, string.gsub, string.sub
+local load, math_type, metatable_of = load, math.type, debug.getmetatable
+
+-- A row's new tables are compared with each other in pairs.
+local MOST_TABLES = 4
+local LOOP = [[
+local keys, map, maps, orders, parent_of, places, math_type, metatable_of = ...
+local next, rawequal, type = next, rawequal, type
+$keys
+return function(queue, first, last, arguments, at, queued, base)
+  for number = first, last do
+    local t, size = queue[number], 0
+    if metatable_of(t) or maps[t] ~= map or orders[t] then return number - first, at, queued end
+    for _ in next, t do size = size + 1 end
+    $reads
+    if size ~= $size $tests then return number - first, at, queued end
+    $writes
+    at = at + $arguments
+  end
+  return last - first + 1, at, queued
+end]]
+-- In these, @ stands for the value's variable, and ? for its place among the row's arguments.
+local TESTS = {
+  i = 'math_type(@) ~= "integer"', f = 'math_type(@) ~= "float"', T = "@ ~= true", F = "@ ~= false",
+  s = 'type(@) ~= "string" or #@ > 40', t = 'type(@) ~= "table" or places[@] or parent_of[@]',
+}
+local ARGUMENT = "arguments[at + ?] = @"
+local WRITES = {
+  i = ARGUMENT, f = ARGUMENT, s = ARGUMENT, T = "", F = "",
+  t = "queued = queued + 1 places[@], queue[queued] = base + queued, @",
+}
+
+-- Returns the loop, or false if there is none for these letters. The loop stops at the first table
+-- that differs. It returns how many it has taken, and the new values of `at` and `queued`.
+return function(keys, letters, map, places)
+  local declared, reads, tests, writes, tables, arguments = {}, {}, {}, {}, {}, 0
+  for i = 1, #keys do
+    local letter, value = sub(letters, i, i), "v" .. i
+    if not TESTS[letter] or #tables > MOST_TABLES then return false end
+    if WRITES[letter] == ARGUMENT then arguments = arguments + 1 end
+    local names = { ["@"] = value, ["?"] = arguments }
+    declared[i] = "local k" .. i .. " = keys[" .. i .. "]"
+    reads[i] = "local " .. value .. " = t[k" .. i .. "]"
+    tests[i] = "or " .. gsub(TESTS[letter], "@", names)
+    writes[i] = gsub(WRITES[letter], "[@?]", names)
+    if letter == "t" then
+      for _, other in ipairs(tables) do
+        tests[i] = tests[i] .. " or rawequal(" .. value .. ", " .. other .. ")"
+      end
+      tables[#tables + 1] = value
+    end
+  end
+  -- The writer takes the length of each list, for the reason that it gives.
+  if keys[1] == 1 then reads[#reads + 1] = "local _ = #t" end
+  local source = gsub(LOOP, "%$(%a+)", {
+    keys = concat(declared, " "), reads = concat(reads, " "), size = #keys,
+    tests = concat(tests, " "), writes = concat(writes, " "), arguments = arguments,
+  })
+  return load(source, "=sandbox", "t")(
+    keys, map, maps, traversal.orders, originals.parent_of, places, math_type, metatable_of)
+end
