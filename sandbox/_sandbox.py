@@ -242,8 +242,8 @@ class Sandbox:
             async with Sandbox("lua", functions=functions, state=state) as other: ...
 
         Returns:
-            The variables, the files, and the log that brings back functions and other objects. The
-            log has the code of past runs and the results of their calls, which may be secret.
+            The variables, functions and classes by value, the files, and the last snippet's calls
+            with their results. Any of those may be secret.
 
         Raises:
             SandboxError: The sandbox is closed.

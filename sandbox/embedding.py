@@ -27,7 +27,7 @@ from sandbox._host.per_process import PerProcess
 from sandbox._host.plain import pack, to_plain
 from sandbox._host.repairs import Repairs
 from sandbox._host.request import FunctionCall, pack_inputs
-from sandbox._host.result import Suspended
+from sandbox._host.result import Replacement, Suspended
 from sandbox._host.runner import Runner
 from sandbox._host.sequential import one_at_a_time
 from sandbox._host.session import Session
@@ -56,6 +56,7 @@ __all__ = [
     "Mismatch",
     "PerProcess",
     "Repairs",
+    "Replacement",
     "Runner",
     "Session",
     "SnippetCall",

@@ -78,7 +78,9 @@ async def _state_of(
         names = listed.value if isinstance(listed.value, list) else []
         lost = [name for name in (*names, *listed.lost) if isinstance(name, str)]
         return {"variables": Variables(after["language"], b"", lost), "files": old.files}
-    await old.park()  # this brings the snapshot and the log up to date
+    await old.park()  # this brings the snapshot up to date
+    if (before["isolation"], after["isolation"]) != ("kernel", "process"):
+        return {"variables": old.variables, "files": old.files, "log": old.log}
     # Code that ran under the kernel's confinement is never run again without it.
-    may_replay = (before["isolation"], after["isolation"]) != ("kernel", "process")
-    return {"variables": old.variables, "files": old.files, "log": old.log if may_replay else None}
+    variables = old.variables and old.variables._replace(data_only=True)
+    return {"variables": variables, "files": old.files}

@@ -15,6 +15,7 @@ NO_KEYWORDS = b"\x80"
 
 class _Host(Protocol):
     halted: bool
+    is_between_runs: bool
 
     @property
     def lock(self) -> AbstractContextManager[object]: ...
@@ -71,6 +72,8 @@ class Calls:
 
     def start(self, name: str, args: bytes, kwargs: bytes = NO_KEYWORDS) -> int:
         """Begin a call, or have it wait for its turn, and return its ticket."""
+        if self._host.is_between_runs:
+            raise RuntimeError("the host cannot be called while variables are saved or restored")
         with self._host.lock:
             ticket = next(self._tickets)
             self._held_back[ticket] = Start(name, Raw(args), Raw(kwargs))

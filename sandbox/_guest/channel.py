@@ -14,9 +14,11 @@ from sandbox._wire.messages import (
     Answer,
     Call,
     FindModule,
+    FindPart,
     Halt,
     Message,
     ModuleFile,
+    Part,
     Print,
     Readings,
     SkipTime,
@@ -53,12 +55,14 @@ class Channel:
         self.connected = False
         """Whether this is a guest that is ready for snippets, and not the fork server."""
         self.halted = False
+        self.is_between_runs = False
+        """Whether variables are being saved or restored, which can run a snippet's code."""
         self.lock = threading.RLock()
         """Is held for each exchange. The main thread holds it between runs, so that a thread which
         a snippet has left behind cannot speak out of turn."""
         self.lock.acquire()
         self.calls = Calls(self)
-        self.tape = Tape(self._give_up_replay)
+        self.tape = Tape(lambda: self.exit_with(Readings(None)))
         self._printed = 0
         self._to_send = HEAD_SIZE
         """How many bytes of a run's output go in `Print` messages."""
@@ -75,7 +79,7 @@ class Channel:
 
     def print(self, text: bytes) -> None:
         """Pass output on at once, so that the host has it even if the guest is then killed."""
-        if self.halted:
+        if self.halted or self.is_between_runs:
             return
         with self.lock:
             room = max(HEAD_SIZE - self._printed, 0)
@@ -88,7 +92,7 @@ class Channel:
 
     def ask(self, request: Call | Wait) -> Answer | TimeUp:
         with self.lock:
-            if self.halted:
+            if self.halted or self.is_between_runs:
                 return Halt()
             self.send(request)
             reply = self.receive()
@@ -102,6 +106,12 @@ class Channel:
             while not isinstance(reply := self._read_message(), ModuleFile):
                 self._early_replies.append(reply)
         return reply
+
+    def find_part(self, key: str) -> bytes:
+        self.send(FindPart(key))
+        part = self.receive()
+        assert isinstance(part, Part)
+        return part.data
 
     def send(self, message: Message) -> None:
         pieces = frame_in_pieces(message)
@@ -122,9 +132,9 @@ class Channel:
                 return message
             self.tape.skip_time(message.seconds)
 
-    def _give_up_replay(self) -> NoReturn:
-        """Exit, because a snippet could catch an error, and go on to wait for the wrong time."""
-        plain_write(SOCKET_FD, frame(Readings(None)))
+    def exit_with(self, message: Message) -> NoReturn:
+        """Give up a replay. The guest exits, because a snippet could catch an error."""
+        plain_write(SOCKET_FD, frame(message))
         _plain_exit(0)
 
     def _read_frame(self) -> bytes | bytearray:

@@ -3,9 +3,11 @@
 import mmap
 import os
 import socket
+from typing import NoReturn
 
 from msgspec import Raw
 
+from sandbox._guest import format_2
 from sandbox._guest.channel import SMALL_READ, SOCKET_FD, Channel, decode, plain_read, plain_write
 from sandbox._guest.confinement import Allowance, Confinement
 from sandbox._guest.interpreter import Interpreter
@@ -14,20 +16,18 @@ from sandbox._wire import bounds
 from sandbox._wire.messages import (
     LENGTH,
     CheckCode,
-    CheckState,
     CodeChecked,
     Compare,
-    Compared,
     Done,
     Failure,
     Interface,
+    LostVariableRead,
     Open,
     Ready,
-    Restored,
+    Restore,
     Run,
     Save,
     SetupDone,
-    StateChecked,
     Unavailable,
     frame,
 )
@@ -47,7 +47,7 @@ class Guest:
         self._interpreter = interpreter
         self._channel = channel
         self._confinement = confinement
-        self._saver = Saver(interpreter)
+        self._saver = Saver(interpreter, channel)
         self._interface: Interface | None = None
 
     def rehearse(self) -> None:
@@ -56,7 +56,7 @@ class Guest:
         Python writes to its bytecode and caches during the first few runs of any code. If that is
         left to the guests, each of them has to copy the pages that hold those.
         """
-        requests = [Open(Interface(), b""), Run(b"1 + 1", Raw(pack([])), reseed=True)]
+        requests = [Open(Interface()), Run(b"1 + 1", Raw(pack([])), reseed=True)]
         host, guest = socket.socketpair()
         with host, guest:
             os.dup2(guest.fileno(), SOCKET_FD)
@@ -66,6 +66,7 @@ class Guest:
                 for _ in requests:
                     self._serve_next_message()
                 host.recv(bounds.KB)
+                self._saver = Saver(self._interpreter, self._channel)
             os.close(SOCKET_FD)
 
     def _warm_up(self) -> None:
@@ -73,6 +74,7 @@ class Guest:
         request = decode(frame(Run(b"1 + 1", Raw(pack([]))))[LENGTH.size :])
         assert isinstance(request, Run)
         frame(self._answer(request))
+        self._saver = Saver(self._interpreter, self._channel)
 
     def fork(self, socket_fd: int, tail_fd: int, allowance: Allowance, spare: bool) -> None:
         """Start a guest. This returns only in the fork server."""
@@ -114,27 +116,23 @@ class Guest:
         if isinstance(message, Run):
             self._channel.send(self._answer(message))
         elif isinstance(message, Save):
-            self._channel.send(self._saver.save(message.room_for_dataframes))
+            self._saver.save(message)
         elif isinstance(message, CheckCode):
             self._check(message)
         elif isinstance(message, Open):
             self._open(message)
+        elif isinstance(message, Restore):
+            self._channel.send(self._saver.restore(message))
         elif isinstance(message, Compare):
-            self._channel.send(Compared(self._saver.compare(message)))
-        elif isinstance(message, CheckState):
-            self._channel.send(StateChecked(self._interpreter.is_pristine()))
+            self._channel.send(format_2.compare(self._interpreter, self._channel, message))
 
     def _open(self, message: Open) -> None:
         self._confinement.mark_in_use()
-        self._saver.expect_any_change()
         if message.interface != self._interface:
             self._interface = message.interface
             self._interpreter.declare(message.interface)
         if message.setup or message.modules:
             self._channel.send(SetupDone(self._set_up(message)))
-        if message.snapshot:
-            self._saver.restore(message)
-            self._channel.send(Restored())
 
     def _set_up(self, message: Open) -> Failure | None:
         self._channel.begin_run(1)
@@ -163,7 +161,6 @@ class Guest:
 
     def _answer(self, message: Run) -> Done:
         self._channel.begin_run(message.max_concurrent_calls, message.streams_output)
-        inputs, message.inputs = memoryview(message.inputs), Raw()
         self._interpreter.limit_imports(message.imports)
         tape = self._channel.tape
         tape.begin_run(message.tape)
@@ -171,16 +168,24 @@ class Guest:
             self._reseed(message.reseed)
         self._channel.lock.release()
         try:
-            if message.function:
-                arguments, message.arguments = memoryview(message.arguments), Raw()
-                done = self._interpreter.call(message.function, arguments, inputs, message.number)
+            if message.lost:
+                with self._interpreter.stopping_at(message.lost, self._stop_at_lost_variable):
+                    done = self._run(message)
             else:
-                done = self._interpreter.run(message.code, inputs, message.number)
+                done = self._run(message)
         finally:
             self._channel.lock.acquire()
             tape.end_run()
-        if message.has_lost_snapshot:
-            self._saver.forget_the_hosts_copy()
         # If there is much to save, the host asks for it after the reply.
-        done.saved = self._saver.save_for_reply()
+        done.saved = self._saver.save_in_reply()
         return done
+
+    def _run(self, message: Run) -> Done:
+        inputs, message.inputs = memoryview(message.inputs), Raw()
+        if not message.function:
+            return self._interpreter.run(message.code, inputs, message.number)
+        arguments, message.arguments = memoryview(message.arguments), Raw()
+        return self._interpreter.call(message.function, arguments, inputs, message.number)
+
+    def _stop_at_lost_variable(self, name: str) -> NoReturn:
+        self._channel.exit_with(LostVariableRead(name))

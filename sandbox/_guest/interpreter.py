@@ -1,10 +1,10 @@
 """What a guest needs from a language."""
 
-from collections.abc import Callable, Mapping, Sequence, Set
-from typing import Any, Protocol
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NoReturn, Protocol
 
-from sandbox._guest.saved_dataframes import SavedDataFrames
-from sandbox._guest.snapshots import Encode, Encodings
+from sandbox._guest.snapshots import Contents, PieceReader, PieceWriter
 from sandbox._wire.messages import Done, Failure, Interface
 
 
@@ -33,24 +33,30 @@ class Interpreter(Protocol):
         Release `inputs` once they are decoded, which frees the memory of the host's message.
         """
 
-    def named_variables(self) -> Set[str] | None:
-        """Return the variables that the last run named, including any that it made or deleted.
+    def save(self, pieces: PieceWriter, *, in_reply: bool) -> Contents:
+        """Save every variable by value. One that cannot be saved, or finds no room, is lost.
 
-        It is `None` if the run may have got hold of a variable's data without naming a variable.
+        With `in_reply` a run's reply is waiting, and there is little room. It then raises `NoRoom`
+        at the first thing that does not fit, or that could take long.
         """
 
-    def begin_save(
-        self, only: Set[str] | None, room: int, dataframes: SavedDataFrames
-    ) -> tuple[list[str], Encode]:
-        """Return the variables to save, and the function that encodes them one after another.
+    def restore(self, index: Any, pieces: PieceReader, *, data_only: bool) -> list[str]:
+        """Set the variables that were saved, after the setup. Return those that are not exact.
 
-        It raises `NoRoom` if finding out which they are takes more encoding than `room` allows.
+        With `data_only` it loads nothing that could run as code, and the rest is lost.
         """
 
-    def restore(self, encodings: Encodings, load_dataframe: Callable[[str], Any]) -> None: ...
+    def stopping_at(
+        self, names: Collection[str], stop: Callable[[str], NoReturn]
+    ) -> AbstractContextManager[None]:
+        """During the block, call `stop` if one of these variables is read before it is set."""
 
-    def equals(self, names: list[str], encodings: Encodings, dataframes: SavedDataFrames) -> bool:
-        """Whether the variables of these names, which all hold data, are the encoded ones."""
+    def restore_format_2(
+        self, encodings: list[bytes], read_part: Callable[[str], bytes]
+    ) -> list[str] | None:
+        """Set the variables of a snapshot in format 1 or 2. Return any that are lost."""
 
-    def is_pristine(self) -> bool:
-        """Whether snippets have left no state outside their variables."""
+    def equals_format_2(
+        self, encodings: list[bytes], read_part: Callable[[str], bytes], left_out: Collection[str]
+    ) -> bool:
+        """Say whether the variables, apart from some, are those of a snapshot in format 2."""

@@ -4,6 +4,7 @@ import ctypes
 import errno
 import mmap
 import os
+import signal
 import struct
 from typing import Any
 
@@ -124,6 +125,8 @@ def allow_list(*, folder: bool, threads: bool) -> Filter:
     rules.add_rule(ALLOW, "close", Arg(0, LT, SOCKET_FD))
     rules.add_rule(ALLOW, "madvise", Arg(2, LE, _MADV_DONTNEED))
     rules.add_rule(ALLOW, "prctl", Arg(0, EQ, PR_SET_NAME))
+    # This timer counts the guest's own CPU time. It interrupts an object that is slow to save.
+    rules.add_rule(ALLOW, "setitimer", Arg(0, EQ, signal.ITIMER_PROF))
     for command in _FUTEX_WAIT_AND_WAKE:
         rules.add_rule(ALLOW, "futex", Arg(1, MASKED_EQ, _FUTEX_COMMAND, command))
     if folder:

@@ -1,68 +1,86 @@
-"""What a snapshot is made of in both languages.
+"""What a snapshot is made of in both languages: pieces of bytes, and an index that lists them.
 
-A snapshot is the byte 0xC1 and then a list in MessagePack. Each item is one variable's encoding,
-which depends on the language, or else the key of the part that holds that encoding. A snapshot that
-begins with any other byte is in the older form, which is a single encoding of all the variables.
-
-Snapshots are stored and read by later versions, so both forms must stay readable.
+A long piece is a part. The host keeps it under a hash of its bytes, so it is sent and stored again
+only when it has changed. `docs/state.md` describes the format.
 """
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Set
 from hashlib import sha256
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from sandbox._wire.packing import pack, unpack
-from sandbox._wire.parts import KEY_LENGTH, SMALLEST_VARIABLE, VARIABLE
+from sandbox._wire.snapshots import LARGEST_PART, SMALLEST_PART, VARIABLE
 
-_MARK = b"\xc1"
-_SMALL_HEADER = 3
-LARGEST_OVERHEAD = _SMALL_HEADER + KEY_LENGTH
-"""The most that a variable takes in a snapshot and its parts, beyond its own encoding."""
-
-
-class NotData(Exception):
-    """A value holds something that a snapshot cannot."""
+Piece: TypeAlias = bytes | str
+"""Some bytes, or the key of the part that holds them."""
 
 
 class NoRoom(Exception):
-    """A value does not fit in what is left of a snapshot's room."""
+    """The host has no room for more of this snapshot."""
 
 
-class Encoding(NamedTuple):
-    data: bytes
-    refers_to: Collection[str]
-    """The variables, among those that were encoded before it, with which it shares an object."""
-    is_opaque: bool
-    """Whether it holds a DataFrame or a named object, which may lead to any other variable."""
+class Contents(NamedTuple):
+    """What an interpreter has saved."""
+
+    index: Any
+    """Plain data, from which the interpreter can restore its variables. It lists the pieces."""
+    kept: list[str]
+    lost: list[str]
+    """What a new guest would not get back exactly."""
+    has_dataframes: bool = False
 
 
-Encode: TypeAlias = Callable[[str, int], Encoding]
-"""Encodes the variable of a name in at most so many bytes, or raises `NotData` or `NoRoom`."""
+class PieceWriter:
+    """Collects the pieces of one snapshot."""
 
-Encodings: TypeAlias = list[bytes | memoryview]
+    def __init__(
+        self, room: int, on_host: Set[str] = frozenset(), *, keeps_parts: bool = True
+    ) -> None:
+        self.room = room
+        """How many more bytes fit."""
+        self._on_host = on_host
+        self._keeps_parts = keeps_parts
+        self._added: list[tuple[str, int, bytes | memoryview | None]] = []
+
+    def write(self, data: bytes | memoryview) -> list[Piece]:
+        """Add some bytes, or raise `NoRoom`. They must not change until the save has ended."""
+        if len(data) > self.room:
+            raise NoRoom
+        if len(data) <= LARGEST_PART:
+            return [self._add(data)]
+        view = memoryview(data)
+        starts = range(0, len(view), LARGEST_PART)
+        return [self._add(view[start : start + LARGEST_PART]) for start in starts]
+
+    def mark(self) -> int:
+        return len(self._added)
+
+    def take_back(self, mark: int) -> None:
+        """Forget all that has been written since `mark()` returned this."""
+        self.room += sum(size for _, size, _ in self._added[mark:])
+        del self._added[mark:]
+
+    @property
+    def parts(self) -> dict[str, bytes | memoryview | None]:
+        """Each part's bytes by its key, with `None` for those that the host has."""
+        return {key: data for key, _, data in self._added if key}
+
+    def _add(self, data: bytes | memoryview) -> Piece:
+        self.room -= len(data)
+        if len(data) < SMALLEST_PART:
+            self._added.append(("", len(data), None))
+            return bytes(data)
+        key = VARIABLE + sha256(data).hexdigest()
+        is_needed = self._keeps_parts and key not in self._on_host
+        self._added.append((key, len(data), data if is_needed else None))
+        return key
 
 
-def key_of(kind: str, part: bytes) -> str:
-    return kind + sha256(part).hexdigest()
+class PieceReader:
+    """Fetches parts from the host one at a time, so that restoring takes little spare memory."""
 
+    def __init__(self, fetch_part: Callable[[str], bytes]) -> None:
+        self._fetch_part = fetch_part
 
-def item_for(encoding: bytes) -> bytes | str:
-    """Return what stands for a variable in a snapshot's list."""
-    return encoding if len(encoding) < SMALLEST_VARIABLE else key_of(VARIABLE, encoding)
-
-
-def size_of(encoding: bytes) -> int:
-    size = len(encoding)
-    return size + (_SMALL_HEADER if size < SMALLEST_VARIABLE else LARGEST_OVERHEAD)
-
-
-def pack_snapshot(items: Iterable[bytes | str]) -> bytes:
-    listed = list(items)
-    return _MARK + pack(listed) if listed else b""
-
-
-def encodings_in(snapshot: bytes, parts: Mapping[str, memoryview]) -> Encodings:
-    if not snapshot.startswith(_MARK):
-        return [snapshot] if snapshot else []
-    items = unpack(memoryview(snapshot)[len(_MARK) :])
-    return [parts[item] if isinstance(item, str) else item for item in items]
+    def read(self, pieces: Iterable[Piece]) -> Iterator[bytes]:
+        for piece in pieces:
+            yield self._fetch_part(piece) if isinstance(piece, str) else piece

@@ -96,6 +96,15 @@ class Tape:
             self._clocks[clock_id] = SteadyClock(_OTHER_CLOCK, lambda: self._clock_ns(clock_id))
         return self.read(self._clocks[clock_id])
 
+    def last_readings(self) -> list[int]:
+        return [self.monotonic.last, self.process_time.last, self.thread_time.last]
+
+    def never_go_below(self, readings: list[int]) -> None:
+        """Keep the clocks from running backwards for variables that hold another guest's times."""
+        clocks = self.monotonic, self.process_time, self.thread_time
+        for clock, reading in zip(clocks, readings, strict=True):
+            clock.last, clock.offset = reading, max(reading - clock.source(), 0)
+
     def skip_time(self, seconds: float) -> None:
         for clock in self._clocks.values():
             if clock.kind in (_MONOTONIC, _OTHER_CLOCK):

@@ -1,5 +1,7 @@
 """Answers the calls that a snippet makes to the host during one run."""
 
+from collections.abc import Iterable
+from hashlib import sha256
 from typing import TypeGuard
 
 import anyio
@@ -85,6 +87,21 @@ class CallServer:
                     message = await self._serve_requests(process, request, in_flight)
                 finished.cancel()
         return message
+
+    async def make_without_a_guest(self, calls: Iterable[OpenCall]) -> list[OpenCall]:
+        """Make the open calls of a snippet that cannot resume. Return those that are suspended."""
+        suspended = []
+
+        async def make(call: OpenCall) -> None:
+            with call.memory:
+                if await self._answer(call) is None:
+                    suspended.append(call)
+
+        async with task_group() as tasks:
+            for call in calls:
+                tasks.start_soon(make, call)
+                await anyio.lowlevel.checkpoint()  # trio would otherwise begin them in any order
+        return sorted(suspended, key=lambda call: call.number)
 
     async def _resume(self, process: GuestProcess, in_flight: CallsInFlight) -> Received | OpenCall:
         """Make the open calls again, and return what the guest is waiting for."""
@@ -179,7 +196,7 @@ class CallServer:
         """Give a call its number, and log it."""
         number = self.progress.calls = self.progress.calls + 1
         if isinstance(request, Dropped):
-            self._log.spoil_run("the host had no memory for one of its calls")
+            self._log.invalidate("the host had no memory for one of its calls")
             return OpenCall(number, "", None, None, memory, answer=CallFailed(request.error).reply)
         name = request.name
         if name not in self.progress.interface.functions and name not in BUILT_IN_CALLS:
@@ -188,8 +205,9 @@ class CallServer:
         # The message outlives this call, and must not keep the arguments in memory.
         request.args = request.kwargs = None
         arguments = process.take_arguments(request)
-        # A replay makes an image again, so the log does without it.
-        self._log.called(number, name, is_started, arguments[:0] if name == SHOW else arguments)
+        if name == SHOW:  # a replay makes an image again, so the log only has to recognise it
+            arguments = memoryview(sha256(arguments).digest())
+        self._log.called(number, name, is_started, arguments, process.output_digest())
         return call
 
     async def _answer(self, call: OpenCall) -> Answer | None:

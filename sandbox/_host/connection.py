@@ -54,8 +54,12 @@ class Connection:
         with self._lock:
             since = self._idle_since
             if since is not None and time.monotonic() > since + _IDLE_SECONDS_BEFORE_PAUSING:
-                self._idle_since, self._paused = None, True
-                self._signal(signal.SIGSTOP)
+                self.stop()
+
+    def stop(self) -> None:
+        with self._lock:
+            self._idle_since, self._paused = None, True
+            self._signal(signal.SIGSTOP)
 
     def kill(self) -> None:
         with self._lock:

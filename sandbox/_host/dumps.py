@@ -1,4 +1,4 @@
-"""The bytes of `Sandbox.dump`. `docs/replay.md` describes them.
+"""The bytes of `Sandbox.dump`. `docs/state.md` describes them.
 
 The host reads only their table of contents. The values in them are decoded inside a guest.
 """
@@ -19,7 +19,8 @@ from sandbox._wire.bounds import MB
 from sandbox._wire.messages import LENGTH, Language
 
 _SIGNATURE = b"\x89SANDBOX"
-_VERSION = 1
+_VERSIONS = (1, 3)
+"""A dump in format 2 has the number 1. The two differ only inside the snapshot and the log."""
 _CHECKSUM_AT = len(_SIGNATURE) + LENGTH.size
 _BODY_AT = _CHECKSUM_AT + hashlib.sha256().digest_size
 _DAMAGED = "state is damaged: it has been changed or cut short since `dump` returned it"
@@ -64,7 +65,7 @@ def pack_state(language: Language, state: State) -> bytes:
     ]
     parts = [memoryview(part) for group in groups for part in group]
     output, checksum = buffer_of_size(_BODY_AT + sum(map(len, parts))), hashlib.sha256()
-    output.write((_SIGNATURE + LENGTH.pack(_VERSION)).ljust(_BODY_AT, b"\0"))
+    output.write((_SIGNATURE + LENGTH.pack(_VERSIONS[-1])).ljust(_BODY_AT, b"\0"))
     for part in parts:
         for start in range(0, len(part), MB):
             output.write(part[start : start + MB])
@@ -115,9 +116,9 @@ def _checked(packed: bytes) -> bytes:
         raise ValueError("state is not a sandbox's state: pass the bytes that `dump` returned")
     if len(packed) < _BODY_AT:
         raise ValueError(_DAMAGED)
-    if (version := LENGTH.unpack_from(packed, len(_SIGNATURE))[0]) != _VERSION:
+    if (version := LENGTH.unpack_from(packed, len(_SIGNATURE))[0]) not in _VERSIONS:
         raise ValueError(
-            f"state has version {version}, and this release reads version {_VERSION}: upgrade it"
+            f"state has version {version}, and this release writes {_VERSIONS[-1]}: upgrade it"
         )
     if hashlib.sha256(memoryview(packed)[_BODY_AT:]).digest() != packed[_CHECKSUM_AT:_BODY_AT]:
         raise ValueError(_DAMAGED)

@@ -3,6 +3,7 @@
 import math
 import time
 from dataclasses import replace
+from hashlib import sha256
 
 import anyio
 
@@ -10,13 +11,15 @@ from sandbox._host.call_server import CallServer, is_request
 from sandbox._host.frames import GuestLost, violation
 from sandbox._host.inbox import Dropped, Received
 from sandbox._host.log.entries import Paused
-from sandbox._host.log.values import outcome_of
+from sandbox._host.log.run_replay import needs_lost_variable
+from sandbox._host.log.values import as_logged, outcome_of
 from sandbox._host.output_stream import OutputCallback, OutputStream
 from sandbox._host.process import DIED, GuestProcess
 from sandbox._host.result import ErrorKind, Result, SnippetError, Suspended, error_from
 from sandbox._host.session_guest import SessionGuest
+from sandbox._host.slices import in_slices
 from sandbox._wire import bounds
-from sandbox._wire.messages import Done, Run, SkipTime
+from sandbox._wire.messages import Done, LostVariableRead, Run, SkipTime
 
 
 class Execution:
@@ -27,7 +30,6 @@ class Execution:
         self._calls = calls
         self._timeout = timeout
         self._cpu = cpu
-        self._room_for_dataframes = 0
         self._is_stopped = False
         self._deadline: anyio.CancelScope | None = None
 
@@ -44,17 +46,16 @@ class Execution:
         """
         guest, calls = self._guest, self._calls
         guest.memory, guest.files.may_have_changed = calls.memory, guest.config.folder
-        if guest.config.dataframes:
-            self._room_for_dataframes = guest.saved.room_for_dataframes(calls.memory)
         process.on_readings = guest.log.read
         meter = process.meter
-        meter.start(self._cpu)
+        seconds = math.inf if self._timeout is None else self._timeout
+        meter.start(self._cpu, seconds)
         try:
             if request:
                 guest.send(calls.progress.interface, request)
             elif (since := calls.progress.suspended_at) is not None:
                 process.send(SkipTime(time.monotonic() - since))
-            ends_at = time.monotonic() + (math.inf if self._timeout is None else self._timeout)
+            ends_at = time.monotonic() + seconds
             message = await process.receive_if_quick() if request else None
             if type(message) is Done:  # so that a quick run does not pay for setting a timer
                 guest.restock_spares()
@@ -70,14 +71,13 @@ class Execution:
                     message = await calls.serve(process, message)
                 meter.stop()
                 if message is None:
-                    raise self._suspend(process)
+                    raise await self._suspend(process)
                 return await self._result_from(process, message)
         except GuestLost as cause:
             meter.stop()
             return await self._kill(process, "crashed", self._explain(cause))
         self._guest.check_open()
-        problem = f"the snippet ran past its timeout of {self._timeout:g} s"
-        return await self._kill(process, "timeout", problem)
+        return await self._kill(process, "timeout", self._out_of_time())
 
     async def run_streaming(
         self, process: GuestProcess, request: Run | None, on_output: OutputCallback
@@ -93,18 +93,24 @@ class Execution:
             process.stream = None
         return result
 
-    def _suspend(self, process: GuestProcess) -> Suspended:
-        progress = self._guest.suspended = self._calls.progress
-        progress.suspended_at = time.monotonic()
-        progress.cpu_time += process.meter.cpu_time
-        self._guest.log.note(Paused())
-        numbers = [call.number for call in progress.open]
-        return Suspended(numbers, process.take_output(run_goes_on=True), progress.take_images())
+    async def _suspend(self, process: GuestProcess) -> Suspended:
+        log, progress = self._guest.log, self._calls.progress
+        if not log.keeps_calls:  # some arguments may have been too large to log
+            log.set_open_calls(await in_slices(list, map(as_logged, progress.open)))
+        self._guest.suspended, progress.suspended_at = progress, time.monotonic()
+        output = process.take_output(run_goes_on=True)
+        log.note(Paused(sha256(output.encode()).digest()))
+        return Suspended([call.number for call in progress.open], output, progress.take_images())
 
     async def _result_from(self, process: GuestProcess, done: Received) -> Result:
         meter = process.meter
         if meter.is_past_cpu_limit:
             return await self._kill(process, "timeout", self._out_of_cpu_time())
+        if meter.is_past_deadline:
+            return await self._kill(process, "timeout", self._out_of_time())
+        if isinstance(done, LostVariableRead):
+            problem = f"the snippet cannot be continued, because {needs_lost_variable(done)}"
+            return await self._kill(process, "crashed", problem)
         if isinstance(done, Dropped) and done.kind is Done:
             problem = f"the snippet's value was dropped: {done.error}"
             return await self._kill(process, "memory", problem)
@@ -112,11 +118,8 @@ class Execution:
             raise violation("a message out of turn")
         if done.failure and done.failure.kind == "memory":
             return await self._kill(process, "memory", self._out_of_memory())
-        progress = self._calls.progress
-        # Where CPU time cannot be read, the run's duration is the most that it can have been.
-        cpu_time = progress.cpu_time + (meter.cpu_time or meter.duration)
-        ending = outcome_of(done, self._calls.halted, progress.calls), cpu_time
-        assigned = self._guest.save_after(done, ending, self._room_for_dataframes)
+        outcome = outcome_of(done, self._calls.halted, self._calls.progress.calls)
+        assigned = self._guest.save_after(done, outcome)
         return Result(
             done.value,
             process.take_output(),
@@ -131,10 +134,15 @@ class Execution:
         meter = process.meter
         if kind == "crashed" and meter.is_past_cpu_limit:  # the meter has killed it
             kind, message = "timeout", self._out_of_cpu_time()
+        elif kind == "crashed" and meter.is_past_deadline:
+            kind, message = "timeout", self._out_of_time()
         result = Result(output=await self._guest.discard(), error=SnippetError(kind, message))
         return replace(
             result, cpu_time=meter.cpu_time, peak_memory=meter.peak_memory, duration=meter.duration
         )
+
+    def _out_of_time(self) -> str:
+        return f"the snippet ran past its timeout of {self._timeout:g} s"
 
     def _out_of_cpu_time(self) -> str:
         return f"the snippet ran past its limit of {self._cpu:g} s of CPU time"

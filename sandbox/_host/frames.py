@@ -10,13 +10,12 @@ from typing import Any, NamedTuple, TypeAlias, cast
 
 import msgspec
 
-from sandbox._host.buffers import copy_to_buffer
 from sandbox._host.memory import MemoryAccount, MemoryRefused
 from sandbox._host.pacing import SLICED, HostPacer
 from sandbox._host.slices import in_slices, pause
 from sandbox._host.value_sizes import size_of
 from sandbox._wire import bounds, packing
-from sandbox._wire.messages import Print, Readings, Saved, ToHost
+from sandbox._wire.messages import Part, Print, Readings, ToHost
 from sandbox._wire.packing import BIG_INTEGER, DATAFRAME, SURROGATE_TEXT, decode_extension
 
 # Each of these three is the limit on one value, plus room for the message that holds the value.
@@ -56,12 +55,11 @@ _decoder = msgspec.msgpack.Decoder(ToHost, ext_hook=decode_extension)
 _decode_at_once: Callable[[bytes | bytearray], ToHost] = _decoder.decode
 BYTES_ONLY_PREFIXES = tuple(
     msgspec.msgpack.encode(kind(b"")).removesuffix(msgspec.msgpack.encode(b""))
-    for kind in (Print, Readings)
+    for kind in (Print, Readings, Part)
 )
 """How the frames begin whose types leave room for nothing but bytes."""
 _TAGS_TO_CHECK = re.compile(rb"[\x81-\x8f\xc7-\xc9\xd4-\xd8\xdc-\xdf]")
 """The first bytes of maps that have keys, of extensions, and of long lists."""
-_SAVED_TAG = msgspec.msgpack.encode(Saved.__name__)
 
 _Cuts: TypeAlias = dict[int, dict[int, int]]
 """Where a frame's large containers can be cut into pieces that are quick to decode.
@@ -122,8 +120,7 @@ def _decode_large(frame: bytes, memory: MemoryAccount, dataframes: bool) -> ToHo
         return message
     # Text can take more bytes in Python than it does in UTF-8.
     memory.take(2 * plain_size + elements * _BYTES_PER_ELEMENT + maps * _BYTES_PER_MAP)
-    read = _copy_dataframe if frame.startswith(_SAVED_TAG, 1) else _decode_dataframe
-    fields = _decode_in_pieces(frame, 0, cuts, partial(read, HostPacer(memory)))
+    fields = _decode_in_pieces(frame, 0, cuts, partial(_decode_dataframe, HostPacer(memory)))
     return cast(ToHost, msgspec.convert(fields, ToHost, builtin_types=[bytes]))
 
 
@@ -134,12 +131,6 @@ def _decode_dataframe(pacer: HostPacer, item: memoryview) -> Any:
         raise
     except Exception:  # pandas, numpy and pyarrow have many errors for what is not valid
         raise violation("a malformed DataFrame") from None
-
-
-def _copy_dataframe(pacer: HostPacer, item: memoryview) -> bytes:
-    """Keep the DataFrame of a saved variable as bytes, which only a guest decodes."""
-    pacer.reserve(len(item))
-    return copy_to_buffer(item, len(item)).getvalue()
 
 
 def _extension_data(item: memoryview) -> memoryview:

@@ -2,9 +2,11 @@
 
 import sys
 from collections.abc import Mapping
+from hashlib import sha256
 from typing import NamedTuple
 
 import anyio
+import msgspec
 
 from sandbox._host.arguments import check_name
 from sandbox._host.call_server import is_request
@@ -13,7 +15,8 @@ from sandbox._host.frames import GuestLost, violation
 from sandbox._host.process import GuestProcess
 from sandbox._host.request import source_of
 from sandbox._host.result import SnippetError, error_from
-from sandbox._wire.messages import Call, GuestConfig, SetupDone
+from sandbox._wire.bounds import TAPE_SIZE
+from sandbox._wire.messages import Call, GuestConfig, Interface, Open, SetupDone
 
 _LEAST_SECONDS, _MOST_SECONDS = 1, 10
 
@@ -21,6 +24,7 @@ _LEAST_SECONDS, _MOST_SECONDS = 1, 10
 class HostCode(NamedTuple):
     setup: bytes
     modules: dict[str, bytes]
+    digest: bytes
 
 
 def checked_host_code(
@@ -32,8 +36,11 @@ def checked_host_code(
     for name, source in (modules or {}).items():
         _check_module_name(name, config)
         sources[name] = _source(source, f"the module {name!r}")
-    code = HostCode(b"" if setup is None else _source(setup, "setup"), sources)
-    return code if code.setup or code.modules else None
+    own = b"" if setup is None else _source(setup, "setup")
+    if not (own or sources):
+        return None
+    both = msgspec.msgpack.encode([own, sorted(sources.items())])
+    return HostCode(own, sources, sha256(both).digest())
 
 
 def _check_module_name(name: object, config: GuestConfig) -> None:
@@ -59,8 +66,16 @@ def _source(code: object, what: str) -> bytes:
     return source
 
 
-async def wait_for_setup(process: GuestProcess, timeout: float | None) -> None:
-    """Wait while a new guest runs the setup. `timeout` is the one that the sandbox's runs have."""
+async def run_setup(
+    process: GuestProcess, names: Interface, code: HostCode, readings: bytes, timeout: float | None
+) -> bytes:
+    """Have a new guest run the setup, and return all its readings of clocks and random sources.
+
+    It plays `readings` before it takes any new ones. `timeout` is that of the sandbox's runs.
+    """
+    taken = bytearray(readings)
+    process.on_readings = lambda data: taken.extend((data or b"")[: TAPE_SIZE - len(taken)])
+    process.send(Open(names, code.setup, code.modules, readings))
     seconds = min(max(timeout or _MOST_SECONDS, _LEAST_SECONDS), _MOST_SECONDS)
     problem: str | None = f"it did not end within {seconds:g} s"
     with anyio.move_on_after(seconds):
@@ -71,6 +86,7 @@ async def wait_for_setup(process: GuestProcess, timeout: float | None) -> None:
     if problem:
         raise SandboxError(f"the sandbox's setup failed: {problem}")
     process.take_output()  # it belongs to no run
+    return bytes(taken)
 
 
 async def _problem_with_setup(process: GuestProcess) -> str | None:

@@ -12,13 +12,14 @@ from sandbox._host.memory import MemoryAccount, MemoryRefused
 from sandbox._wire.bounds import TAPE_SIZE
 from sandbox._wire.messages import LENGTH, Call, Done, Message, Saved, Start, ToHost
 from sandbox._wire.output import HEAD_SIZE
+from sandbox._wire.snapshots import LARGEST_PART
 
 _encode = msgspec.msgpack.Encoder().encode
 _TAGS = {_encode(kind.__name__): kind for kind in (Call, Start, Done, Saved)}
 _NAME_AT = {kind: 1 + len(tag) for tag, kind in _TAGS.items()}
 _TAG_ENDS = LENGTH.size + 1 + max(map(len, _TAGS))
 _NO_FRAME = b""
-_LARGEST_UNCOUNTED = max(HEAD_SIZE, TAPE_SIZE) + 16
+_LARGEST_UNCOUNTED = max(HEAD_SIZE, TAPE_SIZE, LARGEST_PART) + 16
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,7 @@ class Inbox:
 
     def _admit(self, size: int, memory: MemoryAccount) -> io.BytesIO | Dropped:
         """Return a place for the first frame in the buffer, unless there is no memory for it."""
-        # Output and readings are counted where they are kept.
+        # Output, readings and parts are counted where they are kept.
         is_bytes_only = self._buffer.startswith(frames.BYTES_ONLY_PREFIXES, LENGTH.size)
         if size >= frames.SMALL_FRAME and not (is_bytes_only and size <= _LARGEST_UNCOUNTED):
             self._frame_memory = MemoryAccount(memory)

@@ -123,10 +123,6 @@ class YieldingAccount(MemoryAccount):
         super().__init__(parent)
         self._give_way = weakref.WeakMethod(give_way)
 
-    @property
-    def unused(self) -> float:
-        return min((account._room() for account in self._limited), default=math.inf)
-
     def has_the_limits_of(self, other: MemoryAccount) -> bool:
         return self._limited == other._limited
 

@@ -1,4 +1,4 @@
-"""Measures a run's time and memory from outside its guest, and enforces its limit on CPU time."""
+"""Measures a run's time and memory from outside its guest, and enforces its limits on time."""
 
 import math
 import os
@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 
 from sandbox._host.connection import Connection
 from sandbox._host.errors import SandboxUnavailable
@@ -15,6 +16,9 @@ from sandbox._wire.bounds import KB
 
 _LINUX = sys.platform == "linux"
 _SIZES = re.compile(rb"^Vm(?:HWM|RSS):\s*(\d+)", re.MULTILINE)
+_OWN_SIZES = re.compile(rb"^(?:Private_Dirty|SwapPss|VmPTE):\s*(\d+)", re.MULTILINE)
+_USUAL_SIZE = 8192 * KB
+"""What a guest is taken to hold, on a system that does not say."""
 _RESET_PEAK = b"5"
 # Reading /proc would add a quarter to a trivial run. A process needs CPU time to touch memory, so
 # its size is read again only when it has used this much.
@@ -37,7 +41,9 @@ class Meter:
         self._lock = threading.Lock()
         self._sampler: _Sampler | None = None
         """Is set while a run is being measured."""
-        self._cpu_limit = math.inf
+        self.is_past_deadline = False
+        """Whether the guest has been killed here, because its run was past its deadline."""
+        self._cpu_limit = self._seconds = math.inf
         self._started_at = 0.0
         self._cpu = self._cpu_at_start = 0.0
         self._cpu_at_memory_reading = -math.inf
@@ -47,14 +53,14 @@ class Meter:
     def is_past_cpu_limit(self) -> bool:
         return self.cpu_time > self._cpu_limit
 
-    def start(self, cpu_limit: float | None) -> None:
+    def start(self, cpu_limit: float | None, seconds: float = math.inf) -> None:
         sampler = _sampler.get()
         self._read(_CPU_BETWEEN_MEMORY_READINGS)
         if self._high_water_mark > self._resident:
             self._reset_high_water_mark()
         self._cpu_at_start, self._cpu_limit = self._cpu, cpu_limit or math.inf
         self.cpu_time, self.peak_memory = 0.0, self._high_water_mark
-        self._started_at, self._sampler = time.perf_counter(), sampler
+        self._started_at, self._seconds, self._sampler = time.perf_counter(), seconds, sampler
         sampler.add(self)
 
     def stop(self) -> None:
@@ -68,12 +74,20 @@ class Meter:
                 self._read(_CPU_BETWEEN_MEMORY_READINGS)
             self.duration = time.perf_counter() - self._started_at
 
+    def own_memory(self) -> int:
+        """Return the bytes that ending the guest would free. It shares the rest with its server."""
+        with suppress(OSError):
+            files = (Path(f"/proc/{self._guest.pid}", name) for name in ("smaps_rollup", "status"))
+            return KB * sum(map(int, _OWN_SIZES.findall(b"".join(map(Path.read_bytes, files)))))
+        return self._resident or _USUAL_SIZE
+
     def sample(self) -> None:
-        """Keep the figures recent in case the guest dies, and kill it if it is past its limit."""
+        """Keep the figures recent in case the guest dies, and kill it if it is past a limit."""
         with self._lock:
             if self._sampler:
                 self._read(_CPU_BETWEEN_MEMORY_SAMPLES)
-                if self.is_past_cpu_limit:
+                self.is_past_deadline = time.perf_counter() - self._started_at > self._seconds
+                if self.is_past_cpu_limit or self.is_past_deadline:
                     self._read(0)
                     self._guest.kill()
 

@@ -1,5 +1,6 @@
 """The host's handle on one guest process, which exchanges messages with it and can kill it."""
 
+import hashlib
 import select
 import time
 import weakref
@@ -71,6 +72,7 @@ class GuestProcess:
         self.take_arguments = self._inbox.take_arguments
         self._output_head = bytearray()
         self._room_in_head = HEAD_SIZE
+        self._output_hash: hashlib._Hash | None = None
         self._output_dropped = 0
         """How many characters of the output's head the host had no memory for."""
         self._output_memory: MemoryAccount | None = None
@@ -189,6 +191,8 @@ class GuestProcess:
             self.stream.add(message.text)
         text = message.text[: self._room_in_head]
         self._room_in_head -= len(text)
+        self._output_hash = self._output_hash or hashlib.sha256()
+        self._output_hash.update(text)
         self._output_memory = self._output_memory or MemoryAccount(memory)
         with suppress(MemoryRefused):
             if not self._output_dropped:
@@ -232,12 +236,16 @@ class GuestProcess:
         self._inbox.add(chunk)
         return True
 
+    def output_digest(self) -> bytes:
+        """Return the SHA-256 of the head of the run's output, or nothing if it has no output."""
+        return self._output_hash.digest() if self._output_hash else b""
+
     def take_output(self, *, run_goes_on: bool = False) -> str:
         head, self._output_head = self._output_head, bytearray()
         dropped, self._output_dropped = self._output_dropped, 0
         is_head_full = not self._room_in_head
         if not run_goes_on:
-            self._room_in_head = HEAD_SIZE
+            self._room_in_head, self._output_hash = HEAD_SIZE, None
         self._release_output_memory()
         return self.connection.tail.take_after(bytes(head), dropped, is_head_full)
 

@@ -36,8 +36,6 @@ class Progress:
     wait: Wait | None = None
     """While the run is stopped, the request that the guest is blocked on."""
     images_reported = 0
-    cpu_time = 0.0
-    """What the run had used when it stopped."""
     suspended_at: float | None = None
 
     def __init__(self, interface: Interface, at_once: int) -> None:

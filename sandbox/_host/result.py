@@ -1,7 +1,7 @@
 """The result of running a snippet, and the description of its error."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from sandbox._host.errors import SandboxError
 from sandbox._host.images import Image
@@ -61,9 +61,9 @@ class Result:
     lost: list[str] = field(default_factory=list)
     """The names of the variables that could not be restored after the process was killed or died.
 
-    Data comes back from a snapshot. Functions, imports, other objects and very large data come back
-    by a replay of earlier runs, and are lost only if that cannot be done. The first result after a
-    loss is known lists it, which may be the result after the killed run's.
+    Variables come back by value, functions and classes included. Open files, connections,
+    generators, coroutines and whatever holds one do not. The first result after a loss is known
+    lists it, which may be the result after the killed run's.
     """
     assigned: list[str] = field(default_factory=list)
     """The names of the variables to which the snippet gave a new value."""
@@ -93,6 +93,20 @@ class Result:
     """
     duration: float = field(default=0.0, compare=False, repr=False)
     """The seconds of wall-clock time that the run took, which is what its timeout limits."""
+    replaced: bool = field(default=False, compare=False, repr=False)
+    """Whether the sandbox's process was killed or replaced, in this run or since the last one.
+
+    The settings of modules are then back to their defaults.
+    """
+
+
+class Replacement(NamedTuple):
+    """What a session lost when its guest was replaced."""
+
+    lost: list[str]
+    """As in `Result`."""
+    reset: list[str]
+    """As in `Result`."""
 
 
 class Suspended(SandboxError):

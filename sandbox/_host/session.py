@@ -1,7 +1,8 @@
 """`Session`: runs a sandbox's snippets, and restores its variables when its guest is replaced."""
 
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+import math
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,12 +16,14 @@ from sandbox._host.dumps import State, pack_state
 from sandbox._host.errors import SandboxError
 from sandbox._host.execution import Execution
 from sandbox._host.fork_servers import servers
+from sandbox._host.format_2 import OldState
 from sandbox._host.frames import GuestLost
 from sandbox._host.guest_config import checked_config
 from sandbox._host.host_code import checked_host_code
 from sandbox._host.limits import Limits
-from sandbox._host.log.entries import Log
+from sandbox._host.log.entries import Log, Unreplayable
 from sandbox._host.memory import MemoryAccount
+from sandbox._host.open_calls import OpenCalls
 from sandbox._host.output_stream import OutputCallback, check_callback
 from sandbox._host.progress import Progress
 from sandbox._host.request import (
@@ -30,12 +33,12 @@ from sandbox._host.request import (
     pack_inputs,
     source_of,
 )
-from sandbox._host.result import Result, SnippetError, Suspended
+from sandbox._host.result import Replacement, Result, SnippetError, Suspended
 from sandbox._host.session_guest import SessionGuest
 from sandbox._host.slices import in_slices
 from sandbox._host.variables import Variables
 from sandbox._wire.messages import Interface, Isolation, Language, Run
-from sandbox._wire.parts import DATAFRAME
+from sandbox._wire.snapshots import PREFIX_WITH_DATAFRAMES
 
 
 class Session:
@@ -53,7 +56,7 @@ class Session:
         variables: Another session's `variables`, to start from.
         files: Gives the session a working folder with these files, as `add_files` does.
         log: That session's `log`, read at the same moment as its `variables` and `files`. With it,
-            functions come back and an unfinished run can go on. A damaged one is ignored.
+            an unfinished run can be resumed, and `last_calls()` works. A damaged one is ignored.
         dataframes: Whether Python snippets can import pandas, numpy and pyarrow, and DataFrames,
             Series and arrays cross as themselves. It needs the `data` extra.
         setup: Source that each new guest runs before its variables are restored.
@@ -81,14 +84,17 @@ class Session:
         modules: Mapping[str, str] | None = None,
     ) -> None:
         config = checked_config(language, isolation, allow_imports, prelude, dataframes)
-        keys = variables.parts if variables and not config.dataframes else ()
-        if any(key.startswith(DATAFRAME) for key in keys):
-            raise SandboxError("the saved variables hold DataFrames, which need dataframes=True")
         host_code = checked_host_code(setup, modules, config)
         state = State(variables, files, log)
+        self._old = old = OldState(language, state) if OldState.is_old(state) else None
+        has_frames = variables and variables.snapshot.startswith(PREFIX_WITH_DATAFRAMES)
+        if (old.holds_dataframes if old else has_frames) and not config.dataframes:
+            raise SandboxError("the saved variables hold DataFrames, which need dataframes=True")
+        state = state._replace(variables=old.variables) if old else state
         self._guest = SessionGuest(config, limits or Limits(), host_code, state)
+        self._idle_memory = 0
         servers.get().warm(self._guest.config)
-        self._execution: Execution | None = None
+        self._execution: Execution | OpenCalls | None = None
 
     @property
     def isolation(self) -> Isolation:
@@ -142,7 +148,7 @@ class Session:
             return Result(error=source)
         check_callback(on_output)
         memory, interface = memory or MemoryAccount(), handler.interface
-        async with guest.lock:
+        async with self._in_use(memory):
             packed = await in_slices(self._packed, inputs) if inputs else {}
             function = None
             if call:
@@ -167,8 +173,9 @@ class Session:
         memory: MemoryAccount | None = None,
         cpu: float | None = None,
         on_output: OutputCallback | None = None,
+        make_open_calls: bool = False,
     ) -> Result:
-        """Go on with the unfinished run, after a replay if its guest is gone.
+        """Resume the unfinished run: in its own guest, or by a replay if that guest is gone.
 
         Args:
             handler: Gets each call that has no answer in the log again, and then any new ones.
@@ -176,26 +183,40 @@ class Session:
             memory: As for `run`.
             cpu: Seconds of CPU time for the rest of the run.
             on_output: As for `run`. After a replay it gets only the first part of a long output.
+            make_open_calls: Whether the handler gets the unanswered calls even if the snippet
+                cannot be resumed. The next snippet then finds their answers in `last_calls()`.
 
         Returns:
-            The run's result, without what `Suspended` has reported. If the run cannot go on, it is
-            abandoned with no call made, and the result has an error of the kind `"crashed"`.
+            The run's result, without what `Suspended` has reported. If the snippet cannot be
+            resumed, the run is abandoned, and the result has an error of the kind `"crashed"`.
 
         Raises:
             SandboxError: As for `run`, including `SandboxUnavailable` and `Suspended`.
         """
-        memory = memory or MemoryAccount()
-        async with self._guest.lock:
-            progress = await recovery.resume_run(self._guest, handler.interface, memory)
-            if isinstance(progress, SnippetError):
-                return await self._report(Result(error=progress))
-            return await self._execute(None, handler, progress, memory, timeout, cpu, on_output)
+        guest, memory = self._guest, memory or MemoryAccount()
+        async with self._in_use(memory):
+            guest.check_open()
+            if not guest.is_mid_run:
+                problem = "the snippet cannot be continued: no snippet is unfinished"
+                return await self._report(Result(error=SnippetError("crashed", problem)))
+            try:
+                progress = await recovery.resume_run(guest, handler.interface, memory)
+            except Unreplayable as cause:
+                calls = OpenCalls(guest, cause)
+            else:
+                return await self._execute(None, handler, progress, memory, timeout, cpu, on_output)
+            if make_open_calls:
+                await self._make_open_calls(calls, handler, memory, timeout)
+            error = await calls.error()
+            await guest.discard()
+            return await self._report(Result(error=error))
 
     async def abandon_run(self) -> None:
         """End the unfinished run, if there is one, as if it had been killed."""
         async with self._guest.lock:
             if self._guest.is_mid_run:
-                await recovery.abandon_run(self._guest)
+                await self._guest.discard()
+                await self._guest.collect_files_for_later()
 
     async def check(self, code: str, interface: Interface) -> list[SnippetError]:
         """Find a snippet's syntax and policy errors, without running it.
@@ -214,7 +235,7 @@ class Session:
         source = source_of(code)
         if isinstance(source, SnippetError):
             return [source]
-        async with self._guest.lock:
+        async with self._in_use():
             return await check_code(self._guest, source, interface)
 
     @property
@@ -259,12 +280,13 @@ class Session:
 
         Await `wait_for_snapshot` first, or you may get the variables of the run before that one.
         """
-        return self._guest.saved.as_variables(self._guest.config.language)
+        saved = self._guest.saved.as_variables(self._guest.config.language)
+        return self._old.as_stored(saved) if self._old else saved
 
     @property
     def log(self) -> Log | None:
-        """What the guest has done, or `None` before any run. It can be read during a run too."""
-        return self._guest.log_view
+        """The unfinished run and the previous one's calls, if any. It can be read during a run."""
+        return self._guest.log.view
 
     @property
     def unfinished_code(self) -> str | None:
@@ -276,9 +298,9 @@ class Session:
     def lost_after_restore(self) -> list[str]:
         """The variables that are known to be lost, and that the next result will name.
 
-        If a replay is still to come and then goes differently, that result names more.
+        If some then cannot be restored, that result names more.
         """
-        return sorted(self._guest.saved.lost)
+        return sorted(self._old.known_lost if self._old else self._guest.saved.lost)
 
     async def dump(self) -> bytes:
         """Return the variables, the files and the log in the form that `Sandbox.dump` gives.
@@ -286,8 +308,10 @@ class Session:
         Raises:
             SandboxError: The session is closed.
         """
-        async with self._guest.lock:
+        async with self._in_use():
+            self._guest.check_open()
             await recovery.settle(self._guest)
+            self._guest.log.shorten()
             state = State(self.variables, self.files, self.log)
         return await in_slices(pack_state, self._guest.config.language, state)
 
@@ -295,13 +319,60 @@ class Session:
         """Wait until `variables` and `log` are up to date. A large snapshot follows its result."""
         if self._guest.snapshot_due:
             async with self._guest.lock:
-                with suppress(GuestLost):  # the next run will notice the lost guest
-                    await self._guest.collect_snapshot()
+                await self._guest.collect_snapshot_or_lose_all()
 
     async def park(self) -> None:
-        """End the guest to save memory, unless it has state that the next run could not restore."""
+        """Bring `variables` and `files` up to date, and stop the guest until it is next needed."""
         async with self._guest.lock:
-            await recovery.park(self._guest)
+            await recovery.settle(self._guest)
+            if process := self._guest.process:
+                process.connection.stop()
+                self._idle_memory = process.meter.own_memory()
+
+    @property
+    def idle_memory(self) -> int:
+        """The bytes that the guest held at `park`. It is 0 if it has been used or ended since."""
+        return self._idle_memory if self._guest.process else 0
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the snapshot has all the variables, and no run is suspended."""
+        return not (self._guest.saved.unsaved or self._guest.log.unfinished)
+
+    async def evict(self) -> None:
+        """End a parked guest to free its memory. The next result reports that as it would a kill.
+
+        A suspended run stays unfinished. This does nothing if the guest has been used since `park`.
+        """
+        if self.idle_memory:
+            async with self._guest.lock:
+                if self.idle_memory:
+                    await self._guest.end_process()
+
+    async def prepare(
+        self, interface: Interface, memory: MemoryAccount | None = None
+    ) -> Replacement | None:
+        """If the guest has been replaced since the last result, restore the variables now.
+
+        Args:
+            interface: The host's names, as the handler of the next run will declare them.
+            memory: As for `run`.
+
+        Returns:
+            What was lost, which the next result names too. It is `None` if the guest has not been
+            replaced, or if a run is unfinished.
+
+        Raises:
+            SandboxError: As for `start`.
+        """
+        guest = self._guest
+        is_dead = guest.is_opened and guest.process is not None and guest.process.gone
+        if guest.is_mid_run or not (guest.is_replaced or is_dead):
+            return None
+        async with self._in_use(memory):
+            await recovery.settle(guest)
+            await self._make_ready(interface, memory)
+        return Replacement(sorted(guest.saved.lost), sorted(guest.saved.inputs.reset))
 
     async def close(self) -> None:
         """Kill the guest and stop any run that is under way. The session cannot be used again."""
@@ -337,14 +408,8 @@ class Session:
         if interface is None or not guest.host_code or guest.is_mid_run:
             await guest.start()
             return
-        async with guest.lock:
-            try:
-                await recovery.make_ready(guest, interface)
-            except GuestLost:  # the next result names the variables that were lost
-                await guest.discard()
-            except BaseException:
-                await guest.discard_after_interruption()
-                raise
+        async with self._in_use():
+            await self._make_ready(interface, None)
 
     def reset(self, *, keep_last_calls: bool = False) -> None:
         """Kill the guest and forget the variables and files. Do not call this during a run.
@@ -352,7 +417,43 @@ class Session:
         Args:
             keep_last_calls: Whether the next snippet's `last_calls()` still has the last one's.
         """
+        self._old, self._idle_memory = None, 0
         self._guest.reset(keep_last_calls)
+
+    @asynccontextmanager
+    async def _in_use(self, memory: MemoryAccount | None = None) -> AsyncIterator[None]:
+        async with self._guest.lock:
+            self._idle_memory = 0
+            if self._old:
+                self._guest.check_open()
+                await self._old.bring_over(self._guest, memory or MemoryAccount())
+                self._old = None
+            yield
+
+    async def _make_ready(self, interface: Interface, memory: MemoryAccount | None) -> None:
+        try:
+            await recovery.make_ready(self._guest, interface, memory)
+        except GuestLost:  # the next result names the variables that were lost
+            await self._guest.discard()
+        except BaseException:
+            await self._guest.discard_after_interruption()
+            raise
+
+    async def _make_open_calls(
+        self, calls: OpenCalls, handler: CallHandler, memory: MemoryAccount, timeout: float | None
+    ) -> None:
+        timeout = self._guest.limits.timeout if timeout is None else timeout
+        self._execution = calls
+        try:
+            await calls.make(handler, memory, math.inf if timeout is None else timeout)
+            self._guest.check_open()
+        except Suspended:
+            raise
+        except BaseException:
+            await self._guest.discard()
+            raise
+        finally:
+            self._execution = None
 
     async def _execute(
         self,
@@ -393,9 +494,12 @@ class Session:
         guest = self._guest
         if guest.config.folder:
             result = await guest.collect_files(result)
-        if guest.saved.has_losses:
+        if guest.is_replaced or guest.saved.lost:
             lost, reset = guest.saved.take_lost(), guest.saved.inputs.take_reset()
-            result = replace(result, lost=lost, reset=reset)
+            guest.is_replaced, result = (
+                False,
+                replace(result, lost=lost, reset=reset, replaced=True),
+            )
         return result
 
     def _packed(self, inputs: Mapping[str, object]) -> dict[str, bytes]:

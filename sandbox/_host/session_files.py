@@ -110,18 +110,6 @@ class SessionFiles:
         with _as_sandbox_error():
             await run_in_thread(partial(self._folder.write, written, removed, in_place=in_place))
 
-    async def match_the_copy(self) -> tuple[dict[str, bytes], list[str]]:
-        """Make the folder equal to the host's copy. Return what was written, and what removed."""
-        assert self._folder
-        copies = self._copies
-        with _as_sandbox_error():
-            scan = await run_in_thread(partial(self._scan, self._folder, copies))
-        written = {name: copy.data for name, copy in copies.items() if name not in scan.unchanged}
-        removed = sorted(scan.changed.keys() - copies.keys() - self._left_out)
-        if written or removed:
-            await self.change_folder(written, removed, in_place=True)
-        return written, removed
-
     async def collect_for_later(self, memory: MemoryAccount) -> None:
         """Copy the files that have changed, for the next result to report."""
         self._unreported = (await self.collect(Result(), memory)).files

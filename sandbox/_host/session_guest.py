@@ -1,22 +1,21 @@
 """A session's guest, and the state from which another can be made: variables, files and log."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Mapping
+from typing import Literal
 
 import anyio
 from msgspec import Raw
 
 from sandbox._host.dumps import State
-from sandbox._host.errors import SandboxError
+from sandbox._host.errors import SandboxError, SandboxUnavailable
 from sandbox._host.fork_server import Allowance
 from sandbox._host.fork_servers import servers
-from sandbox._host.frames import GuestLost
+from sandbox._host.frames import GuestLost, violation
 from sandbox._host.guest_config import with_folder
-from sandbox._host.host_code import HostCode, wait_for_setup
-from sandbox._host.inbox import Dropped, Received
+from sandbox._host.host_code import HostCode, run_setup
+from sandbox._host.inbox import Received
 from sandbox._host.limits import Limits
-from sandbox._host.log.entries import Holding, Log, Outcome
+from sandbox._host.log.entries import Outcome, Replaced, SetUp, Unreplayable
 from sandbox._host.log.session_log import SessionLog
 from sandbox._host.memory import MemoryAccount
 from sandbox._host.process import GuestProcess
@@ -25,26 +24,30 @@ from sandbox._host.request import run_message
 from sandbox._host.result import Result
 from sandbox._host.session_files import SessionFiles
 from sandbox._host.session_lock import SessionLock
-from sandbox._host.snapshots import MAX_NAMES, SavedVariables, opening
-from sandbox._host.variables import Variables
-from sandbox._wire.bounds import TAPE_SIZE
+from sandbox._host.snapshots import MAX_NAMES, ArrivingSnapshot, SavedVariables
+from sandbox._wire.bounds import MB
 from sandbox._wire.messages import (
-    CheckState,
+    Compare,
     Done,
+    FindPart,
     GuestConfig,
     Interface,
     Message,
     Open,
+    Part,
+    Restore,
     Restored,
     Run,
-    Save,
-    Saved,
-    StateChecked,
 )
 
 # Saving and restoring variables is not the snippet's work, so it does not count towards the run's
-# timeout. It has this limit instead.
+# timeout. It has this limit instead, and some more time for each byte that is known to come.
 _SECONDS_TO_SAVE_OR_RESTORE = 10
+_SECONDS_PER_BYTE = 1 / (10 * MB)
+_NOT_SAVED = (
+    "the sandbox's process died, or the host forked, before the previous run's variables were "
+    "saved, so they are as that run found them; this snippet was not run"
+)
 
 
 class SessionGuest:
@@ -71,30 +74,28 @@ class SessionGuest:
         """What the current process was started with."""
         self._declared: Interface | None = None
         """The names that the current process has been told to define. It is `None` in a new one."""
-        self._needs_spares = self._needs_seeds = self._is_collecting = False
-        self._setup_readings = b""
-        self.is_base_whole = True
-        """Whether the log's base is known to hold all that the guest had then."""
-        self._is_pristine = False
-        """Whether the guest is known to hold nothing but the snapshot."""
+        self._needs_spares = self._needs_seeds = False
         self._assigned: list[str] = []
         """The variables that the last run set."""
-        self._take_state(state.variables, state.log)
+        self.take_state(state)
 
-    def _take_state(self, variables: Variables | None, log: Log | None) -> None:
-        self.saved = SavedVariables(variables)
-        self.log = SessionLog(self.config, partial(_held, self.saved, self.files))
-        self.snapshot_due = False
-        """Whether the guest has yet to send the snapshot of its last run."""
-        self._ending: tuple[Outcome, float] | None = None
+    def take_state(self, state: State) -> None:
+        """Start from these variables and this log. One that cannot be read is as good as none."""
+        self.saved, self.log = SavedVariables(state.variables), SessionLog(self.config)
+        self._arriving: ArrivingSnapshot | None = None
+        """The last run's snapshot, while the guest has yet to send some of it."""
+        self._outcome: Outcome | None = None
         """How a run ended, until the host has its variables and files, and logs that it has."""
-        self._runs = 0
-        if log and (outline := self.log.adopt(log)) and outline.runs:
-            self._runs = outline.runs[-1].began.number
-            if not self.log.problem:
-                sent = outline.unfinished.inputs if outline.unfinished else ()
-                self.saved.resume_inputs(outline.due_inputs, sent)
-        self.report_losses()
+        try:
+            if state.log:
+                self.log.adopt(state.log)
+        except Unreplayable:
+            self.log = SessionLog(self.config)
+        if self.log.unfinished:
+            self.saved.inputs.mark_sent(self.log.unfinished.held_inputs)
+        self.is_replaced = bool(self.saved.snapshot or self.saved.unsaved)
+        """Whether a guest that had run a snippet is gone, until a result has reported that."""
+        self.saved.lose_guest()
 
     @property
     def is_opened(self) -> bool:
@@ -103,31 +104,33 @@ class SessionGuest:
 
     @property
     def is_mid_run(self) -> bool:
-        return self.log.unfinished is not None and self._ending is None
+        return self.log.unfinished is not None and self._outcome is None
 
     @property
-    def can_replay_everything(self) -> bool:
-        log = self.log
-        return self.is_base_whole and not log.problem and log.missing.isdisjoint(self.saved.unsaved)
-
-    @property
-    def log_view(self) -> Log | None:
-        if self._is_collecting:
-            self.log.keep_replaced()
-        return self.log.view
+    def snapshot_due(self) -> bool:
+        return self._arriving is not None
 
     def check_open(self) -> None:
         if self.closed:
             raise SandboxError("this sandbox is closed: make a new one")
 
     def add_files(self, files: Mapping[str, bytes]) -> None:
-        config = with_folder(self.config)
-        self.log.files_changed(self.files.add(files), [], in_place=False)
+        config, before = with_folder(self.config), self.files.as_bytes()
+        self.files.add(files)
         self.config = config
+        self._log_replaced("file", before, self.files.as_bytes())
 
     def add_inputs(self, packed: Mapping[str, bytes]) -> None:
+        before = dict(self.saved.inputs.packed)
         self.saved.add_inputs(packed)
-        self.log.inputs_added(packed)
+        self._log_replaced("input", before, self.saved.inputs.packed)
+
+    def _log_replaced(
+        self, kind: Literal["file", "input"], before: Mapping[str, bytes], now: Mapping[str, bytes]
+    ) -> None:
+        for name in sorted({*before, *now}) if self.is_mid_run else ():
+            if before.get(name) != now.get(name):
+                self.log.note(Replaced(kind, name, before.get(name)))
 
     async def start(self) -> GuestProcess:
         self.check_open()
@@ -147,32 +150,56 @@ class SessionGuest:
             await self.end_process()
             self._allowance = Allowance(self._allowance.memory, self.limits.disk or 0, folder)
 
-    async def set_up(self, process: GuestProcess, interface: Interface, readings: bytes) -> None:
-        """Have a new guest run the setup. It plays `readings` before it takes any new ones."""
-        self._declared, self._setup_readings = interface, readings
-        if not self.host_code:
-            process.send(Open(interface, b""))
-            return
-        taken = bytearray(readings)
-        process.on_readings = lambda data: taken.extend((data or b"")[: TAPE_SIZE - len(taken)])
-        process.send(Open(interface, b"", {}, *self.host_code, tape=readings))
+    async def set_up(self, interface: Interface) -> GuestProcess:
+        """Start a guest, and have it run the setup with the readings that the last one's took."""
+        process, self._declared = await self.start(), interface
+        if not (host_code := self.host_code):
+            self.log.set_up = None
+            process.send(Open(interface))
+            return process
+        earlier = self.log.set_up
+        readings = earlier.readings if earlier and earlier.digest == host_code.digest else b""
         try:
-            await wait_for_setup(process, self.limits.timeout)
+            taken = await run_setup(process, interface, host_code, readings, self.limits.timeout)
+        except SandboxUnavailable:
+            raise
         except SandboxError:
             self.check_open()
-            raise
-        self._setup_readings = bytes(taken)
+            if not readings:
+                raise
+            self.log.set_up = None  # it may have needed other readings this time
+            await self.end_process()
+            return await self.set_up(interface)
+        self.log.set_up = SetUp(host_code.digest, taken)
+        return process
 
-    async def restore(self, interface: Interface) -> None:
+    async def restore(self, interface: Interface) -> GuestProcess:
         """Have a new guest run the setup, and then take the variables from the snapshot."""
-        process, saved = await self.start(), self.saved
-        await self.set_up(process, interface, b"")
-        self._is_pristine = True
+        process, saved = await self.set_up(interface), self.saved
         if saved.snapshot:
-            process.send(opening(interface, saved.snapshot, saved.parts))
-            if not isinstance(await self.receive_or_none(process), Restored):
+            reply = await self.ask_about_snapshot(Restore(saved.snapshot, saved.data_only))
+            if not isinstance(reply, Restored):
+                self.check_open()
                 saved.lose_snapshot()
                 raise GuestLost("the variables could not be restored, and are all lost")
+            saved.restored(reply.kept, reply.lost)
+        return process
+
+    async def ask_about_snapshot(
+        self, request: Restore | Compare, parts: Mapping[str, bytes] | None = None
+    ) -> Received | None:
+        """Send a request, and the parts that the guest asks for. Return its reply, if any comes."""
+        process, parts = self.process, self.saved.parts if parts is None else parts
+        assert process
+        process.send(request)
+        seconds = _SECONDS_TO_SAVE_OR_RESTORE + _SECONDS_PER_BYTE * sum(map(len, parts.values()))
+        try:
+            with anyio.fail_after(seconds), MemoryAccount(self.memory) as memory:
+                while isinstance(reply := await process.receive(memory), FindPart):
+                    process.send(Part(parts.get(reply.key, b"")))
+                return reply
+        except (TimeoutError, GuestLost):
+            return None
 
     def begin_run(
         self,
@@ -182,30 +209,14 @@ class SessionGuest:
         names: Interface,
     ) -> Run:
         """Log the start of a run, and return the request for it."""
-        if self.log.problem:
-            self._begin_log()
-        self._runs, self._is_pristine = self._runs + 1, False
         held = self.saved.inputs.take_due()
-        request = run_message(source, held | inputs, self._runs)
+        request = run_message(source, held | inputs, self.log.runs + 1)
         request.max_concurrent_calls = self.limits.max_concurrent_calls
         request.reseed, self._needs_seeds = self._needs_seeds, False
-        request.has_lost_snapshot = self.saved.is_refused
         if call:
             request.function, request.arguments = call
         self.log.begin_run(request, names, inputs, held)
         return request
-
-    def _begin_log(self) -> None:
-        saved, packed = self.saved, self.saved.inputs.packed
-        base: dict[Holding, Mapping[str, bytes]] = {
-            "snapshot": {"": saved.snapshot} if saved.snapshot else {},
-            "part": saved.parts,
-            "input": {name: packed[name] for name in saved.unsaved if name in packed},
-            "file": self.files.as_bytes(),
-        }
-        self.log.begin(base, saved.absent, self._setup_readings)
-        self.is_base_whole = self._is_pristine
-        self._needs_seeds = True  # a log has to hold the seeds that its runs depend on
 
     def send(self, interface: Interface, request: Message) -> None:
         """Send a request to the guest that is ready, after any change to the host's names."""
@@ -214,7 +225,7 @@ class SessionGuest:
             self.process.send(request)
         else:
             self._declared = interface
-            self.process.send(Open(interface, b""), request)
+            self.process.send(Open(interface), request)
 
     def restock_spares(self) -> None:
         """Call this after a guest's first reply, so that forking does not compete with its run."""
@@ -222,89 +233,84 @@ class SessionGuest:
             self._needs_spares = False
             servers.get().restock(self.config, self._allowance)
 
-    def save_after(self, done: Done, ending: tuple[Outcome, float], room: int) -> list[str]:
+    def save_after(self, done: Done, outcome: Outcome) -> list[str]:
         """Keep the snapshot of a run that has ended, or ask for it. Return what the run set."""
-        assert self.process
-        self.snapshot_due, self._assigned, self._ending = True, done.assigned[:MAX_NAMES], ending
-        if done.saved:
-            self._store_snapshot(done.saved)
+        saved = done.saved
+        if saved and saved.parts:
+            raise violation("a malformed snapshot")
+        self._assigned, self._outcome = done.assigned[:MAX_NAMES], outcome
+        if saved and not (saved.snapshot is None and self.saved.is_refused):
+            self.saved.update(saved, {}, self.memory)
+            self._log_end_of_run()
         else:
-            self.process.send(Save(room_for_dataframes=room))
+            self.ask_for_snapshot()
         return self._assigned
 
+    def ask_for_snapshot(self) -> None:
+        assert self.process
+        self._arriving = self.saved.expect_next(self.memory)
+        self.process.send(self._arriving.request)
+
     async def collect_snapshot(self) -> None:
-        if self.process and self.snapshot_due:
-            saved = await self.receive_or_none(self.process)
-            if not isinstance(saved, Saved | Dropped):
-                raise GuestLost(
-                    "the sandbox's process died, or the host forked, before the previous run's "
-                    "variables were saved, so they are as that run found them; this snippet was "
-                    "not run"
-                )
-            self._store_snapshot(saved)
+        """Receive the last run's snapshot. If this is cancelled, the next call takes it up."""
+        if not (self.process and (arriving := self._arriving)):
+            return
+        try:
+            with anyio.fail_after(_SECONDS_TO_SAVE_OR_RESTORE) as limit:
+                while not arriving.is_complete:
+                    with MemoryAccount() as memory:
+                        arriving.add(message := await self.process.receive(memory))
+                    if isinstance(message, Part):
+                        limit.deadline += _SECONDS_PER_BYTE * len(message.data)
+        except (TimeoutError, GuestLost):
+            raise GuestLost(_NOT_SAVED) from None
+        assert arriving.saved
+        self._arriving = None
+        self.saved.update(arriving.saved, arriving.parts, self.memory)
+        self._log_end_of_run()
+
+    async def collect_snapshot_or_lose_all(self) -> None:
+        """Do the same where there is no result that could say that the variables are older."""
+        try:
+            await self.collect_snapshot()
+        except GuestLost:
+            self._arriving = None
+            self.saved.refuse(self._assigned)
+            await self.discard()
 
     async def collect_files(self, result: Result) -> Result:
-        with self._collecting():
+        try:
             return await self.files.collect(result, self.memory)
+        finally:
+            self._log_end_of_run(has_files=True)
 
     async def collect_files_for_later(self) -> None:
-        with self._collecting():
+        if self.files.may_have_changed:
             await self.files.collect_for_later(self.memory)
+        self._log_end_of_run(has_files=True)
 
-    @contextmanager
-    def _collecting(self) -> Iterator[None]:
-        self._is_collecting = True
-        try:
-            yield
-        finally:
-            self._is_collecting = False
-            self.log.keep_replaced()
-            self.log_end_of_run()
-
-    def log_end_of_run(self) -> None:
-        """Log that a run has ended, unless the host is still waiting for its snapshot."""
-        if self._ending and not self.snapshot_due:
-            (outcome, cpu_time), self._ending = self._ending, None
-            self.log.end_run(outcome, cpu_time, self._assigned)
-            if self.saved.is_refused:
-                self.log.drop_history("the host had no memory for its variables")
-
-    async def has_only_its_snapshot(self) -> bool:
-        """Say whether the snapshot holds all that the idle guest does. If not, the log notes it."""
-        if self._is_pristine:
-            return True
-        if self.saved.unsaved or self.saved.is_refused or self.log.has_hidden_state:
-            return False
-        assert self.process
-        self.process.send(CheckState())
-        if await self.receive_or_none(self.process) == StateChecked(pristine=True):
-            self._is_pristine = True
-            return True
-        self.log.found_hidden_state()
-        return False
-
-    def report_losses(self) -> None:
-        """With the guest gone, count as lost whatever a replay is already known not to make."""
-        if self.log.problem:
-            self.saved.lose_guest()
-        else:
-            self.saved.lose(self.log.missing)
+    def _log_end_of_run(self, *, has_files: bool = False) -> None:
+        """Log that a run has ended, once the host has both its snapshot and its files."""
+        if self._outcome and not self._arriving and (has_files or not self.files.may_have_changed):
+            outcome, self._outcome = self._outcome, None
+            self.log.end_run(outcome)
 
     async def discard(self) -> str:
         """Kill the process with any run that it is in, and return what it had printed."""
-        self.log_end_of_run()
-        self._ending, self.snapshot_due = None, False
+        self._log_end_of_run(has_files=True)
+        self._outcome = self._arriving = None
         if self.log.unfinished:
             self.log.end_run("killed")
             self.saved.inputs.send_again()
-        self.report_losses()
+            self.is_replaced = True
         return await self.end_process()
 
     async def end_process(self) -> str:
-        """Kill the process, and return what it had printed. Its run can still be continued."""
+        """Kill the process, and return what it had printed. Its run can still be resumed."""
+        self.is_replaced |= self.is_opened and self.log.runs > 0
         process, self.process, self._declared = self.process, None, None
-        self._is_pristine = False
         self._release_suspended()
+        self.saved.lose_guest()
         if process is None:
             return ""
         await process.kill_and_wait()
@@ -313,12 +319,12 @@ class SessionGuest:
     async def discard_after_interruption(self) -> None:
         # If the last run's snapshot has yet to arrive, nothing new was sent. Keep the guest in that
         # case, because the snapshot is still valid.
-        if not self.snapshot_due:
+        if not self._arriving:
             await self.discard()
 
     def reset(self, keep_last_calls: bool = False) -> None:
-        self.snapshot_due = False
-        self.log_end_of_run()
+        self._arriving = None
+        self._log_end_of_run(has_files=True)
         last_snippet = self.log.previous_events() if keep_last_calls else []
         if self.process:
             self.process.close()
@@ -327,35 +333,11 @@ class SessionGuest:
         self.saved.release()
         self.log.release()
         self.files.clear()
-        self._take_state(None, None)
-        self.log.begin_with_calls(last_snippet)
+        self.take_state(State(None, None, None))
+        if last_snippet:
+            self.log.begin_with(last_snippet)
 
     def _release_suspended(self) -> None:
         if self.suspended:
             self.suspended.release()
             self.suspended = None
-
-    def _store_snapshot(self, saved: Saved | Dropped) -> None:
-        self.saved.update(saved, self._assigned, self.memory)
-        self.snapshot_due = False
-        self.log.keep_replaced()
-        if not self.files.may_have_changed:
-            self.log_end_of_run()
-
-    async def receive_or_none(self, process: GuestProcess) -> Received | None:
-        try:
-            with (
-                anyio.fail_after(_SECONDS_TO_SAVE_OR_RESTORE),
-                MemoryAccount(self.memory) as memory,
-            ):
-                return await process.receive(memory)
-        except (TimeoutError, GuestLost):
-            return None
-
-
-def _held(saved: SavedVariables, files: SessionFiles, kind: Holding, name: str) -> bytes | None:
-    if kind == "file":
-        return files.get(name)
-    if kind == "snapshot":
-        return saved.snapshot
-    return (saved.inputs.packed if kind == "input" else saved.parts).get(name)

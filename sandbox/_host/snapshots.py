@@ -1,138 +1,148 @@
 """The host's copy of a session's variables, and the names of those that it has no copy of."""
 
+from collections import deque
 from collections.abc import Iterable, Mapping, Set
 
 from sandbox._host.frames import violation
-from sandbox._host.inbox import Dropped
+from sandbox._host.inbox import Received
 from sandbox._host.inputs import KeptInputs
 from sandbox._host.memory import MemoryAccount, MemoryRefused
 from sandbox._host.variables import Variables
 from sandbox._wire import bounds
-from sandbox._wire.messages import Compare, Interface, Language, Open, Saved
-from sandbox._wire.parts import DATAFRAME, KEY_LENGTH, SMALLEST_VARIABLE, VARIABLE
+from sandbox._wire.messages import Language, Part, Save, Saved
+from sandbox._wire.snapshots import KEY_LENGTH, SMALLEST_PART
 
 MAX_NAMES = 10_000
 """How many names of variables are reported in one list. A snippet can make a million."""
+_NAME_LENGTH = 1000
 _BYTES_PER_NAME = 64
 _BYTES_PER_PART = 250
-_MOST_PARTS = bounds.SAVED_DATAFRAMES + bounds.SNAPSHOT_SIZE // SMALLEST_VARIABLE
-_SHARE_FOR_DATAFRAMES = 1 / 4
-"""New ones are in memory twice as they arrive, beside the old ones and the snippet's value."""
+_SHARE_OF_THE_MEMORY = 1 / 2
+"""A new snapshot arrives beside the old one, and the snippet's calls need some memory too."""
 
 
-def opening(interface: Interface, snapshot: bytes, parts: Mapping[str, bytes]) -> Open:
-    """Make the message that restores variables in a new guest."""
-    return Open(interface, snapshot, _views(parts))
+class ArrivingSnapshot:
+    """Collects the answer to a `Save`, which is a `Saved` and then each part that is new."""
 
+    def __init__(self, room: int, held: Mapping[str, bytes]) -> None:
+        self.request = Save(room, list(held))
+        self.saved: Saved | None = None
+        self.parts: dict[str, bytes] = {}
+        self._held = held
+        self._room = room + 2 * SMALLEST_PART
+        self._missing: deque[str] = deque()
 
-def _views(parts: Mapping[str, bytes], kind: str = "") -> dict[str, memoryview]:
-    return {key: memoryview(part) for key, part in parts.items() if key.startswith(kind)}
+    @property
+    def is_complete(self) -> bool:
+        return self.saved is not None and not self._missing
 
+    def add(self, message: Received) -> None:
+        if isinstance(message, Part) and self._missing:
+            self._keep(self._missing.popleft(), message.data)
+        elif self.saved is None and isinstance(message, Saved) and message.snapshot is not None:
+            self.saved = message
+            self._room -= len(message.snapshot)
+            if len(message.parts) * SMALLEST_PART > self._room:
+                raise violation("variables past the size limit")
+            for key in message.parts:
+                if len(key) != KEY_LENGTH:
+                    raise violation("a malformed snapshot")
+                if key in self._held:
+                    self._keep(key, self._held[key])
+                else:
+                    self._missing.append(key)
+        else:
+            raise violation("a message out of turn")
 
-def _size(parts: Mapping[str, bytes], kind: str = "") -> int:
-    return sum(len(part) for key, part in parts.items() if key.startswith(kind))
+    def _keep(self, key: str, part: bytes) -> None:
+        self.parts[key] = part
+        self._room -= len(part)
+        if self._room < 0:
+            raise violation("variables past the size limit")
 
 
 class SavedVariables:
     def __init__(self, variables: Variables | None = None) -> None:
-        self.snapshot = variables.snapshot if variables else b""
-        self.parts = dict(variables.parts) if variables else {}
-        self.unsaved = list(variables.unsaved) if variables else []
-        """The names of the variables that only the current guest holds, or a replay could make."""
+        variables = variables or Variables("lua", b"", [])
+        self.snapshot = variables.snapshot
+        self.parts = dict(variables.parts)
+        self.unsaved = list(variables.unsaved)
+        """The names of the variables that only the current guest holds."""
+        self.data_only = variables.data_only
         self.is_refused = False
         """Whether the host had no memory for the last snapshot that the guest sent."""
-        self._in_snapshot: list[str] = []
-        """The names in the snapshot. They are unknown until a guest has sent one."""
-        self.inputs = KeptInputs(variables.inputs if variables else {})
+        self.names: list[str] = []
+        """The names in the snapshot. They are unknown until a guest has sent or restored one."""
+        self.inputs = KeptInputs(variables.inputs, variables.inputs.keys() - variables.unsaved)
         self._lost: set[str] = set()
         """The names of the variables that are gone, until a result has reported them."""
         self._memory: MemoryAccount | None = None
 
     @property
-    def size(self) -> int:
-        return len(self.snapshot) + _size(self.parts)
-
-    @property
-    def absent(self) -> set[str]:
-        """The names of the variables that the snapshot lacks, including those that are lost."""
-        return self._lost.union(self.unsaved)
-
-    @property
     def lost(self) -> Set[str]:
         return self._lost
 
-    def resume_inputs(self, due: Iterable[str], sent: Iterable[str]) -> None:
-        """Tell the inputs that another session had yet to set from the variables that it had."""
-        self.inputs.resume(due, sent)
-        waiting = self.inputs.not_in_snapshot
-        self.unsaved = [name for name in self.unsaved if name not in waiting]
-
     def as_variables(self, language: Language) -> Variables | None:
-        unsaved = sorted(self._lost.union(self.unsaved, self.inputs.not_in_snapshot))
-        if not (self.snapshot or unsaved):
+        inputs = self.inputs
+        unsaved = sorted(self._lost.union(self.unsaved, inputs.reset) - inputs.waiting)
+        if not (self.snapshot or unsaved or inputs.packed):
             return None
-        return Variables(language, self.snapshot, unsaved, dict(self.inputs.packed), self.parts)
-
-    def comparison(self, left_out: Iterable[str]) -> Compare:
-        return Compare(self.snapshot, sorted(left_out), _views(self.parts, VARIABLE))
+        packed = dict(inputs.packed)
+        return Variables(language, self.snapshot, unsaved, packed, self.parts, self.data_only)
 
     def add_inputs(self, packed: Mapping[str, bytes]) -> None:
         self.inputs.add(packed)
         self._lost.difference_update(packed)
 
-    def room_for_dataframes(self, memory: MemoryAccount) -> int:
-        """Say how many bytes of DataFrames the next snapshot may come with.
+    def expect_next(self, memory: MemoryAccount) -> ArrivingSnapshot:
+        held = len(self.snapshot) + sum(map(len, self.parts.values()))
+        share = max(held + SMALLEST_PART, (held + memory.room) * _SHARE_OF_THE_MEMORY)
+        return ArrivingSnapshot(int(min(share, bounds.SNAPSHOT_SIZE)), self.parts)
 
-        After a refusal it is none, so that the other variables may fit.
-        """
-        held = _size(self.parts, DATAFRAME)
-        share = max(held, (held + memory.room) * _SHARE_FOR_DATAFRAMES)
-        return 0 if self.is_refused else int(min(share, bounds.DATAFRAMES_SIZE))
-
-    def update(self, saved: Saved | Dropped, assigned: list[str], memory: MemoryAccount) -> None:
+    def update(self, saved: Saved, parts: dict[str, bytes], memory: MemoryAccount) -> None:
         """Keep a guest's snapshot. If there is no memory for it, all the variables are unsaved."""
-        if isinstance(saved, Dropped):
-            return self._refuse([*assigned, *self.unsaved, *self._in_snapshot])
-        unchanged = Saved(None, self.unsaved, self._in_snapshot, dict.fromkeys(self.parts))
-        if saved == unchanged and not self.inputs.packed:
-            return None
-        kept, lost = saved.kept[:MAX_NAMES], saved.lost[:MAX_NAMES]
-        if saved.snapshot is None and self.is_refused:
-            return self._refuse(kept + lost)
-        snapshot = self.snapshot if saved.snapshot is None else saved.snapshot
-        parts = self._parts_for(saved, snapshot)
+        if saved.snapshot is None:
+            return self.inputs.after_snapshot(self.unsaved)
+        kept, lost = _first(saved.kept), _first(saved.lost)
         self.release()
         self._memory = MemoryAccount(memory)
         names = kept + lost
         try:
-            self._memory.take(len(snapshot) + sum(map(len, names)) + _BYTES_PER_NAME * len(names))
+            self._memory.take(len(saved.snapshot) + sum(_BYTES_PER_NAME + len(n) for n in names))
             self._memory.take(sum(_BYTES_PER_PART + len(each) for each in parts.values()))
         except MemoryRefused:
-            return self._refuse(names)
-        self.parts = parts
-        self.snapshot, self._in_snapshot = snapshot, kept
-        self.unsaved, self.is_refused = lost, False
-        self.inputs.after_snapshot(kept, lost)
-        return None
+            return self.refuse(names)
+        self.snapshot, self.parts, self.names = saved.snapshot, parts, kept
+        self.unsaved, self.is_refused, self.data_only = lost, False, False
+        return self.inputs.after_snapshot(lost)
 
-    def lose(self, names: Set[str]) -> None:
-        """Lose those of these variables that the snapshot does not hold."""
-        if names:
-            self._lost |= self.inputs.replace_lost(filter(names.__contains__, self.unsaved))
-            self.unsaved = [name for name in self.unsaved if name not in names]
+    def refuse(self, names: Iterable[str]) -> None:
+        """Do without a snapshot. An older one would bring back values that have changed."""
+        self.unsaved = _first(list(dict.fromkeys([*names, *self.unsaved, *self.names])))
+        self.snapshot, self.names, self.parts, self.is_refused = b"", [], {}, True
+        self.inputs.after_snapshot(self.unsaved)
+        self.release()
+
+    def restored(self, kept: list[str], lost: list[str]) -> None:
+        self.names = _first(kept)
+        self._lost.update(set(_first(lost)) - self.inputs.waiting)
+
+    def upgrade(
+        self, snapshot: bytes, parts: dict[str, bytes], names: list[str], lost: set[str]
+    ) -> None:
+        """Take a snapshot in place of one in an older format, which may have lacked more."""
+        self.snapshot, self.parts, self.names = snapshot, parts, names
+        self.inputs.withdraw_reset(names)
+        self._lost = lost.difference(self.inputs.packed)
 
     def lose_guest(self) -> None:
         self._lost |= self.inputs.replace_lost(self.unsaved)
         self.unsaved, self.is_refused = [], False
 
     def lose_snapshot(self) -> None:
-        self._lost |= self.inputs.replace_lost(self._in_snapshot)
-        self.snapshot, self._in_snapshot, self.parts = b"", [], {}
+        self._lost |= self.inputs.replace_lost(self.names)
+        self.snapshot, self.names, self.parts = b"", [], {}
         self.release()
-
-    @property
-    def has_losses(self) -> bool:
-        return bool(self._lost or self.inputs.reset)
 
     def take_lost(self) -> list[str]:
         """Return the names of the variables that have been lost, only once."""
@@ -144,22 +154,6 @@ class SavedVariables:
         if self._memory:
             self._memory.give_back()
 
-    def _parts_for(self, saved: Saved, snapshot: bytes) -> dict[str, bytes]:
-        if len(saved.parts) > _MOST_PARTS:
-            raise violation("variables past the size limit")
-        found = {key: sent or self.parts.get(key, b"") for key, sent in saved.parts.items()}
-        if not all(len(key) == KEY_LENGTH and part for key, part in found.items()):
-            raise violation("a malformed snapshot")
-        dataframes = _size(found, DATAFRAME)
-        others = len(snapshot) + _size(found) - dataframes
-        # The extra kilobyte allows for the encoding of the list that holds the variables.
-        if dataframes > bounds.DATAFRAMES_SIZE or others > bounds.SNAPSHOT_SIZE + bounds.KB:
-            raise violation("variables past the size limit")
-        return found
 
-    def _refuse(self, names: list[str]) -> None:
-        # An older snapshot must not stay, because it would bring back values that have changed.
-        self.unsaved = [name[:100] for name in list(dict.fromkeys(names))[:MAX_NAMES]]
-        self.snapshot, self._in_snapshot, self.is_refused = b"", [], True
-        self.parts = {}
-        self.release()
+def _first(names: list[str]) -> list[str]:
+    return [name[:_NAME_LENGTH] for name in names[:MAX_NAMES]]

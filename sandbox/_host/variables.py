@@ -13,10 +13,12 @@ class Variables(NamedTuple):
     language: Language
     """The language of the session that they came from."""
     snapshot: bytes
-    """The variables that hold data. Only a guest decodes these bytes, never the host."""
+    """The variables, by value. Only a guest decodes these bytes, never the host."""
     unsaved: list[str]
-    """The names of the variables that the snapshot could not hold, such as functions."""
+    """The names of the variables that the snapshot could not hold, such as connections."""
     inputs: Mapping[str, bytes] = MappingProxyType({})
-    """The packed values from `Session.add_inputs`, for those that a snapshot may not hold."""
+    """The packed values from `Session.add_inputs`, for those that the snapshot does not hold."""
     parts: Mapping[str, bytes] = MappingProxyType({})
-    """The large variables and DataFrames that the snapshot refers to, by a hash of their bytes."""
+    """The pieces of large values that the snapshot refers to, by a hash of their bytes."""
+    data_only: bool = False
+    """Whether a guest is to restore only data, and name as lost all that could run as code."""

@@ -13,9 +13,8 @@ VALUE_DEPTH = 100
 OUTPUT_SIZE = 1 * MB
 STREAMED_OUTPUT_SIZE = 16 * MB
 """How much of a run's output an `on_output` callback is given."""
-SNAPSHOT_SIZE = 10 * MB
-WATCHED_SETUP_VALUE_SIZE = 64 * KB
-"""A larger value of the setup's is taken to be constant, and is not compared after each run."""
+SNAPSHOT_SIZE = 256 * MB
+"""For one sandbox's saved variables."""
 CHECKED_ERRORS = 100
 MESSAGE_LENGTH = 10_000
 CONCURRENT_CALLS = 10_000
@@ -46,8 +45,7 @@ TOO_DEEP = f"the value is nested deeper than the limit of {VALUE_DEPTH} levels"
 CYCLE = "the value contains itself (a cycle), so it cannot be copied"
 
 DATAFRAMES_SIZE = 256 * MB
-"""For all the DataFrames, Series and arrays in one value, or in one sandbox's saved variables."""
-SAVED_DATAFRAMES = 10_000
+"""For all the DataFrames, Series and arrays in one value."""
 DATAFRAME_COLUMNS = 20_000
 DATAFRAME_OBJECTS = 10_000_000
 """For the Python objects in one DataFrame, which take far more memory than their encoding does."""

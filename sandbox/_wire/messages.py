@@ -6,11 +6,11 @@ A frame is a four-byte length followed by one message in MessagePack. The exchan
     --------------    ---------------
     (nothing yet)     Ready. If it cannot start, the host gets Unavailable instead.
     Open              SetupDone, if Open carried a setup or modules.
-                      Restored, if it carried a snapshot.
+    Restore           Restored.
     Run               Any number of Print, Call, Start, Cancel and Wait, and then Done.
-    Save              Saved. The host asks for it after a Done that did not include it.
+    Save              Saved, and then a Part for each key in it that the host does not hold.
+                      The host asks for it after a Done that did not include it.
     CheckCode         CodeChecked.
-    CheckState        StateChecked.
     Compare           Compared.
 
 The host answers a Call with Return, Raise or Halt. It answers a Wait in the same way for one of the
@@ -18,6 +18,7 @@ calls that were begun with Start, or else with TimeUp. It sends nothing unasked,
 does depends only on the order of those answers. Only a replay sends answers ahead of time.
 
 A guest may also send FindModule before any of its replies, and the host answers with ModuleFile.
+Before Restored or Compared it may send FindPart, and the host answers with Part.
 
 A guest that has read a clock or random bytes sends Readings just before its next Call, Start,
 Cancel, Wait, Done or SetupDone. The host may send SkipTime just before any of its own messages.
@@ -60,7 +61,7 @@ class GuestConfig(msgspec.Struct, frozen=True):
     prelude: str | None = None
     """The path of a file of trusted code in `language`.
 
-    It defines the adapters that can wrap host functions, and extra types that a snapshot can hold.
+    It defines the adapters that can wrap host functions.
     """
     folder: bool = False
     """Whether each guest has a working folder."""
@@ -102,15 +103,18 @@ class Message(msgspec.Struct, tag=True, array_like=True):
 
 class Open(Message):
     interface: Interface
-    snapshot: bytes
-    parts: dict[str, memoryview] = {}
-    """The parts that the snapshot refers to, by their keys."""
     setup: bytes = b""
     """Source that a new guest runs before it restores any variables."""
     modules: dict[str, bytes] = {}
     """The source of each module that the host provides, by its name."""
     tape: bytes = b""
     """As in `Run`, for the setup. The generators are always reseeded before a setup."""
+
+
+class Restore(Message):
+    snapshot: bytes
+    data_only: bool = False
+    """Whether to leave out all that could run as code, such as functions."""
 
 
 class Run(Message):
@@ -136,15 +140,17 @@ class Run(Message):
     """
     imports: list[str] | None = None
     """In a replay, what the logged run was allowed to import, if this guest is allowed more."""
-    has_lost_snapshot: bool = False
-    """Whether the host had no memory for the last `Saved`, so that the next has to be complete."""
+    lost: list[str] = []
+    """In a replay, the variables that the logged run may have had, and that this guest lacks."""
 
 
 class Save(Message):
     """Asks for the last run's snapshot. The guest waits for this, so that saving is not metered."""
 
-    room_for_dataframes: int = 0
-    """How many bytes of DataFrames the host will keep with the snapshot."""
+    room: int
+    """How many bytes the host will keep."""
+    held: list[str] = []
+    """The keys of the parts that the host has."""
 
 
 class CheckCode(Message):
@@ -175,14 +181,6 @@ class TimeUp(Message):
     """Answers a `Wait` during which no call has ended."""
 
 
-class CheckState(Message):
-    """Asks whether the guest has no state but its variables, so that a new one could replace it."""
-
-
-class StateChecked(Message):
-    pristine: bool
-
-
 class Readings(Message):
     """What the guest has read from clocks and random sources since it last sent this."""
 
@@ -202,13 +200,11 @@ class SkipTime(Message):
 
 
 class Compare(Message):
-    """Asks whether the guest's data variables equal a snapshot, which the host then holds."""
+    """Asks whether the guest's data variables equal a snapshot in format 2."""
 
     snapshot: bytes
-    lost: list[str] = []
-    """The variables that were left out of the snapshot, and so are not compared."""
-    parts: dict[str, memoryview] = {}
-    """The parts that hold variables. A DataFrame is compared by its key alone."""
+    left_out: list[str] = []
+    """The variables that the snapshot does not hold, and so are not compared."""
 
 
 class Compared(Message):
@@ -228,7 +224,23 @@ class Unavailable(Message):
 
 
 class Restored(Message):
-    pass
+    kept: list[str] = []
+    lost: list[str] = []
+    """What the snapshot holds, and this guest could not get back exactly."""
+
+
+class LostVariableRead(Message):
+    """Ends a replayed run that has read one of its `lost` variables. The guest then exits."""
+
+    name: str
+
+
+class FindPart(Message):
+    key: str
+
+
+class Part(Message):
+    data: bytes
 
 
 class Print(Message):
@@ -276,12 +288,12 @@ class ModuleFile(Message):
 
 class Saved(Message):
     snapshot: bytes | None
-    """The encoded variables, or `None` if they equal the snapshot that the host holds."""
+    """In a `Done`, `None` says that all is as in the last `Saved`."""
     lost: list[str]
     kept: list[str] = []
     """The names of the variables in the snapshot, which are lost too if it cannot be restored."""
-    parts: dict[str, bytes | None] = {}
-    """The parts that the snapshot refers to, with `None` for those that the host holds."""
+    parts: list[str] = []
+    """The keys of the parts that the snapshot refers to."""
 
 
 class Failure(msgspec.Struct, array_like=True):
@@ -308,7 +320,17 @@ class CodeChecked(Message):
 Answer: TypeAlias = Return | Raise | Halt
 Request: TypeAlias = Call | Start | Cancel | Wait
 ToGuest: TypeAlias = (
-    Open | Run | Save | Answer | TimeUp | CheckCode | CheckState | ModuleFile | SkipTime | Compare
+    Open
+    | Restore
+    | Run
+    | Save
+    | Answer
+    | TimeUp
+    | CheckCode
+    | ModuleFile
+    | Part
+    | SkipTime
+    | Compare
 )
 ToHost: TypeAlias = (
     Ready
@@ -318,7 +340,9 @@ ToHost: TypeAlias = (
     | Request
     | Saved
     | Done
-    | StateChecked
+    | FindPart
+    | Part
+    | LostVariableRead
     | FindModule
     | SetupDone
     | CodeChecked
@@ -343,23 +367,14 @@ def frame_in_pieces(message: Message) -> list[bytes | Raw]:
     """Encode a frame without copying the large values that are already encoded."""
     fields = msgspec.structs.astuple(message)
     for field in fields:
-        kind = type(field)
-        if kind is RawPieces or (kind is Raw and len(field) > _LARGE) or (kind is dict and field):
+        if type(field) is RawPieces or (type(field) is Raw and len(field) > _LARGE):
             break
     else:
         return [frame(message)]
     pieces: list[bytes | Raw] = [bytes([0x91 + len(fields)]) + _encode(type(message).__name__)]
     for field in fields:
-        pieces += _pieces(field)
+        if type(field) is RawPieces:
+            pieces += field
+        else:
+            pieces.append(field if type(field) is Raw else _encode(field))
     return [LENGTH.pack(sum(map(len, pieces))), *pieces]
-
-
-def _pieces(value: Any) -> list[bytes | Raw]:
-    if type(value) is dict:
-        parts = (piece for entry in value.items() for part in entry for piece in _pieces(part))
-        return [b"\xdf" + len(value).to_bytes(4), *parts]
-    if type(value) is memoryview:
-        return [b"\xc6" + len(value).to_bytes(4), Raw(value)]
-    return (
-        [*value] if type(value) is RawPieces else [value if type(value) is Raw else _encode(value)]
-    )

@@ -1,22 +1,16 @@
 """The `eval`, `exec` and `compile` of snippets, which apply the same policy as to a snippet."""
 
-import __future__
-
 import ast
 import builtins
 import copy
 import sys
 from collections.abc import Callable
-from functools import reduce, wraps
-from operator import or_
+from functools import wraps
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
-from sandbox._guest.python.policy import INSERTED_NAMES, Policy
-
-_FUTURE_FLAGS = reduce(
-    or_, (getattr(__future__, name).compiler_flag for name in ("annotations", "barry_as_FLUFL"))
-)
+from sandbox._guest.python.policy import FUTURE_FLAGS, INSERTED_NAMES, Policy
+from sandbox._guest.python.saving.bytecode import note_source
 
 
 def evaluators(snippet_builtins: dict[str, Any]) -> dict[str, Callable[..., Any]]:
@@ -50,6 +44,8 @@ def _compile(source: Any, filename: Any, mode: str, flags: int, optimize: int = 
     else:
         tree = compile(source, filename, mode, flags | ast.PyCF_ONLY_AST, True)
     code: CodeType = compile(Policy().visit(tree), filename, mode, flags, True, optimize)
+    if isinstance(source, str):
+        note_source(code, source)
     return code
 
 
@@ -74,7 +70,7 @@ def _checked(run: Callable[..., Any], snippet_builtins: dict[str, Any]) -> Calla
 
 
 def _future_flags(frame: FrameType) -> int:
-    flags: int = frame.f_code.co_flags & _FUTURE_FLAGS
+    flags: int = frame.f_code.co_flags & FUTURE_FLAGS
     return flags
 
 

@@ -11,6 +11,7 @@ from sandbox._guest import hints
 from sandbox._guest.calls import NO_KEYWORDS
 from sandbox._guest.channel import Channel
 from sandbox._guest.python.library import Halted
+from sandbox._guest.python.saving.stored import stored
 from sandbox._wire import bounds
 from sandbox._wire.messages import LAST_CALLS, Answer, Raise, Return
 from sandbox._wire.packing import pack, unpack
@@ -109,10 +110,15 @@ def last_calls_function(channel: Channel, dataframes: bool) -> Callable[[], Any]
     return last_calls
 
 
+@stored
+def _message_of(error: Any) -> str:
+    return str(error._message)
+
+
 def _exception(reply: Raise) -> Exception:
     """Build an exception with the same name, message and built-in base class as the host's."""
     base = getattr(builtins, reply.base)
-    kind: Any = type(reply.name, (base,), {"__str__": lambda _: reply.message})
+    kind: Any = type(reply.name, (base,), {"__str__": _message_of, "_message": reply.message})
     error: Exception = kind.__new__(kind)
     error.args = (reply.message,)
     if base is KeyError:

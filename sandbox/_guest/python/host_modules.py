@@ -1,7 +1,7 @@
 """Lets snippets import the modules whose source the host has given."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -16,7 +16,13 @@ FILE_PREFIX = "<module "
 class HostModules:
     """A finder and loader. A module runs at its first import, under the policy of snippets."""
 
-    def __init__(self, sources: Mapping[str, bytes], builtins: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        sources: Mapping[str, bytes],
+        builtins: dict[str, Any],
+        on_loaded: Callable[[str, dict[str, Any], bytes], None],
+    ) -> None:
+        self._on_loaded = on_loaded
         self._sources = sources
         self._builtins = builtins
         self._packages = {name[:i] for name in sources for i, c in enumerate(name) if c == "."}
@@ -47,3 +53,4 @@ class HostModules:
         publish_source(filename, source)
         vars(module).update(__builtins__=self._builtins, __file__=filename)
         exec(code, vars(module))
+        self._on_loaded(name, vars(module), source.encode())

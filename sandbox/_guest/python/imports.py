@@ -32,8 +32,8 @@ class Importer:
 
     def __init__(self, allowed: Sequence[str], after_import: Callable[[], None]) -> None:
         self.interface = Interface()
-        self.count = 0
-        """How many imports snippets have made."""
+        self.imported: dict[str, None] = {}
+        """The modules that snippets have imported. A variable may hold only their package."""
         self.host_modules: Sequence[str] = ()
         self.limit: Sequence[str] | None = None
         """What a run that is being replayed was allowed, if this guest is allowed more."""
@@ -42,7 +42,7 @@ class Importer:
         standard_modules.preload()
         for name in allowed:
             _import_allowed(name)
-        self._substitutes: dict[str, ModuleType] = {}
+        self.substitutes: dict[str, ModuleType] = {}
         self.substitute(_with(importlib, import_module=self._import_module, __import__=self.load))
         self.substitute(
             _with(
@@ -55,7 +55,7 @@ class Importer:
     def substitute(self, module: ModuleType) -> None:
         """Give snippets this module in place of the real one, unless `allow_imports` names it."""
         if module.__name__ not in self._allowed:
-            self._substitutes[module.__name__] = module
+            self.substitutes[module.__name__] = module
 
     def __call__(
         self,
@@ -78,7 +78,6 @@ class Importer:
         fromlist: Sequence[str] | None = (),
         level: int = 0,
     ) -> ModuleType:
-        self.count += 1
         package = globals.get("__package__") if level and isinstance(globals, dict) else None
         if package in self.host_modules:
             name, level = importlib.util.resolve_name("." * level + name, package), 0
@@ -86,8 +85,13 @@ class Importer:
         module = __import__(name, fromlist=fromlist or ())
         if implied := standard_modules.IMPLIED.get(name.partition(".")[0]):
             __import__(implied)
+        self.imported[name] = None
         self._after_import()
-        return self._substitutes.get(name if fromlist else name.partition(".")[0], module)
+        return self.substitutes.get(name if fromlist else name.partition(".")[0], module)
+
+    def restore(self, name: str) -> ModuleType:
+        """Import a module that a snapshot names."""
+        return self.load(name, fromlist=["__name__"])
 
     def statement_for(self, name: str) -> str | None:
         """Return the import statement that defines `name`, if it is a commonly forgotten one."""

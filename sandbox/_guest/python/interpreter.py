@@ -4,18 +4,20 @@ import gc
 import runpy
 import sys
 import traceback
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
-from types import CodeType, ModuleType
-from typing import Any, NamedTuple
+from types import CodeType
+from typing import Any, NamedTuple, NoReturn
 
 from msgspec import Raw
 
 from sandbox._guest import hints
 from sandbox._guest.channel import Channel
-from sandbox._guest.python import checking, comparison, host_modules
+from sandbox._guest.python import checking, host_modules
 from sandbox._guest.python.clocks import read_clocks_from
 from sandbox._guest.python.concurrency import Concurrency
+from sandbox._guest.python.format_2 import Format2
 from sandbox._guest.python.host_functions import (
     Function,
     Namespace,
@@ -25,33 +27,26 @@ from sandbox._guest.python.host_functions import (
 )
 from sandbox._guest.python.imports import Importer
 from sandbox._guest.python.library import checked_getattr, snippet_builtins
+from sandbox._guest.python.lost_variables import stopping_at
 from sandbox._guest.python.module_finder import ModuleFinder
 from sandbox._guest.python.open_files import OpenFiles
 from sandbox._guest.python.outside import Outside
 from sandbox._guest.python.pictures import Pictures
 from sandbox._guest.python.policy import IMPORT, Refusal, compile_snippet
 from sandbox._guest.python.randomness import Randomness
-from sandbox._guest.python.reach import Reach
+from sandbox._guest.python.saving.bytecode import note_source
+from sandbox._guest.python.saving.definitions import MAIN, Definitions, variables_in
+from sandbox._guest.python.saving.names import KnownNames
+from sandbox._guest.python.saving.state import State
 from sandbox._guest.python.script import Script
-from sandbox._guest.python.setup_values import SetupValues
-from sandbox._guest.python.snapshot import Snapshots
-from sandbox._guest.python.snapshot_writer import SnapshotWriter
 from sandbox._guest.python.streams import Streams
 from sandbox._guest.python.variable_copies import pack_variable
-from sandbox._guest.saved_dataframes import SavedDataFrames
-from sandbox._guest.snapshots import Encode, Encodings, NoRoom
+from sandbox._guest.snapshots import Contents, PieceReader, PieceWriter
 from sandbox._wire.messages import READ_VARIABLE, Done, Failure, GuestConfig, Interface
 from sandbox._wire.packing import pack, unpack
 
 _FILE_PREFIX = "<snippet "
 _SETUP_FILE = "<setup>"
-_MODULE_ATTRIBUTES = {
-    *vars(ModuleType("")),
-    "__builtins__",
-    "__annotations__",
-    "__file__",
-    "__warningregistry__",
-}
 # With the inherited heap frozen, the usual 700 would set off full collections far too often.
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 5000
 
@@ -72,9 +67,8 @@ class PythonInterpreter:
         self._adapters = prelude.get("ADAPTERS", {})
         self._concurrency = Concurrency(channel)
         self._importer = Importer(config.imports, self._after_import)
-        # These three look at which packages the importer has loaded.
+        # These two look at which packages the importer has loaded.
         self._randomness.watch_packages()
-        self._snapshots = Snapshots(prelude.get("KINDS", ()), config.dataframes)
         self._pictures = Pictures(channel)
         self._dataframes = config.dataframes
         ModuleFinder(channel).install()
@@ -100,18 +94,20 @@ class PythonInterpreter:
         self._globals["__builtins__"] = self._builtins
         self._filename = ""
         """The current snippet's. It is empty in a call, for which any snippet is current."""
-        self._setup_values: SetupValues | None = None
-        self._reach = Reach()
-        self._named: set[str] | None = None
+        names = self._names = KnownNames(self._importer, self._builtins, prelude)
+        self._definitions = Definitions(names, self._globals)
+        self._state = State(self._definitions, self._importer, self._randomness, config)
+        self._format_2 = Format2(prelude.get("KINDS", ()), names.host, config.dataframes)
         gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
 
     def _after_import(self) -> None:
         self._outside.guard_loaded_modules()
         self._script.after_import()
         self._concurrency.after_import()
+        self._names.scan_new_modules()
 
     def after_fork(self) -> None:
-        pass
+        self._state.after_fork()
 
     def reseed(self, seed: bytes) -> None:
         self._randomness.reseed(seed)
@@ -123,6 +119,7 @@ class PythonInterpreter:
             else:
                 self._builtins.pop(name, None)
         self._importer.interface = interface
+        self._names.host.clear()
         host = partial(call_host, self._channel, self._dataframes)
         for name in interface.namespaces:
             self._define(name, Namespace(name, hints.usage(name, interface)))
@@ -135,25 +132,23 @@ class PythonInterpreter:
     def _define(self, name: str, value: object) -> None:
         namespace, _, member = name.rpartition(".")
         (vars(self._builtins[namespace]) if namespace else self._builtins)[member] = value
-        self._snapshots.add_name(name, value)
+        self._names.host[name] = value
 
     def limit_imports(self, allowed: Sequence[str] | None) -> None:
         self._importer.limit = allowed
 
     def set_up(self, code: bytes, modules: Mapping[str, bytes]) -> Failure | None:
         if modules:
-            finder = host_modules.HostModules(modules, self._builtins)
+            finder = host_modules.HostModules(modules, self._builtins, self._definitions.record)
             try:
                 finder.install()
             except Refusal as refusal:
                 return checking.compile_failure(refusal)
             self._importer.host_modules = finder.names
-            self._reach.may_have_hooks = True
         self._filename = _SETUP_FILE
         done = self._compile_and_execute(code.decode(), wants_value=False)
-        self._setup_values = SetupValues(self._variables(), self._snapshots)
-        self._importer.count = 0
-        self._reach.end_run()
+        self._definitions.record(MAIN, self._globals, code)
+        self._format_2.set_up = self._variables()
         return done.failure
 
     def check(self, code: bytes) -> list[Failure]:
@@ -196,33 +191,26 @@ class PythonInterpreter:
         return found
 
     def _with_inputs(self, inputs: memoryview, work: Callable[[], Done]) -> Done:
-        """Set the inputs, do the work, and note which variables it has assigned and named."""
+        """Set the inputs, do the work, and note which variables it has assigned."""
         with inputs:
-            given = dict(unpack(inputs))
-        self._globals.update(given)
-        named = set(given)
-        del given  # a snippet can free an input's memory by deleting its variable
+            self._globals.update(unpack(inputs))
+        self._randomness.begin_run()
         # Python shows a warning once for each line number, and each snippet starts again at line 1.
         self._globals.pop("__warningregistry__", None)
         before = {name: id(value) for name, value in self._variables().items()}
-        imports = self._importer.count
         done = work()
         done.assigned = sorted(
             name for name, value in self._variables().items() if before.get(name) != id(value)
         )
-        self._named = None
-        if (used := self._reach.end_run()) is not None and imports == self._importer.count:
-            named.update(done.assigned, used.intersection(before))
-            if not (self._setup_values and self._setup_values.defines_any(named)):
-                self._named = named
         return done
 
     def _compile_and_execute(self, code: str, wants_value: bool = True) -> Done:
         try:
-            statements, last, _ = snippet = compile_snippet(code, self._filename)
+            statements, last = snippet = compile_snippet(code, self._filename)
         except checking.COMPILE_ERRORS as error:
             return Done(failure=checking.compile_failure(error))
-        self._reach.read(snippet)
+        for each in filter(None, snippet):
+            note_source(each, code)
         self._script.begin(self._filename, code)
 
         def evaluate() -> Any:
@@ -264,41 +252,34 @@ class PythonInterpreter:
             if self._open_files:
                 self._open_files.flush()
 
-    def named_variables(self) -> Set[str] | None:
-        return self._named
+    def save(self, pieces: PieceWriter, *, in_reply: bool) -> Contents:
+        return self._state.save(pieces, in_reply=in_reply)
 
-    def begin_save(
-        self, only: Set[str] | None, room: int, dataframes: SavedDataFrames
-    ) -> tuple[list[str], Encode]:
-        variables = self._variables()
-        if only is not None:
-            variables = {name: value for name, value in variables.items() if name in only}
-        elif self._setup_values:
-            if self._setup_values.watched_size > room:
-                raise NoRoom
-            variables = self._setup_values.leave_out(variables)
-        writer = SnapshotWriter(self._snapshots, dataframes)
-        return list(variables), lambda name, room: writer.write(name, variables[name], room)
+    def restore(self, index: Any, pieces: PieceReader, *, data_only: bool) -> list[str]:
+        return self._state.restore(index, pieces, data_only=data_only)
 
-    def restore(self, encodings: Encodings, load_dataframe: Callable[[str], Any]) -> None:
-        self._globals.update(self._snapshots.restore(encodings, load_dataframe))
+    def stopping_at(
+        self, names: Collection[str], stop: Callable[[str], NoReturn]
+    ) -> AbstractContextManager[None]:
+        return stopping_at(names, stop, self._globals, self._importer.host_modules)
 
-    def equals(self, names: list[str], encodings: Encodings, dataframes: SavedDataFrames) -> bool:
-        variables = {name: self._globals[name] for name in names}
-        return comparison.are_same(variables, encodings, self._snapshots, dataframes)
+    def restore_format_2(
+        self, encodings: list[bytes], read_part: Callable[[str], bytes]
+    ) -> list[str]:
+        variables, lost = self._format_2.read(encodings, read_part)
+        self._globals.update(variables)
+        return lost
 
-    def is_pristine(self) -> bool:
-        if self._setup_values and not self._setup_values.are_all_in(self._variables()):
-            return False
-        # Any import counts, because a module can keep state, such as a random seed, even after the
-        # snippet has deleted the variable that referred to it.
-        return not self._importer.count
+    def equals_format_2(
+        self, encodings: list[bytes], read_part: Callable[[str], bytes], left_out: Collection[str]
+    ) -> bool:
+        return self._format_2.equals(self._variables(), encodings, read_part, left_out)
 
     def _variables(self) -> dict[str, Any]:
         return {
             name: value
-            for name, value in self._globals.items()
-            if name not in _MODULE_ATTRIBUTES and type(name) is str and name.isidentifier()
+            for name, value in variables_in(self._globals).items()
+            if name.isidentifier() and name != "__annotations__"
         }
 
     def _failure(self, error: BaseException) -> Failure:

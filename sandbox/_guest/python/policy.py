@@ -5,6 +5,8 @@ is given. No host object ever enters a guest, so this policy drops those guards.
 allow-list of syntax, so that a construct from a newer Python is refused until it has been reviewed.
 """
 
+import __future__
+
 import ast
 from inspect import CO_COROUTINE
 from types import CodeType
@@ -20,6 +22,7 @@ STOP_IF_HALTED = "<stop if halted>"
 GETATTR = "<getattr>"
 IMPORT = "<import>"
 INSERTED_NAMES = frozenset({STOP_IF_HALTED, GETATTR, IMPORT, AWAITABLE, DEFER, DEFER_IN_MAP})
+FUTURE_FLAGS: int = __future__.annotations.compiler_flag | __future__.barry_as_FLUFL.compiler_flag
 
 # Ordinary code uses these to name its caller, or the line of an error.
 _DESCRIBING_THE_STACK = {"f_back", "f_code", "f_locals", "tb_next"}
@@ -57,7 +60,6 @@ def internal_attribute_message(name: str) -> str:
 
 
 class Policy(RestrictingNodeTransformer):
-    sets_attributes = False
     _may_await = False
 
     def error(self, node: ast.AST, info: str) -> NoReturn:
@@ -81,8 +83,6 @@ class Policy(RestrictingNodeTransformer):
             name = ast.copy_location(ast.Constant(node.attr), node)
             return _call(GETATTR, node, self.visit(node.value), name)
         self._check(node, node.attr)
-        if not is_read and getattr(node.value, "id", None) != "self":
-            self.sets_attributes = True
         if is_read and isinstance(node.value, ast.Attribute) and node.value.attr in _STEPS:
             node.value.value = self.visit(node.value.value)
         else:
@@ -139,16 +139,13 @@ class CompiledSnippet(NamedTuple):
     statements: CodeType | None
     last: CodeType | None
     """The final expression, if there is one."""
-    sets_attributes: bool
-    """Whether it sets or deletes an attribute of anything but `self`."""
 
 
 def compile_snippet(code: str, filename: str) -> CompiledSnippet:
     module = compile(code, filename, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
     assert isinstance(module, ast.Module)
     last = module.body[-1] if module.body else None
-    policy = Policy()
-    policy.visit(module)
+    Policy().visit(module)
     expression = None
     if isinstance(last, ast.Expr):
         module.body.pop()
@@ -163,7 +160,7 @@ def compile_snippet(code: str, filename: str) -> CompiledSnippet:
         expression.body = ast.copy_location(ast.BoolOp(ast.Or(), [nothing, at]), at)
         statements = _compile(ast.fix_missing_locations(module), filename, "exec")
         value = _compile(expression, filename, "eval")
-    return CompiledSnippet(statements, value, policy.sets_attributes)
+    return CompiledSnippet(statements, value)
 
 
 def _awaits(code: CodeType) -> bool:

@@ -1,1 +1,1 @@
-"""The log of what a session's guest has done, and the replay that brings a lost guest back."""
+"""The log of the snippet that is under way, and the replay that resumes it in a new guest."""

@@ -29,11 +29,6 @@ class Buffer:
     def view(self) -> Log | None:
         return Log(self.id, self.entries, len(self.entries)) if self.entries else None
 
-    @property
-    def is_crowding(self) -> bool:
-        """Whether the log takes more of the host's memory than it leaves."""
-        return self.size > self._memory.unused
-
     def add(self, entry: bytes) -> bool:
         """Append an entry, unless there is no room for it. Say whether it was appended."""
         size = self.size + len(entry) + BYTES_PER_ENTRY
@@ -51,13 +46,18 @@ class Buffer:
     def replace(self, entries: list[bytes], id: str | None = None) -> None:
         """Begin anew with these entries. The views of the old ones stay as they are."""
         self.id, self.entries, self.size = id or os.urandom(16).hex(), entries, size_of(entries)
-        self.release()
-        self._count_up_to(self.size)
+        if self._counted > self.size + 2 * _BYTES_TAKEN_AHEAD:
+            self.release()
+        self.count()
 
     def count_in(self, memory: MemoryAccount) -> bool:
         """Count the log under the limits of this account from now on. Say whether it fits."""
         if not self._memory.has_the_limits_of(memory):
             self._memory, self._counted = self._memory.under(memory), 0
+        return self.count()
+
+    def count(self) -> bool:
+        """Count all the entries, and say whether there was room for them."""
         return self.size <= self._counted or self._count_up_to(self.size)
 
     def release(self) -> None:

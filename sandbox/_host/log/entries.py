@@ -1,8 +1,8 @@
-"""The stored format of a log. `docs/replay.md` describes it.
+"""The stored format of a log. `docs/state.md` describes it.
 
 Entries are kept in users' databases, so later releases must be able to read them. Never change a
 tag, or the meaning or order of fields. A new field goes at the end, with a default. Anything that
-an older release would misread needs a new `VERSION`.
+an older release would misread needs a new `VERSION`. The tags 3, 4, 5, 8 and 9 are version 1's.
 """
 
 from collections.abc import Sequence
@@ -10,12 +10,10 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import msgspec
 
-VERSION = 1
+VERSION = 2
 
-Holding: TypeAlias = Literal["snapshot", "part", "input", "file"]
-"""The kinds of bytes that a session holds anyway, and that the log therefore only refers to."""
 Sizes: TypeAlias = dict[str, int]
-"""Refers to some of those by name. The sizes are a check that they are the right ones."""
+"""Refers by name to bytes that the session holds. The sizes check that they are the right ones."""
 Outcome: TypeAlias = Literal["finished", "failed", "not run", "halted", "killed"]
 
 
@@ -34,7 +32,7 @@ class Log(NamedTuple):
 
 
 class Unreplayable(Exception):
-    """The log cannot bring a guest back. The message says why."""
+    """The log cannot bring a guest to where its run had got. The message says why."""
 
 
 class Entry(msgspec.Struct, array_like=True, gc=False):
@@ -42,17 +40,12 @@ class Entry(msgspec.Struct, array_like=True, gc=False):
 
 
 class Begun(Entry, tag=1):
-    """The first entry. Any events that follow it at once are those of the snippet before it."""
+    """The first entry. Any events that come before the first run are the previous snippet's."""
 
     version: int
     language: str
-    snapshot: int = 0
-    parts: Sizes = {}
-    inputs: Sizes = {}
-    files: Sizes = {}
-    missing: list[str] = []
-    """The variables that the guest had, or had lost, and that this base does not hold."""
-    setup_readings: bytes = b""
+    runs: int = 0
+    """How many runs came before this log. In version 1 this item has another meaning."""
 
 
 class Declared(Entry, tag=2):
@@ -61,26 +54,6 @@ class Declared(Entry, tag=2):
     hint: str
     imports: list[str] | None = None
     """The modules that Python snippets were allowed to import, beyond the standard ones."""
-
-
-class FilesChanged(Entry, tag=3):
-    """The host changes the folder before the next run."""
-
-    written: Sizes
-    removed: list[str] = []
-    in_place: bool = False
-
-
-class InputsAdded(Entry, tag=4):
-    names: list[str]
-
-
-class Replaced(Entry, tag=5):
-    """Holds bytes that earlier entries refer to, and that the session no longer has."""
-
-    kind: Holding
-    name: str
-    data: memoryview
 
 
 class RunBegan(Entry, tag=6):
@@ -95,19 +68,22 @@ class RunBegan(Entry, tag=6):
 
 class RunEnded(Entry, tag=7):
     outcome: Outcome
-    cpu_time: float = 0
-    redefined: list[str] = []
-    """The names that were missing from the base, and that this run has set."""
 
 
-class HiddenState(Entry, tag=8):
-    """The guest has state outside its variables, such as a seeded random generator."""
+class SetUp(Entry, tag=10):
+    """Says which setup and modules the guest had."""
+
+    digest: bytes
+    readings: bytes
+    """What the setup read from clocks and random sources, so that it gives the same again."""
 
 
-class HistoryDropped(Entry, tag=9):
-    """The runs that have ended cannot be replayed."""
+class Replaced(Entry, tag=11):
+    """Holds a file or an input as the unfinished run found it, since the host has replaced it."""
 
-    reason: str
+    kind: Literal["file", "input"]
+    name: str
+    data: bytes | None
 
 
 # The entries from here on are events, which belong to the run that they are in.
@@ -120,7 +96,7 @@ class Called(Entry, tag=32):
     is_started: bool
     """Whether the snippet went on meanwhile. If not, the answer was delivered as it came."""
     arguments: memoryview
-    """The list of positional arguments, followed by the map of keywords."""
+    """The positional arguments, followed by the keywords. For an image, only their SHA-256."""
 
 
 class Returned(Entry, tag=33):
@@ -160,36 +136,33 @@ class Read(Entry, tag=39):
 class Paused(Entry, tag=40):
     """The run was suspended here, and what it had printed and shown was reported."""
 
+    output: bytes = b""
+    """The SHA-256 of the text that was reported."""
+
 
 class RunIncomplete(Entry, tag=41):
     """This run cannot be replayed."""
 
     reason: str
     has_calls: bool = True
-    """If not, `Called` has no arguments, and `Cancelled` stands for any end of a call."""
+    """If not, the calls that had ended by now are missing."""
+
+
+class Printed(Entry, tag=42):
+    """Comes just before a call, if the run has printed since the last one."""
+
+    output: bytes
+    """The SHA-256 of all that the run had printed."""
 
 
 _Event: TypeAlias = (
     Called | Returned | Raised | EndedSnippet | Delivered | TimeRanOut | Cancelled | Read | Paused
 )
-_Any: TypeAlias = (
-    Begun
-    | Declared
-    | FilesChanged
-    | InputsAdded
-    | Replaced
-    | RunBegan
-    | RunEnded
-    | HiddenState
-    | HistoryDropped
-    | RunIncomplete
-    | _Event
-)
+_Other: TypeAlias = Begun | Declared | RunBegan | RunEnded | SetUp | Replaced
 
 DAMAGED = "its log is damaged"
 encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(_Any).decode
-_INCOMPLETE_TAG = RunIncomplete.__struct_config__.tag
+_decode = msgspec.msgpack.Decoder(_Event | RunIncomplete | Printed | _Other).decode
 
 
 def decode(entry: bytes) -> Entry:
@@ -205,6 +178,6 @@ def is_event(entry: bytes) -> bool:
     return len(entry) > 1 and entry[1] >= FIRST_EVENT_TAG
 
 
-def is_in_outline(entry: bytes) -> bool:
-    """Say, without decoding an entry, whether it is needed to tell what a replay could do."""
-    return not is_event(entry) or entry[1] == _INCOMPLETE_TAG
+def tags_of(*kinds: type[Entry]) -> frozenset[bytes]:
+    """Return what the second byte of such entries can be, to pick them without decoding them."""
+    return frozenset(encode(kind.__struct_config__.tag) for kind in kinds)

@@ -1,31 +1,30 @@
 """Takes a guest through one logged run. It answers each call from the log, and makes none."""
 
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from hashlib import sha256
 
 from msgspec import Raw
 
 from sandbox._host.calls import CallFailed
 from sandbox._host.images import ShownImages
-from sandbox._host.inbox import Dropped, Received
+from sandbox._host.inbox import Received
 from sandbox._host.log import entries as log
 from sandbox._host.log.entries import DAMAGED, Unreplayable
-from sandbox._host.log.outline import LoggedRun, Outline, contents
 from sandbox._host.log.replies import Replies, answer_from
-from sandbox._host.log.values import are_same, arguments_of, outcome_of
+from sandbox._host.log.values import are_same, arguments_of
 from sandbox._host.memory import MemoryAccount
 from sandbox._host.process import GuestProcess
 from sandbox._host.progress import OpenCall, Progress
 from sandbox._host.request import run_message
 from sandbox._host.slices import in_slices, pause
-from sandbox._wire import bounds
 from sandbox._wire.messages import (
-    READ_VARIABLE,
     SHOW,
     Answer,
     Call,
     Cancel,
-    Done,
-    Halt,
+    Interface,
+    LostVariableRead,
     Return,
     Run,
     Start,
@@ -34,64 +33,48 @@ from sandbox._wire.messages import (
 from sandbox._wire.text import cut
 
 DIFFERENT = "its replay went differently"
-_ROOM_FOR_A_RESULT = 256 * bounds.KB
-"""Nobody needs a replayed run's value, so a larger one is not decoded."""
+_OTHER_OUTPUT = f"{DIFFERENT}: it printed something else"
+
+
+def needs_lost_variable(read: LostVariableRead) -> str:
+    return f"it needs {cut(read.name, 100)}, which was lost with the sandbox's process"
 
 
 class RunReplay:
-    """Any difference between the guest's requests and the log raises `Unreplayable`."""
+    """Any difference in the guest's requests, output or images raises `Unreplayable`."""
 
-    def __init__(
-        self, process: GuestProcess, run: LoggedRun, memory: MemoryAccount, dataframes: bool
-    ) -> None:
+    def __init__(self, process: GuestProcess, memory: MemoryAccount, dataframes: bool) -> None:
         self._process = process
-        self._run = run
         self._memory = memory
         self._dataframes = dataframes
         self._events: list[log.Entry] = []
-        self._progress = Progress(run.interface, run.began.max_concurrent_calls)
         self._open: dict[int, OpenCall] = {}
-        self._blocking: OpenCall | None = None
+        self._printed = b""
+        self.blocking: OpenCall | None = None
+        """The call that the guest is waiting for, if it is doing nothing else."""
 
-    def read(self, outline: Outline, more_inputs: dict[str, bytes]) -> Run:
+    def read(
+        self,
+        began: log.RunBegan,
+        entries: Sequence[bytes],
+        interface: Interface,
+        held_inputs: Mapping[str, bytes],
+    ) -> Run:
         """Decode the events, and return the request for the run. Call it through `in_slices`."""
-        run, began = self._run, self._run.began
-        for entry in filter(log.is_event, outline.entries[run.start : run.end]):
+        for entry in filter(log.is_event, entries):
             self._events.append(log.decode(entry))
             pause()
+        self._progress = Progress(interface, began.max_concurrent_calls)
         self._replies = Replies(self._process, self._events)
-        inputs = more_inputs | contents(run.inputs) | began.inputs
-        request = run_message(began.code, inputs, began.number)
+        request = run_message(began.code, {**held_inputs, **began.inputs}, began.number)
         request.max_concurrent_calls = began.max_concurrent_calls
         request.tape = b"".join([event.data for event in self._events if type(event) is log.Read])
         if began.function:
             request.function, request.arguments = began.function, Raw(began.arguments)
         return request
 
-    async def to_its_end(self) -> None:
-        """Play a run that has ended, and check that it ends as it did."""
-        assert self._run.ended
-        process, memory = self._process, MemoryAccount(limit=_ROOM_FOR_A_RESULT)
-        try:
-            await self._play()
-        finally:
-            self._stop().release()
-        last = self._progress.wait or self._blocking or await process.receive(memory)
-        if (is_halted := self._progress.ending is not None) and isinstance(last, Wait | OpenCall):
-            process.send(Halt())
-            last = await process.receive(memory)
-        process.take_output()
-        if isinstance(last, Dropped) and last.kind is Done:
-            return
-        if not isinstance(last, Done):
-            raise Unreplayable(DIFFERENT)
-        if self._run.began.function == READ_VARIABLE:
-            return  # it sets nothing, and a DataFrame that could not be copied then may be now
-        if outcome_of(last, is_halted, self._progress.calls) != self._run.ended.outcome:
-            raise Unreplayable(DIFFERENT)
-
-    async def to_the_end_of_the_log(self) -> Progress:
-        """Play an unfinished run as far as it had got, and leave the guest ready to go on."""
+    async def play(self) -> Progress:
+        """Play the run as far as the log goes, and leave the guest ready to resume."""
         try:
             await self._play()
         except BaseException:
@@ -128,19 +111,25 @@ class RunReplay:
                     raise Unreplayable(DIFFERENT)
             case log.EndedSnippet(number):
                 progress.ending = progress.ending or self._open.get(number)
-            case log.Paused():
-                if not self._blocking:
+            case log.Printed(output):
+                self._printed = output
+            case log.Paused(output):
+                if not self.blocking:
                     progress.wait = await self._expect_wait()
-                self._process.take_output(run_goes_on=True)
+                printed = self._process.take_output(run_goes_on=True)
+                if output and output != sha256(printed.encode()).digest():
+                    raise Unreplayable(_OTHER_OUTPUT)
                 progress.take_images()
             case _:
                 raise Unreplayable(DAMAGED)
 
     async def _next_request(self, memory: MemoryAccount) -> Received:
-        if self._blocking:
+        if self.blocking:
             raise Unreplayable(DAMAGED)
         wait, self._progress.wait = self._progress.wait, None
-        return wait or await self._process.receive(memory)
+        if isinstance(request := wait or await self._process.receive(memory), LostVariableRead):
+            raise Unreplayable(needs_lost_variable(request))
+        return request
 
     async def _expect_wait(self) -> Wait:
         if not isinstance(request := await self._next_request(self._memory), Wait):
@@ -161,14 +150,19 @@ class RunReplay:
             and await self._has_the_arguments(request, logged)
         ):
             raise Unreplayable(f"{DIFFERENT} at call {call.number}, to {cut(logged.name, 100)}")
+        if self._printed and self._process.output_digest() != self._printed:
+            raise Unreplayable(_OTHER_OUTPUT)
         call.args, call.kwargs = request.args, request.kwargs
         if logged.is_started:
             call.ticket = progress.started = progress.started + 1
         else:
-            self._blocking = call
+            self.blocking = call
 
     async def _has_the_arguments(self, request: Call, logged: log.Called) -> bool:
-        if self._process.take_arguments(request) == logged.arguments or request.name == SHOW:
+        arguments = self._process.take_arguments(request)
+        if request.name == SHOW:  # version 1 has no digest
+            return not logged.arguments or logged.arguments == sha256(arguments).digest()
+        if arguments == logged.arguments:
             return True
         # Another release may encode the same values in another way.
         with MemoryAccount(self._memory) as memory:
@@ -178,7 +172,7 @@ class RunReplay:
     async def _answered(self, number: int, answer: Answer) -> None:
         if not (call := self._open.pop(number, None)):
             return  # it ended after the snippet had cancelled it
-        if call.name == SHOW and type(answer) is Return and not self._run.ended:
+        if call.name == SHOW and type(answer) is Return:
             with MemoryAccount() as memory, suppress(CallFailed):
                 shown = ShownImages(memory, self._progress.images)
                 await in_slices(shown.show, call.args, call.kwargs)
@@ -186,8 +180,8 @@ class RunReplay:
         call.memory.give_back()
         if call is self._progress.ending:
             self._progress.ending = None
-        if call is self._blocking:
-            self._blocking = None
+        if call is self.blocking:
+            self.blocking = None
             self._replies.send_next()
         else:
             self._open[number] = call

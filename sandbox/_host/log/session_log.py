@@ -1,120 +1,114 @@
-"""Writes a session's log, keeps it within its bounds, and knows what a replay could bring back."""
+"""Records the running snippet's calls and their answers, so that a new guest can resume it.
 
-from collections.abc import Collection, Mapping
+It also keeps the previous snippet's calls, for `last_calls()`. All that is older goes when a run
+begins.
+"""
+
+from collections.abc import Iterable, Mapping
 from typing import cast
 
-from msgspec import Raw, structs
+from msgspec import structs
 
 from sandbox._host.log import entries as log
 from sandbox._host.log.buffer import Buffer, size_of
-from sandbox._host.log.entries import Holding, Log, Unreplayable, encode, is_event
-from sandbox._host.log.outline import Lookup, Outline
+from sandbox._host.log.entries import DAMAGED, Log, Unreplayable, encode, tags_of
 from sandbox._host.memory import MemoryAccount
+from sandbox._wire import bounds
 from sandbox._wire.bounds import MB
 from sandbox._wire.messages import Answer, GuestConfig, Interface, Raise, RawPieces, Return, Run
 
 LOG_SIZE = 32 * MB
-"""For the runs that have ended. The run that is under way may add as much again."""
-REPLAY_CPU_TIME = 5
-"""The seconds that a replay of the runs that have ended may take."""
-_SIZE_OF_NAMES_ONLY = MB
+"""For one run."""
 _SIZE_WORTH_A_REWRITE = MB
+_LARGEST_GIVEN = 16 * LOG_SIZE
 _MOST_ENTRIES = 4 * LOG_SIZE // size_of([b""])
+_MOST_RUNS = 2**53
 
 _TOO_LARGE = f"its log would have passed the limit of {LOG_SIZE // MB} MB, or of the host's memory"
 _NO_MEMORY = "the host needed the memory that its log took"
 _NO_ARGUMENTS = memoryview(b"")
-_CALLS_DROPPED = encode(log.RunIncomplete(_TOO_LARGE, has_calls=False))
+_FOR_LAST_CALLS = tags_of(log.Called, log.Returned, log.Raised, log.RunIncomplete)
+_STRUCTURE = tags_of(log.Declared, log.RunBegan, log.RunEnded, log.SetUp, log.RunIncomplete)
+_INCOMPLETE = tags_of(log.RunIncomplete)
 
 
 class SessionLog:
-    """The history is the part of the log that a replay of the runs that have ended needs."""
-
-    def __init__(self, config: GuestConfig, lookup: Lookup) -> None:
+    def __init__(self, config: GuestConfig) -> None:
         self._language = config.language
         self._imports = list(config.imports) if config.language == "python" else None
-        self._declared_imports = self._imports
-        """These differ from `_imports` in a log that began under other settings."""
-        self._lookup = lookup
         self._buffer = Buffer(self._give_way)
-        self.problem: str | None = "it has no log"
-        """Why the history cannot be replayed."""
-        self.run_problem: str | None = None
-        """Why the unfinished run cannot be replayed."""
+        self.version = log.VERSION
+        self.runs = 0
+        """The number of the last run that began."""
+        self.set_up: log.SetUp | None = None
+        """The setup of the last guest that had one."""
         self.unfinished: log.RunBegan | None = None
-        self.open_calls: dict[int, str] = {}
-        """The name of each call of the unfinished run that has begun and not ended, by number."""
-        self.missing: set[str] = set()
-        """The variables that a replay would not bring back, because they are older than the log."""
-        self.has_hidden_state = False
-        self.cpu_time = 0.0
-        self._held: dict[tuple[Holding, str], bytes] = {}
-        """The session's own bytes that entries refer to."""
-        self._interface: Interface | None = None
-        self._keeps_calls = True
-        self._run_start = self._size_before_run = 0
+        self.interface = Interface()
+        """The one that the last run had."""
+        self.imports: list[str] | None = None
+        """What the last run was allowed to import, if the log says so."""
+        self.problem: str | None = None
+        """Why the unfinished run cannot be replayed."""
+        self.keeps_calls = True
+        """If not, the unfinished run has outgrown the log, which holds only its open calls."""
+        self._declared = b""
+        self._open_calls: dict[int, bytes] = {}
+        """The entry of each call of the unfinished run that has begun and not ended."""
+        self._printed = b""
+        self._run_start = 0
         self._previous = slice(0, 0)
         """Where the events of the previous snippet are."""
-        self._size_outside_history = 0
-        """Their size, if no replay needs them."""
 
-    def adopt(self, given: Log) -> Outline | None:
-        """Go on with another session's log. One that cannot be read is as good as none."""
-        try:
-            if not 0 < given.length <= min(len(given.entries), _MOST_ENTRIES):
-                raise Unreplayable(log.DAMAGED)
-            entries = list(given.entries[: given.length])
-            if size_of(entries) > 4 * LOG_SIZE:
-                raise Unreplayable(log.DAMAGED)
-            entries = list(map(bytes, entries))  # a database may give other kinds of buffer
-            outline = Outline(entries, self._language, self._lookup)
-        except Unreplayable as problem:
-            self.problem = str(problem)
-            return None
+    def adopt(self, given: Log) -> None:
+        """Continue another session's log. It raises `Unreplayable` if that cannot be read."""
+        if not 0 < given.length <= min(len(given.entries), _MOST_ENTRIES):
+            raise Unreplayable(DAMAGED)
+        if size_of(entries := list(given.entries[: given.length])) > _LARGEST_GIVEN:
+            raise Unreplayable(DAMAGED)
+        entries = list(map(bytes, entries))  # a database may give other kinds of buffer
+        first = log.decode(entries[0])
+        if not (isinstance(first, log.Begun) and first.language == self._language):
+            raise Unreplayable(DAMAGED)
+        if not 0 < first.version <= log.VERSION:
+            raise Unreplayable("its log was written by a later release")
+        self.version, self._previous = first.version, slice(0, len(entries))
+        self.runs = first.runs if first.version > 1 and 0 <= first.runs < _MOST_RUNS else 0
+        for position, entry in enumerate(entries):
+            if entry[1:2] in _STRUCTURE:
+                self._read_structure(log.decode(entry), position)
         self._buffer.replace(entries, given.id)
-        self.problem, self.missing, self._held = outline.problem, outline.missing, outline.held
-        self.has_hidden_state, self.cpu_time = outline.has_hidden_state, outline.cpu_time
-        self._set_previous(slice(1, outline.runs[0].start if outline.runs else len(entries)), True)
-        ended = (run for run in outline.runs[::-1] if run.ended and run.ended.outcome != "not run")
-        if previous := next(ended, None):
-            self._set_previous(slice(previous.start, previous.end), not previous.is_completed)
-        self._size_before_run, self._interface = self._buffer.size, outline.interface
-        self._declared_imports = outline.imports
-        if run := outline.unfinished:
-            self.unfinished, self.run_problem, self._run_start = run.began, run.problem, run.start
-            self._size_before_run -= size_of(entries[run.start :])
-        self._buffer.limit = self._size_before_run + LOG_SIZE
-        self._check_bounds()
-        return outline
+        self._buffer.limit = size_of(entries[: self._run_start]) + LOG_SIZE
+
+    def _read_structure(self, entry: log.Entry, position: int) -> None:
+        match entry:
+            case log.RunBegan() if not self.unfinished and is_valid(entry):
+                self.unfinished = structs.replace(entry, inputs={}, arguments=b"")
+                self.runs, self._run_start = entry.number, position + 1
+                self._previous = slice(self._previous.start, min(self._previous.stop, position))
+            case log.RunEnded(outcome) if self.unfinished:
+                self._close_run(outcome, position)
+            case log.RunIncomplete(reason, has_calls):
+                if self.unfinished:
+                    self.problem, self.keeps_calls = reason, self.keeps_calls and has_calls
+            case log.Declared(functions, namespaces, hint, imports):
+                self.interface, self.imports = Interface(functions, namespaces, hint), imports
+            case log.SetUp():
+                self.set_up = entry
+            case _:
+                raise Unreplayable(DAMAGED)
 
     @property
     def view(self) -> Log | None:
         return self._buffer.view
 
-    @property
-    def interface(self) -> Interface:
-        """The one that the last run had."""
-        return self._interface or Interface()
-
-    def outline(self) -> Outline:
-        """Call it through `in_slices`."""
-        return Outline(self._buffer.entries[:], self._language, self._lookup)
-
-    @property
-    def history_size(self) -> int:
-        size = self._size_before_run if self.unfinished else self._buffer.size
-        return size - self._size_outside_history
-
-    @property
-    def is_crowding(self) -> bool:
-        return self._buffer.is_crowding
-
     def previous_events(self) -> list[bytes]:
-        """Return the entries of the previous snippet, among which are its events."""
-        return self._buffer.entries[self._previous]
+        """Return the entries that `last_calls()` needs."""
+        entries = self._buffer.entries[self._previous]
+        return [entry for entry in entries if entry[1:2] in _FOR_LAST_CALLS]
 
-    def run_events(self) -> list[bytes]:
-        return self._buffer.entries[self._run_start :]
+    def run_entries(self) -> list[bytes]:
+        """Return the entries of the unfinished run, from the one that begins it."""
+        return self._buffer.entries[self._run_start - 1 :]
 
     def count_in(self, memory: MemoryAccount) -> None:
         if not self._buffer.count_in(memory) and self._buffer.entries:
@@ -123,32 +117,17 @@ class SessionLog:
     def release(self) -> None:
         self._buffer.release()
 
-    def begin(
-        self, base: Mapping[Holding, Mapping[str, bytes]], missing: set[str], setup_readings: bytes
-    ) -> None:
-        """Begin the log anew. Of the old one, it keeps the previous snippet's calls."""
-        self._held = {}
-        sizes = {kind: self._refer(kind, held) for kind, held in base.items()}
-        first = log.Begun(
-            log.VERSION,
-            self._language,
-            sizes["snapshot"].get("", 0),
-            sizes["part"],
-            sizes["input"],
-            sizes["file"],
-            sorted(missing),
-            setup_readings,
-        )
-        self._start_with(first, list(filter(is_event, self.previous_events())))
-        self.problem, self.missing, self.has_hidden_state, self.cpu_time = None, missing, False, 0
-        self._interface = None
+    def begin_with(self, previous: list[bytes]) -> None:
+        """Hold nothing but these events, as those of the previous snippet."""
+        start = [encode(log.Begun(log.VERSION, self._language, self.runs))]
+        start += [encode(self.set_up)] if self.set_up else []
+        self._buffer.replace(start + previous)
+        self.version, self._previous = log.VERSION, slice(len(start), len(start) + len(previous))
 
-    def begin_with_calls(self, entries: list[bytes]) -> None:
-        """Hold nothing but the calls among these entries, as those of the previous snippet."""
-        if events := list(filter(is_event, entries)):
-            self._start_with(log.Begun(log.VERSION, self._language), events)
-            self.problem = None
-            self.drop_history("its variables were cleared")
+    def shorten(self) -> None:
+        """Drop all that neither `last_calls()` nor the unfinished run needs."""
+        if self._buffer.entries:
+            self._rewrite(self.previous_events(), self.run_entries() if self.unfinished else [])
 
     def begin_run(
         self,
@@ -157,187 +136,137 @@ class SessionLog:
         inputs: dict[str, bytes],
         held_inputs: Mapping[str, bytes],
     ) -> None:
-        buffer = self._buffer
-        self._size_before_run, buffer.limit = buffer.size, buffer.size + LOG_SIZE
-        is_declared = interface is self._interface or interface == self._interface
-        self._interface = interface
-        if not is_declared or self._declared_imports != self._imports:
-            self._declared_imports = self._imports
-            self._declare()
+        if not (self._declared and (interface is self.interface or interface == self.interface)):
+            self.interface, self.imports, self._declared = interface, self._imports, b""
         began = log.RunBegan(request.number, request.code, request.max_concurrent_calls)
-        self.unfinished, self.run_problem, self._keeps_calls = began, None, True
-        fits = True
+        self.unfinished, self.runs, self._printed, fits = began, request.number, b"", True
         if inputs or held_inputs or request.function:
-            began.held_inputs, began.function = self._refer("input", held_inputs), request.function
+            began.held_inputs = {name: len(data) for name, data in held_inputs.items()}
             pieces = cast(RawPieces, request.arguments) if request.function else RawPieces()
+            began.function = request.function
             if fits := size_of([*inputs.values(), *pieces]) < LOG_SIZE:
                 began = structs.replace(began, inputs=inputs, arguments=b"".join(pieces))
-        if not (fits and buffer.add(encode(began))):
-            buffer.add_anyway(encode(self.unfinished))
-            fits = False
-        self._run_start = len(buffer.entries)
-        if not fits:
-            self.spoil_run(_TOO_LARGE)
+        previous = self.previous_events()
+        self._rewrite(previous, [encode(began)])
+        if not (fits and self._buffer.count()):
+            self._rewrite(previous, [encode(self.unfinished)])
+            self.invalidate(_TOO_LARGE)
 
-    def called(self, number: int, name: str, is_started: bool, arguments: memoryview) -> None:
-        self.open_calls[number] = name
-        may_fit = self._keeps_calls and len(arguments) < LOG_SIZE
-        entry = encode(log.Called(number, name, is_started, arguments)) if may_fit else None
-        if not (entry and self._buffer.add(entry)):
-            self._note_name_only(log.Called(number, name, is_started, _NO_ARGUMENTS))
+    def called(
+        self, number: int, name: str, is_started: bool, arguments: memoryview, printed: bytes
+    ) -> None:
+        """`printed` is the digest of all that the run has printed."""
+        if printed != self._printed:
+            self._printed = printed
+            self.note(log.Printed(printed))
+        fits = len(arguments) < LOG_SIZE
+        call = log.Called(number, name, is_started, arguments if fits else _NO_ARGUMENTS)
+        self._open_calls[number] = entry = encode(call)
+        if not (self.keeps_calls and fits and self._buffer.add(entry)):
+            self._add_past_the_limit(entry)
+
+    def set_open_calls(self, calls: Iterable[log.Called]) -> None:
+        """Hold on to these calls whatever their size, so that the host can make them later."""
+        self._open_calls = {call.number: encode(call) for call in calls}
+        if not self.keeps_calls:
+            self._drop_finished_calls(_TOO_LARGE)
 
     def answered(self, number: int, answer: Answer) -> None:
-        self.open_calls.pop(number, None)
         entry: log.Entry | None
         if type(answer) is Return:
-            value: Raw = answer.value
+            value = answer.value
             entry = log.Returned(number, memoryview(value)) if len(value) < LOG_SIZE else None
         elif type(answer) is Raise:
             entry = log.Raised(number, answer.name, answer.base, answer.message)
         else:
             entry = log.EndedSnippet(number)
-        if not (self._keeps_calls and entry and self._buffer.add(encode(entry))):
-            self._note_name_only(log.Cancelled(number))
+        self._close_call(number, entry)
 
     def cancelled(self, number: int) -> None:
-        self.open_calls.pop(number, None)
-        if not (self._keeps_calls and self._buffer.add(encode(log.Cancelled(number)))):
-            self._note_name_only(log.Cancelled(number))
+        self._close_call(number, log.Cancelled(number))
 
     def note(self, event: log.Entry) -> None:
         """Log an event that only a replay needs."""
-        if not (self.run_problem or self._buffer.add(encode(event))):
-            self._drop_run(_TOO_LARGE)
+        if not (self.problem or self._buffer.add(encode(event))):
+            self._drop_finished_calls(_TOO_LARGE)
 
     def read(self, data: bytes | None) -> None:
         if not self.unfinished:
             return
         if data is None:
-            self.spoil_run("it read the clock or random bytes more often than its log can hold")
+            self.invalidate("it read the clock or random bytes more often than its log can hold")
         else:
             self.note(log.Read(data))
 
-    def spoil_run(self, reason: str) -> None:
+    def invalidate(self, reason: str) -> None:
         """Note that the unfinished run cannot be replayed. Its calls are still kept."""
-        if not self.run_problem:
-            self.run_problem = reason
-            self._buffer.add_anyway(encode(log.RunIncomplete(reason)))
-
-    def end_run(
-        self, outcome: log.Outcome, cpu_time: float = 0, assigned: Collection[str] = ()
-    ) -> None:
-        buffer, ended = self._buffer, log.RunEnded(outcome, cpu_time)
-        if self.missing and self.unfinished and outcome != "killed":
-            ended.redefined = sorted(self.missing & {*assigned, *self.unfinished.held_inputs})
-            self.missing.difference_update(ended.redefined)
-        if outcome != "killed" and self.run_problem:
-            self.problem = self.problem or self.run_problem
-        if outcome != "not run":
-            if self._size_outside_history > _SIZE_WORTH_A_REWRITE:
-                self._drop_previous_events()
-            self._set_previous(slice(self._run_start, len(buffer.entries)), outcome == "killed")
-        buffer.add_anyway(encode(ended))
-        self.unfinished = self.run_problem = None
-        buffer.limit = buffer.size + LOG_SIZE
-        self.open_calls.clear()
-        self.cpu_time += cpu_time
-        self._check_bounds()
-
-    def files_changed(
-        self, written: Mapping[str, bytes], removed: list[str], *, in_place: bool
-    ) -> None:
-        self.keep_replaced()
-        if not self.problem and (written or removed):
-            self._add_to_history(log.FilesChanged(self._refer("file", written), removed, in_place))
-
-    def inputs_added(self, names: Collection[str]) -> None:
-        self.keep_replaced()
-        if not self.problem and names:
-            self._add_to_history(log.InputsAdded(list(names)))
-
-    def found_hidden_state(self) -> None:
-        if not (self.problem or self.has_hidden_state):
-            self.has_hidden_state = True
-            self._add_to_history(log.HiddenState())
-
-    def keep_replaced(self) -> None:
-        """Copy into the log whatever it refers to that the session no longer holds."""
-        if not self._held:
-            return
-        replaced = [key for key, data in self._held.items() if self._lookup(*key) is not data]
-        if size_of([self._held[key] for key in replaced]) + self.history_size > LOG_SIZE:
-            self.drop_history(_TOO_LARGE)
-        for key in replaced:
-            if (data := self._held.pop(key, None)) is not None:
-                self._add_to_history(log.Replaced(*key, memoryview(data)))
-
-    def drop_history(self, reason: str) -> None:
-        """Note that nothing can be replayed until the log is begun anew, ahead of the next run."""
-        self._held = {}
         if not self.problem:
             self.problem = reason
-            self._buffer.add_anyway(encode(log.HistoryDropped(reason)))
+            self._buffer.add_anyway(encode(log.RunIncomplete(reason)))
 
-    def _refer(self, kind: Holding, held: Mapping[str, bytes]) -> log.Sizes:
-        self._held |= {(kind, name): data for name, data in held.items()}
-        return {name: len(data) for name, data in held.items()}
+    def keep_calls_from_now_on(self, reason: str) -> None:
+        """Let `last_calls()` give the open calls' answers, even if earlier calls were dropped."""
+        began, *events = (entry for entry in self.run_entries() if entry[1:2] not in _INCOMPLETE)
+        self.problem, self.keeps_calls = reason, True
+        self._rewrite([], [began, encode(log.RunIncomplete(reason)), *events])
+        self._buffer.limit = self._buffer.size + LOG_SIZE
 
-    def _add_to_history(self, entry: log.Entry) -> None:
-        if not self._buffer.add(encode(entry)):
-            self.drop_history(_TOO_LARGE)
+    def end_run(self, outcome: log.Outcome) -> None:
+        self._close_run(outcome, len(self._buffer.entries))
+        self._buffer.add_anyway(encode(log.RunEnded(outcome)))
 
-    def _check_bounds(self) -> None:
-        if self.cpu_time > REPLAY_CPU_TIME:
-            self.drop_history(f"a replay would take more than {REPLAY_CPU_TIME} s of CPU time")
-        elif self.history_size > LOG_SIZE:
-            self.drop_history(_TOO_LARGE)
+    def _close_run(self, outcome: log.Outcome, end: int) -> None:
+        if outcome != "not run":
+            self._previous = slice(self._run_start, end)
+        self.unfinished, self.problem, self.keeps_calls = None, None, True
+        self._open_calls.clear()
 
-    def _start_with(self, first: log.Begun, previous: list[bytes]) -> None:
-        self._buffer.replace([encode(first), *previous])
-        self._set_previous(slice(1, 1 + len(previous)), True)
+    def _close_call(self, number: int, entry: log.Entry | None) -> None:
+        self._open_calls.pop(number, None)
+        if not (self.keeps_calls and entry and self._buffer.add(encode(entry))):
+            self._add_past_the_limit(encode(log.Cancelled(number)))
 
-    def _set_previous(self, events: slice, is_outside_history: bool) -> None:
-        self._previous = events
-        self._size_outside_history = size_of(self.previous_events()) if is_outside_history else 0
-
-    def _drop_previous_events(self) -> None:
-        entries, events = self._buffer.entries, self._previous
-        rest = [entry for entry in entries[events] if not is_event(entry)]
-        self._buffer.replace([*entries[: events.start], *rest, *entries[events.stop :]])
-        self._run_start -= len(entries) - len(self._buffer.entries)
-
-    def _note_name_only(self, event: log.Called | log.Cancelled) -> None:
-        if self._keeps_calls or self._buffer.size > self._buffer.limit:
-            self._drop_run(self.run_problem or _TOO_LARGE)
+    def _add_past_the_limit(self, entry: bytes) -> None:
+        """Note that a call has begun or ended, in a log that has no room for finished calls."""
+        if self.keeps_calls or self._buffer.size > self._buffer.limit:
+            self._drop_finished_calls(_TOO_LARGE)
         else:
-            self._buffer.add_anyway(encode(event))
+            self._buffer.add_anyway(entry)
 
-    def _drop_run(self, reason: str) -> None:
-        """Keep nothing of the unfinished run's events but which calls are open."""
-        buffer = self._buffer
-        entries = buffer.entries[: self._run_start]
-        entries += [entry for entry in self.run_events() if not is_event(entry)]
-        entries.append(encode(log.RunIncomplete(reason, has_calls=False)))
-        for number, name in self.open_calls.items():
-            entries.append(encode(log.Called(number, name, True, _NO_ARGUMENTS)))
-        buffer.replace(entries)
-        buffer.limit = buffer.size + _SIZE_OF_NAMES_ONLY
-        self.run_problem, self._keeps_calls = reason, False
+    def _rewrite(self, previous: list[bytes], run: list[bytes]) -> None:
+        self.begin_with(previous)
+        if run:
+            if not self._declared:
+                names = self.interface
+                declared = log.Declared(names.functions, names.namespaces, names.hint, self.imports)
+                self._declared = encode(declared)
+            buffer = self._buffer
+            buffer.add_anyway(self._declared)
+            buffer.limit, self._run_start = buffer.size + LOG_SIZE, len(buffer.entries) + 1
+            for entry in run:
+                buffer.add_anyway(entry)
+
+    def _drop_finished_calls(self, reason: str) -> None:
+        """Keep nothing of the unfinished run but its code and its open calls."""
+        self.problem, self.keeps_calls = reason if self.keeps_calls else self.problem, False
+        incomplete = encode(log.RunIncomplete(self.problem or reason, has_calls=False))
+        run = [encode(self.unfinished), incomplete, *self._open_calls.values()]
+        self._rewrite(self.previous_events(), run)
+        self._buffer.limit = self._buffer.size + size_of(run) + _SIZE_WORTH_A_REWRITE
 
     def _give_way(self) -> None:
         """Let go of nearly everything, because the host's memory is needed for something else."""
-        had_calls = any(map(is_event, self.previous_events()))
-        self._start_with(log.Begun(log.VERSION, self._language), [_CALLS_DROPPED] * had_calls)
-        self.problem = None
-        self.drop_history(_NO_MEMORY)
+        dropped = encode(log.RunIncomplete(_NO_MEMORY, has_calls=False))
+        previous = [dropped] if self.previous_events() else []
+        self._buffer.release()
+        self.begin_with(previous)
         if self.unfinished:
-            self._size_before_run = self._buffer.size
-            self._declare()
-            self._buffer.add_anyway(encode(self.unfinished))
-            self._run_start = len(self._buffer.entries)
-            self._drop_run(_NO_MEMORY)
+            self._drop_finished_calls(_NO_MEMORY)
 
-    def _declare(self) -> None:
-        names = self.interface
-        entry = log.Declared(names.functions, names.namespaces, names.hint, self._declared_imports)
-        self._buffer.add_anyway(encode(entry))
+
+def is_valid(began: log.RunBegan) -> bool:
+    return (
+        len(began.code) <= bounds.MAX_CODE_SIZE
+        and 0 <= began.number < _MOST_RUNS
+        and 0 < began.max_concurrent_calls <= bounds.CONCURRENT_CALLS
+    )

@@ -10,6 +10,8 @@ from sandbox._host.calls import FinishedCall, SnippetCall
 from sandbox._host.log import entries as log
 from sandbox._host.log.entries import DAMAGED, Unreplayable
 from sandbox._host.memory import MemoryAccount
+from sandbox._host.plain import pack
+from sandbox._host.progress import OpenCall
 from sandbox._host.slices import in_slices, pause
 from sandbox._wire.messages import BUILT_IN_CALLS, Call, Done
 
@@ -26,6 +28,12 @@ async def arguments_of(
     if not (isinstance(args, list) and isinstance(kwargs, dict)):
         raise Unreplayable(DAMAGED)
     return args, kwargs
+
+
+def as_logged(call: OpenCall) -> log.Called:
+    """Encode a call's arguments again. Call it through `in_slices`."""
+    arguments = memoryview(pack(call.args) + pack(call.kwargs))
+    return log.Called(call.number, call.name, bool(call.ticket), arguments)
 
 
 async def finished_calls(
@@ -52,18 +60,20 @@ def outcome_of(done: Done, is_halted: bool, calls: int) -> log.Outcome:
     return "not run" if done.failure.kind in ("syntax", "refused") and not calls else "failed"
 
 
-def calls_in(entries: Sequence[bytes]) -> tuple[set[str], dict[int, str]]:
+def calls_in(entries: Sequence[bytes]) -> tuple[set[str], dict[int, log.Called]]:
     """Return the functions that a run has called, and its open calls. Use `in_slices`."""
-    called, names = set(), {}
+    called, open_calls = set(), {}
     for entry in filter(log.is_event, entries):
         match event := log.decode(entry):
             case log.Called():
                 called.add(event.name)
-                names[event.number] = event.name
-            case log.Returned() | log.Raised() | log.EndedSnippet() | log.Cancelled():
-                names.pop(event.number, None)
+                open_calls[event.number] = event
+            case log.Returned() | log.Raised() | log.Cancelled():
+                open_calls.pop(event.number, None)
+            case log.EndedSnippet():  # that gave up all the other calls
+                return called, {}
         pause()
-    return called, names
+    return called, open_calls
 
 
 def are_same(first: Any, second: Any) -> bool:

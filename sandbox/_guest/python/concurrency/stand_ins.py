@@ -23,6 +23,16 @@ def real(module: ModuleType, name: str) -> Any:
     return replaced.original if replaced.is_patched else vars(module)[name]
 
 
+def replacements_in(module: ModuleType) -> dict[str, object]:
+    """Return what snippets get in place of a module's own globals."""
+    return {
+        name: each.replacement
+        for kind in type(module).__mro__[-3::-1]
+        for name, each in vars(kind).items()
+        if type(each) is _StandIn
+    }
+
+
 def is_snippet(frame: FrameType) -> bool:
     return STOP_IF_HALTED in frame.f_builtins
 
@@ -42,7 +52,7 @@ def is_working_for_snippet() -> bool:
 class _StandIn:
     def __init__(self, module: ModuleType, name: str, replacement: object) -> None:
         self._name = name
-        self._replacement = replacement
+        self.replacement = replacement
         self.original = vars(module).get(name)
         self.is_patched = False
         """Whether something else has been assigned, as `mock.patch` does."""
@@ -56,14 +66,14 @@ class _StandIn:
         # The import system only checks that a name exists, which must not load the real thing.
         is_import = caller.f_code.co_name == "_handle_fromlist"
         if (is_import or is_snippet(caller)) and not self.is_patched:
-            return self._replacement
+            return self.replacement
         names = vars(module)
         if self._name in names:
             return names[self._name]
         raise AttributeError(self._name)  # the module's own `__getattr__` is asked next
 
     def __set__(self, module: ModuleType, value: object) -> None:
-        is_restored = value is self.original or value is self._replacement
+        is_restored = value is self.original or value is self.replacement
         self.is_patched = not is_restored
         if is_restored and self.original is None:
             vars(module).pop(self._name, None)

@@ -1,19 +1,76 @@
-"""Reads which runs a log has, and what each starts from. The log may come from anywhere."""
+"""Reads a log in version 1: which runs it has, and what each starts from.
 
-from collections.abc import Callable, Sequence
+Such a log begins with a base, which is a snapshot, inputs and files, and then has every run since.
+It refers by name and size to bytes that are in the next `Replaced` entry for that kind and name,
+or else are the session's own.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Literal, TypeAlias
+
+import msgspec
 
 from sandbox._host.log import entries as log
-from sandbox._host.log.entries import DAMAGED, Holding, Unreplayable
-from sandbox._host.slices import pause
-from sandbox._wire import bounds
+from sandbox._host.log.entries import DAMAGED, Entry, Sizes, Unreplayable
+from sandbox._host.log.session_log import is_valid
+from sandbox._host.variables import Variables
 from sandbox._wire.messages import Interface
 
-_MOST_RUNS = 2**53
+Holding: TypeAlias = Literal["snapshot", "part", "input", "file"]
 
-Lookup: TypeAlias = Callable[[Holding, str], bytes | None]
-"""Finds bytes that the session holds now."""
+
+class Base(Entry, tag=1):
+    version: int
+    language: str
+    snapshot: int = 0
+    parts: Sizes = {}
+    inputs: Sizes = {}
+    files: Sizes = {}
+    missing: list[str] = []
+    """The variables that the guest had, or had lost, and that this base does not hold."""
+    setup_readings: bytes = b""
+
+
+class FilesChanged(Entry, tag=3):
+    """The host changes the folder before the next run."""
+
+    written: Sizes
+    removed: list[str] = []
+    in_place: bool = False
+
+
+class InputsAdded(Entry, tag=4):
+    names: list[str]
+
+
+class Replaced(Entry, tag=5):
+    kind: Holding
+    name: str
+    data: memoryview
+
+
+class RunEnded(Entry, tag=7):
+    outcome: log.Outcome
+    cpu_time: float = 0
+    redefined: list[str] = []
+    """The names that were missing from the base, and that this run has set."""
+
+
+class HiddenState(Entry, tag=8):
+    """The guest has state outside its variables."""
+
+
+class HistoryDropped(Entry, tag=9):
+    """The runs that have ended cannot be replayed."""
+
+    reason: str
+
+
+_OWN = Base | FilesChanged | InputsAdded | Replaced | RunEnded | HiddenState | HistoryDropped
+_SHARED = log.Declared | log.RunBegan | log.RunIncomplete | log.Replaced
+_decoder = msgspec.msgpack.Decoder(_OWN | _SHARED)
+_INCOMPLETE = log.tags_of(log.RunIncomplete)
 
 
 @dataclass
@@ -41,7 +98,7 @@ class LoggedRun:
     start: int
     """The position of its first event."""
     end: int
-    ended: log.RunEnded | None = None
+    ended: RunEnded | None = None
     problem: str | None = None
     """Why it cannot be replayed."""
     imports: list[str] | None = None
@@ -53,38 +110,35 @@ class LoggedRun:
 
 
 class Outline:
-    """Make it through `in_slices`. It raises `Unreplayable` for a log that cannot be read."""
+    """It raises `Unreplayable` for a log that cannot be read."""
 
-    def __init__(self, entries: Sequence[bytes], language: str, lookup: Lookup) -> None:
+    def __init__(
+        self, entries: Sequence[bytes], own: Variables, files: Mapping[str, bytes]
+    ) -> None:
         self.entries = entries
         self.runs: list[LoggedRun] = []
         self.last_changes: list[FolderChange] = []
         """The changes to the folder since the last run began."""
         self.problem: str | None = None
         """Why the runs that have ended cannot be replayed."""
-        self.has_hidden_state = False
         self.due_inputs: set[str] = set()
-        self.held: dict[tuple[Holding, str], bytes] = {}
-        """The session's own bytes that the log refers to."""
         self._unresolved: dict[tuple[Holding, str], list[Reference]] = {}
         self.interface = Interface()
         self.imports: list[str] | None = None
-        self.base = base = _first_entry(entries, language)
+        if not isinstance(base := _decode(entries[0]), Base) or base.language != own.language:
+            raise Unreplayable(DAMAGED)
+        self.base = base
         self.snapshot = self._refer("snapshot", {"": base.snapshot} if base.snapshot else {})
         self.parts = self._refer("part", base.parts)
         self.inputs = self._refer("input", base.inputs)
         self.files = self._refer("file", base.files)
         self.missing = set(base.missing)
-        for position in range(1, len(entries)):
-            if log.is_in_outline(entries[position]):
-                self._read(log.decode(entries[position]), position)
-                pause()
-            elif not position % 1024:
-                pause()
-        for key in list(self._unresolved):
-            if (data := lookup(*key)) is not None:
-                self.held[key] = data
-            self._resolve(key, data)
+        for position, entry in enumerate(entries[1:], 1):
+            if not log.is_event(entry) or entry[1:2] in _INCOMPLETE:
+                self._read(_decode(entry), position)
+        held = {"snapshot": {"": own.snapshot}, "part": own.parts, "input": own.inputs}
+        for kind, name in list(self._unresolved):
+            self._resolve((kind, name), held.get(kind, files).get(name))
 
     @property
     def unfinished(self) -> LoggedRun | None:
@@ -97,9 +151,9 @@ class Outline:
     def _read(self, entry: log.Entry, position: int) -> None:
         run = self.unfinished
         match entry:
-            case log.RunBegan() if not run:
+            case log.RunBegan() if not run and is_valid(entry):
                 self._begin_run(entry, position)
-            case log.RunEnded() if run and entry.cpu_time >= 0:
+            case RunEnded() if run and entry.cpu_time >= 0:
                 run.ended, run.end = entry, position
                 self.missing.difference_update(entry.redefined)
                 if run.is_completed:
@@ -111,25 +165,21 @@ class Outline:
                     run.problem = reason
             case log.Declared(functions, namespaces, hint, imports):
                 self.interface, self.imports = Interface(functions, namespaces, hint), imports
-            case log.FilesChanged(written, removed, in_place):
+            case FilesChanged(written, removed, in_place):
                 change = FolderChange(self._refer("file", written), removed, in_place)
                 self.last_changes.append(change)
-            case log.InputsAdded(names):
+            case InputsAdded(names):
                 self.due_inputs.update(names)
-            case log.Replaced(kind, name, data):
+            case Replaced(kind, name, data):
                 self._resolve((kind, name), data)
-            case log.HiddenState():
-                self.has_hidden_state = True
-            case log.HistoryDropped(reason):
+            case HiddenState() | log.Replaced():
+                pass
+            case HistoryDropped(reason):
                 self.problem = reason
             case _:
                 raise Unreplayable(DAMAGED)
 
     def _begin_run(self, began: log.RunBegan, position: int) -> None:
-        if len(began.code) > bounds.MAX_CODE_SIZE or not 0 <= began.number < _MOST_RUNS:
-            raise Unreplayable(DAMAGED)
-        if not 0 < began.max_concurrent_calls <= bounds.CONCURRENT_CALLS:
-            raise Unreplayable(DAMAGED)
         inputs = self._refer("input", began.held_inputs)
         changes, self.last_changes = self.last_changes, []
         self.due_inputs.difference_update(inputs)
@@ -138,12 +188,11 @@ class Outline:
             LoggedRun(began, self.interface, inputs, changes, start, end, imports=self.imports)
         )
 
-    def _refer(self, kind: Holding, sizes: log.Sizes) -> References:
+    def _refer(self, kind: Holding, sizes: Sizes) -> References:
         references = {}
         for name, size in sizes.items():
             references[name] = Reference(size)
             self._unresolved.setdefault((kind, name), []).append(references[name])
-            pause()
         return references
 
     def _resolve(self, key: tuple[Holding, str], data: bytes | memoryview | None) -> None:
@@ -155,20 +204,12 @@ class Outline:
 
 
 def contents(references: References) -> dict[str, bytes]:
-    """Return the bytes that are referred to. Call it through `in_slices`."""
-    found = {}
-    for name, reference in references.items():
-        found[name] = bytes(reference.data)
-        pause()
-    return found
+    return {name: bytes(reference.data) for name, reference in references.items()}
 
 
-def _first_entry(entries: Sequence[bytes], language: str) -> log.Begun:
-    base = log.decode(entries[0]) if entries else None
-    if not isinstance(base, log.Begun):
-        raise Unreplayable(DAMAGED)
-    if base.version != log.VERSION:
-        raise Unreplayable("its log was written by a later release")
-    if base.language != language:
-        raise Unreplayable("its log is of another language")
-    return base
+def _decode(entry: bytes) -> Entry:
+    try:
+        decoded: Entry = _decoder.decode(entry)
+    except (msgspec.DecodeError, ValueError, TypeError, RecursionError):
+        raise Unreplayable(DAMAGED) from None
+    return decoded

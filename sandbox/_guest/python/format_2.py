@@ -1,0 +1,191 @@
+"""Reads the variables of a Python snapshot in format 1 or 2.
+
+An encoding is a list of `[name, tree]` pairs. The tree of a scalar is the scalar itself. The tree
+of any other value is `[kind, *parts]`, and `[n]` refers back to the nth such value in the encoding.
+`[n, name]` does the same for the encoding of an earlier variable. A DataFrame, a Series or an array
+is `["dataframe", key]`, and its bytes are a part. A whole variable may be `["plain", value]`, and
+the values in it are then numbered as `_objects_in` lists them.
+"""
+
+import importlib
+import sys
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Collection, Iterable, Mapping
+from datetime import date, datetime, time, timedelta, timezone
+from decimal import Decimal
+from fractions import Fraction
+from operator import itemgetter
+from typing import Any
+from uuid import UUID
+from zoneinfo import ZoneInfo
+
+from sandbox._wire.dataframes.objects import is_dataframe
+from sandbox._wire.packing import pack, unpack
+
+_LONG_TEXT = 200
+
+
+def _mapping(parts: list[Any]) -> dict[Any, Any]:
+    half = len(parts) // 2
+    return dict(zip(parts[:half], parts[half:], strict=True))
+
+
+def _from_fields(kind: type) -> Callable[[list[Any]], Any]:
+    return lambda parts: kind(*parts)
+
+
+_FROM_FIELDS = (Decimal, UUID, ZoneInfo, bytearray, complex, range, Fraction, date, timedelta)
+_JOINS: dict[type, Callable[[list[Any]], Any]] = {
+    **{kind: kind for kind in (list, tuple, set, frozenset)},
+    **{kind: _from_fields(kind) for kind in (*_FROM_FIELDS, timezone)},
+    dict: _mapping,
+    Counter: lambda parts: Counter(_mapping(parts)),
+    OrderedDict: lambda parts: OrderedDict(_mapping(parts)),
+    defaultdict: lambda parts: defaultdict(parts[0], _mapping(parts[1:])),
+    deque: lambda parts: deque(parts[1:], parts[0]),
+    time: lambda parts: time(*parts[1:], fold=parts[0]),
+    datetime: lambda parts: datetime(*parts[1:], fold=parts[0]),
+}
+
+
+class Format2:
+    def __init__(
+        self, tuples: Iterable[type], host: Mapping[str, object], dataframes: bool
+    ) -> None:
+        """`tuples` are subclasses of tuple, from the prelude, that count as data."""
+        self.set_up: dict[str, Any] = {}
+        """What the setup has defined."""
+        self._host = host
+        joins = _JOINS | {kind: kind for kind in tuples}
+        if numpy := sys.modules.get("numpy"):
+            scalars = (numpy.dtype(code).type for code in "?bhilqBHILQefd")
+            joins |= {kind: _from_fields(kind) for kind in scalars}
+        self._joins = {kind.__name__: join for kind, join in joins.items()}
+        if dataframes:  # a guest may be unable to read this package's files
+            importlib.import_module("sandbox._wire.dataframes.encoding")
+
+    def read(
+        self, encodings: list[bytes], read_part: Callable[[str], bytes]
+    ) -> tuple[dict[str, Any], list[str]]:
+        """Return the variables, and the names of those that refer to something that is gone."""
+        named = {f"<{kind.__name__}>": kind for kind in (bool, int, float, str, *_JOINS)}
+        defined = {f"setup {name}": value for name, value in self.set_up.items()}
+        reader = _Reader({**named, **self._host, **defined}, self._joins, read_part)
+        for encoding in encodings:
+            reader.read(encoding)
+        whole = {name: each for name, each in reader.variables.items() if name not in reader.lost}
+        return whole, sorted(reader.lost)
+
+    def equals(
+        self,
+        variables: Mapping[str, Any],
+        encodings: list[bytes],
+        read_part: Callable[[str], bytes],
+        left_out: Collection[str],
+    ) -> bool:
+        saved, lost = self.read(encodings, read_part)
+        own = variables.keys() - {*left_out, *lost}
+        compared = saved.keys() - set(left_out)
+        if not compared <= own or not own - compared <= self.set_up.keys():
+            return False
+        comparison = _Comparison()
+        return all(comparison.are_same(variables[name], saved[name]) for name in compared)
+
+
+class _Reader:
+    def __init__(
+        self,
+        named: Mapping[str, object],
+        joins: Mapping[str, Callable[[list[Any]], Any]],
+        read_part: Callable[[str], bytes],
+    ) -> None:
+        self.variables: dict[str, object] = {}
+        self.lost: set[str] = set()
+        self._named = named
+        self._joins = joins
+        self._read_part = read_part
+        self._name = ""
+        self._seen: list[Any] = []
+        self._seen_in: dict[str, list[Any]] = {}
+        """The values of each variable by number. A plain one's are listed when they are needed."""
+
+    def read(self, encoding: bytes) -> None:
+        self._seen = []
+        for self._name, tree in unpack(encoding):
+            if type(tree) is list and tree[0] == "plain":
+                self.variables[self._name] = tree[1]
+            else:
+                self.variables[self._name], self._seen_in[self._name] = (
+                    self._build(tree),
+                    self._seen,
+                )
+
+    def _build(self, tree: Any) -> Any:
+        if type(tree) is not list:
+            return tree
+        seen, (kind, *parts) = self._seen, tree
+        if isinstance(kind, int):
+            return (self._values_of(parts[0]) if parts else seen)[kind]
+        if kind == "name":
+            if parts[0] not in self._named:
+                self.lost.add(self._name)
+            return self._named.get(parts[0])
+        # A list or dict is created before its contents, so that they can refer back to it.
+        index = len(seen)
+        value: object = [] if kind == "list" else {} if kind == "dict" else None
+        seen.append(value)
+        parts = [self._build(part) for part in parts]
+        if isinstance(value, list):
+            value.extend(parts)
+        elif isinstance(value, dict):
+            value.update(_mapping(parts))
+        elif kind == "dataframe":
+            seen[index] = unpack(self._read_part(parts[0]))
+        else:
+            # A kind with no join function is restored as its only part. That applies to long text,
+            # and to a numpy scalar in a guest that has not loaded numpy.
+            seen[index] = self._joins.get(kind, itemgetter(0))(parts)
+        return seen[index]
+
+    def _values_of(self, name: str) -> list[Any]:
+        if name in self.lost:
+            self.lost.add(self._name)
+        if name not in self._seen_in:
+            self._seen_in[name] = _objects_in(self.variables[name])
+        return self._seen_in[name]
+
+
+def _objects_in(value: Any) -> list[Any]:
+    """List a plain value's containers and then its long texts, one level after another."""
+    found, containers = [value], [value]
+    while containers:
+        items = [
+            item for each in containers for item in (each.values() if type(each) is dict else each)
+        ]
+        containers = [item for item in items if type(item) in (list, dict)]
+        found += containers
+        found += [item for item in items if type(item) in (str, bytes) and len(item) >= _LONG_TEXT]
+    return found
+
+
+class _Comparison:
+    """Tells whether two values hold the same data, with the same aliases and cycles."""
+
+    def __init__(self) -> None:
+        self._partners: dict[int, object] = {}
+
+    def are_same(self, own: Any, saved: Any) -> bool:
+        if own is saved or type(own) is not type(saved):
+            return own is saved
+        if type(own).__hash__ is None:
+            if id(own) in self._partners or id(saved) in self._partners:
+                return self._partners.get(id(own)) is saved
+            self._partners[id(own)], self._partners[id(saved)] = saved, own
+        if is_dataframe(own):
+            return pack(own) == pack(saved)
+        if isinstance(own, dict):
+            own, saved = ([*each, *each.values()] for each in (own, saved))
+        if isinstance(own, list | tuple | deque):
+            return len(own) == len(saved) and all(map(self.are_same, own, saved))
+        # As text, NaN equals itself and the two zeros differ.
+        return own == saved if isinstance(own, set | frozenset | int) else repr(own) == repr(saved)

@@ -1,0 +1,196 @@
+"""Chooses how each object is saved, and writes the pickles to a snapshot's pieces."""
+
+import gc
+import pickle
+import sys
+from collections.abc import Callable, Iterable
+from itertools import compress
+from operator import ne
+from types import FunctionType, ModuleType
+from typing import Any
+
+from sandbox._guest.python.saving import arrays, classes, functions, sets, standard
+from sandbox._guest.python.saving.names import KnownNames, is_importable, is_of_the_guest
+from sandbox._guest.python.saving.stored import MODULE, Later, Unsavable
+from sandbox._guest.snapshots import NoRoom, Piece, PieceWriter
+from sandbox._wire.bounds import KB
+from sandbox._wire.values import Named
+
+PROTOCOL = 5
+LARGE = 32 * KB
+"""A pickle of this size has pieces of its own. Smaller ones are joined until they reach it."""
+_SET_OPCODES = (pickle.EMPTY_SET + pickle.MEMOIZE, pickle.FROZENSET + pickle.MEMOIZE)
+
+
+class Seeds:
+    """Objects that a new guest has before it loads a pickle, which then only refers to them."""
+
+    def __init__(self, objects: Iterable[object]) -> None:
+        self._pickler = pickle.Pickler(_Output(PieceWriter(0)), PROTOCOL)
+        memo = {id(each): (index, each) for index, each in enumerate(objects)}
+        self._pickler.memo = memo
+        self.ids = memo.keys()
+
+    @property
+    def memo(self) -> Any:
+        return self._pickler.memo
+
+
+class _Output:
+    """The file to which a pickler writes. A long pickle comes in frames of about 64 kB."""
+
+    def __init__(self, writer: PieceWriter) -> None:
+        self.pieces: list[Piece] = []
+        self.size = 0
+        self.may_have_sets = False
+        self._writer = writer
+        self._short = bytearray()
+
+    def write(self, data: Any) -> None:
+        data = data.raw() if type(data) is pickle.PickleBuffer else data
+        self.size += len(data)
+        if len(data) >= LARGE:
+            self.flush()
+            self.pieces += self._writer.write(data)
+            self.may_have_sets = True
+            return
+        self._short += data
+        if len(self._short) >= min(LARGE, self._writer.room):
+            self.flush()
+
+    def flush(self) -> None:
+        if short := bytes(self._short):
+            self._short.clear()
+            self.pieces += self._writer.write(short)
+            self.may_have_sets = self.may_have_sets or any(map(short.__contains__, _SET_OPCODES))
+
+
+class Pickler(pickle.Pickler):
+    """Writes pickles one after another. A later one refers to the objects of those before it."""
+
+    def __init__(
+        self,
+        names: KnownNames,
+        array_bytes: arrays.ArrayBytes,
+        seeds: Seeds,
+        *,
+        only_if_quick: bool = False,
+    ) -> None:
+        self.output = _Output(array_bytes.writer)
+        super().__init__(self.output, PROTOCOL)
+        self.memo = seeds.memo
+        self.by_reference: set[int] = set()
+        """The ids of the objects that are saved by name, so that they need not be copied."""
+        self.has_dataframes = False
+        self._names = names
+        self._array_bytes = array_bytes
+        self._seeds = seeds
+        self._only_if_quick = only_if_quick
+        self._reducers: dict[int, Callable[[Any], Any] | None] = {}
+        self._put_off: list[Later] | None = None
+
+    def add(self, value: object, *, is_deep: bool = False) -> None:
+        """With `is_deep`, instances are filled in afterwards, so a chain is no recursion."""
+        self._put_off = [] if is_deep else None
+        self.dump(value)
+        while batch := self._put_off:
+            self._put_off = []
+            self.dump(batch)
+
+    def finish(self) -> list[Piece]:
+        self.output.flush()
+        if self.output.may_have_sets and (layouts := self._set_layouts()):
+            self.add(layouts)
+            self.output.flush()
+        return self.output.pieces
+
+    def objects(self) -> dict[int, tuple[int, Any]]:
+        """Return all that has been written, by id. This takes longer than the writing did."""
+        objects: dict[int, tuple[int, Any]] = self.memo.copy()
+        return objects
+
+    def reducer_override(self, value: Any) -> Any:
+        try:
+            reduce = self._reducers[id(type(value))]
+        except KeyError:
+            reduce = self._reducers[id(type(value))] = self._reducer_for(type(value))
+        if id(value) in self._names.by_id or reduce is _by_name_if_possible:
+            if (reference := self._reference_to(value)) is not None:
+                self.by_reference.add(id(value))
+                return reference
+            reduce = self._by_value(value) if reduce is _by_name_if_possible else reduce
+        if reduce is None:
+            return NotImplemented
+        reduction = reduce(value)
+        if self._put_off is None or not classes.is_hashed_by_identity(type(value)):
+            return reduction
+        return self._without_its_state(value, reduction)
+
+    def _without_its_state(self, value: object, reduction: Any) -> Any:
+        assert self._put_off is not None
+        if reduction is NotImplemented or reduction[0] is not classes.new_instance:
+            return reduction
+        self._put_off.append(Later(reduction[-1], value, reduction[2]))
+        return reduction[:2]
+
+    def _reference_to(self, value: Any) -> Any:
+        names = self._names
+        if isinstance(value, ModuleType):
+            return names.reduce_module(value)
+        if isinstance(value, Named):
+            return names.reduce_host_function(value)
+        if arrays.is_subclass(type(value), "numpy", "dtype"):
+            return NotImplemented
+        if isinstance(value, type | FunctionType | functions.CachedFunction):
+            module, scope = str(value.__module__), getattr(value, "__globals__", {})
+            if names.is_the_hosts(module) or names.is_the_hosts(scope.get("__name__", "")):
+                return None
+            if module == MODULE or (is_importable(value) and not is_of_the_guest(module)):
+                return NotImplemented
+        return names.reference_to(value)
+
+    def _by_value(self, value: Any) -> Callable[[Any], Any] | None:
+        if isinstance(value, FunctionType):
+            return functions.reduce_function
+        if not isinstance(value, type):
+            return functions.reduce_cached_function
+        if is_of_the_guest(value.__module__) and is_importable(value):
+            raise Unsavable
+        return None if classes.is_native(value) else classes.reduce_class
+
+    def _reducer_for(self, kind: type) -> Callable[[Any], Any] | None:
+        if issubclass(kind, type | FunctionType | ModuleType | Named | functions.CachedFunction):
+            return _by_name_if_possible
+        if kind is Later:
+            return lambda later: later.reduction
+        if reduce := standard.reducer_for(kind):
+            return reduce
+        module = str(kind.__module__)
+        is_saved_by_value = self._names.is_the_hosts(module) or not is_importable(kind)
+        is_ours_to_save = is_saved_by_value or issubclass(kind, BaseException)
+        if is_ours_to_save and (reduce := classes.instance_reducer(kind)):
+            return reduce
+        # The rest runs code that may be slow: a package's, or a snippet's own.
+        if self._only_if_quick and module.partition(".")[0] not in sys.stdlib_module_names:
+            raise NoRoom
+        self.has_dataframes |= arrays.is_subclass(kind, "pandas.core.generic", "NDFrame")
+        return arrays.reducer_for(kind, self._array_bytes)
+
+    def _set_layouts(self) -> list[Later]:
+        """Pickle calls no reducer for a set, and a hook for every object would double its time.
+
+        So the sets are found among the collector's objects. Those that have been written are in
+        the memo, and gain a reference when that is copied.
+        """
+        found = [each for each in gc.get_objects() if type(each) is set or type(each) is frozenset]
+        if not (found := [each for each in found if id(each) not in self._seeds.ids]):
+            return []
+        before = list(map(sys.getrefcount, found))
+        copy = pickle.Pickler(self.output)
+        copy.memo = self.memo
+        written = compress(found, list(map(ne, before, map(sys.getrefcount, found))))
+        return list(filter(None, map(sets.layout_of, written)))
+
+
+def _by_name_if_possible(value: object) -> None:
+    """Stands for the reducer of modules, classes and functions."""

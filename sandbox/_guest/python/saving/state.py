@@ -1,0 +1,71 @@
+"""All that a Python snapshot holds: the variables, the imports, and some of the modules' state."""
+
+import decimal
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from sandbox._guest.python.imports import Importer
+from sandbox._guest.python.randomness import Randomness
+from sandbox._guest.python.saving.definitions import Definitions, name_of
+from sandbox._guest.python.saving.reader import read_variables
+from sandbox._guest.python.saving.writer import VariableWriter
+from sandbox._guest.snapshots import Contents, PieceReader, PieceWriter
+from sandbox._wire.messages import GuestConfig
+
+_DECIMAL_CONTEXT = ("decimal", "getcontext()")
+
+
+class State:
+    def __init__(
+        self,
+        definitions: Definitions,
+        importer: Importer,
+        randomness: Randomness,
+        config: GuestConfig,
+    ) -> None:
+        self._definitions = definitions
+        self._importer = importer
+        self._randomness = randomness
+        self._config = config
+        self._writer = VariableWriter(definitions)
+        self._folder = ""
+
+    def after_fork(self) -> None:
+        self._folder = str(Path.cwd()) if self._config.folder else ""
+
+    def save(self, pieces: PieceWriter, *, in_reply: bool) -> Contents:
+        imported = list(self._importer.imported)
+        extras = {_DECIMAL_CONTEXT: decimal.getcontext()} if "decimal" in imported else {}
+        contents = self._writer.save(pieces, extras, in_reply=in_reply)
+        generators, lost = self._randomness.save(may_have_drawn=bool(imported))
+        folder = "."
+        if self._folder and imported:
+            with suppress(OSError):  # it has been removed
+                folder = os.path.relpath(Path.cwd(), self._folder)
+        index = [contents.index, imported, generators, folder]
+        has_dataframes = contents.has_dataframes and self._config.dataframes
+        return Contents(index, contents.kept, contents.lost + lost, has_dataframes)
+
+    def restore(self, index: list[Any], pieces: PieceReader, *, data_only: bool) -> list[str]:
+        saved, imported, generators, folder = index
+        for name in () if data_only else imported:
+            with suppress(BaseException):  # a variable that needs the module is then lost
+                self._importer.restore(name)
+        variables, lost = read_variables(self._definitions, saved, pieces, data_only=data_only)
+        for key, value in variables.items():
+            if key == _DECIMAL_CONTEXT:
+                decimal.setcontext(value)
+            elif key[0] in self._definitions.scopes:
+                self._definitions.scopes[key[0]][key[1]] = value
+            else:
+                lost.append(name_of(key))
+        self._randomness.restore(generators)
+        if folder != "." and self._folder and not data_only:
+            try:
+                Path(self._folder, folder).mkdir(parents=True, exist_ok=True)
+                os.chdir(Path(self._folder, folder))
+            except OSError:
+                lost.append("os.getcwd()")
+        return lost
