@@ -150,8 +150,10 @@ class LuaInterpreter:
         finally:
             self._lua["stop_nowhere"]()
 
-    def restore_format_2(self, encodings: list[bytes], read_part: Callable[[str], bytes]) -> None:
-        self._lua["format_2"][b"restore"](b"".join(encodings))
+    def restore_format_2(
+        self, encodings: list[bytes], read_part: Callable[[str], bytes]
+    ) -> list[str]:
+        return sorted(unpack(self._lua["format_2"][b"restore"](b"".join(encodings))))
 
     def equals_format_2(
         self, encodings: list[bytes], read_part: Callable[[str], bytes], left_out: Collection[str]

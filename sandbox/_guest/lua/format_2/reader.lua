@@ -23,13 +23,13 @@ local globals, host, values, keys, scope, originals, are_same = ...
 
 local gmatch, match, sub, unpack = string.gmatch, string.match, string.sub, string.unpack
 local next, pcall, rawequal, rawset, setmetatable = next, pcall, rawequal, rawset, setmetatable
-local null, maps, names, kinds = values.null, values.maps, values.names, values.kinds
+local null, maps, kinds = values.null, values.maps, values.kinds
 
 local FORMATS = {
   i = "<j", f = "<n", s = "<s4", n = "<s4", k = "<s4", r = "<j", R = "<s4",
   ["="] = "<I3", ["#"] = "<I3",
 }
-local NEXT_INDEX = {}
+local NEXT_INDEX, MISSING = {}, {}
 
 local function find(registry, matches)
   for key, entry in next, registry do
@@ -43,10 +43,10 @@ local function of_the_setup(alias)
   return value and keys.is_object(value) and value
 end
 
--- Sets the variables of some encodings, which have been joined.
+-- Sets the variables of some joined encodings. Returns whether any of them holds MISSING.
 local function restore(data, variables)
   local at, tables, shapes, tables_of = 1, {}, {}, {}
-  local read
+  local read, has_missing
 
   local function read_letter()
     at = at + 1
@@ -101,7 +101,9 @@ local function restore(data, variables)
       at = at + 8
       return tables_of[payload][(unpack("<j", data, at - 8))]
     elseif letter == "n" then -- a stored snapshot may name a function that no longer exists
-      return of_the_setup(payload) or find(names, function(name) return name == payload end) or null
+      local found = of_the_setup(payload) or originals.child(originals.ROOT, "host " .. payload)
+      has_missing = has_missing or not found
+      return found or MISSING
     elseif letter == "d" then
       read_shape()
       return read()
@@ -116,11 +118,37 @@ local function restore(data, variables)
   end
 
   for name in read do rawset(variables, name, (read())) end
+  return has_missing
 end
 
 local format_2 = {}
 
-function format_2.restore(data) restore(data, globals) end
+local function holds_missing(value)
+  local pending, seen = { { value } }, {}
+  local function add(item)
+    if type(item) == "table" and not seen[item] and not originals.parent_of[item] then
+      seen[item], pending[#pending + 1] = true, item
+    end
+  end
+  for _, t in ipairs(pending) do
+    for key, item in next, t do
+      add(key)
+      add(item)
+    end
+  end
+  return seen[MISSING]
+end
+
+-- Returns the packed names of the variables that hold something which this guest lacks.
+function format_2.restore(data)
+  local saved, lost = {}, {}
+  local has_missing = restore(data, saved)
+  for name, value in next, saved do
+    if has_missing and holds_missing(value) then lost[#lost + 1] = name
+    else rawset(globals, name, value) end
+  end
+  return values.encode(lost)
+end
 
 local function equals(data, left_out)
   local live, saved = {}, {}
