@@ -17,6 +17,7 @@ Base.__index = Base
 function Base.new() return setmetatable({}, Base) end
 ticket = coroutine.wrap(function() for i = 1, 9 do coroutine.yield(i) end end)
 early = require "early"
+private = setmetatable({}, {__mode = "k"})
 """
 MODULES = {
     "early": "return {value = 1}",
@@ -376,9 +377,15 @@ async def test_one_change_in_a_large_table_of_the_setups_is_all_that_is_saved():
     assert (await run_on(state, "T[777].id, T[778].id, #T", setup=setup)).value == [0, 778, 20000]
 
 
+async def test_a_dump_holds_nothing_that_only_a_weak_table_of_the_setups_has():
+    state = await dump_after("key = {} private[key] = 'SECRET'", "key = nil", **HOST_CODE)
+    assert b"SECRET" not in state
+
+
 async def test_a_dump_holds_nothing_that_was_deleted():
     made = """token = 'SECRET' function f() return 1 end seen[1] = 'SECRET'
-        cache = setmetatable({}, {__mode = 'v'}) cache[1] = {'SECRET'} held = cache[1]"""
+        cache = setmetatable({}, {__mode = 'v'}) cache[1] = {'SECRET'} held = cache[1]
+        private[held] = 'SECRET'"""
     state = await dump_after(made, "token, seen, held = nil", "x = 1", **HOST_CODE)
     assert b"SECRET" not in state
     assert b"SECRET" in await dump_after(made, "x = 1", **HOST_CODE)

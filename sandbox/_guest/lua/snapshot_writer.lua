@@ -134,6 +134,14 @@ return function(changed, emit, is_quick)
     return defined[object]
   end
 
+  -- What a weak table alone holds has been deleted, so it is collected before the table is read.
+  local function collect_once()
+    if has_collected or host.has_finalizers then return end
+    if is_quick then error(NO_ROOM) end
+    has_collected = true
+    collectgarbage()
+  end
+
   local function enqueue(object, contents)
     queued = queued + 1
     places[object], queue[queued] = base + queued, contents
@@ -173,6 +181,8 @@ return function(changed, emit, is_quick)
       defined[value] = defined[value] or define("l", 0, value)
       return "r", -defined[value]
     elseif changed[value] then
+      local metatable = kind == "table" and metatable_of(value)
+      if metatable and rawget(metatable, "__mode") then collect_once() end
       enqueue(value, originals.patch_for(value, changed) or error(CANNOT_SAVE))
       return "p", -define_original(value)
     elseif parent_of[value] then return "r", -(defined[value] or define_original(value))
@@ -303,14 +313,6 @@ return function(changed, emit, is_quick)
     local id = kind .. text
     shapes[id] = shapes[id] or { code = define("k", kind, text), keys = keys, size = #keys }
     return shapes[id]
-  end
-
-  -- What a weak table alone holds has been deleted, so it is collected before the table is read.
-  local function collect_once()
-    if has_collected or host.has_finalizers then return end
-    if is_quick then error(NO_ROOM) end
-    has_collected = true
-    collectgarbage()
   end
 
   local function put_objects()
