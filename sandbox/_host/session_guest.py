@@ -89,10 +89,10 @@ class SessionGuest:
         try:
             if state.log:
                 self.log.adopt(state.log)
+            if run := self.log.unfinished:
+                self.saved.inputs.mark_sent(run.held_inputs.keys() - self.log.replaced("input"))
         except Unreplayable:
             self.log = SessionLog(self.config)
-        if self.log.unfinished:
-            self.saved.inputs.mark_sent(self.log.unfinished.held_inputs)
         self.is_replaced = bool(self.saved.snapshot or self.saved.unsaved)
         """Whether a guest that had run a snippet is gone, until a result has reported that."""
         self.saved.lose_guest()

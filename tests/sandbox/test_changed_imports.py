@@ -31,4 +31,4 @@ async def test_a_log_cannot_allow_an_import_that_the_sandbox_does_not():
         state = await first.dump()
     async with Sandbox("python", allow_imports=["ssl"], state=state) as second:
         result = await second.run("has_socket")
-        assert (result.value, result.lost) == (True, ["f", "socket"])
+        assert (result.value, result.lost) == (True, ["socket"])

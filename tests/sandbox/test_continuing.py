@@ -3,21 +3,31 @@
 import anyio
 import pytest
 
-from sandbox import Limits
-from sandbox.embedding import CallFailed, Interface, MemoryAccount, SuspendCall, Suspended
-from tests.processes import both_backends, guests, no_guests
-from tests.recording import Recorder, state_of
+from sandbox import Limits, SandboxError
+from sandbox.embedding import (
+    CallFailed,
+    Interface,
+    MemoryAccount,
+    SuspendCall,
+    Suspended,
+    pack_inputs,
+)
+from tests.processes import alive, both_backends, guests, no_guests, until
+from tests.recording import UNREPLAYABLE, Recorder, state_of
+from tests.sandbox.losses import unsavable
 
 PNG = b"\x89PNG\r\n\x1a\n"
 
 
-@pytest.fixture(params=["live", "parked", "copied"])
+@pytest.fixture(params=["live", "parked", "evicted", "copied"])
 def later(request, sessions):
     """Gives the session that goes on: with the same guest, with a new one, or as a new session."""
 
     async def later(session, **options):
-        if request.param == "parked":
+        if request.param in ("parked", "evicted"):
             await session.park()
+        if request.param == "evicted":
+            await session.evict()
         return sessions.copy(session, **options) if request.param == "copied" else session
 
     return later
@@ -159,12 +169,16 @@ async def test_output_goes_on_after_a_flood_before_the_suspension(sessions, late
     assert (await (await later(session)).continue_run(Recorder())).output == "after\n"
 
 
-async def test_parking_ends_a_suspended_guest(sessions):
+async def test_parking_keeps_a_suspended_guest_and_an_eviction_ends_it(sessions):
+    await no_guests()
     session = sessions.new()
     await suspend(session.run("ask(1)", Recorder()))
-    assert guests()
+    [guest] = guests()
     await session.park()
-    await no_guests()
+    await until(lambda: guest.status() == "stopped")
+    assert not session.is_whole
+    await session.evict()
+    assert not alive(guest) and session.unfinished_code == "ask(1)"
 
 
 @pytest.mark.parametrize("is_concurrent", [False, True])
@@ -269,15 +283,166 @@ async def test_a_run_goes_on_without_a_function_that_it_does_not_use(sessions, l
     assert (await (await later(session)).continue_run(Recorder())).value == 1
 
 
-async def test_a_difference_is_noticed_before_any_call(sessions, pick):
-    session, handler = sessions.new(setup="rate = 1"), Recorder()
-    await session.run("x = 1", handler)
-    await suspend(session.run("x = 2\nask(rate)", Recorder()))
-    other = sessions.copy(session, setup="rate = 1.0")
+@pytest.mark.parametrize(
+    ("observed", "problem"),
+    [
+        ("echo(read())", "went differently at call 1"),
+        ("print(read())", "printed something else"),
+        ("print(('x'):rep(6e5) .. read())", "printed something else"),
+        ("show(png .. read())", "went differently at call 1"),
+    ],
+)
+async def test_a_difference_is_noticed_before_any_call(sessions, pick, observed, problem):
+    session, handler = sessions.new(files={"a": b"1"}), Recorder()
+    read = pick(
+        "function read() return io.open('a'):read('a') end", "read = lambda: open('a').read()"
+    )
+    await session.run(f"x = 1\n{read}", handler, {"png": PNG + b"\xff"})
+    in_python = observed.replace("('x'):rep(6e5)", "'x' * 600_000").replace("..", "+")
+    observed = pick(observed, in_python.replace("png + read()", "png + read().encode()"))
+    await suspend(session.run(f"x = 2\n{observed}\nask(1)", Recorder()))
+    other = sessions.copy(session, files={"a": b"2"})
     error = (await other.continue_run(handler)).error
     assert (error.kind, handler.calls) == ("crashed", [])
-    assert "went differently at call 1" in error.message and "ask (call 1)" in error.message
+    assert problem in error.message and "not ended: ask (call" in error.message
     assert (await other.run("x", handler)).value == 1
+
+
+@pytest.mark.parametrize("changed", [{"setup": "rate = 2"}, {"modules": {"extra": ""}}])
+async def test_a_snippet_does_not_resume_under_other_helper_code(sessions, changed):
+    session, handler = sessions.new(setup="rate = 1"), Recorder()
+    await suspend(session.run("x = rate\nask(1)\necho(x)", Recorder()))
+    error = (
+        await sessions.copy(session, **{"setup": "rate = 1"} | changed).continue_run(handler)
+    ).error
+    assert "setup or its modules have changed" in error.message and handler.calls == []
+
+
+@pytest.mark.parametrize("is_before_the_call", [True, False])
+async def test_a_snippet_cannot_catch_the_loss_of_a_variable(
+    sessions, language, pick, is_before_the_call
+):
+    session, handler = sessions.new(), Recorder()
+    await session.run(unsavable(language), handler)
+    use = pick(
+        "ok = pcall(function() assert(f) end)",
+        "try: ok = bool(f)\nexcept BaseException: ok = False",
+    )
+    steps = [use, "ask(1)"] if is_before_the_call else ["ask(1)", use]
+    await suspend(session.run("\n".join([*steps, "echo(ok)"]), Recorder()))
+    result = await sessions.copy(session).continue_run(handler)
+    assert "it needs f, which was lost" in result.error.message and result.lost == ["f"]
+    assert [call.name for call in handler.calls] == ([] if is_before_the_call else ["ask"])
+
+
+async def test_a_snippet_resumes_beside_a_lost_variable_that_it_only_sets(sessions, language):
+    session = sessions.new()
+    await session.run(f"{unsavable(language)}\n{unsavable(language, 'g')}", Recorder())
+    await suspend(session.run("f = 1\nf = f + ask(1)\nf", Recorder()))
+    assert (await sessions.copy(session).continue_run(Recorder())).value == 2
+
+
+async def test_files_and_inputs_that_come_during_a_suspension_are_for_the_next_run(
+    sessions, later, pick
+):
+    session = sessions.new(files={"a": b"old"})
+    session.add_inputs(pack_inputs({"n": 1}))
+    read = pick("{n, io.open('a'):read('a')}", "[n, open('a').read()]")
+    await suspend(session.run(f"seen = {read}\nask(1)\nseen", Recorder()))
+    session.add_files({"a": b"new"})
+    session.add_inputs(pack_inputs({"n": 2}))
+    session = await later(session)
+    assert (await session.continue_run(Recorder())).value == [1, "old"]
+    assert (await session.run(read, Recorder())).value == [2, "new"]
+
+
+@pytest.mark.parametrize("before", ["UNREPLAYABLE", "big()\nbig()\nbig()"])
+async def test_open_calls_are_made_although_their_snippet_cannot_resume(
+    sessions, language, pick, before
+):
+    def only(wanted):
+        def ask(value):
+            if value != wanted:
+                raise SuspendCall
+            made.append(value)
+            return value * 10
+
+        return Recorder(ask=ask, big=lambda: "x" * 12_000_000)
+
+    session, made = sessions.new(), []
+    both = pick("parallel_map(ask, {1, 2})", "parallel_map(ask, [1, 2])")
+    before = before.replace("UNREPLAYABLE", UNREPLAYABLE[language])
+    await suspend(session.run(f"{before}\n{both}\necho(0)", only(0)))
+    session = sessions.copy(session)
+    assert len((await suspend(session.continue_run(only(2), make_open_calls=True))).calls) == 1
+    session, last = sessions.copy(session), only(1)
+    error = (await session.continue_run(last, make_open_calls=True)).error
+    assert (error.kind, made, len(last.calls)) == ("crashed", [2, 1], 1)
+    assert "carried out without it: ask" in error.message and session.unfinished_code is None
+    calls = (await session.run("last_calls()", Recorder())).value
+    assert [(call["args"], call["answer"]) for call in calls] == [([1], 10), ([2], 20)]
+
+
+@pytest.mark.parametrize("language", ["python"])
+async def test_an_open_call_whose_arguments_outgrow_the_log_is_made(sessions):
+    pytest.importorskip("pyarrow")
+    session = sessions.new(dataframes=True)
+    await suspend(session.run("import numpy\nask(numpy.ones(5_000_000))", Recorder()))
+    handler = Recorder(ask=lambda array: int(array.sum()))
+    other = sessions.copy(session, dataframes=True)
+    await other.continue_run(handler, make_open_calls=True)
+    assert (await other.run("last_calls()[0]['answer']", handler)).value == 5_000_000
+
+
+async def test_open_calls_that_are_made_without_their_snippet_have_its_timeout(sessions, language):
+    session, handler = sessions.new(), Recorder(ask=lambda _: anyio.sleep_forever())
+    await suspend(session.run(f"{UNREPLAYABLE[language]}\nask(1)", Recorder()))
+    result = await sessions.copy(session).continue_run(handler, timeout=0.05, make_open_calls=True)
+    assert (result.error.kind, handler.kills) == ("timeout", 1)
+    assert "begun and not ended: ask (call 1)" in result.error.message
+
+
+async def test_a_cancelled_replay_leaves_the_run_unfinished(sessions, pick):
+    session = sessions.new(files={"stuck": b""})
+    wait = pick(
+        "while io.open('stuck'):read('a') ~= '' do collectgarbage() end",
+        "while open('stuck').read(): pass",
+    )
+    await suspend(session.run(f"{wait}\nx = ask(1)\nx", Recorder()))
+    copy = sessions.copy(session, files={"stuck": b"yes"})
+    await session.close()
+    await no_guests()
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(copy.continue_run, Recorder())
+        await until(lambda: any(sum(guest.cpu_times()[:2]) > 0.05 for guest in guests()))
+        tasks.cancel_scope.cancel()
+    await no_guests()
+    assert copy.unfinished_code
+
+    async def resume():
+        with pytest.raises(SandboxError, match="closed"):
+            await copy.continue_run(Recorder())
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(resume)
+        await until(lambda: any(sum(guest.cpu_times()[:2]) > 0.05 for guest in guests()))
+        [guest] = guests()
+        await copy.close()
+    assert not alive(guest)
+
+
+@pytest.mark.parametrize("language", ["python"])
+async def test_a_long_run_with_imports_and_answers_of_all_sizes_is_replayed(sessions):
+    session = sessions.new()
+    code = """
+sizes = []
+for n in range(300):
+    sizes.append(len(echo('x' * (300_000 if n % 100 == 7 else n * 10))))
+    if n == 150: import doctest
+ask(0) + sum(sizes)
+"""
+    await suspend(session.run(code, Recorder()))
+    assert (await sessions.copy(session).continue_run(Recorder())).value == 1_345_290
 
 
 async def test_code_can_be_checked_while_a_run_is_suspended(sessions):

@@ -189,9 +189,8 @@ async def test_a_change_in_place_outlives_a_kill(box, change):
 
 async def test_a_kill_keeps_aliases_and_undoes_the_failed_snippets_changes(box):
     await value_of(box, "a = np.arange(3); both = [a, a.copy()]; odd = [a + 1, pd.Series([len])]")
-    await box.run(UNREPLAYABLE["python"])
-    result = await box.run(f"a[0] = 9; {CRASH}")
-    assert result.lost == ["np", "odd", "pd"]
+    assert (await box.run(f"a[0] = 9; {CRASH}")).lost == []
+    assert await value_of(box, "odd[1][0] is len") is True
     assert await value_of(box, "both[0] is a, both[1] is a, a.tolist()") == [True, False, [0, 1, 2]]
 
 
@@ -204,11 +203,13 @@ async def run_in(session, code, memory=None):
 async def test_an_unchanged_one_is_not_sent_again_also_after_it_was_restored():
     first = Session("python", dataframes=True)
     await run_in(first, "import numpy; big = numpy.arange(5_000_000)")
-    [(key, packed)] = first.variables.parts.items()
+    parts = first.variables.parts
+    assert sum(map(len, parts.values())) >= 40_000_000
     await run_in(first, "n = len(big)")
     second = Session("python", dataframes=True, variables=first.variables)
     assert (await run_in(second, "m = big[-1] + n; m")).value == 9_999_999
-    assert second.variables.parts[key] is packed and len(second.variables.snapshot) < 200
+    assert all(part is parts.get(key) for key, part in second.variables.parts.items())
+    assert len(second.variables.snapshot) < 4096
     with pytest.raises(SandboxError, match="need dataframes=True"):
         Session("python", variables=first.variables)
     await run_in(second, "del big")
@@ -222,9 +223,7 @@ async def test_one_that_the_host_has_no_room_for_is_the_only_variable_lost():
     code = "import numpy; small, big, n = numpy.ones(100_000), numpy.ones(1_000_000), 1; del numpy"
     await run_in(session, code, MemoryAccount(memory))
     assert 800_000 < memory.used < MB
-    assert (await run_in(session, CRASH, MemoryAccount(memory))).lost == []
     assert (await run_in(session, "len(big)", MemoryAccount(memory))).value == 1_000_000
-    await run_in(session, UNREPLAYABLE["python"], MemoryAccount(memory))
     assert (await run_in(session, CRASH, MemoryAccount(memory))).lost == ["big"]
     assert (await run_in(session, "len(small) + n", MemoryAccount(memory))).value == 100_001
     await session.close()

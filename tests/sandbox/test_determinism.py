@@ -50,7 +50,7 @@ class Guest:
         self._socket.settimeout(30)
         self._file = self._socket.makefile("rb")
         connection.pid = decode(self._frame()).pid
-        self.send(m.Open(INTERFACE, b""))
+        self.send(m.Open(INTERFACE))
 
     def close(self):
         self._file.close()
@@ -71,7 +71,7 @@ class Guest:
         return await self._serve(answer)
 
     async def set_up(self, code, tape=b""):
-        self.send(m.Open(INTERFACE, b"", setup=code.encode(), tape=tape))
+        self.send(m.Open(INTERFACE, setup=code.encode(), tape=tape))
         return await self._serve(None)
 
     async def _serve(self, answer):
@@ -98,10 +98,6 @@ class Guest:
                 case m.Done() | m.SetupDone():
                     return Ran(calls, readings, message)
         return Ran(calls, readings, None)
-
-    async def save(self, code):
-        saved = (await self.run(code)).done.saved
-        return saved or self.ask(m.Save(bounds.DATAFRAMES_SIZE))
 
 
 @pytest.fixture(scope="module")
@@ -200,13 +196,10 @@ frame = pd.DataFrame({"a": range(100)}).sample(5)
 np.random.seed(1)"""
     live, replay = guests("python", imports=("numpy", "pandas", "pyarrow"), dataframes=True)
     await replayed((live, replay), code)
-    saved = live.ask(m.Save(bounds.DATAFRAMES_SIZE))
-    assert replay.ask(m.Compare(saved.snapshot)).same
-    assert (await replay.save("")).parts == dict.fromkeys(saved.parts)
+    drawn = "frame.a.tolist()"
+    assert (await replay.run(drawn)).value == (await live.run(drawn)).value
     seeded = await replay.run("np.random.rand()", reseed=True)
     assert seeded.value == pytest.approx(0.417022)
-    await replay.run("frame.iloc[0, 0] = -1")
-    assert not replay.ask(m.Compare(saved.snapshot)).same
 
 
 async def test_the_replaced_functions_behave_as_native_ones(python):
@@ -410,57 +403,6 @@ note()
 time.monotonic() - start[0], time.time() - start[1]"""
     monotonic, wall = (await guest.run(code, answer=pause)).value
     assert 0 <= monotonic < 0.4 < wall
-
-
-@pytest.mark.parametrize(
-    ("kind", "first", "second", "same"),
-    [
-        ("python", "a = [1]; b = {'x': a}", "b = {'x': [1]}; a = b['x']", True),
-        ("python", "a = [1]; b = [a]", "a = [1]; b = [[1]]", False),
-        ("python", "a = []; a.append((a, 1)); b = 1", "b = 1; a = []; a.append((a, 1))", True),
-        ("python", "a = {0, 8}; b = float('nan')", "b = float('nan'); a = {8}; a.add(0)", True),
-        ("python", "a = [note, (1, 2)]; b = a[1]", "b = tuple([1, 2]); a = [note, (1, 2)]", True),
-        ("python", "a = {1: 1, 2: 2}", "a = {2: 2, 1: 1}", False),
-        ("python", "a = 1", "a = 1.0", False),
-        ("python", "a = 1", "a = 1; b = 2", False),
-        ("python", "a = 1; b = 2", "a = 1", False),
-        ("python", "a = 1", "a = 1; f = lambda: 1", True),
-        (
-            "lua",
-            "a = {x = 1, y = 2, z = 0/0} b = {a}",
-            "b = {{z = 0/0, y = 2, x = 1}} a = b[1]",
-            True,
-        ),
-        ("lua", "a = {1} b = {a}", "a = {1} b = {{1}}", False),
-        ("lua", "a = {1} b = {{1}}", "a = {1} b = {a}", False),
-        (
-            "lua",
-            "a = {f = note, p = 1, q = 2} a.a = a",
-            "a = {q = 2, p = 1, f = note} a.a = a",
-            True,
-        ),
-        ("lua", *["k = {} a = {[k] = 0} for i = 1, 20 do a[{i}] = i end"] * 2, True),
-        ("lua", "a = {[{1}] = 1}", "a = {[{2}] = 1}", False),
-        ("lua", "a = json.decode('{\"x\": null}')", "a = json.decode('{}')", False),
-        ("lua", "a = 1", "a = 1.0", False),
-        ("lua", "a = 1", "a = 1 b = 2", False),
-        ("lua", "a = 1 b = 2", "a = 1", False),
-        ("lua", "a = 1", "a = 1 function f() end", True),
-    ],
-)
-async def test_variables_are_compared_with_a_snapshot(guests, kind, first, second, same):
-    one, other = guests(kind)
-    snapshot = (await one.save(first)).snapshot
-    await other.run(second)
-    assert other.ask(m.Compare(snapshot)).same is same
-
-
-async def test_a_compared_snapshot_counts_as_the_hosts(guests, language):
-    one, other = guests(language)
-    snapshot = (await one.save("a = 1")).snapshot
-    await other.run("a = 1\nb = 2")
-    assert other.ask(m.Compare(snapshot, lost=["b"])).same
-    assert (await other.save("")).snapshot is not None
 
 
 CLOSURE = {

@@ -118,7 +118,7 @@ async def test_a_log_cannot_touch_files_outside_the_folder(sessions, language, t
 async def test_a_log_that_cannot_be_read_leaves_the_snapshot(sessions, language, pick):
     variables = Variables(language, b"", ["f"])
     for log in (
-        log_of([1, 2, language]),
+        log_of([1, 99, language]),
         log_of([1, 1, pick("python", "lua")]),
         Log("", [b"?"], 1),
     ):

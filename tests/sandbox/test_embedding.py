@@ -6,6 +6,7 @@ import pytest
 
 from sandbox import Limits
 from sandbox.embedding import EndSnippet, Interface, Session
+from tests.sandbox.losses import unsavable
 
 
 class Handler:
@@ -38,22 +39,30 @@ async def test_a_new_session_starts_from_the_variables_of_another(session, langu
     await second.close()
 
 
-async def test_a_new_session_reports_what_the_variables_left_out(session, language, pick):
-    await session.run(pick("function f() end", "def f(): pass"), Handler())
+async def test_a_new_session_reports_what_the_variables_left_out(session, language):
+    await session.run(unsavable(language), Handler())
     second = Session(language, variables=session.variables)
     await second.start()
     assert (await second.run("1", Handler())).lost == ["f"]
     await second.close()
 
 
-async def test_a_failed_restore_reports_what_the_variables_left_out(session, language, pick):
-    code = pick("function f() end; x = ('x'):rep(9e6)", "f = lambda: 1; x = 'x' * 9_000_000")
-    await session.run(code, Handler())
+async def test_a_failed_restore_reports_what_the_variables_left_out(session, language):
+    await session.run(unsavable(language), Handler())
+    variables = session.variables
+    damaged = Session(language, variables=variables._replace(snapshot=variables.snapshot[:-9]))
+    result = await damaged.run("1", Handler())
+    await damaged.close()
+    assert "could not be restored" in result.error.message and result.lost == ["f"]
+
+
+async def test_a_variable_that_a_smaller_guest_has_no_memory_for_is_named(session, language, pick):
+    await session.run(pick("x = ('x'):rep(4e7)", "x = 'x' * 40_000_000"), Handler())
     await session.wait_for_snapshot()
-    small = Session(language, limits=Limits(memory=2**20), variables=session.variables)
+    small = Session(language, limits=Limits(memory=16 * 2**20), variables=session.variables)
     result = await small.run("1", Handler())
     await small.close()
-    assert "could not be restored" in result.error.message and result.lost == ["f"]
+    assert (result.value, result.lost) == (1, ["x"])
 
 
 async def test_a_withdrawn_name_brings_back_the_built_in_that_it_hid(session, pick):
@@ -65,7 +74,7 @@ async def test_a_withdrawn_name_brings_back_the_built_in_that_it_hid(session, pi
     hiding.interface = Interface({function: None, "other": None}, {namespace: None})
     assert (await session.run(f"{function}('a')", hiding)).value == "the host's"
     result = await session.run(pick("type('a'), math.abs(-1)", "len('a'), str(1)"), Handler())
-    assert (result.value, session.variables) == (pick(["string", 1], [1, "1"]), None)
+    assert (result.value, session.variables.unsaved) == (pick(["string", 1], [1, "1"]), [])
     assert "'other' is not defined" in (await session.run("other()", Handler())).error.message
 
 
@@ -77,7 +86,10 @@ async def test_a_new_object_is_not_saved_as_the_function_whose_address_it_took(s
         await session.run("1", many)
     await session.run("class A: pass\nfor n in range(500): globals()[f'a{n}'] = A()", many)
     await session.wait_for_snapshot()
-    assert len(session.variables.unsaved) == 501
+    copy = Session("python", variables=session.variables)
+    result = await copy.run("{type(globals()[f'a{n}']) for n in range(500)} == {A}", many)
+    await copy.close()
+    assert (result.value, result.lost) == (True, [])
 
 
 async def test_a_timeout_of_zero_is_not_taken_for_no_timeout(session):

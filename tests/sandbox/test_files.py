@@ -85,11 +85,12 @@ async def test_a_run_that_is_killed_gives_its_files_and_they_stay(session, langu
     assert (await run(session, read("a"))).value == "1"
 
 
-async def test_files_outlive_parking_and_go_at_a_reset(session, read, write, pick):
+async def test_files_outlive_an_eviction_and_go_at_a_reset(session, read, write, pick):
     await no_guests()
     await run(session, write("a", "1") + pick("f:close(); f = nil", "del f"))
     folder = folder_of_the_guest()
     await session.park()
+    await session.evict()
     await no_guests()
     assert (await run(session, read("a"))).value == "1"
     session.reset()

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import time
 
 import anyio
 import psutil
@@ -16,7 +17,7 @@ from tests.processes import (
     until,
     wait_until,
 )
-from tests.recording import UNREPLAYABLE
+from tests.sandbox.losses import unsavable
 
 SHORT = Limits(timeout=0.3)
 
@@ -57,9 +58,7 @@ repr(data)
 """
     async with Sandbox("python", limits=SHORT) as box:
         before = (await box.run(setup)).value
-        await box.run(UNREPLAYABLE["python"])
-        lost = (await box.run(SPIN["python"])).lost
-        assert lost == ["Point", "c", "decimal", "dt", "fractions", "mixed", "uuid", "zoneinfo"]
+        assert (await box.run(SPIN["python"])).lost == []
         assert (await box.run("repr(data)")).value == before
         same = await box.run("aliases['a'] is aliases['b'][1] is shared, loop[0] is loop")
         assert same.value == [True, True]
@@ -79,8 +78,7 @@ async def test_lua_data_is_restored_exactly():
     """
     async with Sandbox("lua", functions={"echo": lambda x: x}, limits=SHORT) as box:
         await box.run(setup, inputs={"from_host": {}})
-        await box.run(UNREPLAYABLE["lua"], timeout=20)
-        assert (await box.run(SPIN["lua"])).lost == ["mixed", "object", "string.trim"]
+        assert (await box.run(SPIN["lua"])).lost == []
         expected = [True, 2.0, False, True, b"\xff\0", -(2**63), False, [1, None], {}, 5]
         assert repr((await box.run(check)).value) == repr(expected)
 
@@ -92,37 +90,52 @@ async def test_a_deleted_variable_stays_deleted_after_another_kill(box, pick):
     assert (await box.run(pick("x == nil", "'x' not in dir()"))).value is True
 
 
-async def test_a_loss_is_still_reported_if_the_next_run_is_cancelled_too(language, pick):
+async def test_a_loss_is_still_reported_if_the_next_run_is_cancelled_too(language):
     async def cancel():
         scope.cancel()
 
     async with Sandbox(language, functions={"cancel": cancel}) as box:
-        await box.run(pick("function f() end", "def f(): pass"))
-        await box.run(UNREPLAYABLE[language])
+        await box.run(unsavable(language))
         for _ in range(2):
             with anyio.CancelScope() as scope:
                 await box.run("cancel()\n" + SPIN[language])
         assert [(await box.run("1")).lost for _ in range(2)] == [["f"], []]
 
 
-async def test_a_variable_past_10_mb_stays_live_and_only_a_replay_brings_it_back(language, pick):
-    async with Sandbox(language, limits=Limits(timeout=0.5)) as box:
-        await box.run(
-            pick(
-                "huge = ('x'):rep(11e6); big = ('y'):rep(5e6)",
-                "huge='x'*11_000_000; big='y'*5_000_000",
-            )
-        )
-        assert (await box.run(pick("#huge", "len(huge)"))).value == 11_000_000
-        assert (await box.run(SPIN[language])).lost == []
-        assert (await box.run(pick("#huge", "len(huge)"))).value == 11_000_000
-        await box.run(UNREPLAYABLE[language], timeout=20)
-        assert (await box.run(SPIN[language])).lost == ["huge"]
-        assert (await box.run(pick("#big", "len(big)"))).value == 5_000_000
+async def test_a_variable_of_60_mb_outlives_a_kill(language, pick):
+    async with Sandbox(language) as box:
+        await box.run(pick("huge = ('x'):rep(6e7)", "huge = 'x' * 60_000_000"))
+        assert (await box.run(SPIN[language], timeout=0.05)).lost == []
+        assert (await box.run(pick("#huge", "len(huge)"))).value == 60_000_000
+
+
+async def test_variables_past_256_mb_stay_live_and_are_named_at_a_kill():
+    async with Sandbox("python", limits=Limits(memory=2**30)) as box:
+        await box.run("a = bytes(200 * 2**20); b = bytes(60 * 2**20); c = 1")
+        assert (await box.run("len(b)")).value == 60 * 2**20
+        assert (await box.run(SPIN["python"], timeout=0.05)).lost == ["b"]
+        assert (await box.run("len(a) + c")).value == 200 * 2**20 + 1
+
+
+async def test_a_guest_is_killed_at_its_deadline_while_the_event_loop_is_blocked(language):
+    await no_guests()
+
+    async def block_until_the_guest_is_gone():
+        await until(lambda: process.cpu_times().user > 0.02)
+        deadline = time.monotonic() + 20
+        while alive(process):  # this never lets the loop run
+            assert time.monotonic() < deadline
+
+    async with Sandbox(language) as box, anyio.create_task_group() as tasks:
+        await box.run("n = 1")
+        [process] = guests()
+        tasks.start_soon(block_until_the_guest_is_gone)
+        assert (await box.run(SPIN[language], timeout=1)).error.kind == "timeout"
+        assert (await box.run("n")).value == 1
 
 
 @both_backends
-async def test_cancelling_a_run_kills_it_and_the_next_run_names_what_was_lost(language, pick):
+async def test_cancelling_a_run_kills_it_and_the_next_run_names_what_was_lost(language):
     await no_guests()
     with_scope = anyio.CancelScope()
 
@@ -130,8 +143,7 @@ async def test_cancelling_a_run_kills_it_and_the_next_run_names_what_was_lost(la
         with_scope.cancel()
 
     async with Sandbox(language, functions={"cancel": cancel}) as box:
-        await box.run(pick("n = 1; function f() end", "n = 1\ndef f(): pass"))
-        await box.run(UNREPLAYABLE[language])
+        await box.run(f"n = 1\n{unsavable(language)}")
         [process] = guests()
         with with_scope:
             await box.run("cancel()\n" + SPIN[language])

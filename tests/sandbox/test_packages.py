@@ -3,7 +3,6 @@ from importlib.util import find_spec
 import pytest
 
 from sandbox import Sandbox
-from tests.recording import UNREPLAYABLE
 
 PACKAGES = ["numpy", "pandas"]
 
@@ -55,8 +54,7 @@ async def test_a_sandbox_without_packages_gets_no_files_from_one_that_has_them()
 async def test_numpy_scalars_inside_plain_data_are_restored_as_they_were():
     async with Sandbox("python", allow_imports=PACKAGES) as box:
         await box.run("import numpy as np; totals = [np.arange(3).sum(), np.float32(1), np.True_]")
-        await box.run(UNREPLAYABLE["python"])
-        assert (await box.run("'x' * 10**10")).lost == ["np"]
+        assert (await box.run("'x' * 10**10")).lost == []
         assert (await box.run("repr(totals)")).value == "[np.int64(3), np.float32(1.0), np.True_]"
 
 

@@ -147,14 +147,26 @@ async def test_a_change_through_a_view_of_an_array_is_saved():
         assert await restored(sessions, session, "whole.tolist()", dataframes=True) == [7, 0, 0]
 
 
-async def test_a_run_beside_a_large_variable_has_its_snapshot_at_once(sessions, language):
+async def test_of_several_large_variables_only_the_one_that_changed_is_sent(sessions, pick):
     session = sessions.new()
-    await run_each(session, ROWS[language])
-    [(key, part)] = session.variables.parts.items()
-    await session.run("x = 1", Recorder())
-    # A run that has more than a few kilobytes to encode replies first, and saves afterwards.
-    assert await restored(sessions, session, "x") == 1
-    assert session.variables.parts[key] is part and len(session.variables.snapshot) < 200
+    make = pick(
+        "{0} = {{}}; for i = 1, 20000 do {0}[i] = {{{0} = i, tags = {{'{0}' .. i}}}} end",
+        "{0} = [{{'{0}': i, 'tags': ['{0}' + str(i)]}} for i in range(20_000)]",
+    )
+    await run_each(session, "first = 1", *(make.format(name) for name in "abc"))
+    for name in "abcab":
+        before = session.variables.parts
+        await run_each(session, pick(f"{name}[20001] = {{{{}}, {{}}}}", f"{name}.append([[], []])"))
+        new = [part for key, part in session.variables.parts.items() if key not in before]
+        assert sum(map(len, new)) < sum(map(len, before.values())) / 2
+    await run_each(
+        session,
+        pick("b[1] = a[1]; c[2].tags = b[2].tags", "b[1] = a[1]; c[2]['tags'] = b[2]['tags']"),
+    )
+    same = pick(
+        "a[1] == b[1], c[2].tags == b[2].tags", "a[1] is b[1], c[2]['tags'] is b[2]['tags']"
+    )
+    assert await restored(sessions, session, same) == [True, True]
 
 
 async def test_a_large_variable_is_sent_again_only_if_it_has_changed(sessions, language, pick):
@@ -170,11 +182,11 @@ async def test_a_large_variable_is_sent_again_only_if_it_has_changed(sessions, l
 
 
 async def test_a_variable_that_found_no_room_is_saved_once_another_has_gone(sessions, pick):
-    session = sessions.new()
+    session, memory = sessions.new(), MemoryAccount(limit=20_000_000)
     text = pick("{0} = ('{0}'):rep(6e6)", "{0} = '{0}' * 6_000_000")
-    await run_each(session, text.format("a"), text.format("b"), "x = 1")
+    await run_each(session, text.format("a"), text.format("b"), "x = 1", memory=memory)
     assert session.variables.unsaved == ["b"]
-    await run_each(session, "a = 0")
+    await run_each(session, "a = 0", memory=memory)
     assert session.variables.unsaved == []
     assert await restored(sessions, session, pick("#b", "len(b)")) == 6_000_000
 
@@ -184,9 +196,12 @@ async def test_variables_that_the_host_had_no_memory_for_are_sent_again(sessions
     await run_each(session, ROWS[language])
     large = pick("text = ('a'):rep(2e6)", "text = 'a' * 2_000_000")
     await run_each(session, large, memory=MemoryAccount(limit=2**20))
-    assert session.variables.unsaved == ["rows", "text"]
+    assert session.variables.unsaved == ["text"]
     await run_each(session, "x = 1")
-    assert await restored(sessions, session, pick("#rows", "len(rows)")) == 2000
+    assert (
+        await restored(sessions, session, pick("#rows + #text", "len(rows) + len(text)"))
+        == 2_002_000
+    )
 
 
 async def test_a_lua_variable_may_have_any_text_as_its_name():
@@ -250,7 +265,7 @@ async def test_a_key_of_a_subclass_of_str_is_not_saved_as_text():
     async with Sessions("python") as sessions:
         session = sessions.new()
         await run_each(session, "rows = [{'a': 1}, {type('Key', (str,), {})('a'): 1}]")
-        assert session.variables.unsaved == ["rows"]
+        assert await restored(sessions, session, "type([*rows[1]][0]).__name__") == "Key"
 
 
 async def test_saving_and_restoring_keep_no_deleted_variable_alive():

@@ -5,7 +5,7 @@ import pytest
 from sandbox import Limits, Sandbox, SandboxError
 from sandbox.embedding import Interface, Session
 from tests.processes import SPIN, guests, no_guests
-from tests.recording import UNREPLAYABLE
+from tests.sandbox.losses import unsavable
 
 SETUP = {
     "lua": """
@@ -71,7 +71,7 @@ async def test_the_setups_function_comes_back_if_the_one_that_replaced_it_is_los
         assert (await box.run(code[language])).assigned == ["scale"]
         assert (await kill(box, language)).lost == []
         assert (await box.run("scale(1)")).value == 0
-        await box.run(UNREPLAYABLE[language])
+        await box.run(unsavable(language, "scale"))
         assert (await kill(box, language)).lost == ["scale"]
         assert (await box.run("scale(1)")).value == 2
 
@@ -85,25 +85,29 @@ async def test_a_large_table_of_the_setups_stays_out_of_the_snapshot(language, s
     session = Session(language, setup=setup[language])
     await session.run("x = 1; y = T", NoCalls())
     await session.wait_for_snapshot()
-    assert len(session.variables.snapshot) < 100 and not session.variables.unsaved
+    assert len(session.variables.snapshot) < 250
+    assert not (session.variables.parts or session.variables.unsaved)
     await session.close()
 
 
-async def test_the_setup_does_not_keep_a_guest_from_being_parked(language):
+async def test_the_setup_outlives_an_eviction(language):
     setup = IMPORT[language] + SETUP[language]
     session = Session(language, setup=setup, modules={"tax": TAX[language]})
     await session.run("note(tax.on(scale(2)))", NoCalls())
     await session.park()
+    assert session.is_whole
+    await session.evict()
     await no_guests()
     result = await session.run("seen, scale(2)", NoCalls())
     assert (result.value, result.lost) == ([[5], 4], [])
     await session.close()
 
 
-async def test_a_name_of_the_setups_that_a_snippet_deleted_stays_deleted_after_parking(language):
+async def test_a_name_of_the_setups_that_a_snippet_deleted_stays_deleted(language):
     session = Session(language, setup=SETUP[language])
     await session.run({"lua": "scale = nil", "python": "del scale"}[language], NoCalls())
     await session.park()
+    await session.evict()
     assert "'scale' is not defined" in (await session.run("scale(1)", NoCalls())).error.message
     await session.close()
 
@@ -171,19 +175,77 @@ async def test_the_setups_functions_can_call_the_host(language):
         assert (await box.run("twice()")).value == 42
 
 
-async def test_a_module_is_loaded_once_and_again_after_it_is_lost(language):
+async def test_a_module_prints_only_when_a_snippet_first_loads_it(language):
     modules = {"tax": "print('loading')\n" + TAX[language]}
     code = IMPORT[language] + value_of(language, "tax.on(8)")
     async with Sandbox(language, modules=modules) as box:
         results = [await box.run(code), await box.run(code)]
-        await box.run(UNREPLAYABLE[language])
         await kill(box, language)
         results.append(await box.run(code))
-    assert [(r.value, r.output) for r in results] == [
-        (10, "loading\n"),
-        (10, ""),
-        (10, "loading\n"),
-    ]
+    assert [(r.value, r.output) for r in results] == [(10, "loading\n"), (10, ""), (10, "")]
+
+
+CHANGES = {
+    "a closure": (
+        "def _make():\n n = [0]\n return (lambda: n.append(1)), (lambda: len(n))\n"
+        "up, get = _make()",
+        "up()",
+        "up(); get()",
+        3,
+    ),
+    "an instance": (
+        "class C:\n def __init__(self): self.n = 0\n def up(self): self.n += 1; return self.n\n"
+        "c = C(); up = c.up",
+        "up(); other = C()",
+        "[up(), c.n, type(other) is C is type(c)]",
+        [2, 2, True],
+    ),
+    "a class": ("class C: n = 0\nc = C()", "C.n = 5", "[c.n, type(c) is C]", [5, True]),
+    "a large table": (
+        "T = [{'n': n} for n in range(30_000)]",
+        "T[-1]['n'] = 0",
+        "T[-1]",
+        {"n": 0},
+    ),
+    "a part of a table": ("T = [{'n': 1}]", "row = T[0]", "row['n'] = 2; T", [{"n": 2}]),
+    "a module's globals": (
+        "import tax; from tax import on",
+        "tax.SHARE = 2; also = tax.on",
+        "[on(8), also is on]",
+        [12, True],
+    ),
+    "a value that was drawn": (
+        "import uuid, time; ID = [uuid.uuid4(), time.time()]",
+        "seen = repr(ID)",
+        "seen == repr(ID)",
+        True,
+    ),
+}
+
+
+@pytest.mark.parametrize(("setup", "change", "use", "expected"), CHANGES.values(), ids=CHANGES)
+async def test_the_hosts_python_objects_are_as_snippets_left_them(setup, change, use, expected):
+    async with Sandbox("python", setup=setup, modules={"tax": TAX["python"]}) as box:
+        await box.run(change)
+        for _ in range(2):
+            assert (await kill(box, "python")).lost == (await box.run("0")).lost == []
+        assert (await box.run(use)).value == expected
+
+
+async def test_the_setups_connection_is_named_since_a_change_to_it_cannot_be_seen():
+    setup = "import sqlite3\ndb = sqlite3.connect(':memory:'); db.execute('create table t(v)')"
+    async with Sandbox("python", setup=setup) as box:
+        await box.run("db.execute('insert into t values (1)'); held = [db]")
+        assert (await kill(box, "python")).lost == ["db", "held"]
+        assert (await box.run("db.execute('select * from t').fetchall()")).value == []
+
+
+async def test_a_value_that_the_setup_does_not_make_the_same_again_is_named():
+    setup = "import sqlite3\nN = sqlite3.connect(':memory:').execute('select random()').fetchone()"
+    async with Sandbox("python", setup=setup) as box:
+        await box.run("x = 1")
+        lost = (await kill(box, "python")).lost
+        assert lost + (await box.run("x")).lost == ["N"]
 
 
 async def test_an_error_names_the_line_in_the_module_or_the_setup(language):

@@ -101,6 +101,7 @@ class OldState:
         for name, data in contents(outline.unfinished.inputs).items():
             if data != self._old.inputs.get(name):
                 guest.log.note(log.Replaced("input", name, data))
+                guest.saved.inputs.send_again()
         for name in {name for change in outline.last_changes for name in change.written}:
             guest.log.note(log.Replaced("file", name, files.get(name)))
         return None

@@ -24,7 +24,6 @@ _CPU_TIME = 30
 # wall-clock time stops a guest that waits for ever.
 _SPARE_SECONDS, _TIMES_THE_CPU_LIMIT = 10, 3
 _TOO_SLOW = "its replay took too long"
-_REPLACED = log.tags_of(log.Replaced)
 
 
 async def replay(guest: SessionGuest, memory: MemoryAccount) -> Progress:
@@ -36,14 +35,13 @@ async def replay(guest: SessionGuest, memory: MemoryAccount) -> Progress:
     first, *entries = session_log.run_entries()
     if not isinstance(began := log.decode(first), log.RunBegan):
         raise Unreplayable(DAMAGED)
-    replaced = [log.decode(entry) for entry in entries if entry[1:2] in _REPLACED]
-    inputs = _as_found(saved.inputs.packed, replaced, "input")
+    inputs = _as_found(saved.inputs.packed, session_log.replaced("input"))
     if any(len(inputs.get(name, b"")) != size for name, size in began.held_inputs.items()):
         raise Unreplayable("its log does not belong with these variables")
     await guest.end_process()
     async with replaying(guest):
         files = guest.files.as_bytes()
-        found = await checked_files(guest, _as_found(files, replaced, "file"))
+        found = await checked_files(guest, _as_found(files, session_log.replaced("file")))
         guest.files.start_over(found)
         process = await guest.restore(session_log.interface)
         run = RunReplay(process, memory, guest.config.dataframes)
@@ -107,13 +105,8 @@ async def checked_files(guest: SessionGuest, files: dict[str, bytes]) -> dict[st
         raise Unreplayable(DAMAGED) from None
 
 
-def _as_found(now: Mapping[str, bytes], replaced: list[log.Entry], kind: str) -> dict[str, bytes]:
-    """Return the files or the inputs as the run found them."""
-    found: dict[str, bytes | None] = dict(now)
-    for entry in reversed(replaced):
-        if isinstance(entry, log.Replaced) and entry.kind == kind:
-            found[entry.name] = entry.data
-    return {name: data for name, data in found.items() if data is not None}
+def _as_found(now: Mapping[str, bytes], replaced: Mapping[str, bytes | None]) -> dict[str, bytes]:
+    return {name: data for name, data in {**now, **replaced}.items() if data is not None}
 
 
 def _refuse_readings(_: bytes | None) -> None:

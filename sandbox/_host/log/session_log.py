@@ -29,7 +29,7 @@ _NO_MEMORY = "the host needed the memory that its log took"
 _NO_ARGUMENTS = memoryview(b"")
 _FOR_LAST_CALLS = tags_of(log.Called, log.Returned, log.Raised, log.RunIncomplete)
 _STRUCTURE = tags_of(log.Declared, log.RunBegan, log.RunEnded, log.SetUp, log.RunIncomplete)
-_INCOMPLETE = tags_of(log.RunIncomplete)
+_INCOMPLETE, _REPLACED = tags_of(log.RunIncomplete), tags_of(log.Replaced)
 
 
 class SessionLog:
@@ -109,6 +109,12 @@ class SessionLog:
     def run_entries(self) -> list[bytes]:
         """Return the entries of the unfinished run, from the one that begins it."""
         return self._buffer.entries[self._run_start - 1 :]
+
+    def replaced(self, kind: str) -> dict[str, bytes | None]:
+        """Return, as the unfinished run found them, the files or inputs that came during it."""
+        entries = (entry for entry in reversed(self.run_entries()) if entry[1:2] in _REPLACED)
+        found = (cast(log.Replaced, log.decode(entry)) for entry in entries)
+        return {each.name: each.data for each in found if each.kind == kind}
 
     def count_in(self, memory: MemoryAccount) -> None:
         if not self._buffer.count_in(memory) and self._buffer.entries:

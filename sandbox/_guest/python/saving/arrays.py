@@ -17,6 +17,11 @@ def is_subclass(kind: type, module: str, name: str) -> bool:
     return issubclass(kind, getattr(sys.modules.get(module), name, ()))
 
 
+def is_dataframe_type(kind: type) -> bool:
+    kinds = ("numpy", "ndarray"), ("pandas", "DataFrame"), ("pandas", "Series")
+    return any(is_subclass(kind, *each) for each in kinds)
+
+
 def reducer_for(kind: type, bytes_of: "ArrayBytes") -> Callable[[Any], Any] | None:
     if is_subclass(kind, "numpy", "ndarray"):
         return partial(_reduce_array, bytes_of)

@@ -173,7 +173,7 @@ class Pickler(pickle.Pickler):
         # The rest runs code that may be slow: a package's, or a snippet's own.
         if self._only_if_quick and module.partition(".")[0] not in sys.stdlib_module_names:
             raise NoRoom
-        self.has_dataframes |= arrays.is_subclass(kind, "pandas.core.generic", "NDFrame")
+        self.has_dataframes |= arrays.is_dataframe_type(kind)
         return arrays.reducer_for(kind, self._array_bytes)
 
     def _set_layouts(self) -> list[Later]:
