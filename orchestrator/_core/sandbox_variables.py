@@ -1,5 +1,6 @@
 """Reads a sandbox's variables between turns, and moves them to a sandbox with other settings."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -58,10 +59,14 @@ async def moved_session(
         raise ConfigError(str(error)) from error
     try:
         # A check restores the variables, and does not count as a snippet for `last_calls()`.
-        if errors := await new.check("", interface):
+        known = set(new.lost_after_restore)
+        errors = await new.check("", interface)
+        had, has = (each["limits"].memory or math.inf for each in (before or after, after))
+        if errors or (has < had and not known.issuperset(new.lost_after_restore)):
+            cause = f" The new process's error was: {errors[0]}" if errors else ""
             raise ConfigError(
                 "the sandbox's variables cannot be restored under the new settings, so it was left "
-                f"as it is. It may need more memory. The new process's error was: {errors[0]}"
+                f"as it is. It may need more memory.{cause}"
             )
     except BaseException:
         new.reset()

@@ -314,5 +314,5 @@ class PythonInterpreter:
     def _undefined(self, name: str) -> str:
         if statement := self._importer.statement_for(name):
             return f"'{name}' is not defined. Write `{statement}` first."
-        known = [*filter(str.isidentifier, self._builtins), *self._variables()]
+        known = [*filter(str.isidentifier, variables_in(self._builtins)), *self._variables()]
         return hints.undefined(name, known, self._importer.interface)

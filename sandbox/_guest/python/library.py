@@ -88,7 +88,7 @@ def snippet_builtins(channel: Channel, replacements: dict[str, Any]) -> ModuleTy
         "quit": exit,
         STOP_IF_HALTED: stop_if_halted,
         GETATTR: checked_getattr,
-        "__dir__": lambda: names.keys() - INSERTED_NAMES - {"__dir__"},
+        "__dir__": lambda: {n for n in names if type(n) is str} - INSERTED_NAMES - {"__dir__"},
     }
     _mirror_changes(into=names)
     return module

@@ -6,6 +6,7 @@ and give a wrong answer: `os.path.exists` says no, `glob` finds nothing and `os.
 
 import concurrent.futures
 import errno
+import importlib
 import linecache
 import os
 import sys
@@ -144,6 +145,8 @@ class Outside:
             and not (has_folder and guard.reason == NO_FILES)
             and not (has_threads and guard.reason == _NO_THREADS)
         ]
+        if has_threads:  # a package may load it in the middle of a call, too late to be guarded
+            importlib.import_module("mimetypes")
         if "os" not in allowed:
             self._describe_the_process()
         if not any(name.partition(".")[0] == "concurrent" for name in allowed):

@@ -222,6 +222,7 @@ class SessionLog:
         self._buffer.add_anyway(encode(log.RunEnded(outcome)))
 
     def _close_run(self, outcome: log.Outcome, end: int) -> None:
+        self.runs -= outcome == "killed"  # none of its code is left, so its number is free
         if outcome != "not run":
             self._previous = slice(self._run_start, end)
         self.unfinished, self.problem, self.keeps_calls = None, None, True

@@ -195,7 +195,8 @@ def _reduce_type_variable(variable: Any) -> Reduction:
     if getattr(variable, "has_default", bool)():
         options["default"] = variable.__default__
     constraints = getattr(variable, "__constraints__", ())
-    return functools.partial(type(variable), **options), (variable.__name__, *constraints)
+    kind: Callable[..., object] = type(variable)
+    return functools.partial(kind, **options), (variable.__name__, *constraints)
 
 
 _REDUCERS: dict[type, Reducer] = {

@@ -1,0 +1,69 @@
+"""A dump from any release opens whole."""
+
+import pytest
+
+from sandbox import Sandbox
+from sandbox._host.dumps import unpack_state
+from tests.processes import SPIN
+from tests.recording import Recorder, Sessions, state_of
+from tests.sandbox.archive import ARCHIVED, FORMATS
+
+CHECK = {
+    "python": "[count(), rows[0] == Row(1), data is rows[1], seen, first is large[0], tool(late),"
+    " open('a').read(), math.floor(1.5), random.randrange(100)]",
+    "lua": "{count(), rows[1]:get() == 1, data == rows[2], seen, first == large[1], tool(late),"
+    " io.open('a'):read('a'), 1, math.random(100)}",
+}
+FIRST_DRAW = {"python": 30, "lua": 10}
+
+
+@pytest.fixture(params=sorted(folder.name for folder in FORMATS.iterdir()))
+def dump(request):
+    return lambda name: (FORMATS / request.param / name).read_bytes()
+
+
+def session_from(sessions, name, dump, **options):
+    state = unpack_state(sessions.language, dump(name))
+    return sessions.new(**state._asdict(), **ARCHIVED[name].options | options)
+
+
+async def test_variables_functions_files_and_inputs(dump, language):
+    expected = [104, True, True, [20], True, 7, "01", 1, FIRST_DRAW[language]]
+    options = {"functions": {"echo": lambda value: value}, **ARCHIVED[language].options}
+    async with Sandbox(language, state=dump(language), **options) as box:
+        state = await box.dump()
+        [call] = (await box.run("last_calls()")).value
+        assert call["result"] == "last"
+        assert (await box.run(SPIN[language], timeout=0.05)).lost == []
+        assert (await box.run(CHECK[language])).value == expected
+    async with Sandbox(language, state=state, **options) as box:
+        result = await box.run(CHECK[language])
+        assert (result.value, result.lost) == (expected, [])
+
+
+async def test_a_suspended_snippet_resumes(dump, sessions, language):
+    session = session_from(sessions, f"{language}-paused", dump)
+    session = sessions.new(**state_of(session), **ARCHIVED[language].options)  # as a store would
+    assert "ask(5)" in session.unfinished_code
+    handler = Recorder()
+    result = await session.continue_run(handler)
+    assert (result.value, result.output, result.lost) == ([104, FIRST_DRAW[language], 5], "", [])
+    assert handler.made == [(2, "ask", 5, True)]
+    assert (await session.run("count() + late", handler)).value == 113
+
+
+async def test_dataframes(dump):
+    pytest.importorskip("pyarrow")
+    async with Sandbox("python", dataframes=True, state=dump("dataframes")) as box:
+        result = await box.run("[int(f()), df.b.isna().tolist(), pd.__name__]")
+    assert (result.value, result.lost) == ([3, [False, True], "pandas"], [])
+
+
+async def test_a_format_2_log_that_goes_differently_leaves_its_data_and_its_open_call():
+    async with Sessions("python") as sessions:
+        session = session_from(sessions, "unrepeatable", lambda n: (FORMATS / "2" / n).read_bytes())
+        handler = Recorder()
+        result = await session.continue_run(handler, make_open_calls=True)
+        assert "gave other variables" in result.error.message
+        assert (result.lost, handler.made) == (["f", "sqlite3"], [(1, "ask", 1, True)])
+        assert (await session.run("repr(drawn) == open('a').read()", handler)).value is True
