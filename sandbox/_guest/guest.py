@@ -56,7 +56,8 @@ class Guest:
         Python writes to its bytecode and caches during the first few runs of any code. If that is
         left to the guests, each of them has to copy the pages that hold those.
         """
-        requests = [Open(Interface()), Run(b"1 + 1", Raw(pack([])), reseed=True)]
+        runs = [Run(code, Raw(pack([])), reseed=True) for code in self._interpreter.REHEARSAL]
+        requests = [Open(Interface()), *runs]
         host, guest = socket.socketpair()
         with host, guest:
             os.dup2(guest.fileno(), SOCKET_FD)
@@ -65,15 +66,16 @@ class Guest:
                 self._greet()
                 for _ in requests:
                     self._serve_next_message()
-                host.recv(bounds.KB)
+                host.recv(4 * bounds.KB)
                 self._saver = Saver(self._interpreter, self._channel)
             os.close(SOCKET_FD)
 
     def _warm_up(self) -> None:
         """In a spare guest, trigger the page faults of a first run ahead of time."""
-        request = decode(frame(Run(b"1 + 1", Raw(pack([]))))[LENGTH.size :])
-        assert isinstance(request, Run)
-        frame(self._answer(request))
+        for code in self._interpreter.REHEARSAL:
+            request = decode(frame(Run(code, Raw(pack([]))))[LENGTH.size :])
+            assert isinstance(request, Run)
+            frame(self._answer(request))
         self._saver = Saver(self._interpreter, self._channel)
 
     def fork(self, socket_fd: int, tail_fd: int, allowance: Allowance, spare: bool) -> None:

@@ -9,6 +9,9 @@ from sandbox._wire.messages import Done, Failure, Interface
 
 
 class Interpreter(Protocol):
+    REHEARSAL: tuple[bytes, bytes]
+    """Snippets that take the usual paths, and together leave nothing behind."""
+
     def after_fork(self) -> None: ...
 
     def reseed(self, seed: bytes) -> None:

@@ -74,6 +74,13 @@ class Meter:
                 self._read(_CPU_BETWEEN_MEMORY_READINGS)
             self.duration = time.perf_counter() - self._started_at
 
+    def total_cpu_time(self) -> float:
+        """Return what the guest has used since it started. The last run's figures stay."""
+        with suppress(OSError):
+            if self._is_readable and (pid := self._guest.pid):
+                return _cpu_time_of(pid)
+        return self._cpu
+
     def own_memory(self) -> int:
         """Return the bytes that ending the guest would free. It shares the rest with its server."""
         with suppress(OSError):
@@ -95,8 +102,7 @@ class Meter:
         if not (self._is_readable and (pid := self._guest.pid)):
             return
         try:
-            # This is the id that clock_getcpuclockid(3) gives. It covers all of the threads.
-            self._cpu = time.clock_gettime(~pid << 3 | 2)
+            self._cpu = _cpu_time_of(pid)
         except OSError:
             self._is_readable = False  # the process is gone, and another may get its id
             return
@@ -124,6 +130,11 @@ class Meter:
             finally:
                 os.close(control)
             self._high_water_mark = self._resident
+
+
+def _cpu_time_of(pid: int) -> float:
+    # This is the id that clock_getcpuclockid(3) gives. It covers all of the threads.
+    return time.clock_gettime(~pid << 3 | 2)
 
 
 class _Sampler:

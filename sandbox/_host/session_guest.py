@@ -18,6 +18,7 @@ from sandbox._host.limits import Limits
 from sandbox._host.log.entries import Outcome, Replaced, SetUp, Unreplayable
 from sandbox._host.log.session_log import SessionLog
 from sandbox._host.memory import MemoryAccount
+from sandbox._host.patience import Patience
 from sandbox._host.process import GuestProcess
 from sandbox._host.progress import Progress
 from sandbox._host.request import run_message
@@ -25,7 +26,6 @@ from sandbox._host.result import Result
 from sandbox._host.session_files import SessionFiles
 from sandbox._host.session_lock import SessionLock
 from sandbox._host.snapshots import MAX_NAMES, ArrivingSnapshot, SavedVariables
-from sandbox._wire.bounds import MB
 from sandbox._wire.messages import (
     Compare,
     Done,
@@ -40,10 +40,6 @@ from sandbox._wire.messages import (
     Run,
 )
 
-# Saving and restoring variables is not the snippet's work, so it does not count towards the run's
-# timeout. It has this limit instead, and some more time for each byte that is known to come.
-_SECONDS_TO_SAVE_OR_RESTORE = 10
-_SECONDS_PER_BYTE = 1 / (10 * MB)
 _NOT_SAVED = (
     "the sandbox's process died, or the host forked, before the previous run's variables were "
     "saved, so they are as that run found them; this snippet was not run"
@@ -192,13 +188,14 @@ class SessionGuest:
         process, parts = self.process, self.saved.parts if parts is None else parts
         assert process
         process.send(request)
-        seconds = _SECONDS_TO_SAVE_OR_RESTORE + _SECONDS_PER_BYTE * sum(map(len, parts.values()))
+        patience = Patience(process)
+        patience.allow_for(sum(map(len, parts.values())))
         try:
-            with anyio.fail_after(seconds), MemoryAccount(self.memory) as memory:
-                while isinstance(reply := await process.receive(memory), FindPart):
+            with MemoryAccount(self.memory) as memory:
+                while isinstance(reply := await patience.receive(memory), FindPart):
                     process.send(Part(parts.get(reply.key, b"")))
                 return reply
-        except (TimeoutError, GuestLost):
+        except GuestLost:
             return None
 
     def begin_run(
@@ -255,14 +252,11 @@ class SessionGuest:
         """Receive the last run's snapshot. If this is cancelled, the next call takes it up."""
         if not (self.process and (arriving := self._arriving)):
             return
+        patience = Patience(self.process)
         try:
-            with anyio.fail_after(_SECONDS_TO_SAVE_OR_RESTORE) as limit:
-                while not arriving.is_complete:
-                    with MemoryAccount() as memory:
-                        arriving.add(message := await self.process.receive(memory))
-                    if isinstance(message, Part):
-                        limit.deadline += _SECONDS_PER_BYTE * len(message.data)
-        except (TimeoutError, GuestLost):
+            while not arriving.is_complete:
+                arriving.add(await patience.receive(MemoryAccount()))
+        except GuestLost:
             raise GuestLost(_NOT_SAVED) from None
         assert arriving.saved
         self._arriving = None

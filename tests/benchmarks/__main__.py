@@ -16,7 +16,7 @@ from tests.benchmarks import (  # noqa: F401  (they register)
     delegation,
     deployed,
     live_data,
-    replay,
+    log,
     sandboxes,
     scale,
     starting,

@@ -27,7 +27,8 @@ PYTHON = [
     "import math, random\nfrom dataclasses import dataclass\nrandom.seed(3)\n"
     "@dataclass\nclass Row:\n    n: int\nrate = echo(2)",
     "def make(n):\n    def count():\n        nonlocal n\n        n += rate\n        return n\n"
-    "    return count\ncount = make(given); count(); rows = [Row(1), {'k': {1, 2}}]; data = rows[1]",
+    "    return count\ncount = make(given); count(); rows = [Row(1), {'k': {1, 2}}]; "
+    "data = rows[1]",
     "seen.append(scale(2)); large = [{'id': n} for n in range(2000)]; first = large[0]\n"
     "open('a', 'a').write('1'); tool = echo; echo('last')",
 ]

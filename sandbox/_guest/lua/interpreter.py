@@ -38,6 +38,8 @@ _AFTER_A_NAME = b"\xff"
 
 
 class LuaInterpreter:
+    REHEARSAL = b"x = 1 + 1", b"x = nil return 1"
+
     def __init__(self, config: GuestConfig, channel: Channel) -> None:
         self._channel = channel
         self._errors = Errors(lambda: unpack(self._lua["names"]()), config.folder)

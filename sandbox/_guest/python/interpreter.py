@@ -58,6 +58,8 @@ class _Packed(NamedTuple):
 
 
 class PythonInterpreter:
+    REHEARSAL = b"x = 1 + 1", b"del x; 1"
+
     def __init__(self, config: GuestConfig, channel: Channel) -> None:
         sys.argv, sys.orig_argv = [""], []  # they held the fork server's own arguments
         read_clocks_from(channel.tape)

@@ -1,11 +1,9 @@
 """Chooses how each object is saved, and writes the pickles to a snapshot's pieces."""
 
-import gc
 import pickle
+import re
 import sys
 from collections.abc import Callable, Iterable
-from itertools import compress
-from operator import ne
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -19,7 +17,7 @@ from sandbox._wire.values import Named
 PROTOCOL = 5
 LARGE = 32 * KB
 """A pickle of this size has pieces of its own. Smaller ones are joined until they reach it."""
-_SET_OPCODES = (pickle.EMPTY_SET + pickle.MEMOIZE, pickle.FROZENSET + pickle.MEMOIZE)
+_SET_OPCODES = re.compile(b"[%b%b]%b" % (pickle.EMPTY_SET, pickle.FROZENSET, pickle.MEMOIZE))
 
 
 class Seeds:
@@ -54,6 +52,7 @@ class _Output:
             self.pieces += self._writer.write(data)
             self.may_have_sets = True
             return
+        self.may_have_sets = self.may_have_sets or _SET_OPCODES.search(data) is not None
         self._short += data
         if len(self._short) >= min(LARGE, self._writer.room):
             self.flush()
@@ -62,7 +61,6 @@ class _Output:
         if short := bytes(self._short):
             self._short.clear()
             self.pieces += self._writer.write(short)
-            self.may_have_sets = self.may_have_sets or any(map(short.__contains__, _SET_OPCODES))
 
 
 class Pickler(pickle.Pickler):
@@ -84,7 +82,6 @@ class Pickler(pickle.Pickler):
         self.has_dataframes = False
         self._names = names
         self._array_bytes = array_bytes
-        self._seeds = seeds
         self._only_if_quick = only_if_quick
         self._reducers: dict[int, Callable[[Any], Any] | None] = {}
         self._put_off: list[Later] | None = None
@@ -97,12 +94,10 @@ class Pickler(pickle.Pickler):
             self._put_off = []
             self.dump(batch)
 
-    def finish(self) -> list[Piece]:
-        self.output.flush()
-        if self.output.may_have_sets and (layouts := self._set_layouts()):
+    def finish(self, census: sets.Census | None) -> None:
+        if census and (layouts := census.layouts_of_those_written()):
             self.add(layouts)
-            self.output.flush()
-        return self.output.pieces
+        self.output.flush()
 
     def objects(self) -> dict[int, tuple[int, Any]]:
         """Return all that has been written, by id. This takes longer than the writing did."""
@@ -175,21 +170,6 @@ class Pickler(pickle.Pickler):
             raise NoRoom
         self.has_dataframes |= arrays.is_dataframe_type(kind)
         return arrays.reducer_for(kind, self._array_bytes)
-
-    def _set_layouts(self) -> list[Later]:
-        """Pickle calls no reducer for a set, and a hook for every object would double its time.
-
-        So the sets are found among the collector's objects. Those that have been written are in
-        the memo, and gain a reference when that is copied.
-        """
-        found = [each for each in gc.get_objects() if type(each) is set or type(each) is frozenset]
-        if not (found := [each for each in found if id(each) not in self._seeds.ids]):
-            return []
-        before = list(map(sys.getrefcount, found))
-        copy = pickle.Pickler(self.output)
-        copy.memo = self.memo
-        written = compress(found, list(map(ne, before, map(sys.getrefcount, found))))
-        return list(filter(None, map(sets.layout_of, written)))
 
 
 def _by_name_if_possible(value: object) -> None:

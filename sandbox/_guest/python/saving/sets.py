@@ -5,6 +5,11 @@ Pickle builds a new table. So the old one's layout is saved too, and is put back
 """
 
 import ctypes
+import gc
+import sys
+from collections.abc import Container
+from itertools import compress
+from operator import lt
 from typing import Any
 
 from sandbox._guest.python.saving.stored import Later, stored
@@ -43,7 +48,25 @@ _allocate = ctypes.PYFUNCTYPE(_Word, _Word)(("PyMem_Malloc", ctypes.pythonapi))
 _free = ctypes.PYFUNCTYPE(None, _Word)(("PyMem_Free", ctypes.pythonapi))
 
 
-def layout_of(value: set[Any] | frozenset[Any]) -> Later | None:
+class Census:
+    """Finds the sets that are pickled after it is made.
+
+    Pickle calls no reducer for a set, and a hook for every object would double its time. But the
+    collector knows all the sets, and one that has been written has gained a reference, in the memo.
+    """
+
+    def __init__(self, left_out: Container[int]) -> None:
+        found = [each for each in gc.get_objects() if type(each) is set or type(each) is frozenset]
+        self._sets = [each for each in found if id(each) not in left_out]
+        del found
+        self._counts = list(map(sys.getrefcount, self._sets))
+
+    def layouts_of_those_written(self) -> list[Later]:
+        has_gained = list(map(lt, self._counts, map(sys.getrefcount, self._sets)))
+        return list(filter(None, map(_layout_of, compress(self._sets, has_gained))))
+
+
+def _layout_of(value: set[Any] | frozenset[Any]) -> Later | None:
     """Return what restores a set's table, unless adding its items in order gives that table."""
     header, items = _Set.of(value), tuple(value)
     if header.fill == header.used and not header.finger:

@@ -7,16 +7,18 @@ large one has a pickler of its own for as long as it shares nothing with the res
 
 import signal
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import combinations
 from typing import Any
 
 from sandbox._guest.python.saving.definitions import Definitions, Key, name_of
 from sandbox._guest.python.saving.pickler import LARGE, Pickler, Seeds
+from sandbox._guest.python.saving.sets import Census
 from sandbox._guest.snapshots import Contents, NoRoom, PieceWriter
 from sandbox._wire.bounds import KB
 
-_SECONDS_FOR_A_VARIABLE = 3
+_SECONDS_FOR_A_VARIABLE, _SECONDS_IN_ALL = 3, 5
+"""These are of CPU time. The host would end the guest after 10, with all its variables."""
 _ROOM_FOR_A_TRIAL = 4 * KB
 _LONG_TEXT = KB
 _set_timer = signal.setitimer
@@ -36,15 +38,18 @@ class VariableWriter:
         """The large ones that share an object with another. These three have each value's id."""
         self._deep: dict[Key, int] = {}
         self._slow: dict[Key, int] = {}
+        self._has_sets = False
+        """Whether the last pass may have written a set. Finding out which takes time."""
         self._seconds: int | None = None
         """How long the variable that is being saved has taken."""
+        self._seconds_in_all = 0
         signal.signal(signal.SIGPROF, self._count_a_second)
 
     def save(self, pieces: PieceWriter, extras: Mapping[Key, Any], *, in_reply: bool) -> Contents:
         """`extras` are saved like variables, so that variables which hold them still do."""
         definitions = self._definitions
         definitions.names.scan_new_modules()
-        with self._timed(not in_reply):
+        with nullcontext() if in_reply else self._timed():
             unchanged = definitions.unchanged(pieces.room if in_reply else None)
             variables = definitions.variables(unchanged) | dict(extras)
             definitions.array_bytes.writer = pieces
@@ -92,25 +97,24 @@ class VariableWriter:
         streams, sizes = [], {}
         for group in groups:
             streams.append(stream := self._pickler(seeds, in_reply))
+            census = Census(seeds.ids) if self._has_sets else None
             for key in group:
                 sizes[key] = self._add(stream, key, variables[key], lost, in_reply)
-        found = [key for key, size in sizes.items() if size >= LARGE]
-        self._large = [key for key in large if key in found]
-        self._large += sorted(set(found) - set(large), key=lambda key: (-sizes[key], key))
-        if before != (len(lost), len(self._deep)) or not set(large).issuperset(found):
-            return None
-        if entangled := self._entangled_among(streams, seeds):
-            self._entangled |= {apart[at - 1]: id(variables[apart[at - 1]]) for at in entangled}
-            return None
-        for group, stream in zip(groups, streams, strict=True):
             try:
-                stream.finish()
+                stream.finish(census)
             except (NoRoom, MemoryError):
                 if in_reply:
                     raise NoRoom from None
                 lost.add(max(group, key=sizes.__getitem__))
-                return None
-        return streams
+        found = [key for key, size in sizes.items() if size >= LARGE]
+        self._large = [key for key in large if key in found]
+        self._large += sorted(set(found) - set(large), key=lambda key: (-sizes[key], key))
+        looked, self._has_sets = self._has_sets, any(s.output.may_have_sets for s in streams)
+        if before != (len(lost), len(self._deep)) or self._has_sets > looked:
+            return None
+        if entangled := self._entangled_among(streams, seeds):
+            self._entangled |= {apart[at - 1]: id(variables[apart[at - 1]]) for at in entangled}
+        return None if entangled or not set(large).issuperset(found) else streams
 
     def _add(self, stream: Pickler, key: Key, value: Any, lost: set[Key], in_reply: bool) -> int:
         """Write one variable and return its size, or note why that cannot be done."""
@@ -173,19 +177,19 @@ class VariableWriter:
         }
 
     @contextmanager
-    def _timed(self, is_wanted: bool) -> Iterator[None]:
-        if is_wanted:
-            _set_timer(signal.ITIMER_PROF, 1, 1)
+    def _timed(self) -> Iterator[None]:
+        self._seconds_in_all = 0
+        _set_timer(signal.ITIMER_PROF, 1, 1)
         try:
             yield
         finally:
-            if is_wanted:
-                _set_timer(signal.ITIMER_PROF, 0)
+            _set_timer(signal.ITIMER_PROF, 0)
 
     def _count_a_second(self, *_: object) -> None:
+        self._seconds_in_all += 1
         if self._seconds is not None:
             self._seconds += 1
-            if self._seconds > _SECONDS_FOR_A_VARIABLE:
+            if self._seconds > _SECONDS_FOR_A_VARIABLE or self._seconds_in_all > _SECONDS_IN_ALL:
                 raise _TooSlow
 
 

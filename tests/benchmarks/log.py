@@ -2,17 +2,19 @@
 
 import itertools
 import time
+from contextlib import suppress
 from functools import partial
 
 from sandbox import Sandbox
+from sandbox.embedding import Suspended
 from tests.benchmarks.harness import benchmark, race, report, same, timed
 from tests.benchmarks.sandboxes import LANGUAGES, echo
+from tests.recording import Recorder, Sessions, state_of
 
 CALLS = {
     "lua": "local n = 0; for i = 0, {last} do n = n + echo(i) end; return n",
     "python": "n = 0\nfor i in range({last} + 1): n += echo(i)\nn",
 }
-FUNCTION = {"lua": "function f() return 1 end", "python": "def f(): return 1"}
 
 
 def nothing(*_):
@@ -23,8 +25,8 @@ class NoLog:
     """Takes the place of a session's log. No option turns the log off."""
 
     problem = unfinished = None
-    cpu_time = history_size = 0
-    count_in = begin_run = called = answered = read = keep_replaced = end_run = release = nothing
+    runs = 0
+    count_in = begin_run = called = answered = read = end_run = release = nothing
 
 
 async def with_and_without_a_log(title, work, **options):
@@ -67,17 +69,18 @@ async def log():
 
 @benchmark
 async def replay():
-    async def restore(language, state):
-        async with Sandbox(language, functions={"echo": nothing}, state=state) as box:
+    async def resume(language, state):
+        async with Sessions(language) as sessions:
             started = time.perf_counter()
-            same((await box.run("f()")).value, 1)
+            same((await sessions.new(**state).continue_run(Recorder())).value, sum(range(1000)))
             return 1000 * (time.perf_counter() - started)
 
     contenders = {}
     for language in LANGUAGES:
-        async with Sandbox(language, functions={"echo": echo}) as box:
-            await box.run(FUNCTION[language])
-            same((await box.run(CALLS[language].format(last=999))).value, sum(range(1000)))
-            contenders[language] = partial(restore, language, await box.dump())
+        code = CALLS[language].format(last=999).replace("return n", "return ask(n)")
+        async with Sessions(language) as sessions:
+            with suppress(Suspended):
+                await (session := sessions.new()).run(code.replace("\nn", "\nask(n)"), Recorder())
+            contenders[language] = partial(resume, language, state_of(session))
     samples = await race(contenders, rounds=21)
     report("A replay of 1,000 calls", samples, at_most=dict.fromkeys(samples, 100))
