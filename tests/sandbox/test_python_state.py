@@ -54,8 +54,9 @@ EXACT = {
         " @property\n def p(self): return 1\n @classmethod\n def c(cls): return cls.__name__\n"
         " @staticmethod\n def s(): return 2\n"
         "class B(A):\n def f(self): return super().f() + 'b'\nb = B(); bound = b.f",
-        "[bound(), b.p, b.c(), b.s(), A.count, type(b) is B, [*vars(A)][:4], bound.__self__ is b]",
-        ["ab", 1, "B", 2, 1, True, ["__module__", "count", "__init__", "f"], True],
+        "[bound(), b.p, b.c(), b.s(), A.count, type(b) is B, bound.__self__ is b,"
+        " [name for name in vars(A) if name[0] != '_']]",
+        ["ab", 1, "B", 2, 1, True, True, ["count", "f", "p", "c", "s"]],
     ),
     "hooks that ran once": (
         "log = []\nclass Meta(type):\n def __init__(cls, *a, **k): log.append('meta')\n"
@@ -65,6 +66,12 @@ EXACT = {
         "class Child(Base, tag='t'): pass\nc = Child(); c.x = 1",
         "class Other(Base, tag='u'): pass\n[log, c.x]",
         [["meta", "t", "meta", "new", "u", "meta"], 1],
+    ),
+    "annotations that name what their class has": (
+        "import abc, dataclasses, typing\nclass A(abc.ABC):\n Kind = int\n n: Kind\n"
+        " def f(self, n: Kind): pass\n@dataclasses.dataclass(slots=True)\nclass S:\n n: int",
+        "[*map(typing.get_type_hints, (A, A.f, S))] == [{'n': int}] * 3",
+        True,
     ),
     "slots": (
         "class P:\n __slots__ = ('x', '__y', 'z')\n def __init__(self): self.x = self.__y = None\n"

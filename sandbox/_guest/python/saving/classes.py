@@ -49,8 +49,11 @@ def reduce_class(kind: Any) -> Reduction:
     if is_native(kind):
         raise Unsavable
     own = {name: value for name, value in vars(kind).items() if name not in _MADE_AGAIN}
+    # From Python 3.15, the descriptors of `__dict__` and `__weakref__` belong to `object`.
     fields = [
-        n for n, value in own.items() if type(value) in _FIELDS and value.__objclass__ is kind
+        name
+        for name, value in own.items()
+        if type(value) in _FIELDS and value.__objclass__ in (kind, object)
     ]
     slots = fields if "__slots__" in own else None
     registry = None

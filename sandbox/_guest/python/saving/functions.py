@@ -5,9 +5,9 @@ import functools
 import gc
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from types import CellType, CodeType, FunctionType
 from typing import Any
+from weakref import WeakValueDictionary
 
 from sandbox._guest.python.saving.names import is_of_the_guest
 from sandbox._guest.python.saving.stored import Reduction, Unsavable, filler, stored
@@ -17,6 +17,8 @@ _ATTRIBUTES = (
     *("__name__", "__qualname__", "__module__", "__doc__"),
     *("__defaults__", "__kwdefaults__", "__dict__", "__type_params__"),
 )
+_owners: WeakValueDictionary[int, type] = WeakValueDictionary()
+"""Classes, by the ids of their namespaces."""
 
 
 def reduce_function(function: Any) -> Reduction:
@@ -66,9 +68,24 @@ def _fill_function(function: FunctionType, state: dict[str, Any]) -> None:
 
 def reduce_cell(cell: CellType) -> Reduction:
     """A cell is an object of its own, so that the closures which share one still do."""
-    with suppress(ValueError):  # it is empty
-        return _cell, (), (cell.cell_contents,), None, None, _fill_cell
-    return _cell, ()
+    try:
+        contents = cell.cell_contents
+    except ValueError:  # it is empty
+        return _cell, ()
+    if (kind := _class_with_namespace(contents)) is not None:
+        return _cell, (), kind, None, None, _fill_cell_with_namespace
+    return _cell, (), (contents,), None, None, _fill_cell
+
+
+def _class_with_namespace(value: object) -> type | None:
+    """From Python 3.14 on, a class's annotations have a cell that holds its own namespace."""
+    if type(value) is not dict or "__firstlineno__" not in value:
+        return None
+    if id(value) not in _owners:
+        for each in gc.get_referrers(value):
+            if isinstance(each, type) and gc.get_referents(vars(each))[0] is value:
+                _owners[id(value)] = each
+    return _owners.get(id(value))
 
 
 @stored
@@ -79,6 +96,11 @@ def _cell() -> CellType:
 @filler
 def _fill_cell(cell: CellType, contents: tuple[object]) -> None:
     (cell.cell_contents,) = contents
+
+
+@filler
+def _fill_cell_with_namespace(cell: CellType, kind: type) -> None:
+    (cell.cell_contents,) = gc.get_referents(vars(kind))
 
 
 class _Forwarder(functools.partial[Any]):

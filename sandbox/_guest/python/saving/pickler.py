@@ -137,7 +137,8 @@ class Pickler(pickle.Pickler):
         if arrays.is_subclass(type(value), "numpy", "dtype"):
             return NotImplemented
         if isinstance(value, type | FunctionType | functions.CachedFunction):
-            module, scope = str(value.__module__), getattr(value, "__globals__", {})
+            module = str(value.__module__)
+            scope = value.__globals__ if isinstance(value, FunctionType) else {}
             if names.is_the_hosts(module) or names.is_the_hosts(scope.get("__name__", "")):
                 return None
             if module == MODULE or (is_importable(value) and not is_of_the_guest(module)):

@@ -58,13 +58,18 @@ def _reduce_property(value: Any) -> Reduction:
     return type(value), (value.fget, value.fset, value.fdel, value.__doc__)
 
 
+class _Plain:
+    pass
+
+
 def _reduce_field(field: Any) -> Reduction:
     return _field, (field.__objclass__, field.__name__)
 
 
 @stored
 def _field(owner: type, name: str) -> object:
-    return vars(owner)[name]
+    # From Python 3.15, classes share two descriptors that name `object`, which does not have them.
+    return vars(owner if name in vars(owner) else _Plain)[name]
 
 
 def _reduce_proxy(proxy: MappingProxyType[Any, Any]) -> Reduction:
