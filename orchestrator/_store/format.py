@@ -8,7 +8,7 @@ from sqlalchemy import Connection, Text, column, inspect, select, table
 from orchestrator._records.errors import StoreError
 from sandbox.embedding import PerProcess
 
-VERSIONS = ("1", "2")
+VERSIONS = ("1", "2", "3")
 """The revision ids of the migrations. The last is the format that this release writes."""
 VERSION_TABLE = "orchestrator_alembic_version"
 
