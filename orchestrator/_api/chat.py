@@ -10,12 +10,15 @@ import anyio
 
 from orchestrator._api.stream import Stream
 from orchestrator._core.mailbox import Mailbox
+from orchestrator._core.resumption import Resumption
 from orchestrator._core.run import Run, conversation_in
 from orchestrator._core.runtime import Runtime
+from orchestrator._core.scope import Scope, logger
 from orchestrator._limits.ledger import Ledger
 from orchestrator._records.approvals import ApprovalRequest, Decision
-from orchestrator._records.errors import ConfigError, OrchestratorError, OutcomeError
+from orchestrator._records.errors import CancelCall, ConfigError, OrchestratorError, OutcomeError
 from orchestrator._records.outcome import Cancel, Ok, ResultT
+from orchestrator._records.reason import Reason
 from orchestrator._records.usage import NO_USAGE, Usage
 from orchestrator._spec.attachments import with_attachments
 from orchestrator._spec.budget import Budget
@@ -23,6 +26,12 @@ from orchestrator._spec.tasks import ContinueTurn, Script, host_attachments, scr
 
 if TYPE_CHECKING:
     from pydantic_ai.messages import ModelMessage
+
+_BEFORE_A_PAUSE = Reason(
+    "stopped",
+    "This message was sent before the chat paused for a person, so it was not delivered, and has "
+    "denied nothing. Answer what is pending, and then send it again.",
+)
 
 
 class Chat(Generic[ResultT]):
@@ -82,6 +91,8 @@ class Chat(Generic[ResultT]):
         files: Mapping[str, bytes | Path] | None = None,
     ) -> Ok[ResultT] | Cancel:
         """Send a message, and wait for the turn that answers it. It denies all that is `pending`.
+
+        If an earlier turn pauses while the message is queued, it gives the cancel `stopped`.
 
         Args:
             message: Text or plain data, or a list of those and pydantic-ai's media types.
@@ -152,8 +163,8 @@ class Chat(Generic[ResultT]):
         task = task_for(self._mailbox.target, message)
 
         async def cast() -> Cancel | None:
+            root = self._scope_for_a_message(is_cast=True)
             attached = await self._attached(task, inputs, files)
-            root = self._run.root_scope(self._total)
             root.host_call.job.finish()  # nobody waits for it, so an error can only be logged
             return self._run.delegator.cast(self._mailbox, attached, root)
 
@@ -162,6 +173,8 @@ class Chat(Generic[ResultT]):
 
     async def approve(self, id: str) -> Ok[ResultT] | Cancel:
         """Let a pending call run, with the arguments that were shown, and go on with the turn.
+
+        If this is cancelled or fails before the call has begun, the request is still pending.
 
         Args:
             id: The `id` of one of the requests in `pending`.
@@ -251,12 +264,31 @@ class Chat(Generic[ResultT]):
                     raise OrchestratorError("there is no turn to continue: none was cut short")
                 root, progress = self._run.root_scope(self._total), turn.progress
                 root.host_call.turn_id, root.host_call.seconds_used = progress.key, progress.seconds
-                root.host_call.decisions = {id: decision} if decision else {}
+                if decision:
+                    root.host_call.decisions = {id: decision}
+                    root.host_call.resumption = Resumption(id, is_denial=not decision.approved)
                 task = ContinueTurn(progress.task)
                 call = partial(self._run.delegator.ask, self._mailbox, task, root)
                 return await self._run.perform(root, call, ends_run=False)
 
         return await self._runtime.run(go_on)
+
+    def _scope_for_a_message(self, *, is_cast: bool) -> Scope:
+        """A message denies what is pending as it is sent, and nothing that comes to be so later."""
+        root, known = self._run.root_scope(self._total), self._pending_ids()
+
+        def check_delivery() -> None:
+            if not self._pending_ids() <= known:
+                if is_cast:  # nobody gets its outcome
+                    logger.warning("a cast to %s was refused. %s", self.id, _BEFORE_A_PAUSE.message)
+                raise CancelCall(_BEFORE_A_PAUSE)
+
+        root.host_call.check_delivery = check_delivery
+        return root
+
+    def _pending_ids(self) -> set[str]:
+        turn = conversation_in(self._mailbox).turn
+        return {request.id for request in turn.pending} if turn else set()
 
     async def _attached(self, task: Any, inputs: Any, files: Any) -> Any:
         spec, is_script = self._mailbox.agent.spec, isinstance(task, Script)
@@ -266,8 +298,8 @@ class Chat(Generic[ResultT]):
 
     async def _ask(self, task: Any, inputs: Any = None, files: Any = None) -> Ok | Cancel:
         async def ask() -> Ok | Cancel:
+            root = self._scope_for_a_message(is_cast=False)
             attached = await self._attached(task, inputs, files)
-            root = self._run.root_scope(self._total)
             call = partial(self._run.delegator.ask, self._mailbox, attached, root)
             return await self._run.perform(root, call, ends_run=False)
 

@@ -12,6 +12,7 @@ from orchestrator._core.event_buffer import EventBuffer
 from orchestrator._core.listeners import NEXT_CALLS_LISTENER, Listener
 from orchestrator._core.native_cancellation import shielded
 from orchestrator._core.runtime import Runtime
+from orchestrator._model.feedback import with_cut_off_calls
 from orchestrator._records.errors import ConfigError, OrchestratorError
 from orchestrator._records.events import DeltasDiscarded, Event, TextDelta
 from orchestrator._records.outcome import Cancel, Ok, ResultT
@@ -160,8 +161,10 @@ class Stream(Generic[ResultT]):
         except Exception as error:
             self._error = error
         finally:
-            stopped = Cancel(STOPPED, trace=self._buffer.root)
-            self._outcome = stopped if outcome is None else outcome
+            if outcome is None:
+                trace = self._buffer.root
+                outcome = Cancel(with_cut_off_calls(STOPPED, trace), trace=trace)
+            self._outcome = outcome
             self._buffer.close()
 
     async def _wait_and_take(self) -> None:

@@ -30,10 +30,16 @@ NOT_REPEATED = Reason(
 )
 
 
-async def approve_call(target: Target, task: Any, scope: Scope, records: CallRecords) -> None:
-    """Wait for approval, if an agent makes the call and it needs that. The host needs none."""
-    if scope.depth >= 0 and not scope.answers_the_host:
-        await require_approval(target.approval_rules, partial(_shown, target, task), scope, records)
+async def approve_call(target: Target, task: Any, scope: Scope, records: CallRecords) -> bool:
+    """Wait for approval, if an agent makes the call and it needs that. The host needs none.
+
+    Returns:
+        Whether a person has approved a turn that has yet to begin. `begin_call` must then follow.
+    """
+    if scope.depth < 0 or scope.answers_the_host or records.get(scope.call_id).agent:
+        return False
+    show = partial(_shown, target, task)
+    return await require_approval(target.approval_rules, show, scope, records)
 
 
 def _shown(target: Target, task: Any) -> dict[str, Any]:
@@ -63,15 +69,22 @@ async def take_turn(
     agent: RunningAgent, task: Any, reservation: Reservation, scope: Scope, records: CallRecords
 ) -> Ok:
     """Run one turn of an agent, under the budgets in which it has been reserved."""
-    with _recording(agent, reservation, scope, records), _under_budgets(agent, reservation, scope):
-        try:
-            scope.enter_agent(agent)
-            value = await agent.take_turn(task, scope)
-        except CancelCall:
-            raise
-        except BaseException:  # a deadline, a cancellation, or an error that ends the run
-            await abort_all(scope.background)
-            raise
+    resumption = scope.host_call.resumption
+    is_highest = resumption.request and scope.answers_the_host
+    with (
+        _recording(agent, reservation, scope, records),
+        resumption.guard(),
+        _under_budgets(agent, reservation, scope),
+    ):
+        async with resumption.shielding() if is_highest else nullcontext():
+            try:
+                scope.enter_agent(agent)
+                value = await agent.take_turn(task, scope)
+            except CancelCall:
+                raise
+            except BaseException:  # a deadline, a cancellation, or an error that ends the run
+                await abort_all(scope.background)
+                raise
     scope.node.result = as_text(value, PREVIEW_LENGTH)
     return Ok(value, trace=scope.node, files=scope.files)
 
@@ -87,7 +100,8 @@ def _recording(
     try:
         yield
     except Paused:
-        records.update(id, seconds=anyio.current_time() - started)
+        if not scope.host_call.resumption.is_withdrawn:
+            records.update(id, seconds=anyio.current_time() - started)
         raise
     except CancelCall:
         records.update(id, ended=True)

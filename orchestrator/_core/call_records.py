@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import anyio
 
 from orchestrator._spec.agent_spec import Target
+from orchestrator._spec.checked_arguments import CheckedArguments
 from sandbox.embedding import MemoryAccount, MemoryRefused, in_slices, size_of
 
 if TYPE_CHECKING:
@@ -39,8 +40,10 @@ class CallRecord:
     seconds: float = 0
     """How long that turn had run when it paused."""
     ended: bool = False
-    """Whether that turn is over."""
+    """Whether that turn is over. For a pydantic-ai agent's own call, whether it has begun."""
     finished: FinishedPart | None = None
+    revision: int = 0
+    """How many times the person has been asked again, because the arguments had changed."""
 
 
 NO_RECORD = CallRecord()
@@ -60,6 +63,8 @@ class CallRecords:
         self, on_change: OnChange = lambda id, record: None, memory: MemoryAccount | None = None
     ) -> None:
         self.paused_agents: dict[str, PausedAgent] = {}
+        self.checked: dict[str, tuple[object, CheckedArguments]] = {}
+        """The tool and the arguments of each call that waits for a person. They are not stored."""
         self._on_change = on_change
         self._memory = memory
         self._by_call: dict[str, dict[str, CallRecord]] = defaultdict(dict)
@@ -153,6 +158,7 @@ class CallRecords:
             del self._busy[record.agent]
 
     def _remove(self, id: str) -> None:
+        self.checked.pop(id, None)
         parts = self._by_call[_call_of(id)]
         if self._busy.get(agent := parts.pop(id).agent) == id:
             del self._busy[agent]

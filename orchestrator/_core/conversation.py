@@ -125,18 +125,25 @@ class Conversation:
         given = attached(task)
         turn, goes_on = await self._turn_for(given, scope)
         delegator = Delegator(turn.budgets, self._sub_agents, self._records)
+        resumption = scope.host_call.resumption
+        if goes_on and turn.pending:
+            resumption.add(turn)
+        else:
+            resumption.close()
         try:
-            with self._reporting_a_failure_to_go_on(turn):
+            with self._reporting_a_failure_to_go_on(turn), resumption.interruptible():
                 task = await (self._go_on if goes_on else self._begin)(given, turn, scope)
                 if by_model := self.spec.uses_model and not isinstance(task, Script):
                     model_turn = await self._turn_for_model(task, turn, delegator, scope)
             if isinstance(task, Script):
-                return await self._run_script(task, turn, delegator, scope)
+                with resumption.guard():
+                    return await self._run_script(task, turn, delegator, scope)
             if by_model:
                 return await self._for_caller(await model_turn.run(), scope)
             return await self._for_caller(await self._call_handle(task, turn, scope), scope)
         except Paused as paused:
-            await self._pause(turn, paused)
+            resumption.pause(turn, paused.pending)
+            await self._pause()
             raise
         except CancelCall as cancel:
             must_raise = self._contract and self._contract.on_invalid == "raise"
@@ -146,6 +153,7 @@ class Conversation:
         finally:
             scope.show_budgets(turn.budgets.overall)
             if not turn.pending:
+                resumption.close()
                 scope.files = await self._end_turn(turn)
 
     def set_paused(self, is_paused: bool) -> None:
@@ -190,7 +198,7 @@ class Conversation:
             None if files is None else dict(files),
             self._workspace.lasting,
             self._executor.log,
-            turn.pending if turn else (),
+            (turn.pending or turn.undecided) if turn else (),
             compaction=self.history.compaction if self.history else None,
         )
 
@@ -253,7 +261,7 @@ class Conversation:
         try:
             yield
         except BaseException as error:
-            if history and not turn.pending:
+            if history and not (turn.pending or isinstance(error, Paused)):
                 from orchestrator._core.abandoned_turns import report_early_end
 
                 report_early_end(error, turn, history, self._keeps_state)
@@ -263,8 +271,7 @@ class Conversation:
     def _keeps_state(self) -> bool:
         return self.spec.config.binding_scope == "conversation"
 
-    async def _pause(self, turn: TurnState, paused: Paused) -> None:
-        turn.pause(paused.pending)
+    async def _pause(self) -> None:
         self.set_paused(True)
         self._record()
         for mailbox in list(self._sub_agents.values()):
@@ -386,7 +393,8 @@ class Conversation:
     async def _run_snippet(
         self, script: Script, turn: TurnState, delegator: Delegator, scope: Scope
     ) -> ExecutedSnippet:
-        self._executor.configure(await self.connected_spec())
+        with scope.host_call.resumption.interruptible():
+            self._executor.configure(await self.connected_spec())
         earlier = feedback.unfinished_snippet(turn.earlier_work) if turn.progress.action else []
         try:
             async with turn.action(SNIPPET) as action:

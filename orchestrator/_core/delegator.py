@@ -10,7 +10,7 @@ import anyio.lowlevel
 
 from orchestrator._core.admission import Admission, Release, admit_new_agent, admit_restored_agent
 from orchestrator._core.agent_calls import NOT_REPEATED, approve_call, create_agent, take_turn
-from orchestrator._core.approvals import decided_in_place
+from orchestrator._core.approvals import begin_call, decided_in_place
 from orchestrator._core.call_records import CallRecords, PausedAgent
 from orchestrator._core.cancellation import STOPPED, Job
 from orchestrator._core.mailbox import MAX_QUEUED, Mailbox
@@ -83,9 +83,11 @@ class Delegator:
                     deadline.enforced(earlier.seconds) if deadline else nullcontext(),
                 ):
                     scope.call_id = call_id
-                    await approve_call(target, task, scope, self.records)
-                    admit = self._readmit if earlier.agent else self._admit
-                    agent, reservation, release = await admit(target, scope)
+                    agent, reservation, release = await (
+                        self._readmit(target, scope)
+                        if earlier.agent
+                        else self._admit(target, task, scope)
+                    )
                     async with self._closing_unless_paused(agent, target, release, call_id):
                         return await take_turn(agent, task, reservation, scope, self.records)
             except CancelCall as cancel:
@@ -263,18 +265,23 @@ class Delegator:
                 raise
 
     async def _admit(
-        self, target: Target, scope: Scope
+        self, target: Target, task: Any, scope: Scope
     ) -> tuple[RunningAgent, Reservation, Release]:
+        approved = await approve_call(target, task, scope, self.records)
         # Admission can wait, and then fail. Calls go through it one at a time, so that none is
         # refused for want of a reservation that another is about to give back.
-        async with self._admitting:
-            reservation = self._reserve(target, scope)
-            try:
-                async with admit_new_agent(scope) as release:
-                    return create_agent(target, scope, long_lived=False), reservation, release
-            except BaseException:
-                reservation.refund()
-                raise
+        with scope.host_call.resumption.interruptible():
+            async with self._admitting:
+                reservation = self._reserve(target, scope)
+                try:
+                    async with admit_new_agent(scope) as release:
+                        agent = create_agent(target, scope, long_lived=False)
+                        if approved:
+                            await begin_call(scope, self.records, approved=True)
+                        return agent, reservation, release
+                except BaseException:
+                    reservation.refund()
+                    raise
 
     async def _readmit(
         self, target: Target, scope: Scope
@@ -283,11 +290,12 @@ class Delegator:
         reservation = self._reserve(target, scope, scope.call_id)
         if paused := self.records.paused_agents.pop(scope.call_id, None):
             return paused.agent, reservation, paused.release
-        async with admit_restored_agent(scope) as release:
-            id = self.records.get(scope.call_id).agent
-            agent = create_agent(target, scope, long_lived=False, stored_id=id)
-            await agent.open(scope)
-            return agent, reservation, release
+        with scope.host_call.resumption.guard():
+            async with admit_restored_agent(scope) as release:
+                id = self.records.get(scope.call_id).agent
+                agent = create_agent(target, scope, long_lived=False, stored_id=id)
+                await agent.open(scope)
+                return agent, reservation, release
 
     def _post(
         self, mailbox: Mailbox, task: Any, caller: Scope, call_id: str = "", is_cast: bool = False
@@ -328,7 +336,10 @@ class Delegator:
                     scope.in_a_cast |= message.is_cast and caller.depth >= 0
                     if self.records.is_busy(mailbox.agent.id, but_for=message.call_id):
                         raise CancelCall(_BEHIND_A_PAUSE) if message.is_cast else Paused([])
-                    await approve_call(target, task, scope, self.records)
+                    if scope.answers_the_host and scope.host_call.check_delivery:
+                        scope.host_call.check_delivery()
+                    if await approve_call(target, task, scope, self.records):
+                        await begin_call(scope, self.records, approved=True)
                     started = True
                     return await take_turn(
                         mailbox.agent, task, message.reservation, scope, self.records

@@ -79,10 +79,16 @@ class Accounting(AbstractCapability[Any]):
     def get_wrapper_model(self, model: Model) -> Model:
         return _ForwardingModel(model, self.turn)
 
+    async def after_tool_validate(
+        self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: Any, args: Any
+    ) -> Any:
+        self.turn.approvals.note(ctx, call, args)
+        return args
+
     async def wrap_tool_execute(
         self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: Any, args: Any, handler: Any
     ) -> Any:
-        return await self.turn.call_tool(ctx, call, partial(handler, args))
+        return await self.turn.call_tool(ctx, call, args, handler)
 
 
 @dataclass

@@ -6,19 +6,25 @@ from functools import partial
 from typing import Any
 
 from pydantic_ai.exceptions import ApprovalRequired
-from pydantic_ai.messages import ToolCallPart
 
+from orchestrator._core.approvals import packed
 from orchestrator._core.hooked_calls import call_through_hook
 from orchestrator._core.native_cancellation import in_own_task
 from orchestrator._core.scope import Scope
+from orchestrator._spec.checked_arguments import CheckedArguments, Values
 from orchestrator._spec.tools import NEEDS_APPROVAL
-from sandbox.embedding import CallFailed
+from sandbox.embedding import CallFailed, in_slices, unpack
 
 
 async def call_with_any_hook(
-    call: ToolCallPart, proceed: Callable[[], Awaitable[Any]], scope: Scope, *, approved: bool
+    arguments: CheckedArguments,
+    handler: Callable[[Values], Awaitable[Any]],
+    scope: Scope,
+    *,
+    approved: bool,
 ) -> Any:
     """Return the result, or raise what the tool or the hook did, for pydantic-ai to deal with."""
+    proceed = partial(handler, arguments.values)
     if (hook := scope.run.runtime.around_tool_call) is None:
         return await proceed()
     asked: list[ApprovalRequired] = []
@@ -30,9 +36,14 @@ async def call_with_any_hook(
             asked.append(error)
             return NEEDS_APPROVAL
 
-    hooked = partial(call_through_hook, hook, deepcopy(call.args_as_dict()), run, scope)
+    async def through_the_hook() -> object:
+        given = await in_slices(unpack, await packed(arguments.show))
+        return await call_through_hook(
+            hook, given, run, scope, only_once=approved, for_the_hook=deepcopy
+        )
+
     try:
-        value = await in_own_task(partial(hooked, only_once=approved, for_the_hook=deepcopy))
+        value = await in_own_task(through_the_hook)
     except CallFailed as failure:
         raise failure.error from None
     if value is NEEDS_APPROVAL:

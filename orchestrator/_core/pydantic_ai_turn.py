@@ -27,7 +27,7 @@ from pydantic_ai.usage import RunUsage, UsageLimits
 from orchestrator._core.history_processor import call_processor
 from orchestrator._core.model_requests import MeteredModel, discard_last_reply
 from orchestrator._core.native_cancellation import in_own_task
-from orchestrator._core.pydantic_ai_approvals import decide, was_shown
+from orchestrator._core.pydantic_ai_approvals import CallApprovals
 from orchestrator._core.pydantic_ai_capabilities import Accounting, Approvals
 from orchestrator._core.pydantic_ai_history import (
     PydanticAIHistory,
@@ -85,8 +85,20 @@ class PydanticAITurn:
     _tools_running: int = 0
     _usage_charged: RunUsage = field(default_factory=RunUsage)
 
+    def __post_init__(self) -> None:
+        self.approvals = CallApprovals(self.state, self.scope)
+
     async def run(self) -> Any:
         """Return the agent's output, or raise `CancelCall`."""
+        resumption, earlier = self.scope.host_call.resumption, self.history.messages[:]
+        try:
+            with resumption.interruptible():
+                return await self._output()
+        finally:
+            if resumption.is_open and resumption.is_withdrawn:
+                self.history.messages = earlier  # without the results of calls that never began
+
+    async def _output(self) -> Any:
         if anyio.get_cancelled_exc_class() is not asyncio.CancelledError:
             raise ConfigError(
                 f"{self.spec.name} is a pydantic-ai agent, and those need asyncio. Under trio, use "
@@ -114,9 +126,9 @@ class PydanticAITurn:
     async def _go_on(self) -> DeferredToolResults | None:
         """Settle the calls that were open at a pause or a crash. None of them is made twice."""
         calls = self.history.unanswered
-        waiting = {n: call for n, call in calls.items() if was_shown(n, self.state)}
+        waiting = {n: call for n, call in calls.items() if self.approvals.was_shown(n)}
         self.history.fail([call for n, call in calls.items() if n not in waiting], _CUT_SHORT)
-        return await decide(waiting, self.state, self.scope) if waiting else None
+        return await self.approvals.decide(waiting) if waiting else None
 
     async def _run_agent(self, context: Context, decisions: DeferredToolResults | None) -> Any:
         kind, config = cast(type[PydanticAIAgent], self.spec.agent), self.spec.config
@@ -170,6 +182,7 @@ class PydanticAITurn:
         messages = [*messages[:-1], last]
         if any(isinstance(each, ModelResponse) and not each.tool_calls for each in messages[-2:-1]):
             discard_last_reply(self.scope)  # if that answer is this turn's, it has been rejected
+        await self.approvals.end_step()
         await self._checkpoint()
         with self._ending_the_turn():
             if processor := self.spec.config.history_processor:
@@ -184,16 +197,23 @@ class PydanticAITurn:
         raise cause
 
     async def call_tool(
-        self, run: RunContext[Any], call: ToolCallPart, proceed: Callable[[], Awaitable[Any]]
+        self,
+        run: RunContext[Any],
+        call: ToolCallPart,
+        values: dict[str, Any],
+        handler: Callable[[dict[str, Any]], Awaitable[Any]],
     ) -> Any:
         self._run = run
+        arguments = await in_own_task(partial(self.approvals.arguments_for, run, call, values))
         await in_own_task(self._checkpoint)  # so that a crash cannot hide that it had begun
         shown = as_json([call.args_as_dict()], PREVIEW_LENGTH)
         with self.scope.child("tool", call.tool_name, shown) as scope:
+            with self._ending_the_turn():
+                await self.approvals.begin(call, scope)
             try:
                 with self._charging_nested_runs(run.usage, scope):
                     approved = run.tool_call_approved
-                    value = await call_with_any_hook(call, proceed, scope, approved=approved)
+                    value = await call_with_any_hook(arguments, handler, scope, approved=approved)
             except exceptions.ApprovalRequired as error:
                 scope.node.fail(AWAITING_APPROVAL, "The tool asked for approval.")
                 needs_approval = error
@@ -218,7 +238,7 @@ class PydanticAITurn:
         with self._ending_the_turn():
             if requests.calls:
                 raise self._cannot_defer(requests.calls)
-            return await decide(calls, self.state, self.scope)
+            return await self.approvals.decide(calls)
 
     @contextmanager
     def _charging_nested_runs(self, usage: RunUsage, tool: Scope) -> Iterator[None]:

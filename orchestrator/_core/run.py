@@ -20,6 +20,7 @@ from orchestrator._core.scope import HostCall, Scope, logger
 from orchestrator._limits.ledger import Ledger
 from orchestrator._limits.rate_limiter import RateLimiter
 from orchestrator._limits.turn_budgets import TurnBudgets
+from orchestrator._model.feedback import with_cut_off_calls
 from orchestrator._records.errors import StoreError
 from orchestrator._records.outcome import Cancel, Ok
 from orchestrator._records.trace import Node
@@ -135,7 +136,10 @@ class Run:
         if host_call.error:
             raise host_call.error
         # A call that was stopped has unwound past the place that attaches the trace.
-        return replace(outcome, trace=next(iter(root.node.children), None))
+        trace = next(iter(root.node.children), None)
+        if outcome.ok:
+            return replace(outcome, trace=trace)
+        return replace(outcome, trace=trace, reason=with_cut_off_calls(outcome.reason, trace))
 
     async def start_conversation(
         self,

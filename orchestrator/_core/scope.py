@@ -15,6 +15,7 @@ from orchestrator._core.cancellation import Abortable, Job
 from orchestrator._core.extra_nodes import ExtraNode
 from orchestrator._core.listeners import Listener
 from orchestrator._core.protocols import RunningAgent
+from orchestrator._core.resumption import Resumption
 from orchestrator._limits.agent_counter import AgentCounter
 from orchestrator._limits.ledger import Ledger
 from orchestrator._limits.prices import Rates, cost_at
@@ -25,7 +26,7 @@ from orchestrator._records.errors import CancelCall, ConfigError, OutcomeError
 from orchestrator._records.events import EVENTS, Event
 from orchestrator._records.folding import MAX_CHILDREN, Folder
 from orchestrator._records.origins import origin_of
-from orchestrator._records.trace import PREVIEW_LENGTH, Kind, Node, count_children
+from orchestrator._records.trace import CUT_OFF, PREVIEW_LENGTH, Kind, Node, count_children
 from orchestrator._records.usage import NO_USAGE, Usage
 from orchestrator._spec.agent_spec import AgentSpec
 from orchestrator._spec.context import Context
@@ -56,6 +57,9 @@ class HostCall:
     """Set if that turn goes on after a pause or a crash, to how long it had run."""
     decisions: dict[str, Decision] = field(default_factory=dict)
     """A person's replies, by the ids of the calls that wait for them."""
+    resumption: Resumption = field(default_factory=Resumption)
+    check_delivery: Callable[[], None] | None = None
+    """Is called when a chat's message is first in its queue. It raises `CancelCall` to refuse."""
     listener: Listener | None = None
     """Hears the events of this call alone."""
 
@@ -163,6 +167,8 @@ class Scope:
             raise
         except BaseException:
             node.status = "cancelled"
+            if node.details.get("approved"):
+                node.result = CUT_OFF
             raise
         finally:
             node.ended = time.time()

@@ -55,15 +55,17 @@ class SnippetCalls:
         id = self._action.call_id(call.number)
         self._action.record_progress()
         try:
-            if call.name in self._names.tools:
-                return await self._call_tool(call, id)
-            agent_tool = AgentTool(self._names.spec, self._delegator, self._scope, id)
-            return await agent_tool.dispatch(call.name, call.args, call.kwargs)
+            with self._scope.host_call.resumption.guard():
+                if call.name in self._names.tools:
+                    return await self._call_tool(call, id)
+                agent_tool = AgentTool(self._names.spec, self._delegator, self._scope, id)
+                return await agent_tool.dispatch(call.name, call.args, call.kwargs)
         except Paused as paused:
             self._pending[call.number] = paused.pending
             raise SuspendCall from None
 
     async def on_answered(self, number: int) -> None:
+        self._scope.host_call.resumption.close()
         self._delegator.records.forget(self._action.call_id(number))
         self._action.record_progress()
         await self._scope.run.checkpointer.save()

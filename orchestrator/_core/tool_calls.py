@@ -1,29 +1,29 @@
-"""The one path to a tool: its approval, its admission, the hook, its turn, and the call itself."""
+"""The one path to a tool: its arguments, approval and admission, the hook, and the call itself."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AsyncExitStack, nullcontext, suppress
+from contextlib import AsyncExitStack, nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TypeAlias
 
 import anyio
 
-from orchestrator._core.approvals import DENIED, ask_question, packed, require_approval
+from orchestrator._core.approvals import ask_question, begin_call, packed, require_approval
 from orchestrator._core.call_records import CallRecords
 from orchestrator._core.hooked_calls import call_through_hook, plain_copy
 from orchestrator._core.sandbox_names import ListedFunction, SandboxNames
 from orchestrator._core.scope import Scope
+from orchestrator._records.approvals import DENIED
 from orchestrator._records.errors import CancelCall, OutcomeError, Paused
+from orchestrator._spec.checked_arguments import CheckedArguments, of_function
 from orchestrator._spec.context import Context
 from orchestrator._spec.marks import ALWAYS, ApprovalRule
-from orchestrator._spec.tools import NEEDS_APPROVAL, Language, SchemaFunction
+from orchestrator._spec.tools import NEEDS_APPROVAL, Function, Language
 from sandbox.embedding import (
     CallFailed,
     HostFunction,
     SnippetCall,
     in_slices,
     one_at_a_time,
-    pack,
-    to_plain,
     unpack,
 )
 
@@ -36,12 +36,7 @@ class Interrupted(RuntimeError):
     """A crash came in the middle of the call, and it is not safe to make it again."""
 
 
-class _Ready(NamedTuple):
-    """A call whose arguments have been checked, and that waits for no person."""
-
-    run: Callable[[Context], Awaitable[object]]
-    show: Callable[[], dict[str, Any]]
-    """Gives its arguments by name."""
+_Run: TypeAlias = Callable[[Context], Awaitable[object]]
 
 
 async def call_tool(
@@ -64,6 +59,32 @@ async def call_tool(
     raise CallFailed(RuntimeError(f"{call.name} asked for approval again after it was approved"))
 
 
+async def approved_arguments(
+    tool: object,
+    check: Callable[[], Awaitable[CheckedArguments]],
+    rules: Sequence[ApprovalRule],
+    scope: Scope,
+    records: CallRecords,
+) -> tuple[CheckedArguments, bool]:
+    """Return the arguments that a call to any kind of tool runs with, and whether it was approved.
+
+    They are the ones that were shown. `check` validates them, which it need not do again for a
+    call that has waited in this process. It raises as `require_approval` does.
+    """
+    id = scope.call_id
+    if (kept := records.checked.get(id)) and kept[0] == tool:
+        arguments = kept[1]
+    else:
+        arguments = await check()
+        if shown := records.get(id).shown:
+            arguments = await in_slices(arguments.as_shown, shown)
+    try:
+        return arguments, await require_approval(rules, arguments.show, scope, records)
+    finally:
+        if records.get(id).shown:
+            records.checked[id] = tool, arguments
+
+
 async def _attempt(
     call: SnippetCall,
     rules: Sequence[ApprovalRule],
@@ -73,140 +94,94 @@ async def _attempt(
 ) -> object:
     tool = names.tools[call.name]
     hook = None if tool.is_built_in else scope.run.runtime.around_tool_call
-    function, language = tool.function, names.language
+    check = partial(_checked, tool.function, call, names.language)
     try:
-        if not isinstance(function, HostFunction):
-            ready = await _schema_call(function, call, rules, scope, records)
-        elif tool.pauses_for_an_answer:
-            ready = await _answered_question(function, call, language, scope, records)
+        if tool.pauses_for_an_answer:
+            arguments, approved = await check(), False
+            run: _Run = partial(_give, await ask_question(arguments.values, scope, records))
         else:
-            ready = await _function_call(function, call, language, rules, scope, records)
+            arguments, approved = await approved_arguments(
+                tool.function, check, rules, scope, records
+            )
+            run = partial(_invoke, tool.function, arguments, approved)
         if call.name in scope.host_call.paid_tools:
             await scope.admit_spending()
-        shown = b"" if hook is None else await packed(ready.show)
+        shown = b"" if hook is None else await packed(arguments.show)
     except Paused:
         raise
     except CancelCall as cancel:
         reason = cancel.reason
         error = Denied(reason.message) if reason.error == DENIED else OutcomeError(reason)
         raise CallFailed(error) from None
-    await scope.run.checkpointer.save()  # so that a crash cannot hide that it had begun
+    begin = partial(begin_call, scope, records, approved=approved)
     if hook is None:
-        return await _in_its_turn(tool, ready, scope)
-    dataframes = names.spec.config.dataframes and language == "python"
+        return await _when_free(tool, run, scope, begin)
+    given = await in_slices(unpack, shown)
+    await begin()  # a hook may make the call in its own way, so it counts as the call
+    dataframes = names.spec.config.dataframes and names.language == "python"
     return await call_through_hook(
         hook,
-        await in_slices(unpack, shown),
-        partial(_in_its_turn, tool, ready, scope),
+        given,
+        partial(_when_free, tool, run, scope),
         scope,
-        only_once=records.get(scope.call_id).approved,
+        only_once=approved,
         for_the_hook=partial(plain_copy, name=call.name, dataframes=dataframes),
     )
 
 
-async def _in_its_turn(tool: ListedFunction, ready: _Ready, scope: Scope) -> object:
+async def _checked(function: Function, call: SnippetCall, language: Language) -> CheckedArguments:
+    try:
+        if isinstance(function, HostFunction):
+            return of_function(function, await function.bind_call(call.args, call.kwargs, language))
+        return await in_slices(function.bind, call.args, call.kwargs)
+    except CallFailed:
+        raise
+    except (Exception, SystemExit) as error:
+        raise CallFailed(error) from error
+
+
+async def _invoke(
+    function: Function, arguments: CheckedArguments, approved: bool, context: Context
+) -> object:
+    if isinstance(function, HostFunction):
+        return await function.call_bound(arguments.values, context, has_turn=True)
+    return await function.call(arguments.values, context, approved)
+
+
+async def _give(answer: str, context: Context) -> str:
+    return answer
+
+
+async def _when_free(
+    tool: ListedFunction,
+    run: _Run,
+    scope: Scope,
+    begin: Callable[[], Awaitable[None]] | None = None,
+) -> object:
+    """Run a tool once no other call holds its locks. Until then, its call has not begun."""
     if not tool.takes_turns:  # the usual case, which an exit stack would slow down
-        return await _within_its_time(tool, ready, scope)
-    async with AsyncExitStack() as turns:
-        try:
-            for holder in tool.takes_turns:
-                await turns.enter_async_context(one_at_a_time(holder))
-        except RuntimeError as error:  # it was called from inside itself
-            raise CallFailed(error) from error
-        return await _within_its_time(tool, ready, scope)
+        return await _within_its_time(tool, run, scope, begin)
+    async with AsyncExitStack() as locks:
+        with scope.host_call.resumption.interruptible():
+            try:
+                for holder in tool.takes_turns:
+                    await locks.enter_async_context(one_at_a_time(holder))
+            except RuntimeError as error:  # it was called from inside itself
+                raise CallFailed(error) from error
+        return await _within_its_time(tool, run, scope, begin)
 
 
-async def _within_its_time(tool: ListedFunction, ready: _Ready, scope: Scope) -> object:
+async def _within_its_time(
+    tool: ListedFunction, run: _Run, scope: Scope, begin: Callable[[], Awaitable[None]] | None
+) -> object:
+    if begin:
+        await begin()
     clock = anyio.move_on_after(tool.timeout) if tool.timeout else nullcontext()
     with clock, scope.user_context() as context:
-        return await ready.run(context)
+        return await run(context)
     raise CallFailed(
         TimeoutError(
             f"{tool.function.name} did not finish within {tool.timeout:g} s. It may or may not "
             "have had effect"
         )
     )
-
-
-async def _answered_question(
-    function: HostFunction,
-    call: SnippetCall,
-    language: Language,
-    scope: Scope,
-    records: CallRecords,
-) -> _Ready:
-    arguments = await function.bind_call(call.args, call.kwargs, language)
-    answer = await ask_question(arguments, scope, records)
-
-    async def give_answer(context: Context) -> str:
-        return answer
-
-    return _Ready(give_answer, lambda: arguments)
-
-
-async def _schema_call(
-    function: SchemaFunction,
-    call: SnippetCall,
-    rules: Sequence[ApprovalRule],
-    scope: Scope,
-    records: CallRecords,
-) -> _Ready:
-    """Wait for any approval, and return the call with exactly the arguments that were shown."""
-    try:
-        sent = await in_slices(function.bind, call.args, call.kwargs)
-    except Exception as error:
-        raise CallFailed(error) from None
-    await require_approval(rules, lambda: sent, scope, records)
-    approved = records.get(scope.call_id).approved
-    return _Ready(partial(function.call, sent, approved=approved), lambda: sent)
-
-
-async def _function_call(
-    function: HostFunction,
-    call: SnippetCall,
-    language: Language,
-    rules: Sequence[ApprovalRule],
-    scope: Scope,
-    records: CallRecords,
-) -> _Ready:
-    """Wait for any approval, and return the call with exactly the arguments that were shown."""
-    bound = await function.bind_call(call.args, call.kwargs, language)
-    earlier = records.get(scope.call_id).shown
-    try:
-        bound = function.signature.with_field_defaults(bound)
-        if earlier and earlier != await packed(partial(_shown, function, bound)):
-            bound = await in_slices(_as_first_shown, function, bound, earlier)
-    except CancelCall:
-        raise
-    except (Exception, SystemExit) as error:
-        raise CallFailed(error) from error
-    show = partial(_shown, function, bound)
-    await require_approval(rules, show, scope, records)
-    return _Ready(partial(function.call_bound, bound, has_turn=True), show)
-
-
-def _shown(function: HostFunction, bound: dict[str, Any]) -> dict[str, Any]:
-    shown, signature = {}, function.signature
-    for parameter in signature.parameters:
-        name, validator = parameter.name, signature.validators.get(parameter.name)
-        if name in bound:
-            is_single = parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-            shown[name] = (
-                validator.serialize(bound[name]) if validator and is_single else bound[name]
-            )
-        elif parameter.default is not parameter.empty:
-            with suppress(TypeError, ValueError):  # a default that is not data is the host's affair
-                shown[name] = to_plain(parameter.default)
-    return shown
-
-
-def _as_first_shown(
-    function: HostFunction, bound: dict[str, Any], earlier: bytes
-) -> dict[str, Any]:
-    """Put back the arguments that have come out differently, as those from a factory may."""
-    signature, now = function.signature, _shown(function, bound)
-    return bound | {
-        name: signature.validated(name, value) if name in signature.validators else value
-        for name, value in unpack(earlier).items()
-        if name in now and pack(value) != pack(to_plain(now[name], or_repr=True))
-    }

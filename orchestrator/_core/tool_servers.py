@@ -12,7 +12,9 @@ import anyio
 from orchestrator._core.cancellation import abort_all
 from orchestrator._records.errors import ConfigError
 from orchestrator._spec.agent_spec import AgentSpec
+from orchestrator._spec.checked_arguments import CheckedArguments
 from orchestrator._spec.context import Context
+from orchestrator._spec.tool_arguments import with_defaults
 from orchestrator._spec.tools import (
     SchemaFunction,
     ServerFunctions,
@@ -21,7 +23,7 @@ from orchestrator._spec.tools import (
     ToolServer,
     check_marks,
 )
-from sandbox.embedding import CallFailed
+from sandbox.embedding import CallFailed, in_slices
 
 Spawn: TypeAlias = Callable[[Callable[[], Coroutine[Any, Any, None]]], None]
 
@@ -138,16 +140,30 @@ class _Function:
         self._listed = listed
         self._client = client
 
-    def bind(self, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    def bind(self, args: list[Any], kwargs: dict[str, Any]) -> CheckedArguments:
         return self._listed.bind(args, kwargs)
 
     async def call(
         self, arguments: dict[str, Any], context: Context, approved: bool = False
     ) -> object:
+        if approved:
+            arguments = await in_slices(self._with_explicit_defaults, arguments)
         try:
             return await self._client.call(self._listed.name, arguments, context, approved)
         except SessionExpired:
             return await self._client.call(self._listed.name, arguments, context, approved)
+
+    def _with_explicit_defaults(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Send the defaults that a person saw, because the server may have others by now.
+
+        A null stays left out, since a server may take it as an order to clear a field.
+        """
+        shown = with_defaults(self.inputs, arguments)
+        try:
+            given = {k: v for k, v in shown.items() if v is not None} | arguments
+            return self.bind([], given).values
+        except TypeError:  # a default does not fit the server's own schema
+            return arguments
 
 
 class _Connection:

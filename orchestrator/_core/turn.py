@@ -71,9 +71,8 @@ class Turn:
 
     async def run(self) -> Any:
         """Return the model's answer, or raise `CancelCall`."""
-        progress = self.state.progress
-        with self._reporting_an_early_end():
-            while progress.iterations != self.config.max_iterations:
+        with self._reporting_an_early_end(), self.scope.host_call.resumption.guard():
+            while self._may_take_a_step():
                 # After a pause or a crash, the model's last reply may not have been dealt with.
                 steps = await self._act(self.history.open_response or await self._ask_model())
                 if answer := steps[-1].answer:
@@ -82,6 +81,13 @@ class Turn:
             if self.config.answer_at_max_iterations:
                 return await self._last_answer()
             raise self._out_of_steps()
+
+    def _may_take_a_step(self) -> bool:
+        """A turn may be resumed under a lower limit. The step that it is in is still finished."""
+        progress, limit = self.state.progress, self.config.max_iterations
+        if limit is None or progress.iterations < limit:
+            return True
+        return bool(self.history.open_response) and not progress.asked_to_answer
 
     def _out_of_steps(self, *details: str) -> CancelCall:
         taken = self.state.progress.iterations

@@ -26,6 +26,8 @@ class TurnState:
     records: CallRecords
     record_progress: Callable[[], None]
     pending: list[ApprovalRequest] = field(default_factory=list)
+    undecided: list[ApprovalRequest] = field(default_factory=list)
+    """What it had paused for, while it resumes and the decided call has yet to begin."""
     earlier_work: list[Node] = field(default_factory=list)
     """What the current step had done before the turn last paused or was cut short."""
     lost_messages: dict[str, Node] = field(default_factory=dict)
@@ -62,10 +64,11 @@ class TurnState:
     def pause(self, pending: list[ApprovalRequest]) -> None:
         self._catch_up()
         self.pending, self.earlier_work, self._scope = pending, self.work, None
+        self.undecided = []
 
     def end(self) -> None:
         self.progress.ended = True
-        self.pending, self.earlier_work, self._scope = [], [], None
+        self.pending, self.undecided, self.earlier_work, self._scope = [], [], [], None
 
     def begin_step(self, sub_agents: Iterable[str]) -> None:
         """Note that the model knows of all that has been done so far, unless a step goes on."""
@@ -75,21 +78,27 @@ class TurnState:
             progress.reports, progress.earlier_nodes, self.earlier_work = (), (), []
             progress.earlier_sub_agents = list(sub_agents)
 
-    @asynccontextmanager
-    async def action(self, kind: str) -> AsyncIterator[Action]:
-        """Begin an action, or go on with the one under way. At a pause, it outlasts the block."""
+    def begin_action(self, kind: str) -> Action:
+        """Begin an action, or resume the one that is under way."""
         self._catch_up()
         progress, goes_on = self.progress, bool(self.progress.action)
         if not goes_on:
             progress.action, progress.action_seconds = kind + secrets.token_hex(10), 0
+        return Action(
+            progress.action,
+            goes_on,
+            progress.action_seconds,
+            progress.earlier_sub_agents,
+            self.record_progress,
+        )
+
+    @asynccontextmanager
+    async def action(self, kind: str) -> AsyncIterator[Action]:
+        """Run an action in this block. At a pause, it outlasts the block."""
+        assert self._scope
         try:
-            yield Action(
-                progress.action,
-                goes_on,
-                progress.action_seconds,
-                progress.earlier_sub_agents,
-                self.record_progress,
-            )
+            with self._scope.host_call.resumption.guard():
+                yield self.begin_action(kind)
         except Paused:
             raise
         except BaseException:
@@ -100,6 +109,8 @@ class TurnState:
     async def end_action(self) -> None:
         """Give up its unfinished calls. A snippet's finished parts are kept for `last_calls`."""
         action, self.progress.action = self.progress.action, ""
+        if self._scope:
+            self._scope.host_call.resumption.close()
         if not action.startswith(SNIPPET):
             self.records.forget_actions(lambda other: other == action)
         await self.records.give_up()

@@ -1,6 +1,7 @@
 """An MCP server's tools, as a namespace of functions in the sandbox."""
 
 import inspect
+import operator
 import re
 from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager
@@ -17,11 +18,12 @@ from orchestrator._mcp.malformed import mend_replies
 from orchestrator._mcp.results import ToolResults, with_details
 from orchestrator._mcp.set_aside import set_aside, with_parts_set_aside
 from orchestrator._records.errors import ConfigError
+from orchestrator._spec.checked_arguments import CheckedArguments
 from orchestrator._spec.context import Context
 from orchestrator._spec.json_sizes import HOW_SIZE_IS_COUNTED, json_size
 from orchestrator._spec.names import usable_names
 from orchestrator._spec.settings import did_you_mean
-from orchestrator._spec.tool_arguments import DEFAULT_MAX_SIZE, ToolArguments
+from orchestrator._spec.tool_arguments import DEFAULT_MAX_SIZE, ToolArguments, with_defaults
 from orchestrator._spec.tools import (
     SchemaFunction,
     ServerFunctions,
@@ -159,9 +161,9 @@ class _Function:
         may_repeat = hints and (hints.idempotent_hint or hints.read_only_hint)
         self.marks: Mapping[str, Any] = {"idempotent": True} if may_repeat else {}
 
-    def bind(self, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-        arguments: dict[str, Any] = self._arguments.bind(args, kwargs)
-        return arguments
+    def bind(self, args: list[Any], kwargs: dict[str, Any]) -> CheckedArguments:
+        sent = self._arguments.bind(args, kwargs)
+        return CheckedArguments(sent, partial(with_defaults, self.inputs), operator.or_)
 
     async def call(
         self, arguments: dict[str, Any], context: Context, approved: bool = False

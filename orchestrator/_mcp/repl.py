@@ -69,7 +69,7 @@ class Repl:
 
     async def repl(self, code: str, request: Context[Any, Any]) -> CallToolResult:
         try:
-            async with self._session_of(request) as session:
+            async with self._session_of(request) as session, session.running:
                 outcome = await (await self._chat(session)).eval(code)
         except OrchestratorError as error:
             return _result(str(error), failed=True)

@@ -55,6 +55,8 @@ class Session:
     chat: Chat | None = None
     """It holds the client's variables. There is none until the client has sent code."""
     starting: anyio.Lock = field(default_factory=anyio.Lock)
+    running: anyio.Lock = field(default_factory=anyio.Lock)
+    """Has code sent only after the code before it has ended or paused, so that it ends a pause."""
     requests: int = 0
     last_used: float = field(default_factory=anyio.current_time)
 

@@ -8,9 +8,10 @@ from typing import Any
 from orchestrator._display.text import one_line
 from orchestrator._records.approvals import AWAITING_APPROVAL, ApprovalRequest
 from orchestrator._records.errors import CancelCall, OutcomeError
+from orchestrator._records.reason import Reason
 from orchestrator._records.snippet import ExecutedSnippet
 from orchestrator._records.text import as_json
-from orchestrator._records.trace import INTERRUPTED, Node
+from orchestrator._records.trace import CUT_OFF, INTERRUPTED, Node
 from orchestrator._spec.config import Config
 from sandbox import Image
 from sandbox.embedding import Variables, cut
@@ -121,6 +122,7 @@ def interruption(nodes: list[Node], keeps_variables: bool) -> str:
         "its calls may have had effects.",
         *_finished(nodes),
         *_unfinished("Begun, and may or may not have had effect", begun),
+        *cut_off_calls([below for call in begun for below in call.children]),
         *_finished_inside(begun),
         *_on_last_calls(nodes),
     ]
@@ -169,13 +171,34 @@ def lost_messages(turns: list[Node]) -> str:
     return "\n".join(_unfinished(heading, turns))
 
 
+def cut_off_calls(work: Sequence[Node]) -> list[str]:
+    """Warn of the approved calls, at any depth, that were stopped after they had begun."""
+    names = [
+        node.name
+        for each in work
+        for node in each.walk()
+        if node.details.get("approved") and _was_cut_short(node) and node.error != AWAITING_APPROVAL
+    ]
+    return [
+        f"The approved call to {name} was cut off. {CUT_OFF}"
+        for name in list(dict.fromkeys(names))[:_CALLS_SHOWN]
+    ]
+
+
+def with_cut_off_calls(reason: Reason, trace: Node | None) -> Reason:
+    """Add that warning to the reason for which a whole turn was stopped."""
+    lines = [line for line in cut_off_calls([trace] if trace else []) if line not in reason.message]
+    return replace(reason, message=" ".join([reason.message, *lines])) if lines else reason
+
+
 def _progress(work: list[Node]) -> list[str]:
     """List the calls of work that was stopped, so that a model does not repeat their effects."""
     calls = _calls_in(work)
     stopped = [call for call in calls if _was_cut_short(call)]
     return [
         *_finished(work),
-        *_calls("Stopped unfinished", stopped),
+        *_calls("Stopped unfinished", [replace(call, result="") for call in stopped]),
+        *cut_off_calls(stopped),
         *_finished_inside(stopped),
         *_on_last_calls(work),
         *_calls_not_kept(work),

@@ -1,6 +1,5 @@
 """Presents pydantic-ai's tools and toolsets as functions that snippets can call."""
 
-import json
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -17,8 +16,14 @@ from pydantic_ai.models import Model, infer_model
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.toolsets import AbstractToolset, FunctionToolset, ToolsetTool
 
+from orchestrator._model.pydantic_ai_arguments import (
+    checked_arguments,
+    function_schema_of,
+    validated,
+)
 from orchestrator._records.errors import ConfigError
 from orchestrator._records.text import as_text
+from orchestrator._spec.checked_arguments import CheckedArguments
 from orchestrator._spec.context import Context
 from orchestrator._spec.marks import ALWAYS, options_in
 from orchestrator._spec.names import usable_names
@@ -114,10 +119,7 @@ def _text_of(instructions: Any) -> str:
 
 def _function_behind(tool: Any) -> object:
     """Find the user's function, which may have a mark of ours, as in `Tool(needs_approval(f))`."""
-    while hasattr(tool, "source_tool"):  # a combined toolset wraps the tools of its parts
-        tool = tool.source_tool
-    schema = getattr(getattr(tool, "call_func", None), "__self__", None)
-    return getattr(schema, "function", None)
+    return getattr(function_schema_of(tool), "function", None)
 
 
 class _Function:
@@ -145,23 +147,16 @@ class _Function:
         self._source = source
         self._arguments = ToolArguments(name, self.inputs, DEFAULT_MAX_SIZE)
 
-    def bind(self, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-        arguments: dict[str, Any] = self._arguments.bind(args, kwargs)
-        self._validated(arguments)  # so that nobody is asked to approve a call that cannot run
-        return arguments
-
-    def _validated(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        validator = self._source.tools[self._own_name].args_validator
+    def bind(self, args: list[Any], kwargs: dict[str, Any]) -> CheckedArguments:
+        tool, sent = self._source.tools[self._own_name], self._arguments.bind(args, kwargs)
         try:
-            # A model's arguments come as JSON, in which even a strict type may be written as text.
-            validated: dict[str, Any] = validator.validate_json(json.dumps(arguments))
+            return checked_arguments(tool, sent, validated(tool, sent))
         except ValidationError as error:
             problems = "; ".join(
                 cut(f"{'.'.join(map(str, each['loc']))}: {each['msg']}", _PROBLEM_LENGTH)
                 for each in error.errors()[:_PROBLEMS_SHOWN]
             )
             raise TypeError(f"bad call to {self.name}: {problems}") from None
-        return validated
 
     async def call(
         self, arguments: dict[str, Any], context: Context, approved: bool = False
@@ -181,7 +176,7 @@ class _Function:
 
     async def _run(self, arguments: dict[str, Any], context: Context, approved: bool) -> object:
         source = self._source
-        tool, validated = source.tools[self._own_name], self._validated(arguments)
+        tool = source.tools[self._own_name]
         left = None if context.deadline is None else context.deadline - time.monotonic()
         run = replace(
             source.run,
@@ -199,8 +194,8 @@ class _Function:
                 # Otherwise pydantic-ai waits for a sync tool's thread, past any deadline.
                 with abandon_threads_on_cancel():
                     if check := tool.args_validator_func:
-                        await call_function(partial(check, run), [], validated)
-                    return await source.toolset.call_tool(self._own_name, validated, run, tool)
+                        await call_function(partial(check, run), [], arguments)
+                    return await source.toolset.call_tool(self._own_name, arguments, run, tool)
         finally:
             _charge(run.usage, context)
 
@@ -229,7 +224,7 @@ class _Barrier:
     """Lets calls overlap, except that a `sequential` tool runs alone. Calls begin in order."""
 
     def __init__(self) -> None:
-        self._entrance = anyio.Lock()
+        self._entrance = anyio.Lock(fast_acquire=True)
         self._running = 0
         self._all_ended = anyio.Event()
 

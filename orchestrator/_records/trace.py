@@ -10,6 +10,8 @@ from sandbox import Image
 Kind: TypeAlias = Literal["agent", "model", "snippet", "tool", "group"]
 INTERRUPTED = "interrupted"
 """The error of work whose process died."""
+CUT_OFF = "It had begun, and may have had effect."
+"""What is said of an approved call that a cancellation, a deadline or a crash has cut off."""
 PREVIEW_LENGTH = 2000
 """How many characters of a value a node keeps."""
 

@@ -7,19 +7,32 @@ from dataclasses import dataclass, replace
 from typing import Any, Never, TypeAlias, TypeVar, cast, overload
 
 from orchestrator._records.errors import ConfigError
+from orchestrator._spec.context import Context
 from orchestrator._spec.contracts import ContractDescriptor
 from orchestrator._spec.settings import did_you_mean
 from sandbox import sequential as sequential
-from sandbox.embedding import mark, marks_of
+from sandbox.embedding import HostFunction, call_function, mark, marks_of
 
 T = TypeVar("T")
-_Condition: TypeAlias = Callable[[dict[str, Any]], object | Awaitable[object]]
+_Condition: TypeAlias = (
+    Callable[[dict[str, Any]], object | Awaitable[object]]
+    | Callable[[dict[str, Any], Context], object | Awaitable[object]]
+)
 
 
 @dataclass(frozen=True)
 class ApprovalRule:
     when: _Condition | None
     only: frozenset[str] | None
+
+    async def applies(self, arguments: dict[str, Any], context: Context) -> bool:
+        """Ask `when` about a call. Whatever that raises is raised here."""
+        assert self.when
+        try:
+            when = HostFunction("when", self.when, Context)
+        except TypeError:  # its hints cannot be resolved, so none of them is `Context`
+            return bool(await call_function(self.when, [arguments], {}))
+        return bool(await when.invoke(when.signature.by_name([arguments], {}), context))
 
 
 ALWAYS = (ApprovalRule(None, None),)
@@ -124,7 +137,8 @@ def needs_approval(
     Args:
         tool: An entry of `tools`: a function, an object or an `MCPTools`. Or an entry of `agents`.
         when: Takes a call's checked arguments by name, and says whether that call needs approval.
-            It can be sync or async. If it raises, the call fails and is not made.
+            It can be sync or async, and a parameter annotated `Context` gets the run's context. If
+            it raises, the call fails and is not made.
         only: For an object, an `MCPTools` or a sub-agent, the functions or contracts that need it.
 
     Returns:

@@ -11,6 +11,7 @@ from typing import Any, Literal, Protocol, TypeAlias, cast
 
 from orchestrator._records.errors import ConfigError
 from orchestrator._spec.agent import Agent
+from orchestrator._spec.checked_arguments import CheckedArguments
 from orchestrator._spec.context import Context
 from orchestrator._spec.human import HumanTool
 from orchestrator._spec.marks import check_only, options_in
@@ -29,13 +30,13 @@ class SchemaFunction(Protocol):
     returns: dict[str, Any] | None
     marks: Mapping[str, Any]
 
-    def bind(self, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-        """Return the arguments by name, as they would be sent, or raise `TypeError`."""
+    def bind(self, args: list[Any], kwargs: dict[str, Any]) -> CheckedArguments:
+        """Check a call's arguments, or raise `TypeError`."""
 
     async def call(
         self, arguments: dict[str, Any], context: Context, approved: bool = False
     ) -> object:
-        """Call it with what `bind` returned, and return the result or raise `CallFailed`.
+        """Call it with the `values` from `bind`, and return the result or raise `CallFailed`.
 
         The result may be a `ValueWithNote`. If no person has `approved` the call, it may also be
         `NEEDS_APPROVAL`.

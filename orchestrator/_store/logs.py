@@ -11,7 +11,7 @@ from sqlalchemy import bindparam, delete, select
 from orchestrator._core.call_records import CallRecord, FinishedPart
 from orchestrator._core.checkpoints import Checkpoint
 from orchestrator._records.approvals import ApprovalRequest
-from orchestrator._store.tables import call_records, log
+from orchestrator._store.tables import call_records, conversations, log
 from orchestrator._store.transaction import Transaction
 from sandbox.embedding import Log, pack, to_plain, unpack
 
@@ -63,6 +63,14 @@ def pending(transaction: Transaction, id: str) -> list[ApprovalRequest]:
     own = (call_records.c.conversation == id, call_records.c.call == _PENDING)
     data = transaction.execute(select(call_records.c.record).where(*own)).scalar()
     return decoded(data) if data else []
+
+
+def is_undecided(transaction: Transaction, run: str, call: str) -> bool:
+    """Say whether a call anywhere in a run's tree still waits for a person's decision."""
+    of_run = select(conversations.c.id).where(conversations.c.run == run)
+    own = (call_records.c.conversation.in_(of_run), call_records.c.call == call)
+    data = transaction.execute(select(call_records.c.record).where(*own)).scalar()
+    return bool(data and not (record := _unpacked(data)).approved and not record.finished)
 
 
 def encoded(requests: Sequence[ApprovalRequest]) -> bytes:

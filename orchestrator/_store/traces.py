@@ -11,7 +11,7 @@ from sqlalchemy import Row, delete, func, select, update
 
 from orchestrator._core.scope import Scope
 from orchestrator._records.folding import Folder, count_failures
-from orchestrator._records.trace import INTERRUPTED, Node
+from orchestrator._records.trace import CUT_OFF, INTERRUPTED, Node
 from orchestrator._records.usage import NO_USAGE, Usage
 from orchestrator._records.waits import merge_waits
 from orchestrator._store.conversations import live_claims
@@ -135,7 +135,8 @@ def node_from(row: Row[Any], live: set[str]) -> Node:
         usage=Usage(*(getattr(row, name) for name in _USAGE)),
     )
     if node.status == "running" and row.claim not in live:
-        node.fail(INTERRUPTED, "Its process died before it had finished.")
+        effect = f" {CUT_OFF}" if node.details.get("approved") else ""
+        node.fail(INTERRUPTED, f"Its process died before it had finished.{effect}")
     return node
 
 

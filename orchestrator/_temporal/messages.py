@@ -98,6 +98,8 @@ class CallerInfo:
     listens: bool = False
     """Whether the caller wants events while the call runs."""
     wants_deltas: bool = False
+    resuming: str = ""
+    """The id of a request among `decisions` that stays pending until its call has begun."""
 
 
 class Request(msgspec.Struct, frozen=True):

@@ -1,4 +1,4 @@
-"""A turn can end while it gets ready to go on. Nothing that it had done is then done again."""
+"""A turn can fail while it gets ready to resume. Nothing that it had done is then done again."""
 
 import anyio
 import pydantic_ai
@@ -8,7 +8,6 @@ from orchestrator import Config, Orchestrator, Stream, needs_approval
 from orchestrator.events import TextDelta
 from orchestrator.testing import code
 from tests.agents import agent
-from tests.processes import no_guests
 from tests.streams import events_of, shown
 
 
@@ -59,8 +58,7 @@ async def test_the_next_message_does_not_run_the_snippet_again(
         chat = await orc.start(Clerk)
         [request] = (await chat.call("Pay.")).pending
         ending = await trouble.strike(kind, Stream(chat.approve, request.id))
-        assert (ending, chat.pending) == ("failed" if kind == "raises" else "stopped", [])
-        await no_guests()
+        assert (ending, chat.pending) == ("failed" if kind == "raises" else "stopped", [request])
         assert (await chat.call("What are your hours?")).value == "Nine to five."
     assert calls == ["charge"]
     assert "Finished first:\n- charge" in str(Clerk.model.requests[1].messages).replace("\\n", "\n")

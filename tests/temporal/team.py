@@ -205,6 +205,19 @@ class Treasurer(Agent):
         return f"finish(wire('{to}'))"
 
 
+class Hesitant(Agent):
+    """Is a puppet whose turn stalls or fails as it starts or resumes, if the test asks for that."""
+
+    tools = [wire, needs_approval(wait_for)]
+    config = Config(model=ScriptedModel(obey, repeat=True))
+
+    async def instructions(self, context: Context):
+        if Path(context["folder"], "fail").exists():
+            raise ConnectionError("not now")
+        if Path(context["folder"], "stall").exists():
+            await wait_for("nothing", context)
+
+
 def next_step(request):
     steps = json.loads(request.messages[0].parts[0].content)
     return code(steps[len(request.messages) // 2])
@@ -224,6 +237,7 @@ Puppet.agents = [
     delegate_to(Puppet, alias="West", queue="west"),
     delegate_to(Puppet, alias="Pool", queue="pool"),
     delegate_to(Treasurer, queue="west"),
+    delegate_to(Hesitant, queue="west"),
     delegate_to(Spender, queue="west"),
     delegate_to(Payer, queue="west"),
     delegate_to(Here, queue="west"),

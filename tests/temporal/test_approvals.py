@@ -2,7 +2,7 @@
 
 import pytest
 
-from orchestrator import Budget, Orchestrator, OrchestratorError
+from orchestrator import Budget, Orchestrator, OrchestratorError, Stream
 from tests.processes import guests, until
 from tests.store.helpers import child, runs, sql
 from tests.temporal.fleet import call, long_lived, workers_on
@@ -41,6 +41,42 @@ async def test_an_approved_call_runs_once_and_nothing_is_repeated(orc, fleet, no
     assert (result, notes.texts()) == (("sent to Ada", agents), ["before", "wired Ada"])
     left = f"SELECT id FROM orchestrator_calls WHERE run = '{chat.id}'"
     assert sql(fleet.servers["store"], left) == []
+
+
+HESITANT = {
+    "fresh": call("Hesitant", "finish(wire('Ada'))"),
+    "long-lived": long_lived("Hesitant", "finish(wire('Ada'))"),
+    "two queues": call("East", call("Hesitant", "finish(wire('Ada'))")),
+}
+
+
+@pytest.mark.parametrize("path", HESITANT)
+async def test_a_request_stays_pending_until_a_worker_has_begun_its_call(orc, notes, path):
+    chat = await orc.start(Puppet, context=notes.context)
+    [request] = (await chat.call(HESITANT[path])).pending
+    notes.release("fail")
+    assert "not now" in (await chat.approve(request.id)).reason.message
+    assert chat.pending == [request]
+    notes.withdraw("fail")
+    notes.release("stall")
+    async with Stream(chat.approve, request.id):
+        await notes.until("waiting for nothing")
+    notes.withdraw("stall")
+    assert chat.pending == [request]
+    await chat.stop()
+    chat = await orc.resume(Puppet, chat.id, context=notes.context)
+    assert (await chat.approve(request.id)).value == "sent to Ada"
+    assert notes.texts().count("wired Ada") == 1
+
+
+async def test_a_call_that_is_cut_off_on_a_worker_is_no_longer_pending(orc, notes):
+    chat = await orc.start(Puppet, context=notes.context)
+    [request] = (await chat.call(call("Hesitant", "wait_for('ever')"))).pending
+    async with Stream(chat.approve, request.id) as stream:
+        await notes.until("waiting for ever")
+    await notes.until("gave up on ever")
+    assert chat.pending == []
+    assert "wait_for was cut off. It had begun" in stream.outcome.reason.message
 
 
 @pytest.mark.parametrize("reach", [call, long_lived])

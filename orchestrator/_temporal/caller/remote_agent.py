@@ -20,6 +20,7 @@ from orchestrator._store import calls
 from orchestrator._store.checkpointer import checkpointer_of
 from orchestrator._store.transaction import Transaction
 from orchestrator._temporal.caller.event_receiver import EventReceiver
+from orchestrator._temporal.caller.remote_decision import RemoteDecision
 from orchestrator._temporal.caller.remote_trace import RemoteTrace
 from orchestrator._temporal.caller.replies import reply_to
 from orchestrator._temporal.client import SECONDS_TO_STOP, TemporalClient
@@ -80,10 +81,19 @@ class RemoteAgent:
         self._lasting |= attachments
 
     async def take_turn(self, task: Any, scope: Scope) -> Any:
+        decision = RemoteDecision(self._temporal, self.id, scope)
+        async with decision.following():
+            call, reply = await self._exchange(task, scope, decision)
+            await _even_if_cancelled(decision.catch_up)
+            return self._accept(call, reply, scope)
+
+    async def _exchange(
+        self, task: Any, scope: Scope, decision: RemoteDecision
+    ) -> tuple[str, Reply]:
         call, trace = scope.id, RemoteTrace(scope)
         scope.node.details["queue"] = self._queue
         if scope.goes_on and (earlier := await self._earlier_reply(scope)):
-            return self._accept(*earlier, scope)
+            return earlier
         sent = False
         try:
             await self._send(task, scope)
@@ -91,7 +101,10 @@ class RemoteAgent:
             with self._temporal.lend_slot(scope.host_call.id):
                 reply, worker = await self._wait_for_reply(scope, trace)
         except BaseException:
-            await self._withdraw(scope, trace, sent=sent)
+            if await decision.take_back():
+                self._private_queue = ""
+            else:
+                await self._withdraw(scope, trace, sent=sent)
             raise
         self._private_queue = worker if self._long_lived else ""
         if reply.leftovers:
@@ -102,7 +115,7 @@ class RemoteAgent:
         await _even_if_cancelled(self._update_traces)
         if worker:
             self._forget_lasting()
-        return self._accept(call, reply, scope)
+        return call, reply
 
     async def _wait_for_reply(self, scope: Scope, trace: RemoteTrace) -> tuple[Reply, str]:
         if not scope.listeners:
@@ -176,7 +189,7 @@ class RemoteAgent:
         await self._temporal.start(scope.id, self._queue, self._private_queue, seconds)
 
     def _caller_info(self, scope: Scope) -> CallerInfo:
-        limit = scope.run.rate_limiter.limit
+        limit, resumption = scope.run.rate_limiter.limit, scope.host_call.resumption
         span: dict[str, str] = {}
         TraceContextTextMapPropagator().inject(span)
         return CallerInfo(
@@ -195,6 +208,7 @@ class RemoteAgent:
             decisions=scope.host_call.decisions,
             listens=bool(scope.listeners),
             wants_deltas=scope.is_streamed,
+            resuming=resumption.request if resumption.is_open else "",
         )
 
     async def _withdraw(self, scope: Scope, trace: RemoteTrace, *, sent: bool) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 from orchestrator._core.admission import admit_new_agent, admit_restored_agent
 from orchestrator._core.cancellation import Abortable
 from orchestrator._core.mailbox import Mailbox
+from orchestrator._core.resumption import Resumption
 from orchestrator._core.run import Run
 from orchestrator._core.runtime import Runtime
 from orchestrator._core.scope import Scope
@@ -126,6 +127,8 @@ def root_scope_for(run: Run, request: Request, call_id: str) -> Scope:
     root.host_call.seconds_used = 0 if request.goes_on else None
     if caller := request.caller:
         root.host_call.decisions, root.in_a_cast = caller.decisions, caller.in_a_cast
+        if decision := caller.decisions.get(caller.resuming):
+            root.host_call.resumption = Resumption(caller.resuming, is_denial=not decision.approved)
         root.ledgers = tuple(Ledger(Budget(**x.budget), x.subject, x.key) for x in caller.ledgers)
         for ledger in root.ledgers:
             ledger.share()
