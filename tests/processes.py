@@ -2,6 +2,7 @@
 
 import time
 from contextlib import suppress
+from typing import NamedTuple
 
 import anyio
 import psutil
@@ -59,6 +60,21 @@ async def until(condition):
 async def no_guests():
     await until(lambda: not guests())
 
+
+class Unsaved(NamedTuple):
+    """Code that sets `unsaved` to what no snapshot holds, and an expression that gets 1 from it."""
+
+    make: str
+    use: str
+
+
+UNSAVED = {
+    "lua": Unsaved(
+        "unsaved = coroutine.create(function() while true do coroutine.yield(1) end end)",
+        "select(2, coroutine.resume(unsaved))",
+    ),
+    "python": Unsaved("unsaved = (1 for _ in range(99))", "next(unsaved)"),
+}
 
 # This takes more clock readings than a log can hold, so no replay brings back what the guest has.
 SPOIL_THE_LOG = {

@@ -135,4 +135,9 @@ async def describe_script(outcomes: list[Ok | Cancel], config: Config, asker: st
     snippet = replace(snippet, output="".join(outcome.output for outcome in outcomes))
     value, _ = await in_slices(split_images, last.value)  # they are in the outcome's `images` too
     images = [image for outcome in outcomes for image in outcome.images]
-    return feedback.describe_result(problem, value, snippet, images, config)
+    told = feedback.describe_result(problem, value, snippet, images, config)
+    if last.ok:  # an error's message has the losses already
+        details = snippet.details
+        lost, reset = details.get("lost", []), details.get("reset", [])
+        return "\n".join([*feedback.replacement(lost, reset, replaced="replaced" in details), told])
+    return told

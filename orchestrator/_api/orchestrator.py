@@ -15,6 +15,7 @@ from orchestrator._api.stream import Stream
 from orchestrator._api.submission import Submission
 from orchestrator._api.telemetry import Telemetry
 from orchestrator._core.admission import admit_new_agent, admit_restored_agent
+from orchestrator._core.idle_guests import DEFAULT_MAX_IDLE_MEMORY, checked_idle_memory
 from orchestrator._core.listeners import Listener, Listeners
 from orchestrator._core.mailbox import Mailbox
 from orchestrator._core.run import Run
@@ -66,6 +67,9 @@ class Orchestrator:
             tool, at every depth. `await proceed()` runs the tool, and the snippet gets what the
             function returns.
         deltas: Whether `on_event` gets all the events that a `Stream` has, such as `TextDelta`.
+        max_idle_memory: The bytes that the stopped processes of idle and paused sandboxes may hold
+            together, or `None` for no bound. Past it, the least recently used are ended, and first
+            those that lose nothing by it. Their variables come back from their snapshots.
 
     Raises:
         ConfigError: An argument is not valid, or needs an extra that is not installed.
@@ -84,6 +88,7 @@ class Orchestrator:
         on_approval: OnApproval | None = None,
         around_tool_call: ToolHook | None = None,
         deltas: bool = False,
+        max_idle_memory: int | None = DEFAULT_MAX_IDLE_MEMORY,
     ) -> None:
         if not (on_approval is None or callable(on_approval)):
             raise ConfigError(f"on_approval must be a function of the request, not {on_approval!r}")
@@ -96,8 +101,9 @@ class Orchestrator:
         listener = Listener(on_event, deltas) if on_event else None
         listeners = Listeners(Telemetry(tracer_provider, trace_content), listener)
         bounds = checked_bounds(max_concurrent_requests)
+        idle = checked_idle_memory(max_idle_memory)
         self._runtimes = PerProcess(
-            partial(create_runtime, store, temporal, listeners, bounds, on_approval, hook),
+            partial(create_runtime, store, temporal, listeners, bounds, on_approval, hook, idle),
             disown=Runtime.disown,
         )
         self._runtimes.get()  # so that a mistake in an argument is raised now

@@ -24,9 +24,12 @@ def create_runtime(
     request_bounds: Mapping[str, int | None],
     on_approval: OnApproval | None,
     around_tool_call: ToolHook | None,
+    max_idle_memory: float,
 ) -> Runtime:
     storage, queues = _plug_ins(store, temporal)
-    return Runtime(storage, queues, listeners, request_bounds, on_approval, around_tool_call)
+    return Runtime(
+        storage, queues, listeners, request_bounds, on_approval, around_tool_call, max_idle_memory
+    )
 
 
 def _plug_ins(store: str | None, temporal: str | None) -> tuple[Storage, TaskQueues]:

@@ -204,6 +204,7 @@ def worker(
     quiet: bool,
     servers: Servers,
     request_bounds: list[str],
+    max_idle_memory: int,
     model: str | None = None,
 ) -> int:
     from orchestrator._temporal.worker.registry import AgentRegistry  # needs the extra
@@ -220,6 +221,7 @@ def worker(
     orc = Orchestrator(
         on_event=on_event,
         max_concurrent_requests=bounds,
+        max_idle_memory=max_idle_memory,
         around_tool_call=load_tool_hook(file),
         **servers,
     )

@@ -180,6 +180,9 @@ def worker(
             metavar="[MODEL=]N", help="Model requests in flight at once. Repeat it for each model."
         ),
     ] = None,
+    max_idle_memory: Annotated[
+        int, typer.Option(min=0, metavar="MB", help="What idle and paused sandboxes may hold.")
+    ] = 1024,
 ) -> None:
     """Run a file's agents for callers on other machines."""
     _perform(
@@ -189,6 +192,7 @@ def worker(
         queue=queue,
         slots=slots,
         request_bounds=max_concurrent_requests or [],
+        max_idle_memory=max_idle_memory * 2**20,
         model=model,
         quiet=quiet,
     )

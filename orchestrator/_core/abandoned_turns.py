@@ -21,9 +21,7 @@ def report_early_end(
         history.say(feedback.task_is_over(error))
 
 
-def report_interruption(
-    turn: TurnState, history: History, keeps_state: bool, losses: list[str]
-) -> None:
+def report_interruption(turn: TurnState, history: History, keeps_state: bool) -> None:
     """Give a result to the step that was under way, if one was."""
     if turn.pending:
         report = feedback.denied_by_a_new_task(turn.pending, turn.work, keeps_state)
@@ -31,14 +29,12 @@ def report_interruption(
         report = feedback.early_end(CancelledError(), turn.work, keeps_state)
     else:
         report = feedback.interruption(turn.work, keeps_state)
-    history.interrupt("\n".join([report, *losses]) if keeps_state else report)
+    history.interrupt(report)
 
 
-def report_abandoned(
-    turn: TurnState, history: History, keeps_state: bool, losses: list[str]
-) -> None:
+def report_abandoned(turn: TurnState, history: History, keeps_state: bool) -> None:
     if turn.progress.by_model:
-        report_interruption(turn, history, keeps_state, losses)
+        report_interruption(turn, history, keeps_state)
         was_cancelled = turn.pending or turn.progress.shut_down
         history.say(feedback.task_is_over(CancelledError() if was_cancelled else None))
     if keeps_state and turn.lost_messages:

@@ -125,6 +125,10 @@ class CallRecords:
                 self._remove(id)
         await self.close_paused_agents(but)
 
+    def leave_sandboxes(self) -> None:
+        for paused in self.paused_agents.values():
+            paused.agent.leave_sandboxes()
+
     async def close_paused_agents(self, but: Collection[str] = ()) -> None:
         if not self.paused_agents:
             return

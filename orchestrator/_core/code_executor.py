@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,12 +14,14 @@ from orchestrator._core import agent_methods
 from orchestrator._core.cancellation import abort_all
 from orchestrator._core.checkpoints import Action, Checkpoint
 from orchestrator._core.delegator import Delegator
+from orchestrator._core.idle_guests import IdleGuests
+from orchestrator._core.kept_sandboxes import KeptSandboxes
+from orchestrator._core.replacements import Replacements
 from orchestrator._core.sandbox_names import SandboxNames
 from orchestrator._core.sandbox_variables import moved_session, read_variable
 from orchestrator._core.scope import Scope
 from orchestrator._core.snippet_calls import SnippetCalls
 from orchestrator._core.snippet_images import with_images
-from orchestrator._model import feedback
 from orchestrator._records.errors import CancelCall, ConfigError, Paused
 from orchestrator._records.events import OutputDelta
 from orchestrator._records.reason import Reason
@@ -44,7 +46,9 @@ _PRELUDES = {
 class CodeExecutor:
     """Owns one conversation's sandbox. No process starts until the first snippet."""
 
-    def __init__(self) -> None:
+    def __init__(self, idle: IdleGuests) -> None:
+        self.replacements = Replacements()
+        self._idle = idle
         self._names: SandboxNames | None = None
         self._session: Session | None = None
         self._options: dict[str, Any] = {}
@@ -86,8 +90,26 @@ class CodeExecutor:
     async def read_variable(self, name: str, memory: MemoryAccount) -> Result:
         """Copy a variable between turns. No guard, budget or listener hears of it."""
         assert self._session and self._names
+        self._idle.forget(self._session)
         with _as_config_error():
-            return await read_variable(self._session, name, self._names.interface, memory)
+            result = await read_variable(self._session, name, self._names.interface, memory)
+        self.replacements.note_script(result)
+        await self.park()
+        return result
+
+    async def describe_replacement(self, spec: AgentSpec, memory: MemoryAccount) -> list[str]:
+        """Say what a model has lost with its guest, if it has yet to be told of that."""
+        if not (self._session and spec.config.language):
+            return []
+        if not self._names:
+            self.configure(spec)
+        assert self._names
+        self._idle.forget(self._session)
+        found = None
+        # The model may need no sandbox. If it does, its snippet meets the same error.
+        with suppress(SandboxError):
+            found = await self._session.prepare(self._names.interface, MemoryAccount(memory))
+        return self.replacements.notice(found)
 
     def attach(self, spec: AgentSpec, attachments: Attachments) -> None:
         """Put inputs and files in the sandbox, before its next snippet."""
@@ -153,8 +175,10 @@ class CodeExecutor:
 
         is_heard = any(listener.deltas or listener.output for listener in scope.listeners)
         on_output = emit if is_heard else None
+        resume = partial(session.continue_run, make_open_calls=True)
+        self._idle.forget(session)
         while True:
-            run = session.continue_run if code is None else partial(session.run, code)
+            run = resume if code is None else partial(session.run, code)
             try:
                 with _as_config_error():
                     result = await run(
@@ -181,13 +205,8 @@ class CodeExecutor:
 
     async def abandon_run(self) -> None:
         if self._session:
+            self._idle.forget(self._session)
             await self._session.abandon_run()
-
-    def describe_losses(self) -> list[str]:
-        """Say which variables did not come back when the sandbox was restored."""
-        if not (self._session and (variables := self._session.variables)):
-            return []
-        return feedback.not_restored(variables, self._session.lost_after_restore)
 
     @property
     def log(self) -> Log | None:
@@ -205,24 +224,38 @@ class CodeExecutor:
         """The files in the working folder, or `None` if the sandbox has no folder."""
         return self._session.files if self._session else None
 
-    def restore(self, spec: AgentSpec, checkpoint: Checkpoint) -> None:
-        """Start from a stored sandbox. This must come before the first snippet."""
+    def leave_sandbox(self, kept: KeptSandboxes, top_id: str, id: str) -> None:
+        if session := self._session:
+            self._session = None
+            kept.keep(top_id, id, session, self._options)
+
+    def restore(
+        self, spec: AgentSpec, checkpoint: Checkpoint, kept: KeptSandboxes, id: str
+    ) -> None:
+        """Start from a stored sandbox, or its own guest. This comes before the first snippet."""
         variables = checkpoint.variables
         if variables and variables.language != spec.config.language:
             raise ConfigError(
                 f"this conversation's variables are {variables.language.title()}'s, and "
                 f'{spec.name} no longer writes that: resume it with language="{variables.language}"'
             )
-        if spec.config.language:
+        if not spec.config.language:
+            return
+        options = _session_options(spec.config)
+        if session := kept.take(id, options, checkpoint):
+            self._session, self._options = session, options
+        else:
             self._replace_session(spec.config, variables, checkpoint.files, checkpoint.log)
 
     async def park(self) -> None:
         if self._session:
-            await self._session.park()
+            await self._idle.park(self._session)
 
     def clear(self, *, keep_last_calls: bool = False) -> None:
         """End the process, and forget the variables."""
+        self.replacements = Replacements()
         if self._session:
+            self._idle.forget(self._session)
             self._session.reset(keep_last_calls=keep_last_calls)
 
     def _replace_session(
@@ -297,6 +330,8 @@ def _fill_in_node(snippet: ExecutedSnippet) -> None:
     for key, names in (("lost", result.lost), ("reset", result.reset)):
         if names:
             node.details[key] = [name[:_NAME_LENGTH] for name in names[:_MAX_ASSIGNED_NAMES]]
+    if result.replaced:
+        node.details["replaced"] = True
     if result.error:
         node.fail(result.error.kind, str(result.error))
         if result.error.line:

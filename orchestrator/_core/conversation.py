@@ -67,12 +67,13 @@ class Conversation:
         self._runtime = caller.run.runtime
         self._checkpointer = caller.run.checkpointer
         self._instance: Any = None
-        self._executor = CodeExecutor()
+        self._executor = CodeExecutor(self._runtime.idle_guests)
         self._toolsets = Toolsets(self._runtime.spawn, context, id)
         self._sub_agents: dict[str, Mailbox] = {}
         self.turn: TurnState | None = None
         """Its latest turn, which may have ended."""
         self.is_paused = False
+        self._has_left_sandboxes = False
         self.define(target)
         self.memory = caller.memory_for(self.spec)
         """Counts its history directly, and all else through the accounts below this one."""
@@ -162,15 +163,27 @@ class Conversation:
             mailbox.set_paused(is_paused)
 
     async def park(self) -> None:
-        # With no store there is no need to rely on a replay, and a live guest is the surer way.
-        if self._checkpointer.is_durable or not (self.turn and self.turn.pending):
-            await self._executor.park()
+        await self._executor.park()
         for mailbox in list(self._sub_agents.values()) if self.is_paused else ():
             if not mailbox.busy:
                 await mailbox.agent.park()
 
+    def leave_sandboxes(self) -> None:
+        self._has_left_sandboxes = True
+        self._executor.leave_sandbox(self._runtime.kept_sandboxes, self.top_id, self.id)
+        self._records.leave_sandboxes()
+        for mailbox in self._sub_agents.values():
+            if not mailbox.busy:
+                mailbox.agent.leave_sandboxes()
+
+    def _end_kept_sandboxes(self) -> None:
+        """End the guests that were kept for sub-agents which its turn has not resumed."""
+        if self.id == self.top_id and not self._has_left_sandboxes:
+            self._runtime.kept_sandboxes.end_tree(self.id)
+
     async def aclose(self) -> None:
         """End its process and its sub-agents. Its history and its last checkpoint remain."""
+        self._end_kept_sandboxes()
         self.memory.give_back()
         self._records.release_memory()
         self._workspace.close()
@@ -276,8 +289,7 @@ class Conversation:
         self._record()
         for mailbox in list(self._sub_agents.values()):
             await mailbox.drain()  # the casts that are under way run to their ends
-        if self._checkpointer.is_durable:
-            await self.park()
+        await self.park()
 
     async def _abandon(self, turn: TurnState) -> None:
         """End a turn that had paused or been cut short, as if its snippet had been killed."""
@@ -290,7 +302,7 @@ class Conversation:
         from orchestrator._core.abandoned_turns import report_abandoned
 
         copy = history.copy()
-        report_abandoned(turn, copy, self._keeps_state, self._executor.describe_losses())
+        report_abandoned(turn, copy, self._keeps_state)
         return copy
 
     async def _for_caller(self, answer: Any, scope: Scope) -> Any:
@@ -310,12 +322,14 @@ class Conversation:
                 old = turn.progress.earlier_sub_agents
                 await abort_all([each for id, each in self._sub_agents.items() if id not in old])
                 await turn.end_action()
+        self._end_kept_sandboxes()
         files = self._workspace.end_turn()
         self._executor.release_value()
         if not self._keeps_state:
-            # The model is told of an abandoned turn's calls, and may want their results.
-            self._workspace.clear(self.spec, keep_last_calls=turn.is_waiting)
-            self._records.forget_actions(lambda action: not turn.is_waiting)
+            # Whoever is told of the calls of a snippet that was cut short may want their results.
+            keep_last_calls = turn.is_waiting or turn.script_was_killed
+            self._workspace.clear(self.spec, keep_last_calls=keep_last_calls)
+            self._records.forget_actions(lambda action: not keep_last_calls)
             await abort_all(self._sub_agents.values())
         turn.end()
         self._record()
@@ -332,15 +346,19 @@ class Conversation:
         model = self._runtime.models.model_for(self.spec)
         from orchestrator._core.turn import Turn
         from orchestrator._model.history import History
+        from orchestrator._model.prompt import prompt_for
 
-        prompt = await self.prompt()
+        spec = await self.connected_spec()
+        prompt = await in_slices(prompt_for, spec, self._returns)
         self.history = self.history or History(self.id)
+        report_replacement = partial(self._report_replacement, spec, self.history)
         added = await agent_methods.call_instructions(self._instance, scope)
         self.history.instructions = "\n\n".join(filter(None, [prompt.instructions, added]))
         if not turn.progress.by_model:
             task, images = await in_slices(split_images, task)
             task = task if scope.depth == 0 else await self._counted_text(task)
             shown = images if self.spec.config.vision else ()
+            await report_replacement()  # before the task, which is then the last thing said
             describes_lasting = bool(self._workspace.lasting.description)
             self.history.add_task(task, shown, self._workspace.take_description())
             if describes_lasting:
@@ -356,9 +374,14 @@ class Conversation:
             scope=scope,
             state=turn,
             run_snippet=partial(self._run_snippet, turn=turn, delegator=delegator, scope=scope),
+            report_replacement=report_replacement,
             save=partial(self._save, turn),
             check_answer=agent_methods.result_check_of(self._instance, scope),
         )
+
+    async def _report_replacement(self, spec: AgentSpec, history: "History") -> None:
+        if lines := await self._executor.describe_replacement(spec, self.memory):
+            history.say(f"({' '.join(lines)})")
 
     async def _counted_text(self, task: Any) -> Any:
         """Write out a task that came from another agent, and count it as part of the history."""
@@ -385,6 +408,7 @@ class Conversation:
     ) -> Any:
         await self._save(turn)
         snippet = await self._run_snippet(script, turn, delegator, scope)
+        turn.script_was_killed = snippet.was_killed
         if error := snippet.result.error:
             message, lost = feedback.failure(snippet), snippet.result.lost or None
             raise CancelCall(Reason(error.kind, message, line=error.line, lost=lost))
@@ -402,4 +426,9 @@ class Conversation:
         finally:
             if self.spec.config.binding_scope == "iteration" and not turn.progress.action:
                 self._workspace.clear(self.spec, keep_last_calls=True)
+        if snippet.ran and turn.progress.by_model:
+            result = self._executor.replacements.for_the_model(snippet.result)
+            snippet = snippet if result is snippet.result else replace(snippet, result=result)
+        elif snippet.ran:
+            self._executor.replacements.note_script(snippet.result)
         return with_earlier_parts(snippet, earlier) if earlier else snippet

@@ -37,7 +37,10 @@ class RunningAgent(Protocol):
         """Set `is_paused`, also for the agents below it."""
 
     async def park(self) -> None:
-        """Give up, while it is idle, whatever it can get back without anyone noticing."""
+        """Stop its guest while it is idle or paused. That guest may then be evicted."""
+
+    def leave_sandboxes(self) -> None:
+        """Have the guests of its paused tree outlive `aclose`, for whoever resumes it here."""
 
     async def aclose(self) -> None:
         """End its process and its sub-agents."""

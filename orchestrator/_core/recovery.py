@@ -37,7 +37,7 @@ class RestoredConversation(Conversation):
             from orchestrator._core.abandoned_turns import report_interruption
 
             # Nothing says which calls of this step were made, so the step itself cannot go on.
-            report_interruption(turn, self.history, True, self._executor.describe_losses())
+            report_interruption(turn, self.history, keeps_state=True)
             turn.progress.has_log = True
         await self._checkpointer.refresh(turn.budgets.share_all(self._targets()))
         return await super()._go_on(given, turn, scope)
@@ -48,13 +48,15 @@ class RestoredConversation(Conversation):
         progress = checkpoint.progress
         self.turn = turn = self._state_for(replace(progress)) if progress else None
         if checkpoint.variables or checkpoint.files is not None or checkpoint.log:
-            self._executor.restore(self.spec, checkpoint)
+            self._executor.restore(self.spec, checkpoint, self._runtime.kept_sandboxes, self.id)
         await self._restore_sub_agents(checkpoint, scope)
         if checkpoint.messages:
             from orchestrator._model.history import History  # only now, as it loads pydantic-ai
 
             self.history = History(self.id, checkpoint.messages)
             self.history.compaction = checkpoint.compaction or self.history.compaction
+        if not checkpoint.pending:  # no turn is left that would resume other sub-agents
+            self._end_kept_sandboxes()
         lost = await self._checkpointer.unanswered(checkpoint) if self.history else {}
         if turn and turn.is_waiting:
             turn.pending, turn.lost_messages = list(checkpoint.pending), lost

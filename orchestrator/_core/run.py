@@ -126,7 +126,9 @@ class Run:
             with host_call.job.running():
                 try:
                     outcome = await call()
-                    if not self.checkpointer.is_durable:
+                    if self.checkpointer.is_durable:
+                        self.delegator.records.leave_sandboxes()
+                    else:
                         self._keep_paused_agents(root)
                 finally:
                     await self.delegator.records.close_paused_agents()

@@ -12,6 +12,8 @@ from anyio.abc import TaskGroup
 
 from orchestrator._core.cancellation import Job, abort_all
 from orchestrator._core.conversation import Conversation
+from orchestrator._core.idle_guests import IdleGuests
+from orchestrator._core.kept_sandboxes import KeptSandboxes
 from orchestrator._core.listeners import Listeners
 from orchestrator._core.mailbox import Mailbox
 from orchestrator._core.model_pool import ModelPool
@@ -52,6 +54,7 @@ class Runtime:
         request_bounds: Mapping[str, int | None],
         on_approval: OnApproval | None,
         around_tool_call: ToolHook | None,
+        max_idle_memory: float,
     ) -> None:
         self.storage = storage
         self.queues = queues
@@ -62,6 +65,8 @@ class Runtime:
         self.request_places = RequestPlaces(request_bounds)
         self.rate_lines = RateLines()
         self.tool_servers = ToolServers(self.spawn)
+        self.idle_guests = IdleGuests(max_idle_memory)
+        self.kept_sandboxes = KeptSandboxes(self.idle_guests)
         self.chats: dict[str, Mailbox] = {}
         self.paused_runs: dict[str, PausedRun] = {}
         """With no store, the runs of one call that have paused, by their conversations' ids."""
@@ -190,6 +195,7 @@ class Runtime:
         self._closed = True
         self.storage.freeze()
         await abort_all([*self.host_calls, *self.chats.values()])
+        self.kept_sandboxes.close()
         self.rate_lines.close()  # a conversation that still waits to start is in neither list
         with anyio.CancelScope(shield=True):
             await self.tool_servers.close()

@@ -32,6 +32,7 @@ class TurnState:
     """What the current step had done before the turn last paused or was cut short."""
     lost_messages: dict[str, Node] = field(default_factory=dict)
     """The messages to its sub-agents that a crash has lost, until the model is told."""
+    script_was_killed: bool = False
     _scope: Scope | None = None
     _clock: float = 0
 

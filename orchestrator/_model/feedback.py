@@ -13,8 +13,8 @@ from orchestrator._records.snippet import ExecutedSnippet
 from orchestrator._records.text import as_json
 from orchestrator._records.trace import CUT_OFF, INTERRUPTED, Node
 from orchestrator._spec.config import Config
-from sandbox import Image
-from sandbox.embedding import Variables, cut
+from sandbox import Image, Result
+from sandbox.embedding import cut
 
 _CALLS_SHOWN = 20
 _FINISHED_CALLS_SHOWN = 5
@@ -25,7 +25,8 @@ _LAST_CALLS = (
     "Do not repeat the calls that finished. In your next snippet, `last_calls()` gives them all, "
     "each with its `name`, its `arguments`, and its whole `result` or `error`."
 )
-_AS_BEFORE = "Variables that hold data are as they were before this snippet."
+_AS_BEFORE = "Variables, functions and imports are as they were before this snippet."
+_REPLACED = "The sandbox has a new process, so modules' settings are back to their defaults."
 
 
 def report(snippet: ExecutedSnippet, config: Config) -> str:
@@ -34,7 +35,7 @@ def report(snippet: ExecutedSnippet, config: Config) -> str:
     earlier = "".join(part.output for part in snippet.earlier_parts)
     node = replace(snippet.node, output=earlier + result.output)  # the trace may trim its copy
     told = describe_result(problem, snippet.described_value, node, snippet.images, config)
-    return told if result.error else "\n".join([*_not_restored(result.lost, result.reset), told])
+    return told if result.error else "\n".join([*_losses(result), told])
 
 
 def describe_result(
@@ -77,12 +78,22 @@ def failure(snippet: ExecutedSnippet) -> str:
     if snippet.was_killed:
         killed = f"{error}. It was killed, with all that it had set going."
         lines = [killed, *_progress([*snippet.earlier_parts, snippet.node]), _AS_BEFORE]
-    return "\n".join([*lines, *_not_restored(snippet.result.lost, snippet.result.reset)])
+    return "\n".join([*lines, *_losses(snippet.result)])
 
 
-def not_restored(variables: Variables, lost: list[str]) -> list[str]:
-    """Say which of a conversation's stored variables are not as they were."""
-    return _not_restored(lost, [name for name in variables.unsaved if name in variables.inputs])
+def replacement(lost: list[str], reset: list[str], *, replaced: bool) -> list[str]:
+    """Say what is no longer as snippets left it."""
+    sentences = {
+        "Lost with the sandbox's process, so define them again": lost,
+        "These inputs are as they were first given, without any change that you made": reset,
+    }
+    return [_REPLACED] * replaced + [
+        f"{s}: {cut(', '.join(names), _NAMES_LENGTH)}." for s, names in sentences.items() if names
+    ]
+
+
+def _losses(result: Result) -> list[str]:
+    return replacement(result.lost, result.reset, replaced=result.replaced)
 
 
 def early_end(error: BaseException, work: list[Node], keeps_variables: bool) -> str:
@@ -250,16 +261,6 @@ def _unfinished(heading: str, calls: list[Node]) -> list[str]:
 
 def _was_cut_short(call: Node) -> bool:
     return call.error in (INTERRUPTED, AWAITING_APPROVAL) or call.status in ("running", "cancelled")
-
-
-def _not_restored(lost: list[str], reset: list[str]) -> list[str]:
-    sentences = {
-        "Lost with the sandbox's process, so define them again": lost,
-        "These inputs are as they were first given, without any change that you made": reset,
-    }
-    return [
-        f"{s}: {cut(', '.join(names), _NAMES_LENGTH)}." for s, names in sentences.items() if names
-    ]
 
 
 def _calls(heading: str, calls: list[Node], most: int = _CALLS_SHOWN) -> list[str]:

@@ -7,6 +7,9 @@ from typing import Any
 from orchestrator._records.trace import Node
 from sandbox import Image, Result
 
+KILLS = ("timeout", "memory", "crashed")
+"""The kinds of error with which a snippet loses its guest."""
+
 
 @dataclass(frozen=True)
 class ExecutedSnippet:
@@ -28,4 +31,4 @@ class ExecutedSnippet:
     @property
     def was_killed(self) -> bool:
         error = self.result.error
-        return self.ran and error is not None and error.kind in ("timeout", "memory", "crashed")
+        return self.ran and error is not None and error.kind in KILLS

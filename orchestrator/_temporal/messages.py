@@ -32,6 +32,8 @@ from orchestrator._store.transaction import Transaction
 from orchestrator._temporal.tasks import Task
 from sandbox.embedding import pack, to_plain, unpack
 
+LEAVE_SANDBOXES = "leave sandboxes"
+"""In place of a call's id, it has a worker stop an agent of a paused tree, and keep its guests."""
 _WRAPPING = 4  # the levels of nesting that a message adds around a value
 _RAISED = {kind.__name__: kind for kind in (BudgetExceeded, InvalidResult, ConfigError)}
 

@@ -23,7 +23,6 @@ from orchestrator import (
 from orchestrator.testing import code, tool_call
 from sandbox import Sandbox
 from tests.agents import Echo, Memory, agent
-from tests.processes import no_guests
 
 
 class Bank:
@@ -368,27 +367,16 @@ async def test_the_hosts_parallel_lists_every_pause(orc, bank):
     assert bank.calls.count("wire 5 to account of Ada") == 2
 
 
-async def test_with_a_store_a_paused_tree_holds_no_process(language, bank, store):
-    helper = agent("Helper", code("x = 1"), "Noted.", binding_scope="conversation")
-    script = "AgentTool.call(AgentTool.start_link(Helper).value, 1)\n"
-    script += "finish(AgentTool.call(Clerk, 1).value)"
-    lead = agent("Lead", code(script), agents=[helper, paying(bank)])
-    async with Orchestrator(Config(language=language), store=store) as orc:
-        chat = await orc.start(lead)
-        [request] = (await chat.call("go")).pending
-        await no_guests()
-        assert (await chat.approve(request.id)).value == "sent 5"
-
-
-async def test_a_replay_that_differs_runs_nothing_and_is_reported(language, bank, store):
+async def test_a_replay_that_differs_is_reported_and_the_call_is_made(language, bank, store):
     script = code("wire(lookup('Ada'))")
     async with Orchestrator(Config(language=language), store=store) as orc:
         paused = await orc.execute(agent("Clerk", script, tools=bank.tools), "go")
+    async with Orchestrator(Config(language=language), store=store) as orc:
         changed = agent("Clerk", lambda request: request.last, tools=bank.tools[1:])
         chat = await orc.resume(changed, paused.conversation)
         told = (await chat.approve(paused.pending[0].id)).value
     assert (told.startswith("Error (crashed)"), "lookup" in told) == (True, True)
-    assert bank.calls == ["lookup Ada"]
+    assert bank.calls == ["lookup Ada", "wire 5 to account of Ada"]
 
 
 @pytest.mark.parametrize(("verdict", "made"), [(True, 2), (False, 1), ("no", 1), (None, 1), (1, 1)])

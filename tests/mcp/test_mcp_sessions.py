@@ -11,7 +11,7 @@ from orchestrator import Agent, ConfigError
 from orchestrator.mcp import serve_http
 from tests.mcp.mcp_fixtures import Served, Verifier
 from tests.mcp.test_mcp_server import bearer, said, serving
-from tests.processes import SPIN, SPOIL_THE_LOG, guests, no_guests, until
+from tests.processes import SPIN, guests, no_guests, until
 
 HELLO = {
     "protocolVersion": "2025-11-25",
@@ -72,8 +72,8 @@ async def test_a_client_that_vanishes_loses_its_process_and_its_place(serve):
 async def test_a_client_whose_session_expired_is_told_once_and_its_code_is_not_run():
     with serving("--session-idle-timeout", "2") as url:
         async with Client(url) as client:
-            await said(client, "repl", code=f"x = 1; function f() end; {SPOIL_THE_LOG['lua']}")
-            await no_guests()  # it cannot be parked, so only the expiry ends it
+            await said(client, "repl", code="x = 1")
+            await no_guests()  # only the expiry ends it
             told = await said(client, "repl", code="y = 2")
             assert told.startswith("failed: Error (session_expired)") and "2 s" in told
             assert await said(client, "repl", code="z = 3") != told

@@ -181,7 +181,7 @@ async def test_the_model_is_told_what_an_interrupted_snippet_had_done(store, pro
         '- ship ["lamp"]',
         "Do not repeat the calls that finished. In your next snippet, `last_calls()` gives them "
         "all, each with its `name`, its `arguments`, and its whole `result` or `error`.",
-        "Variables that hold data are as they were before this snippet.",
+        "Variables, functions and imports are as they were before this snippet.",
     ]
     assert "Do not go on with it unless asked" in note
 

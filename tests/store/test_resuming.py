@@ -15,7 +15,7 @@ from orchestrator import (
 )
 from orchestrator.testing import ScriptedModel, code
 from tests.agents import Echo, Held, Shout, agent
-from tests.processes import SPOIL_THE_LOG, both_backends, no_guests, until
+from tests.processes import UNSAVED, both_backends, no_guests, until
 from tests.store.archive import Mirror, count_turns
 from tests.store.helpers import everything_in, runs, said, sql, walk
 
@@ -54,15 +54,13 @@ async def test_variables_that_last_a_turn_are_not_brought_back(store):
         assert not await (await orc.resume(lead, id)).eval("return gone + 1")
 
 
-async def test_functions_come_back_and_the_model_is_told_of_those_that_cannot(store):
-    lead = agent("Lead", code("return twice and twice(n)"), lambda request: request.last, **LASTING)
-    definitions = "n = 7; function twice(x) return 2 * x end"
-    whole = await begun(store, lead, definitions)
-    unrepeatable = await begun(store, lead, f"{definitions}; {SPOIL_THE_LOG['lua']}")
+async def test_functions_come_back_and_the_model_is_told_of_what_cannot(store):
+    lead = agent("Lead", code("return twice(n)"), lambda request: request.last, **LASTING)
+    definitions = f"n = 7; function twice(x) return 2 * x end; {UNSAVED['lua'].make}"
+    id = await begun(store, lead, definitions)
     async with Orchestrator(store=store) as orc:
-        assert (await (await orc.resume(lead, whole)).call("Go on.")).value == "Value: 14"
-        told = (await (await orc.resume(lead, unrepeatable)).call("Go on.")).value
-    assert "define them again: twice" in told
+        assert (await (await orc.resume(lead, id)).call("Go on.")).value == "Value: 14"
+    assert "define them again: unsaved." in said(lead.model.requests[0].messages)[0]
 
 
 async def test_a_large_variable_is_stored_with_its_step(store, language, pick):

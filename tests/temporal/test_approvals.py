@@ -1,9 +1,10 @@
 """A call below a queued agent pauses the whole tree, which goes on in any process."""
 
+import psutil
 import pytest
 
 from orchestrator import Budget, Orchestrator, OrchestratorError, Stream
-from tests.processes import guests, until
+from tests.processes import UNSAVED, alive, guests, until
 from tests.store.helpers import child, runs, sql
 from tests.temporal.fleet import call, long_lived, workers_on
 from tests.temporal.team import Puppet
@@ -31,7 +32,6 @@ async def test_an_approved_call_runs_once_and_nothing_is_repeated(orc, fleet, no
     [request] = (await chat.call(script)).pending
     assert (request.tool, request.arguments) == ("wire", {"to": "Ada"})
     assert (request.conversation, notes.texts()) == (chat.id, ["before"])
-    await until(lambda: not guests(fleet.east) + guests(fleet.west))
     if where == "here":
         result = (await chat.approve(request.id)).value, chat.usage.requests
     else:
@@ -41,6 +41,34 @@ async def test_an_approved_call_runs_once_and_nothing_is_repeated(orc, fleet, no
     assert (result, notes.texts()) == (("sent to Ada", agents), ["before", "wired Ada"])
     left = f"SELECT id FROM orchestrator_calls WHERE run = '{chat.id}'"
     assert sql(fleet.servers["store"], left) == []
+
+
+@pytest.mark.parametrize("reach", [call, long_lived])
+async def test_a_worker_keeps_a_paused_agents_guest_until_the_chat_stops(orc, fleet, notes, reach):
+    make, use = UNSAVED["lua"]
+    earlier = set(guests(fleet.east))
+    for ending in ("approve", "stop"):
+        chat = await orc.start(Puppet, context=notes.context)
+        [request] = (await chat.call(reach("East", f"{make}; wire('Ada'); finish({use})"))).pending
+        [guest] = set(guests(fleet.east)) - earlier
+        await until(lambda guest=guest: guest.status() == psutil.STATUS_STOPPED)
+        if ending == "approve":
+            assert (await chat.approve(request.id)).value == 1
+        await chat.stop()
+        await until(lambda guest=guest: not alive(guest))
+
+
+async def test_a_worker_makes_an_approved_call_whose_snippet_cannot_resume(orc, fleet, notes):
+    make, use = UNSAVED["lua"]
+    earlier, chat = set(guests(fleet.east)), await orc.start(Puppet, context=notes.context)
+    await chat.eval(f"id = AgentTool.start_link(East).value; AgentTool.call(id, '{make}')")
+    [request] = (await chat.eval(f"""AgentTool.call(id, "{use}; wire('Ada')").value""")).pending
+    [guest] = set(guests(fleet.east)) - earlier
+    guest.kill()
+    await until(lambda: not alive(guest))
+    told = (await chat.approve(request.id)).value
+    assert (told.startswith("Error (crashed)"), "-> sent to Ada" in told) == (True, True)
+    assert notes.texts() == ["wired Ada"]
 
 
 HESITANT = {

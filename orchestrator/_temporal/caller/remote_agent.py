@@ -25,6 +25,7 @@ from orchestrator._temporal.caller.remote_trace import RemoteTrace
 from orchestrator._temporal.caller.replies import reply_to
 from orchestrator._temporal.client import SECONDS_TO_STOP, TemporalClient
 from orchestrator._temporal.messages import (
+    LEAVE_SANDBOXES,
     AgentReference,
     CallerInfo,
     Reply,
@@ -56,13 +57,14 @@ class RemoteAgent:
         self._lasting = NO_ATTACHMENTS
         self._lasting_memory = MemoryAccount(self.memory)
         self._long_lived = long_lived
+        self._leaves_sandboxes = False
         self._temporal = temporal
         self._events = events
         self._database = temporal.store.database
         self._reference = AgentReference.of(target)
         self._queue = target.callee.placement.queue
         self._private_queue = ""
-        """The private queue of the worker that has the agent in memory, if one has."""
+        """The private queue of the worker that has the agent or its guests, if one has."""
         self._unfinished_traces: list[RemoteTrace] = []
         """The traces of the turns that left something running."""
         self._tracked = ExitStack()
@@ -106,7 +108,7 @@ class RemoteAgent:
             else:
                 await self._withdraw(scope, trace, sent=sent)
             raise
-        self._private_queue = worker if self._long_lived else ""
+        self._private_queue = worker if self._long_lived or reply.pending else ""
         if reply.leftovers:
             self._unfinished_traces.append(trace)
             self._tracked.callback(scope.track(_BackgroundWork(scope, partial(self._stop, call))))
@@ -151,9 +153,13 @@ class RemoteAgent:
     async def park(self) -> None:
         """Do nothing. The worker that has the agent parks it."""
 
+    def leave_sandboxes(self) -> None:
+        self._leaves_sandboxes = True
+
     async def aclose(self) -> None:
         self._forget_lasting()
-        await self._stop("")
+        if self._long_lived or not self._leaves_sandboxes:
+            await self._stop(LEAVE_SANDBOXES if self._leaves_sandboxes else "")
         self._private_queue = ""
         self._tracked.close()
 

@@ -13,7 +13,7 @@ from orchestrator._records.errors import CancelCall, ConfigError, StoreError
 from orchestrator._store import calls, conversations
 from orchestrator._store.database import Database
 from orchestrator._store.transaction import Transaction
-from orchestrator._temporal.messages import Reply, Request
+from orchestrator._temporal.messages import LEAVE_SANDBOXES, Reply, Request
 from orchestrator._temporal.worker.attempt import Attempt
 from orchestrator._temporal.worker.hosted_agent import HostedAgent, host_root, host_sub_agent
 from orchestrator._temporal.worker.registry import AgentRegistry
@@ -78,12 +78,17 @@ class CallProcessor:
 
     async def stop(self, agent: str, call: str) -> None:
         """End what `call` left running, or the whole agent if `call` is empty."""
-        if hosted := self._hosted.get(agent):
-            if call:
-                await abort_all(hosted.background_work.pop(call, ()))
-                await hosted.checkpointer.save()
-            else:
-                await self._stop_agent(hosted)
+        if not (hosted := self._hosted.get(agent)):
+            if not call:
+                self._runtime.kept_sandboxes.end_tree(agent)
+        elif call == LEAVE_SANDBOXES:
+            await hosted.leave_sandboxes()
+            await self._stop_agent(hosted)
+        elif call:
+            await abort_all(hosted.background_work.pop(call, ()))
+            await hosted.checkpointer.save()
+        else:
+            await self._stop_agent(hosted)
 
     async def monitor(self) -> None:
         """Poll the store, and end unwanted work that Temporal could not tell this worker about.
@@ -121,6 +126,8 @@ class CallProcessor:
             write = await in_slices(reply.to, attempt.call, request.reference.dataframes)
             await self._database.write(write)
         if attempt.hosted and (request.last or attempt.hosted.checkpointer.is_handing_over):
+            if request.caller and reply.pending:  # a root is resumed by a program, not a worker
+                await attempt.hosted.leave_sandboxes()
             await self._stop_agent(attempt.hosted)
 
     async def _hosted_agent_for(

@@ -60,6 +60,13 @@ class HostedAgent:
     def is_orphan(self, live_owners: set[int]) -> bool:
         return self.caller is not None and self.caller.caller not in live_owners
 
+    async def leave_sandboxes(self) -> None:
+        """Keep its guests when it stops, in case this worker is the one that resumes it."""
+        if not self.mailbox.busy:
+            self.mailbox.set_paused(True)
+            await self.mailbox.agent.park()
+            self.mailbox.agent.leave_sandboxes()
+
     def suspend(self) -> None:
         """Stop the agent as a shutdown would, so that its turn can go on later."""
         self.checkpointer.freeze()
