@@ -87,7 +87,8 @@ def lead(language):
 async def test_a_paused_tree_keeps_its_guests_for_a_resume(new, lead, is_stored):
     async with new(**({} if is_stored else {"store": None})) as orc:
         paused = await orc.execute(lead, "go")
-        assert len(kept := guests()) == 3
+        kept = guests()
+        assert len(kept) == 3
         await until(lambda: are_stopped(kept))
         chat = await orc.resume(lead, paused.conversation)
         assert (await chat.approve(paused.pending[0].id)).value == 3
