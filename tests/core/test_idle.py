@@ -45,9 +45,8 @@ async def test_an_idle_guest_is_stopped_and_keeps_all_that_it_holds(new, languag
 async def test_the_least_recently_used_are_evicted_and_first_those_that_lose_nothing(
     language, pick
 ):
-    # Each guest holds a little over 30 MB, so two of them fit.
-    ballast = pick("ballast = ('x'):rep(30 * 2^20)", "ballast = 'x' * (30 * 2**20)")
-    lead = agent(tools=[needs_approval(wire)], **LASTING)
+    ballast = pick("ballast = ('x'):rep(10 * 2^20)", "ballast = 'x' * (10 * 2**20)")
+    lead = agent(**LASTING)
 
     async def parked(script):
         earlier, chat = set(guests()), await orc.start(lead)
@@ -56,7 +55,10 @@ async def test_the_least_recently_used_are_evicted_and_first_those_that_lose_not
         await until(lambda: are_stopped([guest]))
         return chat, guest
 
-    async with Orchestrator(Config(language=language), max_idle_memory=100 * MB) as orc:
+    async with Orchestrator(Config(language=language)) as orc:
+        _, sample = await parked("")
+        room_for_two = int(2.5 * sample.memory_full_info().uss)
+    async with Orchestrator(Config(language=language), max_idle_memory=room_for_two) as orc:
         _, precious = await parked(UNSAVED[language].make)
         chat, oldest_whole = await parked("n = 7")
         _, newest = await parked("")
@@ -66,7 +68,7 @@ async def test_the_least_recently_used_are_evicted_and_first_those_that_lose_not
 
 
 @pytest.mark.parametrize("value", [-1, 1.5, "1 GB", True])
-def test_a_bound_that_is_no_number_of_bytes_is_refused(value):
+async def test_a_bound_that_is_no_number_of_bytes_is_refused(value):
     with pytest.raises(ConfigError, match="max_idle_memory must be a number of bytes"):
         Orchestrator(max_idle_memory=value)
 

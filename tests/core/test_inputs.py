@@ -6,7 +6,7 @@ import orchestrator
 from orchestrator import Config, ConfigError, Orchestrator
 from orchestrator.testing import code
 from tests.agents import Echo, agent
-from tests.processes import SPIN, SPOIL_THE_LOG
+from tests.processes import SPIN, UNSAVED
 
 MB = 2**20
 
@@ -81,18 +81,19 @@ async def test_an_input_is_copied_when_it_is_given(orc):
     assert (await chat.eval("finish(rows)")).value == [1]
 
 
-@pytest.mark.parametrize("can_replay", [True, False])
+@pytest.mark.parametrize("can_be_saved", [True, False])
 async def test_a_large_input_outlives_a_kill_and_the_model_is_told_if_it_was_reset(
-    orc, language, length, can_replay
+    orc, language, pick, length, can_be_saved
 ):
-    first = f"small = small + 1; n = {length('text')}\n"
-    steps = first + ("" if can_replay else SPOIL_THE_LOG[language]), SPIN[language]
-    lead = agent("Lead", *map(code, steps), code(f"finish({length('text')} + small)"))
-    inputs = {"text": "x" * 20 * MB, "small": 1}
+    spoil = f"{UNSAVED[language].make}; big['more'] = unsaved; unsaved = {pick('nil', 'None')}"
+    steps = "small = small + 1\n" + ("" if can_be_saved else spoil), SPIN[language]
+    size = length("big['text']")
+    lead = agent("Lead", *map(code, steps), code(f"finish({size} + small)"))
+    inputs = {"big": {"text": "x" * 20 * MB}, "small": 1}
     assert (await orc.execute(lead, "go", inputs=inputs, sandbox_timeout=3)).value == 20 * MB + 2
     told = lead.model.requests[2].last
-    was_reset = told.endswith("as they were first given, without any change that you made: text.")
-    assert was_reset != can_replay and "Lost" not in told
+    was_reset = told.endswith("as they were first given, without any change that you made: big.")
+    assert was_reset != can_be_saved and "Lost" not in told
 
 
 async def test_inputs_outlive_a_kill_in_the_first_snippet(orc, pick):
