@@ -5,6 +5,9 @@ import anyio
 from orchestrator import Agent, Config
 from orchestrator.testing import ScriptedModel
 
+REPLACED = "The sandbox has a new process, so modules' settings are back to their defaults."
+"""What a model is told when its guest has been replaced."""
+
 
 def agent(name="Lead", /, *replies, agents=(), tools=(), returns=None, budget=None, **settings):
     """Make an agent class whose scripted model gives `replies` in order.

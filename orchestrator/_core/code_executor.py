@@ -97,10 +97,10 @@ class CodeExecutor:
         await self.park()
         return result
 
-    async def describe_replacement(self, spec: AgentSpec, memory: MemoryAccount) -> list[str]:
+    async def describe_replacement(self, spec: AgentSpec, memory: MemoryAccount) -> str:
         """Say what a model has lost with its guest, if it has yet to be told of that."""
         if not (self._session and spec.config.language):
-            return []
+            return ""
         if not self._names:
             self.configure(spec)
         assert self._names

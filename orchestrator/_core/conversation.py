@@ -351,14 +351,15 @@ class Conversation:
         spec = await self.connected_spec()
         prompt = await in_slices(prompt_for, spec, self._returns)
         self.history = self.history or History(self.id)
-        report_replacement = partial(self._report_replacement, spec, self.history)
+        describe_replacement = partial(self._executor.describe_replacement, spec, self.memory)
         added = await agent_methods.call_instructions(self._instance, scope)
         self.history.instructions = "\n\n".join(filter(None, [prompt.instructions, added]))
         if not turn.progress.by_model:
             task, images = await in_slices(split_images, task)
             task = task if scope.depth == 0 else await self._counted_text(task)
             shown = images if self.spec.config.vision else ()
-            await report_replacement()  # before the task, which is then the last thing said
+            if notice := await describe_replacement():
+                self.history.say(notice)  # before the task, which is then the last thing said
             describes_lasting = bool(self._workspace.lasting.description)
             self.history.add_task(task, shown, self._workspace.take_description())
             if describes_lasting:
@@ -374,14 +375,10 @@ class Conversation:
             scope=scope,
             state=turn,
             run_snippet=partial(self._run_snippet, turn=turn, delegator=delegator, scope=scope),
-            report_replacement=report_replacement,
+            describe_replacement=describe_replacement,
             save=partial(self._save, turn),
             check_answer=agent_methods.result_check_of(self._instance, scope),
         )
-
-    async def _report_replacement(self, spec: AgentSpec, history: "History") -> None:
-        if lines := await self._executor.describe_replacement(spec, self.memory):
-            history.say(f"({' '.join(lines)})")
 
     async def _counted_text(self, task: Any) -> Any:
         """Write out a task that came from another agent, and count it as part of the history."""

@@ -19,12 +19,12 @@ class Replacements:
         self._told: Replacement | None = None
         """What the model knows of, and the next result will report."""
 
-    def notice(self, found: Replacement | None) -> list[str]:
+    def notice(self, found: Replacement | None) -> str:
         """Say what the model has yet to be told. `found` is from `Session.prepare`."""
         untold, self._untold = self._untold, None
         if found:
             untold, self._told = _joined(untold, _beyond(found, self._told)), found
-        return feedback.replacement(*untold, replaced=True) if untold else []
+        return f"({' '.join(feedback.replacement(*untold, replaced=True))})" if untold else ""
 
     def for_the_model(self, result: Result) -> Result:
         """Leave out of a snippet's result what the model knows already."""

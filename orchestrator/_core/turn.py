@@ -64,8 +64,8 @@ class Turn:
     scope: Scope
     state: TurnState
     run_snippet: Callable[[Script], Awaitable[ExecutedSnippet]]
-    report_replacement: Callable[[], Awaitable[None]]
-    """Tells the model what it has lost, if its guest has been replaced without its knowing."""
+    describe_replacement: Callable[[], Awaitable[str]]
+    """Says what the model has lost, if its guest has been replaced without its knowing."""
     save: Callable[[], Awaitable[None]]
     """Writes a checkpoint. It comes before all that costs or has effects, so a crash hides none."""
     check_answer: Callable[[Any], Awaitable[Reason | None]] | None
@@ -122,7 +122,8 @@ class Turn:
 
     async def _ask_model(self, settings: Mapping[str, Any] | None = None) -> ModelResponse:
         self._report_lost_casts()
-        await self.report_replacement()
+        if notice := await self.describe_replacement():
+            self.history.add_to_report(notice)
         self._count_memory()
         await self.save()
         compactor = Compactor(

@@ -94,6 +94,19 @@ class History:
         self.uncounted_bytes += _BYTES_PER_PART + sys.getsizeof(text)
         self._add(UserPromptPart(self._content(text, images)))
 
+    def add_to_report(self, text: str) -> None:
+        """Add to what the model is about to be told of its last step, or else just say it."""
+        last = self.messages[-1]
+        part, position = last.parts[-1], (len(self.messages) - 1, len(last.parts) - 1)
+        told = part.content if isinstance(part, ToolReturnPart | UserPromptPart) else None
+        is_task = position in self.compaction.task
+        if isinstance(last, ModelRequest) and isinstance(told, str) and not is_task:
+            self.uncounted_bytes += sys.getsizeof(text)
+            longer = replace(cast(Any, part), content=f"{told}\n{sendable(text)}")
+            self.messages[-1] = replace(last, parts=[*last.parts[:-1], longer])
+        else:
+            self.say(text)
+
     def report_output(self, text: str, images: Sequence[Image]) -> None:
         """Tell the model what came of a reply that made no call, as in the text protocol."""
         self.say(text, images)

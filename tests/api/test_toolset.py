@@ -23,7 +23,7 @@ from orchestrator import (
 )
 from orchestrator._api.front_ends import runtime_of
 from orchestrator.testing import ScriptedModel, code, tool_call
-from tests.agents import Echo, Held, agent
+from tests.agents import REPLACED, Echo, Held, agent
 from tests.images import png
 from tests.processes import SPIN, guests, no_guests
 from tests.provider import in_order, run_code
@@ -188,7 +188,7 @@ def bank(sent):
 async def test_a_call_that_nobody_can_approve_is_not_made(orc):
     said = await told(orc.as_toolset(bank(sent := [])), "x = 1", "x = wire(5)", "finish(x)")
     assert said[1].startswith("Error (needs_approval): A person must approve the call to wire")
-    assert said[2] == "Value: 1" and not sent
+    assert said[2] == f"{REPLACED}\nValue: 1" and not sent
 
 
 async def test_on_approval_decides():

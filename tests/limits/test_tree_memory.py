@@ -131,8 +131,9 @@ async def test_variables_that_cannot_be_saved_stay_usable_and_are_named_when_los
     await chat.eval(f"small = 2; big = {text(3)}")
     assert (await chat.eval(pick("return small + #big", "small + len(big)"))).value == 2 + 3 * MB
     killed = await chat.eval(pick("while true do end", "while True: pass"))
-    assert killed.reason.lost == ["big", "small"]
-    assert "not defined" in (await chat.eval(pick("return small + 1", "small"))).reason.message
+    assert killed.reason.lost == ["big"]
+    assert "not defined" in (await chat.eval(pick("return #big", "big"))).reason.message
+    assert (await chat.eval("small")).value == 2
 
 
 async def test_the_trace_is_trimmed_and_says_so_but_the_model_reads_all(orc, text):

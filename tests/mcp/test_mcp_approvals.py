@@ -20,7 +20,7 @@ from orchestrator import (
 )
 from orchestrator._mcp.repl import Repl
 from orchestrator.mcp import MCPTools
-from tests.agents import agent
+from tests.agents import REPLACED, agent
 from tests.store.helpers import child
 
 
@@ -192,7 +192,7 @@ async def test_a_client_is_told_that_nobody_can_approve_and_its_session_goes_on(
     for _ in range(2):  # sending it again is not a yes
         failed, text = await repl(f"n = 2; wire(1); {code}")
         assert failed and f"(needs_approval): A person must approve the call to {tool}, and" in text
-    assert (await repl("return n"), calls) == ((False, "Value: 1"), [1, 1])
+    assert (await repl("return n"), calls) == ((False, f"{REPLACED}\nValue: 1"), [1, 1])
 
 
 @pytest.mark.parametrize(

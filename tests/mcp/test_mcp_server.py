@@ -16,6 +16,7 @@ from mcp.client.streamable_http import streamable_http_client
 
 from orchestrator import ConfigError
 from orchestrator.mcp import serve_http
+from tests.agents import REPLACED
 from tests.mcp import mcp_fixtures
 from tests.processes import SPIN, alive, guests, no_guests, until
 
@@ -100,7 +101,7 @@ async def test_cancelling_a_request_kills_its_snippet(server):
             await until(lambda: process.cpu_times().user > 0.05)
             tasks.cancel_scope.cancel()
         await until(lambda: not alive(process))
-        assert await said(client, "repl", code="kept") == "Value: 1"
+        assert await said(client, "repl", code="kept") == f"{REPLACED}\nValue: 1"
 
 
 async def test_each_client_has_its_own_variables_until_it_leaves(url):

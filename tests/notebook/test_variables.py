@@ -133,23 +133,20 @@ def test_a_refused_import_names_its_option_and_adding_that_loses_nothing(kernel,
 
 
 def test_what_cannot_last_is_named_once_in_the_cell_that_changes_the_settings(kernel):
-    kernel.run("%%pysandbox --reset\nx = 1\ndef f(): pass\nimport os\nnoise = os.urandom(2**21)")
+    kernel.run("%%pysandbox --reset\nx = 1\ndef f(): yield\ng, h = f(), f()")
     assert kernel.run("%%pysandbox --sandbox-memory 300\nx") == "1"
-    lost = "Lost in the change of settings, so define them again: f, os.\n"
+    lost = "Lost in the change of settings, so define them again: g, h.\n"
     assert kernel.text_on("stderr") == lost
     assert (kernel.run("%%pysandbox\nx"), kernel.printed) == ("1", "")
 
 
-def test_a_loss_that_only_a_replay_reveals_is_named_in_a_cell_that_succeeds(kernel):
-    (kernel.folder / "given").touch()
-    code = "x = 1\ndef f(): pass\nwritten = __import__('os').stat('given').st_mtime_ns"
-    kernel.run(f"%%pysandbox --reset --file given\n{code}")
-    assert "Lost" not in kernel.run("%%pysandbox --timeout 0.2\nwhile True: pass")
-    assert kernel.run("%%pysandbox\nx") == "1"
-    assert kernel.text_on("stderr") == "Lost with the sandbox's process, so define them again: f.\n"
+def test_a_loss_is_named_in_the_cell_that_is_killed_and_not_again(kernel):
+    kernel.run("%%pysandbox --reset\nx = 1\ndef f(): yield\ng = f()")
+    assert "define them again: g." in kernel.run("%%pysandbox --timeout 0.2\nwhile True: pass")
+    assert (kernel.run("%%pysandbox\nx"), kernel.printed) == ("1", "")
 
 
-def test_code_that_ran_confined_is_not_replayed_without_confinement(kernel):
+def test_code_that_ran_confined_is_not_run_without_confinement(kernel):
     kernel.run("Open = agent(isolation='process')")
     kernel.run("%%lua --reset\nx = 1; function f() end")
     assert kernel.run("%%lua --agent Open\nx") == "1"

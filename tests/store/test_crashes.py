@@ -12,7 +12,7 @@ import pytest
 
 from orchestrator import Agent, Orchestrator, delegation
 from orchestrator.testing import code, tool_call
-from tests.agents import Echo, Held, agent
+from tests.agents import REPLACED, Echo, Held, agent
 from tests.store.helpers import child, command, kill, runs, said, walk
 
 LASTING = {"binding_scope": "conversation"}
@@ -168,7 +168,7 @@ async def after_a_crash(store, how, **settings):
 
 @pytest.mark.parametrize("protocol", ["tools", "text"])
 async def test_the_model_is_told_what_an_interrupted_snippet_had_done(store, protocol):
-    (task, _, report, note, question), total = await after_a_crash(
+    (task, _, report, note, notice, question), total = await after_a_crash(
         store, "snippet", protocol=protocol
     )
     assert (task, question, total) == ("Sell the lamp.", "What happened?", 1)
@@ -184,6 +184,7 @@ async def test_the_model_is_told_what_an_interrupted_snippet_had_done(store, pro
         "Variables, functions and imports are as they were before this snippet.",
     ]
     assert "Do not go on with it unless asked" in note
+    assert notice == f"({REPLACED})"
 
 
 async def test_every_interrupted_native_call_gets_an_answer(store):

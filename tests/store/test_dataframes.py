@@ -15,8 +15,11 @@ async def test_they_come_back_and_only_those_still_in_use_are_kept(store):
     async with Orchestrator(store=store) as orc:
         chat = await orc.start(lead)
         (await chat.eval("rest, beds = t[1:], t['beds']", inputs={"t": VISITS})).unwrap()
-        (await chat.eval("del t; beds = beds + 1")).unwrap()
-    assert sql(store, COUNT)[0][0] == 2
+        parts = sql(store, COUNT)
+        (await chat.eval("import pandas; big = pandas.Series(range(99_999)) * 3")).unwrap()
+        assert sql(store, COUNT) > parts
+        (await chat.eval("del t, big; beds = beds + 1")).unwrap()
+    assert sql(store, COUNT) == parts
     async with Orchestrator(store=store) as orc:
         with pytest.raises(ConfigError, match="need dataframes=True"):
             await orc.resume(lead, chat.id, dataframes=False)

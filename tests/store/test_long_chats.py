@@ -4,6 +4,7 @@ import anyio
 
 from orchestrator import Orchestrator
 from orchestrator.testing import ScriptedModel, code
+from tests.agents import REPLACED
 from tests.windows import Helper, message, small_model, summarise, text_in
 
 
@@ -56,7 +57,8 @@ async def test_a_turn_that_goes_on_after_a_shutdown_has_its_summary_and_its_task
     async with Orchestrator(store=store) as orc:
         chat = await orc.resume(Helper, id, model=(second := ScriptedModel("done")))
         assert (await chat.continue_turn()).value == "done"
-    assert text_in(second.requests[0].messages) == text_in(first.requests[-1].messages)
+    sent = text_in(first.requests[-1].messages)
+    assert text_in(second.requests[0].messages) == f"{sent}\n({REPLACED})"
     assert second.requests[0].task == "Count them." and not second.summary_requests
 
 
