@@ -21,7 +21,9 @@ class ApprovalRequest:
     """
 
     id: str
-    """What to give to `approve`, `deny` or `answer`. It is also the call's `Context.call_id`."""
+    """What to give to `approve`, `deny` or `answer`. It is also the call's `Context.call_id`,
+    with a suffix if the request replaces one whose arguments had changed.
+    """
     agent: str
     """The name of the agent that makes the call."""
     tool: str
