@@ -75,9 +75,3 @@ UNSAVED = {
     ),
     "python": Unsaved("unsaved = (1 for _ in range(99))", "next(unsaved)"),
 }
-
-# This takes more clock readings than a log can hold, so no replay brings back what the guest has.
-SPOIL_THE_LOG = {
-    "lua": "for i = 1, 200000 do os.clock() end",
-    "python": "import time\nfor _ in range(200_000): time.time()\ndel time",
-}
