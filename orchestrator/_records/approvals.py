@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 AWAITING_APPROVAL = "awaiting_approval"
 """The error of work that has paused. It can go on once a person has answered."""
+DENIED = "denied"
+"""The error of a call that a person has denied, or that needs one and cannot wait."""
 
 
 @dataclass(frozen=True)
@@ -19,7 +21,9 @@ class ApprovalRequest:
     """
 
     id: str
-    """What to give to `approve`, `deny` or `answer`. It is also the call's `Context.call_id`."""
+    """What to give to `approve`, `deny` or `answer`. It is also the call's `Context.call_id`,
+    with a suffix if the request replaces one whose arguments had changed.
+    """
     agent: str
     """The name of the agent that makes the call."""
     tool: str

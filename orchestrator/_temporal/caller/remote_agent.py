@@ -20,10 +20,12 @@ from orchestrator._store import calls
 from orchestrator._store.checkpointer import checkpointer_of
 from orchestrator._store.transaction import Transaction
 from orchestrator._temporal.caller.event_receiver import EventReceiver
+from orchestrator._temporal.caller.remote_decision import RemoteDecision
 from orchestrator._temporal.caller.remote_trace import RemoteTrace
 from orchestrator._temporal.caller.replies import reply_to
 from orchestrator._temporal.client import SECONDS_TO_STOP, TemporalClient
 from orchestrator._temporal.messages import (
+    LEAVE_SANDBOXES,
     AgentReference,
     CallerInfo,
     Reply,
@@ -55,13 +57,14 @@ class RemoteAgent:
         self._lasting = NO_ATTACHMENTS
         self._lasting_memory = MemoryAccount(self.memory)
         self._long_lived = long_lived
+        self._leaves_sandboxes = False
         self._temporal = temporal
         self._events = events
         self._database = temporal.store.database
         self._reference = AgentReference.of(target)
         self._queue = target.callee.placement.queue
         self._private_queue = ""
-        """The private queue of the worker that has the agent in memory, if one has."""
+        """The private queue of the worker that has the agent or its guests, if one has."""
         self._unfinished_traces: list[RemoteTrace] = []
         """The traces of the turns that left something running."""
         self._tracked = ExitStack()
@@ -80,10 +83,19 @@ class RemoteAgent:
         self._lasting |= attachments
 
     async def take_turn(self, task: Any, scope: Scope) -> Any:
+        decision = RemoteDecision(self._temporal, self.id, scope)
+        async with decision.following():
+            call, reply = await self._exchange(task, scope, decision)
+            await _even_if_cancelled(decision.catch_up)
+            return self._accept(call, reply, scope)
+
+    async def _exchange(
+        self, task: Any, scope: Scope, decision: RemoteDecision
+    ) -> tuple[str, Reply]:
         call, trace = scope.id, RemoteTrace(scope)
         scope.node.details["queue"] = self._queue
         if scope.goes_on and (earlier := await self._earlier_reply(scope)):
-            return self._accept(*earlier, scope)
+            return earlier
         sent = False
         try:
             await self._send(task, scope)
@@ -91,9 +103,12 @@ class RemoteAgent:
             with self._temporal.lend_slot(scope.host_call.id):
                 reply, worker = await self._wait_for_reply(scope, trace)
         except BaseException:
-            await self._withdraw(scope, trace, sent=sent)
+            if await decision.take_back():
+                self._private_queue = ""
+            else:
+                await self._withdraw(scope, trace, sent=sent)
             raise
-        self._private_queue = worker if self._long_lived else ""
+        self._private_queue = worker if self._long_lived or reply.pending else ""
         if reply.leftovers:
             self._unfinished_traces.append(trace)
             self._tracked.callback(scope.track(_BackgroundWork(scope, partial(self._stop, call))))
@@ -102,7 +117,7 @@ class RemoteAgent:
         await _even_if_cancelled(self._update_traces)
         if worker:
             self._forget_lasting()
-        return self._accept(call, reply, scope)
+        return call, reply
 
     async def _wait_for_reply(self, scope: Scope, trace: RemoteTrace) -> tuple[Reply, str]:
         if not scope.listeners:
@@ -138,9 +153,13 @@ class RemoteAgent:
     async def park(self) -> None:
         """Do nothing. The worker that has the agent parks it."""
 
+    def leave_sandboxes(self) -> None:
+        self._leaves_sandboxes = True
+
     async def aclose(self) -> None:
         self._forget_lasting()
-        await self._stop("")
+        if self._long_lived or not self._leaves_sandboxes:
+            await self._stop(LEAVE_SANDBOXES if self._leaves_sandboxes else "")
         self._private_queue = ""
         self._tracked.close()
 
@@ -176,7 +195,7 @@ class RemoteAgent:
         await self._temporal.start(scope.id, self._queue, self._private_queue, seconds)
 
     def _caller_info(self, scope: Scope) -> CallerInfo:
-        limit = scope.run.rate_limiter.limit
+        limit, resumption = scope.run.rate_limiter.limit, scope.host_call.resumption
         span: dict[str, str] = {}
         TraceContextTextMapPropagator().inject(span)
         return CallerInfo(
@@ -195,6 +214,7 @@ class RemoteAgent:
             decisions=scope.host_call.decisions,
             listens=bool(scope.listeners),
             wants_deltas=scope.is_streamed,
+            resuming=resumption.request if resumption.is_open else "",
         )
 
     async def _withdraw(self, scope: Scope, trace: RemoteTrace, *, sent: bool) -> None:
