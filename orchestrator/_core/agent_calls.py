@@ -94,14 +94,15 @@ def _recording(
     agent: RunningAgent, reservation: Reservation, scope: Scope, records: CallRecords
 ) -> Iterator[None]:
     """Keep the record of a turn's call up to date."""
-    id, started = scope.call_id, anyio.current_time() - reservation.seconds_used
+    id, started, resumption = scope.call_id, anyio.current_time(), scope.host_call.resumption
     scope.goes_on = bool(records.get(id).agent)
     records.update(id, agent=agent.id)
     try:
         yield
     except Paused:
-        if not scope.host_call.resumption.is_withdrawn:
-            records.update(id, seconds=anyio.current_time() - started)
+        if not resumption.is_withdrawn:
+            seconds = anyio.current_time() - max(started, resumption.closed_at)
+            records.update(id, seconds=reservation.seconds_used + seconds)
         raise
     except CancelCall:
         records.update(id, ended=True)
@@ -124,7 +125,10 @@ def _under_budgets(agent: RunningAgent, reservation: Reservation, scope: Scope) 
         scope.agent_counter = queues.agent_counter(scope.turn_id, agent.id)
     own_trace = None if scope.trace_memory else TraceMemory(agent.memory)
     scope.trace_memory = scope.trace_memory or own_trace
-    with reservation.timing(), own_trace or nullcontext():
+    with (
+        reservation.timing(scope.host_call.resumption.holding_deadline),
+        own_trace or nullcontext(),
+    ):
         try:
             yield
         finally:

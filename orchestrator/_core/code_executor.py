@@ -173,6 +173,12 @@ class CodeExecutor:
         async def emit(text: str) -> None:
             scope.emit(OutputDelta(scope.node, text))
 
+        def set_time_left(seconds: float) -> None:
+            nonlocal deadline
+            deadline = anyio.current_time() + seconds
+            session.set_time_left(seconds)
+
+        holding = partial(scope.host_call.resumption.holding, set_time_left)
         is_heard = any(listener.deltas or listener.output for listener in scope.listeners)
         on_output = emit if is_heard else None
         resume = partial(session.continue_run, make_open_calls=True)
@@ -180,9 +186,9 @@ class CodeExecutor:
         while True:
             run = resume if code is None else partial(session.run, code)
             try:
-                with _as_config_error():
+                with _as_config_error(), holding(seconds) as timeout:
                     result = await run(
-                        calls, timeout=seconds, memory=scope.memory, cpu=cpu, on_output=on_output
+                        calls, timeout=timeout, memory=scope.memory, cpu=cpu, on_output=on_output
                     )
             except Suspended as suspended:
                 output, images = output + suspended.output, images + suspended.images

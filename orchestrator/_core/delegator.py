@@ -76,11 +76,11 @@ class Delegator:
     ) -> Ok | Cancel:
         """Start a fresh agent, give it one turn, and close it."""
         while True:
-            earlier = self.records.get(call_id)
+            earlier, hold = self.records.get(call_id), caller.host_call.resumption.holding_deadline
             try:
                 with (
                     caller.child("agent", target.name, task_preview(task)) as scope,
-                    deadline.enforced(earlier.seconds) if deadline else nullcontext(),
+                    deadline.enforced(hold, earlier.seconds) if deadline else nullcontext(),
                 ):
                     scope.call_id = call_id
                     agent, reservation, release = await (

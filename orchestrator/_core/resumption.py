@@ -3,9 +3,11 @@
 A person's decision has to travel down the paused tree, which resumes one turn and one snippet at
 each level. A cancellation or an error on the way would unwind all of them, and use the request up.
 So until the call begins, either one only withdraws the decision. The tree then pauses again by its
-ordinary path, and the cancellation or the error is raised above it.
+ordinary path, and the cancellation or the error is raised above it. A timeout would unwind them
+too, so the clocks of the tree start again only when the call begins.
 """
 
+import math
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractContextManager, asynccontextmanager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, NamedTuple
@@ -21,6 +23,9 @@ from sandbox.embedding import CallFailed, task_group
 
 if TYPE_CHECKING:
     from orchestrator._core.turn_state import TurnState
+
+_SECONDS_TO_RESUME = 300
+"""How long a clock can be held. A guest's restore and its replay are bounded at less."""
 
 
 class _Pause(NamedTuple):
@@ -47,7 +52,11 @@ class Resumption:
         self.is_withdrawn = False
         self.has_arrived = False
         """Whether the call is in this process, and has been reached."""
+        self.closed_at = -math.inf
+        """When the tree moved on, by the event loop's clock."""
         self._is_denial = is_denial
+        self._holds_clocks = bool(request)
+        self._clocks: dict[Callable[[float], None], float] = {}
         self._error: Exception | None = None
         self._turns: dict[TurnState, _Pause] = {}
         self._waits: set[anyio.CancelScope] = set()
@@ -65,7 +74,7 @@ class Resumption:
             except Paused as paused:
                 pause = paused
             finally:
-                self.is_open = False
+                self.is_open = self._holds_clocks = False
                 self._turns.clear()
                 tasks.cancel_scope.cancel()
         if self.is_withdrawn:
@@ -94,6 +103,37 @@ class Resumption:
         return self._interruptible() if self.is_open else nullcontext()
 
     @contextmanager
+    def holding(self, set_time_left: Callable[[float], None], seconds: float) -> Iterator[float]:
+        """Keep a clock at `seconds` until the call begins. Start it with the yielded time."""
+        if not self._holds_clocks:
+            yield seconds
+            return
+        self._clocks[set_time_left] = seconds
+        try:
+            yield seconds + _SECONDS_TO_RESUME
+        finally:
+            self._clocks.pop(set_time_left, None)
+
+    @contextmanager
+    def holding_deadline(self, timeout: anyio.CancelScope) -> Iterator[None]:
+        def set_time_left(seconds: float) -> None:
+            timeout.deadline = anyio.current_time() + seconds
+
+        with self.holding(set_time_left, timeout.deadline - anyio.current_time()) as seconds:
+            if self._holds_clocks:
+                set_time_left(seconds)
+            yield
+
+    @contextmanager
+    def true_deadlines(self) -> Iterator[None]:
+        """Set the held clocks as if they started now, to read them. The block must not await."""
+        self._set_clocks(0)
+        try:
+            yield
+        finally:
+            self._set_clocks(_SECONDS_TO_RESUME)
+
+    @contextmanager
     def beginning(self, undo: Callable[[], None]) -> Iterator[None]:
         """Save in this block that a call begins. The caller must then make it, with no wait."""
         if not self.is_open:
@@ -114,10 +154,19 @@ class Resumption:
     def close(self) -> None:
         """Note that the tree has moved on. From here, errors and cancellation work as usual."""
         if self.is_open:
-            self.is_open = self._shield.shield = False
+            self.is_open = self._holds_clocks = self._shield.shield = False
+            self.closed_at = anyio.current_time()
+            self._set_clocks(0)
+            self._clocks.clear()
+            for turn, pause in self._turns.items():
+                turn.restart_clock(pause.seconds, pause.action_seconds)
             self._show_as_paused(False)
             if self._error:
                 self._shield.cancel()
+
+    def _set_clocks(self, spare: float) -> None:
+        for set_time_left, seconds in self._clocks.items():
+            set_time_left(seconds + spare)
 
     async def _withdraw_if_cancelled(self, task_status: TaskStatus[anyio.TaskInfo]) -> None:
         task_status.started(anyio.get_current_task())

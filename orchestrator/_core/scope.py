@@ -303,7 +303,7 @@ class Scope:
 
     def most_time_left(self) -> float:
         """Say how long work here can last. It may get less, if calls share a `max_duration`."""
-        with ExitStack() as clocks:
+        with self.host_call.resumption.true_deadlines(), ExitStack() as clocks:
             for ledger in self.ledgers:
                 clocks.enter_context(ledger.latest_deadlines())
             return anyio.current_effective_deadline() - anyio.current_time()

@@ -62,6 +62,10 @@ class TurnState:
                 scope.agent_counter.started = progress.agents_started
         self.pending, self._scope, self._clock = [], scope, time.monotonic()
 
+    def restart_clock(self, seconds: float, action_seconds: float) -> None:
+        self.progress.seconds, self.progress.action_seconds = seconds, action_seconds
+        self._clock = time.monotonic()
+
     def pause(self, pending: list[ApprovalRequest]) -> None:
         self._catch_up()
         self.pending, self.earlier_work, self._scope = pending, self.work, None

@@ -1,9 +1,9 @@
 """Checks spending against a budget."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import anyio
 
@@ -12,6 +12,8 @@ from orchestrator._records.reason import Reason
 from orchestrator._records.usage import NO_USAGE, Usage
 from orchestrator._spec.budget import Budget
 
+Hold: TypeAlias = Callable[[anyio.CancelScope], AbstractContextManager[None]]
+"""Keeps a timeout's clock from running while a paused tree is being resumed."""
 LIMITS = ("max_calls", "max_tokens", "max_cost", "max_duration")
 # A sum of floats can land a hair under a limit that it has in fact reached.
 _ROUNDING = 1e-12
@@ -100,11 +102,11 @@ class Ledger:
                 self._refuse("budget_exceeded", message, limit, self.used(limit))
 
     @contextmanager
-    def timing(self, seconds_used: float = 0) -> Iterator[None]:
+    def timing(self, hold: Hold, seconds_used: float = 0) -> Iterator[None]:
         """Time one call, and end it at its `timeout` or when `max_duration` is gone."""
         started = anyio.current_time() - max(self._head_start, seconds_used)
         deadline = started + (self.budget.timeout or math.inf)
-        with anyio.CancelScope() as drained, anyio.move_on_at(deadline) as slow:
+        with anyio.CancelScope() as drained, anyio.move_on_at(deadline) as slow, hold(slow):
             self._reschedule(self._running | {drained})
             try:
                 yield

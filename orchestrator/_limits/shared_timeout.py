@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import anyio
 
+from orchestrator._limits.ledger import Hold
 from orchestrator._records.errors import CancelCall
 from orchestrator._records.reason import Reason
 
@@ -20,9 +21,9 @@ class SharedTimeout:
         self._at = anyio.current_time() + seconds
 
     @contextmanager
-    def enforced(self, seconds_used: float = 0) -> Iterator[None]:
+    def enforced(self, hold: Hold, seconds_used: float = 0) -> Iterator[None]:
         if anyio.current_time() < (deadline := self._at - seconds_used):
-            with anyio.move_on_at(deadline) as cancel_scope:
+            with anyio.move_on_at(deadline) as cancel_scope, hold(cancel_scope):
                 yield
             if not cancel_scope.cancelled_caught:
                 return

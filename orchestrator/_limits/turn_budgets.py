@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from orchestrator._limits.ledger import LIMITS, Ledger
+from orchestrator._limits.ledger import LIMITS, Hold, Ledger
 from orchestrator._records.errors import BudgetExceeded, CancelCall
 from orchestrator._spec.agent_spec import Target
 from orchestrator._spec.budget import Budget
@@ -75,7 +75,7 @@ class Reservation:
             ledger.calls -= 1
 
     @contextmanager
-    def timing(self) -> Iterator[None]:
+    def timing(self, hold: Hold) -> Iterator[None]:
         """Hold the call to the `timeout` and `max_duration` of each of its budgets."""
         try:
             # While a message waited in a queue, other calls may have used up the time.
@@ -87,5 +87,5 @@ class Reservation:
         with ExitStack() as clocks:
             for ledger in self.ledgers:
                 if ledger.budget.timeout is not None or ledger.budget.max_duration is not None:
-                    clocks.enter_context(ledger.timing(self.seconds_used))
+                    clocks.enter_context(ledger.timing(hold, self.seconds_used))
             yield

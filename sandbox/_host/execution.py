@@ -39,6 +39,12 @@ class Execution:
         if self._deadline:
             self._deadline.cancel()
 
+    def set_time_left(self, seconds: float) -> None:
+        self._timeout = seconds
+        if self._deadline and self._guest.process:
+            self._deadline.deadline = anyio.current_time() + seconds
+            self._guest.process.meter.set_time_left(seconds)
+
     async def run(self, process: GuestProcess, request: Run | None) -> Result:
         """Send the request to a guest that is ready, and answer its calls until it has ended.
 

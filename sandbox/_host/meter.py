@@ -63,6 +63,9 @@ class Meter:
         self._started_at, self._seconds, self._sampler = time.perf_counter(), seconds, sampler
         sampler.add(self)
 
+    def set_time_left(self, seconds: float) -> None:
+        self._seconds = time.perf_counter() - self._started_at + seconds
+
     def stop(self) -> None:
         """Take the last reading. Call it before a kill, as a dead process cannot be read."""
         if sampler := self._sampler:

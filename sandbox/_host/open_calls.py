@@ -35,8 +35,12 @@ class OpenCalls:
     def stop(self) -> None:
         self._scope.cancel()
 
+    def set_time_left(self, seconds: float) -> None:
+        self._scope.deadline = anyio.current_time() + seconds
+
     async def make(self, handler: CallHandler, memory: MemoryAccount, seconds: float) -> None:
         """Give each open call to the handler, and log its answer. It may raise `Suspended`."""
+        self.set_time_left(seconds)
         guest, logged = self._guest, await self._open()
         if not guest.log.keeps_calls:
             self._reason += ", and the calls that had ended by then were not kept"
@@ -45,7 +49,7 @@ class OpenCalls:
         server = CallServer(
             handler, memory, guest.config.dataframes, guest.log, Progress(handler.interface, 0)
         )
-        self._scope.deadline, suspended = anyio.current_time() + seconds, None
+        suspended = None
         try:
             with self._scope:
                 calls = await self._decoded(logged.values(), memory)

@@ -95,6 +95,7 @@ class Session:
         self._idle_memory = 0
         servers.get().warm(self._guest.config)
         self._execution: Execution | OpenCalls | None = None
+        self._time_left: float | None = None
 
     @property
     def isolation(self) -> Isolation:
@@ -193,7 +194,7 @@ class Session:
         Raises:
             SandboxError: As for `run`, including `SandboxUnavailable` and `Suspended`.
         """
-        guest, memory = self._guest, memory or MemoryAccount()
+        guest, memory, self._time_left = self._guest, memory or MemoryAccount(), timeout
         async with self._in_use(memory):
             guest.check_open()
             if not guest.is_mid_run:
@@ -204,12 +205,19 @@ class Session:
             except Unreplayable as cause:
                 calls = OpenCalls(guest, cause)
             else:
+                timeout = self._time_left
                 return await self._execute(None, handler, progress, memory, timeout, cpu, on_output)
             if make_open_calls:
-                await self._make_open_calls(calls, handler, memory, timeout)
+                await self._make_open_calls(calls, handler, memory, self._time_left)
             error = await calls.error()
             await guest.discard()
             return await self._report(Result(error=error))
+
+    def set_time_left(self, seconds: float) -> None:
+        """Give the `continue_run` that is under way this many seconds from now."""
+        self._time_left = seconds
+        if self._execution:
+            self._execution.set_time_left(seconds)
 
     async def abandon_run(self) -> None:
         """End the unfinished run, if there is one, as if it had been killed."""

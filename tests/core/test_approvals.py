@@ -1,5 +1,6 @@
 """A call that needs approval pauses its tree, which goes on without repeating anything."""
 
+import time
 import uuid
 from functools import partial
 
@@ -223,6 +224,26 @@ async def test_no_clock_runs_while_it_is_paused(desk, bank):
     await desk.ask(lead, budget=Budget(timeout=1), **settings)
     await anyio.sleep(1.2)
     assert ((await desk.approve()).value, len(bank.calls)) == ([7], 2)
+
+
+async def test_no_timeout_runs_until_the_approved_call_has_begun(desk):
+    delays, times_left = [], []
+
+    def pay(context: Context):
+        times_left.append(context.deadline - time.monotonic())
+        return "paid"
+
+    class Clerk(agent("Clerk", code("pay(); finish(pay())"), tools=[needs_approval(pay)])):
+        async def instructions(self):  # it is as slow to resume as a long replay would make it
+            await anyio.sleep(delays.pop() if delays else 0)
+
+    agents = [delegate_to(Clerk, budget=Budget(timeout=1))]
+    lead = agent("Lead", code("finish(AgentTool.call(Clerk, 1).value)"), agents=agents)
+    await desk.ask(lead, sandbox_timeout=1)
+    delays.append(1.1)
+    assert len((await desk.approve()).pending) == 1
+    assert (await desk.approve()).value == "paid"
+    assert len(times_left) == 2 and all(0 < left <= 1 for left in times_left)
 
 
 async def test_the_time_before_a_pause_still_counts(desk, bank):

@@ -1,5 +1,6 @@
 """A call below a queued agent pauses the whole tree, which goes on in any process."""
 
+import anyio
 import psutil
 import pytest
 
@@ -95,6 +96,19 @@ async def test_a_request_stays_pending_until_a_worker_has_begun_its_call(orc, no
     chat = await orc.resume(Puppet, chat.id, context=notes.context)
     assert (await chat.approve(request.id)).value == "sent to Ada"
     assert notes.texts().count("wired Ada") == 1
+
+
+async def test_no_timeout_runs_until_a_worker_has_begun_the_approved_call(orc, notes):
+    chat = await orc.start(Puppet, context=notes.context, sandbox_timeout=4)
+    [request] = (await chat.call(HESITANT["fresh"])).pending
+    notes.release("stall")
+    async with Stream(chat.approve, request.id) as stream:
+        await notes.until("waiting for nothing")
+        await anyio.sleep(4)
+        notes.release("nothing")
+        async for _ in stream:
+            pass
+    assert stream.outcome.value == "sent to Ada"
 
 
 async def test_a_call_that_is_cut_off_on_a_worker_is_no_longer_pending(orc, notes):

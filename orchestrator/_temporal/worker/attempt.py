@@ -107,7 +107,8 @@ class Attempt:
         async def turn() -> Ok | Cancel:
             try:
                 async with sending_events(hosted.database, root.host_call, request.caller, take):
-                    with deadline.enforced(), _under_callers_span(request):
+                    hold = root.host_call.resumption.holding_deadline
+                    with deadline.enforced(hold), _under_callers_span(request):
                         task = await in_slices(_task, hosted, request)
                         outcome = await hosted.run.delegator.ask(hosted.mailbox, task, root)
             except CancelCall as cancel:

@@ -9,6 +9,7 @@ from typing import Any
 from sandbox._guest.python.imports import Importer
 from sandbox._guest.python.randomness import Randomness
 from sandbox._guest.python.saving.definitions import Definitions, name_of
+from sandbox._guest.python.saving.figures import PYPLOT, open_figures, reopen_figures
 from sandbox._guest.python.saving.reader import read_variables
 from sandbox._guest.python.saving.writer import VariableWriter
 from sandbox._guest.snapshots import Contents, PieceReader, PieceWriter
@@ -38,7 +39,7 @@ class State:
     def save(self, pieces: PieceWriter, *, in_reply: bool) -> Contents:
         imported = list(self._importer.imported)
         extras = {_DECIMAL_CONTEXT: decimal.getcontext()} if "decimal" in imported else {}
-        contents = self._writer.save(pieces, extras, in_reply=in_reply)
+        contents = self._writer.save(pieces, extras | open_figures(), in_reply=in_reply)
         generators, lost = self._randomness.save(may_have_drawn=bool(imported))
         folder = "."
         if self._folder and imported:
@@ -54,6 +55,7 @@ class State:
             with suppress(BaseException):  # a variable that needs the module is then lost
                 self._importer.restore(name)
         variables, lost = read_variables(self._definitions, saved, pieces, data_only=data_only)
+        reopen_figures([variables.pop(key) for key in list(variables) if key[0] == PYPLOT])
         for key, value in variables.items():
             if key == _DECIMAL_CONTEXT:
                 decimal.setcontext(value)
