@@ -30,16 +30,19 @@ def lead_of(*agents, **site):
     return agent(agents=[delegate_to(each, **{"queue": "east"} | site) for each in agents])
 
 
-def sandboxes(fleet):
-    return guests(fleet.east) + guests(fleet.west)
+@pytest.fixture
+def new_guests(fleet):
+    """Leaves out the guests that the workers keep for the paused trees of earlier tests."""
+    earlier = {*guests(fleet.east), *guests(fleet.west)}
+    return lambda: {*guests(fleet.east), *guests(fleet.west)} - earlier
 
 
 @both_backends
-async def test_a_tree_spans_both_workers(orc, fleet):
+async def test_a_tree_spans_both_workers(orc, fleet, new_guests):
     inner = "finish{pid(), AgentTool.call(Here).value}"
     outcome = await orc.eval(Puppet, f"return {{pid(), AgentTool.call(East, '{inner}').value}}")
     assert outcome.value == [os.getpid(), [fleet.east.pid, fleet.west.pid]]
-    await until(lambda: not sandboxes(fleet))
+    await until(lambda: not new_guests())
 
 
 async def test_its_trace_events_and_usage_are_those_of_a_local_tree(fleet):
@@ -82,10 +85,12 @@ async def test_opentelemetrys_trace_crosses(fleet):
     assert {node.trace_id for node in trace.walk()} == {trace.trace_id}
 
 
-async def test_the_timeout_kills_the_tree_on_both_workers_within_a_second(orc, fleet, notes):
+async def test_the_timeout_kills_the_tree_on_both_workers_within_a_second(
+    orc, fleet, notes, new_guests
+):
     script = call("East", call("West", "note('spinning'); " + SPIN["lua"]))
     outcome = await orc.eval(Puppet, script, sandbox_timeout=3, context=notes.context)
-    await until(lambda: not sandboxes(fleet))
+    await until(lambda: not new_guests())
     assert time.time() - outcome.trace.children[0].started < 3 + 1
     assert (outcome.reason.error, notes.all()) == ("timeout", [(fleet.west.pid, "spinning")])
     snippets = [node.status for node in outcome.trace.walk() if node.kind == "snippet"]
@@ -93,7 +98,7 @@ async def test_the_timeout_kills_the_tree_on_both_workers_within_a_second(orc, f
     assert outcome.usage.requests == 2
 
 
-async def test_a_cancellation_reaches_the_bottom_of_the_tree(orc, fleet, notes):
+async def test_a_cancellation_reaches_the_bottom_of_the_tree(orc, fleet, notes, new_guests):
     script = call("East", call("West", "wait_for('ever')"))
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(lambda: orc.eval(Puppet, script, context=notes.context))
@@ -102,7 +107,7 @@ async def test_a_cancellation_reaches_the_bottom_of_the_tree(orc, fleet, notes):
     # This is far shorter than the snippet's deadline, which would also end the tree.
     with anyio.fail_after(5):
         await notes.until("gave up on ever")
-        await until(lambda: not sandboxes(fleet))
+        await until(lambda: not new_guests())
 
 
 async def test_max_calls_is_exact_under_fan_out(orc):
@@ -236,7 +241,9 @@ async def test_a_worker_with_another_store_is_found_out(fleet, tmp_path):
             await orc.eval(Puppet, "AgentTool.call(Here)")
 
 
-async def test_a_long_lived_agent_keeps_its_state_and_the_order_of_its_messages(orc, fleet):
+async def test_a_long_lived_agent_keeps_its_state_and_the_order_of_its_messages(
+    orc, fleet, new_guests
+):
     script = """
         id = AgentTool.start_link(East, 'seen = {}; function add(n) seen[#seen + 1] = n end').value
         for n = 1, 3 do AgentTool.cast(id, 'add(' .. n .. ')') end
@@ -247,7 +254,7 @@ async def test_a_long_lived_agent_keeps_its_state_and_the_order_of_its_messages(
     assert chat.usage.requests == 9
     assert len(guests(fleet.east)) == 1
     await chat.eval("AgentTool.stop(id)")
-    await until(lambda: not sandboxes(fleet))
+    await until(lambda: not new_guests())
 
 
 async def test_a_long_lived_agent_on_a_worker_comes_back_with_its_root(fleet):
