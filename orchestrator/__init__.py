@@ -24,15 +24,15 @@ if TYPE_CHECKING:
     from orchestrator._records.reason import Reason
     from orchestrator._records.trace import Node
     from orchestrator._records.usage import Usage
-    from orchestrator._spec.agent import Agent, delegate_to
-    from orchestrator._spec.budget import Budget, RateLimit
-    from orchestrator._spec.config import Config
     from orchestrator._spec.context import Context
-    from orchestrator._spec.contracts import delegation
-    from orchestrator._spec.human import HumanTool
-    from orchestrator._spec.marks import idempotent, needs_approval, sequential, tool
-    from orchestrator._spec.options import RunOptions
-    from orchestrator._spec.tool_hook import ToolCall
+    from orchestrator._spec.declarations.agent import Agent, delegate_to
+    from orchestrator._spec.declarations.budget import Budget, RateLimit
+    from orchestrator._spec.declarations.config import Config
+    from orchestrator._spec.declarations.contracts import delegation
+    from orchestrator._spec.declarations.human import HumanTool
+    from orchestrator._spec.declarations.marks import idempotent, needs_approval, sequential, tool
+    from orchestrator._spec.declarations.options import RunOptions
+    from orchestrator._spec.declarations.tool_hook import ToolCall
 else:
     # Each is imported on first use, so that `orchestrator --help` does not wait for pydantic.
     _MODULES = {
@@ -56,15 +56,15 @@ else:
         "_records.reason": ("Reason",),
         "_records.trace": ("Node",),
         "_records.usage": ("Usage",),
-        "_spec.agent": ("Agent", "delegate_to"),
-        "_spec.budget": ("Budget", "RateLimit"),
-        "_spec.config": ("Config",),
+        "_spec.declarations.agent": ("Agent", "delegate_to"),
+        "_spec.declarations.budget": ("Budget", "RateLimit"),
+        "_spec.declarations.config": ("Config",),
         "_spec.context": ("Context",),
-        "_spec.contracts": ("delegation",),
-        "_spec.human": ("HumanTool",),
-        "_spec.marks": ("idempotent", "needs_approval", "sequential", "tool"),
-        "_spec.options": ("RunOptions",),
-        "_spec.tool_hook": ("ToolCall",),
+        "_spec.declarations.contracts": ("delegation",),
+        "_spec.declarations.human": ("HumanTool",),
+        "_spec.declarations.marks": ("idempotent", "needs_approval", "sequential", "tool"),
+        "_spec.declarations.options": ("RunOptions",),
+        "_spec.declarations.tool_hook": ("ToolCall",),
     }
 
     def __getattr__(name):
@@ -117,6 +117,6 @@ __all__ = [
 
 def load_ipython_extension(shell: object) -> None:
     """Add the cell magics to an IPython `shell`. `%load_ext orchestrator` calls this."""
-    from orchestrator._notebook.magics import load
+    from orchestrator._notebook.magics.magics import load
 
     load(shell)

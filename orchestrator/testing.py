@@ -22,7 +22,7 @@ from pydantic_ai.models import Model, ModelRequestParameters
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.usage import RequestUsage
 
-from orchestrator._model import attachments, summaries
+from orchestrator._model.history import attachments, summaries
 
 __all__ = ["Request", "ScriptedModel", "code", "tool_call"]
 

@@ -9,20 +9,26 @@ from typing import TYPE_CHECKING, Any, Generic
 import anyio
 
 from orchestrator._api.stream import Stream
-from orchestrator._core.mailbox import Mailbox
-from orchestrator._core.resumption import Resumption
+from orchestrator._core.delegation.mailbox import Mailbox
 from orchestrator._core.run import Run, conversation_in
 from orchestrator._core.runtime import Runtime
-from orchestrator._core.scope import Scope, logger
+from orchestrator._core.tree.resumption import Resumption
+from orchestrator._core.tree.scope import Scope, logger
 from orchestrator._limits.ledger import Ledger
 from orchestrator._records.approvals import ApprovalRequest, Decision
 from orchestrator._records.errors import CancelCall, ConfigError, OrchestratorError, OutcomeError
 from orchestrator._records.outcome import Cancel, Ok, ResultT
 from orchestrator._records.reason import Reason
 from orchestrator._records.usage import NO_USAGE, Usage
-from orchestrator._spec.attachments import with_attachments
-from orchestrator._spec.budget import Budget
-from orchestrator._spec.tasks import ContinueTurn, Script, host_attachments, script_for, task_for
+from orchestrator._spec.declarations.budget import Budget
+from orchestrator._spec.reading.attachments import with_attachments
+from orchestrator._spec.reading.tasks import (
+    ContinueTurn,
+    Script,
+    host_attachments,
+    script_for,
+    task_for,
+)
 
 if TYPE_CHECKING:
     from pydantic_ai.messages import ModelMessage

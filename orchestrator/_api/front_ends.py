@@ -7,21 +7,21 @@ from typing import Any, TypeVar
 
 from orchestrator._api.chat import Chat
 from orchestrator._api.orchestrator import Orchestrator
-from orchestrator._core.conversation import Conversation
+from orchestrator._core.conversation.conversation import Conversation
 from orchestrator._core.run import conversation_in
 from orchestrator._core.runtime import Runtime
-from orchestrator._core.toolset_conversation import ToolsetTarget
-from orchestrator._model import feedback
+from orchestrator._interop.toolset_conversation import ToolsetTarget
+from orchestrator._model.prompts import feedback
 from orchestrator._records.errors import CancelCall, OutcomeError
 from orchestrator._records.outcome import Cancel, Ok
 from orchestrator._records.text import listed
-from orchestrator._spec.agent import AgentLike
-from orchestrator._spec.agent_spec import AgentSpec
-from orchestrator._spec.config import Config
-from orchestrator._spec.options import CheckedOptions
-from orchestrator._spec.reader import read_root
+from orchestrator._spec.declarations.agent import AgentLike
+from orchestrator._spec.declarations.config import Config
+from orchestrator._spec.declarations.options import CheckedOptions
+from orchestrator._spec.reading.agent_spec import AgentSpec
+from orchestrator._spec.reading.reader import read_root
+from orchestrator._spec.reading.tasks import host_attachments
 from orchestrator._spec.settings import given_fields
-from orchestrator._spec.tasks import host_attachments
 from sandbox import Result
 from sandbox.embedding import in_slices, split_images
 

@@ -5,13 +5,13 @@ from dataclasses import replace
 from typing import Any, TypeAlias
 
 from orchestrator._core.run import Run
-from orchestrator._core.scope import Scope
+from orchestrator._core.tree.scope import Scope
 from orchestrator._records.errors import ConfigError
 from orchestrator._records.outcome import Cancel, Ok, combine
-from orchestrator._spec.agent_spec import Target
-from orchestrator._spec.attachments import with_attachments
-from orchestrator._spec.contracts import AgentOrContract
-from orchestrator._spec.tasks import host_attachments, task_for
+from orchestrator._spec.declarations.contracts import AgentOrContract
+from orchestrator._spec.reading.agent_spec import Target
+from orchestrator._spec.reading.attachments import with_attachments
+from orchestrator._spec.reading.tasks import host_attachments, task_for
 
 _Calls: TypeAlias = list[tuple[Target, Any]]
 _Files: TypeAlias = dict[str, bytes] | None

@@ -14,24 +14,24 @@ from orchestrator._api.plugins import create_runtime, require_store, require_tem
 from orchestrator._api.stream import Stream
 from orchestrator._api.submission import Submission
 from orchestrator._api.telemetry import Telemetry
-from orchestrator._core.admission import admit_new_agent, admit_restored_agent
-from orchestrator._core.idle_guests import DEFAULT_MAX_IDLE_MEMORY, checked_idle_memory
-from orchestrator._core.listeners import Listener, Listeners
-from orchestrator._core.mailbox import Mailbox
+from orchestrator._core.code.idle_guests import DEFAULT_MAX_IDLE_MEMORY, checked_idle_memory
+from orchestrator._core.delegation.admission import admit_new_agent, admit_restored_agent
+from orchestrator._core.delegation.mailbox import Mailbox
 from orchestrator._core.run import Run
 from orchestrator._core.runtime import OnApproval, Runtime
-from orchestrator._limits.request_places import checked_bounds
+from orchestrator._core.tree.listeners import Listener, Listeners
+from orchestrator._limits.request_slots import checked_bounds
 from orchestrator._records.errors import CancelCall, ConfigError, OutcomeError
 from orchestrator._records.events import Event
 from orchestrator._records.outcome import Cancel, Ok, ResultT
-from orchestrator._spec.agent import AgentLike
-from orchestrator._spec.agent_spec import Target
-from orchestrator._spec.attachments import with_attachments
-from orchestrator._spec.config import Config
-from orchestrator._spec.contracts import AgentOrContract
-from orchestrator._spec.options import RunOptions
-from orchestrator._spec.tasks import host_attachments, script_for, task_for
-from orchestrator._spec.tool_hook import ToolHook, checked_hook
+from orchestrator._spec.declarations.agent import AgentLike
+from orchestrator._spec.declarations.config import Config
+from orchestrator._spec.declarations.contracts import AgentOrContract
+from orchestrator._spec.declarations.options import RunOptions
+from orchestrator._spec.declarations.tool_hook import ToolHook, checked_hook
+from orchestrator._spec.reading.agent_spec import Target
+from orchestrator._spec.reading.attachments import with_attachments
+from orchestrator._spec.reading.tasks import host_attachments, script_for, task_for
 from sandbox.embedding import PerProcess
 
 if TYPE_CHECKING:

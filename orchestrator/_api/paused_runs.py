@@ -6,8 +6,8 @@ from typing import Any
 from orchestrator._api.chat import Chat
 from orchestrator._core.runtime import Runtime
 from orchestrator._records.errors import ConfigError
-from orchestrator._spec.contracts import AgentOrContract, BoundContract
-from orchestrator._spec.reader import class_of
+from orchestrator._spec.declarations.contracts import AgentOrContract, BoundContract
+from orchestrator._spec.reading.reader import class_of
 from orchestrator._spec.settings import given_fields
 
 

@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
-from orchestrator._core.listeners import Listeners
-from orchestrator._core.protocols import MemoryStorage, Storage, TaskQueues
 from orchestrator._core.runtime import OnApproval, Runtime
-from orchestrator._core.scope import Scope
+from orchestrator._core.tree.listeners import Listeners
+from orchestrator._core.tree.protocols import MemoryStorage, Storage, TaskQueues
+from orchestrator._core.tree.scope import Scope
 from orchestrator._limits.agent_counter import AgentCounter
 from orchestrator._records.errors import ConfigError
-from orchestrator._spec.agent_spec import AgentSpec, Target
-from orchestrator._spec.tool_hook import ToolHook
+from orchestrator._spec.declarations.tool_hook import ToolHook
+from orchestrator._spec.reading.agent_spec import AgentSpec, Target
 
 if TYPE_CHECKING:
     from orchestrator._store.store import Store

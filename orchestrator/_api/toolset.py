@@ -19,16 +19,16 @@ from pydantic_core import SchemaValidator, core_schema
 from orchestrator._api import front_ends
 from orchestrator._api.chat import Chat
 from orchestrator._api.orchestrator import Orchestrator
-from orchestrator._core.native_cancellation import shielded
-from orchestrator._model import attachments
-from orchestrator._model.instructions import instructions
-from orchestrator._model.prompt import RUN_CODE
+from orchestrator._core.tree.native_cancellation import shielded
+from orchestrator._model.history import attachments
+from orchestrator._model.prompts.instructions import instructions
+from orchestrator._model.prompts.prompt import RUN_CODE
 from orchestrator._records.errors import ConfigError
 from orchestrator._records.outcome import Cancel, Ok
 from orchestrator._records.usage import NO_USAGE
-from orchestrator._spec.agent import AgentLike
-from orchestrator._spec.agent_spec import AgentSpec
-from orchestrator._spec.pydantic_ai_agents import DEPS
+from orchestrator._spec.declarations.agent import AgentLike
+from orchestrator._spec.reading.agent_spec import AgentSpec
+from orchestrator._spec.reading.pydantic_ai_agents import DEPS
 from sandbox.embedding import in_slices
 
 _VALIDATOR = SchemaValidator(

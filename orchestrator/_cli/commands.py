@@ -34,15 +34,15 @@ from orchestrator._cli.report import (
 )
 from orchestrator._cli.turns import Turns, quietly
 from orchestrator._display.text import write
-from orchestrator._limits.request_places import EVERY_OTHER_MODEL
+from orchestrator._limits.request_slots import EVERY_OTHER_MODEL
 from orchestrator._records.errors import ConfigError, OrchestratorError
 from orchestrator._records.events import Ended, Event
 from orchestrator._records.outcome import Outcome
 from orchestrator._records.text import as_json
-from orchestrator._spec.agent import Agent
-from orchestrator._spec.budget import RateLimit
-from orchestrator._spec.config import Config
-from orchestrator._spec.placement import check_queue
+from orchestrator._spec.declarations.agent import Agent
+from orchestrator._spec.declarations.budget import RateLimit
+from orchestrator._spec.declarations.config import Config
+from orchestrator._spec.reading.placement import check_queue
 
 Data: TypeAlias = tuple[list[str], list[Path], Path | None]
 """The values of --input, --file and --out."""

@@ -11,9 +11,9 @@ from types import ModuleType
 from typing import Any, Literal
 
 from orchestrator._records.errors import ConfigError
-from orchestrator._spec.agent import Agent, AgentLike
-from orchestrator._spec.pydantic_ai_agents import as_agent, is_pydantic_ai_agent
-from orchestrator._spec.reader import class_of
+from orchestrator._spec.declarations.agent import Agent, AgentLike
+from orchestrator._spec.reading.pydantic_ai_agents import as_agent, is_pydantic_ai_agent
+from orchestrator._spec.reading.reader import class_of
 from sandbox.embedding import MAX_CODE_SIZE
 
 _LANGUAGES: dict[str, Literal["lua", "python"]] = {".lua": "lua", ".py": "python"}

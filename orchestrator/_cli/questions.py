@@ -7,7 +7,7 @@ import sys
 import anyio
 
 from orchestrator._display.text import visible
-from orchestrator._spec.human import POLL_INTERVAL, one_question_at_a_time
+from orchestrator._spec.declarations.human import POLL_INTERVAL, one_question_at_a_time
 
 
 async def ask_in_terminal(question: str) -> str:

@@ -15,7 +15,7 @@ from orchestrator._cli.progress import Progress
 from orchestrator._records.approvals import ApprovalRequest
 from orchestrator._records.errors import OutcomeError
 from orchestrator._records.outcome import Cancel, Outcome
-from orchestrator._spec.agent import AgentLike
+from orchestrator._spec.declarations.agent import AgentLike
 
 T = TypeVar("T")
 _Work = Callable[[], Awaitable[Outcome]]

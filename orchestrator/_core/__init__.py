@@ -1,4 +1,4 @@
-"""Runs agents: conversations, the turn loop, code execution and delegation.
+"""Runs agents: conversations, their code, and their calls to models, tools and other agents.
 
-It works in memory by itself. `protocols` and `checkpoints` say what a plug-in can add.
+It works in memory by itself and names no plug-in, which `run` and `runtime` are handed.
 """

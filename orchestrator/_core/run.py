@@ -7,31 +7,31 @@ from typing import Any
 
 import anyio
 
-from orchestrator._core.admission import Admission, admit_new_agent
-from orchestrator._core.call_records import CallRecords
-from orchestrator._core.cancellation import STOPPED, abort_all
-from orchestrator._core.checkpoints import StoredOptions
-from orchestrator._core.conversation import Conversation
-from orchestrator._core.delegator import Delegator
-from orchestrator._core.listeners import NEXT_CALLS_LISTENER
-from orchestrator._core.mailbox import Mailbox
+from orchestrator._core.conversation.conversation import Conversation
+from orchestrator._core.delegation.admission import Admission, admit_new_agent
+from orchestrator._core.delegation.delegator import Delegator
+from orchestrator._core.delegation.mailbox import Mailbox
 from orchestrator._core.runtime import Runtime
-from orchestrator._core.scope import HostCall, Scope, logger
+from orchestrator._core.tree.call_records import CallRecords
+from orchestrator._core.tree.cancellation import STOPPED, abort_all
+from orchestrator._core.tree.checkpoints import StoredOptions
+from orchestrator._core.tree.listeners import NEXT_CALLS_LISTENER
+from orchestrator._core.tree.scope import HostCall, Scope, logger
 from orchestrator._limits.ledger import Ledger
 from orchestrator._limits.rate_limiter import RateLimiter
 from orchestrator._limits.turn_budgets import TurnBudgets
-from orchestrator._model.feedback import with_cut_off_calls
+from orchestrator._model.prompts.feedback import with_cut_off_calls
 from orchestrator._records.errors import StoreError
 from orchestrator._records.outcome import Cancel, Ok
 from orchestrator._records.trace import Node
 from orchestrator._records.usage import NO_USAGE
-from orchestrator._spec.agent_spec import Target
-from orchestrator._spec.attachments import NO_ATTACHMENTS, Attachments
-from orchestrator._spec.budget import Budget
-from orchestrator._spec.config import Config
-from orchestrator._spec.contracts import AgentOrContract, BoundContract
-from orchestrator._spec.options import CheckedOptions, portable
-from orchestrator._spec.reader import read_root
+from orchestrator._spec.declarations.budget import Budget
+from orchestrator._spec.declarations.config import Config
+from orchestrator._spec.declarations.contracts import AgentOrContract, BoundContract
+from orchestrator._spec.declarations.options import CheckedOptions, portable
+from orchestrator._spec.reading.agent_spec import Target
+from orchestrator._spec.reading.attachments import NO_ATTACHMENTS, Attachments
+from orchestrator._spec.reading.reader import read_root
 from orchestrator._spec.settings import given_fields
 
 

@@ -10,27 +10,27 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 import anyio
 from anyio.abc import TaskGroup
 
-from orchestrator._core.cancellation import Job, abort_all
-from orchestrator._core.conversation import Conversation
-from orchestrator._core.idle_guests import IdleGuests
-from orchestrator._core.kept_sandboxes import KeptSandboxes
-from orchestrator._core.listeners import Listeners
-from orchestrator._core.mailbox import Mailbox
-from orchestrator._core.model_pool import ModelPool
-from orchestrator._core.native_cancellation import in_own_task, shielded
-from orchestrator._core.protocols import RunningAgent, Storage, TaskQueues
-from orchestrator._core.recovery import RestoredConversation
-from orchestrator._core.scope import Scope, logger
-from orchestrator._core.tool_servers import ToolServers
-from orchestrator._core.toolset_conversation import ToolsetConversation, ToolsetTarget
-from orchestrator._limits.rate_lines import RateLines
-from orchestrator._limits.request_places import RequestPlaces
+from orchestrator._core.code.idle_guests import IdleGuests
+from orchestrator._core.code.kept_sandboxes import KeptSandboxes
+from orchestrator._core.conversation.conversation import Conversation
+from orchestrator._core.conversation.recovery import RestoredConversation
+from orchestrator._core.delegation.mailbox import Mailbox
+from orchestrator._core.requests.model_pool import ModelPool
+from orchestrator._core.tools.tool_servers import ToolServers
+from orchestrator._core.tree.cancellation import Job, abort_all
+from orchestrator._core.tree.listeners import Listeners
+from orchestrator._core.tree.native_cancellation import in_own_task, shielded
+from orchestrator._core.tree.protocols import RunningAgent, Storage, TaskQueues
+from orchestrator._core.tree.scope import Scope, logger
+from orchestrator._interop.toolset_conversation import ToolsetConversation, ToolsetTarget
+from orchestrator._limits.rate_queues import RateLines
+from orchestrator._limits.request_slots import RequestPlaces
 from orchestrator._records.approvals import ApprovalRequest
 from orchestrator._records.errors import OrchestratorError
 from orchestrator._records.usage import Usage
-from orchestrator._spec.agent_spec import Target
-from orchestrator._spec.pydantic_ai_agents import PydanticAIAgent
-from orchestrator._spec.tool_hook import ToolHook
+from orchestrator._spec.declarations.tool_hook import ToolHook
+from orchestrator._spec.reading.agent_spec import Target
+from orchestrator._spec.reading.pydantic_ai_agents import PydanticAIAgent
 from sandbox import SandboxError, SandboxUnavailable
 from sandbox.embedding import Runner, call_function, task_group
 
@@ -207,7 +207,7 @@ def _conversation_class(target: Target, *, is_stored: bool) -> type[Conversation
     if isinstance(target, ToolsetTarget):
         return ToolsetConversation
     if isinstance(agent := target.spec.agent, type) and issubclass(agent, PydanticAIAgent):
-        from orchestrator._core import pydantic_ai_conversation as kinds  # it loads pydantic-ai
+        from orchestrator._interop import agent_conversation as kinds  # it loads pydantic-ai
 
         return kinds.RestoredPydanticAIConversation if is_stored else kinds.PydanticAIConversation
     return RestoredConversation if is_stored else Conversation

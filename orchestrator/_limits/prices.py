@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from orchestrator._records.errors import ConfigError
-from orchestrator._spec.budget import Budget
+from orchestrator._spec.declarations.budget import Budget
 
 Rates = Mapping[str, float]
 

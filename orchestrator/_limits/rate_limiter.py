@@ -8,10 +8,10 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import partial
 from typing import Protocol
 
-from orchestrator._limits.rate_lines import RUNNING, RateLines, Refusal, TryOnce, Waiter
+from orchestrator._limits.rate_queues import RUNNING, RateLines, Refusal, TryOnce, Waiter
 from orchestrator._records.trace import Node
 from orchestrator._records.waits import add_wait
-from orchestrator._spec.budget import RateLimit
+from orchestrator._spec.declarations.budget import RateLimit
 
 _NEW_AGENT = {"max_agents": 1, RUNNING: 1, "max_tokens": 0}
 _RESTORED_AGENT = {RUNNING: 1}

@@ -1,6 +1,6 @@
 """A timeout that several calls to agents share, such as that of `AgentTool.parallel`.
 
-A snippet's own deadline, `sandbox_timeout`, is set in `_core/code_executor.py`.
+A snippet's own deadline, `sandbox_timeout`, is set in `_core/code/executor.py`.
 """
 
 from collections.abc import Iterator

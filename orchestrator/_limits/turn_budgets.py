@@ -6,8 +6,8 @@ from typing import Any
 
 from orchestrator._limits.ledger import LIMITS, Hold, Ledger
 from orchestrator._records.errors import BudgetExceeded, CancelCall
-from orchestrator._spec.agent_spec import Target
-from orchestrator._spec.budget import Budget
+from orchestrator._spec.declarations.budget import Budget
+from orchestrator._spec.reading.agent_spec import Target
 from orchestrator._spec.settings import given_fields
 
 

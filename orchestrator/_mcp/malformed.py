@@ -13,8 +13,7 @@ from pydantic import ValidationError
 
 from orchestrator._mcp.results import as_text, is_bare_text
 from orchestrator._records.text import as_json
-from orchestrator._spec.json_schemas import Json, listed_in, properties_in
-from orchestrator._spec.json_sizes import json_size
+from orchestrator._spec.schemas.json_schemas import Json, json_size, listed_in, properties_in
 from sandbox.embedding import in_slices, pause
 
 _RESULT_TYPES: dict[str, Any] = {"tools/list": ListToolsResult, "tools/call": CallToolResult}

@@ -16,12 +16,12 @@ from orchestrator._api.chat import Chat
 from orchestrator._api.front_ends import conversation_of, describe_script, start_isolated
 from orchestrator._api.orchestrator import Orchestrator
 from orchestrator._mcp.sessions import Session, Sessions
-from orchestrator._model import tool_help
-from orchestrator._model.instructions import mcp_instructions
+from orchestrator._model.prompts import tool_help
+from orchestrator._model.prompts.instructions import mcp_instructions
 from orchestrator._records.errors import CancelCall, ConfigError, OrchestratorError
-from orchestrator._spec.agent import AgentLike
-from orchestrator._spec.agent_spec import AgentSpec
-from orchestrator._spec.budget import RateLimit
+from orchestrator._spec.declarations.agent import AgentLike
+from orchestrator._spec.declarations.budget import RateLimit
+from orchestrator._spec.reading.agent_spec import AgentSpec
 from sandbox import Image
 from sandbox.embedding import in_slices, pause
 

@@ -7,8 +7,13 @@ from typing import Any
 
 from mcp.types import CallToolResult, TextContent
 
-from orchestrator._spec.json_schemas import Json, forms_of, properties_in, with_definitions_apart
-from orchestrator._spec.tools import ValueWithNote
+from orchestrator._spec.reading.tools import ValueWithNote
+from orchestrator._spec.schemas.json_schemas import (
+    Json,
+    forms_of,
+    properties_in,
+    with_definitions_apart,
+)
 from sandbox.embedding import pause, split_images
 
 _CONTENT_FIELD = "_content"

@@ -24,9 +24,9 @@ from orchestrator._mcp.resource_metadata import ResourceMetadata
 from orchestrator._mcp.sessions import SessionLimits, Sessions
 from orchestrator._mcp.stdio_server import serve_on_stdio
 from orchestrator._records.errors import ConfigError
-from orchestrator._spec.agent import AgentLike
-from orchestrator._spec.budget import RateLimit
-from orchestrator._spec.config import Config
+from orchestrator._spec.declarations.agent import AgentLike
+from orchestrator._spec.declarations.budget import RateLimit
+from orchestrator._spec.declarations.config import Config
 from sandbox.embedding import task_group
 
 _LOOPBACK_NAMES = ("127.0.0.1", "localhost", "[::1]")

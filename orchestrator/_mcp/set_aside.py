@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
-from orchestrator._spec.json_schemas import Json
+from orchestrator._spec.schemas.json_schemas import Json
 from sandbox.embedding import in_slices, pause
 
 T = TypeVar("T")

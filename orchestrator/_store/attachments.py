@@ -15,8 +15,8 @@ from typing import TypeAlias
 
 from sqlalchemy import delete, select
 
-from orchestrator._core.checkpoints import Checkpoint
-from orchestrator._spec.attachments import Attachments
+from orchestrator._core.tree.checkpoints import Checkpoint
+from orchestrator._spec.reading.attachments import Attachments
 from orchestrator._store.tables import attachments
 from orchestrator._store.transaction import Transaction
 

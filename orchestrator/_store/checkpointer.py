@@ -15,16 +15,16 @@ import anyio
 import anyio.from_thread
 import anyio.lowlevel
 
-from orchestrator._core.call_records import CallRecord
-from orchestrator._core.checkpoints import Checkpoint, Checkpointer, StoredOptions
-from orchestrator._core.conversation import Conversation
+from orchestrator._core.conversation.conversation import Conversation
 from orchestrator._core.run import Run
-from orchestrator._core.scope import Scope
+from orchestrator._core.tree.call_records import CallRecord
+from orchestrator._core.tree.checkpoints import Checkpoint, Checkpointer, StoredOptions
+from orchestrator._core.tree.scope import Scope
 from orchestrator._limits.ledger import Ledger, Spent
 from orchestrator._records.errors import StoreError
 from orchestrator._records.trace import Node, count_children
-from orchestrator._spec.agent_spec import Target
-from orchestrator._spec.tasks import task_preview
+from orchestrator._spec.reading.agent_spec import Target
+from orchestrator._spec.reading.tasks import task_preview
 from orchestrator._store import attachments, conversations, ledgers, logs, tables, traces
 from orchestrator._store.database import Database, Write
 from orchestrator._store.transaction import Transaction

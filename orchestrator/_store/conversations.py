@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from sqlalchemy import Row, bindparam, delete, select, update
 
-from orchestrator._core.checkpoints import Checkpoint, StoredOptions, TurnProgress
-from orchestrator._model.compaction_state import Compaction
+from orchestrator._core.tree.checkpoints import Checkpoint, StoredOptions, TurnProgress
+from orchestrator._model.history.compaction_state import Compaction
 from orchestrator._records.errors import ConfigError, StoreError
 from orchestrator._store import attachments, logs
 from orchestrator._store.tables import conversations, messages, variables

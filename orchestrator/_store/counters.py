@@ -8,8 +8,8 @@ from functools import partial
 from sqlalchemy import ColumnElement, and_, bindparam, case, delete, exists, func, insert, select
 
 from orchestrator._limits.rate_limiter import refusal_by
-from orchestrator._limits.rate_lines import RUNNING, Refusal
-from orchestrator._spec.budget import RateLimit
+from orchestrator._limits.rate_queues import RUNNING, Refusal
+from orchestrator._spec.declarations.budget import RateLimit
 from orchestrator._store.database import Database
 from orchestrator._store.tables import rate_events, rate_keys, running_agents
 from orchestrator._store.transaction import Transaction

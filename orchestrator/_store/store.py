@@ -3,7 +3,7 @@
 import json
 import threading
 
-from orchestrator._core.checkpoints import StoredOptions
+from orchestrator._core.tree.checkpoints import StoredOptions
 from orchestrator._records.errors import StoreError
 from orchestrator._records.usage import Usage
 from orchestrator._store import calls, traces

@@ -9,7 +9,7 @@ from typing import Any
 
 from sqlalchemy import Row, delete, func, select, update
 
-from orchestrator._core.scope import Scope
+from orchestrator._core.tree.scope import Scope
 from orchestrator._records.folding import Folder, count_failures
 from orchestrator._records.trace import CUT_OFF, INTERRUPTED, Node
 from orchestrator._records.usage import NO_USAGE, Usage

@@ -18,7 +18,7 @@ from temporalio.envconfig import ClientConfig
 from temporalio.runtime import Runtime, TelemetryConfig
 from temporalio.service import RPCError, RPCStatusCode
 
-from orchestrator._core.cancellation import grace_period
+from orchestrator._core.tree.cancellation import grace_period
 from orchestrator._records.errors import ConfigError, OrchestratorError
 from orchestrator._store.store import Store
 from orchestrator._temporal.workflows import Call, Stop

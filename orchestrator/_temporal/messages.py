@@ -12,7 +12,7 @@ from typing import Any, Self
 import msgspec
 from msgspec import Raw
 
-from orchestrator._core.checkpoints import StoredOptions
+from orchestrator._core.tree.checkpoints import StoredOptions
 from orchestrator._records.approvals import Decision
 from orchestrator._records.errors import (
     BudgetExceeded,
@@ -24,9 +24,9 @@ from orchestrator._records.errors import (
 from orchestrator._records.outcome import Cancel, Ok
 from orchestrator._records.reason import Reason
 from orchestrator._records.trace import INTERRUPTED
-from orchestrator._spec.agent_spec import Target
-from orchestrator._spec.attachments import NO_ATTACHMENTS, Attachments
-from orchestrator._spec.config import Config
+from orchestrator._spec.declarations.config import Config
+from orchestrator._spec.reading.agent_spec import Target
+from orchestrator._spec.reading.attachments import NO_ATTACHMENTS, Attachments
 from orchestrator._store import calls, logs
 from orchestrator._store.transaction import Transaction
 from orchestrator._temporal.tasks import Task

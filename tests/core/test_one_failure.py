@@ -8,7 +8,7 @@ from contextlib import nullcontext
 import pytest
 
 from orchestrator import Orchestrator
-from orchestrator._core.conversation import Conversation
+from orchestrator._core.conversation.conversation import Conversation
 from orchestrator.testing import code
 from sandbox import Sandbox
 from sandbox._host import process

@@ -4,7 +4,7 @@ import time
 
 from hypothesis import strategies as st
 
-from orchestrator._model.fences import Block, parse
+from orchestrator._model.replies.fences import Block, parse
 from tests.fuzz.properties import for_all
 from tests.fuzz.strategies import LANGUAGES
 

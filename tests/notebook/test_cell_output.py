@@ -94,7 +94,9 @@ def hold():
     sys.stdout.flush = slow_flush
 """)
     # The live tree has its own way of writing, which this does not test.
-    kernel.run("from orchestrator._core.listeners import GLOBAL_LISTENERS as trees; trees.clear()")
+    kernel.run(
+        "from orchestrator._core.tree.listeners import GLOBAL_LISTENERS as trees; trees.clear()"
+    )
     cell = "print('held'); local was_held = meanwhile(); release(); return was_held"
     result = kernel.run(f"hold(); get_ipython().run_cell_magic('lua', '--agent A', {cell!r})")
     kernel.run("del sys.stdout.flush\n%reload_ext orchestrator")
@@ -246,7 +248,7 @@ def test_a_file_is_not_written_through_a_link_and_the_cell_says_so(kernel, tmp_p
 
 
 PERSON = """
-from orchestrator._notebook import cell_turn
+from orchestrator._notebook.magics import cell_turn
 from orchestrator._records.approvals import Decision
 asked, wired = [], []
 async def person(request):

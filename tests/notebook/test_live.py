@@ -9,15 +9,15 @@ import pytest
 from nbclient import NotebookClient
 
 from orchestrator import Orchestrator
-from orchestrator._notebook.progress import ManyRuns, Progress
-from orchestrator._notebook.rows import Rows
+from orchestrator._notebook.live.progress import ManyRuns, Progress
+from orchestrator._notebook.live.rows import Rows
 from tests.agents import Broken, Echo
 from tests.notebook.live_agents import Scripted
 from tests.notebook.test_notebook import Kernel
 
 SETUP = """from tests.notebook.live_agents import *
 from tests.agents import Echo
-from orchestrator._notebook.approvals import ask_for_decision
+from orchestrator._notebook.widgets.approvals import ask_for_decision
 from orchestrator import ApprovalRequest
 orc = Orchestrator()"""
 ONE_LINE = "Interrupted. The run was stopped."
@@ -141,7 +141,7 @@ def test_an_interrupt_of_other_code_keeps_its_traceback(kernel):
 
 def test_an_exception_handler_that_was_there_first_still_works(kernel):
     kernel.run(
-        "from orchestrator._notebook.interrupts import shorten_interrupts\n"
+        "from orchestrator._notebook.live.interrupts import shorten_interrupts\n"
         "shell = get_ipython(); before = shell.custom_exceptions, shell.CustomTB\n"
         "shell.set_custom_exc((EOFError,), lambda *_, **__: print('mine'))\n"
         "shorten_interrupts(shell, lambda: False)\n"

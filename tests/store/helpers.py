@@ -16,7 +16,7 @@ from orchestrator._cli.main import app
 processes = multiprocessing.get_context("forkserver")
 processes.set_forkserver_preload(
     [
-        "orchestrator._core.turn",
+        "orchestrator._core.conversation.turn",
         "orchestrator._store.store",
         "psycopg",
         "tests.store.helpers",

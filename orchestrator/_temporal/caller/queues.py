@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from orchestrator._core.run import Run
-from orchestrator._core.scope import Scope
+from orchestrator._core.tree.scope import Scope
 from orchestrator._limits.agent_counter import AgentCounter
-from orchestrator._spec.agent_spec import AgentSpec, Target
+from orchestrator._spec.reading.agent_spec import AgentSpec, Target
 from orchestrator._store.ledgers import StoredAgentCounter
 from orchestrator._store.store import Store
 from orchestrator._temporal.caller.event_receiver import EventReceiver

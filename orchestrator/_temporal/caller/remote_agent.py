@@ -10,11 +10,11 @@ from typing import Any
 import anyio
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from orchestrator._core.scope import Scope, logger
+from orchestrator._core.tree.scope import Scope, logger
 from orchestrator._limits.tree_memory import cancelling_if_refused
 from orchestrator._records.errors import CancelCall, Paused, StoreError
-from orchestrator._spec.agent_spec import Target
-from orchestrator._spec.attachments import NO_ATTACHMENTS, Attachments, attached
+from orchestrator._spec.reading.agent_spec import Target
+from orchestrator._spec.reading.attachments import NO_ATTACHMENTS, Attachments, attached
 from orchestrator._spec.settings import given_fields
 from orchestrator._store import calls
 from orchestrator._store.checkpointer import checkpointer_of

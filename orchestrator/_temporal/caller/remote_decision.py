@@ -6,8 +6,8 @@ from contextlib import asynccontextmanager, suppress
 import anyio
 import anyio.lowlevel
 
-from orchestrator._core.approvals import call_of_request
-from orchestrator._core.scope import Scope
+from orchestrator._core.tree.approvals import call_of_request
+from orchestrator._core.tree.scope import Scope
 from orchestrator._records.errors import Paused, StoreError
 from orchestrator._store import calls, conversations, logs
 from orchestrator._store.checkpointer import checkpointer_of

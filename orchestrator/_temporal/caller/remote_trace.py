@@ -3,7 +3,7 @@
 import time
 from dataclasses import fields
 
-from orchestrator._core.scope import Scope
+from orchestrator._core.tree.scope import Scope
 from orchestrator._records.events import EVENTS, DeltasDiscarded, Ended, Started
 from orchestrator._records.trace import INTERRUPTED, Node
 from orchestrator._records.usage import NO_USAGE, Usage

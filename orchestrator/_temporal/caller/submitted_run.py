@@ -7,16 +7,16 @@ from typing import Any, Self
 
 import anyio
 
-from orchestrator._core.cancellation import STOPPED
-from orchestrator._core.checkpoints import Checkpoint
 from orchestrator._core.run import Run
 from orchestrator._core.runtime import new_agent_id
+from orchestrator._core.tree.cancellation import STOPPED
+from orchestrator._core.tree.checkpoints import Checkpoint
 from orchestrator._records.errors import ConfigError
 from orchestrator._records.outcome import Cancel, Ok
 from orchestrator._records.trace import Node
-from orchestrator._spec.agent_spec import Target
-from orchestrator._spec.attachments import attached
-from orchestrator._spec.tasks import task_preview
+from orchestrator._spec.reading.agent_spec import Target
+from orchestrator._spec.reading.attachments import attached
+from orchestrator._spec.reading.tasks import task_preview
 from orchestrator._store import calls, conversations, runs, traces
 from orchestrator._store.transaction import Transaction
 from orchestrator._temporal.caller.replies import reply_to

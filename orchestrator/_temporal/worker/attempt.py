@@ -9,13 +9,13 @@ import anyio
 from opentelemetry import context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from orchestrator._core.cancellation import STOPPED
-from orchestrator._core.scope import Scope
+from orchestrator._core.tree.cancellation import STOPPED
+from orchestrator._core.tree.scope import Scope
 from orchestrator._limits.shared_timeout import SharedTimeout
 from orchestrator._records.errors import CancelCall, ConfigError, StoreError
 from orchestrator._records.outcome import Cancel, Ok
 from orchestrator._records.waits import merge_waits
-from orchestrator._spec.attachments import AttachedTask
+from orchestrator._spec.reading.attachments import AttachedTask
 from orchestrator._temporal.messages import Reply, Request
 from orchestrator._temporal.worker.event_sender import sending_events
 from orchestrator._temporal.worker.hosted_agent import HostedAgent, root_scope_for

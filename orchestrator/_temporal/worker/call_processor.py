@@ -5,9 +5,9 @@ from functools import partial
 
 import anyio
 
-from orchestrator._core.cancellation import STOPPED, abort_all
 from orchestrator._core.runtime import Runtime
-from orchestrator._core.scope import logger
+from orchestrator._core.tree.cancellation import STOPPED, abort_all
+from orchestrator._core.tree.scope import logger
 from orchestrator._limits.shared_timeout import SharedTimeout
 from orchestrator._records.errors import CancelCall, ConfigError, StoreError
 from orchestrator._store import calls, conversations

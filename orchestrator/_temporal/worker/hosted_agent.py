@@ -6,18 +6,18 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from orchestrator._core.admission import admit_new_agent, admit_restored_agent
-from orchestrator._core.cancellation import Abortable
-from orchestrator._core.mailbox import Mailbox
-from orchestrator._core.resumption import Resumption
+from orchestrator._core.delegation.admission import admit_new_agent, admit_restored_agent
+from orchestrator._core.delegation.mailbox import Mailbox
 from orchestrator._core.run import Run
 from orchestrator._core.runtime import Runtime
-from orchestrator._core.scope import Scope
+from orchestrator._core.tree.cancellation import Abortable
+from orchestrator._core.tree.resumption import Resumption
+from orchestrator._core.tree.scope import Scope
 from orchestrator._limits.ledger import Ledger
 from orchestrator._limits.tree_memory import TreeMemory
 from orchestrator._limits.turn_budgets import TurnBudgets
-from orchestrator._spec.agent_spec import Target
-from orchestrator._spec.budget import Budget, RateLimit
+from orchestrator._spec.declarations.budget import Budget, RateLimit
+from orchestrator._spec.reading.agent_spec import Target
 from orchestrator._store import conversations
 from orchestrator._store.calls import Taken
 from orchestrator._store.checkpointer import StoreCheckpointer, checkpointer_of

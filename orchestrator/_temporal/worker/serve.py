@@ -21,7 +21,7 @@ from temporalio.worker import (
     WorkerTuner,
 )
 
-import orchestrator._core.turn  # noqa: F401  (loading it later would hold up the heartbeats)
+import orchestrator._core.conversation.turn  # noqa: F401  (loading it later would hold up the heartbeats)
 from orchestrator._core.runtime import Runtime
 from orchestrator._records.text import listed
 from orchestrator._temporal import workflows

@@ -1,0 +1,360 @@
+"""Runs an agent's snippets in its sandbox."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import anyio
+
+from orchestrator._core.code.idle_guests import IdleGuests
+from orchestrator._core.code.kept_sandboxes import KeptSandboxes
+from orchestrator._core.code.replacements import Replacements
+from orchestrator._core.code.sandbox_names import SandboxNames
+from orchestrator._core.code.sandbox_variables import moved_session, read_variable
+from orchestrator._core.code.snippet_calls import SnippetCalls
+from orchestrator._core.code.snippet_images import with_images
+from orchestrator._core.conversation import agent_methods
+from orchestrator._core.delegation.delegator import Delegator
+from orchestrator._core.tree.cancellation import abort_all
+from orchestrator._core.tree.checkpoints import Action, Checkpoint
+from orchestrator._core.tree.scope import Scope
+from orchestrator._records.errors import CancelCall, ConfigError, Paused
+from orchestrator._records.events import OutputDelta
+from orchestrator._records.reason import Reason
+from orchestrator._records.snippet import ExecutedSnippet
+from orchestrator._records.text import as_text
+from orchestrator._records.trace import PREVIEW_LENGTH
+from orchestrator._spec.declarations.config import Config
+from orchestrator._spec.reading.agent_spec import AgentSpec
+from orchestrator._spec.reading.attachments import Attachments
+from orchestrator._spec.reading.tasks import Script
+from sandbox import Image, Limits, Result, SandboxError, SandboxUnavailable, SnippetError
+from sandbox.embedding import Log, MemoryAccount, Session, Suspended, Variables, in_slices
+
+_CODE_PREVIEW_LENGTH = 10 * PREVIEW_LENGTH
+_MAX_ASSIGNED_NAMES = _NAME_LENGTH = 100
+_PRELUDES = {
+    "lua": Path(__file__).parent / "prelude" / "agent_tool.lua",
+    "python": Path(__file__).parent / "prelude" / "agent_tool.py",
+}
+
+
+class CodeExecutor:
+    """Owns one conversation's sandbox. No process starts until the first snippet."""
+
+    def __init__(self, idle: IdleGuests) -> None:
+        self.replacements = Replacements()
+        self._idle = idle
+        self._names: SandboxNames | None = None
+        self._session: Session | None = None
+        self._options: dict[str, Any] = {}
+        self._value_memory = MemoryAccount()
+        """Counts the last snippet's value, which may still be checked or become an answer."""
+
+    def configure(self, spec: AgentSpec) -> None:
+        """Take on an agent's tools and settings. If its settings change, call `change_to` first."""
+        if self._names and self._names.spec is spec:
+            return
+        config = spec.config
+        if not (language := config.language):
+            raise ConfigError(f'{spec.name} runs no code: pass language="lua" or "python"')
+        if _session_options(config) != self._options:
+            self._replace_session(config, None, self.files)
+        self._names = SandboxNames(spec, language)
+
+    async def change_to(self, spec: AgentSpec) -> list[str]:
+        """Move to the kind of process that new settings call for, as a notebook does between turns.
+
+        Returns:
+            The names of the variables that could not be taken along.
+
+        Raises:
+            ConfigError: The sandbox cannot work under those settings. It is then as it was.
+        """
+        language = spec.config.language
+        if not language or (options := _session_options(spec.config)) == self._options:
+            return []
+        if not (self._session or options["allow_imports"]):
+            return []  # there is nothing to take along, and no import that could fail
+        names, old = SandboxNames(spec, language), self._session
+        with _as_config_error():
+            new = await moved_session(old, self._options, options, names.interface)
+        self.clear()
+        self._session, self._options, self._names = new, options, names
+        return new.lost_after_restore
+
+    async def read_variable(self, name: str, memory: MemoryAccount) -> Result:
+        """Copy a variable between turns. No guard, budget or listener hears of it."""
+        assert self._session and self._names
+        self._idle.forget(self._session)
+        with _as_config_error():
+            result = await read_variable(self._session, name, self._names.interface, memory)
+        self.replacements.note_script(result)
+        await self.park()
+        return result
+
+    async def describe_replacement(self, spec: AgentSpec, memory: MemoryAccount) -> str:
+        """Say what a model has lost with its guest, if it has yet to be told of that."""
+        if not (self._session and spec.config.language):
+            return ""
+        if not self._names:
+            self.configure(spec)
+        assert self._names
+        self._idle.forget(self._session)
+        found = None
+        # The model may need no sandbox. If it does, its snippet meets the same error.
+        with suppress(SandboxError):
+            found = await self._session.prepare(self._names.interface, MemoryAccount(memory))
+        return self.replacements.notice(found)
+
+    def attach(self, spec: AgentSpec, attachments: Attachments) -> None:
+        """Put inputs and files in the sandbox, before its next snippet."""
+        self.configure(spec)
+        assert self._session
+        if attachments.files is not None:
+            try:
+                with _as_config_error():
+                    self._session.add_files(attachments.files)
+            except ValueError as error:  # they do not fit beside the files that it has
+                raise CancelCall(
+                    Reason.raised("failed", "The files cannot be added", error)
+                ) from None
+        self._session.add_inputs(attachments.inputs)
+
+    async def run(
+        self, script: Script, agent: object, delegator: Delegator, turn: Scope, action: Action
+    ) -> ExecutedSnippet:
+        """Run one snippet, if the rate limit and the agent's guard allow it, or go on with one.
+
+        At `sandbox_timeout` the session kills the snippet's process, and cancels the calls that it
+        is waiting on with all below those. The snippet's casts and long-lived agents end here.
+        """
+        assert self._session and self._names
+        code = as_text(script.code, _CODE_PREVIEW_LENGTH)
+        with turn.child("snippet", self._names.language, code) as scope:
+            self.release_value()
+            scope.memory = self._value_memory = MemoryAccount(turn.memory)
+            timeout = self._names.spec.config.sandbox_timeout or math.inf
+            if action.goes_on:
+                refusal, time_left = None, _rounded(timeout - action.seconds_used)
+                _track_earlier_sub_agents(delegator, action, scope)
+            else:
+                await scope.run.rate_limiter.admit_snippet(scope)
+                refusal, time_left = await _ask_guard(agent, script, scope, timeout)
+            if refusal:
+                snippet = ExecutedSnippet(Result(error=refusal), scope.node, ran=False)
+            else:
+                calls = SnippetCalls(self._names, delegator, scope, action)
+                code_to_run = None if action.goes_on else script.code
+                result = await self._execute(code_to_run, calls, scope, time_left)
+                value = calls.answer.value if calls.answer else result.value
+                snippet = ExecutedSnippet(result, scope.node, bool(calls.answer), value)
+                snippet = await in_slices(with_images, snippet, calls.images)
+                if not (result.error and result.error.kind == "syntax"):
+                    delegator.records.forget_actions(lambda other: other != action.id)
+            _fill_in_node(snippet)
+            if snippet.was_killed:
+                await abort_all(scope.background)
+            await scope.run.checkpointer.wait_for_variables(self._session)
+        return snippet
+
+    async def _execute(
+        self, code: str | None, calls: SnippetCalls, scope: Scope, seconds: float
+    ) -> Result:
+        """Run `code`, or else go on with the unfinished snippet, until it ends or pauses."""
+        assert self._session and self._names
+        session, cpu = self._session, self._names.spec.config.sandbox_cpu
+        deadline, output, images = anyio.current_time() + seconds, "", list[Image]()
+
+        async def emit(text: str) -> None:
+            scope.emit(OutputDelta(scope.node, text))
+
+        def set_time_left(seconds: float) -> None:
+            nonlocal deadline
+            deadline = anyio.current_time() + seconds
+            session.set_time_left(seconds)
+
+        holding = partial(scope.host_call.resumption.holding, set_time_left)
+        is_heard = any(listener.deltas or listener.output for listener in scope.listeners)
+        on_output = emit if is_heard else None
+        resume = partial(session.continue_run, make_open_calls=True)
+        self._idle.forget(session)
+        while True:
+            run = resume if code is None else partial(session.run, code)
+            try:
+                with _as_config_error(), holding(seconds) as timeout:
+                    result = await run(
+                        calls, timeout=timeout, memory=scope.memory, cpu=cpu, on_output=on_output
+                    )
+            except Suspended as suspended:
+                output, images = output + suspended.output, images + suspended.images
+                if pending := await calls.take_pending(suspended.calls):
+                    so_far = Result(output=calls.notes + output, images=images)
+                    scope.node.output = so_far.output
+                    await in_slices(with_images, ExecutedSnippet(so_far, scope.node), calls.images)
+                    raise Paused(pending) from None
+                # Its calls only waited for one that has since ended, or that it has cancelled.
+                code, seconds = None, _rounded(deadline - anyio.current_time())
+            else:
+                if calls.notes or output or images:
+                    output, images = calls.notes + output + result.output, images + result.images
+                    result = replace(result, output=output, images=images)
+                return result
+
+    @property
+    def unfinished_code(self) -> str:
+        return (self._session and self._session.unfinished_code) or ""
+
+    async def abandon_run(self) -> None:
+        if self._session:
+            self._idle.forget(self._session)
+            await self._session.abandon_run()
+
+    @property
+    def log(self) -> Log | None:
+        return self._session.log if self._session else None
+
+    def release_value(self) -> None:
+        self._value_memory.give_back()
+
+    @property
+    def variables(self) -> Variables | None:
+        return self._session.variables if self._session else None
+
+    @property
+    def files(self) -> Mapping[str, bytes] | None:
+        """The files in the working folder, or `None` if the sandbox has no folder."""
+        return self._session.files if self._session else None
+
+    def leave_sandbox(self, kept: KeptSandboxes, top_id: str, id: str) -> None:
+        if session := self._session:
+            self._session = None
+            kept.keep(top_id, id, session, self._options)
+
+    def restore(
+        self, spec: AgentSpec, checkpoint: Checkpoint, kept: KeptSandboxes, id: str
+    ) -> None:
+        """Start from a stored sandbox, or its own guest. This comes before the first snippet."""
+        variables = checkpoint.variables
+        if variables and variables.language != spec.config.language:
+            raise ConfigError(
+                f"this conversation's variables are {variables.language.title()}'s, and "
+                f'{spec.name} no longer writes that: resume it with language="{variables.language}"'
+            )
+        if not spec.config.language:
+            return
+        options = _session_options(spec.config)
+        if session := kept.take(id, options, checkpoint):
+            self._session, self._options = session, options
+        else:
+            self._replace_session(spec.config, variables, checkpoint.files, checkpoint.log)
+
+    async def park(self) -> None:
+        if self._session:
+            await self._idle.park(self._session)
+
+    def clear(self, *, keep_last_calls: bool = False) -> None:
+        """End the process, and forget the variables."""
+        self.replacements = Replacements()
+        if self._session:
+            self._idle.forget(self._session)
+            self._session.reset(keep_last_calls=keep_last_calls)
+
+    def _replace_session(
+        self,
+        config: Config,
+        variables: Variables | None,
+        files: Mapping[str, bytes] | None,
+        log: Log | None = None,
+    ) -> None:
+        files = None if files is None else dict(files)
+        self.clear()
+        options = _session_options(config)
+        try:
+            with _as_config_error():
+                self._session = Session(**options, variables=variables, files=files, log=log)
+        except ValueError as error:  # such as a module with a name that the language cannot have
+            raise ConfigError(str(error)) from error
+        self._options = options
+
+
+def _session_options(config: Config) -> dict[str, Any]:
+    assert config.language
+    is_python = config.language == "python"
+    return {
+        "language": config.language,
+        "limits": Limits(
+            memory=config.sandbox_memory,
+            disk=config.sandbox_disk,
+            max_concurrent_calls=config.max_concurrent_calls,
+        ),
+        "allow_imports": frozenset(config.allow_imports if is_python else ()),
+        "isolation": config.isolation,
+        "prelude": _PRELUDES[config.language],
+        "dataframes": config.dataframes and is_python,
+        "setup": config.setup,
+        "modules": dict(config.modules),
+    }
+
+
+async def _ask_guard(
+    agent: object, script: Script, scope: Scope, timeout: float
+) -> tuple[SnippetError | None, float]:
+    """Return why a snippet may not run, if it may not, and how much of its `timeout` is left."""
+    if not script.guarded or getattr(agent, "guard", None) is None:
+        return None, timeout
+    with anyio.move_on_after(timeout) as clock:
+        if denial := await agent_methods.call_guard(agent, script.code, scope):
+            return SnippetError("refused", f"The code was not run: {denial}"), 0
+        return None, _rounded(clock.deadline - anyio.current_time())
+    message = f"The code was not run: its guard ran past the timeout of {timeout:g} s"
+    return SnippetError("timeout", message), 0
+
+
+def _rounded(seconds: float) -> float:
+    """Keep the time that is left short, since it appears in the message of a timeout."""
+    return max(round(seconds, 2), 0)
+
+
+def _track_earlier_sub_agents(delegator: Delegator, action: Action, scope: Scope) -> None:
+    """Have a kill also end the long-lived agents that the snippet started before it paused."""
+    for id, mailbox in delegator.mailboxes.items():
+        if id not in action.earlier_sub_agents:
+            scope.track(mailbox)
+
+
+def _fill_in_node(snippet: ExecutedSnippet) -> None:
+    node, result = snippet.node, snippet.result
+    node.output = result.output
+    node.details["assigned"] = [
+        name[:_NAME_LENGTH] for name in result.assigned[:_MAX_ASSIGNED_NAMES]
+    ]
+    for key, names in (("lost", result.lost), ("reset", result.reset)):
+        if names:
+            node.details[key] = [name[:_NAME_LENGTH] for name in names[:_MAX_ASSIGNED_NAMES]]
+    if result.replaced:
+        node.details["replaced"] = True
+    if result.error:
+        node.fail(result.error.kind, str(result.error))
+        if result.error.line:
+            node.details["line"] = result.error.line
+    elif snippet.value is not None:
+        node.result = as_text(snippet.described_value, PREVIEW_LENGTH)
+
+
+@contextmanager
+def _as_config_error() -> Iterator[None]:
+    try:
+        yield
+    except Suspended:
+        raise
+    except SandboxUnavailable as error:  # this is no mistake, and it ends only the one call
+        raise CancelCall(
+            Reason("unavailable", f"The code was not run: {error}", cause=error)
+        ) from error
+    except SandboxError as error:
+        raise ConfigError(str(error)) from error

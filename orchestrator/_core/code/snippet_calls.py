@@ -1,0 +1,111 @@
+"""Routes a snippet's calls: to a tool, to `AgentTool` or to `finish`."""
+
+from typing import Any, NoReturn
+
+from orchestrator._core.code.agent_tool import AgentTool
+from orchestrator._core.code.last_calls import described_calls
+from orchestrator._core.code.sandbox_names import SandboxNames
+from orchestrator._core.delegation.delegator import Delegator
+from orchestrator._core.tools.tool_calls import call_tool
+from orchestrator._core.tree.checkpoints import Action
+from orchestrator._core.tree.scope import Scope
+from orchestrator._records.approvals import ApprovalRequest
+from orchestrator._records.errors import Paused
+from orchestrator._records.outcome import Ok
+from orchestrator._records.text import as_json, as_text
+from orchestrator._records.trace import PREVIEW_LENGTH
+from orchestrator._spec.reading.tools import ValueWithNote
+from sandbox import Image
+from sandbox.embedding import (
+    CallFailed,
+    EndSnippet,
+    FinishedCall,
+    ImageLimits,
+    SnippetCall,
+    SuspendCall,
+    cut,
+    in_slices,
+)
+
+_NOTES_LENGTH = 100_000
+
+
+class SnippetCalls:
+    """Answers the calls of one snippet. This is the sandbox's `CallHandler` for an agent."""
+
+    def __init__(
+        self, names: SandboxNames, delegator: Delegator, scope: Scope, action: Action
+    ) -> None:
+        self.interface = names.interface
+        self.answer: Ok | None = None
+        """What the snippet gave to `finish`."""
+        self.notes = ""
+        """What tools said beside their values. It is shown with the snippet's output."""
+        self.images: list[Image] = []
+        """The images that came with those notes."""
+        self._names = names
+        self._scope = scope
+        self._delegator = delegator
+        self._action = action
+        self._pending: dict[int, list[ApprovalRequest]] = {}
+
+    async def call(self, call: SnippetCall) -> object:
+        if call.name == "finish":
+            self._finish(call.args, call.kwargs)
+        id = self._action.call_id(call.number)
+        self._action.record_progress()
+        try:
+            with self._scope.host_call.resumption.guard():
+                if call.name in self._names.tools:
+                    return await self._call_tool(call, id)
+                agent_tool = AgentTool(self._names.spec, self._delegator, self._scope, id)
+                return await agent_tool.dispatch(call.name, call.args, call.kwargs)
+        except Paused as paused:
+            self._pending[call.number] = paused.pending
+            raise SuspendCall from None
+
+    async def on_answered(self, number: int) -> None:
+        self._scope.host_call.resumption.close()
+        self._delegator.records.forget(self._action.call_id(number))
+        self._action.record_progress()
+        await self._scope.run.checkpointer.save()
+
+    async def last_calls(self, calls: list[FinishedCall]) -> list[dict[str, Any]]:
+        parts = self._delegator.records.finished_parts(but_of=self._action.id)
+        return await in_slices(described_calls, calls, parts, self._names)
+
+    async def take_pending(self, suspended: list[int]) -> list[ApprovalRequest]:
+        """List what the suspended calls wait for, and give up those that the snippet cancelled."""
+        await self._delegator.records.give_up(but={*map(self._action.call_id, suspended)})
+        pending, self._pending = self._pending, {}
+        return [request for number in suspended for request in pending[number]]
+
+    def on_kill(self) -> None:
+        for work in list(self._scope.background):
+            work.abort()
+
+    def _finish(self, args: list[Any], kwargs: dict[str, Any]) -> NoReturn:
+        if len(args) + len(kwargs) > 1 or kwargs.keys() - {"value"}:
+            raise CallFailed(TypeError("finish takes one value: put several in a list or a map"))
+        self.answer = Ok(args[0] if args else kwargs.get("value"))
+        raise EndSnippet
+
+    async def _call_tool(self, call: SnippetCall, id: str) -> object:
+        tool = self._names.tools[call.name]
+        shown = as_json([*call.args, call.kwargs] if call.kwargs else call.args, PREVIEW_LENGTH)
+        details = {"asks_a_person": True} if tool.asks_a_person else {}
+        with self._scope.child("tool", call.name, shown, **details) as scope:
+            scope.call_id = id
+            value = await call_tool(call, self._names, scope, self._delegator.records)
+            if isinstance(value, ValueWithNote):
+                self._add_note(f"{call.name} also said: {value.note}")
+                self.images = ImageLimits().select([*self.images, *value.images])
+                value = value.value
+            scope.node.result = as_text(value, PREVIEW_LENGTH)
+        return value
+
+    def _add_note(self, note: str) -> None:
+        if len(self.notes) < _NOTES_LENGTH:
+            self.notes += f"{cut(note, _NOTES_LENGTH)}\n"
+            if len(self.notes) >= _NOTES_LENGTH:
+                self.notes += "(Anything more that tools said is left out.)\n"

@@ -1,0 +1,132 @@
+"""A turn from its beginning to its end, which may come several pauses or processes later."""
+
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field, replace
+
+from orchestrator._core.tree.call_records import CallRecords
+from orchestrator._core.tree.checkpoints import Action, TurnProgress
+from orchestrator._core.tree.scope import Scope
+from orchestrator._limits.turn_budgets import TurnBudgets
+from orchestrator._model.prompts import feedback
+from orchestrator._records.approvals import ApprovalRequest
+from orchestrator._records.errors import Paused
+from orchestrator._records.trace import Node, count_children
+
+SNIPPET, CONTRACTS = "s", "c"
+"""The first letter of an action's id."""
+
+
+@dataclass(eq=False)
+class TurnState:
+    progress: TurnProgress
+    budgets: TurnBudgets
+    records: CallRecords
+    record_progress: Callable[[], None]
+    pending: list[ApprovalRequest] = field(default_factory=list)
+    undecided: list[ApprovalRequest] = field(default_factory=list)
+    """What it had paused for, while it resumes and the decided call has yet to begin."""
+    earlier_work: list[Node] = field(default_factory=list)
+    """What the current step had done before the turn last paused or was cut short."""
+    lost_messages: dict[str, Node] = field(default_factory=dict)
+    """The messages to its sub-agents that a crash has lost, until the model is told."""
+    script_was_killed: bool = False
+    _scope: Scope | None = None
+    _clock: float = 0
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether it has paused, or has been cut short by a crash or a shutdown."""
+        return not (self.progress.ended or self._scope)
+
+    @property
+    def can_go_on(self) -> bool:
+        """A `handle` cannot, and nor can a script that had made no call."""
+        return self.is_waiting and (self.progress.by_model or bool(self.progress.action))
+
+    @property
+    def work(self) -> list[Node]:
+        """All that the current step has done, which the model has not been told about."""
+        own = self._scope.node.children[self.progress.reported :] if self._scope else []
+        return [*self.earlier_work, *own]
+
+    def run_at(self, scope: Scope) -> None:
+        progress = self.progress
+        if progress.node != scope.id:
+            progress.earlier_nodes = (*progress.earlier_nodes, (progress.node, progress.reported))
+            progress.node, progress.reported, progress.shut_down = scope.id, 0, False
+            self.earlier_work = feedback.without_unfinished_calls(self.earlier_work)
+            if scope.depth == 0:
+                scope.agent_counter.started = progress.agents_started
+        self.pending, self._scope, self._clock = [], scope, time.monotonic()
+
+    def restart_clock(self, seconds: float, action_seconds: float) -> None:
+        self.progress.seconds, self.progress.action_seconds = seconds, action_seconds
+        self._clock = time.monotonic()
+
+    def pause(self, pending: list[ApprovalRequest]) -> None:
+        self._catch_up()
+        self.pending, self.earlier_work, self._scope = pending, self.work, None
+        self.undecided = []
+
+    def end(self) -> None:
+        self.progress.ended = True
+        self.pending, self.undecided, self.earlier_work, self._scope = [], [], [], None
+
+    def begin_step(self, sub_agents: Iterable[str]) -> None:
+        """Note that the model knows of all that has been done so far, unless a step goes on."""
+        progress = self.progress
+        if self._scope and not progress.action:
+            progress.reported = count_children(self._scope.node)
+            progress.reports, progress.earlier_nodes, self.earlier_work = (), (), []
+            progress.earlier_sub_agents = list(sub_agents)
+
+    def begin_action(self, kind: str) -> Action:
+        """Begin an action, or resume the one that is under way."""
+        self._catch_up()
+        progress, goes_on = self.progress, bool(self.progress.action)
+        if not goes_on:
+            progress.action, progress.action_seconds = kind + secrets.token_hex(10), 0
+        return Action(
+            progress.action,
+            goes_on,
+            progress.action_seconds,
+            progress.earlier_sub_agents,
+            self.record_progress,
+        )
+
+    @asynccontextmanager
+    async def action(self, kind: str) -> AsyncIterator[Action]:
+        """Run an action in this block. At a pause, it outlasts the block."""
+        assert self._scope
+        try:
+            with self._scope.host_call.resumption.guard():
+                yield self.begin_action(kind)
+        except Paused:
+            raise
+        except BaseException:
+            await self.end_action()
+            raise
+        await self.end_action()
+
+    async def end_action(self) -> None:
+        """Give up its unfinished calls. A snippet's finished parts are kept for `last_calls`."""
+        action, self.progress.action = self.progress.action, ""
+        if self._scope:
+            self._scope.host_call.resumption.close()
+        if not action.startswith(SNIPPET):
+            self.records.forget_actions(lambda other: other == action)
+        await self.records.give_up()
+
+    def as_recorded(self) -> TurnProgress:
+        self._catch_up()
+        return replace(self.progress)
+
+    def _catch_up(self) -> None:
+        if self._scope:
+            progress, now = self.progress, time.monotonic()
+            progress.seconds += now - self._clock
+            progress.action_seconds += now - self._clock
+            progress.agents_started, self._clock = self._scope.agent_counter.started, now

@@ -1,0 +1,135 @@
+"""The steps that every call to an agent takes: its approval, the agent's creation, and its turn."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import anyio
+
+from orchestrator._core.tree.approvals import require_approval
+from orchestrator._core.tree.call_records import CallRecords
+from orchestrator._core.tree.cancellation import abort_all
+from orchestrator._core.tree.protocols import RunningAgent
+from orchestrator._core.tree.scope import Scope
+from orchestrator._limits.tree_memory import TraceMemory
+from orchestrator._limits.turn_budgets import Reservation
+from orchestrator._records.errors import CancelCall, OrchestratorError, Paused
+from orchestrator._records.outcome import Ok
+from orchestrator._records.reason import Reason
+from orchestrator._records.text import as_text
+from orchestrator._records.trace import INTERRUPTED, PREVIEW_LENGTH
+from orchestrator._spec.reading.agent_spec import Target
+from orchestrator._spec.reading.attachments import attached
+from orchestrator._spec.reading.tasks import task_by_name
+
+NOT_REPEATED = Reason(
+    INTERRUPTED,
+    "The agent's process died, or fell silent, while the agent was at work. It was not run again, "
+    "since it may already have had effects.",
+)
+
+
+async def approve_call(target: Target, task: Any, scope: Scope, records: CallRecords) -> bool:
+    """Wait for approval, if an agent makes the call and it needs that. The host needs none.
+
+    Returns:
+        Whether a person has approved a turn that has yet to begin. `begin_call` must then follow.
+    """
+    if scope.depth < 0 or scope.answers_the_host or records.get(scope.call_id).agent:
+        return False
+    show = partial(_shown, target, task)
+    return await require_approval(target.approval_rules, show, scope, records)
+
+
+def _shown(target: Target, task: Any) -> dict[str, Any]:
+    description = attached(task).attachments.description
+    return task_by_name(target, task) | ({"attachments": description} if description else {})
+
+
+def create_agent(
+    target: Target, caller: Scope, *, long_lived: bool, stored_id: str | None = None
+) -> RunningAgent:
+    """Create an agent. This runs the user's code: its `__init__`, and a `context` function."""
+    try:
+        added = target.callee.context
+        if callable(added):
+            with caller.user_context() as context:
+                added = added(context)
+        values = {**caller.context, **added} if added else caller.context
+        return caller.run.runtime.create_agent(target, stored_id, values, caller, long_lived)
+    except OrchestratorError:
+        raise
+    except Exception as error:
+        reason = Reason.raised("failed", f"{target.name} could not start", error)
+        raise CancelCall(reason) from error
+
+
+async def take_turn(
+    agent: RunningAgent, task: Any, reservation: Reservation, scope: Scope, records: CallRecords
+) -> Ok:
+    """Run one turn of an agent, under the budgets in which it has been reserved."""
+    resumption = scope.host_call.resumption
+    is_highest = resumption.request and scope.answers_the_host
+    with (
+        _recording(agent, reservation, scope, records),
+        resumption.guard(),
+        _under_budgets(agent, reservation, scope),
+    ):
+        async with resumption.shielding() if is_highest else nullcontext():
+            try:
+                scope.enter_agent(agent)
+                value = await agent.take_turn(task, scope)
+            except CancelCall:
+                raise
+            except BaseException:  # a deadline, a cancellation, or an error that ends the run
+                await abort_all(scope.background)
+                raise
+    scope.node.result = as_text(value, PREVIEW_LENGTH)
+    return Ok(value, trace=scope.node, files=scope.files)
+
+
+@contextmanager
+def _recording(
+    agent: RunningAgent, reservation: Reservation, scope: Scope, records: CallRecords
+) -> Iterator[None]:
+    """Keep the record of a turn's call up to date."""
+    id, started, resumption = scope.call_id, anyio.current_time(), scope.host_call.resumption
+    scope.goes_on = bool(records.get(id).agent)
+    records.update(id, agent=agent.id)
+    try:
+        yield
+    except Paused:
+        if not resumption.is_withdrawn:
+            seconds = anyio.current_time() - max(started, resumption.closed_at)
+            records.update(id, seconds=reservation.seconds_used + seconds)
+        raise
+    except CancelCall:
+        records.update(id, ended=True)
+        raise
+    except BaseException:
+        records.drop(id)
+        raise
+    records.update(id, ended=True)
+
+
+@contextmanager
+def _under_budgets(agent: RunningAgent, reservation: Reservation, scope: Scope) -> Iterator[None]:
+    scope.ledgers += tuple(reservation.ledgers)
+    scope.node.details["conversation"] = agent.id
+    if scope.answers_the_host:
+        scope.node.details |= scope.host_call.details
+    if scope.depth < 0:  # the agent is the root of a tree
+        queues = scope.run.runtime.queues
+        queues.check(agent.spec)
+        scope.agent_counter = queues.agent_counter(scope.turn_id, agent.id)
+    own_trace = None if scope.trace_memory else TraceMemory(agent.memory)
+    scope.trace_memory = scope.trace_memory or own_trace
+    with (
+        reservation.timing(scope.host_call.resumption.holding_deadline),
+        own_trace or nullcontext(),
+    ):
+        try:
+            yield
+        finally:
+            scope.show_budgets(reservation.ledgers)

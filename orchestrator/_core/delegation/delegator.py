@@ -1,0 +1,383 @@
+"""The one path to an agent. Calls from snippets, from models and from the host all pass here."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar, cast
+
+import anyio.lowlevel
+
+from orchestrator._core.delegation.admission import (
+    Admission,
+    Release,
+    admit_new_agent,
+    admit_restored_agent,
+)
+from orchestrator._core.delegation.agent_calls import (
+    NOT_REPEATED,
+    approve_call,
+    create_agent,
+    take_turn,
+)
+from orchestrator._core.delegation.mailbox import MAX_QUEUED, Mailbox
+from orchestrator._core.tree.approvals import begin_call, decided_in_place
+from orchestrator._core.tree.call_records import CallRecords, PausedAgent
+from orchestrator._core.tree.cancellation import STOPPED, Job
+from orchestrator._core.tree.protocols import RunningAgent
+from orchestrator._core.tree.scope import Scope
+from orchestrator._limits.shared_timeout import SharedTimeout
+from orchestrator._limits.tree_memory import cancelling_if_refused
+from orchestrator._limits.turn_budgets import Reservation, TurnBudgets
+from orchestrator._records.approvals import ApprovalRequest
+from orchestrator._records.errors import CancelCall, Paused, QueueFull
+from orchestrator._records.outcome import Cancel, Ok
+from orchestrator._records.reason import Reason
+from orchestrator._spec.reading.agent_spec import Target
+from orchestrator._spec.reading.attachments import NO_ATTACHMENTS, Attachments
+from orchestrator._spec.reading.tasks import task_by_name, task_preview
+from sandbox.embedding import MemoryAccount, in_slices, task_group
+
+T = TypeVar("T")
+
+_BEHIND_A_PAUSE = Reason(
+    "stopped", "The agent paused for a person in an earlier turn, so this cast was not delivered."
+)
+
+
+@dataclass(frozen=True)
+class _Message:
+    """A task that has its reservation in the budgets, and its place in a mailbox."""
+
+    mailbox: Mailbox
+    task: Any
+    reservation: Reservation
+    job: Job
+    while_queued: ExitStack
+    call_id: str
+    is_cast: bool
+
+
+class Delegator:
+    """Makes the calls of one caller: of one turn of an agent, or of one run's host.
+
+    An agent's call has a `call_id`. If it pauses, it raises `Paused`, and goes on when it is made
+    again with that id. The host's calls have no id, and a pause is their outcome.
+    """
+
+    def __init__(
+        self, budgets: TurnBudgets, mailboxes: dict[str, Mailbox], records: CallRecords
+    ) -> None:
+        self.budgets = budgets
+        self.mailboxes = mailboxes
+        """The caller's own long-lived agents, by id. It can reach no others."""
+        self.records = records
+        self.starting = anyio.Lock(fast_acquire=True)
+        """Is held from counting the long-lived agents until one more has started."""
+        self._admitting = anyio.Lock(fast_acquire=True)
+
+    async def call(
+        self,
+        target: Target,
+        task: Any,
+        caller: Scope,
+        deadline: SharedTimeout | None = None,
+        call_id: str = "",
+    ) -> Ok | Cancel:
+        """Start a fresh agent, give it one turn, and close it."""
+        while True:
+            earlier, hold = self.records.get(call_id), caller.host_call.resumption.holding_deadline
+            try:
+                with (
+                    caller.child("agent", target.name, task_preview(task)) as scope,
+                    deadline.enforced(hold, earlier.seconds) if deadline else nullcontext(),
+                ):
+                    scope.call_id = call_id
+                    agent, reservation, release = await (
+                        self._readmit(target, scope)
+                        if earlier.agent
+                        else self._admit(target, task, scope)
+                    )
+                    async with self._closing_unless_paused(agent, target, release, call_id):
+                        return await take_turn(agent, task, reservation, scope, self.records)
+            except CancelCall as cancel:
+                if not (call_id and await decided_in_place(cancel, caller)):
+                    return _outcome_of(cancel, scope)
+
+    async def call_all(
+        self,
+        calls: Sequence[tuple[Target, Any]],
+        caller: Scope,
+        at_once: int | None,
+        convert: Callable[[Ok | Cancel], T],
+        timeout: float | None = None,
+        call_id: str = "",
+    ) -> list[T]:
+        """Call fresh agents side by side, within one `timeout`. They are admitted in order.
+
+        Each outcome is given to `convert` as it comes, so that only what is needed of it is kept.
+        With a `call_id` that must be plain data, which is recorded. If some of the calls pause, the
+        others run on, and `Paused` is raised at the end.
+        """
+        outcomes: dict[int, T] = {}
+        pending: dict[int, list[ApprovalRequest]] = {}
+        waiting = iter(enumerate(calls))
+        deadline = SharedTimeout(timeout) if timeout else None
+
+        async def outcome_of(part: str, target: Target, task: Any) -> T:
+            if finished := self.records.get(part).finished:
+                return cast(T, finished.result)
+            result = await in_slices(convert, await self.call(target, task, caller, deadline, part))
+            if part:
+                await self.records.finish(part, target.name, task_by_name(target, task), result)
+            return result
+
+        async def call_the_next_ones() -> None:
+            for index, (target, task) in waiting:
+                try:
+                    outcomes[index] = await outcome_of(
+                        call_id and f"{call_id}.{index}", target, task
+                    )
+                except Paused as paused:
+                    pending[index] = paused.pending
+                await caller.run.checkpointer.save()
+                # A refused call awaits nothing, so a long list of them would block the event loop.
+                await anyio.lowlevel.checkpoint()
+
+        async with task_group() as tasks:
+            for _ in range(min(len(calls), at_once or len(calls))):
+                tasks.start_soon(call_the_next_ones)
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        if pending:
+            raise Paused([request for index in sorted(pending) for request in pending[index]])
+        return [outcomes[index] for index in range(len(calls))]
+
+    async def start(
+        self,
+        target: Target,
+        caller: Scope,
+        idle_timeout: float | None,
+        *,
+        stored_id: str | None = None,
+        admit: Admission = admit_new_agent,
+        after_close: Callable[[], Awaitable[None]] | None = None,
+        attachments: Attachments = NO_ATTACHMENTS,
+    ) -> Mailbox:
+        """Start a long-lived agent, or restore the one with `stored_id`. It may raise `CancelCall`.
+
+        If `idle_timeout` is `None`, the agent's own setting applies.
+        """
+        try:
+            async with admit(caller) as release:
+                agent = create_agent(target, caller, long_lived=True, stored_id=stored_id)
+                async with AsyncExitStack() as unless_started:
+                    await agent.open(caller)
+                    unless_started.push_async_callback(agent.aclose)
+                    agent.add_lasting(attachments)
+                    unless_started.pop_all()
+        except CancelCall as cancel:
+            _trace_refusal(caller, target, None, cancel.reason)
+            raise
+        return self.keep(agent, target, release, caller, idle_timeout, after_close)
+
+    def keep(
+        self,
+        agent: RunningAgent,
+        target: Target,
+        release: Release,
+        caller: Scope,
+        idle_timeout: float | None = None,
+        after_close: Callable[[], Awaitable[None]] | None = None,
+    ) -> Mailbox:
+        """Give an agent a mailbox, which makes it long-lived."""
+        mailbox = Mailbox(agent, target, idle_timeout or agent.spec.config.idle_timeout)
+        # The agent may far outlive this turn, so `on_close` must not keep `self` or `caller` alive.
+        mailboxes, checkpointer = self.mailboxes, caller.run.checkpointer
+
+        async def on_close() -> None:
+            if mailbox.expired:
+                checkpointer.record_expired(agent.id)
+            release()
+            if after_close:
+                await after_close()
+            if mailboxes.get(agent.id) is mailbox:
+                del mailboxes[agent.id]
+            untrack()
+
+        mailboxes[agent.id] = mailbox
+        untrack = caller.track(mailbox)
+        caller.run.runtime.spawn(partial(mailbox.serve, on_close))
+        return mailbox
+
+    async def ask(
+        self, mailbox: Mailbox, task: Any, caller: Scope, call_id: str = ""
+    ) -> Ok | Cancel:
+        """Send a message to a long-lived agent, and wait for the turn that answers it."""
+        while True:
+            try:
+                message = self._post(mailbox, task, caller, call_id)
+            except CancelCall as cancel:
+                return _trace_refusal(caller, mailbox.target, task, cancel.reason)
+            try:
+                return await self._deliver(message, caller)
+            except Paused as paused:
+                if not await decided_in_place(paused, caller):
+                    raise
+
+    def cast(self, mailbox: Mailbox, task: Any, caller: Scope, size: int = 0) -> Cancel | None:
+        """Send a message to a long-lived agent, without waiting. Return a cancel if refused.
+
+        `size` is the bytes that the task counts towards `max_tree_memory`, until its turn ends.
+        """
+        if mailbox.full:
+            raise QueueFull(
+                f"{mailbox.target.name} already has {MAX_QUEUED} messages waiting: "
+                "wait for it with a call before sending more"
+            )
+        if self.records.is_busy(mailbox.agent.id) and not mailbox.busy:
+            raise Paused([])  # the message is sent once that agent's paused turn has gone on
+        memory = MemoryAccount(caller.memory)
+        try:
+            with cancelling_if_refused():
+                memory.take(size)
+            message = self._post(mailbox, task, caller, is_cast=True)
+        except CancelCall as cancel:
+            memory.give_back()
+            return _trace_refusal(caller, mailbox.target, task, cancel.reason)
+
+        async def deliver_in_background() -> None:
+            try:
+                await self._deliver(message, caller)
+                await caller.run.checkpointer.save()
+            except Exception as error:
+                caller.host_call.fail(error)
+            finally:
+                memory.give_back()
+                untrack()
+
+        untrack = caller.track(message.job)
+        caller.run.runtime.spawn(deliver_in_background)
+        return None
+
+    @asynccontextmanager
+    async def _closing_unless_paused(
+        self, agent: RunningAgent, target: Target, release: Release, call_id: str
+    ) -> AsyncIterator[None]:
+        async with AsyncExitStack() as closing:
+            closing.callback(release)
+            closing.push_async_callback(agent.aclose)
+            try:
+                yield
+            except Paused:
+                closing.pop_all()
+                paused = PausedAgent(agent, target, release)
+                self.records.paused_agents[call_id or agent.id] = paused
+                raise
+
+    async def _admit(
+        self, target: Target, task: Any, scope: Scope
+    ) -> tuple[RunningAgent, Reservation, Release]:
+        approved = await approve_call(target, task, scope, self.records)
+        # Admission can wait, and then fail. Calls go through it one at a time, so that none is
+        # refused for want of a reservation that another is about to give back.
+        with scope.host_call.resumption.interruptible():
+            async with self._admitting:
+                reservation = self._reserve(target, scope)
+                try:
+                    async with admit_new_agent(scope) as release:
+                        agent = create_agent(target, scope, long_lived=False)
+                        if approved:
+                            await begin_call(scope, self.records, approved=True)
+                        return agent, reservation, release
+                except BaseException:
+                    reservation.refund()
+                    raise
+
+    async def _readmit(
+        self, target: Target, scope: Scope
+    ) -> tuple[RunningAgent, Reservation, Release]:
+        """Bring back the agent of a call that goes on: from memory, or else from the store."""
+        reservation = self._reserve(target, scope, scope.call_id)
+        if paused := self.records.paused_agents.pop(scope.call_id, None):
+            return paused.agent, reservation, paused.release
+        with scope.host_call.resumption.guard():
+            async with admit_restored_agent(scope) as release:
+                id = self.records.get(scope.call_id).agent
+                agent = create_agent(target, scope, long_lived=False, stored_id=id)
+                await agent.open(scope)
+                return agent, reservation, release
+
+    def _post(
+        self, mailbox: Mailbox, task: Any, caller: Scope, call_id: str = "", is_cast: bool = False
+    ) -> _Message:
+        """Put a message in a mailbox. It blocks those behind it until `_deliver` has run."""
+        if mailbox.stopped:
+            raise CancelCall(STOPPED)
+        reservation, while_queued = self._reserve(mailbox.target, caller, call_id), ExitStack()
+        if is_cast or mailbox.busy:
+            details = {"conversation": mailbox.agent.id, **_details_of(is_cast)}
+            while_queued.enter_context(
+                caller.run.checkpointer.record_queued(caller, mailbox.target, task, details)
+            )
+        return _Message(mailbox, task, reservation, mailbox.post(), while_queued, call_id, is_cast)
+
+    def _reserve(self, target: Target, scope: Scope, call_id: str = "") -> Reservation:
+        ledgers, earlier = self.budgets.ledgers_for(target), self.records.get(call_id)
+        if earlier.ended:
+            raise CancelCall(NOT_REPEATED)
+        if earlier.agent:
+            return Reservation(ledgers, earlier.seconds)
+        if not scope.parent and scope.host_call.seconds_used is not None:
+            return Reservation(ledgers, scope.host_call.seconds_used)
+        scope.check_spending()
+        return Reservation(ledgers)
+
+    async def _deliver(self, message: _Message, caller: Scope) -> Ok | Cancel:
+        """Wait until a message is first in its mailbox, and then run its turn in this task."""
+        mailbox, task, target = message.mailbox, message.task, message.mailbox.target
+        has_node = started = False
+        try:
+            with message.job.running():
+                await mailbox.wait_until_first(message.job)
+                message.while_queued.close()
+                has_node, details = True, _details_of(message.is_cast)
+                with caller.child("agent", target.name, task_preview(task), **details) as scope:
+                    scope.call_id = message.call_id
+                    scope.in_a_cast |= message.is_cast and caller.depth >= 0
+                    if self.records.is_busy(mailbox.agent.id, but_for=message.call_id):
+                        raise CancelCall(_BEHIND_A_PAUSE) if message.is_cast else Paused([])
+                    if scope.answers_the_host and scope.host_call.check_delivery:
+                        scope.host_call.check_delivery()
+                    if await approve_call(target, task, scope, self.records):
+                        await begin_call(scope, self.records, approved=True)
+                    started = True
+                    return await take_turn(
+                        mailbox.agent, task, message.reservation, scope, self.records
+                    )
+        except CancelCall as cancel:
+            return _outcome_of(cancel, scope)
+        finally:
+            mailbox.remove(message.job)
+            if not started:
+                message.while_queued.close()
+                message.reservation.refund()
+                top_id = caller.top_id or mailbox.agent.id
+                caller.run.checkpointer.record_refund(message.reservation.ledgers, top_id)
+        # The job was aborted, which ends the `with` block above and raises nothing.
+        return Cancel(STOPPED) if has_node else _trace_refusal(caller, target, task, STOPPED)
+
+
+def _details_of(is_cast: bool) -> dict[str, Any]:
+    return {"cast": True} if is_cast else {}
+
+
+def _outcome_of(cancel: CancelCall, scope: Scope) -> Cancel:
+    if isinstance(cancel, Paused) and scope.call_id:
+        raise cancel
+    return Cancel(cancel.reason, trace=scope.node, files=scope.files)
+
+
+def _trace_refusal(caller: Scope, target: Target, task: Any, reason: Reason) -> Cancel:
+    with caller.child("agent", target.name, task_preview(task)) as scope:
+        scope.node.fail(reason.error, reason.message)
+    return Cancel(reason, trace=scope.node)

@@ -1,0 +1,204 @@
+"""The one path to a model: each attempt at a request is admitted, traced and charged here."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+import anyio.lowlevel
+from pydantic_ai.direct import model_request
+from pydantic_ai.messages import ModelMessage, ModelResponse
+from pydantic_ai.models import Model, ModelRequestParameters
+from pydantic_ai.settings import ModelSettings
+
+from orchestrator._core.tree.scope import Scope
+from orchestrator._limits.fair_semaphore import FairSemaphore
+from orchestrator._limits.model_prices import ModelPrices
+from orchestrator._limits.rate_queues import Refusal, Waiter
+from orchestrator._limits.request_slots import SETTING
+from orchestrator._model.fallbacks import members_of, wrap_members
+from orchestrator._model.providers.attempts import Attempt, RetryingModel
+from orchestrator._model.providers.client import ModelClient, estimate_tokens, is_measured, text_of
+from orchestrator._model.providers.retries import may_be_billed, reason_for
+from orchestrator._model.replies.deltas import ReplyDeltas
+from orchestrator._records.errors import CancelCall
+from orchestrator._records.events import DeltasDiscarded, ModelExchange
+from orchestrator._records.text import as_text
+from orchestrator._records.trace import PREVIEW_LENGTH
+from orchestrator._records.usage import Usage
+from orchestrator._records.waits import add_wait, recording_wait
+
+
+class MeteredModel:
+    """A model's client, together with the prices of all the models that may answer for it."""
+
+    def __init__(self, model: str | Model) -> None:
+        self.client = ModelClient(model)
+        self._prices: dict[int, ModelPrices] = {}
+
+    def require_prices(self, agent: str) -> None:
+        """Raise `ConfigError` if a model has no price, since a `max_cost` could not hold."""
+        for member in members_of(self.client.model):
+            self._prices_of(member).require(agent)
+
+    async def request(
+        self,
+        messages: list[ModelMessage],
+        settings: Mapping[str, Any] | None,
+        parameters: ModelRequestParameters,
+        turn: Scope,
+        *,
+        streamed: bool = True,
+    ) -> ModelResponse:
+        """Return the model's response, or raise `CancelCall`.
+
+        With `streamed=False` it gives no deltas, because the reply is not the agent's own words.
+        """
+        if turn.cost_is_capped and not turn.rates:
+            # Prices are checked when a run starts, but an `__init__` can set a model after that.
+            self.require_prices(turn.node.name)
+        self.client.reconnect_if_loop_has_ended()
+        self.client.refuse_inherited_connections()
+        meter = _Meter(turn, self._prices_of, self.client.name, streamed and turn.is_streamed)
+        try:
+            return await model_request(
+                wrap_members(self.client.model, lambda member: RetryingModel(member, meter)),
+                messages,
+                model_settings=cast(ModelSettings | None, settings and dict(settings)),
+                model_request_parameters=parameters,
+                instrument=False,
+            )
+        except Exception as error:
+            meter.discard_deltas()
+            failure = meter.refusal or CancelCall(reason_for(error))
+        raise failure
+
+    def _prices_of(self, member: Model) -> ModelPrices:
+        if id(member) not in self._prices:  # a model cannot be hashed
+            self._prices[id(member)] = ModelPrices(member, self.client.name)
+        return self._prices[id(member)]
+
+
+def discard_last_reply(turn: Scope) -> None:
+    """Tell a stream's reader that the last reply does not count, unless something of it has run."""
+    for latest in turn.node.children[-1:]:
+        if latest.kind == "model":
+            turn.emit(DeltasDiscarded(latest))
+
+
+@dataclass
+class _Meter:
+    """Accounts for the attempts at one request of a turn."""
+
+    turn: Scope
+    prices_of: Callable[[Model], ModelPrices]
+    given_as: str | None
+    """The name that the model was given by, unless it is the user's own object."""
+    is_streamed: bool
+    refusal: Exception | None = None
+    """Why an attempt was not admitted. A `FallbackModel` may hide it among its models' errors."""
+    _deltas: list[ReplyDeltas] = field(default_factory=list)
+    """Those of the attempts that make up the reply so far. A paused reply has several."""
+
+    async def admit(self, attempt: Attempt) -> AbstractContextManager[None]:
+        model = attempt.model
+        bounds = self.turn.run.runtime.request_places
+        places = bounds.for_model(self.given_as, model.system, model.model_name)
+        details: dict[str, Any] = {"provider": model.system}
+        try:
+            place = await admit_request(self.turn, places, details)
+        except Exception as error:
+            self.refusal = error
+            raise
+        return self._holding(place, attempt, details)
+
+    @contextmanager
+    def _holding(
+        self, place: ExitStack, attempt: Attempt, details: dict[str, Any]
+    ) -> Iterator[None]:
+        # The place goes back after the charge, so the next request sees what this one has spent.
+        with place, self._measuring(attempt, details):
+            yield
+
+    @contextmanager
+    def _measuring(self, attempt: Attempt, details: dict[str, Any]) -> Iterator[None]:
+        model, sent = attempt.model, attempt.messages[-1]
+        preview = as_text(text_of(sent), PREVIEW_LENGTH)
+        failure: Exception | None = None
+        with self.turn.child("model", model.model_name, preview, **details) as scope:
+            if not isinstance(sent, ModelResponse):  # a `FallbackModel` has rejected a reply
+                self.discard_deltas()
+            if self.is_streamed:
+                attempt.deltas = ReplyDeltas(scope.node, scope.emit, scope.fenced_language)
+                self._deltas.append(attempt.deltas)
+            try:
+                yield
+            except Exception as error:
+                failure, reason = error, reason_for(error)
+                scope.node.fail(reason.error, as_text(reason.message, PREVIEW_LENGTH))
+                if attempt.deltas:
+                    attempt.deltas.discard()
+            finally:
+                if attempt.response or not failure or may_be_billed(failure, model):
+                    scope.charge(self._usage(attempt))
+                scope.run.runtime.listeners.tracer.notify(
+                    ModelExchange(scope.node, sent, attempt.response)
+                )
+            if attempt.response and not failure:
+                scope.node.result = as_text(text_of(attempt.response), PREVIEW_LENGTH)
+                if attempt.deltas:
+                    attempt.deltas.finish(attempt.response)
+        if failure:  # it is raised out here so that the node keeps the code `model_error`
+            raise failure
+
+    def discard_deltas(self) -> None:
+        while self._deltas:
+            self._deltas.pop().discard()
+
+    def time_left(self) -> float:
+        return self.turn.most_time_left()
+
+    def _usage(self, attempt: Attempt) -> Usage:
+        response = attempt.response
+        measured = response.usage if response and is_measured(response) else None
+        tokens = measured or estimate_tokens(attempt.messages, attempt.parameters, response)
+        cost = self.prices_of(attempt.model).cost(tokens, response, self.turn.rates)
+        return Usage(1, tokens.input_tokens, tokens.output_tokens, cost, measured is None)
+
+
+async def admit_request(
+    turn: Scope, places: FairSemaphore | None, details: dict[str, Any]
+) -> ExitStack:
+    """Wait until a request may be sent. Closing the stack that is returned gives its place back.
+
+    The waits are recorded in `details`, which is for the request's node. A request that is never
+    sent has no node, so its waits go to the turn's.
+    """
+    held = ExitStack()
+
+    async def try_once() -> Refusal | None:
+        # The rate limit is asked last, so that a request counts at the moment when it is sent. If
+        # it refuses, the place goes back, because runs with other keys can use it meanwhile.
+        if places:
+            turn.check_spending()
+            if not places.try_acquire():
+                with recording_wait(details, SETTING):
+                    await places.acquire(turn.run.id)
+            held.callback(places.release)
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        if refusal := await turn.try_spending(requests=1):
+            held.close()
+        return refusal
+
+    try:
+        # Each bound has a line of its own, so that a busy model does not hold up the others.
+        kind = ("request", places)
+        await turn.run.rate_limiter.admit(kind, Waiter(details, turn.most_time_left), try_once)
+        # Past this point, a cancellation is charged as a request in flight.
+        await anyio.lowlevel.checkpoint_if_cancelled()
+    except BaseException:
+        held.close()
+        for wait in details.get("waits", ()):
+            add_wait(turn.node.details, **wait)
+        raise
+    return held

@@ -1,0 +1,187 @@
+"""The one path to a tool: its arguments, approval and admission, the hook, and the call itself."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack, nullcontext
+from functools import partial
+from typing import TypeAlias
+
+import anyio
+
+from orchestrator._core.code.sandbox_names import ListedFunction, SandboxNames
+from orchestrator._core.tools.hooked_calls import call_through_hook, plain_copy
+from orchestrator._core.tree.approvals import ask_question, begin_call, packed, require_approval
+from orchestrator._core.tree.call_records import CallRecords
+from orchestrator._core.tree.scope import Scope
+from orchestrator._records.approvals import DENIED
+from orchestrator._records.errors import CancelCall, OutcomeError, Paused
+from orchestrator._spec.context import Context
+from orchestrator._spec.declarations.marks import ALWAYS, ApprovalRule
+from orchestrator._spec.reading.tools import NEEDS_APPROVAL, Function, Language
+from orchestrator._spec.schemas.checked_arguments import CheckedArguments, of_function
+from sandbox.embedding import (
+    CallFailed,
+    HostFunction,
+    SnippetCall,
+    in_slices,
+    one_at_a_time,
+    unpack,
+)
+
+
+class Denied(PermissionError):
+    """A person denied the call."""
+
+
+class Interrupted(RuntimeError):
+    """A crash came in the middle of the call, and it is not safe to make it again."""
+
+
+_Run: TypeAlias = Callable[[Context], Awaitable[object]]
+
+
+async def call_tool(
+    call: SnippetCall, names: SandboxNames, scope: Scope, records: CallRecords
+) -> object:
+    """Make the call that `scope` traces. It raises `CallFailed` or `Paused`."""
+    tool, record = names.tools[call.name], records.get(scope.call_id)
+    may_have_begun = call.again and (record.approved or record.shown is None)
+    if may_have_begun and not tool.is_idempotent:
+        raise CallFailed(
+            Interrupted(
+                f"the host stopped during this call to {call.name}. It may or may not have had "
+                "effect, and was not run again"
+            )
+        )
+    # A pydantic-ai tool may say only when it is called that it needs approval.
+    for rules in (tool.approval_rules, ALWAYS):
+        if (value := await _attempt(call, rules, names, scope, records)) is not NEEDS_APPROVAL:
+            return value
+    raise CallFailed(RuntimeError(f"{call.name} asked for approval again after it was approved"))
+
+
+async def approved_arguments(
+    tool: object,
+    check: Callable[[], Awaitable[CheckedArguments]],
+    rules: Sequence[ApprovalRule],
+    scope: Scope,
+    records: CallRecords,
+) -> tuple[CheckedArguments, bool]:
+    """Return the arguments that a call to any kind of tool runs with, and whether it was approved.
+
+    They are the ones that were shown. `check` validates them, which it need not do again for a
+    call that has waited in this process. It raises as `require_approval` does.
+    """
+    id = scope.call_id
+    if (kept := records.checked.get(id)) and kept[0] == tool:
+        arguments = kept[1]
+    else:
+        arguments = await check()
+        if shown := records.get(id).shown:
+            arguments = await in_slices(arguments.as_shown, shown)
+    try:
+        return arguments, await require_approval(rules, arguments.show, scope, records)
+    finally:
+        if records.get(id).shown:
+            records.checked[id] = tool, arguments
+
+
+async def _attempt(
+    call: SnippetCall,
+    rules: Sequence[ApprovalRule],
+    names: SandboxNames,
+    scope: Scope,
+    records: CallRecords,
+) -> object:
+    tool = names.tools[call.name]
+    hook = None if tool.is_built_in else scope.run.runtime.around_tool_call
+    check = partial(_checked, tool.function, call, names.language)
+    try:
+        if tool.pauses_for_an_answer:
+            arguments, approved = await check(), False
+            run: _Run = partial(_give, await ask_question(arguments.values, scope, records))
+        else:
+            arguments, approved = await approved_arguments(
+                tool.function, check, rules, scope, records
+            )
+            run = partial(_invoke, tool.function, arguments, approved)
+        if call.name in scope.host_call.paid_tools:
+            await scope.admit_spending()
+        shown = b"" if hook is None else await packed(arguments.show)
+    except Paused:
+        raise
+    except CancelCall as cancel:
+        reason = cancel.reason
+        error = Denied(reason.message) if reason.error == DENIED else OutcomeError(reason)
+        raise CallFailed(error) from None
+    begin = partial(begin_call, scope, records, approved=approved)
+    if hook is None:
+        return await _when_free(tool, run, scope, begin)
+    given = await in_slices(unpack, shown)
+    await begin()  # a hook may make the call in its own way, so it counts as the call
+    dataframes = names.spec.config.dataframes and names.language == "python"
+    return await call_through_hook(
+        hook,
+        given,
+        partial(_when_free, tool, run, scope),
+        scope,
+        only_once=approved,
+        for_the_hook=partial(plain_copy, name=call.name, dataframes=dataframes),
+    )
+
+
+async def _checked(function: Function, call: SnippetCall, language: Language) -> CheckedArguments:
+    try:
+        if isinstance(function, HostFunction):
+            return of_function(function, await function.bind_call(call.args, call.kwargs, language))
+        return await in_slices(function.bind, call.args, call.kwargs)
+    except CallFailed:
+        raise
+    except (Exception, SystemExit) as error:
+        raise CallFailed(error) from error
+
+
+async def _invoke(
+    function: Function, arguments: CheckedArguments, approved: bool, context: Context
+) -> object:
+    if isinstance(function, HostFunction):
+        return await function.call_bound(arguments.values, context, has_turn=True)
+    return await function.call(arguments.values, context, approved)
+
+
+async def _give(answer: str, context: Context) -> str:
+    return answer
+
+
+async def _when_free(
+    tool: ListedFunction,
+    run: _Run,
+    scope: Scope,
+    begin: Callable[[], Awaitable[None]] | None = None,
+) -> object:
+    """Run a tool once no other call holds its locks. Until then, its call has not begun."""
+    if not tool.takes_turns:  # the usual case, which an exit stack would slow down
+        return await _within_its_time(tool, run, scope, begin)
+    async with AsyncExitStack() as locks:
+        with scope.host_call.resumption.interruptible():
+            try:
+                for holder in tool.takes_turns:
+                    await locks.enter_async_context(one_at_a_time(holder))
+            except RuntimeError as error:  # it was called from inside itself
+                raise CallFailed(error) from error
+        return await _within_its_time(tool, run, scope, begin)
+
+
+async def _within_its_time(
+    tool: ListedFunction, run: _Run, scope: Scope, begin: Callable[[], Awaitable[None]] | None
+) -> object:
+    if begin:
+        await begin()
+    clock = anyio.move_on_after(tool.timeout) if tool.timeout else nullcontext()
+    with clock, scope.user_context() as context:
+        return await run(context)
+    raise CallFailed(
+        TimeoutError(
+            f"{tool.function.name} did not finish within {tool.timeout:g} s. It may or may not "
+            "have had effect"
+        )
+    )

@@ -1,0 +1,174 @@
+"""What the core hands to a store, so that a conversation can go on in another process."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from orchestrator._core.tree.call_records import CallRecord
+from orchestrator._limits.ledger import Ledger
+from orchestrator._model.history.compaction_state import Compaction
+from orchestrator._records.approvals import ApprovalRequest
+from orchestrator._records.trace import Node
+from orchestrator._spec.reading.agent_spec import Target
+from orchestrator._spec.reading.attachments import NO_ATTACHMENTS, Attachments
+from sandbox.embedding import Log, Session, Variables
+
+if TYPE_CHECKING:
+    from pydantic_ai.messages import ModelMessage
+
+    from orchestrator._core.conversation.conversation import Conversation
+    from orchestrator._core.tree.scope import Scope
+
+
+@dataclass
+class TurnProgress:
+    """How far a turn has come. The names of these fields are part of the stored format."""
+
+    key: str
+    """The turn's id, which stays the same if the turn moves to another process."""
+    node: str
+    """The id of the turn's node in the trace."""
+    by_model: bool = False
+    """Whether a model has been given the task."""
+    reported: int = 0
+    """How many of the node's children the model has been told about."""
+    iterations: int = 0
+    failures: int = 0
+    ended: bool = False
+    has_log: bool = False
+    """Whether the fields below were kept. Format 1 did not keep them."""
+    task: str = ""
+    """The preview of the task."""
+    seconds: float = 0
+    """How long the turn has run, apart from any pause."""
+    action: str = ""
+    """The id of the snippet, or the batch of a model's own calls, that is under way."""
+    action_seconds: float = 0
+    reports: Sequence[str] = ()
+    """In the text protocol, the results of the blocks of the last reply that have run."""
+    earlier_nodes: Sequence[tuple[str, int]] = ()
+    """`node` and `reported` as they were at each earlier pause or crash in this step."""
+    earlier_sub_agents: Sequence[str] = ()
+    """The long-lived sub-agents that there were before this step."""
+    agents_started: int = 0
+    """For a root agent's turn, its count towards `max_tree_agents`."""
+    made_files: Sequence[str] = ()
+    shut_down: bool = False
+    """Whether the orchestrator was closed in the middle of the turn."""
+    asked_to_answer: bool = False
+    """Whether the model has been told that it has no steps left."""
+
+
+@dataclass(frozen=True)
+class Action:
+    """One snippet, or one batch of a model's own calls."""
+
+    id: str
+    goes_on: bool
+    """Whether it had begun before a pause or a crash."""
+    seconds_used: float
+    earlier_sub_agents: Sequence[str]
+    record_progress: Callable[[], None]
+    """Notes its conversation for the next save."""
+
+    def call_id(self, number: int) -> str:
+        return f"{self.id}-{number}"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """All that a conversation needs in order to go on from one point."""
+
+    agent: str
+    top_id: str
+    """The id of the highest conversation above it in the same process, or else its own."""
+    messages: "list[ModelMessage]" = field(default_factory=list)
+    variables: Variables | None = None
+    sub_agents: dict[str, str] = field(default_factory=dict)
+    """Maps the id of each long-lived sub-agent to the name under which it is listed."""
+    progress: TurnProgress | None = None
+    files: dict[str, bytes] | None = None
+    """The files in its working folder, if it has one."""
+    lasting: Attachments = NO_ATTACHMENTS
+    """What it was started with, and gets again whenever its variables are cleared."""
+    log: Log | None = None
+    pending: Sequence[ApprovalRequest] = ()
+    calls: dict[str, CallRecord] = field(default_factory=dict)
+    """This is filled in only by `claim`. Each record is written by itself, by `record_call`."""
+    compaction: Compaction | None = None
+
+
+@dataclass(frozen=True)
+class StoredOptions:
+    """What a run was started with. The names of these fields are part of the stored format."""
+
+    keywords: dict[str, Any]
+    account: str
+    """The key of the ledger for the run's budget."""
+    one_call: bool
+    """Whether the host makes only one call, as with `execute`."""
+
+
+class Checkpointer:
+    """Writes down what one run does. The `record` methods only take notes, for the next `save`.
+
+    This class itself does nothing, and serves the runs that have no store. A store subclasses it.
+    """
+
+    is_durable = False
+    """Whether what it saves can be restored, so that a paused tree need not stay in memory."""
+
+    def record_scope(self, scope: "Scope") -> None:
+        """Note that a scope's node or ledgers have changed. Any thread may call this."""
+
+    def record_conversation(self, conversation: "Conversation") -> None:
+        """Note a conversation as it is now."""
+
+    def record_call(self, conversation_id: str, call_id: str, record: CallRecord | None) -> None:
+        """Note a call's record, or that it has none any more."""
+
+    def record_queued(
+        self, scope: "Scope", target: Target, task: Any, details: dict[str, Any]
+    ) -> AbstractContextManager[None]:
+        """Note a message for as long as it waits in a mailbox, so that a crash cannot hide it."""
+        return nullcontext()
+
+    def record_refund(self, ledgers: Iterable[Ledger], top_id: str) -> None:
+        """Note that these ledgers have changed because a message never got its turn."""
+
+    def record_expired(self, id: str) -> None:
+        """Note that a long-lived agent was idle for too long, and is no longer a sub-agent."""
+
+    def record_closed(self, id: str) -> None:
+        """Note that a conversation will take no more turns."""
+
+    async def wait_for_variables(self, session: Session) -> None:
+        """After a snippet, wait until the session's variables can be recorded."""
+
+    async def save(self) -> None:
+        """Write all that has been noted, in one transaction."""
+
+    def save_soon(self, scope: "Scope") -> None:
+        """Start a `save`, and do not wait for it. Any thread may call this."""
+
+    async def refresh(self, ledgers: Iterable[Ledger]) -> None:
+        """Learn what other processes have spent against these ledgers."""
+
+    async def claim(self, conversation: "Conversation", scope: "Scope") -> Checkpoint | None:
+        """Become the owner of a stored conversation, and return its last checkpoint."""
+        return None
+
+    async def stored_children(self, node_id: str) -> list[Node]:
+        """Read the stored trace below a node."""
+        return []
+
+    async def unanswered(self, checkpoint: Checkpoint) -> dict[str, Node]:
+        """Find the messages that a crash kept its sub-agents from answering, by their ids."""
+        return {}
+
+    def record_reported(self, unanswered: dict[str, Node]) -> None:
+        """Note that the model has been told of these messages, so that they are not found again."""
+
+    async def release(self) -> None:
+        """Write no more, and give up the run's conversations so that another may resume them."""

@@ -1,0 +1,350 @@
+"""A place in a run's tree. Work is traced under its scope, charged to it, and ended with it."""
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+import anyio
+
+from orchestrator._core.tree.cancellation import Abortable, Job
+from orchestrator._core.tree.extra_nodes import ExtraNode
+from orchestrator._core.tree.listeners import Listener
+from orchestrator._core.tree.protocols import RunningAgent
+from orchestrator._core.tree.resumption import Resumption
+from orchestrator._limits.agent_counter import AgentCounter
+from orchestrator._limits.ledger import Ledger
+from orchestrator._limits.prices import Rates, cost_at
+from orchestrator._limits.rate_queues import Refusal, Waiter
+from orchestrator._limits.tree_memory import TraceMemory, TreeMemory
+from orchestrator._records.approvals import Decision
+from orchestrator._records.errors import CancelCall, ConfigError, OutcomeError
+from orchestrator._records.events import EVENTS, Event
+from orchestrator._records.folding import MAX_CHILDREN, Folder
+from orchestrator._records.origins import origin_of
+from orchestrator._records.trace import CUT_OFF, PREVIEW_LENGTH, Kind, Node, count_children
+from orchestrator._records.usage import NO_USAGE, Usage
+from orchestrator._spec.context import Context
+from orchestrator._spec.reading.agent_spec import AgentSpec
+from sandbox.embedding import MemoryAccount, PerProcess
+
+if TYPE_CHECKING:
+    from orchestrator._core.run import Run
+
+logger = logging.getLogger("orchestrator")
+_charging = PerProcess(threading.Lock)  # sync tools report usage from their own threads
+
+
+@dataclass(eq=False)
+class HostCall:
+    """One call that the host program makes, such as an `execute` or one message to a chat."""
+
+    id: str = ""
+    """Set if the call came through a queue, and may therefore move between processes."""
+    details: dict[str, Any] = field(default_factory=dict)
+    """Is added to the details of the turn that answers the call."""
+    job: Job = field(default_factory=Job)
+    error: Exception | None = None
+    paid_tools: set[str] = field(default_factory=set)
+    """The tools that have reported usage. A budget that is used up refuses more calls to them."""
+    turn_id: str = ""
+    """Set if the turn that answers it has an id that does not depend on this call."""
+    seconds_used: float | None = None
+    """Set if that turn goes on after a pause or a crash, to how long it had run."""
+    decisions: dict[str, Decision] = field(default_factory=dict)
+    """A person's replies, by the ids of the calls that wait for them."""
+    resumption: Resumption = field(default_factory=Resumption)
+    check_delivery: Callable[[], None] | None = None
+    """Is called when a chat's message is first in its queue. It raises `CancelCall` to refuse."""
+    listener: Listener | None = None
+    """Hears the events of this call alone."""
+
+    def fail(self, error: Exception) -> None:
+        """Bring an error to the host from a task that nobody is waiting on."""
+        if self.job.done:
+            logger.error("a cast failed after the run that sent it had ended", exc_info=error)
+        else:
+            self.error = self.error or error
+            self.job.abort()
+
+
+@dataclass(eq=False, slots=True)
+class Scope:
+    """A child starts with its parent's value for each field that the constructor takes."""
+
+    run: "Run"
+    host_call: HostCall
+    node: Node
+    """Its node in the trace. A root scope's node only collects the others, and is never shown."""
+    context: Mapping[str, Any]
+    ledgers: tuple[Ledger, ...] = ()
+    """The ledger of every budget above this place, outermost first."""
+    parent: "Scope | None" = None
+    position: int = 0
+    """Its index among its parent's children."""
+    depth: int = -1
+    """The depth of the agent that works here. A root agent's is 0, and the host's is -1."""
+    max_depth: int | None = None
+    max_tree_agents: int | None = None
+    agent_counter: AgentCounter = field(default_factory=AgentCounter)
+    memory: MemoryAccount = field(default_factory=MemoryAccount)
+    """Counts the host's memory that is held for the work here."""
+    trace_memory: TraceMemory | None = None
+    """Set by the turn of the highest agent above this place in this process."""
+    top_id: str = ""
+    """The id of the highest conversation above this place in this process, if there is one."""
+    agent_name: str = ""
+    """The name of the agent that works here."""
+    fenced_language: str | None = None
+    """That agent's language, if its model writes code in fenced blocks."""
+    in_a_cast: bool = False
+    """Whether nobody above waits for the work here, so that it cannot pause."""
+    extra_nodes: tuple[ExtraNode, ...] = ()
+    """The nodes at or above this place that began when there was no room, outermost first."""
+
+    call_id: str = field(default="", init=False)
+    """For an agent's call to a tool or a sub-agent, an id that outlasts a pause or a crash."""
+    goes_on: bool = field(default=False, init=False)
+    """For a turn, whether it had begun before a pause or a crash."""
+    own_usage: Usage = field(default=NO_USAGE, init=False)
+    """The part of its node's usage that is not its children's."""
+    background: set[Abortable] = field(default_factory=set, init=False)
+    """The long-lived sub-agents and casts that were started here or below, until they end."""
+    files: dict[str, bytes] = field(default_factory=dict, init=False)
+    """For a turn that has ended, the files that its agent made or changed."""
+    folder: Folder | None = field(default=None, init=False)
+    """Set once its node has had an extra child."""
+
+    @property
+    def id(self) -> str:
+        return self.node.id
+
+    @property
+    def listeners(self) -> list[Listener]:
+        return self.run.runtime.listeners.with_(self.host_call.listener)
+
+    @property
+    def is_streamed(self) -> bool:
+        """Whether anybody wants the deltas of the work here."""
+        return any(listener.deltas for listener in self.listeners)
+
+    @property
+    def answers_the_host(self) -> bool:
+        """Whether this is the turn that its host call asked for, and not one below that."""
+        return self.parent is not None and self.parent.parent is None
+
+    @property
+    def turn_id(self) -> str:
+        """The id of the turn that runs here. It is kept if the turn pauses or moves."""
+        call = self.host_call
+        return self.call_id or (self.answers_the_host and (call.turn_id or call.id)) or self.id
+
+    @contextmanager
+    def child(self, kind: Kind, name: str, input: str = "", **details: Any) -> Iterator["Scope"]:
+        """Trace one piece of work. It ends as `ok`, unless it raises or is marked otherwise."""
+        above = self.node
+        parent = above if self.parent else None
+        node = Node(kind, name, above.trace_id, parent, time.time(), input, details)
+        scope = replace(self, node=node, parent=self, position=count_children(above))
+        trace_memory = self.trace_memory
+        extra = self._add_child(scope)
+        started, ended = EVENTS[kind]
+        self._emit_and_trace(started(node))
+        self.run.checkpointer.record_scope(scope)
+        try:
+            yield scope
+        except (CancelCall, OutcomeError) as error:
+            node.fail(error.reason.error, error.reason.message[:PREVIEW_LENGTH])
+            _note_origin(node, error.reason.cause, error)
+            raise
+        except Exception as error:
+            node.fail("failed", str(error)[:PREVIEW_LENGTH])
+            _note_origin(node, error)
+            raise
+        except BaseException:
+            node.status = "cancelled"
+            if node.details.get("approved"):
+                node.result = CUT_OFF
+            raise
+        finally:
+            node.ended = time.time()
+            if node.status == "running":
+                node.status = "ok"
+            if trace_memory:
+                scope.count_in_trace(node, whole_output=scope.depth == 0)
+            if extra:
+                extra.settle()
+            self.run.checkpointer.record_scope(scope)
+            self._emit_and_trace(ended(node))
+
+    def _add_child(self, child: "Scope") -> ExtraNode | None:
+        """Add a child's node to this one. If there is no room for it, it may be folded later."""
+        memory = self.trace_memory
+        # A snippet can make any number of calls, so those are the nodes that a full trace folds.
+        is_full = self.node.kind == "snippet" and memory and memory.is_full
+        self.node.children.append(child.node)
+        if child.position < MAX_CHILDREN and not is_full:
+            return None
+        self.folder = self.folder or Folder(self.node)
+        extra = ExtraNode(
+            child.node, child.position, self.folder, memory, child.background, self.extra_nodes
+        )
+        child.extra_nodes += (extra,)
+        return extra
+
+    def count_in_trace(self, node: Node, *, whole_output: bool = False) -> None:
+        """Count a node that is here or below in the trace's memory, which may trim it."""
+        assert self.trace_memory
+        size = self.trace_memory.keep(node, whole_output=whole_output)
+        for extra in self.extra_nodes:
+            extra.size += size
+
+    def emit(self, event: Event) -> None:
+        for listener in self.listeners:
+            listener.notify(event)
+
+    def _emit_and_trace(self, event: Event) -> None:
+        self.run.runtime.listeners.tracer.notify(event)
+        self.emit(event)
+
+    def enter_agent(self, agent: RunningAgent) -> None:
+        """Make this the scope of an agent's work, one level below that agent's caller."""
+        self.max_depth = self._tightened("max_depth", agent.spec)
+        self.max_tree_agents = self._tightened("max_tree_agents", agent.spec)
+        self.depth += 1
+        self.agent_name, config = agent.spec.name, agent.spec.config
+        self.fenced_language = config.language if config.protocol == "text" else None
+        self.context = agent.context
+        self.memory = agent.memory
+        self.top_id = self.top_id or agent.id
+
+    def memory_for(self, spec: AgentSpec) -> MemoryAccount:
+        """Make the account of an agent that is called from here. It lasts as long as the agent."""
+        return TreeMemory(self.memory, self._own_limit("max_tree_memory", spec))
+
+    def _tightened(self, setting: str, spec: AgentSpec) -> int | None:
+        limits = (getattr(self, setting), self._own_limit(setting, spec))
+        return min((limit for limit in limits if limit is not None), default=None)
+
+    def _own_limit(self, setting: str, spec: AgentSpec) -> int | None:
+        # A default that a sub-agent merely inherited must not undo a limit that the root raised.
+        applies = self.depth < 0 or setting in spec.own_settings
+        limit: int | None = getattr(spec.config, setting)
+        return limit if applies else None
+
+    def track(self, work: Abortable) -> Callable[[], None]:
+        """Have background work end if this scope, or any above it, is killed or cancelled.
+
+        Call the returned function once the work has ended. It does not keep the scopes alive.
+        """
+        backgrounds = [scope.background for scope in self._with_ancestors()]
+        for background in backgrounds:
+            background.add(work)
+        extra_nodes = self.extra_nodes
+
+        def untrack() -> None:
+            for background in backgrounds:
+                background.discard(work)
+            for extra in reversed(extra_nodes):
+                extra.settle()
+
+        return untrack
+
+    def check_spending(self) -> None:
+        """Cancel the call if a budget above this place has run out of tokens or money."""
+        for ledger in self.ledgers:
+            ledger.check("max_tokens", "max_cost")
+
+    async def admit_spending(self) -> None:
+        """Check the budgets and the rate limit, before the user's code that may cost tokens."""
+        waiter = Waiter(self.node.details, self.most_time_left)
+        await self.run.rate_limiter.admit("spending", waiter, self.try_spending)
+
+    async def try_spending(self, requests: int = 0) -> Refusal | None:
+        """Check the budgets, and then ask the rate limit once. Return its refusal, if any."""
+        await self.run.checkpointer.refresh(self.ledgers)
+        self.check_spending()
+        refusal = await self.run.rate_limiter.try_spending(requests)
+        self.check_spending()  # other requests may have ended while a store was being asked
+        return refusal
+
+    @property
+    def cost_is_capped(self) -> bool:
+        return any(ledger.budget.max_cost is not None for ledger in self.ledgers)
+
+    @property
+    def rates(self) -> Rates | None:
+        """The `rates` of the nearest budget that has any."""
+        return next((x.budget.rates for x in reversed(self.ledgers) if x.budget.rates), None)
+
+    def charge(self, usage: Usage) -> None:
+        """Count what was spent here: in the trace, in every budget above, and in the rate limit."""
+        with _charging.get():
+            self.own_usage += usage
+        self.add_usage(usage, self.ledgers)
+        self.run.checkpointer.record_scope(self)
+        self.run.rate_limiter.spend(usage.tokens)
+
+    def add_usage(self, usage: Usage, ledgers: Iterable[Ledger]) -> None:
+        """Add usage to this node, to all the nodes above it, and to these ledgers."""
+        with _charging.get():
+            for scope in self._with_ancestors():
+                scope.node.usage += usage
+            for ledger in ledgers:
+                ledger.charge(usage)
+
+    def show_budgets(self, ledgers: list[Ledger]) -> None:
+        if lines := [line for ledger in ledgers for line in ledger.summary()]:
+            self.node.details.setdefault("budgets", []).extend(lines)
+
+    def most_time_left(self) -> float:
+        """Say how long work here can last. It may get less, if calls share a `max_duration`."""
+        with self.host_call.resumption.true_deadlines(), ExitStack() as clocks:
+            for ledger in self.ledgers:
+                clocks.enter_context(ledger.latest_deadlines())
+            return anyio.current_effective_deadline() - anyio.current_time()
+
+    @contextmanager
+    def user_context(self) -> Iterator[Context]:
+        """Make the `Context` for one call to the user's code, such as a tool."""
+        left = anyio.current_effective_deadline() - anyio.current_time()
+        deadline = None if left == math.inf else time.monotonic() + max(left, 0)
+        context = Context(self.context, deadline, self._charge_reported, self.turn_id)
+        try:
+            yield context
+        except anyio.get_cancelled_exc_class():
+            context._cancelled = True
+            raise
+
+    def _charge_reported(self, usage: Usage) -> None:
+        self.run.runtime.check_process()
+        if self.node.kind == "tool":
+            self.host_call.paid_tools.add(self.node.name)
+        if usage.cost is None and (rates := self.rates):
+            usage = replace(usage, cost=cost_at(rates, usage.input_tokens, usage.output_tokens))
+        self.charge(usage)
+        self.run.checkpointer.save_soon(self)  # the code that reported it may run on for long
+        if usage.cost is None and self.cost_is_capped:
+            raise ConfigError(
+                "max_cost cannot hold over usage with no price: pass cost= to add_usage, or give "
+                "the budget rates="
+            )
+
+    def _with_ancestors(self) -> Iterator["Scope"]:
+        scope: Scope | None = self
+        while scope:
+            yield scope
+            scope = scope.parent
+
+
+def _note_origin(node: Node, *errors: BaseException | None) -> None:
+    """Record where the user's code raised the first of these exceptions that came through it."""
+    or_installed = node.error == "failed"  # a `model_error` comes from a provider's package
+    for error in errors:
+        if error is not None and (origin := origin_of(error, or_installed=or_installed)):
+            node.details["raised"] = origin
+            return

@@ -1,0 +1,35 @@
+"""The conversation behind `as_toolset`, whose snippets come from a model outside the tree."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from orchestrator._core.conversation.conversation import Conversation
+from orchestrator._core.conversation.turn_state import TurnState
+from orchestrator._core.tree.checkpoints import TurnProgress
+from orchestrator._core.tree.scope import Scope
+from orchestrator._limits.agent_counter import AgentCounter
+from orchestrator._spec.reading.agent_spec import Target
+
+
+@dataclass(frozen=True)
+class ToolsetTarget(Target):
+    """A root agent that lends its sandbox to one run of a pydantic-ai agent."""
+
+
+class ToolsetConversation(Conversation):
+    """Runs each snippet as a turn, but holds all of them together to the limits of one turn.
+
+    Otherwise a model could get a fresh budget by sending another snippet.
+    """
+
+    _agent_counter: AgentCounter | None = None
+
+    async def take_turn(self, task: Any, scope: Scope) -> Any:
+        scope.agent_counter = self._agent_counter = self._agent_counter or scope.agent_counter
+        return await super().take_turn(task, scope)
+
+    def _state_for(self, progress: TurnProgress) -> TurnState:
+        state = super()._state_for(progress)
+        if self.turn:
+            state.budgets = self.turn.budgets
+        return state

@@ -1,0 +1,139 @@
+"""Gives each run one tree, under the cell that started it."""
+
+import contextvars
+import threading
+from typing import Any
+from weakref import WeakValueDictionary
+
+from orchestrator._core.tree.listeners import GLOBAL_LISTENERS, Listener
+from orchestrator._notebook.live.interrupts import shorten_interrupts
+from orchestrator._notebook.live.progress import ManyRuns, Progress
+from orchestrator._notebook.live.tree_view import TreeView
+from orchestrator._notebook.widgets.front_end import probe_widgets
+from orchestrator._records.events import Ended, Event, Started
+from orchestrator._records.outcome import Outcome
+from orchestrator._records.trace import Node
+
+_TREES_IN_A_CELL = 10
+"""A cell's further runs share one tree, so that a loop does not fill the notebook."""
+
+keep_trees = contextvars.ContextVar("keep_trees", default=False)
+"""Whether a cell magic makes the runs. Their trees are kept for the calls that they show.
+
+A cell that calls no model, tool or agent then has no tree, however long it takes.
+"""
+_own_cell = contextvars.ContextVar["_Cell"]("cell")
+"""The cell that started the current task, which may have ended long ago."""
+
+
+def show_live_trees(shell: Any) -> None:
+    """Show the tree of every run in this shell from now on. A second call changes nothing."""
+    if any(getattr(listener.function, "shell", None) is shell for listener in GLOBAL_LISTENERS):
+        return
+    trees = LiveTrees(shell)
+    GLOBAL_LISTENERS[:] = [Listener(trees, output=True)]
+    shell.events.register("pre_run_cell", trees.begin_cell)
+    shell.events.register("post_run_cell", trees.end_cell)
+    shell.display_formatter.formatters["text/html"].for_type(Outcome, trees.html_of)
+    shorten_interrupts(shell, trees.run_was_stopped)
+    probe_widgets()  # so that the answer is there before the first run needs it
+
+
+class _Cell:
+    """The trees of one execution of a cell."""
+
+    def __init__(self) -> None:
+        self.has_ended = threading.Event()
+        self.views: list[TreeView] = []
+        self.shared_view: TreeView | None = None
+        self.latest_run_was_stopped = False
+
+    @property
+    def has_a_paused_run(self) -> bool:
+        return any(view.progress.may_grow for view in self.views)
+
+    def view_for(self, root: Node) -> TreeView:
+        self.views = [view for view in self.views if view.is_shown or not view.is_final]
+        for view in self.views:
+            if view.progress.is_continued_by(root):
+                return view
+        if len(self.views) < _TREES_IN_A_CELL:
+            self.views.append(self._new_view(Progress()))
+            return self.views[-1]
+        self.shared_view = self.shared_view or self._new_view(ManyRuns())
+        return self.shared_view
+
+    def end(self) -> None:
+        """Send the final trees now, because a program that runs a notebook stops listening."""
+        self.has_ended.set()
+        for view in filter(None, [*self.views, self.shared_view]):
+            view.wait_if_final()
+
+    def _new_view(self, progress: Progress) -> TreeView:
+        return TreeView(progress, self.has_ended, only_with_calls=keep_trees.get())
+
+
+class LiveTrees:
+    """Hears every run's events, and passes each to the view of its run."""
+
+    def __init__(self, shell: Any) -> None:
+        self.shell = shell
+        self._running_cells = [_Cell()]
+        """The innermost is last. A magic such as `%%capture` runs one cell inside another."""
+        self._latest_cell = self._running_cells[0]
+        self._views = WeakValueDictionary[str, TreeView]()
+        """By the ids of their roots. A view lasts while its cell or its thread does."""
+        self._held_starts: dict[str, tuple[_Cell, Started]] = {}
+        """The starts of runs that may go on from a pause, by the ids of their roots."""
+        self._lock = threading.Lock()
+
+    def __call__(self, event: Event) -> None:
+        root = event.node
+        while root.parent:
+            root = root.parent
+        if event.node is root and isinstance(event, Started):
+            if root.kind == "agent" and self._cell.has_a_paused_run:
+                # Only at its next event does a root say which conversation it belongs to.
+                self._held_starts[root.id] = self._cell, event
+            else:
+                self._begin_run(self._cell, event)
+            return
+        if held := self._held_starts.pop(root.id, None):
+            self._begin_run(*held)
+        if view := self._views.get(root.id):
+            view.record(event)
+        if event.node is root and isinstance(event, Ended):
+            self._cell.latest_run_was_stopped = root.status == "cancelled"
+
+    def _begin_run(self, cell: _Cell, start: Started) -> None:
+        with self._lock:  # runs start on several event loops
+            self._views[start.node.id] = view = cell.view_for(start.node)
+            view.record(start)
+
+    @property
+    def _cell(self) -> _Cell:
+        return _own_cell.get(self._latest_cell)
+
+    def begin_cell(self, _: object) -> None:
+        self._running_cells.append(cell := _Cell())
+        self._latest_cell = cell
+        _own_cell.set(cell)
+
+    def end_cell(self, _: object) -> None:
+        if not self._running_cells:
+            return
+        cell = self._running_cells.pop()
+        if self._running_cells:
+            self._latest_cell = self._running_cells[-1]
+            _own_cell.set(self._latest_cell)
+        cell.end()
+
+    def run_was_stopped(self) -> bool:
+        return self._cell.latest_run_was_stopped
+
+    def html_of(self, outcome: Outcome) -> str | None:
+        """Display an outcome as its tree, unless this cell shows that tree already."""
+        view = self._views.get(outcome.trace.id) if outcome.trace else None
+        if view and view.is_shown and view in self._cell.views:
+            return None
+        return outcome._repr_html_()

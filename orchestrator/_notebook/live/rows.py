@@ -1,0 +1,195 @@
+"""Chooses the rows of a live tree, and describes them as plain data for `static/tree.js`.
+
+Only what is open is described, so the work does not grow with the size of the tree.
+"""
+
+import base64
+import functools
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from pygments.lexers import get_lexer_by_name
+from pygments.token import Comment, Keyword, Number, Operator, String, is_token_subtype
+
+from orchestrator._display import text
+from orchestrator._notebook.live.progress import Progress
+from orchestrator._notebook.widgets.forms import printable
+from orchestrator._records.trace import Node
+from orchestrator._records.usage import Usage
+
+Row = dict[str, Any]
+
+_PAGE = 50
+"""How many of a node's first children show, and as many of those that run and that failed."""
+_LATEST = 3
+_FEW_CHILDREN = 3
+_OPEN_UP_TO_ROW = 60
+_TEXT_LENGTH = 20_000
+_BYTES_OF_IMAGES = 4 * 2**20
+# SVG is not among these, because it can hold a script.
+_IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+_LABELS = {
+    "agent": ("task", "answer"),
+    "model": ("told", "reply"),
+    "snippet": ("code", "value"),
+    "tool": ("given", "result"),
+    "group": ("task", "result"),
+}
+_TOKEN_CLASSES = {
+    Keyword: "keyword",
+    Operator.Word: "keyword",
+    String: "string",
+    Number: "number",
+    Comment: "comment",
+}
+
+
+class Rows:
+    """Remembers what is open in one tree."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self._chosen: dict[str, bool] = {}
+        """Whether each node that the user has opened or closed is open. Its row always shows."""
+        self._opened_by_default: set[str] = set()
+        self._extra_pages = Counter[str]()
+        self._shown: dict[str, Node] = {}
+        self._bodies: dict[str, tuple[object, list[Row]]] = {}
+
+    @property
+    def opened(self) -> set[str]:
+        """The ids of the nodes that the user has opened, unless a closed node hides them."""
+        return {id for id, is_open in self._chosen.items() if is_open and id in self._shown}
+
+    def obey(self, command: dict[str, Any]) -> None:
+        """Do what the user asked for with a click."""
+        kind, node = command.get("type"), self._shown.get(str(command.get("id")))
+        if kind == "failures":
+            for failure in self._progress.failures[:]:
+                self._reveal(failure)
+        elif node and kind == "open":
+            self._reveal(node)
+        elif node and kind == "close":
+            self._chosen[node.id] = False
+        elif node and kind == "more":
+            self._reveal(node)
+            self._extra_pages[node.id] += 2
+
+    def describe(self, root: Node) -> dict[str, Row]:
+        """Return the rows that show, in order, by their keys."""
+        rows: dict[str, Row] = {}
+        self._shown = {}
+        self._add(root, 0, rows, by_default=True)
+        self._bodies = {id: body for id, body in self._bodies.items() if f"{id} body" in rows}
+        return rows
+
+    def _reveal(self, node: Node | None) -> None:
+        while node:
+            self._chosen[node.id] = True
+            node = node.parent
+
+    def _add(self, node: Node, depth: int, rows: dict[str, Row], *, by_default: bool) -> None:
+        # A node that has opened by itself stays open, because somebody may be reading it.
+        if by_default and len(rows) < _OPEN_UP_TO_ROW:
+            self._opened_by_default.add(node.id)
+        is_open = self._chosen.get(node.id, node.id in self._opened_by_default)
+        self._shown[node.id] = node
+        rows[node.id] = self._summary(node) | {"depth": depth, "open": is_open}
+        if not is_open:
+            return
+        if fields := self._body(node):
+            rows[f"{node.id} body"] = {"type": "body", "depth": depth + 1, "fields": fields}
+        children = node.children[:]
+        few = sum(child.kind == "agent" for child in children) <= _FEW_CHILDREN
+        shown = self._select(children, _PAGE * (1 + self._extra_pages[node.id]))
+        for child in shown:
+            leads_on = child.kind == "snippet" or (few and _delegates(child))
+            self._add(child, depth + 1, rows, by_default=leads_on and child.status == "running")
+        hidden = len(children) - len(shown)
+        if hidden or node.omitted:
+            more = {"id": node.id, "hidden": hidden, "omitted": node.omitted}
+            rows[f"{node.id} more"] = {"type": "more", "depth": depth + 1, **more}
+
+    def _select(self, children: list[Node], limit: int) -> list[Node]:
+        if len(children) <= limit + _LATEST:
+            return children
+        below, rest = self._progress.failures_below, children[limit:]
+        running = (child for child in rest if child.status == "running")
+        failed = (child for child in rest if child.error or child.id in below)
+        kept = {*islice(running, limit), *islice(failed, limit), *rest[-_LATEST:]}
+        return children[:limit] + [c for c in rest if c in kept or c.id in self._chosen]
+
+    def _summary(self, node: Node) -> Row:
+        brief = node.result if node.kind == "model" or text.has_failed(node) else node.input
+        return {
+            "type": "node",
+            "id": node.id,
+            "kind": node.kind,
+            "name": printable(node.name),
+            "status": text.status(node),
+            "state": "" if node.status == "ok" else printable(text.state(node)),
+            "failures": self._progress.failures_below[node.id] if node.parent else 0,
+            "brief": printable(text.one_line(brief, 120)),
+            "spending": ", ".join(filter(None, [text.waiting(node), spending(node.usage)])),
+            "started": node.started,
+            "ended": node.ended,
+        }
+
+    def _body(self, node: Node) -> list[Row]:
+        printed = self._progress.printed.get(node.id, "")
+        version = (node.status, node.input, node.result, node.output, printed, len(node.images))
+        if node.id not in self._bodies or self._bodies[node.id][0] != version:
+            self._bodies[node.id] = version, list(_fields(node, node.output or printed))
+        return self._bodies[node.id][1]
+
+
+def spending(usage: Usage) -> str:
+    return text.spending(usage) if usage.tokens or usage.cost else ""
+
+
+def _delegates(node: Node) -> bool:
+    return any(call.kind == "agent" for step in node.children[-1:] for call in step.children[:10])
+
+
+def _fields(node: Node, output: str) -> Iterator[Row]:
+    first, last = _LABELS[node.kind]
+    if node.kind == "snippet" and node.input:
+        yield {"label": first, "spans": _highlighted(_clipped(node.input), node.name)}
+    elif node.input:
+        yield {"label": first, "spans": [("", _clipped(node.input))]}
+    if output:
+        yield {"label": "output", "spans": [("", _clipped(output))]}
+    if images := list(_images(node)):
+        yield {"label": "images", "images": images}
+    if node.result:
+        label = text.status(node) if node.error else last
+        spans = [("", _clipped(node.result))]
+        yield {"label": label, "spans": spans, "problem": text.has_failed(node)}
+
+
+def _clipped(untrusted: str) -> str:
+    more = len(untrusted) - _TEXT_LENGTH
+    note = f"\n[and {more:,} more characters]" if more > 0 else ""
+    return printable(untrusted[:_TEXT_LENGTH]) + note
+
+
+def _images(node: Node) -> Iterator[str]:
+    room = _BYTES_OF_IMAGES
+    for image in node.images:
+        if image.media_type in _IMAGE_TYPES and len(image.data) <= room:
+            room -= len(image.data)
+            yield f"data:{image.media_type};base64,{base64.b64encode(image.data).decode()}"
+
+
+@functools.lru_cache(maxsize=64)
+def _highlighted(code: str, language: str) -> list[tuple[str, str]]:
+    tokens = get_lexer_by_name(language, ensurenl=False).get_tokens(code)
+    return [(_class_of(token), piece) for token, piece in tokens]
+
+
+def _class_of(token: Any) -> str:
+    return next(
+        (name for kind, name in _TOKEN_CLASSES.items() if is_token_subtype(token, kind)), ""
+    )

@@ -1,0 +1,127 @@
+"""Takes a cell's turn to its end: shows its events as they come, and asks for each approval."""
+
+from typing import Any
+
+from IPython.core.error import StdinNotImplementedError
+
+from orchestrator._api.chat import Chat
+from orchestrator._api.stream import Stream
+from orchestrator._notebook.magics import advice
+from orchestrator._notebook.magics.cell_output import CellOutput, Reply
+from orchestrator._notebook.widgets.approvals import ask_for_decision
+from orchestrator._records import events
+from orchestrator._records.approvals import ApprovalRequest
+from orchestrator._records.errors import OrchestratorError
+from orchestrator._records.outcome import Cancel, Ok
+from orchestrator._records.trace import Node
+from sandbox import Image
+from sandbox.embedding import run_in_thread
+
+
+class CellTurn:
+    """Shows what the cell's own agent prints and says, and the pictures of its whole tree.
+
+    Args:
+        output: Where it all goes.
+        is_script: Whether the cell is the snippet, so that the snippet's error is the cell's.
+    """
+
+    def __init__(self, output: CellOutput, *, is_script: bool) -> None:
+        self.files: dict[str, bytes] = {}
+        """The files that the turn made or changed."""
+        self._output = output
+        self._is_script = is_script
+        self._printed: list[str] = []
+        """What has been shown of the running snippet's output."""
+        self._latest: tuple[Node, Reply] | None = None
+        self._shown: dict[int, Image] = {}
+        self._named_as_lost: set[str] = set()
+
+    def report_lost(self, names: list[str], *, by_settings: bool = False) -> None:
+        if new := [name for name in names if name not in self._named_as_lost]:
+            self._named_as_lost.update(new)
+            self._output.note(advice.on_lost(new, by_settings=by_settings))
+
+    async def run(self, chat: Chat, stream: Stream[Any]) -> Ok | Cancel:
+        outcome = await self._follow(stream)
+        while outcome.pending:
+            await run_in_thread(self._output.flush)  # what led to a request is shown above it
+            outcome = await self._follow(await _reply_to(outcome.pending[0], chat))
+        if self._latest and outcome.ok and isinstance(outcome.value, str):
+            _, reply = self._latest
+            if "".join(reply.pieces).strip() == outcome.value.strip():
+                self._take_back(reply)  # the cell's value shows it from here on
+        return outcome
+
+    async def _follow(self, stream: Stream[Any]) -> Ok | Cancel:
+        async with stream:
+            async for event in stream:
+                self._on_event(event)
+        outcome = stream.outcome
+        self._show_images(outcome.images)  # the stream may have dropped the events of some
+        self.files |= outcome.files
+        return outcome
+
+    def _on_event(self, event: events.Event) -> None:
+        node = event.node
+        if isinstance(event, events.SnippetEnded):
+            if event.depth == 0:
+                self._on_end_of_snippet(node)
+            self._show_images(node.images)
+        elif isinstance(event, events.OutputDelta) and event.depth == 0:
+            if not self._output.is_full:
+                self._printed.append(event.text)
+                self._output.print(event.text)
+        elif isinstance(event, events.TextDelta) and event.depth == 0:
+            if not (self._latest and self._latest[0] is node):
+                self._latest = node, Reply()
+            self._latest[1].pieces.append(event.text)
+            self._output.redraw(self._latest[1])
+        elif self._latest and self._latest[0] is node:
+            reply = self._latest[1]
+            if isinstance(event, events.DeltasDiscarded):
+                self._take_back(reply)
+            elif isinstance(event, events.ModelEnded):
+                reply.is_whole = True
+                self._output.redraw(reply)
+
+    def _take_back(self, reply: Reply) -> None:
+        reply.pieces = []
+        self._output.redraw(reply)
+
+    def _on_end_of_snippet(self, node: Node) -> None:
+        printed, self._printed = "".join(self._printed), []
+        # The node has the end of a long output, and ahead of the output, what tools said.
+        notes, found, rest = node.output.partition(printed) if printed else ("", "", node.output)
+        if found or not printed:
+            self._output.print(notes + rest)
+        elif self._output.is_full:
+            self._output.print(node.output)
+        if self._is_script and node.error:
+            return  # the cell's error says the rest
+        self.report_lost(node.details.get("lost", []))
+        if names := node.details.get("reset"):
+            self._output.note(advice.on_reset(names))
+        if node.error == "refused" and (hint := advice.on_import(node.result)):
+            self._output.note(f"The agent's code was refused an import. {hint}")
+
+    def _show_images(self, images: list[Image]) -> None:
+        for image in images:
+            if id(image) not in self._shown:
+                self._shown[id(image)] = image
+                self._output.show_image(image)
+
+
+async def _reply_to(request: ApprovalRequest, chat: Chat) -> Stream[Any]:
+    try:
+        decision = await ask_for_decision(request)
+    except StdinNotImplementedError:
+        raise OrchestratorError(
+            f"The call to {request.tool} needs a person, and this front end cannot ask one, so it "
+            "was not made."
+        ) from None
+    if not decision.approved:
+        return Stream(chat.deny, request.id, decision.text)
+    if request.kind == "question":
+        return Stream(chat.answer, request.id, decision.text)
+    return Stream(chat.approve, request.id)

@@ -1,0 +1,91 @@
+"""Copies variables between the notebook and a sandbox, for `-i` and `-o`."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from pygments.lexers import get_lexer_by_name
+from pygments.token import Comment, String
+
+from orchestrator._api.chat import Chat
+from orchestrator._api.front_ends import conversation_of, read_variable
+from orchestrator._notebook.magics.options import Options
+from orchestrator._records.errors import ConfigError
+from orchestrator._spec.reading.tasks import host_attachments
+from sandbox.embedding import run_in_thread, to_plain
+
+_LUA_BLOCK_OR_LOCAL = re.compile(
+    r"\blocal\s+(?=function\s+(?P<function>\w+))"
+    r"|\blocal\s+(?P<names>\w+(?:\s*<\s*\w+\s*>)?(?:\s*,\s*\w+(?:\s*<\s*\w+\s*>)?)*)"
+    r"|\b(?P<opens>function|do|if|repeat)\b|\b(?P<closes>end|until)\b"
+)
+_LUA_ATTRIBUTE = re.compile(r"<[^>]*>")
+
+
+async def blame_option(
+    chat: Chat, inputs: Mapping[str, Any], options: Options, *, is_script: bool
+) -> None:
+    """If one `-i` or `--file` cannot be used, raise an error that names it."""
+    spec = conversation_of(chat).spec
+    each_alone: list[tuple[str, Any, Any]] = [
+        *((f"-i {name}", {name: value}, None) for name, value in inputs.items()),
+        *((f"--file {path}", None, {name: path}) for name, path in options.files.items()),
+    ]
+    for option, one_input, one_file in each_alone:
+        try:
+            await host_attachments(spec, one_input, one_file, for_a_script=is_script)
+        except ConfigError as error:
+            problem = str(error).partition("cannot be used: ")[2].removeprefix("files: ")
+            raise ConfigError(f"{option}: {problem}") from None
+
+
+def check_plain(inputs: Mapping[str, Any]) -> None:
+    """Name any `-i` that a model could not read in its task. Call it through `in_slices`."""
+    for name, value in inputs.items():
+        try:
+            to_plain(value)
+        except (TypeError, ValueError) as error:
+            raise ConfigError(f"-i {name}: {error}") from None
+
+
+async def copy_out(chat: Chat, names: list[str], code: str, assigned: list[str]) -> dict[str, Any]:
+    """Copy all of these variables, or raise. `assigned` lists the globals that `code` has set."""
+    is_lua = conversation_of(chat).spec.config.language == "lua"
+    hidden = await run_in_thread(lambda: _top_level_locals(code)) if is_lua and names else set()
+    copies = {}
+    for name in names:
+        # An older global of that name is not what the user means.
+        if name in hidden and name not in assigned:
+            raise ConfigError(
+                f"-o {name}: this cell declares it `local`, and a local ends with its cell. "
+                "Remove `local` to make it a global."
+            )
+        result = await read_variable(chat, name)
+        if result.error:
+            problem = re.sub(r"^(Name|Type|Value)Error: ", "", result.error.message)
+            problem = problem.replace("dataframes=True", "--dataframes").removesuffix(".")
+            stop = "" if problem.endswith("?") else "."
+            raise ConfigError(f"-o {name}: {problem}{stop} The notebook's variables are unchanged.")
+        if is_lua and result.value is None:
+            raise ConfigError(
+                f"-o {name}: the sandbox has no such global. It is nil, or it was declared "
+                "`local`, and a local ends with its cell or its block."
+            )
+        copies[name] = result.value
+    return copies
+
+
+def _is_code(token_type: Any) -> bool:
+    return token_type not in Comment and token_type not in String
+
+
+def _top_level_locals(code: str) -> set[str]:
+    tokens = get_lexer_by_name("lua").get_tokens(code)
+    bare = "".join(text if _is_code(kind) else " " for kind, text in tokens)
+    found: set[str] = set()
+    depth = 0
+    for match in _LUA_BLOCK_OR_LOCAL.finditer(bare):
+        depth += bool(match["opens"]) - bool(match["closes"])
+        if depth == 0 and (names := match["function"] or match["names"]):
+            found.update(re.findall(r"\w+", _LUA_ATTRIBUTE.sub("", names)))
+    return found

@@ -1,0 +1,118 @@
+"""Shows a form under the running cell, and waits for a person's reply to that form alone."""
+
+import contextvars
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from html import escape
+from typing import Any, Literal
+
+import anyio
+
+from orchestrator._display.text import visible
+from orchestrator._notebook.widgets.front_end import probe_widgets, running_kernel
+from orchestrator._notebook.widgets.input_box import read_input
+from orchestrator._records.approvals import Decision
+from orchestrator._records.text import as_json_data
+from orchestrator._spec.declarations.human import POLL_INTERVAL, one_question_at_a_time
+from sandbox.embedding import run_in_thread
+
+_WAITING, _ACCEPTED, _DENIED, _WITHDRAWN = "#d08a1d", "#2ea07a", "#e5484d", "#8a8f98"
+# The styles are inline, because a notebook that is not trusted loses its style sheets.
+_CARD = "max-width:760px;margin:4px 0;padding:6px 12px;font-size:13px;line-height:1.5"
+TEXT_STYLE = (
+    "margin:2px 0;padding:0;color:inherit;background:transparent;white-space:pre-wrap;"
+    "overflow-wrap:anywhere;word-break:normal;line-height:1.5"
+)
+
+
+@dataclass(frozen=True)
+class Form:
+    """What a person is asked."""
+
+    kind: Literal["question", "approval"]
+    title: str
+    body: str
+    """HTML, in which all that a model chose has been escaped."""
+    prompt: str
+    """The same as text, for an input box."""
+    read_typed: Callable[[str], Decision]
+    """Interprets what was typed into an input box."""
+
+
+def printable(untrusted: str) -> str:
+    """Replace the characters that could control a display, or that cannot be sent to one."""
+    text: str = as_json_data(visible(untrusted))
+    return text
+
+
+def as_paragraph(untrusted: str) -> str:
+    """Return HTML that shows text as it is. A notebook typesets no maths in a `pre`."""
+    font = "font-family:inherit;font-size:14px"
+    return f'<pre style="{TEXT_STYLE};{font}">{escape(printable(untrusted))}</pre>'
+
+
+async def ask(form: Form) -> Decision:
+    """Wait for the reply to a form. It is a widget if possible, and otherwise an input box."""
+    async with one_question_at_a_time():
+        if not await _has_widgets():
+            return form.read_typed(await read_input(form.prompt))
+        try:
+            return await _ask_with_widget(form)
+        except anyio.get_cancelled_exc_class() as error:
+            # The form itself says that it was withdrawn, so the block must not print that too.
+            cancellation = error
+    raise cancellation
+
+
+async def _has_widgets() -> bool:
+    if running_kernel() is None:
+        return False
+    probe = await run_in_thread(partial(contextvars.copy_context().run, probe_widgets))
+    while probe and probe.may_yet_answer:
+        await anyio.sleep(POLL_INTERVAL)
+    return bool(probe and probe.works)
+
+
+async def _ask_with_widget(form: Form) -> Decision:
+    from orchestrator._notebook.widgets.outputs import Output
+    from orchestrator._notebook.widgets.widgets import Widget
+
+    replies: list[Decision] = []
+
+    def receive(message: dict[str, Any]) -> None:
+        if message.get("type") == "hello":
+            widget.send({"type": "form", "kind": form.kind, "html": _card(form, _WAITING)})
+        elif message.get("type") == "reply" and isinstance(text := message.get("text"), str):
+            replies.append(Decision(message.get("approved") is True, text))
+
+    def conclude(colour: str, state: str, text: str = "") -> None:
+        output.show(_card(form, colour, state, text), f"{form.prompt}\n{state} {printable(text)}")
+
+    output, widget = Output(), Widget("form", receive)
+    unanswered = _card(form, _WITHDRAWN, "Not answered when this notebook was saved.")
+    try:
+        output.show_widget(widget, unanswered, form.prompt)
+        while not replies:
+            await anyio.sleep(POLL_INTERVAL)
+    except BaseException:
+        conclude(_WITHDRAWN, "Withdrawn. It no longer takes a reply.")
+        raise
+    reply = replies[0]
+    if form.kind == "question":
+        conclude(_ACCEPTED, "Answered:", reply.text)
+    elif reply.approved:
+        conclude(_ACCEPTED, "Approved.")
+    else:
+        conclude(_DENIED, "Denied:" if reply.text else "Denied.", reply.text)
+    return reply
+
+
+def _card(form: Form, colour: str, state: str = "", text: str = "") -> str:
+    ending = f"<div><b>{state}</b></div>" if state else ""
+    return (
+        '<div class="orc-card tex2jax_ignore mathjax_ignore" '
+        f'style="{_CARD};border-left:3px solid {colour};background-color:rgba(136,136,136,0.08)">'
+        f"<div><b>{escape(printable(form.title))}</b></div>"
+        f"{form.body}{ending}{as_paragraph(text) if text else ''}</div>"
+    )

@@ -1,0 +1,169 @@
+"""An agent's definition, once it has been read, checked and given its settings."""
+
+import hashlib
+import unicodedata
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from orchestrator._records.errors import ConfigError
+from orchestrator._spec.declarations.agent import Agent, AgentLike, ContextSource
+from orchestrator._spec.declarations.budget import Budget
+from orchestrator._spec.declarations.config import Config
+from orchestrator._spec.declarations.contracts import Contract, Narrowing
+from orchestrator._spec.declarations.marks import ApprovalRule, rules_for
+from orchestrator._spec.reading.own_methods import fixed_instructions
+from orchestrator._spec.reading.placement import Placement
+from orchestrator._spec.reading.tools import Tool
+from orchestrator._spec.schemas.schema import Schema
+from orchestrator._spec.settings import did_you_mean
+
+_MAX_NATIVE_NAME_LENGTH = 64
+
+
+@dataclass(eq=False)
+class AgentSpec:
+    agent: AgentLike
+    name: str
+    instruction: str
+    """Its docstring. It is empty if the agent has only `instructions`."""
+    config: Config
+    own_settings: set[str]
+    """The fields of `config` that the agent set itself."""
+    tools: list[Tool]
+    returns: Schema | None
+    budgets: list[Budget]
+    read_instance: Callable[[Agent], "AgentSpec"] | None
+    """Reads an instance of the class. Only a class with `__init__` or properties needs that."""
+    sub_agents: dict[str, "SubAgentSpec"] = field(default_factory=dict)
+    has_agent_tool: bool = True
+    cache: dict[object, Any] = field(default_factory=dict, init=False)
+    """Holds what other packages work out from this spec, such as its prompt."""
+
+    @property
+    def fixed_instructions(self) -> str:
+        """Its docstring and any `instructions` that are plain text, for use outside a turn."""
+        return "\n\n".join(filter(None, [self.instruction, fixed_instructions(self.agent)]))
+
+    @property
+    def uses_model(self) -> bool:
+        return not hasattr(self.agent, "handle")
+
+    @property
+    def has_sandbox(self) -> bool:
+        """Whether a model works on its tasks with snippets."""
+        return self.uses_model and self.config.language is not None
+
+    def contract_targets(self) -> dict[str, "Target"]:
+        """Return the contracts that it may call, by their names as a model's native tools."""
+        return {
+            _native_name(f"{sub_agent.name}_{name}"): Target(sub_agent, contract)
+            for sub_agent in self.sub_agents.values()
+            for name, contract in sub_agent.contracts.items()
+        }
+
+    def reachable(self) -> list["AgentSpec"]:
+        """List this agent, and all below it that run in the same process."""
+        found = [self]
+        for caller in found:
+            local = (each.spec for each in caller.sub_agents.values() if not each.placement)
+            found += dict.fromkeys(spec for spec in local if spec not in found)
+        return found
+
+    def isolated(self) -> "AgentSpec":
+        """Return this agent without anything that leads to another agent or to a person."""
+        tools = [tool for tool in self.tools if not tool.asks_a_person]
+        return replace(self, tools=tools, sub_agents={}, has_agent_tool=False)
+
+    def narrowed(self, delegations: Narrowing) -> "AgentSpec":
+        """Return this agent with only the named sub-agents and contracts left to call."""
+        if delegations is True:
+            return self
+        wanted = {delegations} if isinstance(delegations, str) else set(delegations or ())
+        known, sub_agents = set(self.sub_agents), {}
+        for name, sub_agent in self.sub_agents.items():
+            spellings = {c: {c, f"{name}.{c}", f"{name}_{c}"} for c in sub_agent.contracts}
+            known.update(*spellings.values())
+            kept = {c: each for c, each in sub_agent.contracts.items() if spellings[c] & wanted}
+            if name in wanted:
+                sub_agents[name] = sub_agent
+            elif kept:
+                sub_agents[name] = replace(sub_agent, contracts=kept, takes_free_text=False)
+        for name in sorted(wanted - known):
+            raise ConfigError(
+                f"delegations= names '{name}', which {self.name} does not list."
+                f"{did_you_mean(name, known)} Choose from: {', '.join(sorted(known)) or 'nothing'}."
+            )
+        return replace(self, sub_agents=sub_agents)
+
+
+@dataclass(eq=False)
+class SubAgentSpec:
+    """An agent as one caller lists it, with the options of that caller's `delegate_to`."""
+
+    name: str
+    spec: AgentSpec
+    contracts: dict[str, Contract]
+    takes_free_text: bool = True
+    """Whether it takes tasks outside its contracts. Only then can it be long-lived."""
+    budget: Budget | None = None
+    context: ContextSource | None = None
+    placement: Placement | None = None
+    """Set if a worker runs it. Its spec then lists no sub-agents, since the worker reads those."""
+    marks: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Arguments(dict[str, Any]):
+    """A contract's checked arguments."""
+
+    written: tuple[list[Any], dict[str, Any]]
+    """The arguments before the check. A worker is sent these, and checks them again."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """Whom a call is to: an agent, or one of its contracts."""
+
+    callee: SubAgentSpec
+    contract: Contract | None = None
+    delegations: Narrowing = True
+    """The host's restriction on whom a root agent may call."""
+    budgets: tuple[Budget, ...] = ()
+    """The host's limits on the calls that a root agent makes."""
+    isolated: bool = False
+    """Whether a root agent is cut off from other agents and from people."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.callee.name}.{self.contract.name}" if self.contract else self.callee.name
+
+    @property
+    def spec(self) -> AgentSpec:
+        return self.callee.spec
+
+    @property
+    def approval_rules(self) -> list[ApprovalRule]:
+        if self.contract:
+            return rules_for(self.contract.name, self.callee.marks, self.contract.marks)
+        return rules_for("", self.callee.marks)
+
+    def prepare(self, task: Any) -> Any:
+        """For a contract, check the task as its arguments. A mismatch is a `TypeError`."""
+        return self.bind([task], {}) if self.contract else task
+
+    def bind(self, args: list[Any], kwargs: dict[str, Any]) -> Arguments:
+        """Check the arguments of a call to the contract. A mismatch is a `TypeError`."""
+        assert self.contract
+        arguments = Arguments(self.contract.inputs.bind(self.name, args, kwargs))
+        arguments.written = args, kwargs
+        return arguments
+
+
+def _native_name(name: str) -> str:
+    """Make a tool's name one that every provider accepts. A hash keeps changed names apart."""
+    if name.isascii() and len(name) <= _MAX_NATIVE_NAME_LENGTH:
+        return name
+    suffix = f"_{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+    letters = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
+    # The end is kept, because that is the name of the contract.
+    return (letters[len(suffix) - _MAX_NATIVE_NAME_LENGTH :] + suffix).lstrip("0123456789")

@@ -1,0 +1,97 @@
+"""The tasks that the host program gives to an agent, copied and checked."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from orchestrator._records.errors import ConfigError
+from orchestrator._records.media import is_media, parts_of
+from orchestrator._records.text import as_text
+from orchestrator._records.trace import PREVIEW_LENGTH
+from orchestrator._spec.reading.agent_spec import AgentSpec, Target
+from orchestrator._spec.reading.attachments import (
+    NO_ATTACHMENTS,
+    Attachments,
+    attached,
+    attachments_for,
+)
+from sandbox.embedding import in_slices, read_files, run_in_thread, to_plain
+
+
+@dataclass(frozen=True)
+class Script:
+    """A task that is code. It runs with the agent's tools and sub-agents, and needs no model."""
+
+    code: str
+    guarded: bool = True
+    """Whether the agent's `guard` sees it. Our own code that copies a variable is exempt."""
+
+
+@dataclass(frozen=True)
+class ContinueTurn:
+    """Stands for the task of a turn that has paused, or that a crash has cut short."""
+
+    preview: str
+
+
+def script_for(code: str) -> Script:
+    if not isinstance(code, str):
+        raise ConfigError(f"a script must be text, not {type(code).__name__}")
+    return Script(code)
+
+
+async def host_attachments(
+    spec: AgentSpec, inputs: Any, files: Any, *, for_a_script: bool = False
+) -> Attachments:
+    """Copy the host's inputs, and read its files."""
+    if inputs is None and files is None:
+        return NO_ATTACHMENTS
+    try:
+        if not (for_a_script or spec.uses_model) and (inputs or files is not None):
+            raise ValueError(
+                f"{spec.name} has a `handle`, which runs no snippet that could see them"
+            )
+        if files is not None:
+            files = await run_in_thread(partial(read_files, files, spec.config.sandbox_disk))
+        check = partial(attachments_for, spec, inputs, files, for_a_script=for_a_script)
+        return await in_slices(check)
+    except (TypeError, ValueError) as error:
+        what = "files" if inputs is None else "inputs" if files is None else "inputs or the files"
+        raise ConfigError(f"the {what} cannot be used: {error}") from None
+
+
+def task_for(target: Target, task: Any) -> Any:
+    """Copy the host's task, and check it against the target's contract if there is one."""
+    try:
+        if target.contract:
+            named = isinstance(task, dict)
+            copied = partial(_copied, dataframes=target.spec.config.dataframes)
+            return target.prepare(
+                {k: copied(v) for k, v in task.items()} if named else copied(task)
+            )
+        # A `handle` may be given any object. Only what a model has to read must be plain data.
+        return _copied(task) if target.spec.uses_model else task
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"the task for {target.name} cannot be used: {error}") from None
+
+
+def task_preview(task: Any) -> str:
+    """Show a task as the trace keeps it."""
+    task = attached(task).task
+    if isinstance(task, ContinueTurn):
+        return task.preview
+    shown = task.code if isinstance(task, Script) else task
+    return "" if task is None else as_text(shown, PREVIEW_LENGTH)
+
+
+def task_by_name(target: Target, task: Any) -> dict[str, Any]:
+    """Give a call's arguments by name, for a person or a snippet to read."""
+    task = attached(task).task
+    return dict(task) if target.contract else {"task": task}
+
+
+def _copied(task: Any, dataframes: bool = False) -> Any:
+    """Copy a task as plain data. Media is kept as it is, as the whole task or as an item of it."""
+    if parts := parts_of(task):
+        return task if is_media(task) else [p if is_media(p) else to_plain(p) for p in parts]
+    return to_plain(task, dataframes=dataframes)

@@ -1,0 +1,204 @@
+"""Reads the entries of an agent's `tools`, and names them as snippets call them."""
+
+import inspect
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Literal, Protocol, TypeAlias, cast
+
+from orchestrator._records.errors import ConfigError
+from orchestrator._spec.context import Context
+from orchestrator._spec.declarations.agent import Agent
+from orchestrator._spec.declarations.human import HumanTool
+from orchestrator._spec.declarations.marks import check_only, options_in
+from orchestrator._spec.schemas.checked_arguments import CheckedArguments
+from sandbox import Image
+from sandbox.embedding import CallFailed, HostFunction, marks_of, without_marks
+
+Language: TypeAlias = Literal["lua", "python"]
+
+
+class SchemaFunction(Protocol):
+    """A function of another process or of another library, described by JSON Schemas."""
+
+    name: str
+    description: str
+    inputs: dict[str, Any]
+    returns: dict[str, Any] | None
+    marks: Mapping[str, Any]
+
+    def bind(self, args: list[Any], kwargs: dict[str, Any]) -> CheckedArguments:
+        """Check a call's arguments, or raise `TypeError`."""
+
+    async def call(
+        self, arguments: dict[str, Any], context: Context, approved: bool = False
+    ) -> object:
+        """Call it with the `values` from `bind`, and return the result or raise `CallFailed`.
+
+        The result may be a `ValueWithNote`. If no person has `approved` the call, it may also be
+        `NEEDS_APPROVAL`.
+        """
+
+
+NEEDS_APPROVAL = object()
+"""What a function returns if it will do its work only once a person has approved the call."""
+
+Function: TypeAlias = HostFunction | SchemaFunction
+
+
+@dataclass(frozen=True)
+class ValueWithNote:
+    """A function's result, with text that has no place in it and goes in the snippet's output."""
+
+    value: object
+    note: str
+    images: Sequence[Image] = ()
+    """The images that came with the note. They are shown as the snippet's own."""
+
+
+class SessionExpired(CallFailed):
+    """The server turned a call away without running it, so a new connection may send it again."""
+
+
+class ServerFunctions(list[SchemaFunction]):
+    """A server's functions, and its instructions on how to use them."""
+
+    def __init__(
+        self, functions: Iterable[SchemaFunction] = (), instructions: str = "", mistake: str = ""
+    ) -> None:
+        super().__init__(functions)
+        self.instructions = instructions
+        self.mistake = mistake
+        """Says so if the user named a tool that the server does not have."""
+
+
+class ToolServer(ABC):
+    """A namespace whose functions are known only once it is connected to."""
+
+    name: str
+    """The name of the namespace in the sandbox."""
+
+    @abstractmethod
+    def connect(self, on_lost: Callable[[], None]) -> AbstractAsyncContextManager[ServerFunctions]:
+        """Connect, and give the server's functions. Call `on_lost` if it can take no more calls."""
+
+
+@dataclass(frozen=True)
+class Tool:
+    """One entry of `tools`."""
+
+    name: str
+    """It is empty for a toolset whose functions are in no namespace."""
+    functions: Sequence[Function]
+    is_namespace: bool = False
+    description: str = ""
+    server: ToolServer | None = None
+    asks_a_person: bool = False
+    holder: object = None
+    """For a namespace, the object that has its functions."""
+    marks: Mapping[str, Any] = field(default_factory=dict)
+    """The marks on a namespace or a toolset as a whole. A function's own are in its `marks`."""
+    toolset: Any = None
+    """A pydantic-ai toolset or tool. Each conversation asks it for its functions."""
+
+    @property
+    def global_names(self) -> list[str]:
+        return [self.name] if self.name else [function.name for function in self.functions]
+
+
+def tool_from(listed: object) -> Tool:
+    tool = _tool_from(listed)
+    if not tool.server and tool.toolset is None:  # those are checked once they have been listed
+        check_marks(tool)
+    return tool
+
+
+def check_marks(tool: Tool) -> None:
+    members = (function.name.rpartition(".")[2] for function in tool.functions)
+    check_only(tool.name or type(tool.toolset).__name__, tool.marks, members)
+    for function in tool.functions:
+        check_only(function.name, function.marks, ())
+
+
+def _tool_from(listed: object) -> Tool:
+    entry, marks = without_marks(listed), marks_of(listed)
+    options = options_in(marks)
+    if isinstance(entry, Agent) or (isinstance(entry, type) and issubclass(entry, Agent)):
+        raise ConfigError(f"{entry!r} is an agent: list it in `agents`, not in `tools`")
+    if isinstance(entry, type):
+        raise ConfigError(f"the tool {entry.__name__} is a class: list {entry.__name__}() instead")
+    if isinstance(entry, ToolServer):
+        name, description = options.name or entry.name, options.description or ""
+        return Tool(name, [], True, description, server=entry, holder=entry, marks=marks)
+    if type(entry).__module__.startswith("mcp."):
+        raise ConfigError(
+            'an MCP server needs a name for its functions: list MCPTools("Name", server), from '
+            "orchestrator.mcp"
+        )
+    # A program that has one of these has imported pydantic-ai, and no other should have to.
+    pydantic_ai: Any = sys.modules.get("pydantic_ai")
+    if pydantic_ai and isinstance(entry, pydantic_ai.Tool | pydantic_ai.AbstractToolset):
+        is_namespace = bool(options.name) and not isinstance(entry, pydantic_ai.Tool)
+        name, description = options.name or "", options.description or ""
+        return Tool(name, [], is_namespace, description, holder=entry, marks=marks, toolset=entry)
+    if callable(entry):
+        name = options.name or getattr(original(entry), "__name__", type(entry).__name__)
+        if name == "<lambda>":
+            raise ConfigError(
+                "a lambda has no name to be called by: define the tool with `def`, or list "
+                'tool(lambda ..., name="...")'
+            )
+        owner = getattr(original(entry), "__self__", None)
+        return Tool(
+            name,
+            [_function(name, cast(Callable[..., Any], listed))],
+            asks_a_person=isinstance(owner, HumanTool),
+        )
+    name = options.name or type(entry).__name__
+    if not (methods := _methods_of(entry, name)):
+        raise ConfigError(
+            f"the tool {entry!r} must be a function, or an object with public methods"
+        )
+    description = inspect.cleandoc(options.description or type(entry).__doc__ or "")
+    return Tool(name, methods, True, description, None, isinstance(entry, HumanTool), entry, marks)
+
+
+def _methods_of(entry: object, namespace: str) -> list[HostFunction]:
+    methods: dict[str, HostFunction] = {}
+    for member in dir(entry):
+        if _is_own_method(entry, member):
+            method = getattr(entry, member)
+            name = f"{namespace}.{options_in(marks_of(method)).name or member}"
+            if name in methods:
+                raise ConfigError(f"two methods of {namespace} are both named {name}")
+            methods[name] = _function(name, method)
+    return list(methods.values())
+
+
+def original(function: Callable[..., Any]) -> Callable[..., Any]:
+    function = without_marks(function)
+    return original(function.func) if isinstance(function, partial) else function
+
+
+def _is_own_method(entry: object, name: str) -> bool:
+    """Say whether it is a public method that does not come from Python or pydantic.
+
+    This looks at the class, so that no property is evaluated.
+    """
+    if name.startswith("_"):
+        return False
+    owner = next((base for base in type(entry).__mro__ if name in vars(base)), None)
+    if owner is None or owner.__module__.partition(".")[0] in ("builtins", "pydantic"):
+        return False
+    member = vars(owner)[name]
+    return isinstance(member, classmethod) or (callable(member) and not isinstance(member, type))
+
+
+def _function(name: str, function: Callable[..., Any]) -> HostFunction:
+    try:
+        return HostFunction(name, function, Context)
+    except TypeError as error:
+        raise ConfigError(f"the tool {name}: {error}") from None
