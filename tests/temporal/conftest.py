@@ -3,6 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from orchestrator import Orchestrator
+from tests.processes import guests
 from tests.temporal.fleet import Notes, workers_on
 
 
@@ -26,3 +27,10 @@ async def orc(fleet):
 @pytest.fixture
 def notes(tmp_path):
     return Notes(tmp_path)
+
+
+@pytest.fixture
+def new_guests(fleet):
+    """Leaves out the guests that the workers keep for the paused trees of earlier tests."""
+    earlier = {*guests(fleet.east), *guests(fleet.west)}
+    return lambda: {*guests(fleet.east), *guests(fleet.west)} - earlier

@@ -30,13 +30,6 @@ def lead_of(*agents, **site):
     return agent(agents=[delegate_to(each, **{"queue": "east"} | site) for each in agents])
 
 
-@pytest.fixture
-def new_guests(fleet):
-    """Leaves out the guests that the workers keep for the paused trees of earlier tests."""
-    earlier = {*guests(fleet.east), *guests(fleet.west)}
-    return lambda: {*guests(fleet.east), *guests(fleet.west)} - earlier
-
-
 @both_backends
 async def test_a_tree_spans_both_workers(orc, fleet, new_guests):
     inner = "finish{pid(), AgentTool.call(Here).value}"

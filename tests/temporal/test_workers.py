@@ -189,14 +189,14 @@ async def test_a_worker_that_is_cut_off_stops_at_the_deadline_by_itself(tmp_path
         assert time.monotonic() - cut_off < 3 + 1
 
 
-async def test_the_work_of_a_caller_that_died_is_ended(fleet, notes):
+async def test_the_work_of_a_caller_that_died_is_ended(fleet, notes, new_guests):
     script = call("East", call("West", "wait_for('ever')"))
     options = {"sandbox_timeout": None, "context": notes.context}
     with child(call_and_wait, *fleet.servers.values(), script, options) as caller:
         await notes.until("waiting for ever")
         kill(caller)
     await notes.until("gave up on ever")
-    await until(lambda: not guests(fleet.east) + guests(fleet.west))
+    await until(lambda: not new_guests())
 
 
 async def chat_and_wait(pipe, temporal, store, context):
