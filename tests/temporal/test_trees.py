@@ -19,7 +19,7 @@ from orchestrator import (
     delegate_to,
 )
 from tests.agents import Shout, agent
-from tests.processes import SPIN, both_backends, guests, until
+from tests.processes import SPIN, both_backends, until
 from tests.store.helpers import runs, sql, walk
 from tests.temporal import team
 from tests.temporal.fleet import call
@@ -245,7 +245,7 @@ async def test_a_long_lived_agent_keeps_its_state_and_the_order_of_its_messages(
     await chat.eval(script)
     assert (await chat.eval("AgentTool.call(id, 'finish(seen)').value")).value == [1, 2, 3]
     assert chat.usage.requests == 9
-    assert len(guests(fleet.east)) == 1
+    assert len(new_guests()) == 1
     await chat.eval("AgentTool.stop(id)")
     await until(lambda: not new_guests())
 
