@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, Unpack
 
 from orchestrator._api.orchestrator import Orchestrator
-from orchestrator._core.runtime import OnApproval
+from orchestrator._core.tree.scope import OnApproval
 from orchestrator._records.events import Event
 from orchestrator._records.outcome import Cancel, Ok, ResultT
 from orchestrator._spec.declarations.config import Config

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import replace
 from typing import Any, TypeAlias
 
+from orchestrator._core.delegation.delegator import Delegator
 from orchestrator._core.run import Run
 from orchestrator._core.tree.scope import Scope
 from orchestrator._records.errors import ConfigError
@@ -19,7 +20,7 @@ _Files: TypeAlias = dict[str, bytes] | None
 
 async def perform(
     run: Run,
-    make_calls: Callable[[_Calls, _Files, Scope], Awaitable[Ok | Cancel]],
+    make_calls: Callable[[Delegator, _Calls, _Files, Scope], Awaitable[Ok | Cancel]],
     pairs: Iterable[tuple[AgentOrContract, Any]],
 ) -> Ok | Cancel:
     name, pairs = make_calls.__name__, list(pairs)
@@ -30,7 +31,7 @@ async def perform(
 
     async def traced() -> Ok | Cancel:
         with root.child("group", name) as scope:
-            outcome = await make_calls(calls, files, scope)
+            outcome = await make_calls(run.delegator, calls, files, scope)
             if not outcome.ok:
                 scope.node.fail(outcome.reason.error, outcome.reason.message)
         return outcome
@@ -38,18 +39,18 @@ async def perform(
     return await run.perform(root, traced, ends_run=True)
 
 
-async def parallel(calls: _Calls, files: _Files, scope: Scope) -> Ok | Cancel:
+async def parallel(delegator: Delegator, calls: _Calls, files: _Files, scope: Scope) -> Ok | Cancel:
     calls = [(target, await _task(target, task, files)) for target, task in calls]
-    return combine(await scope.run.delegator.call_all(calls, scope, None, lambda same: same))
+    return combine(await delegator.call_all(calls, scope, None, lambda same: same))
 
 
-async def pipeline(calls: _Calls, files: _Files, scope: Scope) -> Ok | Cancel:
+async def pipeline(delegator: Delegator, calls: _Calls, files: _Files, scope: Scope) -> Ok | Cancel:
     outcome: Ok | Cancel = Ok(None)
     made: dict[str, bytes] = {}
     for target, task in calls:
         task = task(outcome.value) if callable(task) else task
         task = await _task(target, task, None if files is None else files | made)
-        outcome = await scope.run.delegator.call(target, task, scope)
+        outcome = await delegator.call(target, task, scope)
         made |= outcome.files
         if not outcome:
             break

@@ -18,8 +18,9 @@ from orchestrator._core.code.idle_guests import DEFAULT_MAX_IDLE_MEMORY, checked
 from orchestrator._core.delegation.admission import admit_new_agent, admit_restored_agent
 from orchestrator._core.delegation.mailbox import Mailbox
 from orchestrator._core.run import Run
-from orchestrator._core.runtime import OnApproval, Runtime
+from orchestrator._core.runtime import Runtime
 from orchestrator._core.tree.listeners import Listener, Listeners
+from orchestrator._core.tree.scope import OnApproval
 from orchestrator._limits.request_slots import checked_bounds
 from orchestrator._records.errors import CancelCall, ConfigError, OutcomeError
 from orchestrator._records.events import Event

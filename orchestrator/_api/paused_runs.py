@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from orchestrator._api.chat import Chat
+from orchestrator._core.run import PausedRun
 from orchestrator._core.runtime import Runtime
 from orchestrator._records.errors import ConfigError
 from orchestrator._spec.declarations.contracts import AgentOrContract, BoundContract
@@ -14,7 +15,8 @@ from orchestrator._spec.settings import given_fields
 def take_paused_run(
     runtime: Runtime, agent: AgentOrContract, id: str, inputs: Any, options: Mapping[str, Any]
 ) -> Chat:
-    run, mailbox, usage = runtime.paused_runs[id]
+    paused: PausedRun = runtime.paused_runs[id]
+    run, mailbox, usage = paused
     name = class_of(agent.agent if isinstance(agent, BoundContract) else agent).__name__
     if name != mailbox.agent.spec.name:
         raise ConfigError(f"{id} is a conversation with {mailbox.agent.spec.name}, not with {name}")

@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
-from orchestrator._core.runtime import OnApproval, Runtime
+from orchestrator._core.runtime import PlugIns, Runtime
 from orchestrator._core.tree.listeners import Listeners
 from orchestrator._core.tree.protocols import MemoryStorage, Storage, TaskQueues
-from orchestrator._core.tree.scope import Scope
+from orchestrator._core.tree.scope import OnApproval, Scope
+from orchestrator._interop.adapters import conversation_class
+from orchestrator._interop.toolsets import Toolsets
 from orchestrator._limits.agent_counter import AgentCounter
 from orchestrator._records.errors import ConfigError
 from orchestrator._spec.declarations.tool_hook import ToolHook
@@ -26,13 +28,16 @@ def create_runtime(
     around_tool_call: ToolHook | None,
     max_idle_memory: float,
 ) -> Runtime:
-    storage, queues = _plug_ins(store, temporal)
+    storage, queues = _servers(store, temporal, needs_hook=around_tool_call is not None)
+    plug_ins = PlugIns(storage, queues, conversation_class, Toolsets)
     return Runtime(
-        storage, queues, listeners, request_bounds, on_approval, around_tool_call, max_idle_memory
+        plug_ins, listeners, request_bounds, on_approval, around_tool_call, max_idle_memory
     )
 
 
-def _plug_ins(store: str | None, temporal: str | None) -> tuple[Storage, TaskQueues]:
+def _servers(
+    store: str | None, temporal: str | None, *, needs_hook: bool
+) -> tuple[Storage, TaskQueues]:
     if store is None:
         if temporal is not None:
             raise ConfigError("Temporal needs a store too: the one that the workers were given")
@@ -44,7 +49,7 @@ def _plug_ins(store: str | None, temporal: str | None) -> tuple[Storage, TaskQue
         return storage, _NoQueues()
     from orchestrator._temporal.caller.queues import TemporalQueues
 
-    return storage, TemporalQueues(temporal, storage)
+    return storage, TemporalQueues(temporal, storage, needs_hook=needs_hook)
 
 
 def require_store(runtime: Runtime) -> "Store":

@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import anyio
 
@@ -16,7 +16,7 @@ from orchestrator._core.tree.call_records import CallRecords
 from orchestrator._core.tree.cancellation import STOPPED, abort_all
 from orchestrator._core.tree.checkpoints import StoredOptions
 from orchestrator._core.tree.listeners import NEXT_CALLS_LISTENER
-from orchestrator._core.tree.scope import HostCall, Scope, logger
+from orchestrator._core.tree.scope import HostCall, RunServices, Scope, logger
 from orchestrator._limits.ledger import Ledger
 from orchestrator._limits.rate_limiter import RateLimiter
 from orchestrator._limits.turn_budgets import TurnBudgets
@@ -24,7 +24,7 @@ from orchestrator._model.prompts.feedback import with_cut_off_calls
 from orchestrator._records.errors import StoreError
 from orchestrator._records.outcome import Cancel, Ok
 from orchestrator._records.trace import Node
-from orchestrator._records.usage import NO_USAGE
+from orchestrator._records.usage import NO_USAGE, Usage
 from orchestrator._spec.declarations.budget import Budget
 from orchestrator._spec.declarations.config import Config
 from orchestrator._spec.declarations.contracts import AgentOrContract, BoundContract
@@ -75,14 +75,25 @@ class Run:
             budget = budget.model_copy(update={"max_calls": None})
         account = account or secrets.token_hex(12)
         self.stored_options = StoredOptions(portable(given), account, one_call)
-        self.checkpointer = runtime.storage.checkpointer(self.stored_options, part_of)
-        self.id = part_of or account
-        """Waiting work takes turns by this id. The sub-agents of one tree on a worker share it."""
-        self.rate_limiter = RateLimiter(
-            runtime.storage.rate_counters, runtime.rate_lines, self.options.rate_limit, self.id
+        self.checkpointer = runtime.storage.checkpointer(
+            self.stored_options, part_of, runtime.spawn
         )
-        budgets = TurnBudgets([budget] if budget else [], "this run", account)
-        self.delegator = Delegator(budgets, runtime.chats, CallRecords())
+        id, budgets = (
+            part_of or account,
+            TurnBudgets([budget] if budget else [], "this run", account),
+        )
+        counters = runtime.storage.rate_counters
+        self.services = RunServices(
+            id=id,
+            checkpointer=self.checkpointer,
+            rate_limiter=RateLimiter(counters, runtime.rate_lines, self.options.rate_limit, id),
+            ledgers=budgets.overall,
+            listeners=runtime.listeners,
+            on_approval=runtime.on_approval,
+            spawn=runtime.spawn,
+            check_process=runtime.check_process,
+        )
+        self.delegator = Delegator(runtime, budgets, runtime.chats, CallRecords())
 
     def target(
         self, agent: AgentOrContract, *, scripts_only: bool = False, above: Iterable[Budget] = ()
@@ -111,7 +122,7 @@ class Run:
     def root_scope(self, *ledgers: Ledger, call_id: str = "") -> Scope:
         """Create the scope from which the host makes one call."""
         collector = Node("group", "", secrets.token_hex(16), None, 0)
-        return Scope(self, HostCall(call_id), collector, self._context, ledgers)
+        return Scope(self.services, HostCall(call_id), collector, self._context, ledgers)
 
     async def perform(
         self, root: Scope, call: Callable[[], Awaitable[Ok | Cancel]], *, ends_run: bool
@@ -194,7 +205,7 @@ class Run:
 
             turns = (node for node in root.node.walk() if node.details.get("conversation") == id)
             mailbox = self.delegator.keep(agent, target, release, root, after_close=forget)
-            kept[id] = self, mailbox, next((turn.usage for turn in turns), NO_USAGE)
+            kept[id] = PausedRun(self, mailbox, next((turn.usage for turn in turns), NO_USAGE))
 
     async def _end(self) -> None:
         try:
@@ -209,6 +220,12 @@ class Run:
             finally:
                 if ends_run:
                     await self.checkpointer.release()
+
+
+class PausedRun(NamedTuple):
+    run: Run
+    mailbox: Mailbox
+    usage: Usage
 
 
 def conversation_in(mailbox: Mailbox) -> Conversation:

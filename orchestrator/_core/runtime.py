@@ -5,7 +5,7 @@ import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import anyio
 from anyio.abc import TaskGroup
@@ -14,33 +14,33 @@ from orchestrator._core.code.idle_guests import IdleGuests
 from orchestrator._core.code.kept_sandboxes import KeptSandboxes
 from orchestrator._core.conversation.conversation import Conversation
 from orchestrator._core.conversation.recovery import RestoredConversation
+from orchestrator._core.conversation.services import ConversationServices, ConversationToolsets
 from orchestrator._core.delegation.mailbox import Mailbox
 from orchestrator._core.requests.model_pool import ModelPool
 from orchestrator._core.tools.tool_servers import ToolServers
-from orchestrator._core.tree.cancellation import Job, abort_all
+from orchestrator._core.tree.cancellation import Job, Spawn, abort_all
 from orchestrator._core.tree.listeners import Listeners
 from orchestrator._core.tree.native_cancellation import in_own_task, shielded
 from orchestrator._core.tree.protocols import RunningAgent, Storage, TaskQueues
-from orchestrator._core.tree.scope import Scope, logger
-from orchestrator._interop.toolset_conversation import ToolsetConversation, ToolsetTarget
+from orchestrator._core.tree.scope import OnApproval, Scope, logger
+from orchestrator._limits.agent_counter import AgentCounter
 from orchestrator._limits.rate_queues import RateLines
 from orchestrator._limits.request_slots import RequestPlaces
-from orchestrator._records.approvals import ApprovalRequest
 from orchestrator._records.errors import OrchestratorError
-from orchestrator._records.usage import Usage
 from orchestrator._spec.declarations.tool_hook import ToolHook
 from orchestrator._spec.reading.agent_spec import Target
-from orchestrator._spec.reading.pydantic_ai_agents import PydanticAIAgent
 from sandbox import SandboxError, SandboxUnavailable
 from sandbox.embedding import Runner, call_function, task_group
 
-if TYPE_CHECKING:
-    from orchestrator._core.run import Run
-
 T = TypeVar("T")
 
-OnApproval: TypeAlias = Callable[[ApprovalRequest], bool | str | Awaitable[bool | str]]
-PausedRun: TypeAlias = tuple["Run", Mailbox, Usage]
+
+class PlugIns(NamedTuple):
+    storage: Storage
+    queues: TaskQueues
+    conversation_class: Callable[[Target, bool], type[Conversation] | None]
+    """Is given an agent and whether it is stored. It gives `None` for an ordinary agent."""
+    toolsets: Callable[[Spawn, Mapping[str, Any], str], ConversationToolsets]
 
 
 class Runtime:
@@ -48,28 +48,34 @@ class Runtime:
 
     def __init__(
         self,
-        storage: Storage,
-        queues: TaskQueues,
+        plug_ins: PlugIns,
         listeners: Listeners,
         request_bounds: Mapping[str, int | None],
         on_approval: OnApproval | None,
         around_tool_call: ToolHook | None,
         max_idle_memory: float,
     ) -> None:
-        self.storage = storage
-        self.queues = queues
+        self.storage, self.queues, self._adapted_class, toolsets = plug_ins
         self.listeners = listeners
         self.on_approval = on_approval
         self.around_tool_call = around_tool_call
-        self.models = ModelPool()
         self.request_places = RequestPlaces(request_bounds)
+        self.models = ModelPool(self.request_places)
         self.rate_lines = RateLines()
-        self.tool_servers = ToolServers(self.spawn)
-        self.idle_guests = IdleGuests(max_idle_memory)
-        self.kept_sandboxes = KeptSandboxes(self.idle_guests)
+        idle_guests = IdleGuests(max_idle_memory)
+        self.kept_sandboxes = KeptSandboxes(idle_guests)
+        self._services = ConversationServices(
+            agents=self,
+            models=self.models,
+            tool_servers=ToolServers(self.spawn),
+            toolsets_for=partial(toolsets, self.spawn),
+            hook=around_tool_call,
+            idle_guests=idle_guests,
+            kept_sandboxes=self.kept_sandboxes,
+        )
         self.chats: dict[str, Mailbox] = {}
-        self.paused_runs: dict[str, PausedRun] = {}
-        """With no store, the runs of one call that have paused, by their conversations' ids."""
+        self.paused_runs: dict[str, Any] = {}
+        """With no store, a `PausedRun` for each run of one call that has paused, by its id."""
         self.host_calls: set[Job] = set()
         """The calls that the host program is waiting for."""
         self._runner = Runner()
@@ -91,8 +97,13 @@ class Runtime:
         id = stored_id or new_agent_id()
         if target.callee.placement:
             return self.queues.create_agent(target, id, context, caller, long_lived)
-        kind = _conversation_class(target, is_stored=bool(stored_id))
-        return kind(target, id, context, caller, long_lived)
+        ordinary = RestoredConversation if stored_id else Conversation
+        kind = self._adapted_class(target, bool(stored_id)) or ordinary
+        return kind(self._services, target, id, context, caller, long_lived)
+
+    def begin_tree(self, root: RunningAgent, turn_id: str) -> AgentCounter:
+        self.queues.check(root.spec)
+        return self.queues.agent_counter(turn_id, root.id)
 
     @asynccontextmanager
     async def on_callers_loop(self) -> AsyncIterator[None]:
@@ -198,19 +209,9 @@ class Runtime:
         self.kept_sandboxes.close()
         self.rate_lines.close()  # a conversation that still waits to start is in neither list
         with anyio.CancelScope(shield=True):
-            await self.tool_servers.close()
+            await self._services.tool_servers.close()
             await self.models.close()
             await self.storage.close()
-
-
-def _conversation_class(target: Target, *, is_stored: bool) -> type[Conversation]:
-    if isinstance(target, ToolsetTarget):
-        return ToolsetConversation
-    if isinstance(agent := target.spec.agent, type) and issubclass(agent, PydanticAIAgent):
-        from orchestrator._interop import agent_conversation as kinds  # it loads pydantic-ai
-
-        return kinds.RestoredPydanticAIConversation if is_stored else kinds.PydanticAIConversation
-    return RestoredConversation if is_stored else Conversation
 
 
 def new_agent_id() -> str:

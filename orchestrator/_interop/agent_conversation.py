@@ -9,6 +9,7 @@ from pydantic_ai.messages import ModelMessage, UserPromptPart
 
 from orchestrator._core.conversation.conversation import Conversation
 from orchestrator._core.conversation.recovery import RestoredConversation
+from orchestrator._core.conversation.services import ConversationServices
 from orchestrator._core.conversation.turn_state import TurnState
 from orchestrator._core.delegation.delegator import Delegator
 from orchestrator._core.tree.checkpoints import Checkpoint
@@ -28,9 +29,15 @@ class PydanticAIConversation(Conversation):
     """
 
     def __init__(
-        self, target: Target, id: str, context: Mapping[str, Any], caller: Scope, long_lived: bool
+        self,
+        services: ConversationServices,
+        target: Target,
+        id: str,
+        context: Mapping[str, Any],
+        caller: Scope,
+        long_lived: bool,
     ) -> None:
-        super().__init__(target, id, context, caller, long_lived)
+        super().__init__(services, target, id, context, caller, long_lived)
         self._own_history = PydanticAIHistory(id)
 
     @property
@@ -43,6 +50,8 @@ class PydanticAIConversation(Conversation):
     async def _turn_for_model(self, task: Any, turn: TurnState, _: Delegator, scope: Scope) -> Any:
         return PydanticAITurn(
             spec=self.spec,
+            models=self._services.models,
+            hook=self._services.hook,
             prompt=None if turn.progress.by_model else await self._prompt_for(task, scope),
             history=self._own_history,
             scope=scope,

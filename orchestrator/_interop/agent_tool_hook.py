@@ -11,12 +11,14 @@ from orchestrator._core.tools.hooked_calls import call_through_hook
 from orchestrator._core.tree.approvals import packed
 from orchestrator._core.tree.native_cancellation import in_own_task
 from orchestrator._core.tree.scope import Scope
+from orchestrator._spec.declarations.tool_hook import ToolHook
 from orchestrator._spec.reading.tools import NEEDS_APPROVAL
 from orchestrator._spec.schemas.checked_arguments import CheckedArguments, Values
 from sandbox.embedding import CallFailed, in_slices, unpack
 
 
 async def call_with_any_hook(
+    hook: ToolHook | None,
     arguments: CheckedArguments,
     handler: Callable[[Values], Awaitable[Any]],
     scope: Scope,
@@ -25,7 +27,7 @@ async def call_with_any_hook(
 ) -> Any:
     """Return the result, or raise what the tool or the hook did, for pydantic-ai to deal with."""
     proceed = partial(handler, arguments.values)
-    if (hook := scope.run.runtime.around_tool_call) is None:
+    if hook is None:
         return await proceed()
     asked: list[ApprovalRequired] = []
 

@@ -26,6 +26,7 @@ from pydantic_ai.usage import RunUsage, UsageLimits
 
 from orchestrator._core.conversation.turn_state import TurnState
 from orchestrator._core.requests.history_processor import call_processor
+from orchestrator._core.requests.model_pool import ModelPool
 from orchestrator._core.requests.model_requests import MeteredModel, discard_last_reply
 from orchestrator._core.tree.native_cancellation import in_own_task
 from orchestrator._core.tree.scope import Scope
@@ -45,6 +46,7 @@ from orchestrator._records.reason import Reason
 from orchestrator._records.text import as_json, as_text
 from orchestrator._records.trace import PREVIEW_LENGTH
 from orchestrator._spec.context import Context
+from orchestrator._spec.declarations.tool_hook import ToolHook
 from orchestrator._spec.reading.agent_spec import AgentSpec
 from orchestrator._spec.reading.pydantic_ai_agents import (
     CHOSEN_BY_CAPABILITY,
@@ -73,6 +75,8 @@ _abandoning_threads = getattr(_utils, "abandon_threads_on_cancel", nullcontext)
 @dataclass(kw_only=True, eq=False)
 class PydanticAITurn:
     spec: AgentSpec
+    models: ModelPool
+    hook: ToolHook | None
     prompt: Any
     """The task, or `None` if the turn goes on after a pause or a crash."""
     history: PydanticAIHistory
@@ -139,7 +143,7 @@ class PydanticAITurn:
         with self._ending_the_turn():
             deps = _deps(self.spec.name, kind.wrapped.deps_type, context)
             if config.model != CHOSEN_BY_CAPABILITY:
-                self._model = self.scope.run.runtime.models.model_for(self.spec)
+                self._model = self.models.model_for(self.spec)
         settings = cast(ModelSettings, dict(config.model_settings or {}))
         # A model that replaces the agent's own also drops the settings that were written for that.
         dropping: AbstractContextManager[None] = nullcontext()
@@ -180,7 +184,7 @@ class PydanticAITurn:
     ) -> ModelResponse:
         """Send a request along our path to a model."""
         is_known = self._model and self._model.client.model is model
-        metered = self._model if self._model and is_known else MeteredModel(model)
+        metered = self._model if self._model and is_known else self.models.metered(model)
         # pydantic-ai drops this id from requests that it merges, and `ScriptedModel` goes by it.
         last = replace(messages[-1], conversation_id=self.history.conversation_id)
         messages = [*messages[:-1], last]
@@ -217,7 +221,9 @@ class PydanticAITurn:
             try:
                 with self._charging_nested_runs(run.usage, scope):
                     approved = run.tool_call_approved
-                    value = await call_with_any_hook(arguments, handler, scope, approved=approved)
+                    value = await call_with_any_hook(
+                        self.hook, arguments, handler, scope, approved=approved
+                    )
             except exceptions.ApprovalRequired as error:
                 scope.node.fail(AWAITING_APPROVAL, "The tool asked for approval.")
                 needs_approval = error

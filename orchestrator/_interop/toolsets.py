@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 
-from orchestrator._core.tools.tool_servers import Spawn
-from orchestrator._core.tree.cancellation import abort_all
+from orchestrator._core.tree.cancellation import Spawn, abort_all
 from orchestrator._records.errors import CancelCall, ConfigError
 from orchestrator._records.reason import Reason
 from orchestrator._spec.reading.agent_spec import AgentSpec

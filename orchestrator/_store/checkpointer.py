@@ -2,7 +2,6 @@
 
 import secrets
 import threading
-import time
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -15,16 +14,19 @@ import anyio
 import anyio.from_thread
 import anyio.lowlevel
 
-from orchestrator._core.conversation.conversation import Conversation
-from orchestrator._core.run import Run
-from orchestrator._core.tree.call_records import CallRecord
-from orchestrator._core.tree.checkpoints import Checkpoint, Checkpointer, StoredOptions
-from orchestrator._core.tree.scope import Scope
+from orchestrator._core.tree.cancellation import Spawn
+from orchestrator._core.tree.checkpoints import (
+    CallRecord,
+    Checkpoint,
+    Checkpointer,
+    RecordedConversation,
+    RecordedScope,
+    StoredOptions,
+)
+from orchestrator._core.tree.scope import RunServices
 from orchestrator._limits.ledger import Ledger, Spent
 from orchestrator._records.errors import StoreError
-from orchestrator._records.trace import Node, count_children
-from orchestrator._spec.reading.agent_spec import Target
-from orchestrator._spec.reading.tasks import task_preview
+from orchestrator._records.trace import Node
 from orchestrator._store import attachments, conversations, ledgers, logs, tables, traces
 from orchestrator._store.database import Database, Write
 from orchestrator._store.transaction import Transaction
@@ -61,11 +63,17 @@ class StoreCheckpointer(Checkpointer):
     is_durable = True
 
     def __init__(
-        self, database: Database, options: StoredOptions, part_of: str, closing: threading.Event
+        self,
+        database: Database,
+        options: StoredOptions,
+        part_of: str,
+        closing: threading.Event,
+        spawn: Spawn,
     ) -> None:
         self.claim_id = secrets.token_hex(12)
         """The token that marks the conversations that this run owns."""
         self._database = database
+        self._spawn = spawn
         self._closing = closing
         """Is set as the orchestrator closes, which freezes every run."""
         self._frozen = False
@@ -74,7 +82,7 @@ class StoreCheckpointer(Checkpointer):
         self._records: dict[str, _Record] = {}
         self._shares: weakref.WeakKeyDictionary[Ledger, _Share] = weakref.WeakKeyDictionary()
         self._changed: dict[str, _Record] = {}
-        self._noted: deque[Scope] = deque()
+        self._noted: deque[RecordedScope] = deque()
         self._refunded: dict[Ledger, str] = {}
         """Ledgers that have changed outside any scope, each with its top conversation's id."""
         self._writes: list[Write] = []
@@ -87,11 +95,11 @@ class StoreCheckpointer(Checkpointer):
         """Return the id of the root agent above a top conversation. Every row is filed under it."""
         return self._part_of or top_id
 
-    def record_scope(self, scope: Scope) -> None:
+    def record_scope(self, scope: RecordedScope) -> None:
         if scope.top_id and not self._abandoned:
             self._noted.append(scope)
 
-    def record_conversation(self, conversation: Conversation) -> None:
+    def record_conversation(self, conversation: RecordedConversation) -> None:
         if self._is_frozen and (record := self._records.get(conversation.id)):
             if (progress := record.latest.progress) and not progress.ended:
                 progress = replace(progress, shut_down=True)
@@ -126,25 +134,12 @@ class StoreCheckpointer(Checkpointer):
         return self._frozen or self._closing.is_set()
 
     @contextmanager
-    def record_queued(
-        self, scope: Scope, target: Target, task: Any, details: dict[str, Any]
-    ) -> Iterator[None]:
-        # A queued message gets a placeholder node that exists only in the store. The placeholder is
-        # removed once the message's turn has a node of its own.
-        receiver_id, trace_id = details["conversation"], scope.node.trace_id
-        node = Node("agent", target.name, trace_id, None, time.time(), task_preview(task), details)
-        queued = replace(
-            scope,
-            node=node,
-            parent=scope,
-            position=count_children(scope.node),
-            ledgers=(),
-            top_id=scope.top_id or receiver_id,
-        )
-        self.record_scope(queued)
-        self.save_soon(scope)
+    def record_queued(self, placeholder: RecordedScope) -> Iterator[None]:
+        # Its node exists only in the store, until the message's turn has a node of its own.
+        self.record_scope(placeholder)
+        self.save_soon()
         yield
-        self.include(partial(traces.remove, id=queued.id))
+        self.include(partial(traces.remove, id=placeholder.node.id))
 
     def record_refund(self, ledgers: Iterable[Ledger], top_id: str) -> None:
         self._refunded |= {ledger: top_id for ledger in ledgers if ledger in self._shares}
@@ -167,16 +162,16 @@ class StoreCheckpointer(Checkpointer):
     async def wait_for_variables(self, session: Session) -> None:
         await session.wait_for_snapshot()
 
-    def save_soon(self, scope: Scope) -> None:
+    def save_soon(self) -> None:
         async def save() -> None:
             with suppress(StoreError):  # the next step's save will raise it
                 await self.save()
 
         if threading.get_ident() != self._thread:
             with suppress(RuntimeError):  # an abandoned thread can outlive the loop
-                anyio.from_thread.run_sync(self.save_soon, scope, token=self._loop)
+                anyio.from_thread.run_sync(self.save_soon, token=self._loop)
         elif not self._abandoned:
-            scope.run.runtime.spawn(save)
+            self._spawn(save)
 
     async def save(self) -> None:
         """Write all that has been noted, in one transaction.
@@ -207,15 +202,11 @@ class StoreCheckpointer(Checkpointer):
             for ledger, spent in zip(shared, sums, strict=True):
                 ledger.elsewhere = spent
 
-    async def claim(self, conversation: Conversation, scope: Scope) -> Checkpoint | None:
-        # A root agent cannot be claimed while it has a live owner. But a sub-agent always goes to
-        # the run that owns its caller, and a queued call to the last worker that was given it.
+    async def claim(
+        self, id: str, agent: str, top_id: str, *, even_if_owned: bool
+    ) -> Checkpoint | None:
         take = partial(
-            conversations.take,
-            id=conversation.id,
-            agent=conversation.spec.name,
-            claim=self.claim_id,
-            even_if_owned=scope.depth > 0 or bool(scope.host_call.id),
+            conversations.take, id=id, agent=agent, claim=self.claim_id, even_if_owned=even_if_owned
         )
         self._has_claims = True
         if (step := await self._database.write(take)) == "in use":
@@ -223,12 +214,12 @@ class StoreCheckpointer(Checkpointer):
             step = await self._database.write(take)
         if step == "in use":
             raise StoreError(
-                f"{conversation.id} is in use: it has a live owner, here or in another process. "
+                f"{id} is in use: it has a live owner, here or in another process. "
                 "Stop that chat, or close its orchestrator, before you resume it."
             )
         if step:
-            step = replace(step, top_id=conversation.top_id)
-            self._records[conversation.id] = _Record(conversation.id, step, step)
+            step = replace(step, top_id=top_id)
+            self._records[id] = _Record(id, step, step)
         return step
 
     async def stored_tree(self, node_id: str) -> Node:
@@ -267,7 +258,7 @@ class StoreCheckpointer(Checkpointer):
 
     async def _write(
         self,
-        scopes: list[Scope],
+        scopes: list[RecordedScope],
         changed: dict[str, _Record],
         refunded: dict[Ledger, str],
         writes: list[Write],
@@ -342,7 +333,7 @@ class StoreCheckpointer(Checkpointer):
         ]
 
 
-def checkpointer_of(run: Run) -> StoreCheckpointer:
+def checkpointer_of(run: RunServices) -> StoreCheckpointer:
     """Return the checkpointer of a run that is known to have a store."""
     assert isinstance(run.checkpointer, StoreCheckpointer)
     return run.checkpointer

@@ -8,8 +8,7 @@ import msgspec
 from msgspec import Raw
 from sqlalchemy import bindparam, delete, select
 
-from orchestrator._core.tree.call_records import CallRecord, FinishedPart
-from orchestrator._core.tree.checkpoints import Checkpoint
+from orchestrator._core.tree.checkpoints import CallRecord, Checkpoint, FinishedPart
 from orchestrator._records.approvals import ApprovalRequest
 from orchestrator._store.tables import call_records, conversations, log
 from orchestrator._store.transaction import Transaction

@@ -3,6 +3,7 @@
 import json
 import threading
 
+from orchestrator._core.tree.cancellation import Spawn
 from orchestrator._core.tree.checkpoints import StoredOptions
 from orchestrator._records.errors import StoreError
 from orchestrator._records.usage import Usage
@@ -28,8 +29,8 @@ class Store:
     async def close(self) -> None:
         await self.database.close()
 
-    def checkpointer(self, options: StoredOptions, part_of: str) -> StoreCheckpointer:
-        return StoreCheckpointer(self.database, options, part_of, self._closing)
+    def checkpointer(self, options: StoredOptions, part_of: str, spawn: Spawn) -> StoreCheckpointer:
+        return StoreCheckpointer(self.database, options, part_of, self._closing, spawn)
 
     def freeze(self) -> None:
         self._closing.set()

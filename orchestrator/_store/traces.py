@@ -9,7 +9,7 @@ from typing import Any
 
 from sqlalchemy import Row, delete, func, select, update
 
-from orchestrator._core.tree.scope import Scope
+from orchestrator._core.tree.checkpoints import RecordedScope
 from orchestrator._records.folding import Folder, count_failures
 from orchestrator._records.trace import CUT_OFF, INTERRUPTED, Node
 from orchestrator._records.usage import NO_USAGE, Usage
@@ -23,15 +23,15 @@ _CONTENT = ("kind", "name", "trace_id", "input", "details", "error", "result", "
 _USAGE = [field.name for field in fields(Usage)]
 
 
-def row_for(scope: Scope, run: str, claim: str) -> dict[str, Any]:
+def row_for(scope: RecordedScope, run: str, claim: str) -> dict[str, Any]:
     assert scope.parent
-    node, call = scope.node, scope.host_call.id
+    node, call = scope.node, scope.queued_call
     is_first_here = not scope.parent.top_id
     # The first node in this process goes under the call that it answers, or else under the run. A
     # call's id is the id of its node in the caller's process, or the run's id if it was submitted.
-    above = (call or run) if is_first_here else scope.parent.id
+    above = (call or run) if is_first_here else scope.parent.node.id
     return {
-        "id": scope.id,
+        "id": node.id,
         "run": run,
         "parent": above,
         "position": 0 if is_first_here else scope.position,

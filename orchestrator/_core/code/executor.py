@@ -1,12 +1,12 @@
 """Runs an agent's snippets in its sandbox."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import anyio
 
@@ -17,7 +17,6 @@ from orchestrator._core.code.sandbox_names import SandboxNames
 from orchestrator._core.code.sandbox_variables import moved_session, read_variable
 from orchestrator._core.code.snippet_calls import SnippetCalls
 from orchestrator._core.code.snippet_images import with_images
-from orchestrator._core.conversation import agent_methods
 from orchestrator._core.delegation.delegator import Delegator
 from orchestrator._core.tree.cancellation import abort_all
 from orchestrator._core.tree.checkpoints import Action, Checkpoint
@@ -29,11 +28,15 @@ from orchestrator._records.snippet import ExecutedSnippet
 from orchestrator._records.text import as_text
 from orchestrator._records.trace import PREVIEW_LENGTH
 from orchestrator._spec.declarations.config import Config
+from orchestrator._spec.declarations.tool_hook import ToolHook
 from orchestrator._spec.reading.agent_spec import AgentSpec
 from orchestrator._spec.reading.attachments import Attachments
 from orchestrator._spec.reading.tasks import Script
 from sandbox import Image, Limits, Result, SandboxError, SandboxUnavailable, SnippetError
 from sandbox.embedding import Log, MemoryAccount, Session, Suspended, Variables, in_slices
+
+Guard: TypeAlias = Callable[[str, Scope], Awaitable[str | None]]
+"""Gives its reason to deny some code, if it has one."""
 
 _CODE_PREVIEW_LENGTH = 10 * PREVIEW_LENGTH
 _MAX_ASSIGNED_NAMES = _NAME_LENGTH = 100
@@ -46,9 +49,10 @@ _PRELUDES = {
 class CodeExecutor:
     """Owns one conversation's sandbox. No process starts until the first snippet."""
 
-    def __init__(self, idle: IdleGuests) -> None:
+    def __init__(self, idle: IdleGuests, hook: ToolHook | None) -> None:
         self.replacements = Replacements()
         self._idle = idle
+        self._hook = hook
         self._names: SandboxNames | None = None
         self._session: Session | None = None
         self._options: dict[str, Any] = {}
@@ -64,7 +68,7 @@ class CodeExecutor:
             raise ConfigError(f'{spec.name} runs no code: pass language="lua" or "python"')
         if _session_options(config) != self._options:
             self._replace_session(config, None, self.files)
-        self._names = SandboxNames(spec, language)
+        self._names = SandboxNames(spec, language, self._hook)
 
     async def change_to(self, spec: AgentSpec) -> list[str]:
         """Move to the kind of process that new settings call for, as a notebook does between turns.
@@ -80,7 +84,7 @@ class CodeExecutor:
             return []
         if not (self._session or options["allow_imports"]):
             return []  # there is nothing to take along, and no import that could fail
-        names, old = SandboxNames(spec, language), self._session
+        names, old = SandboxNames(spec, language, self._hook), self._session
         with _as_config_error():
             new = await moved_session(old, self._options, options, names.interface)
         self.clear()
@@ -126,7 +130,7 @@ class CodeExecutor:
         self._session.add_inputs(attachments.inputs)
 
     async def run(
-        self, script: Script, agent: object, delegator: Delegator, turn: Scope, action: Action
+        self, script: Script, guard: Guard | None, delegator: Delegator, turn: Scope, action: Action
     ) -> ExecutedSnippet:
         """Run one snippet, if the rate limit and the agent's guard allow it, or go on with one.
 
@@ -144,7 +148,7 @@ class CodeExecutor:
                 _track_earlier_sub_agents(delegator, action, scope)
             else:
                 await scope.run.rate_limiter.admit_snippet(scope)
-                refusal, time_left = await _ask_guard(agent, script, scope, timeout)
+                refusal, time_left = await _ask_guard(guard, script, scope, timeout)
             if refusal:
                 snippet = ExecutedSnippet(Result(error=refusal), scope.node, ran=False)
             else:
@@ -302,13 +306,13 @@ def _session_options(config: Config) -> dict[str, Any]:
 
 
 async def _ask_guard(
-    agent: object, script: Script, scope: Scope, timeout: float
+    guard: Guard | None, script: Script, scope: Scope, timeout: float
 ) -> tuple[SnippetError | None, float]:
     """Return why a snippet may not run, if it may not, and how much of its `timeout` is left."""
-    if not script.guarded or getattr(agent, "guard", None) is None:
+    if not (script.guarded and guard):
         return None, timeout
     with anyio.move_on_after(timeout) as clock:
-        if denial := await agent_methods.call_guard(agent, script.code, scope):
+        if denial := await guard(script.code, scope):
             return SnippetError("refused", f"The code was not run: {denial}"), 0
         return None, _rounded(clock.deadline - anyio.current_time())
     message = f"The code was not run: its guard ran past the timeout of {timeout:g} s"

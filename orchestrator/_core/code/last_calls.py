@@ -5,7 +5,7 @@ from typing import Any
 
 from orchestrator._core.code.agent_tool import AgentTool
 from orchestrator._core.code.sandbox_names import SandboxNames
-from orchestrator._core.tree.call_records import FinishedPart
+from orchestrator._core.tree.checkpoints import FinishedPart
 from orchestrator._spec.schemas.inputs import by_name
 from sandbox.embedding import FinishedCall, HostFunction, SnippetCall, pause
 

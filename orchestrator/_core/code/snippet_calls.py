@@ -6,7 +6,6 @@ from orchestrator._core.code.agent_tool import AgentTool
 from orchestrator._core.code.last_calls import described_calls
 from orchestrator._core.code.sandbox_names import SandboxNames
 from orchestrator._core.delegation.delegator import Delegator
-from orchestrator._core.tools.tool_calls import call_tool
 from orchestrator._core.tree.checkpoints import Action
 from orchestrator._core.tree.scope import Scope
 from orchestrator._records.approvals import ApprovalRequest
@@ -96,7 +95,7 @@ class SnippetCalls:
         details = {"asks_a_person": True} if tool.asks_a_person else {}
         with self._scope.child("tool", call.name, shown, **details) as scope:
             scope.call_id = id
-            value = await call_tool(call, self._names, scope, self._delegator.records)
+            value = await self._names.caller.call(tool, call, scope, self._delegator.records)
             if isinstance(value, ValueWithNote):
                 self._add_note(f"{call.name} also said: {value.note}")
                 self.images = ImageLimits().select([*self.images, *value.images])

@@ -13,6 +13,7 @@ from orchestrator._core.code.executor import CodeExecutor
 from orchestrator._core.code.snippet_images import with_earlier_parts
 from orchestrator._core.code.workspace import Workspace
 from orchestrator._core.conversation import agent_methods
+from orchestrator._core.conversation.services import ConversationServices
 from orchestrator._core.conversation.turn_state import SNIPPET, TurnState
 from orchestrator._core.delegation.agent_calls import NOT_REPEATED
 from orchestrator._core.delegation.delegator import Delegator
@@ -21,7 +22,6 @@ from orchestrator._core.tree.call_records import CallRecords
 from orchestrator._core.tree.cancellation import abort_all
 from orchestrator._core.tree.checkpoints import Checkpoint, TurnProgress
 from orchestrator._core.tree.scope import Scope
-from orchestrator._interop.toolsets import Toolsets
 from orchestrator._limits.tree_memory import cancelling_if_refused
 from orchestrator._limits.turn_budgets import TurnBudgets
 from orchestrator._model.prompts import feedback
@@ -57,18 +57,24 @@ class Conversation:
     """An agent that runs in this process."""
 
     def __init__(
-        self, target: Target, id: str, context: Mapping[str, Any], caller: Scope, long_lived: bool
+        self,
+        services: ConversationServices,
+        target: Target,
+        id: str,
+        context: Mapping[str, Any],
+        caller: Scope,
+        long_lived: bool,
     ) -> None:
         self.id = id
         self.top_id = caller.top_id or id
         self.context = context
         self.long_lived = long_lived
         self.history: History | None = None
-        self._runtime = caller.run.runtime
+        self._services = services
         self._checkpointer = caller.run.checkpointer
         self._instance: Any = None
-        self._executor = CodeExecutor(self._runtime.idle_guests)
-        self._toolsets = Toolsets(self._runtime.spawn, context, id)
+        self._executor = CodeExecutor(services.idle_guests, services.hook)
+        self._toolsets = services.toolsets_for(context, id)
         self._sub_agents: dict[str, Mailbox] = {}
         self.turn: TurnState | None = None
         """Its latest turn, which may have ended."""
@@ -125,7 +131,7 @@ class Conversation:
         self._record()
         given = attached(task)
         turn, goes_on = await self._turn_for(given, scope)
-        delegator = Delegator(turn.budgets, self._sub_agents, self._records)
+        delegator = Delegator(self._services.agents, turn.budgets, self._sub_agents, self._records)
         resumption = scope.host_call.resumption
         if goes_on and turn.pending:
             resumption.add(turn)
@@ -170,7 +176,7 @@ class Conversation:
 
     def leave_sandboxes(self) -> None:
         self._has_left_sandboxes = True
-        self._executor.leave_sandbox(self._runtime.kept_sandboxes, self.top_id, self.id)
+        self._executor.leave_sandbox(self._services.kept_sandboxes, self.top_id, self.id)
         self._records.leave_sandboxes()
         for mailbox in self._sub_agents.values():
             if not mailbox.busy:
@@ -179,7 +185,7 @@ class Conversation:
     def _end_kept_sandboxes(self) -> None:
         """End the guests that were kept for sub-agents which its turn has not resumed."""
         if self.id == self.top_id and not self._has_left_sandboxes:
-            self._runtime.kept_sandboxes.end_tree(self.id)
+            self._services.kept_sandboxes.end_tree(self.id)
 
     async def aclose(self) -> None:
         """End its process and its sub-agents. Its history and its last checkpoint remain."""
@@ -217,7 +223,9 @@ class Conversation:
 
     async def connected_spec(self) -> AgentSpec:
         """Return its spec, with the functions of its tool servers and toolsets filled in."""
-        return await self._toolsets.filled_in(await self._runtime.tool_servers.connected(self.spec))
+        return await self._toolsets.filled_in(
+            await self._services.tool_servers.connected(self.spec)
+        )
 
     async def prompt(self) -> "Prompt":
         from orchestrator._model.prompts.prompt import prompt_for
@@ -343,7 +351,7 @@ class Conversation:
     async def _turn_for_model(
         self, task: Any, turn: TurnState, delegator: Delegator, scope: Scope
     ) -> "Turn":
-        model = self._runtime.models.model_for(self.spec)
+        model = self._services.models.model_for(self.spec)
         from orchestrator._core.conversation.turn import Turn
         from orchestrator._model.history.history import History
         from orchestrator._model.prompts.prompt import prompt_for
@@ -416,10 +424,12 @@ class Conversation:
     ) -> ExecutedSnippet:
         with scope.host_call.resumption.interruptible():
             self._executor.configure(await self.connected_spec())
+        has_guard = getattr(self._instance, "guard", None) is not None
+        guard = partial(agent_methods.call_guard, self._instance) if has_guard else None
         earlier = feedback.unfinished_snippet(turn.earlier_work) if turn.progress.action else []
         try:
             async with turn.action(SNIPPET) as action:
-                snippet = await self._executor.run(script, self._instance, delegator, scope, action)
+                snippet = await self._executor.run(script, guard, delegator, scope, action)
         finally:
             if self.spec.config.binding_scope == "iteration" and not turn.progress.action:
                 self._workspace.clear(self.spec, keep_last_calls=True)

@@ -24,7 +24,12 @@ class RestoredConversation(Conversation):
     async def open(self, scope: Scope) -> None:
         inside = replace(scope)
         inside.enter_agent(self)
-        if checkpoint := await self._checkpointer.claim(self, inside):
+        # A root agent cannot be claimed while it has a live owner. But a sub-agent always goes to
+        # the run that owns its caller, and a queued call to the last worker that was given it.
+        even_if_owned = inside.depth > 0 or bool(scope.queued_call)
+        if checkpoint := await self._checkpointer.claim(
+            self.id, self.spec.name, self.top_id, even_if_owned=even_if_owned
+        ):
             try:
                 await self._restore(checkpoint, inside)
             except BaseException:
@@ -48,7 +53,7 @@ class RestoredConversation(Conversation):
         progress = checkpoint.progress
         self.turn = turn = self._state_for(replace(progress)) if progress else None
         if checkpoint.variables or checkpoint.files is not None or checkpoint.log:
-            self._executor.restore(self.spec, checkpoint, self._runtime.kept_sandboxes, self.id)
+            self._executor.restore(self.spec, checkpoint, self._services.kept_sandboxes, self.id)
         await self._restore_sub_agents(checkpoint, scope)
         if checkpoint.messages:
             from orchestrator._model.history.history import (
@@ -78,7 +83,7 @@ class RestoredConversation(Conversation):
         self.set_paused(bool(turn.pending))
 
     async def _restore_sub_agents(self, checkpoint: Checkpoint, scope: Scope) -> None:
-        delegator = Delegator(TurnBudgets(), self._sub_agents, self._records)
+        delegator = Delegator(self._services.agents, TurnBudgets(), self._sub_agents, self._records)
         idle_timeout = self.spec.config.sub_agent_idle_timeout
         targets = {each.name: each for each in self._targets() if each.callee.takes_free_text}
         for id, name in checkpoint.sub_agents.items():

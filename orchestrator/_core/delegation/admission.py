@@ -24,7 +24,7 @@ async def admit_new_agent(scope: Scope) -> AsyncIterator[Release]:
     _check_depth(scope)
     limiter = scope.run.rate_limiter
     with ExitStack() as undo:
-        await scope.agent_counter.admit(scope.max_tree_agents)
+        await scope.agent_counter.admit(scope.agent.max_tree_agents)
         undo.callback(scope.agent_counter.release)
         # A long-lived agent has no node until its first turn, so its scope here is its caller's.
         called_at = scope.node.started if _is_unstarted_call(scope) else math.inf
@@ -55,7 +55,7 @@ def _waiter(scope: Scope) -> Waiter | None:
     if not scope.run.rate_limiter.waits:
         return None
     # A budget's clock starts with the root's turn, so it would leave the root's wait unbounded.
-    ledgers = scope.run.delegator.budgets.overall if scope.depth < 0 else []
+    ledgers = scope.run.ledgers if scope.depth < 0 else []
     bounds = [bound for x in ledgers for bound in (x.budget.timeout, x.left("max_duration"))]
     return Waiter(
         scope.node.details,
@@ -80,7 +80,9 @@ def _is_unstarted_call(scope: Scope) -> bool:
 
 
 def _check_depth(scope: Scope) -> None:
-    if scope.max_depth is not None and scope.depth >= scope.max_depth:
-        message = f"Delegation may go only {scope.max_depth} levels deep. Do this work yourself."
-        reason = Reason("depth_exceeded", message, "max_depth", scope.max_depth, scope.depth)
+    if scope.agent.max_depth is not None and scope.depth >= scope.agent.max_depth:
+        message = (
+            f"Delegation may go only {scope.agent.max_depth} levels deep. Do this work yourself."
+        )
+        reason = Reason("depth_exceeded", message, "max_depth", scope.agent.max_depth, scope.depth)
         raise CancelCall(reason)

@@ -10,7 +10,7 @@ import anyio
 from orchestrator._core.tree.approvals import require_approval
 from orchestrator._core.tree.call_records import CallRecords
 from orchestrator._core.tree.cancellation import abort_all
-from orchestrator._core.tree.protocols import RunningAgent
+from orchestrator._core.tree.protocols import AgentFactory, RunningAgent
 from orchestrator._core.tree.scope import Scope
 from orchestrator._limits.tree_memory import TraceMemory
 from orchestrator._limits.turn_budgets import Reservation
@@ -48,7 +48,12 @@ def _shown(target: Target, task: Any) -> dict[str, Any]:
 
 
 def create_agent(
-    target: Target, caller: Scope, *, long_lived: bool, stored_id: str | None = None
+    agents: AgentFactory,
+    target: Target,
+    caller: Scope,
+    *,
+    long_lived: bool,
+    stored_id: str | None = None,
 ) -> RunningAgent:
     """Create an agent. This runs the user's code: its `__init__`, and a `context` function."""
     try:
@@ -57,7 +62,7 @@ def create_agent(
             with caller.user_context() as context:
                 added = added(context)
         values = {**caller.context, **added} if added else caller.context
-        return caller.run.runtime.create_agent(target, stored_id, values, caller, long_lived)
+        return agents.create_agent(target, stored_id, values, caller, long_lived)
     except OrchestratorError:
         raise
     except Exception as error:
@@ -66,7 +71,12 @@ def create_agent(
 
 
 async def take_turn(
-    agent: RunningAgent, task: Any, reservation: Reservation, scope: Scope, records: CallRecords
+    agents: AgentFactory,
+    agent: RunningAgent,
+    task: Any,
+    reservation: Reservation,
+    scope: Scope,
+    records: CallRecords,
 ) -> Ok:
     """Run one turn of an agent, under the budgets in which it has been reserved."""
     resumption = scope.host_call.resumption
@@ -74,7 +84,7 @@ async def take_turn(
     with (
         _recording(agent, reservation, scope, records),
         resumption.guard(),
-        _under_budgets(agent, reservation, scope),
+        _under_budgets(agents, agent, reservation, scope),
     ):
         async with resumption.shielding() if is_highest else nullcontext():
             try:
@@ -114,15 +124,15 @@ def _recording(
 
 
 @contextmanager
-def _under_budgets(agent: RunningAgent, reservation: Reservation, scope: Scope) -> Iterator[None]:
+def _under_budgets(
+    agents: AgentFactory, agent: RunningAgent, reservation: Reservation, scope: Scope
+) -> Iterator[None]:
     scope.ledgers += tuple(reservation.ledgers)
     scope.node.details["conversation"] = agent.id
     if scope.answers_the_host:
         scope.node.details |= scope.host_call.details
-    if scope.depth < 0:  # the agent is the root of a tree
-        queues = scope.run.runtime.queues
-        queues.check(agent.spec)
-        scope.agent_counter = queues.agent_counter(scope.turn_id, agent.id)
+    if scope.depth < 0:
+        scope.agent_counter = agents.begin_tree(agent, scope.turn_id)
     own_trace = None if scope.trace_memory else TraceMemory(agent.memory)
     scope.trace_memory = scope.trace_memory or own_trace
     with (

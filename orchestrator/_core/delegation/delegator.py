@@ -1,8 +1,9 @@
 """The one path to an agent. Calls from snippets, from models and from the host all pass here."""
 
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar, cast
 
@@ -24,7 +25,7 @@ from orchestrator._core.delegation.mailbox import MAX_QUEUED, Mailbox
 from orchestrator._core.tree.approvals import begin_call, decided_in_place
 from orchestrator._core.tree.call_records import CallRecords, PausedAgent
 from orchestrator._core.tree.cancellation import STOPPED, Job
-from orchestrator._core.tree.protocols import RunningAgent
+from orchestrator._core.tree.protocols import AgentFactory, RunningAgent
 from orchestrator._core.tree.scope import Scope
 from orchestrator._limits.shared_timeout import SharedTimeout
 from orchestrator._limits.tree_memory import cancelling_if_refused
@@ -33,6 +34,7 @@ from orchestrator._records.approvals import ApprovalRequest
 from orchestrator._records.errors import CancelCall, Paused, QueueFull
 from orchestrator._records.outcome import Cancel, Ok
 from orchestrator._records.reason import Reason
+from orchestrator._records.trace import Node, count_children
 from orchestrator._spec.reading.agent_spec import Target
 from orchestrator._spec.reading.attachments import NO_ATTACHMENTS, Attachments
 from orchestrator._spec.reading.tasks import task_by_name, task_preview
@@ -66,8 +68,13 @@ class Delegator:
     """
 
     def __init__(
-        self, budgets: TurnBudgets, mailboxes: dict[str, Mailbox], records: CallRecords
+        self,
+        agents: AgentFactory,
+        budgets: TurnBudgets,
+        mailboxes: dict[str, Mailbox],
+        records: CallRecords,
     ) -> None:
+        self._agents = agents
         self.budgets = budgets
         self.mailboxes = mailboxes
         """The caller's own long-lived agents, by id. It can reach no others."""
@@ -99,7 +106,9 @@ class Delegator:
                         else self._admit(target, task, scope)
                     )
                     async with self._closing_unless_paused(agent, target, release, call_id):
-                        return await take_turn(agent, task, reservation, scope, self.records)
+                        return await take_turn(
+                            self._agents, agent, task, reservation, scope, self.records
+                        )
             except CancelCall as cancel:
                 if not (call_id and await decided_in_place(cancel, caller)):
                     return _outcome_of(cancel, scope)
@@ -169,7 +178,9 @@ class Delegator:
         """
         try:
             async with admit(caller) as release:
-                agent = create_agent(target, caller, long_lived=True, stored_id=stored_id)
+                agent = create_agent(
+                    self._agents, target, caller, long_lived=True, stored_id=stored_id
+                )
                 async with AsyncExitStack() as unless_started:
                     await agent.open(caller)
                     unless_started.push_async_callback(agent.aclose)
@@ -206,7 +217,7 @@ class Delegator:
 
         mailboxes[agent.id] = mailbox
         untrack = caller.track(mailbox)
-        caller.run.runtime.spawn(partial(mailbox.serve, on_close))
+        caller.run.spawn(partial(mailbox.serve, on_close))
         return mailbox
 
     async def ask(
@@ -256,7 +267,7 @@ class Delegator:
                 untrack()
 
         untrack = caller.track(message.job)
-        caller.run.runtime.spawn(deliver_in_background)
+        caller.run.spawn(deliver_in_background)
         return None
 
     @asynccontextmanager
@@ -285,7 +296,7 @@ class Delegator:
                 reservation = self._reserve(target, scope)
                 try:
                     async with admit_new_agent(scope) as release:
-                        agent = create_agent(target, scope, long_lived=False)
+                        agent = create_agent(self._agents, target, scope, long_lived=False)
                         if approved:
                             await begin_call(scope, self.records, approved=True)
                         return agent, reservation, release
@@ -303,7 +314,7 @@ class Delegator:
         with scope.host_call.resumption.guard():
             async with admit_restored_agent(scope) as release:
                 id = self.records.get(scope.call_id).agent
-                agent = create_agent(target, scope, long_lived=False, stored_id=id)
+                agent = create_agent(self._agents, target, scope, long_lived=False, stored_id=id)
                 await agent.open(scope)
                 return agent, reservation, release
 
@@ -314,11 +325,10 @@ class Delegator:
         if mailbox.stopped:
             raise CancelCall(STOPPED)
         reservation, while_queued = self._reserve(mailbox.target, caller, call_id), ExitStack()
-        if is_cast or mailbox.busy:
-            details = {"conversation": mailbox.agent.id, **_details_of(is_cast)}
-            while_queued.enter_context(
-                caller.run.checkpointer.record_queued(caller, mailbox.target, task, details)
-            )
+        checkpointer = caller.run.checkpointer
+        if checkpointer.is_durable and (is_cast or mailbox.busy):
+            placeholder = _placeholder(mailbox, task, caller, is_cast)
+            while_queued.enter_context(checkpointer.record_queued(placeholder))
         return _Message(mailbox, task, reservation, mailbox.post(), while_queued, call_id, is_cast)
 
     def _reserve(self, target: Target, scope: Scope, call_id: str = "") -> Reservation:
@@ -352,7 +362,7 @@ class Delegator:
                         await begin_call(scope, self.records, approved=True)
                     started = True
                     return await take_turn(
-                        mailbox.agent, task, message.reservation, scope, self.records
+                        self._agents, mailbox.agent, task, message.reservation, scope, self.records
                     )
         except CancelCall as cancel:
             return _outcome_of(cancel, scope)
@@ -365,6 +375,16 @@ class Delegator:
                 caller.run.checkpointer.record_refund(message.reservation.ledgers, top_id)
         # The job was aborted, which ends the `with` block above and raises nothing.
         return Cancel(STOPPED) if has_node else _trace_refusal(caller, target, task, STOPPED)
+
+
+def _placeholder(mailbox: Mailbox, task: Any, caller: Scope, is_cast: bool) -> Scope:
+    """Stand in for the turn of a message that still waits in a mailbox."""
+    id, above = mailbox.agent.id, caller.node
+    details = {"conversation": id, **_details_of(is_cast)}
+    name, preview = mailbox.target.name, task_preview(task)
+    node = Node("agent", name, above.trace_id, None, time.time(), preview, details)
+    position, top_id = count_children(above), caller.top_id or id
+    return replace(caller, node=node, parent=caller, position=position, ledgers=(), top_id=top_id)
 
 
 def _details_of(is_cast: bool) -> dict[str, Any]:

@@ -4,17 +4,21 @@ import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from orchestrator._limits.request_slots import RequestPlaces
 from orchestrator._records.errors import ConfigError
 from orchestrator._spec.declarations.budget import Budget
 from orchestrator._spec.reading.agent_spec import AgentSpec
 from orchestrator._spec.reading.pydantic_ai_agents import CHOSEN_BY_CAPABILITY
 
 if TYPE_CHECKING:
+    from pydantic_ai.models import Model
+
     from orchestrator._core.requests.model_requests import MeteredModel
 
 
 class ModelPool:
-    def __init__(self) -> None:
+    def __init__(self, slots: RequestPlaces) -> None:
+        self._slots = slots
         self._named: dict[str, MeteredModel] = {}
         self._ready: weakref.WeakKeyDictionary[AgentSpec, MeteredModel] = (
             weakref.WeakKeyDictionary()
@@ -28,6 +32,12 @@ class ModelPool:
                     self._connect(reachable)
             self._ready[spec] = self._connect(spec)
         return self._ready[spec]
+
+    def metered(self, model: "str | Model") -> "MeteredModel":
+        # This loads pydantic-ai, which takes over a second, and scripts have no use for it.
+        from orchestrator._core.requests.model_requests import MeteredModel
+
+        return MeteredModel(model, self._slots)
 
     def check_prices(
         self, root: AgentSpec, budgets: list[Budget | None], *, scripts_only: bool = False
@@ -67,13 +77,10 @@ class ModelPool:
                 f'{spec.name} has no model: pass Config(model="provider:name"), or set the '
                 "environment variable ORCHESTRATOR_MODEL"
             )
-        # This loads pydantic-ai, which takes over a second, and scripts have no use for it.
-        from orchestrator._core.requests.model_requests import MeteredModel
-
         if not isinstance(model, str):
-            return MeteredModel(model)
+            return self.metered(model)
         if model not in self._named:
-            self._named[model] = MeteredModel(model)
+            self._named[model] = self.metered(model)
         return self._named[model]
 
 

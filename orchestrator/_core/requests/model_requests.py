@@ -15,7 +15,7 @@ from orchestrator._core.tree.scope import Scope
 from orchestrator._limits.fair_semaphore import FairSemaphore
 from orchestrator._limits.model_prices import ModelPrices
 from orchestrator._limits.rate_queues import Refusal, Waiter
-from orchestrator._limits.request_slots import SETTING
+from orchestrator._limits.request_slots import SETTING, RequestPlaces
 from orchestrator._model.fallbacks import members_of, wrap_members
 from orchestrator._model.providers.attempts import Attempt, RetryingModel
 from orchestrator._model.providers.client import ModelClient, estimate_tokens, is_measured, text_of
@@ -32,8 +32,9 @@ from orchestrator._records.waits import add_wait, recording_wait
 class MeteredModel:
     """A model's client, together with the prices of all the models that may answer for it."""
 
-    def __init__(self, model: str | Model) -> None:
+    def __init__(self, model: str | Model, slots: RequestPlaces) -> None:
         self.client = ModelClient(model)
+        self._slots = slots
         self._prices: dict[int, ModelPrices] = {}
 
     def require_prices(self, agent: str) -> None:
@@ -59,7 +60,9 @@ class MeteredModel:
             self.require_prices(turn.node.name)
         self.client.reconnect_if_loop_has_ended()
         self.client.refuse_inherited_connections()
-        meter = _Meter(turn, self._prices_of, self.client.name, streamed and turn.is_streamed)
+        meter = _RequestMeter(
+            turn, self._slots, self._prices_of, self.client.name, streamed and turn.is_streamed
+        )
         try:
             return await model_request(
                 wrap_members(self.client.model, lambda member: RetryingModel(member, meter)),
@@ -87,10 +90,11 @@ def discard_last_reply(turn: Scope) -> None:
 
 
 @dataclass
-class _Meter:
+class _RequestMeter:
     """Accounts for the attempts at one request of a turn."""
 
     turn: Scope
+    slots: RequestPlaces
     prices_of: Callable[[Model], ModelPrices]
     given_as: str | None
     """The name that the model was given by, unless it is the user's own object."""
@@ -102,8 +106,7 @@ class _Meter:
 
     async def admit(self, attempt: Attempt) -> AbstractContextManager[None]:
         model = attempt.model
-        bounds = self.turn.run.runtime.request_places
-        places = bounds.for_model(self.given_as, model.system, model.model_name)
+        places = self.slots.for_model(self.given_as, model.system, model.model_name)
         details: dict[str, Any] = {"provider": model.system}
         try:
             place = await admit_request(self.turn, places, details)
@@ -129,7 +132,7 @@ class _Meter:
             if not isinstance(sent, ModelResponse):  # a `FallbackModel` has rejected a reply
                 self.discard_deltas()
             if self.is_streamed:
-                attempt.deltas = ReplyDeltas(scope.node, scope.emit, scope.fenced_language)
+                attempt.deltas = ReplyDeltas(scope.node, scope.emit, scope.agent.fenced_language)
                 self._deltas.append(attempt.deltas)
             try:
                 yield
@@ -141,9 +144,7 @@ class _Meter:
             finally:
                 if attempt.response or not failure or may_be_billed(failure, model):
                     scope.charge(self._usage(attempt))
-                scope.run.runtime.listeners.tracer.notify(
-                    ModelExchange(scope.node, sent, attempt.response)
-                )
+                scope.run.listeners.tracer.notify(ModelExchange(scope.node, sent, attempt.response))
             if attempt.response and not failure:
                 scope.node.result = as_text(text_of(attempt.response), PREVIEW_LENGTH)
                 if attempt.deltas:

@@ -49,7 +49,7 @@ async def call_through_hook(
 
     try:
         with waits_for_approval, scope.user_context() as context:
-            call = ToolCall(scope.agent_name, name, arguments, context)
+            call = ToolCall(scope.agent.name, name, arguments, context)
             result = await call_function(hook, [call, proceed], {})
             result = await in_slices(_from_the_hook, result)
     except (Exception, SystemExit) as error:

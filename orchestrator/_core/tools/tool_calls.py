@@ -2,12 +2,13 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, nullcontext
+from dataclasses import dataclass
 from functools import partial
-from typing import TypeAlias
+from types import MethodType
+from typing import Self, TypeAlias, cast
 
 import anyio
 
-from orchestrator._core.code.sandbox_names import ListedFunction, SandboxNames
 from orchestrator._core.tools.hooked_calls import call_through_hook, plain_copy
 from orchestrator._core.tree.approvals import ask_question, begin_call, packed, require_approval
 from orchestrator._core.tree.call_records import CallRecords
@@ -15,8 +16,9 @@ from orchestrator._core.tree.scope import Scope
 from orchestrator._records.approvals import DENIED
 from orchestrator._records.errors import CancelCall, OutcomeError, Paused
 from orchestrator._spec.context import Context
-from orchestrator._spec.declarations.marks import ALWAYS, ApprovalRule
-from orchestrator._spec.reading.tools import NEEDS_APPROVAL, Function, Language
+from orchestrator._spec.declarations.marks import ALWAYS, ApprovalRule, options_in, rules_for
+from orchestrator._spec.declarations.tool_hook import ToolHook
+from orchestrator._spec.reading.tools import NEEDS_APPROVAL, Function, Language, Tool, original
 from orchestrator._spec.schemas.checked_arguments import CheckedArguments, of_function
 from sandbox.embedding import (
     CallFailed,
@@ -39,24 +41,114 @@ class Interrupted(RuntimeError):
 _Run: TypeAlias = Callable[[Context], Awaitable[object]]
 
 
-async def call_tool(
-    call: SnippetCall, names: SandboxNames, scope: Scope, records: CallRecords
-) -> object:
-    """Make the call that `scope` traces. It raises `CallFailed` or `Paused`."""
-    tool, record = names.tools[call.name], records.get(scope.call_id)
-    may_have_begun = call.again and (record.approved or record.shown is None)
-    if may_have_begun and not tool.is_idempotent:
-        raise CallFailed(
-            Interrupted(
-                f"the host stopped during this call to {call.name}. It may or may not have had "
-                "effect, and was not run again"
-            )
+@dataclass(frozen=True)
+class ListedFunction:
+    """A function, with what its marks and those of its entry in `tools` ask for."""
+
+    function: Function
+    approval_rules: Sequence[ApprovalRule] = ()
+    is_idempotent: bool = True
+    locked: Sequence[object] = ()
+    """Those of its namespace and of itself that are `sequential`, in the order of locking."""
+    asks_a_person: bool = False
+    timeout: float | None = None
+    is_built_in: bool = False
+
+    @classmethod
+    def of(cls, function: Function, tool: Tool) -> Self:
+        locked = [tool.holder] if "sequential" in tool.marks else []
+        if isinstance(function, HostFunction) and "sequential" in function.marks:
+            locked.append(function.function)
+        return cls(
+            function,
+            rules_for(function.name.rpartition(".")[2], tool.marks, function.marks),
+            "idempotent" in tool.marks or "idempotent" in function.marks,
+            locked,
+            tool.asks_a_person,
+            options_in(function.marks).timeout or options_in(tool.marks).timeout,
         )
-    # A pydantic-ai tool may say only when it is called that it needs approval.
-    for rules in (tool.approval_rules, ALWAYS):
-        if (value := await _attempt(call, rules, names, scope, records)) is not NEEDS_APPROVAL:
-            return value
-    raise CallFailed(RuntimeError(f"{call.name} asked for approval again after it was approved"))
+
+    @property
+    def pauses_for_an_answer(self) -> bool:
+        if not self.asks_a_person:
+            return False
+        method = original(cast(HostFunction, self.function).function)
+        return method.__name__ == "ask" and getattr(
+            cast(MethodType, method).__self__, "pauses", False
+        )
+
+
+@dataclass(frozen=True)
+class ToolCaller:
+    """Makes the tool calls of one sandbox's snippets."""
+
+    language: Language
+    dataframes: bool
+    hook: ToolHook | None
+
+    async def call(
+        self, tool: ListedFunction, call: SnippetCall, scope: Scope, records: CallRecords
+    ) -> object:
+        """Make the call that `scope` traces. It raises `CallFailed` or `Paused`."""
+        record = records.get(scope.call_id)
+        may_have_begun = call.again and (record.approved or record.shown is None)
+        if may_have_begun and not tool.is_idempotent:
+            raise CallFailed(
+                Interrupted(
+                    f"the host stopped during this call to {call.name}. It may or may not have "
+                    "had effect, and was not run again"
+                )
+            )
+        # A pydantic-ai tool may say only when it is called that it needs approval.
+        for rules in (tool.approval_rules, ALWAYS):
+            value = await self._attempt(tool, call, rules, scope, records)
+            if value is not NEEDS_APPROVAL:
+                return value
+        problem = f"{call.name} asked for approval again after it was approved"
+        raise CallFailed(RuntimeError(problem))
+
+    async def _attempt(
+        self,
+        tool: ListedFunction,
+        call: SnippetCall,
+        rules: Sequence[ApprovalRule],
+        scope: Scope,
+        records: CallRecords,
+    ) -> object:
+        """Bind the arguments, get approval, check the budgets, save, and call through the hook."""
+        hook = None if tool.is_built_in else self.hook
+        bind = partial(_bind, tool.function, call, self.language)
+        try:
+            if tool.pauses_for_an_answer:
+                arguments, approved = await bind(), False
+                run: _Run = partial(_give, await ask_question(arguments.values, scope, records))
+            else:
+                arguments, approved = await approved_arguments(
+                    tool.function, bind, rules, scope, records
+                )
+                run = partial(_invoke, tool.function, arguments, approved)
+            if call.name in scope.host_call.paid_tools:
+                await scope.admit_spending()
+            shown = b"" if hook is None else await packed(arguments.show)
+        except Paused:
+            raise
+        except CancelCall as cancel:
+            reason = cancel.reason
+            error = Denied(reason.message) if reason.error == DENIED else OutcomeError(reason)
+            raise CallFailed(error) from None
+        save = partial(begin_call, scope, records, approved=approved)
+        if hook is None:
+            return await _when_free(tool, run, scope, save)
+        given = await in_slices(unpack, shown)
+        await save()  # a hook may make the call in its own way, so it counts as the call
+        return await call_through_hook(
+            hook,
+            given,
+            partial(_when_free, tool, run, scope),
+            scope,
+            only_once=approved,
+            for_the_hook=partial(plain_copy, name=call.name, dataframes=self.dataframes),
+        )
 
 
 async def approved_arguments(
@@ -85,51 +177,7 @@ async def approved_arguments(
             records.checked[id] = tool, arguments
 
 
-async def _attempt(
-    call: SnippetCall,
-    rules: Sequence[ApprovalRule],
-    names: SandboxNames,
-    scope: Scope,
-    records: CallRecords,
-) -> object:
-    tool = names.tools[call.name]
-    hook = None if tool.is_built_in else scope.run.runtime.around_tool_call
-    check = partial(_checked, tool.function, call, names.language)
-    try:
-        if tool.pauses_for_an_answer:
-            arguments, approved = await check(), False
-            run: _Run = partial(_give, await ask_question(arguments.values, scope, records))
-        else:
-            arguments, approved = await approved_arguments(
-                tool.function, check, rules, scope, records
-            )
-            run = partial(_invoke, tool.function, arguments, approved)
-        if call.name in scope.host_call.paid_tools:
-            await scope.admit_spending()
-        shown = b"" if hook is None else await packed(arguments.show)
-    except Paused:
-        raise
-    except CancelCall as cancel:
-        reason = cancel.reason
-        error = Denied(reason.message) if reason.error == DENIED else OutcomeError(reason)
-        raise CallFailed(error) from None
-    begin = partial(begin_call, scope, records, approved=approved)
-    if hook is None:
-        return await _when_free(tool, run, scope, begin)
-    given = await in_slices(unpack, shown)
-    await begin()  # a hook may make the call in its own way, so it counts as the call
-    dataframes = names.spec.config.dataframes and names.language == "python"
-    return await call_through_hook(
-        hook,
-        given,
-        partial(_when_free, tool, run, scope),
-        scope,
-        only_once=approved,
-        for_the_hook=partial(plain_copy, name=call.name, dataframes=dataframes),
-    )
-
-
-async def _checked(function: Function, call: SnippetCall, language: Language) -> CheckedArguments:
+async def _bind(function: Function, call: SnippetCall, language: Language) -> CheckedArguments:
     try:
         if isinstance(function, HostFunction):
             return of_function(function, await function.bind_call(call.args, call.kwargs, language))
@@ -159,12 +207,12 @@ async def _when_free(
     begin: Callable[[], Awaitable[None]] | None = None,
 ) -> object:
     """Run a tool once no other call holds its locks. Until then, its call has not begun."""
-    if not tool.takes_turns:  # the usual case, which an exit stack would slow down
+    if not tool.locked:  # the usual case, which an exit stack would slow down
         return await _within_its_time(tool, run, scope, begin)
     async with AsyncExitStack() as locks:
         with scope.host_call.resumption.interruptible():
             try:
-                for holder in tool.takes_turns:
+                for holder in tool.locked:
                     await locks.enter_async_context(one_at_a_time(holder))
             except RuntimeError as error:  # it was called from inside itself
                 raise CallFailed(error) from error

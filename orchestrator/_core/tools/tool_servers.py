@@ -2,14 +2,14 @@
 
 import copy
 import weakref
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import anyio
 
-from orchestrator._core.tree.cancellation import abort_all
+from orchestrator._core.tree.cancellation import Spawn, abort_all
 from orchestrator._records.errors import ConfigError
 from orchestrator._spec.context import Context
 from orchestrator._spec.reading.agent_spec import AgentSpec
@@ -24,8 +24,6 @@ from orchestrator._spec.reading.tools import (
 from orchestrator._spec.schemas.checked_arguments import CheckedArguments
 from orchestrator._spec.schemas.tool_arguments import with_defaults
 from sandbox.embedding import CallFailed, in_slices
-
-Spawn: TypeAlias = Callable[[Callable[[], Coroutine[Any, Any, None]]], None]
 
 _SECONDS_TO_CONNECT = 60
 

@@ -91,7 +91,7 @@ async def decided_in_place(cancel: CancelCall, caller: Scope) -> bool:
     """If an agent's call has paused on a worker, have `on_approval` decide on it."""
     pending = cancel.pending if isinstance(cancel, Paused) else []
     requests = [request for request in pending if request.kind == "approval"]
-    on_approval = caller.run.runtime.on_approval
+    on_approval = caller.run.on_approval
     if not (requests and on_approval) or caller.host_call.resumption.is_withdrawn:
         return False
     for request in requests:
@@ -168,8 +168,8 @@ async def _decision_on(
     if not (decision := scope.host_call.decisions.get(id)):
         arguments, tool = await in_slices(unpack, shown), scope.node.name
         root_id = scope.agent_counter.root_id
-        request = ApprovalRequest(id, scope.agent_name, tool, arguments, kind, root_id)
-        on_approval = scope.run.runtime.on_approval if kind == "approval" else None
+        request = ApprovalRequest(id, scope.agent.name, tool, arguments, kind, root_id)
+        on_approval = scope.run.on_approval if kind == "approval" else None
         if not on_approval and scope.in_a_cast:
             raise CancelCall(CANNOT_PAUSE)
         if scope.is_streamed:  # a listener gets its own copy of the arguments

@@ -9,42 +9,16 @@ A call to several agents, such as a `gather`, has a part `ACTION-NUMBER.INDEX` f
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from contextlib import AsyncExitStack
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeAlias
 
 import anyio
 
+from orchestrator._core.tree.checkpoints import CallRecord, FinishedPart
+from orchestrator._core.tree.protocols import RunningAgent
 from orchestrator._spec.reading.agent_spec import Target
 from orchestrator._spec.schemas.checked_arguments import CheckedArguments
 from sandbox.embedding import MemoryAccount, MemoryRefused, in_slices, size_of
-
-if TYPE_CHECKING:
-    from orchestrator._core.tree.protocols import RunningAgent
-
-
-class FinishedPart(NamedTuple):
-    name: str
-    arguments: Any
-    result: Any
-
-
-@dataclass(frozen=True)
-class CallRecord:
-    """The names of these fields are part of the stored format."""
-
-    shown: bytes | None = None
-    """The packed arguments that a person has been asked to approve."""
-    approved: bool = False
-    agent: str = ""
-    """The id of the agent that has begun a turn on this call."""
-    seconds: float = 0
-    """How long that turn had run when it paused."""
-    ended: bool = False
-    """Whether that turn is over. For a pydantic-ai agent's own call, whether it has begun."""
-    finished: FinishedPart | None = None
-    revision: int = 0
-    """How many times the person has been asked again, because the arguments had changed."""
-
 
 NO_RECORD = CallRecord()
 OnChange: TypeAlias = Callable[[str, CallRecord | None], None]
@@ -53,7 +27,7 @@ OnChange: TypeAlias = Callable[[str, CallRecord | None], None]
 class PausedAgent(NamedTuple):
     """An agent that takes only one turn, and has paused in the middle of it."""
 
-    agent: "RunningAgent"
+    agent: RunningAgent
     target: Target
     release: Callable[[], None]
 

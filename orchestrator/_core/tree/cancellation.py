@@ -1,14 +1,17 @@
 """Ends work that no cancel scope of its caller holds, such as a cast or a long-lived agent."""
 
-from collections.abc import AsyncIterator, Collection, Iterator
+from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from typing import Protocol
+from typing import Any, Protocol, TypeAlias
 
 import anyio
 import anyio.lowlevel
 
 from orchestrator._records.reason import Reason
 from sandbox.embedding import task_group
+
+Spawn: TypeAlias = Callable[[Callable[[], Coroutine[Any, Any, None]]], None]
+"""Starts a task that the orchestrator owns, and that may outlive the current one."""
 
 STOPPED = Reason("stopped", "The agent was stopped before it had finished.")
 

@@ -3,22 +3,42 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from orchestrator._core.tree.call_records import CallRecord
 from orchestrator._limits.ledger import Ledger
 from orchestrator._model.history.compaction_state import Compaction
 from orchestrator._records.approvals import ApprovalRequest
 from orchestrator._records.trace import Node
-from orchestrator._spec.reading.agent_spec import Target
+from orchestrator._records.usage import Usage
 from orchestrator._spec.reading.attachments import NO_ATTACHMENTS, Attachments
 from sandbox.embedding import Log, Session, Variables
 
 if TYPE_CHECKING:
     from pydantic_ai.messages import ModelMessage
 
-    from orchestrator._core.conversation.conversation import Conversation
-    from orchestrator._core.tree.scope import Scope
+
+class FinishedPart(NamedTuple):
+    name: str
+    arguments: Any
+    result: Any
+
+
+@dataclass(frozen=True)
+class CallRecord:
+    """The names of these fields are part of the stored format."""
+
+    shown: bytes | None = None
+    """The packed arguments that a person has been asked to approve."""
+    approved: bool = False
+    agent: str = ""
+    """The id of the agent that has begun a turn on this call."""
+    seconds: float = 0
+    """How long that turn had run when it paused."""
+    ended: bool = False
+    """Whether that turn is over. For a pydantic-ai agent's own call, whether it has begun."""
+    finished: FinishedPart | None = None
+    revision: int = 0
+    """How many times the person has been asked again, because the arguments had changed."""
 
 
 @dataclass
@@ -110,6 +130,32 @@ class StoredOptions:
     """Whether the host makes only one call, as with `execute`."""
 
 
+class RecordedScope(Protocol):
+    """What a store reads of a scope."""
+
+    node: Node
+    position: int
+    own_usage: Usage
+    top_id: str
+    ledgers: tuple[Ledger, ...]
+
+    @property
+    def parent(self) -> "RecordedScope | None": ...
+
+    @property
+    def queued_call(self) -> str: ...
+
+
+class RecordedConversation(Protocol):
+    """What a store reads of a conversation."""
+
+    id: str
+    top_id: str
+    long_lived: bool
+
+    def checkpoint(self) -> Checkpoint: ...
+
+
 class Checkpointer:
     """Writes down what one run does. The `record` methods only take notes, for the next `save`.
 
@@ -119,18 +165,16 @@ class Checkpointer:
     is_durable = False
     """Whether what it saves can be restored, so that a paused tree need not stay in memory."""
 
-    def record_scope(self, scope: "Scope") -> None:
+    def record_scope(self, scope: RecordedScope) -> None:
         """Note that a scope's node or ledgers have changed. Any thread may call this."""
 
-    def record_conversation(self, conversation: "Conversation") -> None:
+    def record_conversation(self, conversation: RecordedConversation) -> None:
         """Note a conversation as it is now."""
 
     def record_call(self, conversation_id: str, call_id: str, record: CallRecord | None) -> None:
         """Note a call's record, or that it has none any more."""
 
-    def record_queued(
-        self, scope: "Scope", target: Target, task: Any, details: dict[str, Any]
-    ) -> AbstractContextManager[None]:
+    def record_queued(self, placeholder: RecordedScope) -> AbstractContextManager[None]:
         """Note a message for as long as it waits in a mailbox, so that a crash cannot hide it."""
         return nullcontext()
 
@@ -149,13 +193,15 @@ class Checkpointer:
     async def save(self) -> None:
         """Write all that has been noted, in one transaction."""
 
-    def save_soon(self, scope: "Scope") -> None:
+    def save_soon(self) -> None:
         """Start a `save`, and do not wait for it. Any thread may call this."""
 
     async def refresh(self, ledgers: Iterable[Ledger]) -> None:
         """Learn what other processes have spent against these ledgers."""
 
-    async def claim(self, conversation: "Conversation", scope: "Scope") -> Checkpoint | None:
+    async def claim(
+        self, id: str, agent: str, top_id: str, *, even_if_owned: bool
+    ) -> Checkpoint | None:
         """Become the owner of a stored conversation, and return its last checkpoint."""
         return None
 

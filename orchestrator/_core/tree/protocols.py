@@ -1,36 +1,30 @@
 """What the core needs from a running agent, and from its two plug-ins: storage and task queues."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
+from orchestrator._core.tree.cancellation import Spawn
 from orchestrator._core.tree.checkpoints import Checkpointer, StoredOptions
+from orchestrator._core.tree.scope import Scope, StartedAgent
 from orchestrator._limits.agent_counter import AgentCounter
 from orchestrator._limits.rate_limiter import MemoryRateCounters, RateCounters
 from orchestrator._spec.reading.agent_spec import AgentSpec, Target
 from orchestrator._spec.reading.attachments import Attachments
-from sandbox.embedding import MemoryAccount
-
-if TYPE_CHECKING:
-    from orchestrator._core.tree.scope import Scope
 
 
-class RunningAgent(Protocol):
+class RunningAgent(StartedAgent, Protocol):
     """An agent that has started: a `Conversation`, or a stand-in for one in another process."""
 
-    id: str
-    spec: AgentSpec
-    context: Mapping[str, Any]
-    memory: MemoryAccount
     is_paused: bool
     """Whether it is part of a tree that waits for a person. Its idle timeout does not run then."""
 
-    async def open(self, scope: "Scope") -> None:
+    async def open(self, scope: Scope) -> None:
         """Get a long-lived agent ready for its first message."""
 
     def add_lasting(self, attachments: Attachments) -> None:
         """Give a long-lived agent inputs and files that it is to have in every turn."""
 
-    async def take_turn(self, task: Any, scope: "Scope") -> Any:
+    async def take_turn(self, task: Any, scope: Scope) -> Any:
         """Work on a task, and return the answer or raise `CancelCall`."""
 
     def set_paused(self, is_paused: bool) -> None:
@@ -46,6 +40,23 @@ class RunningAgent(Protocol):
         """End its process and its sub-agents."""
 
 
+class AgentFactory(Protocol):
+    """Starts agents, in this process or on their queues."""
+
+    def create_agent(
+        self,
+        target: Target,
+        stored_id: str | None,
+        context: Mapping[str, Any],
+        caller: Scope,
+        long_lived: bool,
+    ) -> RunningAgent:
+        """Create an agent, which has a new id unless it is to be restored from `stored_id`."""
+
+    def begin_tree(self, root: RunningAgent, turn_id: str) -> AgentCounter:
+        """Check that a root agent's tree can be run, and make the counter for its turn."""
+
+
 class Storage(Protocol):
     """Where a runtime keeps what has to outlast a call."""
 
@@ -55,7 +66,7 @@ class Storage(Protocol):
     async def open(self) -> None:
         """Raise now if the storage cannot be used."""
 
-    def checkpointer(self, options: StoredOptions, part_of: str) -> Checkpointer:
+    def checkpointer(self, options: StoredOptions, part_of: str, spawn: Spawn) -> Checkpointer:
         """Make the checkpointer for a run. See `Run` for the meaning of `part_of`."""
 
     def freeze(self) -> None:
@@ -73,7 +84,7 @@ class MemoryStorage:
     async def open(self) -> None:
         pass
 
-    def checkpointer(self, options: StoredOptions, part_of: str) -> Checkpointer:
+    def checkpointer(self, options: StoredOptions, part_of: str, spawn: Spawn) -> Checkpointer:
         return Checkpointer()
 
     def freeze(self) -> None:
@@ -96,6 +107,6 @@ class TaskQueues(Protocol):
         """Make the counter for a root agent's turn. It must count agents wherever they start."""
 
     def create_agent(
-        self, target: Target, id: str, context: Mapping[str, Any], scope: "Scope", long_lived: bool
+        self, target: Target, id: str, context: Mapping[str, Any], scope: Scope, long_lived: bool
     ) -> RunningAgent:
         """Make the stand-in for an agent that another process is to run."""

@@ -10,22 +10,33 @@ too, so the clocks of the tree start again only when the call begins.
 import math
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractContextManager, asynccontextmanager, contextmanager, nullcontext
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 import anyio
 import anyio.lowlevel
 from anyio.abc import TaskStatus
 
+from orchestrator._core.tree.checkpoints import TurnProgress
 from orchestrator._records.approvals import DENIED, ApprovalRequest
 from orchestrator._records.errors import CancelCall, Paused
 from orchestrator._records.trace import INTERRUPTED
 from sandbox.embedding import CallFailed, task_group
 
-if TYPE_CHECKING:
-    from orchestrator._core.conversation.turn_state import TurnState
-
 _SECONDS_TO_RESUME = 300
 """How long a clock can be held. A guest's restore and its replay are bounded at less."""
+
+
+class PausedTurn(Protocol):
+    progress: TurnProgress
+    pending: list[ApprovalRequest]
+    undecided: list[ApprovalRequest]
+
+    @property
+    def record_progress(self) -> Callable[[], None]: ...
+
+    def pause(self, pending: list[ApprovalRequest]) -> None: ...
+
+    def restart_clock(self, seconds: float, action_seconds: float) -> None: ...
 
 
 class _Pause(NamedTuple):
@@ -58,7 +69,7 @@ class Resumption:
         self._holds_clocks = bool(request)
         self._clocks: dict[Callable[[float], None], float] = {}
         self._error: Exception | None = None
-        self._turns: dict[TurnState, _Pause] = {}
+        self._turns: dict[PausedTurn, _Pause] = {}
         self._waits: set[anyio.CancelScope] = set()
 
     @asynccontextmanager
@@ -82,13 +93,13 @@ class Resumption:
         if error := self._error or pause:
             raise error
 
-    def add(self, turn: "TurnState") -> None:
+    def add(self, turn: PausedTurn) -> None:
         """Note a paused turn that is about to resume. The store goes on showing it as paused."""
         if self.is_open:
             progress, turn.undecided = turn.progress, turn.pending
             self._turns[turn] = _Pause(turn.pending, progress.seconds, progress.action_seconds)
 
-    def pause(self, turn: "TurnState", pending: list[ApprovalRequest]) -> None:
+    def pause(self, turn: PausedTurn, pending: list[ApprovalRequest]) -> None:
         """Pause a turn. After a withdrawal, it is as it was, and has all the time that it had."""
         turn.pause(pending)
         if self.is_withdrawn and turn in self._turns:

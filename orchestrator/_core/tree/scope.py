@@ -4,24 +4,25 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import anyio
 
-from orchestrator._core.tree.cancellation import Abortable, Job
+from orchestrator._core.tree.cancellation import Abortable, Job, Spawn
+from orchestrator._core.tree.checkpoints import Checkpointer
 from orchestrator._core.tree.extra_nodes import ExtraNode
-from orchestrator._core.tree.listeners import Listener
-from orchestrator._core.tree.protocols import RunningAgent
+from orchestrator._core.tree.listeners import Listener, Listeners
 from orchestrator._core.tree.resumption import Resumption
 from orchestrator._limits.agent_counter import AgentCounter
 from orchestrator._limits.ledger import Ledger
 from orchestrator._limits.prices import Rates, cost_at
+from orchestrator._limits.rate_limiter import RateLimiter
 from orchestrator._limits.rate_queues import Refusal, Waiter
 from orchestrator._limits.tree_memory import TraceMemory, TreeMemory
-from orchestrator._records.approvals import Decision
+from orchestrator._records.approvals import ApprovalRequest, Decision
 from orchestrator._records.errors import CancelCall, ConfigError, OutcomeError
 from orchestrator._records.events import EVENTS, Event
 from orchestrator._records.folding import MAX_CHILDREN, Folder
@@ -32,11 +33,45 @@ from orchestrator._spec.context import Context
 from orchestrator._spec.reading.agent_spec import AgentSpec
 from sandbox.embedding import MemoryAccount, PerProcess
 
-if TYPE_CHECKING:
-    from orchestrator._core.run import Run
-
 logger = logging.getLogger("orchestrator")
 _charging = PerProcess(threading.Lock)  # sync tools report usage from their own threads
+
+
+OnApproval: TypeAlias = Callable[[ApprovalRequest], bool | str | Awaitable[bool | str]]
+
+
+@dataclass(frozen=True, slots=True)
+class RunServices:
+    """What any work in a run may use. Nothing here leads to an agent, a tool or a model."""
+
+    id: str
+    """Waiting work is served in rotation by this id. One tree's agents on a worker share it."""
+    checkpointer: Checkpointer
+    rate_limiter: RateLimiter
+    ledgers: list[Ledger]
+    """Those of the budget that the host gave."""
+    listeners: Listeners
+    on_approval: OnApproval | None
+    spawn: Spawn
+    check_process: Callable[[], None]
+    """Raises if this process is a fork of the one that the run began in."""
+
+
+class StartedAgent(Protocol):
+    id: str
+    spec: AgentSpec
+    context: Mapping[str, Any]
+    memory: MemoryAccount
+
+
+class AgentSettings(NamedTuple):
+    """What the work below an agent has to know about it. Its limits include its callers'."""
+
+    name: str = ""
+    fenced_language: str | None = None
+    """Its language, if its model writes code in fenced blocks."""
+    max_depth: int | None = None
+    max_tree_agents: int | None = None
 
 
 @dataclass(eq=False)
@@ -76,7 +111,7 @@ class HostCall:
 class Scope:
     """A child starts with its parent's value for each field that the constructor takes."""
 
-    run: "Run"
+    run: RunServices
     host_call: HostCall
     node: Node
     """Its node in the trace. A root scope's node only collects the others, and is never shown."""
@@ -88,8 +123,7 @@ class Scope:
     """Its index among its parent's children."""
     depth: int = -1
     """The depth of the agent that works here. A root agent's is 0, and the host's is -1."""
-    max_depth: int | None = None
-    max_tree_agents: int | None = None
+    agent: AgentSettings = field(default_factory=AgentSettings)
     agent_counter: AgentCounter = field(default_factory=AgentCounter)
     memory: MemoryAccount = field(default_factory=MemoryAccount)
     """Counts the host's memory that is held for the work here."""
@@ -97,10 +131,6 @@ class Scope:
     """Set by the turn of the highest agent above this place in this process."""
     top_id: str = ""
     """The id of the highest conversation above this place in this process, if there is one."""
-    agent_name: str = ""
-    """The name of the agent that works here."""
-    fenced_language: str | None = None
-    """That agent's language, if its model writes code in fenced blocks."""
     in_a_cast: bool = False
     """Whether nobody above waits for the work here, so that it cannot pause."""
     extra_nodes: tuple[ExtraNode, ...] = ()
@@ -124,8 +154,13 @@ class Scope:
         return self.node.id
 
     @property
+    def queued_call(self) -> str:
+        """The id of the call that brought the work here, if that came through a queue."""
+        return self.host_call.id
+
+    @property
     def listeners(self) -> list[Listener]:
-        return self.run.runtime.listeners.with_(self.host_call.listener)
+        return self.run.listeners.with_(self.host_call.listener)
 
     @property
     def is_streamed(self) -> bool:
@@ -208,16 +243,19 @@ class Scope:
             listener.notify(event)
 
     def _emit_and_trace(self, event: Event) -> None:
-        self.run.runtime.listeners.tracer.notify(event)
+        self.run.listeners.tracer.notify(event)
         self.emit(event)
 
-    def enter_agent(self, agent: RunningAgent) -> None:
+    def enter_agent(self, agent: StartedAgent) -> None:
         """Make this the scope of an agent's work, one level below that agent's caller."""
-        self.max_depth = self._tightened("max_depth", agent.spec)
-        self.max_tree_agents = self._tightened("max_tree_agents", agent.spec)
+        spec = agent.spec
+        self.agent = AgentSettings(
+            spec.name,
+            spec.config.language if spec.config.protocol == "text" else None,
+            self._tightened("max_depth", spec),
+            self._tightened("max_tree_agents", spec),
+        )
         self.depth += 1
-        self.agent_name, config = agent.spec.name, agent.spec.config
-        self.fenced_language = config.language if config.protocol == "text" else None
         self.context = agent.context
         self.memory = agent.memory
         self.top_id = self.top_id or agent.id
@@ -227,7 +265,7 @@ class Scope:
         return TreeMemory(self.memory, self._own_limit("max_tree_memory", spec))
 
     def _tightened(self, setting: str, spec: AgentSpec) -> int | None:
-        limits = (getattr(self, setting), self._own_limit(setting, spec))
+        limits = (getattr(self.agent, setting), self._own_limit(setting, spec))
         return min((limit for limit in limits if limit is not None), default=None)
 
     def _own_limit(self, setting: str, spec: AgentSpec) -> int | None:
@@ -321,13 +359,13 @@ class Scope:
             raise
 
     def _charge_reported(self, usage: Usage) -> None:
-        self.run.runtime.check_process()
+        self.run.check_process()
         if self.node.kind == "tool":
             self.host_call.paid_tools.add(self.node.name)
         if usage.cost is None and (rates := self.rates):
             usage = replace(usage, cost=cost_at(rates, usage.input_tokens, usage.output_tokens))
         self.charge(usage)
-        self.run.checkpointer.save_soon(self)  # the code that reported it may run on for long
+        self.run.checkpointer.save_soon()  # the code that reported it may run on for long
         if usage.cost is None and self.cost_is_capped:
             raise ConfigError(
                 "max_cost cannot hold over usage with no price: pass cost= to add_usage, or give "

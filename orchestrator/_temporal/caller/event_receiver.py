@@ -6,7 +6,7 @@ from functools import partial
 
 import anyio
 
-from orchestrator._core.runtime import Runtime
+from orchestrator._core.tree.cancellation import Spawn
 from orchestrator._records.errors import StoreError
 from orchestrator._store import events
 from orchestrator._store.database import Database
@@ -27,13 +27,13 @@ class EventReceiver:
 
     @contextmanager
     def receiving(
-        self, runtime: Runtime, call: str, handle: Callable[[SentEvent], None]
+        self, spawn: Spawn, call: str, handle: Callable[[SentEvent], None]
     ) -> Iterator[None]:
         """During this block, give `handle` the events of a call as they come."""
         self._handlers[call] = handle
         if not self._is_polling:
             self._is_polling = True
-            runtime.spawn(self._poll)
+            spawn(self._poll)
         try:
             yield
         finally:

@@ -16,7 +16,8 @@ from orchestrator._temporal.client import TemporalClient
 
 
 class TemporalQueues:
-    def __init__(self, address: str, store: Store) -> None:
+    def __init__(self, address: str, store: Store, *, needs_hook: bool) -> None:
+        self._needs_hook = needs_hook
         self.client = TemporalClient(address, store)
         self._events = EventReceiver(store.database)
 
@@ -32,7 +33,9 @@ class TemporalQueues:
     def create_agent(
         self, target: Target, id: str, context: Mapping[str, Any], scope: Scope, long_lived: bool
     ) -> RemoteAgent:
-        return RemoteAgent(self.client, self._events, target, id, context, scope, long_lived)
+        return RemoteAgent(
+            self.client, self._events, target, id, context, scope, long_lived, self._needs_hook
+        )
 
     async def submit(self, run: Run, target: Target, task: Any) -> SubmittedRun:
         return await SubmittedRun.create(self.client, target, task, run)

@@ -47,7 +47,9 @@ class RemoteAgent:
         context: Mapping[str, Any],
         caller: Scope,
         long_lived: bool,
+        needs_hook: bool,
     ) -> None:
+        self._needs_hook = needs_hook
         assert target.callee.placement
         self.id = id
         self.spec = target.spec
@@ -122,7 +124,7 @@ class RemoteAgent:
     async def _wait_for_reply(self, scope: Scope, trace: RemoteTrace) -> tuple[Reply, str]:
         if not scope.listeners:
             return await reply_to(self._temporal, scope.id)
-        with self._events.receiving(scope.run.runtime, scope.id, trace.follow):
+        with self._events.receiving(scope.run.spawn, scope.id, trace.follow):
             answered = await reply_to(self._temporal, scope.id)
             await self._events.deliver([scope.id])
         return answered
@@ -184,7 +186,7 @@ class RemoteAgent:
             lasting=self._lasting,
             turn=scope.turn_id,
             goes_on=scope.goes_on,
-            needs_hook=scope.run.runtime.around_tool_call is not None,
+            needs_hook=self._needs_hook,
         )
         posting = await in_slices(request.posting, scope.node.input)
         scope.run.checkpointer.record_scope(scope)
@@ -203,8 +205,8 @@ class RemoteAgent:
             run=checkpointer_of(scope.run).root_id(scope.top_id),
             turn=scope.agent_counter.turn_id,
             depth=scope.depth,
-            max_depth=scope.max_depth,
-            max_tree_agents=scope.max_tree_agents,
+            max_depth=scope.agent.max_depth,
+            max_tree_agents=scope.agent.max_tree_agents,
             ledgers=[SharedLedger(given_fields(x.budget), x.subject, x.key) for x in scope.ledgers],
             rate_limit=given_fields(limit) if limit else None,
             trace_id=scope.node.trace_id,
@@ -261,7 +263,7 @@ class _BackgroundWork:
     def abort(self) -> None:
         if not self._begun:
             self._begun = True
-            self.scope.run.runtime.spawn(self._end)
+            self.scope.run.spawn(self._end)
 
     async def wait(self) -> None:
         await self._done.wait()

@@ -51,7 +51,7 @@ class RemoteDecision:
     async def catch_up(self) -> None:
         if self._resumption.is_open and not await self._database.read(self._is_undecided):
             self._resumption.close()
-            self._scope.run.checkpointer.save_soon(self._scope)
+            self._scope.run.checkpointer.save_soon()
 
     async def take_back(self) -> bool:
         """If the call has not begun, make sure that it will not, and say so."""

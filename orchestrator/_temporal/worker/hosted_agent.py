@@ -12,7 +12,7 @@ from orchestrator._core.run import Run
 from orchestrator._core.runtime import Runtime
 from orchestrator._core.tree.cancellation import Abortable
 from orchestrator._core.tree.resumption import Resumption
-from orchestrator._core.tree.scope import Scope
+from orchestrator._core.tree.scope import AgentSettings, Scope
 from orchestrator._limits.ledger import Ledger
 from orchestrator._limits.tree_memory import TreeMemory
 from orchestrator._limits.turn_budgets import TurnBudgets
@@ -42,7 +42,7 @@ class HostedAgent:
 
     @property
     def checkpointer(self) -> StoreCheckpointer:
-        return checkpointer_of(self.run)
+        return checkpointer_of(self.run.services)
 
     @property
     def database(self) -> Database:
@@ -89,7 +89,7 @@ async def host_root(
     run = Run(runtime, defaults, options, one_call=True, account=stored.account)
     target = run.target(registry.find(reference))
     assert isinstance(runtime.queues, TemporalQueues)
-    temporal, limiter = runtime.queues.client, run.rate_limiter
+    temporal, limiter = runtime.queues.client, run.services.rate_limiter
     was_admitted = taken.times > 1
     if was_admitted and limiter.waits:  # the last worker may have left it still waiting
         has_begun = partial(conversations.has_had_a_turn, id=request.id)
@@ -140,7 +140,9 @@ def root_scope_for(run: Run, request: Request, call_id: str) -> Scope:
         for ledger in root.ledgers:
             ledger.share()
         root.depth = caller.depth - 1
-        root.max_depth, root.max_tree_agents = caller.max_depth, caller.max_tree_agents
+        root.agent = AgentSettings(
+            max_depth=caller.max_depth, max_tree_agents=caller.max_tree_agents
+        )
         root.memory = TreeMemory(limit=caller.max_tree_memory)
         root.agent_counter = run.runtime.queues.agent_counter(caller.turn, caller.run)
         root.node.trace_id = caller.trace_id
