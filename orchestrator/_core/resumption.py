@@ -145,7 +145,7 @@ class Resumption:
                 self._show_as_paused(False)
                 yield
             self._raise_if_withdrawn()
-        except Paused:
+        except BaseException:  # a withdrawal reaches pydantic-ai's tasks as a cancellation
             undo()
             self._show_as_paused(True)
             raise

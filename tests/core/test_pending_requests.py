@@ -91,6 +91,25 @@ async def test_a_cancelled_approval_has_either_begun_its_call_or_left_it_pending
     assert (turns > 1, paid, chat.pending) == (True, [5], [])
 
 
+async def test_a_cancellation_while_a_pydantic_ai_call_is_being_saved_loses_nothing(tmp_path):
+    paid, approving = [], []
+
+    def cancel_at_the_call(event):
+        if approving and event.node.kind == "tool" and not event.node.details:
+            approving.pop().cancel()
+
+    store = f"sqlite:///{tmp_path}/agents.db"
+    async with Orchestrator(store=store, on_event=cancel_at_the_call) as orc:
+        chat = await orc.start(above("Lead", pydantic_ai_clerk(payment(paid))))
+        [request] = (await chat.call("Pay.")).pending
+        approving.append(task := asyncio.create_task(chat.approve(request.id)))
+        await asyncio.wait([task])
+        assert (approving, task.cancelled()) == ([], True)
+        if not paid:  # the save may have won the race
+            await chat.approve(request.id)
+    assert paid == [5]
+
+
 class Obstacle:
     """Stands in the way of a resumed turn, as its `instructions`."""
 
