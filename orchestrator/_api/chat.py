@@ -82,7 +82,7 @@ class Chat(Generic[ResultT]):
     def can_continue(self) -> bool:
         """Whether a crash or a shutdown cut the last turn short, so that it can be continued."""
         turn = conversation_in(self._mailbox).turn
-        return bool(turn and turn.can_go_on and not turn.pending)
+        return bool(turn and turn.can_resume and not turn.pending)
 
     @property
     def usage(self) -> Usage:
@@ -178,7 +178,7 @@ class Chat(Generic[ResultT]):
             raise OutcomeError(cancel.reason)
 
     async def approve(self, id: str) -> Ok[ResultT] | Cancel:
-        """Let a pending call run, with the arguments that were shown, and go on with the turn.
+        """Let a pending call run, with the arguments that were shown, and resume the turn.
 
         If this is cancelled or fails before the call has begun, the request is still pending.
 
@@ -191,10 +191,10 @@ class Chat(Generic[ResultT]):
         Raises:
             OrchestratorError: No such request is pending, or it is a question. Also as for `call`.
         """
-        return await self._go_on(id, Decision(True), "approval")
+        return await self._resume(id, Decision(True), "approval")
 
     async def deny(self, id: str, reason: str = "") -> Ok[ResultT] | Cancel:
-        """Make a pending call or question fail in its snippet, and go on with the turn.
+        """Make a pending call or question fail in its snippet, and resume the turn.
 
         Args:
             id: The `id` of one of the requests in `pending`.
@@ -206,10 +206,10 @@ class Chat(Generic[ResultT]):
         Raises:
             OrchestratorError: No such request is pending. Also as for `call`.
         """
-        return await self._go_on(id, Decision(False, reason))
+        return await self._resume(id, Decision(False, reason))
 
     async def answer(self, id: str, text: str) -> Ok[ResultT] | Cancel:
-        """Answer a pending question from `HumanTool()`, and go on with the turn.
+        """Answer a pending question from `HumanTool()`, and resume the turn.
 
         Args:
             id: The `id` of one of the requests in `pending`.
@@ -221,10 +221,10 @@ class Chat(Generic[ResultT]):
         Raises:
             OrchestratorError: No such question is pending. Also as for `call`.
         """
-        return await self._go_on(id, Decision(True, text), "question")
+        return await self._resume(id, Decision(True, text), "question")
 
     async def continue_turn(self) -> Ok[ResultT] | Cancel:
-        """Go on with a turn that a crash or a shutdown cut short, in the middle of its snippets.
+        """Resume a turn that a crash or a shutdown cut short, in the middle of its snippets.
 
         No call that had finished is made again. One that had begun is made again only if its tool
         is `idempotent`, and otherwise fails in its snippet.
@@ -235,7 +235,7 @@ class Chat(Generic[ResultT]):
         Raises:
             OrchestratorError: The last turn has ended, or was never begun. Also as for `call`.
         """
-        return await self._go_on()
+        return await self._resume()
 
     async def stop(self) -> None:
         """End the conversation now, with all its sub-agents.
@@ -255,13 +255,13 @@ class Chat(Generic[ResultT]):
     def _runtime(self) -> Runtime:
         return self._run.runtime
 
-    async def _go_on(
+    async def _resume(
         self, id: str = "", decision: Decision | None = None, kind: str | None = None
     ) -> Ok | Cancel:
         if decision and not isinstance(decision.text, str):
             raise ConfigError(f"a reply must be text, not {type(decision.text).__name__}")
 
-        async def go_on() -> Ok | Cancel:
+        async def resume() -> Ok | Cancel:
             async with self._one_reply_at_a_time:
                 turn = conversation_in(self._mailbox).turn
                 if decision:
@@ -277,7 +277,7 @@ class Chat(Generic[ResultT]):
                 call = partial(self._run.delegator.ask, self._mailbox, task, root)
                 return await self._run.perform(root, call, ends_run=False)
 
-        return await self._runtime.run(go_on)
+        return await self._runtime.run(resume)
 
     def _scope_for_a_message(self, *, is_cast: bool) -> Scope:
         """A message denies what is pending as it is sent, and nothing that comes to be so later."""

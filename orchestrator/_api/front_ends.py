@@ -58,7 +58,7 @@ async def start_isolated(orchestrator: Orchestrator, agent: AgentLike, **options
 async def redefine(
     orchestrator: Orchestrator, chat: Chat, agent: AgentLike, **options: Any
 ) -> list[str]:
-    """Keep a chat's history and variables, and go on as this agent, with these settings.
+    """Keep a chat's history and variables, and continue as this agent, with these settings.
 
     Return the names of any variables that the new settings have lost. After an error, none is lost.
     """

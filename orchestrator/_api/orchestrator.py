@@ -60,7 +60,7 @@ class Orchestrator:
         store: The URL of a SQLite or PostgreSQL database, in which every step is saved.
         temporal: The `HOST:PORT` through which agents that have a queue reach their workers.
         max_concurrent_requests: How many model requests may be in flight at once, over all its
-            runs. The others wait, and runs take turns. A map gives a bound to each of its keys: a
+            runs. The others wait, in a rotation of runs. A map gives a bound to each key: a
             model such as `"openai:gpt-5.4"`, a provider such as `"openai"`, or `"*"` for the rest.
         on_approval: Answers each `ApprovalRequest` in place, so that the tree does not pause. It
             returns `True` to approve, and `False` or a reason to deny. It can be sync or async.
@@ -239,7 +239,7 @@ class Orchestrator:
         inputs: Mapping[str, Any] | None = None,
         **options: Unpack[RunOptions],
     ) -> Chat[ResultT]:
-        """Go on with a conversation from the store.
+        """Resume a conversation from the store.
 
         With no store, it finds only a run of this orchestrator's that has paused, as of `execute`.
 

@@ -158,7 +158,7 @@ class _RunToolset(AbstractToolset[Any]):
     async def _after_decision(
         self, outcome: Ok | Cancel, run: RunContext[Any]
     ) -> Ok | Cancel | None:
-        """Put a pending call to the run's handlers of deferred calls, and go on with the snippet.
+        """Put a pending call to the run's handlers of deferred calls, and resume the snippet.
 
         It returns `None` if nothing is pending, or if no handler decides.
         """

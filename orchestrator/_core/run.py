@@ -86,7 +86,7 @@ class Run:
         self.services = RunServices(
             id=id,
             checkpointer=self.checkpointer,
-            rate_limiter=RateLimiter(counters, runtime.rate_lines, self.options.rate_limit, id),
+            rate_limiter=RateLimiter(counters, runtime.rate_queues, self.options.rate_limit, id),
             ledgers=budgets.overall,
             listeners=runtime.listeners,
             on_approval=runtime.on_approval,

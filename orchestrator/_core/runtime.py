@@ -24,8 +24,8 @@ from orchestrator._core.tree.native_cancellation import in_own_task, shielded
 from orchestrator._core.tree.protocols import RunningAgent, Storage, TaskQueues
 from orchestrator._core.tree.scope import OnApproval, Scope, logger
 from orchestrator._limits.agent_counter import AgentCounter
-from orchestrator._limits.rate_queues import RateLines
-from orchestrator._limits.request_slots import RequestPlaces
+from orchestrator._limits.rate_queues import RateQueues
+from orchestrator._limits.request_slots import RequestSlots
 from orchestrator._records.errors import OrchestratorError
 from orchestrator._spec.declarations.tool_hook import ToolHook
 from orchestrator._spec.reading.agent_spec import Target
@@ -59,9 +59,9 @@ class Runtime:
         self.listeners = listeners
         self.on_approval = on_approval
         self.around_tool_call = around_tool_call
-        self.request_places = RequestPlaces(request_bounds)
-        self.models = ModelPool(self.request_places)
-        self.rate_lines = RateLines()
+        self.request_slots = RequestSlots(request_bounds)
+        self.models = ModelPool(self.request_slots)
+        self.rate_queues = RateQueues()
         idle_guests = IdleGuests(max_idle_memory)
         self.kept_sandboxes = KeptSandboxes(idle_guests)
         self._services = ConversationServices(
@@ -207,7 +207,7 @@ class Runtime:
         self.storage.freeze()
         await abort_all([*self.host_calls, *self.chats.values()])
         self.kept_sandboxes.close()
-        self.rate_lines.close()  # a conversation that still waits to start is in neither list
+        self.rate_queues.close()  # a conversation that still waits to start is in neither list
         with anyio.CancelScope(shield=True):
             await self._services.tool_servers.close()
             await self.models.close()

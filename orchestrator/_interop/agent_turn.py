@@ -78,7 +78,7 @@ class PydanticAITurn:
     models: ModelPool
     hook: ToolHook | None
     prompt: Any
-    """The task, or `None` if the turn goes on after a pause or a crash."""
+    """The task, or `None` if the turn resumes after a pause or a crash."""
     history: PydanticAIHistory
     scope: Scope
     state: TurnState
@@ -114,7 +114,7 @@ class PydanticAITurn:
             )
         decisions = None
         if self.prompt is None:
-            decisions = await self._go_on()
+            decisions = await self._resume()
         else:
             self.history.fail(self.history.unanswered.values(), _LEFT_OVER)
         self._messages_counted = len(self.history.messages)
@@ -131,7 +131,7 @@ class PydanticAITurn:
             raise self._cannot_defer([*output.calls, *output.approvals])
         return output
 
-    async def _go_on(self) -> DeferredToolResults | None:
+    async def _resume(self) -> DeferredToolResults | None:
         """Settle the calls that were open at a pause or a crash. None of them is made twice."""
         calls = self.history.unanswered
         waiting = {n: call for n, call in calls.items() if self.approvals.was_shown(n)}

@@ -1,1 +1,4 @@
-"""Budgets, deadlines, prices and rate limits: what has been spent, and whether more may be."""
+"""Budgets, timeouts, prices and rate limits.
+
+Each says what has been spent, and whether more may be.
+"""

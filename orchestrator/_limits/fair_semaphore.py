@@ -1,4 +1,4 @@
-"""A semaphore at which runs take turns, so that a large run cannot starve a small one."""
+"""A semaphore that serves runs in rotation, so that a large run cannot starve a small one."""
 
 from collections import OrderedDict
 
@@ -6,14 +6,14 @@ import anyio
 
 
 class FairSemaphore:
-    """Gives a free place to each waiting run in rotation, and within a run to its oldest waiter."""
+    """Gives a free slot to each waiting run in rotation, and within a run to its oldest waiter."""
 
-    def __init__(self, places: int) -> None:
-        self._free = places
+    def __init__(self, slots: int) -> None:
+        self._free = slots
         self._waiting: OrderedDict[str, OrderedDict[anyio.Event, None]] = OrderedDict()
 
     def try_acquire(self) -> bool:
-        """Take a place if one is free. None is free for as long as anybody waits."""
+        """Take a slot if one is free. None is free for as long as anybody waits."""
         if not self._free:
             return False
         self._free -= 1
@@ -28,7 +28,7 @@ class FairSemaphore:
         try:
             await granted.wait()
         except BaseException:
-            if granted.is_set():  # the place came at the same moment as the cancellation
+            if granted.is_set():  # the slot came at the same moment as the cancellation
                 self.release()
             else:
                 del waiters[granted]

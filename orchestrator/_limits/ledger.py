@@ -61,7 +61,7 @@ class Ledger:
             self.elsewhere = self.elsewhere or Spent()
 
     def take_over(self, seconds: float) -> None:
-        """Prepare for a call that began `seconds` ago in another process, and goes on in this one.
+        """Prepare for a call that began `seconds` ago in another process, and resumes in this one.
 
         The other process has counted that call already, and this one is about to count it again.
         So the count here starts below zero.

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import partial
 from typing import Protocol
 
-from orchestrator._limits.rate_queues import RUNNING, RateLines, Refusal, TryOnce, Waiter
+from orchestrator._limits.rate_queues import RUNNING, RateQueues, Refusal, TryOnce, Waiter
 from orchestrator._records.trace import Node
 from orchestrator._records.waits import add_wait
 from orchestrator._spec.declarations.budget import RateLimit
@@ -56,10 +56,10 @@ class RateLimiter:
     """Holds one run to its `RateLimit`. If the run has none, everything is admitted."""
 
     def __init__(
-        self, counters: RateCounters, lines: RateLines, limit: RateLimit | None, run: str
+        self, counters: RateCounters, queues: RateQueues, limit: RateLimit | None, run: str
     ) -> None:
         self._counters = counters
-        self._lines = lines
+        self._queues = queues
         self._run = run
         self.limit = limit
         self.waits = bool(limit and limit.on_exceeded == "wait")
@@ -69,10 +69,10 @@ class RateLimiter:
     async def admit(self, kind: Hashable, waiter: Waiter | None, try_once: TryOnce) -> None:
         """Return once `try_once` has admitted some work, or raise `CancelCall`.
 
-        Work of one `kind` waits in one line. Work that has no `waiter` never waits.
+        Work of one `kind` waits in one queue. Work that has no `waiter` never waits.
         """
         if self.limit and self.waits and waiter:
-            await self._lines.admit(self.limit, kind, self._run, waiter, try_once)
+            await self._queues.admit(self.limit, kind, self._run, waiter, try_once)
         elif refusal := await try_once():
             assert self.limit
             raise refusal.cancel(self.limit)
@@ -111,7 +111,7 @@ class RateLimiter:
         if self.limit:
             self._counters.add(self.limit, RUNNING, -1)
             for amounts in (_NEW_AGENT, _RESTORED_AGENT) if self.waits else ():
-                self._lines.wake(self.limit, tuple(amounts))
+                self._queues.wake(self.limit, tuple(amounts))
 
     def spend(self, tokens: int) -> None:
         if self.limit:

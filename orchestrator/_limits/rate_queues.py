@@ -1,7 +1,7 @@
-"""The lines in which work waits for a `RateLimit` that has `on_exceeded="wait"`.
+"""The queues in which work waits for a `RateLimit` that has `on_exceeded="wait"`.
 
-Only the counters decide what is admitted, so waiting cannot make a limit inexact. A line orders the
-waiters of one process, and lets only the first of them ask the counters again.
+Only the counters decide what is admitted, so waiting cannot make a limit inexact. A queue orders
+the waiters of one process, and lets only the first of them ask the counters again.
 """
 
 import math
@@ -61,11 +61,11 @@ class Waiter:
     """For an agent that is to start, how many agents are above it in any process."""
 
 
-class RateLines:
-    """An orchestrator's lines. There is one for each limit and kind of work that has waiters."""
+class RateQueues:
+    """An orchestrator's queues. There is one for each limit and kind of work that has waiters."""
 
     def __init__(self) -> None:
-        self._lines: dict[tuple[RateLimit, Hashable], _Line] = {}
+        self._queues: dict[tuple[RateLimit, Hashable], _Queue] = {}
         self._closed = False
 
     async def admit(
@@ -73,29 +73,29 @@ class RateLines:
     ) -> None:
         """Return once `try_once` has admitted the work. Raise `CancelCall` if it cannot in time."""
         key = (limit, kind)
-        if key not in self._lines:  # otherwise this would overtake those that wait
+        if key not in self._queues:  # otherwise this would overtake those that wait
             if not (refusal := await try_once()):
                 return
-            self._lines.setdefault(key, _Line(limit, refusal, closed=self._closed))
-        line = self._lines[key]
+            self._queues.setdefault(key, _Queue(limit, refusal, closed=self._closed))
+        queue = self._queues[key]
         try:
-            await line.wait(run, waiter, try_once)
+            await queue.wait(run, waiter, try_once)
         finally:
-            if not line.length:
-                del self._lines[key]
+            if not queue.length:
+                del self._queues[key]
 
     def wake(self, limit: RateLimit, kind: Hashable) -> None:
-        """Have the first in a line ask again now."""
-        if line := self._lines.get((limit, kind)):
-            line.wake()
+        """Have the first in a queue ask again now."""
+        if queue := self._queues.get((limit, kind)):
+            queue.wake()
 
     def close(self) -> None:
         self._closed = True
-        for line in self._lines.values():
-            line.close()
+        for queue in self._queues.values():
+            queue.close()
 
 
-class _Line:
+class _Queue:
     def __init__(self, limit: RateLimit, refusal: Refusal, *, closed: bool) -> None:
         self.length = 0
         self._limit = limit

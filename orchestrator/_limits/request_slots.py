@@ -46,11 +46,11 @@ def _is_bound(value: object) -> bool:
     return value is None or (type(value) is int and value > 0)
 
 
-class RequestPlaces:
+class RequestSlots:
     """Keeps one semaphore for each key of the setting. The models that match a key share it."""
 
     def __init__(self, bounds: Mapping[str, int | None]) -> None:
-        self._places = {key: FairSemaphore(n) if n else None for key, n in bounds.items()}
+        self._slots = {key: FairSemaphore(n) if n else None for key, n in bounds.items()}
         self._unmatched_keys = list(bounds)
         self._reported_models: set[str] = set()
 
@@ -58,10 +58,10 @@ class RequestPlaces:
         """Return the semaphore of the most specific key that a model matches, if it has a bound."""
         full_name = f"{provider}:{name}"
         for key in (given_as, full_name, name, provider, EVERY_OTHER_MODEL):
-            if key is not None and key in self._places:
+            if key is not None and key in self._slots:
                 if key in self._unmatched_keys:
                     self._unmatched_keys.remove(key)
-                return self._places[key]
+                return self._slots[key]
         self._report_unbounded(full_name)
         return None
 

@@ -1,4 +1,7 @@
-"""Conversations, traces, ledgers and rate counters in a database."""
+"""The plug-in that keeps conversations, traces, ledgers and rate counters in a database.
+
+Its tables, their migrations and the reading and writing of each belong here.
+"""
 
 from orchestrator._records.errors import require_extra
 

@@ -118,7 +118,7 @@ class StoreCheckpointer(Checkpointer):
             caller.calls[call_id] = record
 
     def freeze(self) -> None:
-        """Keep the conversations as they are now, so that a cancelled turn can go on elsewhere.
+        """Keep the conversations as they are now, so that a cancelled turn can resume elsewhere.
 
         The trace and the spending are still written.
         """
@@ -126,7 +126,7 @@ class StoreCheckpointer(Checkpointer):
 
     @property
     def is_handing_over(self) -> bool:
-        """Whether the run has stopped recording its turns, which may go on in another process."""
+        """Whether the run has stopped recording its turns, which may resume in another process."""
         return self._is_frozen or self._abandoned
 
     @property

@@ -1,4 +1,4 @@
-"""Writes and reads what a turn needs to go on: a log, its calls' records, and what is pending."""
+"""Writes and reads what a turn needs to resume: a log, its calls' records, and what is pending."""
 
 import secrets
 from collections.abc import Mapping, Sequence

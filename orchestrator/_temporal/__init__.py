@@ -1,4 +1,7 @@
-"""The plug-in that runs agents on workers. Temporal assigns the calls; a store holds the data."""
+"""The plug-in that runs agents on workers.
+
+Temporal assigns the calls, and a store holds their data.
+"""
 
 from orchestrator._records.errors import require_extra
 

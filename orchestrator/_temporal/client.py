@@ -21,7 +21,7 @@ from temporalio.service import RPCError, RPCStatusCode
 from orchestrator._core.tree.cancellation import grace_period
 from orchestrator._records.errors import ConfigError, OrchestratorError
 from orchestrator._store.store import Store
-from orchestrator._temporal.workflows import Call, Stop
+from orchestrator._temporal.workflows import CallWorkflow, StopWorkflow
 from sandbox.embedding import PerProcess, Runner
 
 T = TypeVar("T")
@@ -71,7 +71,7 @@ class TemporalClient:
         """Have a worker answer a call that is already in the store."""
         # A request that was abandoned could arrive after the one that ends its workflow.
         async with grace_period(SECONDS_TO_STOP):
-            await self._start(Call.run, [call, private_queue], call, queue, seconds)
+            await self._start(CallWorkflow.run, [call, private_queue], call, queue, seconds)
 
     async def wait(self, call: str) -> str | None:
         """Wait until a call's workflow has ended. If the workflow failed, return the reason."""
@@ -101,7 +101,7 @@ class TemporalClient:
         """Have a worker end what `call` left running, or the whole agent if `call` is empty."""
         with anyio.move_on_after(SECONDS_TO_STOP, shield=True), suppress(OrchestratorError):
             id = f"stop_{secrets.token_hex(12)}"
-            await self._start(Stop.run, [agent, call, private_queue], id, queue, 0)
+            await self._start(StopWorkflow.run, [agent, call, private_queue], id, queue, 0)
             await self.wait(id)
 
     def failure(self, cause: Exception) -> OrchestratorError:

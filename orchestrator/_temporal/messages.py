@@ -29,7 +29,7 @@ from orchestrator._spec.reading.agent_spec import Target
 from orchestrator._spec.reading.attachments import NO_ATTACHMENTS, Attachments
 from orchestrator._store import calls, logs
 from orchestrator._store.transaction import Transaction
-from orchestrator._temporal.tasks import Task
+from orchestrator._temporal.tasks import StoredTask
 from sandbox.embedding import pack, to_plain, unpack
 
 LEAVE_SANDBOXES = "leave sandboxes"
@@ -110,7 +110,7 @@ class Request(msgspec.Struct, frozen=True):
     id: str
     """The id of the agent that is to answer."""
     reference: AgentReference = msgspec.field(name="who")
-    task: Task
+    task: StoredTask
     context: dict[str, Any]
     last: bool = True
     """Whether the agent stops after this turn."""
@@ -123,7 +123,7 @@ class Request(msgspec.Struct, frozen=True):
     """What a long-lived agent was started with. It is sent until a worker has answered."""
     turn: str = ""
     """The id of the turn that is to answer. After a pause or a crash, a new call has it too."""
-    goes_on: bool = False
+    is_resumed: bool = msgspec.field(default=False, name="goes_on")
     """Whether that turn has been admitted before."""
     needs_hook: bool = False
     """Whether the caller has an `around_tool_call`, which a worker with none would go around."""

@@ -15,7 +15,7 @@ _DEEPEST_MEDIA = 3
 
 
 @dataclass(frozen=True)
-class Task:
+class StoredTask:
     args: list[Any]
     kwargs: dict[str, Any] = field(default_factory=dict)
     media: list[tuple[list[Any], dict[str, Any]]] = field(default_factory=list)

@@ -15,7 +15,7 @@ STOP = "orchestrator.stop"
 
 _SILENT_WORKER_TIMEOUT = timedelta(seconds=5)
 _ONCE = RetryPolicy(maximum_attempts=1)
-# A retry does not start the call again, but goes on from the last step in the store. Retries have
+# A retry does not start the call again, but resumes from the last step in the store. Retries have
 # no limit here, so that a call outlasts an outage of the store. The limit is on the attempts that
 # reached the store, which counts them.
 _ON_ANOTHER_WORKER = RetryPolicy(
@@ -24,7 +24,7 @@ _ON_ANOTHER_WORKER = RetryPolicy(
 
 
 @workflow.defn(name="orchestrator.call")
-class Call:
+class CallWorkflow:
     @workflow.run
     async def run(self, call: str, home: str) -> None:
         """Have a worker answer a call.
@@ -55,7 +55,7 @@ class Call:
 
 
 @workflow.defn(name="orchestrator.stop")
-class Stop:
+class StopWorkflow:
     @workflow.run
     async def run(self, agent: str, call: str, home: str) -> None:
         """End what a call to a long-lived agent left running, or the agent if `call` is empty."""

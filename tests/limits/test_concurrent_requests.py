@@ -50,7 +50,7 @@ def start(tasks, orc, model, count=1, task="go", **options):
 
 
 async def until_waiting(orc, count, key="*"):
-    places = orc._runtime.request_places._places[key]
+    places = orc._runtime.request_slots._slots[key]
     await until(lambda: sum(map(len, places._waiting.values())) == count)
 
 
@@ -102,7 +102,7 @@ async def test_the_wait_for_a_rate_limit_holds_no_place():
     model, limit = ScriptedModel("Done."), RateLimit(max_requests=1, window=600, on_exceeded="wait")
     async with Orchestrator(max_concurrent_requests=1) as orc, anyio.create_task_group() as tasks:
         start(tasks, orc, model, 2, rate_limit=limit)
-        await until(lambda: orc._runtime.rate_lines._lines)
+        await until(lambda: orc._runtime.rate_queues._queues)
         with anyio.fail_after(20):
             assert await orc.execute(Clerk, "other", model=model)
         tasks.cancel_scope.cancel()

@@ -30,7 +30,7 @@ async def orc(request, tmp_path):
 
 
 async def until_in_line(orc, count):
-    lines = orc._runtime.rate_lines._lines
+    lines = orc._runtime.rate_queues._queues
     await until(lambda: sum(line.length for line in lines.values()) == count)
 
 
@@ -141,7 +141,7 @@ async def test_runs_take_turns_and_a_cancelled_waiter_takes_nothing(orc):
                 await until_in_line(orc, count + 1)
             cancelled.cancel_scope.cancel()
         await chat.stop()
-    assert held.started == ["a", "b"] and not orc._runtime.rate_lines._lines
+    assert held.started == ["a", "b"] and not orc._runtime.rate_queues._queues
 
 
 async def test_a_budget_is_checked_after_the_wait(orc):

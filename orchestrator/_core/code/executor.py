@@ -132,7 +132,7 @@ class CodeExecutor:
     async def run(
         self, script: Script, guard: Guard | None, delegator: Delegator, turn: Scope, action: Action
     ) -> ExecutedSnippet:
-        """Run one snippet, if the rate limit and the agent's guard allow it, or go on with one.
+        """Run one snippet, if the rate limit and the agent's guard allow it, or resume one.
 
         At `sandbox_timeout` the session kills the snippet's process, and cancels the calls that it
         is waiting on with all below those. The snippet's casts and long-lived agents end here.
@@ -143,7 +143,7 @@ class CodeExecutor:
             self.release_value()
             scope.memory = self._value_memory = MemoryAccount(turn.memory)
             timeout = self._names.spec.config.sandbox_timeout or math.inf
-            if action.goes_on:
+            if action.is_resumed:
                 refusal, time_left = None, _rounded(timeout - action.seconds_used)
                 _track_earlier_sub_agents(delegator, action, scope)
             else:
@@ -153,7 +153,7 @@ class CodeExecutor:
                 snippet = ExecutedSnippet(Result(error=refusal), scope.node, ran=False)
             else:
                 calls = SnippetCalls(self._names, delegator, scope, action)
-                code_to_run = None if action.goes_on else script.code
+                code_to_run = None if action.is_resumed else script.code
                 result = await self._execute(code_to_run, calls, scope, time_left)
                 value = calls.answer.value if calls.answer else result.value
                 snippet = ExecutedSnippet(result, scope.node, bool(calls.answer), value)
@@ -169,7 +169,7 @@ class CodeExecutor:
     async def _execute(
         self, code: str | None, calls: SnippetCalls, scope: Scope, seconds: float
     ) -> Result:
-        """Run `code`, or else go on with the unfinished snippet, until it ends or pauses."""
+        """Run `code`, or else resume the unfinished snippet, until it ends or pauses."""
         assert self._session and self._names
         session, cpu = self._session, self._names.spec.config.sandbox_cpu
         deadline, output, images = anyio.current_time() + seconds, "", list[Image]()

@@ -39,7 +39,7 @@ class Workspace:
         self._of_this_turn, self._files_before = attachments, dict(self._executor.files or {})
 
     def continue_turn(self, attachments: Attachments) -> None:
-        """Go on with a turn after a pause or a crash. The sandbox has its attachments already."""
+        """Resume a turn after a pause or a crash. The sandbox has its attachments already."""
         self._of_this_turn = attachments or self._of_this_turn
 
     @property

@@ -1,4 +1,4 @@
-"""Tells a model about a turn that ended in the middle of a step, or that is not to go on."""
+"""Tells a model about a turn that ended in the middle of a step, or that is not to resume."""
 
 from asyncio import CancelledError
 

@@ -124,22 +124,22 @@ class Conversation:
     async def take_turn(self, task: Any, scope: Scope) -> Any:
         """Work on a task: run it as a script, give it to the model, or give it to `handle`.
 
-        If its turn has paused or been cut short, the same call goes on with it, and any other call
+        If its turn has paused or been cut short, the same call resumes it, and any other call
         ends it.
         """
         self._checkpointer.record_scope(scope)
         self._record()
         given = attached(task)
-        turn, goes_on = await self._turn_for(given, scope)
+        turn, is_resumed = await self._turn_for(given, scope)
         delegator = Delegator(self._services.agents, turn.budgets, self._sub_agents, self._records)
         resumption = scope.host_call.resumption
-        if goes_on and turn.pending:
+        if is_resumed and turn.pending:
             resumption.add(turn)
         else:
             resumption.close()
         try:
-            with self._reporting_a_failure_to_go_on(turn), resumption.interruptible():
-                task = await (self._go_on if goes_on else self._begin)(given, turn, scope)
+            with self._reporting_a_failure_to_resume(turn), resumption.interruptible():
+                task = await (self._resume if is_resumed else self._begin)(given, turn, scope)
                 if by_model := self.spec.uses_model and not isinstance(task, Script):
                     model_turn = await self._turn_for_model(task, turn, delegator, scope)
             if isinstance(task, Script):
@@ -267,17 +267,17 @@ class Conversation:
             return await agent_methods.call_contract(self._instance, contract, given.task, scope)
         return given.task
 
-    async def _go_on(self, given: AttachedTask, turn: TurnState, scope: Scope) -> Any:
-        """Return the script that is to go on. A model needs no task, as its history has that."""
-        if not turn.can_go_on:
+    async def _resume(self, given: AttachedTask, turn: TurnState, scope: Scope) -> Any:
+        """Return the script that is to resume. A model needs no task, as its history has that."""
+        if not turn.can_resume:
             raise CancelCall(NOT_REPEATED)
         turn.run_at(scope)
         self._workspace.continue_turn(given.attachments)
         return None if turn.progress.by_model else Script(self._executor.unfinished_code)
 
     @contextmanager
-    def _reporting_a_failure_to_go_on(self, turn: TurnState) -> Iterator[None]:
-        """Getting ready runs the user's code, and may end the turn before its step has gone on."""
+    def _reporting_a_failure_to_resume(self, turn: TurnState) -> Iterator[None]:
+        """Getting ready runs the user's code, and may end the turn before its step has resumed."""
         history = self.history if turn.is_waiting and turn.progress.by_model else None
         try:
             yield
@@ -324,7 +324,7 @@ class Conversation:
 
     async def _end_turn(self, turn: TurnState) -> dict[str, bytes]:
         """Return the files that the turn made or changed."""
-        if turn.progress.action:  # it had paused or been cut short, and has not gone on
+        if turn.progress.action:  # it had paused or been cut short, and has not resumed
             with anyio.CancelScope(shield=True):
                 await self._executor.abandon_run()
                 old = turn.progress.earlier_sub_agents

@@ -37,15 +37,15 @@ class RestoredConversation(Conversation):
                 raise
             self._checkpointer.record_conversation(self)
 
-    async def _go_on(self, given: AttachedTask, turn: TurnState, scope: Scope) -> Any:
-        if turn.can_go_on and not turn.progress.has_log and self.history:
+    async def _resume(self, given: AttachedTask, turn: TurnState, scope: Scope) -> Any:
+        if turn.can_resume and not turn.progress.has_log and self.history:
             from orchestrator._core.conversation.abandoned_turns import report_interruption
 
-            # Nothing says which calls of this step were made, so the step itself cannot go on.
+            # Nothing says which calls of this step were made, so the step itself cannot resume.
             report_interruption(turn, self.history, keeps_state=True)
             turn.progress.has_log = True
         await self._checkpointer.refresh(turn.budgets.share_all(self._targets()))
-        return await super()._go_on(given, turn, scope)
+        return await super()._resume(given, turn, scope)
 
     async def _restore(self, checkpoint: Checkpoint, scope: Scope) -> None:
         self._workspace.lasting = checkpoint.lasting

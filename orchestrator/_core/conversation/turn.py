@@ -147,7 +147,7 @@ class Turn:
                 return self.history.record(response)
 
     def _report_lost_casts(self) -> None:
-        """After a crash, the calls that a snippet waits for go on, but its casts do not."""
+        """After a crash, the calls that a snippet waits for resume, but its casts do not."""
         if lost := self.state.lost_messages:
             self.state.lost_messages = {}
             self.scope.run.checkpointer.record_reported(lost)

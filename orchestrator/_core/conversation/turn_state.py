@@ -42,7 +42,7 @@ class TurnState:
         return not (self.progress.ended or self._scope)
 
     @property
-    def can_go_on(self) -> bool:
+    def can_resume(self) -> bool:
         """A `handle` cannot, and nor can a script that had made no call."""
         return self.is_waiting and (self.progress.by_model or bool(self.progress.action))
 
@@ -76,7 +76,7 @@ class TurnState:
         self.pending, self.undecided, self.earlier_work, self._scope = [], [], [], None
 
     def begin_step(self, sub_agents: Iterable[str]) -> None:
-        """Note that the model knows of all that has been done so far, unless a step goes on."""
+        """Note that the model knows of all that has been done so far, unless a step resumes."""
         progress = self.progress
         if self._scope and not progress.action:
             progress.reported = count_children(self._scope.node)
@@ -86,12 +86,12 @@ class TurnState:
     def begin_action(self, kind: str) -> Action:
         """Begin an action, or resume the one that is under way."""
         self._catch_up()
-        progress, goes_on = self.progress, bool(self.progress.action)
-        if not goes_on:
+        progress, is_resumed = self.progress, bool(self.progress.action)
+        if not is_resumed:
             progress.action, progress.action_seconds = kind + secrets.token_hex(10), 0
         return Action(
             progress.action,
-            goes_on,
+            is_resumed,
             progress.action_seconds,
             progress.earlier_sub_agents,
             self.record_progress,

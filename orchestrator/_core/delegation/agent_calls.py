@@ -105,7 +105,7 @@ def _recording(
 ) -> Iterator[None]:
     """Keep the record of a turn's call up to date."""
     id, started, resumption = scope.call_id, anyio.current_time(), scope.host_call.resumption
-    scope.goes_on = bool(records.get(id).agent)
+    scope.is_resumed = bool(records.get(id).agent)
     records.update(id, agent=agent.id)
     try:
         yield

@@ -63,7 +63,7 @@ class _Message:
 class Delegator:
     """Makes the calls of one caller: of one turn of an agent, or of one run's host.
 
-    An agent's call has a `call_id`. If it pauses, it raises `Paused`, and goes on when it is made
+    An agent's call has a `call_id`. If it pauses, it raises `Paused`, and resumes when it is made
     again with that id. The host's calls have no id, and a pause is their outcome.
     """
 
@@ -246,7 +246,7 @@ class Delegator:
                 "wait for it with a call before sending more"
             )
         if self.records.is_busy(mailbox.agent.id) and not mailbox.busy:
-            raise Paused([])  # the message is sent once that agent's paused turn has gone on
+            raise Paused([])  # the message is sent once that agent's paused turn has resumed
         memory = MemoryAccount(caller.memory)
         try:
             with cancelling_if_refused():

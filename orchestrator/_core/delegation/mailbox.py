@@ -15,7 +15,7 @@ _IDLE_SECONDS_BEFORE_PARKING = 1
 
 
 class Mailbox:
-    """Makes the senders of messages take turns, and closes the agent when it stops or expires.
+    """Makes the senders of messages wait in order, and closes the agent when it stops or expires.
 
     The mailbox runs no turn itself. Each runs in its sender's task, under the sender's deadline.
     """

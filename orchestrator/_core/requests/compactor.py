@@ -29,7 +29,7 @@ from orchestrator._spec.declarations.config import Config
 from sandbox.embedding import in_slices
 
 # These are shares of the room that there is beside the instructions and the task. Each compaction
-# spoils the provider's cache, so it frees enough for many requests.
+# invalidates the provider's cache, so it frees enough for many requests.
 _FOR_OLD_MESSAGES = 0.4
 _FOR_RECENT_MESSAGES = 0.15
 _FOR_THE_SUMMARY = 0.2

@@ -30,7 +30,7 @@ async def call_processor(
 async def processed(
     processor: Callable[..., Any], messages: list[ModelMessage]
 ) -> list[ModelMessage]:
-    """Call the function, and mend its result so that a provider accepts it."""
+    """Call the function, and repair its result so that a provider accepts it."""
     result, last = await call_processor(processor, messages), messages[-1]
     if not (result and isinstance(result[-1], ModelRequest) and result[-1].parts):
         problem = "must end with a ModelRequest that has parts, for the model to reply to"

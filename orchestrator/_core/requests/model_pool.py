@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from orchestrator._limits.request_slots import RequestPlaces
+from orchestrator._limits.request_slots import RequestSlots
 from orchestrator._records.errors import ConfigError
 from orchestrator._spec.declarations.budget import Budget
 from orchestrator._spec.reading.agent_spec import AgentSpec
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class ModelPool:
-    def __init__(self, slots: RequestPlaces) -> None:
+    def __init__(self, slots: RequestSlots) -> None:
         self._slots = slots
         self._named: dict[str, MeteredModel] = {}
         self._ready: weakref.WeakKeyDictionary[AgentSpec, MeteredModel] = (

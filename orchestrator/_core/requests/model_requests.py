@@ -15,7 +15,7 @@ from orchestrator._core.tree.scope import Scope
 from orchestrator._limits.fair_semaphore import FairSemaphore
 from orchestrator._limits.model_prices import ModelPrices
 from orchestrator._limits.rate_queues import Refusal, Waiter
-from orchestrator._limits.request_slots import SETTING, RequestPlaces
+from orchestrator._limits.request_slots import SETTING, RequestSlots
 from orchestrator._model.fallbacks import members_of, wrap_members
 from orchestrator._model.providers.attempts import Attempt, RetryingModel
 from orchestrator._model.providers.client import ModelClient, estimate_tokens, is_measured, text_of
@@ -32,7 +32,7 @@ from orchestrator._records.waits import add_wait, recording_wait
 class MeteredModel:
     """A model's client, together with the prices of all the models that may answer for it."""
 
-    def __init__(self, model: str | Model, slots: RequestPlaces) -> None:
+    def __init__(self, model: str | Model, slots: RequestSlots) -> None:
         self.client = ModelClient(model)
         self._slots = slots
         self._prices: dict[int, ModelPrices] = {}
@@ -94,7 +94,7 @@ class _RequestMeter:
     """Accounts for the attempts at one request of a turn."""
 
     turn: Scope
-    slots: RequestPlaces
+    slots: RequestSlots
     prices_of: Callable[[Model], ModelPrices]
     given_as: str | None
     """The name that the model was given by, unless it is the user's own object."""
@@ -106,21 +106,21 @@ class _RequestMeter:
 
     async def admit(self, attempt: Attempt) -> AbstractContextManager[None]:
         model = attempt.model
-        places = self.slots.for_model(self.given_as, model.system, model.model_name)
+        slots = self.slots.for_model(self.given_as, model.system, model.model_name)
         details: dict[str, Any] = {"provider": model.system}
         try:
-            place = await admit_request(self.turn, places, details)
+            slot = await admit_request(self.turn, slots, details)
         except Exception as error:
             self.refusal = error
             raise
-        return self._holding(place, attempt, details)
+        return self._holding(slot, attempt, details)
 
     @contextmanager
     def _holding(
-        self, place: ExitStack, attempt: Attempt, details: dict[str, Any]
+        self, slot: ExitStack, attempt: Attempt, details: dict[str, Any]
     ) -> Iterator[None]:
-        # The place goes back after the charge, so the next request sees what this one has spent.
-        with place, self._measuring(attempt, details):
+        # The slot goes back after the charge, so the next request sees what this one has spent.
+        with slot, self._measuring(attempt, details):
             yield
 
     @contextmanager
@@ -168,9 +168,9 @@ class _RequestMeter:
 
 
 async def admit_request(
-    turn: Scope, places: FairSemaphore | None, details: dict[str, Any]
+    turn: Scope, slots: FairSemaphore | None, details: dict[str, Any]
 ) -> ExitStack:
-    """Wait until a request may be sent. Closing the stack that is returned gives its place back.
+    """Wait until a request may be sent. Closing the stack that is returned gives its slot back.
 
     The waits are recorded in `details`, which is for the request's node. A request that is never
     sent has no node, so its waits go to the turn's.
@@ -179,21 +179,21 @@ async def admit_request(
 
     async def try_once() -> Refusal | None:
         # The rate limit is asked last, so that a request counts at the moment when it is sent. If
-        # it refuses, the place goes back, because runs with other keys can use it meanwhile.
-        if places:
+        # it refuses, the slot goes back, because runs with other keys can use it meanwhile.
+        if slots:
             turn.check_spending()
-            if not places.try_acquire():
+            if not slots.try_acquire():
                 with recording_wait(details, SETTING):
-                    await places.acquire(turn.run.id)
-            held.callback(places.release)
+                    await slots.acquire(turn.run.id)
+            held.callback(slots.release)
         await anyio.lowlevel.checkpoint_if_cancelled()
         if refusal := await turn.try_spending(requests=1):
             held.close()
         return refusal
 
     try:
-        # Each bound has a line of its own, so that a busy model does not hold up the others.
-        kind = ("request", places)
+        # Each bound has a queue of its own, so that a busy model does not hold up the others.
+        kind = ("request", slots)
         await turn.run.rate_limiter.admit(kind, Waiter(details, turn.most_time_left), try_once)
         # Past this point, a cancellation is charged as a request in flight.
         await anyio.lowlevel.checkpoint_if_cancelled()

@@ -1,4 +1,4 @@
-"""What the core hands to a store, so that a conversation can go on in another process."""
+"""What the core hands to a store, so that a conversation can resume in another process."""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -85,7 +85,7 @@ class Action:
     """One snippet, or one batch of a model's own calls."""
 
     id: str
-    goes_on: bool
+    is_resumed: bool
     """Whether it had begun before a pause or a crash."""
     seconds_used: float
     earlier_sub_agents: Sequence[str]
@@ -98,7 +98,7 @@ class Action:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """All that a conversation needs in order to go on from one point."""
+    """All that a conversation needs in order to resume from one point."""
 
     agent: str
     top_id: str

@@ -70,7 +70,7 @@ class Storage(Protocol):
         """Make the checkpointer for a run. See `Run` for the meaning of `part_of`."""
 
     def freeze(self) -> None:
-        """Keep each conversation as it is now, so that its turn can go on after this shutdown."""
+        """Keep each conversation as it is now, so that its turn can resume after this shutdown."""
 
     async def close(self) -> None: ...
 

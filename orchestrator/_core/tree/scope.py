@@ -89,7 +89,7 @@ class HostCall:
     turn_id: str = ""
     """Set if the turn that answers it has an id that does not depend on this call."""
     seconds_used: float | None = None
-    """Set if that turn goes on after a pause or a crash, to how long it had run."""
+    """Set if that turn resumes after a pause or a crash, to how long it had run."""
     decisions: dict[str, Decision] = field(default_factory=dict)
     """A person's replies, by the ids of the calls that wait for them."""
     resumption: Resumption = field(default_factory=Resumption)
@@ -117,7 +117,7 @@ class Scope:
     """Its node in the trace. A root scope's node only collects the others, and is never shown."""
     context: Mapping[str, Any]
     ledgers: tuple[Ledger, ...] = ()
-    """The ledger of every budget above this place, outermost first."""
+    """The ledger of every budget above this scope, outermost first."""
     parent: "Scope | None" = None
     position: int = 0
     """Its index among its parent's children."""
@@ -128,17 +128,17 @@ class Scope:
     memory: MemoryAccount = field(default_factory=MemoryAccount)
     """Counts the host's memory that is held for the work here."""
     trace_memory: TraceMemory | None = None
-    """Set by the turn of the highest agent above this place in this process."""
+    """Set by the turn of the highest agent above this scope in this process."""
     top_id: str = ""
-    """The id of the highest conversation above this place in this process, if there is one."""
+    """The id of the highest conversation above this scope in this process, if there is one."""
     in_a_cast: bool = False
     """Whether nobody above waits for the work here, so that it cannot pause."""
     extra_nodes: tuple[ExtraNode, ...] = ()
-    """The nodes at or above this place that began when there was no room, outermost first."""
+    """The nodes at or above this scope that began when there was no room, outermost first."""
 
     call_id: str = field(default="", init=False)
     """For an agent's call to a tool or a sub-agent, an id that outlasts a pause or a crash."""
-    goes_on: bool = field(default=False, init=False)
+    is_resumed: bool = field(default=False, init=False)
     """For a turn, whether it had begun before a pause or a crash."""
     own_usage: Usage = field(default=NO_USAGE, init=False)
     """The part of its node's usage that is not its children's."""
@@ -293,7 +293,7 @@ class Scope:
         return untrack
 
     def check_spending(self) -> None:
-        """Cancel the call if a budget above this place has run out of tokens or money."""
+        """Cancel the call if a budget above this scope has run out of tokens or money."""
         for ledger in self.ledgers:
             ledger.check("max_tokens", "max_cost")
 

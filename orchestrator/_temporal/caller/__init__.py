@@ -1,1 +1,4 @@
-"""The caller's side of a queued call: it sends the call, and waits for the reply."""
+"""The caller's side of a queued call.
+
+It sends the call, follows its events and waits for the reply.
+"""

@@ -33,7 +33,7 @@ from orchestrator._temporal.messages import (
     SharedLedger,
     plain_context,
 )
-from orchestrator._temporal.tasks import Task
+from orchestrator._temporal.tasks import StoredTask
 from sandbox.embedding import MemoryAccount, in_slices
 
 
@@ -96,7 +96,7 @@ class RemoteAgent:
     ) -> tuple[str, Reply]:
         call, trace = scope.id, RemoteTrace(scope)
         scope.node.details["queue"] = self._queue
-        if scope.goes_on and (earlier := await self._earlier_reply(scope)):
+        if scope.is_resumed and (earlier := await self._earlier_reply(scope)):
             return earlier
         sent = False
         try:
@@ -178,14 +178,14 @@ class RemoteAgent:
         request = Request(
             self.id,
             self._reference,
-            Task.of(given.task),
+            StoredTask.of(given.task),
             context,
             last,
             caller,
             attachments=given.attachments,
             lasting=self._lasting,
             turn=scope.turn_id,
-            goes_on=scope.goes_on,
+            is_resumed=scope.is_resumed,
             needs_hook=self._needs_hook,
         )
         posting = await in_slices(request.posting, scope.node.input)
@@ -221,8 +221,8 @@ class RemoteAgent:
 
     async def _withdraw(self, scope: Scope, trace: RemoteTrace, *, sent: bool) -> None:
         # A worker keeps a cancelled turn as it is, if it finds the call still in the store.
-        call, may_go_on = scope.id, checkpointer_of(scope.run).is_handing_over
-        remove = partial(calls.leave if may_go_on else calls.remove, id=call)
+        call, may_resume = scope.id, checkpointer_of(scope.run).is_handing_over
+        remove = partial(calls.leave if may_resume else calls.remove, id=call)
         closed: calls.Closed | None = None
         with anyio.move_on_after(SECONDS_TO_STOP, shield=True), suppress(StoreError):
             if not (closed := await self._database.write(remove)):

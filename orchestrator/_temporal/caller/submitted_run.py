@@ -22,7 +22,7 @@ from orchestrator._store.transaction import Transaction
 from orchestrator._temporal.caller.replies import reply_to
 from orchestrator._temporal.client import TemporalClient
 from orchestrator._temporal.messages import AgentReference, Reply, Request, plain_context
-from orchestrator._temporal.tasks import Task
+from orchestrator._temporal.tasks import StoredTask
 from sandbox.embedding import in_slices
 
 
@@ -48,7 +48,7 @@ class SubmittedRun:
         request = Request(
             id,
             reference,
-            Task.from_the_host(given.task),
+            StoredTask.from_the_host(given.task),
             context,
             options=options,
             attachments=given.attachments,

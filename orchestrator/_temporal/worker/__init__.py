@@ -1,1 +1,4 @@
-"""The worker's side of a queued call: it takes calls from a queue, and runs their agents."""
+"""The worker's side of a queued call.
+
+It takes calls from a queue, and runs their agents.
+"""

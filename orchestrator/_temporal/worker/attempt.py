@@ -22,7 +22,7 @@ from orchestrator._temporal.worker.hosted_agent import HostedAgent, root_scope_f
 from sandbox.embedding import in_slices
 
 
-class Attempt:
+class WorkerAttempt:
     def __init__(self, call: str, *, via_private_queue: bool) -> None:
         self.call = call
         self.via_private_queue = via_private_queue
@@ -54,7 +54,7 @@ class Attempt:
         self.cancel()
 
     def abandon(self) -> None:
-        """Stop the turn and save nothing more, so that another worker can go on with the call."""
+        """Stop the turn and save nothing more, so that another worker can resume the call."""
         self.abandoned = True
         self.cancel()
         if self.hosted:

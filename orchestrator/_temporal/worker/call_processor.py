@@ -14,7 +14,7 @@ from orchestrator._store import calls, conversations
 from orchestrator._store.database import Database
 from orchestrator._store.transaction import Transaction
 from orchestrator._temporal.messages import LEAVE_SANDBOXES, Reply, Request
-from orchestrator._temporal.worker.attempt import Attempt
+from orchestrator._temporal.worker.attempt import WorkerAttempt
 from orchestrator._temporal.worker.hosted_agent import HostedAgent, host_root, host_sub_agent
 from orchestrator._temporal.worker.registry import AgentRegistry
 from sandbox.embedding import in_slices
@@ -42,9 +42,9 @@ class CallProcessor:
         self._name = name
         self._private_queue = private_queue
         self._hosted: dict[str, HostedAgent] = {}
-        self._attempts: set[Attempt] = set()
+        self._attempts: set[WorkerAttempt] = set()
 
-    async def answer(self, attempt: Attempt) -> None:
+    async def answer(self, attempt: WorkerAttempt) -> None:
         try:
             take = partial(calls.take, id=attempt.call, worker=self._private_queue)
             if taken := await self._database.write(take):
@@ -60,7 +60,7 @@ class CallProcessor:
             self._attempts.discard(attempt)
             attempt.done.set()
 
-    async def cancel(self, attempt: Attempt) -> None:
+    async def cancel(self, attempt: WorkerAttempt) -> None:
         """End an attempt whose workflow was cancelled. The store says what becomes of its turn."""
         hosted = attempt.hosted
 
@@ -104,7 +104,7 @@ class CallProcessor:
                         list(self._hosted.values()), list(self._attempts)
                     )
 
-    async def _answer(self, attempt: Attempt, taken: calls.Taken) -> None:
+    async def _answer(self, attempt: WorkerAttempt, taken: calls.Taken) -> None:
         if taken.times > _MAX_ATTEMPTS:
             given_up = Reply.lost(f"{_MAX_ATTEMPTS} workers in turn failed at it")
             await self._database.write(given_up.to(attempt.call))
@@ -131,7 +131,7 @@ class CallProcessor:
             await self._stop_agent(attempt.hosted)
 
     async def _hosted_agent_for(
-        self, attempt: Attempt, request: Request, taken: calls.Taken
+        self, attempt: WorkerAttempt, request: Request, taken: calls.Taken
     ) -> HostedAgent:
         if request.needs_hook and self._runtime.around_tool_call is None:
             raise ConfigError(
@@ -164,7 +164,7 @@ class CallProcessor:
         return False
 
     async def _stop_unwanted_work(
-        self, hosted_agents: list[HostedAgent], attempts: list[Attempt]
+        self, hosted_agents: list[HostedAgent], attempts: list[WorkerAttempt]
     ) -> None:
         runs = {hosted.root_id for hosted in hosted_agents}
         callers = {hosted.caller.caller for hosted in hosted_agents if hosted.caller}

@@ -68,12 +68,12 @@ class HostedAgent:
             self.mailbox.agent.leave_sandboxes()
 
     def suspend(self) -> None:
-        """Stop the agent as a shutdown would, so that its turn can go on later."""
+        """Stop the agent as a shutdown would, so that its turn can resume later."""
         self.checkpointer.freeze()
         self.mailbox.abort()
 
     def abandon(self) -> None:
-        """Leave the agent as a crash would, for another worker to go on with."""
+        """Leave the agent as a crash would, for another worker to resume."""
         self.checkpointer.abandon()
         self.mailbox.abort()
 
@@ -81,7 +81,7 @@ class HostedAgent:
 async def host_root(
     runtime: Runtime, registry: AgentRegistry, request: Request, taken: Taken
 ) -> HostedAgent:
-    """Start a submitted run, or go on with one that another worker began."""
+    """Start a submitted run, or resume one that another worker began."""
     reference, stored = request.reference, request.options
     assert stored
     options = stored.keywords | reference.keywords | {"context": request.context}
@@ -131,7 +131,7 @@ def root_scope_for(run: Run, request: Request, call_id: str) -> Scope:
     """Create a call's root scope. For a sub-agent, it mirrors the caller's place in the tree."""
     root = run.root_scope(call_id=call_id)
     root.host_call.turn_id = request.turn
-    root.host_call.seconds_used = 0 if request.goes_on else None
+    root.host_call.seconds_used = 0 if request.is_resumed else None
     if caller := request.caller:
         root.host_call.decisions, root.in_a_cast = caller.decisions, caller.in_a_cast
         if decision := caller.decisions.get(caller.resuming):

@@ -27,7 +27,7 @@ from orchestrator._records.text import listed
 from orchestrator._temporal import workflows
 from orchestrator._temporal.caller.queues import TemporalQueues
 from orchestrator._temporal.client import SECONDS_TO_STOP, TemporalClient
-from orchestrator._temporal.worker.attempt import Attempt
+from orchestrator._temporal.worker.attempt import WorkerAttempt
 from orchestrator._temporal.worker.call_processor import CallProcessor
 from orchestrator._temporal.worker.registry import AgentRegistry
 from orchestrator._temporal.worker.slots import Slots
@@ -97,7 +97,7 @@ def _workflow_worker(client: Client, queue: str) -> Worker:
     return Worker(
         client,
         task_queue=queue,
-        workflows=[workflows.Call, workflows.Stop],
+        workflows=[workflows.CallWorkflow, workflows.StopWorkflow],
         workflow_runner=UnsandboxedWorkflowRunner(),
         # A cached workflow would be offered first to the worker that cached it, even a dead one.
         max_cached_workflows=0,
@@ -150,12 +150,14 @@ class _Activities:
 
     @activity.defn(name=workflows.ANSWER)
     async def answer(self, call: str) -> None:
-        attempt = Attempt(call, via_private_queue=activity.info().task_queue == self._private_queue)
+        attempt = WorkerAttempt(
+            call, via_private_queue=activity.info().task_queue == self._private_queue
+        )
         self._runtime.spawn(partial(self._processor.answer, attempt))
         with self._slots.occupy() if attempt.via_private_queue else nullcontext():
             await self._heartbeat_until_done(attempt)
 
-    async def _heartbeat_until_done(self, attempt: Attempt) -> None:
+    async def _heartbeat_until_done(self, attempt: WorkerAttempt) -> None:
         try:
             while not attempt.done.is_set():
                 with anyio.move_on_after(_SECONDS_BETWEEN_HEARTBEATS / 2):
