@@ -8,7 +8,7 @@ PACKAGES ?= yes
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo support-desk test lint bench fuzz
+.PHONY: demo support-desk test lint reference bench fuzz
 
 demo: $(VENV)/.runtime
 	@$(BIN)/python examples/licence_audit.py $(MODEL)
@@ -25,6 +25,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+reference: $(VENV)/.dev
+	$(BIN)/python -m tests.api.reference
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m tests.benchmarks $(ONLY)
