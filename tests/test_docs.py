@@ -10,12 +10,13 @@ import pytest
 
 from orchestrator import Config, Orchestrator, RateLimit
 from tests.agents import Echo, agent
+from tests.api import reference
 from tests.provider import Call, Responses, run_code
 from tests.store.helpers import everything_in, sql
 from tests.temporal.fleet import workers_on
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 TUTORIAL = ROOT / "docs/getting-started.md"
 TEMPORAL = "localhost:7233"
 BLOCK = re.compile(r"^```(python|lua)\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", re.M | re.S)
@@ -30,7 +31,9 @@ def needs_temporal(page):
 
 
 def runs_alone(page):
-    return BLOCK.search(page.read_text()) and not needs_temporal(page) and page != TUTORIAL
+    # The reference's blocks are signatures.
+    is_ordinary = page not in (TUTORIAL, reference.PAGE)
+    return is_ordinary and BLOCK.search(page.read_text()) and not needs_temporal(page)
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if runs_alone(p)], ids=name)
@@ -93,13 +96,17 @@ def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / file if file else page
         assert target.exists()
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+        assert not anchor or anchor in anchors(target)
+
+
+def anchors(page):
+    text = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)
+    headings = re.findall(r"^#+ (.*)", text, re.M)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
 async def test_pruning_leaves_nothing_of_a_run(store):
-    [script] = re.findall(r"```sql\n(.*?);\n```", (ROOT / "docs/deployment.md").read_text(), re.S)
+    [script] = re.findall(r"```sql\n(.*?);\n```", (ROOT / "docs/deploying.md").read_text(), re.S)
     statements = re.sub(r"\d{10}", "9999999999", script).split(";")
     lead = agent(agents=[Echo], binding_scope="conversation")
     async with Orchestrator(store=store) as orc:
@@ -109,6 +116,11 @@ async def test_pruning_leaves_nothing_of_a_run(store):
     assert left == ["orchestrator_rate_keys", "orchestrator_alembic_version"]
 
 
-def test_every_setting_is_documented():
-    page = (ROOT / "docs" / "agents.md").read_text()
-    assert [setting for setting in Config.model_fields if f"`{setting}`" not in page] == []
+def test_the_reference_is_current():
+    assert reference.PAGE.read_text(encoding="utf-8") == reference.render(), "run `make reference`"
+
+
+def test_the_reference_has_every_setting_and_no_private_module():
+    page = reference.PAGE.read_text(encoding="utf-8")
+    assert [setting for setting in Config.model_fields if f"**{setting}**" not in page] == []
+    assert re.findall(r"\b(?:orchestrator|sandbox)[./]_\w+", page) == []
