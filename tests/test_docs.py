@@ -31,9 +31,7 @@ def needs_temporal(page):
 
 
 def runs_alone(page):
-    # The reference's blocks are signatures.
-    is_ordinary = page not in (TUTORIAL, reference.PAGE)
-    return is_ordinary and BLOCK.search(page.read_text()) and not needs_temporal(page)
+    return BLOCK.search(page.read_text()) and not needs_temporal(page) and page != TUTORIAL
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if runs_alone(p)], ids=name)

@@ -98,7 +98,7 @@ class Writer:
                 sections += sections_of(found["__init__"])
         takes_arguments = any(s.kind is griffe.DocstringSectionKind.parameters for s in sections)
         if found.is_function or takes_arguments:
-            yield f"```python\n{signature(name, value)}\n```"
+            yield f"```\n{signature(name, value)}\n```"
         if attributes := [attribute(m, value) for m in members.values() if m.is_attribute]:
             sections.append(griffe.DocstringSectionAttributes(attributes))
         context = griffe2md.prepare_context(found, {"summary": False})
