@@ -152,7 +152,7 @@ def attribute(member, owner):
 def literal(value):
     if isinstance(value, int) and value >= 2**20 and value % 2**20 == 0:
         return f"{value // 2**20} * 2**20"
-    is_plain = value is None or type(value) in (bool, int, float, str) or value in ((), {})
+    is_plain = value is None or type(value) in (bool, int, float, str, tuple) or value == {}
     return repr(value) if is_plain else "..."
 
 
@@ -171,7 +171,9 @@ def signature(name, function):
     ]
     prefix = "async " if inspect.iscoroutinefunction(function) else ""
     line = f"{prefix}{name}{inspect.Signature(parameters)}"
-    return textwrap.fill(line, 96, subsequent_indent="    ")
+    if len(line) <= 96:
+        return line
+    return re.sub(r", (?!\d)", ",\n    ", line).replace("(", "(\n    ", 1)
 
 
 if __name__ == "__main__":
