@@ -1,10 +1,10 @@
 """Run untrusted Lua or Python in a process that the kernel confines."""
 
-from sandbox._host.errors import SandboxError, SandboxUnavailable
-from sandbox._host.images import Image
-from sandbox._host.limits import Limits
-from sandbox._host.result import Result, SnippetError
-from sandbox._host.sequential import sequential
+from sandbox._host.base.errors import SandboxError, SandboxUnavailable
+from sandbox._host.base.limits import Limits
+from sandbox._host.functions.sequential import sequential
+from sandbox._host.values.images import Image
+from sandbox._host.values.result import Result, SnippetError
 from sandbox._sandbox import Sandbox
 
 __all__ = [

@@ -4,13 +4,14 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, Literal, Self, TypeAlias
 
-from sandbox._host.dumps import State, unpack_state
-from sandbox._host.errors import SandboxError
-from sandbox._host.given_files import Files, read_files
-from sandbox._host.limits import Limits, check_seconds
-from sandbox._host.output_stream import OutputCallback, check_callback
-from sandbox._host.request import FunctionCall
-from sandbox._host.result import Result, SnippetError
+from sandbox._host.base.errors import SandboxError
+from sandbox._host.base.limits import Limits, check_seconds
+from sandbox._host.dumps import unpack_state
+from sandbox._host.files.given_files import Files, read_files
+from sandbox._host.process.output_stream import OutputCallback, check_callback
+from sandbox._host.session.request import FunctionCall
+from sandbox._host.state.snapshots import State
+from sandbox._host.values.result import Result, SnippetError
 from sandbox.embedding import (
     FinishedCall,
     HostFunction,

@@ -4,8 +4,15 @@ A `Session` runs snippets, and a `CallHandler` of your own answers their calls. 
 handler to check arguments, copy values and call functions in the way that `Sandbox` does.
 """
 
-from sandbox._host.arguments import check_name, is_keyword_table
-from sandbox._host.calls import (
+from sandbox._host.base.concurrency import call_function, run_in_thread, task_group
+from sandbox._host.base.errors import Mismatch
+from sandbox._host.base.memory import MemoryAccount, MemoryRefused
+from sandbox._host.base.per_process import PerProcess
+from sandbox._host.base.runner import Runner
+from sandbox._host.base.slices import in_slices, pause
+from sandbox._host.files.given_files import read_files
+from sandbox._host.functions.arguments import check_name, is_keyword_table
+from sandbox._host.functions.calls import (
     CallFailed,
     CallHandler,
     EndSnippet,
@@ -13,28 +20,21 @@ from sandbox._host.calls import (
     SnippetCall,
     SuspendCall,
 )
-from sandbox._host.concurrency import call_function, run_in_thread, task_group
-from sandbox._host.frames import unpack
-from sandbox._host.functions import HostFunction
-from sandbox._host.given_files import read_files
-from sandbox._host.images import ImageLimits, split_images
-from sandbox._host.log.entries import Log
-from sandbox._host.marks import mark, marks_of, without_marks
-from sandbox._host.memory import MemoryAccount, MemoryRefused
-from sandbox._host.mismatch import Mismatch
-from sandbox._host.patterns import matches
-from sandbox._host.per_process import PerProcess
-from sandbox._host.plain import pack, to_plain
-from sandbox._host.repairs import Repairs
-from sandbox._host.request import FunctionCall, pack_inputs
-from sandbox._host.result import Replacement, Suspended
-from sandbox._host.runner import Runner
-from sandbox._host.sequential import one_at_a_time
-from sandbox._host.session import Session
-from sandbox._host.slices import in_slices, pause
-from sandbox._host.validation import Validator
-from sandbox._host.value_sizes import size_of
-from sandbox._host.variables import Variables
+from sandbox._host.functions.host_function import HostFunction
+from sandbox._host.functions.marks import mark, marks_of, without_marks
+from sandbox._host.functions.sequential import one_at_a_time
+from sandbox._host.session.request import FunctionCall, pack_inputs
+from sandbox._host.session.session import Session
+from sandbox._host.state.log_entries import Log
+from sandbox._host.state.snapshots import Variables
+from sandbox._host.values.frames import unpack
+from sandbox._host.values.images import ImageLimits, split_images
+from sandbox._host.values.patterns import matches
+from sandbox._host.values.plain import pack, to_plain
+from sandbox._host.values.repairs import Repairs
+from sandbox._host.values.result import Replacement, Suspended
+from sandbox._host.values.sizes import size_of
+from sandbox._host.values.validation import Validator
 from sandbox._wire.bounds import MAX_CODE_SIZE
 from sandbox._wire.dataframes.objects import is_dataframe
 from sandbox._wire.messages import Interface

@@ -9,13 +9,10 @@ if __name__ == "__main__":
     # An empty module replaces the package, because the real __init__ would import the host side.
     package = sys.modules["sandbox"] = types.ModuleType("sandbox")
     package.__path__ = [__file__.rsplit("/", 2)[0]]
+    from sandbox._guest.startup import fix_hash_of_none, import_without_fork_hooks
+
     if sys.version_info < (3, 12):
-        from sandbox._guest.hash_of_none import fix_hash_of_none
-
         fix_hash_of_none()
-
-    from sandbox._guest.fork_hooks import import_without_fork_hooks
-
     import_without_fork_hooks("threading", "random")
     if sys.flags.no_site:
         import site

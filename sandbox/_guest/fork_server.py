@@ -13,14 +13,13 @@ from typing import NoReturn
 
 import msgspec
 
-from sandbox._guest import environment
 from sandbox._guest.channel import Channel
-from sandbox._guest.confinement import Allowance, Confinement
-from sandbox._guest.fork_hooks import import_without_fork_hooks
+from sandbox._guest.confinement import environment
+from sandbox._guest.confinement.confiner import Allowance, Confinement
 from sandbox._guest.guest import Guest
 from sandbox._guest.interpreter import Interpreter
-from sandbox._wire.messages import FORK_REQUEST, GuestConfig, Unavailable, frame
-from sandbox._wire.shortages import is_shortage
+from sandbox._guest.startup import import_without_fork_hooks
+from sandbox._wire.messages import FORK_REQUEST, GuestConfig, Unavailable, frame, is_shortage
 from sandbox._wire.text import sendable
 
 

@@ -9,7 +9,7 @@ from msgspec import Raw
 
 from sandbox._guest import format_2
 from sandbox._guest.channel import SMALL_READ, SOCKET_FD, Channel, decode, plain_read, plain_write
-from sandbox._guest.confinement import Allowance, Confinement
+from sandbox._guest.confinement.confiner import Allowance, Confinement
 from sandbox._guest.interpreter import Interpreter
 from sandbox._guest.saver import Saver
 from sandbox._wire import bounds
@@ -30,10 +30,10 @@ from sandbox._wire.messages import (
     SetupDone,
     Unavailable,
     frame,
+    is_shortage,
 )
 from sandbox._wire.output import SHARED_SIZE, OutputTail
 from sandbox._wire.packing import pack
-from sandbox._wire.shortages import is_shortage
 
 _REHEARSALS = 12
 # This reply is encoded ahead of time, because there may be no memory left when it is needed.

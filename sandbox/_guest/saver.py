@@ -6,8 +6,16 @@ from sandbox._guest import format_2
 from sandbox._guest.channel import Channel
 from sandbox._guest.interpreter import Interpreter
 from sandbox._guest.snapshots import NoRoom, PieceReader, PieceWriter
-from sandbox._wire.messages import Part, Restore, Restored, Save, Saved
-from sandbox._wire.snapshots import PREFIX, PREFIX_WITH_DATAFRAMES, SMALLEST_PART
+from sandbox._wire.messages import (
+    PREFIX,
+    PREFIX_WITH_DATAFRAMES,
+    SMALLEST_PART,
+    Part,
+    Restore,
+    Restored,
+    Save,
+    Saved,
+)
 
 _ROOM_IN_A_REPLY = SMALLEST_PART - 1
 _PREFIXES = PREFIX + b"\x00", PREFIX_WITH_DATAFRAMES

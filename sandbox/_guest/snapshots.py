@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Set
 from hashlib import sha256
 from typing import Any, NamedTuple, TypeAlias
 
-from sandbox._wire.snapshots import LARGEST_PART, SMALLEST_PART, VARIABLE
+from sandbox._wire.messages import LARGEST_PART, SMALLEST_PART, VARIABLE
 
 Piece: TypeAlias = bytes | str
 """Some bytes, or the key of the part that holds them."""

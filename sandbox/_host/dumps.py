@@ -7,15 +7,11 @@ import hashlib
 import io
 import os
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
 
 import msgspec
 
-from sandbox._host.buffers import buffer_of_size
-from sandbox._host.log.entries import Log
-from sandbox._host.slices import pause
-from sandbox._host.variables import Variables
-from sandbox._wire.bounds import MB
+from sandbox._host.state.log_entries import Log
+from sandbox._host.state.snapshots import State, Variables
 from sandbox._wire.messages import LENGTH, Language
 
 _SIGNATURE = b"\x89SANDBOX"
@@ -24,12 +20,6 @@ _VERSIONS = (1, 3)
 _CHECKSUM_AT = len(_SIGNATURE) + LENGTH.size
 _BODY_AT = _CHECKSUM_AT + hashlib.sha256().digest_size
 _DAMAGED = "state is damaged: it has been changed or cut short since `dump` returned it"
-
-
-class State(NamedTuple):
-    variables: Variables | None
-    files: Mapping[str, bytes] | None
-    log: Log | None
 
 
 class _Contents(msgspec.Struct):
@@ -45,7 +35,7 @@ class _Contents(msgspec.Struct):
 
 
 def pack_state(language: Language, state: State) -> bytes:
-    """Call it through `in_slices`."""
+    """Call it in a thread. Hashing and joining large pieces both free the GIL."""
     variables, files = state.variables or Variables(language, b"", []), state.files
     entries = state.log.entries[: state.log.length] if state.log else []
     contents = _Contents(
@@ -63,17 +53,10 @@ def pack_state(language: Language, state: State) -> bytes:
         *(held.values() for held in (variables.inputs, variables.parts, files or {})),
         entries,
     ]
-    parts = [memoryview(part) for group in groups for part in group]
-    output, checksum = buffer_of_size(_BODY_AT + sum(map(len, parts))), hashlib.sha256()
-    output.write((_SIGNATURE + LENGTH.pack(_VERSIONS[-1])).ljust(_BODY_AT, b"\0"))
-    for part in parts:
-        for start in range(0, len(part), MB):
-            output.write(part[start : start + MB])
-            checksum.update(part[start : start + MB])
-            pause()
-    output.seek(_CHECKSUM_AT)
-    output.write(checksum.digest())
-    return output.getvalue()
+    pieces, checksum = [piece for group in groups for piece in group], hashlib.sha256()
+    for piece in pieces:
+        checksum.update(piece)
+    return b"".join([_SIGNATURE, LENGTH.pack(_VERSIONS[-1]), checksum.digest(), *pieces])
 
 
 def unpack_state(language: Language, packed: bytes) -> State:

@@ -1,1 +1,4 @@
-"""The messages that the host and its guests exchange, and the data that those may carry."""
+"""All that the host and a guest share: messages, plain data and the fixed limits.
+
+It imports neither side.
+"""

@@ -26,12 +26,15 @@ Cancel, Wait, Done or SetupDone. The host may send SkipTime just before any of i
 Values for a guest travel as `Raw`, because each interpreter decodes them into its own types.
 """
 
+import errno
 import struct
 import sys
 from typing import Any, Literal, TypeAlias
 
 import msgspec
 from msgspec import Raw
+
+from sandbox._wire.bounds import KB, MB
 
 Language: TypeAlias = Literal["lua", "python"]
 Isolation: TypeAlias = Literal["kernel", "process"]
@@ -50,6 +53,16 @@ FORK_REQUEST = struct.Struct(">QQ?")
 It holds the guest's limits on memory and disk (0 for none), and whether the guest is a spare, which
 is one that is forked before any sandbox needs it. A guest's working folder is a third descriptor.
 """
+PREFIX = b"\xc1\x03"
+"""A snapshot in format 3 begins with this. The next byte says whether it holds a DataFrame."""
+PREFIX_WITH_DATAFRAMES = PREFIX + b"\x01"
+
+VARIABLE = "v"
+"""A part's key is this letter, followed by the SHA-256 of the part in hexadecimal."""
+KEY_LENGTH = 65
+SMALLEST_PART = 4 * KB
+LARGEST_PART = MB
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM, errno.ENOBUFS, errno.ENOSPC)
 
 
 class GuestConfig(msgspec.Struct, frozen=True):
@@ -378,3 +391,12 @@ def frame_in_pieces(message: Message) -> list[bytes | Raw]:
         else:
             pieces.append(field if type(field) is Raw else _encode(field))
     return [LENGTH.pack(sum(map(len, pieces))), *pieces]
+
+
+def is_shortage(error: BaseException | None) -> bool:
+    """Say whether an error, or any of the errors that caused it, reports such a lack."""
+    if error is None:
+        return False
+    if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno in _SHORTAGES):
+        return True
+    return is_shortage(error.__cause__)

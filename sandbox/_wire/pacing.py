@@ -1,6 +1,5 @@
 """Lets code that both sides share keep to the host's rules on its event loop and its memory."""
 
-import io
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -19,10 +18,6 @@ class Pacer:
 
     def reserve(self, size: int) -> None:
         """Count bytes of memory that are about to be allocated."""
-
-    def make_room(self, buffer: io.BytesIO, size: int) -> io.BytesIO:
-        """Return a buffer with the same contents, which can be filled to `size` in short steps."""
-        return buffer
 
 
 UNPACED = Pacer()

@@ -24,8 +24,6 @@ SURROGATE_TEXT = 2
 DATAFRAME = 3
 
 _LIST_32, _MAP_32, _EXTENSION_32 = b"\xdd", b"\xdf", b"\xc9"
-_FIRST_ROOM = 8 * bounds.MB
-"""Up to this size, a buffer is quick to move, and is left to grow by itself."""
 _DATAFRAME_ENCODING = "sandbox._wire.dataframes.encoding"
 _encode = msgspec.msgpack.Encoder().encode
 
@@ -47,7 +45,7 @@ def pack(
             raise ValueError(limits.too_large)
         return packed
     writer.write(data)
-    return writer.finish()
+    return writer.output.getvalue()
 
 
 def decode_extension(code: int, data: memoryview) -> Any:
@@ -87,8 +85,7 @@ class _Writer:
     def __init__(
         self, pacer: Pacer, limits: bounds.ValueLimits, convert: Callable[[Any], Any]
     ) -> None:
-        self._output = io.BytesIO()
-        self._room = _FIRST_ROOM
+        self.output = io.BytesIO()
         self._pacer = pacer
         self._limits = limits
         self._convert = convert
@@ -97,11 +94,11 @@ class _Writer:
     def write(self, data: object) -> None:
         self._pacer.pause()
         if isinstance(data, list):
-            self._append(_LIST_32 + len(data).to_bytes(4))
+            self.output.write(_LIST_32 + len(data).to_bytes(4))
             for item in data:
                 self.write(item)
         elif isinstance(data, dict):
-            self._append(_MAP_32 + len(data).to_bytes(4))
+            self.output.write(_MAP_32 + len(data).to_bytes(4))
             for key, item in data.items():
                 self.write(key)
                 self.write(item)
@@ -111,33 +108,22 @@ class _Writer:
             extended = _extended(data)
             if extended is not data:  # it may be very long
                 self._pacer.pause()
-            self._append(_encode(extended))
-        if self._output.tell() - self._dataframes_size > self._limits.size:
+            self.output.write(_encode(extended))
+        if self.output.tell() - self._dataframes_size > self._limits.size:
             raise ValueError(self._limits.too_large)
 
-    def finish(self) -> bytes:
-        self._output.truncate()
-        return self._output.getvalue()
-
     def _write_dataframe(self, value: object) -> None:
-        header = self._output.tell()
-        self._append(_EXTENSION_32 + bytes(4) + DATAFRAME.to_bytes())
-        start = self._output.tell()
+        header = self.output.tell()
+        self.output.write(_EXTENSION_32 + bytes(4) + DATAFRAME.to_bytes())
+        start = self.output.tell()
         for piece in _dataframe_encoding(self._pacer).encode(value, self._pacer, self._convert):
-            self._dataframes_size += self._append(piece)
+            self._dataframes_size += self.output.write(piece)
             if self._dataframes_size > bounds.DATAFRAMES_SIZE:
                 raise ValueError(bounds.DATAFRAMES_TOO_LARGE)
-        end = self._output.tell()
-        self._output.seek(header + len(_EXTENSION_32))
-        self._output.write((end - start).to_bytes(4))
-        self._output.seek(end)
-
-    def _append(self, piece: bytes) -> int:
-        if (needed := self._output.tell() + len(piece)) > self._room:
-            self._room = 3 * needed
-            self._output.truncate()
-            self._output = self._pacer.make_room(self._output, self._room)
-        return self._output.write(piece)
+        end = self.output.tell()
+        self.output.seek(header + len(_EXTENSION_32))
+        self.output.write((end - start).to_bytes(4))
+        self.output.seek(end)
 
 
 def _extended(scalar: object) -> object:

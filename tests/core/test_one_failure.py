@@ -11,7 +11,7 @@ from orchestrator import Orchestrator
 from orchestrator._core.conversation import Conversation
 from orchestrator.testing import code
 from sandbox import Sandbox
-from sandbox._host import process
+from sandbox._host.process import guest_process as process
 from sandbox.embedding import Runner
 from tests.agents import Memory, agent
 from tests.processes import until

@@ -6,7 +6,7 @@ import anyio
 import msgspec
 from hypothesis import strategies as st
 
-from sandbox._host import frames
+from sandbox._host.values import frames
 from sandbox._wire import messages
 from sandbox._wire.packing import decode_extension, pack
 from tests.fuzz.properties import for_all

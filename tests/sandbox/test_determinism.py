@@ -15,8 +15,8 @@ import pytest
 from msgspec import Raw
 
 from sandbox import Sandbox
-from sandbox._host import standard_library
-from sandbox._host.fork_server import Allowance, ForkServer
+from sandbox._host.process import standard_library
+from sandbox._host.process.fork_server import Allowance, ForkServer
 from sandbox._wire import bounds
 from sandbox._wire import messages as m
 from sandbox._wire.packing import pack

@@ -11,7 +11,7 @@ import anyio
 import pytest
 
 from sandbox import Limits, Sandbox, SandboxError, SandboxUnavailable
-from sandbox._host import fork_server, fork_servers
+from sandbox._host.process import fork_server, fork_servers
 from tests.processes import alive, both_backends, guests, no_guests, until
 
 MORE_THAN_THE_SPARES = 5

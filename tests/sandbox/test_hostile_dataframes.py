@@ -10,8 +10,8 @@ import pytest
 
 from orchestrator._records.text import as_json
 from sandbox import Sandbox
-from sandbox._host import frames
-from sandbox._host.memory import MemoryAccount, MemoryRefused
+from sandbox._host.base.memory import MemoryAccount, MemoryRefused
+from sandbox._host.values import frames
 from sandbox._wire.messages import LENGTH, Done, Saved, frame
 from sandbox._wire.packing import DATAFRAME, pack
 from sandbox.embedding import size_of, to_plain

@@ -8,7 +8,7 @@ import msgspec
 import pytest
 
 from sandbox import Limits, Sandbox
-from sandbox._host import frames
+from sandbox._host.values import frames
 from sandbox._wire.messages import (
     LENGTH,
     Call,

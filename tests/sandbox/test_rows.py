@@ -10,7 +10,7 @@ import msgspec
 import pytest
 
 from sandbox import Sandbox
-from sandbox._host import frames, plain
+from sandbox._host.values import frames, plain
 from sandbox._wire import bounds, values
 from sandbox._wire.messages import Done
 from sandbox._wire.packing import pack

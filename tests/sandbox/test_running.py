@@ -8,7 +8,7 @@ import anyio
 import pytest
 
 from sandbox import Limits, Sandbox, SandboxError
-from sandbox._host import process
+from sandbox._host.process import guest_process as process
 from tests.processes import SPIN, both_backends, guests, no_guests
 
 

@@ -1,1 +1,4 @@
-"""The Lua interpreter."""
+"""The Lua interpreter.
+
+`interpreter.py` loads every Lua file, and `interpreter.lua` puts them together.
+"""

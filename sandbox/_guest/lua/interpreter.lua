@@ -48,14 +48,14 @@ end
 
 -- Maps each host function and namespace to its name.
 local host_names = {}
-local keys = module.keys(host_names)
+local keys = module.library.keys(host_names)
 local values = module.values(bounds, host, host_names, keys)
-local globals, show = module.library(values, host)
-local readings = module.readings(globals, host)
-local traversal = module.traversal(globals, keys)
-module.sorting()
-local files = has_folder and module.files(globals, host)
-local tasks = module.tasks(globals, host, values.null)
+local globals, show = module.library.globals(values, host)
+local readings = module.library.readings(globals, host)
+local traversal = module.library.traversal(globals, keys)
+module.library.sorting()
+local files = has_folder and module.library.files(globals, host)
+local tasks = module.library.tasks(globals, host, values.null)
 
 local function call_host(name, ...)
   local args = pack(...)
@@ -79,22 +79,22 @@ if prelude then
   }
 end
 
-local originals = module.originals(keys, traversal, tasks.resumed)
-local scope = module.scope(globals, originals)
+local originals = module.saving.originals(keys, traversal, tasks.resumed)
+local scope = module.saving.scope(globals, originals)
 for metatable, kind in next, values.kinds do scope.add_library("kind " .. kind.name, metatable) end
 if files then scope.add_library("file", files.methods) end
-local modules = module.modules(globals, host, originals)
-local lost_names = module.lost_names(globals, host, originals, modules)
+local modules = module.library.modules(globals, host, originals)
+local lost_names = module.saving.lost_names(globals, host, originals, modules)
 local interpreter = {
   reseed = readings.reseed,
   stop_at = lost_names.add,
   stop_nowhere = lost_names.clear,
-  snapshot = module.snapshot(globals, host, scope, originals, modules,
-    module.snapshot_writer(host, values.maps, originals, traversal, modules,
-      module.snapshot_rows(values.maps, originals, traversal)),
-    module.snapshot_reader(host, values.maps, originals, traversal, modules)),
-  format_2 = module["format_2/reader"](
-    globals, host, values, keys, scope, originals, module["format_2/comparison"](values, keys)),
+  snapshot = module.saving.snapshot(globals, host, scope, originals, modules,
+    module.saving.writer(host, values.maps, originals, traversal, modules,
+      module.saving.rows(values.maps, originals, traversal)),
+    module.saving.reader(host, values.maps, originals, traversal, modules)),
+  format_2 = module.format_2.reader(
+    globals, host, values, keys, scope, originals, module.format_2.comparison(values, keys)),
 }
 
 function interpreter.after_fork()

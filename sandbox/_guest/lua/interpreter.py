@@ -15,7 +15,7 @@ from sandbox._guest.channel import Channel
 from sandbox._guest.lua.errors import NO_FUNCTION, Errors
 from sandbox._guest.lua.json_text import CONVERSIONS
 from sandbox._guest.lua.random_state import RandomState
-from sandbox._guest.lua.snapshots import Snapshots
+from sandbox._guest.lua.saving.snapshots import Snapshots
 from sandbox._guest.snapshots import Contents, PieceReader, PieceWriter
 from sandbox._wire import bounds
 from sandbox._wire.messages import (
@@ -56,11 +56,12 @@ class LuaInterpreter:
         def load(path: Path) -> Any:
             return lua.compile(path.read_bytes(), name="=sandbox")
 
-        folder = Path(__file__).parent
-        modules = {
-            path.relative_to(folder).with_suffix("").as_posix().encode(): load(path)
-            for path in folder.rglob("*.lua")
-        }
+        def load_all(folder: Path) -> Any:
+            files = {path.stem.encode(): load(path) for path in folder.glob("*.lua")}
+            rooms = {path.parent for path in folder.glob("*/*.lua")}
+            return lua.table_from(files | {room.name.encode(): load_all(room) for room in rooms})
+
+        modules = load_all(Path(__file__).parent)
         others = {
             "BIG_INTEGER": BIG_INTEGER,
             "SHOW": SHOW,
@@ -75,7 +76,7 @@ class LuaInterpreter:
         }
         prelude = load(Path(config.prelude)) if config.prelude else None
         interpreter = modules[b"interpreter"](
-            self._answer, lua.table_from(modules), lua.table_from(constants), prelude, config.folder
+            self._answer, modules, lua.table_from(constants), prelude, config.folder
         )
         self._lua = {name.decode(): function for name, function in interpreter.items()}
         self._snapshots = Snapshots(self._lua["snapshot"])

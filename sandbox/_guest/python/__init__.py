@@ -1,1 +1,1 @@
-"""The Python interpreter."""
+"""The Python interpreter. Start at `interpreter.py`, which puts the folders together."""

@@ -14,33 +14,34 @@ from msgspec import Raw
 
 from sandbox._guest import hints
 from sandbox._guest.channel import Channel
-from sandbox._guest.python import checking, host_modules
-from sandbox._guest.python.clocks import read_clocks_from
 from sandbox._guest.python.concurrency import Concurrency
-from sandbox._guest.python.format_2 import Format2
-from sandbox._guest.python.host_functions import (
+from sandbox._guest.python.host import modules as host_modules
+from sandbox._guest.python.host.functions import (
     Function,
     Namespace,
     call_host,
     last_calls_function,
     pack_result,
 )
-from sandbox._guest.python.imports import Importer
-from sandbox._guest.python.library import checked_getattr, snippet_builtins
-from sandbox._guest.python.lost_variables import stopping_at
-from sandbox._guest.python.module_finder import ModuleFinder
-from sandbox._guest.python.open_files import OpenFiles
-from sandbox._guest.python.outside import Outside
-from sandbox._guest.python.pictures import Pictures
-from sandbox._guest.python.policy import IMPORT, Refusal, compile_snippet
-from sandbox._guest.python.randomness import Randomness
-from sandbox._guest.python.saving.bytecode import note_source
+from sandbox._guest.python.host.pictures import Pictures
+from sandbox._guest.python.host.variable_copies import pack_variable
+from sandbox._guest.python.language import checking
+from sandbox._guest.python.language.bytecode import note_source
+from sandbox._guest.python.language.imports import Importer
+from sandbox._guest.python.language.library import checked_getattr, snippet_builtins
+from sandbox._guest.python.language.policy import IMPORT, Refusal, compile_snippet
 from sandbox._guest.python.saving.definitions import MAIN, Definitions, variables_in
+from sandbox._guest.python.saving.format_2 import Format2
+from sandbox._guest.python.saving.lost_variables import stopping_at
 from sandbox._guest.python.saving.names import KnownNames
 from sandbox._guest.python.saving.state import State
 from sandbox._guest.python.script import Script
-from sandbox._guest.python.streams import Streams
-from sandbox._guest.python.variable_copies import pack_variable
+from sandbox._guest.python.stdlib.clocks import read_clocks_from
+from sandbox._guest.python.stdlib.module_finder import ModuleFinder
+from sandbox._guest.python.stdlib.open_files import OpenFiles
+from sandbox._guest.python.stdlib.outside import Outside
+from sandbox._guest.python.stdlib.randomness import Randomness
+from sandbox._guest.python.stdlib.streams import Streams
 from sandbox._guest.snapshots import Contents, PieceReader, PieceWriter
 from sandbox._wire.messages import READ_VARIABLE, Done, Failure, GuestConfig, Interface
 from sandbox._wire.packing import pack, unpack

@@ -23,7 +23,7 @@ from sandbox._guest.python.concurrency.event_loop import (
 )
 from sandbox._guest.python.concurrency.scheduler import scheduler
 from sandbox._guest.python.concurrency.stand_ins import is_working_for_snippet, stand_in
-from sandbox._guest.python.host_functions import Function
+from sandbox._guest.python.host.functions import Function
 
 _Function = Callable[..., Any]
 _Takers = Callable[[], list[Any]] | None

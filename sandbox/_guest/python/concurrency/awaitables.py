@@ -10,7 +10,7 @@ from types import CoroutineType
 from typing import Any, NoReturn
 
 from sandbox._guest.python.concurrency.scheduler import scheduler
-from sandbox._guest.python.host_functions import Function, packed_call, value_of
+from sandbox._guest.python.host.functions import Function, packed_call, value_of
 from sandbox._wire.messages import Answer
 
 _ITEMS_LOOKED_AT = 20

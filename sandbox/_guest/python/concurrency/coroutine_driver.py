@@ -13,7 +13,7 @@ from sandbox._guest.python.concurrency.scheduler import (
     Task,
     scheduler,
 )
-from sandbox._guest.python.library import Halted
+from sandbox._guest.python.language.library import Halted
 
 
 class CoroutineDriver(Coroutine[Any, Any, Any]):

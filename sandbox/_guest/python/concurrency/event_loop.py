@@ -20,8 +20,8 @@ from sandbox._guest.python.concurrency.executors import ThreadPoolExecutor
 from sandbox._guest.python.concurrency.scheduler import Cancelled, Deadlock, Waiter, scheduler
 from sandbox._guest.python.concurrency.scheduler import Task as SchedulerTask
 from sandbox._guest.python.concurrency.stand_ins import AlsoReal
-from sandbox._guest.python.library import Halted
-from sandbox._guest.python.policy import Refusal
+from sandbox._guest.python.language.library import Halted
+from sandbox._guest.python.language.policy import Refusal
 
 current_run: contextvars.ContextVar[object] = contextvars.ContextVar("run", default=None)
 """Tells apart the calls of `asyncio.run`, each of which cancels the tasks that it leaves."""

@@ -18,7 +18,7 @@ from sandbox._guest.python.concurrency.scheduler import (
 )
 from sandbox._guest.python.concurrency.stand_ins import AlsoReal, is_snippet, stand_in
 from sandbox._guest.python.concurrency.threads import TaskThread
-from sandbox._guest.python.library import Halted
+from sandbox._guest.python.language.library import Halted
 
 # Python's own default is never below this, and jobs that wait for each other may count on it.
 _FEWEST_DEFAULT_WORKERS = 5

@@ -13,13 +13,13 @@ from typing import Any
 from greenlet import getcurrent
 
 from sandbox._guest.channel import Channel
-from sandbox._guest.python.awaited_calls import AWAITABLE, DEFER, DEFER_IN_MAP
 from sandbox._guest.python.concurrency import asyncio_functions, executors, threads
 from sandbox._guest.python.concurrency.awaitables import awaitable, never_awaited
 from sandbox._guest.python.concurrency.event_loop import loop, warn
 from sandbox._guest.python.concurrency.executors import busy_executors
 from sandbox._guest.python.concurrency.parallel import parallel_find, parallel_map
 from sandbox._guest.python.concurrency.scheduler import Deadlock, scheduler
+from sandbox._guest.python.language.awaited_calls import AWAITABLE, DEFER, DEFER_IN_MAP
 
 _SECONDS_TO_CLEAN_UP = 1
 _CALLS_NAMED = 5

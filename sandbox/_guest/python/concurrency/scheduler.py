@@ -7,6 +7,8 @@ snippet itself is the main task, and when that waits, it resumes the others and 
 import _thread
 import contextvars
 import decimal
+import heapq
+import itertools
 import sys
 import threading
 import time
@@ -20,10 +22,10 @@ from greenlet import getcurrent, greenlet
 
 from sandbox._guest.channel import Channel
 from sandbox._guest.python.concurrency.stand_ins import real
-from sandbox._guest.python.concurrency.timers import Timers
-from sandbox._guest.python.library import Halted
+from sandbox._guest.python.language.library import Halted
 from sandbox._wire.messages import Answer
 
+_Callback = Callable[[], object]
 MOST_CANCELLATIONS = 100
 """A task that catches its cancellation this often is never resumed again."""
 _STEPS_BETWEEN_POLLS = 200
@@ -31,6 +33,44 @@ _LONGEST_WAIT = 3600.0
 _SECONDS_BETWEEN_LOOKS_AT_THREADS = 0.002
 _SPARE_GREENLETS = 4
 _MOST_TASKS_HELD_BACK = 1000
+
+
+class Timers:
+    """Callbacks that are due at a time. Those with the same time are called as they were added."""
+
+    def __init__(self) -> None:
+        self._numbers = itertools.count()
+        self._queue: list[tuple[float, int]] = []
+        self._callbacks: dict[int, _Callback] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._callbacks)
+
+    def add(self, when: float, callback: _Callback) -> int:
+        if when != when:
+            raise ValueError("Invalid delay: NaN (not a number)")
+        number = next(self._numbers)
+        heapq.heappush(self._queue, (float(when), number))
+        self._callbacks[number] = callback
+        return number
+
+    def cancel(self, number: int) -> None:
+        self._callbacks.pop(number, None)
+        if len(self._queue) > 2 * len(self._callbacks) + 100:
+            self._queue = sorted(entry for entry in self._queue if entry[1] in self._callbacks)
+
+    def earliest(self) -> float:
+        while self._queue[0][1] not in self._callbacks:
+            heapq.heappop(self._queue)
+        return self._queue[0][0]
+
+    def fire(self, now: float) -> None:
+        while self and self.earliest() <= now:
+            self._callbacks.pop(heapq.heappop(self._queue)[1])()
+
+    def clear(self) -> None:
+        self._queue.clear()
+        self._callbacks.clear()
 
 
 class Cancelled(BaseException):

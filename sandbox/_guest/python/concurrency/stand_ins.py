@@ -4,7 +4,7 @@ import sys
 from types import FrameType, ModuleType
 from typing import Any
 
-from sandbox._guest.python.policy import STOP_IF_HALTED
+from sandbox._guest.python.language.policy import STOP_IF_HALTED
 
 _NOT_PACKAGES = sys.stdlib_module_names | {"sandbox"}
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from sandbox._guest.python.saving.stored import Reduction, Unsavable, filler, stored
+from sandbox._guest.python.stored import Reduction, Unsavable, filler, stored
 from sandbox._guest.snapshots import NoRoom, Piece, PieceReader, PieceWriter
 from sandbox._wire.dataframes.objects import is_instance
 

@@ -19,7 +19,7 @@ from types import (
 )
 from typing import Any, NamedTuple
 
-from sandbox._guest.python.saving.stored import Later, Reduction, Unsavable, filler, stored
+from sandbox._guest.python.stored import Later, Reduction, Unsavable, filler, stored
 
 _HEAP_TYPE = 1 << 9
 _FIELDS = (MemberDescriptorType, GetSetDescriptorType)

@@ -10,7 +10,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from sandbox._guest.python.saving.names import is_of_the_guest
-from sandbox._guest.python.saving.stored import Reduction, Unsavable, filler, stored
+from sandbox._guest.python.stored import Reduction, Unsavable, filler, stored
 
 CachedFunction = type(functools.cache(len))
 _ATTRIBUTES = (

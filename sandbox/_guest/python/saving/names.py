@@ -8,8 +8,8 @@ from types import ModuleType
 from typing import Any
 
 from sandbox._guest.python.concurrency.stand_ins import replacements_in
-from sandbox._guest.python.imports import Importer
-from sandbox._guest.python.saving.stored import Reduction, Unsavable, stored
+from sandbox._guest.python.language.imports import Importer
+from sandbox._guest.python.stored import Reduction, Unsavable, stored
 
 _BUILTINS, _PRELUDE = "<builtins>", "<prelude>"
 _VALUES = frozenset({type(None), bool, int, float, str, bytes, tuple, frozenset, ModuleType})

@@ -9,7 +9,7 @@ from typing import Any
 
 from sandbox._guest.python.saving import arrays, classes, functions, sets, standard
 from sandbox._guest.python.saving.names import KnownNames, is_importable, is_of_the_guest
-from sandbox._guest.python.saving.stored import MODULE, Later, Unsavable
+from sandbox._guest.python.stored import MODULE, Later, Unsavable
 from sandbox._guest.snapshots import NoRoom, Piece, PieceWriter
 from sandbox._wire.bounds import KB
 from sandbox._wire.values import Named

@@ -8,7 +8,7 @@ from typing import Any
 
 from sandbox._guest.python.saving.definitions import Definitions, Key, name_of
 from sandbox._guest.python.saving.pickler import Pickler, Seeds
-from sandbox._guest.python.saving.stored import Unsavable, fillers
+from sandbox._guest.python.stored import Unsavable, fillers
 from sandbox._guest.snapshots import Piece, PieceReader, PieceWriter
 
 _DATA = {

@@ -12,7 +12,7 @@ from itertools import compress
 from operator import lt
 from typing import Any
 
-from sandbox._guest.python.saving.stored import Later, stored
+from sandbox._guest.python.stored import Later, stored
 
 _EMPTY, _USED, _REMOVED = range(3)
 _SMALL = 8

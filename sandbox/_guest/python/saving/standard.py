@@ -25,8 +25,9 @@ from types import (
 from typing import Any, NoReturn, cast
 
 from sandbox._guest.python.concurrency import threads
-from sandbox._guest.python.saving import bytecode, classes, functions
-from sandbox._guest.python.saving.stored import Reduction, Unsavable, filler, stored
+from sandbox._guest.python.language import bytecode
+from sandbox._guest.python.saving import classes, functions
+from sandbox._guest.python.stored import Reduction, Unsavable, filler, stored
 
 Reducer = Callable[[Any], Reduction]
 _VIEWS = ("keys", "values", "items")

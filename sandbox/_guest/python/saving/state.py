@@ -6,12 +6,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from sandbox._guest.python.imports import Importer
-from sandbox._guest.python.randomness import Randomness
+from sandbox._guest.python.language.imports import Importer
 from sandbox._guest.python.saving.definitions import Definitions, name_of
 from sandbox._guest.python.saving.figures import PYPLOT, open_figures, reopen_figures
 from sandbox._guest.python.saving.reader import read_variables
 from sandbox._guest.python.saving.writer import VariableWriter
+from sandbox._guest.python.stdlib.randomness import Randomness
 from sandbox._guest.snapshots import Contents, PieceReader, PieceWriter
 from sandbox._wire.messages import GuestConfig
 

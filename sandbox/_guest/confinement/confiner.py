@@ -1,0 +1,206 @@
+"""The resource limits and kernel restrictions that confine a guest.
+
+The fork server prepares them once, and each guest applies them before it runs any snippet.
+"""
+
+import errno
+import os
+import resource
+import signal
+import socket
+import struct
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple, NoReturn
+
+from sandbox._guest.channel import SOCKET_FD
+from sandbox._guest.confinement import environment, landlock, libc, seccomp
+from sandbox._guest.confinement.supervisor import Supervisor
+from sandbox._wire import output
+from sandbox._wire.bounds import MB
+from sandbox._wire.folders import TEMPORARY, WORK
+from sandbox._wire.messages import GuestConfig, is_shortage
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_NO_NEW_PRIVS = 38
+_PR_SET_PTRACER = 0x59616D61
+_CAPABILITY_VERSION_3 = 0x20080522
+_SPARE_NAME = b"sandbox-spare"
+_LOWEST_PRIORITY = 19
+_MAPPED_BY_PACKAGES = 1024 * MB
+_STACK_AND_RELOCATIONS = 32 * MB
+_LINUX = sys.platform == "linux"
+
+
+class Allowance(NamedTuple):
+    """What the host has granted to one guest. A limit of 0 is no limit."""
+
+    memory: int
+    disk: int
+    folder: int | None
+    """The descriptor of its folder, if it has one."""
+
+
+class Confinement:
+    def __init__(self, config: GuestConfig) -> None:
+        self._guest_name = f"sandbox-{config.language}".encode()
+        self._name_in_use = _SPARE_NAME
+        """The fork server keeps its name when it rehearses a guest's work."""
+        self._server = os.getpid()
+        self._filter: seccomp.Filter | None = None
+        self._supervision: seccomp.Filter | None = None
+        self._to_supervisor = -1
+        self._libraries = list(landlock.libraries(config.packages)) if config.packages else []
+        _lower(resource.RLIMIT_CORE, 0)
+        _make_room_for_the_socket()
+        if not _LINUX:
+            return
+        libc.prctl(seccomp.PR_SET_NAME, _SPARE_NAME)
+        pages = Path("/proc/self/statm").read_bytes().split()
+        self._address_space = int(pages[0]) * resource.getpagesize() + output.SHARED_SIZE
+        self._data = int(pages[5]) * resource.getpagesize()
+        try:
+            if config.isolation == "kernel":
+                self._prepare(config)
+        except (OSError, RuntimeError, ImportError) as error:
+            raise OSError(self.explain(error)) from error
+
+    def _prepare(self, config: GuestConfig) -> None:
+        libc.prctl(_PR_SET_NO_NEW_PRIVS, 1)
+        self._filter = seccomp.allow_list(folder=config.folder, threads=config.threads)
+        if config.folder:
+            self._supervision = seccomp.supervision()
+        libc.call("capset", struct.pack("Ii", _CAPABILITY_VERSION_3, 0), bytes(24))
+
+    def fork(self, allowance: Allowance) -> bool:
+        """Fork a guest, and its supervisor if it needs one. Return whether this is the guest."""
+        if not self._supervision:
+            return os.fork() == 0
+        to_supervisor, to_guest = socket.socketpair()
+        with to_supervisor, to_guest:
+            if (guest := os.fork()) == 0:
+                self._to_supervisor = to_supervisor.detach()
+                return True
+            # If this fails, the guest finds its socket closed and tells the host.
+            with suppress(OSError):
+                # The host pauses the two as a group, so that a supervisor cannot wake its guest.
+                os.setpgid(guest, guest)
+                if os.fork() == 0:
+                    self._supervise(guest, to_guest, allowance)
+        return False
+
+    def _supervise(self, guest: int, to_guest: socket.socket, allowance: Allowance) -> NoReturn:
+        try:
+            assert allowance.folder is not None
+            os.setpgid(0, guest)
+            self._detach(keep=[to_guest.fileno(), allowance.folder])
+            libc.prctl(seccomp.PR_SET_NAME, b"sandbox-watcher")
+            memory = allowance.memory and self._data + allowance.memory + _STACK_AND_RELOCATIONS
+            Supervisor(guest, allowance.folder, allowance.disk, memory).serve(to_guest)
+        finally:
+            os._exit(0)
+
+    def enter(self, allowance: Allowance) -> None:
+        self._name_in_use = self._guest_name
+        if allowance.folder is None:
+            self._detach()
+        else:
+            self._enter_folder(allowance.folder, allowance.memory)
+        self._limit(allowance)
+        if self._filter:
+            self._filter.install()
+
+    def _enter_folder(self, folder: int, memory: int) -> None:
+        os.fchdir(folder)
+        work, temporary = (str(Path(part).absolute()) for part in (WORK, TEMPORARY))
+        os.chdir(work)
+        os.umask(0o022)
+        environment.describe_guest(work, temporary, memory)
+        if not self._supervision:
+            return self._detach()
+        self._detach(keep=[self._to_supervisor])
+        with suppress(OSError):  # Yama may keep a sibling from reading the arguments of a call
+            libc.prctl(_PR_SET_PTRACER, self._server)
+        landlock.restrict(self._libraries, [work, temporary])
+        with socket.socket(fileno=self._to_supervisor) as supervisor, suppress(ConnectionError):
+            listeners = self._listen(self._supervision)
+            socket.send_fds(supervisor, [b"."], listeners)
+            for listener in listeners:
+                os.close(listener)  # with it, the guest could answer its own calls
+            if supervisor.recv(1):
+                return None
+        raise OSError(errno.EAGAIN, "the guest's supervisor did not start")
+
+    @staticmethod
+    def _listen(supervision: seccomp.Filter) -> list[int]:
+        try:
+            return [supervision.install_with_listener()]
+        except OSError as error:
+            if error.errno != errno.EBUSY:
+                raise
+        # A process can have only one listener, and some container runtimes have taken it. The
+        # guest can then read its files and load packages, but can write nothing.
+        seccomp.supervision(refuse=True).install()
+        return []
+
+    def _detach(self, keep: Sequence[int] = ()) -> None:
+        """Let go of the fork server's descriptors and priority, and arrange to die with it."""
+        first = 3
+        for kept in (*sorted(keep), SOCKET_FD):
+            os.closerange(first, kept)
+            first = kept + 1
+        os.setpriority(os.PRIO_PROCESS, 0, _LOWEST_PRIORITY)
+        if _LINUX:
+            # The kernel sends this signal when the thread that forked this process exits. That
+            # would be unreliable in the host, but the fork server has only one thread.
+            libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            if os.getppid() != self._server:
+                os._exit(0)
+
+    def _limit(self, allowance: Allowance) -> None:
+        memory, disk, folder = allowance
+        _lower(resource.RLIMIT_NOFILE, SOCKET_FD)
+        if disk and folder is not None:
+            _lower(resource.RLIMIT_FSIZE, disk)
+        if not (memory and _LINUX):
+            return
+        if folder is None or not self._libraries:
+            _lower(resource.RLIMIT_AS, self._address_space + memory)
+            return
+        # Packages map far more than they use, such as the code of the parts that they load late.
+        _lower(resource.RLIMIT_DATA, self._data + memory)
+        _lower(resource.RLIMIT_AS, self._address_space + memory + disk + _MAPPED_BY_PACKAGES)
+
+    def mark_in_use(self) -> None:
+        """Rename the process, so that `ps` distinguishes a guest that is in use from a spare."""
+        if _LINUX:
+            libc.prctl(seccomp.PR_SET_NAME, self._name_in_use)
+
+    @staticmethod
+    def explain(error: Exception) -> str:
+        if is_shortage(error):
+            return f"cannot start a process: {error}"
+        return (
+            f"cannot confine the sandbox on this machine ({error}). It needs seccomp and the "
+            "libseccomp library (the package libseccomp2 or libseccomp). To run without the "
+            'kernel boundary, pass isolation="process".'
+        )
+
+
+def _make_room_for_the_socket() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= hard <= SOCKET_FD:
+        raise OSError(
+            errno.EMFILE, f"a sandbox needs a limit of {SOCKET_FD + 1} open files or more"
+        )
+    if 0 <= soft <= SOCKET_FD:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (SOCKET_FD + 1, hard))
+
+
+def _lower(limit: int, value: int) -> None:
+    _, hard = resource.getrlimit(limit)
+    if hard != resource.RLIM_INFINITY:
+        value = min(value, hard)
+    resource.setrlimit(limit, (value, value))

@@ -1,0 +1,57 @@
+"""Uses Landlock to hold a guest to its working folder, and to reading libraries."""
+
+import os
+import site
+import struct
+import sys
+import sysconfig
+from collections.abc import Iterator
+from contextlib import suppress
+
+from sandbox._guest.confinement import libc
+from sandbox._wire.folders import landlock_version
+
+_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
+_PATH_BENEATH = 1
+_WRITE_FILE, _READ_FILE, _READ_FOLDER, _REMOVE_FOLDER, _REMOVE_FILE = (1 << n for n in range(1, 6))
+_MAKE_FOLDER, _MAKE_FILE, _MOVE_BETWEEN_FOLDERS, _TRUNCATE = (1 << n for n in (7, 8, 13, 14))
+_READ = _READ_FILE | _READ_FOLDER
+# This leaves out running a program, and making a link, a device, a pipe or a socket.
+_READ_AND_WRITE = (
+    *(_READ, _WRITE_FILE, _TRUNCATE, _MOVE_BETWEEN_FOLDERS),
+    *(_MAKE_FILE, _MAKE_FOLDER, _REMOVE_FILE, _REMOVE_FOLDER),
+)
+_RIGHTS_IN_VERSION = {1: 13, 2: 14}
+_RIGHTS_SINCE = 15
+_SYSTEM_FOLDERS = (
+    *("/lib", "/lib64", "/usr/lib", "/usr/lib64"),
+    *("/usr/share/fonts", "/usr/local/share/fonts", "/usr/share/zoneinfo"),
+)
+
+
+def restrict(readable: list[str], writable: list[str]) -> None:
+    """Deny this process every use of a file that is not in one of these folders."""
+    known = (1 << _RIGHTS_IN_VERSION.get(landlock_version(), _RIGHTS_SINCE)) - 1
+    handled = struct.pack("Q", known)
+    ruleset = libc.call("syscall", _CREATE_RULESET, handled, len(handled), 0)
+    rules = dict.fromkeys(readable, _READ) | dict.fromkeys(writable, sum(_READ_AND_WRITE) & known)
+    if readable:
+        rules["/proc/self/maps"] = _READ_FILE  # scikit-learn finds the loaded libraries here
+    for path, rights in rules.items():
+        with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+            opened = os.open(path, os.O_PATH | (os.O_DIRECTORY if rights & _READ_FOLDER else 0))
+            rule = struct.pack("=Qi", rights, opened)
+            libc.call("syscall", _ADD_RULE, ruleset, _PATH_BENEATH, rule, 0)
+            os.close(opened)
+    libc.call("syscall", _RESTRICT_SELF, ruleset, 0)
+    os.close(ruleset)
+
+
+def libraries(packages: list[str]) -> Iterator[str]:
+    """Yield the folders from which these installed packages may load their parts later."""
+    yield from _SYSTEM_FOLDERS
+    yield sysconfig.get_path("stdlib")
+    yield from site.getsitepackages()
+    # An allowed package may live elsewhere, such as in an editable install.
+    for name in packages:
+        yield from getattr(sys.modules[name.partition(".")[0]], "__path__", ())

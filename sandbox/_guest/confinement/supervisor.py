@@ -1,0 +1,123 @@
+"""A process beside each guest that has a folder. It enforces what the kernel has no limit for.
+
+An unprivileged process cannot limit the size of a folder or the number of its own threads. So the
+seccomp filter makes each call that could add to either wait until the supervisor has agreed to it.
+A supervisor runs no code of a snippet, and serves one guest, so it can delay no other.
+"""
+
+import fcntl
+import os
+import select
+import signal
+import socket
+import struct
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from sandbox._guest.confinement import libc, seccomp
+from sandbox._guest.confinement.quota import Call, Quota
+from sandbox._wire.bounds import KB
+
+_NOTIFICATION = struct.Struct("=QIIiIQ6Q")
+_RESPONSE = struct.Struct("=QqiI")
+_RECEIVE, _SEND, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x40082104
+_CONTINUE = 1
+_WAKE_ON_THE_SAME_CPU = 1
+_PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
+_MEMORY_FIELDS = (b"RssAnon:", b"VmSwap:", b"VmPTE:")
+_SECONDS_BETWEEN_CHECKS = 0.05
+_SECONDS_TO_STOP = 0.0001
+
+
+class Supervisor:
+    def __init__(self, guest: int, folder: int, disk: int, memory: int) -> None:
+        """`memory` is the most that the guest may have written to, or 0 for no limit."""
+        self._guest = Path(f"/proc/{guest}")
+        self._pidfd = libc.call("syscall", _PIDFD_OPEN, guest, 0)
+        # The guest's Landlock rule is for this file's inode, which lasts only while it is open.
+        os.open(self._guest / "maps", os.O_PATH)
+        self._memory = memory
+        self._quota = Quota(guest, folder, disk)
+        self._names = {seccomp.number_of(name): name for name in seccomp.SUPERVISED}
+        self._has_mapped_a_file = False
+
+    def serve(self, handover: socket.socket) -> None:
+        """Answer the guest's calls until it is gone. If anything goes wrong, kill it."""
+        with handover:
+            is_confined, listeners, _, _ = socket.recv_fds(handover, 1, 1)
+            if not is_confined:  # the guest is telling the host why
+                return
+            handover.send(b".")
+        try:
+            self._watch(listeners[0] if listeners else None)
+        finally:
+            self._signal(signal.SIGKILL)
+
+    def _watch(self, listener: int | None) -> None:
+        poll = select.poll()
+        poll.register(self._pidfd, select.POLLIN)
+        if listener is not None:
+            poll.register(listener, select.POLLIN)
+            with suppress(OSError):  # this only saves time, from Linux 6.6 on
+                fcntl.ioctl(listener, _SET_FLAGS, _WAKE_ON_THE_SAME_CPU)
+        while self._is_within_limits():
+            next_check = time.monotonic() + _SECONDS_BETWEEN_CHECKS
+            while (wait := next_check - time.monotonic()) > 0:
+                for ready, events in poll.poll(wait * 1000):
+                    if ready != listener or events != select.POLLIN:
+                        return
+                    with suppress(FileNotFoundError, InterruptedError):  # a signal withdrew it
+                        self._answer(ready)
+
+    def _answer(self, listener: int) -> None:
+        notification = bytearray(_NOTIFICATION.size)
+        fcntl.ioctl(listener, _RECEIVE, notification)
+        key, thread, _, number, _, _, *args = _NOTIFICATION.unpack(notification)
+        call = Call(self._names[number], thread, args)
+        self._has_mapped_a_file |= call.name == "mmap"
+        error = self._quota.decide(call)
+        if error is None:
+            # Stopping the guest withdraws the call, and the kernel makes it again afterwards.
+            self._measure(for_a_call=True)
+        else:
+            fcntl.ioctl(listener, _SEND, _RESPONSE.pack(key, 0, -error, 0 if error else _CONTINUE))
+
+    def _measure(self, *, for_a_call: bool) -> None:
+        # The signal is repeated, because the host's SIGCONT may cancel it.
+        self._signal(signal.SIGSTOP)
+        while not self._is_stopped():
+            time.sleep(_SECONDS_TO_STOP)
+            self._signal(signal.SIGSTOP)
+        try:
+            self._quota.measure(for_a_call=for_a_call)
+        except OSError as error:
+            raise RuntimeError("the guest cannot be measured") from error
+        self._signal(signal.SIGCONT)
+
+    def _is_stopped(self) -> bool:
+        threads = list((self._guest / "task").iterdir())
+        try:
+            states = {(each / "stat").read_bytes().rpartition(b") ")[2][:1] for each in threads}
+        except (FileNotFoundError, ProcessLookupError):  # a thread has exited
+            return False
+        return states <= {b"T", b"t", b"Z"} and threads == list((self._guest / "task").iterdir())
+
+    def _signal(self, number: int) -> None:
+        libc.call("syscall", _PIDFD_SEND_SIGNAL, self._pidfd, number, 0, 0)
+
+    def _is_within_limits(self) -> bool:
+        """Check for the two ways in which native code can take more without a supervised call.
+
+        It can make memory read-only after filling it, which the limit on data then leaves out. And
+        it can fill the holes of sparse files through a shared mapping.
+        """
+        lines = (self._guest / "status").read_bytes().split(b"\n")
+        sizes = [int(line.split()[1]) * KB for line in lines if line.startswith(_MEMORY_FIELDS)]
+        # The sizes are missing if the main thread has exited, and left others running.
+        if not sizes or (self._memory and sum(sizes) > self._memory):
+            return False
+        if self._has_mapped_a_file:
+            self._measure(for_a_call=False)
+            return not self._quota.is_exceeded
+        return True

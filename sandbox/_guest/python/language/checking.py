@@ -1,0 +1,87 @@
+"""Finds the syntax and policy errors in a Python snippet, without running it."""
+
+import ast
+import warnings
+from collections.abc import Iterator
+
+from sandbox._guest import hints
+from sandbox._guest.python.language.imports import Importer
+from sandbox._guest.python.language.policy import Policy, Refusal, compile_snippet
+from sandbox._wire.messages import Failure
+
+COMPILE_ERRORS = (Refusal, SyntaxError, ValueError, RecursionError, MemoryError)
+_CATCH_A_REFUSED_IMPORT = {"ImportError", "ModuleNotFoundError", "Exception", "BaseException"}
+
+
+def check(code: str, importer: Importer) -> list[Failure]:
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            found = _refused_by_policy(code)
+            found += _refused_imports(ast.parse(code), importer)
+        except COMPILE_ERRORS as error:
+            return [compile_failure(error)]
+    return sorted(found, key=lambda failure: failure.line or 0)
+
+
+def compile_failure(error: Exception) -> Failure:
+    if isinstance(error, Refusal):
+        return Failure("refused", str(error), error.line)
+    if isinstance(error, RecursionError | MemoryError):
+        return Failure("syntax", hints.NESTED_TOO_DEEPLY)
+    if not isinstance(error, SyntaxError):
+        return Failure("syntax", hints.clipped(str(error)))
+    message = f"{type(error).__name__}: {error.msg}"
+    if error.msg == "'return' outside function":
+        message += ". A snippet's value is its last expression, so leave out `return`."
+    elif error.text:
+        message += f"\n  {error.text.strip()[:200]}"
+    return Failure("syntax", hints.clipped(message), error.lineno)
+
+
+def _refused_by_policy(code: str) -> list[Failure]:
+    try:
+        compile_snippet(code, "<snippet>")
+    except Refusal as first:
+        found = [compile_failure(first)]
+    else:
+        return []
+    # The policy stops at its first refusal, so each statement is given to it separately.
+    for statement in ast.parse(code).body:
+        try:
+            Policy().visit(statement)
+        except Refusal as refusal:
+            if (failure := compile_failure(refusal)) != found[0]:
+                found.append(failure)
+    return found
+
+
+def _refused_imports(tree: ast.AST, importer: Importer) -> Iterator[Failure]:
+    for node in _imports_without_fallback(tree):
+        names = [alias.name for alias in node.names]
+        try:
+            if isinstance(node, ast.ImportFrom):
+                importer.check(node.module or "", names, node.level)
+            else:
+                for name in names:
+                    importer.check(name, ())
+        except Refusal as refusal:
+            yield Failure("refused", hints.clipped(str(refusal)), node.lineno)
+
+
+def _imports_without_fallback(tree: ast.AST) -> Iterator[ast.Import | ast.ImportFrom]:
+    nodes = [tree]
+    while nodes:
+        node = nodes.pop()
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            yield node
+        elif isinstance(node, ast.Try) and any(map(_catches_a_refused_import, node.handlers)):
+            nodes += [*node.handlers, *node.orelse, *node.finalbody]
+        else:
+            nodes += ast.iter_child_nodes(node)
+
+
+def _catches_a_refused_import(handler: ast.ExceptHandler) -> bool:
+    return handler.type is None or any(
+        isinstance(node, ast.Name) and node.id in _CATCH_A_REFUSED_IMPORT
+        for node in ast.walk(handler.type)
+    )

@@ -1,0 +1,152 @@
+"""Counts the memory that the host holds on behalf of snippets."""
+
+import math
+import weakref
+from collections.abc import Callable
+from typing import Self
+
+from sandbox._host.base.errors import SandboxError
+from sandbox._wire import bounds
+
+_SMALL = 256 * bounds.KB
+_KEPT_FOR_SMALL_AMOUNTS = 1 / 16
+"""Large values cannot take this part of a limit, so whoever is refused has room to carry on."""
+
+
+class MemoryRefused(SandboxError):
+    """A `MemoryAccount` has no room for what was asked of it."""
+
+
+class MemoryAccount:
+    """Counts bytes of the host's memory, against its own limit and those of its parents.
+
+    A `with` block gives back all that was taken from the account when it ends.
+
+    Args:
+        parent: The account in which this one's bytes count too.
+        limit: The most bytes that this account and those below it may hold together.
+
+    Attributes:
+        limit: As it was given.
+        used: If it has a limit, the bytes that it and the accounts below it hold now.
+    """
+
+    def __init__(self, parent: "MemoryAccount | None" = None, limit: int | None = None) -> None:
+        self.limit = limit
+        self.used = 0
+        self._own = 0
+        self._limited: tuple[MemoryAccount, ...] = parent._limited if parent else ()
+        """The accounts that count this one's bytes. Only an account with a limit counts."""
+        if limit is not None:
+            self._limited = (self, *self._limited)
+            self._yielding: dict[MemoryAccount, weakref.WeakMethod[Callable[[], None]]] = {}
+            """The accounts below this one that let go of their bytes when they are asked to."""
+            self._yieldable = 0
+            """The bytes that those hold. A large tree has too many of them to add up each time."""
+
+    @property
+    def room(self) -> float:
+        """How many more bytes fit under every limit. It is `math.inf` if there is no limit."""
+        return min((each._room() + each._yieldable for each in self._limited), default=math.inf)
+
+    def take(self, size: int) -> None:
+        """Count some more bytes.
+
+        Args:
+            size: How many. If it is negative, that many are given back.
+
+        Raises:
+            MemoryRefused: They do not fit under a limit. Nothing is counted then.
+        """
+        for account in self._limited if size > 0 else ():
+            reserve = _KEPT_FOR_SMALL_AMOUNTS * (account.limit or 0) if size > _SMALL else 0
+            if size > account._room() - reserve and not account._make_room(size + reserve):
+                raise account.refusal(size)
+        self._count(size)
+
+    def _make_room(self, size: float) -> bool:
+        if size > self._room() + self._yieldable:
+            return False
+        for holder in sorted(self._yielding, key=lambda account: -account._own):
+            if size <= self._room():
+                break
+            if give_way := self._yielding[holder]():
+                give_way()
+            else:
+                holder.give_back()
+        return size <= self._room()
+
+    def _count(self, size: int) -> None:
+        self._own += size
+        for account in self._limited:
+            account.used += size
+
+    def give_back(self) -> None:
+        """Stop counting what was taken from this account. Those below it keep theirs."""
+        if self._own:
+            self.take(-self._own)
+
+    def move_to(self, other: "MemoryAccount") -> "MemoryAccount":
+        """Have another account count what was taken from this one, and return that account.
+
+        Args:
+            other: Its limits are not checked, because the bytes are in use already.
+        """
+        if size := self._own:
+            self.give_back()
+            other._count(size)
+        return other
+
+    def refusal(self, size: int) -> MemoryRefused:
+        """Make the error that this account's limit raises. Override it to change the wording.
+
+        Args:
+            size: The bytes that were asked for.
+        """
+        return MemoryRefused(f"the host has no room for {size:,} more bytes from this sandbox")
+
+    def _room(self) -> int:
+        return (self.limit or 0) - self.used
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.give_back()
+
+
+class YieldingAccount(MemoryAccount):
+    """Counts bytes that are let go of when another account would otherwise be refused."""
+
+    def __init__(self, parent: MemoryAccount | None, give_way: Callable[[], None]) -> None:
+        """`give_way` is a bound method, which has to call `give_back`."""
+        super().__init__(parent)
+        self._give_way = weakref.WeakMethod(give_way)
+
+    def has_the_limits_of(self, other: MemoryAccount) -> bool:
+        return self._limited == other._limited
+
+    def take_if_unused(self, size: int) -> bool:
+        for account in self._limited:
+            if size > account._room() - _KEPT_FOR_SMALL_AMOUNTS * (account.limit or 0):
+                return False
+        self._count(size)
+        return True
+
+    def _count(self, size: int) -> None:
+        super()._count(size)
+        for account in self._limited:
+            account._yielding[self] = self._give_way
+            account._yieldable += size
+
+    def give_back(self) -> None:
+        super().give_back()
+        for account in self._limited:
+            account._yielding.pop(self, None)
+
+    def under(self, parent: MemoryAccount) -> "YieldingAccount":
+        """Give back all that this account holds, and return one like it below `parent`."""
+        self.give_back()
+        give_way = self._give_way()
+        assert give_way
+        return YieldingAccount(parent, give_way)

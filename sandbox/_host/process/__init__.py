@@ -1,0 +1,4 @@
+"""One guest process and its socket: starting it, measuring it, and killing it.
+
+It carries messages, and knows nothing of runs.
+"""

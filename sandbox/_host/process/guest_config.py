@@ -1,0 +1,78 @@
+"""Builds a `GuestConfig` from a sandbox's options, and checks that this platform supports it."""
+
+import functools
+import importlib.util
+import sys
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+
+import msgspec
+
+from sandbox._host.base.errors import SandboxError
+from sandbox._wire import bounds
+from sandbox._wire.folders import landlock_version
+from sandbox._wire.messages import GuestConfig, Isolation, Language
+
+_DATA_PACKAGES = ("numpy", "pandas", "pyarrow")
+
+
+def checked_config(
+    language: Language,
+    isolation: Isolation,
+    allow_imports: Iterable[str],
+    prelude: Path | None = None,
+    dataframes: bool = False,
+) -> GuestConfig:
+    if language not in ("lua", "python"):
+        raise ValueError(f"language must be 'lua' or 'python', not {language!r}")
+    if isolation not in ("kernel", "process"):
+        raise ValueError(f"isolation must be 'kernel' or 'process', not {isolation!r}")
+    if isinstance(allow_imports, str):
+        raise TypeError(f"allow_imports is a list of names: write [{allow_imports!r}]")
+    imports = tuple(sorted(set(allow_imports)))
+    if imports and language == "lua":
+        raise ValueError("allow_imports is for Python: a Lua sandbox has no modules to import")
+    dataframes = bool(dataframes) and language == "python"  # Lua gets records in any case
+    if dataframes:
+        if not all(map(importlib.util.find_spec, _DATA_PACKAGES)):
+            raise SandboxError(bounds.NEEDS_DATA_EXTRA)
+        imports = tuple(sorted({*imports, *_DATA_PACKAGES}))
+    platform: str = sys.platform
+    if platform == "win32":
+        raise SandboxError("the sandbox needs fork(), which Windows lacks: run it under WSL")
+    if platform != "linux" and isolation == "kernel":
+        _warn_once()
+        isolation = "process"
+    config = GuestConfig(
+        language,
+        isolation,
+        imports,
+        str(prelude.resolve()) if prelude else None,
+        dataframes=dataframes,
+    )
+    # Packages load their parts late, and write caches and temporary files.
+    return with_folder(config) if config.packages and _can_have_folder(config) else config
+
+
+def with_folder(config: GuestConfig) -> GuestConfig:
+    if not _can_have_folder(config):
+        raise SandboxError(
+            "a sandbox can have files only where the kernel can hold it to their folder, and this "
+            "machine has no Landlock. It needs Linux 5.13 or later, with Landlock enabled. To run "
+            'without the kernel boundary, pass isolation="process".'
+        )
+    return msgspec.structs.replace(config, folder=True)
+
+
+def _can_have_folder(config: GuestConfig) -> bool:
+    return config.isolation == "process" or landlock_version() > 0
+
+
+@functools.cache
+def _warn_once() -> None:
+    warnings.warn(
+        "Kernel confinement needs Linux. Here a sandbox is only a separate process, which does "
+        'not contain hostile code. Pass isolation="process" to accept that.',
+        stacklevel=5,
+    )

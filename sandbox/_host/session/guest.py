@@ -1,0 +1,362 @@
+"""A session's guest, and the state from which another can be made: variables, files and log."""
+
+import weakref
+from collections.abc import Mapping
+from functools import partial
+from typing import Literal
+
+import anyio
+from msgspec import Raw
+
+from sandbox._host.base.errors import GuestLost, SandboxError, SandboxUnavailable, violation
+from sandbox._host.base.limits import Limits
+from sandbox._host.base.memory import MemoryAccount
+from sandbox._host.base.per_process import PerProcess
+from sandbox._host.files.session_files import SessionFiles
+from sandbox._host.process.connection import Connection
+from sandbox._host.process.fork_server import Allowance
+from sandbox._host.process.fork_servers import servers
+from sandbox._host.process.guest_config import with_folder
+from sandbox._host.process.guest_process import GuestProcess, Patience
+from sandbox._host.process.inbox import Received
+from sandbox._host.session.host_code import HostCode, run_setup
+from sandbox._host.session.progress import Progress
+from sandbox._host.session.request import run_message
+from sandbox._host.state.log_entries import Outcome, Replaced, SetUp, Unreplayable
+from sandbox._host.state.session_log import SessionLog
+from sandbox._host.state.snapshots import MAX_NAMES, ArrivingSnapshot, SavedVariables, State
+from sandbox._host.values.result import Result
+from sandbox._wire.messages import (
+    Compare,
+    Done,
+    FindPart,
+    GuestConfig,
+    Interface,
+    Message,
+    Open,
+    Part,
+    Restore,
+    Restored,
+    Run,
+)
+
+_NOT_SAVED = (
+    "the sandbox's process died, or the host forked, before the previous run's variables were "
+    "saved, so they are as that run found them; this snippet was not run"
+)
+
+
+class SessionLock:
+    """Lets one task at a time use a session. While no task holds it, the guest counts as idle."""
+
+    def __init__(self) -> None:
+        # The task that holds the lock at a fork does not run in the child, and cannot release it.
+        self._lock = PerProcess(partial(anyio.Lock, fast_acquire=True))
+        self._guest: weakref.ref[Connection] | None = None
+
+    def watch(self, guest: Connection) -> None:
+        self._guest = weakref.ref(guest)
+
+    def locked(self) -> bool:
+        return self._lock.get().locked()
+
+    async def __aenter__(self) -> None:
+        await self._lock.get().acquire()
+        if self._guest and (guest := self._guest()):
+            guest.mark_busy()
+
+    async def __aexit__(self, *_: object) -> None:
+        if self._guest and (guest := self._guest()):
+            guest.mark_idle()
+        self._lock.get().release()
+
+
+class SessionGuest:
+    """A session's current process, and all that it takes to replace it. Hold `lock` to use it."""
+
+    def __init__(
+        self, config: GuestConfig, limits: Limits, host_code: HostCode | None, state: State
+    ) -> None:
+        self.config = config if state.files is None else with_folder(config)
+        self.limits = limits
+        self.host_code = host_code
+        self.lock = SessionLock()
+        self.files = SessionFiles(limits.disk)
+        if state.files is not None:
+            self.files.add(state.files)
+        self.process: GuestProcess | None = None
+        self.suspended: Progress | None = None
+        """The run that the current process is blocked in."""
+        self.replaying: anyio.CancelScope | None = None
+        self.closed = False
+        self.memory = MemoryAccount()
+        """The account that the last run was given."""
+        self._allowance = Allowance(limits.memory or 0)
+        """What the current process was started with."""
+        self._declared: Interface | None = None
+        """The names that the current process has been told to define. It is `None` in a new one."""
+        self._needs_spares = self._needs_seeds = False
+        self._assigned: list[str] = []
+        """The variables that the last run set."""
+        self.take_state(state)
+
+    def take_state(self, state: State) -> None:
+        """Start from these variables and this log. One that cannot be read is as good as none."""
+        self.saved, self.log = SavedVariables(state.variables), SessionLog(self.config)
+        self._arriving: ArrivingSnapshot | None = None
+        """The last run's snapshot, while the guest has yet to send some of it."""
+        self._outcome: Outcome | None = None
+        """How a run ended, until the host has its variables and files, and logs that it has."""
+        try:
+            if state.log:
+                self.log.adopt(state.log)
+            if run := self.log.unfinished:
+                self.saved.inputs.mark_sent(run.held_inputs.keys() - self.log.replaced("input"))
+        except Unreplayable:
+            self.log = SessionLog(self.config)
+        self.is_replaced = bool(self.saved.snapshot or self.saved.unsaved)
+        """Whether a guest that had run a snippet is gone, until a result has reported that."""
+        self.saved.lose_guest()
+
+    @property
+    def is_opened(self) -> bool:
+        """Whether the current process has been given the session's state."""
+        return self._declared is not None
+
+    @property
+    def is_mid_run(self) -> bool:
+        return self.log.unfinished is not None and self._outcome is None
+
+    @property
+    def snapshot_due(self) -> bool:
+        return self._arriving is not None
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise SandboxError("this sandbox is closed: make a new one")
+
+    def add_files(self, files: Mapping[str, bytes]) -> None:
+        config, before = with_folder(self.config), self.files.as_bytes()
+        self.files.add(files)
+        self.config = config
+        self._log_replaced("file", before, self.files.as_bytes())
+
+    def add_inputs(self, packed: Mapping[str, bytes]) -> None:
+        before = dict(self.saved.inputs.packed)
+        self.saved.add_inputs(packed)
+        self._log_replaced("input", before, self.saved.inputs.packed)
+
+    def _log_replaced(
+        self, kind: Literal["file", "input"], before: Mapping[str, bytes], now: Mapping[str, bytes]
+    ) -> None:
+        for name in sorted({*before, *now}) if self.is_mid_run else ():
+            if before.get(name) != now.get(name):
+                self.log.note(Replaced(kind, name, before.get(name)))
+
+    async def start(self) -> GuestProcess:
+        self.check_open()
+        if self.config.folder:
+            await self.prepare_folder()
+        if self.process is None:
+            self.process = await GuestProcess.start(self.config, self._allowance)
+            # A guest with a folder cannot be forked before its folder is known.
+            self._needs_spares, self._needs_seeds = not self.config.folder, True
+            self.lock.watch(self.process.connection)
+        return self.process
+
+    async def prepare_folder(self) -> None:
+        self.check_open()
+        folder = await self.files.prepare()
+        if folder != self._allowance.folder:
+            await self.end_process()
+            self._allowance = Allowance(self._allowance.memory, self.limits.disk or 0, folder)
+
+    async def set_up(self, interface: Interface) -> GuestProcess:
+        """Start a guest, and have it run the setup with the readings that the last one's took."""
+        process, self._declared = await self.start(), interface
+        if not (host_code := self.host_code):
+            self.log.set_up = None
+            process.send(Open(interface))
+            return process
+        earlier = self.log.set_up
+        readings = earlier.readings if earlier and earlier.digest == host_code.digest else b""
+        try:
+            taken = await run_setup(process, interface, host_code, readings, self.limits.timeout)
+        except SandboxUnavailable:
+            raise
+        except SandboxError:
+            self.check_open()
+            if not readings:
+                raise
+            self.log.set_up = None  # it may have needed other readings this time
+            await self.end_process()
+            return await self.set_up(interface)
+        self.log.set_up = SetUp(host_code.digest, taken)
+        return process
+
+    async def restore(self, interface: Interface) -> GuestProcess:
+        """Have a new guest run the setup, and then take the variables from the snapshot."""
+        process, saved = await self.set_up(interface), self.saved
+        if saved.snapshot:
+            reply = await self.ask_about_snapshot(Restore(saved.snapshot, saved.data_only))
+            if not isinstance(reply, Restored):
+                self.check_open()
+                saved.lose_snapshot()
+                raise GuestLost("the variables could not be restored, and are all lost")
+            saved.restored(reply.kept, reply.lost)
+        return process
+
+    async def ask_about_snapshot(
+        self, request: Restore | Compare, parts: Mapping[str, bytes] | None = None
+    ) -> Received | None:
+        """Send a request, and the parts that the guest asks for. Return its reply, if any comes."""
+        process, parts = self.process, self.saved.parts if parts is None else parts
+        assert process
+        process.send(request)
+        patience = Patience(process)
+        patience.allow_for(sum(map(len, parts.values())))
+        try:
+            with MemoryAccount(self.memory) as memory:
+                while isinstance(reply := await patience.receive(memory), FindPart):
+                    process.send(Part(parts.get(reply.key, b"")))
+                return reply
+        except GuestLost:
+            return None
+
+    def begin_run(
+        self,
+        source: bytes,
+        inputs: dict[str, bytes],
+        call: tuple[str, Raw] | None,
+        names: Interface,
+    ) -> Run:
+        """Log the start of a run, and return the request for it."""
+        held = self.saved.inputs.take_due()
+        request = run_message(source, held | inputs, self.log.runs + 1)
+        request.max_concurrent_calls = self.limits.max_concurrent_calls
+        request.reseed, self._needs_seeds = self._needs_seeds, False
+        if call:
+            request.function, request.arguments = call
+        self.log.begin_run(request, names, inputs, held)
+        return request
+
+    def send(self, interface: Interface, request: Message) -> None:
+        """Send a request to the guest that is ready, after any change to the host's names."""
+        assert self.process
+        if interface == self._declared:
+            self.process.send(request)
+        else:
+            self._declared = interface
+            self.process.send(Open(interface), request)
+
+    def restock_spares(self) -> None:
+        """Call this after a guest's first reply, so that forking does not compete with its run."""
+        if self._needs_spares:
+            self._needs_spares = False
+            servers.get().restock(self.config, self._allowance)
+
+    def save_after(self, done: Done, outcome: Outcome) -> list[str]:
+        """Keep the snapshot of a run that has ended, or ask for it. Return what the run set."""
+        saved = done.saved
+        if saved and saved.parts:
+            raise violation("a malformed snapshot")
+        self._assigned, self._outcome = done.assigned[:MAX_NAMES], outcome
+        if saved and not (saved.snapshot is None and self.saved.is_refused):
+            self.saved.update(saved, {}, self.memory)
+            self._log_end_of_run()
+        else:
+            self.ask_for_snapshot()
+        return self._assigned
+
+    def ask_for_snapshot(self) -> None:
+        assert self.process
+        self._arriving = self.saved.expect_next(self.memory)
+        self.process.send(self._arriving.request)
+
+    async def collect_snapshot(self) -> None:
+        """Receive the last run's snapshot. If this is cancelled, the next call takes it up."""
+        if not (self.process and (arriving := self._arriving)):
+            return
+        patience = Patience(self.process)
+        try:
+            while not arriving.is_complete:
+                arriving.add(await patience.receive(MemoryAccount()))
+        except GuestLost:
+            raise GuestLost(_NOT_SAVED) from None
+        assert arriving.saved
+        self._arriving = None
+        self.saved.update(arriving.saved, arriving.parts, self.memory)
+        self._log_end_of_run()
+
+    async def collect_snapshot_or_lose_all(self) -> None:
+        """Do the same where there is no result that could say that the variables are older."""
+        try:
+            await self.collect_snapshot()
+        except GuestLost:
+            self._arriving = None
+            self.saved.refuse(self._assigned)
+            await self.discard()
+
+    async def collect_files(self, result: Result) -> Result:
+        try:
+            return await self.files.collect(result, self.memory)
+        finally:
+            self._log_end_of_run(has_files=True)
+
+    async def collect_files_for_later(self) -> None:
+        if self.files.may_have_changed:
+            await self.files.collect_for_later(self.memory)
+        self._log_end_of_run(has_files=True)
+
+    def _log_end_of_run(self, *, has_files: bool = False) -> None:
+        """Log that a run has ended, once the host has both its snapshot and its files."""
+        if self._outcome and not self._arriving and (has_files or not self.files.may_have_changed):
+            outcome, self._outcome = self._outcome, None
+            self.log.end_run(outcome)
+
+    async def discard(self) -> str:
+        """Kill the process with any run that it is in, and return what it had printed."""
+        self._log_end_of_run(has_files=True)
+        self._outcome = self._arriving = None
+        if self.log.unfinished:
+            self.log.end_run("killed")
+            self.saved.inputs.send_again()
+            self.is_replaced = True
+        return await self.end_process()
+
+    async def end_process(self) -> str:
+        """Kill the process, and return what it had printed. Its run can still be resumed."""
+        self.is_replaced |= self.is_opened and self.log.runs > 0
+        process, self.process, self._declared = self.process, None, None
+        self._release_suspended()
+        self.saved.lose_guest()
+        if process is None:
+            return ""
+        await process.kill_and_wait()
+        return process.take_output()
+
+    async def discard_after_interruption(self) -> None:
+        # If the last run's snapshot has yet to arrive, nothing new was sent. Keep the guest in that
+        # case, because the snapshot is still valid.
+        if not self._arriving:
+            await self.discard()
+
+    def reset(self, keep_last_calls: bool = False) -> None:
+        self._arriving = None
+        self._log_end_of_run(has_files=True)
+        last_snippet = self.log.previous_events() if keep_last_calls else []
+        if self.process:
+            self.process.close()
+        self.process = self._declared = None
+        self._release_suspended()
+        self.saved.release()
+        self.log.release()
+        self.files.clear()
+        self.take_state(State(None, None, None))
+        if last_snippet:
+            self.log.begin_with(last_snippet)
+
+    def _release_suspended(self) -> None:
+        if self.suspended:
+            self.suspended.release()
+            self.suspended = None

@@ -1,0 +1,113 @@
+"""Resumes an unfinished run in a new guest, by replaying it on the snapshot from before it."""
+
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from functools import partial
+
+import anyio
+
+from sandbox._host.base.concurrency import run_in_thread
+from sandbox._host.base.errors import GuestLost
+from sandbox._host.base.memory import MemoryAccount, MemoryRefused
+from sandbox._host.base.slices import in_slices
+from sandbox._host.files.given_files import read_files
+from sandbox._host.session.guest import SessionGuest
+from sandbox._host.session.progress import Progress
+from sandbox._host.session.run_replay import DIFFERENT, RunReplay
+from sandbox._host.state import log_entries as log
+from sandbox._host.state.log_entries import DAMAGED, Unreplayable
+from sandbox._wire.messages import Run
+
+_CPU_TIME = 30
+"""The seconds that a replay may spend on a run."""
+# The limit that counts is the one on CPU time, which a busy machine hardly changes. The one on
+# wall-clock time stops a guest that waits for ever.
+_SPARE_SECONDS, _TIMES_THE_CPU_LIMIT = 10, 3
+_TOO_SLOW = "its replay took too long"
+
+
+async def replay(guest: SessionGuest, memory: MemoryAccount) -> Progress:
+    """Bring a new guest to where the unfinished run had got, or raise `Unreplayable`."""
+    session_log, saved = guest.log, guest.saved
+    digest = guest.host_code.digest if guest.host_code else None
+    if (session_log.set_up.digest if session_log.set_up else None) != digest:
+        raise Unreplayable("its setup or its modules have changed since it began")
+    first, *entries = session_log.run_entries()
+    if not isinstance(began := log.decode(first), log.RunBegan):
+        raise Unreplayable(DAMAGED)
+    inputs = _as_found(saved.inputs.packed, session_log.replaced("input"))
+    if any(len(inputs.get(name, b"")) != size for name, size in began.held_inputs.items()):
+        raise Unreplayable("its log does not belong with these variables")
+    await guest.end_process()
+    async with replaying(guest):
+        files = guest.files.as_bytes()
+        found = await checked_files(guest, _as_found(files, session_log.replaced("file")))
+        guest.files.start_over(found)
+        process = await guest.restore(session_log.interface)
+        run = RunReplay(process, memory, guest.config.dataframes)
+        held = {name: inputs[name] for name in began.held_inputs}
+        request = await in_slices(run.read, began, entries, session_log.interface, held)
+        request.lost = sorted({*saved.lost, *saved.inputs.reset})
+        limit_time(guest, _CPU_TIME)
+        send_replayed(guest, request, session_log.imports)
+        progress = await run.play()
+        process.meter.stop()
+        guest.files.write_later(name for name, data in files.items() if found.get(name) != data)
+    return progress
+
+
+@asynccontextmanager
+async def replaying(guest: SessionGuest) -> AsyncIterator[None]:
+    """If the block fails, end the guest and have the folder go back to the host's copy."""
+    try:
+        with anyio.CancelScope() as guest.replaying:
+            yield
+            return
+        guest.check_open()
+        raise Unreplayable(_TOO_SLOW)
+    except BaseException as error:
+        is_slow = guest.process is not None and guest.process.meter.is_past_cpu_limit
+        guest.files.start_over(None)
+        await guest.end_process()
+        if isinstance(error, GuestLost):
+            raise Unreplayable(_TOO_SLOW if is_slow else DIFFERENT) from None
+        if isinstance(error, MemoryRefused):
+            raise Unreplayable("the host has no memory for its replay") from None
+        raise
+    finally:
+        guest.replaying = None
+
+
+def limit_time(guest: SessionGuest, cpu_time: float) -> None:
+    assert guest.replaying and guest.process
+    seconds = _SPARE_SECONDS + _TIMES_THE_CPU_LIMIT * cpu_time
+    guest.replaying.deadline = anyio.current_time() + seconds
+    guest.process.meter.start(cpu_time)
+
+
+def send_replayed(guest: SessionGuest, request: Run, imports: list[str] | None) -> None:
+    """`imports` are those that the logged run was allowed, if its log says so."""
+    assert guest.process
+    # An import that was refused has to be refused again, even if it is allowed by now.
+    if imports is not None and not set(imports).issuperset(guest.config.imports):
+        request.imports = imports
+    guest.process.on_readings = _refuse_readings
+    guest.process.send(request)
+
+
+async def checked_files(guest: SessionGuest, files: dict[str, bytes]) -> dict[str, bytes]:
+    """Check that a log's files stay inside the folder, and fit in it."""
+    if files and not guest.config.folder:
+        raise Unreplayable("its log has files, and this sandbox has no folder")
+    try:
+        return await run_in_thread(partial(read_files, files, guest.limits.disk)) if files else {}
+    except ValueError:
+        raise Unreplayable(DAMAGED) from None
+
+
+def _as_found(now: Mapping[str, bytes], replaced: Mapping[str, bytes | None]) -> dict[str, bytes]:
+    return {name: data for name, data in {**now, **replaced}.items() if data is not None}
+
+
+def _refuse_readings(_: bytes | None) -> None:
+    raise Unreplayable(f"{DIFFERENT}: it read the clock or random bytes at other points")

@@ -1,0 +1,514 @@
+"""`Session`: runs a sandbox's snippets, and restores its variables when its guest is replaced."""
+
+import math
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import anyio
+
+from sandbox._host.base.concurrency import run_in_thread
+from sandbox._host.base.errors import GuestLost, SandboxError
+from sandbox._host.base.limits import Limits
+from sandbox._host.base.memory import MemoryAccount
+from sandbox._host.base.slices import in_slices
+from sandbox._host.dumps import pack_state
+from sandbox._host.functions.calls import CallHandler
+from sandbox._host.process.fork_servers import servers
+from sandbox._host.process.guest_config import checked_config
+from sandbox._host.process.output_stream import OutputCallback, check_callback
+from sandbox._host.session import recovery
+from sandbox._host.session.call_server import CallServer
+from sandbox._host.session.checking import check_code
+from sandbox._host.session.execution import Execution
+from sandbox._host.session.guest import SessionGuest
+from sandbox._host.session.host_code import checked_host_code
+from sandbox._host.session.open_calls import OpenCalls
+from sandbox._host.session.progress import Progress
+from sandbox._host.session.request import (
+    FunctionCall,
+    check_call,
+    pack_arguments,
+    pack_inputs,
+    source_of,
+)
+from sandbox._host.session.upgrade import OldState
+from sandbox._host.state.log_entries import Log, Unreplayable
+from sandbox._host.state.snapshots import State, Variables
+from sandbox._host.values.result import Replacement, Result, SnippetError, Suspended
+from sandbox._wire.messages import PREFIX_WITH_DATAFRAMES, Interface, Isolation, Language, Run
+
+
+class Session:
+    """Runs snippets one at a time, and keeps their variables from one process to the next.
+
+    It starts a confined process, called a guest, whenever it needs one. Use it on one event loop.
+
+    Args:
+        language: The language of the snippets.
+        limits: The time and memory that snippets may use. The default is `Limits()`.
+        allow_imports: Modules that Python snippets may import, beyond the standard ones.
+        isolation: `"process"` goes without the kernel's confinement.
+        prelude: A file of trusted code in `language`, which defines the adapters that an
+            `Interface` can name.
+        variables: Another session's `variables`, to start from.
+        files: Gives the session a working folder with these files, as `add_files` does.
+        log: That session's `log`, read at the same moment as its `variables` and `files`. With it,
+            an unfinished run can be resumed, and `last_calls()` works. A damaged one is ignored.
+        dataframes: Whether Python snippets can import pandas, numpy and pyarrow, and DataFrames,
+            Series and arrays cross as themselves. It needs the `data` extra.
+        setup: Source that each new guest runs before its variables are restored.
+        modules: The source of each module that snippets can `import` or `require`, by its name.
+
+    Raises:
+        TypeError: `allow_imports` is one string, or the setup or a module is not text.
+        ValueError: An option is not valid for the language, or a source is too long.
+        SandboxError: This platform cannot run a sandbox.
+    """
+
+    def __init__(
+        self,
+        language: Language = "lua",
+        *,
+        limits: Limits | None = None,
+        allow_imports: Iterable[str] = (),
+        isolation: Isolation = "kernel",
+        prelude: Path | None = None,
+        variables: Variables | None = None,
+        files: Mapping[str, bytes] | None = None,
+        log: Log | None = None,
+        dataframes: bool = False,
+        setup: str | None = None,
+        modules: Mapping[str, str] | None = None,
+    ) -> None:
+        config = checked_config(language, isolation, allow_imports, prelude, dataframes)
+        host_code = checked_host_code(setup, modules, config)
+        state = State(variables, files, log)
+        self._old = old = OldState(language, state) if OldState.is_old(state) else None
+        has_frames = variables and variables.snapshot.startswith(PREFIX_WITH_DATAFRAMES)
+        if (old.holds_dataframes if old else has_frames) and not config.dataframes:
+            raise SandboxError("the saved variables hold DataFrames, which need dataframes=True")
+        state = state._replace(variables=old.variables) if old else state
+        self._guest = SessionGuest(config, limits or Limits(), host_code, state)
+        self._idle_memory = 0
+        servers.get().warm(self._guest.config)
+        self._execution: Execution | OpenCalls | None = None
+        self._time_left: float | None = None
+
+    @property
+    def isolation(self) -> Isolation:
+        """The isolation in force: `"kernel"`, or `"process"` if the kernel confines nothing."""
+        return self._guest.config.isolation
+
+    async def run(
+        self,
+        code: str | FunctionCall,
+        handler: CallHandler,
+        inputs: Mapping[str, object] | None = None,
+        *,
+        timeout: float | None = None,
+        memory: MemoryAccount | None = None,
+        cpu: float | None = None,
+        on_output: OutputCallback | None = None,
+    ) -> Result:
+        """Run a snippet. At its deadline, or if this is cancelled, its process is killed.
+
+        A run that is unfinished is abandoned first.
+
+        Args:
+            code: The snippet's source, or a `FunctionCall`.
+            handler: Defines the host's names for this run, and answers the calls to them.
+            inputs: Values that are copied into variables of these names before it runs.
+            timeout: Seconds for this run, in place of the limits' timeout. `math.inf` lifts it.
+            memory: Counts what the host holds for this run, and for the variables that it leaves.
+                A call's arguments are given back when the call has been answered.
+                What the snippet's value takes is left for you to give back.
+            cpu: Seconds of CPU time for this run, in place of the limits'. `math.inf` lifts it.
+            on_output: A sync or async function that gets the snippet's text as it is printed. If
+                it raises, the snippet's process is killed and the exception is raised here.
+
+        Returns:
+            The snippet's value, what it printed, and its error if it had one.
+
+        Raises:
+            TypeError: The code is not text, or an input is not plain data.
+            ValueError: An input is past a limit, or its name is not one that a variable could have.
+            SandboxError: The session is closed, or this machine cannot start or confine it. Or
+                its setup failed.
+            SandboxUnavailable: No process can be had at the moment.
+            Suspended: The snippet can only wait for calls that the handler has suspended.
+        """
+        guest, call = self._guest, None
+        if isinstance(code, FunctionCall):
+            call, code = code, ""
+            check_call(call, guest.config.language)
+        source = source_of(code)
+        if isinstance(source, SnippetError):
+            return Result(error=source)
+        check_callback(on_output)
+        memory, interface = memory or MemoryAccount(), handler.interface
+        async with self._in_use(memory):
+            packed = await in_slices(self._packed, inputs) if inputs else {}
+            function = None
+            if call:
+                function = call.name, await in_slices(pack_arguments, call, guest.config.dataframes)
+            try:
+                await recovery.make_ready(guest, interface, memory)
+            except GuestLost as cause:
+                await guest.discard()
+                return await self._report(Result(error=SnippetError("crashed", str(cause))))
+            except BaseException:
+                await guest.discard_after_interruption()
+                raise
+            request = guest.begin_run(source, packed, function, interface)
+            progress = Progress(interface, request.max_concurrent_calls)
+            return await self._execute(request, handler, progress, memory, timeout, cpu, on_output)
+
+    async def continue_run(
+        self,
+        handler: CallHandler,
+        *,
+        timeout: float | None = None,
+        memory: MemoryAccount | None = None,
+        cpu: float | None = None,
+        on_output: OutputCallback | None = None,
+        make_open_calls: bool = False,
+    ) -> Result:
+        """Resume the unfinished run: in its own guest, or by a replay if that guest is gone.
+
+        Args:
+            handler: Gets each call that has no answer in the log again, and then any new ones.
+            timeout: Seconds for the rest of the run. The replay does not count.
+            memory: As for `run`.
+            cpu: Seconds of CPU time for the rest of the run.
+            on_output: As for `run`. After a replay it gets only the first part of a long output.
+            make_open_calls: Whether the handler gets the unanswered calls even if the snippet
+                cannot be resumed. The next snippet then finds their answers in `last_calls()`.
+
+        Returns:
+            The run's result, without what `Suspended` has reported. If the snippet cannot be
+            resumed, the run is abandoned, and the result has an error of the kind `"crashed"`.
+
+        Raises:
+            SandboxError: As for `run`, including `SandboxUnavailable` and `Suspended`.
+        """
+        guest, memory, self._time_left = self._guest, memory or MemoryAccount(), timeout
+        async with self._in_use(memory):
+            guest.check_open()
+            if not guest.is_mid_run:
+                problem = "the snippet cannot be continued: no snippet is unfinished"
+                return await self._report(Result(error=SnippetError("crashed", problem)))
+            try:
+                progress = await recovery.resume_run(guest, handler.interface, memory)
+            except Unreplayable as cause:
+                calls = OpenCalls(guest, cause)
+            else:
+                timeout = self._time_left
+                return await self._execute(None, handler, progress, memory, timeout, cpu, on_output)
+            if make_open_calls:
+                await self._make_open_calls(calls, handler, memory, self._time_left)
+            error = await calls.error()
+            await guest.discard()
+            return await self._report(Result(error=error))
+
+    def set_time_left(self, seconds: float) -> None:
+        """Give the `continue_run` that is under way this many seconds from now."""
+        self._time_left = seconds
+        if self._execution:
+            self._execution.set_time_left(seconds)
+
+    async def abandon_run(self) -> None:
+        """End the unfinished run, if there is one, as if it had been killed."""
+        async with self._guest.lock:
+            if self._guest.is_mid_run:
+                await self._guest.discard()
+                await self._guest.collect_files_for_later()
+
+    async def check(self, code: str, interface: Interface) -> list[SnippetError]:
+        """Find a snippet's syntax and policy errors, without running it.
+
+        Args:
+            code: The snippet's source.
+            interface: The host's names, as the handler of a run would declare them.
+
+        Returns:
+            The errors in the order of their lines, or an empty list.
+
+        Raises:
+            TypeError: The code is not text.
+            SandboxError: As for `run`.
+        """
+        source = source_of(code)
+        if isinstance(source, SnippetError):
+            return [source]
+        async with self._in_use():
+            return await check_code(self._guest, source, interface)
+
+    @property
+    def files(self) -> Mapping[str, bytes] | None:
+        """The working folder's files as the last run left them, or `None` if there is no folder.
+
+        It has those that were added since, and no caches or temporary files. A file's bytes are
+        the same object for as long as the file is unchanged.
+        """
+        return self._guest.files.as_bytes() if self._guest.config.folder else None
+
+    def add_files(self, files: Mapping[str, bytes]) -> None:
+        """Have files put in the working folder before the next run, in place of any of their names.
+
+        A session that has no folder gets one. That takes a new guest, so the next result's `lost`
+        names any variables that cannot be brought back.
+
+        Args:
+            files: The bytes of each file, under its name relative to the folder.
+
+        Raises:
+            TypeError: A name is not text, or a value is not bytes.
+            ValueError: A name leaves the folder, or the folder would be past the disk limit.
+            SandboxError: This machine has no Landlock.
+        """
+        self._guest.add_files(files)
+
+    def add_inputs(self, packed: Mapping[str, bytes]) -> None:
+        """Set variables before the next run, and keep them so that they outlive any kill.
+
+        An input that is too large for a snapshot goes back to this value when the guest is
+        replaced, and a result then names it in `reset`.
+
+        Args:
+            packed: What `pack_inputs` returned.
+        """
+        self._guest.add_inputs(packed)
+
+    @property
+    def variables(self) -> Variables | None:
+        """The variables as the last run left them, or `None` if there are none.
+
+        Await `wait_for_snapshot` first, or you may get the variables of the run before that one.
+        """
+        saved = self._guest.saved.as_variables(self._guest.config.language)
+        return self._old.as_stored(saved) if self._old else saved
+
+    @property
+    def log(self) -> Log | None:
+        """The unfinished run and the previous one's calls, if any. It can be read during a run."""
+        return self._guest.log.view
+
+    @property
+    def unfinished_code(self) -> str | None:
+        """The source of the run in the middle of which the log ends, or `None` if there is none."""
+        run = self._guest.log.unfinished
+        return run.code.decode(errors="replace") if run and self._guest.is_mid_run else None
+
+    @property
+    def lost_after_restore(self) -> list[str]:
+        """The variables that are known to be lost, and that the next result will name.
+
+        If some then cannot be restored, that result names more.
+        """
+        return sorted(self._old.known_lost if self._old else self._guest.saved.lost)
+
+    async def dump(self) -> bytes:
+        """Return the variables, the files and the log in the form that `Sandbox.dump` gives.
+
+        Raises:
+            SandboxError: The session is closed.
+        """
+        async with self._in_use():
+            self._guest.check_open()
+            await recovery.settle(self._guest)
+            self._guest.log.shorten()
+            state = State(self.variables, self.files, self.log)
+        return await run_in_thread(partial(pack_state, self._guest.config.language, state))
+
+    async def wait_for_snapshot(self) -> None:
+        """Wait until `variables` and `log` are up to date. A large snapshot follows its result."""
+        if self._guest.snapshot_due:
+            async with self._guest.lock:
+                await self._guest.collect_snapshot_or_lose_all()
+
+    async def park(self) -> None:
+        """Bring `variables` and `files` up to date, and stop the guest until it is next needed."""
+        async with self._guest.lock:
+            await recovery.settle(self._guest)
+            if process := self._guest.process:
+                process.connection.stop()
+                self._idle_memory = process.meter.own_memory()
+
+    @property
+    def idle_memory(self) -> int:
+        """The bytes that the guest held at `park`. It is 0 if it has been used or ended since."""
+        return self._idle_memory if self._guest.process else 0
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the snapshot has all the variables, and no run is suspended."""
+        return not (self._guest.saved.unsaved or self._guest.log.unfinished)
+
+    async def evict(self) -> None:
+        """End a parked guest to free its memory. The next result reports that as it would a kill.
+
+        A suspended run stays unfinished. This does nothing if the guest has been used since `park`.
+        """
+        if self.idle_memory:
+            async with self._guest.lock:
+                if self.idle_memory:
+                    await self._guest.end_process()
+
+    async def prepare(
+        self, interface: Interface, memory: MemoryAccount | None = None
+    ) -> Replacement | None:
+        """If the guest has been replaced since the last result, restore the variables now.
+
+        Args:
+            interface: The host's names, as the handler of the next run will declare them.
+            memory: As for `run`.
+
+        Returns:
+            What was lost, which the next result names too. It is `None` if the guest has not been
+            replaced, or if a run is unfinished.
+
+        Raises:
+            SandboxError: As for `start`.
+        """
+        guest = self._guest
+        is_dead = guest.is_opened and guest.process is not None and guest.process.gone
+        if guest.is_mid_run or not (guest.is_replaced or is_dead):
+            return None
+        async with self._in_use(memory):
+            await recovery.settle(guest)
+            await self._make_ready(interface, memory)
+        return Replacement(sorted(guest.saved.lost), sorted(guest.saved.inputs.reset))
+
+    async def close(self) -> None:
+        """Kill the guest and stop any run that is under way. The session cannot be used again."""
+        guest = self._guest
+        guest.closed = True
+        if guest.lock.locked():
+            if self._execution:
+                self._execution.stop()
+            if guest.replaying:
+                guest.replaying.cancel()
+            try:
+                with anyio.CancelScope(shield=True):
+                    async with guest.lock:
+                        pass
+            finally:  # asyncio's own cancellation passes the shield, and the run may yet succeed
+                if guest.process:
+                    guest.process.kill()
+        self.reset()
+        await guest.files.wait_until_removed()
+
+    async def start(self, interface: Interface | None = None) -> None:
+        """Start the guest now, so that a failure to start is raised before the first run.
+
+        Args:
+            interface: The host's names. If they are given, the setup runs now too.
+
+        Raises:
+            SandboxError: The session is closed, or this machine cannot start or confine a guest.
+                Or the setup failed.
+            SandboxUnavailable: No process can be had at the moment.
+        """
+        guest = self._guest
+        if interface is None or not guest.host_code or guest.is_mid_run:
+            await guest.start()
+            return
+        async with self._in_use():
+            await self._make_ready(interface, None)
+
+    def reset(self, *, keep_last_calls: bool = False) -> None:
+        """Kill the guest and forget the variables and files. Do not call this during a run.
+
+        Args:
+            keep_last_calls: Whether the next snippet's `last_calls()` still has the last one's.
+        """
+        self._old, self._idle_memory = None, 0
+        self._guest.reset(keep_last_calls)
+
+    @asynccontextmanager
+    async def _in_use(self, memory: MemoryAccount | None = None) -> AsyncIterator[None]:
+        async with self._guest.lock:
+            self._idle_memory = 0
+            if self._old:
+                self._guest.check_open()
+                await self._old.bring_over(self._guest, memory or MemoryAccount())
+                self._old = None
+            yield
+
+    async def _make_ready(self, interface: Interface, memory: MemoryAccount | None) -> None:
+        try:
+            await recovery.make_ready(self._guest, interface, memory)
+        except GuestLost:  # the next result names the variables that were lost
+            await self._guest.discard()
+        except BaseException:
+            await self._guest.discard_after_interruption()
+            raise
+
+    async def _make_open_calls(
+        self, calls: OpenCalls, handler: CallHandler, memory: MemoryAccount, timeout: float | None
+    ) -> None:
+        timeout = self._guest.limits.timeout if timeout is None else timeout
+        self._execution = calls
+        try:
+            await calls.make(handler, memory, math.inf if timeout is None else timeout)
+            self._guest.check_open()
+        except Suspended:
+            raise
+        except BaseException:
+            await self._guest.discard()
+            raise
+        finally:
+            self._execution = None
+
+    async def _execute(
+        self,
+        request: Run | None,
+        handler: CallHandler,
+        progress: Progress,
+        memory: MemoryAccount,
+        timeout: float | None,
+        cpu: float | None,
+        on_output: OutputCallback | None,
+    ) -> Result:
+        guest, limits = self._guest, self._guest.limits
+        assert guest.process
+        calls = CallServer(handler, memory, guest.config.dataframes, guest.log, progress)
+        timeout = limits.timeout if timeout is None else timeout
+        execution = self._execution = Execution(guest, calls, timeout, cpu or limits.cpu)
+        try:
+            if on_output:
+                result = await execution.run_streaming(guest.process, request, on_output)
+            else:
+                result = await execution.run(guest.process, request)
+        except BaseException as error:
+            if not (isinstance(error, Suspended) and guest.suspended):
+                await guest.discard_after_interruption()
+            raise
+        finally:
+            self._execution = None
+            if progress.open and not guest.suspended:
+                progress.release()
+        # A snippet that the handler ended has no error, even if its guest had to be killed.
+        if calls.halted:
+            result = replace(result, error=None)
+        if progress.images:
+            result = replace(result, images=progress.take_images())
+        return await self._report(result)
+
+    async def _report(self, result: Result) -> Result:
+        guest = self._guest
+        if guest.config.folder:
+            result = await guest.collect_files(result)
+        if guest.is_replaced or guest.saved.lost:
+            lost, reset = guest.saved.take_lost(), guest.saved.inputs.take_reset()
+            guest.is_replaced, result = (
+                False,
+                replace(result, lost=lost, reset=reset, replaced=True),
+            )
+        return result
+
+    def _packed(self, inputs: Mapping[str, object]) -> dict[str, bytes]:
+        return pack_inputs(inputs, dataframes=self._guest.config.dataframes)

@@ -1,0 +1,174 @@
+"""One pydantic schema for each type: it says what is accepted, what is sent, and what is shown."""
+
+import copy
+import functools
+import operator
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+from sandbox._host.base.errors import Mismatch
+from sandbox._host.base.slices import pause
+from sandbox._host.values.dataframe_types import JSON_SCHEMAS, dataframe_class
+from sandbox._host.values.serializer import Serializer
+from sandbox._host.values.sizes import is_small
+from sandbox._wire.text import sendable
+
+if TYPE_CHECKING:
+    from sandbox._host.values.plain_validator import PlainValidator
+
+Mode: TypeAlias = Literal["validation", "serialization"]
+
+_MESSAGE_LENGTH = 1000
+
+
+class Validator:
+    """Checks plain data against a type hint, and turns that type's values back into data.
+
+    To check against another kind of schema, subclass it and override `check` and `has_own_form`.
+    Call its methods through `in_slices`, so that a large value does not stall the event loop.
+
+    Args:
+        hint: The type that values must fit.
+        arbitrary_types: Whether the hint may name a class that pydantic does not know. No plain
+            data fits such a class, but a parameter of that type can still have a default.
+    """
+
+    def __init__(self, hint: Any, *, arbitrary_types: bool = False) -> None:
+        self._type = Serializer(hint, arbitrary_types=arbitrary_types)
+        self._validators: dict[bool, PlainValidator] = {}
+
+    def json_schema(self, mode: Mode = "validation") -> dict[str, Any]:
+        """Describe the type as a JSON Schema.
+
+        Args:
+            mode: `"validation"` describes what it accepts, and `"serialization"` what it gives.
+        """
+        generator = _schema_generator(self._type.traits.custom_json)
+        return self._type.adapter.json_schema(
+            mode=mode, by_alias=self._type.traits.by_alias, schema_generator=generator
+        )
+
+    def validate(self, value: Any, name: str = "") -> Any:
+        """Return a value as its declared type.
+
+        An empty list is accepted for an empty map, because Lua writes both as `{}`. JSON text is
+        accepted for a list or a map, where text itself is not valid.
+
+        Args:
+            value: Plain data.
+            name: What the path of each problem starts with.
+
+        Raises:
+            Mismatch: The value does not fit.
+        """
+        pause()
+        try:
+            return self.check(value)
+        except Mismatch as mismatch:
+            named = [p._replace(location=(name, *p.location)) for p in mismatch.problems]
+        raise Mismatch(named)
+
+    def check(self, value: Any) -> Any:
+        """Do the work of `validate`, without naming the problems."""
+        try:
+            return self._validator_for(value).validate(value)
+        except Exception as error:
+            errors = _errors_in(error)
+        has_surrogate = any(error["type"] == "string_unicode" for error in errors)
+        if has_surrogate and (valid := _without_surrogates(value)) is not value:
+            return self.check(valid)
+        raise Mismatch(
+            [
+                Mismatch.Problem(e["loc"], e["msg"][:_MESSAGE_LENGTH], e["type"] == "missing")
+                for e in errors
+            ]
+        )
+
+    @functools.cached_property
+    def has_own_form(self) -> bool:
+        """Whether the type has serializers or aliases, which `to_plain` may not know about."""
+        traits = self._type.traits
+        return traits.has_serializer or traits.custom_json or traits.has_alias
+
+    def serialize(self, value: Any) -> Any:
+        """Apply the serializers and the aliases of this type to `value`, ahead of `to_plain`."""
+        return self.dump(value) if self.has_own_form else value
+
+    def dump(self, value: Any, *, as_json: bool = False) -> Any:
+        """Have pydantic serialize `value`, which must be of this type.
+
+        Bytes and integer keys stay as they are, unless `as_json` is set or the type has chosen a
+        JSON form of its own.
+        """
+        return self._type.dump(value, as_json=as_json)
+
+    def _validator_for(self, value: Any) -> "PlainValidator":
+        is_large = not is_small(value)
+        if is_large not in self._validators:
+            from sandbox._host.values.plain_validator import PlainValidator
+
+            traits = self._type.traits
+            names = {
+                "by_alias": traits.by_alias or not traits.names_collide,
+                "by_name": not (traits.by_alias and traits.names_collide),
+            }
+            self._validators[is_large] = PlainValidator(
+                self._type.adapter.core_schema, names, for_large_values=is_large
+            )
+        return self._validators[is_large]
+
+
+def object_schema(validators: Mapping[str, Validator]) -> dict[str, Any]:
+    """Describe an object that has one property for each validator, with shared definitions."""
+    from pydantic import TypeAdapter
+
+    traits = [validator._type.traits for validator in validators.values()]
+    schemas, definitions = TypeAdapter.json_schemas(
+        [(name, "validation", validator._type.adapter) for name, validator in validators.items()],
+        by_alias=all(each.by_alias for each in traits),
+        schema_generator=_schema_generator(any(each.custom_json for each in traits)),
+    )
+    properties = {name: schemas[name, "validation"] for name in validators}
+    return {**definitions, "properties": properties, "type": "object"}
+
+
+@functools.cache
+def _schema_generator(custom_json: bool) -> Any:
+    from pydantic.json_schema import GenerateJsonSchema
+
+    class WithDataFrames(GenerateJsonSchema):
+        def is_instance_schema(self, schema: Any) -> dict[str, Any]:
+            if name := dataframe_class(schema["cls"]):
+                return copy.deepcopy(JSON_SCHEMAS[name]) | {"title": name}
+            return super().is_instance_schema(schema)
+
+    class DurationsInSeconds(WithDataFrames):
+        def timedelta_schema(self, schema: Any) -> dict[str, Any]:
+            return {"type": "number", "format": "seconds"}
+
+    return WithDataFrames if custom_json else DurationsInSeconds
+
+
+def _errors_in(error: Exception) -> list[Any]:
+    from pydantic_core import ValidationError
+
+    if isinstance(error, ValidationError):
+        return error.errors(include_url=False, include_context=False, include_input=False)
+    # pydantic passes on whatever else a validator raises.
+    raise Mismatch([Mismatch.Problem((), f"{type(error).__name__}: {error}")]) from error
+
+
+def _without_surrogates(value: Any) -> Any:
+    """Return the same object if it has no lone surrogate, since `==` fails on DataFrames."""
+    pause()
+    if isinstance(value, str):
+        return value if (valid := sendable(value)) == value else valid
+    if not isinstance(value, dict | list):
+        return value
+    parts = [*value, *value.values()] if isinstance(value, dict) else value
+    valid_parts = [*map(_without_surrogates, parts)]
+    if all(map(operator.is_, parts, valid_parts)):
+        return value
+    if isinstance(value, list):
+        return valid_parts
+    return dict(zip(valid_parts[: len(value)], valid_parts[len(value) :], strict=True))
