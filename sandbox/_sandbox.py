@@ -84,7 +84,7 @@ class Sandbox:
         check_callback(on_output)
         self._on_output = on_output
         given = None if files is None else read_files(files, (limits or Limits()).disk)
-        saved = State(None, None, None) if state is None else unpack_state(language, state)
+        saved = State() if state is None else unpack_state(language, state)
         self._session = Session(
             language,
             limits=limits,

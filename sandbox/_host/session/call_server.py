@@ -47,7 +47,6 @@ from sandbox._wire.values import SCALARS
 
 _SECONDS_TO_HALT = 1
 _WATCH_INTERVAL = 0.25
-_ITEMS_FREED_AT_ONCE = 10_000
 _REQUESTS = frozenset({Call, Start, Cancel, Wait})
 
 
@@ -248,9 +247,6 @@ class CallServer:
                 answer = _reply(value, name, memory, self._dataframes)
             else:
                 answer = await in_slices(_reply, value, name, memory, self._dataframes)
-            if _is_long_list(value):
-                value = value.copy()  # the handler may still be using its own list
-                await in_slices(_empty_in_steps, value)
             del value
         self._log.answered(call.number, answer)
         if is_for_handler:
@@ -297,24 +293,10 @@ class CallServer:
                 self.handler.on_kill()
 
 
-def _is_long_list(value: object) -> TypeGuard[list[object]]:
-    return type(value) is list and len(value) > _ITEMS_FREED_AT_ONCE
-
-
-def _empty_in_steps(items: list[object]) -> None:
-    """Freeing a million items at once would hold up the event loop."""
-    while items:
-        del items[-_ITEMS_FREED_AT_ONCE:]
-        pause()
-
-
 def _reply(value: object, name: str, memory: MemoryAccount, dataframes: bool) -> Return | Raise:
     name = name.strip("<>")
     try:
-        packed = pack(plain := to_plain(value, dataframes=dataframes))
-        if _is_long_list(plain):
-            _empty_in_steps(plain)
-        del plain
+        packed = pack(to_plain(value, dataframes=dataframes))
         if len(packed) >= SMALL_FRAME:
             pause()  # freeing the copy may have taken a while, and so may freeing the value
             memory.take(len(packed))

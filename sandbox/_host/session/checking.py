@@ -4,7 +4,6 @@ import anyio
 
 from sandbox._host.base.errors import GuestLost, violation
 from sandbox._host.session.guest import SessionGuest
-from sandbox._host.session.recovery import make_ready
 from sandbox._host.state.snapshots import State
 from sandbox._host.values.result import SnippetError, error_from
 from sandbox._wire import bounds
@@ -20,7 +19,7 @@ async def check_code(
         return await _check_in(guest, source, interface)
     # The session's own guest cannot answer until its run has been continued.
     guest.check_open()
-    other = SessionGuest(guest.config, guest.limits, guest.host_code, State(None, None, None))
+    other = SessionGuest(guest.config, guest.limits, guest.host_code, State())
     try:
         return await _check_in(other, source, interface)
     finally:
@@ -30,7 +29,7 @@ async def check_code(
 async def _check_in(guest: SessionGuest, source: bytes, interface: Interface) -> list[SnippetError]:
     error = SnippetError("timeout", f"the code took more than {_SECONDS_TO_CHECK} s to check")
     try:
-        process = await make_ready(guest, interface)
+        process = await guest.make_ready(interface)
         guest.send(interface, CheckCode(source))
         with anyio.move_on_after(_SECONDS_TO_CHECK):
             reply = await process.receive()

@@ -9,13 +9,15 @@ import anyio
 import anyio.lowlevel
 
 from sandbox._host.base.errors import GuestLost, violation
+from sandbox._host.base.memory import MemoryAccount
 from sandbox._host.base.slices import in_slices
-from sandbox._host.process.guest_process import DIED, GuestProcess
+from sandbox._host.functions.calls import CallHandler
+from sandbox._host.process.guest_process import DIED
 from sandbox._host.process.inbox import Dropped, Received
 from sandbox._host.process.output_stream import OutputCallback, OutputStream
 from sandbox._host.session.call_server import CallServer, is_request
 from sandbox._host.session.guest import SessionGuest
-from sandbox._host.session.progress import OpenCall
+from sandbox._host.session.progress import OpenCall, Progress
 from sandbox._host.session.run_replay import needs_lost_variable
 from sandbox._host.state import log_entries as log
 from sandbox._host.state.log_entries import Paused
@@ -28,12 +30,20 @@ from sandbox._wire.messages import Done, LostVariableRead, Run, SkipTime
 
 class Execution:
     def __init__(
-        self, guest: SessionGuest, calls: CallServer, timeout: float | None, cpu: float | None
+        self,
+        guest: SessionGuest,
+        handler: CallHandler,
+        progress: Progress,
+        memory: MemoryAccount,
+        timeout: float | None,
+        cpu: float | None,
     ) -> None:
-        self._guest = guest
-        self._calls = calls
-        self._timeout = timeout
-        self._cpu = cpu
+        """The guest must be ready. A limit that is `None` is taken from the sandbox's."""
+        assert guest.process
+        self._guest, self._process = guest, guest.process
+        self._calls = CallServer(handler, memory, guest.config.dataframes, guest.log, progress)
+        self._timeout = (guest.limits.timeout or math.inf) if timeout is None else timeout
+        self._cpu = cpu or guest.limits.cpu
         self._is_stopped = False
         self._deadline: anyio.CancelScope | None = None
 
@@ -47,30 +57,45 @@ class Execution:
         self._timeout = seconds
         if self._deadline and self._guest.process:
             self._deadline.deadline = anyio.current_time() + seconds
-            self._guest.process.meter.set_time_left(seconds)
+            self._process.meter.set_time_left(seconds)
 
-    async def run(self, process: GuestProcess, request: Run | None) -> Result:
-        """Send the request to a guest that is ready, and answer its calls until it has ended.
+    async def run(self, request: Run | None, on_output: OutputCallback | None) -> Result:
+        """Run the request, or with none, resume the run that the guest is in.
 
-        With no request, it goes on with the run that the guest is in.
+        Any exception but `Suspended` kills the guest.
         """
-        guest, calls = self._guest, self._calls
-        guest.memory, guest.files.may_have_changed = calls.memory, guest.config.folder
-        process.on_readings = guest.log.read
-        meter = process.meter
-        seconds = math.inf if self._timeout is None else self._timeout
-        meter.start(self._cpu, seconds)
+        guest, progress = self._guest, self._calls.progress
+        try:
+            result = await (self._stream(request, on_output) if on_output else self._run(request))
+        except BaseException as error:
+            if not (isinstance(error, Suspended) and guest.is_suspended):
+                await guest.discard_after_interruption()
+            raise
+        finally:
+            if progress.open and not guest.is_suspended:
+                progress.release()
+        # A snippet that the handler ended has no error, even if its guest had to be killed.
+        if self._calls.halted:
+            result = replace(result, error=None)
+        return replace(result, images=progress.take_images()) if progress.images else result
+
+    async def _run(self, request: Run | None) -> Result:
+        """Send the code, answer its calls until it ends or its deadline passes, and save."""
+        guest, process, calls = self._guest, self._process, self._calls
+        guest.mark_running(calls.memory)
+        process.meter.start(self._cpu, self._timeout)
         try:
             if request:
                 guest.send(calls.progress.interface, request)
             elif (since := calls.progress.suspended_at) is not None:
                 process.send(SkipTime(time.monotonic() - since))
-            ends_at = time.monotonic() + seconds
+            ends_at = time.monotonic() + self._timeout
+
             message = await process.receive_if_quick() if request else None
             if type(message) is Done:  # so that a quick run does not pay for setting a timer
                 guest.restock_spares()
-                meter.stop()
-                return await self._result_from(process, message)
+                return await self._save(message)
+
             with anyio.move_on_after(ends_at - time.monotonic()) as self._deadline:
                 if self._is_stopped:
                     self._deadline.cancel()
@@ -79,60 +104,61 @@ class Execution:
                 guest.restock_spares()
                 if message is None or is_request(message):
                     message = await calls.serve(process, message)
-                meter.stop()
                 if message is None:
-                    raise await self._suspend(process)
-                return await self._result_from(process, message)
+                    raise await self._suspend()
+                return await self._save(message)
         except GuestLost as cause:
-            meter.stop()
-            return await self._kill(process, "crashed", self._explain(cause))
-        self._guest.check_open()
-        return await self._kill(process, "timeout", self._out_of_time())
+            process.meter.stop()
+            return await self._kill("crashed", self._explain(cause))
 
-    async def run_streaming(
-        self, process: GuestProcess, request: Run | None, on_output: OutputCallback
-    ) -> Result:
-        """Do as `run` does, and pass the output to a callback as it arrives."""
+        # The deadline has passed, or the session was closed.
+        guest.check_open()
+        return await self._kill("timeout", self._out_of_time())
+
+    async def _stream(self, request: Run | None, on_output: OutputCallback) -> Result:
         if request:
             request.streams_output = True
-        process.stream = OutputStream(on_output)
+        self._process.stream = OutputStream(on_output)
         try:
-            async with process.stream.running():
-                result = await self.run(process, request)
+            async with self._process.stream.running():
+                result = await self._run(request)
         finally:
-            process.stream = None
+            self._process.stream = None
         return result
 
-    async def _suspend(self, process: GuestProcess) -> Suspended:
+    async def _suspend(self) -> Suspended:
+        self._process.meter.stop()
         log, progress = self._guest.log, self._calls.progress
         if not log.keeps_calls:  # some arguments may have been too large to log
-            log.set_open_calls(await in_slices(list, map(as_logged, progress.open)))
-        self._guest.suspended, progress.suspended_at = progress, time.monotonic()
-        output = process.take_output(run_goes_on=True)
+            log.set_open_calls(await in_slices(list, map(_as_logged, progress.open)))
+        self._guest.suspend(progress)
+        output = self._process.take_output(run_goes_on=True)
         log.note(Paused(sha256(output.encode()).digest()))
         return Suspended([call.number for call in progress.open], output, progress.take_images())
 
-    async def _result_from(self, process: GuestProcess, done: Received) -> Result:
-        meter = process.meter
+    async def _save(self, done: Received) -> Result:
+        """Keep the variables of a run that has ended within its limits, and return its result."""
+        meter = self._process.meter
+        meter.stop()
         if meter.is_past_cpu_limit:
-            return await self._kill(process, "timeout", self._out_of_cpu_time())
+            return await self._kill("timeout", self._out_of_cpu_time())
         if meter.is_past_deadline:
-            return await self._kill(process, "timeout", self._out_of_time())
+            return await self._kill("timeout", self._out_of_time())
         if isinstance(done, LostVariableRead):
             problem = f"the snippet cannot be continued, because {needs_lost_variable(done)}"
-            return await self._kill(process, "crashed", problem)
+            return await self._kill("crashed", problem)
         if isinstance(done, Dropped) and done.kind is Done:
             problem = f"the snippet's value was dropped: {done.error}"
-            return await self._kill(process, "memory", problem)
+            return await self._kill("memory", problem)
         if not isinstance(done, Done):
             raise violation("a message out of turn")
         if done.failure and done.failure.kind == "memory":
-            return await self._kill(process, "memory", self._out_of_memory())
+            return await self._kill("memory", self._out_of_memory())
         outcome = outcome_of(done, self._calls.halted, self._calls.progress.calls)
         assigned = self._guest.save_after(done, outcome)
         return Result(
             done.value,
-            process.take_output(),
+            self._process.take_output(),
             error_from(done.failure) if done.failure else None,
             assigned=assigned,
             cpu_time=meter.cpu_time,
@@ -140,8 +166,8 @@ class Execution:
             duration=meter.duration,
         )
 
-    async def _kill(self, process: GuestProcess, kind: ErrorKind, message: str) -> Result:
-        meter = process.meter
+    async def _kill(self, kind: ErrorKind, message: str) -> Result:
+        meter = self._process.meter
         if kind == "crashed" and meter.is_past_cpu_limit:  # the meter has killed it
             kind, message = "timeout", self._out_of_cpu_time()
         elif kind == "crashed" and meter.is_past_deadline:
@@ -172,7 +198,7 @@ class Execution:
         return str(cause)
 
 
-def as_logged(call: OpenCall) -> log.Called:
+def _as_logged(call: OpenCall) -> log.Called:
     """Encode a call's arguments again. Call it through `in_slices`."""
     arguments = memoryview(pack(call.args) + pack(call.kwargs))
     return log.Called(call.number, call.name, bool(call.ticket), arguments)

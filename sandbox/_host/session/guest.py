@@ -1,9 +1,13 @@
 """A session's guest, and the state from which another can be made: variables, files and log."""
 
+import time
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from enum import Enum, auto
 from functools import partial
-from typing import Literal
+from typing import Final, Literal, TypeAlias
 
 import anyio
 from msgspec import Raw
@@ -71,40 +75,59 @@ class SessionLock:
         self._lock.get().release()
 
 
+class _Phase(Enum):
+    ABSENT = auto()
+    """There is no process."""
+    STARTED = auto()
+    """There is a process, which has not been given the setup or the variables."""
+    READY = auto()
+    """The process holds the variables. It is running a snippet, or waiting for the next."""
+
+
+_GuestState: TypeAlias = _Phase | Progress | ArrivingSnapshot
+"""A guest in one of the other two states is suspended in that run, or is sending that snapshot.
+
+    ABSENT -> STARTED -> READY <-> Progress
+                         READY <-> ArrivingSnapshot
+
+A kill leads from any state to `ABSENT`.
+"""
+
+
 class SessionGuest:
-    """A session's current process, and all that it takes to replace it. Hold `lock` to use it."""
+    """A session's current process, and all that it takes to replace it. Hold `lock` to use it.
+
+    Only its own methods change its state. The variables, the files and the log outlive a process.
+    """
 
     def __init__(
         self, config: GuestConfig, limits: Limits, host_code: HostCode | None, state: State
     ) -> None:
-        self.config = config if state.files is None else with_folder(config)
-        self.limits = limits
-        self.host_code = host_code
-        self.lock = SessionLock()
-        self.files = SessionFiles(limits.disk)
+        self.limits: Final = limits
+        self.host_code: Final = host_code
+        self.lock: Final = SessionLock()
+        self.files: Final = SessionFiles(limits.disk)
+        self._config = config if state.files is None else with_folder(config)
         if state.files is not None:
             self.files.add(state.files)
-        self.process: GuestProcess | None = None
-        self.suspended: Progress | None = None
-        """The run that the current process is blocked in."""
-        self.replaying: anyio.CancelScope | None = None
-        self.closed = False
-        self.memory = MemoryAccount()
+        self._state: _GuestState = _Phase.ABSENT
+        self._process: GuestProcess | None = None
+        self._is_closed = False
+        self._ends_at_close: anyio.CancelScope | None = None
+        self._memory = MemoryAccount()
         """The account that the last run was given."""
         self._allowance = Allowance(limits.memory or 0)
         """What the current process was started with."""
-        self._declared: Interface | None = None
-        """The names that the current process has been told to define. It is `None` in a new one."""
+        self._declared = Interface()
+        """The names that the current process has been told to define."""
         self._needs_spares = self._needs_seeds = False
         self._assigned: list[str] = []
         """The variables that the last run set."""
-        self.take_state(state)
+        self._start_from(state)
 
-    def take_state(self, state: State) -> None:
-        """Start from these variables and this log. One that cannot be read is as good as none."""
-        self.saved, self.log = SavedVariables(state.variables), SessionLog(self.config)
-        self._arriving: ArrivingSnapshot | None = None
-        """The last run's snapshot, while the guest has yet to send some of it."""
+    def _start_from(self, state: State) -> None:
+        """Take these variables and this log. A log that cannot be read is as good as none."""
+        self.saved, self.log = SavedVariables(state.variables), SessionLog(self._config)
         self._outcome: Outcome | None = None
         """How a run ended, until the host has its variables and files, and logs that it has."""
         try:
@@ -113,32 +136,64 @@ class SessionGuest:
             if run := self.log.unfinished:
                 self.saved.inputs.mark_sent(run.held_inputs.keys() - self.log.replaced("input"))
         except Unreplayable:
-            self.log = SessionLog(self.config)
-        self.is_replaced = bool(self.saved.snapshot or self.saved.unsaved)
+            self.log = SessionLog(self._config)
+        self._is_replaced = bool(self.saved.snapshot or self.saved.unsaved)
         """Whether a guest that had run a snippet is gone, until a result has reported that."""
         self.saved.lose_guest()
 
     @property
-    def is_opened(self) -> bool:
-        """Whether the current process has been given the session's state."""
-        return self._declared is not None
+    def config(self) -> GuestConfig:
+        return self._config
+
+    @property
+    def process(self) -> GuestProcess | None:
+        return self._process
 
     @property
     def is_mid_run(self) -> bool:
+        """Whether the log ends in the middle of a run, with or without a process that is in it."""
         return self.log.unfinished is not None and self._outcome is None
 
     @property
-    def snapshot_due(self) -> bool:
-        return self._arriving is not None
+    def is_suspended(self) -> bool:
+        return type(self._state) is Progress
+
+    @property
+    def is_saving(self) -> bool:
+        return type(self._state) is ArrivingSnapshot
+
+    @property
+    def is_replaced(self) -> bool:
+        """Whether a process that held the variables has been killed, or has died, unreported."""
+        process = self._process if self._holds_variables else None
+        return self._is_replaced or (process is not None and process.gone)
+
+    @property
+    def _holds_variables(self) -> bool:
+        return self._state is not _Phase.ABSENT and self._state is not _Phase.STARTED
 
     def check_open(self) -> None:
-        if self.closed:
+        if self._is_closed:
             raise SandboxError("this sandbox is closed: make a new one")
 
+    def close(self) -> None:
+        """Refuse all further work, and stop a replay that is under way."""
+        self._is_closed = True
+        if self._ends_at_close:
+            self._ends_at_close.cancel()
+
+    @contextmanager
+    def until_closed(self) -> Iterator[anyio.CancelScope]:
+        try:
+            with anyio.CancelScope() as self._ends_at_close:
+                yield self._ends_at_close
+        finally:
+            self._ends_at_close = None
+
     def add_files(self, files: Mapping[str, bytes]) -> None:
-        config, before = with_folder(self.config), self.files.as_bytes()
+        config, before = with_folder(self._config), self.files.as_bytes()
         self.files.add(files)
-        self.config = config
+        self._config = config
         self._log_replaced("file", before, self.files.as_bytes())
 
     def add_inputs(self, packed: Mapping[str, bytes]) -> None:
@@ -153,27 +208,61 @@ class SessionGuest:
             if before.get(name) != now.get(name):
                 self.log.note(Replaced(kind, name, before.get(name)))
 
+    async def make_ready(
+        self, interface: Interface, memory: MemoryAccount | None = None
+    ) -> GuestProcess:
+        """Make sure that a live guest holds the variables, and that the host has their snapshot.
+
+        A run that is unfinished is abandoned. If this raises `GuestLost`, there is no process.
+        """
+        try:
+            if self.log.unfinished:
+                await self.collect_snapshot()
+                if self.is_mid_run:
+                    await self.discard()
+                await self.collect_files_for_later()
+            if self._process and not self._process.is_idle:
+                await self.discard()
+            if self._config.folder and self._holds_variables:
+                await self._prepare_folder()
+            if memory:
+                self.log.count_in(memory)
+            self.check_open()
+            if self._process and self._state is _Phase.READY:
+                return self._process
+            await self.collect_files_for_later()  # a run may have been cancelled
+            return await self.restore(interface)
+        except GuestLost:
+            await self.discard()
+            raise
+        except BaseException:
+            await self.discard_after_interruption()
+            raise
+
     async def start(self) -> GuestProcess:
         self.check_open()
-        if self.config.folder:
-            await self.prepare_folder()
-        if self.process is None:
-            self.process = await GuestProcess.start(self.config, self._allowance)
+        if self._config.folder:
+            await self._prepare_folder()
+        if self._process is None:
+            self._process = await GuestProcess.start(self._config, self._allowance)
+            self._state = _Phase.STARTED
             # A guest with a folder cannot be forked before its folder is known.
-            self._needs_spares, self._needs_seeds = not self.config.folder, True
-            self.lock.watch(self.process.connection)
-        return self.process
+            self._needs_spares, self._needs_seeds = not self._config.folder, True
+            self.lock.watch(self._process.connection)
+        return self._process
 
-    async def prepare_folder(self) -> None:
+    async def _prepare_folder(self) -> None:
         self.check_open()
         folder = await self.files.prepare()
         if folder != self._allowance.folder:
+            await self.collect_snapshot_or_lose_all()
             await self.end_process()
             self._allowance = Allowance(self._allowance.memory, self.limits.disk or 0, folder)
 
-    async def set_up(self, interface: Interface) -> GuestProcess:
+    async def _set_up(self, interface: Interface) -> GuestProcess:
         """Start a guest, and have it run the setup with the readings that the last one's took."""
-        process, self._declared = await self.start(), interface
+        process = await self.start()
+        self._state, self._declared = _Phase.READY, interface
         if not (host_code := self.host_code):
             self.log.set_up = None
             process.send(Open(interface))
@@ -190,13 +279,13 @@ class SessionGuest:
                 raise
             self.log.set_up = None  # it may have needed other readings this time
             await self.end_process()
-            return await self.set_up(interface)
+            return await self._set_up(interface)
         self.log.set_up = SetUp(host_code.digest, taken)
         return process
 
     async def restore(self, interface: Interface) -> GuestProcess:
         """Have a new guest run the setup, and then take the variables from the snapshot."""
-        process, saved = await self.set_up(interface), self.saved
+        process, saved = await self._set_up(interface), self.saved
         if saved.snapshot:
             reply = await self.ask_about_snapshot(Restore(saved.snapshot, saved.data_only))
             if not isinstance(reply, Restored):
@@ -210,13 +299,13 @@ class SessionGuest:
         self, request: Restore | Compare, parts: Mapping[str, bytes] | None = None
     ) -> Received | None:
         """Send a request, and the parts that the guest asks for. Return its reply, if any comes."""
-        process, parts = self.process, self.saved.parts if parts is None else parts
+        process, parts = self._process, self.saved.parts if parts is None else parts
         assert process
         process.send(request)
         patience = Patience(process)
         patience.allow_for(sum(map(len, parts.values())))
         try:
-            with MemoryAccount(self.memory) as memory:
+            with MemoryAccount(self._memory) as memory:
                 while isinstance(reply := await patience.receive(memory), FindPart):
                     process.send(Part(parts.get(reply.key, b"")))
                 return reply
@@ -242,18 +331,38 @@ class SessionGuest:
 
     def send(self, interface: Interface, request: Message) -> None:
         """Send a request to the guest that is ready, after any change to the host's names."""
-        assert self.process
+        assert self._process
         if interface == self._declared:
-            self.process.send(request)
+            self._process.send(request)
         else:
             self._declared = interface
-            self.process.send(Open(interface), request)
+            self._process.send(Open(interface), request)
 
     def restock_spares(self) -> None:
         """Call this after a guest's first reply, so that forking does not compete with its run."""
         if self._needs_spares:
             self._needs_spares = False
-            servers.get().restock(self.config, self._allowance)
+            servers.get().restock(self._config, self._allowance)
+
+    def mark_running(self, memory: MemoryAccount) -> None:
+        """Note that a snippet begins or resumes. `memory` is to count what it leaves."""
+        assert self._process
+        self._memory, self._process.on_readings = memory, self.log.read
+        self.files.may_have_changed = self._config.folder
+
+    def suspend(self, progress: Progress) -> None:
+        self._state, progress.suspended_at = progress, time.monotonic()
+
+    def take_suspended(self) -> Progress | None:
+        """Return the run that the process is suspended in, if it can resume there."""
+        if (
+            isinstance(progress := self._state, Progress)
+            and self._process
+            and self._process.is_idle
+        ):
+            self._state = _Phase.READY
+            return progress
+        return None
 
     def save_after(self, done: Done, outcome: Outcome) -> list[str]:
         """Keep the snapshot of a run that has ended, or ask for it. Return what the run set."""
@@ -262,30 +371,30 @@ class SessionGuest:
             raise violation("a malformed snapshot")
         self._assigned, self._outcome = done.assigned[:MAX_NAMES], outcome
         if saved and not (saved.snapshot is None and self.saved.is_refused):
-            self.saved.update(saved, {}, self.memory)
+            self.saved.update(saved, {}, self._memory)
             self._log_end_of_run()
         else:
             self.ask_for_snapshot()
         return self._assigned
 
     def ask_for_snapshot(self) -> None:
-        assert self.process
-        self._arriving = self.saved.expect_next(self.memory)
-        self.process.send(self._arriving.request)
+        assert self._process
+        self._state = arriving = self.saved.expect_next(self._memory)
+        self._process.send(arriving.request)
 
     async def collect_snapshot(self) -> None:
         """Receive the last run's snapshot. If this is cancelled, the next call takes it up."""
-        if not (self.process and (arriving := self._arriving)):
+        if not (self._process and isinstance(arriving := self._state, ArrivingSnapshot)):
             return
-        patience = Patience(self.process)
+        patience = Patience(self._process)
         try:
             while not arriving.is_complete:
                 arriving.add(await patience.receive(MemoryAccount()))
         except GuestLost:
             raise GuestLost(_NOT_SAVED) from None
         assert arriving.saved
-        self._arriving = None
-        self.saved.update(arriving.saved, arriving.parts, self.memory)
+        self._state = _Phase.READY
+        self.saved.update(arriving.saved, arriving.parts, self._memory)
         self._log_end_of_run()
 
     async def collect_snapshot_or_lose_all(self) -> None:
@@ -293,70 +402,80 @@ class SessionGuest:
         try:
             await self.collect_snapshot()
         except GuestLost:
-            self._arriving = None
+            self._state = _Phase.READY
             self.saved.refuse(self._assigned)
             await self.discard()
 
-    async def collect_files(self, result: Result) -> Result:
-        try:
-            return await self.files.collect(result, self.memory)
-        finally:
-            self._log_end_of_run(has_files=True)
-
     async def collect_files_for_later(self) -> None:
         if self.files.may_have_changed:
-            await self.files.collect_for_later(self.memory)
+            await self.files.collect_for_later(self._memory)
         self._log_end_of_run(has_files=True)
+
+    async def settle(self) -> None:
+        """Bring the host's variables, files and log up to date with an idle guest."""
+        await self.collect_snapshot_or_lose_all()
+        if not self.is_mid_run:
+            await self.collect_files_for_later()
+
+    async def report(self, result: Result) -> Result:
+        """Add to a result the files that have changed, and what has been lost since the last."""
+        if self._config.folder:
+            try:
+                result = await self.files.collect(result, self._memory)
+            finally:
+                self._log_end_of_run(has_files=True)
+        if not (self._is_replaced or self.saved.lost):
+            return result
+        self._is_replaced = False
+        lost, reset = self.saved.take_lost(), self.saved.inputs.take_reset()
+        return replace(result, lost=lost, reset=reset, replaced=True)
 
     def _log_end_of_run(self, *, has_files: bool = False) -> None:
         """Log that a run has ended, once the host has both its snapshot and its files."""
-        if self._outcome and not self._arriving and (has_files or not self.files.may_have_changed):
+        if self._outcome and not self.is_saving and (has_files or not self.files.may_have_changed):
             outcome, self._outcome = self._outcome, None
             self.log.end_run(outcome)
 
     async def discard(self) -> str:
         """Kill the process with any run that it is in, and return what it had printed."""
         self._log_end_of_run(has_files=True)
-        self._outcome = self._arriving = None
+        self._outcome = None
         if self.log.unfinished:
             self.log.end_run("killed")
             self.saved.inputs.send_again()
-            self.is_replaced = True
+            self._is_replaced = True
         return await self.end_process()
+
+    async def discard_after_interruption(self) -> None:
+        # If the last run's snapshot has yet to arrive, nothing new was sent. Keep the guest in that
+        # case, because the snapshot is still valid.
+        if not self.is_saving:
+            await self.discard()
 
     async def end_process(self) -> str:
         """Kill the process, and return what it had printed. Its run can still be resumed."""
-        self.is_replaced |= self.is_opened and self.log.runs > 0
-        process, self.process, self._declared = self.process, None, None
-        self._release_suspended()
+        self._is_replaced |= self._holds_variables and self.log.runs > 0
+        process = self._take_process()
         self.saved.lose_guest()
         if process is None:
             return ""
         await process.kill_and_wait()
         return process.take_output()
 
-    async def discard_after_interruption(self) -> None:
-        # If the last run's snapshot has yet to arrive, nothing new was sent. Keep the guest in that
-        # case, because the snapshot is still valid.
-        if not self._arriving:
-            await self.discard()
-
     def reset(self, keep_last_calls: bool = False) -> None:
-        self._arriving = None
+        if process := self._take_process():
+            process.close()
         self._log_end_of_run(has_files=True)
         last_snippet = self.log.previous_events() if keep_last_calls else []
-        if self.process:
-            self.process.close()
-        self.process = self._declared = None
-        self._release_suspended()
         self.saved.release()
         self.log.release()
         self.files.clear()
-        self.take_state(State(None, None, None))
+        self._start_from(State())
         if last_snippet:
             self.log.begin_with(last_snippet)
 
-    def _release_suspended(self) -> None:
-        if self.suspended:
-            self.suspended.release()
-            self.suspended = None
+    def _take_process(self) -> GuestProcess | None:
+        if isinstance(self._state, Progress):
+            self._state.release()
+        process, self._process, self._state = self._process, None, _Phase.ABSENT
+        return process

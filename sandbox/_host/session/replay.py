@@ -1,5 +1,6 @@
-"""Resumes an unfinished run in a new guest, by replaying it on the snapshot from before it."""
+"""Resumes an unfinished run: in its own guest, or by a replay on the snapshot from before it."""
 
+import re
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
@@ -11,12 +12,15 @@ from sandbox._host.base.errors import GuestLost
 from sandbox._host.base.memory import MemoryAccount, MemoryRefused
 from sandbox._host.base.slices import in_slices
 from sandbox._host.files.given_files import read_files
+from sandbox._host.process.guest_process import GuestProcess
 from sandbox._host.session.guest import SessionGuest
 from sandbox._host.session.progress import Progress
 from sandbox._host.session.run_replay import DIFFERENT, RunReplay
 from sandbox._host.state import log_entries as log
 from sandbox._host.state.log_entries import DAMAGED, Unreplayable
-from sandbox._wire.messages import Run
+from sandbox._host.state.logged_calls import calls_in
+from sandbox._wire.messages import Interface, Run
+from sandbox._wire.text import cut
 
 _CPU_TIME = 30
 """The seconds that a replay may spend on a run."""
@@ -26,7 +30,30 @@ _SPARE_SECONDS, _TIMES_THE_CPU_LIMIT = 10, 3
 _TOO_SLOW = "its replay took too long"
 
 
-async def replay(guest: SessionGuest, memory: MemoryAccount) -> Progress:
+async def resume_run(guest: SessionGuest, interface: Interface, memory: MemoryAccount) -> Progress:
+    """Get a guest to the point at which the unfinished run stopped, or raise `Unreplayable`."""
+    called, open_calls = await in_slices(calls_in, guest.log.run_entries())
+    guest.log.set_open_calls(open_calls.values())
+    _check_functions(guest, interface, called)
+    guest.log.count_in(memory)
+    if progress := guest.take_suspended():
+        return progress
+    if guest.log.problem:
+        raise Unreplayable(guest.log.problem)
+    return await _replay(guest, memory)
+
+
+def _check_functions(guest: SessionGuest, interface: Interface, called: set[str]) -> None:
+    """Refuse to resume if a function is gone that the snippet has called, or that it names."""
+    assert guest.log.unfinished
+    if gone := guest.log.interface.functions.keys() - interface.functions.keys():
+        words = set(re.findall(r"\w+", guest.log.unfinished.code.decode(errors="replace")))
+        for name in sorted(gone):
+            if name in called or words.issuperset(name.split(".")):
+                raise Unreplayable(f"the function {cut(name, 100)} is no longer provided")
+
+
+async def _replay(guest: SessionGuest, memory: MemoryAccount) -> Progress:
     """Bring a new guest to where the unfinished run had got, or raise `Unreplayable`."""
     session_log, saved = guest.log, guest.saved
     digest = guest.host_code.digest if guest.host_code else None
@@ -39,7 +66,7 @@ async def replay(guest: SessionGuest, memory: MemoryAccount) -> Progress:
     if any(len(inputs.get(name, b"")) != size for name, size in began.held_inputs.items()):
         raise Unreplayable("its log does not belong with these variables")
     await guest.end_process()
-    async with replaying(guest):
+    async with replaying(guest, guest) as scope:
         files = guest.files.as_bytes()
         found = await checked_files(guest, _as_found(files, session_log.replaced("file")))
         guest.files.start_over(found)
@@ -48,7 +75,7 @@ async def replay(guest: SessionGuest, memory: MemoryAccount) -> Progress:
         held = {name: inputs[name] for name in began.held_inputs}
         request = await in_slices(run.read, began, entries, session_log.interface, held)
         request.lost = sorted({*saved.lost, *saved.inputs.reset})
-        limit_time(guest, _CPU_TIME)
+        limit_time(scope, process, _CPU_TIME)
         send_replayed(guest, request, session_log.imports)
         progress = await run.play()
         process.meter.stop()
@@ -57,11 +84,14 @@ async def replay(guest: SessionGuest, memory: MemoryAccount) -> Progress:
 
 
 @asynccontextmanager
-async def replaying(guest: SessionGuest) -> AsyncIterator[None]:
-    """If the block fails, end the guest and have the folder go back to the host's copy."""
+async def replaying(guest: SessionGuest, owner: SessionGuest) -> AsyncIterator[anyio.CancelScope]:
+    """If the block fails, end the guest and have the folder go back to the host's copy.
+
+    Closing `owner`, for whom the replay is made, stops the block.
+    """
     try:
-        with anyio.CancelScope() as guest.replaying:
-            yield
+        with owner.until_closed() as scope:
+            yield scope
             return
         guest.check_open()
         raise Unreplayable(_TOO_SLOW)
@@ -74,15 +104,11 @@ async def replaying(guest: SessionGuest) -> AsyncIterator[None]:
         if isinstance(error, MemoryRefused):
             raise Unreplayable("the host has no memory for its replay") from None
         raise
-    finally:
-        guest.replaying = None
 
 
-def limit_time(guest: SessionGuest, cpu_time: float) -> None:
-    assert guest.replaying and guest.process
-    seconds = _SPARE_SECONDS + _TIMES_THE_CPU_LIMIT * cpu_time
-    guest.replaying.deadline = anyio.current_time() + seconds
-    guest.process.meter.start(cpu_time)
+def limit_time(scope: anyio.CancelScope, process: GuestProcess, cpu_time: float) -> None:
+    scope.deadline = anyio.current_time() + _SPARE_SECONDS + _TIMES_THE_CPU_LIMIT * cpu_time
+    process.meter.start(cpu_time)
 
 
 def send_replayed(guest: SessionGuest, request: Run, imports: list[str] | None) -> None:

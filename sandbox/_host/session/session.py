@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import AsyncIterator, Iterable, Mapping
-from contextlib import asynccontextmanager
-from dataclasses import replace
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -19,14 +18,13 @@ from sandbox._host.functions.calls import CallHandler
 from sandbox._host.process.fork_servers import servers
 from sandbox._host.process.guest_config import checked_config
 from sandbox._host.process.output_stream import OutputCallback, check_callback
-from sandbox._host.session import recovery
-from sandbox._host.session.call_server import CallServer
 from sandbox._host.session.checking import check_code
 from sandbox._host.session.execution import Execution
 from sandbox._host.session.guest import SessionGuest
 from sandbox._host.session.host_code import checked_host_code
 from sandbox._host.session.open_calls import OpenCalls
 from sandbox._host.session.progress import Progress
+from sandbox._host.session.replay import resume_run
 from sandbox._host.session.request import (
     FunctionCall,
     check_call,
@@ -150,21 +148,19 @@ class Session:
         check_callback(on_output)
         memory, interface = memory or MemoryAccount(), handler.interface
         async with self._in_use(memory):
-            packed = await in_slices(self._packed, inputs) if inputs else {}
-            function = None
-            if call:
-                function = call.name, await in_slices(pack_arguments, call, guest.config.dataframes)
+            dataframes = guest.config.dataframes
+            packed = {}
+            if inputs:
+                packed = await in_slices(partial(pack_inputs, inputs, dataframes=dataframes))
+            function = call and (call.name, await in_slices(pack_arguments, call, dataframes))
             try:
-                await recovery.make_ready(guest, interface, memory)
+                await guest.make_ready(interface, memory)
             except GuestLost as cause:
-                await guest.discard()
-                return await self._report(Result(error=SnippetError("crashed", str(cause))))
-            except BaseException:
-                await guest.discard_after_interruption()
-                raise
+                return await guest.report(Result(error=SnippetError("crashed", str(cause))))
             request = guest.begin_run(source, packed, function, interface)
             progress = Progress(interface, request.max_concurrent_calls)
-            return await self._execute(request, handler, progress, memory, timeout, cpu, on_output)
+            execution = Execution(guest, handler, progress, memory, timeout, cpu)
+            return await self._execute(execution, request, on_output)
 
     async def continue_run(
         self,
@@ -199,19 +195,19 @@ class Session:
             guest.check_open()
             if not guest.is_mid_run:
                 problem = "the snippet cannot be continued: no snippet is unfinished"
-                return await self._report(Result(error=SnippetError("crashed", problem)))
+                return await guest.report(Result(error=SnippetError("crashed", problem)))
             try:
-                progress = await recovery.resume_run(guest, handler.interface, memory)
+                progress = await resume_run(guest, handler.interface, memory)
             except Unreplayable as cause:
                 calls = OpenCalls(guest, cause)
             else:
-                timeout = self._time_left
-                return await self._execute(None, handler, progress, memory, timeout, cpu, on_output)
+                execution = Execution(guest, handler, progress, memory, self._time_left, cpu)
+                return await self._execute(execution, None, on_output)
             if make_open_calls:
                 await self._make_open_calls(calls, handler, memory, self._time_left)
             error = await calls.error()
             await guest.discard()
-            return await self._report(Result(error=error))
+            return await guest.report(Result(error=error))
 
     def set_time_left(self, seconds: float) -> None:
         """Give the `continue_run` that is under way this many seconds from now."""
@@ -318,21 +314,21 @@ class Session:
         """
         async with self._in_use():
             self._guest.check_open()
-            await recovery.settle(self._guest)
+            await self._guest.settle()
             self._guest.log.shorten()
             state = State(self.variables, self.files, self.log)
         return await run_in_thread(partial(pack_state, self._guest.config.language, state))
 
     async def wait_for_snapshot(self) -> None:
         """Wait until `variables` and `log` are up to date. A large snapshot follows its result."""
-        if self._guest.snapshot_due:
+        if self._guest.is_saving:
             async with self._guest.lock:
                 await self._guest.collect_snapshot_or_lose_all()
 
     async def park(self) -> None:
         """Bring `variables` and `files` up to date, and stop the guest until it is next needed."""
         async with self._guest.lock:
-            await recovery.settle(self._guest)
+            await self._guest.settle()
             if process := self._guest.process:
                 process.connection.stop()
                 self._idle_memory = process.meter.own_memory()
@@ -374,23 +370,21 @@ class Session:
             SandboxError: As for `start`.
         """
         guest = self._guest
-        is_dead = guest.is_opened and guest.process is not None and guest.process.gone
-        if guest.is_mid_run or not (guest.is_replaced or is_dead):
+        if guest.is_mid_run or not guest.is_replaced:
             return None
         async with self._in_use(memory):
-            await recovery.settle(guest)
-            await self._make_ready(interface, memory)
+            await guest.settle()
+            with suppress(GuestLost):  # the next result names the variables that were lost
+                await guest.make_ready(interface, memory)
         return Replacement(sorted(guest.saved.lost), sorted(guest.saved.inputs.reset))
 
     async def close(self) -> None:
         """Kill the guest and stop any run that is under way. The session cannot be used again."""
         guest = self._guest
-        guest.closed = True
+        guest.close()
         if guest.lock.locked():
             if self._execution:
                 self._execution.stop()
-            if guest.replaying:
-                guest.replaying.cancel()
             try:
                 with anyio.CancelScope(shield=True):
                     async with guest.lock:
@@ -417,7 +411,8 @@ class Session:
             await guest.start()
             return
         async with self._in_use():
-            await self._make_ready(interface, None)
+            with suppress(GuestLost):  # the next result names the variables that were lost
+                await guest.make_ready(interface)
 
     def reset(self, *, keep_last_calls: bool = False) -> None:
         """Kill the guest and forget the variables and files. Do not call this during a run.
@@ -438,15 +433,6 @@ class Session:
                 self._old = None
             yield
 
-    async def _make_ready(self, interface: Interface, memory: MemoryAccount | None) -> None:
-        try:
-            await recovery.make_ready(self._guest, interface, memory)
-        except GuestLost:  # the next result names the variables that were lost
-            await self._guest.discard()
-        except BaseException:
-            await self._guest.discard_after_interruption()
-            raise
-
     async def _make_open_calls(
         self, calls: OpenCalls, handler: CallHandler, memory: MemoryAccount, timeout: float | None
     ) -> None:
@@ -464,51 +450,11 @@ class Session:
             self._execution = None
 
     async def _execute(
-        self,
-        request: Run | None,
-        handler: CallHandler,
-        progress: Progress,
-        memory: MemoryAccount,
-        timeout: float | None,
-        cpu: float | None,
-        on_output: OutputCallback | None,
+        self, execution: Execution, request: Run | None, on_output: OutputCallback | None
     ) -> Result:
-        guest, limits = self._guest, self._guest.limits
-        assert guest.process
-        calls = CallServer(handler, memory, guest.config.dataframes, guest.log, progress)
-        timeout = limits.timeout if timeout is None else timeout
-        execution = self._execution = Execution(guest, calls, timeout, cpu or limits.cpu)
+        self._execution = execution
         try:
-            if on_output:
-                result = await execution.run_streaming(guest.process, request, on_output)
-            else:
-                result = await execution.run(guest.process, request)
-        except BaseException as error:
-            if not (isinstance(error, Suspended) and guest.suspended):
-                await guest.discard_after_interruption()
-            raise
+            result = await execution.run(request, on_output)
         finally:
             self._execution = None
-            if progress.open and not guest.suspended:
-                progress.release()
-        # A snippet that the handler ended has no error, even if its guest had to be killed.
-        if calls.halted:
-            result = replace(result, error=None)
-        if progress.images:
-            result = replace(result, images=progress.take_images())
-        return await self._report(result)
-
-    async def _report(self, result: Result) -> Result:
-        guest = self._guest
-        if guest.config.folder:
-            result = await guest.collect_files(result)
-        if guest.is_replaced or guest.saved.lost:
-            lost, reset = guest.saved.take_lost(), guest.saved.inputs.take_reset()
-            guest.is_replaced, result = (
-                False,
-                replace(result, lost=lost, reset=reset, replaced=True),
-            )
-        return result
-
-    def _packed(self, inputs: Mapping[str, object]) -> dict[str, bytes]:
-        return pack_inputs(inputs, dataframes=self._guest.config.dataframes)
+        return await self._guest.report(result)

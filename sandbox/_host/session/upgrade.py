@@ -2,6 +2,8 @@
 
 from contextlib import suppress
 
+import anyio
+
 from sandbox._host.base.errors import GuestLost, SandboxError, SandboxUnavailable
 from sandbox._host.base.memory import MemoryAccount
 from sandbox._host.base.slices import in_slices
@@ -124,9 +126,8 @@ class OldState:
         if guest.host_code:
             other.log.set_up = log.SetUp(guest.host_code.digest, outline.base.setup_readings)
         try:
-            async with replaying(other):
-                guest.replaying = other.replaying
-                await self._replay_in(other, outline, memory)
+            async with replaying(other, guest) as scope:
+                await self._replay_in(other, outline, memory, scope)
             with suppress(GuestLost):
                 other.ask_for_snapshot()
                 await other.collect_snapshot()
@@ -135,27 +136,25 @@ class OldState:
                 return other.files.as_bytes()
             raise Unreplayable("what its log made could not be saved")
         finally:
-            guest.replaying = None
             other.reset()
 
     async def _replay_in(
-        self, guest: SessionGuest, outline: Outline, memory: MemoryAccount
+        self, guest: SessionGuest, outline: Outline, memory: MemoryAccount, scope: anyio.CancelScope
     ) -> None:
         try:
-            await guest.restore(outline.runs[0].interface if outline.runs else outline.interface)
+            process = await guest.restore((outline.runs[0] if outline.runs else outline).interface)
         except SandboxUnavailable:
             raise
         except SandboxError:
             raise Unreplayable(f"{DIFFERENT} in the setup") from None
-        limit_time(guest, _SPARE_CPU_TIME + _TIMES_THE_CPU_TIME * outline.cpu_time)
+        limit_time(scope, process, _SPARE_CPU_TIME + _TIMES_THE_CPU_TIME * outline.cpu_time)
         inputs = contents(outline.inputs)  # these are given to the first run that is replayed
         for run in outline.runs:
             await _change_folder(guest, run.changes_before)
             if run.is_completed:
                 await _play(guest, outline, run, inputs | contents(run.inputs), memory)
                 inputs = {}
-        assert guest.process
-        guest.process.meter.stop()
+        process.meter.stop()
         # A snapshot that no run has changed since the base needs no comparing.
         if any(run.is_completed for run in outline.runs):
             request = Compare(self._old.snapshot, sorted({*self._old.unsaved, *outline.missing}))

@@ -100,7 +100,6 @@ class _Search:
             return repr(image)
         if not isinstance(value, list | dict) or len(value) > self._elements_left:
             return value
-        pause()
         self._elements_left -= len(value)
         if isinstance(value, list):
             return [self.without_images(item) for item in value]
