@@ -10,7 +10,7 @@ from sandbox._host.dumps import unpack_state
 from sandbox._host.files.given_files import Files, read_files
 from sandbox._host.process.output_stream import OutputCallback, check_callback
 from sandbox._host.session.request import FunctionCall
-from sandbox._host.state.snapshots import State
+from sandbox._host.state.snapshots import SessionState
 from sandbox._host.values.result import Result, SnippetError
 from sandbox.embedding import (
     FinishedCall,
@@ -84,7 +84,7 @@ class Sandbox:
         check_callback(on_output)
         self._on_output = on_output
         given = None if files is None else read_files(files, (limits or Limits()).disk)
-        saved = State() if state is None else unpack_state(language, state)
+        saved = SessionState() if state is None else unpack_state(language, state)
         self._session = Session(
             language,
             limits=limits,

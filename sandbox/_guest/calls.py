@@ -54,12 +54,8 @@ class Calls:
             for calls in (self._held_back, self._numbers, self._in_flight, self._answers):
                 calls.clear()
 
-    @property
-    def are_pending(self) -> bool:
-        return bool(self._in_flight or self._held_back or self._answers)
-
     def call(self, name: str, args: bytes, kwargs: bytes = NO_KEYWORDS) -> Answer:
-        """Make a call, and wait for its answer. Those that are in flight go on meanwhile."""
+        """Make a call, and wait for its answer. Those that are in flight keep running."""
         with self._host.lock:
             if not self._sent:
                 answer = self._host.ask(Call(name, Raw(args), Raw(kwargs)))
@@ -71,7 +67,7 @@ class Calls:
             return self._answers.pop(ticket, Halt())
 
     def start(self, name: str, args: bytes, kwargs: bytes = NO_KEYWORDS) -> int:
-        """Begin a call, or have it wait for its turn, and return its ticket."""
+        """Begin a call, or queue it for a slot, and return its ticket."""
         if self._host.is_between_runs:
             raise RuntimeError("the host cannot be called while variables are saved or restored")
         with self._host.lock:
@@ -102,7 +98,7 @@ class Calls:
             return self._answers.popitem(last=False) if self._answers else None
 
     def _receive(self, seconds: float | None) -> None:
-        # A place that an answer or a cancellation has freed is filled only now. Otherwise a call
+        # A slot that an answer or a cancellation has freed is filled only now. Otherwise a call
         # would be sent just before an error, or the next cancellation, gave it up.
         self._send_what_fits()
         reply = self._host.ask(Wait(seconds))

@@ -25,7 +25,7 @@ from sandbox._wire.messages import (
     Open,
     Ready,
     Restore,
-    Run,
+    RunCode,
     Save,
     SetupDone,
     Unavailable,
@@ -56,7 +56,7 @@ class Guest:
         Python writes to its bytecode and caches during the first few runs of any code. If that is
         left to the guests, each of them has to copy the pages that hold those.
         """
-        runs = [Run(code, Raw(pack([])), reseed=True) for code in self._interpreter.REHEARSAL]
+        runs = [RunCode(code, Raw(pack([])), reseed=True) for code in self._interpreter.REHEARSAL]
         requests = [Open(Interface()), *runs]
         host, guest = socket.socketpair()
         with host, guest:
@@ -73,8 +73,8 @@ class Guest:
     def _warm_up(self) -> None:
         """In a spare guest, trigger the page faults of a first run ahead of time."""
         for code in self._interpreter.REHEARSAL:
-            request = decode(frame(Run(code, Raw(pack([]))))[LENGTH.size :])
-            assert isinstance(request, Run)
+            request = decode(frame(RunCode(code, Raw(pack([]))))[LENGTH.size :])
+            assert isinstance(request, RunCode)
             frame(self._answer(request))
         self._saver = Saver(self._interpreter, self._channel)
 
@@ -115,7 +115,7 @@ class Guest:
 
     def _serve_next_message(self) -> None:
         message = self._channel.receive()
-        if isinstance(message, Run):
+        if isinstance(message, RunCode):
             self._channel.send(self._answer(message))
         elif isinstance(message, Save):
             self._saver.save(message)
@@ -161,7 +161,7 @@ class Guest:
             failures = [Failure("memory", "there is not enough memory to compile the code")]
         self._channel.send(CodeChecked(failures[: bounds.CHECKED_ERRORS]))
 
-    def _answer(self, message: Run) -> Done:
+    def _answer(self, message: RunCode) -> Done:
         self._channel.begin_run(message.max_concurrent_calls, message.streams_output)
         self._interpreter.limit_imports(message.imports)
         tape = self._channel.tape
@@ -182,7 +182,7 @@ class Guest:
         done.saved = self._saver.save_in_reply()
         return done
 
-    def _run(self, message: Run) -> Done:
+    def _run(self, message: RunCode) -> Done:
         inputs, message.inputs = memoryview(message.inputs), Raw()
         if not message.function:
             return self._interpreter.run(message.code, inputs, message.number)

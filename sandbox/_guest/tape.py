@@ -20,7 +20,7 @@ _SEED_SIZE = 16
 
 
 class SteadyClock:
-    """A clock that goes on from the last reading that was played, whichever machine took it."""
+    """A clock that continues from the last reading that was played, whichever machine took it."""
 
     def __init__(self, kind: bytes, source: Callable[[], int]) -> None:
         self.kind = kind

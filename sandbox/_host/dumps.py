@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 import msgspec
 
 from sandbox._host.state.log_entries import Log
-from sandbox._host.state.snapshots import State, Variables
+from sandbox._host.state.snapshots import SessionState, Variables
 from sandbox._wire.messages import LENGTH, Language
 
 _SIGNATURE = b"\x89SANDBOX"
@@ -34,7 +34,7 @@ class _Contents(msgspec.Struct):
     log: list[int]
 
 
-def pack_state(language: Language, state: State) -> bytes:
+def pack_state(language: Language, state: SessionState) -> bytes:
     """Call it in a thread. Hashing and joining large pieces both free the GIL."""
     variables, files = state.variables or Variables(language, b"", []), state.files
     entries = state.log.entries[: state.log.length] if state.log else []
@@ -59,7 +59,7 @@ def pack_state(language: Language, state: State) -> bytes:
     return b"".join([_SIGNATURE, LENGTH.pack(_VERSIONS[-1]), checksum.digest(), *pieces])
 
 
-def unpack_state(language: Language, packed: bytes) -> State:
+def unpack_state(language: Language, packed: bytes) -> SessionState:
     body = io.BytesIO(_checked(packed))
     body.seek(_BODY_AT)
 
@@ -85,7 +85,7 @@ def unpack_state(language: Language, packed: bytes) -> State:
     inputs, parts = read_each(contents.inputs), read_each(contents.parts)
     files = None if contents.files is None else read_each(contents.files)
     entries = list(map(read, contents.log))
-    return State(
+    return SessionState(
         Variables(language, snapshot, contents.unsaved, inputs, parts),
         files,
         Log(os.urandom(16).hex(), entries, len(entries)) if entries else None,

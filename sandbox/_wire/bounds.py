@@ -20,6 +20,38 @@ MESSAGE_LENGTH = 10_000
 CONCURRENT_CALLS = 10_000
 TAPE_SIZE = 1 * MB
 """For the readings of clocks and random sources that one run records."""
+LOG_SIZE = 32 * MB
+"""For one run."""
+ARGUMENTS = 10_000
+PROCESSES = 4096
+"""How many guests one host may have."""
+THREADS = 32
+NAMES = 10_000
+"""How many names of variables are reported in one list. A snippet can make a million."""
+NAME_LENGTH = 1000
+
+FILES = 10_000
+FOLDER_DEPTH = 64
+FILE_NAME_SIZE = 255
+
+IMAGES = 20
+IMAGE_SIZE = 5 * MB
+IMAGES_SIZE = 20 * MB
+ELEMENTS_SEARCHED_FOR_IMAGES = 10_000
+
+SECONDS_TO_CHECK = 10
+SETUP_SECONDS = 1, 10
+"""The setup gets the sandbox's timeout, but at least the first of these and at most the second."""
+REPLAY_CPU_TIME = 30
+"""The seconds that a replay may spend on a run."""
+
+# These bound the steps of a validation that cannot be split into slices.
+JSON_TEXT = 1 * MB
+"""How much JSON text is parsed in one value. Parsing multiplies its size."""
+MATCHED_TEXT = 1_000_000
+SECONDS_TO_BACKTRACK = 0.05
+UNDECLARED_KEYS = 10_000
+EQUAL_HASHES = 100
 
 
 class ValueLimits(NamedTuple):

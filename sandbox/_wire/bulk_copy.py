@@ -14,7 +14,7 @@ LEAVES = SCALARS | {str, bytes}
 _GROUPS: dict[type, type] = {**dict.fromkeys(LEAVES, object), list: list, tuple: tuple, dict: dict}
 
 _MOST_ELEMENTS = 8192
-"""The host cannot pause during one copy, so this keeps it short."""
+"""The host cannot yield during one copy, so this keeps it short."""
 _MOST_LEVELS = 4
 """A copy that gives up is tried again further down, so this bounds how often an item is read."""
 _MANY_ROWS = 32

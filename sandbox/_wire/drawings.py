@@ -21,12 +21,12 @@ def drawing_of(value: object) -> Any:
     return value if is_drawing else None
 
 
-def as_png(drawing: Any, pause: Callable[[], None] = lambda: None) -> bytes:
-    """Encode what `drawing_of` returned. `pause` is called for each piece that is written."""
+def as_png(drawing: Any, checkpoint: Callable[[], None] = lambda: None) -> bytes:
+    """Encode what `drawing_of` returned. `checkpoint` is called for each piece that is written."""
 
     class File(io.BytesIO):
         def write(self, data: Any) -> int:
-            pause()
+            checkpoint()
             return super().write(data)
 
     file = File()

@@ -7,19 +7,18 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from sandbox._wire import bounds
 from sandbox._wire.bounds import KB
 
 WORK, TEMPORARY = "work", "tmp"
 """The two parts of a sandbox's folder. Snippets run in the first, and only it is collected."""
-MAX_DEPTH = 64
-_MAX_FILES = 10_000
 BLOCK = 4 * KB
 _LANDLOCK_CREATE_RULESET, _ASK_VERSION = 444, 1
 
 
 def max_files(disk: int | None) -> int:
     """Return how many files and folders fit under a disk limit. Each may waste a block."""
-    return min(max(disk // BLOCK, 16), _MAX_FILES) if disk else _MAX_FILES
+    return min(max(disk // BLOCK, 16), bounds.FILES) if disk else bounds.FILES
 
 
 def landlock_version() -> int:
@@ -51,7 +50,7 @@ def walk(folder: int, prefix: str = "") -> Iterator[tuple[str, os.stat_result | 
             yield prefix + name, status
             if not stat.S_ISDIR(status.st_mode):
                 continue
-            if prefix.count("/") >= MAX_DEPTH:
+            if prefix.count("/") >= bounds.FOLDER_DEPTH:
                 yield prefix + name, None
                 continue
             with opened_folder(name, folder) as inner:

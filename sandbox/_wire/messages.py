@@ -7,7 +7,7 @@ A frame is a four-byte length followed by one message in MessagePack. The exchan
     (nothing yet)     Ready. If it cannot start, the host gets Unavailable instead.
     Open              SetupDone, if Open carried a setup or modules.
     Restore           Restored.
-    Run               Any number of Print, Call, Start, Cancel and Wait, and then Done.
+    RunCode           Any number of Print, Call, Start, Cancel and Wait, and then Done.
     Save              Saved, and then a Part for each key in it that the host does not hold.
                       The host asks for it after a Done that did not include it.
     CheckCode         CodeChecked.
@@ -45,7 +45,7 @@ LAST_CALLS = "<last_calls>"
 """The name in the `Call` that asks for the finished calls of the previous snippet."""
 BUILT_IN_CALLS = (SHOW, LAST_CALLS)
 READ_VARIABLE = "<read variable>"
-"""The `function` of a `Run` that copies the variable named by its argument, or lists them all."""
+"""The `function` of a `RunCode` that copies the variable that its argument names, or lists all."""
 LENGTH = struct.Struct(">I")
 FORK_REQUEST = struct.Struct(">QQ?")
 """What the host sends to a fork server along with a new guest's socket and its `OutputTail`.
@@ -121,7 +121,7 @@ class Open(Message):
     modules: dict[str, bytes] = {}
     """The source of each module that the host provides, by its name."""
     tape: bytes = b""
-    """As in `Run`, for the setup. The generators are always reseeded before a setup."""
+    """As in `RunCode`, for the setup. The generators are always reseeded before a setup."""
 
 
 class Restore(Message):
@@ -130,7 +130,7 @@ class Restore(Message):
     """Whether to leave out all that could run as code, such as functions."""
 
 
-class Run(Message):
+class RunCode(Message):
     code: bytes
     inputs: Raw
     """A list of `[name, value]` pairs. In a map, Lua would not see the names whose value is nil."""
@@ -207,7 +207,7 @@ class Readings(Message):
 
 
 class SkipTime(Message):
-    """Takes the length of a pause off the guest's monotonic clocks. It is never answered."""
+    """Takes the length of a suspension off the guest's monotonic clocks. It is never answered."""
 
     seconds: float
 
@@ -335,7 +335,7 @@ Request: TypeAlias = Call | Start | Cancel | Wait
 ToGuest: TypeAlias = (
     Open
     | Restore
-    | Run
+    | RunCode
     | Save
     | Answer
     | TimeUp

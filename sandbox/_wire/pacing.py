@@ -9,11 +9,11 @@ T = TypeVar("T")
 class Pacer:
     """A guest has its process to itself, so this does nothing. The host has a subclass."""
 
-    def pause(self) -> None:
+    def checkpoint(self) -> None:
         """Let other tasks run."""
 
     def run_native(self, function: Callable[[], T]) -> T:
-        """Do long work that cannot pause, and that spends little of its time holding the GIL."""
+        """Do long work that cannot yield, and that spends little of its time holding the GIL."""
         return function()
 
     def reserve(self, size: int) -> None:

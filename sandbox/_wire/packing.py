@@ -92,7 +92,7 @@ class _Writer:
         self._dataframes_size = 0
 
     def write(self, data: object) -> None:
-        self._pacer.pause()
+        self._pacer.checkpoint()
         if isinstance(data, list):
             self.output.write(_LIST_32 + len(data).to_bytes(4))
             for item in data:
@@ -107,7 +107,7 @@ class _Writer:
         else:
             extended = _extended(data)
             if extended is not data:  # it may be very long
-                self._pacer.pause()
+                self._pacer.checkpoint()
             self.output.write(_encode(extended))
         if self.output.tell() - self._dataframes_size > self._limits.size:
             raise ValueError(self._limits.too_large)

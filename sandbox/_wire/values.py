@@ -69,7 +69,7 @@ class Copier:
         return _simpler(value)
 
     def entries(self, container: Any, is_map: bool) -> Iterable[Any]:
-        """Go through a container that is being copied. The host pauses as it does so."""
+        """Go through a container that is being copied. The host yields as it does so."""
         entries: Iterable[Any] = container.items() if is_map else container
         return entries
 
@@ -157,7 +157,7 @@ class Copier:
             self._size, self._elements = size, elements
             result += bulk.copies
             count = 1 + _ELEMENTS_PER_BATCH * len(batch) // (len(batch) + bulk.elements)
-            self.pacer.pause()
+            self.pacer.checkpoint()
         return result
 
     def _key(self, key: object) -> Any:

@@ -11,7 +11,7 @@ from orchestrator import Orchestrator
 from orchestrator._core.conversation import Conversation
 from orchestrator.testing import code
 from sandbox import Sandbox
-from sandbox._host.process import guest_process as process
+from sandbox._wire import bounds
 from sandbox.embedding import Runner
 from tests.agents import Memory, agent
 from tests.processes import until
@@ -47,7 +47,7 @@ anyio.run(main)
 async def test_a_chat_that_got_no_process_takes_its_next_turn(orc, monkeypatch):
     chat = await orc.start(agent("Lead", code("finish(1)"), code("finish(2)")))
     with monkeypatch.context() as full:
-        full.setattr(process, "MAX_PROCESSES", 0)
+        full.setattr(bounds, "PROCESSES", 0)
         reason = (await chat.call("first")).reason
     assert reason.error == "unavailable" and "was not run" in reason.message
     assert (await chat.call("second")).value == 2

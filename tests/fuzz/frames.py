@@ -6,6 +6,7 @@ import anyio
 import msgspec
 from hypothesis import strategies as st
 
+from sandbox._host.base.errors import GuestLost
 from sandbox._host.values import frames
 from sandbox._wire import messages
 from sandbox._wire.packing import decode_extension, pack
@@ -40,7 +41,7 @@ def decoded(frame, piece_size):
     with mock.patch.multiple(frames, _STEPS_PER_PIECE=piece_size, SMALL_FRAME=piece_size):
         try:
             return repr(anyio.run(frames.decode, bytearray(frame)))
-        except frames.GuestLost:
+        except GuestLost:
             return None
 
 

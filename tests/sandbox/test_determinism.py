@@ -67,7 +67,7 @@ class Guest:
         return decode(self._frame())
 
     async def run(self, code, tape=b"", reseed=False, answer=lambda: None):
-        self.send(m.Run(code.encode(), Raw(pack([])), 1, 16, tape=tape, reseed=reseed))
+        self.send(m.RunCode(code.encode(), Raw(pack([])), 1, 16, tape=tape, reseed=reseed))
         return await self._serve(answer)
 
     async def set_up(self, code, tape=b""):

@@ -10,6 +10,7 @@ import pytest
 
 from orchestrator._records.text import as_json
 from sandbox import Sandbox
+from sandbox._host.base.errors import GuestLost
 from sandbox._host.base.memory import MemoryAccount, MemoryRefused
 from sandbox._host.values import frames
 from sandbox._wire.messages import LENGTH, Done, Saved, frame
@@ -121,7 +122,7 @@ async def test_the_same_parts_are_accepted_when_they_are_honest():
 
 @pytest.mark.parametrize("lie", LIES)
 async def test_a_forged_dataframe_is_a_violation(lie):
-    with pytest.raises(frames.GuestLost, match="a malformed DataFrame"):
+    with pytest.raises(GuestLost, match="a malformed DataFrame"):
         await decoded(LIES[lie])
 
 
@@ -178,7 +179,7 @@ async def test_damaged_bytes_give_a_usable_dataframe_or_a_violation(seed):
             payload[rng.randrange(len(payload))] = rng.choice([0, 1, 127, 255, rng.randrange(256)])
         try:
             value = await decoded(bytes(payload))
-        except frames.GuestLost:
+        except GuestLost:
             continue
         accepted += 1
         assert json.loads(as_json(value))["shape"] == list(value.shape) and size_of(value) >= 0

@@ -8,6 +8,7 @@ import msgspec
 import pytest
 
 from sandbox import Limits, Sandbox
+from sandbox._host.base.errors import GuestLost
 from sandbox._host.values import frames
 from sandbox._wire.messages import (
     LENGTH,
@@ -173,7 +174,7 @@ async def test_the_decoder_gives_plain_data_or_a_violation_whatever_it_is_fed(se
             body[at : at + rng.choice([0, 1, 1, 1, 4])] = rng.randbytes(rng.choice([0, 1, 1, 1, 4]))
         try:
             message = await frames.decode(body)
-        except frames.GuestLost:
+        except GuestLost:
             continue
         accepted += 1
         assert all(is_plain(getattr(message, name, None)) for name in ("value", "args", "kwargs"))

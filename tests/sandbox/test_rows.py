@@ -10,6 +10,7 @@ import msgspec
 import pytest
 
 from sandbox import Sandbox
+from sandbox._host.base.errors import GuestLost
 from sandbox._host.values import frames, plain
 from sandbox._wire import bounds, values
 from sandbox._wire.messages import Done
@@ -151,7 +152,7 @@ def test_a_cycle_in_a_long_list_is_named():
 def survey(frame, max_elements):
     try:
         return frames._check_limits(frame, True, max_elements)
-    except (frames.GuestLost, LookupError):
+    except (GuestLost, LookupError):
         return None
 
 

@@ -8,7 +8,8 @@ import anyio
 import pytest
 
 from sandbox import Limits, Sandbox, SandboxError
-from sandbox._host.process import guest_process as process
+from sandbox._host.process import guest_process
+from sandbox._wire import bounds
 from tests.processes import SPIN, both_backends, guests, no_guests
 
 
@@ -157,7 +158,7 @@ print(sum(box.run_sync("1").value for box in boxes))
 async def test_past_the_cap_a_sandbox_is_refused_until_one_closes(monkeypatch):
     # Collect the sandboxes that other tests left open, so that the count below is stable.
     gc.collect()
-    monkeypatch.setattr(process, "MAX_PROCESSES", len(process._live) + 1)
+    monkeypatch.setattr(bounds, "PROCESSES", len(guest_process._live) + 1)
     async with Sandbox("lua"):
         with pytest.raises(SandboxError, match="close some"):
             await Sandbox("lua").run("1")

@@ -85,7 +85,7 @@ class Confinement:
                 return True
             # If this fails, the guest finds its socket closed and tells the host.
             with suppress(OSError):
-                # The host pauses the two as a group, so that a supervisor cannot wake its guest.
+                # The host stops the two as a group, so that a supervisor cannot wake its guest.
                 os.setpgid(guest, guest)
                 if os.fork() == 0:
                     self._supervise(guest, to_guest, allowance)

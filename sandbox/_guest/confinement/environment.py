@@ -12,6 +12,7 @@ from typing import Any
 
 from sandbox._guest.confinement import libc
 from sandbox._wire.bounds import MB
+from sandbox._wire.dataframes import pandas_internals
 from sandbox._wire.messages import GuestConfig
 
 _VARIABLES = {
@@ -41,7 +42,7 @@ _THREAD_STACK = 2 * MB
 _BLAS_MODULES = {"numpy": "numpy.linalg", "scipy": "scipy.linalg"}
 _LOADED_AT_FIRST_USE = {
     ("matplotlib",): "matplotlib.backends.backend_agg",
-    ("pandas", "matplotlib"): "pandas.plotting._matplotlib",
+    ("pandas", "matplotlib"): pandas_internals.PLOTTING_MODULE,
     ("pandas", "pyarrow"): "pyarrow.pandas_compat",
 }
 """Modules that nearly every guest with these packages would otherwise have to load for itself."""

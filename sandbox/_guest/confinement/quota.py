@@ -9,23 +9,25 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from sandbox._wire import bounds
 from sandbox._wire.folders import BLOCK, TEMPORARY, WORK, max_files, opened_folder, walk
 
-MAX_THREADS = 32
 _IOVEC_SIZE = 16
 _MAX_IOVECS = 1024
 
 
-class Usage(NamedTuple):
+class Consumption(NamedTuple):
     size: float = 0
     files: float = 0
     threads: float = 0
 
-    def plus(self, other: "Usage") -> "Usage":
-        return Usage(self.size + other.size, self.files + other.files, self.threads + other.threads)
+    def plus(self, other: "Consumption") -> "Consumption":
+        return Consumption(
+            self.size + other.size, self.files + other.files, self.threads + other.threads
+        )
 
 
-class Call(NamedTuple):
+class SystemCall(NamedTuple):
     """A system call that waits for the supervisor."""
 
     name: str
@@ -42,8 +44,8 @@ class Quota:
 
     def __init__(self, guest: int, folder: int, disk: int) -> None:
         self._guest, self._folder = guest, folder
-        self._limit = Usage(disk or math.inf, max_files(disk), MAX_THREADS)
-        self._used = Usage()
+        self._limit = Consumption(disk or math.inf, max_files(disk), bounds.THREADS)
+        self._used = Consumption()
         self._is_exact = False
         self._host_wrote_at: int | None = None
 
@@ -51,7 +53,7 @@ class Quota:
     def is_exceeded(self) -> bool:
         return self._used.size > self._limit.size
 
-    def decide(self, call: Call) -> int | None:
+    def decide(self, call: SystemCall) -> int | None:
         """Return 0 to let a call go ahead, an error number to refuse it, or `None` to measure."""
         # The host touches the folder whenever it has put files in it.
         if self._host_wrote_at != os.fstat(self._folder).st_mtime_ns:
@@ -77,9 +79,11 @@ class Quota:
         size, files = sum(sizes.values()), len(sizes)
         threads = len(list((process / "task").iterdir()))
         if is_complete:
-            self._used = Usage(size, files, threads)
+            self._used = Consumption(size, files, threads)
         else:
-            self._used = Usage(max(size, self._used.size), max(files, self._used.files), threads)
+            self._used = Consumption(
+                max(size, self._used.size), max(files, self._used.files), threads
+            )
         self._is_exact = for_a_call  # otherwise the guest may free something before its next call
 
     def _sizes(self, process: Path) -> tuple[dict[int, int], bool]:
@@ -107,7 +111,7 @@ class Quota:
     def _is_past_limit(self) -> bool:
         return self.is_exceeded or self._used.files > self._limit.files
 
-    def _refusal(self, cost: Usage) -> int:
+    def _refusal(self, cost: Consumption) -> int:
         used, limit = self._used.plus(cost), self._limit
         if cost.threads and used.threads > limit.threads:
             return errno.EAGAIN
@@ -121,42 +125,44 @@ def _size_of(status: os.stat_result) -> int:
     return max(status.st_size - BLOCK, 0) if stat.S_ISDIR(status.st_mode) else status.st_size
 
 
-def _most_used_by(call: Call) -> Usage:
+def _most_used_by(call: SystemCall) -> Consumption:
     match call.name:
         case "write" | "pwrite64":
             # One byte in a sparse file takes a block, and two bytes can take two.
-            return Usage(size=call.args[2] + 2 * BLOCK)
+            return Consumption(size=call.args[2] + 2 * BLOCK)
         case "rename" | "renameat":
-            return Usage(size=BLOCK)
+            return Consumption(size=BLOCK)
         case "ftruncate" | "truncate":
-            return Usage(size=call.args[1])
+            return Consumption(size=call.args[1])
         case "writev":  # its lengths are in the guest's memory, where they can still change
-            return Usage(size=2**63)
+            return Consumption(size=2**63)
         case "clone":
-            return Usage(threads=1)
+            return Consumption(threads=1)
         case "mmap":
-            return Usage()
-    return Usage(files=1)
+            return Consumption()
+    return Consumption(files=1)
 
 
-def _likely_used_by(call: Call) -> Usage:
+def _likely_used_by(call: SystemCall) -> Consumption:
     """Return what a call uses if no other thread interferes. Overwriting a file uses nothing."""
     process = Path(f"/proc/{call.thread}")
     with suppress(OSError, ValueError, OverflowError):
         if call.name in ("open", "openat", "mkdir", "mkdirat"):
-            return Usage(files=not _named_by(call, process).exists())
+            return Consumption(files=not _named_by(call, process).exists())
         if call.name in ("rename", "renameat"):
-            return Usage()
+            return Consumption()
         if call.name == "truncate":
-            return Usage(size=max(call.args[1] - _named_by(call, process).stat().st_size, 0))
+            return Consumption(size=max(call.args[1] - _named_by(call, process).stat().st_size, 0))
         if call.name != "clone":
             status = (process / f"fd/{call.args[0]}").stat()
             is_file = stat.S_ISREG(status.st_mode)
-            return Usage(size=is_file and max(_end_of(call, process, status) - status.st_size, 0))
+            return Consumption(
+                size=is_file and max(_end_of(call, process, status) - status.st_size, 0)
+            )
     return _most_used_by(call)
 
 
-def _named_by(call: Call, process: Path) -> Path:
+def _named_by(call: SystemCall, process: Path) -> Path:
     folder, address = "cwd", call.args[0]
     if call.name.endswith("at"):
         address = call.args[1]
@@ -165,7 +171,7 @@ def _named_by(call: Call, process: Path) -> Path:
     return process / folder / os.fsdecode(_read(process, address, 4096).partition(b"\0")[0])
 
 
-def _end_of(call: Call, process: Path, status: os.stat_result) -> int:
+def _end_of(call: SystemCall, process: Path, status: os.stat_result) -> int:
     """Return the offset in its file at which a call stops writing."""
     descriptor, pointer, count, offset, *_ = call.args
     if call.name == "ftruncate":

@@ -16,7 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from sandbox._guest.confinement import libc, seccomp
-from sandbox._guest.confinement.quota import Call, Quota
+from sandbox._guest.confinement.quota import Quota, SystemCall
 from sandbox._wire.bounds import KB
 
 _NOTIFICATION = struct.Struct("=QIIiIQ6Q")
@@ -74,7 +74,7 @@ class Supervisor:
         notification = bytearray(_NOTIFICATION.size)
         fcntl.ioctl(listener, _RECEIVE, notification)
         key, thread, _, number, _, _, *args = _NOTIFICATION.unpack(notification)
-        call = Call(self._names[number], thread, args)
+        call = SystemCall(self._names[number], thread, args)
         self._has_mapped_a_file |= call.name == "mmap"
         error = self._quota.decide(call)
         if error is None:

@@ -26,7 +26,7 @@ _POLL_INTERVAL = 0.002
 T = TypeVar("T")
 
 
-class _Place:
+class _Slot:
     """Goes back to its semaphore when its task, and every thread that was left running, is done."""
 
     def __init__(self, semaphore: threading.Semaphore) -> None:
@@ -48,33 +48,33 @@ class _Place:
                 self.semaphore.release()
 
 
-_held: ContextVar[tuple[_Place, ...]] = ContextVar("places", default=())
+_held: ContextVar[tuple[_Slot, ...]] = ContextVar("slots", default=())
 
 
 @asynccontextmanager
-async def holding_a_place(semaphore: threading.Semaphore) -> AsyncIterator[None]:
-    """Take a place for the length of the block, and of any thread that the block leaves running."""
+async def holding_a_slot(semaphore: threading.Semaphore) -> AsyncIterator[None]:
+    """Take a slot for the length of the block, and of any thread that the block leaves running."""
     await anyio.lowlevel.checkpoint_if_cancelled()
-    # This polls, because another thread may free the place. Callers make sure that it is rare.
+    # This polls, because another thread may free the slot. Callers make sure that it is rare.
     while not semaphore.acquire(blocking=False):
         await anyio.sleep(_POLL_INTERVAL)
-    place = _Place(semaphore)
-    token = _held.set((*_held.get(), place))
+    slot = _Slot(semaphore)
+    token = _held.set((*_held.get(), slot))
     try:
         yield
     finally:
-        place.leave()
+        slot.leave()
         _held.reset(token)
 
 
-def holds_a_place_of(semaphore: threading.Semaphore) -> bool:
-    return any(place.semaphore is semaphore and place.users for place in _held.get())
+def holds_a_slot_of(semaphore: threading.Semaphore) -> bool:
+    return any(slot.semaphore is semaphore and slot.users for slot in _held.get())
 
 
-def keep_places_until(thread: Future[Any]) -> None:
+def keep_slots_until(thread: Future[Any]) -> None:
     """Note that the current task has stopped waiting for a thread that is still at work."""
-    for place in _held.get():
-        place.keep_until(thread)
+    for slot in _held.get():
+        slot.keep_until(thread)
 
 
 @asynccontextmanager
@@ -135,7 +135,7 @@ async def run_in_thread(
         await finished.wait()
     finally:
         if not (result.cancel() or result.done()):
-            keep_places_until(result)
+            keep_slots_until(result)
     return result.result()
 
 

@@ -25,7 +25,7 @@ class Limits:
         disk: Bytes for the files in the working folder, or `None` for no limit. The default is
             256 MB.
         max_concurrent_calls: How many of a snippet's calls to your functions may run at once. Any
-            more wait for their turn. The default is 16.
+            more wait in a queue. The default is 16.
         cpu: Seconds of CPU time for one run, or `None` for no limit, which is the default.
 
     Raises:

@@ -39,15 +39,17 @@ class MemoryAccount:
         """The accounts that count this one's bytes. Only an account with a limit counts."""
         if limit is not None:
             self._limited = (self, *self._limited)
-            self._yielding: dict[MemoryAccount, weakref.WeakMethod[Callable[[], None]]] = {}
-            """The accounts below this one that let go of their bytes when they are asked to."""
-            self._yieldable = 0
+            self._evictable: dict[MemoryAccount, weakref.WeakMethod[Callable[[], None]]] = {}
+            """The accounts below this one whose bytes can be evicted."""
+            self._evictable_size = 0
             """The bytes that those hold. A large tree has too many of them to add up each time."""
 
     @property
     def room(self) -> float:
         """How many more bytes fit under every limit. It is `math.inf` if there is no limit."""
-        return min((each._room() + each._yieldable for each in self._limited), default=math.inf)
+        return min(
+            (each._room() + each._evictable_size for each in self._limited), default=math.inf
+        )
 
     def take(self, size: int) -> None:
         """Count some more bytes.
@@ -65,13 +67,13 @@ class MemoryAccount:
         self._count(size)
 
     def _make_room(self, size: float) -> bool:
-        if size > self._room() + self._yieldable:
+        if size > self._room() + self._evictable_size:
             return False
-        for holder in sorted(self._yielding, key=lambda account: -account._own):
+        for holder in sorted(self._evictable, key=lambda account: -account._own):
             if size <= self._room():
                 break
-            if give_way := self._yielding[holder]():
-                give_way()
+            if evict := self._evictable[holder]():
+                evict()
             else:
                 holder.give_back()
         return size <= self._room()
@@ -115,13 +117,13 @@ class MemoryAccount:
         self.give_back()
 
 
-class YieldingAccount(MemoryAccount):
-    """Counts bytes that are let go of when another account would otherwise be refused."""
+class EvictableAccount(MemoryAccount):
+    """Counts bytes that are evicted when another account would otherwise be refused."""
 
-    def __init__(self, parent: MemoryAccount | None, give_way: Callable[[], None]) -> None:
-        """`give_way` is a bound method, which has to call `give_back`."""
+    def __init__(self, parent: MemoryAccount | None, evict: Callable[[], None]) -> None:
+        """`evict` is a bound method, which has to call `give_back`."""
         super().__init__(parent)
-        self._give_way = weakref.WeakMethod(give_way)
+        self._evict = weakref.WeakMethod(evict)
 
     def has_the_limits_of(self, other: MemoryAccount) -> bool:
         return self._limited == other._limited
@@ -136,17 +138,17 @@ class YieldingAccount(MemoryAccount):
     def _count(self, size: int) -> None:
         super()._count(size)
         for account in self._limited:
-            account._yielding[self] = self._give_way
-            account._yieldable += size
+            account._evictable[self] = self._evict
+            account._evictable_size += size
 
     def give_back(self) -> None:
         super().give_back()
         for account in self._limited:
-            account._yielding.pop(self, None)
+            account._evictable.pop(self, None)
 
-    def under(self, parent: MemoryAccount) -> "YieldingAccount":
+    def under(self, parent: MemoryAccount) -> "EvictableAccount":
         """Give back all that this account holds, and return one like it below `parent`."""
         self.give_back()
-        give_way = self._give_way()
-        assert give_way
-        return YieldingAccount(parent, give_way)
+        evict = self._evict()
+        assert evict
+        return EvictableAccount(parent, evict)

@@ -123,7 +123,7 @@ class _BackgroundLoop:
         serving = loop.create_task(self._serve(started))
         try:
             while True:
-                # asyncio leaves the loop if any task raises one of these. When the loop goes on,
+                # asyncio leaves the loop if any task raises one of these. When the loop resumes,
                 # the exception reaches whoever awaits that task.
                 with suppress(SystemExit, KeyboardInterrupt):
                     loop.run_until_complete(serving)

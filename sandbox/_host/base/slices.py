@@ -43,17 +43,17 @@ class _Slicer(greenlet):
             self.parent.switch()
 
     def run_slice(self) -> bool:
-        """Go on with the work, and say whether it is done. Its exception is raised here."""
+        """Resume the work, and say whether it is done. Its exception is raised here."""
         self.slice_ends = perf_counter() + _SECONDS_PER_SLICE
         self.switch()
         return self.work is None
 
 
 async def in_slices(function: Callable[[*Args], T], *args: *Args) -> T:
-    """Call a function that calls `pause` often, and let other tasks run during those pauses.
+    """Call a function that calls `pause` often, and let other tasks run at those points.
 
-    Work that fits in one slice never waits. If the task is cancelled during a pause, the function
-    is stopped there by an exception that derives from `BaseException`.
+    Work that fits in one slice never waits. If the task is cancelled at such a point, the
+    function is stopped there by an exception that derives from `BaseException`.
 
     Args:
         function: A synchronous function. Any exception that it raises is raised here.
@@ -69,7 +69,7 @@ async def in_slices(function: Callable[[*Args], T], *args: *Args) -> T:
         try:
             if slicer.waits_for:
                 await run_in_thread(slicer.waits_for)
-            await _wait_for_a_turn()
+            await _wait_for_next_slice()
         except BaseException:
             with suppress(Exception):  # pydantic may report being stopped as an error of its own
                 slicer.throw()
@@ -88,8 +88,8 @@ def pause() -> None:
         slicer.parent.switch()
 
 
-def pause_for(function: Callable[[], T]) -> T:
-    """Pause while a thread runs a function that cannot pause, but that mostly frees the GIL.
+def wait_for_thread(function: Callable[[], T]) -> T:
+    """Wait while a thread runs a function that cannot yield, but that mostly frees the GIL.
 
     Outside `in_slices`, the function is simply called.
     """
@@ -110,7 +110,7 @@ def pause_for(function: Callable[[], T]) -> T:
     return outcome.result()
 
 
-async def _wait_for_a_turn() -> None:
+async def _wait_for_next_slice() -> None:
     # With this lock, each round of the event loop has one slice, however many tasks have work.
     if _lock.get(None) is None:
         _lock.set(anyio.Lock())
@@ -124,11 +124,11 @@ class HostPacer(Pacer):
     def __init__(self, memory: MemoryAccount | None = None) -> None:
         self._memory = memory
 
-    def pause(self) -> None:
+    def checkpoint(self) -> None:
         pause()
 
     def run_native(self, function: Callable[[], T]) -> T:
-        return pause_for(function)
+        return wait_for_thread(function)
 
     def reserve(self, size: int) -> None:
         if self._memory:

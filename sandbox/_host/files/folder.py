@@ -89,7 +89,7 @@ class Version(NamedTuple):
         return cls(status.st_size, status.st_ino, changed_at, time.time_ns() > changed_at + wait)
 
 
-class Folder:
+class WorkingFolder:
     def __init__(self) -> None:
         self.path = folder_root.get().path() / os.urandom(8).hex()
         self._host = os.getpid()
@@ -98,7 +98,7 @@ class Folder:
         self._finalizer.atexit = False
         for part in (WORK, TEMPORARY):
             (self.path / part).mkdir()
-        # A thread goes on after the task that waited for it has been cancelled.
+        # A thread keeps running after the task that waited for it has been cancelled.
         self._one_at_a_time = threading.Lock()
 
     @property
@@ -119,7 +119,7 @@ class Folder:
     ) -> None:
         """Put files in the folder, in place of whatever has their names, and remove some others.
 
-        With `in_place`, a file that exists gets the new bytes, so a guest can go on using it.
+        With `in_place`, a file that exists gets the new bytes, so a guest can keep using it.
         """
         with self._one_at_a_time:
             try:

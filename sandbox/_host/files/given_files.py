@@ -5,12 +5,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import TypeAlias
 
-from sandbox._wire.folders import MAX_DEPTH, max_files
+from sandbox._wire import bounds
+from sandbox._wire.folders import max_files
 from sandbox._wire.text import sendable
 
 Files: TypeAlias = Mapping[str, bytes | os.PathLike[str]]
-
-_MAX_PART_SIZE = 255
 
 
 def read_files(files: Files, limit: int | None) -> dict[str, bytes]:
@@ -33,18 +32,18 @@ def read_files(files: Files, limit: int | None) -> dict[str, bytes]:
     """
     if not isinstance(files, Mapping):
         raise TypeError(f"files must map names to bytes or paths, not be a {type(files).__name__}")
-    contents = Contents(limit)
+    tally = FileTally(limit)
     try:
         found = {}
         for name, source in _sources(files):
-            contents.add(name, source.stat().st_size if isinstance(source, Path) else len(source))
+            tally.add(name, source.stat().st_size if isinstance(source, Path) else len(source))
             found[name] = source
-        return {name: contents.read(name, source) for name, source in found.items()}
+        return {name: tally.read(name, source) for name, source in found.items()}
     except OSError as error:
         raise ValueError(f"files: cannot read {error.filename}: {error.strerror}") from error
 
 
-class Contents:
+class FileTally:
     """Adds up a folder's files, and raises `ValueError` as soon as they cannot all be in it."""
 
     def __init__(self, limit: int | None) -> None:
@@ -139,6 +138,8 @@ def _checked(name: str) -> str:
         raise ValueError(f"files: the name {name!r} leaves the working folder")
     if not path.parts or name.endswith("/") or "\0" in name or sendable(name) != name:
         raise ValueError(f"files: {name!r} is not a name that a file can have")
-    if len(path.parts) > MAX_DEPTH or any(len(p.encode()) > _MAX_PART_SIZE for p in path.parts):
+    if len(path.parts) > bounds.FOLDER_DEPTH or any(
+        len(p.encode()) > bounds.FILE_NAME_SIZE for p in path.parts
+    ):
         raise ValueError(f"files: the name {name[:100]!r} is too long, or has too many folders")
     return str(path)

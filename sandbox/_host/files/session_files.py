@@ -13,10 +13,11 @@ import anyio
 from sandbox._host.base.concurrency import run_in_thread
 from sandbox._host.base.errors import SandboxError, SandboxUnavailable
 from sandbox._host.base.memory import MemoryAccount, MemoryRefused
-from sandbox._host.files.folder import Folder, Version, is_regular
-from sandbox._host.files.given_files import Contents, folders_of, read_files
+from sandbox._host.files.folder import Version, WorkingFolder, is_regular
+from sandbox._host.files.given_files import FileTally, folders_of, read_files
 from sandbox._host.values.result import Result, SnippetError
-from sandbox._wire.folders import MAX_DEPTH, max_files
+from sandbox._wire import bounds
+from sandbox._wire.folders import max_files
 from sandbox._wire.messages import is_shortage
 from sandbox._wire.text import cut, sendable
 
@@ -48,7 +49,7 @@ class SessionFiles:
         self._unwritten: dict[str, bytes] = {}
         self._left_out: set[str] = set()
         """The files that the last run could not collect. Each is reported only once."""
-        self._folder: Folder | None = None
+        self._folder: WorkingFolder | None = None
         self._removal: threading.Thread | None = None
         self._must_clear = False
         self._unreported: dict[str, bytes] = {}
@@ -72,9 +73,9 @@ class SessionFiles:
             if name not in in_the_way and added.keys().isdisjoint(folders_of(name))
         }
         copies = kept | {name: _Copy(data) for name, data in added.items()}
-        contents = Contents(self._disk)
+        tally = FileTally(self._disk)
         for name, copy in copies.items():
-            contents.add(name, len(copy.data))
+            tally.add(name, len(copy.data))
         self._replace_copies(copies)
         self._unwritten = {n: data for n, data in self._unwritten.items() if n in kept} | added
         return added
@@ -91,7 +92,7 @@ class SessionFiles:
         """Make sure that the folder is on the disk with every file, and return its path."""
         with _as_sandbox_error():
             if not (self._folder and self._folder.is_usable):
-                self._folder = await run_in_thread(Folder)
+                self._folder = await run_in_thread(WorkingFolder)
                 self._unwritten = self._unwritten if self._must_clear else self.as_bytes()
             elif self._must_clear:
                 await run_in_thread(self._folder.clear)
@@ -159,7 +160,7 @@ class SessionFiles:
             with anyio.CancelScope(shield=True), suppress(SandboxUnavailable):
                 await run_in_thread(self._removal.join)
 
-    def _scan(self, folder: Folder, copies: Mapping[str, _Copy]) -> _Scan:
+    def _scan(self, folder: WorkingFolder, copies: Mapping[str, _Copy]) -> _Scan:
         scan, room = _Scan(), self._disk or math.inf
         with closing(folder.entries()) as entries:
             for count, (name, status) in enumerate(entries):
@@ -167,7 +168,9 @@ class SessionFiles:
                     scan.left_out[name] = "it and others are past the limit on the number of files"
                     break
                 if status is None:
-                    scan.left_out[name] = f"it cannot be read, or is {MAX_DEPTH} folders deep"
+                    scan.left_out[name] = (
+                        f"it cannot be read, or is {bounds.FOLDER_DEPTH} folders deep"
+                    )
                 elif not is_regular(status) or (_is_cache(name) and name not in copies):
                     continue
                 elif sendable(name) != name:
@@ -182,7 +185,7 @@ class SessionFiles:
         return scan
 
     async def _copy_changes(
-        self, folder: Folder, scan: _Scan, memory: MemoryAccount
+        self, folder: WorkingFolder, scan: _Scan, memory: MemoryAccount
     ) -> dict[str, bytes]:
         # A file that the host has added during the run replaces what is on the disk.
         kept = {name: copy for name, copy in self._copies.items() if name in self._unwritten}
@@ -233,7 +236,7 @@ def _is_cache(name: str) -> bool:
     return name.endswith("-shm") or not _CACHES.isdisjoint(name.split("/")[:-1])
 
 
-def _is_same(folder: Folder, name: str, copy: _Copy, version: Version) -> bool:
+def _is_same(folder: WorkingFolder, name: str, copy: _Copy, version: Version) -> bool:
     if version.is_settled and version == copy.version:
         return True
     with suppress(OSError):
@@ -241,7 +244,7 @@ def _is_same(folder: Folder, name: str, copy: _Copy, version: Version) -> bool:
     return False
 
 
-def _read(folder: Folder, sizes: Mapping[str, int], scan: _Scan) -> dict[str, bytes]:
+def _read(folder: WorkingFolder, sizes: Mapping[str, int], scan: _Scan) -> dict[str, bytes]:
     files = {}
     for name, size in sizes.items():
         try:

@@ -23,13 +23,13 @@ from sandbox._host.functions.type_hints import (
 )
 from sandbox._host.values.plain import to_plain
 from sandbox._host.values.validation import Validator, object_schema
+from sandbox._wire import bounds
 from sandbox._wire.messages import Language
 
 _LUA_KEYWORDS = frozenset({
     *("and", "break", "do", "else", "elseif", "end", "false", "for", "function", "goto", "if"),
     *("in", "local", "nil", "not", "or", "repeat", "return", "then", "true", "until", "while"),
 })  # fmt: skip
-MAX_ARGUMENTS = 10_000
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 _MODULE_PREFIX = re.compile(r"\b(?:[a-z_]\w*\.|<locals>\.)+(?=[A-Z])")
 _UNTYPED = (Parameter.empty, Any, object)
@@ -74,7 +74,7 @@ def is_keyword_table(
     """
     if not isinstance(value, dict):
         return isinstance(value, list) and not value and not first_takes_empty
-    if len(value) > MAX_ARGUMENTS or not all(type(key) is str for key in value):
+    if len(value) > bounds.ARGUMENTS or not all(type(key) is str for key in value):
         return False
     return not first_takes_map or not value.keys().isdisjoint(names)
 

@@ -131,7 +131,7 @@ class HostFunction:
         Args:
             arguments: What `bind_call` returned.
             supplied: As for `call`.
-            has_turn: Whether the caller has already waited for a `sequential` function's turn.
+            has_turn: Whether the caller already holds a `sequential` function's lock.
 
         Raises:
             CallFailed: The function raised.

@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 import anyio
 import anyio.lowlevel
 
-from sandbox._host.base.concurrency import holding_a_place, holds_a_place_of
+from sandbox._host.base.concurrency import holding_a_slot, holds_a_slot_of
 from sandbox._host.base.per_process import PerProcess
 from sandbox._host.functions.marks import mark, without_marks
 
@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 def sequential(tool: T) -> T:
-    """Mark a tool as one that must not overlap itself. Its calls then wait for their turn.
+    """Mark a tool as one that must not overlap itself. Its calls then wait in a queue.
 
         tools = [lookup, sequential(write_ledger)]
 
@@ -35,17 +35,17 @@ def sequential(tool: T) -> T:
     return mark(tool, sequential=True)
 
 
-class _Turns:
+class _Locks:
     """Every table holds its entries only while a call, or a thread that one left, uses them."""
 
     def __init__(self) -> None:
         self.guard = threading.Lock()
-        self.places: WeakValueDictionary[Hashable, threading.Semaphore] = WeakValueDictionary()
+        self.slots: WeakValueDictionary[Hashable, threading.Semaphore] = WeakValueDictionary()
         self.queues: WeakValueDictionary[Hashable, anyio.Lock] = WeakValueDictionary()
         """Has the calls of one event loop go in order, so that only the first of them polls."""
 
 
-_turns = PerProcess(_Turns)
+_locks = PerProcess(_Locks)
 
 
 @asynccontextmanager
@@ -58,14 +58,14 @@ async def one_at_a_time(tool: object) -> AsyncIterator[None]:
     Raises:
         RuntimeError: The current task is already inside a call to this tool.
     """
-    turns, key = _turns.get(), _identity(tool)
+    locks, key = _locks.get(), _identity(tool)
     loop = anyio.lowlevel.current_token().native_token
-    with turns.guard:
-        place = turns.places.setdefault(key, threading.Semaphore())
-        queue = turns.queues.setdefault((key, loop), anyio.Lock())
-    if holds_a_place_of(place):
+    with locks.guard:
+        slot = locks.slots.setdefault(key, threading.Semaphore())
+        queue = locks.queues.setdefault((key, loop), anyio.Lock())
+    if holds_a_slot_of(slot):
         raise RuntimeError("a sequential tool cannot be called from inside itself")
-    async with queue, holding_a_place(place):
+    async with queue, holding_a_slot(slot):
         yield
 
 

@@ -14,7 +14,7 @@ from contextlib import suppress
 
 from sandbox._wire.output import SHARED_SIZE, OutputTail
 
-_IDLE_SECONDS_BEFORE_PAUSING = 1
+_IDLE_SECONDS_BEFORE_STOPPING = 1
 _SECONDS_TO_SPIN = 0.0003
 """The longest that the event loop is held up."""
 _MOST_SLEEPS = 255
@@ -35,7 +35,7 @@ class Connection:
         """Is set when the guest has said that it is ready."""
         self._on_close = on_close
         self._idle_since: float | None = None
-        self._paused = False
+        self._is_stopped = False
         # It is reentrant because the garbage collector can call `close` at any point.
         self._lock = threading.RLock()
 
@@ -48,26 +48,26 @@ class Connection:
     def mark_busy(self) -> None:
         with self._lock:
             self._idle_since = None
-            if self._paused:
-                self._paused = False
+            if self._is_stopped:
+                self._is_stopped = False
                 self._signal(signal.SIGCONT)
 
     def mark_idle(self) -> None:
         self._idle_since = time.monotonic()
 
-    def pause_if_idle(self) -> None:
+    def stop_if_idle(self) -> None:
         """Stop an idle guest from using the CPU, as one that has escaped its language could.
 
-        A guest that is still saving a large snapshot goes on with it when it is next needed.
+        A guest that is still saving a large snapshot resumes that when it is next needed.
         """
         with self._lock:
             since = self._idle_since
-            if since is not None and time.monotonic() > since + _IDLE_SECONDS_BEFORE_PAUSING:
+            if since is not None and time.monotonic() > since + _IDLE_SECONDS_BEFORE_STOPPING:
                 self.stop()
 
     def stop(self) -> None:
         with self._lock:
-            self._idle_since, self._paused = None, True
+            self._idle_since, self._is_stopped = None, True
             self._signal(signal.SIGSTOP)
 
     def kill(self) -> None:

@@ -23,7 +23,7 @@ _SECONDS_BETWEEN_REQUESTS = 0.005
 
 
 class ForkServers:
-    """The servers of one process. A thread of its own pauses their idle guests."""
+    """The servers of one process. A thread of its own stops their idle guests."""
 
     def __init__(self) -> None:
         # It is reentrant because a signal handler may fork, and the lock is held during a fork.
@@ -135,15 +135,15 @@ class ForkServers:
         while True:
             time.sleep(_SECONDS_BETWEEN_CHECKS)
             with suppress(OSError, MemoryError):  # the next round tries again
-                self._pause_idle_guests()
+                self._stop_idle_guests()
                 self._stop_unused_servers()
 
-    def _pause_idle_guests(self) -> None:
+    def _stop_idle_guests(self) -> None:
         with self.lock:
             servers = self._all()
         for server in servers:
             for connection in server.connections.copy():
-                connection.pause_if_idle()
+                connection.stop_if_idle()
 
     def _stop_unused_servers(self) -> None:
         with self.lock:

@@ -21,7 +21,7 @@ from sandbox._host.process.connection import Connection, QuickReplies
 from sandbox._host.process.fork_server import Allowance
 from sandbox._host.process.fork_servers import servers
 from sandbox._host.process.inbox import Inbox, Received
-from sandbox._host.process.meter import Meter
+from sandbox._host.process.meter import ProcessMeter
 from sandbox._host.process.output_stream import OutputStream
 from sandbox._wire import bounds
 from sandbox._wire.bounds import MB
@@ -37,12 +37,11 @@ from sandbox._wire.messages import (
 )
 from sandbox._wire.output import HEAD_SIZE, count_characters
 
-MAX_PROCESSES = 4096
 DIED = "the sandbox's process died: it crashed, or was killed from outside"
 
 _READ_SIZE = 64 * bounds.KB
 _WRITE_SIZE = 1 * bounds.MB
-"""Even a write that does not block goes on for as long as the guest reads quickly enough."""
+"""Even a write that does not block lasts for as long as the guest reads quickly enough."""
 _PIECES_AT_ONCE = 64
 _PRINTS_AT_ONCE = 32
 _NOT_RETURNED = (Print, Readings, FindModule)
@@ -62,9 +61,9 @@ _SECONDS_BETWEEN_CHECKS = 0.5
 class GuestProcess:
     def __init__(self, connection: Connection, dataframes: bool) -> None:
         self.connection, self._socket = connection, connection.socket
-        # Closing the socket would not end a guest that is paused, or that has stopped reading.
+        # Closing the socket would not end a guest that is stopped, or that has stopped reading.
         weakref.finalize(self, connection.close).atexit = False
-        self.meter = Meter(connection)
+        self.meter = ProcessMeter(connection)
         self.stream: OutputStream | None = None
         """Gets the output as it arrives, during a run that has a callback for it."""
         self.on_readings: Callable[[bytes | None], None] | None = None
@@ -88,9 +87,9 @@ class GuestProcess:
         for _ in range(_START_ATTEMPTS):
             process = cls(await servers.get().fork(config, allowance), config.dataframes)
             try:
-                if len(_live) > MAX_PROCESSES:
+                if len(_live) > bounds.PROCESSES:
                     raise SandboxUnavailable(
-                        f"only {MAX_PROCESSES:,} sandboxes may be live: close some"
+                        f"only {bounds.PROCESSES:,} sandboxes may be live: close some"
                     )
                 await process._wait_until_ready()
             except GuestLost:
@@ -244,11 +243,11 @@ class GuestProcess:
         """Return the SHA-256 of the head of the run's output, or nothing if it has no output."""
         return self._output_hash.digest() if self._output_hash else b""
 
-    def take_output(self, *, run_goes_on: bool = False) -> str:
+    def take_output(self, *, will_resume: bool = False) -> str:
         head, self._output_head = self._output_head, bytearray()
         dropped, self._output_dropped = self._output_dropped, 0
         is_head_full = not self._room_in_head
-        if not run_goes_on:
+        if not will_resume:
             self._room_in_head, self._output_hash = HEAD_SIZE, None
         self._release_output_memory()
         return self.connection.tail.take_after(bytes(head), dropped, is_head_full)

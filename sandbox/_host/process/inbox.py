@@ -43,7 +43,7 @@ class Inbox:
         self._frame_memory: MemoryAccount | None = None
         """Counts that frame, if it is a large one."""
         self._last_call: bytes | bytearray = _NO_FRAME
-        """The frame of the last call that was taken, until the log has taken it in turn."""
+        """The frame of the last call that was taken, until the log has taken it too."""
 
     def __bool__(self) -> bool:
         return bool(self._buffer or self._front)
@@ -111,7 +111,7 @@ class Inbox:
             self._frame_memory = None
 
     def _admit(self, size: int, memory: MemoryAccount) -> io.BytesIO | Dropped:
-        """Return a place for the first frame in the buffer, unless there is no memory for it."""
+        """Return a buffer for the first frame in the buffer, unless there is no memory for it."""
         # Output, readings and parts are counted where they are kept.
         is_bytes_only = self._buffer.startswith(frames.BYTES_ONLY_PREFIXES, LENGTH.size)
         if size >= frames.SMALL_FRAME and not (is_bytes_only and size <= _LARGEST_UNCOUNTED):

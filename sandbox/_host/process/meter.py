@@ -29,7 +29,7 @@ _SHARE_OF_A_CORE_FOR_SAMPLING = 0.02
 _IDLE_SAMPLES_BEFORE_SLEEPING = 50
 
 
-class Meter:
+class ProcessMeter:
     """Holds the figures of one guest's current or last run. Only Linux gives CPU and memory."""
 
     def __init__(self, guest: Connection) -> None:
@@ -148,14 +148,14 @@ class _Sampler:
     """
 
     def __init__(self) -> None:
-        self.meters: set[Meter] = set()
+        self.meters: set[ProcessMeter] = set()
         self._has_work = threading.Event()
         try:
             threading.Thread(target=self._run, name="sandbox-meter", daemon=True).start()
         except RuntimeError as error:
             raise SandboxUnavailable(f"cannot start a thread: {error}") from error
 
-    def add(self, meter: Meter) -> None:
+    def add(self, meter: ProcessMeter) -> None:
         self.meters.add(meter)
         if not self._has_work.is_set():
             self._has_work.set()

@@ -1,4 +1,4 @@
-"""Passes what a run prints to the host's `on_output` callback, while the run goes on."""
+"""Passes what a run prints to the host's `on_output` callback, during the run."""
 
 import codecs
 from collections.abc import AsyncIterator, Callable

@@ -12,7 +12,6 @@ from sandbox._host.base.concurrency import task_group
 from sandbox._host.base.errors import GuestLost, violation
 from sandbox._host.base.memory import MemoryAccount, MemoryRefused
 from sandbox._host.base.slices import in_slices, pause
-from sandbox._host.functions.arguments import MAX_ARGUMENTS
 from sandbox._host.functions.calls import (
     CallFailed,
     CallHandler,
@@ -23,12 +22,13 @@ from sandbox._host.functions.calls import (
 from sandbox._host.process.guest_process import DIED, GuestProcess
 from sandbox._host.process.inbox import Dropped, Received
 from sandbox._host.session.calls_in_flight import CallsInFlight
-from sandbox._host.session.progress import OpenCall, Progress, ShownImages
+from sandbox._host.session.progress import OpenCall, RunProgress, ShownImages
 from sandbox._host.state.log_entries import Delivered, TimeRanOut, Unreplayable
 from sandbox._host.state.logged_calls import finished_calls
 from sandbox._host.state.session_log import SessionLog
 from sandbox._host.values.frames import SMALL_FRAME
 from sandbox._host.values.plain import pack, to_plain
+from sandbox._wire import bounds
 from sandbox._wire.messages import (
     BUILT_IN_CALLS,
     SHOW,
@@ -65,7 +65,7 @@ class CallServer:
         memory: MemoryAccount,
         dataframes: bool,
         log: SessionLog,
-        progress: Progress,
+        progress: RunProgress,
     ) -> None:
         self._dataframes = dataframes
         self._log = log
@@ -268,8 +268,10 @@ class CallServer:
         args, kwargs = call.args, call.kwargs
         if not (isinstance(args, list) and isinstance(kwargs, dict)):
             raise violation("a malformed call")
-        if len(args) + len(kwargs) > MAX_ARGUMENTS:
-            raise CallFailed(TypeError(f"a call may have {MAX_ARGUMENTS:,} arguments: pass a list"))
+        if len(args) + len(kwargs) > bounds.ARGUMENTS:
+            raise CallFailed(
+                TypeError(f"a call may have {bounds.ARGUMENTS:,} arguments: pass a list")
+            )
         if kwargs and not all(isinstance(key, str) for key in kwargs):
             raise violation("a malformed call")
         if call.name not in self.handler.interface.functions:  # the run began with other functions

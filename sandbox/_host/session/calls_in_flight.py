@@ -8,7 +8,7 @@ from typing import Self
 import anyio
 from anyio.abc import TaskGroup
 
-from sandbox._host.base.concurrency import holding_a_place
+from sandbox._host.base.concurrency import holding_a_slot
 from sandbox._host.base.errors import violation
 from sandbox._host.session.progress import OpenCall
 from sandbox._wire.messages import Answer
@@ -30,8 +30,8 @@ class CallsInFlight:
         self._running: dict[int, anyio.CancelScope] = {}
         self._ended: deque[OpenCall] = deque()
         self._one_has_stopped: anyio.Event | None = None
-        self._places: threading.Semaphore | None = None
-        """A cancelled call keeps its place until it has really stopped."""
+        self._slots: threading.Semaphore | None = None
+        """A cancelled call keeps its slot until it has really stopped."""
 
     def __len__(self) -> int:
         return len(self._calls)
@@ -46,9 +46,9 @@ class CallsInFlight:
         if call.answer:
             self._ended.append(call)
             return
-        self._places = self._places or threading.Semaphore(self._at_once)
+        self._slots = self._slots or threading.Semaphore(self._at_once)
         scope = self._running[call.ticket] = anyio.CancelScope()
-        self._tasks.start_soon(self._run, call, work, scope, self._places)
+        self._tasks.start_soon(self._run, call, work, scope, self._slots)
 
     def cancel(self, ticket: int) -> OpenCall:
         if not (call := self._calls.pop(ticket, None)):
@@ -81,11 +81,11 @@ class CallsInFlight:
         return self._calls.pop(self._ended.popleft().ticket) if self._ended else None
 
     async def _run(
-        self, call: OpenCall, work: _Work, scope: anyio.CancelScope, places: threading.Semaphore
+        self, call: OpenCall, work: _Work, scope: anyio.CancelScope, slots: threading.Semaphore
     ) -> None:
         try:
             with scope:
-                async with holding_a_place(places):
+                async with holding_a_slot(slots):
                     answer = await work(call)
                 if self._running.pop(call.ticket, None):
                     if answer:

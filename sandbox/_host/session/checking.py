@@ -4,12 +4,10 @@ import anyio
 
 from sandbox._host.base.errors import GuestLost, violation
 from sandbox._host.session.guest import SessionGuest
-from sandbox._host.state.snapshots import State
+from sandbox._host.state.snapshots import SessionState
 from sandbox._host.values.result import SnippetError, error_from
 from sandbox._wire import bounds
 from sandbox._wire.messages import CheckCode, CodeChecked, Interface
-
-_SECONDS_TO_CHECK = 10
 
 
 async def check_code(
@@ -19,7 +17,7 @@ async def check_code(
         return await _check_in(guest, source, interface)
     # The session's own guest cannot answer until its run has been continued.
     guest.check_open()
-    other = SessionGuest(guest.config, guest.limits, guest.host_code, State())
+    other = SessionGuest(guest.config, guest.limits, guest.host_code, SessionState())
     try:
         return await _check_in(other, source, interface)
     finally:
@@ -27,11 +25,11 @@ async def check_code(
 
 
 async def _check_in(guest: SessionGuest, source: bytes, interface: Interface) -> list[SnippetError]:
-    error = SnippetError("timeout", f"the code took more than {_SECONDS_TO_CHECK} s to check")
+    error = SnippetError("timeout", f"the code took more than {bounds.SECONDS_TO_CHECK} s to check")
     try:
         process = await guest.make_ready(interface)
         guest.send(interface, CheckCode(source))
-        with anyio.move_on_after(_SECONDS_TO_CHECK):
+        with anyio.move_on_after(bounds.SECONDS_TO_CHECK):
             reply = await process.receive()
             if not isinstance(reply, CodeChecked):
                 raise violation("a message out of turn")

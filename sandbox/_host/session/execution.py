@@ -17,15 +17,15 @@ from sandbox._host.process.inbox import Dropped, Received
 from sandbox._host.process.output_stream import OutputCallback, OutputStream
 from sandbox._host.session.call_server import CallServer, is_request
 from sandbox._host.session.guest import SessionGuest
-from sandbox._host.session.progress import OpenCall, Progress
+from sandbox._host.session.progress import OpenCall, RunProgress
 from sandbox._host.session.run_replay import needs_lost_variable
 from sandbox._host.state import log_entries as log
-from sandbox._host.state.log_entries import Paused
+from sandbox._host.state.log_entries import RunSuspended
 from sandbox._host.state.logged_calls import outcome_of
 from sandbox._host.values.plain import pack
 from sandbox._host.values.result import ErrorKind, Result, SnippetError, Suspended, error_from
 from sandbox._wire import bounds
-from sandbox._wire.messages import Done, LostVariableRead, Run, SkipTime
+from sandbox._wire.messages import Done, LostVariableRead, RunCode, SkipTime
 
 
 class Execution:
@@ -33,7 +33,7 @@ class Execution:
         self,
         guest: SessionGuest,
         handler: CallHandler,
-        progress: Progress,
+        progress: RunProgress,
         memory: MemoryAccount,
         timeout: float | None,
         cpu: float | None,
@@ -59,7 +59,7 @@ class Execution:
             self._deadline.deadline = anyio.current_time() + seconds
             self._process.meter.set_time_left(seconds)
 
-    async def run(self, request: Run | None, on_output: OutputCallback | None) -> Result:
+    async def run(self, request: RunCode | None, on_output: OutputCallback | None) -> Result:
         """Run the request, or with none, resume the run that the guest is in.
 
         Any exception but `Suspended` kills the guest.
@@ -79,7 +79,7 @@ class Execution:
             result = replace(result, error=None)
         return replace(result, images=progress.take_images()) if progress.images else result
 
-    async def _run(self, request: Run | None) -> Result:
+    async def _run(self, request: RunCode | None) -> Result:
         """Send the code, answer its calls until it ends or its deadline passes, and save."""
         guest, process, calls = self._guest, self._process, self._calls
         guest.mark_running(calls.memory)
@@ -115,7 +115,7 @@ class Execution:
         guest.check_open()
         return await self._kill("timeout", self._out_of_time())
 
-    async def _stream(self, request: Run | None, on_output: OutputCallback) -> Result:
+    async def _stream(self, request: RunCode | None, on_output: OutputCallback) -> Result:
         if request:
             request.streams_output = True
         self._process.stream = OutputStream(on_output)
@@ -132,8 +132,8 @@ class Execution:
         if not log.keeps_calls:  # some arguments may have been too large to log
             log.set_open_calls(await in_slices(list, map(_as_logged, progress.open)))
         self._guest.suspend(progress)
-        output = self._process.take_output(run_goes_on=True)
-        log.note(Paused(sha256(output.encode()).digest()))
+        output = self._process.take_output(will_resume=True)
+        log.note(RunSuspended(sha256(output.encode()).digest()))
         return Suspended([call.number for call in progress.open], output, progress.take_images())
 
     async def _save(self, done: Received) -> Result:

@@ -24,12 +24,13 @@ from sandbox._host.process.guest_config import with_folder
 from sandbox._host.process.guest_process import GuestProcess, Patience
 from sandbox._host.process.inbox import Received
 from sandbox._host.session.host_code import HostCode, run_setup
-from sandbox._host.session.progress import Progress
+from sandbox._host.session.progress import RunProgress
 from sandbox._host.session.request import run_message
 from sandbox._host.state.log_entries import Outcome, Replaced, SetUp, Unreplayable
 from sandbox._host.state.session_log import SessionLog
-from sandbox._host.state.snapshots import MAX_NAMES, ArrivingSnapshot, SavedVariables, State
+from sandbox._host.state.snapshots import ArrivingSnapshot, SavedVariables, SessionState
 from sandbox._host.values.result import Result
+from sandbox._wire import bounds
 from sandbox._wire.messages import (
     Compare,
     Done,
@@ -41,7 +42,7 @@ from sandbox._wire.messages import (
     Part,
     Restore,
     Restored,
-    Run,
+    RunCode,
 )
 
 _NOT_SAVED = (
@@ -84,7 +85,7 @@ class _Phase(Enum):
     """The process holds the variables. It is running a snippet, or waiting for the next."""
 
 
-_GuestState: TypeAlias = _Phase | Progress | ArrivingSnapshot
+_GuestState: TypeAlias = _Phase | RunProgress | ArrivingSnapshot
 """A guest in one of the other two states is suspended in that run, or is sending that snapshot.
 
     ABSENT -> STARTED -> READY <-> Progress
@@ -101,7 +102,7 @@ class SessionGuest:
     """
 
     def __init__(
-        self, config: GuestConfig, limits: Limits, host_code: HostCode | None, state: State
+        self, config: GuestConfig, limits: Limits, host_code: HostCode | None, state: SessionState
     ) -> None:
         self.limits: Final = limits
         self.host_code: Final = host_code
@@ -125,7 +126,7 @@ class SessionGuest:
         """The variables that the last run set."""
         self._start_from(state)
 
-    def _start_from(self, state: State) -> None:
+    def _start_from(self, state: SessionState) -> None:
         """Take these variables and this log. A log that cannot be read is as good as none."""
         self.saved, self.log = SavedVariables(state.variables), SessionLog(self._config)
         self._outcome: Outcome | None = None
@@ -156,7 +157,7 @@ class SessionGuest:
 
     @property
     def is_suspended(self) -> bool:
-        return type(self._state) is Progress
+        return type(self._state) is RunProgress
 
     @property
     def is_saving(self) -> bool:
@@ -318,7 +319,7 @@ class SessionGuest:
         inputs: dict[str, bytes],
         call: tuple[str, Raw] | None,
         names: Interface,
-    ) -> Run:
+    ) -> RunCode:
         """Log the start of a run, and return the request for it."""
         held = self.saved.inputs.take_due()
         request = run_message(source, held | inputs, self.log.runs + 1)
@@ -350,13 +351,13 @@ class SessionGuest:
         self._memory, self._process.on_readings = memory, self.log.read
         self.files.may_have_changed = self._config.folder
 
-    def suspend(self, progress: Progress) -> None:
+    def suspend(self, progress: RunProgress) -> None:
         self._state, progress.suspended_at = progress, time.monotonic()
 
-    def take_suspended(self) -> Progress | None:
+    def take_suspended(self) -> RunProgress | None:
         """Return the run that the process is suspended in, if it can resume there."""
         if (
-            isinstance(progress := self._state, Progress)
+            isinstance(progress := self._state, RunProgress)
             and self._process
             and self._process.is_idle
         ):
@@ -369,7 +370,7 @@ class SessionGuest:
         saved = done.saved
         if saved and saved.parts:
             raise violation("a malformed snapshot")
-        self._assigned, self._outcome = done.assigned[:MAX_NAMES], outcome
+        self._assigned, self._outcome = done.assigned[: bounds.NAMES], outcome
         if saved and not (saved.snapshot is None and self.saved.is_refused):
             self.saved.update(saved, {}, self._memory)
             self._log_end_of_run()
@@ -470,12 +471,12 @@ class SessionGuest:
         self.saved.release()
         self.log.release()
         self.files.clear()
-        self._start_from(State())
+        self._start_from(SessionState())
         if last_snippet:
             self.log.begin_with(last_snippet)
 
     def _take_process(self) -> GuestProcess | None:
-        if isinstance(self._state, Progress):
+        if isinstance(self._state, RunProgress):
             self._state.release()
         process, self._process, self._state = self._process, None, _Phase.ABSENT
         return process

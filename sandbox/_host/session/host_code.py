@@ -14,10 +14,9 @@ from sandbox._host.process.guest_process import GuestProcess
 from sandbox._host.session.call_server import is_request
 from sandbox._host.session.request import source_of
 from sandbox._host.values.result import SnippetError, error_from
+from sandbox._wire import bounds
 from sandbox._wire.bounds import TAPE_SIZE
 from sandbox._wire.messages import Call, GuestConfig, Interface, Open, SetupDone
-
-_LEAST_SECONDS, _MOST_SECONDS = 1, 10
 
 
 class HostCode(NamedTuple):
@@ -75,7 +74,8 @@ async def run_setup(
     taken = bytearray(readings)
     process.on_readings = lambda data: taken.extend((data or b"")[: TAPE_SIZE - len(taken)])
     process.send(Open(names, code.setup, code.modules, readings))
-    seconds = min(max(timeout or _MOST_SECONDS, _LEAST_SECONDS), _MOST_SECONDS)
+    least, most = bounds.SETUP_SECONDS
+    seconds = min(max(timeout or most, least), most)
     problem: str | None = f"it did not end within {seconds:g} s"
     with anyio.move_on_after(seconds):
         try:

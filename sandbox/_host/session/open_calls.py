@@ -14,7 +14,7 @@ from sandbox._host.base.slices import in_slices
 from sandbox._host.functions.calls import CallHandler
 from sandbox._host.session.call_server import CallServer
 from sandbox._host.session.guest import SessionGuest
-from sandbox._host.session.progress import OpenCall, Progress
+from sandbox._host.session.progress import OpenCall, RunProgress
 from sandbox._host.state.log_entries import Called, Unreplayable
 from sandbox._host.state.logged_calls import arguments_of, calls_in
 from sandbox._host.values.result import SnippetError, Suspended
@@ -47,7 +47,7 @@ class OpenCalls:
         await guest.end_process()
         guest.log.keep_calls_from_now_on(self._reason)
         server = CallServer(
-            handler, memory, guest.config.dataframes, guest.log, Progress(handler.interface, 0)
+            handler, memory, guest.config.dataframes, guest.log, RunProgress(handler.interface, 0)
         )
         suspended = None
         try:

@@ -30,7 +30,7 @@ class OpenCall:
     again: bool = False
 
 
-class Progress:
+class RunProgress:
     # These defaults are on the class, so that a run with no calls pays nothing for them.
     calls = 0
     started = 0

@@ -14,23 +14,24 @@ from sandbox._host.base.slices import in_slices
 from sandbox._host.files.given_files import read_files
 from sandbox._host.process.guest_process import GuestProcess
 from sandbox._host.session.guest import SessionGuest
-from sandbox._host.session.progress import Progress
+from sandbox._host.session.progress import RunProgress
 from sandbox._host.session.run_replay import DIFFERENT, RunReplay
 from sandbox._host.state import log_entries as log
 from sandbox._host.state.log_entries import DAMAGED, Unreplayable
 from sandbox._host.state.logged_calls import calls_in
-from sandbox._wire.messages import Interface, Run
+from sandbox._wire import bounds
+from sandbox._wire.messages import Interface, RunCode
 from sandbox._wire.text import cut
 
-_CPU_TIME = 30
-"""The seconds that a replay may spend on a run."""
 # The limit that counts is the one on CPU time, which a busy machine hardly changes. The one on
 # wall-clock time stops a guest that waits for ever.
 _SPARE_SECONDS, _TIMES_THE_CPU_LIMIT = 10, 3
 _TOO_SLOW = "its replay took too long"
 
 
-async def resume_run(guest: SessionGuest, interface: Interface, memory: MemoryAccount) -> Progress:
+async def resume_run(
+    guest: SessionGuest, interface: Interface, memory: MemoryAccount
+) -> RunProgress:
     """Get a guest to the point at which the unfinished run stopped, or raise `Unreplayable`."""
     called, open_calls = await in_slices(calls_in, guest.log.run_entries())
     guest.log.set_open_calls(open_calls.values())
@@ -53,7 +54,7 @@ def _check_functions(guest: SessionGuest, interface: Interface, called: set[str]
                 raise Unreplayable(f"the function {cut(name, 100)} is no longer provided")
 
 
-async def _replay(guest: SessionGuest, memory: MemoryAccount) -> Progress:
+async def _replay(guest: SessionGuest, memory: MemoryAccount) -> RunProgress:
     """Bring a new guest to where the unfinished run had got, or raise `Unreplayable`."""
     session_log, saved = guest.log, guest.saved
     digest = guest.host_code.digest if guest.host_code else None
@@ -75,7 +76,7 @@ async def _replay(guest: SessionGuest, memory: MemoryAccount) -> Progress:
         held = {name: inputs[name] for name in began.held_inputs}
         request = await in_slices(run.read, began, entries, session_log.interface, held)
         request.lost = sorted({*saved.lost, *saved.inputs.reset})
-        limit_time(scope, process, _CPU_TIME)
+        limit_time(scope, process, bounds.REPLAY_CPU_TIME)
         send_replayed(guest, request, session_log.imports)
         progress = await run.play()
         process.meter.stop()
@@ -111,7 +112,7 @@ def limit_time(scope: anyio.CancelScope, process: GuestProcess, cpu_time: float)
     process.meter.start(cpu_time)
 
 
-def send_replayed(guest: SessionGuest, request: Run, imports: list[str] | None) -> None:
+def send_replayed(guest: SessionGuest, request: RunCode, imports: list[str] | None) -> None:
     """`imports` are those that the logged run was allowed, if its log says so."""
     assert guest.process
     # An import that was refused has to be refused again, even if it is allowed by now.

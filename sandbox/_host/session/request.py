@@ -5,11 +5,11 @@ from typing import NamedTuple, Self, cast
 
 from msgspec import Raw
 
-from sandbox._host.functions.arguments import MAX_ARGUMENTS, check_name
+from sandbox._host.functions.arguments import check_name
 from sandbox._host.values.plain import pack, pack_input
 from sandbox._host.values.result import SnippetError
 from sandbox._wire import bounds
-from sandbox._wire.messages import READ_VARIABLE, Language, RawPieces, Run
+from sandbox._wire.messages import READ_VARIABLE, Language, RawPieces, RunCode
 from sandbox._wire.text import sendable
 
 _NO_INPUTS = Raw(pack([]))
@@ -45,8 +45,8 @@ def check_call(call: FunctionCall, language: Language) -> None:
         raise TypeError(f"a function's name must be text, not {type(call.name).__name__}")
     for part in () if call.name == READ_VARIABLE else call.name.split("."):
         check_name(part, language)
-    if len(call.args) + len(call.kwargs) > MAX_ARGUMENTS:
-        raise ValueError(f"a call may have {MAX_ARGUMENTS:,} arguments: pass a list")
+    if len(call.args) + len(call.kwargs) > bounds.ARGUMENTS:
+        raise ValueError(f"a call may have {bounds.ARGUMENTS:,} arguments: pass a list")
 
 
 def pack_arguments(call: FunctionCall, dataframes: bool) -> Raw:
@@ -86,11 +86,11 @@ def pack_inputs(inputs: Mapping[str, object], *, dataframes: bool = False) -> di
     return {name: pack_input(value, dataframes=dataframes) for name, value in inputs.items()}
 
 
-def run_message(source: bytes, inputs: Mapping[str, bytes], number: int) -> Run:
+def run_message(source: bytes, inputs: Mapping[str, bytes], number: int) -> RunCode:
     if not inputs:
-        return Run(source, _NO_INPUTS, number)
+        return RunCode(source, _NO_INPUTS, number)
     # Joining the inputs would copy them all at once, on the event loop.
     pieces = RawPieces([b"\xdd" + len(inputs).to_bytes(4)])
     for name, packed in inputs.items():
         pieces += [b"\x92" + pack(name), packed]
-    return Run(source, cast(Raw, pieces), number)
+    return RunCode(source, cast(Raw, pieces), number)

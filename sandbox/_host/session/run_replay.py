@@ -12,7 +12,7 @@ from sandbox._host.base.slices import in_slices, pause
 from sandbox._host.functions.calls import CallFailed
 from sandbox._host.process.guest_process import GuestProcess
 from sandbox._host.process.inbox import Received
-from sandbox._host.session.progress import OpenCall, Progress, ShownImages
+from sandbox._host.session.progress import OpenCall, RunProgress, ShownImages
 from sandbox._host.session.request import run_message
 from sandbox._host.state import log_entries as log
 from sandbox._host.state.log_entries import DAMAGED, Unreplayable
@@ -27,7 +27,7 @@ from sandbox._wire.messages import (
     LostVariableRead,
     Raise,
     Return,
-    Run,
+    RunCode,
     Start,
     TimeUp,
     Wait,
@@ -80,7 +80,7 @@ class Replies:
                 self._unsent.append(answers.pop(event.number))
             elif isinstance(event, log.TimeRanOut):
                 self._unsent.append(TimeUp())
-            elif isinstance(event, log.Paused):
+            elif isinstance(event, log.RunSuspended):
                 self._unsent.append(None)
 
     def send_next(self) -> None:
@@ -132,12 +132,12 @@ class RunReplay:
         entries: Sequence[bytes],
         interface: Interface,
         held_inputs: Mapping[str, bytes],
-    ) -> Run:
+    ) -> RunCode:
         """Decode the events, and return the request for the run. Call it through `in_slices`."""
         for entry in filter(log.is_event, entries):
             self._events.append(log.decode(entry))
             pause()
-        self._progress = Progress(interface, began.max_concurrent_calls)
+        self._progress = RunProgress(interface, began.max_concurrent_calls)
         self._replies = Replies(self._process, self._events)
         request = run_message(began.code, {**held_inputs, **began.inputs}, began.number)
         request.max_concurrent_calls = began.max_concurrent_calls
@@ -146,7 +146,7 @@ class RunReplay:
             request.function, request.arguments = began.function, Raw(began.arguments)
         return request
 
-    async def play(self) -> Progress:
+    async def play(self) -> RunProgress:
         """Play the run as far as the log goes, and leave the guest ready to resume."""
         try:
             await self._play()
@@ -155,7 +155,7 @@ class RunReplay:
             raise
         return self._stop()
 
-    def _stop(self) -> Progress:
+    def _stop(self) -> RunProgress:
         self._progress.open = tuple(self._open.values())
         return self._progress
 
@@ -186,10 +186,10 @@ class RunReplay:
                 progress.ending = progress.ending or self._open.get(number)
             case log.Printed(output):
                 self._printed = output
-            case log.Paused(output):
+            case log.RunSuspended(output):
                 if not self.blocking:
                     progress.wait = await self._expect_wait()
-                printed = self._process.take_output(run_goes_on=True)
+                printed = self._process.take_output(will_resume=True)
                 if output and output != sha256(printed.encode()).digest():
                     raise Unreplayable(_OTHER_OUTPUT)
                 progress.take_images()

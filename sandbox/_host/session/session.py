@@ -23,7 +23,7 @@ from sandbox._host.session.execution import Execution
 from sandbox._host.session.guest import SessionGuest
 from sandbox._host.session.host_code import checked_host_code
 from sandbox._host.session.open_calls import OpenCalls
-from sandbox._host.session.progress import Progress
+from sandbox._host.session.progress import RunProgress
 from sandbox._host.session.replay import resume_run
 from sandbox._host.session.request import (
     FunctionCall,
@@ -34,9 +34,9 @@ from sandbox._host.session.request import (
 )
 from sandbox._host.session.upgrade import OldState
 from sandbox._host.state.log_entries import Log, Unreplayable
-from sandbox._host.state.snapshots import State, Variables
+from sandbox._host.state.snapshots import SessionState, Variables
 from sandbox._host.values.result import Replacement, Result, SnippetError, Suspended
-from sandbox._wire.messages import PREFIX_WITH_DATAFRAMES, Interface, Isolation, Language, Run
+from sandbox._wire.messages import PREFIX_WITH_DATAFRAMES, Interface, Isolation, Language, RunCode
 
 
 class Session:
@@ -83,7 +83,7 @@ class Session:
     ) -> None:
         config = checked_config(language, isolation, allow_imports, prelude, dataframes)
         host_code = checked_host_code(setup, modules, config)
-        state = State(variables, files, log)
+        state = SessionState(variables, files, log)
         self._old = old = OldState(language, state) if OldState.is_old(state) else None
         has_frames = variables and variables.snapshot.startswith(PREFIX_WITH_DATAFRAMES)
         if (old.holds_dataframes if old else has_frames) and not config.dataframes:
@@ -158,7 +158,7 @@ class Session:
             except GuestLost as cause:
                 return await guest.report(Result(error=SnippetError("crashed", str(cause))))
             request = guest.begin_run(source, packed, function, interface)
-            progress = Progress(interface, request.max_concurrent_calls)
+            progress = RunProgress(interface, request.max_concurrent_calls)
             execution = Execution(guest, handler, progress, memory, timeout, cpu)
             return await self._execute(execution, request, on_output)
 
@@ -316,7 +316,7 @@ class Session:
             self._guest.check_open()
             await self._guest.settle()
             self._guest.log.shorten()
-            state = State(self.variables, self.files, self.log)
+            state = SessionState(self.variables, self.files, self.log)
         return await run_in_thread(partial(pack_state, self._guest.config.language, state))
 
     async def wait_for_snapshot(self) -> None:
@@ -450,7 +450,7 @@ class Session:
             self._execution = None
 
     async def _execute(
-        self, execution: Execution, request: Run | None, on_output: OutputCallback | None
+        self, execution: Execution, request: RunCode | None, on_output: OutputCallback | None
     ) -> Result:
         self._execution = execution
         try:

@@ -15,7 +15,7 @@ from sandbox._host.state import log_entries as log
 from sandbox._host.state.format_2 import FolderChange, LoggedRun, Outline, contents
 from sandbox._host.state.log_entries import Unreplayable
 from sandbox._host.state.logged_calls import outcome_of
-from sandbox._host.state.snapshots import State, Variables
+from sandbox._host.state.snapshots import SessionState, Variables
 from sandbox._host.values.result import Result
 from sandbox._wire.bounds import KB
 from sandbox._wire.messages import (
@@ -42,7 +42,7 @@ class OldState:
         variables: What a session can start from if there is no replay.
     """
 
-    def __init__(self, language: Language, state: State) -> None:
+    def __init__(self, language: Language, state: SessionState) -> None:
         self._old = old = state.variables or Variables(language, b"", [])
         self._outline: Outline | None = None
         self._problem = ""
@@ -65,7 +65,7 @@ class OldState:
         self.variables = old._replace(unsaved=unsaved, inputs=inputs)
 
     @staticmethod
-    def is_old(state: State) -> bool:
+    def is_old(state: SessionState) -> bool:
         if state.log and state.log.entries:
             return bytes(state.log.entries[0][1:3]) == _VERSION_1
         snapshot = state.variables.snapshot if state.variables else b""
@@ -121,7 +121,7 @@ class OldState:
         snapshot = contents(outline.snapshot).get("", b"")
         base = self._old._replace(snapshot=snapshot, unsaved=[], parts=contents(outline.parts))
         files = await checked_files(guest, contents(outline.files))
-        state = State(base._replace(inputs={}), files if guest.config.folder else None, None)
+        state = SessionState(base._replace(inputs={}), files if guest.config.folder else None, None)
         other = SessionGuest(guest.config, guest.limits, guest.host_code, state)
         if guest.host_code:
             other.log.set_up = log.SetUp(guest.host_code.digest, outline.base.setup_readings)

@@ -1,7 +1,7 @@
 """Reads a log in version 1: which runs it has, and what each starts from.
 
 Such a log begins with a base, which is a snapshot, inputs and files, and then has every run since.
-It refers by name and size to bytes that are in the next `Replaced` entry for that kind and name,
+It refers by name and size to bytes that are in the next `OldReplaced` entry for that kind and name,
 or else are the session's own.
 """
 
@@ -44,13 +44,13 @@ class InputsAdded(Entry, tag=4):
     names: list[str]
 
 
-class Replaced(Entry, tag=5):
+class OldReplaced(Entry, tag=5):
     kind: Holding
     name: str
     data: memoryview
 
 
-class RunEnded(Entry, tag=7):
+class OldRunEnded(Entry, tag=7):
     outcome: log.Outcome
     cpu_time: float = 0
     redefined: list[str] = []
@@ -61,13 +61,13 @@ class HiddenState(Entry, tag=8):
     """The guest has state outside its variables."""
 
 
-class HistoryDropped(Entry, tag=9):
+class RunsDropped(Entry, tag=9):
     """The runs that have ended cannot be replayed."""
 
     reason: str
 
 
-_OWN = Base | FilesChanged | InputsAdded | Replaced | RunEnded | HiddenState | HistoryDropped
+_OWN = Base | FilesChanged | InputsAdded | OldReplaced | OldRunEnded | HiddenState | RunsDropped
 _SHARED = log.Declared | log.RunBegan | log.RunIncomplete | log.Replaced
 _decoder = msgspec.msgpack.Decoder(_OWN | _SHARED)
 _INCOMPLETE = log.tags_of(log.RunIncomplete)
@@ -98,7 +98,7 @@ class LoggedRun:
     start: int
     """The position of its first event."""
     end: int
-    ended: RunEnded | None = None
+    ended: OldRunEnded | None = None
     problem: str | None = None
     """Why it cannot be replayed."""
     imports: list[str] | None = None
@@ -153,7 +153,7 @@ class Outline:
         match entry:
             case log.RunBegan() if not run and is_valid(entry):
                 self._begin_run(entry, position)
-            case RunEnded() if run and entry.cpu_time >= 0:
+            case OldRunEnded() if run and entry.cpu_time >= 0:
                 run.ended, run.end = entry, position
                 self.missing.difference_update(entry.redefined)
                 if run.is_completed:
@@ -170,11 +170,11 @@ class Outline:
                 self.last_changes.append(change)
             case InputsAdded(names):
                 self.due_inputs.update(names)
-            case Replaced(kind, name, data):
+            case OldReplaced(kind, name, data):
                 self._resolve((kind, name), data)
             case HiddenState() | log.Replaced():
                 pass
-            case HistoryDropped(reason):
+            case RunsDropped(reason):
                 self.problem = reason
             case _:
                 raise Unreplayable(DAMAGED)

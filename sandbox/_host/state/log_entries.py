@@ -94,7 +94,7 @@ class Called(Entry, tag=32):
     number: int
     name: str
     is_started: bool
-    """Whether the snippet went on meanwhile. If not, the answer was delivered as it came."""
+    """Whether the snippet kept running. If not, the answer was delivered as it came."""
     arguments: memoryview
     """The positional arguments, followed by the keywords. For an image, only their SHA-256."""
 
@@ -133,7 +133,7 @@ class Read(Entry, tag=39):
     data: bytes
 
 
-class Paused(Entry, tag=40):
+class RunSuspended(Entry, tag=40):
     """The run was suspended here, and what it had printed and shown was reported."""
 
     output: bytes = b""
@@ -156,7 +156,15 @@ class Printed(Entry, tag=42):
 
 
 _Event: TypeAlias = (
-    Called | Returned | Raised | EndedSnippet | Delivered | TimeRanOut | Cancelled | Read | Paused
+    Called
+    | Returned
+    | Raised
+    | EndedSnippet
+    | Delivered
+    | TimeRanOut
+    | Cancelled
+    | Read
+    | RunSuspended
 )
 _Other: TypeAlias = Begun | Declared | RunBegan | RunEnded | SetUp | Replaced
 

@@ -10,24 +10,24 @@ from typing import cast
 
 from msgspec import structs
 
-from sandbox._host.base.memory import MemoryAccount, YieldingAccount
+from sandbox._host.base.memory import EvictableAccount, MemoryAccount
 from sandbox._host.state import log_entries as log
 from sandbox._host.state.log_entries import DAMAGED, Log, Unreplayable, encode, tags_of
 from sandbox._wire import bounds
 from sandbox._wire.bounds import KB, MB
-from sandbox._wire.messages import Answer, GuestConfig, Interface, Raise, RawPieces, Return, Run
+from sandbox._wire.messages import Answer, GuestConfig, Interface, Raise, RawPieces, Return, RunCode
 
 _BYTES_PER_ENTRY = 128
 """What each entry counts for beside its length. This bounds the number of entries too."""
 _BYTES_TAKEN_AHEAD = 2 * KB
-LOG_SIZE = 32 * MB
-"""For one run."""
 _SIZE_WORTH_A_REWRITE = MB
-_LARGEST_GIVEN = 16 * LOG_SIZE
-_MOST_ENTRIES = 4 * LOG_SIZE // _BYTES_PER_ENTRY
+_LARGEST_GIVEN = 16 * bounds.LOG_SIZE
+_MOST_ENTRIES = 4 * bounds.LOG_SIZE // _BYTES_PER_ENTRY
 _MOST_RUNS = 2**53
 
-_TOO_LARGE = f"its log would have passed the limit of {LOG_SIZE // MB} MB, or of the host's memory"
+_TOO_LARGE = (
+    f"its log would have passed the limit of {bounds.LOG_SIZE // MB} MB, or of the host's memory"
+)
 _NO_MEMORY = "the host needed the memory that its log took"
 _NO_ARGUMENTS = memoryview(b"")
 _FOR_LAST_CALLS = tags_of(log.Called, log.Returned, log.Raised, log.RunIncomplete)
@@ -42,13 +42,13 @@ def _size_of(entries: Collection[bytes]) -> int:
 class _Buffer:
     """Holds a log's entries, and counts them in the host's memory."""
 
-    def __init__(self, give_way: Callable[[], None]) -> None:
+    def __init__(self, evict: Callable[[], None]) -> None:
         self.id = ""
         self.entries: list[bytes] = []
         self.size = 0
         self.limit = 0
         self._counted = 0
-        self._memory = YieldingAccount(None, give_way)
+        self._memory = EvictableAccount(None, evict)
 
     @property
     def view(self) -> Log | None:
@@ -100,7 +100,7 @@ class SessionLog:
     def __init__(self, config: GuestConfig) -> None:
         self._language = config.language
         self._imports = list(config.imports) if config.language == "python" else None
-        self._buffer = _Buffer(self._give_way)
+        self._buffer = _Buffer(self._evict)
         self.version = log.VERSION
         self.runs = 0
         """The number of the last run that began."""
@@ -141,7 +141,7 @@ class SessionLog:
             if entry[1:2] in _STRUCTURE:
                 self._read_structure(log.decode(entry), position)
         self._buffer.replace(entries, given.id)
-        self._buffer.limit = _size_of(entries[: self._run_start]) + LOG_SIZE
+        self._buffer.limit = _size_of(entries[: self._run_start]) + bounds.LOG_SIZE
 
     def _read_structure(self, entry: log.Entry, position: int) -> None:
         match entry:
@@ -182,7 +182,7 @@ class SessionLog:
 
     def count_in(self, memory: MemoryAccount) -> None:
         if not self._buffer.count_in(memory) and self._buffer.entries:
-            self._give_way()
+            self._evict()
 
     def release(self) -> None:
         self._buffer.release()
@@ -201,7 +201,7 @@ class SessionLog:
 
     def begin_run(
         self,
-        request: Run,
+        request: RunCode,
         interface: Interface,
         inputs: dict[str, bytes],
         held_inputs: Mapping[str, bytes],
@@ -214,7 +214,7 @@ class SessionLog:
             began.held_inputs = {name: len(data) for name, data in held_inputs.items()}
             pieces = cast(RawPieces, request.arguments) if request.function else RawPieces()
             began.function = request.function
-            if fits := _size_of([*inputs.values(), *pieces]) < LOG_SIZE:
+            if fits := _size_of([*inputs.values(), *pieces]) < bounds.LOG_SIZE:
                 began = structs.replace(began, inputs=inputs, arguments=b"".join(pieces))
         previous = self.previous_events()
         self._rewrite(previous, [encode(began)])
@@ -229,7 +229,7 @@ class SessionLog:
         if printed != self._printed:
             self._printed = printed
             self.note(log.Printed(printed))
-        fits = len(arguments) < LOG_SIZE
+        fits = len(arguments) < bounds.LOG_SIZE
         call = log.Called(number, name, is_started, arguments if fits else _NO_ARGUMENTS)
         self._open_calls[number] = entry = encode(call)
         if not (self.keeps_calls and fits and self._buffer.add(entry)):
@@ -245,7 +245,9 @@ class SessionLog:
         entry: log.Entry | None
         if type(answer) is Return:
             value = answer.value
-            entry = log.Returned(number, memoryview(value)) if len(value) < LOG_SIZE else None
+            entry = (
+                log.Returned(number, memoryview(value)) if len(value) < bounds.LOG_SIZE else None
+            )
         elif type(answer) is Raise:
             entry = log.Raised(number, answer.name, answer.base, answer.message)
         else:
@@ -279,7 +281,7 @@ class SessionLog:
         began, *events = (entry for entry in self.run_entries() if entry[1:2] not in _INCOMPLETE)
         self.problem, self.keeps_calls = reason, True
         self._rewrite([], [began, encode(log.RunIncomplete(reason)), *events])
-        self._buffer.limit = self._buffer.size + LOG_SIZE
+        self._buffer.limit = self._buffer.size + bounds.LOG_SIZE
 
     def end_run(self, outcome: log.Outcome) -> None:
         self._close_run(outcome, len(self._buffer.entries))
@@ -313,7 +315,7 @@ class SessionLog:
                 self._declared = encode(declared)
             buffer = self._buffer
             buffer.add_anyway(self._declared)
-            buffer.limit, self._run_start = buffer.size + LOG_SIZE, len(buffer.entries) + 1
+            buffer.limit, self._run_start = buffer.size + bounds.LOG_SIZE, len(buffer.entries) + 1
             for entry in run:
                 buffer.add_anyway(entry)
 
@@ -325,7 +327,7 @@ class SessionLog:
         self._rewrite(self.previous_events(), run)
         self._buffer.limit = self._buffer.size + _size_of(run) + _SIZE_WORTH_A_REWRITE
 
-    def _give_way(self) -> None:
+    def _evict(self) -> None:
         """Let go of nearly everything, because the host's memory is needed for something else."""
         dropped = encode(log.RunIncomplete(_NO_MEMORY, has_calls=False))
         previous = [dropped] if self.previous_events() else []

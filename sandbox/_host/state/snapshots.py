@@ -11,9 +11,6 @@ from sandbox._host.state.log_entries import Log
 from sandbox._wire import bounds
 from sandbox._wire.messages import KEY_LENGTH, SMALLEST_PART, Language, Part, Save, Saved
 
-MAX_NAMES = 10_000
-"""How many names of variables are reported in one list. A snippet can make a million."""
-_NAME_LENGTH = 1000
 _BYTES_PER_NAME = 64
 _BYTES_PER_PART = 250
 _SHARE_OF_THE_MEMORY = 1 / 2
@@ -237,10 +234,10 @@ class SavedVariables:
 
 
 def _first(names: list[str]) -> list[str]:
-    return [name[:_NAME_LENGTH] for name in names[:MAX_NAMES]]
+    return [name[: bounds.NAME_LENGTH] for name in names[: bounds.NAMES]]
 
 
-class State(NamedTuple):
+class SessionState(NamedTuple):
     """All that one session hands on to another."""
 
     variables: Variables | None = None

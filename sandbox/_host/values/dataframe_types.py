@@ -8,7 +8,7 @@ import sys
 from functools import partial
 from typing import Any
 
-from sandbox._host.base.slices import pause, pause_for
+from sandbox._host.base.slices import pause, wait_for_thread
 from sandbox._host.values.sizes import is_small
 from sandbox._wire import bounds
 
@@ -48,7 +48,7 @@ def _dataframe(value: list[Any] | dict[Any, Any]) -> Any:
     if None in lengths or len(lengths) > 1:
         raise ValueError("a DataFrame needs a list of records, or a map of lists of one length")
     build = partial(sys.modules["pandas"].DataFrame, {k: _series(v) for k, v in columns.items()})
-    return build() if is_small(value) else pause_for(build)
+    return build() if is_small(value) else wait_for_thread(build)
 
 
 def _columns_of(records: list[Any]) -> dict[Any, list[Any]]:

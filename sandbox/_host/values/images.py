@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sandbox._host.base.slices import pause
+from sandbox._wire import bounds
 from sandbox._wire.bounds import MB
 
 # These are the formats that providers and browsers read. SVG is left out because it can hold code.
@@ -20,7 +21,6 @@ _SIGNATURE = re.compile(
 )
 _TYPE_FIELDS = ("media_type", "mime_type", "mimeType")
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
-_ELEMENTS_SEARCHED = 10_000
 _CHARACTERS_AT_ONCE = 2**17
 
 
@@ -45,11 +45,11 @@ class Image:
 class ImageLimits:
     """Limits on a group of images. The defaults are those on the images of one snippet."""
 
-    count: int = 20
+    count: int = bounds.IMAGES
     """How many there may be."""
-    size: int = 5 * MB
+    size: int = bounds.IMAGE_SIZE
     """The most bytes that one may have."""
-    total_size: int = 20 * MB
+    total_size: int = bounds.IMAGES_SIZE
     """The most bytes that they may have together."""
 
     def problem(self, images: Sequence[Image]) -> str | None:
@@ -92,7 +92,7 @@ def split_images(data: Any) -> tuple[Any, list[Image]]:
 class _Search:
     def __init__(self) -> None:
         self.images: list[Image] = []
-        self._elements_left = _ELEMENTS_SEARCHED
+        self._elements_left = bounds.ELEMENTS_SEARCHED_FOR_IMAGES
 
     def without_images(self, value: Any) -> Any:
         if isinstance(value, bytes) and (image := _from_bytes(value)):

@@ -5,10 +5,8 @@ import re
 from collections.abc import Callable
 
 from sandbox._host.base.slices import pause
+from sandbox._wire import bounds
 from sandbox._wire.text import sendable
-
-MAX_MATCHED_TEXT = 1_000_000
-_SECONDS_TO_BACKTRACK = 0.05
 
 
 def matches(pattern: str | re.Pattern[str], text: str) -> bool:
@@ -22,8 +20,10 @@ def matches(pattern: str | re.Pattern[str], text: str) -> bool:
     Raises:
         ValueError: The text has over a million characters, or backtracking took too long.
     """
-    if len(text) > MAX_MATCHED_TEXT:
-        raise ValueError(f"text that must match a pattern may have {MAX_MATCHED_TEXT:,} characters")
+    if len(text) > bounds.MATCHED_TEXT:
+        raise ValueError(
+            f"text that must match a pattern may have {bounds.MATCHED_TEXT:,} characters"
+        )
     pause()
     return _matcher(pattern)(sendable(text))
 
@@ -50,7 +50,7 @@ def _backtracking(pattern: str, flags: int) -> Callable[[str], bool]:
 
     def search(text: str) -> bool:
         try:
-            return compiled.search(text, timeout=_SECONDS_TO_BACKTRACK) is not None
+            return compiled.search(text, timeout=bounds.SECONDS_TO_BACKTRACK) is not None
         except TimeoutError:
             raise ValueError(f"matching the pattern {pattern!r} took too long") from None
 

@@ -11,14 +11,14 @@ from collections.abc import (
 from contextlib import suppress
 from typing import Any
 
-from sandbox._host.base.slices import SLICED, pause, pause_for
+from sandbox._host.base.slices import SLICED, pause, wait_for_thread
 from sandbox._host.values.core_schemas import has_fields
 from sandbox._host.values.serializer import Serializer
 from sandbox._wire import bounds, packing
 from sandbox._wire.drawings import as_png, drawing_of
 from sandbox._wire.values import SCALARS, Copier
 
-_ITEMS_BETWEEN_PAUSES = 256
+_ITEMS_PER_STEP = 256
 _ITEMS_SORTED_AT_ONCE = 10_000
 
 
@@ -83,12 +83,12 @@ class _HostCopier(Copier):
     pacer = SLICED
 
     def entries(self, container: Any, is_map: bool) -> Iterable[Any]:
-        # Another task may change the container during a pause, so this goes through a copy.
+        # Another task may change the container between slices, so this goes through a copy.
         entries = dict(container).items() if is_map else tuple(container)
         pause()
-        if len(entries) <= _ITEMS_BETWEEN_PAUSES:
+        if len(entries) <= _ITEMS_PER_STEP:
             return entries
-        return itertools.chain.from_iterable(_batches(entries, _ITEMS_BETWEEN_PAUSES))
+        return itertools.chain.from_iterable(_batches(entries, _ITEMS_PER_STEP))
 
     def simplify(self, value: Any) -> Any:
         if isinstance(value, Set) and len(value) > _ITEMS_SORTED_AT_ONCE:
@@ -109,7 +109,7 @@ class ItemCopier(_HostCopier):
 
     def _dataframe(self, value: Any) -> Any:
         kept = super()._dataframe(value)
-        return pause_for(kept.copy) if kept is value else kept
+        return wait_for_thread(kept.copy) if kept is value else kept
 
 
 def _batches(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
@@ -122,7 +122,7 @@ def _batches(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
 def _sorted_in_slices(items: Set[Any]) -> list[Any]:
     try:
         merged = heapq.merge(*map(sorted, _batches(items, _ITEMS_SORTED_AT_ONCE)))
-        return [item for batch in _batches(merged, _ITEMS_BETWEEN_PAUSES) for item in batch]
+        return [item for batch in _batches(merged, _ITEMS_PER_STEP) for item in batch]
     except TypeError:
         return list(items)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic_core import SchemaValidator, ValidationError, to_json
 
-from sandbox._host.base.slices import pause_for
+from sandbox._host.base.slices import wait_for_thread
 from sandbox._host.values.core_schemas import (
     LISTS,
     MAPS,
@@ -46,7 +46,7 @@ _WANTED = {
 }
 
 
-class _Attempt:
+class _Validation:
     """The state of one validation."""
 
     def __init__(self) -> None:
@@ -55,7 +55,7 @@ class _Attempt:
         self.repairs_withheld = 0
 
 
-_attempt: ContextVar[_Attempt] = ContextVar("attempt")
+_validation: ContextVar[_Validation] = ContextVar("validation")
 
 
 class PlainValidator:
@@ -86,11 +86,11 @@ class PlainValidator:
         """Return the value as its type, or raise what pydantic does."""
         if not self._has_hooks:
             return self._validate(value)
-        attempt, hashes = _attempt.set(_Attempt()), hashed_values.set({})
+        validation, hashes = _validation.set(_Validation()), hashed_values.set({})
         try:
             return _as_is_or_repaired(value, self._validate)
         finally:
-            _attempt.reset(attempt)
+            _validation.reset(validation)
             hashed_values.reset(hashes)
 
 
@@ -161,7 +161,7 @@ def _not_a_mask(value: Any) -> Any:
 def _parsed(value: Any) -> Any:
     """A `Json` field takes JSON text, or the data that it became when it left the host."""
     is_text = isinstance(value, str | bytes)
-    return _attempt.get(_Attempt()).repairs.parsed(value) if is_text else value
+    return _validation.get(_Validation()).repairs.parsed(value) if is_text else value
 
 
 def _without(names: set[str], value: Any) -> Any:
@@ -175,15 +175,15 @@ def _without(names: set[str], value: Any) -> Any:
 
 
 def _container(wanted: type, value: Any) -> Any:
-    # There is no attempt when a function reads an `Iterable`, whose items are validated lazily.
-    if isinstance(value, wanted) or not (attempt := _attempt.get(None)):
+    # There is no validation when a function reads an `Iterable`, whose items are validated lazily.
+    if isinstance(value, wanted) or not (validation := _validation.get(None)):
         return value
     if is_dataframe(value):
         # Left to itself, pydantic would take a DataFrame for the list of its columns' names.
         return _if_repairing(lambda: _as_records(value, wanted))
-    repaired = attempt.repairs.as_container(value, wanted)
-    attempt.repairs_withheld += repaired is not value and not attempt.repairing
-    return repaired if attempt.repairing else value
+    repaired = validation.repairs.as_container(value, wanted)
+    validation.repairs_withheld += repaired is not value and not validation.repairing
+    return repaired if validation.repairing else value
 
 
 def _dataframe(name: str, value: Any) -> Any:
@@ -192,7 +192,7 @@ def _dataframe(name: str, value: Any) -> Any:
     if isinstance(value, list | dict):
         return _if_repairing(lambda: from_plain(name, value))
     if name == "numpy.ndarray" and is_instance(value, "pandas", "Series"):
-        return _if_repairing(lambda: pause_for(lambda: value.to_numpy(copy=True)))
+        return _if_repairing(lambda: wait_for_thread(lambda: value.to_numpy(copy=True)))
     return value
 
 
@@ -204,8 +204,8 @@ def _as_records(value: Any, wanted: type) -> Any:
 
 def _if_repairing(convert: Callable[[], Any]) -> Any:
     """Convert to or from a DataFrame, unless a union may yet take the value as it is."""
-    if (attempt := _attempt.get(None)) and not attempt.repairing:
-        attempt.repairs_withheld += 1
+    if (validation := _validation.get(None)) and not validation.repairing:
+        validation.repairs_withheld += 1
         raise ValueError("it has to be converted")
     return convert()
 
@@ -216,15 +216,15 @@ def _union(value: Any, validate: Callable[[Any], Any]) -> Any:
 
 
 def _as_is_or_repaired(value: Any, validate: Callable[[Any], Any]) -> Any:
-    attempt = _attempt.get(None)
-    if not (attempt and attempt.repairing):
+    validation = _validation.get(None)
+    if not (validation and validation.repairing):
         return validate(value)
-    attempt.repairing, withheld = False, attempt.repairs_withheld
+    validation.repairing, withheld = False, validation.repairs_withheld
     try:
         return validate(value)
     except ValidationError:
-        if attempt.repairs_withheld == withheld:
+        if validation.repairs_withheld == withheld:
             raise
     finally:
-        attempt.repairing = True
+        validation.repairing = True
     return validate(value)

@@ -11,9 +11,6 @@ from typing import Any
 from sandbox._wire import bounds
 from sandbox._wire.values import to_plain
 
-MAX_JSON_TEXT = 1 * bounds.MB
-"""How much JSON text is parsed in one value. Parsing cannot pause, and multiplies the size."""
-
 
 class Repairs:
     """Makes the repairs to one value."""
@@ -21,7 +18,7 @@ class Repairs:
     def __init__(self) -> None:
         self._parsed: dict[int, tuple[str | bytes, Any]] = {}
         """Maps a text's id to the text, which keeps that id from being reused, and its data."""
-        self._text_left = MAX_JSON_TEXT
+        self._text_left = bounds.JSON_TEXT
 
     def as_container(self, found: Any, wanted: type) -> Any:
         """Return the list or the map that a value stands for, or else the value itself.
@@ -48,7 +45,9 @@ class Repairs:
         """
         if id(text) not in self._parsed:
             if len(text) > self._text_left:
-                raise ValueError(f"a value may hold {MAX_JSON_TEXT // bounds.MB} MB of JSON text")
+                raise ValueError(
+                    f"a value may hold {bounds.JSON_TEXT // bounds.MB} MB of JSON text"
+                )
             try:
                 self._parsed[id(text)] = text, to_plain(json.loads(text))
             except RecursionError:

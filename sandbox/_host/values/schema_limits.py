@@ -1,7 +1,7 @@
-"""Changes to a pydantic schema that bound how long pydantic can work without a pause.
+"""Changes to a pydantic schema that bound how long pydantic can work without yielding.
 
 Each function here takes one node of a core schema, and returns the node to use in its place. The
-pauses make exponential work, such as that of a recursive union, end at the caller's deadline.
+yields make exponential work, such as that of a recursive union, end at the caller's deadline.
 """
 
 import re
@@ -15,8 +15,9 @@ from pydantic_core import core_schema as schemas
 from sandbox._host.base.errors import PROBLEMS_SHOWN
 from sandbox._host.base.slices import pause
 from sandbox._host.values.core_schemas import LISTS, MAPS, RECORDS, Node, with_items
-from sandbox._host.values.patterns import MAX_MATCHED_TEXT, matches
+from sandbox._host.values.patterns import matches
 from sandbox._host.values.sizes import is_small
+from sandbox._wire import bounds
 
 hashed_values: ContextVar[dict[int, list[Any]]] = ContextVar("hashed_values")
 """The keys and the items of sets that one validation has met, by their hashes."""
@@ -24,8 +25,6 @@ hashed_values: ContextVar[dict[int, list[Any]]] = ContextVar("hashed_values")
 # The time to convert these grows faster than the input, or their error message quotes the input.
 _ONLY_SMALL = frozenset({"decimal", "fraction", "complex", "enum", "uuid"})
 _HUGE_EXPONENT = re.compile(r"[eE][-+]?[\d_]{5}")
-_MAX_UNDECLARED_KEYS = 10_000
-_MAX_EQUAL_HASHES = 100
 _MESSAGE_LENGTH = 300
 
 
@@ -43,7 +42,7 @@ def limited(node: Node, config: Node, *, for_large_values: bool) -> Any:
     if kind in LISTS | MAPS:
         node = _limited_collection(node)
         # A large value could have a million errors, and so only its first is reported.
-        return _with_pauses(node) | {"fail_fast": True} if for_large_values else node
+        return _sliced(node) | {"fail_fast": True} if for_large_values else node
     if kind in RECORDS and _reads_undeclared_keys(node, config):
         return before(_few_keys, node)
     if kind == "str" and "pattern" in node:
@@ -58,7 +57,7 @@ def limited(node: Node, config: Node, *, for_large_values: bool) -> Any:
 
 
 def with_few_errors(value: Any, validate: Callable[[Any], Any]) -> Any:
-    """Pause, validate, and keep only the first errors. In a recursive type, they can multiply."""
+    """Yield, validate, and keep only the first errors. In a recursive type, they can multiply."""
     pause()
     try:
         return validate(value)
@@ -70,13 +69,13 @@ def with_few_errors(value: Any, validate: Callable[[Any], Any]) -> Any:
 
 
 def sliced_serializer(node: Node, config: Node) -> Node:
-    """Return a node whose serializer pauses between the items of a collection."""
+    """Return a node whose serializer yields between the items of a collection."""
 
-    def paused(item: Any) -> Any:
-        wrapped = schemas.wrap_serializer_function_ser_schema(_pause_around, schema=item)
+    def sliced(item: Any) -> Any:
+        wrapped = schemas.wrap_serializer_function_ser_schema(_yield_around, schema=item)
         return schemas.any_schema(serialization=wrapped)
 
-    return with_items(node, paused) if node["type"] in LISTS | MAPS else node
+    return with_items(node, sliced) if node["type"] in LISTS | MAPS else node
 
 
 def _as_new_error(error: Any) -> InitErrorDetails:
@@ -84,16 +83,16 @@ def _as_new_error(error: Any) -> InitErrorDetails:
     return InitErrorDetails(type=kind, loc=error["loc"], input=None)
 
 
-def _with_pauses(collection: Node) -> Node:
-    return with_items(collection, lambda item: before(_pause_before, item))
+def _sliced(collection: Node) -> Node:
+    return with_items(collection, lambda item: before(_yield_before, item))
 
 
-def _pause_before(value: Any) -> Any:
+def _yield_before(value: Any) -> Any:
     pause()
     return value
 
 
-def _pause_around(value: Any, serialize: Callable[[Any], Any]) -> Any:
+def _yield_around(value: Any, serialize: Callable[[Any], Any]) -> Any:
     pause()
     return serialize(value)
 
@@ -117,8 +116,8 @@ def _rare_hash(value: Any) -> Any:
         return value  # pydantic reports that it is not hashable
     if value not in alike:
         alike.append(value)
-    if len(alike) > _MAX_EQUAL_HASHES:
-        raise ValueError(f"more than {_MAX_EQUAL_HASHES} different values have the same hash")
+    if len(alike) > bounds.EQUAL_HASHES:
+        raise ValueError(f"more than {bounds.EQUAL_HASHES} different values have the same hash")
     return value
 
 
@@ -128,8 +127,8 @@ def _reads_undeclared_keys(record: Node, config: Node) -> bool:
 
 
 def _few_keys(value: Any) -> Any:
-    if isinstance(value, dict) and len(value) > _MAX_UNDECLARED_KEYS:
-        raise ValueError(f"a record may have {_MAX_UNDECLARED_KEYS:,} keys")
+    if isinstance(value, dict) and len(value) > bounds.UNDECLARED_KEYS:
+        raise ValueError(f"a record may have {bounds.UNDECLARED_KEYS:,} keys")
     return value
 
 
@@ -153,8 +152,8 @@ def _limited_pattern(node: Node, config: Node) -> Any:
 
 
 def _short_text(value: Any) -> Any:
-    if isinstance(value, str | bytes) and len(value) > MAX_MATCHED_TEXT:
-        raise ValueError(f"this text may have {MAX_MATCHED_TEXT:,} characters")
+    if isinstance(value, str | bytes) and len(value) > bounds.MATCHED_TEXT:
+        raise ValueError(f"this text may have {bounds.MATCHED_TEXT:,} characters")
     return value
 
 

@@ -101,7 +101,6 @@ _SCALARS: dict[type, _Scalar] = {
     pd.Timedelta: _Scalar(b"E", _write_pandas_time, _read_pandas_timedelta),
     pd.Period: _Scalar(b"P", lambda value: f"{value.ordinal} {value.freqstr}", _read_period),
 }
-IMMUTABLE_TYPES = frozenset({str, bytes, *_SCALARS})
 _READERS = {scalar.code: scalar.read for scalar in _SCALARS.values()}
 _TEXT, _BYTES, _MAP, _INTERVAL, _ARRAY = b"s", b"b", b"{", b"I", b"A"
 _SEQUENCES: dict[type, bytes] = {list: b"[", tuple: b"(", set: b"<", frozenset: b">"}

@@ -45,7 +45,7 @@ _decode_header = msgspec.msgpack.Decoder(tuple[str, int, list[str | int | bool |
 
 def walk(value: Any, pacer: Pacer) -> Iterator[tuple[bytes, Any]]:
     """Yield the header of an object and of each part. An array comes with its own header."""
-    pacer.pause()
+    pacer.checkpoint()
     if isinstance(value, np.ndarray):
         yield _header(_NUMPY, value.size, [value.dtype.str, *value.shape]), np.asarray(value)
     elif isinstance(value, pa.ChunkedArray):
@@ -86,7 +86,7 @@ def encode(value: Any, pacer: Pacer, convert: Callable[[Any], Any]) -> Iterator[
             for message in ipc.messages(piece):
                 yield LENGTH.pack(len(message))
                 yield message
-                pacer.pause()
+                pacer.checkpoint()
 
 
 def _as_arrow(array: Any, convert: Callable[[Any], Any]) -> Iterator[Any]:
@@ -152,7 +152,7 @@ class _Reader:
         return join() if is_quick else self._pacer.run_native(join)
 
     def _block(self) -> memoryview:
-        self._pacer.pause()
+        self._pacer.checkpoint()
         end = LENGTH.size + LENGTH.unpack_from(self._data)[0]
         if end > self.bytes_left:
             raise ValueError("a block is cut short")

@@ -2,7 +2,7 @@
 
 No schema message is sent. The reader builds the schema itself, from a flat type that it knows, so
 the bytes cannot name an extension type, a dictionary, nesting, or a type whose rows take no space.
-Each batch is small, so that the host can pause between them.
+Each batch is small, so that the host can yield between them.
 """
 
 import struct

@@ -5,11 +5,12 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from sandbox._wire.dataframes import pandas_internals
 from sandbox._wire.pacing import Pacer
 
 ARRAY_KINDS = "biufcmMSUO"
 """The kinds of numpy dtype that cross as themselves. An array of any other becomes a list."""
-_CELLS_BETWEEN_PAUSES = 4096
+_CELLS_PER_STEP = 4096
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
@@ -76,24 +77,16 @@ def memory_size(value: Any, pacer: Pacer) -> int:
         size += int(array.nbytes)
         if array.dtype == object and not is_instance(array, "pandas", "MultiIndex"):
             cells = array.flat if is_instance(array, "numpy", "ndarray") else array.to_numpy()
-            for start in range(0, array.size, _CELLS_BETWEEN_PAUSES):
-                size += sum(map(sys.getsizeof, cells[start : start + _CELLS_BETWEEN_PAUSES]))
-                pacer.pause()
+            for start in range(0, array.size, _CELLS_PER_STEP):
+                size += sum(map(sys.getsizeof, cells[start : start + _CELLS_PER_STEP]))
+                pacer.checkpoint()
     return size
-
-
-def blocks_of(table: Any) -> Iterator[tuple[Any, Any]]:
-    """Yield each array in which a pandas DataFrame keeps columns, after those columns' positions.
-
-    This uses pandas' internals, because its public ways take 50 microseconds for each column.
-    """
-    return ((block.mgr_locs.as_array, block.values) for block in table._mgr.blocks)
 
 
 def _arrays_in(value: Any, pacer: Pacer) -> Iterator[Any]:
     if is_instance(value, "pandas", "DataFrame"):
-        for _, array in blocks_of(value):
-            pacer.pause()
+        for array in pandas_internals.arrays_of(value):
+            pacer.checkpoint()
             yield array
     else:
         yield value

@@ -46,7 +46,7 @@ def from_numpy(value: Any) -> Any:
 def _pieces(rows: Any, pacer: Pacer) -> Iterator[Any]:
     step = max(_CELLS_AT_ONCE // extent(rows.shape[1:]), 1)
     for start in range(0, len(rows), step):
-        pacer.pause()
+        pacer.checkpoint()
         yield rows[start : start + step]
 
 
@@ -106,11 +106,11 @@ def _records(table: Any, pacer: Pacer) -> list[dict[Any, Any]]:
         raise ValueError("the DataFrame has two columns with one name")
     columns = _levels(table.index, pacer) if has_labels else []
     for _, column in table.items():
-        pacer.pause()
+        pacer.checkpoint()
         columns.append(_cells(column.array, pacer))
     keys, records = list(names), []
     for _ in range(len(table)):
-        pacer.pause()
+        pacer.checkpoint()
         records.append(dict(zip(keys, map(next, columns), strict=True)))
     return records
 

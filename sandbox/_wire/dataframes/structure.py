@@ -17,6 +17,7 @@ from pandas.api.extensions import ExtensionArray
 from pandas.tseries.frequencies import to_offset
 
 from sandbox._wire import bounds
+from sandbox._wire.dataframes import pandas_internals
 from sandbox._wire.dataframes.cells import tokens, zone_name, zone_named
 
 _MASKED = (pd.arrays.IntegerArray, pd.arrays.FloatingArray, pd.arrays.BooleanArray)
@@ -75,8 +76,7 @@ def _split_array(array: Any) -> Node:
         case pd.SparseDtype():
             return Node("column", [], [array.to_dense()])
     if isinstance(array, _MASKED):
-        # The public way to these two arrays copies them, and this is done after every snippet.
-        return Node("nullable", [], [array._data, array._mask])
+        return Node("nullable", [], pandas_internals.values_and_mask(array))
     return Node("column", [], [_objects(array.tolist())])
 
 
@@ -171,8 +171,7 @@ def _index(frequency: str | None, names: Any, column: Any) -> Any:
     [name] = _column(names, "O")
     index = pd.Index(_column(column), column.dtype, copy=False, name=name, tupleize_cols=False)
     if frequency and isinstance(index, pd.DatetimeIndex | pd.TimedeltaIndex):
-        # Setting `freq` would check it row by row, which can take minutes. A wrong one is harmless.
-        index._freq = to_offset(frequency)
+        pandas_internals.set_frequency(index, to_offset(frequency))
     return index
 
 
@@ -187,7 +186,7 @@ def _multi_index(names: Any, *parts: Any) -> Any:
 def _categorical(ordered: bool | None, categories: Any, codes: Any) -> Any:
     _check_codes(categories, codes)
     _require(not categories.hasnans, "categories that are not null")
-    dtype = pd.CategoricalDtype._from_fastpath(categories, bool(ordered))
+    dtype = pandas_internals.unchecked_categories(categories, bool(ordered))
     return pd.Categorical.from_codes(codes, dtype=dtype, validate=False)
 
 

@@ -125,7 +125,7 @@ local function first_entry(t, order)
   return nil
 end
 
--- Returns the place after which a traversal goes on, for a key that is not among the order's own.
+-- Returns the place after which a traversal resumes, for a key that is not among the order's own.
 local function place_of(t, order, key)
   local place = order.dropped and order.dropped[key]
   if place and rawget(t, key) == nil then return place end

@@ -10,7 +10,7 @@ from greenlet import getcurrent
 from sandbox._guest.python.concurrency.scheduler import (
     MOST_CANCELLATIONS,
     Cancelled,
-    Task,
+    GreenletTask,
     scheduler,
 )
 from sandbox._guest.python.language.library import Halted
@@ -28,13 +28,13 @@ class CoroutineDriver(Coroutine[Any, Any, Any]):
         self.instead_of_cancellation: BaseException | None = None
         self._loop = loop
         self._thread = scheduler.current.thread
-        self._has_had_a_turn = False
-        self._step: Task | None = None
+        self._has_yielded = False
+        self._step: GreenletTask | None = None
         self._woken: asyncio.Future[None] | None = None
 
     def send(self, value: Any) -> Any:
-        if not self._has_had_a_turn:
-            self._has_had_a_turn = True
+        if not self._has_yielded:
+            self._has_yielded = True
             if scheduler.is_crowded:
                 scheduler.waiting_for_room.append(self._wake)
                 return self._future_to_wait_for()
@@ -89,8 +89,8 @@ class CoroutineDriver(Coroutine[Any, Any, Any]):
         self._woken._asyncio_future_blocking = True
         return self._woken
 
-    def _new_step(self, function: Any) -> Task:
-        step = Task(function, getcurrent().gr_context)
+    def _new_step(self, function: Any) -> GreenletTask:
+        step = GreenletTask(function, getcurrent().gr_context)
         step.owner, step.thread = self, self._thread
         step.running_loop, step.on_wake = self._loop, self._wake
         return step

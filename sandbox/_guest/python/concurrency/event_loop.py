@@ -17,8 +17,13 @@ from sandbox._guest.python.concurrency.async_generators import AsyncGenerators
 from sandbox._guest.python.concurrency.awaitables import as_coroutine
 from sandbox._guest.python.concurrency.coroutine_driver import CoroutineDriver
 from sandbox._guest.python.concurrency.executors import ThreadPoolExecutor
-from sandbox._guest.python.concurrency.scheduler import Cancelled, Deadlock, Waiter, scheduler
-from sandbox._guest.python.concurrency.scheduler import Task as SchedulerTask
+from sandbox._guest.python.concurrency.scheduler import (
+    Cancelled,
+    Deadlock,
+    GreenletTask,
+    Waiter,
+    scheduler,
+)
 from sandbox._guest.python.concurrency.stand_ins import AlsoReal
 from sandbox._guest.python.language.library import Halted
 from sandbox._guest.python.language.policy import Refusal
@@ -269,7 +274,7 @@ class EventLoop(asyncio.AbstractEventLoop):
         if self._ready and not (self._is_draining or scheduler.is_stopping):
             self._is_draining = True
             self.generators.watch()
-            task = SchedulerTask(self._drain, None)
+            task = GreenletTask(self._drain, None)
             task.running_loop = self
             scheduler.start_soon(task)
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from sandbox._guest.python.concurrency.scheduler import (
     Cancelled,
-    Task,
+    GreenletTask,
     Waiter,
     own_context,
     scheduler,
@@ -35,9 +35,9 @@ class Future(futures.Future[Any], metaclass=AlsoReal):
         return self._serial
 
     def done(self) -> bool:
-        # A snippet that asks in a loop would otherwise never let the job go on.
+        # A snippet that asks in a loop would otherwise never let the job resume.
         if not super().done() and is_snippet(sys._getframe(1)) and scheduler.is_on_its_thread():
-            scheduler.pause(poll=True)
+            scheduler.yield_to_others(poll=True)
         return super().done()
 
     def _invoke_callbacks(self) -> None:
@@ -81,7 +81,7 @@ class ThreadPoolExecutor(futures.ThreadPoolExecutor, metaclass=AlsoReal):
         self._set_up = partial(initializer, *initargs) if initializer else None
         self._jobs: deque[_Job] = deque()
         self._idle_workers: list[_Worker] = []
-        self._working: dict[Task, None] = {}
+        self._working: dict[GreenletTask, None] = {}
         self._waiters: list[Waiter] = []
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future:
@@ -132,15 +132,15 @@ class ThreadPoolExecutor(futures.ThreadPoolExecutor, metaclass=AlsoReal):
             return
         name = f"{self._thread_name_prefix}_{len(self._working)}"
         worker = self._idle_workers.pop() if self._idle_workers else _Worker(name)
-        task = Task(partial(self._work, worker), own_context())
+        task = GreenletTask(partial(self._work, worker), own_context())
         task.thread, task.on_done = worker, partial(self._remove_worker, task)
         self._working[task] = busy_executors[self] = None
         if scheduler.current is scheduler.main:
-            scheduler.resume(task)  # its first call is then under way while the snippet goes on
+            scheduler.resume(task)  # its first call is then under way while the snippet runs
         else:
             scheduler.start_soon(task)
 
-    def _remove_worker(self, task: Task) -> None:
+    def _remove_worker(self, task: GreenletTask) -> None:
         del self._working[task]
         self._idle_workers.append(task.thread)
         if self._jobs and not (scheduler.is_stopping or scheduler.channel.halted):

@@ -9,7 +9,7 @@ from typing import Any
 from sandbox._guest.python.concurrency.event_loop import loop
 from sandbox._guest.python.concurrency.scheduler import (
     Deadlock,
-    Task,
+    GreenletTask,
     Waiter,
     own_context,
     scheduler,
@@ -53,7 +53,7 @@ class _Group:
         self._name = name
         self._function = function
         self._take = take
-        self._tasks: dict[Task, None] = {}
+        self._tasks: dict[GreenletTask, None] = {}
         self._waiter: Waiter | None = None
         self._is_decided = False
         self._error: BaseException | None = None
@@ -96,7 +96,7 @@ class _Group:
 
     def _start(self, index: int, item: Any) -> None:
         scheduler.raise_if_stopped()
-        task = Task(partial(self._run_item, index, item), own_context())
+        task = GreenletTask(partial(self._run_item, index, item), own_context())
         task.thread = TaskThread(f"{self._name}_{index}")
         task.on_done = partial(self._remove, task)
         self._tasks[task] = None
@@ -114,7 +114,7 @@ class _Group:
                 self._error = error
                 self._cancel_the_rest()
 
-    def _remove(self, task: Task) -> None:
+    def _remove(self, task: GreenletTask) -> None:
         del self._tasks[task]
         task.on_done = None
         if self._waiter:

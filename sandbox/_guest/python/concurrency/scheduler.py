@@ -86,7 +86,7 @@ class Deadlock(RuntimeError):
         )
 
 
-class Task:
+class GreenletTask:
     def __init__(self, function: Callable[[], Any], context: contextvars.Context | None) -> None:
         self.function = function
         self.context = context
@@ -138,7 +138,7 @@ class Scheduler:
     channel: Channel
 
     def __init__(self) -> None:
-        self.main = self.current = Task(lambda: None, None)
+        self.main = self.current = GreenletTask(lambda: None, None)
         self.timers = Timers()
         self.is_in_use = False
         """Whether this run has left anything that `reset` must clear."""
@@ -148,7 +148,7 @@ class Scheduler:
         self.waiting_for_room: deque[Callable[[], object]] = deque()
         """The coroutines that have put off their start because `is_crowded` was true."""
         self._thread = _thread.get_ident()
-        self._tasks: dict[Task, None] = {}
+        self._tasks: dict[GreenletTask, None] = {}
         self._ready: deque[Callable[[], object]] = deque()
         self._from_threads: deque[Callable[[], object]] = deque()
         self._on_answer: dict[int, Callable[[Answer], object]] = {}
@@ -184,12 +184,12 @@ class Scheduler:
         self._serial += 1
         return self._serial
 
-    def start_soon(self, task: Task) -> None:
+    def start_soon(self, task: GreenletTask) -> None:
         self.use()
         self._tasks[task] = None
         self.resume_soon(task)
 
-    def resume_soon(self, task: Task) -> None:
+    def resume_soon(self, task: GreenletTask) -> None:
         if task.on_wake:
             task.on_wake()
         elif task is not self.main:
@@ -199,7 +199,7 @@ class Scheduler:
         self.is_in_use = True
         self._from_threads.append(callback)
 
-    def resume(self, task: Task) -> None:
+    def resume(self, task: GreenletTask) -> None:
         """Start or continue a task, until it waits or ends. Its error, if any, is raised here."""
         if task.is_done:
             return
@@ -230,7 +230,7 @@ class Scheduler:
                 finally:
                     task.error = None
 
-    def cancel(self, task: Task) -> None:
+    def cancel(self, task: GreenletTask) -> None:
         if not (task.is_done or task.is_cancelled):
             task.is_cancelled = True
             if task.waiter:
@@ -257,8 +257,8 @@ class Scheduler:
                 self.timers.cancel(timer)
         return not waiter.has_expired
 
-    def pause(self, *, poll: bool = False) -> None:
-        """Give each task that is ready a turn. With `poll`, first look for an answer or a timer."""
+    def yield_to_others(self, *, poll: bool = False) -> None:
+        """Let each task that is ready run. With `poll`, first look for an answer or a timer."""
         waiter = Waiter()
         if poll:
             self._steps = _STEPS_BETWEEN_POLLS
@@ -269,7 +269,7 @@ class Scheduler:
         """Raise if the snippet has been halted or the task cancelled.
 
         A cancelled task may still wait while it handles its first `Cancelled`, so that a `finally`
-        block can call the host. If it catches that and goes on, each further wait raises again.
+        block can call the host. If it catches that and keeps on, each further wait raises again.
         """
         task = self.current
         if task.is_cancelled and (
@@ -309,7 +309,7 @@ class Scheduler:
                 self._steps = 0
                 self._wait_for_event()
 
-    def stop(self, task: Task) -> None:
+    def stop(self, task: GreenletTask) -> None:
         """Unwind a task at once, and do not let it wait again. `is_stopping` must be set."""
         task.is_cancelled = True
         try:
@@ -361,7 +361,7 @@ class Scheduler:
             del task
             _switch_to_parent()
 
-    def _finish(self, task: Task) -> None:
+    def _finish(self, task: GreenletTask) -> None:
         task.is_done, task.owner = True, None
         self._tasks.pop(task, None)
         if task.on_done:

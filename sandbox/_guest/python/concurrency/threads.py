@@ -140,7 +140,7 @@ class _Sleep:
         elif seconds:
             scheduler.wait(Waiter(), time.monotonic() + seconds)
         else:
-            scheduler.pause(poll=True)
+            scheduler.yield_to_others(poll=True)
 
     def __repr__(self) -> str:
         return "<built-in function sleep>"

@@ -72,7 +72,7 @@ def _install_backend(show: Callable[[object], None]) -> None:
         def pyplot_show(cls, *, block: bool | None = None) -> None:
             from matplotlib import pyplot
 
-            # A script goes on once its windows are closed, so its next plot starts a new figure.
+            # A script resumes once its windows are closed, so its next plot starts a new figure.
             try:
                 for number in pyplot.get_fignums():
                     show(pyplot.figure(number))

@@ -151,7 +151,7 @@ def _exports(module: ModuleType, name: str) -> bool:
 
 
 def _with(module: ModuleType, **replacements: object) -> ModuleType:
-    """Copy a module with some of its names replaced. Libraries go on using the original."""
+    """Copy a module with some of its names replaced. Libraries keep using the original."""
     copy = ModuleType(module.__name__)
     later: Mapping[str, object] = {"__getattr__": lambda name: getattr(module, name)}
     vars(copy).update(vars(module), **later, **replacements)

@@ -8,6 +8,7 @@ from typing import Any
 
 from sandbox._guest.python.stored import Reduction, Unsavable, filler, stored
 from sandbox._guest.snapshots import NoRoom, Piece, PieceReader, PieceWriter
+from sandbox._wire.dataframes import pandas_internals
 from sandbox._wire.dataframes.objects import is_instance
 
 _COPIES_BY_POLARS = 3
@@ -132,27 +133,27 @@ def _fill_object_array(array: Any, state: tuple[Any, dict[str, Any] | None, bool
 
 
 def _reduce_block(block: Any) -> Reduction:
-    return _block, (block.values, block.mgr_locs.indexer, block.ndim, block.refs)
+    return _block, pandas_internals.parts_of_block(block)
+
+
+def _reduce_manager(manager: Any) -> Reduction:
+    return type(manager), pandas_internals.parts_of_manager(manager)
 
 
 @stored
 def _block(values: Any, placement: Any, dimensions: int, sharers: Any) -> Any:
-    from pandas._libs.internals import BlockPlacement
-    from pandas.core.internals.blocks import new_block
-
-    return new_block(values, BlockPlacement(placement), ndim=dimensions, refs=sharers)
+    return pandas_internals.block_from(values, placement, dimensions, sharers)
 
 
 def _reduce_index(index: Any) -> Any:
-    if (sharers := vars(index).get("_references")) is None:
+    if (sharers := pandas_internals.sharers_of(index)) is None:
         return NotImplemented
     return *index.__reduce__()[:2], sharers, None, None, _fill_index
 
 
 @filler
 def _fill_index(index: Any, sharers: Any) -> None:
-    index._references = sharers
-    sharers.add_index_reference(index)
+    pandas_internals.set_sharers(index, sharers)
 
 
 def _reduce_polars(value: Any) -> Any:
@@ -165,13 +166,9 @@ def _reduce_polars(value: Any) -> Any:
 
 
 _REDUCERS: list[tuple[str, str, Callable[[Any], Any]]] = [
-    ("pandas._libs.internals", "Block", _reduce_block),
-    ("pandas._libs.internals", "BlockValuesRefs", lambda sharers: (type(sharers), ())),
-    (
-        "pandas.core.internals.managers",
-        "SingleBlockManager",
-        lambda manager: (type(manager), (manager.blocks[0], manager.axes[0])),
-    ),
+    (*pandas_internals.BLOCK, _reduce_block),
+    (*pandas_internals.SHARERS, lambda sharers: (type(sharers), ())),
+    (*pandas_internals.SERIES_MANAGER, _reduce_manager),
     ("pandas", "Index", _reduce_index),
     ("polars", "DataFrame", _reduce_polars),
     ("polars", "Series", _reduce_polars),

@@ -1,4 +1,7 @@
-"""Saves pyplot's open figures, which a snippet can go on drawing in with no variable."""
+"""Saves pyplot's open figures, which a snippet can keep drawing in with no variable.
+
+Every use of a name that is private to matplotlib is in this module.
+"""
 
 import sys
 from typing import Any

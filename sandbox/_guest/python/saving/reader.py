@@ -99,7 +99,7 @@ _InPython: Any = vars(pickle)["_Unpickler"]
 
 
 class _TolerantUnpickler(_Lookups, _InPython):  # type: ignore[misc]
-    """Goes on after an error, and notes the object that it has left missing or incomplete."""
+    """Continues after an error, and notes the object that it has left missing or incomplete."""
 
     dispatch = dict(_InPython.dispatch)
 

@@ -1,0 +1,55 @@
+"""Every use of a name that is private to pandas. Importing this module does not import pandas."""
+
+from collections.abc import Iterator
+from typing import Any
+
+BLOCK = "pandas._libs.internals", "Block"
+SHARERS = "pandas._libs.internals", "BlockValuesRefs"
+"""Blocks and indexes that share memory have one of these in common, and copy before they write."""
+SERIES_MANAGER = "pandas.core.internals.managers", "SingleBlockManager"
+PLOTTING_MODULE = "pandas.plotting._matplotlib"
+
+
+def arrays_of(table: Any) -> Iterator[Any]:
+    """Yield a DataFrame's arrays. The public ways take 50 microseconds for each column."""
+    return (block.values for block in table._mgr.blocks)
+
+
+def values_and_mask(nullable: Any) -> list[Any]:
+    """Return the two arrays inside a nullable one. The public way copies them."""
+    return [nullable._data, nullable._mask]
+
+
+def set_frequency(index: Any, offset: Any) -> None:
+    """Setting `freq` would check it row by row, which can take minutes. A wrong one is harmless."""
+    index._freq = offset
+
+
+def unchecked_categories(categories: Any, is_ordered: bool) -> Any:
+    from pandas import CategoricalDtype
+
+    return CategoricalDtype._from_fastpath(categories, is_ordered)
+
+
+def parts_of_block(block: Any) -> tuple[Any, Any, int, Any]:
+    return block.values, block.mgr_locs.indexer, block.ndim, block.refs
+
+
+def block_from(values: Any, placement: Any, dimensions: int, sharers: Any) -> Any:
+    from pandas._libs.internals import BlockPlacement
+    from pandas.core.internals.blocks import new_block
+
+    return new_block(values, BlockPlacement(placement), ndim=dimensions, refs=sharers)
+
+
+def parts_of_manager(manager: Any) -> tuple[Any, Any]:
+    return manager.blocks[0], manager.axes[0]
+
+
+def sharers_of(index: Any) -> Any:
+    return vars(index).get("_references")  # a `RangeIndex` has a property that makes new ones
+
+
+def set_sharers(index: Any, sharers: Any) -> None:
+    index._references = sharers
+    sharers.add_index_reference(index)
