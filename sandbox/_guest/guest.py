@@ -7,7 +7,6 @@ from typing import NoReturn
 
 from msgspec import Raw
 
-from sandbox._guest import format_2
 from sandbox._guest.channel import SMALL_READ, SOCKET_FD, Channel, decode, plain_read, plain_write
 from sandbox._guest.confinement.confiner import Allowance, Confinement
 from sandbox._guest.interpreter import Interpreter
@@ -126,7 +125,7 @@ class Guest:
         elif isinstance(message, Restore):
             self._channel.send(self._saver.restore(message))
         elif isinstance(message, Compare):
-            self._channel.send(format_2.compare(self._interpreter, self._channel, message))
+            self._channel.send(self._saver.compare(message))
 
     def _open(self, message: Open) -> None:
         self._confinement.mark_in_use()

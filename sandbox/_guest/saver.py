@@ -2,7 +2,6 @@
 
 import msgspec
 
-from sandbox._guest import format_2
 from sandbox._guest.channel import Channel
 from sandbox._guest.interpreter import Interpreter
 from sandbox._guest.snapshots import NoRoom, PieceReader, PieceWriter
@@ -10,12 +9,15 @@ from sandbox._wire.messages import (
     PREFIX,
     PREFIX_WITH_DATAFRAMES,
     SMALLEST_PART,
+    Compare,
+    Compared,
     Part,
     Restore,
     Restored,
     Save,
     Saved,
 )
+from sandbox._wire.packing import unpack
 
 _ROOM_IN_A_REPLY = SMALLEST_PART - 1
 _PREFIXES = PREFIX + b"\x00", PREFIX_WITH_DATAFRAMES
@@ -56,7 +58,9 @@ class Saver:
 
     def restore(self, request: Restore) -> Restored:
         if not request.snapshot.startswith(PREFIX):
-            return format_2.restore(self._interpreter, self._channel, request.snapshot)
+            encodings = self._old_encodings(request.snapshot)
+            gone = self._interpreter.restore_format_2(encodings, self._channel.find_part)
+            return Restored(lost=gone or [])
         pieces = PieceReader(self._channel.find_part)
         listed = _decode(memoryview(request.snapshot)[len(PREFIX_WITH_DATAFRAMES) :])
         clocks, kept, index = _decode(b"".join(pieces.read(listed)))
@@ -67,6 +71,25 @@ class Saver:
         finally:
             self._channel.is_between_runs = False
         return Restored(kept, lost)
+
+    def compare(self, request: Compare) -> Compared:
+        read_part = self._channel.find_part
+        try:
+            old = self._old_encodings(request.snapshot)
+            return Compared(self._interpreter.equals_format_2(old, read_part, request.left_out))
+        except (MemoryError, RecursionError):
+            return Compared(False)
+
+    def _old_encodings(self, snapshot: bytes) -> list[bytes]:
+        """Split a snapshot in format 1 or 2, which holds only data.
+
+        One in format 2 is the byte 0xC1 and then a list in MessagePack. Each item is one variable's
+        encoding, which depends on the language, or else the key of the part that holds it. One that
+        begins with any other byte is in format 1, and is a single encoding of all the variables.
+        """
+        if not snapshot.startswith(b"\xc1"):
+            return [snapshot] if snapshot else []
+        return list(PieceReader(self._channel.find_part).read(unpack(snapshot[1:])))
 
     def _saved(self, pieces: PieceWriter, reserved: int, *, in_reply: bool) -> Saved:
         """`reserved` is the room that has been held back for the index."""

@@ -6,6 +6,7 @@ import pytest
 
 from sandbox import Limits
 from sandbox.embedding import EndSnippet, Interface, Session
+from tests.recording import Recorder, Sessions
 from tests.sandbox.losses import unsavable
 
 
@@ -152,3 +153,13 @@ async def test_a_prelude_may_be_named_by_a_relative_path(language, pick, tmp_pat
     result = await session.run(pick("return ask()", "ask()"), Handler(answer, "double"))
     await session.close()
     assert result.value == 42
+
+
+async def test_a_guest_that_is_replaced_for_a_folder_first_hands_over_its_snapshot():
+    async with Sessions("python") as sessions:
+        session = sessions.new()
+        await session.run("large = list(range(50_000))", Recorder())
+        session.add_files({"a": b""})
+        await session.start()
+        result = await session.run("len(large)", Recorder())
+    assert (result.value, result.lost) == (50_000, [])

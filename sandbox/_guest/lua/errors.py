@@ -1,12 +1,11 @@
-"""Rewords Lua's errors so that they say what to try next."""
+"""Rewords Lua's errors so that they say what to try next, and finds uses of withheld names."""
 
 import re
-from collections import deque
-from collections.abc import Callable
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from sandbox._guest import hints
-from sandbox._guest.lua.checking import uses_of
 from sandbox._wire.messages import Failure, Interface
 
 NO_FUNCTION = "<no function> "
@@ -25,6 +24,15 @@ _WITHHELD = {
     **dict.fromkeys(("require", "package", "dofile", "loadfile"), _NO_MODULES),
 }
 _WITHHELD_FROM_OS = ("execute", "exit", "getenv", "remove", "rename", "setlocale", "tmpname")
+_TOKEN = re.compile(
+    r"""
+      --\[(=*)\[.*?\]\1\] | --[^\n]*
+    | \[(=*)\[.*?\]\2\] | "(?:[^"\\]|\\.)*+" | '(?:[^'\\]|\\.)*+'
+    | \w+ | \.\.+ | \S
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+_BEGINS_A_CALL_OR_INDEX = tuple(".:([{\"'")
 
 
 class Errors:
@@ -78,7 +86,7 @@ class Errors:
     def refusals_in(self, code: str) -> list[Failure]:
         """Find the uses of what the sandbox withholds, in code that compiles."""
         withheld = {*self._withheld, *(f"os.{name}" for name in _WITHHELD_FROM_OS)}
-        uses = set(uses_of(withheld.difference(map(_text, self._names())), code))
+        uses = set(_uses_of(withheld.difference(map(_text, self._names())), code))
         return [
             Failure("refused", self._not_available(name).rstrip(), line)
             for name, line in sorted(uses, key=lambda use: use[::-1])
@@ -141,3 +149,31 @@ def _split(problem: bytes) -> tuple[str, tuple[str, int] | None]:
 
 def _text(string: str | bytes) -> str:
     return string if isinstance(string, str) else string.decode(errors="replace")
+
+
+def _uses_of(names: Collection[str], code: str) -> Iterator[tuple[str, int]]:
+    """Yield each call or index of one of these globals or `library.fields`, with its line.
+
+    The code must compile. A name is skipped if it also occurs in any other way, because the
+    snippet then defines it, or tests whether it exists.
+    """
+    tokens = [token for token in _TOKEN.finditer(code) if not token[0].startswith("--")]
+    texts = ["", *(token[0] for token in tokens), "", "", ""]
+    uses: defaultdict[str, list[int]] = defaultdict(list)
+    skipped: set[str] = set()
+    for at, token in enumerate(tokens, 1):
+        if texts[at - 1] in (".", ":"):
+            continue
+        for length in (1, 3):
+            name, after = "".join(texts[at : at + length]), texts[at + length]
+            is_use = after.startswith(_BEGINS_A_CALL_OR_INDEX) and not after.startswith("..")
+            if not is_use or texts[at - 1] == "function":
+                skipped.add(name)
+            elif name in names:
+                uses[name].append(token.start())
+    for name, places in uses.items():
+        if skipped.isdisjoint((name, name.partition(".")[0])):
+            line, counted = 1, 0
+            for place in places:
+                line, counted = line + code.count("\n", counted, place), place
+                yield name, line

@@ -1,5 +1,6 @@
 """The Python side of the Lua interpreter. It loads the Lua files, and does their I/O for them."""
 
+import ctypes
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from hashlib import sha256
@@ -14,7 +15,6 @@ from sandbox._guest import hints
 from sandbox._guest.channel import Channel
 from sandbox._guest.lua.errors import NO_FUNCTION, Errors
 from sandbox._guest.lua.json_text import CONVERSIONS
-from sandbox._guest.lua.random_state import RandomState
 from sandbox._guest.lua.saving.snapshots import Snapshots
 from sandbox._guest.snapshots import Contents, PieceReader, PieceWriter
 from sandbox._wire import bounds
@@ -35,6 +35,8 @@ from sandbox._wire.packing import BIG_INTEGER, unpack
 from sandbox._wire.text import sendable
 
 _AFTER_A_NAME = b"\xff"
+_GeneratorState = ctypes.c_char * 32
+"""Lua 5.4's generator is xoshiro256**, whose state is four words of 64 bits."""
 
 
 class LuaInterpreter:
@@ -50,7 +52,7 @@ class LuaInterpreter:
             unpack_returned_tuples=True,
             attribute_filter=_no_attributes,
         )
-        self._random = RandomState(lua)
+        self._random = _RandomState(lua)
         self._stop: Callable[[str], NoReturn] | None = None
 
         def load(path: Path) -> Any:
@@ -228,3 +230,18 @@ def _names(joined: bytes) -> list[str]:
 
 def _joined(names: Iterable[str]) -> bytes:
     return b"".join(name.encode() + _AFTER_A_NAME for name in names)
+
+
+class _RandomState:
+    """Reads and sets the state of `math.random`, which Lua itself can only seed."""
+
+    def __init__(self, runtime: Any) -> None:
+        # The state is the whole of a userdata, which the function keeps alive and Lua never moves.
+        address = runtime.eval("string.format('%p', select(2, debug.getupvalue(math.random, 1)))")
+        self._memory = _GeneratorState.from_address(int(address, 16))
+
+    def get(self) -> bytes:
+        return self._memory.raw
+
+    def set(self, state: bytes) -> None:
+        self._memory.raw = state

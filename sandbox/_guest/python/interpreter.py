@@ -38,10 +38,9 @@ from sandbox._guest.python.saving.state import State
 from sandbox._guest.python.script import Script
 from sandbox._guest.python.stdlib.clocks import read_clocks_from
 from sandbox._guest.python.stdlib.module_finder import ModuleFinder
-from sandbox._guest.python.stdlib.open_files import OpenFiles
 from sandbox._guest.python.stdlib.outside import Outside
 from sandbox._guest.python.stdlib.randomness import Randomness
-from sandbox._guest.python.stdlib.streams import Streams
+from sandbox._guest.python.stdlib.streams import OpenFiles, Streams
 from sandbox._guest.snapshots import Contents, PieceReader, PieceWriter
 from sandbox._wire.messages import READ_VARIABLE, Done, Failure, GuestConfig, Interface
 from sandbox._wire.packing import pack, unpack

@@ -88,7 +88,7 @@ class _Phase(Enum):
 _GuestState: TypeAlias = _Phase | RunProgress | ArrivingSnapshot
 """A guest in one of the other two states is suspended in that run, or is sending that snapshot.
 
-    ABSENT -> STARTED -> READY <-> Progress
+    ABSENT -> STARTED -> READY <-> RunProgress
                          READY <-> ArrivingSnapshot
 
 A kill leads from any state to `ABSENT`.

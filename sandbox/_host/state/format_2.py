@@ -7,6 +7,7 @@ or else are the session's own.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, TypeAlias
 
 import msgspec
@@ -69,7 +70,7 @@ class RunsDropped(Entry, tag=9):
 
 _OWN = Base | FilesChanged | InputsAdded | OldReplaced | OldRunEnded | HiddenState | RunsDropped
 _SHARED = log.Declared | log.RunBegan | log.RunIncomplete | log.Replaced
-_decoder = msgspec.msgpack.Decoder(_OWN | _SHARED)
+_decode = partial(log.decode, decoder=msgspec.msgpack.Decoder(_OWN | _SHARED))
 _INCOMPLETE = log.tags_of(log.RunIncomplete)
 
 
@@ -205,11 +206,3 @@ class Outline:
 
 def contents(references: References) -> dict[str, bytes]:
     return {name: bytes(reference.data) for name, reference in references.items()}
-
-
-def _decode(entry: bytes) -> Entry:
-    try:
-        decoded: Entry = _decoder.decode(entry)
-    except (msgspec.DecodeError, ValueError, TypeError, RecursionError):
-        raise Unreplayable(DAMAGED) from None
-    return decoded

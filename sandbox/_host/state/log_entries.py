@@ -6,7 +6,7 @@ an older release would misread needs a new `VERSION`. The tags 3, 4, 5, 8 and 9 
 """
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import msgspec
 
@@ -170,13 +170,13 @@ _Other: TypeAlias = Begun | Declared | RunBegan | RunEnded | SetUp | Replaced
 
 DAMAGED = "its log is damaged"
 encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(_Event | RunIncomplete | Printed | _Other).decode
+_decoder = msgspec.msgpack.Decoder(_Event | RunIncomplete | Printed | _Other)
 
 
-def decode(entry: bytes) -> Entry:
+def decode(entry: bytes, decoder: msgspec.msgpack.Decoder[Any] = _decoder) -> Entry:
     """Decode an entry. The values in it stay encoded."""
     try:
-        decoded: Entry = _decode(entry)
+        decoded: Entry = decoder.decode(entry)
     except (msgspec.DecodeError, ValueError, TypeError, RecursionError):
         raise Unreplayable(DAMAGED) from None
     return decoded

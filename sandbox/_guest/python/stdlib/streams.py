@@ -1,13 +1,14 @@
-"""A guest's standard output and standard error, which both go to the host."""
+"""A guest's standard output and standard error, which both go to the host, and its open files."""
 
 import builtins
 import codecs
 import io
 import os
 import sys
+import weakref
 from collections.abc import Callable
 from functools import wraps
-from typing import Any
+from typing import IO, Any
 
 from sandbox._guest.channel import Channel
 from sandbox._wire.text import sendable
@@ -97,3 +98,33 @@ class _Output(io.BufferedIOBase):
 def _replace_surrogates(error: UnicodeError) -> tuple[bytes, int]:
     assert isinstance(error, UnicodeEncodeError)
     return sendable(error.object[error.start : error.end]).encode(), error.end
+
+
+class OpenFiles:
+    """Replaces `open`, to flush what a snippet leaves open as Python does when a script exits."""
+
+    def __init__(self) -> None:
+        self._files: weakref.WeakSet[IO[Any]] = weakref.WeakSet()
+        plain_open = io.open
+
+        @wraps(plain_open)
+        def open(*args: Any, **kwargs: Any) -> IO[Any]:
+            file: IO[Any] = plain_open(*args, **kwargs)
+            self._files.add(file)
+            return file
+
+        vars(io)["open"] = vars(builtins)["open"] = open
+
+    def flush(self) -> None:
+        """Flush every file, and then raise the first error. A file is reported only once."""
+        errors = []
+        for file in list(self._files):
+            try:
+                file.flush()
+            except ValueError:  # it is closed
+                self._files.discard(file)
+            except OSError as error:
+                self._files.discard(file)
+                errors.append(OSError(error.errno, error.strerror, file.name))
+        if errors:
+            raise errors[0]
