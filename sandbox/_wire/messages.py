@@ -7,7 +7,7 @@ A frame is a four-byte length followed by one message in MessagePack. The exchan
     (nothing yet)     Ready. If it cannot start, the host gets Unavailable instead.
     Open              SetupDone, if Open carried a setup or modules.
     Restore           Restored.
-    Run               Any number of Print, Call, Start, Cancel and Wait, and then Done.
+    RunCode           Any number of Print, Call, Start, Cancel and Wait, and then Done.
     Save              Saved, and then a Part for each key in it that the host does not hold.
                       The host asks for it after a Done that did not include it.
     CheckCode         CodeChecked.
@@ -26,12 +26,15 @@ Cancel, Wait, Done or SetupDone. The host may send SkipTime just before any of i
 Values for a guest travel as `Raw`, because each interpreter decodes them into its own types.
 """
 
+import errno
 import struct
 import sys
 from typing import Any, Literal, TypeAlias
 
 import msgspec
 from msgspec import Raw
+
+from sandbox._wire.bounds import KB, MB
 
 Language: TypeAlias = Literal["lua", "python"]
 Isolation: TypeAlias = Literal["kernel", "process"]
@@ -42,7 +45,7 @@ LAST_CALLS = "<last_calls>"
 """The name in the `Call` that asks for the finished calls of the previous snippet."""
 BUILT_IN_CALLS = (SHOW, LAST_CALLS)
 READ_VARIABLE = "<read variable>"
-"""The `function` of a `Run` that copies the variable named by its argument, or lists them all."""
+"""The `function` of a `RunCode` that copies the variable that its argument names, or lists all."""
 LENGTH = struct.Struct(">I")
 FORK_REQUEST = struct.Struct(">QQ?")
 """What the host sends to a fork server along with a new guest's socket and its `OutputTail`.
@@ -50,6 +53,16 @@ FORK_REQUEST = struct.Struct(">QQ?")
 It holds the guest's limits on memory and disk (0 for none), and whether the guest is a spare, which
 is one that is forked before any sandbox needs it. A guest's working folder is a third descriptor.
 """
+PREFIX = b"\xc1\x03"
+"""A snapshot in format 3 begins with this. The next byte says whether it holds a DataFrame."""
+PREFIX_WITH_DATAFRAMES = PREFIX + b"\x01"
+
+VARIABLE = "v"
+"""A part's key is this letter, followed by the SHA-256 of the part in hexadecimal."""
+KEY_LENGTH = 65
+SMALLEST_PART = 4 * KB
+LARGEST_PART = MB
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM, errno.ENOBUFS, errno.ENOSPC)
 
 
 class GuestConfig(msgspec.Struct, frozen=True):
@@ -108,7 +121,7 @@ class Open(Message):
     modules: dict[str, bytes] = {}
     """The source of each module that the host provides, by its name."""
     tape: bytes = b""
-    """As in `Run`, for the setup. The generators are always reseeded before a setup."""
+    """As in `RunCode`, for the setup. The generators are always reseeded before a setup."""
 
 
 class Restore(Message):
@@ -117,7 +130,7 @@ class Restore(Message):
     """Whether to leave out all that could run as code, such as functions."""
 
 
-class Run(Message):
+class RunCode(Message):
     code: bytes
     inputs: Raw
     """A list of `[name, value]` pairs. In a map, Lua would not see the names whose value is nil."""
@@ -194,7 +207,7 @@ class Readings(Message):
 
 
 class SkipTime(Message):
-    """Takes the length of a pause off the guest's monotonic clocks. It is never answered."""
+    """Takes the length of a suspension off the guest's monotonic clocks. It is never answered."""
 
     seconds: float
 
@@ -322,7 +335,7 @@ Request: TypeAlias = Call | Start | Cancel | Wait
 ToGuest: TypeAlias = (
     Open
     | Restore
-    | Run
+    | RunCode
     | Save
     | Answer
     | TimeUp
@@ -378,3 +391,12 @@ def frame_in_pieces(message: Message) -> list[bytes | Raw]:
         else:
             pieces.append(field if type(field) is Raw else _encode(field))
     return [LENGTH.pack(sum(map(len, pieces))), *pieces]
+
+
+def is_shortage(error: BaseException | None) -> bool:
+    """Say whether an error, or any of the errors that caused it, reports such a lack."""
+    if error is None:
+        return False
+    if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno in _SHORTAGES):
+        return True
+    return is_shortage(error.__cause__)

@@ -1,6 +1,5 @@
 """Lets code that both sides share keep to the host's rules on its event loop and its memory."""
 
-import io
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -10,19 +9,15 @@ T = TypeVar("T")
 class Pacer:
     """A guest has its process to itself, so this does nothing. The host has a subclass."""
 
-    def pause(self) -> None:
+    def checkpoint(self) -> None:
         """Let other tasks run."""
 
     def run_native(self, function: Callable[[], T]) -> T:
-        """Do long work that cannot pause, and that spends little of its time holding the GIL."""
+        """Do long work that cannot yield, and that spends little of its time holding the GIL."""
         return function()
 
     def reserve(self, size: int) -> None:
         """Count bytes of memory that are about to be allocated."""
-
-    def make_room(self, buffer: io.BytesIO, size: int) -> io.BytesIO:
-        """Return a buffer with the same contents, which can be filled to `size` in short steps."""
-        return buffer
 
 
 UNPACED = Pacer()

@@ -15,8 +15,8 @@ import pytest
 from msgspec import Raw
 
 from sandbox import Sandbox
-from sandbox._host import standard_library
-from sandbox._host.fork_server import Allowance, ForkServer
+from sandbox._host.process import standard_library
+from sandbox._host.process.fork_server import Allowance, ForkServer
 from sandbox._wire import bounds
 from sandbox._wire import messages as m
 from sandbox._wire.packing import pack
@@ -67,7 +67,7 @@ class Guest:
         return decode(self._frame())
 
     async def run(self, code, tape=b"", reseed=False, answer=lambda: None):
-        self.send(m.Run(code.encode(), Raw(pack([])), 1, 16, tape=tape, reseed=reseed))
+        self.send(m.RunCode(code.encode(), Raw(pack([])), 1, 16, tape=tape, reseed=reseed))
         return await self._serve(answer)
 
     async def set_up(self, code, tape=b""):

@@ -1,5 +1,6 @@
 """The Python side of the Lua interpreter. It loads the Lua files, and does their I/O for them."""
 
+import ctypes
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from hashlib import sha256
@@ -14,8 +15,7 @@ from sandbox._guest import hints
 from sandbox._guest.channel import Channel
 from sandbox._guest.lua.errors import NO_FUNCTION, Errors
 from sandbox._guest.lua.json_text import CONVERSIONS
-from sandbox._guest.lua.random_state import RandomState
-from sandbox._guest.lua.snapshots import Snapshots
+from sandbox._guest.lua.saving.snapshots import Snapshots
 from sandbox._guest.snapshots import Contents, PieceReader, PieceWriter
 from sandbox._wire import bounds
 from sandbox._wire.messages import (
@@ -35,6 +35,8 @@ from sandbox._wire.packing import BIG_INTEGER, unpack
 from sandbox._wire.text import sendable
 
 _AFTER_A_NAME = b"\xff"
+_GeneratorState = ctypes.c_char * 32
+"""Lua 5.4's generator is xoshiro256**, whose state is four words of 64 bits."""
 
 
 class LuaInterpreter:
@@ -50,17 +52,18 @@ class LuaInterpreter:
             unpack_returned_tuples=True,
             attribute_filter=_no_attributes,
         )
-        self._random = RandomState(lua)
+        self._random = _RandomState(lua)
         self._stop: Callable[[str], NoReturn] | None = None
 
         def load(path: Path) -> Any:
             return lua.compile(path.read_bytes(), name="=sandbox")
 
-        folder = Path(__file__).parent
-        modules = {
-            path.relative_to(folder).with_suffix("").as_posix().encode(): load(path)
-            for path in folder.rglob("*.lua")
-        }
+        def load_all(folder: Path) -> Any:
+            files = {path.stem.encode(): load(path) for path in folder.glob("*.lua")}
+            rooms = {path.parent for path in folder.glob("*/*.lua")}
+            return lua.table_from(files | {room.name.encode(): load_all(room) for room in rooms})
+
+        modules = load_all(Path(__file__).parent)
         others = {
             "BIG_INTEGER": BIG_INTEGER,
             "SHOW": SHOW,
@@ -75,7 +78,7 @@ class LuaInterpreter:
         }
         prelude = load(Path(config.prelude)) if config.prelude else None
         interpreter = modules[b"interpreter"](
-            self._answer, lua.table_from(modules), lua.table_from(constants), prelude, config.folder
+            self._answer, modules, lua.table_from(constants), prelude, config.folder
         )
         self._lua = {name.decode(): function for name, function in interpreter.items()}
         self._snapshots = Snapshots(self._lua["snapshot"])
@@ -227,3 +230,18 @@ def _names(joined: bytes) -> list[str]:
 
 def _joined(names: Iterable[str]) -> bytes:
     return b"".join(name.encode() + _AFTER_A_NAME for name in names)
+
+
+class _RandomState:
+    """Reads and sets the state of `math.random`, which Lua itself can only seed."""
+
+    def __init__(self, runtime: Any) -> None:
+        # The state is the whole of a userdata, which the function keeps alive and Lua never moves.
+        address = runtime.eval("string.format('%p', select(2, debug.getupvalue(math.random, 1)))")
+        self._memory = _GeneratorState.from_address(int(address, 16))
+
+    def get(self) -> bytes:
+        return self._memory.raw
+
+    def set(self, state: bytes) -> None:
+        self._memory.raw = state

@@ -7,6 +7,8 @@ snippet itself is the main task, and when that waits, it resumes the others and 
 import _thread
 import contextvars
 import decimal
+import heapq
+import itertools
 import sys
 import threading
 import time
@@ -20,10 +22,10 @@ from greenlet import getcurrent, greenlet
 
 from sandbox._guest.channel import Channel
 from sandbox._guest.python.concurrency.stand_ins import real
-from sandbox._guest.python.concurrency.timers import Timers
-from sandbox._guest.python.library import Halted
+from sandbox._guest.python.language.library import Halted
 from sandbox._wire.messages import Answer
 
+_Callback = Callable[[], object]
 MOST_CANCELLATIONS = 100
 """A task that catches its cancellation this often is never resumed again."""
 _STEPS_BETWEEN_POLLS = 200
@@ -31,6 +33,44 @@ _LONGEST_WAIT = 3600.0
 _SECONDS_BETWEEN_LOOKS_AT_THREADS = 0.002
 _SPARE_GREENLETS = 4
 _MOST_TASKS_HELD_BACK = 1000
+
+
+class Timers:
+    """Callbacks that are due at a time. Those with the same time are called as they were added."""
+
+    def __init__(self) -> None:
+        self._numbers = itertools.count()
+        self._queue: list[tuple[float, int]] = []
+        self._callbacks: dict[int, _Callback] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._callbacks)
+
+    def add(self, when: float, callback: _Callback) -> int:
+        if when != when:
+            raise ValueError("Invalid delay: NaN (not a number)")
+        number = next(self._numbers)
+        heapq.heappush(self._queue, (float(when), number))
+        self._callbacks[number] = callback
+        return number
+
+    def cancel(self, number: int) -> None:
+        self._callbacks.pop(number, None)
+        if len(self._queue) > 2 * len(self._callbacks) + 100:
+            self._queue = sorted(entry for entry in self._queue if entry[1] in self._callbacks)
+
+    def earliest(self) -> float:
+        while self._queue[0][1] not in self._callbacks:
+            heapq.heappop(self._queue)
+        return self._queue[0][0]
+
+    def fire(self, now: float) -> None:
+        while self and self.earliest() <= now:
+            self._callbacks.pop(heapq.heappop(self._queue)[1])()
+
+    def clear(self) -> None:
+        self._queue.clear()
+        self._callbacks.clear()
 
 
 class Cancelled(BaseException):
@@ -46,7 +86,7 @@ class Deadlock(RuntimeError):
         )
 
 
-class Task:
+class GreenletTask:
     def __init__(self, function: Callable[[], Any], context: contextvars.Context | None) -> None:
         self.function = function
         self.context = context
@@ -98,7 +138,7 @@ class Scheduler:
     channel: Channel
 
     def __init__(self) -> None:
-        self.main = self.current = Task(lambda: None, None)
+        self.main = self.current = GreenletTask(lambda: None, None)
         self.timers = Timers()
         self.is_in_use = False
         """Whether this run has left anything that `reset` must clear."""
@@ -108,7 +148,7 @@ class Scheduler:
         self.waiting_for_room: deque[Callable[[], object]] = deque()
         """The coroutines that have put off their start because `is_crowded` was true."""
         self._thread = _thread.get_ident()
-        self._tasks: dict[Task, None] = {}
+        self._tasks: dict[GreenletTask, None] = {}
         self._ready: deque[Callable[[], object]] = deque()
         self._from_threads: deque[Callable[[], object]] = deque()
         self._on_answer: dict[int, Callable[[Answer], object]] = {}
@@ -144,12 +184,12 @@ class Scheduler:
         self._serial += 1
         return self._serial
 
-    def start_soon(self, task: Task) -> None:
+    def start_soon(self, task: GreenletTask) -> None:
         self.use()
         self._tasks[task] = None
         self.resume_soon(task)
 
-    def resume_soon(self, task: Task) -> None:
+    def resume_soon(self, task: GreenletTask) -> None:
         if task.on_wake:
             task.on_wake()
         elif task is not self.main:
@@ -159,7 +199,7 @@ class Scheduler:
         self.is_in_use = True
         self._from_threads.append(callback)
 
-    def resume(self, task: Task) -> None:
+    def resume(self, task: GreenletTask) -> None:
         """Start or continue a task, until it waits or ends. Its error, if any, is raised here."""
         if task.is_done:
             return
@@ -190,7 +230,7 @@ class Scheduler:
                 finally:
                     task.error = None
 
-    def cancel(self, task: Task) -> None:
+    def cancel(self, task: GreenletTask) -> None:
         if not (task.is_done or task.is_cancelled):
             task.is_cancelled = True
             if task.waiter:
@@ -217,8 +257,8 @@ class Scheduler:
                 self.timers.cancel(timer)
         return not waiter.has_expired
 
-    def pause(self, *, poll: bool = False) -> None:
-        """Give each task that is ready a turn. With `poll`, first look for an answer or a timer."""
+    def yield_to_others(self, *, poll: bool = False) -> None:
+        """Let each task that is ready run. With `poll`, first look for an answer or a timer."""
         waiter = Waiter()
         if poll:
             self._steps = _STEPS_BETWEEN_POLLS
@@ -229,7 +269,7 @@ class Scheduler:
         """Raise if the snippet has been halted or the task cancelled.
 
         A cancelled task may still wait while it handles its first `Cancelled`, so that a `finally`
-        block can call the host. If it catches that and goes on, each further wait raises again.
+        block can call the host. If it catches that and keeps on, each further wait raises again.
         """
         task = self.current
         if task.is_cancelled and (
@@ -269,7 +309,7 @@ class Scheduler:
                 self._steps = 0
                 self._wait_for_event()
 
-    def stop(self, task: Task) -> None:
+    def stop(self, task: GreenletTask) -> None:
         """Unwind a task at once, and do not let it wait again. `is_stopping` must be set."""
         task.is_cancelled = True
         try:
@@ -321,7 +361,7 @@ class Scheduler:
             del task
             _switch_to_parent()
 
-    def _finish(self, task: Task) -> None:
+    def _finish(self, task: GreenletTask) -> None:
         task.is_done, task.owner = True, None
         self._tasks.pop(task, None)
         if task.on_done:

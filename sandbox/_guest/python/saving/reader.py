@@ -8,7 +8,7 @@ from typing import Any
 
 from sandbox._guest.python.saving.definitions import Definitions, Key, name_of
 from sandbox._guest.python.saving.pickler import Pickler, Seeds
-from sandbox._guest.python.saving.stored import Unsavable, fillers
+from sandbox._guest.python.stored import Unsavable, fillers
 from sandbox._guest.snapshots import Piece, PieceReader, PieceWriter
 
 _DATA = {
@@ -99,7 +99,7 @@ _InPython: Any = vars(pickle)["_Unpickler"]
 
 
 class _TolerantUnpickler(_Lookups, _InPython):  # type: ignore[misc]
-    """Goes on after an error, and notes the object that it has left missing or incomplete."""
+    """Continues after an error, and notes the object that it has left missing or incomplete."""
 
     dispatch = dict(_InPython.dispatch)
 
