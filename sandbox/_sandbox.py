@@ -6,10 +6,10 @@ from typing import Any, Literal, Self, TypeAlias
 
 from sandbox._host.base.errors import SandboxError
 from sandbox._host.base.limits import Limits, check_seconds
-from sandbox._host.dumps import unpack_state
 from sandbox._host.files.given_files import Files, read_files
 from sandbox._host.process.output_stream import OutputCallback, check_callback
 from sandbox._host.session.request import FunctionCall
+from sandbox._host.state.dumps import unpack_state
 from sandbox._host.state.snapshots import SessionState
 from sandbox._host.values.result import Result, SnippetError
 from sandbox.embedding import (
@@ -344,16 +344,10 @@ class _FunctionTable:
 
     def _describe(self, finished: FinishedCall) -> dict[str, Any]:
         pause()
-        call, result, error = finished
-        answer = {"result": result} if error is None else {"error": error}
-        return {"name": call.name, "arguments": self._by_name(call)} | answer
-
-    def _by_name(self, call: SnippetCall) -> dict[str, Any]:
-        if not (function := self._functions.get(call.name)):
-            return {"args": call.args, **call.kwargs}
-        signature = function.signature
-        given = signature.from_lua(call.args) if self._language == "lua" else call[1:3]
-        return signature.by_name(*given)
+        function = self._functions.get(finished.call.name)
+        return finished.described(
+            function.name_arguments(finished.call, self._language) if function else None
+        )
 
     def on_kill(self) -> None:
         """Do nothing: the only work to stop is the current call, which is cancelled anyway."""

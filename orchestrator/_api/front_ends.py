@@ -10,7 +10,7 @@ from orchestrator._api.orchestrator import Orchestrator
 from orchestrator._core.conversation.conversation import Conversation
 from orchestrator._core.run import conversation_in
 from orchestrator._core.runtime import Runtime
-from orchestrator._interop.toolset_conversation import ToolsetTarget
+from orchestrator._interop.adapters import ToolsetTarget
 from orchestrator._model.prompts import feedback
 from orchestrator._records.errors import CancelCall, OutcomeError
 from orchestrator._records.outcome import Cancel, Ok

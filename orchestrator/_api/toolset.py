@@ -19,7 +19,7 @@ from pydantic_core import SchemaValidator, core_schema
 from orchestrator._api import front_ends
 from orchestrator._api.chat import Chat
 from orchestrator._api.orchestrator import Orchestrator
-from orchestrator._core.tree.native_cancellation import shielded
+from orchestrator._core.tree.cancellation import shielded
 from orchestrator._model.history import attachments
 from orchestrator._model.prompts.instructions import instructions
 from orchestrator._model.prompts.prompt import RUN_CODE

@@ -10,17 +10,15 @@ from typing import Any, NamedTuple, TypeVar
 import anyio
 from anyio.abc import TaskGroup
 
-from orchestrator._core.code.idle_guests import IdleGuests
-from orchestrator._core.code.kept_sandboxes import KeptSandboxes
+from orchestrator._core.code.idle_guests import IdleGuests, KeptSandboxes
 from orchestrator._core.conversation.conversation import Conversation
 from orchestrator._core.conversation.recovery import RestoredConversation
 from orchestrator._core.conversation.services import ConversationServices, ConversationToolsets
 from orchestrator._core.delegation.mailbox import Mailbox
 from orchestrator._core.requests.model_pool import ModelPool
 from orchestrator._core.tools.tool_servers import ToolServers
-from orchestrator._core.tree.cancellation import Job, Spawn, abort_all
+from orchestrator._core.tree.cancellation import Job, Spawn, abort_all, in_own_task, shielded
 from orchestrator._core.tree.listeners import Listeners
-from orchestrator._core.tree.native_cancellation import in_own_task, shielded
 from orchestrator._core.tree.protocols import RunningAgent, Storage, TaskQueues
 from orchestrator._core.tree.scope import OnApproval, Scope, logger
 from orchestrator._limits.agent_counter import AgentCounter

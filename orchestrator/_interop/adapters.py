@@ -1,7 +1,13 @@
-"""Chooses the kind of conversation for an agent that pydantic-ai has a part in."""
+"""Chooses the kind of conversation for a pydantic-ai agent, and for `as_toolset`."""
+
+from dataclasses import dataclass
+from typing import Any
 
 from orchestrator._core.conversation.conversation import Conversation
-from orchestrator._interop.toolset_conversation import ToolsetConversation, ToolsetTarget
+from orchestrator._core.conversation.turn_state import TurnState
+from orchestrator._core.tree.checkpoints import TurnProgress
+from orchestrator._core.tree.scope import Scope
+from orchestrator._limits.agent_counter import AgentCounter
 from orchestrator._spec.reading.agent_spec import Target
 from orchestrator._spec.reading.pydantic_ai_agents import PydanticAIAgent
 
@@ -14,3 +20,27 @@ def conversation_class(target: Target, is_stored: bool) -> type[Conversation] | 
 
         return kinds.RestoredPydanticAIConversation if is_stored else kinds.PydanticAIConversation
     return None
+
+
+@dataclass(frozen=True)
+class ToolsetTarget(Target):
+    """A root agent that lends its sandbox to one run of a pydantic-ai agent."""
+
+
+class ToolsetConversation(Conversation):
+    """Runs each snippet as a turn, but holds all of them together to the limits of one turn.
+
+    Otherwise a model could get a fresh budget by sending another snippet.
+    """
+
+    _agent_counter: AgentCounter | None = None
+
+    async def take_turn(self, task: Any, scope: Scope) -> Any:
+        scope.agent_counter = self._agent_counter = self._agent_counter or scope.agent_counter
+        return await super().take_turn(task, scope)
+
+    def _state_for(self, progress: TurnProgress) -> TurnState:
+        state = super()._state_for(progress)
+        if self.turn:
+            state.budgets = self.turn.budgets
+        return state

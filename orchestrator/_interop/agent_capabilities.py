@@ -23,7 +23,7 @@ from pydantic_ai.models import (
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
 
-from orchestrator._core.tree.native_cancellation import in_own_task
+from orchestrator._core.tree.cancellation import in_own_task
 
 if TYPE_CHECKING:
     from orchestrator._interop.agent_turn import PydanticAITurn

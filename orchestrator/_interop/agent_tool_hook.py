@@ -9,7 +9,7 @@ from pydantic_ai.exceptions import ApprovalRequired
 
 from orchestrator._core.tools.hooked_calls import call_through_hook
 from orchestrator._core.tree.approvals import packed
-from orchestrator._core.tree.native_cancellation import in_own_task
+from orchestrator._core.tree.cancellation import in_own_task
 from orchestrator._core.tree.scope import Scope
 from orchestrator._spec.declarations.tool_hook import ToolHook
 from orchestrator._spec.reading.tools import NEEDS_APPROVAL

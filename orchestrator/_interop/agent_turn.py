@@ -28,7 +28,7 @@ from orchestrator._core.conversation.turn_state import TurnState
 from orchestrator._core.requests.history_processor import call_processor
 from orchestrator._core.requests.model_pool import ModelPool
 from orchestrator._core.requests.model_requests import MeteredModel, discard_last_reply
-from orchestrator._core.tree.native_cancellation import in_own_task
+from orchestrator._core.tree.cancellation import in_own_task
 from orchestrator._core.tree.scope import Scope
 from orchestrator._interop.agent_approvals import CallApprovals
 from orchestrator._interop.agent_capabilities import Accounting, Approvals

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import pytest
 
-from sandbox._host.dumps import unpack_state
+from sandbox._host.state.dumps import unpack_state
 from sandbox.embedding import Suspended
 from tests.recording import Recorder, Sessions
 

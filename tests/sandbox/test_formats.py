@@ -3,7 +3,7 @@
 import pytest
 
 from sandbox import Sandbox
-from sandbox._host.dumps import unpack_state
+from sandbox._host.state.dumps import unpack_state
 from tests.processes import SPIN
 from tests.recording import Recorder, Sessions, state_of
 from tests.sandbox.archive import ARCHIVED, FORMATS

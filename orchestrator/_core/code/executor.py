@@ -10,8 +10,7 @@ from typing import Any, TypeAlias
 
 import anyio
 
-from orchestrator._core.code.idle_guests import IdleGuests
-from orchestrator._core.code.kept_sandboxes import KeptSandboxes
+from orchestrator._core.code.idle_guests import IdleGuests, KeptSandboxes
 from orchestrator._core.code.replacements import Replacements
 from orchestrator._core.code.sandbox_names import SandboxNames
 from orchestrator._core.code.sandbox_variables import moved_session, read_variable

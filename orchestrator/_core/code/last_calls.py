@@ -15,12 +15,11 @@ def described_calls(
 ) -> list[dict[str, Any]]:
     """`parts` are the sub-agents that had finished in a `gather` or `parallel` that had not."""
     described = []
-    for call, result, error in calls:
+    for finished in calls:
         pause()
-        ending = {"result": result} if error is None else {"error": error}
-        if _gives_an_outcome(call.name, names) and error is None:
-            ending = _unwrapped(result)
-        described.append({"name": call.name, "arguments": _arguments_of(call, names), **ending})
+        described.append(each := finished.described(_arguments_of(finished.call, names)))
+        if "result" in each and _gives_an_outcome(finished.call.name, names):
+            each |= _unwrapped(each.pop("result"))
     return described + [
         {"name": name, "arguments": arguments, **_unwrapped(pair)}
         for name, arguments, pair in parts
@@ -39,7 +38,7 @@ def _unwrapped(pair: list[Any]) -> dict[str, Any]:
     return ending | {"files": files[0]} if files else ending
 
 
-def _arguments_of(call: SnippetCall, names: SandboxNames) -> dict[str, Any]:
+def _arguments_of(call: SnippetCall, names: SandboxNames) -> dict[str, Any] | None:
     namespace, _, member = call.name.partition(".")
     listed, sub_agent = names.tools.get(call.name), names.spec.sub_agents.get(namespace)
     with suppress(TypeError, AttributeError, KeyError):
@@ -49,8 +48,6 @@ def _arguments_of(call: SnippetCall, names: SandboxNames) -> dict[str, Any]:
             method = HostFunction(call.name, getattr(AgentTool, member))
             return dict([*method.signature.by_name([None, *call.args], call.kwargs).items()][1:])
         if isinstance(listed.function, HostFunction):
-            signature = listed.function.signature
-            given = signature.from_lua(call.args) if names.language == "lua" else call[1:3]
-            return signature.by_name(*given)
+            return listed.function.name_arguments(call, names.language)
         return by_name(listed.function.inputs, call.args, call.kwargs)
-    return {"args": call.args, **call.kwargs}  # they did not fit, or the function is gone
+    return None  # they did not fit, or the function is gone

@@ -4,8 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from orchestrator._core.code.idle_guests import IdleGuests
-from orchestrator._core.code.kept_sandboxes import KeptSandboxes
+from orchestrator._core.code.idle_guests import IdleGuests, KeptSandboxes
 from orchestrator._core.requests.model_pool import ModelPool
 from orchestrator._core.tools.tool_servers import ToolServers
 from orchestrator._core.tree.protocols import AgentFactory

@@ -1,8 +1,15 @@
-"""Ends work that no cancel scope of its caller holds, such as a cast or a long-lived agent."""
+"""Cancellation where a caller's cancel scope is not enough.
 
-from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Iterator
+A cast or a long-lived agent is outside that scope, so it is aborted. And asyncio's `Task.cancel`
+passes through anyio's shields, on which our code relies to give back what it holds, so that code
+never runs in a task that the user can cancel in that way.
+"""
+
+import asyncio
+import contextvars
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Coroutine, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import anyio
 import anyio.lowlevel
@@ -83,3 +90,56 @@ class Job:
 
     async def wait(self) -> None:
         await self._done.wait()
+
+
+T = TypeVar("T")
+
+_UNSET = object()
+
+
+async def in_own_task(work: Callable[[], Awaitable[T]]) -> T:
+    """Await `work` in a child task, which shares this task's deadline and context variables.
+
+    However often this task is cancelled, the child sees one anyio cancellation, and this does not
+    return before the child has unwound.
+    """
+    if anyio.get_cancelled_exc_class() is not asyncio.CancelledError:
+        return await work()  # trio has no cancellation that passes a shield
+    results: list[T] = []
+    errors: list[BaseException] = []
+    context = contextvars.Context()
+
+    async def child() -> None:
+        nonlocal context
+        try:
+            results.append(await work())
+        except BaseException as error:  # so that the caller gets it as it is, and not in a group
+            errors.append(error)
+        context = contextvars.copy_context()
+
+    try:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(child)
+    except asyncio.CancelledError:
+        # A failure while the work unwound, such as that of its last save, must not be hidden.
+        if not errors or isinstance(errors[0], asyncio.CancelledError):
+            raise
+    finally:
+        for variable, value in context.items():
+            if variable.get(_UNSET) is not value:
+                variable.set(value)
+    if results:
+        return results[0]
+    # There is no error either if the child itself was cancelled before its first step.
+    raise errors.pop() if errors else asyncio.CancelledError
+
+
+async def shielded(work: Callable[[], Awaitable[None]]) -> None:
+    """Run `work` to its end. If asyncio cancels this task meanwhile, that is raised afterwards."""
+
+    async def to_the_end() -> None:
+        with anyio.CancelScope(shield=True):
+            await work()
+
+    with anyio.CancelScope(shield=True):
+        await in_own_task(to_the_end)

@@ -81,6 +81,17 @@ class FinishedCall(NamedTuple):
     error: str | None
     """The type and the message of its error, or `None` if it succeeded."""
 
+    def described(self, arguments: dict[str, Any] | None) -> dict[str, Any]:
+        """Return the call as `last_calls()` gives it.
+
+        Args:
+            arguments: Its arguments by their parameters' names, or `None` if those are not known.
+        """
+        if arguments is None:
+            arguments = {"args": self.call.args, **self.call.kwargs}
+        answer = {"result": self.result} if self.error is None else {"error": self.error}
+        return {"name": self.call.name, "arguments": arguments, **answer}
+
 
 class CallHandler(Protocol):
     """Defines the host's names for one run of a `Session`, and answers the calls to them."""

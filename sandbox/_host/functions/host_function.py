@@ -16,7 +16,7 @@ import anyio.lowlevel
 from sandbox._host.base.concurrency import call_function, run_in_thread
 from sandbox._host.base.slices import in_slices
 from sandbox._host.functions.arguments import signature_of
-from sandbox._host.functions.calls import CallFailed
+from sandbox._host.functions.calls import CallFailed, SnippetCall
 from sandbox._host.functions.marks import marks_of, without_marks
 from sandbox._host.functions.sequential import one_at_a_time
 from sandbox._host.values.plain import ItemCopier
@@ -99,6 +99,16 @@ class HostFunction:
             CallFailed: The arguments do not fit, or the function raised.
         """
         return await self.call_bound(await self.bind_call(args, kwargs, language), supplied)
+
+    def name_arguments(self, call: SnippetCall, language: Language) -> dict[str, Any]:
+        """Return a call's arguments by their parameters' names, without validating them.
+
+        Args:
+            call: A call to this function.
+            language: As for `call`.
+        """
+        given = self.signature.from_lua(call.args) if language == "lua" else call[1:3]
+        return self.signature.by_name(*given)
 
     async def bind_call(
         self, args: list[Any], kwargs: dict[str, Any], language: Language

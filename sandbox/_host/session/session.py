@@ -13,7 +13,6 @@ from sandbox._host.base.errors import GuestLost, SandboxError
 from sandbox._host.base.limits import Limits
 from sandbox._host.base.memory import MemoryAccount
 from sandbox._host.base.slices import in_slices
-from sandbox._host.dumps import pack_state
 from sandbox._host.functions.calls import CallHandler
 from sandbox._host.process.fork_servers import servers
 from sandbox._host.process.guest_config import checked_config
@@ -33,6 +32,7 @@ from sandbox._host.session.request import (
     source_of,
 )
 from sandbox._host.session.upgrade import OldState
+from sandbox._host.state.dumps import pack_state
 from sandbox._host.state.log_entries import Log, Unreplayable
 from sandbox._host.state.snapshots import SessionState, Variables
 from sandbox._host.values.result import Replacement, Result, SnippetError, Suspended
