@@ -1,1 +1,4 @@
-"""The `orchestrator` command."""
+"""The `orchestrator` command.
+
+Its options, its output and its questions on a terminal belong here.
+"""

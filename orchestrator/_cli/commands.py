@@ -42,7 +42,7 @@ from orchestrator._records.text import as_json
 from orchestrator._spec.declarations.agent import Agent
 from orchestrator._spec.declarations.budget import RateLimit
 from orchestrator._spec.declarations.config import Config
-from orchestrator._spec.reading.placement import check_queue
+from orchestrator._spec.reading.agent_spec import check_queue
 
 Data: TypeAlias = tuple[list[str], list[Path], Path | None]
 """The values of --input, --file and --out."""

@@ -19,13 +19,13 @@ from orchestrator._mcp.results import ToolResults, with_details
 from orchestrator._mcp.set_aside import set_aside, with_parts_set_aside
 from orchestrator._records.errors import ConfigError
 from orchestrator._spec.context import Context
-from orchestrator._spec.reading.names import usable_names
-from orchestrator._spec.reading.tools import (
+from orchestrator._spec.declarations.tools import (
     SchemaFunction,
     ServerFunctions,
     SessionExpired,
     ToolServer,
 )
+from orchestrator._spec.reading.names import usable_names
 from orchestrator._spec.schemas.checked_arguments import CheckedArguments
 from orchestrator._spec.schemas.json_schemas import HOW_SIZE_IS_COUNTED, json_size
 from orchestrator._spec.schemas.tool_arguments import DEFAULT_MAX_SIZE, ToolArguments, with_defaults

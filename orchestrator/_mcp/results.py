@@ -7,7 +7,7 @@ from typing import Any
 
 from mcp.types import CallToolResult, TextContent
 
-from orchestrator._spec.reading.tools import ValueWithNote
+from orchestrator._spec.declarations.tools import ValueWithNote
 from orchestrator._spec.schemas.json_schemas import (
     Json,
     forms_of,

@@ -17,9 +17,8 @@ from mcp.types import METHOD_NOT_FOUND
 from pydantic import AnyHttpUrl
 
 from orchestrator._api.orchestrator import Orchestrator
-from orchestrator._mcp.http_server import serve_app
+from orchestrator._mcp.http_server import serve_app, with_request_limits
 from orchestrator._mcp.repl import Repl
-from orchestrator._mcp.request_limits import with_request_limits
 from orchestrator._mcp.resource_metadata import ResourceMetadata
 from orchestrator._mcp.sessions import SessionLimits, Sessions
 from orchestrator._mcp.stdio_server import serve_on_stdio

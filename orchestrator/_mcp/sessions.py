@@ -20,7 +20,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from orchestrator._api.chat import Chat
-from orchestrator._mcp.request_limits import refusal
+from orchestrator._mcp.http_server import refusal
 from orchestrator._records.errors import OrchestratorError
 from orchestrator._spec.settings import Positive, Seconds, Settings
 

@@ -1,15 +1,15 @@
-"""Data as text, for models, traces and the command line."""
+"""Data as text, for models, traces and the command line, and the media that cannot be text."""
 
 import base64
 import io
 import json
 import math
+import sys
 from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any, TypeAlias
 
 from orchestrator._records.dataframes import summary
-from orchestrator._records.media import is_media
 from sandbox.embedding import cut, is_dataframe, pause, sendable
 
 _encode = json.JSONEncoder(ensure_ascii=False).encode
@@ -187,3 +187,19 @@ def _scalar(value: object, limit: int | None) -> str:
         case None | int() | float():
             return _quote(value)
     return _quote(f"<{type(value).__name__}>" if is_media(value) else repr(value))
+
+
+def is_media(value: object) -> bool:
+    # A program that has media has imported pydantic-ai, so there is no need to import it here.
+    messages: Any = sys.modules.get("pydantic_ai.messages")
+    return bool(messages) and isinstance(value, messages.BinaryContent | messages.FileUrl)
+
+
+def parts_of(task: object) -> list[Any] | None:
+    """Return the parts of a task that is media or a list with media in it, and otherwise `None`."""
+    parts = list(task) if isinstance(task, list | tuple) else [task]
+    for part in parts:
+        pause()
+        if is_media(part):
+            return parts
+    return None

@@ -1,5 +1,9 @@
+"""The tree of all that a run did, with the time that each piece of work waited for a limit."""
+
 import secrets
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
@@ -100,9 +104,9 @@ class Node:
         `cost` and `tokens` include a node's descendants. `own_cost` and `own_tokens` do not, so
         those are the columns to add up.
         """
-        from orchestrator._records.flat_records import records_of
-
-        return records_of(self)
+        above = list(_ancestors(self))
+        agent = next((node.name for node in above if node.kind == "agent"), None)
+        return list(_records(self, len(above), agent))
 
     def fail(self, error: str, message: str) -> None:
         """Mark this work as failed, with a short code and a message."""
@@ -127,3 +131,80 @@ def omit_images(node: Node, count: int) -> None:
 def count_children(parent: Node) -> int:
     """Count all the children that a node has had, including those that it did not keep."""
     return len(parent.children) + parent.omitted
+
+
+def add_wait(details: dict[str, Any], limit: str, started: float, seconds: float) -> None:
+    """Record a wait. All the waits for one limit are added up, so that the list stays short."""
+    waits = details.setdefault("waits", [])
+    if earlier := next((wait for wait in waits if wait["limit"] == limit), None):
+        earlier["seconds"] += seconds
+    else:
+        waits.append({"limit": limit, "started": started, "seconds": seconds})
+
+
+@contextmanager
+def recording_wait(details: dict[str, Any], limit: str) -> Iterator[None]:
+    """Record this block as a wait, however it ends."""
+    started, clock = time.time(), time.monotonic()
+    try:
+        yield
+    finally:
+        add_wait(details, limit, started, time.monotonic() - clock)
+
+
+def merge_waits(part: Mapping[str, Any], *, into: dict[str, Any]) -> None:
+    """Add the waits that another process recorded. Doing so again only brings them up to date."""
+    if "waits" in part:
+        both = [*into.get("waits", ()), *part["waits"]]
+        into["waits"] = list({(wait["limit"], wait["started"]): wait for wait in both}.values())
+
+
+def _ancestors(node: Node) -> Iterator[Node]:
+    while node.parent:
+        node = node.parent
+        yield node
+
+
+def _records(node: Node, depth: int, agent: str | None) -> Iterator[dict[str, Any]]:
+    agent = node.name if node.kind == "agent" else agent
+    children, usage = node.children[:], node.usage
+    below = sum((child.usage for child in children), NO_USAGE)
+    raised = node.details.get("raised", {})
+    # Rounding removes what is left over from adding the same costs in another order.
+    own_cost = None if usage.cost is None else max(round(usage.cost - (below.cost or 0), 12), 0.0)
+    yield {
+        "id": node.id,
+        "parent_id": node.parent.id if node.parent else None,
+        "trace_id": node.trace_id,
+        "depth": depth,
+        "kind": node.kind,
+        "name": node.name,
+        "agent": agent,
+        "status": node.status,
+        "error": node.error,
+        "failed": has_failed(node),
+        "started": node.started,
+        "ended": node.ended,
+        "duration": node.duration,
+        "waited": node.waited,
+        "requests": usage.requests,
+        "input_tokens": usage.input_tokens,
+        "output_tokens": usage.output_tokens,
+        "tokens": usage.tokens,
+        "cost": usage.cost,
+        "estimated": usage.estimated,
+        "own_tokens": usage.tokens - below.tokens,
+        "own_cost": own_cost,
+        "input": node.input,
+        "result": node.result,
+        "output": node.output,
+        "images": len(node.images),
+        "file": raised.get("file"),
+        "line": raised.get("line", node.details.get("line")),
+        "conversation": node.details.get("conversation"),
+        "worker": node.details.get("worker"),
+        "omitted": node.omitted,
+        "omitted_failures": sum(failures["count"] for failures in node.omitted_failures),
+    }
+    for child in children:
+        yield from _records(child, depth + 1, agent)

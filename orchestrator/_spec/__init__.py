@@ -1,1 +1,4 @@
-"""What a user writes, such as agents, tools, contracts and settings, and its checked form."""
+"""What a user writes, such as agents, tools, contracts and settings, and its checked form.
+
+Nothing here runs an agent or sends a request.
+"""

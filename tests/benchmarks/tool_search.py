@@ -19,7 +19,7 @@ from types import SimpleNamespace
 import anyio
 
 from orchestrator import Orchestrator
-from orchestrator._spec.reading.tools import ServerFunctions, ToolServer
+from orchestrator._spec.declarations.tools import ServerFunctions, ToolServer
 from tests.agents import agent
 
 SERVICES = ("s3", "iam", "sqs", "sns", "lambda", "dynamodb", "secretsmanager")

@@ -141,7 +141,7 @@ def test_an_interrupt_of_other_code_keeps_its_traceback(kernel):
 
 def test_an_exception_handler_that_was_there_first_still_works(kernel):
     kernel.run(
-        "from orchestrator._notebook.live.interrupts import shorten_interrupts\n"
+        "from orchestrator._notebook.live.live import shorten_interrupts\n"
         "shell = get_ipython(); before = shell.custom_exceptions, shell.CustomTB\n"
         "shell.set_custom_exc((EOFError,), lambda *_, **__: print('mine'))\n"
         "shorten_interrupts(shell, lambda: False)\n"

@@ -22,8 +22,7 @@ from orchestrator._model.history.compacted_view import SNIPPET_OUTPUT
 from orchestrator._model.history.history import History
 from orchestrator._model.history.pairing import paired, problem_with, result_as_text
 from orchestrator._records.errors import ConfigError
-from orchestrator._records.media import is_media
-from orchestrator._records.text import as_text
+from orchestrator._records.text import as_text, is_media
 from sandbox.embedding import cut, pause, sendable
 
 _ERROR_LENGTH = 300

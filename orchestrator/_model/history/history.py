@@ -24,8 +24,7 @@ from orchestrator._model.history import attachments
 from orchestrator._model.history.compacted_view import SNIPPET_OUTPUT
 from orchestrator._model.history.compaction_state import Compaction
 from orchestrator._model.replies.replies import sendable_json
-from orchestrator._records.media import is_media, parts_of
-from orchestrator._records.text import as_text
+from orchestrator._records.text import as_text, is_media, parts_of
 from sandbox import Image
 from sandbox.embedding import sendable, size_of
 

@@ -16,8 +16,7 @@ from pydantic_ai.messages import (
 
 from orchestrator._model.history.token_estimates import characters_in, tokens_in_text
 from orchestrator._model.replies import fences
-from orchestrator._records.media import is_media
-from orchestrator._records.text import as_text
+from orchestrator._records.text import as_text, is_media
 from sandbox.embedding import cut, pause, sendable
 
 IS_SUMMARY = "asks_for_summary"

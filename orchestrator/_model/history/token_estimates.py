@@ -6,8 +6,7 @@ from typing import Any
 from pydantic_ai.messages import BinaryContent, ModelMessage, TextContent
 from pydantic_ai.models import ModelRequestParameters
 
-from orchestrator._records.media import is_media
-from orchestrator._records.text import as_text
+from orchestrator._records.text import as_text, is_media
 from sandbox.embedding import pause
 
 _BYTES_PER_TOKEN = 4

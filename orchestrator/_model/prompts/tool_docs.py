@@ -7,8 +7,8 @@ from typing import Any
 
 from orchestrator._model.prompts.notation import Notation
 from orchestrator._spec.declarations.marks import options_in
+from orchestrator._spec.declarations.tools import Function, Tool, original
 from orchestrator._spec.reading.agent_spec import AgentSpec
-from orchestrator._spec.reading.tools import Function, Tool, original
 from sandbox.embedding import HostFunction, pause
 
 _SUMMARY_LENGTH = 100

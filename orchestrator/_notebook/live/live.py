@@ -1,12 +1,15 @@
 """Gives each run one tree, under the cell that started it."""
 
+import asyncio
 import contextvars
 import threading
+import traceback
+from collections.abc import Callable
+from types import TracebackType
 from typing import Any
 from weakref import WeakValueDictionary
 
 from orchestrator._core.tree.listeners import GLOBAL_LISTENERS, Listener
-from orchestrator._notebook.live.interrupts import shorten_interrupts
 from orchestrator._notebook.live.progress import ManyRuns, Progress
 from orchestrator._notebook.live.tree_view import TreeView
 from orchestrator._notebook.widgets.front_end import probe_widgets
@@ -24,6 +27,8 @@ A cell that calls no model, tool or agent then has no tree, however long it take
 """
 _own_cell = contextvars.ContextVar["_Cell"]("cell")
 """The cell that started the current task, which may have ended long ago."""
+_INTERRUPTS = (KeyboardInterrupt, asyncio.CancelledError)
+_LINE = "Interrupted. The run was stopped."
 
 
 def show_live_trees(shell: Any) -> None:
@@ -137,3 +142,29 @@ class LiveTrees:
         if view and view.is_shown and view in self._cell.views:
             return None
         return outcome._repr_html_()
+
+
+def shorten_interrupts(shell: Any, run_was_stopped: Callable[[], bool]) -> None:
+    """Install the handler. Any other exception is shown as it would have been without it."""
+    # IPython has room for one handler, so this one passes on what an earlier one asked for.
+    earlier_types, earlier_handler = shell.custom_exceptions, shell.CustomTB
+
+    def show(
+        shell: Any,
+        kind: type[BaseException],
+        error: BaseException,
+        frames: TracebackType | None,
+        tb_offset: int | None = None,
+    ) -> Any:
+        if isinstance(error, _INTERRUPTS) and (_passes_through_us(frames) or run_was_stopped()):
+            vars(error).setdefault("_render_traceback_", lambda: [_LINE])
+        elif isinstance(error, earlier_types):
+            return earlier_handler(kind, error, frames, tb_offset=tb_offset)
+        return shell.showtraceback((kind, error, frames), running_compiled_code=True)
+
+    shell.set_custom_exc((*earlier_types, *_INTERRUPTS), show)
+
+
+def _passes_through_us(frames: TracebackType | None) -> bool:
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(frames))
+    return any(name.startswith("orchestrator._") for name in modules)

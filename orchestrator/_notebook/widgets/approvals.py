@@ -5,8 +5,7 @@ import re
 from functools import partial
 from html import escape
 
-from orchestrator._notebook.widgets.forms import TEXT_STYLE, Form, ask, printable
-from orchestrator._notebook.widgets.questions import ask_question
+from orchestrator._notebook.widgets.forms import TEXT_STYLE, Form, ask, ask_question, printable
 from orchestrator._records.approvals import ApprovalRequest, Decision
 from orchestrator._records.text import as_json
 from sandbox.embedding import run_in_thread

@@ -1,4 +1,4 @@
-"""What a user writes to define an agent: its class, settings, budgets, contracts and marks.
+"""What a user writes to define an agent: its class, settings, budgets, contracts and tools.
 
-These objects only hold what was written, and `reading` checks them as a whole.
+Each is checked by itself here, and `reading` checks them as a whole.
 """

@@ -1,4 +1,4 @@
-"""`Agent`, which users subclass, and `delegate_to`, which lists one as a sub-agent."""
+"""`Agent`, which users subclass or define from data, and `delegate_to`, which lists a sub-agent."""
 
 import sys
 import types
@@ -6,13 +6,22 @@ import typing
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Never, Self, TypeAlias, TypeVar, overload
 
+from orchestrator._records.errors import ConfigError
 from orchestrator._records.outcome import ResultT
 from orchestrator._spec.context import Context
 from orchestrator._spec.declarations.budget import Budget
 from orchestrator._spec.declarations.config import Config, ModelOrName
-from orchestrator._spec.settings import Settings
+from orchestrator._spec.declarations.contracts import BoundContract
+from orchestrator._spec.declarations.tools import Tool, tool_from
+from orchestrator._spec.schemas.schema import schema_of
+from orchestrator._spec.settings import Settings, did_you_mean
+from sandbox.embedding import check_name, sendable, without_marks
 
 T = TypeVar("T")
+
+RESERVED = ("AgentTool", "finish")
+_MAX_NAME_LENGTH = 100
+_FIELDS = ("tools", "agents", "returns", "config", "budget")
 
 if TYPE_CHECKING:
     from pydantic_ai.agent import AbstractAgent
@@ -138,13 +147,11 @@ class Agent(_WithResultType[ResultT]):
         Raises:
             ConfigError: The name, the instructions or an option is not valid.
         """
-        from orchestrator._spec.declarations.defining import defined_class  # it imports this module
-
         # A worker serves the classes of its own file, so the class belongs to the caller's module.
         module = sys._getframe(1).f_globals.get("__name__", cls.__module__)
         fields = {"tools": tools, "agents": agents, "returns": returns}
         fields |= {"config": config, "budget": budget, **unknown}
-        defined: type[Agent[Any]] = defined_class(cls, module, name, instructions, fields)
+        defined: type[Agent[Any]] = _defined_class(cls, module, name, instructions, fields)
         return defined
 
 
@@ -169,6 +176,7 @@ def _variables_in(hint: Any) -> tuple[Any, ...]:
 
 
 AgentLike: TypeAlias = Agent[ResultT] | type[Agent[ResultT]]
+AgentOrContract: TypeAlias = AgentLike[ResultT] | BoundContract[ResultT]
 ContextSource: TypeAlias = Mapping[str, Any] | Callable[[Context], Mapping[str, Any]]
 
 
@@ -233,3 +241,96 @@ def delegate_to(
         queue=queue,
         **unknown,
     )
+
+
+def listed_tool(listed: object) -> Tool:
+    """Read one entry of an agent's `tools`."""
+    entry = without_marks(listed)
+    if isinstance(entry, Agent) or (isinstance(entry, type) and issubclass(entry, Agent)):
+        raise ConfigError(f"{entry!r} is an agent: list it in `agents`, not in `tools`")
+    return tool_from(listed)
+
+
+def _defined_class(
+    base: type, module: str, name: object, instructions: object, fields: Mapping[str, Any]
+) -> Any:
+    """Return a subclass of `base`. A field that is `None` is inherited."""
+    name = _checked_name(name)
+    try:
+        members = {"__module__": module, "__doc__": _docstring(instructions)} | {
+            field: _checked(field, value)
+            for field, value in fields.items()
+            if value is not None or field not in _FIELDS
+        }
+    except ConfigError as error:
+        raise ConfigError(f"cannot define {name}: {error}") from None
+    return types.new_class(name, (base,), exec_body=lambda namespace: namespace.update(members))
+
+
+def _checked_name(name: object) -> str:
+    try:
+        if not isinstance(name, str):
+            raise ValueError(f"it is {type(name).__name__}, not text")
+        if len(name) > _MAX_NAME_LENGTH:
+            raise ValueError(f"it has over {_MAX_NAME_LENGTH} characters")
+        check_name(name, "python")
+        check_name(name, "lua")
+        if name in RESERVED:
+            raise ValueError(f"{name!r} is built in")
+    except ValueError as error:
+        raise ConfigError(
+            f"cannot define an agent with this name: {error}. Snippets write the name, so use "
+            "ASCII letters, digits and underscores, as in 'RefundDesk'."
+        ) from None
+    return name
+
+
+def _docstring(instructions: object) -> str:
+    if not isinstance(instructions, str):
+        raise ConfigError(f"instructions must be text, not {type(instructions).__name__}")
+    if not instructions.strip():
+        raise ConfigError("its instructions are blank")
+    # A docstring loses the indentation of all but its first line, which would flatten a list.
+    return sendable(instructions if instructions[0].isspace() else f"\n{instructions}")
+
+
+def _checked(field: str, value: Any) -> Any:
+    match field:
+        case "config":
+            return _settings(field, value, Config)
+        case "budget":
+            return _settings(field, value, Budget)
+        case "returns":
+            if isinstance(value, str | bytes):  # text would be evaluated as a type hint
+                raise ConfigError("returns cannot be text: parse a JSON Schema with json.loads")
+            schema_of(value, "returns")
+            return value
+        case "tools" | "agents":
+            return _entries(field, value)
+    raise ConfigError(
+        f"Agent.define has no option '{field}'.{did_you_mean(field, _FIELDS)} "
+        f"Its options are {', '.join(_FIELDS)}."
+    )
+
+
+def _settings(field: str, value: Any, kind: type[Settings]) -> Settings:
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        return kind(**value)
+    if not isinstance(value, kind):
+        raise ConfigError(
+            f"{field} must be a {kind.__name__}(...) or a mapping of its fields, not {value!r}"
+        )
+    return value
+
+
+def _entries(field: str, value: Any) -> list[Any]:
+    if not isinstance(value, Sequence) or isinstance(value, str | bytes):
+        raise ConfigError(f"{field} must be a list, not {value!r}")
+    for entry in value:
+        if entry is None or isinstance(entry, str | Mapping):
+            raise ConfigError(
+                f"{field} has {entry!r}: look it up, and list the {field[:-1]} itself"
+            )
+        if field == "tools":
+            listed_tool(entry)
+    return list(value)

@@ -10,7 +10,6 @@ from pydantic import Field
 
 from orchestrator._records.errors import ConfigError
 from orchestrator._records.outcome import ResultT
-from orchestrator._spec.declarations.agent import AgentLike
 from orchestrator._spec.declarations.budget import Budget
 from orchestrator._spec.schemas.inputs import Inputs, SchemaInputs, SignatureInputs
 from orchestrator._spec.schemas.schema import Schema, schema_of
@@ -85,9 +84,6 @@ class BoundContract(Generic[ResultT]):
         """Call the method itself. That only returns the task, and runs no agent."""
         receiver = () if isinstance(self.agent, type) else (self.agent,)
         return self.contract.method(*receiver, *args, **kwargs)
-
-
-AgentOrContract: TypeAlias = AgentLike[ResultT] | BoundContract[ResultT]
 
 
 @overload

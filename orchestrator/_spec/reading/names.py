@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from orchestrator._records.errors import ConfigError
+from orchestrator._spec.declarations.agent import RESERVED
 from orchestrator._spec.reading.agent_spec import AgentSpec, SubAgentSpec
 from sandbox.embedding import check_name, pause
 
-RESERVED = ("AgentTool", "finish")
 _NATIVE_RESERVED = ("run_code", "final_result")
 _NAME_LENGTH = 1000
 _FIX = (

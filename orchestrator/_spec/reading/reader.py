@@ -11,23 +11,20 @@ from contextlib import suppress
 from typing import Any
 
 from orchestrator._records.errors import ConfigError
-from orchestrator._spec.declarations.agent import Agent, CallSite
+from orchestrator._spec.declarations.agent import Agent, AgentOrContract, CallSite, listed_tool
 from orchestrator._spec.declarations.budget import Budget
 from orchestrator._spec.declarations.config import Config
 from orchestrator._spec.declarations.contracts import (
-    AgentOrContract,
     BoundContract,
     Contract,
     Narrowing,
     contracts_of,
 )
 from orchestrator._spec.declarations.marks import check_only
-from orchestrator._spec.reading.agent_spec import AgentSpec, SubAgentSpec, Target
+from orchestrator._spec.reading.agent_spec import AgentSpec, Placement, SubAgentSpec, Target, place
 from orchestrator._spec.reading.names import check_names
 from orchestrator._spec.reading.own_methods import check_methods, has_instructions
-from orchestrator._spec.reading.placement import Placement, place
 from orchestrator._spec.reading.pydantic_ai_agents import as_agent
-from orchestrator._spec.reading.tools import tool_from
 from orchestrator._spec.schemas.schema import Schema, schema_of
 from orchestrator._spec.settings import did_you_mean, given_fields
 from sandbox.embedding import marks_of, without_marks
@@ -82,7 +79,7 @@ class _Reader:
             instruction=_instruction(agent),
             config=config,
             own_settings=set(own),
-            tools=[tool_from(entry) for entry in _attribute(agent, "tools", Sequence) or ()],
+            tools=[listed_tool(entry) for entry in _attribute(agent, "tools", Sequence) or ()],
             returns=None if returns is None else _result_schema(returns, kind),
             budgets=[budget] if budget else [],
             read_instance=read_instance if agent is kind and _instances_may_differ(kind) else None,

@@ -5,8 +5,7 @@ from functools import partial
 from typing import Any
 
 from orchestrator._records.errors import ConfigError
-from orchestrator._records.media import is_media, parts_of
-from orchestrator._records.text import as_text
+from orchestrator._records.text import as_text, is_media, parts_of
 from orchestrator._records.trace import PREVIEW_LENGTH
 from orchestrator._spec.reading.agent_spec import AgentSpec, Target
 from orchestrator._spec.reading.attachments import (

@@ -1,9 +1,9 @@
-"""Reads the entries of an agent's `tools`, and names them as snippets call them."""
+"""The entries of an agent's `tools`, named as snippets call them, and the hook around each call."""
 
 import inspect
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,7 +11,6 @@ from typing import Any, Literal, Protocol, TypeAlias, cast
 
 from orchestrator._records.errors import ConfigError
 from orchestrator._spec.context import Context
-from orchestrator._spec.declarations.agent import Agent
 from orchestrator._spec.declarations.human import HumanTool
 from orchestrator._spec.declarations.marks import check_only, options_in
 from orchestrator._spec.schemas.checked_arguments import CheckedArguments
@@ -126,8 +125,6 @@ def check_marks(tool: Tool) -> None:
 def _tool_from(listed: object) -> Tool:
     entry, marks = without_marks(listed), marks_of(listed)
     options = options_in(marks)
-    if isinstance(entry, Agent) or (isinstance(entry, type) and issubclass(entry, Agent)):
-        raise ConfigError(f"{entry!r} is an agent: list it in `agents`, not in `tools`")
     if isinstance(entry, type):
         raise ConfigError(f"the tool {entry.__name__} is a class: list {entry.__name__}() instead")
     if isinstance(entry, ToolServer):
@@ -202,3 +199,43 @@ def _function(name: str, function: Callable[..., Any]) -> HostFunction:
         return HostFunction(name, function, Context)
     except TypeError as error:
         raise ConfigError(f"the tool {name}: {error}") from None
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """One call from a snippet to a tool, as the `around_tool_call` hook is given it.
+
+    async def audit(call: ToolCall, proceed):
+        log.info("%s called %s with %s", call.agent, call.tool, call.arguments)
+        return await proceed()
+    """
+
+    agent: str
+    """The name of the agent whose snippet made the call."""
+    tool: str
+    """The name that the snippet called, such as `Orders.total`."""
+    arguments: dict[str, Any]
+    """A plain copy of the checked arguments, by name. Changing it does not change the call."""
+    context: Context
+    """The run's context, with this call's `call_id` and deadline."""
+
+
+Proceed: TypeAlias = Callable[[], Awaitable[Any]]
+ToolHook: TypeAlias = Callable[[ToolCall, Proceed], Awaitable[Any]]
+
+
+def checked_hook(value: object) -> ToolHook | None:
+    """Return a value that was given for `around_tool_call`, or raise `ConfigError`."""
+    if value is None:
+        return None
+    wanted = "around_tool_call must be an async function of (call, proceed)"
+    if not callable(value) or isinstance(value, type):
+        raise ConfigError(f"{wanted}, not {value!r}")
+    candidates = (value, inspect.unwrap(value), type(value).__call__)
+    if not any(map(inspect.iscoroutinefunction, candidates)):
+        raise ConfigError(f"{wanted}: define it with `async def`, so that it can await proceed()")
+    try:
+        inspect.signature(value, follow_wrapped=False).bind("call", "proceed")
+    except TypeError as error:
+        raise ConfigError(f"{wanted}: {error}") from None
+    return cast(ToolHook, value)
