@@ -1,12 +1,14 @@
-"""Snippets that would stall the host's event loop, and a way to measure the loop's lag."""
+"""Snippets that would stall the host's event loop, and ways to measure its rounds."""
 
 import gc
+import os
 import re
+import sys
 import time
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, contextmanager
 from decimal import Decimal
 from fractions import Fraction
-from functools import wraps
+from pathlib import Path
 from typing import Annotated, Literal
 from uuid import UUID
 
@@ -152,10 +154,15 @@ TENANTS = {
 }
 ENDLESS = {"a recursive union", "a recursive schema"}
 
+LONGEST_STALL = 0.25
+"""The seconds for which one tenant may delay the event loop, at the default limits."""
+MOST_CALLS, MOST_OBJECTS = 1_250_000, 500_000
+"""About what fits in that time, at 5 million calls or 2 million validated objects a second."""
+
 
 @asynccontextmanager
 async def lags(clock=time.perf_counter):
-    """Collect the times between one round of the event loop and the next, in seconds."""
+    """Collect how far a clock or a counter moves from each round of the event loop to the next."""
     found = []
 
     async def tick():
@@ -173,40 +180,52 @@ async def lags(clock=time.perf_counter):
         tasks.cancel_scope.cancel()
 
 
-class Stalled(AssertionError):
-    pass
-
-
-def assert_no_stall(seconds):
-    if seconds >= 0.1:
-        raise Stalled(f"one round of the loop took {seconds:.3f} s of CPU time")
+@asynccontextmanager
+async def no_stall():
+    """Fail if one round of the loop takes 250 ms. CPU time keeps other processes out of it."""
+    with _without_collections():
+        async with lags(time.thread_time) as found:
+            yield
+    assert max(found) < LONGEST_STALL, f"one round of the loop took {max(found):.3f} s of CPU time"
 
 
 @asynccontextmanager
-async def no_stall():
-    """Fail if one round of the loop takes 100 ms. CPU time keeps other processes out of it."""
-    gc.disable()  # a collection's length depends on what other tests have left
+async def bounded_work():
+    """Fail if one round of the loop does more work than fits in 250 ms.
+
+    Work is counted, because a busy neighbouring core can double even the CPU time of a step. Calls
+    stand for Python's work, and new objects for native work such as pydantic's. The benchmark
+    `stalls` sets `TIME_STALLS`, and the same block is then timed.
+    """
+    if report := os.environ.get("TIME_STALLS"):
+        with _without_collections():
+            async with lags(time.thread_time) as found:
+                yield
+        with Path(report).open("a") as file:
+            print(max(found), os.environ["PYTEST_CURRENT_TEST"], file=file)
+        return
+    events = 0
+
+    def count(frame, event, argument):
+        nonlocal events
+        events += 1
+
+    with _without_collections():
+        async with lags(lambda: events // 2) as calls, lags(sys.getallocatedblocks) as objects:
+            sys.setprofile(count)  # it is told of each call, and of each return
+            try:
+                yield
+            finally:
+                sys.setprofile(None)
+    assert max(calls) < MOST_CALLS, f"one round of the loop made {max(calls):,} calls"
+    assert max(objects) < MOST_OBJECTS, f"one round of the loop made {max(objects):,} objects"
+
+
+@contextmanager
+def _without_collections():
+    """A collection's length depends on what other tests have left."""
+    gc.disable()
     try:
-        async with lags(time.thread_time) as found:
-            yield
+        yield
     finally:
         gc.enable()
-    assert_no_stall(max(found))
-
-
-def best_of_three(test):
-    """Run a test again if it has seen a stall, up to twice.
-
-    Work on a neighbouring core can double the CPU time of one step. A real stall comes every time.
-    """
-
-    @wraps(test)
-    async def tries(*args, **kwargs):
-        for _ in range(2):
-            try:
-                return await test(*args, **kwargs)
-            except* Stalled:  # a task group in the test may have wrapped it
-                pass
-        return await test(*args, **kwargs)
-
-    return tries

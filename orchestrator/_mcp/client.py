@@ -16,7 +16,6 @@ from mcp.types import INVALID_PARAMS, Tool
 
 from orchestrator._mcp.malformed import mend_replies
 from orchestrator._mcp.results import ToolResults, with_details
-from orchestrator._mcp.set_aside import set_aside, with_parts_set_aside
 from orchestrator._records.errors import ConfigError
 from orchestrator._spec.context import Context
 from orchestrator._spec.declarations.tools import (
@@ -134,8 +133,7 @@ class MCPTools(ToolServer):
             "keep_open_on_network_error": isinstance(self._server, str),
             **self._options,
         }
-        first = partial(set_aside, sdk_checks_results=options["validate_tool_results"])
-        options["middleware"] = [first, *(options.get("middleware") or ()), mend_replies]
+        options["middleware"] = [*(options.get("middleware") or ()), mend_replies]
         return Client(_reopened(self._server), **options)
 
 
@@ -169,8 +167,8 @@ class _Function:
         self, arguments: dict[str, Any], context: Context, approved: bool = False
     ) -> object:
         try:
-            request = self._client.call_tool(self._remote_name, arguments)
-            return await in_slices(self._results.value, *await with_parts_set_aside(request))
+            result = await self._client.call_tool(self._remote_name, arguments)
+            return await in_slices(self._results.value, result)
         except SessionNotFoundError as error:
             self._on_lost()
             raise SessionExpired(error) from error
@@ -197,7 +195,8 @@ async def _list_tools(client: Client) -> list[Tool]:
     cursor, cursors, size = None, set[str | None](), 0.0
     while cursor not in cursors:
         cursors.add(cursor)
-        tools, cursor = await _page_of_tools(client, cursor)
+        page = await client.list_tools(cursor=cursor, cache_mode="bypass")
+        tools, cursor = page.tools, page.next_cursor or None
         by_name |= {tool.name: tool for tool in tools}
         size += await in_slices(json_size, [cursor, *map(vars, tools)])
         if len(by_name) > _MAX_TOOLS:
@@ -207,17 +206,6 @@ async def _list_tools(client: Client) -> list[Tool]:
                 f"its list of tools has a size of over {_MAX_LIST_SIZE:,} ({HOW_SIZE_IS_COUNTED})"
             )
     return sorted(by_name.values(), key=lambda tool: (not tool.name.isidentifier(), tool.name))
-
-
-async def _page_of_tools(client: Client, cursor: str | None) -> tuple[list[Tool], str | None]:
-    def read(tool: dict[str, Any]) -> Tool:
-        pause()
-        return Tool.model_validate(tool, by_name=False)
-
-    # The SDK's cache would lack the tools that are set aside.
-    page, parts = await with_parts_set_aside(client.list_tools(cursor=cursor, cache_mode="bypass"))
-    others = await in_slices(lambda: [*map(read, parts.get("tools", ()))])
-    return page.tools + others, page.next_cursor or None
 
 
 def _names_in(option: str, value: object) -> frozenset[str] | None:
@@ -247,7 +235,7 @@ async def _is_lost(client: Client, error: MCPError) -> bool:
         return False
     try:
         with anyio.move_on_after(_SECONDS_TO_CHECK):
-            await _page_of_tools(client, None)
+            await client.list_tools(cache_mode="bypass")
     except Exception:
         return True
     return False

@@ -11,7 +11,7 @@ from mcp.types import CallToolResult, ListToolsResult
 from mcp.types.methods import validate_server_result
 from pydantic import ValidationError
 
-from orchestrator._mcp.results import as_text, is_bare_text
+from orchestrator._mcp.results import as_text
 from orchestrator._records.text import as_json
 from orchestrator._spec.schemas.json_schemas import Json, json_size, listed_in, properties_in
 from sandbox.embedding import in_slices, pause
@@ -105,7 +105,7 @@ def _mended_result(result: Json, is_valid: Callable[[Json], bool]) -> Json:
 
     def mended_block(part: Any) -> Any:
         pause()
-        if is_bare_text(part) or (_lists_little(part) and is_valid({"content": [part]})):
+        if _is_bare_text(part) or (_lists_little(part) and is_valid({"content": [part]})):
             return part
         return _text(part)
 
@@ -128,3 +128,9 @@ def _lists_little(block: Any) -> bool:
 
 def _text(part: object) -> Json:
     return {"type": "text", "text": as_text(part)}
+
+
+def _is_bare_text(block: Any) -> bool:
+    """Say whether a block is text and nothing more, which needs no validation."""
+    is_pair = isinstance(block, dict) and len(block) == 2
+    return is_pair and block.get("type") == "text" and isinstance(block.get("text"), str)

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from mcp.types import CallToolResult, TextContent
+from mcp.types import CallToolResult, ContentBlock, TextContent
 
 from orchestrator._spec.declarations.tools import ValueWithNote
 from orchestrator._spec.schemas.json_schemas import (
@@ -31,11 +31,9 @@ class ToolResults:
         """The schema of the value that a snippet gets."""
         self._is_wrapped = bool(unwrapped)
 
-    def value(self, result: CallToolResult, set_aside: Json) -> object:
+    def value(self, result: CallToolResult) -> object:
         """Return the result's value, or raise `ToolError`."""
-        # An extension of the client may make the result itself, where no middleware sees it.
-        parts = set_aside or result.model_dump(by_alias=True)
-        blocks, structured = list(map(_plain, parts["content"])), parts["structuredContent"]
+        blocks, structured = list(map(_plain, result.content)), result.structured_content
         if result.is_error:
             raise ToolError(_failure(blocks, structured))
         if structured is None:
@@ -146,20 +144,11 @@ def _is_part_of(part: Any, whole: Any) -> bool:
     return bool(part == whole)
 
 
-def is_bare_text(block: Any) -> bool:
-    """Say whether a block is text and nothing more, which needs no validation."""
-    is_pair = isinstance(block, dict) and len(block) == 2
-    return is_pair and block.get("type") == "text" and isinstance(block.get("text"), str)
-
-
-def _plain(block: Any) -> Any:
+def _plain(block: ContentBlock) -> Any:
     pause()
-    if is_bare_text(block):
-        return block["text"]
-    [model] = CallToolResult.model_validate({"content": [block]}, by_name=False).content
-    if isinstance(model, TextContent):
-        return model.text
-    return model.model_dump(exclude_none=True, mode="json")
+    if isinstance(block, TextContent):
+        return block.text
+    return block.model_dump(exclude_none=True, mode="json")
 
 
 def _one_or_all(blocks: list[Any]) -> Any:

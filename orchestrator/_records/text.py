@@ -198,8 +198,5 @@ def is_media(value: object) -> bool:
 def parts_of(task: object) -> list[Any] | None:
     """Return the parts of a task that is media or a list with media in it, and otherwise `None`."""
     parts = list(task) if isinstance(task, list | tuple) else [task]
-    for part in parts:
-        pause()
-        if is_media(part):
-            return parts
-    return None
+    one_of_each_type = dict(zip(map(type, parts), parts, strict=True)).values()
+    return parts if any(map(is_media, one_of_each_type)) else None

@@ -1,27 +1,32 @@
 """The base of the objects that hold settings."""
 
 import difflib
-from collections.abc import Iterable, Iterator
+import heapq
+from collections.abc import Iterable
+from itertools import pairwise
 from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from orchestrator._records.errors import ConfigError
-from sandbox.embedding import pause
 
 Count: TypeAlias = Annotated[int, Field(ge=0, strict=True)]
 Positive: TypeAlias = Annotated[int, Field(gt=0, strict=True)]
 Amount: TypeAlias = Annotated[float, Field(ge=0, strict=True)]
 Seconds: TypeAlias = Annotated[float, Field(gt=0, strict=True)]
 
+_NAMES_COMPARED = 50
+
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    def candidates() -> Iterator[str]:  # an MCP server may have thousands of tools
-        for each in known:
-            pause()
-            yield each
-
-    matches = difflib.get_close_matches(name[:100], candidates(), n=1)
+    """Suggest the known name that is most like `name`, if one is close."""
+    pairs = set(pairwise(name := name[:100]))
+    # A close comparison is slow, and an MCP server may have thousands of tools. So the names are
+    # first narrowed down by the pairs of letters that they share.
+    nearest = heapq.nsmallest(
+        _NAMES_COMPARED, known, key=lambda each: len(pairs ^ set(pairwise(each[:100])))
+    )
+    matches = difflib.get_close_matches(name, nearest, n=1)
     return f" Did you mean '{matches[0]}'?" if matches else ""
 
 

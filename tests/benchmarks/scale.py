@@ -18,7 +18,7 @@ from tests.agents import agent
 from tests.benchmarks.harness import Sample, benchmark, met, race, report, same, timed
 from tests.floods import FLOODS, Stuck
 from tests.processes import SPIN, guests, no_guests
-from tests.stalls import ENDLESS, TENANTS, lags
+from tests.stalls import ENDLESS, LONGEST_STALL, TENANTS, lags
 
 HOST = psutil.Process()
 
@@ -189,7 +189,7 @@ async def hostile_tenants():
                 await anyio.sleep(0.25)
                 tasks.cancel_scope.cancel()
             worst, latest = 1000 * max(lag), 1000 * max(late)
-            verdict = met(worst < 100 and latest < 150)
+            verdict = met(worst < 1000 * LONGEST_STALL and latest < 1000 * LONGEST_STALL + 50)
             print(f"  {name:29}lag {worst:3.0f} ms, deadline {latest:3.0f} ms late: {verdict}")
     print("\nThe growth of the host's peak memory, under the default max_tree_memory")
     for name in FLOODS:

@@ -15,7 +15,7 @@ from orchestrator.mcp import MCPTools
 from tests.agents import agent
 from tests.mcp.scripted_server import ScriptedServer, record, text
 from tests.mcp.test_mcp_sessions import HELLO, BareClient, serve  # noqa: F401  (a fixture)
-from tests.stalls import best_of_three, no_stall
+from tests.stalls import bounded_work
 
 INTEGER = {"type": "integer"}
 
@@ -74,22 +74,26 @@ SCHEMAS = {
 }
 
 
-@pytest.mark.parametrize("schema", SCHEMAS.values(), ids=SCHEMAS)
-@best_of_three
-async def test_a_large_schema_is_shown_briefly_and_its_tool_is_called(scripted, orc, schema):
-    scripted.add("f", inputSchema=schema, outputSchema=schema)
-    async with no_stall():
+@pytest.mark.parametrize("name", SCHEMAS)
+async def test_a_large_schema_is_shown_briefly_and_its_arguments_are_checked(scripted, orc, name):
+    scripted.add("f", inputSchema=SCHEMAS[name], outputSchema=SCHEMAS[name])
+    async with bounded_work():
         prompt = await scripted.prompt(orc)
         outcome = await orc.eval(scripted.agent(), "S.f{x = 1}")
     assert "S.f{" in prompt and "p0" in prompt and len(prompt) < 3_000_000
-    assert outcome.ok or "p0: Field required" in outcome.reason.message
+    if name == "many required fields":
+        assert "p0: Field required" in outcome.reason.message and scripted.calls == []
+    else:
+        # A table that names no parameter is taken for the first one, if that is a record.
+        is_first = name == "a long description that is used often"
+        sent = {"p0": {"x": 1}} if is_first else {"x": 1}
+        assert outcome.unwrap() == "ok" and scripted.calls == [("f", sent)]
 
 
 @pytest.mark.parametrize("keyword", ["allOf", "anyOf"])
-@best_of_three
 async def test_a_check_that_would_take_years_ends_at_the_snippets_deadline(scripted, orc, keyword):
     scripted.add("f", inputSchema=doubling(keyword))
-    async with no_stall():
+    async with bounded_work():
         outcome = await orc.eval(scripted.agent(sandbox_timeout=1), "S.f{a = true}")
     assert outcome.reason.error == "timeout" and scripted.calls == []
 
@@ -109,11 +113,10 @@ async def test_a_schema_past_the_limit_is_ignored_and_its_tool_is_kept(scripted,
 
 @pytest.mark.parametrize("tool_docs", ["full", "on_demand"])
 @pytest.mark.parametrize("filler", ["\n", "a-", "a\n"])
-@best_of_three
 async def test_long_descriptions_keep_their_ends(scripted, orc, filler, tool_docs):
     scripted.instructions = filler * 1_000_000 + "Be brief."
     scripted.add("f", description=scripted.instructions)
-    async with no_stall():
+    async with bounded_work():
         prompt = await scripted.prompt(orc, tool_docs=tool_docs)
     assert "Be brief." in prompt and len(prompt) < 1_000_000
 
@@ -123,23 +126,21 @@ async def test_a_description_loses_its_margin_and_keeps_its_own_indentation(scri
     assert "\n    Sells things.\n\n    Rules:\n      Be brief.\n" in await scripted.prompt(orc)
 
 
-@best_of_three
 async def test_many_tools_whose_names_collide_are_named_and_searched(scripted, orc):
     for n in range(1500):
         scripted.add(f"look_up_the_weather_in_{chr(0x4E00 + n)}")
         scripted.add(f"look_up_the_weather_in_{n}")
     script = "S.look_up_the_weather_in___(); help('S.look_up_the_waether_in_77')"
-    async with no_stall():
+    async with bounded_work():
         outcome = await orc.eval(scripted.agent(tool_docs="on_demand"), script)
     assert "Did you mean 'S.look_up_the_weather_in_77'?" in outcome.reason.message
     assert scripted.calls == [("look_up_the_weather_in_\u4e01", {})]
 
 
-@best_of_three
 async def test_a_long_list_of_tools_is_read(scripted, orc):
     for n in range(1000):
         scripted.add(f"f{n}", inputSchema=record(fields(15)))
-    async with no_stall():
+    async with bounded_work():
         assert "S.f999{p0?: integer" in await scripted.prompt(orc)
 
 
@@ -175,11 +176,10 @@ async def test_a_server_with_too_many_tools_is_refused(scripted, orc):
         await orc.eval(scripted.agent(), "1")
 
 
-@best_of_three
 async def test_large_arguments_are_checked_and_sent(scripted, orc):
     scripted.add("f", inputSchema=record({"rows": {"items": record({"id": INTEGER})}}))
     script = "S.f(rows=[{'id': n} for n in range(25_000)])"
-    async with no_stall():
+    async with bounded_work():
         (await orc.eval(scripted.agent(), script, language="python")).unwrap()
     assert scripted.calls == [("f", {"rows": [{"id": n} for n in range(25_000)]})]
 
@@ -187,10 +187,9 @@ async def test_large_arguments_are_checked_and_sent(scripted, orc):
 @pytest.mark.parametrize(
     "value", ["[0.1] * 500_000", "'é' * 11_000_000", "[10**4000] * 1000", "str([1] * 200_000)"]
 )
-@best_of_three
 async def test_arguments_past_the_limit_are_not_sent(scripted, orc, value):
     scripted.add("f", inputSchema=record({"a": {"type": "array"}}))
-    async with no_stall():
+    async with bounded_work():
         outcome = await orc.eval(scripted.agent(), f"S.f(a={value})", language="python")
     assert "the limit is 100,000" in outcome.reason.message and scripted.calls == []
 
@@ -224,15 +223,13 @@ RESULTS = {
 
 
 @pytest.mark.parametrize("reply", RESULTS.values(), ids=RESULTS)
-@best_of_three
 async def test_a_long_result_arrives_whole(scripted, orc, reply):
     scripted.add("f", reply, outputSchema=record({"result": {"type": "array"}}))
-    async with no_stall():
+    async with bounded_work():
         outcome = await orc.eval(scripted.agent(), "#S.f()")
     assert outcome.unwrap() == len(ROWS)
 
 
-@best_of_three
 async def test_our_server_refuses_a_request_that_is_slow_to_read(serve):  # noqa: F811
     icons = {"clientInfo": HELLO["clientInfo"] | {"icons": [{"src": ""}] * 20_000}}
     async with serve() as url:
@@ -241,7 +238,7 @@ async def test_our_server_refuses_a_request_that_is_slow_to_read(serve):  # noqa
         after_a_backslash = {"capabilities": {"experimental": {"a\\": {"b": [0] * 10_000}}}}
         assert await client.open(HELLO | after_a_backslash) == 413
         assert await client.open() == 200
-        async with no_stall():
+        async with bounded_work():
             assert "Value: 1" in await client.run("return 1 --" + '",[\x01' * 60_000)
             assert "limit" in await client.run("\x01" * 325_000)
         assert (await client.post("ping", {"a": "x" * 2_200_000})).status_code == 413

@@ -1,14 +1,13 @@
 """With `tool_docs="on_demand"`, `help` searches, and the prompt stays small."""
 
 import itertools
-import time
 
 import pytest
 
 from orchestrator import tool
 from orchestrator.testing import code
 from tests.agents import agent
-from tests.stalls import lags
+from tests.stalls import bounded_work
 
 THINGS = "invoice customer order shipment coupon warehouse ticket policy refund supplier".split()  # noqa: SIM905
 PARTS = ",address,note,attachment,tag,history,owner,status,reminder,comment".split(",")  # noqa: SIM905
@@ -95,9 +94,9 @@ async def test_an_answer_is_bounded_and_does_not_stall_the_host(orc, query):
     lead = agent(tools=in_namespaces(tools, 1), tool_docs="on_demand")
     chat = await orc.start(lead)
     await chat.eval("1")
-    async with lags(time.thread_time) as seen:
+    async with bounded_work():
         answer = (await chat.eval("help(q)", inputs={"q": query})).unwrap()
-    assert "invoice" in answer and len(answer) <= 20_000 and max(seen) < 0.1
+    assert "invoice" in answer and len(answer) <= 20_000
 
 
 async def test_a_name_is_looked_up_and_a_mistake_in_one_is_not_searched_for(orc):

@@ -1,7 +1,6 @@
 """The messages that are sent for a history that has been compacted.
 
-The work here depends on what follows the summary, and not on the length of the whole history. Call
-the methods through `in_slices`.
+The work here depends on what follows the summary, and not on the length of the whole history.
 """
 
 from collections.abc import Iterator
@@ -19,7 +18,7 @@ from pydantic_ai.messages import (
 from orchestrator._model.history.compaction_state import Compaction, Position
 from orchestrator._model.history.token_estimates import tokens_in, tokens_in_part
 from orchestrator._records.text import as_text
-from sandbox.embedding import cut, pause
+from sandbox.embedding import cut
 
 SNIPPET_OUTPUT = "starts_with_snippet_output"
 """The key in a request's metadata that tells a result in the text protocol from a task."""
@@ -109,7 +108,6 @@ class CompactedView:
                     yield Exchange(position, [ModelRequest([part])], tokens)
 
     def _message(self, index: int) -> ModelMessage:
-        pause()
         if isinstance(message := self.history[index], ModelResponse):
             return message
         parts = [self._part((index, number)) for number in range(len(message.parts))]

@@ -126,7 +126,6 @@ def _without_blanks(content: Any) -> Any:
 
 def _without_calls(message: ModelMessage) -> ModelMessage:
     """Write calls and results as text, since some providers refuse them if no tool is defined."""
-    pause()
     if isinstance(message, ModelResponse):
         return replace(message, parts=[*map(_call_as_text, message.parts)])
     if not isinstance(message.parts[0], ToolReturnPart):

@@ -1,4 +1,4 @@
-"""Puts messages from a user's code in the order that providers require. Use `in_slices`."""
+"""Puts messages from a user's code in the order that providers require."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -14,8 +14,6 @@ from pydantic_ai.messages import (
     UserPromptPart,
 )
 
-from sandbox.embedding import pause
-
 _BEGINNING = "(The conversation begins here.)"
 _NO_RESULT = "No result of this call was recorded. It may or may not have run."
 
@@ -25,7 +23,6 @@ def problem_with(messages: object) -> str | None:
     if not isinstance(messages, Sequence) or isinstance(messages, str | bytes | bytearray):
         return f"must be a list of pydantic-ai messages, not {type(messages).__name__}"
     for index, message in enumerate(messages):
-        pause()
         if not isinstance(message, ModelRequest | ModelResponse):
             kind = type(message).__name__
             return f"must hold only ModelRequest and ModelResponse, but item {index} is {kind}"
@@ -58,7 +55,6 @@ def paired(messages: Sequence[ModelMessage]) -> list[ModelMessage]:
     rounds = [_Round(None)]
     waiting: dict[str, list[tuple[_Round, int]]] = {}
     for message in messages:
-        pause()
         last = rounds[-1]
         if isinstance(message, ModelRequest):
             last.request = message
@@ -91,7 +87,6 @@ def result_as_text(part: ToolReturnPart) -> UserPromptPart:
 
 
 def _messages_of(each: _Round) -> list[ModelMessage]:
-    pause()
     parts: list[Any] = [
         each.results.get(index) or ToolReturnPart(call.tool_name, _NO_RESULT, call.tool_call_id)
         for index, call in enumerate(each.calls)

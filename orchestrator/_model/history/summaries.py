@@ -17,7 +17,7 @@ from pydantic_ai.messages import (
 from orchestrator._model.history.token_estimates import characters_in, tokens_in_text
 from orchestrator._model.replies import fences
 from orchestrator._records.text import as_text, is_media
-from sandbox.embedding import cut, pause, sendable
+from sandbox.embedding import cut, sendable
 
 IS_SUMMARY = "asks_for_summary"
 """The key in a request's metadata by which a `ScriptedModel` knows this kind of request."""
@@ -82,7 +82,6 @@ def _within(text: str, tokens: float) -> str:
 
 def _lines(message: ModelMessage) -> Iterator[str]:
     for part in message.parts:
-        pause()
         if isinstance(part, UserPromptPart):
             yield f"User: {_text(part.content)}"
         elif isinstance(part, TextPart):

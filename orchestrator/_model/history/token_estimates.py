@@ -1,4 +1,4 @@
-"""Estimates how many tokens a prompt has, without a tokenizer. Call these through `in_slices`."""
+"""Estimates how many tokens a prompt has, without a tokenizer."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -7,7 +7,6 @@ from pydantic_ai.messages import BinaryContent, ModelMessage, TextContent
 from pydantic_ai.models import ModelRequestParameters
 
 from orchestrator._records.text import as_text, is_media
-from sandbox.embedding import pause
 
 _BYTES_PER_TOKEN = 4
 _TOKENS_PER_PART = 4
@@ -26,7 +25,6 @@ def characters_in(tokens: float, like: str) -> int:
 
 
 def tokens_in_part(part: object) -> int:
-    pause()
     content = getattr(part, "content", None) or getattr(part, "args", None) or ""
     items = content if isinstance(content, list) else [content]
     return _TOKENS_PER_PART + sum(map(_tokens_in_item, items))

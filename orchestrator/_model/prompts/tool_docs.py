@@ -12,6 +12,8 @@ from orchestrator._spec.reading.agent_spec import AgentSpec
 from sandbox.embedding import HostFunction, pause
 
 _SUMMARY_LENGTH = 100
+_START_LENGTH = 2000
+"""How much of a description is read for its summary."""
 _MAX_LENGTH = 4_000_000
 """More than any model can read. Past it, a function is only named."""
 
@@ -48,8 +50,9 @@ def function_in_brief(function: Function) -> str:
 
 
 def _summary(description: str) -> str:
-    pause()
-    start = " ".join(description.partition("\n\n")[0].split())[: 2 * _SUMMARY_LENGTH]
+    start = " ".join(description[:_START_LENGTH].partition("\n\n")[0].split())[
+        : 2 * _SUMMARY_LENGTH
+    ]
     return textwrap.shorten(start, _SUMMARY_LENGTH, placeholder="...")
 
 

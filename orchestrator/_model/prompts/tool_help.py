@@ -1,7 +1,5 @@
 """What an agent with `tool_docs="on_demand"` is told: a short index, and the answers of `help`."""
 
-import heapq
-import itertools
 import re
 from collections.abc import Iterable, Sequence
 
@@ -11,7 +9,7 @@ from orchestrator._spec.declarations.tools import Function, Tool
 from orchestrator._spec.reading.agent_spec import AgentSpec
 from orchestrator._spec.schemas.json_schemas import all_properties
 from orchestrator._spec.settings import did_you_mean
-from sandbox.embedding import HostFunction, cut, pause
+from sandbox.embedding import HostFunction, cut
 
 _INDEX_LENGTH = 8_000
 """How many characters the list of functions may take in a prompt."""
@@ -19,7 +17,6 @@ _ANSWER_LENGTH = 20_000
 """How many characters `help` may answer with, unless it was asked about one function."""
 _MATCHES, _MATCHES_IN_FULL, _MATCH_LENGTH = 10, 3, 2_000
 _TOPICS, _TOPICS_WITHOUT_A_NAMESPACE = 15, 80
-_NAMES_COMPARED = 50
 _LIKE_A_NAME = re.compile(r"\S*(?:[._]|[a-z][A-Z])\S*")
 
 
@@ -55,21 +52,10 @@ def look_up(spec: AgentSpec, language: str, query: str | None) -> str:
             f"there is no function that matches '{query[:100]}'. Try other words, or ask for help "
             "with no words to see what there is."
         )
-    suggestion = did_you_mean(query, _nearest_names(query, functions))
+    suggestion = did_you_mean(query, (function.name for function in functions))
     raise LookupError(
         f"there is no function '{query[:100]}'.{suggestion} To search, give help a few plain words."
     )
-
-
-def _nearest_names(query: str, functions: Sequence[Function]) -> list[str]:
-    """Pick names by the pairs of letters that they share, since a close comparison is slow."""
-    pairs = set(itertools.pairwise(query[:100]))
-
-    def distance(name: str) -> int:
-        pause()
-        return len(pairs.symmetric_difference(itertools.pairwise(name[:100])))
-
-    return heapq.nsmallest(_NAMES_COMPARED, (each.name for each in functions), key=distance)
 
 
 def _matches(functions: Sequence[Function], language: str, dataframes: bool) -> str:
@@ -121,7 +107,6 @@ def _members(tool: Tool) -> list[str]:
 def _if_they_fit(lines: Iterable[str], room: int) -> list[str] | None:
     kept = []
     for line in lines:
-        pause()
         if (room := room - len(line) - 1) < 0:
             return None
         kept.append(line)

@@ -1,5 +1,6 @@
 """Ranks functions by how well they match some words, with BM25 over several fields."""
 
+import functools
 import heapq
 import math
 import re
@@ -65,14 +66,14 @@ _VERB_GROUPS = [frozenset(map(_stem, group.split())) for group in _SAME_VERBS]
 
 
 class SearchIndex:
-    """Build it and search it through `in_slices`."""
+    """The words of some documents. A server chooses how many there are, so use `in_slices`."""
 
     def __init__(self, documents: Iterable[Document]) -> None:
-        stems = _Stems()
+        stem_of = functools.cache(_stem)
         counted = []
         for document in documents:
             pause()
-            counted.append([Counter(stems[word] for word in words_in(text)) for text in document])
+            counted.append([Counter(map(stem_of, words_in(text))) for text in document])
         self._count = len(counted)
         self._names = [frozenset(fields[0]) for fields in counted]
         self._postings: dict[str, dict[int, float]] = defaultdict(dict)
@@ -81,14 +82,10 @@ class SearchIndex:
             self._add_field([fields[field] for fields in counted], weight)
 
     def _add_field(self, texts: Sequence[Counter[str]], weight: float) -> None:
-        lengths = []
-        for text in texts:
-            pause()
-            lengths.append(text.total())
-        average = sum(lengths) / max(len(lengths), 1) or 1
+        average = sum(text.total() for text in texts) / max(len(texts), 1) or 1
         for index, text in enumerate(texts):
             pause()
-            scale = weight / (1 - _LENGTH_EFFECT + _LENGTH_EFFECT * lengths[index] / average)
+            scale = weight / (1 - _LENGTH_EFFECT + _LENGTH_EFFECT * text.total() / average)
             for stem, count in text.items():
                 posting = self._postings[stem]
                 posting[index] = posting.get(index, 0) + count * scale
@@ -100,13 +97,13 @@ class SearchIndex:
         for word in dict.fromkeys(words_in(query[:_QUERY_LENGTH])):
             best: dict[int, float] = {}  # a word counts once, however many of its forms match
             for form, weight in self._forms_of(word):
+                pause()
                 matched.add(form)
                 for index, score in self._scores_for(form):
                     best[index] = max(best.get(index, 0), weight * score)
             for index, score in best.items():
                 scores[index] += score
         for index in scores:
-            pause()
             # "delete bucket" means `delete_bucket` sooner than `delete_bucket_policy`.
             name = self._names[index]
             scores[index] *= 1 + len(name & matched) / (2 * len(name) or 1)
@@ -119,7 +116,6 @@ class SearchIndex:
         for group in _VERB_GROUPS:
             yield from ((other, _RELATED_WEIGHT) for other in group if stem in group)
         for known in self._postings if len(word) >= _SHORTEST_PREFIX else ():
-            pause()
             if known.startswith(word):
                 yield known, _RELATED_WEIGHT
 
@@ -127,24 +123,17 @@ class SearchIndex:
         posting = self._postings.get(stem, {})
         rarity = math.log(1 + (self._count - len(posting) + 0.5) / (len(posting) + 0.5))
         for index, frequency in posting.items():
-            pause()
             yield index, rarity * frequency / (frequency + _SATURATION)
-
-
-class _Stems(dict[str, str]):
-    def __missing__(self, word: str) -> str:
-        stem = self[word] = _stem(word)
-        return stem
 
 
 def topics(names: Iterable[str], count: int) -> list[str]:
     """List the words that these names use most, other than the verbs that every API has."""
     spellings: dict[str, str] = {}
-    uses = Counter[str]()
+    uses, stem_of = Counter[str](), functools.cache(_stem)
     for name in names:
         pause()
         for word in words_in(name):
-            stem = _stem(word)
+            stem = stem_of(word)
             if len(word) > 1 and not word.isdigit() and not any(stem in g for g in _VERB_GROUPS):
                 spellings.setdefault(stem, word)
                 uses[stem] += 1

@@ -57,11 +57,10 @@ def usable_names(names: Iterable[str]) -> Iterator[str]:
         wanted = re.sub(r"\W|^(?=\d)", "_", given[:_NAME_LENGTH], flags=re.ASCII)
         name = latest.get(wanted, wanted)
         while name in taken or _is_reserved(name):
-            pause()
+            pause()  # a server can choose names that make this search long
             name += "_"
         taken.add(name)
         latest[wanted] = name
-        pause()
         yield name
 
 
