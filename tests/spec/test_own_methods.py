@@ -76,6 +76,7 @@ def test_a_caller_is_told_what_a_sub_agent_with_only_instructions_does():
         ({"instructions": lambda self: 1 / 0}, "Odd.instructions failed: ZeroDivisionError"),
         ({"instructions": property(lambda self: 1 / 0)}, "Odd.instructions failed"),
         ({"instructions": lambda self: ["a"]}, "must give text, not list"),
+        ({"instructions": property(lambda self: ["a"])}, "Odd.instructions failed"),
         ({"check_result": lambda self, result: 1 / 0}, "Odd.check_result failed"),
     ],
 )
@@ -135,52 +136,36 @@ def test_the_answer_of_handle_is_checked_too():
     assert orchestrator.run(odd, "b").reason.error == "invalid_result"
 
 
-class WithContracts(Agent):
-    """Odd."""
-
-    @delegation
-    def instructions(self, topic: str):
-        """Write a manual."""
-        return topic
-
-    @delegation
-    def check_result(self, text: str):
+def as_contract(name):
+    def method(self, text: str):
         """Review."""
-        return text
+
+    method.__name__ = name
+    return {name: delegation(method)}
 
 
-class WithHelpers(Agent):
-    """Odd."""
+def as_tool(name):
+    def review(self, text: str = ""):
+        """Review."""
 
-    def __init__(self):
-        self.tools = [self.instructions]
+    def list_it(self):
+        self.tools = [getattr(self, name)]
 
-    def instructions(self, topic: str):
-        return topic
-
-    def check_result(self, expected, actual):
-        return "wrong"
-
-    def guard(self, code):
-        return any(self.check_result(code, each) for each in ())
+    return {name: review, "__init__": list_it}
 
 
-class WithTools(Agent):
-    """Odd."""
-
-    def __init__(self):
-        self.tools = [self.instructions, self.check_result]
-
-    def instructions(self):
-        return "a manual"
-
-    def check_result(self, text: str):
-        return "a review"
+def as_helper(name):
+    return {name: lambda self, one, other: None, "guard": lambda self, code: self.check_result}
 
 
-WithData = with_members(instructions=["a", "b"], check_result=True)
+def as_data(name):
+    return {name: ["a", "b"]}
 
 
-@pytest.mark.parametrize("subject", [WithContracts, WithHelpers, WithTools, WithData])
-def test_a_class_that_has_its_own_use_for_the_names_keeps_working(subject):
-    assert prompt_of(subject) == prompt_of(subject()) == "Odd."
+@pytest.mark.parametrize("name", ["instructions", "check_result"])
+@pytest.mark.parametrize("use", [as_contract, as_tool, as_helper, as_data])
+def test_a_class_that_has_its_own_use_for_a_name_is_told_to_rename_it(use, name):
+    odd = with_members(**use(name))
+    for subject in (odd, odd()):
+        with pytest.raises(ConfigError, match=rf"Odd\.{name} .* rename it"):
+            prompt_of(subject)

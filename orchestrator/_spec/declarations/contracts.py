@@ -138,9 +138,3 @@ def delegation(method: Callable[..., Any] | None = None, /, **options: Any) -> A
 def contracts_of(agent: type) -> dict[str, Contract]:
     members = {name: member for base in agent.__mro__[::-1] for name, member in vars(base).items()}
     return {name: m.contract for name, m in members.items() if isinstance(m, ContractDescriptor)}
-
-
-def own_member(agent: object, name: str) -> Any:
-    """Return an agent's attribute or method, or `None` if it lacks one or that is a contract."""
-    member = getattr(agent, name, None)
-    return None if isinstance(member, BoundContract) else member

@@ -1,17 +1,15 @@
-"""Finds and checks the methods that the library calls on an agent, such as `handle`.
-
-`instructions` and `check_result` are ordinary names, which a class may use for something of its
-own. A contract, a tool, data of another type and a helper with other parameters are left alone.
-"""
+"""Finds and checks the methods that the library calls on an agent, such as `handle`."""
 
 import inspect
 import textwrap
 import types
-from typing import Any, cast
+from collections.abc import Sequence
+from typing import Any
 
 from orchestrator._records.errors import ConfigError
 from orchestrator._spec.context import Context
-from orchestrator._spec.declarations.contracts import ContractDescriptor, own_member
+from orchestrator._spec.declarations.contracts import BoundContract
+from orchestrator._spec.declarations.tools import Tool
 from sandbox.embedding import HostFunction, marks_of, sendable, without_marks
 
 _ARGUMENTS = {
@@ -20,38 +18,37 @@ _ARGUMENTS = {
     "instructions": [],
     "check_result": ["result"],
 }
-_ORDINARY_NAMES = ("instructions", "check_result")
+_RENAME = (
+    "The library uses an attribute of this name, so if yours is for something else, rename it."
+)
 
 
-def check_methods(agent: Any) -> None:
+def check_methods(agent: Any, tools: Sequence[Tool]) -> None:
     """Raise `ConfigError` for a method that could not be called. `agent` may be a class."""
     kind = agent if isinstance(agent, type) else type(agent)
-    for name, arguments in _ARGUMENTS.items():
-        if name in _ORDINARY_NAMES and not _is_for_the_library(agent, kind, name):
+    for name in _ARGUMENTS:
+        # A property is evaluated only during a turn.
+        is_property = inspect.isdatadescriptor(inspect.getattr_static(agent, name, None))
+        if is_property or (member := getattr(agent, name, None)) is None:
             continue
-        if not (method := getattr(agent, name, None)):
-            continue
-        if marks_of(method):
+        if marks_of(member):
             raise ConfigError(
                 f"{kind.__name__}.{name} cannot be marked: list needs_approval({kind.__name__}) in "
-                "its caller's `agents`"
+                f"its caller's `agents`. {_RENAME}"
             )
-        if problem := _problem_with(agent, name, method):
-            parameters = ", ".join(["self", *arguments])
-            raise ConfigError(f"{kind.__name__}.{name} must take ({parameters}): {problem}")
+        if problem := _other_use(name, member, tools) or _misfit(agent, name, member):
+            raise ConfigError(f"{kind.__name__}.{name} {problem}. {_RENAME}")
 
 
 def has_instructions(agent: Any) -> bool:
     """Say whether an agent has `instructions`, or its class may give them to an instance."""
-    if not isinstance(agent, type):
-        member = inspect.getattr_static(agent, "instructions", None)
-        if inspect.isdatadescriptor(member):
-            return True
-    member = own_member(agent, "instructions")
+    member = inspect.getattr_static(agent, "instructions", None)
     if isinstance(member, str):
         return bool(member.strip())
-    may_come_later = isinstance(agent, type) and _is_mentioned_in(agent, "instructions")
-    return may_come_later or callable(member) or isinstance(member, property)
+    may_come_later = (
+        isinstance(agent, type) and inspect.getattr_static(agent, "__init__") is not object.__init__
+    )
+    return member is not None or may_come_later
 
 
 def fixed_instructions(agent: Any) -> str:
@@ -64,47 +61,29 @@ def tidied(text: str) -> str:
     return textwrap.dedent(sendable(text)).strip()
 
 
-def is_to_be_called(instance: object, name: str, member: Any) -> bool:
-    """Say whether an instance's `instructions` or `check_result` is a method for the library."""
-    if not callable(member) or _problem_with(instance, name, member):
-        return False
-    tools = getattr(instance, "tools", None) or ()
-    return not any(
-        callable(each) and without_marks(each) == without_marks(member) for each in tools
-    )
+def _other_use(name: str, member: Any, tools: Sequence[Tool]) -> str | None:
+    """Describe an `instructions` or a `check_result` that is plainly meant for something else."""
+    if name not in ("instructions", "check_result"):
+        return None
+    if isinstance(member, BoundContract):
+        return "cannot be a contract"
+    functions = (each for tool in tools if not tool.is_namespace for each in tool.functions)
+    if any(isinstance(f, HostFunction) and without_marks(f.function) == member for f in functions):
+        return "cannot be a tool"
+    return None
 
 
-def _is_for_the_library(agent: Any, kind: type, name: str) -> bool:
-    if inspect.isdatadescriptor(inspect.getattr_static(agent, name, None)):
-        return False  # a property is evaluated only during a turn
-    return callable(own_member(agent, name)) and not _is_mentioned_in(kind, name)
-
-
-def _is_mentioned_in(kind: type, name: str) -> bool:
-    """Say whether another method of the class uses an attribute of this name."""
-    members = (each for base in kind.__mro__ for key, each in vars(base).items() if key != name)
-    return any(name in _names_used_by(member) for member in members)
-
-
-def _names_used_by(member: Any) -> set[str]:
-    if isinstance(member, types.CodeType):  # a comprehension or a lambda has code of its own
-        inner = (each for each in member.co_consts if isinstance(each, types.CodeType))
-        return set(member.co_names).union(*map(_names_used_by, inner))
-    if isinstance(member, ContractDescriptor):
-        member = member.contract.method
-    member = member.fget if isinstance(member, property) else without_marks(member)
-    if not isinstance(member, types.FunctionType | classmethod | staticmethod):
-        return set()
-    code = getattr(inspect.unwrap(cast(Any, member)), "__code__", None)
-    return _names_used_by(code) if code else set()
-
-
-def _problem_with(agent: Any, name: str, method: Any) -> str | None:
+def _misfit(agent: Any, name: str, method: Any) -> str | None:
+    if name == "instructions" and isinstance(method, str):
+        return None
+    if not callable(method):
+        wanted = "text or a method" if name == "instructions" else "a method"
+        return f"must be {wanted}, not {type(method).__name__}"
     needs_self = isinstance(agent, type) and inspect.isfunction(inspect.getattr_static(agent, name))
     try:
         bound = types.MethodType(method, agent) if needs_self else method
         parameters = HostFunction(name, bound, Context).signature.parameters
         inspect.Signature(parameters).bind(*_ARGUMENTS[name])
     except TypeError as error:
-        return str(error)
+        return f"must take ({', '.join(['self', *_ARGUMENTS[name]])}): {error}"
     return None

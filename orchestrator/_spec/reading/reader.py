@@ -259,4 +259,4 @@ def _check_methods(spec: AgentSpec, kind: type[Agent]) -> None:
             raise ConfigError(
                 f"{spec.name}() cannot be made ({error}): list an instance in place of the class"
             ) from None
-    check_methods(spec.agent)
+    check_methods(spec.agent, spec.tools)
