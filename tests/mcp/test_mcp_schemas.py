@@ -1,11 +1,11 @@
 """Input schemas as zod, pydantic, Go's libraries and OpenAPI converters write them."""
 
+from random import Random
+
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 from orchestrator import Orchestrator
-from tests.mcp.scripted_server import ScriptedServer, record
+from tests.mcp.scripted_server import record
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 POINT = record({"x": INTEGER}, required=["x"])
@@ -246,34 +246,45 @@ async def test_every_tool_gets_a_name_that_a_snippet_can_call(scripted, orc):
     assert sorted(name for name, _ in scripted.calls) == sorted(names)
 
 
-KEYWORDS = st.sampled_from(
-    [
-        *("type", "properties", "required", "additionalProperties", "patternProperties"),
-        *("items", "prefixItems", "additionalItems", "allOf", "anyOf", "oneOf", "not"),
-        *("$ref", "$defs", "$id", "$schema", "enum", "const", "default", "nullable"),
-        *("minimum", "exclusiveMinimum", "minLength", "description", "format", "title", "a"),
-    ]
-)
-WORDS = st.sampled_from(["object", "array", "string", "a", "#", "#/properties/a", "#/allOf/0"])
-JUNK = st.recursive(
-    WORDS | st.sampled_from([None, True, False, -1, 2, 0.5]),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYWORDS, inner, max_size=4),
-    max_leaves=12,
-)
-SCHEMAS = st.dictionaries(KEYWORDS, JUNK, max_size=4).flatmap(
-    lambda schema: st.sampled_from([schema, record({"a": schema}), record({"result": schema})])
-)
+KEYWORDS = [
+    *("type", "properties", "required", "additionalProperties", "patternProperties"),
+    *("items", "prefixItems", "additionalItems", "allOf", "anyOf", "oneOf", "not"),
+    *("$ref", "$defs", "$id", "$schema", "enum", "const", "default", "nullable"),
+    *("minimum", "exclusiveMinimum", "minLength", "description", "format", "title", "a"),
+]
+LEAVES = [
+    *("object", "array", "string", "a", "#", "#/properties/a", "#/allOf/0"),
+    *(None, True, False, -1, 2, 0.5),
+]
+REFUSED = {34, 36, 61, 72, 115, 121, 135, 142, 157}
+"""The schemas, by number, that have a `const` or a `type` which `{a = {}}` does not satisfy."""
 
 
-@settings(max_examples=4, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
-@given(st.lists(SCHEMAS, min_size=40, max_size=40))
-async def test_whatever_its_schemas_hold_a_tool_is_called_or_names_a_bad_argument(schemas):
-    with ScriptedServer() as server:
-        for n, schema in enumerate(schemas):
-            server.add(f"f{n}", inputSchema=schema, outputSchema=schema)
-        Lead = server.agent()
-        async with Orchestrator() as orc:
-            assert "S.f39{" in await server.prompt(orc)
-            for n in range(len(schemas)):
-                outcome = await orc.eval(Lead, f"S.f{n}{{a = {{}}}}")
-                assert outcome.ok or "bad call" in outcome.reason.message, schemas[n]
+def junk_schema(random, depth=2):
+    return {random.choice(KEYWORDS): junk(random, depth) for _ in range(random.randrange(5))}
+
+
+def junk(random, depth):
+    match random.randrange(3) if depth else None:
+        case 0:
+            return junk_schema(random, depth - 1)
+        case 1:
+            return [junk(random, depth - 1) for _ in range(random.randrange(4))]
+    return random.choice(LEAVES)
+
+
+async def test_whatever_its_schemas_hold_a_tool_is_called_unless_its_argument_is_bad(scripted):
+    random, refused = Random(0), {}
+    for n in range(160):
+        schema = junk_schema(random)
+        schema = [schema, record({"a": schema}), record({"result": schema})][n % 3]
+        scripted.add(f"f{n}", inputSchema=schema, outputSchema=schema)
+    async with Orchestrator() as orc:
+        assert "S.f159{" in await scripted.prompt(orc)
+        chat = await orc.start(scripted.agent())
+        for n in range(160):
+            if not (outcome := await chat.eval(f"S.f{n}{{a = {{}}}}")).ok:
+                refused[n] = outcome.reason.message
+    assert refused.keys() == REFUSED
+    assert all(f"bad call to S.f{n}: " in refused[n] for n in refused)
+    assert [name for name, _ in scripted.calls] == [f"f{n}" for n in range(160) if n not in REFUSED]

@@ -102,9 +102,12 @@ async def test_what_else_a_killed_worker_had(temporal, database, notes):
     assert outcomes["host code"].value == "interrupted"
     assert notes.texts().count("waiting for code") == 1
     assert timed_out.reason.error == "timeout"
-    # On a busy machine, the second worker may get the run after its timeout, and must do nothing.
-    went_on = "waiting for the rest" in notes.texts()
-    assert timed_out.trace.duration < 12 + 3 or not went_on, "the timeout began anew"
+    if "waiting for the rest" in notes.texts():
+        assert timed_out.usage.requests == 2
+        assert timed_out.trace.duration < 12 + 3, "the timeout began anew"
+    else:  # on a busy machine, the second worker gets the run too late, and must do nothing
+        assert timed_out.usage.requests == 1
+        assert timed_out.trace.duration > 12 - 1, "the run was given up while it had time"
 
 
 async def test_a_worker_that_wakes_after_being_replaced_does_no_more(temporal, database, notes):
