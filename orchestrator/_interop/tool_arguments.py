@@ -6,16 +6,10 @@ from typing import Any
 
 from pydantic_ai.toolsets import ToolsetTool
 
+from orchestrator._model.pydantic_ai_internals import function_schema_of
 from orchestrator._spec.schemas.checked_arguments import CheckedArguments, Values
 from orchestrator._spec.schemas.tool_arguments import with_defaults
 from sandbox.embedding import to_plain
-
-
-def function_schema_of(tool: Any) -> Any:
-    """Find what pydantic-ai knows about the user's function. Not every tool has one."""
-    while hasattr(tool, "source_tool"):  # a combined toolset wraps the tools of its parts
-        tool = tool.source_tool
-    return getattr(getattr(tool, "call_func", None), "__self__", None)
 
 
 def validated(tool: ToolsetTool[Any], sent: Values, context: Any = None) -> Values:
@@ -37,10 +31,11 @@ def checked_arguments(
 
 def _described(tool: ToolsetTool[Any], values: Values) -> Values:
     schema = function_schema_of(tool)
-    if not hasattr(schema, "single_arg_name"):  # a server or the like will fill in its defaults
+    if schema is None:  # a server or the like will fill in its defaults
         return with_defaults(tool.tool_def.parameters_json_schema, values)
-    if schema.single_arg_name in values:  # a model is told of that argument's fields, and not of it
+    # A model is told of a single argument's fields, and not of the argument.
+    if schema.single_arg_name and schema.single_arg_name in values:
         fields = to_plain(values[schema.single_arg_name], or_repr=True)
         return fields if isinstance(fields, dict) else values
-    aliases = {name: alias for alias, name in getattr(schema, "parameter_names", {}).items()}
+    aliases = {name: alias for alias, name in schema.parameter_names.items()}
     return {aliases.get(name, name): value for name, value in values.items()}

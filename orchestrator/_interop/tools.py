@@ -11,22 +11,21 @@ from typing import Any
 import anyio
 from pydantic import ValidationError
 from pydantic_ai import ApprovalRequired, CallDeferred, RunContext, RunUsage, ToolReturn
-from pydantic_ai._utils import abandon_threads_on_cancel
 from pydantic_ai.models import Model, infer_model
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.toolsets import AbstractToolset, FunctionToolset, ToolsetTool
 
 from orchestrator._interop.tool_arguments import (
     checked_arguments,
-    function_schema_of,
     validated,
 )
+from orchestrator._model.pydantic_ai_internals import abandon_threads_on_cancel, function_schema_of
 from orchestrator._records.errors import ConfigError
 from orchestrator._records.text import as_text
 from orchestrator._spec.context import Context
 from orchestrator._spec.declarations.marks import ALWAYS, options_in
+from orchestrator._spec.declarations.tools import NEEDS_APPROVAL, Tool, ValueWithNote
 from orchestrator._spec.reading.names import usable_names
-from orchestrator._spec.reading.tools import NEEDS_APPROVAL, Tool, ValueWithNote
 from orchestrator._spec.schemas.checked_arguments import CheckedArguments
 from orchestrator._spec.schemas.tool_arguments import DEFAULT_MAX_SIZE, ToolArguments
 from sandbox.embedding import (
@@ -119,7 +118,8 @@ def _text_of(instructions: Any) -> str:
 
 def _function_behind(tool: Any) -> object:
     """Find the user's function, which may have a mark of ours, as in `Tool(needs_approval(f))`."""
-    return getattr(function_schema_of(tool), "function", None)
+    schema = function_schema_of(tool)
+    return schema.function if schema else None
 
 
 class _Function:

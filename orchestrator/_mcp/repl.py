@@ -9,6 +9,7 @@ from typing import Any
 
 from mcp.server import MCPServer, ServerRequestContext
 from mcp.server.mcpserver import Context
+from mcp.server.session import ServerSession
 from mcp.types import CallToolResult, ContentBlock, ImageContent, TextContent
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
@@ -109,8 +110,7 @@ class Repl:
             return
         assert request.request_context.request
         async with self._sessions.use(request.request_context.request.scope) as session:
-            # This lasts as long as the SDK's session, which outlives ours. It has no public name.
-            remembered = request.session._connection.state
+            remembered = state_of(request.session)
             if remembered.setdefault(_LAST_SESSION, weakref.ref(session))() is not session:
                 del remembered[_LAST_SESSION]
                 raise OrchestratorError(_EXPIRED.format(self._sessions.limits.session_idle_timeout))
@@ -143,3 +143,11 @@ def _result(text: str, failed: bool, images: Sequence[Image] = ()) -> CallToolRe
         data = base64.b64encode(image.data).decode()
         content.append(ImageContent(type="image", data=data, mime_type=image.media_type))
     return CallToolResult(content=content, is_error=failed)
+
+
+def state_of(session: ServerSession) -> dict[str, Any]:
+    """Return a dict that lasts as long as the SDK's session, which outlives ours.
+
+    It has no public name. This is the package's only use of the SDK's private names.
+    """
+    return session._connection.state

@@ -15,6 +15,11 @@ _ARRAY_ITEMS = 10
 _CELL_LENGTH = 80
 
 
+def has_rows(value: object) -> bool:
+    """Say whether it is a DataFrame or a Series. An array has only items."""
+    return is_dataframe(value) and hasattr(value, "iloc")
+
+
 def summary(value: Any, as_json: Callable[[Any, int], str]) -> dict[str, Any]:
     """Return its shape, its types and a few rows. The work does not grow with its size."""
 
@@ -30,7 +35,7 @@ def summary(value: Any, as_json: Callable[[Any, int], str]) -> dict[str, Any]:
     told: dict[str, Any] = {"type": type(value).__name__, "shape": list(value.shape)}
     # pandas can hold what Python cannot show, such as a date after the year 9999.
     with suppress(ValueError, OverflowError, NotImplementedError):
-        if not hasattr(value, "iloc"):
+        if not has_rows(value):
             told["dtype"], first = str(value.dtype), value.flat[:_ARRAY_ITEMS]
             items = (first.astype(str) if first.dtype.kind in "mM" else first).tolist()
             return told | {"first_items": [*map(shown, items)]}

@@ -24,8 +24,13 @@ def characters_in(tokens: float, like: str) -> int:
     return int(tokens * len(like) / max(tokens_in_text(like), 1))
 
 
+def content_of(part: object) -> Any:
+    """Return what any part of a message says. For a call, that is its arguments."""
+    return getattr(part, "content", None) or getattr(part, "args", None) or ""
+
+
 def tokens_in_part(part: object) -> int:
-    content = getattr(part, "content", None) or getattr(part, "args", None) or ""
+    content = content_of(part)
     items = content if isinstance(content, list) else [content]
     return _TOKENS_PER_PART + sum(map(_tokens_in_item, items))
 

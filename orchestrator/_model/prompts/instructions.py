@@ -1,12 +1,15 @@
 """An agent's instructions. Equal definitions give equal bytes, so providers can cache them."""
 
+import inspect
 import json
 import sys
+from typing import Any
 
 from orchestrator._model.prompts import definitions, tool_docs, tool_help
 from orchestrator._model.prompts.notation import Notation
 from orchestrator._spec.declarations.config import Config
 from orchestrator._spec.reading.agent_spec import AgentSpec, SubAgentSpec
+from orchestrator._spec.reading.pydantic_ai_agents import NO_DESCRIPTION, PydanticAIAgent
 from orchestrator._spec.schemas.schema import Schema
 
 _NAMES = {"lua": "Lua 5.4", "python": "Python"}
@@ -165,6 +168,17 @@ def _sub_agents(spec: AgentSpec, language: str) -> str:
     return "\n".join([*lines, "", usage, _OUTCOMES[language]])
 
 
+def _description(spec: AgentSpec) -> str:
+    """A pydantic-ai agent that has no description is described by its own instructions."""
+    agent: Any = spec.agent
+    is_wrapper = isinstance(agent, type) and issubclass(agent, PydanticAIAgent)
+    if not (is_wrapper and spec.instruction == NO_DESCRIPTION):
+        return spec.fixed_instructions
+    from orchestrator._model.pydantic_ai_internals import literal_instructions  # slow to import
+
+    return inspect.cleandoc(next(literal_instructions(agent.wrapped), NO_DESCRIPTION))
+
+
 def _sub_agent(sub_agent: SubAgentSpec, notation: Notation) -> list[str]:
     default = sub_agent.spec.returns
     if not sub_agent.takes_free_text:
@@ -172,7 +186,7 @@ def _sub_agent(sub_agent: SubAgentSpec, notation: Notation) -> list[str]:
     else:
         heading = sub_agent.name + (f" -> {notation.shape(default.json)}" if default else "")
     # The rest of a docstring is for the sub-agent's own model.
-    entries = [tool_docs.entry(heading, sub_agent.spec.fixed_instructions.partition("\n\n")[0])]
+    entries = [tool_docs.entry(heading, _description(sub_agent.spec).partition("\n\n")[0])]
     for name, contract in sub_agent.contracts.items():
         returns = contract.returns or default
         call = notation.call(f"{sub_agent.name}.{name}", contract.inputs.json)

@@ -1,4 +1,4 @@
-"""The connection to a model, and the mending of what pydantic-ai's adapters give back."""
+"""The connection to a model, and the repair of what pydantic-ai's adapters give back."""
 
 import os
 import weakref
@@ -17,10 +17,16 @@ from pydantic_ai.profiles import DEFAULT_THINKING_TAGS
 from pydantic_ai.usage import RequestUsage
 
 from orchestrator._model.fallbacks import members_of, unwrapped
+from orchestrator._model.history.token_estimates import (
+    content_of,
+    tokens_in,
+    tokens_in_parameters,
+    tokens_in_text,
+)
+from orchestrator._model.pydantic_ai_internals import own_http_client, refresh_http_client
 from orchestrator._records.errors import ConfigError
 from orchestrator._records.text import as_text
 
-_CHARACTERS_PER_TOKEN = 4
 _EXTRAS = ("openai", "anthropic", "google")
 _ADAPTERS_THAT_SPLIT_THOUGHTS = {"OpenAIChatModel", "GroqModel", "HuggingFaceModel"}
 """These are given by name, because importing one needs its provider's SDK."""
@@ -36,15 +42,12 @@ class ModelClient:
 
     def reconnect_if_loop_has_ended(self) -> None:
         """Replace connections that were opened on an event loop that has ended since."""
-        # pydantic-ai's agents call this before each run. The only public way to it is to enter the
-        # model, and leaving it again would close a client that belongs to the user.
-        if refresh := getattr(self.model, "_refresh_http_client", None):
-            refresh()
+        refresh_http_client(self.model)
 
     def refuse_inherited_connections(self) -> None:
         """Raise `ConfigError` if a request could go over a connection of the parent process."""
         for provider in filter(None, (member.provider for member in members_of(self.model))):
-            client = getattr(provider, "_own_http_client", None) or provider
+            client = own_http_client(provider) or provider
             if id(client) not in _first_users:
                 _first_users[id(client)] = os.getpid()
                 weakref.finalize(client, _first_users.pop, id(client), None)
@@ -95,14 +98,13 @@ def estimate_tokens(
     messages: list[ModelMessage], parameters: ModelRequestParameters, response: ModelResponse | None
 ) -> RequestUsage:
     """Guess the tokens that the provider did not report. A stream reports its input first."""
-    texts = [part.content for part in parameters.instruction_parts or ()]
-    texts += map(text_of, messages)
-    texts += [f"{t.description}{t.parameters_json_schema}" for t in parameters.tool_defs.values()]
     tokens = copy(response.usage) if response else RequestUsage()
     tokens.unmeasured_requests = 0
-    tokens.input_tokens = tokens.input_tokens or _tokens_in(sum(map(len, texts)))
+    tokens.input_tokens = tokens.input_tokens or tokens_in(messages) + tokens_in_parameters(
+        parameters
+    )
     if response:
-        tokens.output_tokens = max(tokens.output_tokens, _tokens_in(len(text_of(response))))
+        tokens.output_tokens = max(tokens.output_tokens, tokens_in_text(text_of(response)))
     return tokens
 
 
@@ -118,12 +120,5 @@ def _connect(name: str) -> Model:
         raise ConfigError(f"the model '{name}' cannot be used: {error}{form}") from error
 
 
-def _tokens_in(characters: int) -> int:
-    return -(-characters // _CHARACTERS_PER_TOKEN)
-
-
 def text_of(message: ModelMessage) -> str:
-    return "\n".join(
-        as_text(getattr(part, "content", None) or getattr(part, "args", None) or "")
-        for part in message.parts
-    )
+    return "\n".join(as_text(content_of(part)) for part in message.parts)

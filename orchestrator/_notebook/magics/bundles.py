@@ -9,8 +9,9 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from orchestrator._display.text import visible
+from orchestrator._records.dataframes import has_rows
 from sandbox import Image
-from sandbox.embedding import cut, is_dataframe, sendable
+from sandbox.embedding import cut, sendable
 
 Bundle: TypeAlias = dict[str, str]
 """The forms of one output, by their media types."""
@@ -51,7 +52,7 @@ def of_image(image: Image) -> Bundle:
 def show_value_safely(shell: Any, value: Any, *, is_answer: bool) -> None:
     """Choose how IPython displays this one object, if it becomes the value of the running cell."""
     make: Callable[[Any], Bundle]
-    if is_dataframe(value) and hasattr(value, "iloc"):
+    if has_rows(value):
         make = _of_table
     elif isinstance(value, str) and is_answer:
         make = _of_answer

@@ -5,6 +5,8 @@ import threading
 import time
 from typing import TYPE_CHECKING, Any
 
+from orchestrator._notebook.widgets import ipykernel_internals
+
 if TYPE_CHECKING:
     from orchestrator._notebook.widgets.widgets import Message
 
@@ -49,7 +51,7 @@ def probe_widgets() -> WidgetProbe | None:
     The first call imports anywidget, which is too slow for an event loop.
     """
     kernel = running_kernel()
-    request = kernel.get_parent("shell") if kernel else {}
+    request = kernel.get_parent("shell") if kernel and ipykernel_internals.is_supported() else {}
     # A console sends no cell id, and a program that runs a notebook unattended takes no input.
     is_a_cell = (request.get("metadata") or {}).get("cellId")
     if not (is_a_cell and request.get("content", {}).get("allow_stdin")):

@@ -8,6 +8,7 @@ from typing import Any
 
 import anyio
 
+from orchestrator._notebook.widgets import ipykernel_internals
 from orchestrator._notebook.widgets.front_end import running_kernel
 from orchestrator._spec.declarations.human import POLL_INTERVAL
 from sandbox.embedding import run_in_thread
@@ -18,7 +19,7 @@ _END_OF_FILE = "\x04"
 async def read_input(prompt: str) -> str:
     """Do as `input` does. If it is cancelled, it leaves nothing waiting for the next answer."""
     kernel = running_kernel()
-    if hasattr(kernel, "_shell_parent_ident"):
+    if kernel is not None and ipykernel_internals.is_supported():
         return await _from_front_end(kernel, prompt)
     if kernel is None and sys.platform != "win32" and sys.stdin and sys.stdin.isatty():
         return await _from_terminal(prompt)
@@ -42,7 +43,7 @@ async def _from_front_end(kernel: Any, prompt: str) -> str:
     sys.stderr.flush()
     while socket.poll(0):
         socket.recv_multipart()
-    client = kernel._get_shell_context_var(kernel._shell_parent_ident)
+    client = ipykernel_internals.client_of_running_cell(kernel)
     content = {"prompt": prompt, "password": False}
     asked = session.send(socket, "input_request", content, cell, ident=client)["header"]["msg_id"]
     while True:

@@ -8,6 +8,8 @@ from typing import Any
 from anywidget import AnyWidget
 from traitlets import Unicode
 
+from orchestrator._notebook.widgets import ipykernel_internals
+
 Message = dict[str, Any]
 CLOSED = "closed"
 """The type of the message that stands for the front end's closing of a widget."""
@@ -29,29 +31,19 @@ class Widget(AnyWidget):
         source = _read("common.js") + _read(f"{script}.js")
         super().__init__(_esm=source, _css=_read("widgets.css"))
         self.receive = receive
-        self._read_messages_on_arrival()
+        ipykernel_internals.watch_arrivals(self.comm, self._read_on_arrival)
 
-    def _read_messages_on_arrival(self) -> None:
-        """Take each message from the kernel's router, and not from the widget's own handlers.
+    def _read_on_arrival(self, data: Any) -> None:
+        """Take a message from the kernel's router, and not from the widget's own handlers.
 
         The handlers run in the shell that runs cells, so a blocked cell would hear nothing until
         it ended. A subshell does not help: JupyterLab uses none by default, and ipykernel routes
         a comm's messages to the shell that last wrote to it, whatever the front end asked for.
-        To do so, it shows each message to the method that is wrapped here. On a kernel that lacks
-        the method, no widget is ever heard, so `front_end.py` reports that there are no widgets.
         """
-        route = getattr(self.comm, "_reply_subshell_for", None)
-        if route is None:
-            return
-
-        def read_and_route(data: Any, default: str | None) -> Any:
-            if not data:
-                self.receive({"type": CLOSED})
-            elif isinstance(data, dict) and isinstance(content := data.get("content"), dict):
-                self.receive(content)
-            return route(data, default)
-
-        self.comm._reply_subshell_for = read_and_route
+        if not data:
+            self.receive({"type": CLOSED})
+        elif isinstance(data, dict) and isinstance(content := data.get("content"), dict):
+            self.receive(content)
 
 
 @functools.cache

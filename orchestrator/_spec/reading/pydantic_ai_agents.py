@@ -18,6 +18,7 @@ DEPS = "deps"
 """The key under which a context holds what pydantic-ai calls `deps`."""
 CHOSEN_BY_CAPABILITY = "(chosen by a capability)"
 """Stands in a `Config` for a model that is not known until the pydantic-ai agent runs."""
+NO_DESCRIPTION = "An agent that works on a task, and gives its answer."
 
 
 class PydanticAIAgent(Agent):
@@ -60,14 +61,8 @@ def _class_for(agent: "AbstractAgent[Any, Any]", alias: str | None) -> type[Pyda
 
 def _description(agent: "AbstractAgent[Any, Any]") -> str:
     """Say what the agent is for. A caller's model is shown the first paragraph of this."""
-    if description := inspect.cleandoc(agent.description or ""):
-        return "\n".join(filter(str.strip, description.splitlines()))
-    # pydantic-ai has no public way to read these without running the agent's own functions.
-    inner = _innermost(agent)
-    texts = [getattr(each, "instruction", each) for each in getattr(inner, "_instructions", ())]
-    texts += getattr(inner, "_system_prompts", ())
-    literal = (text for text in texts if isinstance(text, str) and text.strip())
-    return next(literal, "An agent that works on a task, and gives its answer.")
+    description = inspect.cleandoc(agent.description or "")
+    return "\n".join(filter(str.strip, description.splitlines())) or NO_DESCRIPTION
 
 
 def _innermost(agent: "AbstractAgent[Any, Any]") -> "AbstractAgent[Any, Any]":

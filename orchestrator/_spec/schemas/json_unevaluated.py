@@ -67,8 +67,7 @@ def _applied(validator: Any, data: Any, schema: Json) -> Iterator[tuple[Any, Jso
         seen.add(id(part))
         yield own, part
         for reference in filter(None, map(part.get, ("$ref", "$dynamicRef"))):
-            found = own._resolver.lookup(reference)  # jsonschema has no public way to do this
-            waiting.append((own.evolve(_resolver=found.resolver), found.contents))
+            waiting.append(followed(own, reference))
         branches = (each for key in ("allOf", "anyOf", "oneOf") for each in part.get(key, ()))
         inside = [each for each in branches if _fits(own, data, each)]
         if isinstance(data, dict):
@@ -77,6 +76,15 @@ def _applied(validator: Any, data: Any, schema: Json) -> Iterator[tuple[Any, Jso
         if "if" in part:
             inside += map(part.get, ("if", "then") if _fits(own, data, part["if"]) else ("else",))
         waiting += [(own, each) for each in inside]
+
+
+def followed(validator: Any, reference: str) -> tuple[Any, Json]:
+    """Return the validator and the schema behind a reference.
+
+    jsonschema has no public way to do this. It is this package's only use of its private names.
+    """
+    found = validator._resolver.lookup(reference)
+    return validator.evolve(_resolver=found.resolver), found.contents
 
 
 def _fits(validator: Any, data: Any, schema: Any) -> bool:
