@@ -21,7 +21,7 @@ from orchestrator._cli.loading import (
     load_verifier,
     read_script,
 )
-from orchestrator._cli.progress import Progress, row
+from orchestrator._cli.progress import TerminalProgress, row
 from orchestrator._cli.questions import read_line
 from orchestrator._cli.report import (
     CANCELLED,
@@ -139,7 +139,7 @@ def chat(
             if conversation.pending and has_terminal():
                 write("\n(Still paused. A new message denies what is pending.)", sys.stderr)
 
-        take(partial(turns.go_on, conversation))
+        take(partial(turns.offer_to_resume, conversation))
         cue = "> " if sys.stdin.isatty() else ""
         # A pipe's next line was written with no sight of the request, and must not deny it.
         while has_terminal() or not conversation.pending:
@@ -274,7 +274,7 @@ def _turns(
 ) -> Iterator[Turns]:
     if trace:
         check_trace_path(trace)
-    progress = Progress(quiet=quiet)
+    progress = TerminalProgress(quiet=quiet)
     # As a default, the model applies to the sub-agents too.
     config = Config(**_given(model=settings.get("model")))
     try:

@@ -24,7 +24,7 @@ _STYLES = {
 _RECENT = 4
 
 
-class Progress:
+class TerminalProgress:
     """An event listener that shows the progress of one run at a time."""
 
     def __init__(self, *, quiet: bool) -> None:

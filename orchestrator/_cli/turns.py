@@ -11,7 +11,7 @@ from orchestrator._api.chat import Chat
 from orchestrator._api.front_ends import block_on
 from orchestrator._api.orchestrator import Orchestrator
 from orchestrator._cli import approvals
-from orchestrator._cli.progress import Progress
+from orchestrator._cli.progress import TerminalProgress
 from orchestrator._records.approvals import ApprovalRequest
 from orchestrator._records.errors import OutcomeError
 from orchestrator._records.outcome import Cancel, Outcome
@@ -24,13 +24,13 @@ _Work = Callable[[], Awaitable[Outcome]]
 @dataclass
 class Turns:
     orc: Orchestrator
-    progress: Progress
+    progress: TerminalProgress
     agent_argument: str
     """The `FILE:Agent` that the command was given."""
     is_stored: bool
 
     def run_once(self, work: _Work, agent: AgentLike, settings: dict[str, Any]) -> Outcome:
-        """Take the only turn of `run` or `eval`. It becomes a chat if it has to go on."""
+        """Take the only turn of `run` or `eval`. It becomes a chat if it has to resume."""
         outcome = self._outcome(work)
         if not outcome.pending:
             return outcome
@@ -52,8 +52,8 @@ class Turns:
         self.progress.begin_turn()
         return self._answer_all(chat, self._outcome(partial(chat.call, message)))
 
-    def go_on(self, chat: Chat) -> Outcome | None:
-        """Offer to go on with a resumed chat's last turn, if that has not ended."""
+    def offer_to_resume(self, chat: Chat) -> Outcome | None:
+        """Offer to resume a stored chat's last turn, if that has not ended."""
         outcome = None
         if (
             chat.can_continue

@@ -2,6 +2,7 @@
 
 import base64
 from collections import Counter
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from orchestrator._display import text
@@ -14,13 +15,14 @@ _BYTES_OF_IMAGES = 20 * 2**20
 _NAMES_IN_A_FOLD = 3
 # SVG is not among these, because it can hold a script.
 _IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
-_LABELS = {
+LABELS = {
     "agent": ("task", "answer"),
     "model": ("told", "reply"),
     "snippet": ("code", "value"),
     "tool": ("given", "result"),
     "group": ("", ""),
 }
+"""What the input and the result of each kind of node are called."""
 CELLS = ("kind", "name", "state", "below", "brief", "figure wait", "figure", "figure time")
 """The class of each cell in a row's heading."""
 
@@ -78,16 +80,16 @@ def _bar(start: float, end: float, root: ShownNode) -> tuple[float, float]:
 
 def given(node: ShownNode) -> Field:
     """Give the field that comes before a node's children."""
-    return Field(_LABELS[node.kind][0], visible(node.input))
+    return Field(LABELS[node.kind][0], visible(node.input))
 
 
 def results(node: ShownNode) -> list[Field]:
     """List the fields that come after a node's children."""
-    label = _LABELS[node.kind][1]
+    label = LABELS[node.kind][1]
     failed = text.has_failed(node)
     fields = (
         ("counted", _counted_failures(node), True),
-        ("output", _clipped(node.output), False),
+        ("output", clipped(node.output), False),
         (text.status(node) if node.error else label, node.result, failed),
         ("raised", text.origin(node), True),
         ("waited", _waits(node), False),
@@ -101,20 +103,21 @@ def omitted(node: ShownNode) -> str:
 
 
 class Images:
-    """Embeds the images of one display, until they take too much room."""
+    """Embeds the images of one display, until they take more bytes than `room`."""
 
-    def __init__(self) -> None:
-        self._room = _BYTES_OF_IMAGES
+    def __init__(self, room: int = _BYTES_OF_IMAGES) -> None:
+        self._room = room
 
-    def html(self, node: ShownNode) -> str:
-        tags, hidden = [], node.details.get("omitted_images", 0)
+    def sources(self, node: ShownNode) -> Iterator[str]:
         for image in node.images:
             if image.media_type in _IMAGE_TYPES and len(image.data) <= self._room:
                 self._room -= len(image.data)
-                source = f"data:{image.media_type};base64,{base64.b64encode(image.data).decode()}"
-                tags.append(f'<img src="{source}" alt="An image that the snippet showed">')
-            else:
-                hidden += 1
+                yield f"data:{image.media_type};base64,{base64.b64encode(image.data).decode()}"
+
+    def html(self, node: ShownNode) -> str:
+        tag = '<img src="{}" alt="An image that the snippet showed">'
+        tags = list(map(tag.format, self.sources(node)))
+        hidden = node.details.get("omitted_images", 0) + len(node.images) - len(tags)
         return "".join(tags) + (f"[{hidden:,} not shown]" if hidden else "")
 
 
@@ -123,7 +126,7 @@ def _counted_failures(node: ShownNode) -> str:
     return "\n".join(map(line.format_map, node.omitted_failures))
 
 
-def _clipped(output: str) -> str:
+def clipped(output: str) -> str:
     more = len(output) - _OUTPUT_LENGTH
     return f"{output[:_OUTPUT_LENGTH]}\n[and {more:,} more characters]" if more > 0 else output
 

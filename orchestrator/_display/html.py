@@ -16,7 +16,7 @@ from orchestrator._display.code import Highlighter
 from orchestrator._display.page import standalone_page
 from orchestrator._display.protocols import ShownNode
 from orchestrator._display.rows import Row, outline
-from orchestrator._display.summary import Summary
+from orchestrator._display.summary import TraceSummary
 
 _MAX_ROWS = 2000
 """The failures that the summary lists, and the rows above them, are shown even past this."""
@@ -40,7 +40,9 @@ def fragment(root: ShownNode, *, live: bool = False, opened: Container[str] = ()
     for row in {above for each in chosen for above in each.with_ancestors()}:
         row.is_open = True
     anchor = f"orc-{secrets.token_hex(4)}-"  # a notebook may show the same trace twice
-    summary = Summary(rows, anchor, _MAX_LIVE_FAILURES if live else _MAX_FAILURES, ranks=not live)
+    summary = TraceSummary(
+        rows, anchor, _MAX_LIVE_FAILURES if live else _MAX_FAILURES, ranks=not live
+    )
     tree = "".join(_Tree(rows, summary.linked.union(chosen), anchor, live).html(rows[0]))
     # The two `_ignore` classes keep a notebook from typesetting text between dollar signs as maths.
     return (

@@ -11,7 +11,7 @@ from orchestrator._display import contents, text
 from orchestrator._display.code import Highlighter
 from orchestrator._display.protocols import ShownNode
 from orchestrator._display.rows import Row, outline
-from orchestrator._display.summary import Summary
+from orchestrator._display.summary import TraceSummary
 
 _MAX_FAILURES = 2000
 """How many the summary lists. The tree has them all."""
@@ -42,7 +42,7 @@ def standalone_page(root: ShownNode, shared_style: str) -> str:
         f'<meta http-equiv="Content-Security-Policy" content="{policy}">'
         f"<title>{name}</title><style>{shared_style}{style}</style>"
         f'<body><main class="orc"><h1>{name} <span class="note">{task}</span></h1>'
-        f"{Summary(rows, 'row-', _MAX_FAILURES, ranks=True).html}{_CONTROLS}</main>"
+        f"{TraceSummary(rows, 'row-', _MAX_FAILURES, ranks=True).html}{_CONTROLS}</main>"
         f'{_images(rows)}<script type="application/json" id="data">{_data(rows)}</script>'
         f"<script>{script}</script></body></html>\n"
     )

@@ -1,4 +1,4 @@
-"""Arranges a trace as the rows of a display. It is read once, since a run may still be going on."""
+"""Arranges a trace as the rows of a display. It is read once, since the run may not have ended."""
 
 import heapq
 from collections import Counter
@@ -65,7 +65,7 @@ def outline(root: ShownNode) -> list[Row]:
 
 
 def failures_to_show(rows: list[Row], most: int) -> list[Row]:
-    """Choose failures in tree order. If there are too many, each sort gets its turn."""
+    """Choose failures in tree order. If there are too many, take from each sort in rotation."""
     failures = [row for row in rows if row.has_failed]
     if len(failures) <= most:
         return failures

@@ -20,7 +20,7 @@ _MESSAGE_LENGTH = 300
 _STEPS_IN_A_PATH = 3
 
 
-class Summary:
+class TraceSummary:
     """Links to a row by the id `anchor` followed by its index. `linked` has those rows."""
 
     def __init__(self, rows: list[Row], anchor: str, most_failures: int, *, ranks: bool) -> None:

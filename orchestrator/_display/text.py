@@ -109,7 +109,7 @@ def spent(usage: ShownUsage) -> str:
 
 def closing_line(root: ShownNode) -> str:
     turns = [node for node in root.walk() if node.kind == "agent"]
-    # A turn that has paused and gone on has a node for each of its parts.
+    # A turn that has paused and resumed has a node for each of its parts.
     paused = {turn.details.get("conversation") for turn in turns if is_waiting(turn)}
     others = [turn.details.get("conversation") for turn in turns if not is_waiting(turn)]
     agents = len(others) + len(paused.difference(others))

@@ -14,7 +14,7 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, RequestTimeoutError, SessionNotFoundError
 from mcp.types import INVALID_PARAMS, Tool
 
-from orchestrator._mcp.malformed import mend_replies
+from orchestrator._mcp.malformed import repair_replies
 from orchestrator._mcp.results import ToolResults, with_details
 from orchestrator._records.errors import ConfigError
 from orchestrator._spec.context import Context
@@ -133,7 +133,7 @@ class MCPTools(ToolServer):
             "keep_open_on_network_error": isinstance(self._server, str),
             **self._options,
         }
-        options["middleware"] = [*(options.get("middleware") or ()), mend_replies]
+        options["middleware"] = [*(options.get("middleware") or ()), repair_replies]
         return Client(_reopened(self._server), **options)
 
 

@@ -1,6 +1,6 @@
-"""Mends a server's replies where the SDK would refuse a whole reply for one malformed part.
+"""Repairs a server's replies where the SDK would refuse a whole reply for one malformed part.
 
-Each tool and each block is validated by itself, so that a long reply is read in slices.
+Each tool and each block is validated by itself, so that only the malformed ones are changed.
 """
 
 import logging
@@ -25,7 +25,7 @@ _MAX_LISTED = 1000
 _log = logging.getLogger("orchestrator")
 
 
-async def mend_replies(request: Any, call_next: Callable[[Any], Awaitable[Json]]) -> Json:
+async def repair_replies(request: Any, call_next: Callable[[Any], Awaitable[Json]]) -> Json:
     """This is a middleware for `mcp.Client`."""
     reply = await call_next(request)
     if request.method not in _RESULT_TYPES or reply.get("resultType", "complete") != "complete":
@@ -42,16 +42,16 @@ async def mend_replies(request: Any, call_next: Callable[[Any], Awaitable[Json]]
             return False
         return True
 
-    mend = _mended_result if request.method == "tools/call" else _mended_list
-    return await in_slices(mend, reply, is_valid)
+    repair = _repaired_result if request.method == "tools/call" else _repaired_list
+    return await in_slices(repair, reply, is_valid)
 
 
-def _mended_list(reply: Json, is_valid: Callable[[Json], bool]) -> Json:
+def _repaired_list(reply: Json, is_valid: Callable[[Json], bool]) -> Json:
     tools, nameless = [], []
     for tool in listed_in(reply, "tools"):
         pause()
         if isinstance(tool, dict) and isinstance(tool.get("name"), str):
-            tools.append(_mended_tool(tool, lambda tool: is_valid({"tools": [tool]})))
+            tools.append(_repaired_tool(tool, lambda tool: is_valid({"tools": [tool]})))
         else:
             nameless.append(tool)
     if nameless:
@@ -59,22 +59,22 @@ def _mended_list(reply: Json, is_valid: Callable[[Json], bool]) -> Json:
     return reply | {"tools": tools}
 
 
-def _mended_tool(tool: Json, is_valid: Callable[[Json], bool]) -> Json:
+def _repaired_tool(tool: Json, is_valid: Callable[[Json], bool]) -> Json:
     """Keep all that is valid in a tool's definition, and not too large."""
     if json_size(tool) <= _MAX_LISTED and is_valid(tool):
         return tool
     least = {"name": tool["name"], "inputSchema": {"type": "object"}}
-    mended = dict(least)
+    repaired = dict(least)
     for key, value in tool.items():
         is_schema = key in ("inputSchema", "outputSchema") and isinstance(value, dict)
         if json_size(value) > (_MAX_LISTED if isinstance(value, list) else _MAX_SCHEMA_SIZE):
             _log.warning("The %.100s of the MCP tool %.100s is too large", key, tool["name"])
             continue
-        for form in (value, _mended_schema(value)) if is_schema else (value,):
+        for form in (value, _repaired_schema(value)) if is_schema else (value,):
             if is_valid(least | {key: _outline(form) if is_schema else form}):
-                mended[key] = form
+                repaired[key] = form
                 break
-    return mended
+    return repaired
 
 
 def _outline(schema: Json) -> Json:
@@ -89,7 +89,7 @@ def _outline(schema: Json) -> Json:
     return {key: one_of_each_type(schema[key]) for key in checked}
 
 
-def _mended_schema(schema: Json) -> Json:
+def _repaired_schema(schema: Json) -> Json:
     properties = {
         name: each if isinstance(each, dict | bool) else {}
         for name, each in properties_in(schema).items()
@@ -100,23 +100,23 @@ def _mended_schema(schema: Json) -> Json:
     return kept | {"type": kind, "properties": properties, "required": required}
 
 
-def _mended_result(result: Json, is_valid: Callable[[Json], bool]) -> Json:
+def _repaired_result(result: Json, is_valid: Callable[[Json], bool]) -> Json:
     """Turn each part of a result that is not valid into a block of text."""
 
-    def mended_block(part: Any) -> Any:
+    def repaired_block(part: Any) -> Any:
         pause()
         if _is_bare_text(part) or (_lists_little(part) and is_valid({"content": [part]})):
             return part
         return _text(part)
 
     content = result.get("content") or []
-    blocks = list(map(mended_block, content if isinstance(content, list) else [content]))
-    mended: Json = result | {"content": blocks}
+    blocks = list(map(repaired_block, content if isinstance(content, list) else [content]))
+    repaired: Json = result | {"content": blocks}
     # Only the type of a structured result can be wrong, so an empty one stands in for it.
     empty = type(result.get("structuredContent"))()
     if empty is not None and not is_valid({"content": [], "structuredContent": empty}):
-        blocks.append(_text(mended.pop("structuredContent")))
-    return mended
+        blocks.append(_text(repaired.pop("structuredContent")))
+    return repaired
 
 
 def _lists_little(block: Any) -> bool:

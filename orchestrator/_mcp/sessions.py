@@ -118,7 +118,7 @@ class Sessions:
             await app(request, receive, send)
 
     async def _open_for(self, app: ASGIApp, request: Scope, receive: Receive, send: Send) -> None:
-        """Take a place for a new session, and keep it if the SDK answers with an id."""
+        """Take a slot for a new session, and keep it if the SDK answers with an id."""
 
         async def note_id(message: Message) -> None:
             if _is_success(message):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 AWAITING_APPROVAL = "awaiting_approval"
-"""The error of work that has paused. It can go on once a person has answered."""
+"""The error of work that has paused. It can resume once a person has answered."""
 DENIED = "denied"
 """The error of a call that a person has denied, or that needs one and cannot wait."""
 

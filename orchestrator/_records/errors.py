@@ -51,7 +51,7 @@ class CancelCall(Exception):
 
 
 class Paused(CancelCall):
-    """Unwinds a call that waits for a person. All that it needs in order to go on is kept."""
+    """Unwinds a call that waits for a person. All that it needs in order to resume is kept."""
 
     def __init__(self, pending: list[ApprovalRequest]) -> None:
         names = ", ".join(dict.fromkeys(request.tool for request in pending))

@@ -15,7 +15,7 @@ _MAX_COUNTS = 100
 _MESSAGE_LENGTH = 200
 
 
-class Folder:
+class Folding:
     """Keeps those of one node's extra children that have an error in them, up to a limit.
 
     A pause is kept as a failure is, because a person has to find it. It is never counted as one.

@@ -22,7 +22,7 @@ PREVIEW_LENGTH = 2000
 
 @dataclass(eq=False, slots=True, repr=False)
 class Node:
-    """One piece of work in a run's trace. It is filled in as the work goes on."""
+    """One piece of work in a run's trace. It is filled in as the work proceeds."""
 
     kind: Kind
     """What sort of work it is. A `group` is the root of the host's `parallel` or `pipeline`."""

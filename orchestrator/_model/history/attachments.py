@@ -47,7 +47,7 @@ def size_in(messages: Sequence[ModelMessage]) -> int:
 def with_room_for(new: list[Image], messages: list[ModelMessage]) -> list[ModelMessage]:
     """Remove the oldest attachments, if the new ones would not fit beside them.
 
-    Each removal spoils the provider's cache of the history, so it makes room for many at once.
+    Each removal invalidates the provider's cache of the history, so it makes room for many at once.
     """
     attached = [item for item in _items_in(messages) if _is_attachment(item)]
     images = [Image(item.data, item.media_type) for item in attached] + new
@@ -107,7 +107,7 @@ def _replacing(
 ) -> list[ModelMessage]:
     """Put a note in place of some items. A message that has none of them stays the same object."""
 
-    def mended(part: Any) -> Any:
+    def repaired(part: Any) -> Any:
         items = [note if is_removed(item) else item for item in _items_of(part)]
         if not items:
             return part
@@ -115,7 +115,7 @@ def _replacing(
         return replace(part, content="\n".join(items) if is_text else items)
 
     return [
-        replace(message, parts=[*map(mended, message.parts)])
+        replace(message, parts=[*map(repaired, message.parts)])
         if isinstance(message, ModelRequest) and any(map(is_removed, _items_in([message])))
         else message
         for message in messages

@@ -248,8 +248,8 @@ def _sendable_part(part: ModelResponsePart) -> ModelResponsePart:
     changes: dict[str, Any] = {}
     for name, value in vars(part).items():
         is_json = name == "args" and isinstance(value, str)
-        if (mended := sendable_json(value) if is_json else _sendable(value)) is not value:
-            changes[name] = mended
+        if (repaired := sendable_json(value) if is_json else _sendable(value)) is not value:
+            changes[name] = repaired
     return replace(part, **changes) if changes else part
 
 
@@ -260,6 +260,6 @@ def _sendable(value: Any) -> Any:
     if isinstance(value, dict | list):
         with suppress(RecursionError):
             text = json.dumps(value, ensure_ascii=False, skipkeys=True, default=str)
-            if (mended := sendable(text)) != text:
-                return json.loads(mended)
+            if (repaired := sendable(text)) != text:
+                return json.loads(repaired)
     return value

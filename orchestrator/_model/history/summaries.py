@@ -68,7 +68,7 @@ def settings_from(settings: Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 def summary_in(response: ModelResponse, earlier: str, text: str, tokens: float) -> str:
-    """Read the summary. If the model gave none, an excerpt stands in, so that the chat goes on."""
+    """Read the summary. If the model gave none, an excerpt stands in, so the chat continues."""
     was_refused = response.finish_reason == "content_filter"
     if not was_refused and (summary := fences.parse(response.text or "", None).text):
         return sendable(_within(summary, tokens))

@@ -161,7 +161,7 @@ def denied_by_a_new_task(
 
 
 def without_unfinished_calls(work: list[Node]) -> list[Node]:
-    """Leave out the calls that are made again when a turn goes on, and so get new nodes."""
+    """Leave out the calls that are made again when a turn resumes, and so get new nodes."""
     return [
         replace(node, children=without_unfinished_calls(node.children))
         if node.kind == "snippet"

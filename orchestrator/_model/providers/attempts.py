@@ -17,12 +17,12 @@ from orchestrator._model.providers.retries import Retries
 from orchestrator._model.providers.streaming import can_stream, request_streamed
 from orchestrator._model.replies.deltas import ReplyDeltas
 
-_MAX_PAUSES = 10
+_MAX_SUSPENSIONS = 10
 _SECONDS_TO_CANCEL_A_JOB = 2
 
 
 @dataclass
-class Attempt:
+class RequestAttempt:
     """One request that the provider may bill."""
 
     model: Model
@@ -37,12 +37,12 @@ class Attempt:
         self.response = response
 
 
-class Meter(Protocol):
-    async def admit(self, attempt: Attempt) -> AbstractContextManager[None]:
+class Metering(Protocol):
+    async def admit(self, attempt: RequestAttempt) -> AbstractContextManager[None]:
         """Wait until an attempt may be made, or raise if it may not.
 
         Make the attempt at once, inside the block that is returned. However the block ends, it
-        accounts for the attempt and lets another one take its place.
+        accounts for the attempt and frees its slot for another.
         """
 
     def time_left(self) -> float:
@@ -50,13 +50,13 @@ class Meter(Protocol):
 
 
 class RetryingModel(WrapperModel):
-    """Sends a request again after a failure, continues a paused reply, and waits for a queued one.
+    """Sends a request again after a failure, resumes a suspended reply, and awaits a queued one.
 
     A `FallbackModel` calls one of these in place of each of its models. So the meter also sees the
     responses that it rejects, and knows which model gave each.
     """
 
-    def __init__(self, model: Model, meter: Meter) -> None:
+    def __init__(self, model: Model, meter: Metering) -> None:
         super().__init__(model)
         self._meter = meter
 
@@ -68,10 +68,12 @@ class RetryingModel(WrapperModel):
     ) -> ModelResponse:
         model, parameters = self.wrapped, model_request_parameters
         retries = Retries(model, model_settings, self._meter.time_left)
-        paused: ModelResponse | None = None
-        pauses = 0
-        while pauses <= _MAX_PAUSES:
-            attempt = Attempt(model, [*messages, paused] if paused else messages, parameters)
+        suspended: ModelResponse | None = None
+        suspensions = 0
+        while suspensions <= _MAX_SUSPENSIONS:
+            attempt = RequestAttempt(
+                model, [*messages, suspended] if suspended else messages, parameters
+            )
             measuring = await self._meter.admit(attempt)
             try:
                 with measuring:
@@ -82,24 +84,28 @@ class RetryingModel(WrapperModel):
             except Exception as error:
                 await retries.wait_or_raise(error)
                 continue
-            if paused:
-                parts, usage = [*paused.parts, *response.parts], paused.usage + response.usage
+            if suspended:
+                parts, usage = [*suspended.parts, *response.parts], suspended.usage + response.usage
                 response = replace(response, parts=parts, usage=usage)
             if response.state != "suspended":
                 return response
-            paused, pauses = response, pauses + 1
+            suspended, suspensions = response, suspensions + 1
             retries.reset()
-        raise UnexpectedModelBehavior(f"the provider paused one reply over {_MAX_PAUSES} times")
+        raise UnexpectedModelBehavior(
+            f"the provider paused one reply over {_MAX_SUSPENSIONS} times"
+        )
 
 
-def _send(attempt: Attempt, settings: ModelSettings | None) -> Awaitable[ModelResponse]:
+def _send(attempt: RequestAttempt, settings: ModelSettings | None) -> Awaitable[ModelResponse]:
     model, request = attempt.model, (attempt.messages, settings, attempt.parameters)
     if attempt.deltas and can_stream(model):
         return request_streamed(model, *request, attempt.deltas, attempt.keep)
     return model.request(*request)
 
 
-async def _wait_for_job(job: ModelResponse, attempt: Attempt, retries: Retries) -> ModelResponse:
+async def _wait_for_job(
+    job: ModelResponse, attempt: RequestAttempt, retries: Retries
+) -> ModelResponse:
     """If the provider works on a response in the background, poll it until it is done."""
     model = attempt.model
     try:

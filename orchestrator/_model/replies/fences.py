@@ -40,7 +40,7 @@ class Block:
 
 
 @dataclass(frozen=True)
-class Reply:
+class ParsedReply:
     text: str
     """The whole reply, without the model's thoughts."""
     blocks: list[Block]
@@ -53,7 +53,7 @@ class Reply:
         return tagged or [block for block in self.blocks if not block.tag]
 
 
-def parse(text: str, language: str | None) -> Reply:
+def parse(text: str, language: str | None) -> ParsedReply:
     """Read a reply. `language` is that of a block with no tag.
 
     Only a thought at the start is taken out of the text, because a tag anywhere else may be part of
@@ -91,7 +91,7 @@ def parse(text: str, language: str | None) -> Reply:
                 Block(tag, textwrap.dedent(body) if match["indent"] else body, bool(closing))
             )
             at = closing.end() if closing else len(text)
-    return Reply(text[start:].strip(), blocks, "".join([*prose, text[at:]]))
+    return ParsedReply(text[start:].strip(), blocks, "".join([*prose, text[at:]]))
 
 
 def _outside_strings(pattern: str, language: str, text: str, start: int) -> re.Match[str] | None:

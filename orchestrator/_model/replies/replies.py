@@ -9,7 +9,7 @@ from typing import Any
 from pydantic_ai.messages import ModelResponse, ToolCallPart
 
 from orchestrator._model.prompts.prompt import RUN_CODE, Prompt
-from orchestrator._model.replies.fences import Reply
+from orchestrator._model.replies.fences import ParsedReply
 from orchestrator._records.reason import Reason
 from sandbox.embedding import sendable
 
@@ -56,7 +56,7 @@ def early_end(response: ModelResponse) -> str | None:
     return f"Your reply {cause}. It was not taken as your answer, and none of it ran. {advice}"
 
 
-def leaked_call(reply: Reply, tools: Collection[str], language: str | None) -> str | None:
+def leaked_call(reply: ParsedReply, tools: Collection[str], language: str | None) -> str | None:
     """If the reply is a tool call that was written as text, say so in words for the model.
 
     Such a call is not run, because the model may only be quoting it. `language` is given in the
@@ -69,7 +69,7 @@ def leaked_call(reply: Reply, tools: Collection[str], language: str | None) -> s
     return f"You wrote a tool call as text, so it did not run. {how}, or give your answer."
 
 
-def _is_a_call(reply: Reply, tools: Collection[str]) -> bool:
+def _is_a_call(reply: ParsedReply, tools: Collection[str]) -> bool:
     if _CALL_MARKUP.search(reply.prose):
         return True
     # An answer may show a call as an example, so JSON counts only at either end of the reply.
@@ -93,7 +93,7 @@ def arguments_of(call: ToolCallPart) -> dict[str, Any]:
     return arguments
 
 
-def answer_in(reply: Reply, prompt: Prompt) -> Any:
+def answer_in(reply: ParsedReply, prompt: Prompt) -> Any:
     """Return the JSON in a reply that should be data, and otherwise the reply's text."""
     if prompt.returns and prompt.returns.json.get("type") != "string":
         for text in (reply.text, *(block.text for block in reply.blocks)):

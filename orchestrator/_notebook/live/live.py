@@ -89,7 +89,7 @@ class LiveTrees:
         self._views = WeakValueDictionary[str, TreeView]()
         """By the ids of their roots. A view lasts while its cell or its thread does."""
         self._held_starts: dict[str, tuple[_Cell, Started]] = {}
-        """The starts of runs that may go on from a pause, by the ids of their roots."""
+        """The starts of runs that may resume from a pause, by the ids of their roots."""
         self._lock = threading.Lock()
 
     def __call__(self, event: Event) -> None:

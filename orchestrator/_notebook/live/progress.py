@@ -14,12 +14,12 @@ _FAILURES_KEPT = 100
 
 
 class Progress:
-    """The state of one turn of a root agent, which has a part for each time that it went on."""
+    """The state of one turn of a root agent, which gains a part each time that it resumes."""
 
     def __init__(self) -> None:
         self.roots: list[Node] = []
         self.unfinished = 0
-        """How many nodes are running. A cast can go on after its root has ended."""
+        """How many nodes are running. A cast can still run after its root has ended."""
         self.agents = Counter[str]()
         """How many agents are running, waiting, finished, failed and stopped."""
         self.failures: list[Node] = []

@@ -3,7 +3,6 @@
 Only what is open is described, so the work does not grow with the size of the tree.
 """
 
-import base64
 import functools
 from collections import Counter
 from collections.abc import Iterator
@@ -13,7 +12,7 @@ from typing import Any
 from pygments.lexers import get_lexer_by_name
 from pygments.token import Comment, Keyword, Number, Operator, String, is_token_subtype
 
-from orchestrator._display import text
+from orchestrator._display import contents, text
 from orchestrator._notebook.live.progress import Progress
 from orchestrator._notebook.widgets.forms import printable
 from orchestrator._records.trace import Node
@@ -26,17 +25,8 @@ _PAGE = 50
 _LATEST = 3
 _FEW_CHILDREN = 3
 _OPEN_UP_TO_ROW = 60
-_TEXT_LENGTH = 20_000
 _BYTES_OF_IMAGES = 4 * 2**20
-# SVG is not among these, because it can hold a script.
-_IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
-_LABELS = {
-    "agent": ("task", "answer"),
-    "model": ("told", "reply"),
-    "snippet": ("code", "value"),
-    "tool": ("given", "result"),
-    "group": ("task", "result"),
-}
+_LABELS = contents.LABELS | {"group": contents.LABELS["agent"]}
 _TOKEN_CLASSES = {
     Keyword: "keyword",
     Operator.Word: "keyword",
@@ -161,7 +151,7 @@ def _fields(node: Node, output: str) -> Iterator[Row]:
         yield {"label": first, "spans": [("", _clipped(node.input))]}
     if output:
         yield {"label": "output", "spans": [("", _clipped(output))]}
-    if images := list(_images(node)):
+    if images := list(contents.Images(_BYTES_OF_IMAGES).sources(node)):
         yield {"label": "images", "images": images}
     if node.result:
         label = text.status(node) if node.error else last
@@ -170,17 +160,7 @@ def _fields(node: Node, output: str) -> Iterator[Row]:
 
 
 def _clipped(untrusted: str) -> str:
-    more = len(untrusted) - _TEXT_LENGTH
-    note = f"\n[and {more:,} more characters]" if more > 0 else ""
-    return printable(untrusted[:_TEXT_LENGTH]) + note
-
-
-def _images(node: Node) -> Iterator[str]:
-    room = _BYTES_OF_IMAGES
-    for image in node.images:
-        if image.media_type in _IMAGE_TYPES and len(image.data) <= room:
-            room -= len(image.data)
-            yield f"data:{image.media_type};base64,{base64.b64encode(image.data).decode()}"
+    return printable(contents.clipped(untrusted))
 
 
 @functools.lru_cache(maxsize=64)

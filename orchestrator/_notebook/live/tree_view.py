@@ -26,7 +26,7 @@ logger = logging.getLogger("orchestrator")
 
 
 class TreeView:
-    """One tree's output. It is live while work goes on, and then becomes plain HTML.
+    """One tree's output. It is live while work runs, and then becomes plain HTML.
 
     Args:
         progress: The state to draw. It gets its roots through `record`.
@@ -73,7 +73,7 @@ class TreeView:
             self._wake.set()
 
     def wait_if_final(self) -> None:
-        """Unless work goes on, wait until the final tree has been sent."""
+        """Unless work is running, wait until the final tree has been sent."""
         self._wake.set()
         while self.is_final and not self._idle.wait(_REDRAW):
             pass

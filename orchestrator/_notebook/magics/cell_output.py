@@ -1,15 +1,20 @@
 """Writes a cell's output from a thread, in batches, so that the event loop never waits for it."""
 
 import contextvars
+import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any, Self
+from urllib.parse import quote
 
 from IPython.display import display
 
+from orchestrator._api.new_files import write_new
+from orchestrator._display.text import visible
 from orchestrator._notebook.magics import bundles
 from sandbox import Image
 
@@ -18,10 +23,12 @@ _SECONDS_BETWEEN_WRITES = 0.1
 _PRINTED_HEAD, _PRINTED_TAIL = 400_000, 100_000
 _WORDS_WHILE_WRITTEN = 10_000
 _MOST_IMAGES, _IMAGES_SIZE = 50, 50 * 2**20
+_MOST_LINKS = 50
+_MOST_PROBLEMS = 5
 
 
 @dataclass(eq=False)
-class Reply:
+class ShownReply:
     """The words of one reply of a model, which have one place in the cell's output."""
 
     pieces: list[str] = field(default_factory=list)
@@ -36,7 +43,7 @@ class CellOutput:
         self._lock = threading.Lock()
         """Guards `_waiting`, and is never held during a write."""
         self._writing = threading.Lock()
-        self._waiting: list[list[str] | Reply | Callable[[], object]] = []
+        self._waiting: list[list[str] | ShownReply | Callable[[], object]] = []
         self._room = _PRINTED_HEAD
         self._tail = ""
         self._has_left_out_text = False
@@ -91,7 +98,7 @@ class CellOutput:
     def show(self, bundle: bundles.Bundle) -> None:
         self._add(partial(display, bundle, raw=True))
 
-    def redraw(self, reply: Reply) -> None:
+    def redraw(self, reply: ShownReply) -> None:
         """Show a reply as it is at the next write. One that has no words is taken away."""
         self._add(reply)
 
@@ -103,7 +110,7 @@ class CellOutput:
             for each in waiting:
                 self._context.run(_write, each)
 
-    def _add(self, item: list[str] | Reply | Callable[[], object]) -> None:
+    def _add(self, item: list[str] | ShownReply | Callable[[], object]) -> None:
         with self._lock:
             last = self._waiting[-1] if self._waiting else None
             if isinstance(item, list) and isinstance(last, list):
@@ -116,8 +123,8 @@ class CellOutput:
             self.flush()
 
 
-def _write(item: list[str] | Reply | Callable[[], object]) -> None:
-    if isinstance(item, Reply):
+def _write(item: list[str] | ShownReply | Callable[[], object]) -> None:
+    if isinstance(item, ShownReply):
         _draw(item)
     elif not isinstance(item, list):
         item()
@@ -125,7 +132,7 @@ def _write(item: list[str] | Reply | Callable[[], object]) -> None:
         print(bundles.plain(text), end="", flush=True)
 
 
-def _draw(reply: Reply) -> None:
+def _draw(reply: ShownReply) -> None:
     text = "".join(reply.pieces[:]).strip()
     # Each update carries all that is shown, so a long reply shows only its end until it is whole.
     if not reply.is_whole and len(text) > _WORDS_WHILE_WRITTEN:
@@ -134,3 +141,39 @@ def _draw(reply: Reply) -> None:
         reply.handle.update(bundles.of_words(text) if text else bundles.NOTHING, raw=True)
     elif text:
         reply.handle = display(bundles.of_words(text), raw=True, display_id=True)
+
+
+def save_and_link(files: Mapping[str, bytes], folder: Path, home: Path, output: CellOutput) -> None:
+    """Write files to `folder`, replacing none. Links lead from `home`, the notebook's folder."""
+    saved, problems = [], []
+    for name, data in sorted(files.items()):
+        try:
+            saved.append((write_new(folder, name, data, reuse=True), len(data)))
+        except OSError as error:
+            problems.append(f"{name} ({error.strerror})")
+    if saved:
+        output.show(_links(saved, folder, home))
+    if problems:
+        more = len(problems) - _MOST_PROBLEMS
+        listed = ", ".join(problems[:_MOST_PROBLEMS]) + (f", and {more:,} more" if more > 0 else "")
+        output.note(f"--out {folder}: not saved, and still in the sandbox: {listed}")
+
+
+def _links(saved: list[tuple[Path, int]], folder: Path, home: Path) -> bundles.Bundle:
+    items, lines = [], []
+    for path, size in saved[:_MOST_LINKS]:
+        address = quote(os.fsencode(os.path.relpath(path, home)))
+        # With `download`, a click saves a page or an SVG picture, and does not open it.
+        link = f'<a href="./{address}" download="{bundles.escaped(path.name)}">'
+        items.append(f"Saved {link}{bundles.escaped(str(path))}</a> ({_size(size)})")
+        lines.append(f"Saved {visible(str(path))} ({_size(size)})")
+    if (more := len(saved) - _MOST_LINKS) > 0:
+        lines.append(visible(f"Saved {more:,} more in {folder}"))
+        items.append(bundles.escaped(lines[-1]))
+    return {"text/html": bundles.block("<br>".join(items)), "text/plain": "\n".join(lines)}
+
+
+def _size(size: int) -> str:
+    if size < 1024:
+        return "1 byte" if size == 1 else f"{size:,} bytes"
+    return f"{size / 1024:.1f} kB" if size < 2**20 else f"{size / 2**20:.1f} MB"

@@ -7,7 +7,7 @@ from IPython.core.error import StdinNotImplementedError
 from orchestrator._api.chat import Chat
 from orchestrator._api.stream import Stream
 from orchestrator._notebook.magics import advice
-from orchestrator._notebook.magics.cell_output import CellOutput, Reply
+from orchestrator._notebook.magics.cell_output import CellOutput, ShownReply
 from orchestrator._notebook.widgets.approvals import ask_for_decision
 from orchestrator._records import events
 from orchestrator._records.approvals import ApprovalRequest
@@ -33,7 +33,7 @@ class CellTurn:
         self._is_script = is_script
         self._printed: list[str] = []
         """What has been shown of the running snippet's output."""
-        self._latest: tuple[Node, Reply] | None = None
+        self._latest: tuple[Node, ShownReply] | None = None
         self._shown: dict[int, Image] = {}
         self._named_as_lost: set[str] = set()
 
@@ -74,7 +74,7 @@ class CellTurn:
                 self._output.print(event.text)
         elif isinstance(event, events.TextDelta) and event.depth == 0:
             if not (self._latest and self._latest[0] is node):
-                self._latest = node, Reply()
+                self._latest = node, ShownReply()
             self._latest[1].pieces.append(event.text)
             self._output.redraw(self._latest[1])
         elif self._latest and self._latest[0] is node:
@@ -85,7 +85,7 @@ class CellTurn:
                 reply.is_whole = True
                 self._output.redraw(reply)
 
-    def _take_back(self, reply: Reply) -> None:
+    def _take_back(self, reply: ShownReply) -> None:
         reply.pieces = []
         self._output.redraw(reply)
 

@@ -13,10 +13,9 @@ from orchestrator._display.text import visible
 from orchestrator._notebook.live.live import keep_trees, show_live_trees
 from orchestrator._notebook.magics import advice
 from orchestrator._notebook.magics.bundles import show_value_safely
-from orchestrator._notebook.magics.cell_output import CellOutput
+from orchestrator._notebook.magics.cell_output import CellOutput, save_and_link
 from orchestrator._notebook.magics.cell_turn import CellTurn
 from orchestrator._notebook.magics.chats import CellChat
-from orchestrator._notebook.magics.made_files import save_and_link
 from orchestrator._notebook.magics.options import Options, OrchestratorMagics, parse
 from orchestrator._notebook.magics.variables import blame_option, check_plain, copy_out
 from orchestrator._records.errors import ConfigError, OrchestratorError, OutcomeError

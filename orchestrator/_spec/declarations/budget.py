@@ -50,7 +50,7 @@ class RateLimit(Settings):
         orc.execute(Lead, "Go.", rate_limit=RateLimit(key=user_id, max_tokens=100_000))
 
     Work that would pass a limit is refused with the cancel `rate_limited`, or with
-    `on_exceeded="wait"` it waits for its turn.
+    `on_exceeded="wait"` it waits in a queue.
 
     Raises:
         ConfigError: A field is unknown, or its value is not valid.

@@ -46,7 +46,7 @@ class JsonChecker:
         repairs = Repairs()
         while True:
             copy = _pausing_copy(data)
-            token = _attempt.set(attempt := _Attempt(repairs))
+            token = _attempt.set(attempt := _Pass(repairs))
             try:
                 errors = list(self._validator.iter_errors(copy))
             finally:
@@ -59,13 +59,13 @@ class JsonChecker:
 
 
 @dataclass
-class _Attempt:
+class _Pass:
     repairs: Repairs
     proposed: dict[int, Any] = field(default_factory=dict)
     """Maps the id of each part that could be repaired to what should take its place."""
 
 
-_attempt: ContextVar[_Attempt] = ContextVar("attempt")
+_attempt: ContextVar[_Pass] = ContextVar("attempt")
 
 
 def _dialect_of(schema: Json) -> Any:
@@ -192,7 +192,7 @@ def _with_few_errors(keyword: _Keyword) -> _Keyword:
                     error.context, error.args = [], ()
                     errors.append(error)
                 elif len(proposed) == proposed_before:
-                    break  # otherwise it goes on, so that one attempt finds all the repairs
+                    break  # otherwise it continues, so that one pass finds all the repairs
         except Exception as error:
             raise _uncheckable(data, error) from None
         while not errors and len(proposed) > proposed_before:
