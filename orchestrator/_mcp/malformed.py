@@ -71,22 +71,10 @@ def _repaired_tool(tool: Json, is_valid: Callable[[Json], bool]) -> Json:
             _log.warning("The %.100s of the MCP tool %.100s is too large", key, tool["name"])
             continue
         for form in (value, _repaired_schema(value)) if is_schema else (value,):
-            if is_valid(least | {key: _outline(form) if is_schema else form}):
+            if is_valid(least | {key: form}):
                 repaired[key] = form
                 break
     return repaired
-
-
-def _outline(schema: Json) -> Json:
-    """Make a small schema that the SDK accepts if it would accept this one."""
-
-    def one_of_each_type(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {kind.__name__: kind() for kind in set(map(type, value.values()))}
-        return [kind() for kind in set(map(type, value))] if isinstance(value, list) else value
-
-    checked = schema.keys() & {"type", "$schema", "properties", "required"}
-    return {key: one_of_each_type(schema[key]) for key in checked}
 
 
 def _repaired_schema(schema: Json) -> Json:

@@ -98,7 +98,7 @@ def test_arguments_are_whole_and_inert_and_an_early_yes_does_not_count():
 
 
 @pytest.mark.parametrize(("how", "status"), [("end of input", 3), ("interrupt", 130)])
-def test_leaving_the_prompt_approves_nothing_and_says_how_to_go_on(how, status):
+def test_leaving_the_prompt_approves_nothing_and_says_how_to_resume(how, status):
     with Terminal("run", CLERK, PAY, "--quiet", *STORE) as terminal:
         terminal.until(PROMPT)
         if how == "interrupt":
@@ -118,7 +118,7 @@ def test_a_pipe_cannot_approve(command):
     assert "tool wire waiting" in result.stderr and "With --store" in result.stderr
 
 
-def test_a_stored_pause_is_listed_and_shown_and_goes_on_as_the_message_says():
+def test_a_stored_pause_is_listed_and_shown_and_resumes_as_the_message_says():
     result = piped("run", CLERK, PAY, "--json", "--quiet", *STORE)
     [request] = json.loads(result.stdout)["reason"]["pending"]
     assert (result.returncode, request["arguments"]) == (3, {"to": "Ada", "amount": 5})
@@ -147,7 +147,7 @@ def test_a_stored_pause_is_listed_and_shown_and_goes_on_as_the_message_says():
 
 
 @pytest.mark.parametrize(("answer", "printed"), [("y", "went on\n"), ("n", "")])
-def test_a_chat_offers_to_go_on_with_a_turn_that_was_cut_short(answer, printed):
+def test_a_chat_offers_to_resume_a_turn_that_was_cut_short(answer, printed):
     crashed = piped("chat", CLERK, *STORE, input="note('once'); pcall(crash); finish('went on')")
     id = crashed.stderr.split("--resume ")[1].split()[0]
     with Terminal("chat", CLERK, "--resume", id, "--quiet", *STORE) as terminal:

@@ -19,7 +19,7 @@ def chat(*options, says):
     return subprocess.run(line, input=says, capture_output=True, text=True, cwd=ROOT)
 
 
-async def test_a_chat_goes_on_in_another_process(store):
+async def test_a_chat_resumes_in_another_process(store):
     first = chat("--store", store, says="one\ntwo\n")
     id = first.stderr.split("--resume ")[1].split()[0]
     second = chat("--store", store, "--resume", id, says="three\n")

@@ -86,7 +86,7 @@ async def test_an_answer_reaches_only_its_own_question(lab, browser):
 
 async def test_without_widgets_an_answer_to_a_withdrawn_question_is_dropped(lab, browser):
     without_anywidget = (
-        "from unittest.mock import patch; from orchestrator._notebook import front_end\n"
+        "from unittest.mock import patch; from orchestrator._notebook.widgets import front_end\n"
         "front_end._probes.clear()\n"
         "with patch.object(front_end, 'WidgetProbe', side_effect=ImportError):\n"
         "    answer = orchestrator.run(Impatient, 'no widgets').value\n"
