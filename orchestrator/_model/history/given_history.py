@@ -22,8 +22,7 @@ from orchestrator._model.history.compacted_view import SNIPPET_OUTPUT
 from orchestrator._model.history.history import History
 from orchestrator._model.history.pairing import paired, problem_with, result_as_text
 from orchestrator._records.errors import ConfigError
-from orchestrator._records.media import is_media
-from orchestrator._records.text import as_text
+from orchestrator._records.text import as_text, is_media
 from sandbox.embedding import cut, pause, sendable
 
 _ERROR_LENGTH = 300
@@ -127,7 +126,6 @@ def _without_blanks(content: Any) -> Any:
 
 def _without_calls(message: ModelMessage) -> ModelMessage:
     """Write calls and results as text, since some providers refuse them if no tool is defined."""
-    pause()
     if isinstance(message, ModelResponse):
         return replace(message, parts=[*map(_call_as_text, message.parts)])
     if not isinstance(message.parts[0], ToolReturnPart):

@@ -24,8 +24,7 @@ from orchestrator._model.history import attachments
 from orchestrator._model.history.compacted_view import SNIPPET_OUTPUT
 from orchestrator._model.history.compaction_state import Compaction
 from orchestrator._model.replies.replies import sendable_json
-from orchestrator._records.media import is_media, parts_of
-from orchestrator._records.text import as_text
+from orchestrator._records.text import as_text, is_media, parts_of
 from sandbox import Image
 from sandbox.embedding import sendable, size_of
 
@@ -249,8 +248,8 @@ def _sendable_part(part: ModelResponsePart) -> ModelResponsePart:
     changes: dict[str, Any] = {}
     for name, value in vars(part).items():
         is_json = name == "args" and isinstance(value, str)
-        if (mended := sendable_json(value) if is_json else _sendable(value)) is not value:
-            changes[name] = mended
+        if (repaired := sendable_json(value) if is_json else _sendable(value)) is not value:
+            changes[name] = repaired
     return replace(part, **changes) if changes else part
 
 
@@ -261,6 +260,6 @@ def _sendable(value: Any) -> Any:
     if isinstance(value, dict | list):
         with suppress(RecursionError):
             text = json.dumps(value, ensure_ascii=False, skipkeys=True, default=str)
-            if (mended := sendable(text)) != text:
-                return json.loads(mended)
+            if (repaired := sendable(text)) != text:
+                return json.loads(repaired)
     return value

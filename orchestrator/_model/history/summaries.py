@@ -16,9 +16,8 @@ from pydantic_ai.messages import (
 
 from orchestrator._model.history.token_estimates import characters_in, tokens_in_text
 from orchestrator._model.replies import fences
-from orchestrator._records.media import is_media
-from orchestrator._records.text import as_text
-from sandbox.embedding import cut, pause, sendable
+from orchestrator._records.text import as_text, is_media
+from sandbox.embedding import cut, sendable
 
 IS_SUMMARY = "asks_for_summary"
 """The key in a request's metadata by which a `ScriptedModel` knows this kind of request."""
@@ -69,7 +68,7 @@ def settings_from(settings: Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 def summary_in(response: ModelResponse, earlier: str, text: str, tokens: float) -> str:
-    """Read the summary. If the model gave none, an excerpt stands in, so that the chat goes on."""
+    """Read the summary. If the model gave none, an excerpt stands in, so the chat continues."""
     was_refused = response.finish_reason == "content_filter"
     if not was_refused and (summary := fences.parse(response.text or "", None).text):
         return sendable(_within(summary, tokens))
@@ -83,7 +82,6 @@ def _within(text: str, tokens: float) -> str:
 
 def _lines(message: ModelMessage) -> Iterator[str]:
     for part in message.parts:
-        pause()
         if isinstance(part, UserPromptPart):
             yield f"User: {_text(part.content)}"
         elif isinstance(part, TextPart):

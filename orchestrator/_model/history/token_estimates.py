@@ -1,4 +1,4 @@
-"""Estimates how many tokens a prompt has, without a tokenizer. Call these through `in_slices`."""
+"""Estimates how many tokens a prompt has, without a tokenizer."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -6,9 +6,7 @@ from typing import Any
 from pydantic_ai.messages import BinaryContent, ModelMessage, TextContent
 from pydantic_ai.models import ModelRequestParameters
 
-from orchestrator._records.media import is_media
-from orchestrator._records.text import as_text
-from sandbox.embedding import pause
+from orchestrator._records.text import as_text, is_media
 
 _BYTES_PER_TOKEN = 4
 _TOKENS_PER_PART = 4
@@ -26,9 +24,13 @@ def characters_in(tokens: float, like: str) -> int:
     return int(tokens * len(like) / max(tokens_in_text(like), 1))
 
 
+def content_of(part: object) -> Any:
+    """Return what any part of a message says. For a call, that is its arguments."""
+    return getattr(part, "content", None) or getattr(part, "args", None) or ""
+
+
 def tokens_in_part(part: object) -> int:
-    pause()
-    content = getattr(part, "content", None) or getattr(part, "args", None) or ""
+    content = content_of(part)
     items = content if isinstance(content, list) else [content]
     return _TOKENS_PER_PART + sum(map(_tokens_in_item, items))
 

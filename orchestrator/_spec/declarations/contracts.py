@@ -10,7 +10,6 @@ from pydantic import Field
 
 from orchestrator._records.errors import ConfigError
 from orchestrator._records.outcome import ResultT
-from orchestrator._spec.declarations.agent import AgentLike
 from orchestrator._spec.declarations.budget import Budget
 from orchestrator._spec.schemas.inputs import Inputs, SchemaInputs, SignatureInputs
 from orchestrator._spec.schemas.schema import Schema, schema_of
@@ -87,9 +86,6 @@ class BoundContract(Generic[ResultT]):
         return self.contract.method(*receiver, *args, **kwargs)
 
 
-AgentOrContract: TypeAlias = AgentLike[ResultT] | BoundContract[ResultT]
-
-
 @overload
 def delegation(method: Callable[..., Any], /) -> ContractDescriptor: ...
 @overload
@@ -142,9 +138,3 @@ def delegation(method: Callable[..., Any] | None = None, /, **options: Any) -> A
 def contracts_of(agent: type) -> dict[str, Contract]:
     members = {name: member for base in agent.__mro__[::-1] for name, member in vars(base).items()}
     return {name: m.contract for name, m in members.items() if isinstance(m, ContractDescriptor)}
-
-
-def own_member(agent: object, name: str) -> Any:
-    """Return an agent's attribute or method, or `None` if it lacks one or that is a contract."""
-    member = getattr(agent, name, None)
-    return None if isinstance(member, BoundContract) else member

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from orchestrator._records.errors import ConfigError
+from orchestrator._spec.declarations.agent import RESERVED
 from orchestrator._spec.reading.agent_spec import AgentSpec, SubAgentSpec
 from sandbox.embedding import check_name, pause
 
-RESERVED = ("AgentTool", "finish")
 _NATIVE_RESERVED = ("run_code", "final_result")
 _NAME_LENGTH = 1000
 _FIX = (
@@ -57,11 +57,10 @@ def usable_names(names: Iterable[str]) -> Iterator[str]:
         wanted = re.sub(r"\W|^(?=\d)", "_", given[:_NAME_LENGTH], flags=re.ASCII)
         name = latest.get(wanted, wanted)
         while name in taken or _is_reserved(name):
-            pause()
+            pause()  # a server can choose names that make this search long
             name += "_"
         taken.add(name)
         latest[wanted] = name
-        pause()
         yield name
 
 
