@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from orchestrator._spec.declarations.human import HumanTool
     from orchestrator._spec.declarations.marks import idempotent, needs_approval, sequential, tool
     from orchestrator._spec.declarations.options import RunOptions
-    from orchestrator._spec.declarations.tool_hook import ToolCall
+    from orchestrator._spec.declarations.tools import ToolCall
 else:
     # Each is imported on first use, so that `orchestrator --help` does not wait for pydantic.
     _MODULES = {
@@ -64,7 +64,7 @@ else:
         "_spec.declarations.human": ("HumanTool",),
         "_spec.declarations.marks": ("idempotent", "needs_approval", "sequential", "tool"),
         "_spec.declarations.options": ("RunOptions",),
-        "_spec.declarations.tool_hook": ("ToolCall",),
+        "_spec.declarations.tools": ("ToolCall",),
     }
 
     def __getattr__(name):

@@ -37,6 +37,13 @@ class Sandbox:
             result = box.run_sync("return add(x, 2)", inputs={"x": 40})
         print(result.value)
 
+    `on_output` gets one piece at a time, and has returned before any later call to your functions.
+    After a kill it has 1 s to take the remaining text. If it raises, the process is killed and
+    `run` raises that exception.
+
+    A folder in `files` puts its files below its own name, or at the top if that is `"."`. A link in
+    it that leads to a folder, or out of it, is refused.
+
     Args:
         language: The language of the snippets.
         functions: Your functions, sync or async, under the names that snippets call them by. A
@@ -169,6 +176,10 @@ class Sandbox:
 
             result = await box.call("discount", order, country="NO")
 
+        Built-in functions and your own cannot be called in this way. An error's `line` is in the
+        snippet that defined the function. For the setup or a module, the message has the line
+        instead.
+
         Args:
             name: The function's name. Dots lead into a table, an object or one of `modules`.
             *args: Its arguments, which are copied as data.
@@ -206,6 +217,10 @@ class Sandbox:
 
     async def check(self, code: str) -> list[SnippetError]:
         """Find a snippet's syntax and policy errors, without running any of it.
+
+        It finds up to 100. In Python, those are the first refusal in each top-level statement, and
+        each refused import that no `try` catches. In Lua, they are the uses of what is withheld,
+        such as `os.execute`, unless the script defines that name or tests for it.
 
         Args:
             code: The snippet's source.

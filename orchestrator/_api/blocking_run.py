@@ -9,10 +9,10 @@ from orchestrator._api.orchestrator import Orchestrator
 from orchestrator._core.tree.scope import OnApproval
 from orchestrator._records.events import Event
 from orchestrator._records.outcome import Cancel, Ok, ResultT
+from orchestrator._spec.declarations.agent import AgentOrContract
 from orchestrator._spec.declarations.config import Config
-from orchestrator._spec.declarations.contracts import AgentOrContract
 from orchestrator._spec.declarations.options import RunOptions
-from orchestrator._spec.declarations.tool_hook import ToolHook
+from orchestrator._spec.declarations.tools import ToolHook
 
 
 def run(

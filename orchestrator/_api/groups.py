@@ -9,7 +9,7 @@ from orchestrator._core.run import Run
 from orchestrator._core.tree.scope import Scope
 from orchestrator._records.errors import ConfigError
 from orchestrator._records.outcome import Cancel, Ok, combine
-from orchestrator._spec.declarations.contracts import AgentOrContract
+from orchestrator._spec.declarations.agent import AgentOrContract
 from orchestrator._spec.reading.agent_spec import Target
 from orchestrator._spec.reading.attachments import with_attachments
 from orchestrator._spec.reading.tasks import host_attachments, task_for

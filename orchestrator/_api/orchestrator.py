@@ -25,11 +25,10 @@ from orchestrator._limits.request_slots import checked_bounds
 from orchestrator._records.errors import CancelCall, ConfigError, OutcomeError
 from orchestrator._records.events import Event
 from orchestrator._records.outcome import Cancel, Ok, ResultT
-from orchestrator._spec.declarations.agent import AgentLike
+from orchestrator._spec.declarations.agent import AgentLike, AgentOrContract
 from orchestrator._spec.declarations.config import Config
-from orchestrator._spec.declarations.contracts import AgentOrContract
 from orchestrator._spec.declarations.options import RunOptions
-from orchestrator._spec.declarations.tool_hook import ToolHook, checked_hook
+from orchestrator._spec.declarations.tools import ToolHook, checked_hook
 from orchestrator._spec.reading.agent_spec import Target
 from orchestrator._spec.reading.attachments import with_attachments
 from orchestrator._spec.reading.tasks import host_attachments, script_for, task_for
@@ -213,6 +212,11 @@ class Orchestrator:
     ) -> Chat[ResultT]:
         """Begin a conversation.
 
+        `messages` are copied, stored at once and counted towards `max_tree_memory`. Their system
+        prompts are not sent. Each result moves to follow its call, a result with no call becomes
+        text, and a call with no result gets a note and is not run. An agent with a `handle` takes
+        none.
+
         Args:
             agent: As for `execute`.
             inputs: As for `execute`. They and any `files` are there in every turn.
@@ -381,6 +385,13 @@ class Orchestrator:
         """Give any pydantic-ai agent the tool `run_code`, with this agent's tools and sub-agents.
 
             assistant = pydantic_ai.Agent("openai:gpt-5.4", toolsets=[orc.as_toolset(Lead)])
+
+        An error or a timeout is a failed tool result, which uses none of pydantic-ai's `retries`.
+        Files that a snippet makes are in its `ToolReturnPart`, as `metadata["files"]`. Old images
+        stay in that agent's history. The run's `deps` are `context["deps"]`, unless `context` has
+        that key. Each snippet has a trace of its own, and a budget's `timeout` is for each snippet.
+        An approval with `override_args` denies the call. To use two such toolsets, name each with
+        `prefixed`.
 
         Args:
             agent: Whose tools, sub-agents and settings the snippets get. It needs no model.

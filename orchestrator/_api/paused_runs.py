@@ -7,7 +7,8 @@ from orchestrator._api.chat import Chat
 from orchestrator._core.run import PausedRun
 from orchestrator._core.runtime import Runtime
 from orchestrator._records.errors import ConfigError
-from orchestrator._spec.declarations.contracts import AgentOrContract, BoundContract
+from orchestrator._spec.declarations.agent import AgentOrContract
+from orchestrator._spec.declarations.contracts import BoundContract
 from orchestrator._spec.reading.reader import class_of
 from orchestrator._spec.settings import given_fields
 

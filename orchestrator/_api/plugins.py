@@ -11,7 +11,7 @@ from orchestrator._interop.adapters import conversation_class
 from orchestrator._interop.toolsets import Toolsets
 from orchestrator._limits.agent_counter import AgentCounter
 from orchestrator._records.errors import ConfigError
-from orchestrator._spec.declarations.tool_hook import ToolHook
+from orchestrator._spec.declarations.tools import ToolHook
 from orchestrator._spec.reading.agent_spec import AgentSpec, Target
 
 if TYPE_CHECKING:

@@ -25,9 +25,10 @@ from orchestrator._records.errors import StoreError
 from orchestrator._records.outcome import Cancel, Ok
 from orchestrator._records.trace import Node
 from orchestrator._records.usage import NO_USAGE, Usage
+from orchestrator._spec.declarations.agent import AgentOrContract
 from orchestrator._spec.declarations.budget import Budget
 from orchestrator._spec.declarations.config import Config
-from orchestrator._spec.declarations.contracts import AgentOrContract, BoundContract
+from orchestrator._spec.declarations.contracts import BoundContract
 from orchestrator._spec.declarations.options import CheckedOptions, portable
 from orchestrator._spec.reading.agent_spec import Target
 from orchestrator._spec.reading.attachments import NO_ATTACHMENTS, Attachments

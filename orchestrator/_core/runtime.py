@@ -25,7 +25,7 @@ from orchestrator._limits.agent_counter import AgentCounter
 from orchestrator._limits.rate_queues import RateQueues
 from orchestrator._limits.request_slots import RequestSlots
 from orchestrator._records.errors import OrchestratorError
-from orchestrator._spec.declarations.tool_hook import ToolHook
+from orchestrator._spec.declarations.tools import ToolHook
 from orchestrator._spec.reading.agent_spec import Target
 from sandbox import SandboxError, SandboxUnavailable
 from sandbox.embedding import Runner, call_function, task_group

@@ -11,8 +11,7 @@ from orchestrator._core.tools.hooked_calls import call_through_hook
 from orchestrator._core.tree.approvals import packed
 from orchestrator._core.tree.cancellation import in_own_task
 from orchestrator._core.tree.scope import Scope
-from orchestrator._spec.declarations.tool_hook import ToolHook
-from orchestrator._spec.reading.tools import NEEDS_APPROVAL
+from orchestrator._spec.declarations.tools import NEEDS_APPROVAL, ToolHook
 from orchestrator._spec.schemas.checked_arguments import CheckedArguments, Values
 from sandbox.embedding import CallFailed, in_slices, unpack
 

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, cast
 
 import anyio
-from pydantic_ai import DeferredToolRequests, DeferredToolResults, RunContext, _utils, exceptions
+from pydantic_ai import DeferredToolRequests, DeferredToolResults, RunContext, exceptions
 from pydantic_ai.messages import (
     ModelMessage,
     ModelResponse,
@@ -40,13 +40,14 @@ from orchestrator._interop.agent_history import (
 from orchestrator._interop.agent_tool_hook import call_with_any_hook
 from orchestrator._limits.tree_memory import cancelling_if_refused
 from orchestrator._model.providers.retries import reason_for
+from orchestrator._model.pydantic_ai_internals import abandon_threads_on_cancel
 from orchestrator._records.approvals import AWAITING_APPROVAL
 from orchestrator._records.errors import CancelCall, ConfigError, OrchestratorError
 from orchestrator._records.reason import Reason
 from orchestrator._records.text import as_json, as_text
 from orchestrator._records.trace import PREVIEW_LENGTH
 from orchestrator._spec.context import Context
-from orchestrator._spec.declarations.tool_hook import ToolHook
+from orchestrator._spec.declarations.tools import ToolHook
 from orchestrator._spec.reading.agent_spec import AgentSpec
 from orchestrator._spec.reading.pydantic_ai_agents import (
     CHOSEN_BY_CAPABILITY,
@@ -66,10 +67,6 @@ _CODES = {
     exceptions.OutputRetriesExceeded: INVALID_RESULT,
     exceptions.ToolRetriesExceeded: "reached_max_retries",
 }
-
-# Without this, a deadline would wait for a sync function of the agent's, such as an output
-# validator. pydantic-ai has no public name for it.
-_abandoning_threads = getattr(_utils, "abandon_threads_on_cancel", nullcontext)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -149,7 +146,8 @@ class PydanticAITurn:
         dropping: AbstractContextManager[None] = nullcontext()
         if kind.config.model is not None and config.model is not kind.config.model:
             dropping = kind.wrapped.override(model_settings=settings)
-        with dropping, _abandoning_threads():
+        # Otherwise a deadline would wait for a sync function, such as an output validator.
+        with dropping, abandon_threads_on_cancel():
             result = await kind.wrapped.run(
                 self.prompt,
                 message_history=self.history.messages,

@@ -14,9 +14,9 @@ import anyio
 from orchestrator._core.tree.cancellation import Spawn, abort_all
 from orchestrator._records.errors import CancelCall, ConfigError
 from orchestrator._records.reason import Reason
+from orchestrator._spec.declarations.tools import Tool, check_marks
 from orchestrator._spec.reading.agent_spec import AgentSpec
 from orchestrator._spec.reading.names import check_names
-from orchestrator._spec.reading.tools import Tool, check_marks
 from sandbox.embedding import in_slices
 
 if TYPE_CHECKING:

@@ -9,8 +9,7 @@ from functools import partial
 from typing import Protocol
 
 from orchestrator._limits.rate_queues import RUNNING, RateQueues, Refusal, TryOnce, Waiter
-from orchestrator._records.trace import Node
-from orchestrator._records.waits import add_wait
+from orchestrator._records.trace import Node, add_wait
 from orchestrator._spec.declarations.budget import RateLimit
 
 _NEW_AGENT = {"max_agents": 1, RUNNING: 1, "max_tokens": 0}

@@ -16,7 +16,7 @@ import anyio
 from orchestrator._limits.fair_semaphore import FairSemaphore
 from orchestrator._records.errors import CancelCall, OrchestratorError
 from orchestrator._records.reason import Reason
-from orchestrator._records.waits import recording_wait
+from orchestrator._records.trace import recording_wait
 from orchestrator._spec.declarations.budget import RateLimit
 
 RUNNING = "max_running_agents"

@@ -53,6 +53,14 @@ class MCPTools(ToolServer):
     the content, as a list if it has several blocks. Content that adds to a structured result is
     put in its field `_content`, or in the snippet's output if the result is not a record.
 
+    A result is checked against the tool's output schema only with `validate_tool_results=True`,
+    which the SDK does in one piece. Snippets see no `_meta`, and their output takes about 100,000
+    characters of such content. NaN and bytes that are not UTF-8 are refused as arguments. A
+    malformed part of a tool's definition is ignored.
+
+    If the server answers 404 for an expired session, the call is sent once more, in a new session.
+    Any state that the server kept for the old one is gone.
+
     Args:
         name: The name of the namespace in the sandbox.
         server: What `mcp.Client` takes: a URL, `StdioServerParameters`, a transport, or an

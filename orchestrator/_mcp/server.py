@@ -44,6 +44,9 @@ async def serve_stdio(
     The agent's tools, guard and settings apply. Its sub-agents and `HumanTool` are not available,
     and a call that needs approval is refused.
 
+    All clients share the tools' descriptions, so an `instructions` method is not called. A request
+    that is cancelled kills its snippet. Images come back as image content, unless `vision` is off.
+
     Args:
         agent: The agent whose sandbox is served, as a class or an instance.
         config: Default settings, as for `Orchestrator`.
@@ -84,6 +87,16 @@ async def serve_http(
     Clients get the same tools as from `serve_stdio`, and each client has its own variables. A
     client's identity is its token's subject, or else its client id. The agent's tools find it in
     `context["identity"]`.
+
+    With a `verifier`, it publishes protected-resource metadata (RFC 9728) at
+    `/.well-known/oauth-protected-resource/mcp`. A client past `max_sessions` gets a 503, and one
+    past its identity's limit a 429. A request of over 2 MB, or with over 10,000 strings, commas and
+    opening brackets, gets a 413.
+
+    An expired session's next `repl` fails with `session_expired`, and the one after it has an empty
+    sandbox. After ten idle timeouts, or a minute if that is longer, the session is forgotten.
+    Variables need a session, so clients are made to use the `initialize` handshake. One that
+    insists on working without a session starts each call with no variables.
 
     Args:
         agent: The agent whose sandbox is served, as a class or an instance.

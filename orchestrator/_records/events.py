@@ -34,7 +34,12 @@ class Event:
         return max(sum(1 for _ in _turns_around(self.node)) - 1, 0)
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the event as data that `json.dumps` accepts. Its `type` names its class."""
+        """Return the event as data that `json.dumps` accepts. Its `type` names its class.
+
+        It always has `type`, `agent`, `depth`, and the ids `node` and `parent`. A start adds
+        `kind`, `name`, `input` and `time`. An end adds `kind`, `name`, `status`, `error`, `result`,
+        `output`, `duration` and `usage`. Other events add their `text`, `request` or `count`.
+        """
         node = self.node
         fields = {
             "type": _WORD_START.sub("_", type(self).__name__).lower(),
@@ -148,7 +153,11 @@ class OutputDelta(Delta):
 
 
 class DeltasDiscarded(Event):
-    """A model's request failed or its reply was rejected, so drop this node's deltas so far."""
+    """A model's request failed or its reply was rejected, so drop this node's deltas so far.
+
+    That covers a reply that was cut off or refused, and words that failed `returns` or
+    `check_result`. If the whole reply reads differently from its pieces, the right text follows.
+    """
 
 
 @dataclass(frozen=True, repr=False)

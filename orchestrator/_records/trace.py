@@ -37,7 +37,16 @@ class Node:
     input: str = ""
     """The task, the code, or the arguments. Long values are cut."""
     details: dict[str, Any] = field(default_factory=dict)
-    """Facts that only some kinds have, such as an agent's `conversation` and `budgets`."""
+    """Facts that only some kinds have, such as an agent's `conversation` and `budgets`.
+
+    - An agent can also have `queue` and `worker`, and a model request has `provider`.
+    - A snippet has `assigned`, and can have a failing `line` and `omitted_images`.
+    - A call that a person decided on has `approved`.
+    - `raised` has the `type` of your code's exception, with the `file`, `line` and `function` of
+      the innermost frame outside libraries. Models and snippets never see it.
+    - `waits` has the `limit`, `started` and `seconds` of each wait. A request's `duration` leaves
+      its wait out, and that of other work includes it.
+    """
     ended: float | None = None
     """When it ended, in seconds since the epoch, or `None` while it runs."""
     status: Literal["running", "ok", "error", "cancelled"] = "running"
@@ -62,6 +71,8 @@ class Node:
     """The failures in the `omitted` children, which are folded only after a great many.
 
     Each entry has a `kind`, a `name`, an `error`, their `count`, and the first one's `message`.
+
+    After 100 entries, the rest are counted under the name `(others)`.
     """
 
     @property
@@ -103,6 +114,10 @@ class Node:
         Every dict has the same keys, and every value is a string, a number, a bool or `None`.
         `cost` and `tokens` include a node's descendants. `own_cost` and `own_tokens` do not, so
         those are the columns to add up.
+
+        Beside a node's own attributes and usage, the keys are `parent_id`, `depth`, `agent`,
+        `failed`, `file`, `line`, `conversation` and `worker`. `images` and `omitted_failures` are
+        counts.
         """
         above = list(_ancestors(self))
         agent = next((node.name for node in above if node.kind == "agent"), None)

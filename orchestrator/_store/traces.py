@@ -10,10 +10,9 @@ from typing import Any
 from sqlalchemy import Row, delete, func, select, update
 
 from orchestrator._core.tree.checkpoints import RecordedScope
-from orchestrator._records.folding import Folder, count_failures
-from orchestrator._records.trace import CUT_OFF, INTERRUPTED, Node
+from orchestrator._records.folding import Folding, count_failures
+from orchestrator._records.trace import CUT_OFF, INTERRUPTED, Node, merge_waits
 from orchestrator._records.usage import NO_USAGE, Usage
-from orchestrator._records.waits import merge_waits
 from orchestrator._store.conversations import live_claims
 from orchestrator._store.tables import nodes
 from orchestrator._store.transaction import Transaction
@@ -110,7 +109,7 @@ class Branch:
         return top
 
     def _fill(self, node: Node, id: str) -> None:
-        folder = Folder(node)
+        folder = Folding(node)
         for row in self._children[id]:
             child = node_from(row, self._live)
             self._fill(child, row.id)
@@ -142,7 +141,7 @@ def node_from(row: Row[Any], live: set[str]) -> Node:
 
 def merge(part: Node, *, into: Node) -> None:
     """Add a worker's part of a turn to `into`, as if the turn had run here. Usage is not added."""
-    folder = Folder(into)
+    folder = Folding(into)
     for child in part.children:
         child.parent = into
         folder.add(child)

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from pydantic import ConfigDict, TypeAdapter
 
-from orchestrator._records.media import is_media
+from orchestrator._records.text import is_media
 from orchestrator._spec.reading.agent_spec import Arguments, Target
 
 # The deepest place for media is an item of a list, in a map that is a contract's one positional

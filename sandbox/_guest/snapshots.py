@@ -1,7 +1,7 @@
 """What a snapshot is made of in both languages: pieces of bytes, and an index that lists them.
 
 A long piece is a part. The host keeps it under a hash of its bytes, so it is sent and stored again
-only when it has changed. `docs/state.md` describes the format.
+only when it has changed. `docs/development/formats.md` describes the format.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Set

@@ -17,7 +17,7 @@ from orchestrator import (
     needs_approval,
     tool,
 )
-from orchestrator._spec.declarations.tool_hook import checked_hook
+from orchestrator._spec.declarations.tools import checked_hook
 from orchestrator.testing import code
 from tests.agents import agent
 from tests.store.helpers import everything_in

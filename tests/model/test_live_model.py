@@ -1,4 +1,4 @@
-"""A real model writes the code. This runs only on request: see docs/development.md."""
+"""A real model writes the code. This runs on request: see docs/development/testing.md."""
 
 import os
 

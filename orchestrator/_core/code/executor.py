@@ -27,7 +27,7 @@ from orchestrator._records.snippet import ExecutedSnippet
 from orchestrator._records.text import as_text
 from orchestrator._records.trace import PREVIEW_LENGTH
 from orchestrator._spec.declarations.config import Config
-from orchestrator._spec.declarations.tool_hook import ToolHook
+from orchestrator._spec.declarations.tools import ToolHook
 from orchestrator._spec.reading.agent_spec import AgentSpec
 from orchestrator._spec.reading.attachments import Attachments
 from orchestrator._spec.reading.tasks import Script

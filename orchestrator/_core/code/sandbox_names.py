@@ -6,9 +6,8 @@ from orchestrator._core.code import agent_tool
 from orchestrator._core.tools.tool_calls import ListedFunction, ToolCaller
 from orchestrator._model.prompts import tool_help
 from orchestrator._records.text import listed
-from orchestrator._spec.declarations.tool_hook import ToolHook
+from orchestrator._spec.declarations.tools import Language, ToolHook
 from orchestrator._spec.reading.agent_spec import AgentSpec, SubAgentSpec
-from orchestrator._spec.reading.tools import Language
 from sandbox.embedding import HostFunction, Interface, in_slices
 
 _MOST_TOOLS_IN_A_HINT = 50

@@ -13,7 +13,7 @@ from orchestrator._records.errors import Paused
 from orchestrator._records.outcome import Ok
 from orchestrator._records.text import as_json, as_text
 from orchestrator._records.trace import PREVIEW_LENGTH
-from orchestrator._spec.reading.tools import ValueWithNote
+from orchestrator._spec.declarations.tools import ValueWithNote
 from sandbox import Image
 from sandbox.embedding import (
     CallFailed,

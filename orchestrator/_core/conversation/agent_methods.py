@@ -12,8 +12,8 @@ from orchestrator._core.tree.scope import Scope
 from orchestrator._records.errors import CancelCall
 from orchestrator._records.reason import Reason
 from orchestrator._spec.context import Context
-from orchestrator._spec.declarations.contracts import Contract, own_member
-from orchestrator._spec.reading.own_methods import is_to_be_called, tidied
+from orchestrator._spec.declarations.contracts import Contract
+from orchestrator._spec.reading.own_methods import tidied
 from orchestrator._spec.schemas.inputs import bind_method
 from orchestrator._spec.schemas.schema import INVALID_RESULT
 from sandbox.embedding import HostFunction, sendable
@@ -40,9 +40,9 @@ async def call_guard(agent: object, code: str, scope: Scope) -> str | None:
 async def call_instructions(agent: object, scope: Scope) -> str:
     """Return what the agent adds to its docstring for this turn."""
     with _calling(agent, "instructions", scope):  # it may be a property
-        text = own_member(agent, "instructions")
-    if not is_to_be_called(agent, "instructions", text):
-        return tidied(text) if isinstance(text, str) else ""
+        text = getattr(agent, "instructions", None)
+    if isinstance(text, str | None):
+        return tidied(text or "")
     if not isinstance(text := await _call(agent, "instructions", scope), str | None):
         problem = f"{type(agent).__name__}.instructions must give text, not {type(text).__name__}"
         raise CancelCall(Reason("failed", problem))
@@ -52,13 +52,13 @@ async def call_instructions(agent: object, scope: Scope) -> str:
 def result_check_of(
     agent: object, scope: Scope
 ) -> Callable[[Any], Awaitable[Reason | None]] | None:
-    has_one = own_member(agent, "check_result") is not None
+    has_one = getattr(agent, "check_result", None) is not None
     return partial(call_check_result, agent, scope=scope) if has_one else None
 
 
 async def call_check_result(agent: object, answer: Any, scope: Scope) -> Reason | None:
     """Return the agent's reason to reject its answer, or `None` if that may be given."""
-    if not is_to_be_called(agent, "check_result", own_member(agent, "check_result")):
+    if getattr(agent, "check_result", None) is None:
         return None
     if (verdict := await _call(agent, "check_result", scope, answer)) is None or verdict is True:
         return None

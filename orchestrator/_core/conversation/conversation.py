@@ -32,10 +32,9 @@ from orchestrator._records.errors import (
     OrchestratorError,
     Paused,
 )
-from orchestrator._records.media import parts_of
 from orchestrator._records.reason import Reason
 from orchestrator._records.snippet import ExecutedSnippet
-from orchestrator._records.text import whole_text
+from orchestrator._records.text import parts_of, whole_text
 from orchestrator._spec.reading.agent_spec import AgentSpec, Target
 from orchestrator._spec.reading.attachments import AttachedTask, Attachments, attached
 from orchestrator._spec.reading.tasks import ContinueTurn, Script

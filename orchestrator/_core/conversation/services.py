@@ -8,7 +8,7 @@ from orchestrator._core.code.idle_guests import IdleGuests, KeptSandboxes
 from orchestrator._core.requests.model_pool import ModelPool
 from orchestrator._core.tools.tool_servers import ToolServers
 from orchestrator._core.tree.protocols import AgentFactory
-from orchestrator._spec.declarations.tool_hook import ToolHook
+from orchestrator._spec.declarations.tools import ToolHook
 from orchestrator._spec.reading.agent_spec import AgentSpec
 
 

@@ -17,16 +17,15 @@ from orchestrator._limits.model_prices import ModelPrices
 from orchestrator._limits.rate_queues import Refusal, Waiter
 from orchestrator._limits.request_slots import SETTING, RequestSlots
 from orchestrator._model.fallbacks import members_of, wrap_members
-from orchestrator._model.providers.attempts import Attempt, RetryingModel
+from orchestrator._model.providers.attempts import RequestAttempt, RetryingModel
 from orchestrator._model.providers.client import ModelClient, estimate_tokens, is_measured, text_of
 from orchestrator._model.providers.retries import may_be_billed, reason_for
 from orchestrator._model.replies.deltas import ReplyDeltas
 from orchestrator._records.errors import CancelCall
 from orchestrator._records.events import DeltasDiscarded, ModelExchange
 from orchestrator._records.text import as_text
-from orchestrator._records.trace import PREVIEW_LENGTH
+from orchestrator._records.trace import PREVIEW_LENGTH, add_wait, recording_wait
 from orchestrator._records.usage import Usage
-from orchestrator._records.waits import add_wait, recording_wait
 
 
 class MeteredModel:
@@ -104,7 +103,7 @@ class _RequestMeter:
     _deltas: list[ReplyDeltas] = field(default_factory=list)
     """Those of the attempts that make up the reply so far. A paused reply has several."""
 
-    async def admit(self, attempt: Attempt) -> AbstractContextManager[None]:
+    async def admit(self, attempt: RequestAttempt) -> AbstractContextManager[None]:
         model = attempt.model
         slots = self.slots.for_model(self.given_as, model.system, model.model_name)
         details: dict[str, Any] = {"provider": model.system}
@@ -117,14 +116,14 @@ class _RequestMeter:
 
     @contextmanager
     def _holding(
-        self, slot: ExitStack, attempt: Attempt, details: dict[str, Any]
+        self, slot: ExitStack, attempt: RequestAttempt, details: dict[str, Any]
     ) -> Iterator[None]:
         # The slot goes back after the charge, so the next request sees what this one has spent.
         with slot, self._measuring(attempt, details):
             yield
 
     @contextmanager
-    def _measuring(self, attempt: Attempt, details: dict[str, Any]) -> Iterator[None]:
+    def _measuring(self, attempt: RequestAttempt, details: dict[str, Any]) -> Iterator[None]:
         model, sent = attempt.model, attempt.messages[-1]
         preview = as_text(text_of(sent), PREVIEW_LENGTH)
         failure: Exception | None = None
@@ -159,7 +158,7 @@ class _RequestMeter:
     def time_left(self) -> float:
         return self.turn.most_time_left()
 
-    def _usage(self, attempt: Attempt) -> Usage:
+    def _usage(self, attempt: RequestAttempt) -> Usage:
         response = attempt.response
         measured = response.usage if response and is_measured(response) else None
         tokens = measured or estimate_tokens(attempt.messages, attempt.parameters, response)

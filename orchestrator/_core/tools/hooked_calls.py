@@ -11,8 +11,7 @@ import anyio.lowlevel
 
 from orchestrator._core.tree.scope import Scope
 from orchestrator._records.text import as_text
-from orchestrator._spec.declarations.tool_hook import ToolCall, ToolHook
-from orchestrator._spec.reading.tools import NEEDS_APPROVAL, ValueWithNote
+from orchestrator._spec.declarations.tools import NEEDS_APPROVAL, ToolCall, ToolHook, ValueWithNote
 from sandbox.embedding import CallFailed, call_function, in_slices, split_images, to_plain
 
 _WITH_NOTE = {"_value", "_content", "_images"}

@@ -17,8 +17,14 @@ from orchestrator._records.approvals import DENIED
 from orchestrator._records.errors import CancelCall, OutcomeError, Paused
 from orchestrator._spec.context import Context
 from orchestrator._spec.declarations.marks import ALWAYS, ApprovalRule, options_in, rules_for
-from orchestrator._spec.declarations.tool_hook import ToolHook
-from orchestrator._spec.reading.tools import NEEDS_APPROVAL, Function, Language, Tool, original
+from orchestrator._spec.declarations.tools import (
+    NEEDS_APPROVAL,
+    Function,
+    Language,
+    Tool,
+    ToolHook,
+    original,
+)
 from orchestrator._spec.schemas.checked_arguments import CheckedArguments, of_function
 from sandbox.embedding import (
     CallFailed,

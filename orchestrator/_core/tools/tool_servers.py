@@ -12,8 +12,7 @@ import anyio
 from orchestrator._core.tree.cancellation import Spawn, abort_all
 from orchestrator._records.errors import ConfigError
 from orchestrator._spec.context import Context
-from orchestrator._spec.reading.agent_spec import AgentSpec
-from orchestrator._spec.reading.tools import (
+from orchestrator._spec.declarations.tools import (
     SchemaFunction,
     ServerFunctions,
     SessionExpired,
@@ -21,6 +20,7 @@ from orchestrator._spec.reading.tools import (
     ToolServer,
     check_marks,
 )
+from orchestrator._spec.reading.agent_spec import AgentSpec
 from orchestrator._spec.schemas.checked_arguments import CheckedArguments
 from orchestrator._spec.schemas.tool_arguments import with_defaults
 from sandbox.embedding import CallFailed, in_slices

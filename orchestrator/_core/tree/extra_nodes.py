@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from orchestrator._core.tree.cancellation import Abortable
 from orchestrator._limits.tree_memory import TraceMemory
-from orchestrator._records.folding import Folder, sorts_in
+from orchestrator._records.folding import Folding, sorts_in
 from orchestrator._records.trace import Node
 
 
@@ -15,7 +15,7 @@ class ExtraNode:
     node: Node
     position: int
     """How many children its parent had had before it, including those that were folded."""
-    folder: Folder
+    folder: Folding
     memory: TraceMemory | None
     background: set[Abortable]
     """The casts and long-lived agents that began in it. They can fail after it has ended."""

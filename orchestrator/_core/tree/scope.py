@@ -25,7 +25,7 @@ from orchestrator._limits.tree_memory import TraceMemory, TreeMemory
 from orchestrator._records.approvals import ApprovalRequest, Decision
 from orchestrator._records.errors import CancelCall, ConfigError, OutcomeError
 from orchestrator._records.events import EVENTS, Event
-from orchestrator._records.folding import MAX_CHILDREN, Folder
+from orchestrator._records.folding import MAX_CHILDREN, Folding
 from orchestrator._records.origins import origin_of
 from orchestrator._records.trace import CUT_OFF, PREVIEW_LENGTH, Kind, Node, count_children
 from orchestrator._records.usage import NO_USAGE, Usage
@@ -146,7 +146,7 @@ class Scope:
     """The long-lived sub-agents and casts that were started here or below, until they end."""
     files: dict[str, bytes] = field(default_factory=dict, init=False)
     """For a turn that has ended, the files that its agent made or changed."""
-    folder: Folder | None = field(default=None, init=False)
+    folder: Folding | None = field(default=None, init=False)
     """Set once its node has had an extra child."""
 
     @property
@@ -224,7 +224,7 @@ class Scope:
         self.node.children.append(child.node)
         if child.position < MAX_CHILDREN and not is_full:
             return None
-        self.folder = self.folder or Folder(self.node)
+        self.folder = self.folder or Folding(self.node)
         extra = ExtraNode(
             child.node, child.position, self.folder, memory, child.background, self.extra_nodes
         )

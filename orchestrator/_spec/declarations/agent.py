@@ -132,6 +132,11 @@ class Agent(_WithResultType[ResultT]):
         The result is a subclass of the class that this is called on. It inherits that class's
         methods and contracts, and each option that is left out or `None`.
 
+        The name may have 100 characters, and cannot be a keyword of either language. A store keeps
+        only the name, so define the agent again before `resume`. A worker runs its own definition
+        of that name, so call this in the worker's file and give the class a name at the top level.
+        For instructions that change while a worker runs, use an `instructions` method.
+
         Args:
             name: The agent's name. Snippets write it, so it must be an ASCII identifier.
             instructions: What its model is told. This becomes its docstring.

@@ -52,6 +52,11 @@ class RateLimit(Settings):
     Work that would pass a limit is refused with the cancel `rate_limited`, or with
     `on_exceeded="wait"` it waits in a queue.
 
+    `max_tokens` is checked when an agent starts and before each request. A resumed agent counts
+    towards `max_running_agents`, never waits for it, and is not counted again towards `max_agents`.
+    The agents of a process that has died do not count as running. A root agent waits to start for
+    no longer than the `timeout` or `max_duration` of its run's budget.
+
     Raises:
         ConfigError: A field is unknown, or its value is not valid.
     """

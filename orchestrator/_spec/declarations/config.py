@@ -46,11 +46,19 @@ class Config(Settings):
     language: Literal["lua", "python"] | None = "lua"
     """The language of its snippets, or `None` for an agent that runs no code."""
     protocol: Literal["tools", "text"] = "tools"
-    """`"text"` takes code from fenced blocks in the reply, for models without tool calls."""
+    """`"text"` takes code from fenced blocks in the reply, for models without tool calls.
+
+    The blocks that are tagged with the language run in order, until one fails. If none is tagged,
+    the untagged ones run. Blocks inside `<think>` are ignored, and none runs if the last was cut
+    off.
+    """
     tool_docs: Literal["full", "on_demand"] = "full"
     """`"on_demand"` gives each tool one line of the prompt, and `help(name)` gives the rest."""
     sandbox_timeout: Seconds | None = Limits.timeout
-    """The wall-clock time for one snippet, with all that it waits on."""
+    """The wall-clock time for one snippet, with all that it waits on.
+
+    Checking an answer against `returns` has the same limit.
+    """
     sandbox_memory: Annotated[int, Field(ge=2**20, lt=2**62)] | None = Limits.memory
     """The bytes of memory that its sandbox may use."""
     allow_imports: tuple[str, ...] = ()
@@ -88,17 +96,42 @@ class Config(Settings):
     sandbox_cpu: Seconds | None = None
     """The CPU time for one snippet. Waiting for tools and sub-agents does not count."""
     setup: str | None = None
-    """Your own helper code, in its language. Each snippet has what this defines."""
+    """Your own helper code, in its language. Each snippet has what this defines.
+
+    It runs inside the sandbox, so it costs no call to the host. The prompt lists what it and
+    `modules` define, with signatures and docstrings or `--` comments, except names that begin with
+    `_`. That list is read from the source, so it misses a name that is defined in a loop or under a
+    condition. A setup that fails raises `ConfigError`.
+    """
     modules: Mapping[str, str] = {}
     """The source of each module that its snippets can `import` or `require`, by its name."""
     compaction: bool = True
     """Whether old outputs are shortened and old turns summarised, to fit the context window."""
     context_window: Annotated[int, Field(ge=1000, strict=True)] | None = None
-    """The tokens that a request and its reply may have. With `None`, it is the model's own."""
+    """The tokens that a request and its reply may have. With `None`, it is the model's own.
+
+    It is at least 1,000, and has no effect without `compaction`. A message over it is never sent. A
+    `FallbackModel` has its smallest model's window. `max_tokens` in `model_settings` is taken off,
+    up to half. Sizes are estimated at four bytes a token and 1,500 tokens for each image or file,
+    and corrected by the provider's count of the last request.
+    """
     history_processor: HistoryProcessor | None = None
-    """Your own function, sync or async, from the messages that would be sent to those to send."""
+    """Your own function, sync or async, from the messages that would be sent to those to send.
+
+    It gets a copy before each request, after compaction, and also the messages that are about to be
+    summarised. If it keeps the history short by itself, set `compaction=False`. An output may
+    already be cut in the middle of a secret, so redact in `around_tool_call` instead.
+
+    You may cut the list anywhere, but one for a request must end with a `ModelRequest`. If it does
+    not, or the function raises, the turn ends with the cancel `failed`. A function cannot be stored
+    or sent to a worker, so for those put it in the agent's own `config`.
+    """
     answer_at_max_iterations: bool = False
-    """Whether at `max_iterations` the model is asked once more, to answer from what it has."""
+    """Whether at `max_iterations` the model is asked once more, to answer from what it has.
+
+    No code runs then, and there is no further try. The turn's node has
+    `details["reached_max_iterations"]`.
+    """
 
     @field_validator("history_processor")
     @classmethod

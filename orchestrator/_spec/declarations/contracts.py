@@ -118,6 +118,9 @@ def delegation(method: Callable[..., Any] | None = None, /, **options: Any) -> A
 
     The method, sync or async, turns its arguments into the agent's task.
 
+    With `schema`, it can take a parameter for each property, or `**kwargs`, or one parameter that
+    gets them all. `delegations` has names such as `Writer`, `draft` or `Writer.draft`.
+
     Args:
         method: The method, when the decorator is used without options.
         returns: The shape of the result, in place of the agent's own.

@@ -80,6 +80,9 @@ def tool(
     It can be a decorator, also of a method. It combines with `needs_approval`, `idempotent` and
     `sequential` in any order.
 
+    On an entry with several functions, `timeout` holds for each that has none of its own. A
+    `Sandbox` by itself refuses a function with this mark.
+
     Args:
         function: A function, a method, an object, an `MCPTools`, or a pydantic-ai tool or toolset.
         name: What snippets call it. For an entry with several functions, it names the namespace.

@@ -205,9 +205,18 @@ def _function(name: str, function: Callable[..., Any]) -> HostFunction:
 class ToolCall:
     """One call from a snippet to a tool, as the `around_tool_call` hook is given it.
 
-    async def audit(call: ToolCall, proceed):
-        log.info("%s called %s with %s", call.agent, call.tool, call.arguments)
-        return await proceed()
+        async def audit(call: ToolCall, proceed):
+            log.info("%s called %s with %s", call.agent, call.tool, call.arguments)
+            return await proceed()
+
+    The hook sees every kind of tool, but not sub-agents, `finish`, `help`, or a call that was
+    denied or whose arguments did not fit. Its time counts towards `sandbox_timeout`, and not
+    towards the tool's timeout. A replay does not call it.
+
+    `proceed()` gives a plain copy of the result, or raises the tool's exception. Call it again to
+    retry, though an approved call runs only once. If an MCP result or a `ToolReturn` has content
+    for the snippet's output, it gives a map of `_value`, `_content` and `_images`. Return such a
+    map, or a value alone to drop the content.
     """
 
     agent: str

@@ -14,7 +14,7 @@ from orchestrator._core.tree.scope import Scope
 from orchestrator._limits.shared_timeout import SharedTimeout
 from orchestrator._records.errors import CancelCall, ConfigError, StoreError
 from orchestrator._records.outcome import Cancel, Ok
-from orchestrator._records.waits import merge_waits
+from orchestrator._records.trace import merge_waits
 from orchestrator._spec.reading.attachments import AttachedTask
 from orchestrator._temporal.messages import Reply, Request
 from orchestrator._temporal.worker.event_sender import sending_events

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from orchestrator._records.errors import ConfigError
-from orchestrator._spec.declarations.agent import AgentLike
+from orchestrator._spec.declarations.agent import AgentLike, AgentOrContract
 from orchestrator._spec.declarations.config import Config
-from orchestrator._spec.declarations.contracts import AgentOrContract, BoundContract, contracts_of
+from orchestrator._spec.declarations.contracts import BoundContract, contracts_of
 from orchestrator._spec.reading.reader import class_of
 from orchestrator._spec.settings import given_fields
 from orchestrator._temporal.messages import AgentReference

@@ -46,7 +46,11 @@ class Limits:
     max_concurrent_calls: int = 16
     """How many calls one snippet may have in flight, as with `parallel_map` or `asyncio.gather`."""
     cpu: float | None = None
-    """The seconds of CPU time that one run may use. Waiting is free. Only Linux enforces it."""
+    """The seconds of CPU time that one run may use. Waiting is free. Only Linux enforces it.
+
+    It is checked every 10 ms, or less often when hundreds of runs are under way. A run that has
+    passed it is a timeout, even if it ends before the next check.
+    """
 
     def __post_init__(self) -> None:
         calls = self.max_concurrent_calls

@@ -1,4 +1,4 @@
-"""The bytes of `Sandbox.dump`. `docs/state.md` describes them.
+"""The bytes of `Sandbox.dump`. `docs/development/formats.md` describes them.
 
 The host reads only their table of contents. The values in them are decoded inside a guest.
 """

@@ -1,4 +1,4 @@
-"""The stored format of a log. `docs/state.md` describes it.
+"""The stored format of a log. `docs/development/formats.md` describes it.
 
 Entries are kept in users' databases, so later releases must be able to read them. Never change a
 tag, or the meaning or order of fields. A new field goes at the end, with a default. Anything that

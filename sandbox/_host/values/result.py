@@ -90,6 +90,9 @@ class Result:
 
     That includes the interpreter, and the variables of earlier runs. The host reads it from the
     kernel. It is 0 on systems other than Linux.
+
+    It has shared pages and no untouched ones, so it is not what `Limits.memory` bounds. A run of
+    under 1 ms of CPU time may report the previous reading.
     """
     duration: float = field(default=0.0, compare=False, repr=False)
     """The seconds of wall-clock time that the run took, which is what its timeout limits."""
