@@ -21,17 +21,20 @@ from orchestrator._core.run import Run
 from orchestrator._core.runtime import Runtime
 from orchestrator._core.tree.listeners import Listener, Listeners
 from orchestrator._core.tree.scope import OnApproval
+from orchestrator._interop.adapters import ToolsetTarget
 from orchestrator._limits.request_slots import checked_bounds
 from orchestrator._records.errors import CancelCall, ConfigError, OutcomeError
 from orchestrator._records.events import Event
 from orchestrator._records.outcome import Cancel, Ok, ResultT
 from orchestrator._spec.declarations.agent import AgentLike, AgentOrContract
 from orchestrator._spec.declarations.config import Config
-from orchestrator._spec.declarations.options import RunOptions
+from orchestrator._spec.declarations.options import CheckedOptions, RunOptions
 from orchestrator._spec.declarations.tools import ToolHook, checked_hook
-from orchestrator._spec.reading.agent_spec import Target
+from orchestrator._spec.reading.agent_spec import AgentSpec, Target
 from orchestrator._spec.reading.attachments import with_attachments
+from orchestrator._spec.reading.reader import read_root
 from orchestrator._spec.reading.tasks import host_attachments, script_for, task_for
+from orchestrator._spec.settings import given_fields
 from sandbox.embedding import PerProcess
 
 if TYPE_CHECKING:
@@ -407,7 +410,8 @@ class Orchestrator:
         """
         from orchestrator._api.toolset import SandboxToolset  # only now, as it loads pydantic-ai
 
-        return SandboxToolset(self, agent, inputs, options)
+        start = partial(self._start_for_toolset, agent, inputs)
+        return SandboxToolset(self._read_spec(agent, options), options, start)
 
     def close(self) -> None:
         """Stop all that is running, and close its connections.
@@ -456,6 +460,25 @@ class Orchestrator:
         run = self._new_run(options)
         target = replace(run.target(agent), isolated=isolated)
         return Chat(run, await _start_conversation(run, target, inputs, messages=messages))
+
+    async def _start_for_toolset(
+        self, agent: AgentLike, inputs: Any, options: Mapping[str, Any]
+    ) -> Chat:
+        """Start a chat whose scripts together count as one turn, with a budget as in `execute`."""
+
+        async def start() -> Chat:
+            run = self._new_run(options, one_call=True)
+            target = ToolsetTarget(**vars(run.target(agent, scripts_only=True)))
+            return Chat(run, await _start_conversation(run, target, inputs))
+
+        self._runtime.check_loop()
+        return await self._runtime.run(start, undo=Chat.stop)
+
+    def _read_spec(self, agent: AgentLike, options: Mapping[str, Any]) -> AgentSpec:
+        """Check an agent and the options for it. Unlike a run, this needs no event loop."""
+        checked = CheckedOptions(**options)
+        settings = {k: v for k, v in given_fields(checked).items() if k in Config.model_fields}
+        return read_root(agent, self._config, settings, checked.delegations).spec
 
 
 async def _task(run: Run, target: Target, task: Any, inputs: Any) -> Any:

@@ -1,10 +1,9 @@
 """An agent's sandbox as a pydantic-ai toolset. The model of a pydantic-ai agent writes the code."""
 
 import mimetypes
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from decimal import Decimal
-from functools import partial
 from typing import Any, Self
 
 import anyio
@@ -16,9 +15,8 @@ from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 from pydantic_ai.usage import RunUsage
 from pydantic_core import SchemaValidator, core_schema
 
-from orchestrator._api import front_ends
+from orchestrator._api import chat_access
 from orchestrator._api.chat import Chat
-from orchestrator._api.orchestrator import Orchestrator
 from orchestrator._core.tree.cancellation import shielded
 from orchestrator._model.history import attachments
 from orchestrator._model.prompts.instructions import instructions
@@ -26,7 +24,6 @@ from orchestrator._model.prompts.prompt import RUN_CODE
 from orchestrator._records.errors import ConfigError
 from orchestrator._records.outcome import Cancel, Ok
 from orchestrator._records.usage import NO_USAGE
-from orchestrator._spec.declarations.agent import AgentLike
 from orchestrator._spec.reading.agent_spec import AgentSpec
 from orchestrator._spec.reading.pydantic_ai_agents import DEPS
 from sandbox.embedding import in_slices
@@ -48,18 +45,16 @@ class SandboxToolset(AbstractToolset[Any]):
 
     def __init__(
         self,
-        orchestrator: Orchestrator,
-        agent: AgentLike,
-        inputs: Mapping[str, Any] | None,
+        spec: AgentSpec,
         options: Mapping[str, Any],
+        start: Callable[[Mapping[str, Any]], Awaitable[Chat]],
     ) -> None:
-        spec = front_ends.read_spec(orchestrator, agent, options)
         if not spec.config.language:
             raise ConfigError(f'{spec.name} runs no code: give it language="lua" or "python"')
         # Each snippet is a turn of a chat, and that chat lasts as long as the pydantic-ai run.
         lifetime = "iteration" if spec.config.binding_scope == "iteration" else "conversation"
         self.options: dict[str, Any] = {**options, "binding_scope": lifetime, "idle_timeout": None}
-        self.start = partial(front_ends.start_for_toolset, orchestrator, agent, inputs)
+        self.start = start
         self._name = spec.name
 
     @property
@@ -113,7 +108,7 @@ class _RunToolset(AbstractToolset[Any]):
         context |= options.get("context") or {}
         self._chat = await self._source.start(options | {"context": context})
         try:
-            description = await front_ends.on_its_loop(self._chat, self._describe)
+            description = await chat_access.on_its_loop(self._chat, self._describe)
         except BaseException:
             await shielded(self._chat.stop)
             raise
@@ -151,7 +146,7 @@ class _RunToolset(AbstractToolset[Any]):
         return await self._result_of(outcomes)
 
     async def _describe(self) -> str:
-        conversation = front_ends.conversation_of(self._chat)
+        conversation = chat_access.conversation_of(self._chat)
         text = await in_slices(_documentation, await conversation.connected_spec())
         return "\n\n".join(filter(None, [text, conversation.checkpoint().lasting.description]))
 
@@ -179,8 +174,8 @@ class _RunToolset(AbstractToolset[Any]):
         return await self._chat.approve(request.id)
 
     async def _result_of(self, outcomes: list[Ok | Cancel]) -> Any:
-        config, last = front_ends.conversation_of(self._chat).spec.config, outcomes[-1]
-        report = await front_ends.describe_script(outcomes, config, asker="this program")
+        config, last = chat_access.conversation_of(self._chat).spec.config, outcomes[-1]
+        report = await chat_access.describe_script(outcomes, config, asker="this program")
         shown = [image for each in outcomes for image in each.images] if config.vision else []
         sent = attachments.LIMITS.select(shown)
         images = attachments.content(sent, left_out=len(shown) - len(sent))

@@ -9,7 +9,8 @@ from typing import Any, TypeAlias, TypedDict
 
 import anyio
 
-from orchestrator._api.front_ends import block_on, conversation_of, runtime_of
+from orchestrator._api.chat_access import conversation_of
+from orchestrator._api.front_ends import block_on, runtime_of
 from orchestrator._api.orchestrator import Orchestrator
 from orchestrator._cli.approvals import has_terminal
 from orchestrator._cli.data import DataOptions

@@ -118,7 +118,7 @@ def chat(
     store: Store = None,
     temporal: Temporal = None,
     resume: Annotated[
-        str | None, typer.Option(metavar="ID", help="Go on with this conversation from the store.")
+        str | None, typer.Option(metavar="ID", help="Resume this conversation from the store.")
     ] = None,
     inputs: Inputs = None,
     files: Files = None,

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from pydantic_ai import DeferredToolRequests, DeferredToolResults, RunContext
 from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
@@ -24,15 +24,37 @@ from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
 
 from orchestrator._core.tree.cancellation import in_own_task
+from orchestrator._interop.agent_approvals import CallApprovals
 
-if TYPE_CHECKING:
-    from orchestrator._interop.agent_turn import PydanticAITurn
+
+class AdaptedTurn(Protocol):
+    """The turn that a pydantic-ai agent's run belongs to."""
+
+    approvals: CallApprovals
+
+    def begin_step(self, run: RunContext[Any]) -> None: ...
+
+    async def request(
+        self,
+        model: Model,
+        messages: list[ModelMessage],
+        settings: ModelSettings | None,
+        parameters: ModelRequestParameters,
+    ) -> ModelResponse: ...
+
+    async def call_tool(
+        self, run: RunContext[Any], call: ToolCallPart, values: Any, handler: Any
+    ) -> Any: ...
+
+    async def resolve(
+        self, run: RunContext[Any], requests: DeferredToolRequests
+    ) -> DeferredToolResults: ...
 
 
 class _ForwardingModel(WrapperModel):
     """Takes the place of whichever model the agent is about to ask."""
 
-    def __init__(self, model: Model, turn: "PydanticAITurn") -> None:
+    def __init__(self, model: Model, turn: AdaptedTurn) -> None:
         super().__init__(model)
         self._turn = turn
 
@@ -64,7 +86,7 @@ class _ForwardingModel(WrapperModel):
 class Accounting(AbstractCapability[Any]):
     """Hands each step, request and tool call of the run to the turn."""
 
-    turn: "PydanticAITurn"
+    turn: AdaptedTurn
 
     def get_ordering(self) -> CapabilityOrdering:
         # A wrapper of the agent's own may send a request by itself, and skip those inside it.
@@ -95,7 +117,7 @@ class Accounting(AbstractCapability[Any]):
 class Approvals(AbstractCapability[Any]):
     """Comes after the agent's own capabilities, so it gets only the calls that those leave."""
 
-    turn: "PydanticAITurn"
+    turn: AdaptedTurn
 
     async def handle_deferred_tool_calls(
         self, ctx: RunContext[Any], *, requests: DeferredToolRequests

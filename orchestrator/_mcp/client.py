@@ -14,7 +14,7 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, RequestTimeoutError, SessionNotFoundError
 from mcp.types import INVALID_PARAMS, Tool
 
-from orchestrator._mcp.malformed import repair_replies
+from orchestrator._mcp.malformed import MAX_TOOLS, TOO_MANY_TOOLS, repair_replies
 from orchestrator._mcp.results import ToolResults, with_details
 from orchestrator._records.errors import ConfigError
 from orchestrator._spec.context import Context
@@ -32,7 +32,6 @@ from orchestrator._spec.settings import did_you_mean
 from sandbox.embedding import CallFailed, cut, in_slices, pause
 
 _SECONDS_TO_CHECK = 5
-_MAX_TOOLS = 5000
 _MAX_LIST_SIZE = 2_000_000
 _DESCRIPTION_LENGTH = 100_000
 
@@ -56,7 +55,8 @@ class MCPTools(ToolServer):
     A result is checked against the tool's output schema only with `validate_tool_results=True`,
     which the SDK does in one piece. Snippets see no `_meta`, and their output takes about 100,000
     characters of such content. NaN and bytes that are not UTF-8 are refused as arguments. A
-    malformed part of a tool's definition is ignored.
+    malformed part of a tool's definition is ignored. A server can list 5,000 tools, and a result
+    can have 40,000 blocks.
 
     If the server answers 404 for an expired session, the call is sent once more, in a new session.
     Any state that the server kept for the old one is gone.
@@ -207,8 +207,8 @@ async def _list_tools(client: Client) -> list[Tool]:
         tools, cursor = page.tools, page.next_cursor or None
         by_name |= {tool.name: tool for tool in tools}
         size += await in_slices(json_size, [cursor, *map(vars, tools)])
-        if len(by_name) > _MAX_TOOLS:
-            raise ValueError(f"it lists more than {_MAX_TOOLS:,} tools")
+        if len(by_name) > MAX_TOOLS:
+            raise ValueError(TOO_MANY_TOOLS)
         if size > _MAX_LIST_SIZE:
             raise ValueError(
                 f"its list of tools has a size of over {_MAX_LIST_SIZE:,} ({HOW_SIZE_IS_COUNTED})"

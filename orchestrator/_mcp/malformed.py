@@ -19,6 +19,9 @@ from sandbox.embedding import in_slices, pause
 _RESULT_TYPES: dict[str, Any] = {"tools/list": ListToolsResult, "tools/call": CallToolResult}
 _ALWAYS_REQUIRED = ("resultType", "ttlMs", "cacheScope")  # by the protocol's newest form
 _MAX_SCHEMA_SIZE = 50_000
+# The SDK validates a reply in one piece, on the event loop.
+MAX_TOOLS, _MAX_BLOCKS = 5000, 40_000
+TOO_MANY_TOOLS = f"it lists more than {MAX_TOOLS:,} tools"
 _MAX_LISTED = 1000
 """How many icons or the like a tool or a block may list. Each is a model to validate."""
 
@@ -47,6 +50,8 @@ async def repair_replies(request: Any, call_next: Callable[[Any], Awaitable[Json
 
 
 def _repaired_list(reply: Json, is_valid: Callable[[Json], bool]) -> Json:
+    if len(listed_in(reply, "tools")) > MAX_TOOLS:
+        raise ValueError(TOO_MANY_TOOLS)
     tools, nameless = [], []
     for tool in listed_in(reply, "tools"):
         pause()
@@ -98,6 +103,9 @@ def _repaired_result(result: Json, is_valid: Callable[[Json], bool]) -> Json:
         return _text(part)
 
     content = result.get("content") or []
+    if isinstance(content, list) and len(content) > _MAX_BLOCKS:
+        problem = f"the result has more than {_MAX_BLOCKS:,} blocks, and was not read"
+        return {"content": [_text(problem)], "isError": True}
     blocks = list(map(repaired_block, content if isinstance(content, list) else [content]))
     repaired: Json = result | {"content": blocks}
     # Only the type of a structured result can be wrong, so an empty one stands in for it.

@@ -14,7 +14,8 @@ from mcp.types import CallToolResult, ContentBlock, ImageContent, TextContent
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
 from orchestrator._api.chat import Chat
-from orchestrator._api.front_ends import conversation_of, describe_script, start_isolated
+from orchestrator._api.chat_access import conversation_of, describe_script
+from orchestrator._api.front_ends import start_isolated
 from orchestrator._api.orchestrator import Orchestrator
 from orchestrator._mcp.sessions import Session, Sessions
 from orchestrator._model.prompts import tool_help

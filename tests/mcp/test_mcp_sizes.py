@@ -230,6 +230,11 @@ async def test_a_long_result_arrives_whole(scripted, orc, reply):
     assert outcome.unwrap() == len(ROWS)
 
 
+async def test_a_result_with_too_many_blocks_is_refused(scripted, orc):
+    scripted.add("f", {"content": [text("")] * 40_001})
+    assert "more than 40,000 blocks" in (await orc.eval(scripted.agent(), "S.f()")).reason.message
+
+
 async def test_our_server_refuses_a_request_that_is_slow_to_read(serve):  # noqa: F811
     icons = {"clientInfo": HELLO["clientInfo"] | {"icons": [{"src": ""}] * 20_000}}
     async with serve() as url:

@@ -389,7 +389,7 @@ class Conversation:
 
     async def _counted_text(self, task: Any) -> Any:
         """Write out a task that came from another agent, and count it as part of the history."""
-        if await in_slices(parts_of, task):  # only a contract's own method can have added media
+        if parts_of(task):  # only a contract's own method can have added media
             return task
         # JSON can be far longer than its data, so the writing stops once the text cannot fit.
         room = self.memory.room

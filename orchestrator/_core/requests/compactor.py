@@ -26,7 +26,6 @@ from orchestrator._model.history.token_estimates import (
     tokens_in_text,
 )
 from orchestrator._spec.declarations.config import Config
-from sandbox.embedding import in_slices
 
 # These are shares of the room that there is beside the instructions and the task. Each compaction
 # invalidates the provider's cache, so it frees enough for many requests.
@@ -66,12 +65,12 @@ class Compactor:
         A request for a summary has at most `request_size`. If one fails, this raises `CancelCall`.
         """
         as_last_sent, newest = self.view, self.view.newest
-        if await in_slices(self._tokens_before, newest) > room * _FOR_OLD_MESSAGES:
-            recent = await in_slices(self._start_of_recent, room * _FOR_RECENT_MESSAGES)
+        if self._tokens_before(newest) > room * _FOR_OLD_MESSAGES:
+            recent = self._start_of_recent(room * _FOR_RECENT_MESSAGES)
             self.update(shortened=max(self.history.compaction.shortened, recent[0] + 1))
-            if await in_slices(self._tokens_before, newest) > room * _FOR_OLD_MESSAGES:
+            if self._tokens_before(newest) > room * _FOR_OLD_MESSAGES:
                 await self._summarise(as_last_sent, recent, room, request_size)
-        if not self.view.task_is_new and not await in_slices(self._clip_newest_outputs, room):
+        if not self.view.task_is_new and not self._clip_newest_outputs(room):
             # It is the model's own last reply that does not fit.
             await self._summarise(self.view, self.view.end, room, request_size)
         await self.save()
@@ -119,12 +118,12 @@ class Compactor:
         """Summarise all that is before `end`, in as many requests as that takes."""
         length = min(room * _FOR_THE_SUMMARY, request_size * _FOR_THE_SUMMARY, _LONGEST_SUMMARY)
         length = max(length, _SHORTEST_SUMMARY)
-        waiting = [each for each in await in_slices(view.exchanges) if each.position < end]
+        waiting = [each for each in view.exchanges() if each.position < end]
         while True:
             summary = self.history.compaction.summary
             taken = summaries.OVERHEAD + max(tokens_in_text(summary), length) + length
             capacity = max(request_size - taken, _SHORTEST_TRANSCRIPT)
-            count = await in_slices(_how_many_fit, waiting, capacity)
+            count = _how_many_fit(waiting, capacity)
             batch, waiting = waiting[:count], waiting[count:]
             for piece in summaries.in_pieces(await self._transcript(batch), capacity):
                 summary = await self._ask_for_summary(summary, piece, length)
@@ -144,7 +143,7 @@ class Compactor:
         if messages and self.config.history_processor:
             # The function may hide things from the provider, and then a summary must not show them.
             messages = await call_processor(self.config.history_processor, messages)
-        return await in_slices(summaries.transcript, messages)
+        return summaries.transcript(messages)
 
     async def _ask_for_summary(self, earlier: str, text: str, length: float) -> str:
         request = summaries.request_for(earlier, text, length, self.history.conversation_id)

@@ -22,7 +22,7 @@ async def call_processor(
         result = await call_function(processor, [copies], {})
     except (Exception, SystemExit) as error:
         raise CancelCall(Reason.raised("failed", "history_processor failed", error)) from error
-    if problem := await in_slices(problem_with, result):
+    if problem := problem_with(result):
         raise CancelCall(Reason("failed", f"The result of history_processor {problem}."))
     return list(result)
 
@@ -35,7 +35,7 @@ async def processed(
     if not (result and isinstance(result[-1], ModelRequest) and result[-1].parts):
         problem = "must end with a ModelRequest that has parts, for the model to reply to"
         raise CancelCall(Reason("failed", f"The result of history_processor {problem}."))
-    *earlier, request = await in_slices(paired, result)
+    *earlier, request = paired(result)
     assert isinstance(request, ModelRequest) and isinstance(last, ModelRequest)
     ours = replace(request, instructions=last.instructions, conversation_id=last.conversation_id)
     return [*earlier, ours]

@@ -17,7 +17,6 @@ from orchestrator._model.providers.client import is_measured
 from orchestrator._model.providers.overflow import Overflow, overflow_in
 from orchestrator._records.errors import CancelCall
 from orchestrator._records.reason import Reason
-from sandbox.embedding import in_slices
 
 _FULL = 0.8
 """The share of the room that a history may fill. The rest is for the reply, and for our error."""
@@ -74,7 +73,7 @@ class PromptFitter:
                     raise
                 await self._learn_from_summary(overflow, failure)
         view = self._compactor.view_of(self._without_images or self._history.messages)
-        messages, processor = await in_slices(view.messages), self._config.history_processor
+        messages, processor = view.messages(), self._config.history_processor
         return await processed(processor, messages) if processor else messages
 
     async def learn_or_raise(self, failure: CancelCall) -> None:
@@ -88,7 +87,7 @@ class PromptFitter:
                 return
         if not overflow:
             raise failure
-        size = await in_slices(self._measure)
+        size = self._measure()
         self._refusals += 1
         may_try = self._config.compaction and self._refusals < _MOST_REFUSALS
         if not (may_try and self._learn(overflow, size)):
@@ -122,7 +121,7 @@ class PromptFitter:
         return _Size(instructions, view.task_tokens(), instructions + view.tokens())
 
     async def _fit(self) -> _Size:
-        size, limit = await in_slices(self._measure), self._limit
+        size, limit = self._measure(), self._limit
         if size.fixed >= limit:
             # Our sizes are estimates, so the provider has the last word, unless the user set one.
             is_over = size.fixed * self._history.compaction.scale >= self._window
@@ -135,7 +134,7 @@ class PromptFitter:
         if size.total - size.fixed <= room:
             return size
         await self._compactor.compact(room, min(limit, self._summary_size))
-        return await in_slices(self._measure)
+        return self._measure()
 
     def _calibrate(self, counted: int, estimated: int) -> None:
         scale = min(max(counted / estimated, _LEAST_SCALE), _MOST_SCALE)
@@ -160,7 +159,7 @@ class PromptFitter:
         """Make the next requests for a summary smaller than the one that was refused."""
         self._refusals += 1
         if self._refusals >= _MOST_REFUSALS:
-            raise self._give_up(await in_slices(self._measure), failure)
+            raise self._give_up(self._measure(), failure)
         refused = self._compactor.last_request_size
         self._summary_size = refused / 2
         if overflow.limit:

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator._api.chat import Chat
-from orchestrator._api.front_ends import add_files, block_on, conversation_of
+from orchestrator._api.chat_access import add_files, conversation_of
+from orchestrator._api.front_ends import block_on
 from orchestrator._api.orchestrator import Orchestrator
 from orchestrator._api.stream import Stream
 from orchestrator._display.text import visible

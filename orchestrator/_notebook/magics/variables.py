@@ -8,7 +8,7 @@ from pygments.lexers import get_lexer_by_name
 from pygments.token import Comment, String
 
 from orchestrator._api.chat import Chat
-from orchestrator._api.front_ends import conversation_of, read_variable
+from orchestrator._api.chat_access import conversation_of, read_variable
 from orchestrator._notebook.magics.options import Options
 from orchestrator._records.errors import ConfigError
 from orchestrator._spec.reading.tasks import host_attachments

@@ -1,0 +1,78 @@
+"""What the front ends and the toolset need from a chat, beyond the public API."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
+
+from orchestrator._api.chat import Chat
+from orchestrator._core.conversation.conversation import Conversation
+from orchestrator._core.run import conversation_in
+from orchestrator._model.prompts import feedback
+from orchestrator._records.errors import CancelCall, OutcomeError
+from orchestrator._records.outcome import Cancel, Ok
+from orchestrator._records.text import listed
+from orchestrator._spec.declarations.config import Config
+from orchestrator._spec.reading.tasks import host_attachments
+from sandbox import Result
+from sandbox.embedding import in_slices, split_images
+
+T = TypeVar("T")
+
+_NEEDS_APPROVAL = (
+    "Error (needs_approval): A person must approve the call to {calls}, and {asker} has no way to "
+    "ask one. The call was not made, and the code stopped there. Its earlier calls have had their "
+    "effects, and the variables are as they were before it."
+)
+
+
+async def on_its_loop(chat: Chat, work: Callable[[], Awaitable[T]]) -> T:
+    return await chat._run.runtime.run(work)
+
+
+def conversation_of(chat: Chat) -> Conversation:
+    return conversation_in(chat._mailbox)
+
+
+async def add_files(chat: Chat, files: Mapping[str, Path]) -> None:
+    """Copy files into a chat's working folder, for its next script."""
+    conversation = conversation_of(chat)
+    given = await host_attachments(conversation.spec, None, files, for_a_script=True)
+    try:
+        conversation._executor.attach(conversation.spec, given)
+    except CancelCall as cancel:
+        raise OutcomeError(cancel.reason) from None
+
+
+async def read_variable(chat: Chat, name: str) -> Result:
+    """Copy a variable out of a chat's sandbox. If it is not data, the result has an error."""
+    conversation = conversation_of(chat)
+    try:
+        return await conversation._executor.read_variable(name, conversation.memory)
+    except CancelCall as cancel:
+        raise OutcomeError(cancel.reason) from None
+
+
+async def describe_script(outcomes: list[Ok | Cancel], config: Config, asker: str) -> str:
+    """Tell a model outside the tree what came of its script, as our own models are told.
+
+    `outcomes` has one for each pause in the script, and then the last. If that is a pause too,
+    the model is told that `asker` cannot ask a person, and its next script gives this one up.
+    """
+    last, problem = outcomes[-1], None
+    if last.pending:
+        calls = listed(list(dict.fromkeys(request.tool for request in last.pending)))
+        problem = _NEEDS_APPROVAL.format(calls=calls, asker=asker)
+    elif not last.ok:
+        problem = f"Error ({last.reason.error}): {last.reason.message}"
+    assert last.trace
+    snippet = next(iter(last.trace.children), last.trace)
+    snippet = replace(snippet, output="".join(outcome.output for outcome in outcomes))
+    value, _ = await in_slices(split_images, last.value)  # they are in the outcome's `images` too
+    images = [image for outcome in outcomes for image in outcome.images]
+    told = feedback.describe_result(problem, value, snippet, images, config)
+    if last.ok:  # an error's message has the losses already
+        details = snippet.details
+        lost, reset = details.get("lost", []), details.get("reset", [])
+        return "\n".join([*feedback.replacement(lost, reset, replaced="replaced" in details), told])
+    return told
