@@ -11,10 +11,9 @@ from typing import Any
 
 from orchestrator._api.new_files import write_new
 from orchestrator._display.text import write
+from orchestrator._records.bounds import MAX_INPUT_FILE_SIZE
 from orchestrator._records.errors import ConfigError
 from orchestrator._records.outcome import Outcome
-
-_MAX_INPUT_SIZE = 256 * 2**20
 
 
 @dataclass
@@ -72,8 +71,8 @@ def _input(option: str) -> tuple[str, Any]:
         raise ConfigError(f"write --input as NAME=FILE, such as rows=rows.json, and not {option}")
     path = Path(file).expanduser()
     try:
-        if path.stat().st_size > _MAX_INPUT_SIZE:
-            raise OSError(0, f"it is larger than the limit of {_MAX_INPUT_SIZE >> 20} MB")
+        if path.stat().st_size > MAX_INPUT_FILE_SIZE:
+            raise OSError(0, f"it is larger than the limit of {MAX_INPUT_FILE_SIZE >> 20} MB")
         if path.suffix.lower() == ".json":
             return name, json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
         text = path.read_text(encoding="utf-8-sig")

@@ -14,8 +14,9 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, RequestTimeoutError, SessionNotFoundError
 from mcp.types import INVALID_PARAMS, Tool
 
-from orchestrator._mcp.malformed import MAX_TOOLS, TOO_MANY_TOOLS, repair_replies
+from orchestrator._mcp.malformed import TOO_MANY_TOOLS, repair_replies
 from orchestrator._mcp.results import ToolResults, with_details
+from orchestrator._records.bounds import MAX_MCP_LIST_SIZE, MAX_MCP_TOOLS
 from orchestrator._records.errors import ConfigError
 from orchestrator._spec.context import Context
 from orchestrator._spec.declarations.tools import (
@@ -32,7 +33,6 @@ from orchestrator._spec.settings import did_you_mean
 from sandbox.embedding import CallFailed, cut, in_slices, pause
 
 _SECONDS_TO_CHECK = 5
-_MAX_LIST_SIZE = 2_000_000
 _DESCRIPTION_LENGTH = 100_000
 
 
@@ -207,11 +207,12 @@ async def _list_tools(client: Client) -> list[Tool]:
         tools, cursor = page.tools, page.next_cursor or None
         by_name |= {tool.name: tool for tool in tools}
         size += await in_slices(json_size, [cursor, *map(vars, tools)])
-        if len(by_name) > MAX_TOOLS:
+        if len(by_name) > MAX_MCP_TOOLS:
             raise ValueError(TOO_MANY_TOOLS)
-        if size > _MAX_LIST_SIZE:
+        if size > MAX_MCP_LIST_SIZE:
             raise ValueError(
-                f"its list of tools has a size of over {_MAX_LIST_SIZE:,} ({HOW_SIZE_IS_COUNTED})"
+                f"its list of tools has a size of over {MAX_MCP_LIST_SIZE:,} "
+                f"({HOW_SIZE_IS_COUNTED})"
             )
     return sorted(by_name.values(), key=lambda tool: (not tool.name.isidentifier(), tool.name))
 

@@ -15,10 +15,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from sandbox.embedding import MAX_CODE_SIZE
+from orchestrator._records.bounds import MAX_MCP_REQUEST_SIZE, MAX_MCP_REQUEST_TOKENS
 
-_MAX_BYTES = 8 * MAX_CODE_SIZE  # JSON may take six bytes to write one
-_MAX_TOKENS = 10_000
 _TOKEN = re.compile(rb'"[^"]*"?|[,\[{]')
 
 
@@ -97,18 +95,19 @@ def with_request_limits(app: ASGIApp) -> ASGIApp:
             return unread.pop() if unread else await receive()
 
         if _has_too_many_tokens(body):
-            problem = f"A request may have {_MAX_TOKENS:,} strings, commas and opening brackets."
+            most = MAX_MCP_REQUEST_TOKENS
+            problem = f"A request may have {most:,} strings, commas and opening brackets."
             await refusal(problem, 413)(scope, receive, send)
         else:
             await app(scope, receive_again, send)
 
-    return RequestBodyLimitMiddleware(check, _MAX_BYTES)
+    return RequestBodyLimitMiddleware(check, MAX_MCP_REQUEST_SIZE)
 
 
 def _has_too_many_tokens(body: bytes) -> bool:
     # Without escaped backslashes and quotes, each quote that is left starts or ends a string.
     unescaped = body.replace(rb"\\", b"").replace(rb"\"", b"")
-    return any(islice(_TOKEN.finditer(unescaped), _MAX_TOKENS, None))
+    return any(islice(_TOKEN.finditer(unescaped), MAX_MCP_REQUEST_TOKENS, None))
 
 
 def refusal(message: str, status: int) -> JSONResponse:

@@ -12,16 +12,14 @@ from mcp.types.methods import validate_server_result
 from pydantic import ValidationError
 
 from orchestrator._mcp.results import as_text
+from orchestrator._records.bounds import MAX_MCP_BLOCKS, MAX_MCP_SCHEMA_SIZE, MAX_MCP_TOOLS
 from orchestrator._records.text import as_json
 from orchestrator._spec.schemas.json_schemas import Json, json_size, listed_in, properties_in
 from sandbox.embedding import in_slices, pause
 
 _RESULT_TYPES: dict[str, Any] = {"tools/list": ListToolsResult, "tools/call": CallToolResult}
 _ALWAYS_REQUIRED = ("resultType", "ttlMs", "cacheScope")  # by the protocol's newest form
-_MAX_SCHEMA_SIZE = 50_000
-# The SDK validates a reply in one piece, on the event loop.
-MAX_TOOLS, _MAX_BLOCKS = 5000, 40_000
-TOO_MANY_TOOLS = f"it lists more than {MAX_TOOLS:,} tools"
+TOO_MANY_TOOLS = f"it lists more than {MAX_MCP_TOOLS:,} tools"
 _MAX_LISTED = 1000
 """How many icons or the like a tool or a block may list. Each is a model to validate."""
 
@@ -50,7 +48,7 @@ async def repair_replies(request: Any, call_next: Callable[[Any], Awaitable[Json
 
 
 def _repaired_list(reply: Json, is_valid: Callable[[Json], bool]) -> Json:
-    if len(listed_in(reply, "tools")) > MAX_TOOLS:
+    if len(listed_in(reply, "tools")) > MAX_MCP_TOOLS:
         raise ValueError(TOO_MANY_TOOLS)
     tools, nameless = [], []
     for tool in listed_in(reply, "tools"):
@@ -72,7 +70,7 @@ def _repaired_tool(tool: Json, is_valid: Callable[[Json], bool]) -> Json:
     repaired = dict(least)
     for key, value in tool.items():
         is_schema = key in ("inputSchema", "outputSchema") and isinstance(value, dict)
-        if json_size(value) > (_MAX_LISTED if isinstance(value, list) else _MAX_SCHEMA_SIZE):
+        if json_size(value) > (_MAX_LISTED if isinstance(value, list) else MAX_MCP_SCHEMA_SIZE):
             _log.warning("The %.100s of the MCP tool %.100s is too large", key, tool["name"])
             continue
         for form in (value, _repaired_schema(value)) if is_schema else (value,):
@@ -103,8 +101,8 @@ def _repaired_result(result: Json, is_valid: Callable[[Json], bool]) -> Json:
         return _text(part)
 
     content = result.get("content") or []
-    if isinstance(content, list) and len(content) > _MAX_BLOCKS:
-        problem = f"the result has more than {_MAX_BLOCKS:,} blocks, and was not read"
+    if isinstance(content, list) and len(content) > MAX_MCP_BLOCKS:
+        problem = f"the result has more than {MAX_MCP_BLOCKS:,} blocks, and was not read"
         return {"content": [_text(problem)], "isError": True}
     blocks = list(map(repaired_block, content if isinstance(content, list) else [content]))
     repaired: Json = result | {"content": blocks}

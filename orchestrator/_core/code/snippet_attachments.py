@@ -2,13 +2,10 @@
 
 from typing import Any
 
+from orchestrator._records.bounds import MAX_BYTES_SENT_BACK, MAX_FILES_HANDED_OVER
 from orchestrator._spec.reading.agent_spec import Target
 from orchestrator._spec.reading.attachments import NO_ATTACHMENTS, Attachments, attachments_for
 from sandbox.embedding import CallFailed, read_files, sendable
-
-_MAX_FILES = 1000
-_BYTES_SENT_BACK = 24 * 2**20
-"""This leaves room for the sub-agent's answer in the 32 MB that one value may have."""
 
 
 def handed_over(target: Target, inputs: Any, files: Any) -> Attachments:
@@ -29,7 +26,7 @@ def handed_over(target: Target, inputs: Any, files: Any) -> Attachments:
 def sent_back(files: dict[str, bytes]) -> dict[str, bytes | bool]:
     """Fit a sub-agent's files in one value. The largest become `False`, if they do not fit."""
     fitting: dict[str, bytes | bool] = dict.fromkeys(files, False)
-    room = _BYTES_SENT_BACK
+    room = MAX_BYTES_SENT_BACK
     for name in sorted(files, key=lambda name: len(files[name])):
         if (room := room - len(files[name])) >= 0:
             fitting[name] = files[name]
@@ -39,8 +36,10 @@ def sent_back(files: dict[str, bytes]) -> dict[str, bytes | bool]:
 def _contents(files: Any) -> dict[str, bytes]:
     """Check a map of names to contents. The prelude has made one from any list of names."""
     files = {} if isinstance(files, list) and not files else files
-    if not isinstance(files, dict) or len(files) > _MAX_FILES:
-        raise TypeError(f"files must name up to {_MAX_FILES:,} files, or map names to contents")
+    if not isinstance(files, dict) or len(files) > MAX_FILES_HANDED_OVER:
+        raise TypeError(
+            f"files must name up to {MAX_FILES_HANDED_OVER:,} files, or map names to contents"
+        )
     contents = {}
     for name, data in files.items():
         # Only bytes go on to `read_files`, so that it never opens a path that a snippet chose.

@@ -21,7 +21,7 @@ from orchestrator._core.delegation.agent_calls import (
     create_agent,
     take_turn,
 )
-from orchestrator._core.delegation.mailbox import MAX_QUEUED, Mailbox
+from orchestrator._core.delegation.mailbox import Mailbox
 from orchestrator._core.tree.approvals import begin_call, decided_in_place
 from orchestrator._core.tree.call_records import CallRecords, PausedAgent
 from orchestrator._core.tree.cancellation import STOPPED, Job
@@ -31,6 +31,7 @@ from orchestrator._limits.shared_timeout import SharedTimeout
 from orchestrator._limits.tree_memory import cancelling_if_refused
 from orchestrator._limits.turn_budgets import Reservation, TurnBudgets
 from orchestrator._records.approvals import ApprovalRequest
+from orchestrator._records.bounds import MAX_QUEUED
 from orchestrator._records.errors import CancelCall, Paused, QueueFull
 from orchestrator._records.outcome import Cancel, Ok
 from orchestrator._records.reason import Reason

@@ -8,9 +8,9 @@ import anyio
 
 from orchestrator._core.tree.cancellation import Job
 from orchestrator._core.tree.protocols import RunningAgent
+from orchestrator._records.bounds import MAX_QUEUED
 from orchestrator._spec.reading.agent_spec import Target
 
-MAX_QUEUED = 100
 _IDLE_SECONDS_BEFORE_PARKING = 1
 
 

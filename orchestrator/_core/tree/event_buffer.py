@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import anyio
 
+from orchestrator._records.bounds import MAX_CHARACTERS, MAX_EVENTS
 from orchestrator._records.events import (
     ApprovalRequested,
     Delta,
@@ -15,8 +16,6 @@ from orchestrator._records.events import (
 )
 from orchestrator._records.trace import Node
 
-MAX_EVENTS = 10_000
-MAX_CHARACTERS = 4_000_000
 _CHARACTERS_PER_PIECE = 15
 """What it costs to keep a piece of text apart from the others."""
 

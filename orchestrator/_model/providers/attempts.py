@@ -16,8 +16,8 @@ from orchestrator._model.providers.client import with_mentioned_tags
 from orchestrator._model.providers.retries import Retries
 from orchestrator._model.providers.streaming import can_stream, request_streamed
 from orchestrator._model.replies.deltas import ReplyDeltas
+from orchestrator._records.bounds import MAX_SUSPENSIONS
 
-_MAX_SUSPENSIONS = 10
 _SECONDS_TO_CANCEL_A_JOB = 2
 
 
@@ -70,7 +70,7 @@ class RetryingModel(WrapperModel):
         retries = Retries(model, model_settings, self._meter.time_left)
         suspended: ModelResponse | None = None
         suspensions = 0
-        while suspensions <= _MAX_SUSPENSIONS:
+        while suspensions <= MAX_SUSPENSIONS:
             attempt = RequestAttempt(
                 model, [*messages, suspended] if suspended else messages, parameters
             )
@@ -91,9 +91,7 @@ class RetryingModel(WrapperModel):
                 return response
             suspended, suspensions = response, suspensions + 1
             retries.reset()
-        raise UnexpectedModelBehavior(
-            f"the provider paused one reply over {_MAX_SUSPENSIONS} times"
-        )
+        raise UnexpectedModelBehavior(f"the provider paused one reply over {MAX_SUSPENSIONS} times")
 
 
 def _send(attempt: RequestAttempt, settings: ModelSettings | None) -> Awaitable[ModelResponse]:

@@ -6,6 +6,7 @@ import typing
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Never, Self, TypeAlias, TypeVar, overload
 
+from orchestrator._records.bounds import MAX_AGENT_NAME_LENGTH
 from orchestrator._records.errors import ConfigError
 from orchestrator._records.outcome import ResultT
 from orchestrator._spec.context import Context
@@ -20,7 +21,6 @@ from sandbox.embedding import check_name, sendable, without_marks
 T = TypeVar("T")
 
 RESERVED = ("AgentTool", "finish")
-_MAX_NAME_LENGTH = 100
 _FIELDS = ("tools", "agents", "returns", "config", "budget")
 
 if TYPE_CHECKING:
@@ -276,8 +276,8 @@ def _checked_name(name: object) -> str:
     try:
         if not isinstance(name, str):
             raise ValueError(f"it is {type(name).__name__}, not text")
-        if len(name) > _MAX_NAME_LENGTH:
-            raise ValueError(f"it has over {_MAX_NAME_LENGTH} characters")
+        if len(name) > MAX_AGENT_NAME_LENGTH:
+            raise ValueError(f"it has over {MAX_AGENT_NAME_LENGTH} characters")
         check_name(name, "python")
         check_name(name, "lua")
         if name in RESERVED:

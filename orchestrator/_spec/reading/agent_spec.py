@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from orchestrator._records.bounds import MAX_NATIVE_NAME_LENGTH
 from orchestrator._records.errors import ConfigError
 from orchestrator._spec.declarations.agent import Agent, AgentLike, ContextSource
 from orchestrator._spec.declarations.budget import Budget
@@ -17,8 +18,6 @@ from orchestrator._spec.declarations.tools import Tool
 from orchestrator._spec.reading.own_methods import fixed_instructions
 from orchestrator._spec.schemas.schema import Schema
 from orchestrator._spec.settings import did_you_mean
-
-_MAX_NATIVE_NAME_LENGTH = 64
 
 
 @dataclass(eq=False)
@@ -174,12 +173,12 @@ class Target:
 
 def _native_name(name: str) -> str:
     """Make a tool's name one that every provider accepts. A hash keeps changed names apart."""
-    if name.isascii() and len(name) <= _MAX_NATIVE_NAME_LENGTH:
+    if name.isascii() and len(name) <= MAX_NATIVE_NAME_LENGTH:
         return name
     suffix = f"_{hashlib.sha256(name.encode()).hexdigest()[:8]}"
     letters = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
     # The end is kept, because that is the name of the contract.
-    return (letters[len(suffix) - _MAX_NATIVE_NAME_LENGTH :] + suffix).lstrip("0123456789")
+    return (letters[len(suffix) - MAX_NATIVE_NAME_LENGTH :] + suffix).lstrip("0123456789")
 
 
 def place(

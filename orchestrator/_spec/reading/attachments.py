@@ -4,12 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from orchestrator._records.bounds import MAX_INPUTS
 from orchestrator._records.descriptions import describe_files, describe_inputs
 from orchestrator._spec.reading.agent_spec import AgentSpec
 from sandbox.embedding import check_name, pack_inputs
-
-MAX_INPUTS = 100
-"""How many inputs a model can be given at once. Each adds its description to the task."""
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from orchestrator._core.runtime import Runtime
 from orchestrator._core.tree.cancellation import STOPPED, abort_all
 from orchestrator._core.tree.scope import logger
 from orchestrator._limits.shared_timeout import SharedTimeout
+from orchestrator._records.bounds import MAX_WORKER_ATTEMPTS
 from orchestrator._records.errors import CancelCall, ConfigError, StoreError
 from orchestrator._store import calls, conversations
 from orchestrator._store.database import Database
@@ -19,8 +20,6 @@ from orchestrator._temporal.worker.hosted_agent import HostedAgent, host_root, h
 from orchestrator._temporal.worker.registry import AgentRegistry
 from sandbox.embedding import in_slices
 
-# Attempts are limited, because the call itself may be what kills the workers.
-_MAX_ATTEMPTS = 10
 _SECONDS_BETWEEN_CHECKS = 1
 _SECONDS_TO_LOOK = 0.5
 # A caller that has only lost its connection to the store reconnects within this many checks.
@@ -105,8 +104,8 @@ class CallProcessor:
                     )
 
     async def _answer(self, attempt: WorkerAttempt, taken: calls.Taken) -> None:
-        if taken.times > _MAX_ATTEMPTS:
-            given_up = Reply.lost(f"{_MAX_ATTEMPTS} workers in turn failed at it")
+        if taken.times > MAX_WORKER_ATTEMPTS:
+            given_up = Reply.lost(f"{MAX_WORKER_ATTEMPTS} workers in turn failed at it")
             await self._database.write(given_up.to(attempt.call))
             return
         deadline = SharedTimeout(taken.seconds_left)
