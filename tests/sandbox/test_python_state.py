@@ -434,7 +434,14 @@ async def test_functions_come_back_from_their_source_under_another_python():
         "a, b = (lambda n: n + 1), (lambda n: n * 10)\n"
         "if True:\n  @staticmethod\n  def make(k):\n    return lambda: k\nc = make(3)\n"
         "class A:\n  def f(self): return super().__eq__(self)\n"
-        "import collections\nN = collections.namedtuple('N', 'x')"
+        "import collections\nN = collections.namedtuple('N', 'x y', defaults=[2]); n = N(1)\n"
+        "from dataclasses import *\nfrom typing import ClassVar\n"
+        "@dataclass(frozen=True, order=True)\nclass P:\n  x: int\n  unit: ClassVar = 'm'\n"
+        "@dataclass(frozen=True, slots=True)\nclass Q(P):\n  scale: InitVar[int] = 1\n"
+        "  seen: list = field(default_factory=list, repr=False, hash=False)\n"
+        "  def __post_init__(self, scale): self.seen.append(scale)\n"
+        "ps = {P(1), Q(2)}\n"
+        "import contextlib\nmanager = contextlib.contextmanager(lambda: (yield))"
     )
     async with Sessions("python") as sessions:
         session = sessions.new()
@@ -448,5 +455,9 @@ async def test_functions_come_back_from_their_source_under_another_python():
         parts = {key: from_another(part) for key, part in old.parts.items()}
         new = sessions.new(variables=old._replace(snapshot=from_another(old.snapshot), parts=parts))
         result = await new.run("[a(1), b(1), c(), make(4)(), A().f()]", Recorder())
-    # The standard library made the named tuple's methods, and there is no source for those.
-    assert (result.value, result.lost) == ([2, 10, 3, 4, True], ["N"])
+        # The standard library made the context manager's wrapper, and its source is not saved.
+        assert (result.value, result.lost) == ([2, 10, 3, 4, True], ["manager"])
+        use = "[repr(n._replace(x=0)), N(5), repr(Q(3, 4)), Q(3, 4).seen, P(1) < P(2), Q(2) in ps]"
+        generated = await new.run(use, Recorder())
+        assert generated.value == ["N(x=0, y=2)", [5, 2], "Q(x=3)", [4], True, True]
+        assert "FrozenInstanceError" in (await new.run("P(1).z = 2", Recorder())).error.message

@@ -7,7 +7,7 @@ import marshal
 import weakref
 from collections.abc import Iterator
 from importlib.util import MAGIC_NUMBER
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple, TypeAlias
 
 from sandbox._guest.python.language.policy import FUTURE_FLAGS, Policy
@@ -64,17 +64,38 @@ def reduce_code(code: CodeType) -> Reduction:
         if source := _sources.get(id(code)):
             line, flags = code.co_firstlineno, code.co_flags & FUTURE_FLAGS
             origin = code.co_filename, code.co_name, line, _span(code), flags, source.around(line)
-        _remember(_reductions, code, (_code, (MAGIC_NUMBER, marshal.dumps(code), origin)))
+        saved = MAGIC_NUMBER, marshal.dumps(code), origin, not source and _is_generated(code)
+        _remember(_reductions, code, (_code, saved))
     return _reductions[id(code)]
 
 
+def _is_generated(code: CodeType) -> bool:
+    """Say whether the standard library makes this code for a dataclass or a named tuple."""
+    if code.co_filename == "<string>":
+        return code.co_qualname.startswith("__create_fn__") or code.co_varnames[:1] == ("_cls",)
+    return code.co_qualname.startswith(("namedtuple.", "_recursive_repr.", "recursive_repr."))
+
+
+def _placeholder(*args: object, **kwargs: object) -> None:
+    raise RuntimeError("another version of Python made this function: take it from its class again")
+
+
+def is_placeholder(member: object) -> bool:
+    function = member.__func__ if isinstance(member, classmethod | staticmethod) else member
+    return type(function) is FunctionType and function.__code__ is _placeholder.__code__
+
+
 @stored
-def _code(magic: bytes, bytecode: bytes, saved: tuple[Any, ...] | None) -> CodeType:
+def _code(
+    magic: bytes, bytecode: bytes, saved: tuple[Any, ...] | None, is_generated: bool
+) -> CodeType:
     origin = _Origin(*saved) if saved else None
     if magic == MAGIC_NUMBER:
         code: CodeType = marshal.loads(bytecode)
     elif origin:
         code = _compiled_again(origin)
+    elif is_generated:
+        return _placeholder.__code__
     else:
         raise Unsavable
     if origin:

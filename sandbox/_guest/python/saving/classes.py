@@ -19,6 +19,7 @@ from types import (
 )
 from typing import Any, NamedTuple
 
+from sandbox._guest.python.saving.generated_methods import replace_placeholders
 from sandbox._guest.python.stored import Later, Reduction, Unsavable, filler, stored
 
 _HEAP_TYPE = 1 << 9
@@ -88,6 +89,7 @@ def _class(
 @filler
 def _finish_class(kind: type, state: tuple[None, Any]) -> None:
     _fill_class(kind, state[1])
+    replace_placeholders(kind)
 
 
 @filler
