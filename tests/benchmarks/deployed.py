@@ -73,7 +73,7 @@ async def stored_step_beside_data():
         await chat.stop()
         return 1000 * seconds / steps
 
-    sizes = {"no data": 0, "0.5 MB": 500_000, "5 MB": 5_000_000, "50 MB, unsaved": 50_000_000}
+    sizes = {"no data": 0, "0.5 MB": 500_000, "5 MB": 5_000_000, "50 MB": 50_000_000}
     with stores() as urls:
         for (name, url), language in itertools.product(urls.items(), ("lua", "python")):
             async with Orchestrator(store=url) as orc:

@@ -54,6 +54,7 @@ async def idle_conversations():
         chats = [await orc.start(Lead) for _ in range(10_000)]
         for n, chat in enumerate(chats):
             same((await chat.call(n)).value, 1)
+        await anyio.sleep(2)  # a conversation counts as idle after a second
         size = total_mb()
         same([(await chat.eval("n")).value for chat in chats[::100]], [*range(0, 10_000, 100)])
     print(f"\n10,000 idle conversations, each with a variable\n  {size:.0f} MB: {met(size < 2000)}")
