@@ -34,7 +34,6 @@ from orchestrator._spec.reading.agent_spec import AgentSpec, Target
 from orchestrator._spec.reading.attachments import with_attachments
 from orchestrator._spec.reading.reader import read_root
 from orchestrator._spec.reading.tasks import host_attachments, script_for, task_for
-from orchestrator._spec.settings import given_fields
 from sandbox.embedding import PerProcess
 
 if TYPE_CHECKING:
@@ -477,8 +476,7 @@ class Orchestrator:
     def _read_spec(self, agent: AgentLike, options: Mapping[str, Any]) -> AgentSpec:
         """Check an agent and the options for it. Unlike a run, this needs no event loop."""
         checked = CheckedOptions(**options)
-        settings = {k: v for k, v in given_fields(checked).items() if k in Config.model_fields}
-        return read_root(agent, self._config, settings, checked.delegations).spec
+        return read_root(agent, self._config, checked.agent_settings(), checked.delegations).spec
 
 
 async def _task(run: Run, target: Target, task: Any, inputs: Any) -> Any:

@@ -61,9 +61,8 @@ class Run:
         runtime.check_open()
         self.runtime = runtime
         self.options = CheckedOptions(**options)
-        given = given_fields(self.options)
         self._defaults = defaults
-        self._settings = {k: v for k, v in given.items() if k in Config.model_fields}
+        self._settings = self.options.agent_settings()
         self._context = dict(self.options.context or {})
         self._targets: dict[object, Target] = {}
         self._root_budgets: tuple[Budget, ...] = ()
@@ -75,14 +74,12 @@ class Run:
             )
             budget = budget.model_copy(update={"max_calls": None})
         account = account or secrets.token_hex(12)
-        self.stored_options = StoredOptions(portable(given), account, one_call)
+        self.stored_options = StoredOptions(portable(given_fields(self.options)), account, one_call)
         self.checkpointer = runtime.storage.checkpointer(
             self.stored_options, part_of, runtime.spawn
         )
-        id, budgets = (
-            part_of or account,
-            TurnBudgets([budget] if budget else [], "this run", account),
-        )
+        id = part_of or account
+        budgets = TurnBudgets([budget] if budget else [], "this run", account)
         counters = runtime.storage.rate_counters
         self.services = RunServices(
             id=id,

@@ -1,15 +1,13 @@
 """A conversation whose turns are runs of a `pydantic_ai.Agent`. This loads pydantic-ai."""
 
-from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from pydantic_ai.messages import ModelMessage, UserPromptPart
 
 from orchestrator._core.conversation.conversation import Conversation
 from orchestrator._core.conversation.recovery import RestoredConversation
-from orchestrator._core.conversation.services import ConversationServices
 from orchestrator._core.conversation.turn_state import TurnState
 from orchestrator._core.delegation.delegator import Delegator
 from orchestrator._core.tree.checkpoints import Checkpoint
@@ -17,7 +15,6 @@ from orchestrator._core.tree.scope import Scope
 from orchestrator._interop.agent_history import PydanticAIHistory
 from orchestrator._interop.agent_turn import PydanticAITurn
 from orchestrator._model.history.history import History
-from orchestrator._spec.reading.agent_spec import Target
 from sandbox.embedding import in_slices, split_images
 
 
@@ -28,17 +25,9 @@ class PydanticAIConversation(Conversation):
     pydantic-ai answers a call that waits for approval after the others.
     """
 
-    def __init__(
-        self,
-        services: ConversationServices,
-        target: Target,
-        id: str,
-        context: Mapping[str, Any],
-        caller: Scope,
-        long_lived: bool,
-    ) -> None:
-        super().__init__(services, target, id, context, caller, long_lived)
-        self._own_history = PydanticAIHistory(id)
+    @cached_property
+    def _own_history(self) -> PydanticAIHistory:
+        return PydanticAIHistory(self.id)
 
     @property
     def messages(self) -> list[ModelMessage]:

@@ -31,7 +31,11 @@ async def call_handle(agent: object, task: Any, scope: Scope) -> Any:
     return await _call(agent, "handle", scope, task)
 
 
-async def call_guard(agent: object, code: str, scope: Scope) -> str | None:
+def guard_of(agent: object) -> Callable[[str, Scope], Awaitable[str | None]] | None:
+    return None if getattr(agent, "guard", None) is None else partial(_call_guard, agent)
+
+
+async def _call_guard(agent: object, code: str, scope: Scope) -> str | None:
     """Return the agent's reason to deny a snippet, or `None` if it may run."""
     verdict = await _call(agent, "guard", scope, code)
     return None if verdict is None or verdict is True else str(verdict or "it was denied")

@@ -423,8 +423,7 @@ class Conversation:
     ) -> ExecutedSnippet:
         with scope.host_call.resumption.interruptible():
             self._executor.configure(await self.connected_spec())
-        has_guard = getattr(self._instance, "guard", None) is not None
-        guard = partial(agent_methods.call_guard, self._instance) if has_guard else None
+        guard = agent_methods.guard_of(self._instance)
         earlier = feedback.unfinished_snippet(turn.earlier_work) if turn.progress.action else []
         try:
             async with turn.action(SNIPPET) as action:

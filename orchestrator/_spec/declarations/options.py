@@ -70,6 +70,10 @@ class CheckedOptions(Config, title="A start"):
     files: Any = None
     """This is checked when the files are read."""
 
+    def agent_settings(self) -> dict[str, Any]:
+        """Return those that were given and that are settings of `Config`."""
+        return {k: v for k, v in given_fields(self).items() if k in Config.model_fields}
+
 
 def portable(settings: dict[str, Any]) -> dict[str, Any]:
     """Keep the settings that mean the same in another process, and that can hold no secret."""

@@ -1,6 +1,5 @@
 """Takes one run from its request to its result, within its limits on time."""
 
-import math
 import time
 from dataclasses import replace
 from hashlib import sha256
@@ -42,7 +41,7 @@ class Execution:
         assert guest.process
         self._guest, self._process = guest, guest.process
         self._calls = CallServer(handler, memory, guest.config.dataframes, guest.log, progress)
-        self._timeout = (guest.limits.timeout or math.inf) if timeout is None else timeout
+        self._timeout = guest.seconds_for(timeout)
         self._cpu = cpu or guest.limits.cpu
         self._is_stopped = False
         self._deadline: anyio.CancelScope | None = None

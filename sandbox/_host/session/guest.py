@@ -1,5 +1,6 @@
 """A session's guest, and the state from which another can be made: variables, files and log."""
 
+import math
 import time
 import weakref
 from collections.abc import Iterator, Mapping
@@ -172,6 +173,10 @@ class SessionGuest:
     @property
     def _holds_variables(self) -> bool:
         return self._state is not _Phase.ABSENT and self._state is not _Phase.STARTED
+
+    def seconds_for(self, timeout: float | None) -> float:
+        """Return a run's own timeout, or else the sandbox's."""
+        return (self.limits.timeout or math.inf) if timeout is None else timeout
 
     def check_open(self) -> None:
         if self._is_closed:

@@ -1,6 +1,5 @@
 """`Session`: runs a sandbox's snippets, and restores its variables when its guest is replaced."""
 
-import math
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -204,7 +203,7 @@ class Session:
                 execution = Execution(guest, handler, progress, memory, self._time_left, cpu)
                 return await self._execute(execution, None, on_output)
             if make_open_calls:
-                await self._make_open_calls(calls, handler, memory, self._time_left)
+                await self._make_open_calls(calls, handler, memory)
             error = await calls.error()
             await guest.discard()
             return await guest.report(Result(error=error))
@@ -434,12 +433,11 @@ class Session:
             yield
 
     async def _make_open_calls(
-        self, calls: OpenCalls, handler: CallHandler, memory: MemoryAccount, timeout: float | None
+        self, calls: OpenCalls, handler: CallHandler, memory: MemoryAccount
     ) -> None:
-        timeout = self._guest.limits.timeout if timeout is None else timeout
         self._execution = calls
         try:
-            await calls.make(handler, memory, math.inf if timeout is None else timeout)
+            await calls.make(handler, memory, self._guest.seconds_for(self._time_left))
             self._guest.check_open()
         except Suspended:
             raise

@@ -101,7 +101,6 @@ class SessionLog:
         self._language = config.language
         self._imports = list(config.imports) if config.language == "python" else None
         self._buffer = _Buffer(self._evict)
-        self.version = log.VERSION
         self.runs = 0
         """The number of the last run that began."""
         self.set_up: log.SetUp | None = None
@@ -135,7 +134,7 @@ class SessionLog:
             raise Unreplayable(DAMAGED)
         if not 0 < first.version <= log.VERSION:
             raise Unreplayable("its log was written by a later release")
-        self.version, self._previous = first.version, slice(0, len(entries))
+        self._previous = slice(0, len(entries))
         self.runs = first.runs if first.version > 1 and 0 <= first.runs < _MOST_RUNS else 0
         for position, entry in enumerate(entries):
             if entry[1:2] in _STRUCTURE:
@@ -192,7 +191,7 @@ class SessionLog:
         start = [encode(log.Begun(log.VERSION, self._language, self.runs))]
         start += [encode(self.set_up)] if self.set_up else []
         self._buffer.replace(start + previous)
-        self.version, self._previous = log.VERSION, slice(len(start), len(start) + len(previous))
+        self._previous = slice(len(start), len(start) + len(previous))
 
     def shorten(self) -> None:
         """Drop all that neither `last_calls()` nor the unfinished run needs."""
