@@ -22,8 +22,7 @@ if TYPE_CHECKING:
     )
     from orchestrator._records.outcome import Cancel, Ok, Outcome
     from orchestrator._records.reason import Reason
-    from orchestrator._records.trace import Node
-    from orchestrator._records.usage import Usage
+    from orchestrator._records.trace import Node, Usage
     from orchestrator._spec.context import Context
     from orchestrator._spec.declarations.agent import Agent, delegate_to
     from orchestrator._spec.declarations.budget import Budget, RateLimit
@@ -54,8 +53,7 @@ else:
         ),
         "_records.outcome": ("Cancel", "Ok", "Outcome"),
         "_records.reason": ("Reason",),
-        "_records.trace": ("Node",),
-        "_records.usage": ("Usage",),
+        "_records.trace": ("Node", "Usage"),
         "_spec.declarations.agent": ("Agent", "delegate_to"),
         "_spec.declarations.budget": ("Budget", "RateLimit"),
         "_spec.declarations.config": ("Config",),

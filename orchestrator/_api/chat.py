@@ -10,7 +10,7 @@ import anyio
 
 from orchestrator._api.stream import Stream
 from orchestrator._core.delegation.mailbox import Mailbox
-from orchestrator._core.run import Run, conversation_in
+from orchestrator._core.run import PausedRun, Run, conversation_in
 from orchestrator._core.runtime import Runtime
 from orchestrator._core.tree.resumption import Resumption
 from orchestrator._core.tree.scope import Scope, logger
@@ -19,9 +19,12 @@ from orchestrator._records.approvals import ApprovalRequest, Decision
 from orchestrator._records.errors import CancelCall, ConfigError, OrchestratorError, OutcomeError
 from orchestrator._records.outcome import Cancel, Ok, ResultT
 from orchestrator._records.reason import Reason
-from orchestrator._records.usage import NO_USAGE, Usage
+from orchestrator._records.trace import NO_USAGE, Usage
+from orchestrator._spec.declarations.agent import AgentOrContract
 from orchestrator._spec.declarations.budget import Budget
+from orchestrator._spec.declarations.contracts import BoundContract
 from orchestrator._spec.reading.attachments import with_attachments
+from orchestrator._spec.reading.reader import class_of
 from orchestrator._spec.reading.tasks import (
     ContinueTurn,
     Script,
@@ -29,6 +32,7 @@ from orchestrator._spec.reading.tasks import (
     script_for,
     task_for,
 )
+from orchestrator._spec.settings import given_fields
 
 if TYPE_CHECKING:
     from pydantic_ai.messages import ModelMessage
@@ -321,3 +325,23 @@ def _check_pending(pending: list[ApprovalRequest], id: str, kind: str | None) ->
     if kind and request.kind != kind:
         use = "answer" if request.kind == "question" else "approve"
         raise OrchestratorError(f"{id} is a call to {request.tool}: use {use}() or deny()")
+
+
+def take_paused_run(
+    runtime: Runtime, agent: AgentOrContract, id: str, inputs: Any, options: Mapping[str, Any]
+) -> Chat:
+    paused: PausedRun = runtime.paused_runs[id]
+    run, mailbox, usage = paused
+    name = class_of(agent.agent if isinstance(agent, BoundContract) else agent).__name__
+    if name != mailbox.agent.spec.name:
+        raise ConfigError(f"{id} is a conversation with {mailbox.agent.spec.name}, not with {name}")
+    # Code that is written for a store passes some of them again, which is harmless.
+    first = given_fields(run.options)
+    changed = [key for key, value in options.items() if key not in first or first[key] != value]
+    if changed or inputs:
+        raise ConfigError(
+            f"with no store, a paused run keeps the options that it began with: leave out "
+            f"{', '.join(changed) or 'inputs'}"
+        )
+    del runtime.paused_runs[id]
+    return Chat(run, mailbox, usage)

@@ -8,14 +8,13 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from orchestrator._api import groups
-from orchestrator._api.chat import Chat
-from orchestrator._api.paused_runs import take_paused_run
+from orchestrator._api.chat import Chat, take_paused_run
 from orchestrator._api.plugins import create_runtime, require_store, require_temporal
 from orchestrator._api.stream import Stream
 from orchestrator._api.submission import Submission
 from orchestrator._api.telemetry import Telemetry
 from orchestrator._core.code.idle_guests import DEFAULT_MAX_IDLE_MEMORY, checked_idle_memory
-from orchestrator._core.delegation.admission import admit_new_agent, admit_restored_agent
+from orchestrator._core.delegation.agent_calls import admit_new_agent, admit_restored_agent
 from orchestrator._core.delegation.mailbox import Mailbox
 from orchestrator._core.run import Run
 from orchestrator._core.runtime import Runtime

@@ -9,7 +9,7 @@ from orchestrator._core.tree.protocols import MemoryStorage, Storage, TaskQueues
 from orchestrator._core.tree.scope import OnApproval, Scope
 from orchestrator._interop.adapters import conversation_class
 from orchestrator._interop.toolsets import Toolsets
-from orchestrator._limits.agent_counter import AgentCounter
+from orchestrator._limits.tree_limits import AgentCounter
 from orchestrator._records.errors import ConfigError
 from orchestrator._spec.declarations.tools import ToolHook
 from orchestrator._spec.reading.agent_spec import AgentSpec, Target

@@ -9,8 +9,7 @@ import anyio.lowlevel
 
 from orchestrator._core.runtime import Runtime
 from orchestrator._core.tree.cancellation import STOPPED, Job, abort_all, shielded
-from orchestrator._core.tree.event_buffer import EventBuffer
-from orchestrator._core.tree.listeners import NEXT_CALLS_LISTENER, Listener
+from orchestrator._core.tree.listeners import NEXT_CALLS_LISTENER, EventBuffer, Listener
 from orchestrator._model.prompts.feedback import with_cut_off_calls
 from orchestrator._records.errors import ConfigError, OrchestratorError
 from orchestrator._records.events import DeltasDiscarded, Event, TextDelta

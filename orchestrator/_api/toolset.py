@@ -23,7 +23,7 @@ from orchestrator._model.prompts.instructions import instructions
 from orchestrator._model.prompts.prompt import RUN_CODE
 from orchestrator._records.errors import ConfigError
 from orchestrator._records.outcome import Cancel, Ok
-from orchestrator._records.usage import NO_USAGE
+from orchestrator._records.trace import NO_USAGE
 from orchestrator._spec.reading.agent_spec import AgentSpec
 from orchestrator._spec.reading.pydantic_ai_agents import DEPS
 from sandbox.embedding import in_slices

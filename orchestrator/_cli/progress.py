@@ -11,8 +11,7 @@ from rich.text import Text
 
 from orchestrator._display import text
 from orchestrator._records.events import DeltasDiscarded, Ended, Event, Started, TextDelta
-from orchestrator._records.trace import Node
-from orchestrator._records.usage import NO_USAGE
+from orchestrator._records.trace import NO_USAGE, Node
 
 _STYLES = {
     "running": "blue",

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import anyio
 
 from orchestrator._core.conversation.conversation import Conversation
-from orchestrator._core.delegation.admission import Admission, admit_new_agent
+from orchestrator._core.delegation.agent_calls import Admission, admit_new_agent
 from orchestrator._core.delegation.delegator import Delegator
 from orchestrator._core.delegation.mailbox import Mailbox
 from orchestrator._core.runtime import Runtime
@@ -23,8 +23,7 @@ from orchestrator._limits.turn_budgets import TurnBudgets
 from orchestrator._model.prompts.feedback import with_cut_off_calls
 from orchestrator._records.errors import StoreError
 from orchestrator._records.outcome import Cancel, Ok
-from orchestrator._records.trace import Node
-from orchestrator._records.usage import NO_USAGE, Usage
+from orchestrator._records.trace import NO_USAGE, Node, Usage
 from orchestrator._spec.declarations.agent import AgentOrContract
 from orchestrator._spec.declarations.budget import Budget
 from orchestrator._spec.declarations.config import Config

@@ -21,9 +21,9 @@ from orchestrator._core.tree.cancellation import Job, Spawn, abort_all, in_own_t
 from orchestrator._core.tree.listeners import Listeners
 from orchestrator._core.tree.protocols import RunningAgent, Storage, TaskQueues
 from orchestrator._core.tree.scope import OnApproval, Scope, logger
-from orchestrator._limits.agent_counter import AgentCounter
 from orchestrator._limits.rate_queues import RateQueues
 from orchestrator._limits.request_slots import RequestSlots
+from orchestrator._limits.tree_limits import AgentCounter
 from orchestrator._records.errors import OrchestratorError
 from orchestrator._spec.declarations.tools import ToolHook
 from orchestrator._spec.reading.agent_spec import Target

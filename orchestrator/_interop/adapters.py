@@ -7,7 +7,7 @@ from orchestrator._core.conversation.conversation import Conversation
 from orchestrator._core.conversation.turn_state import TurnState
 from orchestrator._core.tree.checkpoints import TurnProgress
 from orchestrator._core.tree.scope import Scope
-from orchestrator._limits.agent_counter import AgentCounter
+from orchestrator._limits.tree_limits import AgentCounter
 from orchestrator._spec.reading.agent_spec import Target
 from orchestrator._spec.reading.pydantic_ai_agents import PydanticAIAgent
 

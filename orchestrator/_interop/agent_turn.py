@@ -38,8 +38,8 @@ from orchestrator._interop.agent_history import (
     size_of_messages,
 )
 from orchestrator._interop.agent_tool_hook import call_with_any_hook
-from orchestrator._limits.tree_memory import cancelling_if_refused
-from orchestrator._model.providers.retries import reason_for
+from orchestrator._limits.tree_limits import cancelling_if_refused
+from orchestrator._model.providers.attempts import reason_for
 from orchestrator._model.pydantic_ai_internals import abandon_threads_on_cancel
 from orchestrator._records.approvals import AWAITING_APPROVAL
 from orchestrator._records.errors import CancelCall, ConfigError, OrchestratorError

@@ -9,7 +9,7 @@ import anyio
 
 from orchestrator._records.errors import BudgetExceeded, CancelCall
 from orchestrator._records.reason import Reason
-from orchestrator._records.usage import NO_USAGE, Usage
+from orchestrator._records.trace import NO_USAGE, Usage
 from orchestrator._spec.declarations.budget import Budget
 
 Hold: TypeAlias = Callable[[anyio.CancelScope], AbstractContextManager[None]]

@@ -1,11 +1,17 @@
-"""The budgets over the calls that one caller makes in one turn."""
+"""The budgets and timeouts over the calls that one caller makes in one turn.
+
+A snippet's own deadline, `sandbox_timeout`, is set in `_core/code/executor.py`.
+"""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import anyio
+
 from orchestrator._limits.ledger import LIMITS, Hold, Ledger
 from orchestrator._records.errors import BudgetExceeded, CancelCall
+from orchestrator._records.reason import Reason
 from orchestrator._spec.declarations.budget import Budget
 from orchestrator._spec.reading.agent_spec import Target
 from orchestrator._spec.settings import given_fields
@@ -89,3 +95,21 @@ class Reservation:
                 if ledger.budget.timeout is not None or ledger.budget.max_duration is not None:
                     clocks.enter_context(ledger.timing(hold, self.seconds_used))
             yield
+
+
+class SharedTimeout:
+    """Each call enforces the timeout itself, so that its node in the trace shows the timeout."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._at = anyio.current_time() + seconds
+
+    @contextmanager
+    def enforced(self, hold: Hold, seconds_used: float = 0) -> Iterator[None]:
+        if anyio.current_time() < (deadline := self._at - seconds_used):
+            with anyio.move_on_at(deadline) as cancel_scope, hold(cancel_scope):
+                yield
+            if not cancel_scope.cancelled_caught:
+                return
+        message = f"The call ran past the timeout of {self._seconds:g} s, and was stopped."
+        raise CancelCall(Reason("timeout", message, "timeout", self._seconds, self._seconds))

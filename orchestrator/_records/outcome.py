@@ -8,8 +8,7 @@ from typing_extensions import TypeVar
 from orchestrator._records.approvals import ApprovalRequest
 from orchestrator._records.errors import OutcomeError, Paused
 from orchestrator._records.reason import Reason
-from orchestrator._records.trace import Node, images_in
-from orchestrator._records.usage import NO_USAGE, Usage
+from orchestrator._records.trace import NO_USAGE, Node, Usage, images_in
 from sandbox import Image
 
 ResultT = TypeVar("ResultT", covariant=True, default=Any)

@@ -1,4 +1,4 @@
-"""The tree of all that a run did, with the time that each piece of work waited for a limit."""
+"""The tree of all that a run did, with what each piece of work spent and how long it waited."""
 
 import secrets
 import time
@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from orchestrator._display.text import has_failed
-from orchestrator._records.usage import NO_USAGE, Usage
 from sandbox import Image
 
 Kind: TypeAlias = Literal["agent", "model", "snippet", "tool", "group"]
@@ -18,6 +17,39 @@ CUT_OFF = "It had begun, and may have had effect."
 """What is said of an approved call that a cancellation, a deadline or a crash has cut off."""
 PREVIEW_LENGTH = 2000
 """How many characters of a value a node keeps."""
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """What was spent on models, by an agent and all its descendants."""
+
+    requests: int = 0
+    """The number of requests to models."""
+    input_tokens: int = 0
+    """The tokens that were sent, including cached ones."""
+    output_tokens: int = 0
+    """The tokens that models wrote."""
+    cost: float | None = 0.0
+    """The cost in US dollars, or `None` if any request had no known price."""
+    estimated: bool = False
+    """Whether it includes a guess, for a request that was cut off or that reported no usage."""
+
+    @property
+    def tokens(self) -> int:
+        """The sum of the input and output tokens."""
+        return self.input_tokens + self.output_tokens
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            self.requests + other.requests,
+            self.input_tokens + other.input_tokens,
+            self.output_tokens + other.output_tokens,
+            None if self.cost is None or other.cost is None else self.cost + other.cost,
+            self.estimated or other.estimated,
+        )
+
+
+NO_USAGE = Usage()
 
 
 @dataclass(eq=False, slots=True, repr=False)

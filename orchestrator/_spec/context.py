@@ -2,7 +2,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from orchestrator._records.usage import Usage
+from orchestrator._records.trace import Usage
 
 
 class Context(Mapping[str, Any]):

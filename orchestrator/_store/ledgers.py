@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from sqlalchemy import func, select, update
 
-from orchestrator._limits.agent_counter import AgentCounter
 from orchestrator._limits.ledger import Spent
+from orchestrator._limits.tree_limits import AgentCounter
 from orchestrator._store.database import Database
 from orchestrator._store.tables import headcounts, spending
 from orchestrator._store.transaction import Transaction

@@ -7,8 +7,7 @@ from sqlalchemy import Row, select
 
 from orchestrator._records.approvals import AWAITING_APPROVAL
 from orchestrator._records.errors import ConfigError
-from orchestrator._records.trace import Node
-from orchestrator._records.usage import Usage
+from orchestrator._records.trace import Node, Usage
 from orchestrator._store import calls, conversations, tables, traces
 from orchestrator._store.transaction import Transaction
 

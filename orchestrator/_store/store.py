@@ -6,7 +6,7 @@ import threading
 from orchestrator._core.tree.cancellation import Spawn
 from orchestrator._core.tree.checkpoints import StoredOptions
 from orchestrator._records.errors import StoreError
-from orchestrator._records.usage import Usage
+from orchestrator._records.trace import Usage
 from orchestrator._store import calls, traces
 from orchestrator._store.checkpointer import StoreCheckpointer
 from orchestrator._store.counters import StoredRateCounters

@@ -11,8 +11,7 @@ from sqlalchemy import Row, delete, func, select, update
 
 from orchestrator._core.tree.checkpoints import RecordedScope
 from orchestrator._records.folding import Folding, count_failures
-from orchestrator._records.trace import CUT_OFF, INTERRUPTED, Node, merge_waits
-from orchestrator._records.usage import NO_USAGE, Usage
+from orchestrator._records.trace import CUT_OFF, INTERRUPTED, NO_USAGE, Node, Usage, merge_waits
 from orchestrator._store.conversations import live_claims
 from orchestrator._store.tables import nodes
 from orchestrator._store.transaction import Transaction

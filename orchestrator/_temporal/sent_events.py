@@ -8,8 +8,7 @@ import msgspec
 from orchestrator._records import events
 from orchestrator._records.approvals import ApprovalRequest
 from orchestrator._records.events import Event
-from orchestrator._records.trace import Node
-from orchestrator._records.usage import Usage
+from orchestrator._records.trace import Node, Usage
 from orchestrator._store import logs, traces
 from sandbox.embedding import pause
 

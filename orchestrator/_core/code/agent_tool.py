@@ -12,7 +12,7 @@ from orchestrator._core.delegation.mailbox import Mailbox
 from orchestrator._core.tree.cancellation import abort_all
 from orchestrator._core.tree.scope import Scope
 from orchestrator._limits.ledger import least_left
-from orchestrator._limits.tree_memory import reason_for
+from orchestrator._limits.tree_limits import reason_for
 from orchestrator._records.errors import CancelCall, QueueFull
 from orchestrator._records.outcome import Cancel, Ok
 from orchestrator._records.reason import Reason

@@ -15,7 +15,6 @@ from orchestrator._core.code.replacements import Replacements
 from orchestrator._core.code.sandbox_names import SandboxNames
 from orchestrator._core.code.sandbox_variables import moved_session, read_variable
 from orchestrator._core.code.snippet_calls import SnippetCalls
-from orchestrator._core.code.snippet_images import with_images
 from orchestrator._core.delegation.delegator import Delegator
 from orchestrator._core.tree.cancellation import abort_all
 from orchestrator._core.tree.checkpoints import Action, Checkpoint
@@ -23,7 +22,7 @@ from orchestrator._core.tree.scope import Scope
 from orchestrator._records.errors import CancelCall, ConfigError, Paused
 from orchestrator._records.events import OutputDelta
 from orchestrator._records.reason import Reason
-from orchestrator._records.snippet import ExecutedSnippet
+from orchestrator._records.snippet import ExecutedSnippet, with_images
 from orchestrator._records.text import as_text
 from orchestrator._records.trace import PREVIEW_LENGTH
 from orchestrator._spec.declarations.config import Config

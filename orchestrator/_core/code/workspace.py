@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from orchestrator._core.code.executor import CodeExecutor
-from orchestrator._limits.tree_memory import cancelling_if_refused
+from orchestrator._limits.tree_limits import cancelling_if_refused
 from orchestrator._records.errors import CancelCall
 from orchestrator._spec.reading.agent_spec import AgentSpec
 from orchestrator._spec.reading.attachments import NO_ATTACHMENTS, Attachments

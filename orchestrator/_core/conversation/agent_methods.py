@@ -23,7 +23,7 @@ async def call_contract(
     agent: object, contract: Contract, arguments: dict[str, Any], scope: Scope
 ) -> Any:
     """Turn a contract's checked arguments into the agent's task."""
-    with _calling(agent, contract.name, scope) as context:
+    with _failing_the_turn(agent, contract.name), scope.user_context() as context:
         return await bind_method(contract.method, agent).invoke(arguments, context)
 
 
@@ -43,14 +43,14 @@ async def _call_guard(agent: object, code: str, scope: Scope) -> str | None:
 
 async def call_instructions(agent: object, scope: Scope) -> str:
     """Return what the agent adds to its docstring for this turn."""
-    with _calling(agent, "instructions", scope):  # it may be a property
+    with _failing_the_turn(agent, "instructions"):  # it may be a property
         text = getattr(agent, "instructions", None)
-    if isinstance(text, str | None):
-        return tidied(text or "")
-    if not isinstance(text := await _call(agent, "instructions", scope), str | None):
+    if not isinstance(text, str | None):
+        text = await _call(agent, "instructions", scope)
+    if not isinstance(text, str | None):
         problem = f"{type(agent).__name__}.instructions must give text, not {type(text).__name__}"
         raise CancelCall(Reason("failed", problem))
-    return tidied(text or "")
+    return tidied(text) if text else ""
 
 
 def result_check_of(
@@ -71,16 +71,15 @@ async def call_check_result(agent: object, answer: Any, scope: Scope) -> Reason 
 
 
 async def _call(agent: object, name: str, scope: Scope, *arguments: Any) -> Any:
-    with _calling(agent, name, scope) as context:
+    with _failing_the_turn(agent, name), scope.user_context() as context:
         method = HostFunction(type(agent).__name__, getattr(agent, name), Context)
         return await method.invoke(method.bind(list(arguments), {}), context)
 
 
 @contextmanager
-def _calling(agent: object, method: str, scope: Scope) -> Iterator[Context]:
+def _failing_the_turn(agent: object, method: str) -> Iterator[None]:
     try:
-        with scope.user_context() as context:
-            yield context
+        yield
     except (Exception, SystemExit) as error:
         what = f"{type(agent).__name__}.{method} failed"
         raise CancelCall(Reason.raised("failed", what, error)) from error

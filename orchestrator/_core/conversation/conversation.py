@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 import anyio
 
 from orchestrator._core.code.executor import CodeExecutor
-from orchestrator._core.code.snippet_images import with_earlier_parts
 from orchestrator._core.code.workspace import Workspace
 from orchestrator._core.conversation import agent_methods
 from orchestrator._core.conversation.services import ConversationServices
@@ -22,7 +21,7 @@ from orchestrator._core.tree.call_records import CallRecords
 from orchestrator._core.tree.cancellation import abort_all
 from orchestrator._core.tree.checkpoints import Checkpoint, TurnProgress
 from orchestrator._core.tree.scope import Scope
-from orchestrator._limits.tree_memory import cancelling_if_refused
+from orchestrator._limits.tree_limits import cancelling_if_refused
 from orchestrator._limits.turn_budgets import TurnBudgets
 from orchestrator._model.prompts import feedback
 from orchestrator._records.errors import (
@@ -33,7 +32,7 @@ from orchestrator._records.errors import (
     Paused,
 )
 from orchestrator._records.reason import Reason
-from orchestrator._records.snippet import ExecutedSnippet
+from orchestrator._records.snippet import ExecutedSnippet, with_earlier_parts
 from orchestrator._records.text import parts_of, whole_text
 from orchestrator._spec.reading.agent_spec import AgentSpec, Target
 from orchestrator._spec.reading.attachments import AttachedTask, Attachments, attached
@@ -201,7 +200,8 @@ class Conversation:
     def messages(self) -> "list[ModelMessage]":
         """Its history. After a crash, that has the note which the model gets with a new task."""
         if self.history and self.turn and self.turn.is_waiting and not self.turn.pending:
-            return self._history_without(self.turn, self.history).dated_as(self.history)
+            told = self.turn.history_if_abandoned(self.history, self._keeps_state)
+            return told.dated_as(self.history)
         return self.history.messages[:] if self.history else []
 
     def checkpoint(self) -> Checkpoint:
@@ -282,9 +282,7 @@ class Conversation:
             yield
         except BaseException as error:
             if history and not (turn.pending or isinstance(error, Paused)):
-                from orchestrator._core.conversation.abandoned_turns import report_early_end
-
-                report_early_end(error, turn, history, self._keeps_state)
+                turn.report_early_end(error, history, self._keeps_state)
             raise
 
     @property
@@ -300,17 +298,9 @@ class Conversation:
 
     async def _abandon(self, turn: TurnState) -> None:
         """End a turn that had paused or been cut short, as if its snippet had been killed."""
-        self.history = self.history and self._history_without(turn, self.history)
+        self.history = self.history and turn.history_if_abandoned(self.history, self._keeps_state)
         self._checkpointer.record_reported(turn.lost_messages)
         await self._end_turn(turn)
-
-    def _history_without(self, turn: TurnState, history: "History") -> "History":
-        """Copy the history, and tell the model in the copy that this turn is over."""
-        from orchestrator._core.conversation.abandoned_turns import report_abandoned
-
-        copy = history.copy()
-        report_abandoned(turn, copy, self._keeps_state)
-        return copy
 
     async def _for_caller(self, answer: Any, scope: Scope) -> Any:
         """The host gets an answer as its declared type, and an agent gets that type's data."""
@@ -375,7 +365,7 @@ class Conversation:
         return Turn(
             config=self.spec.config,
             prompt=prompt,
-            parameters=prompt.parameters_for(model.client.model, added),
+            parameters=prompt.parameters_for(added, cache=model.client.caches_only_if_asked),
             model=model,
             history=self.history,
             delegator=delegator,

@@ -5,7 +5,7 @@ from typing import Any
 
 from orchestrator._core.conversation.conversation import Conversation
 from orchestrator._core.conversation.turn_state import TurnState
-from orchestrator._core.delegation.admission import admit_restored_agent
+from orchestrator._core.delegation.agent_calls import admit_restored_agent
 from orchestrator._core.delegation.delegator import Delegator
 from orchestrator._core.tree.checkpoints import Checkpoint
 from orchestrator._core.tree.scope import Scope, logger
@@ -39,10 +39,8 @@ class RestoredConversation(Conversation):
 
     async def _resume(self, given: AttachedTask, turn: TurnState, scope: Scope) -> Any:
         if turn.can_resume and not turn.progress.has_log and self.history:
-            from orchestrator._core.conversation.abandoned_turns import report_interruption
-
             # Nothing says which calls of this step were made, so the step itself cannot resume.
-            report_interruption(turn, self.history, keeps_state=True)
+            turn.report_interruption(self.history, keeps_state=True)
             turn.progress.has_log = True
         await self._checkpointer.refresh(turn.budgets.share_all(self._targets()))
         return await super()._resume(given, turn, scope)

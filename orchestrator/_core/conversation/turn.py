@@ -10,14 +10,13 @@ from pydantic_ai.messages import ModelResponse, ToolCallPart
 from pydantic_ai.models import ModelRequestParameters
 
 from orchestrator._core.code.agent_tool import as_pair
-from orchestrator._core.conversation.abandoned_turns import report_early_end
 from orchestrator._core.conversation.turn_state import CONTRACTS, TurnState
 from orchestrator._core.delegation.delegator import Delegator
 from orchestrator._core.requests.compactor import Compactor
 from orchestrator._core.requests.model_requests import MeteredModel, discard_last_reply
 from orchestrator._core.requests.prompt_fitter import PromptFitter
 from orchestrator._core.tree.scope import Scope
-from orchestrator._limits.tree_memory import cancelling_if_refused
+from orchestrator._limits.tree_limits import cancelling_if_refused
 from orchestrator._model.history.history import History
 from orchestrator._model.prompts import feedback
 from orchestrator._model.prompts.prompt import FINAL_RESULT, RUN_CODE, Prompt
@@ -162,7 +161,7 @@ class Turn:
             raise
         except BaseException as error:
             keeps_variables = self.config.binding_scope == "conversation"
-            report_early_end(error, self.state, self.history, keeps_variables)
+            self.state.report_early_end(error, self.history, keeps_variables)
             raise
 
     def _count_memory(self) -> None:

@@ -2,9 +2,11 @@
 
 import secrets
 import time
+from asyncio import CancelledError
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from orchestrator._core.tree.call_records import CallRecords
 from orchestrator._core.tree.checkpoints import Action, TurnProgress
@@ -12,8 +14,11 @@ from orchestrator._core.tree.scope import Scope
 from orchestrator._limits.turn_budgets import TurnBudgets
 from orchestrator._model.prompts import feedback
 from orchestrator._records.approvals import ApprovalRequest
-from orchestrator._records.errors import Paused
+from orchestrator._records.errors import CancelCall, Paused
 from orchestrator._records.trace import Node, count_children
+
+if TYPE_CHECKING:
+    from orchestrator._model.history.history import History
 
 SNIPPET, CONTRACTS = "s", "c"
 """The first letter of an action's id."""
@@ -119,6 +124,37 @@ class TurnState:
         if not action.startswith(SNIPPET):
             self.records.forget_actions(lambda other: other == action)
         await self.records.give_up()
+
+    def report_early_end(self, error: BaseException, history: "History", keeps_state: bool) -> None:
+        """Put what the step under way had done in the history.
+
+        The model may be given another task. It must then know which calls have had their effects,
+        and a tool call with no result would be taken for one that is still to be made.
+        """
+        history.interrupt(feedback.early_end(error, self.work, keeps_state))
+        if not isinstance(error, CancelCall):
+            history.say(feedback.task_is_over(error))
+
+    def report_interruption(self, history: "History", keeps_state: bool) -> None:
+        """Give a result to the step that was under way, if one was."""
+        if self.pending:
+            report = feedback.denied_by_a_new_task(self.pending, self.work, keeps_state)
+        elif self.progress.shut_down:
+            report = feedback.early_end(CancelledError(), self.work, keeps_state)
+        else:
+            report = feedback.interruption(self.work, keeps_state)
+        history.interrupt(report)
+
+    def history_if_abandoned(self, history: "History", keeps_state: bool) -> "History":
+        """Copy the history, and tell the model in the copy that this turn is over."""
+        history = history.copy()
+        if self.progress.by_model:
+            self.report_interruption(history, keeps_state)
+            was_cancelled = self.pending or self.progress.shut_down
+            history.say(feedback.task_is_over(CancelledError() if was_cancelled else None))
+        if keeps_state and self.lost_messages:
+            history.say(feedback.lost_messages(list(self.lost_messages.values())))
+        return history
 
     def as_recorded(self) -> TurnProgress:
         self._catch_up()

@@ -1,9 +1,16 @@
-"""The steps that every call to an agent takes: its approval, the agent's creation, and its turn."""
+"""The steps of every call to an agent: its approval, its admission, its creation and its turn."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+import math
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import (
+    AbstractAsyncContextManager,
+    ExitStack,
+    asynccontextmanager,
+    contextmanager,
+    nullcontext,
+)
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import anyio
 
@@ -12,13 +19,14 @@ from orchestrator._core.tree.call_records import CallRecords
 from orchestrator._core.tree.cancellation import abort_all
 from orchestrator._core.tree.protocols import AgentFactory, RunningAgent
 from orchestrator._core.tree.scope import Scope
-from orchestrator._limits.tree_memory import TraceMemory
+from orchestrator._limits.rate_queues import Waiter
+from orchestrator._limits.tree_limits import TraceMemory
 from orchestrator._limits.turn_budgets import Reservation
 from orchestrator._records.errors import CancelCall, OrchestratorError, Paused
 from orchestrator._records.outcome import Ok
 from orchestrator._records.reason import Reason
 from orchestrator._records.text import as_text
-from orchestrator._records.trace import INTERRUPTED, PREVIEW_LENGTH
+from orchestrator._records.trace import INTERRUPTED, PREVIEW_LENGTH, Node
 from orchestrator._spec.reading.agent_spec import Target
 from orchestrator._spec.reading.attachments import attached
 from orchestrator._spec.reading.tasks import task_by_name
@@ -28,6 +36,12 @@ NOT_REPEATED = Reason(
     "The agent's process died, or fell silent, while the agent was at work. It was not run again, "
     "since it may already have had effects.",
 )
+Release: TypeAlias = Callable[[], None]
+Admission: TypeAlias = Callable[[Scope], AbstractAsyncContextManager[Release]]
+"""Admits an agent, which is then created inside the block. If the block fails, that is undone.
+
+It gives the function to call once the agent has stopped.
+"""
 
 
 async def approve_call(target: Target, task: Any, scope: Scope, records: CallRecords) -> bool:
@@ -45,6 +59,75 @@ async def approve_call(target: Target, task: Any, scope: Scope, records: CallRec
 def _shown(target: Target, task: Any) -> dict[str, Any]:
     description = attached(task).attachments.description
     return task_by_name(target, task) | ({"attachments": description} if description else {})
+
+
+@asynccontextmanager
+async def admit_new_agent(scope: Scope) -> AsyncIterator[Release]:
+    _check_depth(scope)
+    limiter = scope.run.rate_limiter
+    with ExitStack() as undo:
+        await scope.agent_counter.admit(scope.agent.max_tree_agents)
+        undo.callback(scope.agent_counter.release)
+        # A long-lived agent has no node until its first turn, so its scope here is its caller's.
+        called_at = scope.node.started if _is_unstarted_call(scope) else math.inf
+        await limiter.admit_agent(_waiter(scope), called_at)
+        undo.callback(limiter.release_agent)
+        yield limiter.release_agent
+        undo.pop_all()
+
+
+@asynccontextmanager
+async def admit_restored_agent(scope: Scope) -> AsyncIterator[Release]:
+    """Admit an agent that was counted when it first started, and now only counts as running."""
+    _check_depth(scope)
+    limiter = scope.run.rate_limiter
+    # A restored sub-agent does not wait, because no deadline covers it and its siblings stay alive.
+    waiter = _waiter(scope) if scope.depth < 0 else None
+    # A call that has moved here from another process was running already, and must not be refused.
+    await limiter.readmit_agent(waiter, regardless=bool(scope.host_call.id))
+    try:
+        yield limiter.release_agent
+    except BaseException:
+        limiter.release_agent()
+        raise
+
+
+def _waiter(scope: Scope) -> Waiter | None:
+    """Describe an agent that is to start from this scope, if its rate limit lets it wait."""
+    if not scope.run.rate_limiter.waits:
+        return None
+    # A budget's clock starts with the root's turn, so it would leave the root's wait unbounded.
+    ledgers = scope.run.ledgers if scope.depth < 0 else []
+    bounds = [bound for x in ledgers for bound in (x.budget.timeout, x.left("max_duration"))]
+    return Waiter(
+        scope.node.details,
+        scope.most_time_left,
+        timeout=min((bound for bound in bounds if bound is not None), default=math.inf),
+        callers=tuple(_agents_above(scope)),
+        depth=scope.depth + 1,
+    )
+
+
+def _agents_above(scope: Scope) -> Iterator[str]:
+    """Yield the id of each agent whose turn is under way at this scope or above it."""
+    node: Node | None = scope.node
+    while node:
+        if node.status == "running" and "conversation" in node.details:
+            yield node.details["conversation"]
+        node = node.parent
+
+
+def _is_unstarted_call(scope: Scope) -> bool:
+    return scope.node.kind == "agent" and "conversation" not in scope.node.details
+
+
+def _check_depth(scope: Scope) -> None:
+    if scope.agent.max_depth is not None and scope.depth >= scope.agent.max_depth:
+        message = (
+            f"Delegation may go only {scope.agent.max_depth} levels deep. Do this work yourself."
+        )
+        reason = Reason("depth_exceeded", message, "max_depth", scope.agent.max_depth, scope.depth)
+        raise CancelCall(reason)
 
 
 def create_agent(

@@ -9,14 +9,12 @@ from typing import Any, TypeVar, cast
 
 import anyio.lowlevel
 
-from orchestrator._core.delegation.admission import (
+from orchestrator._core.delegation.agent_calls import (
+    NOT_REPEATED,
     Admission,
     Release,
     admit_new_agent,
     admit_restored_agent,
-)
-from orchestrator._core.delegation.agent_calls import (
-    NOT_REPEATED,
     approve_call,
     create_agent,
     take_turn,
@@ -27,9 +25,8 @@ from orchestrator._core.tree.call_records import CallRecords, PausedAgent
 from orchestrator._core.tree.cancellation import STOPPED, Job
 from orchestrator._core.tree.protocols import AgentFactory, RunningAgent
 from orchestrator._core.tree.scope import Scope
-from orchestrator._limits.shared_timeout import SharedTimeout
-from orchestrator._limits.tree_memory import cancelling_if_refused
-from orchestrator._limits.turn_budgets import Reservation, TurnBudgets
+from orchestrator._limits.tree_limits import cancelling_if_refused
+from orchestrator._limits.turn_budgets import Reservation, SharedTimeout, TurnBudgets
 from orchestrator._records.approvals import ApprovalRequest
 from orchestrator._records.bounds import MAX_QUEUED
 from orchestrator._records.errors import CancelCall, Paused, QueueFull

@@ -1,10 +1,8 @@
 """Makes what is sent of a history smaller: it shortens old outputs, and summarises old messages."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
-from pydantic_ai.messages import ModelMessage
 from pydantic_ai.models import ModelRequestParameters
 
 from orchestrator._core.requests.history_processor import call_processor
@@ -51,13 +49,8 @@ class Compactor:
 
     @property
     def view(self) -> CompactedView:
-        return self.view_of(self.history.messages)
-
-    def view_of(self, messages: list[ModelMessage]) -> CompactedView:
-        return CompactedView(messages, self.history.compaction, bool(self.config.language))
-
-    def update(self, **changes: Any) -> None:
-        self.history.compaction = replace(self.history.compaction, **changes)
+        has_variables = bool(self.config.language)
+        return CompactedView(self.history.messages, self.history.compaction, has_variables)
 
     async def compact(self, room: float, request_size: float) -> None:
         """Bring the messages, apart from the task, well within `room`.
@@ -67,7 +60,9 @@ class Compactor:
         as_last_sent, newest = self.view, self.view.newest
         if self._tokens_before(newest) > room * _FOR_OLD_MESSAGES:
             recent = self._start_of_recent(room * _FOR_RECENT_MESSAGES)
-            self.update(shortened=max(self.history.compaction.shortened, recent[0] + 1))
+            self.history.update_compaction(
+                shortened=max(self.history.compaction.shortened, recent[0] + 1)
+            )
             if self._tokens_before(newest) > room * _FOR_OLD_MESSAGES:
                 await self._summarise(as_last_sent, recent, room, request_size)
         if not self.view.task_is_new and not self._clip_newest_outputs(room):
@@ -97,7 +92,7 @@ class Compactor:
         # Only one message is cut in this way at a time, so an earlier one is shortened instead.
         state, earlier = view.state, view.state.clipped[0]
         shortened = earlier + 1 if 0 < earlier < view.end[0] else 0
-        self.update(clipped=(0, 0), shortened=max(state.shortened, shortened))
+        self.history.update_compaction(clipped=(0, 0), shortened=max(state.shortened, shortened))
         view = self.view
         if (excess := view.tokens() - view.task_tokens() - room) <= 0:
             return True
@@ -109,7 +104,9 @@ class Compactor:
         while len(texts) > 1 and len(texts[0]) * len(texts) <= left:
             left -= len(texts.pop(0))
         if texts:
-            self.update(clipped=(view.end[0], max(left // len(texts), SHORT_OUTPUT)))
+            self.history.update_compaction(
+                clipped=(view.end[0], max(left // len(texts), SHORT_OUTPUT))
+            )
         return bool(texts) and left > 0
 
     async def _summarise(
@@ -128,7 +125,7 @@ class Compactor:
             for piece in summaries.in_pieces(await self._transcript(batch), capacity):
                 summary = await self._ask_for_summary(summary, piece, length)
             start, state = waiting[0].position if waiting else end, self.history.compaction
-            self.update(
+            self.history.update_compaction(
                 summary=summary,
                 start=start,
                 kept=tuple(each for each in state.always_sent if each < start),

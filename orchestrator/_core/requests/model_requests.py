@@ -13,19 +13,28 @@ from pydantic_ai.settings import ModelSettings
 
 from orchestrator._core.tree.scope import Scope
 from orchestrator._limits.fair_semaphore import FairSemaphore
-from orchestrator._limits.model_prices import ModelPrices
+from orchestrator._limits.prices import ModelPrices
 from orchestrator._limits.rate_queues import Refusal, Waiter
 from orchestrator._limits.request_slots import SETTING, RequestSlots
-from orchestrator._model.fallbacks import members_of, wrap_members
-from orchestrator._model.providers.attempts import RequestAttempt, RetryingModel
-from orchestrator._model.providers.client import ModelClient, estimate_tokens, is_measured, text_of
-from orchestrator._model.providers.retries import may_be_billed, reason_for
+from orchestrator._model.providers.attempts import (
+    RequestAttempt,
+    RetryingModel,
+    may_be_billed,
+    reason_for,
+)
+from orchestrator._model.providers.client import (
+    ModelClient,
+    estimate_tokens,
+    is_measured,
+    members_of,
+    text_of,
+    wrap_members,
+)
 from orchestrator._model.replies.deltas import ReplyDeltas
 from orchestrator._records.errors import CancelCall
 from orchestrator._records.events import DeltasDiscarded, ModelExchange
 from orchestrator._records.text import as_text
-from orchestrator._records.trace import PREVIEW_LENGTH, add_wait, recording_wait
-from orchestrator._records.usage import Usage
+from orchestrator._records.trace import PREVIEW_LENGTH, Usage, add_wait, recording_wait
 
 
 class MeteredModel:

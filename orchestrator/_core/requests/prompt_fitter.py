@@ -11,6 +11,7 @@ from pydantic_ai.models import ModelRequestParameters
 from orchestrator._core.requests.compactor import Compactor
 from orchestrator._core.requests.history_processor import processed
 from orchestrator._model.history import attachments
+from orchestrator._model.history.compacted_view import CompactedView
 from orchestrator._model.history.compaction_state import Compaction
 from orchestrator._model.history.token_estimates import tokens_in_parameters
 from orchestrator._model.providers.client import is_measured
@@ -52,7 +53,7 @@ class PromptFitter:
         self._config, self._history = compactor.config, compactor.history
         self._model = model = compactor.model.client.model
         if self._history.compaction.model != model.model_name:
-            compactor.update(model=model.model_name, limit=None, scale=1)
+            self._history.update_compaction(model=model.model_name, limit=None, scale=1)
         self._before: Compaction = self._history.compaction
         self._refused_above = math.inf
         """The estimated tokens to stay under, going by the refusals of this one request."""
@@ -72,7 +73,8 @@ class PromptFitter:
                 if not (overflow := overflow_in(failure.reason.cause)):
                     raise
                 await self._learn_from_summary(overflow, failure)
-        view = self._compactor.view_of(self._without_images or self._history.messages)
+        kept = self._without_images or self._history.messages
+        view = CompactedView(kept, self._history.compaction, bool(self._config.language))
         messages, processor = view.messages(), self._config.history_processor
         return await processed(processor, messages) if processor else messages
 
@@ -138,14 +140,14 @@ class PromptFitter:
 
     def _calibrate(self, counted: int, estimated: int) -> None:
         scale = min(max(counted / estimated, _LEAST_SCALE), _MOST_SCALE)
-        self._compactor.update(scale=round(scale, 3))
+        self._history.update_compaction(scale=round(scale, 3))
 
     def _learn(self, overflow: Overflow, size: _Size) -> bool:
         """Remember a limit that is below a refused prompt. Say whether the task fits under it."""
         if overflow.used:
             self._calibrate(overflow.used, size.total)
         if overflow.limit:
-            self._compactor.update(limit=overflow.limit)
+            self._history.update_compaction(limit=overflow.limit)
         is_new = self._compactor.view.task_is_new
         if not (overflow.limit and self._limit < size.total):
             sure_to_fit = size.instructions if is_new else size.fixed
@@ -163,7 +165,7 @@ class PromptFitter:
         refused = self._compactor.last_request_size
         self._summary_size = refused / 2
         if overflow.limit:
-            self._compactor.update(limit=overflow.limit)
+            self._history.update_compaction(limit=overflow.limit)
         else:
             self._remember(refused)
 
@@ -172,7 +174,7 @@ class PromptFitter:
         state, earlier = self._history.compaction, self._history.messages[-2:-1]
         accepted = sum(m.usage.input_tokens for m in earlier if isinstance(m, ModelResponse))
         limit = max(int(estimated * state.scale), accepted)
-        self._compactor.update(limit=min(limit, state.limit or limit))
+        self._history.update_compaction(limit=min(limit, state.limit or limit))
 
     def _give_up(self, size: _Size, failure: CancelCall | None) -> CancelCall:
         """End the turn, and leave the conversation so that its next turn can succeed."""

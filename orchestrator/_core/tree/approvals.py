@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from orchestrator._core.tree.call_records import CallRecords
 from orchestrator._core.tree.scope import Scope
-from orchestrator._limits.tree_memory import cancelling_if_refused
+from orchestrator._limits.tree_limits import cancelling_if_refused
 from orchestrator._records.approvals import DENIED, ApprovalRequest, Decision
 from orchestrator._records.errors import CancelCall, Paused
 from orchestrator._records.events import ApprovalRequested

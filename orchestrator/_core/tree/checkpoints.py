@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from orchestrator._limits.ledger import Ledger
 from orchestrator._model.history.compaction_state import Compaction
 from orchestrator._records.approvals import ApprovalRequest
-from orchestrator._records.trace import Node
-from orchestrator._records.usage import Usage
+from orchestrator._records.trace import Node, Usage
 from orchestrator._spec.reading.attachments import NO_ATTACHMENTS, Attachments
 from sandbox.embedding import Log, Session, Variables
 

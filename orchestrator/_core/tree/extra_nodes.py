@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from orchestrator._core.tree.cancellation import Abortable
-from orchestrator._limits.tree_memory import TraceMemory
+from orchestrator._limits.tree_limits import TraceMemory
 from orchestrator._records.folding import Folding, sorts_in
 from orchestrator._records.trace import Node
 

@@ -1,13 +1,28 @@
-"""Tells the host program's functions about events."""
+"""Tells the host program about events, through its functions or a bounded buffer."""
 
 import logging
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from orchestrator._records.events import Ended, Event, OutputDelta, Started
+import anyio
+
+from orchestrator._records.bounds import MAX_CHARACTERS, MAX_EVENTS
+from orchestrator._records.events import (
+    ApprovalRequested,
+    Delta,
+    DeltasDiscarded,
+    Ended,
+    Event,
+    EventsDropped,
+    OutputDelta,
+    Started,
+)
+from orchestrator._records.trace import Node
 
 logger = logging.getLogger("orchestrator")
+_CHARACTERS_PER_PIECE = 15
+"""What it costs to keep a piece of text apart from the others."""
 
 
 @dataclass(frozen=True)
@@ -46,3 +61,103 @@ class Listeners:
         """List all who hear the events of one call by the host, apart from the tracer."""
         listeners = self._own + GLOBAL_LISTENERS
         return [*listeners, of_the_call] if of_the_call else listeners
+
+
+@dataclass
+class _Text:
+    """Deltas of one class and one node, which are joined when they are taken."""
+
+    first: Delta
+    pieces: list[str] = field(default_factory=list)
+
+
+class EventBuffer:
+    """Adding never waits. When the buffer is full, it drops events and counts them.
+
+    What is left is still a tree in which each node that starts also ends. It has all that the root
+    agent's model writes, whose size the history bounds, and every request for approval.
+    """
+
+    def __init__(self) -> None:
+        self.root: Node | None = None
+        self.is_closed = False
+        self._entries: list[Event | _Text] = []
+        self._characters = 0
+        self._dropped = 0
+        self._open_texts: dict[Node, _Text] = {}
+        """The latest entry of each node, if more text may be added to that."""
+        self._running: set[Node] = set()
+        """The nodes whose starts have been kept, until they end."""
+        self._changed: anyio.Event | None = None
+
+    def add(self, event: Event) -> None:
+        if self.is_closed:  # a cast can outlive its call
+            return
+        self.root = self.root or event.node
+        if not self._has_room_for(event):
+            self._dropped += 1
+        elif isinstance(event, Delta):
+            self._add_text(event)
+        else:
+            self._add_entry(event)
+        self._wake_reader()
+
+    def close(self) -> None:
+        self.is_closed = True
+        self._wake_reader()
+
+    async def wait(self) -> None:
+        """Wait until there is something to take, or the buffer is closed."""
+        if not (self._entries or self._dropped or self.is_closed):
+            self._changed = self._changed or anyio.Event()
+            await self._changed.wait()
+
+    def take(self) -> list[Event]:
+        events = [
+            type(entry.first)(entry.first.node, "".join(entry.pieces))
+            if isinstance(entry, _Text)
+            else entry
+            for entry in self._entries
+        ]
+        if self.root and self._dropped:
+            events.append(EventsDropped(self.root, self._dropped))
+        self._entries, self._open_texts, self._characters, self._dropped = [], {}, 0, 0
+        return events
+
+    def _has_room_for(self, event: Event) -> bool:
+        node = event.node
+        is_the_roots = node is self.root or (node.kind == "model" and node.parent is self.root)
+        if is_the_roots or isinstance(event, ApprovalRequested):
+            return True
+        is_full = len(self._entries) >= MAX_EVENTS or self._characters >= MAX_CHARACTERS
+        if isinstance(event, Started):
+            return not is_full and node.parent in self._running
+        if isinstance(event, DeltasDiscarded):  # it can come after its node has ended
+            return node.parent in self._running
+        return node in self._running and not (is_full and isinstance(event, Delta))
+
+    def _add_text(self, delta: Delta) -> None:
+        text = self._open_texts.get(delta.node)
+        if not (text and type(text.first) is type(delta)):
+            text = self._open_texts[delta.node] = _Text(delta)
+            self._entries.append(text)
+        text.pieces.append(delta.text)
+        self._characters += len(delta.text) + _CHARACTERS_PER_PIECE
+
+    def _add_entry(self, event: Event) -> None:
+        node = event.node
+        self._entries.append(event)
+        self._open_texts.pop(node, None)
+        if node.parent:  # so that what a snippet prints after a call does not come before that
+            self._open_texts.pop(node.parent, None)
+        if isinstance(event, Started):
+            self._running.add(node)
+            self._characters += len(node.input)
+        elif isinstance(event, Ended):
+            self._running.discard(node)
+            self._characters += len(node.result) + len(node.output)
+
+    def _wake_reader(self) -> None:
+        if self._changed:
+            self._changed.set()
+            self._changed = None

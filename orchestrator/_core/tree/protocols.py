@@ -6,8 +6,8 @@ from typing import Any, Protocol
 from orchestrator._core.tree.cancellation import Spawn
 from orchestrator._core.tree.checkpoints import Checkpointer, StoredOptions
 from orchestrator._core.tree.scope import Scope, StartedAgent
-from orchestrator._limits.agent_counter import AgentCounter
 from orchestrator._limits.rate_limiter import MemoryRateCounters, RateCounters
+from orchestrator._limits.tree_limits import AgentCounter
 from orchestrator._spec.reading.agent_spec import AgentSpec, Target
 from orchestrator._spec.reading.attachments import Attachments
 

@@ -16,19 +16,25 @@ from orchestrator._core.tree.checkpoints import Checkpointer
 from orchestrator._core.tree.extra_nodes import ExtraNode
 from orchestrator._core.tree.listeners import Listener, Listeners
 from orchestrator._core.tree.resumption import Resumption
-from orchestrator._limits.agent_counter import AgentCounter
 from orchestrator._limits.ledger import Ledger
 from orchestrator._limits.prices import Rates, cost_at
 from orchestrator._limits.rate_limiter import RateLimiter
 from orchestrator._limits.rate_queues import Refusal, Waiter
-from orchestrator._limits.tree_memory import TraceMemory, TreeMemory
+from orchestrator._limits.tree_limits import AgentCounter, TraceMemory, TreeMemory
 from orchestrator._records.approvals import ApprovalRequest, Decision
 from orchestrator._records.errors import CancelCall, ConfigError, OutcomeError
 from orchestrator._records.events import EVENTS, Event
 from orchestrator._records.folding import MAX_CHILDREN, Folding
 from orchestrator._records.origins import origin_of
-from orchestrator._records.trace import CUT_OFF, PREVIEW_LENGTH, Kind, Node, count_children
-from orchestrator._records.usage import NO_USAGE, Usage
+from orchestrator._records.trace import (
+    CUT_OFF,
+    NO_USAGE,
+    PREVIEW_LENGTH,
+    Kind,
+    Node,
+    Usage,
+    count_children,
+)
 from orchestrator._spec.context import Context
 from orchestrator._spec.reading.agent_spec import AgentSpec
 from sandbox.embedding import MemoryAccount, PerProcess

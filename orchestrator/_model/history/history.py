@@ -56,8 +56,8 @@ class History:
             else:
                 self.instructions = message.instructions or ""
                 self.uncounted_bytes += sum(map(_size_of, message.parts))
+                self.uncounted_bytes += attachments.size_in([message])
                 self.messages.append(replace(message, parts=[*map(self._restored, message.parts)]))
-        self.uncounted_bytes += attachments.size_in(self.messages)
 
     @property
     def unanswered(self) -> list[ToolCallPart]:
@@ -69,6 +69,9 @@ class History:
         if self._unanswered or isinstance(self.messages[-1], ModelResponse):
             return next(m for m in reversed(self.messages) if isinstance(m, ModelResponse))
         return None
+
+    def update_compaction(self, **changes: Any) -> None:
+        self.compaction = replace(self.compaction, **changes)
 
     def copy(self) -> "History":
         other = copy.copy(self)
@@ -126,12 +129,12 @@ class History:
             self._add(UserPromptPart(self._content(as_text(task), images)))
         index, count = len(self.messages) - 1, len(self.messages[-1].parts)
         added = range(count - (2 if description else 1), count)
-        self.compaction = replace(self.compaction, task=tuple((index, n) for n in added))
+        self.update_compaction(task=tuple((index, n) for n in added))
 
     def keep_description(self) -> None:
         """Have the description before the latest task sent even after it has been summarised."""
         lasting = (*self.compaction.lasting[:1], self.compaction.task[0])
-        self.compaction = replace(self.compaction, lasting=lasting)
+        self.update_compaction(lasting=lasting)
 
     def record(self, response: ModelResponse) -> ModelResponse:
         """Add a response. Return it as the turn should read it, which may be with no parts."""

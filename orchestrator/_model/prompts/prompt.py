@@ -4,10 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 from pydantic_ai.messages import InstructionPart
-from pydantic_ai.models import Model, ModelRequestParameters
+from pydantic_ai.models import ModelRequestParameters
 from pydantic_ai.tools import ToolDefinition
 
-from orchestrator._model.fallbacks import members_of
 from orchestrator._model.prompts.instructions import instructions
 from orchestrator._spec.declarations.contracts import Contract
 from orchestrator._spec.reading.agent_spec import AgentSpec
@@ -32,7 +31,7 @@ class Prompt:
                 output_mode="tool" if returns else "text",
             )
 
-    def parameters_for(self, model: Model, added_instructions: str) -> ModelRequestParameters:
+    def parameters_for(self, added_instructions: str, *, cache: bool) -> ModelRequestParameters:
         """Return the parameters of one turn's requests, which ask the provider to cache them.
 
         `cache` is set here and not among the settings, because every setting then overrides it,
@@ -41,8 +40,7 @@ class Prompt:
         parts = [InstructionPart(self.instructions)] if self.instructions else []
         if added_instructions:  # the cached beginning ends before a dynamic part
             parts.append(InstructionPart(added_instructions, dynamic=True))
-        cache = any(map(_caches_only_if_asked, members_of(model))) or None
-        return replace(self.parameters, instruction_parts=parts, cache=cache)
+        return replace(self.parameters, instruction_parts=parts, cache=cache or None)
 
     def result_in(self, arguments: dict[str, Any]) -> Any:
         """Take the answer out of the arguments of `final_result`."""
@@ -63,12 +61,6 @@ def prompt_for(spec: AgentSpec, returns: Schema | None) -> Prompt:
         spec.cache[key] = Prompt(spec, returns)
     prompt: Prompt = spec.cache[key]
     return prompt
-
-
-def _caches_only_if_asked(model: Model) -> bool:
-    profile: Any = model.profile
-    caches_anyway = profile.get("openai_supports_prompt_cache_breakpoints")
-    return bool(profile.get("supports_cache")) and not caches_anyway
 
 
 def _run_code(spec: AgentSpec) -> list[ToolDefinition]:

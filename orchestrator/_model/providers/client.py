@@ -1,9 +1,12 @@
-"""The connection to a model, and the repair of what pydantic-ai's adapters give back."""
+"""The connection to a model, and to each model inside it if it is a `FallbackModel`."""
 
+import functools
 import os
 import weakref
+from collections.abc import Callable, Iterator
 from copy import copy
 from dataclasses import replace
+from typing import Any
 
 from pydantic_ai.messages import (
     ModelMessage,
@@ -13,10 +16,11 @@ from pydantic_ai.messages import (
     ThinkingPart,
 )
 from pydantic_ai.models import Model, ModelRequestParameters, infer_model
+from pydantic_ai.models.fallback import FallbackModel
+from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.profiles import DEFAULT_THINKING_TAGS
 from pydantic_ai.usage import RequestUsage
 
-from orchestrator._model.fallbacks import members_of, unwrapped
 from orchestrator._model.history.token_estimates import (
     content_of,
     tokens_in,
@@ -40,6 +44,14 @@ class ModelClient:
         """The name that the model was given by, or `None` if it is the user's own object."""
         self.model = _connect(model) if isinstance(model, str) else model
 
+    @property
+    def caches_only_if_asked(self) -> bool:
+        profiles: list[Any] = [member.profile for member in members_of(self.model)]
+        return any(
+            each.get("supports_cache") and not each.get("openai_supports_prompt_cache_breakpoints")
+            for each in profiles
+        )
+
     def reconnect_if_loop_has_ended(self) -> None:
         """Replace connections that were opened on an event loop that has ended since."""
         refresh_http_client(self.model)
@@ -62,6 +74,47 @@ class ModelClient:
         if self.name:
             async with self.model:  # leaving this block closes the provider's client
                 pass
+
+
+def members_of(model: Model) -> Iterator[Model]:
+    """Yield each model that may get a request for `model`. Without fallbacks, that is itself."""
+    if isinstance(inner := unwrapped(model), FallbackModel):
+        for each in inner.models:
+            yield from members_of(each)
+    else:
+        yield model
+
+
+def wrap_members(model: Model, wrap: Callable[[Model], Model]) -> Model:
+    """Return a model that acts as `model` does, but with `wrap` applied to each of its members."""
+    if isinstance(model, FallbackModel):
+        return _view(model, "models", [wrap_members(each, wrap) for each in model.models])
+    if isinstance(model, WrapperModel) and isinstance(unwrapped(model), FallbackModel):
+        return _view(model, "wrapped", wrap_members(model.wrapped, wrap))
+    return wrap(model)
+
+
+def unwrapped(model: Model) -> Model:
+    while isinstance(model, WrapperModel):
+        model = model.wrapped
+    return model
+
+
+def _view(model: Model, attribute: str, value: object) -> Model:
+    """Make an object that differs from `model` in one attribute, and shares all the others.
+
+    The user's model must not be changed, since other runs use it. A copy would not do either,
+    because whatever a user's wrapper counts or remembers would be lost with the copy.
+    """
+    view: Model = object.__new__(_with_slot(type(model), attribute))
+    view.__dict__ = model.__dict__
+    setattr(view, attribute, value)
+    return view
+
+
+@functools.cache
+def _with_slot(kind: type, attribute: str) -> type:
+    return type(kind.__name__, (kind,), {"__slots__": [attribute]})
 
 
 def with_mentioned_tags(response: ModelResponse, model: Model) -> ModelResponse:

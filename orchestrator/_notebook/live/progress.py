@@ -5,8 +5,7 @@ from dataclasses import replace
 
 from orchestrator._display.text import has_failed, is_waiting
 from orchestrator._records.events import Ended, Event, OutputDelta, Started
-from orchestrator._records.trace import Node
-from orchestrator._records.usage import NO_USAGE, Usage
+from orchestrator._records.trace import NO_USAGE, Node, Usage
 
 _OUTPUT_KEPT = 20_000
 _RUNS_KEPT = 1000

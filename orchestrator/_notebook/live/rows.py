@@ -15,8 +15,7 @@ from pygments.token import Comment, Keyword, Number, Operator, String, is_token_
 from orchestrator._display import contents, text
 from orchestrator._notebook.live.progress import Progress
 from orchestrator._notebook.widgets.forms import printable
-from orchestrator._records.trace import Node
-from orchestrator._records.usage import Usage
+from orchestrator._records.trace import Node, Usage
 
 Row = dict[str, Any]
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from orchestrator._core.run import Run
 from orchestrator._core.tree.scope import Scope
-from orchestrator._limits.agent_counter import AgentCounter
+from orchestrator._limits.tree_limits import AgentCounter
 from orchestrator._spec.reading.agent_spec import AgentSpec, Target
 from orchestrator._store.ledgers import StoredAgentCounter
 from orchestrator._store.store import Store

@@ -11,7 +11,7 @@ import anyio
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from orchestrator._core.tree.scope import Scope, logger
-from orchestrator._limits.tree_memory import cancelling_if_refused
+from orchestrator._limits.tree_limits import cancelling_if_refused
 from orchestrator._records.errors import CancelCall, Paused, StoreError
 from orchestrator._spec.reading.agent_spec import Target
 from orchestrator._spec.reading.attachments import NO_ATTACHMENTS, Attachments, attached

@@ -5,8 +5,7 @@ from dataclasses import fields
 
 from orchestrator._core.tree.scope import Scope
 from orchestrator._records.events import EVENTS, DeltasDiscarded, Ended, Started
-from orchestrator._records.trace import INTERRUPTED, Node
-from orchestrator._records.usage import NO_USAGE, Usage
+from orchestrator._records.trace import INTERRUPTED, NO_USAGE, Node, Usage
 from orchestrator._store.checkpointer import checkpointer_of
 from orchestrator._store.traces import merge
 from orchestrator._temporal.sent_events import SentEvent

@@ -11,7 +11,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from orchestrator._core.tree.cancellation import STOPPED
 from orchestrator._core.tree.scope import Scope
-from orchestrator._limits.shared_timeout import SharedTimeout
+from orchestrator._limits.turn_budgets import SharedTimeout
 from orchestrator._records.errors import CancelCall, ConfigError, StoreError
 from orchestrator._records.outcome import Cancel, Ok
 from orchestrator._records.trace import merge_waits

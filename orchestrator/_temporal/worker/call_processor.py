@@ -8,7 +8,7 @@ import anyio
 from orchestrator._core.runtime import Runtime
 from orchestrator._core.tree.cancellation import STOPPED, abort_all
 from orchestrator._core.tree.scope import logger
-from orchestrator._limits.shared_timeout import SharedTimeout
+from orchestrator._limits.turn_budgets import SharedTimeout
 from orchestrator._records.bounds import MAX_WORKER_ATTEMPTS
 from orchestrator._records.errors import CancelCall, ConfigError, StoreError
 from orchestrator._store import calls, conversations

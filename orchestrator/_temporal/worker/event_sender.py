@@ -7,8 +7,7 @@ from functools import partial
 
 import anyio
 
-from orchestrator._core.tree.event_buffer import EventBuffer
-from orchestrator._core.tree.listeners import Listener
+from orchestrator._core.tree.listeners import EventBuffer, Listener
 from orchestrator._core.tree.scope import HostCall
 from orchestrator._records.errors import StoreError
 from orchestrator._store import events

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from orchestrator._core.delegation.admission import admit_new_agent, admit_restored_agent
+from orchestrator._core.delegation.agent_calls import admit_new_agent, admit_restored_agent
 from orchestrator._core.delegation.mailbox import Mailbox
 from orchestrator._core.run import Run
 from orchestrator._core.runtime import Runtime
@@ -14,7 +14,7 @@ from orchestrator._core.tree.cancellation import Abortable
 from orchestrator._core.tree.resumption import Resumption
 from orchestrator._core.tree.scope import AgentSettings, Scope
 from orchestrator._limits.ledger import Ledger
-from orchestrator._limits.tree_memory import TreeMemory
+from orchestrator._limits.tree_limits import TreeMemory
 from orchestrator._limits.turn_budgets import TurnBudgets
 from orchestrator._spec.declarations.budget import Budget, RateLimit
 from orchestrator._spec.reading.agent_spec import Target

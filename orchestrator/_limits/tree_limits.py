@@ -1,4 +1,4 @@
-"""Holds a tree to `max_tree_memory`: the bytes that the host keeps on the tree's behalf."""
+"""Holds a tree to `max_tree_agents`, and the bytes that the host keeps to `max_tree_memory`."""
 
 import sys
 from collections.abc import Iterator
@@ -131,3 +131,33 @@ def _size_of(node: Node) -> int:
     texts = (node.input, node.result, node.output, *node.details.get("assigned", ()))
     records = len(node.omitted_failures) + ("raised" in node.details)
     return _BYTES_PER_NODE + _BYTES_PER_RECORD * records + sum(map(sys.getsizeof, texts))
+
+
+class AgentCounter:
+    """Counts the sub-agents that are started in one turn of a root agent, at any depth."""
+
+    def __init__(self, turn_id: str = "", root_id: str = "") -> None:
+        self.turn_id = turn_id
+        self.root_id = root_id
+        self.started = 0
+
+    async def admit(self, allowed: int | None) -> None:
+        if (started := await self._take(allowed)) is not None:
+            message = (
+                f"This run has started {started:,} agents, of max_tree_agents {allowed}. "
+                "Carry on with what you have."
+            )
+            raise CancelCall(
+                Reason("budget_exceeded", message, "max_tree_agents", allowed, started)
+            )
+
+    def release(self) -> None:
+        """Take back the count of an agent that did not start after all."""
+        self.started -= 1
+
+    async def _take(self, allowed: int | None) -> int | None:
+        """Count one more agent and return `None`. If that would be too many, return the count."""
+        if allowed is not None and self.started >= allowed:
+            return self.started
+        self.started += 1
+        return None
