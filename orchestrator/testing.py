@@ -173,7 +173,8 @@ class ScriptedModel(Model):
         tools = list(model_request_parameters.tool_defs)
         settings = dict(model_settings or {})
         for_answers = [tool.name for tool in model_request_parameters.output_tools]
-        allowed = for_answers if settings.get("tool_choice") == "none" else tools
+        choice = settings.get("tool_choice")
+        allowed = choice if isinstance(choice, list) else for_answers if choice == "none" else tools
         request = Request(latest.instructions or "", messages, allowed, settings)
         is_summary = summaries.IS_SUMMARY in (latest.metadata or {})
         (self.summary_requests if is_summary else self.requests).append(request)

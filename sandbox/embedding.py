@@ -38,7 +38,7 @@ from sandbox._host.values.validation import Validator
 from sandbox._wire.bounds import MAX_CODE_SIZE
 from sandbox._wire.dataframes.objects import is_dataframe
 from sandbox._wire.messages import Interface
-from sandbox._wire.text import cut, sendable
+from sandbox._wire.text import cut, sendable, text_in
 
 __all__ = [
     "MAX_CODE_SIZE",
@@ -83,6 +83,7 @@ __all__ = [
     "size_of",
     "split_images",
     "task_group",
+    "text_in",
     "to_plain",
     "unpack",
     "without_marks",

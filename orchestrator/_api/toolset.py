@@ -203,7 +203,9 @@ def _documentation(spec: AgentSpec) -> str:
     """Give an agent's prompt without its role and its way of answering. The run has its own."""
     lifetime = "iteration" if spec.config.binding_scope == "iteration" else "turn"
     config = spec.config.model_copy(update={"protocol": "tools", "binding_scope": lifetime})
-    prompt = instructions(replace(spec, instruction="", config=config), None)
+    prompt = instructions(
+        replace(spec, instruction="", config=config), None, config.max_tree_agents
+    )
     return prompt.rpartition("# Answering")[0].strip()
 
 

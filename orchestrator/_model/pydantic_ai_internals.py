@@ -11,8 +11,9 @@ from pydantic_ai import Agent
 from pydantic_ai._function_schema import FunctionSchema
 from pydantic_ai._utils import abandon_threads_on_cancel as abandon_threads_on_cancel
 from pydantic_ai.agent import AbstractAgent, WrapperAgent
-from pydantic_ai.models import Model
+from pydantic_ai.models import Model, ModelRequestParameters, _with_framing_announcement
 from pydantic_ai.providers import Provider
+from pydantic_ai.settings import ModelSettings
 from pydantic_ai.toolsets import ToolsetTool
 from pydantic_ai.toolsets._deferred_wrapper import _WrappedTool
 from pydantic_ai.toolsets.combined import _CombinedToolsetTool
@@ -26,6 +27,13 @@ def refresh_http_client(model: Model) -> None:
     and leaving it again would close a client that belongs to the user.
     """
     model._refresh_http_client()
+
+
+def with_framing_setting(
+    parameters: ModelRequestParameters, settings: ModelSettings | None
+) -> ModelRequestParameters:
+    """Add the one setting that `prepare_messages` reads, which it finds only in the parameters."""
+    return _with_framing_announcement(parameters, settings)
 
 
 def own_http_client(provider: Provider[Any]) -> object | None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from orchestrator._display.text import has_failed
 from orchestrator._records.trace import Node, images_in, omit_images
 from sandbox import Image, Result
 from sandbox.embedding import ImageLimits, split_images
@@ -28,6 +29,15 @@ class ExecutedSnippet:
     """`value`, with a description in place of the bytes of each image."""
     earlier_parts: Sequence[Node] = ()
     """Its nodes in earlier traces, with what it had done before each pause or crash."""
+
+    @property
+    def has_news(self) -> bool:
+        """Whether it gave or showed anything, lost any variable, or made a call that failed."""
+        result, parts = self.result, [*self.earlier_parts, self.node]
+        if self.value is not None or self.images or result.output or result.lost or result.reset:
+            return True
+        calls = (call for part in parts for call in part.children)
+        return any(map(has_failed, calls)) or any(p.output or p.omitted_failures for p in parts)
 
     @property
     def was_killed(self) -> bool:

@@ -10,7 +10,7 @@ from itertools import islice
 from typing import Any, TypeAlias
 
 from orchestrator._records.dataframes import summary
-from sandbox.embedding import cut, is_dataframe, pause, sendable
+from sandbox.embedding import cut, is_dataframe, pause, sendable, text_in
 
 _encode = json.JSONEncoder(ensure_ascii=False).encode
 _CHARACTERS_AT_ONCE = 2**17
@@ -31,18 +31,27 @@ def as_text(data: object, limit: int | None = None) -> str:
 
 
 def as_json(data: object, limit: int | None = None) -> str:
-    """Return JSON, in about `limit` characters at most.
+    """Return JSON for a model or a person to read, in about `limit` characters at most.
 
     A longer value keeps its start and its end, and says how much is missing between them. The work
-    grows with `limit`, and not with the data.
+    grows with `limit`, and not with the data. Bytes are shown as their text, or else described.
     """
-    return "".join(_pieces(data, None)) if limit is None else _abridged(data, limit)
+    return _abridged(data, sys.maxsize if limit is None else limit)
+
+
+def as_exact_json(data: object) -> str:
+    """Return JSON that leaves nothing out. Bytes are written in base64."""
+    return "".join(_pieces(data, None))
+
+
+def _key_text(key: object) -> str:
+    return sendable(key) if isinstance(key, str) else as_exact_json(key)
 
 
 def as_json_data(data: object) -> Any:
     """Copy data into a form that every JSON encoder accepts, and that can be sent as UTF-8."""
     if isinstance(data, dict):
-        return {as_text(key): as_json_data(value) for key, value in data.items()}
+        return {_key_text(key): as_json_data(value) for key, value in data.items()}
     if isinstance(data, list | tuple):
         return [as_json_data(item) for item in data]
     return sendable(data) if isinstance(data, str) else json.loads(_scalar(data, None))
@@ -53,6 +62,31 @@ def whole_text(data: object, most: float) -> str | None:
     if isinstance(data, str) or most == math.inf:
         return as_text(data)
     return _if_it_fits(data, int(most))
+
+
+def with_bytes_as_text(data: Any) -> Any:
+    """Copy plain data with text in place of its bytes. Raise `ValueError` if any are not text."""
+    pause()
+    if isinstance(data, dict):
+        return {with_bytes_as_text(k): with_bytes_as_text(v) for k, v in data.items()}
+    if isinstance(data, list | tuple):
+        return [*map(with_bytes_as_text, data)]
+    if not isinstance(data, bytes):
+        return data
+    if (text := text_in(data)) is None:
+        raise ValueError(_binary(data))
+    return text
+
+
+def _binary(data: bytes) -> str:
+    return f"{len(data):,} bytes that are not text, starting {data[:8].hex(' ')}"
+
+
+def _shown_bytes(data: bytes, limit: int) -> str:
+    if (text := text_in(data[: 4 * limit + 4])) is None:
+        return f"<{_binary(data)}>"
+    # Only Python has bytes that are valid text. Lua's are strings that were cut in a character.
+    return text if "\ufffd" in text else f"b'{text}'"
 
 
 def listed(names: list[str]) -> str:
@@ -74,9 +108,10 @@ def _abridged(data: Any, room: int) -> str:
     if (whole := _if_it_fits(data, room)) is not None:
         return whole
     if isinstance(data, bytes):
-        kept = room * 3 // 8  # base64 takes four characters for three bytes
-        head, tail = _scalar(data[:kept], None), _scalar(data[len(data) - kept :], None)
-        return f"{head} {_omitted(len(data) - 2 * kept, 'bytes')} {tail}"
+        head, tail = (text_in(part) for part in (data[: room // 2], data[len(data) - room // 2 :]))
+        if head is None or tail is None:
+            return _quote(f"<{_binary(data)}>")
+        return _quote(f"{head} {_omitted(len(data) - room // 2 * 2, 'bytes')} {tail}")
     if isinstance(data, int) and data.bit_length() > _DECIMAL_BITS:
         return f"[an integer of {data.bit_length():,} bits]"
     if not isinstance(data, dict | list | tuple):
@@ -176,8 +211,10 @@ def _scalar(value: object, limit: int | None) -> str:
     match value:
         case str():
             return _quote(value[:limit])
-        case bytes():
-            return _quote(f"base64:{base64.b64encode(value[:limit]).decode()}")
+        case bytes() if limit is None:
+            return _quote(f"base64:{base64.b64encode(value).decode()}")
+        case bytes() if limit is not None:
+            return _quote(_shown_bytes(value, limit))
         case int() if limit is not None and value.bit_length() > max(4 * limit, _DECIMAL_BITS):
             return _quote(hex(value >> (value.bit_length() - 4 * limit)))  # its first digits
         case int() if value.bit_length() > _DECIMAL_BITS:

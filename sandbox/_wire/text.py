@@ -5,6 +5,22 @@ import re
 from sandbox._wire import bounds
 
 _OMISSION = re.compile(r"\n\[([0-9]{1,3}(?:,[0-9]{3}){0,6}) characters omitted\]\n")
+_NOT_CUT_TEXT = re.compile(
+    "[\x00-\x08\x0e-\x1a\x1c-\x1f\udcc0\udcc1\udcf5-\udcff]|[\udc80-\udcff]{7}"
+    "|(?<![\udc80-\udcff])[\udc80-\udcbf]{4}"
+)
+"""Control characters, and the invalid bytes that no cutting and joining of UTF-8 leaves behind."""
+
+
+def text_in(data: bytes) -> str | None:
+    """Return the text that these bytes are, or `None` if they are other data.
+
+    Args:
+        data: UTF-8, which may have been cut inside its characters, as Lua's `string.sub` does. Each
+            part of a character becomes U+FFFD.
+    """
+    is_text = not _NOT_CUT_TEXT.search(data.decode(errors="surrogateescape"))
+    return data.decode(errors="replace") if is_text else None
 
 
 def sendable(text: str) -> str:

@@ -23,7 +23,6 @@ class Total(BaseModel):
         ("tools", None, "About 3.", [], "as text"),
         ("text", None, "About 3.", [], "as text"),
         ("tools", Total, tool_call("final_result", total=3), ["final_result"], "final_result"),
-        ("tools", Total, [STEP, tool_call("final_result", total=3)], ["final_result"], "calling"),
         ("text", Total, '```\n{"total": 3}\n```', [], "as JSON"),
     ],
 )
@@ -42,6 +41,7 @@ async def test_it_answers_from_what_it_has(orc, protocol, returns, reply, tools,
     [
         ("tools", None, code("finish(1)"), "asked for another step"),
         ("text", None, code("finish(1)"), "asked for another step"),
+        ("tools", Total, [STEP, tool_call("final_result", total=3)], "asked for another step"),
         ("tools", None, "", "was empty"),
         ("tools", Total, tool_call("final_result", total="many"), "total"),
     ],

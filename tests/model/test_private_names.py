@@ -25,6 +25,12 @@ def test_pydantic_ai_has_a_providers_own_client():
     assert pydantic_ai_internals.own_http_client(provider) is not None
 
 
+def test_pydantic_ai_takes_the_framing_setting_in_a_requests_parameters():
+    plain = pydantic_ai.models.ModelRequestParameters()
+    framed = pydantic_ai_internals.with_framing_setting(plain, {"framing_announcement": "never"})
+    assert framed._framing_announcement == "never"
+
+
 def test_pydantic_ai_has_an_agents_literal_instructions():
     agent = pydantic_ai.Agent(instructions=["First.", lambda: "Not run."], system_prompt="Second.")
     assert [*pydantic_ai_internals.literal_instructions(WrapperAgent(agent))] == [

@@ -30,6 +30,27 @@ LEAKS = {
     "tagged, to a function": '<tool_call>{"name": "search", "arguments": {}}</tool_call>',
     "as XML": "<function=run_code>\n<parameter=code>1</parameter>\n</function>",
     "after a marker": '[TOOL_CALLS]run_code{"code": "1"}',
+    "between special tokens": (
+        "<|tool_calls_section_begin|><|tool_call_begin|>functions.run_code:0"
+        '<|tool_call_argument_begin|>{"code": "1"}<|tool_call_end|> Wait.'
+    ),
+    "between wide bars": (
+        "<\uff5ctool\u2581call\u2581begin\uff5c>function<\uff5ctool\u2581sep\uff5c>run_code\n"
+        '```json\n{"code": "1"}\n```<\uff5ctool\u2581call\u2581end\uff5c>'
+    ),
+    "as prefixed XML": (
+        'So.\n<x:invoke name="run_code">\n<x:parameter name="code">1</x:parameter>\n</x:invoke>'
+    ),
+    "in a fence of its own": "```tool_code\nprint(default_api.search(query='a'))\n```\nWait.",
+    "with bare keys": "<start_function_call>call:run_code{code:<escape>1<escape>}",
+    "with no tag": "call:default_api:run_code{code: 1}",
+    "to a recipient": '<|channel|>commentary to=functions.run_code <|message|>{"code": "1"}',
+    "without its tokens": 'assistantcommentary to=functions.search json{"query": "a"}',
+    "after a tag for code": '<|python_tag|>search.call(query="a")',
+    "as Python": '[run_code(code="1")]',
+    "as an action": 'Action: run_code\nAction Input: {"code": "1"}',
+    "as its own tag": "<run_code>\nfinish(1)\n</run_code>",
+    "in markup of no known model": '<<go>>run_code<~args~>{"code": "1"}<<stop>>',
 }
 
 
@@ -60,6 +81,10 @@ async def test_a_leaked_final_result_is_not_taken_for_the_data(orc):
         f"A call looks like {CALL}, with the code inside.",
         "Some models write <tool_call> before a call, as in `<tool_call>{...}`.",
         f"The format is:\n```xml\n<tool_call>{CALL}</tool_call>\n```\nThat is all.",
+        "I used run_code to check it (twice)",
+        "Kimi writes <|tool_call_begin|> before each call.",
+        'You could write `run_code(code="1")` (if you like)',
+        "Use mail(to=bob) or print(sep='')",
         "<think> is the tag that opens a thought.",
         "</think> is the tag that closes one.",
         'It stops at "</think>".',
@@ -97,6 +122,10 @@ RUNS = {
     "open strings": lambda n: "```python\n'''\\\n```\n```lua\n[[\n```\n" * (n // 30),
     "thoughts": lambda n: "<think>a </think>" * (n // 17),
     "call tags": lambda n: "<tool_call> a" * (n // 13),
+    "brackets": lambda n: "<[" * (n // 2),
+    "a tool's name": lambda n: "run_code<a> " * (n // 12) + ">",
+    "labels": lambda n: "```lua\nx = 1\n```\n" + "a b <a_" * (n // 7),
+    "escapes": lambda n: "```lua\n--" + "\\n a" * (n // 4) + " .\n```",
     "names": lambda n: "{" + '"name": "' * (n // 9) + '"args":',
 }
 

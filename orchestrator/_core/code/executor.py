@@ -19,6 +19,7 @@ from orchestrator._core.delegation.delegator import Delegator
 from orchestrator._core.tree.cancellation import abort_all
 from orchestrator._core.tree.checkpoints import Action, Checkpoint
 from orchestrator._core.tree.scope import Scope
+from orchestrator._model.replies.fences import has_escaped_line_breaks
 from orchestrator._records.errors import CancelCall, ConfigError, Paused
 from orchestrator._records.events import OutputDelta
 from orchestrator._records.reason import Reason
@@ -38,6 +39,11 @@ Guard: TypeAlias = Callable[[str, Scope], Awaitable[str | None]]
 
 _CODE_PREVIEW_LENGTH = 10 * PREVIEW_LENGTH
 _MAX_ASSIGNED_NAMES = _NAME_LENGTH = 100
+_ESCAPED_LINE_BREAKS = SnippetError(
+    "syntax",
+    "The code was not run: it came as one line, with a backslash and n for each line break, so a "
+    "comment would hide all that follows it. Send it with real line breaks.",
+)
 _PRELUDES = {
     "lua": Path(__file__).parent / "prelude" / "agent_tool.lua",
     "python": Path(__file__).parent / "prelude" / "agent_tool.py",
@@ -144,6 +150,8 @@ class CodeExecutor:
             if action.is_resumed:
                 refusal, time_left = None, _rounded(timeout - action.seconds_used)
                 _track_earlier_sub_agents(delegator, action, scope)
+            elif has_escaped_line_breaks(script.code, self._names.language):
+                refusal, time_left = _ESCAPED_LINE_BREAKS, 0
             else:
                 await scope.run.rate_limiter.admit_snippet(scope)
                 refusal, time_left = await _ask_guard(guard, script, scope, timeout)

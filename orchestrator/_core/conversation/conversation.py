@@ -33,11 +33,12 @@ from orchestrator._records.errors import (
 )
 from orchestrator._records.reason import Reason
 from orchestrator._records.snippet import ExecutedSnippet, with_earlier_parts
-from orchestrator._records.text import parts_of, whole_text
+from orchestrator._records.text import parts_of, whole_text, with_bytes_as_text
 from orchestrator._spec.reading.agent_spec import AgentSpec, Target
 from orchestrator._spec.reading.attachments import AttachedTask, Attachments, attached
 from orchestrator._spec.reading.tasks import ContinueTurn, Script
 from orchestrator._spec.schemas.schema import INVALID_RESULT, check_result
+from sandbox import Image
 from sandbox.embedding import in_slices, split_images
 
 # These import pydantic-ai, which takes over a second. An agent that uses no model never loads them.
@@ -229,7 +230,8 @@ class Conversation:
     async def prompt(self) -> "Prompt":
         from orchestrator._model.prompts.prompt import prompt_for
 
-        return await in_slices(prompt_for, await self.connected_spec(), self._returns)
+        spec = await self.connected_spec()
+        return await in_slices(prompt_for, spec, self._returns, spec.config.max_tree_agents)
 
     def _record(self) -> None:
         self._checkpointer.record_conversation(self)
@@ -346,15 +348,13 @@ class Conversation:
         from orchestrator._model.prompts.prompt import prompt_for
 
         spec = await self.connected_spec()
-        prompt = await in_slices(prompt_for, spec, self._returns)
+        prompt = await in_slices(prompt_for, spec, self._returns, scope.agent.max_tree_agents)
         self.history = self.history or History(self.id)
         describe_replacement = partial(self._executor.describe_replacement, spec, self.memory)
         added = await agent_methods.call_instructions(self._instance, scope)
         self.history.instructions = "\n\n".join(filter(None, [prompt.instructions, added]))
         if not turn.progress.by_model:
-            task, images = await in_slices(split_images, task)
-            task = task if scope.depth == 0 else await self._counted_text(task)
-            shown = images if self.spec.config.vision else ()
+            task, shown = await self._readable(task, scope)
             if notice := await describe_replacement():
                 self.history.say(notice)  # before the task, which is then the last thing said
             describes_lasting = bool(self._workspace.lasting.description)
@@ -377,10 +377,21 @@ class Conversation:
             check_answer=agent_methods.result_check_of(self._instance, scope),
         )
 
+    async def _readable(self, task: Any, scope: Scope) -> tuple[Any, list[Image]]:
+        """Return a task as a model is to read it, and the images that it is shown with it."""
+        task, images = await in_slices(split_images, task)
+        try:
+            task = await in_slices(with_bytes_as_text, task)
+        except ValueError as error:
+            problem = f"A model cannot read this task, which has {error}. Pass such data as a file."
+            raise CancelCall(Reason("failed", problem)) from None
+        # Only the host, or a contract's own method, can have added media.
+        if scope.depth > 0 and not parts_of(task):
+            task = await self._counted_text(task)
+        return task, images if self.spec.config.vision else []
+
     async def _counted_text(self, task: Any) -> Any:
         """Write out a task that came from another agent, and count it as part of the history."""
-        if parts_of(task):  # only a contract's own method can have added media
-            return task
         # JSON can be far longer than its data, so the writing stops once the text cannot fit.
         room = self.memory.room
         text = await in_slices(whole_text, task, room / _BYTES_PER_CHARACTER)

@@ -20,13 +20,14 @@ from orchestrator._limits.tree_limits import cancelling_if_refused
 from orchestrator._model.history.history import History
 from orchestrator._model.prompts import feedback
 from orchestrator._model.prompts.prompt import FINAL_RESULT, RUN_CODE, Prompt
+from orchestrator._model.providers.attempts import refuses_a_tool_choice
 from orchestrator._model.replies import fences, last_request, replies
 from orchestrator._records.errors import CancelCall, Paused
 from orchestrator._records.outcome import Cancel, Ok
 from orchestrator._records.reason import Reason
 from orchestrator._records.snippet import ExecutedSnippet
 from orchestrator._records.text import as_json, as_text
-from orchestrator._spec.declarations.config import Config
+from orchestrator._spec.declarations.config import Config, fenced_language
 from orchestrator._spec.reading.tasks import Script
 from orchestrator._spec.schemas.schema import check_result, checked_within
 from sandbox import Image
@@ -43,11 +44,24 @@ class Step:
     answer: Ok | None = None
     images: Sequence[Image] = ()
     """What the model is shown with the report."""
+    is_as_expected: bool = False
+    """Whether all of it succeeded and gave nothing to read, so that it cannot change an answer."""
+
+
+_UNSEEN_RESULTS = (
+    "Your answer was not taken, because you gave it before you had seen the results of the rest of "
+    "that reply. Read them, and then answer again."
+)
 
 
 def _failed(report: str) -> Step:
     """Make a failed step, with the reason that the turn ends with if it was the last try."""
     return Step(report, Reason("reached_max_retries", report))
+
+
+def _may_answer(steps: list[Step], others: int) -> bool:
+    """An answer stands only if the other parts of its reply have all run, and shown nothing new."""
+    return sum(step.is_as_expected for step in steps) == others
 
 
 @dataclass(kw_only=True)
@@ -102,8 +116,7 @@ class Turn:
         if not self.state.progress.asked_to_answer:
             self.state.progress.asked_to_answer = True
             self.history.say(last_request.note(self.prompt))
-        settings = last_request.settings(self.config, self.prompt)
-        response = self.history.open_response or await self._ask_model(settings)
+        response = self.history.open_response or await self._ask_for_an_answer()
         self._raise_if_refused(response)
         try:
             answer = last_request.answer_in(response, self.config, self.prompt)
@@ -115,10 +128,18 @@ class Turn:
             discard_last_reply(self.scope)
             self.history.reject(last_request.NOT_TAKEN)
             raise self._out_of_steps(step.failure.message if step.failure else "")
-        for call in self.history.unanswered:
-            is_answer = call.tool_name == FINAL_RESULT
-            self.history.answer(call, step.report if is_answer else last_request.NOT_TAKEN)
+        self.history.answer_the_rest(step.report)
         return step.answer.value
+
+    async def _ask_for_an_answer(self) -> ModelResponse:
+        """Forbid other calls, unless the model or its server refuses a choice of tool."""
+        if self.model.client.can_be_forced or not self.parameters.output_tools:
+            try:
+                return await self._ask_model(last_request.settings(self.config, self.prompt))
+            except CancelCall as failure:
+                if not refuses_a_tool_choice(failure.reason.cause):
+                    raise
+        return await self._ask_model()
 
     async def _ask_model(self, settings: Mapping[str, Any] | None = None) -> ModelResponse:
         self._report_lost_casts()
@@ -138,12 +159,16 @@ class Turn:
         while True:
             messages = await fitter.messages()
             try:
-                response = await self.model.request(messages, settings, self.parameters, self.scope)
+                response = await self.model.request(
+                    messages, settings, self.parameters, self.scope, on_stop=self.history.record
+                )
             except CancelCall as failure:
                 await fitter.learn_or_raise(failure)
-            else:
-                fitter.accept(response)
-                return self.history.record(response)
+                continue
+            if fitter.accept(response):
+                language = fenced_language(self.config)
+                return self.history.record(replies.without_invented_output(response, language))
+            discard_last_reply(self.scope)
 
     def _report_lost_casts(self) -> None:
         """After a crash, the calls that a snippet waits for resume, but its casts do not."""
@@ -189,7 +214,7 @@ class Turn:
             self.history.reject(report)
             return [_failed(report)]
         if response.tool_calls:
-            return await self._call_tools(self.history.unanswered)
+            return await self._call_tools(response)
         steps = await self._read_text(response)
         if steps[-1].failure:
             discard_last_reply(self.scope)
@@ -203,17 +228,17 @@ class Turn:
             discard_last_reply(self.scope)
             raise CancelCall(refusal)
 
-    async def _call_tools(self, calls: list[ToolCallPart]) -> list[Step]:
+    async def _call_tools(self, response: ModelResponse) -> list[Step]:
         """Make the calls in order. Calls to contracts that are next to each other run at once."""
-        steps = []
-        for are_contracts, group in itertools.groupby(calls, self._is_contract):
+        steps: list[Step] = []
+        for are_contracts, group in itertools.groupby(self.history.unanswered, self._is_contract):
             for batch in [list(group)] if are_contracts else [[call] for call in group]:
                 await self.save()
-                done = (
-                    await self._call_contracts(batch)
-                    if are_contracts
-                    else [await self._call(batch[0])]
-                )
+                if are_contracts:
+                    done = await self._call_contracts(batch)
+                else:
+                    may_answer = _may_answer(steps, replies.others_than(batch[0], response))
+                    done = [await self._call(batch[0], may_answer)]
                 for call, step in zip(batch, done, strict=True):
                     self.history.answer(call, step.report, step.images)
                 steps += done
@@ -225,7 +250,7 @@ class Turn:
     def _is_contract(self, call: ToolCallPart) -> bool:
         return call.tool_name in self.prompt.contracts
 
-    async def _call(self, call: ToolCallPart) -> Step:
+    async def _call(self, call: ToolCallPart, may_answer: bool) -> Step:
         tools = self.prompt.parameters.tool_defs
         if call.tool_name not in tools:
             known = f"Your tools are {', '.join(tools)}." if tools else "Reply with text."
@@ -238,10 +263,11 @@ class Turn:
         except TypeError as error:
             return _failed(str(error))
         if call.tool_name == FINAL_RESULT:
-            return await self._answer(self.prompt.result_in(arguments))
+            answer = self.prompt.result_in(arguments)
+            return await self._answer(answer) if may_answer else Step(_UNSEEN_RESULTS)
         if not isinstance(arguments.get("code"), str):
             return _failed(f'{RUN_CODE} takes one argument, "code", which is a string.')
-        return await self._run_code(arguments["code"])
+        return await self._run_code(arguments["code"], may_answer)
 
     async def _call_contracts(self, calls: list[ToolCallPart]) -> list[Step]:
         steps: dict[int, Step] = {}
@@ -281,7 +307,7 @@ class Turn:
         return replace(step, images=images) if images and self.config.vision else step
 
     async def _read_text(self, response: ModelResponse) -> list[Step]:
-        language = self.config.language if self.config.protocol == "text" else None
+        language = fenced_language(self.config)
         reply = fences.parse(response.text or "", language)
         if not reply.text:
             return [_failed("Your reply was empty. Carry on with the task, or give your answer.")]
@@ -307,19 +333,22 @@ class Turn:
         steps = [Step(report) for report in self.state.progress.reports]
         for block in blocks[len(steps) :]:
             self.state.progress.reports = [step.report for step in steps]
-            steps.append(await self._run_code(block.text))
-            if steps[-1].answer:
-                break
+            steps.append(await self._run_code(block.text, _may_answer(steps, len(blocks) - 1)))
             if steps[-1].failure and block is not blocks[-1]:
                 return [*steps, Step("The blocks after that one did not run.")]
         return steps
 
-    async def _run_code(self, code: str) -> Step:
+    async def _run_code(self, code: str, may_answer: bool) -> Step:
         snippet = await self.run_snippet(Script(code))
-        if snippet.finished:
+        if snippet.finished and may_answer:
             return await self._answer(snippet.value)
         report = feedback.report(snippet, self.config)
-        step = _failed(report) if snippet.result.error else Step(report)
+        if snippet.result.error:
+            step = _failed(report)
+        elif snippet.finished:
+            step = Step(f"{report}\n{_UNSEEN_RESULTS}")
+        else:
+            step = Step(report, is_as_expected=not snippet.has_news)
         return self._showing(snippet.images, step)
 
     async def _answer(self, value: Any) -> Step:

@@ -23,6 +23,7 @@ from orchestrator._model.history.token_estimates import (
     tokens_in_part,
     tokens_in_text,
 )
+from orchestrator._model.replies.replies import early_end
 from orchestrator._spec.declarations.config import Config
 
 # These are shares of the room that there is beside the instructions and the task. Each compaction
@@ -31,6 +32,7 @@ _FOR_OLD_MESSAGES = 0.4
 _FOR_RECENT_MESSAGES = 0.15
 _FOR_THE_SUMMARY = 0.2
 _SHORTEST_SUMMARY, _LONGEST_SUMMARY = 40, 4000
+_TRIES_AT_A_SUMMARY = 3
 _SHORTEST_TRANSCRIPT = 100
 _TOKENS_PER_NOTE = 40
 
@@ -120,9 +122,9 @@ class Compactor:
             summary = self.history.compaction.summary
             taken = summaries.OVERHEAD + max(tokens_in_text(summary), length) + length
             capacity = max(request_size - taken, _SHORTEST_TRANSCRIPT)
-            count = _how_many_fit(waiting, capacity)
+            count = _how_many_fit(waiting, capacity, view)
             batch, waiting = waiting[:count], waiting[count:]
-            for piece in summaries.in_pieces(await self._transcript(batch), capacity):
+            for piece in summaries.in_pieces(await self._transcript(batch, view), capacity):
                 summary = await self._ask_for_summary(summary, piece, length)
             start, state = waiting[0].position if waiting else end, self.history.compaction
             self.history.update_compaction(
@@ -135,26 +137,31 @@ class Compactor:
                 return
             await self.save()  # so that a crash does not make anyone pay for this part twice
 
-    async def _transcript(self, exchanges: list[Exchange]) -> str:
+    async def _transcript(self, exchanges: list[Exchange], view: CompactedView) -> str:
         messages = [message for each in exchanges for message in each.messages]
         if messages and self.config.history_processor:
             # The function may hide things from the provider, and then a summary must not show them.
             messages = await call_processor(self.config.history_processor, messages)
-        return summaries.transcript(messages)
+        return summaries.transcript(view.shortened(messages))
 
     async def _ask_for_summary(self, earlier: str, text: str, length: float) -> str:
-        request = summaries.request_for(earlier, text, length, self.history.conversation_id)
-        self.last_request_size = summaries.OVERHEAD + tokens_in([request])
-        settings = summaries.settings_from(self.config.model_settings)
-        response = await self.model.request(
-            [request], settings, ModelRequestParameters(), self.scope, streamed=False
-        )
+        """A summary that is cut off is asked for again, in fewer words than there was room for."""
+        settings, wanted = summaries.settings_from(self.config.model_settings), length
+        for _ in range(_TRIES_AT_A_SUMMARY):
+            request = summaries.request_for(earlier, text, wanted, self.history.conversation_id)
+            self.last_request_size = summaries.OVERHEAD + tokens_in([request])
+            response = await self.model.request(
+                [request], settings, ModelRequestParameters(), self.scope, streamed=False
+            )
+            if not early_end(response):
+                break
+            wanted = max(min(wanted, response.usage.output_tokens or wanted) / 2, _SHORTEST_SUMMARY)
         return summaries.summary_in(response, earlier, text, length)
 
 
-def _how_many_fit(exchanges: list[Exchange], capacity: float) -> int:
+def _how_many_fit(exchanges: list[Exchange], capacity: float, view: CompactedView) -> int:
     """Count the first exchanges that fit in one request. The very first counts even if not."""
     for count, exchange in enumerate(exchanges):
-        if (capacity := capacity - tokens_in(exchange.messages)) < 0:
+        if (capacity := capacity - tokens_in(view.shortened(exchange.messages))) < 0:
             return max(count, 1)
     return len(exchanges)

@@ -5,7 +5,7 @@ from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
-from pydantic_ai.messages import ModelMessage, ModelRequest
+from pydantic_ai.messages import ModelMessage, ModelRequest, UserPromptPart
 
 from orchestrator._model.history.pairing import paired, problem_with
 from orchestrator._records.errors import CancelCall
@@ -24,7 +24,7 @@ async def call_processor(
         raise CancelCall(Reason.raised("failed", "history_processor failed", error)) from error
     if problem := problem_with(result):
         raise CancelCall(Reason("failed", f"The result of history_processor {problem}."))
-    return list(result)
+    return _with_times_of(messages, list(result))
 
 
 async def processed(
@@ -39,6 +39,17 @@ async def processed(
     assert isinstance(request, ModelRequest) and isinstance(last, ModelRequest)
     ours = replace(request, instructions=last.instructions, conversation_id=last.conversation_id)
     return [*earlier, ours]
+
+
+def _with_times_of(given: list[ModelMessage], made: list[ModelMessage]) -> list[ModelMessage]:
+    """If the function rebuilt each part, give them their times, by which compaction knows them."""
+    if [len(each.parts) for each in given] != [len(each.parts) for each in made]:
+        return made
+    for old, new in zip(given, made, strict=True):
+        for old_part, new_part in zip(old.parts, new.parts, strict=True):
+            if isinstance(old_part, UserPromptPart) and isinstance(new_part, UserPromptPart):
+                new_part.timestamp = old_part.timestamp
+    return made
 
 
 def _copied(messages: list[ModelMessage]) -> list[ModelMessage]:

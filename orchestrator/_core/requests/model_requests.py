@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import anyio.lowlevel
 from pydantic_ai.direct import model_request
-from pydantic_ai.messages import ModelMessage, ModelResponse
+from pydantic_ai.messages import ModelMessage, ModelResponse, TextPart
 from pydantic_ai.models import Model, ModelRequestParameters
 from pydantic_ai.settings import ModelSettings
 
@@ -30,6 +30,7 @@ from orchestrator._model.providers.client import (
     text_of,
     wrap_members,
 )
+from orchestrator._model.pydantic_ai_internals import with_framing_setting
 from orchestrator._model.replies.deltas import ReplyDeltas
 from orchestrator._records.errors import CancelCall
 from orchestrator._records.events import DeltasDiscarded, ModelExchange
@@ -58,10 +59,12 @@ class MeteredModel:
         turn: Scope,
         *,
         streamed: bool = True,
+        on_stop: Callable[[ModelResponse], object] | None = None,
     ) -> ModelResponse:
         """Return the model's response, or raise `CancelCall`.
 
         With `streamed=False` it gives no deltas, because the reply is not the agent's own words.
+        If the request is cancelled, `on_stop` is given the words that listeners have had by then.
         """
         if turn.cost_is_capped and not turn.rates:
             # Prices are checked when a run starts, but an `__init__` can set a model after that.
@@ -71,14 +74,21 @@ class MeteredModel:
         meter = _RequestMeter(
             turn, self._slots, self._prices_of, self.client.name, streamed and turn.is_streamed
         )
+        model = wrap_members(self.client.model, lambda member: RetryingModel(member, meter))
+        given = cast(ModelSettings | None, settings and dict(settings))
         try:
+            parameters = with_framing_setting(parameters, given)
             return await model_request(
-                wrap_members(self.client.model, lambda member: RetryingModel(member, meter)),
-                messages,
-                model_settings=cast(ModelSettings | None, settings and dict(settings)),
+                model,
+                model.prepare_messages(messages, parameters),
+                model_settings=given,
                 model_request_parameters=parameters,
                 instrument=False,
             )
+        except anyio.get_cancelled_exc_class():
+            if on_stop and (words := meter.words_so_far()).strip():
+                on_stop(ModelResponse([TextPart(words)]))
+            raise
         except Exception as error:
             meter.discard_deltas()
             failure = meter.refusal or CancelCall(reason_for(error))
@@ -159,6 +169,9 @@ class _RequestMeter:
                     attempt.deltas.finish(attempt.response)
         if failure:  # it is raised out here so that the node keeps the code `model_error`
             raise failure
+
+    def words_so_far(self) -> str:
+        return "".join(each.words for each in self._deltas)
 
     def discard_deltas(self) -> None:
         while self._deltas:

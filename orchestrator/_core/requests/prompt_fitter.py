@@ -7,15 +7,21 @@ from typing import Any
 
 from pydantic_ai.messages import ModelMessage, ModelResponse
 from pydantic_ai.models import ModelRequestParameters
+from pydantic_ai.usage import RequestUsage
 
 from orchestrator._core.requests.compactor import Compactor
 from orchestrator._core.requests.history_processor import processed
 from orchestrator._model.history import attachments
 from orchestrator._model.history.compacted_view import CompactedView
 from orchestrator._model.history.compaction_state import Compaction
-from orchestrator._model.history.token_estimates import tokens_in_parameters
+from orchestrator._model.history.token_estimates import (
+    hidden_reasoning_in,
+    tokens_in,
+    tokens_in_parameters,
+)
 from orchestrator._model.providers.client import is_measured
 from orchestrator._model.providers.overflow import Overflow, overflow_in
+from orchestrator._model.replies.replies import filled_the_window
 from orchestrator._records.errors import CancelCall
 from orchestrator._records.reason import Reason
 
@@ -24,6 +30,8 @@ _FULL = 0.8
 _BELOW_A_REFUSAL = 0.9
 _LEAST_SCALE, _MOST_SCALE = 0.5, 4.0
 _MOST_REFUSALS = 20
+_MOST_FULL_WINDOWS = 2
+"""How often a reply that ran into the end of the window is asked for again. Each is paid for."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +61,9 @@ class PromptFitter:
         self._config, self._history = compactor.config, compactor.history
         self._model = model = compactor.model.client.model
         if self._history.compaction.model != model.model_name:
-            self._history.update_compaction(model=model.model_name, limit=None, scale=1)
+            self._history.update_compaction(
+                model=model.model_name, limit=None, scale=1, reasoning_counted=1
+            )
         self._before: Compaction = self._history.compaction
         self._refused_above = math.inf
         """The estimated tokens to stay under, going by the refusals of this one request."""
@@ -75,8 +85,8 @@ class PromptFitter:
                 await self._learn_from_summary(overflow, failure)
         kept = self._without_images or self._history.messages
         view = CompactedView(kept, self._history.compaction, bool(self._config.language))
-        messages, processor = view.messages(), self._config.history_processor
-        return await processed(processor, messages) if processor else messages
+        whole, processor = view.whole_messages(), self._config.history_processor
+        return view.shortened(await processed(processor, whole) if processor else whole)
 
     async def learn_or_raise(self, failure: CancelCall) -> None:
         """Return if another try could succeed after this failure, and otherwise end the turn."""
@@ -95,12 +105,20 @@ class PromptFitter:
         if not (may_try and self._learn(overflow, size)):
             raise self._give_up(size, failure)
 
-    def accept(self, response: ModelResponse) -> None:
-        """Keep what made the last try succeed, and correct the estimates by its usage."""
+    def accept(self, response: ModelResponse) -> bool:
+        """Learn from a try that got a response. Return `False` if it has to be made again."""
+        usage = response.usage if is_measured(response) else RequestUsage()
         if self._without_images:
             self._history.replace_messages(self._without_images)
-        elif self._size and is_measured(response) and response.usage.input_tokens:
-            self._calibrate(response.usage.input_tokens, self._size.total)
+            self._without_images = None
+        elif self._size and usage.input_tokens:
+            self._calibrate(usage.input_tokens)
+        if not (self._config.compaction and filled_the_window(response)):
+            return True
+        self._refusals += 1
+        size, window = self._measure(), Overflow(usage.total_tokens, usage.input_tokens)
+        may_try = size.total > size.fixed and self._refusals <= _MOST_FULL_WINDOWS
+        return not (may_try and self._learn(window, size))
 
     @property
     def _window(self) -> float:
@@ -138,14 +156,22 @@ class PromptFitter:
         await self._compactor.compact(room, min(limit, self._summary_size))
         return self._measure()
 
-    def _calibrate(self, counted: int, estimated: int) -> None:
-        scale = min(max(counted / estimated, _LEAST_SCALE), _MOST_SCALE)
-        self._history.update_compaction(scale=round(scale, 3))
+    def _calibrate(self, counted: int) -> None:
+        """Make the estimate of the latest try agree with the provider's count of it."""
+        view = self._compactor.view
+        whole = view.whole_messages()
+        shown = tokens_in_parameters(self._parameters) + tokens_in(view.shortened(whole))
+        hidden, scale, share = hidden_reasoning_in(whole), view.state.scale, 1.0
+        if hidden and counted - hidden < shown * scale * _FULL:  # some providers drop old reasoning
+            share = max(counted - shown * scale, 0) / hidden
+        scale = min(max((counted - hidden * share) / shown, _LEAST_SCALE), _MOST_SCALE)
+        self._history.update_compaction(scale=round(scale, 3), reasoning_counted=round(share, 3))
 
     def _learn(self, overflow: Overflow, size: _Size) -> bool:
         """Remember a limit that is below a refused prompt. Say whether the task fits under it."""
         if overflow.used:
-            self._calibrate(overflow.used, size.total)
+            self._calibrate(overflow.used)
+            size = self._measure()
         if overflow.limit:
             self._history.update_compaction(limit=overflow.limit)
         is_new = self._compactor.view.task_is_new

@@ -36,6 +36,7 @@ from orchestrator._records.trace import (
     count_children,
 )
 from orchestrator._spec.context import Context
+from orchestrator._spec.declarations.config import fenced_language
 from orchestrator._spec.reading.agent_spec import AgentSpec
 from sandbox.embedding import MemoryAccount, PerProcess
 
@@ -257,7 +258,7 @@ class Scope:
         spec = agent.spec
         self.agent = AgentSettings(
             spec.name,
-            spec.config.language if spec.config.protocol == "text" else None,
+            fenced_language(spec.config),
             self._tightened("max_depth", spec),
             self._tightened("max_tree_agents", spec),
         )

@@ -5,6 +5,7 @@ The work here depends on what follows the summary, and not on the length of the 
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from pydantic_ai.messages import (
@@ -16,7 +17,11 @@ from pydantic_ai.messages import (
 )
 
 from orchestrator._model.history.compaction_state import Compaction, Position
-from orchestrator._model.history.token_estimates import tokens_in, tokens_in_part
+from orchestrator._model.history.token_estimates import (
+    hidden_reasoning_in,
+    tokens_in,
+    tokens_in_part,
+)
 from orchestrator._records.text import as_text
 from sandbox.embedding import cut
 
@@ -39,6 +44,7 @@ class Exchange:
 
     position: Position
     messages: list[ModelMessage]
+    """Its outputs are whole here."""
     tokens: int
     """Its size. What is always sent, such as the latest task, counts as nothing here."""
 
@@ -63,9 +69,10 @@ class CompactedView:
         """Where that begins which the model is to act on: a new task, or else its last reply."""
         return self.state.task[0] if self.task_is_new else (max(len(self.history) - 2, 0), 0)
 
-    def messages(self) -> list[ModelMessage]:
+    def whole_messages(self) -> list[ModelMessage]:
+        """Return the summary and all that follows it, before any output is shortened."""
         (first, skipped), state = self.state.start, self.state
-        if not (state.summary or state.shortened or state.clipped[1] or state.refused_tasks):
+        if not (state.summary or state.refused_tasks):
             return self.history[:]
         sent = [self._message(index) for index in range(first, len(self.history))]
         if not state.summary:
@@ -76,8 +83,12 @@ class CompactedView:
             return [replace(sent[0], parts=[*head, *sent[0].parts[skipped:]]), *sent[1:]]
         return [ModelRequest(head), *sent]
 
+    def shortened(self, messages: list[ModelMessage]) -> list[ModelMessage]:
+        """Shorten the outputs in some of the whole messages, or in what a user made of them."""
+        return [*map(self._with_short_outputs, messages)] if self._lengths else messages
+
     def tokens(self) -> int:
-        return tokens_in(self.messages())
+        return self._tokens_in(self.whole_messages())
 
     def task_tokens(self) -> int:
         return sum(tokens_in_part(self._part(position)) for position in self.state.always_sent)
@@ -99,7 +110,7 @@ class CompactedView:
                 following = [(index + 1, n) for n in range(len(self.history[index + 1].parts))]
                 outputs = [self._part(each) for each in following if self._is_output(each)]
                 both: list[ModelMessage] = [message, *([ModelRequest(outputs)] if outputs else [])]
-                yield Exchange((index, 0), both, tokens_in(both))
+                yield Exchange((index, 0), both, self._tokens_in(both))
                 continue
             for position in ((index, n) for n in range(len(message.parts))):
                 if position >= self.state.start and not self._is_output(position):
@@ -114,16 +125,37 @@ class CompactedView:
         return message if parts == message.parts else replace(message, parts=parts)
 
     def _part(self, position: Position) -> Any:
-        (index, number), state = position, self.state
-        part: Any = self.history[index].parts[number]
-        if position in state.refused_tasks:
-            return replace(part, content=_REFUSED)
-        if self._is_output(position):
-            if index < state.shortened:
-                return self._shortened(part, SHORT_OUTPUT)
-            if index == state.clipped[0]:
-                return self._shortened(part, state.clipped[1])
-        return part
+        part: Any = self.history[position[0]].parts[position[1]]
+        return replace(part, content=_REFUSED) if position in self.state.refused_tasks else part
+
+    def _tokens_in(self, whole: list[ModelMessage]) -> int:
+        # Reasoning is in the provider's own tokens, so it must not be scaled as an estimate is.
+        reasoning = hidden_reasoning_in(whole) * self.state.reasoning_counted / self.state.scale
+        return tokens_in(self.shortened(whole)) + int(reasoning)
+
+    @cached_property
+    def _lengths(self) -> dict[object, int]:
+        """How many characters are sent of each output that is not sent whole."""
+        state = self.state
+        lengths = dict([state.clipped] if state.clipped[1] else [])
+        lengths |= dict.fromkeys(range(state.start[0], state.shortened), SHORT_OUTPUT)
+        outputs, others = {}, set()
+        for index, length in lengths.items():
+            for number, part in enumerate(self.history[index].parts):
+                if self._is_output((index, number)):
+                    outputs[_key(part)] = length
+                elif isinstance(part, UserPromptPart):  # a given history can repeat its times
+                    others.add(_key(part))
+        return {key: length for key, length in outputs.items() if key not in others}
+
+    def _with_short_outputs(self, message: ModelMessage) -> ModelMessage:
+        if isinstance(message, ModelResponse):
+            return message
+        parts = [
+            self._shortened(part, length) if (length := self._lengths.get(_key(part))) else part
+            for part in message.parts
+        ]
+        return replace(message, parts=parts)
 
     def _is_output(self, position: Position) -> bool:
         message = self.history[position[0]]
@@ -139,6 +171,11 @@ class CompactedView:
 
     def _worded(self, note: str) -> str:
         return note.format(variables=_VARIABLES if self.has_variables else "")
+
+
+def _key(part: Any) -> object:
+    """Identify an output by what a `history_processor` leaves alone when it changes the text."""
+    return getattr(part, "tool_call_id", None) or getattr(part, "timestamp", None)
 
 
 def output_text(part: Any) -> str:

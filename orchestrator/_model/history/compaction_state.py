@@ -35,6 +35,8 @@ class Compaction:
     """How many tokens a prompt may have, if the provider has refused a longer one."""
     scale: float = 1
     """How many tokens the provider counts for each one that is estimated here."""
+    reasoning_counted: float = 1
+    """The share of earlier responses' hidden reasoning that the provider counts as input."""
 
     @property
     def always_sent(self) -> list[Position]:

@@ -15,7 +15,7 @@ from pydantic_ai.messages import (
 )
 
 from orchestrator._model.history.token_estimates import characters_in, tokens_in_text
-from orchestrator._model.replies import fences
+from orchestrator._model.replies import fences, replies
 from orchestrator._records.text import as_text, is_media
 from sandbox.embedding import cut, sendable
 
@@ -68,9 +68,9 @@ def settings_from(settings: Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 def summary_in(response: ModelResponse, earlier: str, text: str, tokens: float) -> str:
-    """Read the summary. If the model gave none, an excerpt stands in, so the chat continues."""
-    was_refused = response.finish_reason == "content_filter"
-    if not was_refused and (summary := fences.parse(response.text or "", None).text):
+    """Read the summary. If there is no whole one, an excerpt stands in, so the chat continues."""
+    is_whole = not (replies.refusal(response) or replies.early_end(response))
+    if is_whole and (summary := fences.parse(response.text or "", None).text):
         return sendable(_within(summary, tokens))
     excerpts = [_within(earlier, tokens * 3 / 4), _within(text, tokens / 4)]
     return "\n\n(No summary could be made of what follows, so it is an excerpt.)\n".join(excerpts)

@@ -3,7 +3,14 @@
 from collections.abc import Iterable
 from typing import Any
 
-from pydantic_ai.messages import BinaryContent, ModelMessage, TextContent
+from pydantic_ai.messages import (
+    BinaryContent,
+    ModelMessage,
+    ModelResponse,
+    ModelResponsePart,
+    TextContent,
+    ThinkingPart,
+)
 from pydantic_ai.models import ModelRequestParameters
 
 from orchestrator._records.text import as_text, is_media
@@ -37,6 +44,22 @@ def tokens_in_part(part: object) -> int:
 
 def tokens_in(messages: Iterable[ModelMessage]) -> int:
     return sum(tokens_in_part(part) for message in messages for part in message.parts)
+
+
+def hidden_reasoning_in(messages: Iterable[ModelMessage]) -> int:
+    """Count the tokens of reasoning that responses carry back to a provider, but do not show."""
+    hidden = 0
+    for message in messages:
+        if isinstance(message, ModelResponse) and any(map(_carries_reasoning, message.parts)):
+            thoughts = [part for part in message.parts if isinstance(part, ThinkingPart)]
+            reported = message.usage.output_reasoning_tokens
+            shown = sum(map(tokens_in_part, thoughts if reported else message.parts))
+            hidden += max((reported or message.usage.output_tokens) - shown, 0)
+    return hidden
+
+
+def _carries_reasoning(part: ModelResponsePart) -> bool:
+    return isinstance(part, ThinkingPart) or "thought_signature" in (part.provider_details or {})
 
 
 def tokens_in_parameters(parameters: ModelRequestParameters) -> int:

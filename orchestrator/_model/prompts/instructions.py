@@ -7,6 +7,7 @@ from typing import Any
 
 from orchestrator._model.prompts import definitions, tool_docs, tool_help
 from orchestrator._model.prompts.notation import Notation
+from orchestrator._records.text import listed
 from orchestrator._spec.declarations.config import Config
 from orchestrator._spec.reading.agent_spec import AgentSpec, SubAgentSpec
 from orchestrator._spec.reading.pydantic_ai_agents import NO_DESCRIPTION, PydanticAIAgent
@@ -31,7 +32,8 @@ functions, sub-agents and `finish` as themselves. As a snippet's value, only the
 are shown: print it to see more."""
 _CONCURRENCY = """\
 `parallel_map(fn, items)` runs fn on each item, {at_once} at a time, and gives the results in order.
-Use it for calls that do not depend on each other. fn is a tool, or a function that makes calls."""
+Use it for calls that do not depend on each other. fn is a tool, or a function that makes calls.
+Its tasks take turns at each call, so have fn return its result, and not update shared variables."""
 _VARIABLES = {
     "iteration": "Each snippet starts with no variables.",
     "turn": "Global variables last from snippet to snippet, until you give your answer.",
@@ -48,27 +50,34 @@ A call gives an outcome `r`, with `r.ok`, and `r.value` or else `r.reason["error
 _AGENT_TOOL = """\
 AgentTool.call(Agent, task) -> outcome
     Runs a fresh sub-agent. It knows only its task, which is text or plain data.
-AgentTool.call(Agent, task, inputs, files) -> outcome
-    Also hands it data that neither of you has to read: `inputs` maps names to values, which become
-    its variables, and `files` lists files of yours. Both can also follow the task of parallel,
-    gather, start_link and cast. `r.files` maps the name of each file that it made to its contents.
+{with_inputs}\
 AgentTool.parallel({tasks}) -> outcome
     Runs {at_most}tasks at once. The value lists their results in order; one failure fails all.
 AgentTool.gather({tasks}) -> list of outcomes
-    Runs any number of tasks side by side, and gives one outcome for each.
+    Runs tasks side by side{width}, and gives one outcome for each.{cap}
 AgentTool.pipeline({tasks}) -> outcome
     Runs the steps in order. A task may be a function of the previous step's result.
 AgentTool.and_then(outcome, Agent, function) -> outcome
     After an ok, calls the agent with function(value). Passes a failure on.
+{long_lived}\
+AgentTool.budget() -> {{calls, tokens, cost, duration}}
+    What you have left to spend on sub-agents, for each that is limited."""
+_WITH_INPUTS = """\
+AgentTool.call(Agent, task, inputs, files) -> outcome
+    Also hands it data that neither of you has to read: `inputs` maps names to values, which become
+    its variables, and `files` lists files of yours. Both can also follow the task of parallel,
+    gather, start_link and cast. `r.files` maps the name of each file that it made to its contents.
+"""
+_LONG_LIVED = """\
 AgentTool.start_link(Agent) -> outcome of an id
     Starts a sub-agent that remembers its conversation. AgentTool.call(id, message) waits for its
     answer, AgentTool.cast(id, message) does not, and AgentTool.stop(id) ends it.
-AgentTool.budget() -> {{calls, tokens, cost, duration}}
-    What you have left to spend on sub-agents, for each that is limited."""
+"""
 _TASKS = {"lua": "{{Agent, task}, ...}", "python": "[(Agent, task), ...]"}
 
 
-def instructions(spec: AgentSpec, returns: Schema | None) -> str:
+def instructions(spec: AgentSpec, returns: Schema | None, most_agents: int | None) -> str:
+    """`most_agents` is the `max_tree_agents` that holds for it, which a caller may have set."""
     sections = [spec.instruction]
     if language := spec.config.language:
         sections.append("\n".join([_code(spec.config, language), *_images(spec)]))
@@ -77,7 +86,7 @@ def instructions(spec: AgentSpec, returns: Schema | None) -> str:
         if spec.tools:
             sections.append(_tools(spec, language))
         if spec.sub_agents:
-            sections.append(_sub_agents(spec, language))
+            sections.append(_sub_agents(spec, language, most_agents))
     if language or returns:
         sections.append(_answering(spec.config, returns))
     return "\n\n".join(filter(None, sections))
@@ -155,7 +164,7 @@ def _tools(spec: AgentSpec, language: str) -> str:
     return "\n".join([*lines, *tool_help.index(spec)])
 
 
-def _sub_agents(spec: AgentSpec, language: str) -> str:
+def _sub_agents(spec: AgentSpec, language: str, most_agents: int | None) -> str:
     lines = ["# Sub-agents", "These are globals in your code, and the only agents that exist."]
     for sub_agent in spec.sub_agents.values():
         lines += _sub_agent(sub_agent, Notation(language, spec.config.dataframes))
@@ -163,9 +172,25 @@ def _sub_agents(spec: AgentSpec, language: str) -> str:
         lines.append(
             "A typed call also stands in for an Agent below, with its arguments as the task."
         )
-    width = spec.config.max_sub_agents
-    usage = _AGENT_TOOL.format(tasks=_TASKS[language], at_most=f"up to {width} " if width else "")
-    return "\n".join([*lines, "", usage, _OUTCOMES[language]])
+    return "\n".join([*lines, "", _agent_tool(spec, language, most_agents), _OUTCOMES[language]])
+
+
+def _agent_tool(spec: AgentSpec, language: str, most_agents: int | None) -> str:
+    """Offer only what can work with this agent's own sub-agents."""
+    sub_agents, width = spec.sub_agents.values(), spec.config.max_sub_agents
+    with_sandboxes = [each.name for each in sub_agents if each.spec.has_sandbox]
+    with_inputs = _WITH_INPUTS if with_sandboxes else ""
+    if 0 < len(with_sandboxes) < len(sub_agents):
+        with_inputs += f"    Only {listed(with_sandboxes)} can take these.\n"
+    cap = f"\n    At most {most_agents or 0:,} sub-agents may start in all, at any depth."
+    return _AGENT_TOOL.format(
+        tasks=_TASKS[language],
+        at_most=f"up to {width} " if width else "",
+        width=f", {width} at a time" if width else "",
+        cap="" if most_agents is None else cap,
+        with_inputs=with_inputs,
+        long_lived=_LONG_LIVED if any(each.takes_free_text for each in sub_agents) else "",
+    )
 
 
 def _description(spec: AgentSpec) -> str:

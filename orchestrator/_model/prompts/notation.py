@@ -35,6 +35,13 @@ _DATAFRAME_CLASSES = {
     "numpy.ndarray": "np.ndarray",
 }
 """By the titles of their schemas. Without `dataframes`, they are written as their plain forms."""
+_MEDIA = {
+    **{"BinaryContent": "media", "UploadedFile": "media", "DocumentUrl": "document"},
+    **{"Image": "image", "BinaryImage": "image", "ImageUrl": "image", "ImageContent": "image"},
+    **{"AudioUrl": "audio", "AudioContent": "audio", "VideoUrl": "video"},
+}
+"""The word for each of pydantic-ai's, MCP's and our own types of media, by its schema's title."""
+_MEDIA_FIELDS = ({"vendor_metadata", "kind"}, {"data", "mimeType", "annotations"})
 _BOUNDS = {
     "minimum": ">= {}",
     "exclusiveMinimum": "> {}",
@@ -127,7 +134,7 @@ class Notation:
         self._parts_left -= len(properties_in(flat)) // _FIELDS_PER_PART
         if values := listed_in(flat, "enum") or ([flat["const"]] if "const" in flat else []):
             return self._or_null(" | ".join(self._as_many_as_fit(map(self._literal, values))), flat)
-        if name := self._classes.get(str(flat.get("title"))):
+        if name := self._classes.get(str(flat.get("title"))) or _media_word(flat):
             return name
         if branches_in(flat):
             branches = islice(alternatives(flat, self._root), max(self._parts_left, 0) + 1)
@@ -187,6 +194,13 @@ class Notation:
         if self._language == "python":
             return repr(value)
         return "nil" if value is None else as_json(value)
+
+
+def _media_word(flat: Json) -> str | None:
+    """A user's own type can have one of those titles, so its fields are checked too."""
+    fields = properties_in(flat).keys()
+    is_media = fields == {"data", "media_type"} or any(fields >= each for each in _MEDIA_FIELDS)
+    return _MEDIA.get(str(flat.get("title"))) if is_media else None
 
 
 def _other_values(flat: Json) -> Json:

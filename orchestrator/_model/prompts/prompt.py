@@ -19,9 +19,9 @@ _WRAPPER = "value"
 
 
 class Prompt:
-    def __init__(self, spec: AgentSpec, returns: Schema | None) -> None:
+    def __init__(self, spec: AgentSpec, returns: Schema | None, most_agents: int | None) -> None:
         self.returns = returns
-        self.instructions = instructions(spec, returns)
+        self.instructions = instructions(spec, returns, most_agents)
         self.contracts = spec.contract_targets()
         self.parameters = ModelRequestParameters()
         if spec.config.protocol == "tools":
@@ -54,11 +54,11 @@ class Prompt:
         return [_contract_tool(name, each.contract) for name, each in targets if each.contract]
 
 
-def prompt_for(spec: AgentSpec, returns: Schema | None) -> Prompt:
+def prompt_for(spec: AgentSpec, returns: Schema | None, most_agents: int | None) -> Prompt:
     """Return an agent's prompt. It is made once, and all the agent's conversations share it."""
-    key = (Prompt, returns)
+    key = (Prompt, returns, most_agents)
     if key not in spec.cache:
-        spec.cache[key] = Prompt(spec, returns)
+        spec.cache[key] = Prompt(spec, returns, most_agents)
     prompt: Prompt = spec.cache[key]
     return prompt
 

@@ -1,6 +1,7 @@
 """Gets one whole response from one model, and decides what each failure on the way means."""
 
 import random
+import re
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
@@ -16,6 +17,7 @@ from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
 
 from orchestrator._model.providers.client import unwrapped, with_mentioned_tags
+from orchestrator._model.providers.reasoning import bound_to, without_stale_reasoning
 from orchestrator._model.providers.streaming import can_stream, request_streamed
 from orchestrator._model.replies.deltas import ReplyDeltas
 from orchestrator._records.bounds import MAX_SUSPENSIONS
@@ -123,6 +125,7 @@ class RetryingModel(WrapperModel):
         model_request_parameters: ModelRequestParameters,
     ) -> ModelResponse:
         model, parameters = self.wrapped, model_request_parameters
+        messages, prefix = without_stale_reasoning(messages, parameters, model)
         retries = Retries(model, model_settings, self._meter.time_left)
         suspended: ModelResponse | None = None
         suspensions = 0
@@ -144,7 +147,7 @@ class RetryingModel(WrapperModel):
                 parts, usage = [*suspended.parts, *response.parts], suspended.usage + response.usage
                 response = replace(response, parts=parts, usage=usage)
             if response.state != "suspended":
-                return response
+                return bound_to(prefix, response)
             suspended, suspensions = response, suspensions + 1
             retries.reset()
         raise UnexpectedModelBehavior(f"the provider paused one reply over {MAX_SUSPENSIONS} times")
@@ -189,6 +192,15 @@ def may_be_billed(error: Exception, model: Model) -> bool:
     # An SDK can raise anything at all on a body that it does not expect.
     return bool(model.provider) or isinstance(
         error, exceptions.ModelAPIError | exceptions.UnexpectedModelBehavior
+    )
+
+
+def refuses_a_tool_choice(error: BaseException | None) -> bool:
+    """Say whether an adapter or a server would not take a request's `tool_choice`."""
+    if isinstance(error, BaseExceptionGroup):  # from a `FallbackModel`
+        return any(map(refuses_a_tool_choice, error.exceptions))
+    return isinstance(error, exceptions.ModelAPIError) and bool(
+        re.search("tool.?choice", str(error), re.IGNORECASE)
     )
 
 

@@ -52,6 +52,12 @@ class ModelClient:
             for each in profiles
         )
 
+    @property
+    def can_be_forced(self) -> bool:
+        """Whether a request may name the one tool that the model has to call."""
+        members = members_of(self.model)
+        return all(each.profile.get("supports_forced_tool_choice", True) for each in members)
+
     def reconnect_if_loop_has_ended(self) -> None:
         """Replace connections that were opened on an event loop that has ended since."""
         refresh_http_client(self.model)

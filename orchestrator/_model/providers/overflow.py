@@ -7,14 +7,22 @@ from pydantic_ai import exceptions
 
 _PAYLOAD_TOO_LARGE, _TOO_MANY_REQUESTS = 413, 429
 _LONGEST_ERROR = 4000
-# pydantic-ai recognises most of these, but not from a gateway or from a user's own `Model`.
+_WINDOW = (
+    r"(?:context[ _](?:window|length|limit|size)|(?:model|prompt|sequence|input)[ _]len|n_ctx)"
+)
+_EXCESS = r"(?:exceed|overflow|too (?:long|large|many)|(?:longer|larger|greater|more) than|reached)"
 _WORDS = re.compile(
-    r"context_length_exceeded|string_above_max_length|maximum context length"
-    r"|exceeds? (?:the )?(?:available )?context (?:window|limit|size)"
-    r"|(?:prompt|input) is too long|input tokens exceed"
-    r"|exceeds the maximum number of tokens allowed",
+    rf"{_EXCESS}.{{0,80}}?{_WINDOW}|{_WINDOW}.{{0,80}}?{_EXCESS}|max(?:imum)? {_WINDOW}"
+    r"|(?:prompt|input)(?: is)? too (?:long|large)|input tokens exceed|string_above_max_length"
+    r"|exceeds the maximum number of tokens allowed|exceeded model token limit"
+    r"|reduce the length of the (?:messages|prompt|input)|range of input length"
+    r"|`inputs` (?:tokens|must have less than)",
     re.IGNORECASE,
 )
+"""A word for the window beside a word for excess, or one of the few phrases that have neither.
+
+pydantic-ai recognises some of these, but not from a gateway or from a user's own `Model`.
+"""
 _SIZES = [
     re.compile(pattern.replace("#", r"\d{1,12}"), re.IGNORECASE)
     for pattern in (
@@ -26,6 +34,9 @@ _SIZES = [
         r"(?:length is|limit of) (?P<limit>#) tokens(?:.{0,40}resulted in (?P<used>#) tokens)?",
         # Google
         r"count (?:\((?P<used>#)\) )?exceeds the maximum number of tokens allowed \(?(?P<limit>#)",
+        # Local servers
+        r"n_prompt_tokens\W{1,4}(?P<used>#)\W{1,4}n_ctx\W{1,4}(?P<limit>#)",
+        rf"{_WINDOW}(?:gth)?(?: of| is)?(?: only)?\W{{1,4}}(?P<limit>#)",
     )
 ]
 
@@ -47,7 +58,7 @@ def overflow_in(error: BaseException | None) -> Overflow | None:
     if isinstance(error, BaseExceptionGroup):  # from a `FallbackModel`, where one model is enough
         found = filter(None, map(overflow_in, error.exceptions))
         return max(found, key=lambda overflow: overflow.limit or 0, default=None)
-    if not isinstance(error, exceptions.ModelAPIError):
+    if not isinstance(error, exceptions.ModelAPIError | exceptions.UnexpectedModelBehavior):
         return None
     status = getattr(error, "status_code", None)
     if status == _TOO_MANY_REQUESTS:  # a limit on tokens per minute can have much the same words

@@ -11,6 +11,7 @@ from pydantic_ai import messages
 
 from orchestrator._model.prompts.prompt import RUN_CODE
 from orchestrator._model.replies import fences
+from orchestrator._model.replies.replies import without_invented_output
 from orchestrator._records.events import (
     CodeDelta,
     Delta,
@@ -75,6 +76,10 @@ class ReplyDeltas:
             self.discard()
             self._send(iter(whole))
 
+    @property
+    def words(self) -> str:
+        return "".join(text for kind, text in self._emitted if kind is TextDelta)
+
     def discard(self) -> None:
         if self._emitted:
             self._emitted = []
@@ -100,6 +105,7 @@ class ReplyDeltas:
 
 def _pieces_of(response: messages.ModelResponse, language: str | None) -> _Pieces:
     yield ThinkingDelta, response.thinking or ""
+    response = without_invented_output(response, language)
     text = _FencedText(language)
     yield from text.add(fences.parse(response.text or "", language).text)
     yield from text.end()

@@ -3,6 +3,7 @@
 import re
 import textwrap
 from dataclasses import dataclass
+from itertools import zip_longest
 
 LANGUAGES = {"lua": "lua", "python": "python", "python3": "python", "py": "python"}
 
@@ -24,12 +25,23 @@ _TAG_OR_OPENING = re.compile(
     """,
     re.VERBOSE | re.MULTILINE | re.IGNORECASE,
 )
+_OUTPUT_WORD = r"(?:outputs?|results?|observation|stdout|value|response|out(?=\[))"
+_OUTPUT_LABEL = re.compile(
+    rf"""^[ \t*#>_(]{{0,9}}+ (?:\w{{1,20}}+[ _]){{0,2}}
+    (?: {_OUTPUT_WORD} (?:\[\d++\])? [*_]{{0,2}}+ (?: : | [ \t]*+$ ) | error[ ]\(\w++\): )
+    | [<\[][|\uff5c]? \w{{0,20}}?[_▁]? {_OUTPUT_WORD} [\w▁]{{0,20}}+ [|\uff5c]?[>\]]""",
+    re.VERBOSE | re.MULTILINE | re.IGNORECASE,
+)
+"""A line or a tag that introduces what some code gave, such as "Output:" or `<tool_response>`."""
 _SHORT_STRING = r"""  "(?:\\.|[^"\\\n])*+"?  |  '(?:\\.|[^'\\\n])*+'?  """
 # Strings and comments, inside which a fence is only text.
 _QUOTED = {
     "lua": rf"(?:--)?\[(?P<level>=*)\[.*?(?:\](?P=level)\]|\Z) | --[^\n]* | {_SHORT_STRING}",
     "python": rf"""(?P<q>\"\"\"|''')(?:\\.|.)*?(?:(?P=q)|\Z) | \#[^\n]* | {_SHORT_STRING}""",
 }
+_HIDDEN_LINE = re.compile(
+    r"\\n(?:\\t|[ \t])*+(?:[\w.:]++[ ]?[-+]?[(={\[,]|\w++$|(?:return|local|import|from|for|if)\b)"
+)
 
 
 @dataclass(frozen=True)
@@ -37,6 +49,8 @@ class Block:
     tag: str
     text: str
     closed: bool
+    span: tuple[int, int]
+    """Where it is in the reply, with its fences."""
 
 
 @dataclass(frozen=True)
@@ -87,11 +101,36 @@ def parse(text: str, language: str | None) -> ParsedReply:
             # The block is not code, or it has a string left open, which running it will report.
             closing = closing or re.compile(rf"(?m){any_closing}(?=[ \t]*+$)").search(text, at)
             body = text[at : closing.start() if closing else None]
-            blocks.append(
-                Block(tag, textwrap.dedent(body) if match["indent"] else body, bool(closing))
-            )
+            body = textwrap.dedent(body) if match["indent"] else body
             at = closing.end() if closing else len(text)
+            blocks.append(Block(tag, body, bool(closing), (match.start(), at)))
     return ParsedReply(text[start:].strip(), blocks, "".join([*prose, text[at:]]))
+
+
+def before_invented_output(text: str, language: str) -> str:
+    """Cut a reply after the first block of code that is followed by what it supposedly gave."""
+    text = text.replace("\r\n", "\n")
+    reply = parse(text, language)
+    code = {block.span for block in reply.code(language)}
+    for block, following in zip_longest(reply.blocks, reply.blocks[1:]):
+        gap = text[block.span[1] : following.span[0] if following else None]
+        label = _OUTPUT_LABEL.search(gap)
+        # A label with nothing but code after it, such as "Print the result:", is only a heading.
+        has_output = label and (gap[label.end() :].strip() or (following and not following.tag))
+        if block.span in code and (has_output or (following and following.span not in code)):
+            return text[: block.span[1]]
+    return text
+
+
+def has_escaped_line_breaks(code: str, language: str) -> bool:
+    """Say whether code has come as one line, with a backslash and `n` for each line break."""
+    if "\n" in code.strip() or "\\n" not in code:
+        return False
+    tokens = re.compile(rf"{_QUOTED[language]} | (?P<found>\\n)", re.VERBOSE | re.DOTALL)
+    return any(
+        token["found"] or (token[0].startswith(("#", "--")) and _HIDDEN_LINE.search(token[0]))
+        for token in tokens.finditer(code)
+    )
 
 
 def _outside_strings(pattern: str, language: str, text: str, start: int) -> re.Match[str] | None:

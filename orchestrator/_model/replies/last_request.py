@@ -9,7 +9,7 @@ from orchestrator._model.prompts.prompt import FINAL_RESULT, Prompt
 from orchestrator._model.replies import fences, replies
 from orchestrator._records.errors import CancelCall
 from orchestrator._records.reason import Reason
-from orchestrator._spec.declarations.config import Config
+from orchestrator._spec.declarations.config import Config, fenced_language
 
 NOT_TAKEN = "That was neither run nor taken as your answer. You had no steps left for that task."
 
@@ -28,13 +28,14 @@ def note(prompt: Prompt) -> str:
 
 
 def settings(config: Config, prompt: Prompt) -> Mapping[str, Any] | None:
-    """Forbid calls to all tools but `final_result`.
+    """Forbid calls to all tools but `final_result`, with a choice that leaves every tool defined.
 
-    The tools stay defined, since some providers refuse a history of calls in a request without any.
+    The tools begin the prompt, so a change to them loses the provider's cache and any reasoning.
     """
     if not prompt.parameters.function_tools:
         return config.model_settings
-    return {**(config.model_settings or {}), "tool_choice": "none"}
+    choice = [FINAL_RESULT] if prompt.parameters.output_tools else "none"
+    return {**(config.model_settings or {}), "tool_choice": choice}
 
 
 def answer_in(response: ModelResponse, config: Config, prompt: Prompt) -> Any:
@@ -43,11 +44,13 @@ def answer_in(response: ModelResponse, config: Config, prompt: Prompt) -> Any:
         raise _no_answer("Its last reply was cut off.")
     for call in response.tool_calls:
         if call.tool_name == FINAL_RESULT and prompt.parameters.output_tools:
+            if replies.others_than(call, response):
+                break
             try:
                 return prompt.result_in(replies.arguments_of(call))
             except TypeError as error:
                 raise _no_answer(str(error)) from None
-    language = config.language if config.protocol == "text" else None
+    language = fenced_language(config)
     reply = fences.parse(response.text or "", language)
     if not (reply.text or response.tool_calls):
         raise _no_answer("Its last reply was empty.")

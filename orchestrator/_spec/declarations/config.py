@@ -50,7 +50,7 @@ class Config(Settings):
 
     The blocks that are tagged with the language run in order, until one fails. If none is tagged,
     the untagged ones run. Blocks inside `<think>` are ignored, and none runs if the last was cut
-    off.
+    off. A reply ends where the model begins to make up a block's output.
     """
     tool_docs: Literal["full", "on_demand"] = "full"
     """`"on_demand"` gives each tool one line of the prompt, and `help(name)` gives the rest."""
@@ -118,9 +118,10 @@ class Config(Settings):
     history_processor: HistoryProcessor | None = None
     """Your own function, sync or async, from the messages that would be sent to those to send.
 
-    It gets a copy before each request, after compaction, and also the messages that are about to be
-    summarised. If it keeps the history short by itself, set `compaction=False`. An output may
-    already be cut in the middle of a secret, so redact in `around_tool_call` instead.
+    It gets a copy before each request, and also the messages that are about to be summarised.
+    Compaction shortens outputs only after it has seen them. If it keeps the history short by
+    itself, set `compaction=False`. An output over `max_message_length` has already lost its middle,
+    so hide a tool's secrets in `around_tool_call`.
 
     You may cut the list anywhere, but one for a request must end with a `ModelRequest`. If it does
     not, or the function raises, the turn ends with the cancel `failed`. A function cannot be stored
@@ -158,3 +159,8 @@ class Config(Settings):
         if model is None or isinstance(model, str) or (models and isinstance(model, models.Model)):
             return model
         raise ValueError('give a name such as "openai:gpt-5.4", or a pydantic-ai Model')
+
+
+def fenced_language(config: Config) -> str | None:
+    """Return an agent's language, if its model writes code in fenced blocks."""
+    return config.language if config.protocol == "text" else None

@@ -84,6 +84,8 @@ class _Reader:
             budgets=[budget] if budget else [],
             read_instance=read_instance if agent is kind and _instances_may_differ(kind) else None,
         )
+        if not spec.read_instance:
+            _check_misplaced_settings(spec, own)
         if site and site.queue is not None:
             _check_contracts(kind)
             return spec
@@ -226,6 +228,33 @@ def _chosen(contracts: dict[str, Contract], site: CallSite, agent: str) -> dict[
         for name, contract in contracts.items()
         if (only is None or name in only) and name not in (exclude or ())
     }
+
+
+def _check_misplaced_settings(spec: AgentSpec, own: dict[str, Any]) -> None:
+    """Refuse a setting that is written as an attribute of the class, where it has no effect."""
+    has_met_config = False
+    # An agent with a `handle` may well have a `model` of its own.
+    for base in class_of(spec.agent).__mro__ if spec.uses_model else ():
+        has_met_config = has_met_config or "config" in vars(base)
+        for name in vars(base).keys() & Config.model_fields.keys():
+            value = vars(base)[name]
+            is_used = name in own and (has_met_config or own[name] == value)
+            if not is_used and _could_be_a_setting(name, value):
+                shown = repr(value) if isinstance(value, str | int | float | None) else "..."
+                raise ConfigError(
+                    f"{base.__name__}.{name} has no effect there. Write it in the class as "
+                    f"config = Config({name}={shown}). If it is not meant as a setting, rename it."
+                )
+
+
+def _could_be_a_setting(name: str, value: Any) -> bool:
+    if value is None and Config.model_fields[name].default is None:
+        return False
+    try:
+        Config(**{name: value})
+    except ConfigError:
+        return name == "history_processor"  # as a method, it has one parameter too many
+    return True
 
 
 def _check_imports(spec: AgentSpec) -> None:
