@@ -165,7 +165,7 @@ async def test_with_no_model_it_has_its_callers():
     assert (await ask(sub, model=ScriptedModel("inherited"))).value == "inherited"
     async with Orchestrator() as orc:
         lead = agent(agents=[sub])
-        lead.config = None
+        lead.config = lead.model = None
         with pytest.raises(ConfigError, match="Writer has no model"):
             await orc.eval(lead, "AgentTool.call(Writer, 'go')")
 

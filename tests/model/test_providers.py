@@ -77,7 +77,7 @@ async def test_cancelled_turns_leave_a_history_that_the_provider_accepts(provide
         agents = [held]
 
     stuck = [run_code("1"), run_code("AgentTool.call(Held, 'wait')"), run_code("2")]
-    provider.reply = in_order(stuck, None, [run_code("finish(1)"), run_code("2")], "fine")
+    provider.reply = in_order(stuck, None, [run_code("n = 2"), run_code("finish(1)")], "fine")
     async with Orchestrator() as orc:
         chat = await orc.start(Waiter)
         for is_stuck in (lambda: held.started, lambda: provider.hanging):

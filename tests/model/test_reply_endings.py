@@ -69,7 +69,7 @@ def test_the_calls_of_an_unfinished_reply_do_not_run(provider, finish):
 @for_each("token_limit")
 def test_when_tries_run_out_the_reason_names_the_token_limit(provider, finish):
     provider.reply = lambda request: Reply("```lua\nfinish(1)\n```\nAnd th", finish=finish)
-    outcome = orchestrator.run(Clerk, "go", protocol="text", max_retries=1)
+    outcome = orchestrator.run(Clerk, "go", protocol="text", max_retries=1, compaction=False)
     assert (outcome.reason.error, kinds_in(outcome)) == ("reached_max_retries", ["model", "model"])
     assert "cut off at the token limit" in outcome.reason.message
     assert outcome.usage.output_tokens == 2 * OUTPUT

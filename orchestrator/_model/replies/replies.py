@@ -53,9 +53,7 @@ def refusal(response: ModelResponse) -> Reason | None:
 def early_end(response: ModelResponse) -> str | None:
     """If the model did not finish its reply, say so in words for the model."""
     given = (response.provider_details or {}).get("finish_reason") or response.finish_reason
-    if filled_the_window(response):
-        cause, advice = f"was cut off at the end of your window ({given})", "Send a shorter one."
-    elif response.finish_reason == "length":
+    if response.finish_reason == "length":
         cause, advice = f"was cut off at the token limit ({given})", "Send a shorter one."
     elif response.finish_reason == "error" or given in _OTHER_EARLY_ENDS:
         cause, advice = f"was stopped by the provider ({given})", "Try again."
