@@ -1,5 +1,6 @@
 """The guest's end of its socket, through which it exchanges messages with the host."""
 
+import io
 import os
 import threading
 from typing import NoReturn
@@ -16,6 +17,7 @@ from sandbox._wire.messages import (
     FindModule,
     FindPart,
     Halt,
+    LostVariableRead,
     Message,
     ModuleFile,
     Part,
@@ -39,7 +41,6 @@ to let a guest close every descriptor but this one.
 
 SMALL_READ = 400
 """Python can allocate this many bytes from memory that it already has."""
-_CHUNK_SIZE = 256 * bounds.KB
 # The Python interpreter wraps `os.write`, and a snippet may replace either function.
 plain_read, plain_write = os.read, os.write
 _plain_exit = os._exit
@@ -62,13 +63,17 @@ class Channel:
         a snippet has left behind cannot speak out of turn."""
         self.lock.acquire()
         self.calls = Calls(self)
-        self.tape = Tape(lambda: self.exit_with(Readings(None)))
+        self.tape = Tape(lambda: self._exit_with(Readings(None)))
         self._printed = 0
         self._to_send = HEAD_SIZE
         """How many bytes of a run's output go in `Print` messages."""
-        self._buffer = bytearray()
         self._early_replies: list[ToGuest] = []
         """What a replay had sent ahead when the guest asked for a module."""
+
+    def attach(self, descriptor: int) -> None:
+        """Use this socket. Call it before the process is confined."""
+        os.dup2(descriptor, SOCKET_FD)
+        self._socket = io.BufferedReader(io.FileIO(SOCKET_FD, closefd=False), SMALL_READ)
 
     def begin_run(self, max_concurrent_calls: int, streams_output: bool = False) -> None:
         self.calls.begin_run(max_concurrent_calls)
@@ -127,39 +132,21 @@ class Channel:
 
     def _read_message(self) -> ToGuest:
         while True:
-            message: ToGuest = decode(self._read_frame())
+            message: ToGuest = decode(self._read(*LENGTH.unpack(self._read(LENGTH.size))))
             if type(message) is not SkipTime:
                 return message
             self.tape.skip_time(message.seconds)
 
-    def exit_with(self, message: Message) -> NoReturn:
+    def stop_at_lost_variable(self, name: str) -> NoReturn:
+        self._exit_with(LostVariableRead(name))
+
+    def _exit_with(self, message: Message) -> NoReturn:
         """Give up a replay. The guest exits, because a snippet could catch an error."""
         plain_write(SOCKET_FD, frame(message))
         _plain_exit(0)
 
-    def _read_frame(self) -> bytes | bytearray:
-        if not self._buffer:  # most frames come whole and alone, and need not go through the buffer
-            chunk = plain_read(SOCKET_FD, SMALL_READ)
-            if int.from_bytes(chunk[: LENGTH.size]) == len(chunk) - LENGTH.size:
-                return chunk[LENGTH.size :]
-            self._buffer += chunk
-        return self._read(*LENGTH.unpack(self._read(LENGTH.size)))
-
-    def _read(self, size: int) -> bytearray:
-        if size > _CHUNK_SIZE:
-            return self._read_large(size)
-        while (missing := size - len(self._buffer)) > 0:
-            chunk = plain_read(SOCKET_FD, min(max(missing, SMALL_READ), _CHUNK_SIZE))
-            if not chunk:
-                os._exit(0)
-            self._buffer += chunk
-        data = self._buffer[:size]
-        del self._buffer[:size]
-        return data
-
-    def _read_large(self, size: int) -> bytearray:
-        """Fill a buffer of the right size, since growing and slicing one takes twice the memory."""
-        data = bytearray(size)
-        for start in range(0, size, _CHUNK_SIZE):
-            data[start : start + _CHUNK_SIZE] = self._read(min(_CHUNK_SIZE, size - start))
+    def _read(self, size: int) -> bytes:
+        data = self._socket.read(size)
+        if len(data) < size:  # the host has gone
+            _plain_exit(0)
         return data

@@ -16,8 +16,7 @@ import msgspec
 from sandbox._guest.channel import Channel
 from sandbox._guest.confinement import environment
 from sandbox._guest.confinement.confiner import Allowance, Confinement
-from sandbox._guest.guest import Guest
-from sandbox._guest.interpreter import Interpreter
+from sandbox._guest.guest import Guest, Interpreter
 from sandbox._guest.startup import import_without_fork_hooks
 from sandbox._wire.messages import FORK_REQUEST, GuestConfig, Unavailable, frame, is_shortage
 from sandbox._wire.text import sendable

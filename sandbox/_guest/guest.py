@@ -3,14 +3,15 @@
 import mmap
 import os
 import socket
-from typing import NoReturn
+from collections.abc import Callable, Mapping
+from typing import Protocol, TypeVar
 
 from msgspec import Raw
 
 from sandbox._guest.channel import SMALL_READ, SOCKET_FD, Channel, decode, plain_read, plain_write
 from sandbox._guest.confinement.confiner import Allowance, Confinement
-from sandbox._guest.interpreter import Interpreter
 from sandbox._guest.saver import Saver
+from sandbox._guest.snapshots import OldFormat, State
 from sandbox._wire import bounds
 from sandbox._wire.messages import (
     LENGTH,
@@ -20,7 +21,6 @@ from sandbox._wire.messages import (
     Done,
     Failure,
     Interface,
-    LostVariableRead,
     Open,
     Ready,
     Restore,
@@ -34,9 +34,42 @@ from sandbox._wire.messages import (
 from sandbox._wire.output import SHARED_SIZE, OutputTail
 from sandbox._wire.packing import pack
 
+T = TypeVar("T")
 _REHEARSALS = 12
 # This reply is encoded ahead of time, because there may be no memory left when it is needed.
 _OUT_OF_MEMORY = frame(Done(failure=Failure("memory", "")))
+
+
+class Interpreter(Protocol):
+    """What a guest needs from a language."""
+
+    REHEARSAL: tuple[bytes, bytes]
+    """Snippets that take the usual paths, and together leave nothing behind."""
+
+    @property
+    def state(self) -> State: ...
+
+    @property
+    def old_format(self) -> OldFormat: ...
+
+    def after_fork(self) -> None: ...
+
+    def reseed(self, seed: bytes) -> None:
+        """Seed the random generators, except for those that a snippet has seeded itself."""
+
+    def declare(self, interface: Interface) -> None: ...
+
+    def set_up(self, code: bytes, modules: Mapping[str, bytes]) -> Failure | None:
+        """Make the host's modules available, and run its setup, or raise `MemoryError`."""
+
+    def check(self, code: bytes) -> list[Failure]: ...
+
+    def run(self, request: RunCode) -> Done:
+        """Run a snippet or call a function, or raise `MemoryError`. No code runs on afterwards.
+
+        Empty the request's `inputs` and `arguments` before the code starts, which frees the memory
+        of the host's message.
+        """
 
 
 class Guest:
@@ -46,7 +79,7 @@ class Guest:
         self._interpreter = interpreter
         self._channel = channel
         self._confinement = confinement
-        self._saver = Saver(interpreter, channel)
+        self._saver = self._new_saver()
         self._interface: Interface | None = None
 
     def rehearse(self) -> None:
@@ -59,14 +92,14 @@ class Guest:
         requests = [Open(Interface()), *runs]
         host, guest = socket.socketpair()
         with host, guest:
-            os.dup2(guest.fileno(), SOCKET_FD)
+            self._channel.attach(guest.fileno())
             for _ in range(_REHEARSALS):
                 host.sendall(b"".join(map(frame, requests)))
                 self._greet()
                 for _ in requests:
                     self._serve_next_message()
                 host.recv(4 * bounds.KB)
-                self._saver = Saver(self._interpreter, self._channel)
+                self._saver = self._new_saver()
             os.close(SOCKET_FD)
 
     def _warm_up(self) -> None:
@@ -75,7 +108,10 @@ class Guest:
             request = decode(frame(RunCode(code, Raw(pack([]))))[LENGTH.size :])
             assert isinstance(request, RunCode)
             frame(self._answer(request))
-        self._saver = Saver(self._interpreter, self._channel)
+        self._saver = self._new_saver()
+
+    def _new_saver(self) -> Saver:
+        return Saver(self._interpreter.state, self._interpreter.old_format, self._channel)
 
     def fork(self, socket_fd: int, tail_fd: int, allowance: Allowance, spare: bool) -> None:
         """Start a guest. This returns only in the fork server."""
@@ -86,7 +122,7 @@ class Guest:
                 os._exit(0)
 
     def _serve(self, socket_fd: int, tail_fd: int, allowance: Allowance, spare: bool) -> None:
-        os.dup2(socket_fd, SOCKET_FD)
+        self._channel.attach(socket_fd)
         try:
             self._channel.tail = OutputTail(memoryview(mmap.mmap(tail_fd, SHARED_SIZE)))
             self._confinement.enter(allowance)
@@ -137,23 +173,18 @@ class Guest:
 
     def _set_up(self, message: Open) -> Failure | None:
         self._channel.begin_run(1)
-        self._channel.tape.begin_run(message.tape)
-        self._reseed(True)
-        self._channel.lock.release()
         try:
-            return self._interpreter.set_up(message.setup, message.modules)
+            return self._running(
+                lambda: self._interpreter.set_up(message.setup, message.modules), message.tape, True
+            )
         except MemoryError:
             return Failure("memory", "it ran out of memory")
-        finally:
-            self._channel.lock.acquire()
-            self._channel.tape.end_run()
 
     def _reseed(self, wanted: bool) -> None:
         if seed := self._channel.tape.seed(wanted):
             self._interpreter.reseed(seed)
 
     def _check(self, message: CheckCode) -> None:
-        self._interpreter.limit_imports(None)
         try:
             failures = self._interpreter.check(message.code)
         except MemoryError:
@@ -162,31 +193,18 @@ class Guest:
 
     def _answer(self, message: RunCode) -> Done:
         self._channel.begin_run(message.max_concurrent_calls, message.streams_output)
-        self._interpreter.limit_imports(message.imports)
-        tape = self._channel.tape
-        tape.begin_run(message.tape)
-        if message.reseed or message.tape:
-            self._reseed(message.reseed)
-        self._channel.lock.release()
-        try:
-            if message.lost:
-                with self._interpreter.stopping_at(message.lost, self._stop_at_lost_variable):
-                    done = self._run(message)
-            else:
-                done = self._run(message)
-        finally:
-            self._channel.lock.acquire()
-            tape.end_run()
+        done = self._running(lambda: self._interpreter.run(message), message.tape, message.reseed)
         # If there is much to save, the host asks for it after the reply.
         done.saved = self._saver.save_in_reply()
         return done
 
-    def _run(self, message: RunCode) -> Done:
-        inputs, message.inputs = memoryview(message.inputs), Raw()
-        if not message.function:
-            return self._interpreter.run(message.code, inputs, message.number)
-        arguments, message.arguments = memoryview(message.arguments), Raw()
-        return self._interpreter.call(message.function, arguments, inputs, message.number)
-
-    def _stop_at_lost_variable(self, name: str) -> NoReturn:
-        self._channel.exit_with(LostVariableRead(name))
+    def _running(self, work: Callable[[], T], tape: bytes, reseed: bool) -> T:
+        """Do some work during which a snippet's code may use the clocks and talk to the host."""
+        self._channel.tape.begin_run(tape)
+        self._reseed(reseed)
+        self._channel.lock.release()
+        try:
+            return work()
+        finally:
+            self._channel.lock.acquire()
+            self._channel.tape.end_run()

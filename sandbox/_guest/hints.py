@@ -17,27 +17,30 @@ class StackEntry(NamedTuple):
     line: int
     function: str
     """The name of the function, or an empty string at a snippet's top level."""
-    current: bool
-    """Whether the line is in the current snippet, and not in a function from an earlier one."""
-    source: str = ""
-    """`the setup` or `the module x`, for a line that is in the host's code."""
-
-    def __str__(self) -> str:
-        source = "" if self.current else f" of {self.source or 'an earlier snippet'}"
-        place = f"line {self.line}{source}"
-        return f"{place}, in {self.function}" if self.function else place
+    source: str
+    """The code that has the line: `snippet` and its number, `setup`, or `module` and its name."""
 
 
-def failure(kind: str, message: str, stack: list[StackEntry]) -> Failure:
-    """Describe an error, given the stack entries that are in snippets, innermost first."""
+def failure(kind: str, message: str, stack: list[StackEntry], running: str) -> Failure:
+    """Describe an error, given the stack entries that are in snippets, innermost first.
+
+    `running` is the source of the run. It is empty in a call, for which any snippet is current.
+    """
+    places, current = [], []
+    for line, function, source in stack:
+        place, is_snippet = f"  line {line}", source.startswith("snippet")
+        if source == running or (is_snippet and not running):
+            current.append(line)
+        else:
+            place += " of an earlier snippet" if is_snippet else f" of the {source}"
+        places.append(f"{place}, in {function}" if function else place)
+    if len(places) > 2 * _STACK_ENDS:
+        places[_STACK_ENDS:-_STACK_ENDS] = ["  ..."]
     message = clipped(message)
-    if len(stack) > 1 or any(entry.source and not entry.current for entry in stack):
-        lines = [f"  {entry}" for entry in stack]
-        if len(lines) > 2 * _STACK_ENDS:
-            lines[_STACK_ENDS:-_STACK_ENDS] = ["  ..."]
-        message = "\n".join([message, "Stack, innermost first:", *lines])
-    line = next((entry.line for entry in stack if entry.current), None)
-    return Failure("refused" if kind == "refused" else "runtime", sendable(message), line)
+    if len(stack) > 1 or (stack and not current and not stack[0].source.startswith("snippet")):
+        message = sendable("\n".join([message, "Stack, innermost first:", *places]))
+    innermost = current[0] if current else None
+    return Failure("refused" if kind == "refused" else "runtime", message, innermost)
 
 
 def clipped(message: str) -> str:

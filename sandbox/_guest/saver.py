@@ -1,10 +1,11 @@
 """Sends the host a snapshot of all the variables after each run, and restores them from one."""
 
+from collections.abc import Iterable, Iterator
+
 import msgspec
 
 from sandbox._guest.channel import Channel
-from sandbox._guest.interpreter import Interpreter
-from sandbox._guest.snapshots import NoRoom, PieceReader, PieceWriter
+from sandbox._guest.snapshots import NoRoom, OldFormat, Piece, PieceWriter, State
 from sandbox._wire.messages import (
     PREFIX,
     PREFIX_WITH_DATAFRAMES,
@@ -27,8 +28,9 @@ _encode, _decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder().d
 
 
 class Saver:
-    def __init__(self, interpreter: Interpreter, channel: Channel) -> None:
-        self._interpreter = interpreter
+    def __init__(self, state: State, old_format: OldFormat, channel: Channel) -> None:
+        self._state = state
+        self._old_format = old_format
         self._channel = channel
         self._was_small = True
         """Whether the last snapshot would have fitted in a reply."""
@@ -59,26 +61,26 @@ class Saver:
     def restore(self, request: Restore) -> Restored:
         if not request.snapshot.startswith(PREFIX):
             encodings = self._old_encodings(request.snapshot)
-            gone = self._interpreter.restore_format_2(encodings, self._channel.find_part)
-            return Restored(lost=gone or [])
-        pieces = PieceReader(self._channel.find_part)
+            return Restored(lost=self._old_format.restore(encodings, self._read))
         listed = _decode(memoryview(request.snapshot)[len(PREFIX_WITH_DATAFRAMES) :])
-        clocks, kept, index = _decode(b"".join(pieces.read(listed)))
+        clocks, kept, index = _decode(b"".join(self._read(listed)))
         self._channel.tape.never_go_below(clocks)
         self._channel.is_between_runs = True
         try:
-            lost = self._interpreter.restore(index, pieces, data_only=request.data_only)
+            lost = self._state.restore(index, self._read, data_only=request.data_only)
         finally:
             self._channel.is_between_runs = False
         return Restored(kept, lost)
 
     def compare(self, request: Compare) -> Compared:
-        read_part = self._channel.find_part
         try:
             old = self._old_encodings(request.snapshot)
-            return Compared(self._interpreter.equals_format_2(old, read_part, request.left_out))
+            return Compared(self._old_format.equals(old, self._read, request.left_out))
         except (MemoryError, RecursionError):
             return Compared(False)
+
+    def _read(self, pieces: Iterable[Piece]) -> Iterator[bytes]:
+        return (self._channel.find_part(each) if isinstance(each, str) else each for each in pieces)
 
     def _old_encodings(self, snapshot: bytes) -> list[bytes]:
         """Split a snapshot in format 1 or 2, which holds only data.
@@ -89,14 +91,14 @@ class Saver:
         """
         if not snapshot.startswith(b"\xc1"):
             return [snapshot] if snapshot else []
-        return list(PieceReader(self._channel.find_part).read(unpack(snapshot[1:])))
+        return list(self._read(unpack(snapshot[1:])))
 
     def _saved(self, pieces: PieceWriter, reserved: int, *, in_reply: bool) -> Saved:
         """`reserved` is the room that has been held back for the index."""
         clocks = self._channel.tape.last_readings()
         self._channel.is_between_runs = True
         try:
-            index, kept, lost, has_dataframes = self._interpreter.save(pieces, in_reply=in_reply)
+            index, kept, lost, has_dataframes = self._state.save(pieces, in_reply=in_reply)
         finally:
             self._channel.is_between_runs = False
         pieces.room += reserved

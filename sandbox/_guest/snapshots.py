@@ -6,12 +6,15 @@ only when it has changed. `docs/development/formats.md` describes the format.
 
 from collections.abc import Callable, Iterable, Iterator, Set
 from hashlib import sha256
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from sandbox._wire.messages import LARGEST_PART, SMALLEST_PART, VARIABLE
 
+NO_LIMIT = 2**62
 Piece: TypeAlias = bytes | str
 """Some bytes, or the key of the part that holds them."""
+PieceReader: TypeAlias = Callable[[Iterable[Piece]], Iterator[bytes]]
+"""Fetches parts from the host one at a time, so that restoring takes little spare memory."""
 
 
 class NoRoom(Exception):
@@ -75,12 +78,28 @@ class PieceWriter:
         return key
 
 
-class PieceReader:
-    """Fetches parts from the host one at a time, so that restoring takes little spare memory."""
+class State(Protocol):
+    """All that an interpreter keeps from one run to the next."""
 
-    def __init__(self, fetch_part: Callable[[str], bytes]) -> None:
-        self._fetch_part = fetch_part
+    def save(self, pieces: PieceWriter, *, in_reply: bool) -> Contents:
+        """Save every variable by value. One that cannot be saved, or finds no room, is lost.
 
-    def read(self, pieces: Iterable[Piece]) -> Iterator[bytes]:
-        for piece in pieces:
-            yield self._fetch_part(piece) if isinstance(piece, str) else piece
+        With `in_reply` a run's reply is waiting, and there is little room. It then raises `NoRoom`
+        at the first thing that does not fit, or that could take long.
+        """
+
+    def restore(self, index: Any, read: PieceReader, *, data_only: bool) -> list[str]:
+        """Set the variables that were saved, after the setup. Return those that are not exact.
+
+        With `data_only` it loads nothing that could run as code, and the rest is lost.
+        """
+
+
+class OldFormat(Protocol):
+    """Reads the snapshots of formats 1 and 2, each of which is given as a list of encodings."""
+
+    def restore(self, encodings: list[bytes], read: PieceReader) -> list[str]:
+        """Set the variables. Return any that are lost."""
+
+    def equals(self, encodings: list[bytes], read: PieceReader, left_out: list[str]) -> bool:
+        """Say whether the guest's variables, apart from some, are those of the snapshot."""

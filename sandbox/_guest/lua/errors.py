@@ -36,7 +36,7 @@ _BEGINS_A_CALL_OR_INDEX = tuple(".:([{\"'")
 
 
 class Errors:
-    def __init__(self, names: Callable[[], list[str | bytes]], has_folder: bool) -> None:
+    def __init__(self, names: Callable[[], list[str]], has_folder: bool) -> None:
         """`names` returns the globals and library fields that exist when it is called."""
         self.interface = Interface()
         self._names = names
@@ -66,13 +66,11 @@ class Errors:
         if status == b"syntax":
             return self.syntax_failure(problem)
         message, origin = _split(problem)
-        stack = [self._entry(line, _text(name), _text(chunk)) for line, name, chunk in entries]
+        stack = [hints.StackEntry(line, _text(name), _text(chunk)) for line, name, chunk in entries]
         # The stack does not cover coroutines, so the line of an error in one is only in the text.
-        if origin:
-            first = self._entry(origin[1], "", origin[0])
-            if all((entry.line, entry.source) != (first.line, first.source) for entry in stack):
-                stack.insert(0, first)
-        return hints.failure(*self._explain(message), stack)
+        if origin and origin not in (entry._replace(function="") for entry in stack):
+            stack.insert(0, origin)
+        return hints.failure(*self._explain(message), stack, self._current)
 
     @staticmethod
     def syntax_failure(problem: bytes) -> Failure:
@@ -81,12 +79,12 @@ class Errors:
             message = hints.NESTED_TOO_DEEPLY
         elif message.startswith("syntax error near") or message.endswith(("'!'", "'{'")):
             message += _NOT_LUA
-        return Failure("syntax", hints.clipped(message), origin[1] if origin else None)
+        return Failure("syntax", hints.clipped(message), origin.line if origin else None)
 
     def refusals_in(self, code: str) -> list[Failure]:
         """Find the uses of what the sandbox withholds, in code that compiles."""
         withheld = {*self._withheld, *(f"os.{name}" for name in _WITHHELD_FROM_OS)}
-        uses = set(_uses_of(withheld.difference(map(_text, self._names())), code))
+        uses = set(_uses_of(withheld.difference(self._names()), code))
         return [
             Failure("refused", self._not_available(name).rstrip(), line)
             for name, line in sorted(uses, key=lambda use: use[::-1])
@@ -94,14 +92,14 @@ class Errors:
 
     def _explain(self, message: str) -> tuple[str, str]:
         if message.startswith(NO_FUNCTION):
-            variables = (name for name in map(_text, self._names()) if "." not in name)
+            variables = (name for name in self._names() if "." not in name)
             return "runtime", hints.no_function(message.removeprefix(NO_FUNCTION), variables)
         if not (nil := _NIL_NAME.fullmatch(message[:200])):
             return "runtime", message
         place, name = nil.groups()
         if name in _RENAMED:
             return "runtime", f"Lua 5.4 has no '{name}' there. Write `{_RENAMED[name]}`."
-        known = [_text(name) for name in self._names()]
+        known = self._names()
         if place != "global":
             if name in _WITHHELD_FROM_OS:
                 return "refused", f"{message}. `os` has only {self._in_os}."
@@ -126,17 +124,12 @@ class Errors:
             return f"'{name}' is not available. `os` has only {self._in_os}."
         return f"'{name}' is not available. {self._withheld[name]} {self.interface.hint}"
 
-    def _entry(self, line: int, function: str, chunk: str) -> hints.StackEntry:
-        if chunk.startswith("snippet"):
-            return hints.StackEntry(line, function, self._current in (chunk, ""))
-        return hints.StackEntry(line, function, chunk == self._current, f"the {chunk}")
-
     def _earlier_locals(self) -> set[bytes]:
         declared = _LOCALS.findall(b"\n".join(list(self._snippets)[:-1]))
         return {name.strip() for names in declared for name in names.split(b",")}
 
 
-def _split(problem: bytes) -> tuple[str, tuple[str, int] | None]:
+def _split(problem: bytes) -> tuple[str, hints.StackEntry | None]:
     """Return an error's message, and the chunk and the line that Lua has put before it."""
     text = _text(problem)
     position = _POSITION.match(text)
@@ -144,7 +137,7 @@ def _split(problem: bytes) -> tuple[str, tuple[str, int] | None]:
     if message in ("not enough memory", "resulting string too large"):
         raise MemoryError
     places = _PLACE.findall(position[0]) if position else []
-    return message, (places[-1][0], int(places[-1][1])) if places else None
+    return message, hints.StackEntry(int(places[-1][1]), "", places[-1][0]) if places else None
 
 
 def _text(string: str | bytes) -> str:

@@ -5,7 +5,7 @@
 local python, module, bounds, prelude, has_folder = ...
 
 local gmatch, match, sub = string.gmatch, string.match, string.sub
-local concat, pack, unpack = table.concat, table.pack, table.unpack
+local pack, unpack = table.pack, table.unpack
 local metatable_of = debug.getmetatable
 local collectgarbage, error, load, next, pcall, rawequal, rawget, rawset, tostring, type, xpcall =
   collectgarbage, error, load, next, pcall, rawequal, rawget, rawset, tostring, type, xpcall
@@ -49,9 +49,8 @@ end
 -- Maps each host function and namespace to its name.
 local host_names = {}
 local keys = module.library.keys(host_names)
-local values = module.values(bounds, host, host_names, keys)
+local values = module.values(bounds, host, host_names, keys, module.shapes)
 local globals, show = module.library.globals(values, host)
-local readings = module.library.readings(globals, host)
 local traversal = module.library.traversal(globals, keys)
 module.library.sorting()
 local files = has_folder and module.library.files(globals, host)
@@ -85,16 +84,17 @@ for metatable, kind in next, values.kinds do scope.add_library("kind " .. kind.n
 if files then scope.add_library("file", files.methods) end
 local modules = module.library.modules(globals, host, originals)
 local lost_names = module.saving.lost_names(globals, host, originals, modules)
+local compile_loop = module.saving.rows(values.maps, originals, traversal)
+local writer = module.saving.writer(
+  host, values.maps, originals, traversal, modules, keys, module.shapes, compile_loop)
+local reader = module.saving.reader(host, values.maps, originals, traversal, modules)
 local interpreter = {
-  reseed = readings.reseed,
+  reseed = host.reseed,
   stop_at = lost_names.add,
   stop_nowhere = lost_names.clear,
-  snapshot = module.saving.snapshot(globals, host, scope, originals, modules,
-    module.saving.writer(host, values.maps, originals, traversal, modules,
-      module.saving.rows(values.maps, originals, traversal)),
-    module.saving.reader(host, values.maps, originals, traversal, modules)),
-  format_2 = module.format_2.reader(
-    globals, host, values, keys, scope, originals, module.format_2.comparison(values, keys)),
+  snapshot = module.saving.snapshot(
+    globals, host, scope, originals, modules, files, writer, reader),
+  format_2 = module.saving.format_2(globals, host, values, keys, scope, originals),
 }
 
 function interpreter.after_fork()
@@ -129,9 +129,10 @@ function interpreter.add_function(name, adapter)
     if rawequal((...), namespace) then return call(select(2, ...)) end
     return call(...)
   end
-  values.names[namespace and method or call] = name
-  originals.add_name("host " .. name, namespace and method or call)
-  scope.provide(namespace or globals, member or name, namespace and method or call)
+  local provided = namespace and method or call
+  values.names[provided] = name
+  originals.add_name("host " .. name, provided)
+  scope.provide(namespace or globals, member or name, provided)
 end
 
 -- A to-be-closed variable rules out tail calls, which would take the snippet off the stack.
@@ -248,15 +249,6 @@ local function run(subject, problem, work)
   return "runtime", describe(result[1]), values.encode(result[2])
 end
 
--- Puts the byte 255 after each name in a set. No name has that byte, because each is UTF-8.
-local function joined(names)
-  if next(names) == nil then return "" end
-  local list = {}
-  for name in next, names do list[#list + 1] = name end
-  list[#list + 1] = ""
-  return concat(list, "\xff")
-end
-
 -- Returns the names of the variables that were set, and a status. After those comes the packed
 -- value, or else the error's message and, if it has one, its packed stack.
 -- `subject` is a chunk to execute, unless `work` is another function to give it to.
@@ -277,7 +269,7 @@ local function run_with(inputs, subject, syntax_error, work)
   for name, identity in next, scope.identities() do
     if before[name] ~= identity then assigned[name] = true end
   end
-  return joined(assigned), status, details, stack
+  return scope.joined(assigned), status, details, stack
 end
 
 function interpreter.run(code, inputs, number)
@@ -312,27 +304,18 @@ function interpreter.check(code)
   return not chunk and problem or nil
 end
 
--- Returns whether the random generator has been given a seed, and whether the default input and the
--- default output have been changed.
-function interpreter.settings()
-  if files then return host.has_own_seed, files.redirected() end
-  return host.has_own_seed, false, false
-end
-
-function interpreter.set_has_own_seed(has_own_seed) host.has_own_seed = has_own_seed end
-
 -- Returns the names to suggest for a misspelt one: globals, and the fields of the provided tables.
 function interpreter.names()
   local names = {}
   for name, value in next, globals do
     if type(name) == "string" and name ~= "_G" then
-      names[#names + 1] = name
+      names[name] = true
       if type(value) == "table" and scope.provided(name) then
-        for field in next, value do names[#names + 1] = name .. "." .. tostring(field) end
+        for field in next, value do names[name .. "." .. tostring(field)] = true end
       end
     end
   end
-  return values.encode(names)
+  return (scope.joined(names))
 end
 
 return interpreter

@@ -4,7 +4,7 @@
 -- never calls a method on a string. It reads a table that has a metatable with raw access, so that
 -- no metamethod runs.
 -- A host function or namespace is encoded as its name in `names`.
-local bounds, host, names, keys = ...
+local bounds, host, names, keys, shape_finder = ...
 
 local byte, char, sub = string.byte, string.char, string.sub
 local pack, unpack = string.pack, string.unpack
@@ -81,6 +81,7 @@ end
 -- which are the bytes that come before each key's value.
 local function new_shape(t)
   local ordered, length = sorted_keys(t)
+  if length == 0 then return false end
   local prefixes, size = {}, 0
   for i = 1, length do
     prefixes[i], size = string_header(ordered[i]) .. ordered[i], size + #ordered[i]
@@ -89,29 +90,7 @@ local function new_shape(t)
   return { keys = ordered, length = length, prefixes = prefixes, size = size }
 end
 
--- Returns a function that gives a table's shape. It gives nil if the table is empty, if a key is
--- not a short string, or if the cache is full. The cache is a tree with a level for each key.
-local function shape_finder()
-  local root, room = {}, CACHED_STRINGS
-  return function(t)
-    local node = root
-    for key in next, t do
-      local child = node[key]
-      if not child then
-        if room <= 0 or type(key) ~= "string" or #key > LONGEST_CACHED_STRING then return nil end
-        child, room = {}, room - 1
-        node[key] = child
-      end
-      node = child
-    end
-    local shape = node[root] -- no table has `root` as a key
-    if not shape and node ~= root and room > 0 then
-      shape = new_shape(t)
-      node[root], room = shape, room - shape.length
-    end
-    return shape
-  end
-end
+local function is_short_text(key) return type(key) == "string" and #key <= LONGEST_CACHED_STRING end
 
 -- Encodes `value`. Given a `count`, it encodes that many items of `value` as a list, nils included.
 -- With `or_text`, a value that has no plain form becomes its tostring() instead of an error.
@@ -183,7 +162,8 @@ function values.encode(value, count, or_text, no_names)
     elements = elements + length
     if elements > VALUE_ELEMENTS then error(bounds.TOO_MANY, 0) end
     if elements > FEW_ELEMENTS and not shape_of then
-      shape_of, texts, room_for_texts = shape_finder(), {}, CACHED_STRINGS
+      shape_of = shape_finder(CACHED_STRINGS, is_short_text, new_shape)
+      texts, room_for_texts = {}, CACHED_STRINGS
     end
     open[t], last = true, last + 1
     pieces[last] = table_header(length, is_list)

@@ -4,11 +4,9 @@ import gc
 import runpy
 import sys
 import traceback
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Mapping
 from functools import partial
-from types import CodeType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any
 
 from msgspec import Raw
 
@@ -16,15 +14,9 @@ from sandbox._guest import hints
 from sandbox._guest.channel import Channel
 from sandbox._guest.python.concurrency import Concurrency
 from sandbox._guest.python.host import modules as host_modules
-from sandbox._guest.python.host.functions import (
-    Function,
-    Namespace,
-    call_host,
-    last_calls_function,
-    pack_result,
-)
+from sandbox._guest.python.host.functions import Function, Namespace, call_host, last_calls_function
 from sandbox._guest.python.host.pictures import Pictures
-from sandbox._guest.python.host.variable_copies import pack_variable
+from sandbox._guest.python.host.results import pack_result, pack_variable
 from sandbox._guest.python.language import checking
 from sandbox._guest.python.language.bytecode import note_source
 from sandbox._guest.python.language.imports import Importer
@@ -41,20 +33,12 @@ from sandbox._guest.python.stdlib.module_finder import ModuleFinder
 from sandbox._guest.python.stdlib.outside import Outside
 from sandbox._guest.python.stdlib.randomness import Randomness
 from sandbox._guest.python.stdlib.streams import OpenFiles, Streams
-from sandbox._guest.snapshots import Contents, PieceReader, PieceWriter
-from sandbox._wire.messages import READ_VARIABLE, Done, Failure, GuestConfig, Interface
+from sandbox._wire.messages import READ_VARIABLE, Done, Failure, GuestConfig, Interface, RunCode
 from sandbox._wire.packing import pack, unpack
 
-_FILE_PREFIX = "<snippet "
-_SETUP_FILE = "<setup>"
+_SOURCES = ("<snippet ", "<setup>", host_modules.FILE_PREFIX)
 # With the inherited heap frozen, the usual 700 would set off full collections far too often.
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 5000
-
-
-class _Packed(NamedTuple):
-    """A run's value that has been encoded already."""
-
-    data: bytes
 
 
 class PythonInterpreter:
@@ -96,20 +80,19 @@ class PythonInterpreter:
         self._globals["__builtins__"] = self._builtins
         self._filename = ""
         """The current snippet's. It is empty in a call, for which any snippet is current."""
-        names = self._names = KnownNames(self._importer, self._builtins, prelude)
-        self._definitions = Definitions(names, self._globals)
-        self._state = State(self._definitions, self._importer, self._randomness, config)
-        self._format_2 = Format2(prelude.get("KINDS", ()), names.host, config.dataframes)
+        self._names = KnownNames(self._importer, self._builtins, prelude)
+        self._definitions = Definitions(self._names, self._globals)
+        self.state = State(self._definitions, self._importer, self._randomness, config)
+        self.old_format = Format2(self._definitions, prelude.get("KINDS", ()), config.dataframes)
         gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
 
     def _after_import(self) -> None:
         self._outside.guard_loaded_modules()
-        self._script.after_import()
         self._concurrency.after_import()
         self._names.scan_new_modules()
 
     def after_fork(self) -> None:
-        self._state.after_fork()
+        self.state.after_fork()
 
     def reseed(self, seed: bytes) -> None:
         self._randomness.reseed(seed)
@@ -136,9 +119,6 @@ class PythonInterpreter:
         (vars(self._builtins[namespace]) if namespace else self._builtins)[member] = value
         self._names.host[name] = value
 
-    def limit_imports(self, allowed: Sequence[str] | None) -> None:
-        self._importer.limit = allowed
-
     def set_up(self, code: bytes, modules: Mapping[str, bytes]) -> Failure | None:
         if modules:
             finder = host_modules.HostModules(modules, self._builtins, self._definitions.record)
@@ -147,41 +127,60 @@ class PythonInterpreter:
             except Refusal as refusal:
                 return checking.compile_failure(refusal)
             self._importer.host_modules = finder.names
-        self._filename = _SETUP_FILE
+        self._filename = "<setup>"
         done = self._compile_and_execute(code.decode(), wants_value=False)
         self._definitions.record(MAIN, self._globals, code)
-        self._format_2.set_up = self._variables()
         return done.failure
 
     def check(self, code: bytes) -> list[Failure]:
+        self._importer.limit = None
         return checking.check(code.decode(), self._importer)
 
-    def run(self, code: bytes, inputs: memoryview, number: int) -> Done:
-        self._filename = f"{_FILE_PREFIX}{number}>"
-        return self._with_inputs(inputs, partial(self._compile_and_execute, code.decode()))
+    def run(self, request: RunCode) -> Done:
+        self._importer.limit = request.imports
+        if not request.lost:
+            return self._run(request)
+        stop = self._channel.stop_at_lost_variable
+        with stopping_at(request.lost, stop, self._globals, self._importer.host_modules):
+            return self._run(request)
 
-    def call(self, name: str, arguments: memoryview, inputs: memoryview, number: int) -> Done:
-        self._filename = ""
+    def _run(self, request: RunCode) -> Done:
+        """Set the inputs, run the code or the function, and note which variables it assigned."""
+        self._globals.update(unpack(request.inputs))
+        self._randomness.begin_run()
+        # Python shows a warning once for each line number, and each snippet starts again at line 1.
+        self._globals.pop("__warningregistry__", None)
+        variables = self._definitions.named_variables
+        before = {name: id(value) for name, value in variables().items()}
+        if request.function:
+            self._filename = ""
+            self._script.resume()
+            done = self._outcome_of(partial(self._call, request))
+        else:
+            self._filename = f"<snippet {request.number}>"
+            request.inputs = request.arguments = Raw()
+            done = self._compile_and_execute(request.code.decode())
+        done.assigned = sorted(n for n, value in variables().items() if before.get(n) != id(value))
+        return done
 
-        def find_and_call() -> Any:
-            with arguments:
-                args, kwargs = unpack(arguments)
-            if name == READ_VARIABLE:
-                return _Packed(pack_variable(self._variables(), self._dataframes, *args))
-            function = self._find_function(name)
-            return self._concurrency.call(lambda: function(*args, **kwargs))
-
-        self._script.resume()
-        return self._with_inputs(inputs, partial(self._outcome_of, find_and_call))
+    def _call(self, request: RunCode) -> bytes:
+        args, kwargs = unpack(request.arguments)
+        request.inputs = request.arguments = Raw()
+        if request.function == READ_VARIABLE:
+            return pack_variable(self._definitions.named_variables(), self._dataframes, *args)
+        function = self._find_function(request.function)
+        value = self._concurrency.call(partial(function, *args, **kwargs))
+        del args, kwargs  # encoding the value may need their memory
+        return self._packed(value)
 
     def _find_function(self, name: str) -> Any:
         first, *rest = name.split(".")
-        variables = self._variables()
+        variables = self._definitions.named_variables()
         modules = [each for each in self._importer.host_modules if name.startswith(f"{each}.")]
         if first in variables:
             found = variables[first]
         elif modules:
-            found = self._importer.load(modules[-1], fromlist=["__name__"])
+            found = self._importer.module(modules[-1])
             rest = name.removeprefix(f"{modules[-1]}.").split(".")
         else:
             functions = (each for each, value in variables.items() if callable(value))
@@ -192,20 +191,6 @@ class PythonInterpreter:
             raise TypeError(f"'{name}' is not a function: its type is {type(found).__name__}")
         return found
 
-    def _with_inputs(self, inputs: memoryview, work: Callable[[], Done]) -> Done:
-        """Set the inputs, do the work, and note which variables it has assigned."""
-        with inputs:
-            self._globals.update(unpack(inputs))
-        self._randomness.begin_run()
-        # Python shows a warning once for each line number, and each snippet starts again at line 1.
-        self._globals.pop("__warningregistry__", None)
-        before = {name: id(value) for name, value in self._variables().items()}
-        done = work()
-        done.assigned = sorted(
-            name for name, value in self._variables().items() if before.get(name) != id(value)
-        )
-        return done
-
     def _compile_and_execute(self, code: str, wants_value: bool = True) -> Done:
         try:
             statements, last = snippet = compile_snippet(code, self._filename)
@@ -215,15 +200,15 @@ class PythonInterpreter:
             note_source(each, code)
         self._script.begin(self._filename, code)
 
-        def evaluate() -> Any:
+        def evaluate() -> bytes:
             if statements:
                 self._concurrency.evaluate(statements, self._globals)
             value = self._concurrency.evaluate(last, self._globals) if last else None
-            return value if wants_value else None
+            return self._packed(value if wants_value else None)
 
         return self._outcome_of(evaluate)
 
-    def _outcome_of(self, evaluate: Callable[[], Any]) -> Done:
+    def _outcome_of(self, evaluate: Callable[[], bytes]) -> Done:
         gc.enable()
         try:
             return Done(Raw(self._execute(evaluate)))
@@ -235,13 +220,9 @@ class PythonInterpreter:
             # A collection between runs could run a snippet's __del__ when no deadline applies.
             gc.disable()
 
-    def _execute(self, evaluate: Callable[[], Any]) -> bytes:
+    def _execute(self, evaluate: Callable[[], bytes]) -> bytes:
         try:
-            value = evaluate()
-            if type(value) is _Packed:
-                return value.data
-            self._pictures.show_value(value)
-            return pack_result(value, self._dataframes)
+            return evaluate()
         except SystemExit as exit:
             if exit.code not in (None, 0):
                 raise
@@ -254,48 +235,17 @@ class PythonInterpreter:
             if self._open_files:
                 self._open_files.flush()
 
-    def save(self, pieces: PieceWriter, *, in_reply: bool) -> Contents:
-        return self._state.save(pieces, in_reply=in_reply)
-
-    def restore(self, index: Any, pieces: PieceReader, *, data_only: bool) -> list[str]:
-        return self._state.restore(index, pieces, data_only=data_only)
-
-    def stopping_at(
-        self, names: Collection[str], stop: Callable[[str], NoReturn]
-    ) -> AbstractContextManager[None]:
-        return stopping_at(names, stop, self._globals, self._importer.host_modules)
-
-    def restore_format_2(
-        self, encodings: list[bytes], read_part: Callable[[str], bytes]
-    ) -> list[str]:
-        variables, lost = self._format_2.read(encodings, read_part)
-        self._globals.update(variables)
-        return lost
-
-    def equals_format_2(
-        self, encodings: list[bytes], read_part: Callable[[str], bytes], left_out: Collection[str]
-    ) -> bool:
-        return self._format_2.equals(self._variables(), encodings, read_part, left_out)
-
-    def _variables(self) -> dict[str, Any]:
-        return {
-            name: value
-            for name, value in variables_in(self._globals).items()
-            if name.isidentifier() and name != "__annotations__"
-        }
+    def _packed(self, value: object) -> bytes:
+        self._pictures.show_value(value)
+        return pack_result(value, self._dataframes)
 
     def _failure(self, error: BaseException) -> Failure:
-        frames = traceback.walk_tb(error.__traceback__)
-        stack = [entry for frame, line in frames if (entry := self._entry(frame.f_code, line))]
-        return hints.failure(*self._explain(error), stack[::-1])
-
-    def _entry(self, code: CodeType, line: int) -> hints.StackEntry | None:
-        file, function = code.co_filename, code.co_name.removeprefix("<module>")
-        if file.startswith(_FILE_PREFIX):
-            return hints.StackEntry(line, function, self._filename in (file, ""))
-        if file == _SETUP_FILE or file.startswith(host_modules.FILE_PREFIX):
-            return hints.StackEntry(line, function, file == self._filename, f"the {file[1:-1]}")
-        return None
+        stack = [
+            hints.StackEntry(line, code.co_name.removeprefix("<module>"), code.co_filename[1:-1])
+            for frame, line in traceback.walk_tb(error.__traceback__)
+            if (code := frame.f_code).co_filename.startswith(_SOURCES)
+        ]
+        return hints.failure(*self._explain(error), stack[::-1], self._filename[1:-1])
 
     def _explain(self, error: BaseException) -> tuple[str, str]:
         if isinstance(error, Refusal):
@@ -316,5 +266,5 @@ class PythonInterpreter:
     def _undefined(self, name: str) -> str:
         if statement := self._importer.statement_for(name):
             return f"'{name}' is not defined. Write `{statement}` first."
-        known = [*filter(str.isidentifier, variables_in(self._builtins)), *self._variables()]
+        known = filter(str.isidentifier, variables_in(self._builtins) | variables_in(self._globals))
         return hints.undefined(name, known, self._importer.interface)

@@ -85,7 +85,9 @@ function files.flush()
   return failure
 end
 
--- Returns whether the default input and the default output are files that a snippet has chosen.
-function files.redirected() return io.input() ~= stdin, io.output() ~= stdout end
+-- Returns a set that names the default input and the default output, if a snippet has chosen them.
+function files.redirected()
+  return { ["io.input"] = io.input() ~= stdin or nil, ["io.output"] = io.output() ~= stdout or nil }
+end
 
 return files

@@ -39,6 +39,8 @@ local function same(first, second)
   return first ~= 0 or 1 / first == 1 / second
 end
 
+originals.same = same
+
 local function is_index(key) return math_type(key) == "integer" and key > 0 end
 
 -- Returns whether a function is Lua code that is not the sandbox's own, and its chunk's name.

@@ -1,7 +1,7 @@
 -- Distinguishes the variables that snippets set from the globals that the sandbox provides.
 local globals, originals = ...
 
-local format, utf8_len = string.format, utf8.len
+local concat, format, utf8_len = table.concat, string.format, utf8.len
 local next, rawequal, rawget, rawset, type = next, rawequal, rawget, rawset, type
 
 local scope = {}
@@ -10,6 +10,15 @@ local built_in, provided = {}, {}
 local name_of = {}
 
 function scope.is_name(key) return type(key) == "string" and utf8_len(key) end
+
+-- Returns a table's keys as one string for Python, and their number. Each is followed by the byte
+-- 253, which is not in UTF-8.
+function scope.joined(names)
+  if next(names) == nil then return "", 0 end
+  local list = {}
+  for name in next, names do list[#list + 1] = name .. "\xfd" end
+  return concat(list), #list
+end
 
 -- Names a table of the sandbox's own, and the objects in it.
 function scope.add_library(name, library)

@@ -43,9 +43,9 @@
 -- has the fields to `set`, the set of those `removed`, and perhaps an `order`, a `metatable` or
 -- false, and a `length`, which says that `set` has the whole of its list. Keys that are objects are
 -- always replaced. A field `module` or `version` only ties a value to the source of a module.
-local globals, host, scope, originals, modules, new_writer, new_reader = ...
+local globals, host, scope, originals, modules, files, new_writer, new_reader = ...
 
-local concat, gsub, sub, set_metatable = table.concat, string.gsub, string.sub, debug.setmetatable
+local gsub, sub, set_metatable = string.gsub, string.sub, debug.setmetatable
 local collectgarbage, next, rawequal, rawset, type = collectgarbage, next, rawequal, rawset, type
 
 local SCALARS, FIELDS = "\xfe", "\xff"
@@ -82,33 +82,28 @@ local function add_entry(holder, key, value)
   entries[id][#entries[id] + 1] = field
 end
 
--- The byte 253 is in no id, because the rest of one is UTF-8.
-local function joined_keys(t)
-  local list = {}
-  for key in next, t do list[#list + 1] = key .. "\xfd" end
-  return concat(list), #list
-end
-
 -- Returns the ids of the entries and the names of the scalars, or nil if that cannot be quick.
 function snapshot.begin_save(emit, is_quick)
   if is_quick and originals.size > QUICK_COMPARISONS then return nil, nil end
   entries, memory_before = {}, memory_before or collectgarbage("count")
   local changed = originals.changed()
   originals.each_changed_field(changed, add_entry)
-  local ids, count = joined_keys(entries)
+  local ids, count = scope.joined(entries)
   if is_quick and count > QUICK_ENTRIES then return nil, nil end
   write, places = new_writer(changed, emit, is_quick)
-  return ids, (joined_keys(entries[SCALARS] or {}))
+  return ids, (scope.joined(entries[SCALARS] or {}))
 end
 
 function snapshot.write(id, room) return write(id, entries[id], room) end
 
--- Returns whether the save has missed an object whose finalizer has yet to run.
-function snapshot.has_missed_finalizer()
+-- Returns whether a snippet has seeded the random generator, and the names of the state that no
+-- entry holds: a finalizer that has yet to run, and a changed default input or output.
+function snapshot.finish_save()
+  local missed = files and files.redirected() or {}
   for _, object in next, host.finalizable do
-    if not (places[object] or originals.parent_of[object]) then return true end
+    if not (places[object] or originals.parent_of[object]) then missed.__gc = true end
   end
-  return false
+  return host.has_own_seed, (scope.joined(missed))
 end
 
 -- Ends a save or a restore.
@@ -133,8 +128,9 @@ local function set_field(field)
 end
 
 -- Sets the variables, and returns the ids of the entries that are exact.
-function snapshot.finish_restore()
+function snapshot.finish_restore(has_own_seed)
   local exact = reader.finish()
+  host.has_own_seed = has_own_seed
   for id, value in next, exact do
     if id == SCALARS then
       for name, scalar in next, value do rawset(globals, name, scalar) end
@@ -142,7 +138,7 @@ function snapshot.finish_restore()
       for _, field in next, value do set_field(field) end
     else rawset(globals, id, value) end
   end
-  return (joined_keys(exact))
+  return (scope.joined(exact))
 end
 
 return snapshot

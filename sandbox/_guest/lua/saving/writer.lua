@@ -1,23 +1,20 @@
 -- Encodes variables, in the form that snapshot.lua describes.
-local host, maps, originals, traversal, modules, compile_loop = ...
+local host, maps, originals, traversal, modules, keys, shape_finder, compile_loop = ...
 
 local dump, pack, rep, sub = host.dump, string.pack, string.rep, string.sub
-local concat, sort, unpack = table.concat, table.sort, table.unpack
+local concat, unpack = table.concat, table.unpack
 local getupvalue, metatable_of, upvalueid = debug.getupvalue, debug.getmetatable, debug.upvalueid
 local math_type, min = math.type, math.min
-local error, next, pcall, rawequal, rawget, rawlen, type =
-  error, next, pcall, rawequal, rawget, rawlen, type
+local error, next, pcall, rawget, rawlen, type = error, next, pcall, rawget, rawlen, type
 local parent_of, key_of = originals.parent_of, originals.key_of
 
 local CANNOT_SAVE, NO_ROOM = {}, {}
--- These are keys in the tree of shapes that no snippet's table can have.
-local DEPTH, SHAPE, AFTER_NULLS = {}, {}, {}
 local END <const>, ITEMS <const>, PAIRS <const> = 0, -1, -2
 local METATABLE <const>, NULLS <const>, ORDER <const>, FINALIZER <const> = -3, -4, -5, -6
 -- Lua keeps one copy of each string up to this length. A longer one is written only once.
 local SHORT <const> = 40
 local CHUNK <const> = 65536
-local GROUP <const>, MOST_NODES <const> = 64, 4000
+local GROUP <const>, CACHED_LAYOUTS <const>, CACHED_KEYS <const> = 64, 4000, 12000
 -- Values are packed so many at a time, because a call for each would take most of a save's time.
 local BATCH <const> = 8000
 -- After so many tables in a row with one shape and one layout, a loop is compiled for the rest.
@@ -35,7 +32,7 @@ local function forget_layouts()
 end
 
 function Layout.__index(layout, letter)
-  if layouts == MOST_NODES then forget_layouts() end
+  if layouts == CACHED_LAYOUTS then forget_layouts() end
   layouts = layouts + 1
   local letters, format = layout.letters .. letter, layout.format .. FORMATS[letter]
   layout[letter] = setmetatable({ letters = letters, format = format }, Layout)
@@ -51,19 +48,20 @@ local function pack_key(key)
   return key == true and "T" or key == false and "F" or "m"
 end
 
-local function integers_first(first, second)
-  if type(first) ~= type(second) then return type(first) == "number" end
-  return first < second
+local function fits_a_shape(key, position)
+  local is_short = math_type(key) == "integer" or type(key) == "string" and #key <= SHORT
+  return is_short and position <= GROUP
 end
 
--- Returns the keys of a shape in order, and packed. The order makes the bytes the same in a guest
--- that has restored the table.
-local function sorted_keys(t)
-  local keys, packed = {}, {}
-  for key in next, t do keys[#keys + 1] = key end
-  sort(keys, integers_first)
-  for i = 1, #keys do packed[i] = pack_key(keys[i]) end
-  return keys, concat(packed)
+-- Returns a table's `keys` in order, and `packed`. The order makes the bytes the same in a guest
+-- that has restored the table. Returns false for a table with holes, whose length must be written.
+local function new_key_set(t)
+  local ordered, packed = keys.sorted(t), {}
+  for i, key in ipairs(ordered) do
+    if type(key) == "number" and key ~= i then return false end
+    packed[i] = pack_key(key)
+  end
+  return { keys = ordered, packed = concat(packed), shapes = {} }
 end
 
 -- Returns the function that encodes the variables of one save, one after another, and the set of
@@ -75,7 +73,7 @@ return function(changed, emit, is_quick)
   local variable, has_collected = 0, false
   -- The rest is the state of one variable. `queue` has a table for each of its objects.
   local room, batch, base, queue, queued, has_imports
-  local header, header_size, defined, definitions, shapes, nodes
+  local header, header_size, defined, definitions, shapes, key_set_of
   local formats, format_count, arguments, argument_count = { [0] = "<" }, 0, {}, 0
   local buffer = {}
 
@@ -283,48 +281,29 @@ return function(changed, emit, is_quick)
     put_group(END, buffer, INDEXES, 0)
   end
 
-  -- Shapes are found in a tree, with a level for each null field and then for each key.
-  local function add_node(node, key)
-    local fits = math_type(key) == "integer" or type(key) == "string" and #key <= SHORT
-    local depth = node[DEPTH]
-    if not (fits or rawequal(key, AFTER_NULLS)) or depth == GROUP or nodes == MOST_NODES then
-      return nil
+  -- A shape is a set of keys, with whether its tables are maps, and then with their null fields.
+  local function shape_for(set, map)
+    local nulls = map and map ~= true and key_set_of(map)
+    if map and map ~= true and not nulls then return nil end
+    local variant = nulls or map or false
+    if not set.shapes[variant] then
+      local kind = nulls and #nulls.keys + 1 or map and 1 or 0
+      local text = (nulls and nulls.packed or "") .. set.packed
+      shapes[kind .. text] = shapes[kind .. text]
+        or { code = define("k", kind, text), keys = set.keys, size = #set.keys }
+      set.shapes[variant] = shapes[kind .. text]
     end
-    node[key], nodes = { [DEPTH] = depth + 1 }, nodes + 1
-    return node[key]
-  end
-
-  local function node_for_nulls(node, nulls)
-    for key in next, nulls do
-      node = node[key] or add_node(node, key)
-      if not node then return nil end
-    end
-    return node[AFTER_NULLS] or add_node(node, AFTER_NULLS)
-  end
-
-  -- Returns false for a table with holes, whose length has to be written.
-  local function new_shape(t, map)
-    local keys, packed = sorted_keys(t)
-    for i = 1, #keys do
-      if type(keys[i]) == "number" and keys[i] ~= i then return false end
-    end
-    local nulls, packed_nulls = sorted_keys(map ~= true and map or {})
-    local kind, text = map and #nulls + 1 or 0, packed_nulls .. packed
-    local id = kind .. text
-    shapes[id] = shapes[id] or { code = define("k", kind, text), keys = keys, size = #keys }
-    return shapes[id]
+    return set.shapes[variant]
   end
 
   local function put_objects()
-    local plain_root, map_root = { [DEPTH] = 0 }, { [DEPTH] = 0 }
     local queue, maps, next, metatable_of = queue, maps, next, metatable_of
     local orders, finalizer_numbers, number = traversal.orders, host.finalizer_numbers, 0
     local last_shape, last_letters, streak = nil, nil, 0
     while number < queued do
       number = number + 1
-      local t, node = queue[number], plain_root
+      local t = queue[number]
       local metatable, map = metatable_of(t), maps[t]
-      if map then node = map == true and map_root or node_for_nulls(map_root, map) end
       if orders[t] then put_one(ORDER, traversal.order_of(t)) end
       -- Lua remembers a length that it has found, and prefers it if the list later gets a hole.
       -- Taking it here, as a restore does, makes this guest and a new one agree on that.
@@ -332,22 +311,11 @@ return function(changed, emit, is_quick)
       if metatable then
         put_one(METATABLE, metatable)
         if finalizer_numbers[t] then put_one(FINALIZER, finalizer_numbers[t]) end
-        if rawget(metatable, "__mode") then
-          collect_once()
-          node = nil
-        end
       end
-      if node then
-        for key in next, t do
-          node = node[key] or add_node(node, key)
-          if not node then break end
-        end
-      end
-      local shape = node and node[SHAPE]
-      if shape == nil and node then
-        shape = new_shape(t, map)
-        node[SHAPE] = shape
-      end
+      local is_weak = metatable and rawget(metatable, "__mode")
+      if is_weak then collect_once() end
+      local set = not is_weak and key_set_of(t)
+      local shape = set and (set.shapes[map or false] or shape_for(set, map))
       if shape then
         local layout = put_group(shape.code, t, shape.keys, shape.size)
         if shape ~= last_shape or layout.letters ~= last_letters then
@@ -376,11 +344,11 @@ return function(changed, emit, is_quick)
     room, batch, base = given_room, is_quick and given_room // 8 or BATCH, variable << 32
     queue, queued, has_imports, format_count, argument_count = {}, 0, false, 0, 0
     header, header_size, defined, definitions = {}, 0, { [originals.ROOT] = 0 }, 0
-    shapes, nodes = {}, 0
+    shapes, key_set_of = {}, shape_finder(CACHED_KEYS, fits_a_shape, new_key_set)
     local ok, problem = pcall(put_variable, value)
     -- If memory has run out, the other variables need what these places take.
     for number = 1, ok and 0 or #queue do places[queue[number]] = nil end
-    queue, defined, shapes = nil, nil, nil
+    queue, defined, shapes, key_set_of = nil, nil, nil, nil
     if ok then
       owners[variable] = id
       return "ok", has_imports

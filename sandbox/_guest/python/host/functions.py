@@ -51,16 +51,6 @@ class Namespace(Named):
         return self.__name__
 
 
-def pack_result(value: object, dataframes: bool) -> bytes:
-    """Encode a snippet's own value, in which an object that is not data becomes its `repr`."""
-    data = to_plain(value, or_repr=True, dataframes=dataframes)
-    return pack(data, convert=_plain_or_repr)
-
-
-def _plain_or_repr(cell: object) -> Any:
-    return to_plain(cell, or_repr=True)
-
-
 def call_host(
     channel: Channel, dataframes: bool, name: str, /, *args: object, **kwargs: object
 ) -> Any:

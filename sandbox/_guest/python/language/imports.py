@@ -89,8 +89,8 @@ class Importer:
         self._after_import()
         return self.substitutes.get(name if fromlist else name.partition(".")[0], module)
 
-    def restore(self, name: str) -> ModuleType:
-        """Import a module that a snapshot names."""
+    def module(self, name: str) -> ModuleType:
+        """Import a module as a snippet would, and return it in place of its top-level package."""
         return self.load(name, fromlist=["__name__"])
 
     def statement_for(self, name: str) -> str | None:
@@ -101,7 +101,7 @@ class Importer:
         return next((f"from {module} import {name}" for module in modules), None)
 
     def _import_module(self, name: str, package: str | None = None) -> ModuleType:
-        return self.load(importlib.util.resolve_name(name, package), fromlist=["__name__"])
+        return self.module(importlib.util.resolve_name(name, package))
 
     def check(self, name: str, wanted: Sequence[str], level: int = 0) -> None:
         """Raise `ImportRefusal` unless a snippet may import the names `wanted` from a module."""

@@ -6,12 +6,17 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from sandbox._guest.python.stored import Reduction, Unsavable, filler, stored
+from sandbox._guest.python.stored import Unsavable, filler, stored
 from sandbox._guest.snapshots import NoRoom, Piece, PieceReader, PieceWriter
 from sandbox._wire.dataframes import pandas_internals
 from sandbox._wire.dataframes.objects import is_instance
 
 _COPIES_BY_POLARS = 3
+READER = object()
+"""Stands in a pickle for the `PieceReader` of the guest that loads it.
+
+An array's bytes are pieces of their own, because a pickle would hold a second copy while it loads.
+"""
 
 
 def is_subclass(kind: type, module: str, name: str) -> bool:
@@ -23,23 +28,16 @@ def is_dataframe_type(kind: type) -> bool:
     return any(is_subclass(kind, *each) for each in kinds)
 
 
-def reducer_for(kind: type, bytes_of: "ArrayBytes") -> Callable[[Any], Any] | None:
+def reducer_for(kind: type, writer: PieceWriter) -> Callable[[Any], Any] | None:
     if is_subclass(kind, "numpy", "ndarray"):
-        return partial(_reduce_array, bytes_of)
+        return partial(_reduce_array, writer)
     for module, name, reduce in _REDUCERS:
         if is_subclass(kind, module, name):
             return reduce
     return None
 
 
-class ArrayBytes:
-    """Carries arrays' bytes past the pickle, which would hold a second copy while it is loaded."""
-
-    writer: PieceWriter
-    reader: PieceReader
-
-
-def _reduce_array(bytes_of: ArrayBytes, array: Any) -> Any:
+def _reduce_array(writer: PieceWriter, array: Any) -> Any:
     if is_instance(array, "numpy", "memmap"):
         raise Unsavable
     numpy, owner = sys.modules["numpy"], _owner_of(array)
@@ -61,8 +59,8 @@ def _reduce_array(bytes_of: ArrayBytes, array: Any) -> Any:
         return rebuild, arguments, state, None, None, _fill_object_array
     is_fortran = array.flags.f_contiguous and not array.flags.c_contiguous
     flat = numpy.ascontiguousarray(array.T if is_fortran else array).reshape(-1)
-    pieces = bytes_of.writer.write(memoryview(flat.view(numpy.uint8))) if array.nbytes else []
-    return _array, (bytes_of, array.shape, array.dtype, is_fortran, array.flags.writeable, pieces)
+    pieces = writer.write(memoryview(flat.view(numpy.uint8))) if array.nbytes else []
+    return _array, (READER, array.shape, array.dtype, is_fortran, array.flags.writeable, pieces)
 
 
 def _owner_of(array: Any) -> Any:
@@ -77,7 +75,7 @@ def _owner_of(array: Any) -> Any:
 
 @stored
 def _array(
-    bytes_of: ArrayBytes,
+    read: PieceReader,
     shape: tuple[int, ...],
     dtype: Any,
     is_fortran: bool,
@@ -86,7 +84,7 @@ def _array(
 ) -> Any:
     numpy, at = sys.modules["numpy"], 0
     array = numpy.empty(shape, dtype, "F" if is_fortran else "C")
-    for data in bytes_of.reader.read(pieces):
+    for data in read(pieces):
         flat = (array.T if is_fortran else array).reshape(-1).view(numpy.uint8)
         memoryview(flat)[at : (at := at + len(data))] = data
     array.flags.writeable = is_writable
@@ -132,14 +130,6 @@ def _fill_object_array(array: Any, state: tuple[Any, dict[str, Any] | None, bool
 # the blocks and indexes have in common, which its own pickles leave out.
 
 
-def _reduce_block(block: Any) -> Reduction:
-    return _block, pandas_internals.parts_of_block(block)
-
-
-def _reduce_manager(manager: Any) -> Reduction:
-    return type(manager), pandas_internals.parts_of_manager(manager)
-
-
 @stored
 def _block(values: Any, placement: Any, dimensions: int, sharers: Any) -> Any:
     return pandas_internals.block_from(values, placement, dimensions, sharers)
@@ -166,9 +156,9 @@ def _reduce_polars(value: Any) -> Any:
 
 
 _REDUCERS: list[tuple[str, str, Callable[[Any], Any]]] = [
-    (*pandas_internals.BLOCK, _reduce_block),
+    (*pandas_internals.BLOCK, lambda block: (_block, pandas_internals.parts_of_block(block))),
     (*pandas_internals.SHARERS, lambda sharers: (type(sharers), ())),
-    (*pandas_internals.SERIES_MANAGER, _reduce_manager),
+    (*pandas_internals.SERIES_MANAGER, lambda m: (type(m), pandas_internals.parts_of_manager(m))),
     ("pandas", "Index", _reduce_index),
     ("polars", "DataFrame", _reduce_polars),
     ("polars", "Series", _reduce_polars),

@@ -5,8 +5,9 @@ time, and would trust a `__getstate__` that leaves something out.
 """
 
 import abc
+import dataclasses
 import gc
-from collections import OrderedDict, deque
+from collections import OrderedDict, deque, namedtuple
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from types import (
@@ -17,9 +18,9 @@ from types import (
     MethodDescriptorType,
     WrapperDescriptorType,
 )
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
-from sandbox._guest.python.saving.generated_methods import replace_placeholders
+from sandbox._guest.python.language.bytecode import is_placeholder
 from sandbox._guest.python.stored import Later, Reduction, Unsavable, filler, stored
 
 _HEAP_TYPE = 1 << 9
@@ -28,6 +29,8 @@ _NATIVE_METHODS = (WrapperDescriptorType, MethodDescriptorType)
 _MADE_AGAIN = {"_abc_impl", "__slotnames__"}
 _IMMUTABLE = (tuple, str, bytes, int, float, complex)
 _EXCEPTION_FIELDS = ("args", "__traceback__", "__cause__", "__context__")
+_FIELD_OPTIONS = ("default", "default_factory", "init", "repr", "hash", "compare", "kw_only")
+_CLASS_OPTIONS = ("init", "repr", "eq", "order", "unsafe_hash", "frozen")
 _abc: Any = vars(abc)
 
 
@@ -89,7 +92,7 @@ def _class(
 @filler
 def _finish_class(kind: type, state: tuple[None, Any]) -> None:
     _fill_class(kind, state[1])
-    replace_placeholders(kind)
+    _replace_placeholders(kind)
 
 
 @filler
@@ -105,6 +108,47 @@ def _fill_class(kind: Any, state: tuple[dict[str, Any], list[str], list[type] | 
     type.__setattr__(kind, "__module__", namespace["__module__"])  # this clears Python's caches
     for subclass in filter(None, registry or ()):
         abc.ABCMeta.register(kind, subclass)
+
+
+def _replace_placeholders(kind: type) -> None:
+    """Generate the methods of a dataclass or a named tuple again, after an upgrade of Python.
+
+    They have no source that could be compiled, so they are loaded with a placeholder as their code.
+    """
+    own = vars(kind)
+    if not (names := [name for name, member in own.items() if is_placeholder(member)]):
+        return
+    if "__dataclass_fields__" in own:
+        twin = _dataclass_like(kind)
+    elif "_fields" in own:
+        twin = cast(Any, namedtuple)(kind.__name__, own["_fields"], rename=True)
+        twin.__new__.__defaults__ = kind.__new__.__defaults__
+    else:
+        raise Unsavable
+    for name in names:
+        type.__setattr__(kind, name, vars(twin)[name])
+
+
+def _dataclass_like(kind: Any) -> Any:
+    namespace = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
+    annotations = namespace["__annotations__"] = {}
+    ordinary = {field.name for field in dataclasses.fields(kind)}
+    for name, field in kind.__dataclass_fields__.items():
+        if name in ordinary or "INITVAR" in field._field_type.name:
+            annotations[name] = Any if name in ordinary else dataclasses.InitVar
+            namespace[name] = dataclasses.field(**{n: getattr(field, n) for n in _FIELD_OPTIONS})
+    if hasattr(kind, "__post_init__"):
+        namespace["__post_init__"] = None
+    options = {name: getattr(kind.__dataclass_params__, name) for name in _CLASS_OPTIONS}
+    plain = type(kind.__name__, (), namespace)
+    twin: Any = dataclasses.dataclass(**options, slots="__slots__" in vars(kind))(plain)
+    # A frozen class's methods refer to the class that they were made for.
+    for method in vars(twin).values():
+        for cell in getattr(method, "__closure__", None) or ():
+            with suppress(ValueError):  # it is empty
+                if cell.cell_contents is plain or cell.cell_contents is twin:
+                    cell.cell_contents = kind
+    return twin
 
 
 class _Contents(NamedTuple):

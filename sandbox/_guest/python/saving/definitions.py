@@ -14,18 +14,17 @@ from typing import Any, TypeAlias
 
 import msgspec
 
-from sandbox._guest.python.saving.arrays import ArrayBytes
+from sandbox._guest.python.saving import arrays
 from sandbox._guest.python.saving.classes import is_hashed_by_identity
 from sandbox._guest.python.saving.names import KnownNames
 from sandbox._guest.python.saving.pickler import Pickler, Seeds
-from sandbox._guest.snapshots import NoRoom, PieceWriter
+from sandbox._guest.snapshots import NO_LIMIT, NoRoom, PieceWriter
 
 Key: TypeAlias = tuple[str, str]
 """A module's name, and the name of one of its globals."""
 MAIN = "__main__"
 MISSING = object()
 _DIGEST_SIZE = 12
-_NO_LIMIT = 2**62
 _MODULE_ATTRIBUTES = {
     *vars(ModuleType("")),
     *("__builtins__", "__file__", "__path__", "__warningregistry__", "__conditional_annotations__"),
@@ -60,13 +59,12 @@ class _Fingerprinter(Pickler):
 class Definitions:
     def __init__(self, names: KnownNames, globals: dict[str, Any]) -> None:
         self.names = names
-        self.array_bytes = ArrayBytes()
         self.scopes = {MAIN: globals}
         """The globals of snippets, and those of each of the host's modules that has been loaded."""
         self._sources: dict[str, bytes] = {}
         self._defined: dict[Key, _Definition] = {}
         builtins = globals["__builtins__"], vars(__import__("builtins"))
-        self._shared = [names, self.array_bytes, globals, *builtins]
+        self._shared = [names, arrays.READER, globals, *builtins]
         self._seeds = self._first_seeds = Seeds(self._shared)
         self._seeded: list[Key] = []
 
@@ -75,8 +73,16 @@ class Definitions:
         self.scopes[module] = scope
         self._sources[module] = sha256(MAGIC_NUMBER + source).digest()[:_DIGEST_SIZE]
         for name, value in variables_in(scope).items():
-            digest, pickler = self._fingerprint(value, _NO_LIMIT)
+            digest, pickler = self._fingerprint(value, None)
             self._defined[module, name] = _Definition(value, digest, self._objects(value, pickler))
+
+    def named_variables(self) -> dict[str, Any]:
+        """Return the globals of snippets that code can refer to by name."""
+        found = variables_in(self.scopes[MAIN])
+        return {n: v for n, v in found.items() if n.isidentifier() and n != "__annotations__"}
+
+    def of_the_setup(self) -> dict[str, Any]:
+        return {key[1]: each.value for key, each in self._defined.items() if key[0] == MAIN}
 
     def unchanged(self, room: int | None) -> list[Key]:
         """List the definitions that are as they were. Past `room` bytes, it raises `NoRoom`."""
@@ -134,9 +140,8 @@ class Definitions:
                 seeds += own.objects
                 continue
             is_same_source = self._sources.get(module) == sources[module]
-            seeds += [own.value if own and not is_same_source else missing] + [missing] * (
-                count - 1
-            )
+            seeds.append(own.value if own and not is_same_source else missing)
+            seeds += [missing] * (count - 1)
             if is_same_source and name in self.scopes[module]:
                 different.append((module, name))
         for module, name in deleted:
@@ -144,19 +149,14 @@ class Definitions:
         return seeds, different
 
     def _fingerprint(self, value: object, room: int | None) -> tuple[bytes | None, Pickler]:
-        self.array_bytes.writer = PieceWriter(room or _NO_LIMIT, keeps_parts=False)
-        is_quick = room is not None and room < _NO_LIMIT
-        pickler = _Fingerprinter(
-            self.names, self.array_bytes, self._first_seeds, only_if_quick=is_quick
-        )
+        is_quick, writer = room is not None, PieceWriter(room or NO_LIMIT, keeps_parts=False)
+        pickler = _Fingerprinter(self.names, writer, self._first_seeds, only_if_quick=is_quick)
         try:
             pickler.add(value)
             pickler.output.flush()
-        except NoRoom:
-            if is_quick:
+        except BaseException as error:
+            if is_quick and isinstance(error, NoRoom):
                 raise
-            return None, pickler
-        except BaseException:
             return None, pickler
         pieces = msgspec.msgpack.encode(pickler.output.pieces)
         return sha256(pieces).digest()[:_DIGEST_SIZE], pickler

@@ -10,18 +10,22 @@ the values in it are then numbered as `_objects_in` lists them.
 import importlib
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from fractions import Fraction
+from functools import partial
 from operator import itemgetter
 from typing import Any
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
+from sandbox._guest.python.saving.definitions import MAIN, Definitions
+from sandbox._guest.snapshots import PieceReader
 from sandbox._wire.dataframes.objects import is_dataframe
 from sandbox._wire.packing import pack, unpack
 
+_Join = Callable[[list[Any]], Any]
 _LONG_TEXT = 200
 
 
@@ -30,12 +34,12 @@ def _mapping(parts: list[Any]) -> dict[Any, Any]:
     return dict(zip(parts[:half], parts[half:], strict=True))
 
 
-def _from_fields(kind: type) -> Callable[[list[Any]], Any]:
+def _from_fields(kind: type) -> _Join:
     return lambda parts: kind(*parts)
 
 
 _FROM_FIELDS = (Decimal, UUID, ZoneInfo, bytearray, complex, range, Fraction, date, timedelta)
-_JOINS: dict[type, Callable[[list[Any]], Any]] = {
+_JOINS: dict[type, _Join] = {
     **{kind: kind for kind in (list, tuple, set, frozenset)},
     **{kind: _from_fields(kind) for kind in (*_FROM_FIELDS, timezone)},
     dict: _mapping,
@@ -49,13 +53,9 @@ _JOINS: dict[type, Callable[[list[Any]], Any]] = {
 
 
 class Format2:
-    def __init__(
-        self, tuples: Iterable[type], host: Mapping[str, object], dataframes: bool
-    ) -> None:
+    def __init__(self, definitions: Definitions, tuples: Iterable[type], dataframes: bool) -> None:
         """`tuples` are subclasses of tuple, from the prelude, that count as data."""
-        self.set_up: dict[str, Any] = {}
-        """What the setup has defined."""
-        self._host = host
+        self._definitions = definitions
         joins = _JOINS | {kind: kind for kind in tuples}
         if numpy := sys.modules.get("numpy"):
             scalars = (numpy.dtype(code).type for code in "?bhilqBHILQefd")
@@ -64,46 +64,39 @@ class Format2:
         if dataframes:  # a guest may be unable to read this package's files
             importlib.import_module("sandbox._wire.dataframes.encoding")
 
-    def read(
-        self, encodings: list[bytes], read_part: Callable[[str], bytes]
-    ) -> tuple[dict[str, Any], list[str]]:
+    def restore(self, encodings: list[bytes], read: PieceReader) -> list[str]:
+        variables, lost = self._read(encodings, read)
+        self._definitions.scopes[MAIN].update(variables)
+        return lost
+
+    def equals(self, encodings: list[bytes], read: PieceReader, left_out: list[str]) -> bool:
+        variables = self._definitions.named_variables()
+        saved, lost = self._read(encodings, read)
+        own = variables.keys() - {*left_out, *lost}
+        compared = saved.keys() - set(left_out)
+        if not compared <= own or not own - compared <= self._definitions.of_the_setup().keys():
+            return False
+        partners: dict[int, object] = {}
+        return all(_are_same(partners, variables[name], saved[name]) for name in compared)
+
+    def _read(self, encodings: list[bytes], read: PieceReader) -> tuple[dict[str, Any], list[str]]:
         """Return the variables, and the names of those that refer to something that is gone."""
         named = {f"<{kind.__name__}>": kind for kind in (bool, int, float, str, *_JOINS)}
-        defined = {f"setup {name}": value for name, value in self.set_up.items()}
-        reader = _Reader({**named, **self._host, **defined}, self._joins, read_part)
+        defined = {f"setup {name}": each for name, each in self._definitions.of_the_setup().items()}
+        reader = _Reader({**named, **self._definitions.names.host, **defined}, self._joins, read)
         for encoding in encodings:
             reader.read(encoding)
         whole = {name: each for name, each in reader.variables.items() if name not in reader.lost}
         return whole, sorted(reader.lost)
 
-    def equals(
-        self,
-        variables: Mapping[str, Any],
-        encodings: list[bytes],
-        read_part: Callable[[str], bytes],
-        left_out: Collection[str],
-    ) -> bool:
-        saved, lost = self.read(encodings, read_part)
-        own = variables.keys() - {*left_out, *lost}
-        compared = saved.keys() - set(left_out)
-        if not compared <= own or not own - compared <= self.set_up.keys():
-            return False
-        comparison = _Comparison()
-        return all(comparison.are_same(variables[name], saved[name]) for name in compared)
-
 
 class _Reader:
-    def __init__(
-        self,
-        named: Mapping[str, object],
-        joins: Mapping[str, Callable[[list[Any]], Any]],
-        read_part: Callable[[str], bytes],
-    ) -> None:
+    def __init__(self, named: dict[str, object], joins: dict[str, _Join], read: PieceReader):
         self.variables: dict[str, object] = {}
         self.lost: set[str] = set()
         self._named = named
         self._joins = joins
-        self._read_part = read_part
+        self._read = read
         self._name = ""
         self._seen: list[Any] = []
         self._seen_in: dict[str, list[Any]] = {}
@@ -115,10 +108,8 @@ class _Reader:
             if type(tree) is list and tree[0] == "plain":
                 self.variables[self._name] = tree[1]
             else:
-                self.variables[self._name], self._seen_in[self._name] = (
-                    self._build(tree),
-                    self._seen,
-                )
+                self.variables[self._name] = self._build(tree)
+                self._seen_in[self._name] = self._seen
 
     def _build(self, tree: Any) -> Any:
         if type(tree) is not list:
@@ -140,7 +131,7 @@ class _Reader:
         elif isinstance(value, dict):
             value.update(_mapping(parts))
         elif kind == "dataframe":
-            seen[index] = unpack(self._read_part(parts[0]))
+            seen[index] = unpack(*self._read(parts))
         else:
             # A kind with no join function is restored as its only part. That applies to long text,
             # and to a numpy scalar in a guest that has not loaded numpy.
@@ -168,24 +159,19 @@ def _objects_in(value: Any) -> list[Any]:
     return found
 
 
-class _Comparison:
-    """Tells whether two values hold the same data, with the same aliases and cycles."""
-
-    def __init__(self) -> None:
-        self._partners: dict[int, object] = {}
-
-    def are_same(self, own: Any, saved: Any) -> bool:
-        if own is saved or type(own) is not type(saved):
-            return own is saved
-        if type(own).__hash__ is None:
-            if id(own) in self._partners or id(saved) in self._partners:
-                return self._partners.get(id(own)) is saved
-            self._partners[id(own)], self._partners[id(saved)] = saved, own
-        if is_dataframe(own):
-            return pack(own) == pack(saved)
-        if isinstance(own, dict):
-            own, saved = ([*each, *each.values()] for each in (own, saved))
-        if isinstance(own, list | tuple | deque):
-            return len(own) == len(saved) and all(map(self.are_same, own, saved))
-        # As text, NaN equals itself and the two zeros differ.
-        return own == saved if isinstance(own, set | frozenset | int) else repr(own) == repr(saved)
+def _are_same(partners: dict[int, object], own: Any, saved: Any) -> bool:
+    """Say whether two values hold the same data, with the same aliases and cycles."""
+    if own is saved or type(own) is not type(saved):
+        return own is saved
+    if type(own).__hash__ is None:
+        if id(own) in partners or id(saved) in partners:
+            return partners.get(id(own)) is saved
+        partners[id(own)], partners[id(saved)] = saved, own
+    if is_dataframe(own):
+        return pack(own) == pack(saved)
+    if isinstance(own, dict):
+        own, saved = ([*each, *each.values()] for each in (own, saved))
+    if isinstance(own, list | tuple | deque):
+        return len(own) == len(saved) and all(map(partial(_are_same, partners), own, saved))
+    # As text, NaN equals itself and the two zeros differ.
+    return own == saved if isinstance(own, set | frozenset | int) else repr(own) == repr(saved)

@@ -33,15 +33,8 @@ def reduce_function(function: Any) -> Reduction:
     annotations = "__annotate__" if getattr(function, "__annotate__", None) else "__annotations__"
     state[annotations] = getattr(function, annotations)
     code = function.__code__
-    cells = code.co_freevars, function.__closure__ or ()
-    return (
-        _function,
-        (code, scope, function.__builtins__, *cells),
-        state,
-        None,
-        None,
-        _fill_function,
-    )
+    arguments = code, scope, function.__builtins__, code.co_freevars, function.__closure__ or ()
+    return _function, arguments, state, None, None, _fill_function
 
 
 @stored

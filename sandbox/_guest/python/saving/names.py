@@ -53,21 +53,27 @@ class KnownNames:
 
     def reference_to(self, value: object) -> Reduction | None:
         known = self.by_id.get(id(value))
-        return (_global, (self, *known[:2])) if known else None
+        return (KnownNames._global, (self, *known[:2])) if known else None
 
     def reduce_module(self, module: ModuleType) -> Reduction:
         name = module.__name__
         if module not in (sys.modules.get(name), self._importer.substitutes.get(name)):
             raise Unsavable
-        return _module, (self, name)
+        return KnownNames.module, (self, name)
 
     def reduce_host_function(self, function: Any) -> Reduction:
-        return _host_function, (self, function.__name__)
+        return KnownNames._host_function, (self, function.__name__)
 
+    @stored
+    def _host_function(self, name: str) -> object:
+        return self.host[name]
+
+    @stored
     def module(self, name: str) -> ModuleType:
-        return self._importer.restore(name)
+        return self._importer.module(name)
 
-    def find(self, module: str, name: str) -> object:
+    @stored
+    def _global(self, module: str, name: str) -> object:
         if module in self._others:
             return self._others[module][name]
         found = self._importer.substitutes.get(module) or importlib.import_module(module)
@@ -99,18 +105,3 @@ def is_importable(value: Any) -> bool:
     for part in value.__qualname__.split("."):
         found = getattr(found, part, None)
     return found is value
-
-
-@stored
-def _global(names: KnownNames, module: str, name: str) -> object:
-    return names.find(module, name)
-
-
-@stored
-def _module(names: KnownNames, name: str) -> ModuleType:
-    return names.module(name)
-
-
-@stored
-def _host_function(names: KnownNames, name: str) -> object:
-    return names.host[name]

@@ -1,5 +1,6 @@
 """Chooses how each object is saved, and writes the pickles to a snapshot's pieces."""
 
+import io
 import pickle
 import re
 import sys
@@ -24,14 +25,12 @@ class Seeds:
     """Objects that a new guest has before it loads a pickle, which then only refers to them."""
 
     def __init__(self, objects: Iterable[object]) -> None:
-        self._pickler = pickle.Pickler(_Output(PieceWriter(0)), PROTOCOL)
+        pickler = pickle.Pickler(io.BytesIO(), PROTOCOL)
         memo = {id(each): (index, each) for index, each in enumerate(objects)}
-        self._pickler.memo = memo
+        pickler.memo = memo
         self.ids = memo.keys()
-
-    @property
-    def memo(self) -> Any:
-        return self._pickler.memo
+        self.memo = pickler.memo
+        """Another pickler copies this much faster than it would a dict."""
 
 
 class _Output:
@@ -67,21 +66,16 @@ class Pickler(pickle.Pickler):
     """Writes pickles one after another. A later one refers to the objects of those before it."""
 
     def __init__(
-        self,
-        names: KnownNames,
-        array_bytes: arrays.ArrayBytes,
-        seeds: Seeds,
-        *,
-        only_if_quick: bool = False,
+        self, names: KnownNames, writer: PieceWriter, seeds: Seeds, *, only_if_quick: bool = False
     ) -> None:
-        self.output = _Output(array_bytes.writer)
+        self.output = _Output(writer)
         super().__init__(self.output, PROTOCOL)
         self.memo = seeds.memo
         self.by_reference: set[int] = set()
         """The ids of the objects that are saved by name, so that they need not be copied."""
         self.has_dataframes = False
         self._names = names
-        self._array_bytes = array_bytes
+        self._writer = writer
         self._only_if_quick = only_if_quick
         self._reducers: dict[int, Callable[[Any], Any] | None] = {}
         self._put_off: list[Later] | None = None
@@ -170,7 +164,7 @@ class Pickler(pickle.Pickler):
         if self._only_if_quick and module.partition(".")[0] not in sys.stdlib_module_names:
             raise NoRoom
         self.has_dataframes |= arrays.is_dataframe_type(kind)
-        return arrays.reducer_for(kind, self._array_bytes)
+        return arrays.reducer_for(kind, self._writer)
 
 
 def _by_name_if_possible(value: object) -> None:

@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
+from sandbox._guest.python.saving import arrays
 from sandbox._guest.python.saving.definitions import Definitions, Key, name_of
+from sandbox._guest.python.saving.names import KnownNames
 from sandbox._guest.python.saving.pickler import Pickler, Seeds
 from sandbox._guest.python.stored import Unsavable, fillers
-from sandbox._guest.snapshots import Piece, PieceReader, PieceWriter
+from sandbox._guest.snapshots import NO_LIMIT, Piece, PieceReader, PieceWriter
 
 _DATA = {
     "builtins": {"bool", "int", "float", "complex", "str", "bytes", "range", "list", "dict", "set"},
@@ -27,7 +29,7 @@ class _Missing:
 
 
 def read_variables(
-    definitions: Definitions, index: list[Any], pieces: PieceReader, *, data_only: bool
+    definitions: Definitions, index: list[Any], read: PieceReader, *, data_only: bool
 ) -> tuple[dict[Key, Any], list[str]]:
     """Return the variables in the order that they had, and the names of what is lost."""
     description, kept, streams = index
@@ -35,14 +37,14 @@ def read_variables(
     seeds, lost = definitions.seeds_for([] if data_only else description, missing)
     if data_only:
         seeds = [missing] * (len(seeds) + sum(each[-1] for each in (description or [[], []])[1]))
-    definitions.array_bytes.reader = pieces
+    seeds = [read if each is arrays.READER else each for each in seeds]
     for stream in streams:
         loaded = None
         if id(missing) not in map(id, seeds):
             with suppress(BaseException):
-                loaded = _load(_Unpickler, seeds, pieces, stream)[0]
+                loaded = _load(_Unpickler, seeds, read, stream)[0]
         if loaded is None:
-            loaded = _load_what_can_be(definitions, seeds, pieces, stream, data_only)
+            loaded = _load_what_can_be(definitions.names, seeds, read, stream, data_only)
         found |= loaded
     keys = [(module, name) for module, name in kept]
     lost += [key for key in keys if key not in found]
@@ -65,12 +67,12 @@ class _Input(io.RawIOBase):
 
 
 def _load(
-    make: Callable[[Any], Any], seeds: list[object], pieces: PieceReader, stream: list[Piece]
+    make: Callable[[Any], Any], seeds: list[object], read: PieceReader, stream: list[Piece]
 ) -> tuple[dict[Key, Any], Any]:
     """Return a stream's variables, and the unpickler that has loaded them."""
     # Only a pickle can fill the memo of Python's own unpickler.
     seeding = (pickle.NONE + pickle.BINPERSID + pickle.MEMOIZE + pickle.POP) * len(seeds)
-    file = io.BufferedReader(_Input(pieces.read([seeding + pickle.NONE + pickle.STOP, *stream])))
+    file = io.BufferedReader(_Input(read([seeding + pickle.NONE + pickle.STOP, *stream])))
     unpickler, variables = make(file), {}
     unpickler.seeds = iter(seeds)
     while file.peek(1):
@@ -153,22 +155,18 @@ class _Checker(Pickler):
 
 
 def _load_what_can_be(
-    definitions: Definitions,
-    seeds: list[object],
-    pieces: PieceReader,
-    stream: list[Piece],
-    data_only: bool,
+    names: KnownNames, seeds: list[object], read: PieceReader, stream: list[Piece], data_only: bool
 ) -> dict[Key, Any]:
     try:
-        loaded, unpickler = _load(lambda f: _TolerantUnpickler(f, data_only), seeds, pieces, stream)
+        loaded, unpickler = _load(lambda f: _TolerantUnpickler(f, data_only), seeds, read, stream)
     except BaseException:
         return {}
     whole, checker = {}, None
     known = Seeds({id(each): each for each in seeds if type(each) is not _Missing}.values())
-    definitions.array_bytes.writer = PieceWriter(2**62, keeps_parts=False)
+    writer = PieceWriter(NO_LIMIT, keeps_parts=False)
     for key, value in loaded.items():
         # One checker serves until it fails, so that what variables share is gone through once.
-        checker = checker or _Checker(definitions.names, definitions.array_bytes, known)
+        checker = checker or _Checker(names, writer, known)
         checker.incomplete = unpickler.incomplete
         try:
             checker.add(value, is_deep=True)

@@ -42,10 +42,6 @@ def _refuse(value: object) -> NoReturn:
     raise Unsavable
 
 
-def _reduce_method(method: MethodType) -> Reduction:
-    return _method, (method.__func__, method.__self__)
-
-
 @stored
 def _method(function: Callable[..., Any], instance: object) -> MethodType:
     return MethodType(function, instance)
@@ -63,18 +59,10 @@ class _Plain:
     pass
 
 
-def _reduce_field(field: Any) -> Reduction:
-    return _field, (field.__objclass__, field.__name__)
-
-
 @stored
 def _field(owner: type, name: str) -> object:
     # From Python 3.15, classes share two descriptors that name `object`, which does not have them.
     return vars(owner if name in vars(owner) else _Plain)[name]
-
-
-def _reduce_proxy(proxy: MappingProxyType[Any, Any]) -> Reduction:
-    return _mapping_proxy, tuple(gc.get_referents(proxy))
 
 
 @stored
@@ -120,10 +108,6 @@ def _lock(is_reentrant: bool, is_native: bool) -> object:
     if is_native:
         return _thread.RLock() if is_reentrant else _thread.allocate_lock()
     return threads.RLock() if is_reentrant else threads.Lock()
-
-
-def _reduce_weak_reference(reference: Any) -> Reduction:
-    return _weak_reference, (reference(), reference.__callback__)
 
 
 @stored
@@ -208,10 +192,10 @@ def _reduce_type_variable(variable: Any) -> Reduction:
 _REDUCERS: dict[type, Reducer] = {
     CodeType: bytecode.reduce_code,
     CellType: functions.reduce_cell,
-    MethodType: _reduce_method,
-    MappingProxyType: _reduce_proxy,
+    MethodType: lambda method: (_method, (method.__func__, method.__self__)),
+    MappingProxyType: lambda proxy: (_mapping_proxy, tuple(gc.get_referents(proxy))),
     TracebackType: _reduce_traceback,
-    weakref.ref: _reduce_weak_reference,
+    weakref.ref: lambda reference: (_weak_reference, (reference(), reference.__callback__)),
     weakref.finalize: _refuse,  # what it is to do is kept elsewhere
     struct.Struct: lambda value: (struct.Struct, (value.format,)),
     _thread.LockType: functools.partial(_reduce_lock, False, True),
@@ -220,7 +204,10 @@ _REDUCERS: dict[type, Reducer] = {
     threads.RLock: functools.partial(_reduce_lock, True, False),
     **dict.fromkeys((classmethod, staticmethod), _reduce_wrapper),
     **dict.fromkeys((property, abc.abstractproperty), _reduce_property),
-    **dict.fromkeys((GetSetDescriptorType, MemberDescriptorType), _reduce_field),
+    **dict.fromkeys(
+        (GetSetDescriptorType, MemberDescriptorType),
+        lambda field: (_field, (field.__objclass__, field.__name__)),
+    ),
     **dict.fromkeys(
         (typing.TypeVar, typing.ParamSpec, typing.TypeVarTuple, typing.NewType),
         _reduce_type_variable,

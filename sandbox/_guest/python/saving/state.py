@@ -49,12 +49,12 @@ class State:
         has_dataframes = contents.has_dataframes and self._config.dataframes
         return Contents(index, contents.kept, contents.lost + lost, has_dataframes)
 
-    def restore(self, index: list[Any], pieces: PieceReader, *, data_only: bool) -> list[str]:
+    def restore(self, index: list[Any], read: PieceReader, *, data_only: bool) -> list[str]:
         saved, imported, generators, folder = index
         for name in () if data_only else imported:
             with suppress(BaseException):  # a variable that needs the module is then lost
-                self._importer.restore(name)
-        variables, lost = read_variables(self._definitions, saved, pieces, data_only=data_only)
+                self._importer.module(name)
+        variables, lost = read_variables(self._definitions, saved, read, data_only=data_only)
         reopen_figures([variables.pop(key) for key in list(variables) if key[0] == PYPLOT])
         for key, value in variables.items():
             if key == _DECIMAL_CONTEXT:

@@ -9,7 +9,7 @@ import signal
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from itertools import combinations
-from typing import Any
+from typing import Any, NamedTuple
 
 from sandbox._guest.python.saving.definitions import Definitions, Key, name_of
 from sandbox._guest.python.saving.pickler import LARGE, Pickler, Seeds
@@ -26,6 +26,16 @@ _set_timer = signal.setitimer
 
 class _TooSlow(BaseException):
     """Saving a variable has taken too much CPU time."""
+
+
+class _Save(NamedTuple):
+    """One save, which may take several passes."""
+
+    variables: dict[Key, Any]
+    seeds: Seeds
+    pieces: PieceWriter
+    in_reply: bool
+    lost: set[Key]
 
 
 class VariableWriter:
@@ -52,41 +62,32 @@ class VariableWriter:
         with nullcontext() if in_reply else self._timed():
             unchanged = definitions.unchanged(pieces.room if in_reply else None)
             variables = definitions.variables(unchanged) | dict(extras)
-            definitions.array_bytes.writer = pieces
-            try:
-                lost, streams = self._write(variables, definitions.seeds(unchanged), in_reply)
-            finally:
-                del definitions.array_bytes.writer
-        kept = [key for key in variables if key not in lost]
+            save = _Save(variables, definitions.seeds(unchanged), pieces, in_reply, set())
+            streams = self._write(save)
+        kept = [key for key in variables if key not in save.lost]
         index = [definitions.describe(unchanged), kept, [each.output.pieces for each in streams]]
         has_dataframes = any(each.has_dataframes for each in streams)
         names = [name_of(key) for key in kept if key not in extras]
-        return Contents(index, names, sorted(map(name_of, lost)), has_dataframes)
+        return Contents(index, names, sorted(map(name_of, save.lost)), has_dataframes)
 
-    def _write(
-        self, variables: dict[Key, Any], seeds: Seeds, in_reply: bool
-    ) -> tuple[set[Key], list[Pickler]]:
-        pieces = self._definitions.array_bytes.writer
+    def _write(self, save: _Save) -> list[Pickler]:
+        variables, seeds, pieces, _, lost = save
         for notes in filter(None, (self._entangled, self._deep, self._slow)):
             for key in [key for key in notes if id(variables.get(key)) != notes[key]]:
                 del notes[key]
-        lost = {*self._slow}
-        lost.update(
-            key
-            for key in self._unsavable.intersection(variables) - lost
-            if self._fails_at_once(variables[key], seeds, in_reply)
-        )
+        lost.update(self._slow)
+        suspects = self._unsavable.intersection(variables) - lost
+        lost.update(key for key in suspects if self._fails_at_once(variables[key], seeds))
         start = pieces.mark()
         # A pickler that has failed cannot be used, so whatever goes wrong begins another pass.
-        while (streams := self._pass(variables, lost, seeds, in_reply)) is None:
+        while (streams := self._pass(save)) is None:
             pieces.take_back(start)
         self._unsavable = lost
-        return lost, streams
+        return streams
 
-    def _pass(
-        self, variables: dict[Key, Any], lost: set[Key], seeds: Seeds, in_reply: bool
-    ) -> list[Pickler] | None:
+    def _pass(self, save: _Save) -> list[Pickler] | None:
         """Write the variables that are not lost. Return `None` if that has to be done again."""
+        variables, seeds, pieces, in_reply, lost = save
         before = len(lost), len(self._deep)
         large = [key for key in self._large if key in variables and key not in lost]
         apart = [key for key in large[1:] if key not in self._entangled]
@@ -96,10 +97,11 @@ class VariableWriter:
         groups = [shared, *([key] for key in apart)] if shared else []
         streams, sizes = [], {}
         for group in groups:
-            streams.append(stream := self._pickler(seeds, in_reply))
+            stream = Pickler(self._definitions.names, pieces, seeds, only_if_quick=in_reply)
+            streams.append(stream)
             census = Census(seeds.ids) if self._has_sets else None
             for key in group:
-                sizes[key] = self._add(stream, key, variables[key], lost, in_reply)
+                sizes[key] = self._add(save, stream, key)
             try:
                 stream.finish(census)
             except (NoRoom, MemoryError):
@@ -116,9 +118,9 @@ class VariableWriter:
             self._entangled |= {apart[at - 1]: id(variables[apart[at - 1]]) for at in entangled}
         return None if entangled or not set(large).issuperset(found) else streams
 
-    def _add(self, stream: Pickler, key: Key, value: Any, lost: set[Key], in_reply: bool) -> int:
+    def _add(self, save: _Save, stream: Pickler, key: Key) -> int:
         """Write one variable and return its size, or note why that cannot be done."""
-        pieces, output = self._definitions.array_bytes.writer, stream.output
+        value, pieces, output = save.variables[key], save.pieces, stream.output
         mark, size = pieces.mark(), output.size
         try:
             try:
@@ -132,34 +134,25 @@ class VariableWriter:
             finally:
                 self._seconds = None
         except BaseException as error:
-            if in_reply and isinstance(error, NoRoom | MemoryError | RecursionError):
+            if save.in_reply and isinstance(error, NoRoom | MemoryError | RecursionError):
                 raise NoRoom from None
             if isinstance(error, RecursionError) and key not in self._deep:
                 self._deep[key] = id(value)
             else:
-                lost.add(key)
+                save.lost.add(key)
             if isinstance(error, _TooSlow):
                 self._slow[key] = id(value)
         pieces.take_back(mark)
         return 0
 
-    def _fails_at_once(self, value: object, seeds: Seeds, in_reply: bool) -> bool:
+    def _fails_at_once(self, value: object, seeds: Seeds) -> bool:
         """Try a variable by itself, so that the usual open file does not cost a second pass."""
-        array_bytes = self._definitions.array_bytes
-        pieces, array_bytes.writer = array_bytes.writer, PieceWriter(_ROOM_FOR_A_TRIAL)
+        pieces = PieceWriter(_ROOM_FOR_A_TRIAL)
         try:
-            self._pickler(seeds, True).add(value)
-        except (NoRoom, MemoryError, RecursionError):
-            return False
-        except BaseException:
-            return True
-        finally:
-            array_bytes.writer = pieces
+            Pickler(self._definitions.names, pieces, seeds, only_if_quick=True).add(value)
+        except BaseException as error:
+            return not isinstance(error, NoRoom | MemoryError | RecursionError)
         return False
-
-    def _pickler(self, seeds: Seeds, in_reply: bool) -> Pickler:
-        definitions = self._definitions
-        return Pickler(definitions.names, definitions.array_bytes, seeds, only_if_quick=in_reply)
 
     @staticmethod
     def _entangled_among(streams: list[Pickler], seeds: Seeds) -> set[int]:

@@ -19,11 +19,13 @@
 -- A shape is "t" or "m", then each key with the letter of its value, and then ".". A table of that
 -- shape has the values whose letter is i, f or s without that letter. Those whose letter is "?"
 -- follow them, as whole values.
-local globals, host, values, keys, scope, originals, are_same = ...
+local globals, host, values, keys, scope, originals = ...
 
-local gmatch, match, sub, unpack = string.gmatch, string.match, string.sub, string.unpack
-local next, pcall, rawequal, rawset, setmetatable = next, pcall, rawequal, rawset, setmetatable
-local null, maps, kinds = values.null, values.maps, values.kinds
+local match, sub, unpack = string.match, string.sub, string.unpack
+local metatable_of, setmetatable = debug.getmetatable, setmetatable
+local next, pcall, rawequal, rawget, rawset, type = next, pcall, rawequal, rawget, rawset, type
+local null, maps = values.null, values.maps
+local is_object, sorted, same = keys.is_object, keys.sorted, originals.same
 
 local FORMATS = {
   i = "<j", f = "<n", s = "<s4", n = "<s4", k = "<s4", r = "<j", R = "<s4",
@@ -31,16 +33,10 @@ local FORMATS = {
 }
 local NEXT_INDEX, MISSING = {}, {}
 
-local function find(registry, matches)
-  for key, entry in next, registry do
-    if matches(entry) then return key end
-  end
-end
-
 local function of_the_setup(alias)
   local name = match(alias, "^setup (.*)")
   local value = name and originals.child(globals, name)
-  return value and keys.is_object(value) and value
+  return value and is_object(value) and value
 end
 
 -- Sets the variables of some joined encodings. Returns whether any of them holds MISSING.
@@ -113,7 +109,7 @@ local function restore(data, variables)
       tables_of[name] = tables
       return name
     end
-    local metatable = payload and find(kinds, function(kind) return kind.name == payload end)
+    local metatable = payload and originals.child(originals.ROOT, "kind " .. payload)
     return setmetatable(read_table(letter == "m"), metatable)
   end
 
@@ -139,31 +135,104 @@ local function holds_missing(value)
   return seen[MISSING]
 end
 
--- Returns the packed names of the variables that hold something which this guest lacks.
+-- Returns the joined names of the variables that hold something which this guest lacks.
 function format_2.restore(data)
   local saved, lost = {}, {}
   local has_missing = restore(data, saved)
   for name, value in next, saved do
-    if has_missing and holds_missing(value) then lost[#lost + 1] = name
+    if has_missing and holds_missing(value) then lost[name] = true
     else rawset(globals, name, value) end
   end
-  return values.encode(lost)
+  return (scope.joined(lost))
+end
+
+-- Comparing ---------------------------------------------------------------------------------------
+
+local function null_keys(t) return type(maps[t]) == "table" and maps[t] or {} end
+
+local function object_keys(t)
+  local objects = {}
+  for _, key in next, (sorted(t)) do
+    if is_object(key) then objects[#objects + 1] = key end
+  end
+  return objects
+end
+
+-- Returns whether two sets of variables hold the same data, with the same aliases and cycles.
+local function are_same(first_variables, second_variables)
+  -- Each table of the first set is paired with one of the second, and later they are compared.
+  local partners, is_taken, pending, keyed_by_objects = {}, {}, {}, {}
+
+  local function pair(first, second)
+    if type(first) ~= "table" or type(second) ~= "table" then return same(first, second) end
+    if rawequal(first, second) then return true end  -- a snapshot refers to it by its name
+    if partners[first] or is_taken[second] then return rawequal(partners[first], second) end
+    partners[first], is_taken[second], pending[#pending + 1] = second, true, first
+    return true
+  end
+
+  local function same_entries(first, second)
+    local balance, has_objects = 0, false
+    for key, item in next, first do
+      balance = balance + 1
+      if is_object(key) then has_objects = true
+      elseif not pair(item, rawget(second, key)) then return false end
+    end
+    for _ in next, second do balance = balance - 1 end
+    if has_objects then keyed_by_objects[#keyed_by_objects + 1] = { first, second } end
+    return balance == 0
+  end
+
+  -- This comes last, so that most keys have been paired by way of other tables. Those that have
+  -- not are paired in their order.
+  local function same_object_entries(first, second)
+    local others, at = object_keys(second), 1
+    for _, key in next, object_keys(first) do
+      local other = partners[key] or rawget(second, key) ~= nil and key
+      if not other then
+        while is_taken[others[at]] or rawget(first, others[at]) ~= nil do at = at + 1 end
+        other = others[at]
+      end
+      if not (pair(key, other) and pair(rawget(first, key), rawget(second, other))) then
+        return false
+      end
+    end
+    return true
+  end
+
+  local function same_tables(first, second)
+    return rawequal(metatable_of(first), metatable_of(second))
+      and not maps[first] == not maps[second]
+      and same_entries(null_keys(first), null_keys(second))
+      and same_entries(first, second)
+  end
+
+  pair(first_variables, second_variables)
+  while pending[1] or keyed_by_objects[1] do
+    local list = pending[1] and pending or keyed_by_objects
+    local item = list[#list]
+    list[#list] = nil
+    if list == pending then
+      if not same_tables(item, partners[item]) then return false end
+    elseif not same_object_entries(item[1], item[2]) then return false end
+  end
+  return true
 end
 
 local function equals(data, left_out)
   local live, saved = {}, {}
   restore(data, saved)
   for name, value in next, scope.variables() do
-    local is_data = type(value) == "table" or not keys.is_object(value)
+    local is_data = type(value) == "table" or not is_object(value)
     if saved[name] ~= nil or is_data and not originals.is_unchanged(globals, name, value) then
       live[name] = value
     end
   end
-  for name in gmatch(left_out, "(.-)\xff") do live[name], saved[name] = nil, nil end
+  for _, name in next, values.decode(left_out) do live[name], saved[name] = nil, nil end
   return are_same(live, saved)
 end
 
--- Returns whether the variables, apart from some names, are those of some joined encodings.
+-- Returns whether the variables, apart from some packed names, are those of some joined encodings.
 function format_2.equals(data, left_out)
   local ok, same = pcall(equals, data, left_out)
   if not host.has_finalizers then collectgarbage() end

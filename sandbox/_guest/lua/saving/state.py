@@ -9,10 +9,11 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
+from sandbox._guest.lua.requests import RandomState
 from sandbox._guest.snapshots import Contents, NoRoom, Piece, PieceReader, PieceWriter
+from sandbox._wire.packing import pack
 
 _SCALARS, _FIELDS, _AFTER_AN_ID = b"\xfe", b"\xff", b"\xfd"
-_UNRUN_FINALIZER = "__gc"
 
 
 class _Entry(NamedTuple):
@@ -25,10 +26,11 @@ class _Entry(NamedTuple):
         return str in map(type, self.header + self.body)
 
 
-class Snapshots:
-    def __init__(self, functions: Any) -> None:
+class State:
+    def __init__(self, functions: Any, random: RandomState) -> None:
         """`functions` is the table that `snapshot.lua` returns."""
         self._lua = {name.decode(): function for name, function in functions.items()}
+        self._random = random
         self._large: list[bytes] = []
         """The large entries of the last snapshot.
 
@@ -54,10 +56,9 @@ class Snapshots:
             self._lua["release"]()
 
     def _add_chunk(self, is_header: bool, chunk: bytes) -> bool:
+        written = self._entry.header if is_header else self._entry.body
         try:
-            (self._entry.header if is_header else self._entry.body).extend(
-                self._pieces.write(chunk)
-            )
+            written += self._pieces.write(chunk)
         except (NoRoom, MemoryError):
             return False
         return True
@@ -75,9 +76,7 @@ class Snapshots:
         for entry_id in first + sorted(ids.difference(first)):
             self._entry = entry = _Entry(entry_id, [], [])
             mark = pieces.mark()
-            names = (
-                map(bytes.decode, _split(scalars)) if entry_id == _SCALARS else [_name(entry_id)]
-            )
+            names = split_names(scalars) if entry_id == _SCALARS else [_name(entry_id)]
             status, refers_to_another = self._lua["write"](entry_id, pieces.room)
             if status == b"ok":
                 entries.append(list(entry))
@@ -90,23 +89,26 @@ class Snapshots:
             else:
                 pieces.take_back(mark)
                 lost.update(names)
-        if self._lua["has_missed_finalizer"]():
-            lost.add(_UNRUN_FINALIZER)
+        has_own_seed, missed = self._lua["finish_save"]()
+        lost.update(split_names(missed))
         self._large = large
-        return Contents(entries, sorted(kept - lost), sorted(lost)), is_settled
+        index = [self._random.get(), has_own_seed, entries]
+        return Contents(index, sorted(kept - lost), sorted(lost)), is_settled
 
-    def restore(self, listed: list[Any], pieces: PieceReader, *, data_only: bool) -> list[str]:
+    def restore(self, index: Any, read: PieceReader, *, data_only: bool) -> list[str]:
+        random_state, has_own_seed, listed = index
         entries = [_Entry(*each) for each in listed]
         try:
             self._lua["begin_restore"](self._next_chunk, data_only)
             for entry in entries:
-                self._chunks = pieces.read(entry.header + entry.body)
+                self._chunks = read(entry.header + entry.body)
                 if not self._lua["read"](entry.id, len(entry.header)) and entry.id == _SCALARS:
                     raise MemoryError
-            exact = set(_split(self._lua["finish_restore"]()))
+            exact = set(_split(self._lua["finish_restore"](has_own_seed)))
         finally:
             self._chunks = iter(())
             self._lua["release"]()
+        self._random.set(random_state)
         self._large = [entry.id for entry in entries if entry.is_large]
         return sorted({_name(entry.id) for entry in entries if entry.id not in exact})
 
@@ -115,6 +117,23 @@ class Snapshots:
         joined = io.BytesIO()
         joined.writelines(islice(self._chunks, count))
         return joined.getvalue()
+
+
+class Format2:
+    def __init__(self, functions: Any) -> None:
+        """`functions` is the table that `format_2.lua` returns."""
+        self._restore, self._equals = functions[b"restore"], functions[b"equals"]
+
+    def restore(self, encodings: list[bytes], read: PieceReader) -> list[str]:
+        return sorted(split_names(self._restore(b"".join(encodings))))
+
+    def equals(self, encodings: list[bytes], read: PieceReader, left_out: list[str]) -> bool:
+        return bool(self._equals(b"".join(encodings), pack(left_out)))
+
+
+def split_names(joined: bytes) -> list[str]:
+    """Undo `scope.joined`."""
+    return [name.decode(errors="replace") for name in _split(joined)] if joined else []
 
 
 def _split(joined: bytes) -> list[bytes]:

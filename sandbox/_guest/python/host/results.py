@@ -1,4 +1,4 @@
-"""Copies a variable for the host. Unlike a snippet's value, the copy never holds a `repr`."""
+"""Encodes what a run gives the host: a snippet's value, or a copy of a variable."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,11 +7,24 @@ from sandbox._guest import hints
 from sandbox._wire.dataframes.objects import is_instance
 from sandbox._wire.dataframes.records import is_tabular
 from sandbox._wire.packing import pack
-from sandbox._wire.values import Copier, Named
+from sandbox._wire.values import Copier, Named, to_plain
+
+
+def pack_result(value: object, dataframes: bool) -> bytes:
+    """Encode a snippet's own value, in which an object that is not data becomes its `repr`."""
+    data = to_plain(value, or_repr=True, dataframes=dataframes)
+    return pack(data, convert=_plain_or_repr)
+
+
+def _plain_or_repr(cell: object) -> Any:
+    return to_plain(cell, or_repr=True)
 
 
 def pack_variable(variables: Mapping[str, Any], dataframes: bool, name: str | None = None) -> bytes:
-    """Encode the variable of that name, or with no name, a list of all their names."""
+    """Encode the variable of that name, or with no name, a list of all their names.
+
+    Unlike a snippet's value, the copy never holds a `repr`.
+    """
     if name is None:
         return pack(list(variables))
     if name not in variables:
