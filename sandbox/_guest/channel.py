@@ -3,6 +3,7 @@
 import io
 import os
 import threading
+from functools import cached_property
 from typing import NoReturn
 
 import msgspec
@@ -69,11 +70,6 @@ class Channel:
         """How many bytes of a run's output go in `Print` messages."""
         self._early_replies: list[ToGuest] = []
         """What a replay had sent ahead when the guest asked for a module."""
-
-    def attach(self, descriptor: int) -> None:
-        """Use this socket. Call it before the process is confined."""
-        os.dup2(descriptor, SOCKET_FD)
-        self._socket = io.BufferedReader(io.FileIO(SOCKET_FD, closefd=False), SMALL_READ)
 
     def begin_run(self, max_concurrent_calls: int, streams_output: bool = False) -> None:
         self.calls.begin_run(max_concurrent_calls)
@@ -144,6 +140,11 @@ class Channel:
         """Give up a replay. The guest exits, because a snippet could catch an error."""
         plain_write(SOCKET_FD, frame(message))
         _plain_exit(0)
+
+    @cached_property
+    def _socket(self) -> io.BufferedReader:
+        """The fork server makes this when it rehearses. A confined guest could not."""
+        return io.BufferedReader(io.FileIO(SOCKET_FD, closefd=False), SMALL_READ)
 
     def _read(self, size: int) -> bytes:
         data = self._socket.read(size)

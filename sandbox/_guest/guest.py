@@ -92,7 +92,7 @@ class Guest:
         requests = [Open(Interface()), *runs]
         host, guest = socket.socketpair()
         with host, guest:
-            self._channel.attach(guest.fileno())
+            os.dup2(guest.fileno(), SOCKET_FD)
             for _ in range(_REHEARSALS):
                 host.sendall(b"".join(map(frame, requests)))
                 self._greet()
@@ -122,7 +122,7 @@ class Guest:
                 os._exit(0)
 
     def _serve(self, socket_fd: int, tail_fd: int, allowance: Allowance, spare: bool) -> None:
-        self._channel.attach(socket_fd)
+        os.dup2(socket_fd, SOCKET_FD)
         try:
             self._channel.tail = OutputTail(memoryview(mmap.mmap(tail_fd, SHARED_SIZE)))
             self._confinement.enter(allowance)

@@ -88,6 +88,7 @@ class PythonInterpreter:
 
     def _after_import(self) -> None:
         self._outside.guard_loaded_modules()
+        self._script.after_import()
         self._concurrency.after_import()
         self._names.scan_new_modules()
 

@@ -34,8 +34,9 @@ class Script:
         # Snippets run in a real module, because dataclasses and typing look up a class's module.
         main = sys.modules["__main__"] = ModuleType("__main__")
         self.globals = vars(main)
-        self._sources: deque[tuple[str, int]] = deque()
-        """The snippets whose source can be read, each with the memory that its lines take."""
+        self._has_imported = False
+        """Until a snippet imports something, it can use none of this, and so pays for none."""
+        self._sources: deque[tuple[str, str]] = deque()
         self._source_size = 0
         self._at_exit: list[partial[object]] = []
         self._recursion_limit: int | None = None
@@ -65,14 +66,9 @@ class Script:
 
     def begin(self, filename: str, source: str) -> None:
         self.globals["__file__"] = filename
-        while self._source_size > _SOURCE_KEPT:
-            oldest, size = self._sources.popleft()
-            linecache.cache.pop(oldest, None)
-            self._source_size -= size
-        size = len(source) + _BYTES_PER_SNIPPET + _BYTES_PER_LINE * source.count("\n")
-        self._sources.append((filename, size))
-        self._source_size += size
-        publish_source(filename, source)
+        self._keep_source(filename, source)
+        if self._has_imported:
+            publish_source(filename, source)
         self.resume()
 
     def resume(self) -> None:
@@ -80,8 +76,16 @@ class Script:
         if self._recursion_limit:
             self._limit_recursion(self._recursion_limit)
 
+    def after_import(self) -> None:
+        if not self._has_imported:
+            self._has_imported = True
+            for filename, source in self._sources:
+                publish_source(filename, source)
+
     def end(self) -> None:
         """Do what Python does as a script exits, and leave none of the snippet's code running."""
+        if not self._has_imported:
+            return
         try:
             while self._at_exit:
                 try:
@@ -105,6 +109,18 @@ class Script:
             min(limit + _FRAMES_BELOW_A_SNIPPET, 2**31 - 1) if limit > 0 else limit
         )
         self._recursion_limit = limit
+
+    def _keep_source(self, filename: str, source: str) -> None:
+        while self._source_size > _SOURCE_KEPT:
+            old_filename, old_source = self._sources.popleft()
+            linecache.cache.pop(old_filename, None)
+            self._source_size -= _size_as_lines(old_source)
+        self._sources.append((filename, source))
+        self._source_size += _size_as_lines(source)
+
+
+def _size_as_lines(source: str) -> int:
+    return len(source) + _BYTES_PER_SNIPPET + _BYTES_PER_LINE * source.count("\n")
 
 
 def publish_source(filename: str, source: str) -> None:
