@@ -2,7 +2,7 @@
 
 from sandbox._host.base.errors import SandboxError, SandboxUnavailable
 from sandbox._host.base.limits import Limits
-from sandbox._host.functions.sequential import sequential
+from sandbox._host.functions.marks import sequential
 from sandbox._host.values.images import Image
 from sandbox._host.values.result import Result, SnippetError
 from sandbox._sandbox import Sandbox

@@ -9,7 +9,7 @@ from sandbox._host.base.errors import Mismatch
 from sandbox._host.base.memory import MemoryAccount, MemoryRefused
 from sandbox._host.base.per_process import PerProcess
 from sandbox._host.base.runner import Runner
-from sandbox._host.base.slices import in_slices, pause
+from sandbox._host.base.slices import in_slices
 from sandbox._host.files.given_files import read_files
 from sandbox._host.functions.arguments import check_name, is_keyword_table
 from sandbox._host.functions.calls import (
@@ -21,8 +21,7 @@ from sandbox._host.functions.calls import (
     SuspendCall,
 )
 from sandbox._host.functions.host_function import HostFunction
-from sandbox._host.functions.marks import mark, marks_of, without_marks
-from sandbox._host.functions.sequential import one_at_a_time
+from sandbox._host.functions.marks import mark, marks_of, one_at_a_time, without_marks
 from sandbox._host.session.request import FunctionCall, pack_inputs
 from sandbox._host.session.session import Session
 from sandbox._host.state.log_entries import Log
@@ -30,14 +29,14 @@ from sandbox._host.state.snapshots import Variables
 from sandbox._host.values.frames import unpack
 from sandbox._host.values.images import ImageLimits, split_images
 from sandbox._host.values.patterns import matches
-from sandbox._host.values.plain import pack, to_plain
+from sandbox._host.values.plain import pack, size_of, to_plain
 from sandbox._host.values.repairs import Repairs
 from sandbox._host.values.result import Replacement, Suspended
-from sandbox._host.values.sizes import size_of
 from sandbox._host.values.validation import Validator
 from sandbox._wire.bounds import MAX_CODE_SIZE
 from sandbox._wire.dataframes.objects import is_dataframe
 from sandbox._wire.messages import Interface
+from sandbox._wire.pacing import pause
 from sandbox._wire.text import cut, sendable
 
 __all__ = [

@@ -1,23 +1,37 @@
-"""Lets code that both sides share keep to the host's rules on its event loop and its memory."""
+"""Lets long work make way for the host's other tasks, also in code that guests share.
+
+These functions act only inside the host's `in_slices`. A guest has its process to itself.
+"""
 
 from collections.abc import Callable
-from typing import TypeVar
+from contextvars import ContextVar
+from time import perf_counter
+from typing import Protocol, TypeVar
 
 T = TypeVar("T")
 
 
-class Pacer:
-    """A guest has its process to itself, so this does nothing. The host has a subclass."""
+class SlicedWork(Protocol):
+    slice_ends: float
 
-    def checkpoint(self) -> None:
-        """Let other tasks run."""
+    def end_slice(self) -> None: ...
 
-    def run_native(self, function: Callable[[], T]) -> T:
-        """Do long work that cannot yield, and that spends little of its time holding the GIL."""
-        return function()
-
-    def reserve(self, size: int) -> None:
-        """Count bytes of memory that are about to be allocated."""
+    def wait_for_thread(self, function: Callable[[], T]) -> T: ...
 
 
-UNPACED = Pacer()
+sliced_work: ContextVar[SlicedWork | None] = ContextVar("sliced_work", default=None)
+
+
+def pause() -> None:
+    """Let other tasks run if the current slice is over. Outside `in_slices`, it does nothing."""
+    if (work := sliced_work.get()) is not None and perf_counter() > work.slice_ends:
+        work.end_slice()
+
+
+def wait_for_thread(function: Callable[[], T]) -> T:
+    """Wait while a thread runs a function that cannot yield, but that mostly frees the GIL.
+
+    Outside `in_slices`, the function is simply called.
+    """
+    work = sliced_work.get()
+    return function() if work is None else work.wait_for_thread(function)

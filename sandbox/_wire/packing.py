@@ -16,7 +16,7 @@ from msgspec.msgpack import Ext
 
 from sandbox._wire import bounds
 from sandbox._wire.dataframes.objects import is_dataframe
-from sandbox._wire.pacing import UNPACED, Pacer
+from sandbox._wire.pacing import pause, wait_for_thread
 from sandbox._wire.values import to_plain
 
 BIG_INTEGER = 1
@@ -30,7 +30,6 @@ _encode = msgspec.msgpack.Encoder().encode
 
 def pack(
     data: object,
-    pacer: Pacer = UNPACED,
     *,
     limits: bounds.ValueLimits = bounds.VALUE,
     convert: Callable[[Any], Any] = to_plain,
@@ -39,7 +38,7 @@ def pack(
     try:
         packed = _encode(data)
     except (OverflowError, UnicodeEncodeError, TypeError):
-        writer = _Writer(pacer, limits, convert)
+        writer = _Writer(limits, convert)
     else:
         if len(packed) > limits.size:
             raise ValueError(limits.too_large)
@@ -52,12 +51,12 @@ def decode_extension(code: int, data: memoryview) -> Any:
     if code == BIG_INTEGER:
         return int.from_bytes(data, signed=True)
     if code == DATAFRAME:
-        return decode_dataframe(data, UNPACED)
+        return decode_dataframe(data)
     return str(data, "utf-8", "surrogatepass")
 
 
-def decode_dataframe(data: memoryview, pacer: Pacer) -> Any:
-    return _dataframe_encoding(pacer).decode(data, pacer)
+def decode_dataframe(data: memoryview, reserve: Callable[[int], None] = lambda size: None) -> Any:
+    return _dataframe_encoding().decode(data, reserve)
 
 
 _decoder = msgspec.msgpack.Decoder(ext_hook=decode_extension)
@@ -68,13 +67,13 @@ def unpack(packed: bytes | memoryview | msgspec.Raw) -> Any:
     return _decoder.decode(packed)
 
 
-def _dataframe_encoding(pacer: Pacer) -> Any:
+def _dataframe_encoding() -> Any:
     """Import the module that needs pandas and pyarrow. The first time, that takes a second."""
     module = sys.modules.get(_DATAFRAME_ENCODING)
     if module and not getattr(module.__spec__, "_initializing", False):
         return module
     try:
-        return pacer.run_native(partial(importlib.import_module, _DATAFRAME_ENCODING))
+        return wait_for_thread(partial(importlib.import_module, _DATAFRAME_ENCODING))
     except ImportError as error:
         raise ValueError(f"{bounds.NEEDS_DATA_EXTRA} ({error})") from None
 
@@ -82,17 +81,14 @@ def _dataframe_encoding(pacer: Pacer) -> Any:
 class _Writer:
     """Encodes data that needs an extension type, piece by piece into one buffer."""
 
-    def __init__(
-        self, pacer: Pacer, limits: bounds.ValueLimits, convert: Callable[[Any], Any]
-    ) -> None:
+    def __init__(self, limits: bounds.ValueLimits, convert: Callable[[Any], Any]) -> None:
         self.output = io.BytesIO()
-        self._pacer = pacer
         self._limits = limits
         self._convert = convert
         self._dataframes_size = 0
 
     def write(self, data: object) -> None:
-        self._pacer.checkpoint()
+        pause()
         if isinstance(data, list):
             self.output.write(_LIST_32 + len(data).to_bytes(4))
             for item in data:
@@ -107,7 +103,7 @@ class _Writer:
         else:
             extended = _extended(data)
             if extended is not data:  # it may be very long
-                self._pacer.checkpoint()
+                pause()
             self.output.write(_encode(extended))
         if self.output.tell() - self._dataframes_size > self._limits.size:
             raise ValueError(self._limits.too_large)
@@ -116,7 +112,7 @@ class _Writer:
         header = self.output.tell()
         self.output.write(_EXTENSION_32 + bytes(4) + DATAFRAME.to_bytes())
         start = self.output.tell()
-        for piece in _dataframe_encoding(self._pacer).encode(value, self._pacer, self._convert):
+        for piece in _dataframe_encoding().encode(value, self._convert):
             self._dataframes_size += self.output.write(piece)
             if self._dataframes_size > bounds.DATAFRAMES_SIZE:
                 raise ValueError(bounds.DATAFRAMES_TOO_LARGE)

@@ -12,8 +12,8 @@ from sandbox._wire import bounds
 from sandbox._wire.bulk_copy import LEAVES, BulkCopy
 from sandbox._wire.bulk_copy import SCALARS as SCALARS
 from sandbox._wire.dataframes import objects, records
-from sandbox._wire.dataframes.objects import is_instance
-from sandbox._wire.pacing import UNPACED
+from sandbox._wire.dataframes.objects import is_dataframe, is_foreign, is_instance
+from sandbox._wire.pacing import pause, wait_for_thread
 
 _LONG_LIST = 32
 """A shorter list is quicker to copy item by item than in bulk."""
@@ -45,8 +45,6 @@ def to_plain(
 
 class Copier:
     """Copies values as plain data, and holds all that it copies to the limits on one value."""
-
-    pacer = UNPACED
 
     def __init__(
         self,
@@ -86,12 +84,10 @@ class Copier:
             return value
         form = NotImplemented
         if hasattr(kind, "shape"):  # this quickly rules out all but tables and arrays
-            if self._keeps_dataframes and (
-                objects.is_dataframe(value) or objects.is_foreign(value)
-            ):
+            if self._keeps_dataframes and (is_dataframe(value) or is_foreign(value)):
                 return self._dataframe(value)
             if self._becomes_lists(value):
-                form = records.plain_form(value, self._limits, self.pacer)
+                form = records.plain_form(value, self._limits)
         if form is NotImplemented:
             form = self.simplify(value)
         if form is NotImplemented:
@@ -101,11 +97,11 @@ class Copier:
         return self._container(value, form, isinstance(form, Mapping))
 
     def _dataframe(self, value: Any) -> Any:
-        self._dataframes_size += objects.buffer_size(value, self.pacer)
+        self._dataframes_size += objects.buffer_size(value)
         if self._dataframes_size > bounds.DATAFRAMES_SIZE:
             raise ValueError(bounds.DATAFRAMES_TOO_LARGE)
-        if objects.is_foreign(value):
-            return self.pacer.run_native(lambda: objects.as_pandas(value))
+        if is_foreign(value):
+            return wait_for_thread(lambda: objects.as_pandas(value))
         # pandas copies the data itself only when one of the two is changed.
         return value if is_instance(value, "numpy", "ndarray") else value.copy(deep=False)
 
@@ -157,7 +153,7 @@ class Copier:
             self._size, self._elements = size, elements
             result += bulk.copies
             count = 1 + _ELEMENTS_PER_BATCH * len(batch) // (len(batch) + bulk.elements)
-            self.pacer.checkpoint()
+            pause()
         return result
 
     def _key(self, key: object) -> Any:

@@ -103,6 +103,13 @@ def _start_thread(job: Callable[[], None]) -> None:
         raise SandboxUnavailable(str(error)) from error
 
 
+def fulfil(future: Future[T], function: Callable[[], T]) -> None:
+    try:
+        future.set_result(function())
+    except BaseException as error:
+        future.set_exception(error)
+
+
 async def run_in_thread(
     function: Callable[[], T], submit: Callable[[Callable[[], None]], None] = _start_thread
 ) -> T:
@@ -120,14 +127,10 @@ async def run_in_thread(
     token = anyio.lowlevel.current_token()
 
     def job() -> None:
-        if not result.set_running_or_notify_cancel():
-            return
-        try:
-            result.set_result(function())
-        except BaseException as error:
-            result.set_exception(error)
-        with suppress(RuntimeError):  # the loop has ended, so nobody is waiting
-            anyio.from_thread.run_sync(finished.set, token=token)
+        if result.set_running_or_notify_cancel():
+            fulfil(result, function)
+            with suppress(RuntimeError):  # the loop has ended, so nobody is waiting
+                anyio.from_thread.run_sync(finished.set, token=token)
 
     await anyio.lowlevel.checkpoint_if_cancelled()
     submit(job)

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from time import perf_counter
 from typing import Any, TypeVar, TypeVarTuple
 
@@ -16,9 +17,8 @@ import anyio
 import anyio.lowlevel
 from greenlet import getcurrent, greenlet
 
-from sandbox._host.base.concurrency import run_in_thread
-from sandbox._host.base.memory import MemoryAccount
-from sandbox._wire.pacing import Pacer
+from sandbox._host.base.concurrency import fulfil, run_in_thread
+from sandbox._wire.pacing import sliced_work
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -38,7 +38,11 @@ class _Slicer(greenlet):
 
     def run(self) -> None:
         while self.work and self.parent is not None:
-            self.result = self.work[0](*self.work[1])
+            sliced_work.set(self)
+            try:
+                self.result = self.work[0](*self.work[1])
+            finally:
+                sliced_work.set(None)
             self.work = None
             self.parent.switch()
 
@@ -47,6 +51,20 @@ class _Slicer(greenlet):
         self.slice_ends = perf_counter() + _SECONDS_PER_SLICE
         self.switch()
         return self.work is None
+
+    def end_slice(self) -> None:
+        # A thread or a task that the work has started inherits `sliced_work`, and is not sliced.
+        if getcurrent() is self and self.parent is not None:
+            self.parent.switch()
+
+    def wait_for_thread(self, function: Callable[[], T]) -> T:
+        if getcurrent() is not self:
+            return function()
+        outcome: Future[T] = Future()
+        self.waits_for = partial(fulfil, outcome, function)
+        self.end_slice()
+        self.waits_for = None
+        return outcome.result()
 
 
 async def in_slices(function: Callable[[*Args], T], *args: *Args) -> T:
@@ -80,60 +98,9 @@ async def in_slices(function: Callable[[*Args], T], *args: *Args) -> T:
     return result
 
 
-def pause() -> None:
-    """Let other tasks run if the current slice is over. Outside `in_slices`, it does nothing."""
-    slicer = getcurrent()
-    if type(slicer) is _Slicer and perf_counter() > slicer.slice_ends:
-        assert slicer.parent is not None
-        slicer.parent.switch()
-
-
-def wait_for_thread(function: Callable[[], T]) -> T:
-    """Wait while a thread runs a function that cannot yield, but that mostly frees the GIL.
-
-    Outside `in_slices`, the function is simply called.
-    """
-    slicer = getcurrent()
-    if type(slicer) is not _Slicer or slicer.parent is None:
-        return function()
-    outcome: Future[T] = Future()
-
-    def job() -> None:
-        try:
-            outcome.set_result(function())
-        except Exception as error:
-            outcome.set_exception(error)
-
-    slicer.waits_for = job
-    slicer.parent.switch()
-    slicer.waits_for = None
-    return outcome.result()
-
-
 async def _wait_for_next_slice() -> None:
     # With this lock, each round of the event loop has one slice, however many tasks have work.
     if _lock.get(None) is None:
         _lock.set(anyio.Lock())
     async with _lock.get():
         await anyio.lowlevel.checkpoint()
-
-
-class HostPacer(Pacer):
-    """Holds the code in `_wire` to the host's rules on its event loop and its memory."""
-
-    def __init__(self, memory: MemoryAccount | None = None) -> None:
-        self._memory = memory
-
-    def checkpoint(self) -> None:
-        pause()
-
-    def run_native(self, function: Callable[[], T]) -> T:
-        return wait_for_thread(function)
-
-    def reserve(self, size: int) -> None:
-        if self._memory:
-            self._memory.take(size)
-
-
-SLICED = HostPacer()
-"""For work whose memory is counted elsewhere, or is the host's own."""

@@ -1,13 +1,7 @@
 """Wraps a function of the host so that snippets can call it."""
 
 import threading
-from collections.abc import (
-    AsyncGenerator,
-    AsyncIterator,
-    Callable,
-    Generator,
-    Iterator,
-)
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator
 from contextlib import aclosing, closing, nullcontext
 from typing import Any
 
@@ -17,8 +11,7 @@ from sandbox._host.base.concurrency import call_function, run_in_thread
 from sandbox._host.base.slices import in_slices
 from sandbox._host.functions.arguments import signature_of
 from sandbox._host.functions.calls import CallFailed, SnippetCall
-from sandbox._host.functions.marks import marks_of, without_marks
-from sandbox._host.functions.sequential import one_at_a_time
+from sandbox._host.functions.marks import marks_of, one_at_a_time, without_marks
 from sandbox._host.values.plain import ItemCopier
 from sandbox._host.values.validation import Validator
 from sandbox._wire import bounds

@@ -11,7 +11,7 @@ from msgspec import Raw, structs
 from sandbox._host.base.concurrency import task_group
 from sandbox._host.base.errors import GuestLost, violation
 from sandbox._host.base.memory import MemoryAccount, MemoryRefused
-from sandbox._host.base.slices import in_slices, pause
+from sandbox._host.base.slices import in_slices
 from sandbox._host.functions.calls import (
     CallFailed,
     CallHandler,
@@ -43,6 +43,7 @@ from sandbox._wire.messages import (
     TimeUp,
     Wait,
 )
+from sandbox._wire.pacing import pause
 from sandbox._wire.values import SCALARS
 
 _SECONDS_TO_HALT = 1

@@ -8,7 +8,7 @@ from hashlib import sha256
 from msgspec import Raw
 
 from sandbox._host.base.memory import MemoryAccount
-from sandbox._host.base.slices import in_slices, pause
+from sandbox._host.base.slices import in_slices
 from sandbox._host.functions.calls import CallFailed
 from sandbox._host.process.guest_process import GuestProcess
 from sandbox._host.process.inbox import Received
@@ -32,6 +32,7 @@ from sandbox._wire.messages import (
     TimeUp,
     Wait,
 )
+from sandbox._wire.pacing import pause
 from sandbox._wire.text import cut
 
 # A batch must fit in the socket's buffer. Otherwise both sides could be stuck in a write.

@@ -7,12 +7,13 @@ import anyio.lowlevel
 
 from sandbox._host.base.errors import GuestLost
 from sandbox._host.base.memory import MemoryAccount
-from sandbox._host.base.slices import in_slices, pause
+from sandbox._host.base.slices import in_slices
 from sandbox._host.functions.calls import FinishedCall, SnippetCall
 from sandbox._host.state import log_entries as log
 from sandbox._host.state.log_entries import DAMAGED, Unreplayable
 from sandbox._host.values import frames
 from sandbox._wire.messages import BUILT_IN_CALLS, Call, Done
+from sandbox._wire.pacing import pause
 
 _BYTES_PER_SMALL_BYTE = 32
 """What a small value is counted as taking for each byte of its encoding."""

@@ -12,10 +12,11 @@ import msgspec
 
 from sandbox._host.base.errors import GuestLost, violation
 from sandbox._host.base.memory import MemoryAccount, MemoryRefused
-from sandbox._host.base.slices import SLICED, HostPacer, in_slices, pause
-from sandbox._host.values.sizes import size_of
+from sandbox._host.base.slices import in_slices
+from sandbox._host.values.plain import size_of
 from sandbox._wire import bounds, packing
 from sandbox._wire.messages import Part, Print, Readings, ToHost
+from sandbox._wire.pacing import pause
 from sandbox._wire.packing import BIG_INTEGER, DATAFRAME, SURROGATE_TEXT, decode_extension
 
 # Each of these three is the limit on one value, plus room for the message that holds the value.
@@ -112,21 +113,17 @@ def _decode_large(frame: bytes, memory: MemoryAccount, dataframes: bool) -> ToHo
         return message
     # Text can take more bytes in Python than it does in UTF-8.
     memory.take(2 * plain_size + elements * _BYTES_PER_ELEMENT + maps * _BYTES_PER_MAP)
-    fields = _decode_in_pieces(frame, 0, cuts, partial(_decode_dataframe, HostPacer(memory)))
+    fields = _decode_in_pieces(frame, 0, cuts, partial(_decode_dataframe, memory))
     return cast(ToHost, msgspec.convert(fields, ToHost, builtin_types=[bytes]))
 
 
-def _decode_dataframe(pacer: HostPacer, item: memoryview) -> Any:
+def _decode_dataframe(memory: MemoryAccount, data: memoryview) -> Any:
     try:
-        return packing.decode_dataframe(_extension_data(item), pacer)
+        return packing.decode_dataframe(data, memory.take)
     except MemoryRefused:
         raise
     except Exception:  # pandas, numpy and pyarrow have many errors for what is not valid
         raise violation("a malformed DataFrame") from None
-
-
-def _extension_data(item: memoryview) -> memoryview:
-    return item[2 + _HEADERS[item[0]][1] :]
 
 
 def unpack(packed: bytes) -> Any:
@@ -139,13 +136,9 @@ def unpack(packed: bytes) -> Any:
         msgspec.DecodeError: The bytes are not valid MessagePack.
         ValueError: They hold a DataFrame, and pandas or pyarrow is not installed.
     """
-
-    def read(item: memoryview) -> Any:
-        return packing.decode_dataframe(_extension_data(item), SLICED)
-
     with suppress(GuestLost, LookupError):  # msgspec then decodes them, or says what is wrong
         if cuts := _check_limits(packed, dataframes=True, max_elements=math.inf).cuts:
-            return _decode_in_pieces(packed, 0, cuts, read)
+            return _decode_in_pieces(packed, 0, cuts, packing.decode_dataframe)
     return packing.unpack(packed)
 
 
@@ -249,9 +242,9 @@ def _cut_here(
 
 def _decode_in_pieces(frame: bytes, start: int, cuts: _Cuts, read_dataframe: _ReadDataFrame) -> Any:
     kind, width, length = _HEADERS[frame[start]]
-    if kind == "extension":
-        return read_dataframe(memoryview(frame)[start : max(cuts[start])])
     first = start + 1 + width
+    if kind == "extension":  # its data follows the byte for its type
+        return read_dataframe(memoryview(frame)[first + 1 : max(cuts[start])])
     length = int.from_bytes(frame[start + 1 : first]) if width else length
     own_cuts = {first: 2 * length if kind == "map" else length} | cuts[start]
     items: list[Any] = []

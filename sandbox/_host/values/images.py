@@ -10,9 +10,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from sandbox._host.base.slices import pause
 from sandbox._wire import bounds
 from sandbox._wire.bounds import MB
+from sandbox._wire.pacing import pause
 
 # These are the formats that providers and browsers read. SVG is left out because it can hold code.
 _SIGNATURE = re.compile(

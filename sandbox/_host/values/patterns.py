@@ -4,8 +4,8 @@ import functools
 import re
 from collections.abc import Callable
 
-from sandbox._host.base.slices import pause
 from sandbox._wire import bounds
+from sandbox._wire.pacing import pause
 from sandbox._wire.text import sendable
 
 

@@ -1,25 +1,25 @@
-"""Copies the host's values as plain data, in the form that pydantic's schema gives for them."""
+"""Copies the host's values as plain data, in the form that pydantic gives, and measures them."""
 
 import functools
 import heapq
 import itertools
-from collections.abc import (
-    Iterable,
-    Iterator,
-    Set,
-)
+import sys
+from collections.abc import Callable, Iterable, Iterator, Set
 from contextlib import suppress
 from typing import Any
 
-from sandbox._host.base.slices import SLICED, pause, wait_for_thread
-from sandbox._host.values.core_schemas import has_fields
-from sandbox._host.values.serializer import Serializer
+from sandbox._host.values import core_schemas
+from sandbox._host.values.core_schemas import LISTS, MAPS, Node, TypeTraits, rewrite, with_items
 from sandbox._wire import bounds, packing
+from sandbox._wire.dataframes.objects import is_dataframe, memory_size
 from sandbox._wire.drawings import as_png, drawing_of
+from sandbox._wire.pacing import pause, wait_for_thread
 from sandbox._wire.values import SCALARS, Copier
 
 _ITEMS_PER_STEP = 256
 _ITEMS_SORTED_AT_ONCE = 10_000
+_CHARACTERS_PER_ELEMENT = 10
+_BITS_PER_ELEMENT = 14
 
 
 def to_plain(
@@ -59,7 +59,7 @@ def pack(data: object) -> bytes:
         ValueError: The encoded value is larger than the limit of 32 MB, or its DataFrames are
             larger than the limit of 256 MB.
     """
-    return packing.pack(data, SLICED, convert=to_plain)
+    return packing.pack(data, convert=to_plain)
 
 
 def pack_input(value: object, *, dataframes: bool) -> bytes:
@@ -76,12 +76,10 @@ def pack_input(value: object, *, dataframes: bool) -> bytes:
         ValueError: The value is past the limit of 256 MB, or of 50 million elements.
     """
     data = _HostCopier(False, 0, dataframes, bounds.INPUT).copy(value)
-    return packing.pack(data, SLICED, limits=bounds.INPUT, convert=to_plain)
+    return packing.pack(data, limits=bounds.INPUT, convert=to_plain)
 
 
 class _HostCopier(Copier):
-    pacer = SLICED
-
     def entries(self, container: Any, is_map: bool) -> Iterable[Any]:
         # Another task may change the container between slices, so this goes through a copy.
         entries = dict(container).items() if is_map else tuple(container)
@@ -94,13 +92,13 @@ class _HostCopier(Copier):
         if isinstance(value, Set) and len(value) > _ITEMS_SORTED_AT_ONCE:
             return _sorted_in_slices(value)
         kind: type = type(value)
-        if has_fields(kind) and (serializer := _serializer_for(kind)):
+        if core_schemas.has_fields(kind) and (serializer := _serializer_for(kind)):
             return serializer.dump(value)
         form = super().simplify(value)
         if form is NotImplemented and (serializer := _serializer_for(kind)):
             return serializer.dump(value, as_json=True)
         if form is NotImplemented and not self._or_repr and (drawing := drawing_of(value)):
-            return {"data": as_png(drawing, pause), "media_type": "image/png"}
+            return {"data": as_png(drawing), "media_type": "image/png"}
         return form
 
 
@@ -127,6 +125,54 @@ def _sorted_in_slices(items: Set[Any]) -> list[Any]:
         return list(items)
 
 
+class Serializer:
+    """Holds pydantic's view of a type. `Validator` describes the arguments."""
+
+    def __init__(self, hint: Any, *, arbitrary_types: bool = False) -> None:
+        # A sandbox that has no typed function starts sooner if pydantic is not imported.
+        from pydantic import ConfigDict, PydanticUserError, TypeAdapter
+
+        self.adapter: TypeAdapter[Any]
+        config = ConfigDict(arbitrary_types_allowed=True) if arbitrary_types else None
+        try:
+            self.adapter = TypeAdapter(hint, config=config)
+        except PydanticUserError as error:
+            if error.code != "type-adapter-config-unused":
+                raise
+            self.adapter = TypeAdapter(hint)  # a model or dataclass brings its own configuration
+
+    @functools.cached_property
+    def traits(self) -> TypeTraits:
+        return core_schemas.traits_of(self.adapter.core_schema)
+
+    def dump(self, value: Any, *, as_json: bool = False) -> Any:
+        return self._in_slices.to_python(
+            value,
+            mode="json" if as_json or self.traits.custom_json else "python",
+            by_alias=self.traits.by_alias,
+            polymorphic_serialization=True,  # an instance of a subclass keeps its own fields
+            warnings=False,
+        )
+
+    @functools.cached_property
+    def _in_slices(self) -> Any:
+        return core_schemas.serializer_of(rewrite(self.adapter.core_schema, _pausing_between_items))
+
+
+def _pausing_between_items(node: Node, config: Node) -> Node:
+    from pydantic_core import core_schema
+
+    def serialize_item(item: Any, serialize: Callable[[Any], Any]) -> Any:
+        pause()
+        return serialize(item)
+
+    def wrap(item: Any) -> Any:
+        wrapped = core_schema.wrap_serializer_function_ser_schema(serialize_item, schema=item)
+        return core_schema.any_schema(serialization=wrapped)
+
+    return with_items(node, wrap) if node["type"] in LISTS | MAPS else node
+
+
 @functools.lru_cache(maxsize=1024)
 def _serializer_for(kind: type) -> Serializer | None:
     """Return pydantic's view of a class, or `None` if pydantic has no JSON form for it."""
@@ -137,3 +183,37 @@ def _serializer_for(kind: type) -> Serializer | None:
         with suppress(PydanticUserError):
             return Serializer(kind)
     return None
+
+
+def is_small(value: Any) -> bool:
+    """Say quickly whether a value has up to 1,000 elements, 10,000 characters or 14,000 bits."""
+    waiting, elements = [value], 1000
+    for part in waiting:
+        if isinstance(part, str | bytes):
+            elements -= len(part) // _CHARACTERS_PER_ELEMENT
+        elif isinstance(part, list | dict):
+            elements -= len(part)
+            if elements >= 0:
+                waiting += [*part, *part.values()] if isinstance(part, dict) else part
+        elif isinstance(part, int):
+            elements -= part.bit_length() // 64 and part.bit_length() // _BITS_PER_ELEMENT
+        elif hasattr(part, "shape") and is_dataframe(part):
+            return False
+        if elements < 0:
+            return False
+    return True
+
+
+def size_of(data: Any) -> int:
+    """Return the bytes of memory that plain data takes. Call it through `in_slices`.
+
+    Args:
+        data: Plain data, such as `to_plain` returns. A part that it holds twice counts twice.
+    """
+    pause()
+    if hasattr(data, "shape") and is_dataframe(data):
+        return memory_size(data)
+    size = sys.getsizeof(data)
+    if isinstance(data, dict):
+        return size + sum(map(size_of, data)) + sum(map(size_of, data.values()))
+    return size + sum(map(size_of, data)) if isinstance(data, list) else size

@@ -11,7 +11,6 @@ from typing import Any
 
 from pydantic_core import SchemaValidator, ValidationError, to_json
 
-from sandbox._host.base.slices import wait_for_thread
 from sandbox._host.values.core_schemas import (
     LISTS,
     MAPS,
@@ -21,9 +20,8 @@ from sandbox._host.values.core_schemas import (
     rewrite,
     validator_of,
 )
-from sandbox._host.values.dataframe_types import dataframe_class, from_plain
 from sandbox._host.values.plain import to_plain
-from sandbox._host.values.repairs import Repairs
+from sandbox._host.values.repairs import Repairs, dataframe_class, from_plain
 from sandbox._host.values.schema_limits import (
     around,
     before,
@@ -32,6 +30,7 @@ from sandbox._host.values.schema_limits import (
     with_few_errors,
 )
 from sandbox._wire.dataframes.objects import is_dataframe, is_instance
+from sandbox._wire.pacing import wait_for_thread
 
 _MASK = "**********"
 # A strict schema of these kinds wants an instance of the class, which plain data never is.

@@ -7,17 +7,18 @@ yields make exponential work, such as that of a recursive union, end at the call
 import re
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 from pydantic_core import InitErrorDetails, PydanticCustomError, PydanticKnownError, ValidationError
 from pydantic_core import core_schema as schemas
 
 from sandbox._host.base.errors import PROBLEMS_SHOWN
-from sandbox._host.base.slices import pause
 from sandbox._host.values.core_schemas import LISTS, MAPS, RECORDS, Node, with_items
 from sandbox._host.values.patterns import matches
-from sandbox._host.values.sizes import is_small
+from sandbox._host.values.plain import is_small
 from sandbox._wire import bounds
+from sandbox._wire.pacing import pause
 
 hashed_values: ContextVar[dict[int, list[Any]]] = ContextVar("hashed_values")
 """The keys and the items of sets that one validation has met, by their hashes."""
@@ -42,7 +43,8 @@ def limited(node: Node, config: Node, *, for_large_values: bool) -> Any:
     if kind in LISTS | MAPS:
         node = _limited_collection(node)
         # A large value could have a million errors, and so only its first is reported.
-        return _sliced(node) | {"fail_fast": True} if for_large_values else node
+        sliced = with_items(node, partial(before, _yield_before)) | {"fail_fast": True}
+        return sliced if for_large_values else node
     if kind in RECORDS and _reads_undeclared_keys(node, config):
         return before(_few_keys, node)
     if kind == "str" and "pattern" in node:
@@ -68,33 +70,14 @@ def with_few_errors(value: Any, validate: Callable[[Any], Any]) -> Any:
     raise ValidationError.from_exception_data("", [*map(_as_new_error, first)])
 
 
-def sliced_serializer(node: Node, config: Node) -> Node:
-    """Return a node whose serializer yields between the items of a collection."""
-
-    def sliced(item: Any) -> Any:
-        wrapped = schemas.wrap_serializer_function_ser_schema(_yield_around, schema=item)
-        return schemas.any_schema(serialization=wrapped)
-
-    return with_items(node, sliced) if node["type"] in LISTS | MAPS else node
-
-
 def _as_new_error(error: Any) -> InitErrorDetails:
     kind = PydanticCustomError(error["type"], error["msg"][:_MESSAGE_LENGTH])
     return InitErrorDetails(type=kind, loc=error["loc"], input=None)
 
 
-def _sliced(collection: Node) -> Node:
-    return with_items(collection, lambda item: before(_yield_before, item))
-
-
 def _yield_before(value: Any) -> Any:
     pause()
     return value
-
-
-def _yield_around(value: Any, serialize: Callable[[Any], Any]) -> Any:
-    pause()
-    return serialize(value)
 
 
 def _limited_collection(node: Node) -> Node:

@@ -7,10 +7,9 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from sandbox._host.base.errors import Mismatch
-from sandbox._host.base.slices import pause
-from sandbox._host.values.dataframe_types import JSON_SCHEMAS, dataframe_class
-from sandbox._host.values.serializer import Serializer
-from sandbox._host.values.sizes import is_small
+from sandbox._host.values.plain import Serializer, is_small
+from sandbox._host.values.repairs import JSON_SCHEMAS, dataframe_class
+from sandbox._wire.pacing import pause
 from sandbox._wire.text import sendable
 
 if TYPE_CHECKING:

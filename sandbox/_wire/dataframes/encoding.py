@@ -21,7 +21,7 @@ from sandbox._wire import bounds
 from sandbox._wire.dataframes import cells, ipc, structure
 from sandbox._wire.dataframes.objects import extent, is_dataframe
 from sandbox._wire.messages import LENGTH
-from sandbox._wire.pacing import Pacer
+from sandbox._wire.pacing import pause, wait_for_thread
 
 _NUMPY, _ARROW = "ndarray", "ChunkedArray"
 _FIXED_WIDTH = re.compile(r"[<>|]([biufcSU][1-9]\d*|[mM]8(\[\d*[a-zA-Z]+\])?)")
@@ -43,28 +43,27 @@ _TOO_MANY_OBJECTS = (
 _decode_header = msgspec.msgpack.Decoder(tuple[str, int, list[str | int | bool | None]]).decode
 
 
-def walk(value: Any, pacer: Pacer) -> Iterator[tuple[bytes, Any]]:
+def _walk(value: Any) -> Iterator[tuple[bytes, Any]]:
     """Yield the header of an object and of each part. An array comes with its own header."""
-    pacer.checkpoint()
+    pause()
     if isinstance(value, np.ndarray):
         yield _header(_NUMPY, value.size, [value.dtype.str, *value.shape]), np.asarray(value)
     elif isinstance(value, pa.ChunkedArray):
         yield _header(_ARROW, len(value), structure.type_name(value.type)), value
     else:
         is_wide = value.ndim == 2 and value.shape[1] >= _FEW_PARTS
-        node = (
-            pacer.run_native(partial(structure.split, value)) if is_wide else structure.split(value)
-        )
+        split = partial(structure.split, value)
+        node = wait_for_thread(split) if is_wide else split()
         yield _header(node.kind, len(node.parts), node.options), None
         for part in node.parts:
-            yield from walk(part, pacer)
+            yield from _walk(part)
 
 
 def _header(kind: str, count: int, options: object) -> bytes:
     return msgspec.msgpack.encode([kind, count, options])
 
 
-def flat_pieces(array: Any) -> Iterator[Any]:
+def _flat_pieces(array: Any) -> Iterator[Any]:
     """Yield a numpy array's items in order, in contiguous pieces that are about a batch in size."""
     flat = array.reshape(-1) if array.ndim < 2 or array.flags.c_contiguous else array.flat
     step = max(ipc.BATCH_SIZE // array.itemsize, 1)
@@ -72,12 +71,12 @@ def flat_pieces(array: Any) -> Iterator[Any]:
         yield np.ascontiguousarray(flat[start : start + step])
 
 
-def encode(value: Any, pacer: Pacer, convert: Callable[[Any], Any]) -> Iterator[Any]:
+def encode(value: Any, convert: Callable[[Any], Any]) -> Iterator[Any]:
     """Yield buffers of a DataFrame's bytes. `convert` gives plain data for an unusual cell."""
     if extent(value.shape) > bounds.DATAFRAMES_SIZE:
         raise ValueError(f"a DataFrame or an array may have {bounds.DATAFRAMES_SIZE:,} rows")
     objects = 0
-    for header, array in walk(value, pacer):
+    for header, array in _walk(value):
         yield LENGTH.pack(len(header)) + header
         for piece in () if array is None else _as_arrow(array, convert):
             objects += len(piece) if getattr(array, "dtype", None) == np.dtype(object) else 0
@@ -86,7 +85,7 @@ def encode(value: Any, pacer: Pacer, convert: Callable[[Any], Any]) -> Iterator[
             for message in ipc.messages(piece):
                 yield LENGTH.pack(len(message))
                 yield message
-                pacer.checkpoint()
+                pause()
 
 
 def _as_arrow(array: Any, convert: Callable[[Any], Any]) -> Iterator[Any]:
@@ -98,7 +97,7 @@ def _as_arrow(array: Any, convert: Callable[[Any], Any]) -> Iterator[Any]:
         for batch in _in_batches(cells.tokens(array.flat, convert)):
             yield pa.array(batch, pa.large_binary())
     else:
-        for piece in flat_pieces(array):
+        for piece in _flat_pieces(array):
             buffers = [None, pa.py_buffer(piece.view(np.uint8))]
             yield pa.Array.from_buffers(pa.binary(array.itemsize), len(piece), buffers)
 
@@ -114,10 +113,13 @@ def _in_batches(tokens: Iterator[bytes]) -> Iterator[list[bytes]]:
     yield batch
 
 
-def decode(data: memoryview, pacer: Pacer) -> Any:
-    """Build a DataFrame from bytes that may be hostile. It shares no memory with them."""
-    pacer.reserve(len(data))
-    reader = _Reader(data, pacer)
+def decode(data: memoryview, reserve: Callable[[int], None]) -> Any:
+    """Build a DataFrame from bytes that may be hostile. It shares no memory with them.
+
+    `reserve` is told of the bytes of memory that are about to be allocated, and may raise.
+    """
+    reserve(len(data))
+    reader = _Reader(data, reserve)
     value = reader.read(0)
     if reader.bytes_left or not is_dataframe(value):
         raise ValueError("the bytes are not one DataFrame")
@@ -125,9 +127,9 @@ def decode(data: memoryview, pacer: Pacer) -> Any:
 
 
 class _Reader:
-    def __init__(self, data: memoryview, pacer: Pacer) -> None:
+    def __init__(self, data: memoryview, reserve: Callable[[int], None]) -> None:
         self._data = data
-        self._pacer = pacer
+        self._reserve = reserve
         self._objects = 0
 
     @property
@@ -139,7 +141,7 @@ class _Reader:
         if len(header) > _HEADER_SIZE or depth > _MAX_DEPTH:
             raise ValueError("a header is past the limits")
         kind, count, options = _decode_header(header)
-        self._pacer.reserve(_BYTES_PER_PART)
+        self._reserve(_BYTES_PER_PART)
         if kind == _NUMPY:
             return self._numpy(count, *options)
         if kind == _ARROW:
@@ -149,10 +151,10 @@ class _Reader:
         parts = [self.read(depth + 1) for _ in range(count)]
         join = partial(structure.JOINS[kind], *options, *parts)
         is_quick = before - self.bytes_left < _FEW_BYTES and count < _FEW_PARTS
-        return join() if is_quick else self._pacer.run_native(join)
+        return join() if is_quick else wait_for_thread(join)
 
     def _block(self) -> memoryview:
-        self._pacer.checkpoint()
+        pause()
         end = LENGTH.size + LENGTH.unpack_from(self._data)[0]
         if end > self.bytes_left:
             raise ValueError("a block is cut short")
@@ -171,7 +173,7 @@ class _Reader:
         kind = structure.type_named(*name)
         chunks = []
         for chunk in self._batches(count, kind):
-            self._pacer.reserve(_BYTES_PER_PART)
+            self._reserve(_BYTES_PER_PART)
             chunks.append(chunk)
         return pa.chunked_array(chunks, kind)
 
@@ -208,7 +210,7 @@ class _Reader:
             # One wide character makes Python use four bytes for each of the others in its text.
             wide = sum(3 * len(token) for token in tokens if not token.isascii())
             containers = sum(token[:1] in cells.CONTAINER_CODES for token in tokens)
-            self._pacer.reserve(
+            self._reserve(
                 len(tokens) * _BYTES_PER_OBJECT + containers * _BYTES_PER_CONTAINER + wide
             )
             yield tokens

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from sandbox._wire.dataframes import pandas_internals
-from sandbox._wire.pacing import Pacer
+from sandbox._wire.pacing import pause
 
 ARRAY_KINDS = "biufcmMSUO"
 """The kinds of numpy dtype that cross as themselves. An array of any other becomes a list."""
@@ -63,30 +63,30 @@ def extent(shape: Iterable[int]) -> int:
     return math.prod(max(length, 1) for length in shape)
 
 
-def buffer_size(value: Any, pacer: Pacer) -> int:
+def buffer_size(value: Any) -> int:
     """Return the bytes in a DataFrame's buffers. Each Python object counts only as a pointer."""
     if is_foreign(value):
         return int(value.nbytes if is_arrow_table(value) else value.estimated_size())
-    return sum(int(array.nbytes) for array in _arrays_in(value, pacer))
+    return sum(int(array.nbytes) for array in _arrays_in(value))
 
 
-def memory_size(value: Any, pacer: Pacer) -> int:
+def memory_size(value: Any) -> int:
     """Estimate the memory that a DataFrame takes, with the Python objects in its cells."""
     size = 0
-    for array in _arrays_in(value, pacer):
+    for array in _arrays_in(value):
         size += int(array.nbytes)
         if array.dtype == object and not is_instance(array, "pandas", "MultiIndex"):
             cells = array.flat if is_instance(array, "numpy", "ndarray") else array.to_numpy()
             for start in range(0, array.size, _CELLS_PER_STEP):
                 size += sum(map(sys.getsizeof, cells[start : start + _CELLS_PER_STEP]))
-                pacer.checkpoint()
+                pause()
     return size
 
 
-def _arrays_in(value: Any, pacer: Pacer) -> Iterator[Any]:
+def _arrays_in(value: Any) -> Iterator[Any]:
     if is_instance(value, "pandas", "DataFrame"):
         for array in pandas_internals.arrays_of(value):
-            pacer.checkpoint()
+            pause()
             yield array
     else:
         yield value

@@ -5,7 +5,7 @@ from typing import Any
 
 from sandbox._wire.bounds import ValueLimits
 from sandbox._wire.dataframes.objects import extent, is_arrow_table, is_foreign, is_instance
-from sandbox._wire.pacing import Pacer
+from sandbox._wire.pacing import pause
 
 _CELLS_AT_ONCE = 2000
 
@@ -20,18 +20,18 @@ def is_tabular(value: object) -> bool:
     )
 
 
-def plain_form(value: Any, limits: ValueLimits, pacer: Pacer) -> Any:
+def plain_form(value: Any, limits: ValueLimits) -> Any:
     """Turn a table into records, a Series into a list or a map, and anything else into a list."""
     if extent(value.shape) > limits.elements:
         raise ValueError(limits.too_many)
     try:
         if is_instance(value, "numpy", "ndarray"):
-            return _from_array(value, pacer)
+            return _from_array(value)
         if is_foreign(value):
-            return [item for piece in _pieces(value, pacer) for item in _from_foreign(piece)]
+            return [item for piece in _pieces(value) for item in _from_foreign(piece)]
         if is_instance(value, "pandas", "Series"):
-            return _from_series(value, pacer)
-        return _records(value, pacer) if value.ndim == 2 else list(_cells(value, pacer))
+            return _from_series(value)
+        return _records(value) if value.ndim == 2 else list(_cells(value))
     except (OverflowError, NotImplementedError) as error:  # such as a date after the year 9999
         raise ValueError(f"a cell has no plain form: {error}") from None
 
@@ -43,20 +43,20 @@ def from_numpy(value: Any) -> Any:
     return NotImplemented if type(listed) is type(value) else listed
 
 
-def _pieces(rows: Any, pacer: Pacer) -> Iterator[Any]:
+def _pieces(rows: Any) -> Iterator[Any]:
     step = max(_CELLS_AT_ONCE // extent(rows.shape[1:]), 1)
     for start in range(0, len(rows), step):
-        pacer.checkpoint()
+        pause()
         yield rows[start : start + step]
 
 
-def _from_array(array: Any, pacer: Pacer) -> Any:
+def _from_array(array: Any) -> Any:
     if extent(array.shape) <= _CELLS_AT_ONCE:
         return from_numpy(array)
     # A matrix's row is a matrix too, and so it cannot be taken further apart.
     if extent(array.shape[1:]) > _CELLS_AT_ONCE and not is_instance(array, "numpy", "matrix"):
-        return [_from_array(row, pacer) for row in array]
-    return [item for piece in _pieces(array, pacer) for item in from_numpy(piece)]
+        return [_from_array(row) for row in array]
+    return [item for piece in _pieces(array) for item in from_numpy(piece)]
 
 
 def _from_foreign(rows: Any) -> Any:
@@ -65,23 +65,23 @@ def _from_foreign(rows: Any) -> Any:
     return rows.to_dicts() if len(rows.shape) == 2 else rows.to_list()
 
 
-def _from_series(series: Any, pacer: Pacer) -> Any:
-    index, values = series.index, list(_cells(series.array, pacer))
+def _from_series(series: Any) -> Any:
+    index, values = series.index, list(_cells(series.array))
     is_numbered = _is_row_numbers(index)
-    if is_numbered and all(label == row for row, label in enumerate(_cells(index, pacer))):
+    if is_numbered and all(label == row for row, label in enumerate(_cells(index))):
         return values
-    if index.nlevels == 1 and (entries := _as_map(index, values, pacer)) is not None:
+    if index.nlevels == 1 and (entries := _as_map(index, values)) is not None:
         return entries
     if is_numbered:
         return values
     name = "value" if series.name is None or series.name in index.names else series.name
-    return _records(series.to_frame(name), pacer)
+    return _records(series.to_frame(name))
 
 
-def _as_map(index: Any, values: list[Any], pacer: Pacer) -> dict[Any, Any] | None:
+def _as_map(index: Any, values: list[Any]) -> dict[Any, Any] | None:
     """Return `None` if two labels are the same, or if one cannot be a key."""
     entries: dict[Any, Any] = {}
-    for label, value in zip(_cells(index, pacer), values, strict=True):
+    for label, value in zip(_cells(index), values, strict=True):
         if hasattr(label, "__len__") and not isinstance(label, str | bytes):
             return None
         # Larger numbers, and those of other types, could have been chosen to share a hash.
@@ -98,46 +98,46 @@ def _is_row_numbers(index: Any) -> bool:
     return all(name is None for name in index.names) and index.dtype.kind == "i"
 
 
-def _records(table: Any, pacer: Pacer) -> list[dict[Any, Any]]:
+def _records(table: Any) -> list[dict[Any, Any]]:
     # The index is kept as columns if it has a name, or holds something other than row numbers.
     has_labels = not _is_row_numbers(table.index)
     names = (table.iloc[:0].reset_index() if has_labels else table).columns
     if not names.is_unique:
         raise ValueError("the DataFrame has two columns with one name")
-    columns = _levels(table.index, pacer) if has_labels else []
+    columns = _levels(table.index) if has_labels else []
     for _, column in table.items():
-        pacer.checkpoint()
-        columns.append(_cells(column.array, pacer))
+        pause()
+        columns.append(_cells(column.array))
     keys, records = list(names), []
     for _ in range(len(table)):
-        pacer.checkpoint()
+        pause()
         records.append(dict(zip(keys, map(next, columns), strict=True)))
     return records
 
 
-def _levels(index: Any, pacer: Pacer) -> list[Iterator[Any]]:
+def _levels(index: Any) -> list[Iterator[Any]]:
     if not is_instance(index, "pandas", "MultiIndex"):
-        return [_cells(index, pacer)]
-    return [_decoded(*level, pacer) for level in zip(index.levels, index.codes, strict=True)]
+        return [_cells(index)]
+    return [_decoded(*level) for level in zip(index.levels, index.codes, strict=True)]
 
 
-def _cells(column: Any, pacer: Pacer) -> Iterator[Any]:
+def _cells(column: Any) -> Iterator[Any]:
     """Yield the cells of an index or a pandas array, with `None` for each that is missing."""
     if is_instance(column, "pandas", "MultiIndex"):
-        yield from zip(*_levels(column, pacer), strict=True)
+        yield from zip(*_levels(column), strict=True)
     elif is_instance(column.dtype, "pandas", "CategoricalDtype"):
-        yield from _decoded(column.categories, column.codes, pacer)
+        yield from _decoded(column.categories, column.codes)
     else:
-        for piece in _pieces(column, pacer):
+        for piece in _pieces(column):
             pairs = zip(piece.tolist(), piece.isna().tolist(), strict=True)
             yield from (None if is_missing else cell for cell, is_missing in pairs)
 
 
-def _decoded(labels: Any, codes: Any, pacer: Pacer) -> Iterator[Any]:
+def _decoded(labels: Any, codes: Any) -> Iterator[Any]:
     """Look codes up. Each label is converted only once, because one may be very long."""
     known: dict[int, Any] = {-1: None}
-    for piece in _pieces(codes, pacer):
+    for piece in _pieces(codes):
         listed = piece.tolist()
         if new := list(set(listed).difference(known)):
-            known.update(zip(new, _cells(labels.take(new), pacer), strict=True))
+            known.update(zip(new, _cells(labels.take(new)), strict=True))
         yield from map(known.get, listed)
