@@ -7,7 +7,7 @@ from typing import Any, Literal, Self, TypeAlias
 from sandbox._host.base.errors import SandboxError
 from sandbox._host.base.limits import Limits, check_seconds
 from sandbox._host.files.given_files import Files, read_files
-from sandbox._host.process.output_stream import OutputCallback, check_callback
+from sandbox._host.process.output import OutputCallback, check_callback
 from sandbox._host.session.request import FunctionCall
 from sandbox._host.state.dumps import unpack_state
 from sandbox._host.state.snapshots import SessionState

@@ -44,6 +44,12 @@ SETUP_SECONDS = 1, 10
 """The setup gets the sandbox's timeout, but at least the first of these and at most the second."""
 REPLAY_CPU_TIME = 30
 """The seconds that a replay may spend on a run."""
+SAVING_CPU_TIME = 10
+"""The seconds that a guest may spend on saving or restoring its variables."""
+SAVING_SPEED = 10 * MB
+"""For each this many bytes that it restores, it gets a second more."""
+SAVING_SECONDS = 120
+SAVING_SECONDS_WITHOUT_WORK = 10
 
 # These bound the steps of a validation that cannot be split into slices.
 JSON_TEXT = 1 * MB

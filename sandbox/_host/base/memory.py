@@ -8,6 +8,7 @@ from typing import Self
 from sandbox._host.base.errors import SandboxError
 from sandbox._wire import bounds
 
+_TAKEN_AHEAD = 2 * bounds.KB
 _SMALL = 256 * bounds.KB
 _KEPT_FOR_SMALL_AMOUNTS = 1 / 16
 """Large values cannot take this part of a limit, so whoever is refused has room to carry on."""
@@ -120,20 +121,31 @@ class MemoryAccount:
 class EvictableAccount(MemoryAccount):
     """Counts bytes that are evicted when another account would otherwise be refused."""
 
-    def __init__(self, parent: MemoryAccount | None, evict: Callable[[], None]) -> None:
+    def __init__(self, evict: Callable[[], None]) -> None:
         """`evict` is a bound method, which has to call `give_back`."""
-        super().__init__(parent)
+        super().__init__()
         self._evict = weakref.WeakMethod(evict)
 
-    def has_the_limits_of(self, other: MemoryAccount) -> bool:
-        return self._limited == other._limited
+    def move_under(self, parent: MemoryAccount) -> None:
+        """Count under the limits of `parent` from now on. If those are new, start from nothing."""
+        if self._limited != parent._limited:
+            self.give_back()
+            self._limited = parent._limited
 
-    def take_if_unused(self, size: int) -> bool:
-        for account in self._limited:
-            if size > account._room() - _KEPT_FOR_SMALL_AMOUNTS * (account.limit or 0):
-                return False
-        self._count(size)
+    def grow_to(self, size: int) -> bool:
+        """Count this many bytes in all, if nobody else needs them. Say whether they are counted."""
+        if size > self._own:
+            more = size + _TAKEN_AHEAD - self._own
+            for account in self._limited:
+                if more > account._room() - _KEPT_FOR_SMALL_AMOUNTS * (account.limit or 0):
+                    return False
+            self._count(more)
         return True
+
+    def resize(self, size: int) -> None:
+        if self._own > size + 2 * _TAKEN_AHEAD:
+            self.give_back()
+        self.grow_to(size)
 
     def _count(self, size: int) -> None:
         super()._count(size)
@@ -145,10 +157,3 @@ class EvictableAccount(MemoryAccount):
         super().give_back()
         for account in self._limited:
             account._evictable.pop(self, None)
-
-    def under(self, parent: MemoryAccount) -> "EvictableAccount":
-        """Give back all that this account holds, and return one like it below `parent`."""
-        self.give_back()
-        evict = self._evict()
-        assert evict
-        return EvictableAccount(parent, evict)

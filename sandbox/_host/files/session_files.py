@@ -63,7 +63,7 @@ class SessionFiles:
     def as_bytes(self) -> dict[str, bytes]:
         return {name: copy.data for name, copy in self._copies.items()}
 
-    def add(self, files: Mapping[str, bytes]) -> dict[str, bytes]:
+    def add(self, files: Mapping[str, bytes]) -> None:
         """Take files for the next `prepare` to write. They replace whatever is in their way."""
         added = read_files(files, self._disk)
         in_the_way = {*added, *(folder for name in added for folder in folders_of(name))}
@@ -78,7 +78,6 @@ class SessionFiles:
             tally.add(name, len(copy.data))
         self._replace_copies(copies)
         self._unwritten = {n: data for n, data in self._unwritten.items() if n in kept} | added
-        return added
 
     def start_over(self, files: dict[str, bytes] | None) -> None:
         """Have the next `prepare` empty the folder, and write these files or else the host's."""

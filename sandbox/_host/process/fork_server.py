@@ -60,6 +60,7 @@ class Allowance(NamedTuple):
 
 class ForkServer:
     def __init__(self, config: GuestConfig) -> None:
+        self.config = config
         self.connections: set[Connection] = set()
         """Those that are open, including the spares. Each removes itself, from any thread."""
         self.last_answer: float | None = None

@@ -29,8 +29,8 @@ class ForkServers:
         # It is reentrant because a signal handler may fork, and the lock is held during a fork.
         self.lock = threading.RLock()
         self._current: dict[GuestConfig, ForkServer] = {}
-        self._retired: list[ForkServer] = []
-        """These get no more requests. Each lasts while it has guests, which would die with it."""
+        self._all: tuple[ForkServer, ...] = ()
+        """One that is no longer current lasts while it has guests, which would die with it."""
         self._monitor: threading.Thread | None = None
 
     async def fork(self, config: GuestConfig, allowance: Allowance) -> Connection:
@@ -62,19 +62,18 @@ class ForkServers:
 
     def retire_server_of(self, connection: Connection) -> None:
         """Have the next `fork` start a new server, in place of one that failed to load."""
-        with self.lock:
-            for server in list(self._current.values()):
-                if connection in server.connections:
-                    self._retire(server)
+        for server in self._all:
+            if connection in server.connections:
+                self._retire(server)
 
     def stop(self) -> None:
         with self.lock:
-            servers, self._current, self._retired = self._all(), {}, []
+            servers, self._current, self._all = self._all, {}, ()
         for server in servers:
             server.stop()
 
     def disown(self) -> None:
-        for server in self._all():
+        for server in self._all:
             server.disown()
 
     async def _ask(
@@ -86,7 +85,7 @@ class ForkServers:
         with ExitStack() as unless_answered:
             while time.monotonic() < deadline:
                 with self.lock:
-                    if server not in self._current.values():
+                    if not self._is_current(server):
                         return None
                     if not connection and (connection := server.take(allowance)):
                         unless_answered.callback(connection.close)
@@ -107,17 +106,17 @@ class ForkServers:
                 self._retire(self._current[config])
             if config not in self._current:
                 self._current[config] = ForkServer(config)
+                self._all += (self._current[config],)
             return self._current[config]
 
     def _retire(self, server: ForkServer) -> None:
         with self.lock:
-            if server in self._current.values():
-                self._current = {k: v for k, v in self._current.items() if v is not server}
-                self._retired.append(server)
+            if self._is_current(server):
+                del self._current[server.config]
                 server.drop_spares()
 
-    def _all(self) -> list[ForkServer]:
-        return [*self._current.values(), *self._retired]
+    def _is_current(self, server: ForkServer) -> bool:
+        return self._current.get(server.config) is server
 
     def _start_monitor(self) -> None:
         with self.lock:
@@ -135,23 +134,18 @@ class ForkServers:
         while True:
             time.sleep(_SECONDS_BETWEEN_CHECKS)
             with suppress(OSError, MemoryError):  # the next round tries again
-                self._stop_idle_guests()
-                self._stop_unused_servers()
+                for server in self._all:
+                    self._stop_what_is_idle(server)
 
-    def _stop_idle_guests(self) -> None:
+    def _stop_what_is_idle(self, server: ForkServer) -> None:
+        for connection in server.connections.copy():
+            connection.stop_if_idle()
         with self.lock:
-            servers = self._all()
-        for server in servers:
-            for connection in server.connections.copy():
-                connection.stop_if_idle()
-
-    def _stop_unused_servers(self) -> None:
+            if server.connections or self._is_current(server):
+                return
+        server.stop()
         with self.lock:
-            unused = [server for server in self._retired if not server.connections]
-        for server in unused:
-            server.stop()
-        with self.lock:
-            self._retired = [server for server in self._retired if server not in unused]
+            self._all = tuple(each for each in self._all if each is not server)
 
 
 async def _answers_soon(connection: Connection) -> bool:

@@ -1,6 +1,5 @@
 """The host's handle on one guest process, which exchanges messages with it and can kill it."""
 
-import hashlib
 import select
 import time
 import weakref
@@ -15,16 +14,15 @@ import anyio.lowlevel
 from msgspec import Raw
 
 from sandbox._host.base.errors import GuestLost, SandboxError, SandboxUnavailable
-from sandbox._host.base.memory import MemoryAccount, MemoryRefused
+from sandbox._host.base.memory import MemoryAccount
 from sandbox._host.process import standard_library
 from sandbox._host.process.connection import Connection, QuickReplies
 from sandbox._host.process.fork_server import Allowance
 from sandbox._host.process.fork_servers import servers
 from sandbox._host.process.inbox import Inbox, Received
 from sandbox._host.process.meter import ProcessMeter
-from sandbox._host.process.output_stream import OutputStream
+from sandbox._host.process.output import Output
 from sandbox._wire import bounds
-from sandbox._wire.bounds import MB
 from sandbox._wire.messages import (
     FindModule,
     GuestConfig,
@@ -35,7 +33,6 @@ from sandbox._wire.messages import (
     Unavailable,
     frame_in_pieces,
 )
-from sandbox._wire.output import HEAD_SIZE, count_characters
 
 DIED = "the sandbox's process died: it crashed, or was killed from outside"
 
@@ -51,10 +48,6 @@ _START_ATTEMPTS = 6
 _SECONDS_TO_DIE = 5
 _live: weakref.WeakSet["GuestProcess"] = weakref.WeakSet()
 _have_started: set[GuestConfig] = set()
-_CPU_TIME = 10
-_CPU_TIME_PER_BYTE = 1 / (10 * MB)
-_SECONDS_WITHOUT_WORK = 10
-_SECONDS_IN_ALL = 120
 _SECONDS_BETWEEN_CHECKS = 0.5
 
 
@@ -64,8 +57,7 @@ class GuestProcess:
         # Closing the socket would not end a guest that is stopped, or that has stopped reading.
         weakref.finalize(self, connection.close).atexit = False
         self.meter = ProcessMeter(connection)
-        self.stream: OutputStream | None = None
-        """Gets the output as it arrives, during a run that has a callback for it."""
+        self.output = Output(connection)
         self.on_readings: Callable[[bytes | None], None] | None = None
         self._poll = select.poll()
         self._poll.register(self._socket, select.POLLIN)
@@ -73,12 +65,6 @@ class GuestProcess:
         self._unsent: deque[bytes | Raw | memoryview] = deque()
         self._inbox = Inbox(dataframes)
         self.take_arguments = self._inbox.take_arguments
-        self._output_head = bytearray()
-        self._room_in_head = HEAD_SIZE
-        self._output_hash: hashlib._Hash | None = None
-        self._output_dropped = 0
-        """How many characters of the output's head the host had no memory for."""
-        self._output_memory: MemoryAccount | None = None
         _live.add(self)
 
     @classmethod
@@ -88,18 +74,15 @@ class GuestProcess:
             process = cls(await servers.get().fork(config, allowance), config.dataframes)
             try:
                 if len(_live) > bounds.PROCESSES:
-                    raise SandboxUnavailable(
-                        f"only {bounds.PROCESSES:,} sandboxes may be live: close some"
-                    )
+                    problem = f"only {bounds.PROCESSES:,} sandboxes may be live: close some"
+                    raise SandboxUnavailable(problem)
                 await process._wait_until_ready()
-            except GuestLost:
-                process.close()
-            except BaseException:
-                process.close()
-                raise
-            else:
                 _have_started.add(config)
                 return process
+            except BaseException as error:
+                process.close()
+                if not isinstance(error, GuestLost):
+                    raise
         # If this kind of guest has started before, the fault is not in the installation.
         kind = SandboxUnavailable if config in _have_started else SandboxError
         raise kind("the sandbox's fork server keeps dying before it can start a process")
@@ -133,7 +116,7 @@ class GuestProcess:
         self._write()
 
     async def receive(self, memory: MemoryAccount = _UNLIMITED) -> Received:
-        """Return the next message other than `Print`, whose text is kept for `take_output`.
+        """Return the next message other than `Print`, whose text is kept in `output`.
 
         A request for a module is answered here, and is not returned either.
         The memory that the message takes is counted in `memory`, for the caller to give back.
@@ -145,7 +128,7 @@ class GuestProcess:
         if not (self._quick_replies.are_expected or self._inbox):
             return None  # the second step is about to wait for the socket
         await anyio.lowlevel.checkpoint()
-        if self._unsent or self.stream:
+        if self._unsent or self.output.stream:
             return None
         if not self._inbox and self._quick_replies.wait():
             self._read()
@@ -161,12 +144,12 @@ class GuestProcess:
             if message is None and self._inbox.has_message(memory):
                 message = await self._inbox.take_message(memory)
             if message is None:
-                if self.stream:  # nothing more is read meanwhile, so a flood has to wait
-                    await self.stream.wait_until_delivered()
+                if self.output.stream:  # nothing more is read meanwhile, so a flood has to wait
+                    await self.output.stream.wait_until_delivered()
                 await anyio.wait_readable(self._socket)
                 self._read()
             elif type(message) is Print:
-                self._keep_output(message, memory)
+                self.output.add(message.text, memory)
                 if not steps % _PRINTS_AT_ONCE:
                     await anyio.lowlevel.checkpoint()
             elif type(message) is FindModule:
@@ -177,8 +160,8 @@ class GuestProcess:
                     self.on_readings(message.data)
             else:
                 break
-        if self.stream:
-            await self.stream.wait_until_delivered()
+        if self.output.stream:
+            await self.output.stream.wait_until_delivered()
         self._quick_replies.note(time.perf_counter() - started)
         assert message
         return message
@@ -188,21 +171,6 @@ class GuestProcess:
         while self._unsent:
             await anyio.wait_writable(self._socket)
             self._write()
-
-    def _keep_output(self, message: Print, memory: MemoryAccount) -> None:
-        if self.stream:
-            self.stream.add(message.text)
-        text = message.text[: self._room_in_head]
-        self._room_in_head -= len(text)
-        self._output_hash = self._output_hash or hashlib.sha256()
-        self._output_hash.update(text)
-        self._output_memory = self._output_memory or MemoryAccount(memory)
-        with suppress(MemoryRefused):
-            if not self._output_dropped:
-                self._output_memory.take(2 * len(text))  # a full head may have a tail behind it
-                self._output_head += text
-                return
-        self._output_dropped += count_characters(text)
 
     def _write(self) -> None:
         try:
@@ -226,36 +194,16 @@ class GuestProcess:
             room -= len(piece)
             yield piece
 
-    def _read(self) -> bool:
-        """Read what has arrived, and say whether anything had."""
+    def _read(self) -> None:
         try:
             chunk = self._socket.recv(_READ_SIZE)
         except BlockingIOError:
-            return False
+            return
         except ConnectionError:
             chunk = b""
         if not chunk:
             raise GuestLost(DIED)
         self._inbox.add(chunk)
-        return True
-
-    def output_digest(self) -> bytes:
-        """Return the SHA-256 of the head of the run's output, or nothing if it has no output."""
-        return self._output_hash.digest() if self._output_hash else b""
-
-    def take_output(self, *, will_resume: bool = False) -> str:
-        head, self._output_head = self._output_head, bytearray()
-        dropped, self._output_dropped = self._output_dropped, 0
-        is_head_full = not self._room_in_head
-        if not will_resume:
-            self._room_in_head, self._output_hash = HEAD_SIZE, None
-        self._release_output_memory()
-        return self.connection.tail.take_after(bytes(head), dropped, is_head_full)
-
-    def _release_output_memory(self) -> None:
-        if self._output_memory:
-            self._output_memory.give_back()
-            self._output_memory = None
 
     def kill(self) -> None:
         self.meter.stop()
@@ -272,18 +220,17 @@ class GuestProcess:
                         self._read()
                 # The guest's last printed output may still be in the inbox. Any other large message
                 # is dropped, so that decoding it does not delay the deadline.
-                self._output_memory = self._output_memory or MemoryAccount()
                 with suppress(GuestLost):
                     while self._inbox.has_message(_NO_ROOM):
                         if type(message := await self._inbox.take_message(_NO_ROOM)) is Print:
-                            self._keep_output(message, _NO_ROOM)
+                            self.output.add(message.text, _UNLIMITED)
         finally:
             self.close()
 
     def close(self) -> None:
         self.meter.stop()
         self._inbox.release()
-        self._release_output_memory()
+        self.output.release()
         self.connection.close()
         _live.discard(self)
 
@@ -295,14 +242,12 @@ class Patience:
     healthy guest on a busy machine must not be given up.
     """
 
-    def __init__(self, process: GuestProcess) -> None:
+    def __init__(self, process: GuestProcess, size: int = 0) -> None:
+        """`size` is how many bytes of variables the guest is to be given."""
         self._process = process
         self._cpu_time = process.meter.total_cpu_time()
-        self._cpu_limit = self._cpu_time + _CPU_TIME
+        self._cpu_limit = self._cpu_time + bounds.SAVING_CPU_TIME + size / bounds.SAVING_SPEED
         self._started = self._last_worked = time.monotonic()
-
-    def allow_for(self, size: int) -> None:
-        self._cpu_limit += _CPU_TIME_PER_BYTE * size
 
     async def receive(self, memory: MemoryAccount) -> Received:
         """Return the guest's next message, or raise `GuestLost`."""
@@ -315,8 +260,7 @@ class Patience:
         now, cpu_time = time.monotonic(), self._process.meter.total_cpu_time()
         if cpu_time > self._cpu_time:
             self._cpu_time, self._last_worked = cpu_time, now
-        is_late = now > min(
-            self._last_worked + _SECONDS_WITHOUT_WORK, self._started + _SECONDS_IN_ALL
-        )
-        if is_late or cpu_time > self._cpu_limit:
+        is_stuck = now > self._last_worked + bounds.SAVING_SECONDS_WITHOUT_WORK
+        is_late = now > self._started + bounds.SAVING_SECONDS
+        if is_stuck or is_late or cpu_time > self._cpu_limit:
             raise GuestLost("the sandbox's process took too long over its variables")

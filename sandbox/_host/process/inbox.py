@@ -2,7 +2,7 @@
 
 import io
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TypeAlias, TypeGuard
 
 import msgspec
 
@@ -10,14 +10,26 @@ from sandbox._host.base.errors import violation
 from sandbox._host.base.memory import MemoryAccount, MemoryRefused
 from sandbox._host.values import frames
 from sandbox._wire.bounds import TAPE_SIZE
-from sandbox._wire.messages import LARGEST_PART, LENGTH, Call, Done, Message, Saved, Start, ToHost
+from sandbox._wire.messages import (
+    LARGEST_PART,
+    LENGTH,
+    Call,
+    Cancel,
+    Done,
+    Message,
+    Request,
+    Saved,
+    Start,
+    ToHost,
+    Wait,
+)
 from sandbox._wire.output import HEAD_SIZE
 
 _encode = msgspec.msgpack.Encoder().encode
 _TAGS = {_encode(kind.__name__): kind for kind in (Call, Start, Done, Saved)}
 _NAME_AT = {kind: 1 + len(tag) for tag, kind in _TAGS.items()}
 _TAG_ENDS = LENGTH.size + 1 + max(map(len, _TAGS))
-_NO_FRAME = b""
+_REQUESTS = frozenset({Call, Start, Cancel, Wait})
 _LARGEST_UNCOUNTED = max(HEAD_SIZE, TAPE_SIZE, LARGEST_PART) + 16
 
 
@@ -32,8 +44,12 @@ class Dropped:
 Received: TypeAlias = ToHost | Dropped
 
 
+def is_request(message: Received) -> TypeGuard[Request | Dropped]:
+    return (message.kind if type(message) is Dropped else type(message)) in _REQUESTS
+
+
 class Inbox:
-    def __init__(self, dataframes: bool = False) -> None:
+    def __init__(self, dataframes: bool) -> None:
         self._dataframes = dataframes
         self._buffer = bytearray()
         self._front: io.BytesIO | Dropped | None = None
@@ -42,7 +58,7 @@ class Inbox:
         """How much of that frame has not arrived yet."""
         self._frame_memory: MemoryAccount | None = None
         """Counts that frame, if it is a large one."""
-        self._last_call: bytes | bytearray = _NO_FRAME
+        self._last_call: bytes | bytearray = b""
         """The frame of the last call that was taken, until the log has taken it too."""
 
     def __bool__(self) -> bool:
@@ -94,7 +110,7 @@ class Inbox:
                 message = await frames.decode(frame, memory, dataframes=self._dataframes)
             except MemoryRefused as error:
                 message = Dropped(_kind_of(frame, 0), error.with_traceback(None))
-            self._last_call = frame if isinstance(message, Call) else _NO_FRAME
+            self._last_call = frame if isinstance(message, Call) else b""
         # The frame is kept until now, so that a cancelled decode does not lose it.
         self._front = None
         self.release()
@@ -102,7 +118,7 @@ class Inbox:
 
     def take_arguments(self, call: Call) -> memoryview:
         """Return the encoded arguments of the call that was taken last, which follow its name."""
-        frame, self._last_call = self._last_call, _NO_FRAME
+        frame, self._last_call = self._last_call, b""
         return memoryview(frame)[_NAME_AT[type(call)] + len(_encode(call.name)) :]
 
     def release(self) -> None:

@@ -1,7 +1,7 @@
 """Measures a run's time and memory from outside its guest, and enforces its limits on time."""
 
+import io
 import math
-import os
 import re
 import sys
 import threading
@@ -57,11 +57,17 @@ class ProcessMeter:
         sampler = _sampler.get()
         self._read(_CPU_BETWEEN_MEMORY_READINGS)
         if self._high_water_mark > self._resident:
-            self._reset_high_water_mark()
+            with suppress(OSError):
+                Path(f"/proc/{self._guest.pid}/clear_refs").write_bytes(_RESET_PEAK)
+                self._high_water_mark = self._resident
         self._cpu_at_start, self._cpu_limit = self._cpu, cpu_limit or math.inf
         self.cpu_time, self.peak_memory = 0.0, self._high_water_mark
         self._started_at, self._seconds, self._sampler = time.perf_counter(), seconds, sampler
         sampler.add(self)
+
+    @property
+    def time_left(self) -> float:
+        return self._started_at + self._seconds - time.perf_counter()
 
     def set_time_left(self, seconds: float) -> None:
         self._seconds = time.perf_counter() - self._started_at + seconds
@@ -96,7 +102,7 @@ class ProcessMeter:
         with self._lock:
             if self._sampler:
                 self._read(_CPU_BETWEEN_MEMORY_SAMPLES)
-                self.is_past_deadline = time.perf_counter() - self._started_at > self._seconds
+                self.is_past_deadline = self.time_left < 0
                 if self.is_past_cpu_limit or self.is_past_deadline:
                     self._read(0)
                     self._guest.kill()
@@ -115,24 +121,12 @@ class ProcessMeter:
 
     def _read_memory(self, pid: int) -> None:
         with suppress(OSError):  # if the host is short of descriptors, the last reading stands
-            status = os.open(f"/proc/{pid}/status", os.O_RDONLY)
-            try:
-                sizes = [int(size) * KB for size in _SIZES.findall(os.read(status, 4 * KB))]
-            finally:
-                os.close(status)
+            with io.FileIO(f"/proc/{pid}/status") as status:
+                sizes = [int(size) * KB for size in _SIZES.findall(status.read(4 * KB))]
             if sizes:  # a process that is exiting has none
                 self._high_water_mark, self._resident = max(sizes), min(sizes)
                 self.peak_memory = max(self.peak_memory, self._high_water_mark)
                 self._cpu_at_memory_reading = self._cpu
-
-    def _reset_high_water_mark(self) -> None:
-        with suppress(OSError):
-            control = os.open(f"/proc/{self._guest.pid}/clear_refs", os.O_WRONLY)
-            try:
-                os.write(control, _RESET_PEAK)
-            finally:
-                os.close(control)
-            self._high_water_mark = self._resident
 
 
 def _cpu_time_of(pid: int) -> float:

@@ -1,14 +1,14 @@
 """Answers the calls that a snippet makes to the host during one run."""
 
-from collections.abc import Iterable
+import threading
 from hashlib import sha256
-from typing import TypeGuard
 
 import anyio
 import anyio.lowlevel
+from anyio.abc import TaskGroup
 from msgspec import Raw, structs
 
-from sandbox._host.base.concurrency import task_group
+from sandbox._host.base.concurrency import holding_a_slot, task_group
 from sandbox._host.base.errors import GuestLost, violation
 from sandbox._host.base.memory import MemoryAccount, MemoryRefused
 from sandbox._host.base.slices import in_slices
@@ -20,12 +20,11 @@ from sandbox._host.functions.calls import (
     SuspendCall,
 )
 from sandbox._host.process.guest_process import DIED, GuestProcess
-from sandbox._host.process.inbox import Dropped, Received
-from sandbox._host.session.calls_in_flight import CallsInFlight
-from sandbox._host.session.progress import OpenCall, RunProgress, ShownImages
+from sandbox._host.process.inbox import Dropped, Received, is_request
+from sandbox._host.session.guest import SessionGuest
+from sandbox._host.session.progress import OpenCall, RunProgress
 from sandbox._host.state.log_entries import Delivered, TimeRanOut, Unreplayable
 from sandbox._host.state.logged_calls import finished_calls
-from sandbox._host.state.session_log import SessionLog
 from sandbox._host.values.frames import SMALL_FRAME
 from sandbox._host.values.plain import pack, to_plain
 from sandbox._wire import bounds
@@ -33,7 +32,6 @@ from sandbox._wire.messages import (
     BUILT_IN_CALLS,
     SHOW,
     Answer,
-    Call,
     Cancel,
     Halt,
     Raise,
@@ -48,34 +46,31 @@ from sandbox._wire.values import SCALARS
 
 _SECONDS_TO_HALT = 1
 _WATCH_INTERVAL = 0.25
-_REQUESTS = frozenset({Call, Start, Cancel, Wait})
-
-
-def is_request(message: Received) -> TypeGuard[Request | Dropped]:
-    return _kind_of(message) in _REQUESTS
-
-
-def _kind_of(message: Received) -> type | None:
-    return message.kind if type(message) is Dropped else type(message)
 
 
 class CallServer:
+    """The run's own task makes a call that the snippet is blocked on. Each other gets a task."""
+
+    _tasks: TaskGroup
+    _slots: threading.Semaphore | None = None
+    """A cancelled call keeps its slot until it has really stopped."""
+    _one_has_stopped: anyio.Event | None = None
+
     def __init__(
         self,
+        guest: SessionGuest,
         handler: CallHandler,
-        memory: MemoryAccount,
-        dataframes: bool,
-        log: SessionLog,
         progress: RunProgress,
+        memory: MemoryAccount,
     ) -> None:
-        self._dataframes = dataframes
-        self._log = log
-        self.progress = progress
+        self._log, self._dataframes = guest.log, guest.config.dataframes
+        self._handler = handler
+        self._progress = progress
+        self._memory = memory
+        """Counts the message that has just arrived, which at the end is the snippet's value."""
+        self._running: dict[OpenCall, anyio.CancelScope] = {}
         self.halted = False
         """Whether the host has ended the snippet."""
-        self.handler = handler
-        self.memory = memory
-        """Counts the message that has just arrived, which at the end is the snippet's value."""
 
     async def serve(self, process: GuestProcess, message: Received | None) -> Received | None:
         """Answer requests, starting with `message`, and return the first message left unanswered.
@@ -83,138 +78,158 @@ class CallServer:
         The calls that are in flight by then are cancelled, and have ended when this returns.
         `None` stands for the point at which the run is suspended, both here and as the result.
         """
+        if message and not is_request(message):
+            return message
         finished = anyio.CancelScope()
-        with MemoryAccount(self.memory) as kept:
-            self._shown = ShownImages(kept, self.progress.images)
-            async with task_group() as tasks:
-                tasks.start_soon(self._watch, process, finished)
-                with CallsInFlight(tasks, self.progress.at_once) as in_flight:
-                    request = message or await self._resume(process, in_flight)
-                    message = await self._serve_requests(process, request, in_flight)
+        with MemoryAccount(self._memory) as self._memory_for_images:
+            async with task_group() as self._tasks:
+                self._tasks.start_soon(self._watch, process, finished)
+                if message is None:
+                    await self._make_again()
+                message = await self._serve_requests(process, message)
+                self._cancel_running()
                 finished.cancel()
+        if message:
+            self._progress.release()
         return message
 
-    async def make_without_a_guest(self, calls: Iterable[OpenCall]) -> list[OpenCall]:
-        """Make the open calls of a snippet that cannot resume. Return those that are suspended."""
-        suspended = []
+    async def make_without_a_guest(self) -> None:
+        """Make the open calls of a snippet that cannot resume. The suspended ones stay open."""
+        async with task_group() as self._tasks:
+            await self._make_again()
+            while self._progress.open and (call := await self._next_answered(None)):
+                self._progress.close(call).give_back()
 
-        async def make(call: OpenCall) -> None:
-            with call.memory:
-                if await self._answer(call) is None:
-                    suspended.append(call)
-
-        async with task_group() as tasks:
-            for call in calls:
-                tasks.start_soon(make, call)
-                await anyio.lowlevel.checkpoint()  # trio would otherwise begin them in any order
-        return sorted(suspended, key=lambda call: call.number)
-
-    async def _resume(self, process: GuestProcess, in_flight: CallsInFlight) -> Received | OpenCall:
-        """Make the open calls again, and return what the guest is waiting for."""
-        progress = self.progress
+    async def _make_again(self) -> None:
+        progress = self._progress
         # The call that ended the snippet comes first, because it had cancelled the others.
         if (ending := progress.ending) and ending.ticket:
-            ending.answer = await self._answer(ending)
-        request: Wait | OpenCall | None = progress.wait
-        for call in progress.open:
-            if call.ticket:
-                in_flight.start(call, self._answer)
+            progress.set_answer(ending, await self._answer(ending))
+        progress.ending = None
+        for call in progress.open.values():
+            if call.ticket and not call.answer:
+                self._start(call)
                 await anyio.lowlevel.checkpoint()  # trio would otherwise begin them in any order
-            else:
-                request = call
-        progress.open, progress.ending, progress.wait = (), None, None
-        return request or await process.receive(self.memory)
 
     async def _serve_requests(
-        self, process: GuestProcess, message: Received | OpenCall, in_flight: CallsInFlight
+        self, process: GuestProcess, message: Received | None
     ) -> Received | None:
-        while isinstance(message, OpenCall) or is_request(message):
-            with self.memory.move_to(MemoryAccount(self.memory)) as memory:
-                if reply := await self._reply_to(process, message, memory, in_flight):
+        progress = self._progress
+        while message is None or is_request(message):
+            if message:
+                self._accept(process, message)
+            if progress.blocking or progress.wait:
+                with MemoryAccount(self._memory) as memory:
+                    if not (reply := await self._reply(memory)):
+                        return None
                     process.send(reply)
-                elif self.progress.open:
-                    return None
-                if type(reply) is Halt:
-                    in_flight.cancel_all()
-                    with anyio.move_on_after(_SECONDS_TO_HALT):
-                        return await process.receive(self.memory)
-                    raise violation("a message out of turn")
-                await process.flush()
-            message = await process.receive(self.memory)
+                    if type(reply) is Halt:
+                        self._cancel_running()
+                        with anyio.move_on_after(_SECONDS_TO_HALT):
+                            return await process.receive(self._memory)
+                        raise violation("a message out of turn")
+                    await process.flush()
+            message = await process.receive(self._memory)
         return message
 
-    async def _reply_to(
-        self,
-        process: GuestProcess,
-        request: Request | Dropped | OpenCall,
-        memory: MemoryAccount,
-        in_flight: CallsInFlight,
-    ) -> Answer | TimeUp | None:
-        progress = self.progress
+    def _accept(self, process: GuestProcess, request: Request | Dropped) -> None:
+        """Log a request, and start or cancel the call that it names."""
+        progress = self._progress
         if isinstance(request, Wait):
-            return Halt() if self.halted else await self._wait(request, memory, in_flight)
-        if isinstance(request, Cancel):
-            self._log.cancelled(in_flight.cancel(request.call).number)
-            return None
-        if isinstance(request, OpenCall):
-            call = request
-            call.memory = call.memory.move_to(memory)
-        elif _kind_of(request) is Start:
-            if len(in_flight) == progress.at_once:
-                raise violation("more calls at once than it may")
-            call = self._accept(process, request, memory, is_started=True)
-            call.memory = memory.move_to(MemoryAccount(self.memory))
-            call.ticket = progress.started = progress.started + 1
-            in_flight.start(call, self._answer)
-            return None
-        elif progress.started:
-            raise violation("a message out of turn")
+            self._memory.give_back()
+            progress.wait = request
+        elif isinstance(request, Cancel):
+            self._memory.give_back()
+            self._cancel(progress.with_ticket(request.call))
+        elif isinstance(request, Dropped):
+            call = progress.begin(request.kind is Start, self._memory)
+            self._log.invalidate("the host had no memory for one of its calls")
+            progress.set_answer(call, CallFailed(request.error).reply)
         else:
-            call = self._accept(process, request, memory, is_started=False)
-        if not (answer := call.answer or await self._answer(call)):
-            call.memory, progress.open = memory.move_to(MemoryAccount(self.memory)), (call,)
-        return answer
+            call, name = progress.begin(type(request) is Start, self._memory), request.name
+            if name not in progress.interface.functions and name not in BUILT_IN_CALLS:
+                raise violation("a call to a function that it was not given")
+            call.name, call.args, call.kwargs = name, request.args, request.kwargs
+            # The message outlives this call, and must not keep the arguments in memory.
+            request.args = request.kwargs = None
+            arguments = process.take_arguments(request)
+            if name == SHOW:  # a replay makes an image again, so the log only has to recognise it
+                arguments = memoryview(sha256(arguments).digest())
+            printed = process.output.digest()
+            self._log.called(call.number, name, bool(call.ticket), arguments, printed)
+            if call.ticket:
+                self._start(call)
 
-    async def _wait(
-        self, request: Wait, memory: MemoryAccount, in_flight: CallsInFlight
-    ) -> Answer | TimeUp | None:
-        if call := await in_flight.next_ended(request.seconds):
-            call.memory.move_to(memory)
+    async def _reply(self, memory: MemoryAccount) -> Answer | TimeUp | None:
+        """Return what the guest is blocked on, counted in `memory`, unless the run is suspended."""
+        progress = self._progress
+        if call := progress.blocking:
+            if answer := call.answer or await self._answer(call):
+                progress.close(call).move_to(memory)
+            return answer
+        assert progress.wait
+        if not self.halted:
+            call = await self._next_answered(progress.wait.seconds)
         if self.halted:
             return Halt()
-        if call:
-            assert isinstance(call.answer, Return | Raise)
-            self._log.note(Delivered(call.number))
-            return structs.replace(call.answer, call=call.ticket)
-        if in_flight.are_all_suspended:
-            self.progress.open, self.progress.wait = in_flight.take_suspended(), request
+        if self._are_all_suspended:
             return None
-        self._log.note(TimeRanOut())
-        return TimeUp()
+        progress.wait = None
+        if not call:
+            self._log.note(TimeRanOut())
+            return TimeUp()
+        assert isinstance(call.answer, Return | Raise)
+        progress.close(call).move_to(memory)
+        self._log.note(Delivered(call.number))
+        return structs.replace(call.answer, call=call.ticket)
 
-    def _accept(
-        self,
-        process: GuestProcess,
-        request: Call | Dropped,
-        memory: MemoryAccount,
-        is_started: bool,
-    ) -> OpenCall:
-        """Give a call its number, and log it."""
-        number = self.progress.calls = self.progress.calls + 1
-        if isinstance(request, Dropped):
-            self._log.invalidate("the host had no memory for one of its calls")
-            return OpenCall(number, "", None, None, memory, answer=CallFailed(request.error).reply)
-        name = request.name
-        if name not in self.progress.interface.functions and name not in BUILT_IN_CALLS:
-            raise violation("a call to a function that it was not given")
-        call = OpenCall(number, name, request.args, request.kwargs, memory)
-        # The message outlives this call, and must not keep the arguments in memory.
-        request.args = request.kwargs = None
-        arguments = process.take_arguments(request)
-        if name == SHOW:  # a replay makes an image again, so the log only has to recognise it
-            arguments = memoryview(sha256(arguments).digest())
-        self._log.called(number, name, is_started, arguments, process.output_digest())
-        return call
+    @property
+    def _are_all_suspended(self) -> bool:
+        return bool(self._progress.open) and not (self._running or self._progress.answered)
+
+    async def _next_answered(self, seconds: float | None) -> OpenCall | None:
+        """Wait for the call that ends first, unless time is up or all the calls are suspended."""
+        if not (self._progress.open if seconds is None else seconds >= 0):
+            raise violation("a message out of turn")
+        answered = self._progress.answered
+        if not answered:
+            with anyio.move_on_after(seconds):
+                while not (answered or self._are_all_suspended):
+                    self._one_has_stopped = anyio.Event()
+                    await self._one_has_stopped.wait()
+        return answered[0] if answered else None
+
+    def _start(self, call: OpenCall) -> None:
+        self._slots = self._slots or threading.Semaphore(self._progress.at_once)
+        scope = self._running[call] = anyio.CancelScope()
+        self._tasks.start_soon(self._run, call, scope, self._slots)
+
+    async def _run(
+        self, call: OpenCall, scope: anyio.CancelScope, slots: threading.Semaphore
+    ) -> None:
+        try:
+            with scope:
+                async with holding_a_slot(slots):
+                    answer = await self._answer(call)
+                self._running.pop(call, None)
+                self._progress.set_answer(call, answer)
+                if self._one_has_stopped:
+                    self._one_has_stopped.set()
+        finally:
+            if call.number not in self._progress.open:
+                call.memory.give_back()
+
+    def _cancel(self, call: OpenCall) -> None:
+        self._log.cancelled(call.number)
+        memory = self._progress.close(call)
+        if scope := self._running.pop(call, None):
+            scope.cancel()  # its task holds the arguments until it has stopped
+        else:
+            memory.give_back()
+
+    def _cancel_running(self) -> None:
+        for scope in self._running.values():
+            scope.cancel()
 
     async def _answer(self, call: OpenCall) -> Answer | None:
         """Make a call, and log its answer. There is none if the handler suspends the call."""
@@ -228,7 +243,7 @@ class CallServer:
             else:
                 self._check(call)
                 is_for_handler = True
-                value = await self.handler.call(
+                value = await self._handler.call(
                     SnippetCall(name, call.args, call.kwargs, call.number, call.again)
                 )
         except CallFailed as failure:
@@ -238,32 +253,32 @@ class CallServer:
             return None
         except EndSnippet:
             self.halted = True
-            memory.move_to(self.memory)  # the handler may keep the arguments, so they still count
+            memory.move_to(self._memory)  # the handler may keep the arguments, so they still count
             self._log.answered(call.number, Halt())
             return Halt()
         call.args = call.kwargs = None
         memory.give_back()
         if answer is None:
             if type(value) in SCALARS:
-                answer = _reply(value, name, memory, self._dataframes)
+                answer = _encoded(value, name, memory, self._dataframes)
             else:
-                answer = await in_slices(_reply, value, name, memory, self._dataframes)
+                answer = await in_slices(_encoded, value, name, memory, self._dataframes)
             del value
         self._log.answered(call.number, answer)
         if is_for_handler:
-            await self.handler.on_answered(call.number)
+            await self._handler.on_answered(call.number)
         return answer
 
     async def _built_in(self, call: OpenCall) -> object:
         if call.name == SHOW:
-            await in_slices(self._shown.show, call.args, call.kwargs)
+            await in_slices(self._progress.show, call, self._memory_for_images)
             return None
         try:
             calls = await finished_calls(self._log.previous_events(), call.memory, self._dataframes)
         except (Unreplayable, MemoryRefused) as problem:
             message = f"the previous snippet's calls were not kept: {problem}"
             raise CallFailed(RuntimeError(message)) from None
-        return await self.handler.last_calls(calls)
+        return await self._handler.last_calls(calls)
 
     def _check(self, call: OpenCall) -> None:
         args, kwargs = call.args, call.kwargs
@@ -275,7 +290,7 @@ class CallServer:
             )
         if kwargs and not all(isinstance(key, str) for key in kwargs):
             raise violation("a malformed call")
-        if call.name not in self.handler.interface.functions:  # the run began with other functions
+        if call.name not in self._handler.interface.functions:  # the run began with other functions
             raise CallFailed(NameError(f"the function {call.name} is no longer provided"))
 
     async def _watch(self, process: GuestProcess, finished: anyio.CancelScope) -> None:
@@ -293,10 +308,10 @@ class CallServer:
         finally:
             if not finished.cancel_called:
                 process.kill()
-                self.handler.on_kill()
+                self._handler.on_kill()
 
 
-def _reply(value: object, name: str, memory: MemoryAccount, dataframes: bool) -> Return | Raise:
+def _encoded(value: object, name: str, memory: MemoryAccount, dataframes: bool) -> Return | Raise:
     name = name.strip("<>")
     try:
         packed = pack(to_plain(value, dataframes=dataframes))

@@ -2,7 +2,6 @@
 
 import math
 import time
-import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -18,7 +17,6 @@ from sandbox._host.base.limits import Limits
 from sandbox._host.base.memory import MemoryAccount
 from sandbox._host.base.per_process import PerProcess
 from sandbox._host.files.session_files import SessionFiles
-from sandbox._host.process.connection import Connection
 from sandbox._host.process.fork_server import Allowance
 from sandbox._host.process.fork_servers import servers
 from sandbox._host.process.guest_config import with_folder
@@ -52,31 +50,6 @@ _NOT_SAVED = (
 )
 
 
-class SessionLock:
-    """Lets one task at a time use a session. While no task holds it, the guest counts as idle."""
-
-    def __init__(self) -> None:
-        # The task that holds the lock at a fork does not run in the child, and cannot release it.
-        self._lock = PerProcess(partial(anyio.Lock, fast_acquire=True))
-        self._guest: weakref.ref[Connection] | None = None
-
-    def watch(self, guest: Connection) -> None:
-        self._guest = weakref.ref(guest)
-
-    def locked(self) -> bool:
-        return self._lock.get().locked()
-
-    async def __aenter__(self) -> None:
-        await self._lock.get().acquire()
-        if self._guest and (guest := self._guest()):
-            guest.mark_busy()
-
-    async def __aexit__(self, *_: object) -> None:
-        if self._guest and (guest := self._guest()):
-            guest.mark_idle()
-        self._lock.get().release()
-
-
 class _Phase(Enum):
     ABSENT = auto()
     """There is no process."""
@@ -97,9 +70,10 @@ A kill leads from any state to `ABSENT`.
 
 
 class SessionGuest:
-    """A session's current process, and all that it takes to replace it. Hold `lock` to use it.
+    """A session's current process, and all that it takes to replace it.
 
     Only its own methods change its state. The variables, the files and the log outlive a process.
+    Use it in `async with`, which admits one task at a time. Outside, the process counts as idle.
     """
 
     def __init__(
@@ -107,7 +81,8 @@ class SessionGuest:
     ) -> None:
         self.limits: Final = limits
         self.host_code: Final = host_code
-        self.lock: Final = SessionLock()
+        # The task that holds the lock at a fork does not run in the child, and cannot release it.
+        self._lock = PerProcess(partial(anyio.Lock, fast_acquire=True))
         self.files: Final = SessionFiles(limits.disk)
         self._config = config if state.files is None else with_folder(config)
         if state.files is not None:
@@ -116,6 +91,9 @@ class SessionGuest:
         self._process: GuestProcess | None = None
         self._is_closed = False
         self._ends_at_close: anyio.CancelScope | None = None
+        self._deadline: anyio.CancelScope | None = None
+        self.timeout = math.inf
+        """The seconds that the current run was last given."""
         self._memory = MemoryAccount()
         """The account that the last run was given."""
         self._allowance = Allowance(limits.memory or 0)
@@ -142,6 +120,16 @@ class SessionGuest:
         self._is_replaced = bool(self.saved.snapshot or self.saved.unsaved)
         """Whether a guest that had run a snippet is gone, until a result has reported that."""
         self.saved.lose_guest()
+
+    async def __aenter__(self) -> None:
+        await self._lock.get().acquire()
+        if self._process:
+            self._process.connection.mark_busy()
+
+    async def __aexit__(self, *_: object) -> None:
+        if self._process:
+            self._process.connection.mark_idle()
+        self._lock.get().release()
 
     @property
     def config(self) -> GuestConfig:
@@ -174,27 +162,48 @@ class SessionGuest:
     def _holds_variables(self) -> bool:
         return self._state is not _Phase.ABSENT and self._state is not _Phase.STARTED
 
-    def seconds_for(self, timeout: float | None) -> float:
-        """Return a run's own timeout, or else the sandbox's."""
-        return (self.limits.timeout or math.inf) if timeout is None else timeout
+    def set_timeout(self, seconds: float | None) -> None:
+        """Give the run that is under way, or else the next, this long or the sandbox's timeout."""
+        self.timeout = (self.limits.timeout or math.inf) if seconds is None else seconds
+        if self._deadline:
+            self._deadline.deadline = anyio.current_time() + self.timeout
+            if self._process:
+                self._process.meter.set_time_left(self.timeout)
 
     def check_open(self) -> None:
         if self._is_closed:
             raise SandboxError("this sandbox is closed: make a new one")
 
-    def close(self) -> None:
-        """Refuse all further work, and stop a replay that is under way."""
+    async def close(self) -> None:
+        """Refuse all further work, stop any that is under way, and wait until it has ended."""
         self._is_closed = True
+        if not self._lock.get().locked():
+            return
         if self._ends_at_close:
             self._ends_at_close.cancel()
+        try:
+            with anyio.CancelScope(shield=True):
+                async with self:
+                    pass
+        finally:  # asyncio's own cancellation passes the shield, and the run may yet succeed
+            if self._process:
+                self._process.kill()
 
     @contextmanager
-    def until_closed(self) -> Iterator[anyio.CancelScope]:
+    def until_closed(self, seconds: float = math.inf) -> Iterator[anyio.CancelScope]:
         try:
-            with anyio.CancelScope() as self._ends_at_close:
+            with anyio.move_on_after(seconds) as self._ends_at_close:
+                if self._is_closed:
+                    self._ends_at_close.cancel()
                 yield self._ends_at_close
         finally:
-            self._ends_at_close = None
+            self._ends_at_close = self._deadline = None
+
+    @contextmanager
+    def until_deadline(self, seconds: float) -> Iterator[None]:
+        """Do the same for a run's own work, whose deadline `set_timeout` can move."""
+        with self.until_closed(seconds) as self._deadline:
+            yield
 
     def add_files(self, files: Mapping[str, bytes]) -> None:
         config, before = with_folder(self._config), self.files.as_bytes()
@@ -254,7 +263,6 @@ class SessionGuest:
             self._state = _Phase.STARTED
             # A guest with a folder cannot be forked before its folder is known.
             self._needs_spares, self._needs_seeds = not self._config.folder, True
-            self.lock.watch(self._process.connection)
         return self._process
 
     async def _prepare_folder(self) -> None:
@@ -308,8 +316,7 @@ class SessionGuest:
         process, parts = self._process, self.saved.parts if parts is None else parts
         assert process
         process.send(request)
-        patience = Patience(process)
-        patience.allow_for(sum(map(len, parts.values())))
+        patience = Patience(process, sum(map(len, parts.values())))
         try:
             with MemoryAccount(self._memory) as memory:
                 while isinstance(reply := await patience.receive(memory), FindPart):
@@ -433,7 +440,7 @@ class SessionGuest:
         if not (self._is_replaced or self.saved.lost):
             return result
         self._is_replaced = False
-        lost, reset = self.saved.take_lost(), self.saved.inputs.take_reset()
+        lost, reset = self.saved.take_losses()
         return replace(result, lost=lost, reset=reset, replaced=True)
 
     def _log_end_of_run(self, *, has_files: bool = False) -> None:
@@ -466,7 +473,7 @@ class SessionGuest:
         if process is None:
             return ""
         await process.kill_and_wait()
-        return process.take_output()
+        return process.output.take()
 
     def reset(self, keep_last_calls: bool = False) -> None:
         if process := self._take_process():

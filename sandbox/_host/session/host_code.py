@@ -11,11 +11,10 @@ import msgspec
 from sandbox._host.base.errors import GuestLost, SandboxError, violation
 from sandbox._host.functions.arguments import check_name
 from sandbox._host.process.guest_process import GuestProcess
-from sandbox._host.session.call_server import is_request
+from sandbox._host.process.inbox import is_request
 from sandbox._host.session.request import source_of
 from sandbox._host.values.result import SnippetError, error_from
 from sandbox._wire import bounds
-from sandbox._wire.bounds import TAPE_SIZE
 from sandbox._wire.messages import Call, GuestConfig, Interface, Open, SetupDone
 
 
@@ -72,7 +71,7 @@ async def run_setup(
     It plays `readings` before it takes any new ones. `timeout` is that of the sandbox's runs.
     """
     taken = bytearray(readings)
-    process.on_readings = lambda data: taken.extend((data or b"")[: TAPE_SIZE - len(taken)])
+    process.on_readings = lambda data: taken.extend((data or b"")[: bounds.TAPE_SIZE - len(taken)])
     process.send(Open(names, code.setup, code.modules, readings))
     least, most = bounds.SETUP_SECONDS
     seconds = min(max(timeout or most, least), most)
@@ -84,7 +83,7 @@ async def run_setup(
             problem = str(cause)
     if problem:
         raise SandboxError(f"the sandbox's setup failed: {problem}")
-    process.take_output()  # it belongs to no run
+    process.output.take()  # it belongs to no run
     return bytes(taken)
 
 

@@ -1,8 +1,10 @@
 """How far a run has got with its calls. It outlives a suspension, and a replay makes it again."""
 
+from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
+from sandbox._host.base.errors import violation
 from sandbox._host.base.memory import MemoryAccount, MemoryRefused
 from sandbox._host.functions.calls import CallFailed
 from sandbox._host.values.images import Image, ImageLimits, image_in
@@ -19,64 +21,95 @@ class OpenCall:
     """A call whose answer the snippet has not been given."""
 
     number: int
-    name: str
-    args: Any
-    kwargs: Any
+    ticket: int
+    """Which `Start` of the run it is, or 0 if the snippet is blocked on it."""
     memory: MemoryAccount
     """Counts its arguments at first, and its answer afterwards."""
-    ticket: int = 0
-    """Which `Start` of the run it is, or 0 if the snippet is blocked on it."""
-    answer: Answer | None = None
+    name: str = ""
+    args: Any = None
+    kwargs: Any = None
     again: bool = False
+    answer: Answer | None = None
 
 
 class RunProgress:
     # These defaults are on the class, so that a run with no calls pays nothing for them.
     calls = 0
     started = 0
-    """How many of the calls came as `Start`."""
-    open: tuple[OpenCall, ...] = ()
-    """While the run is stopped, its open calls. Those with answers are in the order they ended."""
+    """How many of the calls came as `Start`. Once one has, all the later ones must."""
+    blocking: OpenCall | None = None
+    """The call that the guest is blocked on."""
+    wait: Wait | None = None
+    """The `Wait` that the guest is blocked on."""
     ending: OpenCall | None = None
     """The call that ended the snippet, if the log has it and the handler has yet to hear of it."""
-    wait: Wait | None = None
-    """While the run is stopped, the request that the guest is blocked on."""
     images_reported = 0
     suspended_at: float | None = None
 
     def __init__(self, interface: Interface, at_once: int) -> None:
         self.interface = interface
         self.at_once = at_once
+        self.open: dict[int, OpenCall] = {}
+        """The open calls by their numbers, in the order they began."""
+        self.answered: deque[OpenCall] = deque()
+        """Those that came as `Start` and have their answers, in the order they got them."""
         self.images: list[Image] = []
+
+    def begin(self, is_started: bool, memory: MemoryAccount) -> OpenCall:
+        """Open the next call. It takes over what `memory` has counted for its message."""
+        self.calls += 1
+        self.started += is_started
+        own = memory.move_to(MemoryAccount(memory))
+        call = self.open[self.calls] = OpenCall(self.calls, self.started, own)
+        if len(self.open) > self.at_once:
+            raise violation("more calls at once than it may")
+        if not is_started:
+            if self.started:
+                raise violation("a message out of turn")
+            self.blocking = call
+        return call
+
+    def with_ticket(self, ticket: int) -> OpenCall:
+        if not (call := self.open.get(self.calls - self.started + ticket)):
+            raise violation("a message out of turn")
+        return call
+
+    def set_answer(self, call: OpenCall, answer: Answer | None) -> None:
+        """Keep an answer until the guest asks for it, unless the call has been given up."""
+        if answer and call.number in self.open:
+            call.answer = answer
+            if call.ticket:
+                self.answered.append(call)
+
+    def close(self, call: OpenCall) -> MemoryAccount:
+        """Forget a call that is delivered or given up. Return its account, to be given back."""
+        del self.open[call.number]
+        if not call.ticket:
+            self.blocking = None
+        elif call.answer:
+            self.answered.remove(call)
+        return call.memory
+
+    def release(self) -> None:
+        for call in self.open.values():
+            call.memory.give_back()
+
+    def show(self, call: OpenCall, memory: MemoryAccount) -> None:
+        """Answer a call to `show`. With `if_new`, an image that has been shown is skipped."""
+        args = call.args
+        if not (isinstance(args, list) and len(args) == 1 and (image := image_in(args[0]))):
+            raise CallFailed(TypeError(_NOT_AN_IMAGE))
+        if call.kwargs == {"if_new": True} and image in self.images:
+            return
+        if problem := ImageLimits().problem([*self.images, image]):
+            raise CallFailed(ValueError(f"this snippet cannot show the image: {problem}"))
+        try:
+            memory.take(len(image.data))
+        except MemoryRefused as error:
+            raise CallFailed(error) from None
+        self.images.append(image)
 
     def take_images(self) -> list[Image]:
         """Return the images that have not been reported."""
         images, self.images_reported = self.images[self.images_reported :], len(self.images)
         return images
-
-    def release(self) -> None:
-        for call in (*self.open, self.ending):
-            if call:
-                call.memory.give_back()
-
-
-class ShownImages:
-    """Answers the calls to `show` during one run."""
-
-    def __init__(self, memory: MemoryAccount, images: list[Image]) -> None:
-        self._memory = memory
-        self._images = images
-
-    def show(self, args: object, kwargs: object) -> None:
-        """Add an image. With the keyword `if_new`, one that has been shown already is skipped."""
-        if not (isinstance(args, list) and len(args) == 1 and (image := image_in(args[0]))):
-            raise CallFailed(TypeError(_NOT_AN_IMAGE))
-        if kwargs == {"if_new": True} and image in self._images:
-            return
-        if problem := ImageLimits().problem([*self._images, image]):
-            raise CallFailed(ValueError(f"this snippet cannot show the image: {problem}"))
-        try:
-            self._memory.take(len(image.data))
-        except MemoryRefused as error:
-            raise CallFailed(error) from None
-        self._images.append(image)

@@ -18,9 +18,9 @@ from sandbox._host.session.progress import RunProgress
 from sandbox._host.session.run_replay import DIFFERENT, RunReplay
 from sandbox._host.state import log_entries as log
 from sandbox._host.state.log_entries import DAMAGED, Unreplayable
-from sandbox._host.state.logged_calls import calls_in
+from sandbox._host.state.logged_calls import LoggedCalls, LoggedRun
 from sandbox._wire import bounds
-from sandbox._wire.messages import Interface, RunCode
+from sandbox._wire.messages import Interface
 from sandbox._wire.text import cut
 
 # The limit that counts is the one on CPU time, which a busy machine hardly changes. The one on
@@ -33,9 +33,9 @@ async def resume_run(
     guest: SessionGuest, interface: Interface, memory: MemoryAccount
 ) -> RunProgress:
     """Get a guest to the point at which the unfinished run stopped, or raise `Unreplayable`."""
-    called, open_calls = await in_slices(calls_in, guest.log.run_entries())
-    guest.log.set_open_calls(open_calls.values())
-    _check_functions(guest, interface, called)
+    calls = await in_slices(LoggedCalls, guest.log.run_entries())
+    guest.log.set_open_calls(calls.open.values())
+    _check_functions(guest, interface, {call.name for call in calls.made.values()})
     guest.log.count_in(memory)
     if progress := guest.take_suspended():
         return progress
@@ -66,19 +66,16 @@ async def _replay(guest: SessionGuest, memory: MemoryAccount) -> RunProgress:
     inputs = _as_found(saved.inputs.packed, session_log.replaced("input"))
     if any(len(inputs.get(name, b"")) != size for name, size in began.held_inputs.items()):
         raise Unreplayable("its log does not belong with these variables")
+    held = {name: inputs[name] for name in began.held_inputs}
+    run = LoggedRun(began, session_log.interface, session_log.imports, held, entries)
     await guest.end_process()
     async with replaying(guest, guest) as scope:
         files = guest.files.as_bytes()
         found = await checked_files(guest, _as_found(files, session_log.replaced("file")))
         guest.files.start_over(found)
-        process = await guest.restore(session_log.interface)
-        run = RunReplay(process, memory, guest.config.dataframes)
-        held = {name: inputs[name] for name in began.held_inputs}
-        request = await in_slices(run.read, began, entries, session_log.interface, held)
-        request.lost = sorted({*saved.lost, *saved.inputs.reset})
+        process = await guest.restore(run.interface)
         limit_time(scope, process, bounds.REPLAY_CPU_TIME)
-        send_replayed(guest, request, session_log.imports)
-        progress = await run.play()
+        progress = await RunReplay(guest, run, memory).play({*saved.lost, *saved.inputs.reset})
         process.meter.stop()
         guest.files.write_later(name for name, data in files.items() if found.get(name) != data)
     return progress
@@ -112,16 +109,6 @@ def limit_time(scope: anyio.CancelScope, process: GuestProcess, cpu_time: float)
     process.meter.start(cpu_time)
 
 
-def send_replayed(guest: SessionGuest, request: RunCode, imports: list[str] | None) -> None:
-    """`imports` are those that the logged run was allowed, if its log says so."""
-    assert guest.process
-    # An import that was refused has to be refused again, even if it is allowed by now.
-    if imports is not None and not set(imports).issuperset(guest.config.imports):
-        request.imports = imports
-    guest.process.on_readings = _refuse_readings
-    guest.process.send(request)
-
-
 async def checked_files(guest: SessionGuest, files: dict[str, bytes]) -> dict[str, bytes]:
     """Check that a log's files stay inside the folder, and fit in it."""
     if files and not guest.config.folder:
@@ -134,7 +121,3 @@ async def checked_files(guest: SessionGuest, files: dict[str, bytes]) -> dict[st
 
 def _as_found(now: Mapping[str, bytes], replaced: Mapping[str, bytes | None]) -> dict[str, bytes]:
     return {name: data for name, data in {**now, **replaced}.items() if data is not None}
-
-
-def _refuse_readings(_: bytes | None) -> None:
-    raise Unreplayable(f"{DIFFERENT}: it read the clock or random bytes at other points")

@@ -1,7 +1,7 @@
 """Takes a guest through one logged run. It answers each call from the log, and makes none."""
 
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from hashlib import sha256
 
@@ -12,18 +12,18 @@ from sandbox._host.base.slices import in_slices
 from sandbox._host.functions.calls import CallFailed
 from sandbox._host.process.guest_process import GuestProcess
 from sandbox._host.process.inbox import Received
-from sandbox._host.session.progress import OpenCall, RunProgress, ShownImages
+from sandbox._host.session.guest import SessionGuest
+from sandbox._host.session.progress import RunProgress
 from sandbox._host.session.request import run_message
 from sandbox._host.state import log_entries as log
 from sandbox._host.state.log_entries import DAMAGED, Unreplayable
-from sandbox._host.state.logged_calls import are_same, arguments_of
+from sandbox._host.state.logged_calls import LoggedRun, are_same, arguments_of, events_in
 from sandbox._wire.bounds import KB
 from sandbox._wire.messages import (
     SHOW,
     Answer,
     Call,
     Cancel,
-    Interface,
     LostVariableRead,
     Raise,
     Return,
@@ -40,17 +40,18 @@ _BATCH_SIZE = 32 * KB
 _BATCH_LENGTH = 64
 
 _Reply = Return | Raise | TimeUp
+CANNOT_CONTINUE = "the snippet cannot be continued, because "
 DIFFERENT = "its replay went differently"
 _OTHER_OUTPUT = f"{DIFFERENT}: it printed something else"
 
 
-def answer_from(event: log.Returned | log.Raised, ticket: int = 0) -> Return | Raise:
+def _answer_from(event: log.Returned | log.Raised, ticket: int = 0) -> Return | Raise:
     if isinstance(event, log.Returned):
         return Return(Raw(event.value), ticket)
     return Raise(event.name, event.base, event.message, ticket)
 
 
-class Replies:
+class _Replies:
     """Sends a replayed run its logged replies, many at a time.
 
     The guest then need not wait for the host between its calls. Nothing that it does with a reply
@@ -72,9 +73,9 @@ class Replies:
                     tickets[event.number] = len(tickets) + 1
             elif isinstance(event, log.Returned | log.Raised):
                 if ticket := tickets.get(event.number):
-                    answers[event.number] = answer_from(event, ticket)
+                    answers[event.number] = _answer_from(event, ticket)
                 else:
-                    self._unsent.append(answer_from(event))
+                    self._unsent.append(_answer_from(event))
             elif isinstance(event, log.Delivered):
                 if event.number not in answers:
                     raise Unreplayable(DAMAGED)
@@ -114,123 +115,119 @@ def needs_lost_variable(read: LostVariableRead) -> str:
     return f"it needs {cut(read.name, 100)}, which was lost with the sandbox's process"
 
 
+def _refuse_readings(_: bytes | None) -> None:
+    raise Unreplayable(f"{DIFFERENT}: it read the clock or random bytes at other points")
+
+
 class RunReplay:
     """Any difference in the guest's requests, output or images raises `Unreplayable`."""
 
-    def __init__(self, process: GuestProcess, memory: MemoryAccount, dataframes: bool) -> None:
-        self._process = process
+    def __init__(self, guest: SessionGuest, run: LoggedRun, memory: MemoryAccount) -> None:
+        assert guest.process
+        self._guest, self._process = guest, guest.process
+        self._run = run
         self._memory = memory
-        self._dataframes = dataframes
-        self._events: list[log.Entry] = []
-        self._open: dict[int, OpenCall] = {}
+        self._progress = RunProgress(run.interface, run.began.max_concurrent_calls)
         self._printed = b""
-        self.blocking: OpenCall | None = None
-        """The call that the guest is waiting for, if it is doing nothing else."""
 
-    def read(
-        self,
-        began: log.RunBegan,
-        entries: Sequence[bytes],
-        interface: Interface,
-        held_inputs: Mapping[str, bytes],
-    ) -> RunCode:
-        """Decode the events, and return the request for the run. Call it through `in_slices`."""
-        for entry in filter(log.is_event, entries):
-            self._events.append(log.decode(entry))
-            pause()
-        self._progress = RunProgress(interface, began.max_concurrent_calls)
-        self._replies = Replies(self._process, self._events)
-        request = run_message(began.code, {**held_inputs, **began.inputs}, began.number)
-        request.max_concurrent_calls = began.max_concurrent_calls
-        request.tape = b"".join([event.data for event in self._events if type(event) is log.Read])
-        if began.function:
-            request.function, request.arguments = began.function, Raw(began.arguments)
-        return request
+    async def play(self, lost: Iterable[str] = ()) -> RunProgress:
+        """Play the run as far as the log goes, and leave the guest ready to resume.
 
-    async def play(self) -> RunProgress:
-        """Play the run as far as the log goes, and leave the guest ready to resume."""
+        `lost` are the variables that the logged run may have had, and that this guest lacks.
+        """
+        events = await in_slices(list, events_in(self._run.entries))
+        self._replies = await in_slices(_Replies, self._process, events)
+        self._process.on_readings = _refuse_readings
+        self._guest.send(self._run.interface, self._request(events, sorted(lost)))
         try:
-            await self._play()
+            for event in events:
+                if type(event) is log.Called:
+                    await self._expect_call(event)
+                elif isinstance(event, log.Returned | log.Raised):
+                    await self._answered(event.number, _answer_from(event))
+                elif type(event) is not log.Read:
+                    await self._play_other(event)
         except BaseException:
-            self._stop().release()
+            self._progress.release()
             raise
-        return self._stop()
-
-    def _stop(self) -> RunProgress:
-        self._progress.open = tuple(self._open.values())
         return self._progress
 
-    async def _play(self) -> None:
-        for event in self._events:
-            if type(event) is log.Called:
-                await self._expect_call(event)
-            elif isinstance(event, log.Returned | log.Raised):
-                await self._answered(event.number, answer_from(event))
-            elif type(event) is not log.Read:
-                await self._play_other(event)
+    def _request(self, events: list[log.Entry], lost: list[str]) -> RunCode:
+        began, imports = self._run.began, self._run.imports
+        request = run_message(began.code, {**self._run.held_inputs, **began.inputs}, began.number)
+        request.max_concurrent_calls, request.lost = began.max_concurrent_calls, lost
+        request.tape = b"".join([event.data for event in events if type(event) is log.Read])
+        if began.function:
+            request.function, request.arguments = began.function, Raw(began.arguments)
+        # An import that was refused has to be refused again, even if it is allowed by now.
+        if imports is not None and not set(imports).issuperset(self._guest.config.imports):
+            request.imports = imports
+        return request
 
     async def _play_other(self, event: log.Entry) -> None:
         progress = self._progress
         match event:
-            case log.Delivered(number) if number in self._open:
+            case log.Delivered(number) if call := progress.open.get(number):
                 await self._expect_wait()
-                self._close(number)
+                progress.close(call).give_back()
                 self._replies.send_next()
             case log.TimeRanOut():
                 if (await self._expect_wait()).seconds is None:
                     raise Unreplayable(DIFFERENT)
                 self._replies.send_next()
-            case log.Cancelled(number) if number in self._open:
-                if await self._next_request(self._memory) != Cancel(self._close(number).ticket):
+            case log.Cancelled(number) if call := progress.open.get(number):
+                if await self._next_request() != Cancel(call.ticket):
                     raise Unreplayable(DIFFERENT)
+                progress.close(call).give_back()
             case log.EndedSnippet(number):
-                progress.ending = progress.ending or self._open.get(number)
+                progress.ending = progress.ending or progress.open.get(number)
             case log.Printed(output):
                 self._printed = output
             case log.RunSuspended(output):
-                if not self.blocking:
+                if not progress.blocking:
                     progress.wait = await self._expect_wait()
-                printed = self._process.take_output(will_resume=True)
+                printed = self._process.output.take(will_resume=True)
                 if output and output != sha256(printed.encode()).digest():
                     raise Unreplayable(_OTHER_OUTPUT)
                 progress.take_images()
             case _:
                 raise Unreplayable(DAMAGED)
 
-    async def _next_request(self, memory: MemoryAccount) -> Received:
-        if self.blocking:
+    async def _next_request(self, memory: MemoryAccount | None = None) -> Received:
+        if self._progress.blocking:
             raise Unreplayable(DAMAGED)
         wait, self._progress.wait = self._progress.wait, None
-        if isinstance(request := wait or await self._process.receive(memory), LostVariableRead):
+        request = wait or await self._process.receive(memory or self._memory)
+        if isinstance(request, LostVariableRead):
             raise Unreplayable(needs_lost_variable(request))
         return request
 
     async def _expect_wait(self) -> Wait:
-        if not isinstance(request := await self._next_request(self._memory), Wait):
+        if not isinstance(request := await self._next_request(), Wait):
             raise Unreplayable(DIFFERENT)
         return request
 
     async def _expect_call(self, logged: log.Called) -> None:
         progress = self._progress
-        progress.calls += 1
-        if logged.number != progress.calls or len(self._open) >= progress.at_once:
+        if logged.number != progress.calls + 1 or len(progress.open) >= progress.at_once:
             raise Unreplayable(DAMAGED)
-        call = OpenCall(logged.number, logged.name, None, None, MemoryAccount(self._memory))
-        call.again, self._open[call.number] = True, call
-        request = await self._next_request(call.memory)
+        with MemoryAccount(self._memory) as memory:
+            request = await self._next_request(memory)
+            call = progress.begin(logged.is_started, memory)
         if not (
             isinstance(request, Call)
             and (type(request) is Start, request.name) == (logged.is_started, logged.name)
             and await self._has_the_arguments(request, logged)
         ):
             raise Unreplayable(f"{DIFFERENT} at call {call.number}, to {cut(logged.name, 100)}")
-        if self._printed and self._process.output_digest() != self._printed:
+        if self._printed and self._process.output.digest() != self._printed:
             raise Unreplayable(_OTHER_OUTPUT)
-        call.args, call.kwargs = request.args, request.kwargs
-        if logged.is_started:
-            call.ticket = progress.started = progress.started + 1
-        else:
-            self.blocking = call
+        call.name, call.args, call.kwargs, call.again = (
+            request.name,
+            request.args,
+            request.kwargs,
+            True,
+        )
 
     async def _has_the_arguments(self, request: Call, logged: log.Called) -> bool:
         arguments = self._process.take_arguments(request)
@@ -240,27 +237,24 @@ class RunReplay:
             return True
         # Another release may encode the same values in another way.
         with MemoryAccount(self._memory) as memory:
-            before = await arguments_of(logged.arguments, memory, self._dataframes)
+            before = await arguments_of(logged.arguments, memory, self._guest.config.dataframes)
             return await in_slices(are_same, list(before), [request.args, request.kwargs])
 
     async def _answered(self, number: int, answer: Answer) -> None:
-        if not (call := self._open.pop(number, None)):
+        progress = self._progress
+        if not (call := progress.open.get(number)):
             return  # it ended after the snippet had cancelled it
+        if call.answer:
+            raise Unreplayable(DAMAGED)
         if call.name == SHOW and type(answer) is Return:
-            with MemoryAccount() as memory, suppress(CallFailed):
-                shown = ShownImages(memory, self._progress.images)
-                await in_slices(shown.show, call.args, call.kwargs)
-        call.answer, call.args, call.kwargs = answer, None, None
+            with suppress(CallFailed):
+                await in_slices(progress.show, call, MemoryAccount())
+        call.args = call.kwargs = None
         call.memory.give_back()
-        if call is self._progress.ending:
-            self._progress.ending = None
-        if call is self.blocking:
-            self.blocking = None
+        if call is progress.ending:
+            progress.ending = None
+        if call is progress.blocking:
+            progress.close(call)
             self._replies.send_next()
         else:
-            self._open[number] = call
-
-    def _close(self, number: int) -> OpenCall:
-        call = self._open.pop(number)
-        call.memory.give_back()
-        return call
+            progress.set_answer(call, answer)

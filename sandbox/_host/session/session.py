@@ -8,19 +8,18 @@ from pathlib import Path
 import anyio
 
 from sandbox._host.base.concurrency import run_in_thread
-from sandbox._host.base.errors import GuestLost, SandboxError
+from sandbox._host.base.errors import GuestLost, SandboxError, violation
 from sandbox._host.base.limits import Limits
 from sandbox._host.base.memory import MemoryAccount
 from sandbox._host.base.slices import in_slices
 from sandbox._host.functions.calls import CallHandler
 from sandbox._host.process.fork_servers import servers
 from sandbox._host.process.guest_config import checked_config
-from sandbox._host.process.output_stream import OutputCallback, check_callback
-from sandbox._host.session.checking import check_code
+from sandbox._host.process.output import OutputCallback, check_callback
 from sandbox._host.session.execution import Execution
 from sandbox._host.session.guest import SessionGuest
 from sandbox._host.session.host_code import checked_host_code
-from sandbox._host.session.open_calls import OpenCalls
+from sandbox._host.session.open_calls import give_up_run
 from sandbox._host.session.progress import RunProgress
 from sandbox._host.session.replay import resume_run
 from sandbox._host.session.request import (
@@ -34,8 +33,16 @@ from sandbox._host.session.upgrade import OldState
 from sandbox._host.state.dumps import pack_state
 from sandbox._host.state.log_entries import Log, Unreplayable
 from sandbox._host.state.snapshots import SessionState, Variables
-from sandbox._host.values.result import Replacement, Result, SnippetError, Suspended
-from sandbox._wire.messages import PREFIX_WITH_DATAFRAMES, Interface, Isolation, Language, RunCode
+from sandbox._host.values.result import Replacement, Result, SnippetError, error_from
+from sandbox._wire import bounds
+from sandbox._wire.messages import (
+    PREFIX_WITH_DATAFRAMES,
+    CheckCode,
+    CodeChecked,
+    Interface,
+    Isolation,
+    Language,
+)
 
 
 class Session:
@@ -91,7 +98,6 @@ class Session:
         self._guest = SessionGuest(config, limits or Limits(), host_code, state)
         self._idle_memory = 0
         servers.get().warm(self._guest.config)
-        self._execution: Execution | OpenCalls | None = None
         self._time_left: float | None = None
 
     @property
@@ -157,9 +163,10 @@ class Session:
             except GuestLost as cause:
                 return await guest.report(Result(error=SnippetError("crashed", str(cause))))
             request = guest.begin_run(source, packed, function, interface)
+            request.streams_output = on_output is not None
             progress = RunProgress(interface, request.max_concurrent_calls)
-            execution = Execution(guest, handler, progress, memory, timeout, cpu)
-            return await self._execute(execution, request, on_output)
+            guest.set_timeout(timeout)
+            return await Execution(guest, handler, progress, memory, cpu).run(request, on_output)
 
     async def continue_run(
         self,
@@ -195,28 +202,24 @@ class Session:
             if not guest.is_mid_run:
                 problem = "the snippet cannot be continued: no snippet is unfinished"
                 return await guest.report(Result(error=SnippetError("crashed", problem)))
+            guest.set_timeout(self._time_left)
             try:
                 progress = await resume_run(guest, handler.interface, memory)
             except Unreplayable as cause:
-                calls = OpenCalls(guest, cause)
+                problem = str(cause)
             else:
-                execution = Execution(guest, handler, progress, memory, self._time_left, cpu)
-                return await self._execute(execution, None, on_output)
-            if make_open_calls:
-                await self._make_open_calls(calls, handler, memory)
-            error = await calls.error()
-            await guest.discard()
+                return await Execution(guest, handler, progress, memory, cpu).run(None, on_output)
+            error = await give_up_run(guest, problem, handler if make_open_calls else None, memory)
             return await guest.report(Result(error=error))
 
     def set_time_left(self, seconds: float) -> None:
         """Give the `continue_run` that is under way this many seconds from now."""
         self._time_left = seconds
-        if self._execution:
-            self._execution.set_time_left(seconds)
+        self._guest.set_timeout(seconds)
 
     async def abandon_run(self) -> None:
         """End the unfinished run, if there is one, as if it had been killed."""
-        async with self._guest.lock:
+        async with self._guest:
             if self._guest.is_mid_run:
                 await self._guest.discard()
                 await self._guest.collect_files_for_later()
@@ -239,7 +242,16 @@ class Session:
         if isinstance(source, SnippetError):
             return [source]
         async with self._in_use():
-            return await check_code(self._guest, source, interface)
+            guest = self._guest
+            if not guest.is_mid_run:
+                return await _check_in(guest, source, interface)
+            # The session's own guest cannot answer until its run has been continued.
+            guest.check_open()
+            other = SessionGuest(guest.config, guest.limits, guest.host_code, SessionState())
+            try:
+                return await _check_in(other, source, interface)
+            finally:
+                other.reset()
 
     @property
     def files(self) -> Mapping[str, bytes] | None:
@@ -321,12 +333,12 @@ class Session:
     async def wait_for_snapshot(self) -> None:
         """Wait until `variables` and `log` are up to date. A large snapshot follows its result."""
         if self._guest.is_saving:
-            async with self._guest.lock:
+            async with self._guest:
                 await self._guest.collect_snapshot_or_lose_all()
 
     async def park(self) -> None:
         """Bring `variables` and `files` up to date, and stop the guest until it is next needed."""
-        async with self._guest.lock:
+        async with self._guest:
             await self._guest.settle()
             if process := self._guest.process:
                 process.connection.stop()
@@ -348,7 +360,7 @@ class Session:
         A suspended run stays unfinished. This does nothing if the guest has been used since `park`.
         """
         if self.idle_memory:
-            async with self._guest.lock:
+            async with self._guest:
                 if self.idle_memory:
                     await self._guest.end_process()
 
@@ -379,20 +391,9 @@ class Session:
 
     async def close(self) -> None:
         """Kill the guest and stop any run that is under way. The session cannot be used again."""
-        guest = self._guest
-        guest.close()
-        if guest.lock.locked():
-            if self._execution:
-                self._execution.stop()
-            try:
-                with anyio.CancelScope(shield=True):
-                    async with guest.lock:
-                        pass
-            finally:  # asyncio's own cancellation passes the shield, and the run may yet succeed
-                if guest.process:
-                    guest.process.kill()
+        await self._guest.close()
         self.reset()
-        await guest.files.wait_until_removed()
+        await self._guest.files.wait_until_removed()
 
     async def start(self, interface: Interface | None = None) -> None:
         """Start the guest now, so that a failure to start is raised before the first run.
@@ -424,7 +425,7 @@ class Session:
 
     @asynccontextmanager
     async def _in_use(self, memory: MemoryAccount | None = None) -> AsyncIterator[None]:
-        async with self._guest.lock:
+        async with self._guest:
             self._idle_memory = 0
             if self._old:
                 self._guest.check_open()
@@ -432,27 +433,24 @@ class Session:
                 self._old = None
             yield
 
-    async def _make_open_calls(
-        self, calls: OpenCalls, handler: CallHandler, memory: MemoryAccount
-    ) -> None:
-        self._execution = calls
-        try:
-            await calls.make(handler, memory, self._guest.seconds_for(self._time_left))
-            self._guest.check_open()
-        except Suspended:
-            raise
-        except BaseException:
-            await self._guest.discard()
-            raise
-        finally:
-            self._execution = None
 
-    async def _execute(
-        self, execution: Execution, request: RunCode | None, on_output: OutputCallback | None
-    ) -> Result:
-        self._execution = execution
-        try:
-            result = await execution.run(request, on_output)
-        finally:
-            self._execution = None
-        return await self._guest.report(result)
+async def _check_in(guest: SessionGuest, source: bytes, interface: Interface) -> list[SnippetError]:
+    """Ask a guest for the errors in some code. The host itself never parses untrusted source."""
+    error = SnippetError("timeout", f"the code took more than {bounds.SECONDS_TO_CHECK} s to check")
+    try:
+        process = await guest.make_ready(interface)
+        guest.send(interface, CheckCode(source))
+        with anyio.move_on_after(bounds.SECONDS_TO_CHECK):
+            reply = await process.receive()
+            if not isinstance(reply, CodeChecked):
+                raise violation("a message out of turn")
+            guest.restock_spares()
+            process.output.take()
+            return [error_from(failure) for failure in reply.failures[: bounds.CHECKED_ERRORS]]
+    except GuestLost as cause:
+        error = SnippetError("crashed", str(cause))
+    except BaseException:
+        await guest.discard_after_interruption()
+        raise
+    await guest.discard()
+    return [error]

@@ -1,33 +1,24 @@
 """Replays the finished runs of a log in version 1, and saves what they made."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 import anyio
 
 from sandbox._host.base.errors import GuestLost, SandboxError, SandboxUnavailable
 from sandbox._host.base.memory import MemoryAccount
-from sandbox._host.base.slices import in_slices
 from sandbox._host.process.inbox import Dropped
 from sandbox._host.session.guest import SessionGuest
-from sandbox._host.session.replay import checked_files, limit_time, replaying, send_replayed
+from sandbox._host.session.replay import checked_files, limit_time, replaying
 from sandbox._host.session.run_replay import DIFFERENT, RunReplay
 from sandbox._host.state import log_entries as log
-from sandbox._host.state.format_2 import FolderChange, LoggedRun, Outline, contents
+from sandbox._host.state.format_2 import OldRun, Outline
 from sandbox._host.state.log_entries import Unreplayable
 from sandbox._host.state.logged_calls import outcome_of
 from sandbox._host.state.snapshots import SessionState, Variables
 from sandbox._host.values.result import Result
 from sandbox._wire.bounds import KB
-from sandbox._wire.messages import (
-    PREFIX,
-    READ_VARIABLE,
-    Compare,
-    Compared,
-    Done,
-    Halt,
-    Language,
-    Open,
-)
+from sandbox._wire.messages import PREFIX, READ_VARIABLE, Compare, Compared, Done, Halt, Language
 
 _SPARE_CPU_TIME, _TIMES_THE_CPU_TIME = 1, 3
 _ROOM_FOR_A_RESULT = 256 * KB
@@ -57,7 +48,7 @@ class OldState:
         self._waiting = set[str]()
         """The inputs that no finished run had been given."""
         if outline and not self._problem:
-            sent = outline.unfinished.inputs if outline.unfinished else ()
+            sent = outline.unfinished.held_inputs if outline.unfinished else ()
             self._waiting = old.inputs.keys() & outline.due_inputs.union(sent)
         # These formats also kept the inputs that the snapshot held.
         inputs = {name: data for name, data in old.inputs.items() if name in old.unsaved}
@@ -106,7 +97,7 @@ class OldState:
         outline = self._outline
         if self._problem or not (outline and outline.unfinished):
             return guest.log.invalidate(self._problem or log.DAMAGED)
-        for name, data in contents(outline.unfinished.inputs).items():
+        for name, data in outline.unfinished.held_inputs.items():
             if data != self._old.inputs.get(name):
                 guest.log.note(log.Replaced("input", name, data))
                 guest.saved.inputs.send_again()
@@ -118,9 +109,9 @@ class OldState:
         self, guest: SessionGuest, outline: Outline, memory: MemoryAccount
     ) -> dict[str, bytes]:
         """Replay in a guest of its own. Return the files as the replay left them."""
-        snapshot = contents(outline.snapshot).get("", b"")
-        base = self._old._replace(snapshot=snapshot, unsaved=[], parts=contents(outline.parts))
-        files = await checked_files(guest, contents(outline.files))
+        snapshot = outline.snapshot.get("", b"")
+        base = self._old._replace(snapshot=snapshot, unsaved=[], parts=outline.parts)
+        files = await checked_files(guest, outline.files)
         state = SessionState(base._replace(inputs={}), files if guest.config.folder else None, None)
         other = SessionGuest(guest.config, guest.limits, guest.host_code, state)
         if guest.host_code:
@@ -132,7 +123,9 @@ class OldState:
                 other.ask_for_snapshot()
                 await other.collect_snapshot()
                 await other.files.collect(Result(), MemoryAccount())
-                self._hand_over(other, guest, outline)
+                made, missing = other.saved, outline.missing.intersection(self._old.unsaved)
+                guest.saved.upgrade(made, {*made.unsaved, *made.lost, *missing})
+                guest.log.set_up = other.log.set_up
                 return other.files.as_bytes()
             raise Unreplayable("what its log made could not be saved")
         finally:
@@ -148,11 +141,14 @@ class OldState:
         except SandboxError:
             raise Unreplayable(f"{DIFFERENT} in the setup") from None
         limit_time(scope, process, _SPARE_CPU_TIME + _TIMES_THE_CPU_TIME * outline.cpu_time)
-        inputs = contents(outline.inputs)  # these are given to the first run that is replayed
+        inputs = outline.inputs  # these are given to the first run that is replayed
         for run in outline.runs:
-            await _change_folder(guest, run.changes_before)
+            for change in run.changes_before:
+                written = await checked_files(guest, change.written)
+                removed = await checked_files(guest, dict.fromkeys(change.removed, b""))
+                await guest.files.change_folder(written, removed, in_place=change.in_place)
             if run.is_completed:
-                await _play(guest, outline, run, inputs | contents(run.inputs), memory)
+                await _play(guest, replace(run, held_inputs=inputs | run.held_inputs), memory)
                 inputs = {}
         process.meter.stop()
         # A snapshot that no run has changed since the base needs no comparing.
@@ -161,43 +157,18 @@ class OldState:
             if await guest.ask_about_snapshot(request, self._old.parts) != Compared(same=True):
                 raise Unreplayable("the replay of the snippets before it gave other variables")
 
-    def _hand_over(self, source: SessionGuest, guest: SessionGuest, outline: Outline) -> None:
-        made = source.saved
-        lost = {*made.unsaved, *made.lost, *outline.missing.intersection(self._old.unsaved)}
-        guest.saved.upgrade(made.snapshot, made.parts, made.names, lost)
-        guest.log.set_up = source.log.set_up
 
-
-async def _change_folder(guest: SessionGuest, changes: list[FolderChange]) -> None:
-    for change in changes:
-        written = await checked_files(guest, contents(change.written))
-        removed = await checked_files(guest, dict.fromkeys(change.removed, b""))
-        await guest.files.change_folder(written, removed, in_place=change.in_place)
-
-
-async def _play(
-    guest: SessionGuest,
-    outline: Outline,
-    run: LoggedRun,
-    inputs: dict[str, bytes],
-    memory: MemoryAccount,
-) -> None:
+async def _play(guest: SessionGuest, run: OldRun, memory: MemoryAccount) -> None:
     """Play a run that has ended, and check that it ends as it did."""
     process = guest.process
     assert run.ended and process
-    replay = RunReplay(process, memory, guest.config.dataframes)
-    entries = outline.entries[run.start : run.end]
-    request = await in_slices(replay.read, run.began, entries, run.interface, inputs)
-    process.send(Open(run.interface))
-    send_replayed(guest, request, run.imports)
-    (progress := await replay.play()).release()
+    (progress := await RunReplay(guest, run, memory).play()).release()
     room, is_halted = MemoryAccount(limit=_ROOM_FOR_A_RESULT), progress.ending is not None
-    is_waiting = progress.wait or replay.blocking
-    last = None if is_waiting else await process.receive(room)
+    last = None if progress.wait or progress.blocking else await process.receive(room)
     if is_halted and not isinstance(last, Done | Dropped):
         process.send(Halt())
         last = await process.receive(room)
-    process.take_output()
+    process.output.take()
     if isinstance(last, Dropped) and last.kind is Done:
         return
     if not isinstance(last, Done):

@@ -14,6 +14,7 @@ import msgspec
 
 from sandbox._host.state import log_entries as log
 from sandbox._host.state.log_entries import DAMAGED, Entry, Sizes, Unreplayable
+from sandbox._host.state.logged_calls import LoggedRun
 from sandbox._host.state.session_log import is_valid
 from sandbox._host.state.snapshots import Variables
 from sandbox._wire.messages import Interface
@@ -48,7 +49,7 @@ class InputsAdded(Entry, tag=4):
 class OldReplaced(Entry, tag=5):
     kind: Holding
     name: str
-    data: memoryview
+    data: bytes
 
 
 class OldRunEnded(Entry, tag=7):
@@ -75,35 +76,18 @@ _INCOMPLETE = log.tags_of(log.RunIncomplete)
 
 
 @dataclass
-class Reference:
-    size: int
-    data: bytes | memoryview = b""
-
-
-References: TypeAlias = dict[str, Reference]
-
-
-@dataclass
 class FolderChange:
-    written: References
+    written: dict[str, bytes]
     removed: list[str]
     in_place: bool
 
 
 @dataclass
-class LoggedRun:
-    began: log.RunBegan
-    interface: Interface
-    inputs: References
+class OldRun(LoggedRun):
     changes_before: list[FolderChange]
-    start: int
-    """The position of its first event."""
-    end: int
     ended: OldRunEnded | None = None
     problem: str | None = None
     """Why it cannot be replayed."""
-    imports: list[str] | None = None
-    """What it was allowed to import, if the log says so."""
 
     @property
     def is_completed(self) -> bool:
@@ -116,14 +100,14 @@ class Outline:
     def __init__(
         self, entries: Sequence[bytes], own: Variables, files: Mapping[str, bytes]
     ) -> None:
-        self.entries = entries
-        self.runs: list[LoggedRun] = []
+        self.runs: list[OldRun] = []
         self.last_changes: list[FolderChange] = []
         """The changes to the folder since the last run began."""
         self.problem: str | None = None
         """Why the runs that have ended cannot be replayed."""
         self.due_inputs: set[str] = set()
-        self._unresolved: dict[tuple[Holding, str], list[Reference]] = {}
+        self._unresolved: dict[tuple[Holding, str], list[tuple[dict[str, bytes], int]]] = {}
+        """For each kind and name, the maps that are to get its bytes, and the size they expect."""
         self.interface = Interface()
         self.imports: list[str] | None = None
         if not isinstance(base := _decode(entries[0]), Base) or base.language != own.language:
@@ -134,33 +118,38 @@ class Outline:
         self.inputs = self._refer("input", base.inputs)
         self.files = self._refer("file", base.files)
         self.missing = set(base.missing)
-        for position, entry in enumerate(entries[1:], 1):
+        for entry in entries[1:]:
             if not log.is_event(entry) or entry[1:2] in _INCOMPLETE:
-                self._read(_decode(entry), position)
+                self._read(_decode(entry))
+            if run := self.unfinished:
+                run.entries.append(entry)
         held = {"snapshot": {"": own.snapshot}, "part": own.parts, "input": own.inputs}
         for kind, name in list(self._unresolved):
-            self._resolve((kind, name), held.get(kind, files).get(name))
+            self._resolve(kind, name, held.get(kind, files).get(name))
 
     @property
-    def unfinished(self) -> LoggedRun | None:
+    def unfinished(self) -> OldRun | None:
         return self.runs[-1] if self.runs and not self.runs[-1].ended else None
 
     @property
     def cpu_time(self) -> float:
         return sum(run.ended.cpu_time for run in self.runs if run.ended)
 
-    def _read(self, entry: log.Entry, position: int) -> None:
+    def _read(self, entry: log.Entry) -> None:
         run = self.unfinished
         match entry:
             case log.RunBegan() if not run and is_valid(entry):
-                self._begin_run(entry, position)
+                inputs = self._refer("input", entry.held_inputs)
+                changes, self.last_changes = self.last_changes, []
+                self.due_inputs.difference_update(inputs)
+                self.runs.append(OldRun(entry, self.interface, self.imports, inputs, [], changes))
             case OldRunEnded() if run and entry.cpu_time >= 0:
-                run.ended, run.end = entry, position
+                run.ended = entry
                 self.missing.difference_update(entry.redefined)
                 if run.is_completed:
                     self.problem = self.problem or run.problem
                 else:
-                    self.due_inputs.update(run.inputs)
+                    self.due_inputs.update(run.held_inputs)
             case log.RunIncomplete(reason):
                 if run:
                     run.problem = reason
@@ -172,7 +161,7 @@ class Outline:
             case InputsAdded(names):
                 self.due_inputs.update(names)
             case OldReplaced(kind, name, data):
-                self._resolve((kind, name), data)
+                self._resolve(kind, name, data)
             case HiddenState() | log.Replaced():
                 pass
             case RunsDropped(reason):
@@ -180,29 +169,16 @@ class Outline:
             case _:
                 raise Unreplayable(DAMAGED)
 
-    def _begin_run(self, began: log.RunBegan, position: int) -> None:
-        inputs = self._refer("input", began.held_inputs)
-        changes, self.last_changes = self.last_changes, []
-        self.due_inputs.difference_update(inputs)
-        start, end = position + 1, len(self.entries)
-        self.runs.append(
-            LoggedRun(began, self.interface, inputs, changes, start, end, imports=self.imports)
-        )
-
-    def _refer(self, kind: Holding, sizes: Sizes) -> References:
-        references = {}
+    def _refer(self, kind: Holding, sizes: Sizes) -> dict[str, bytes]:
+        """Return a map of these names, which gets their bytes once they have been found."""
+        found = dict.fromkeys(sizes, b"")
         for name, size in sizes.items():
-            references[name] = Reference(size)
-            self._unresolved.setdefault((kind, name), []).append(references[name])
-        return references
+            self._unresolved.setdefault((kind, name), []).append((found, size))
+        return found
 
-    def _resolve(self, key: tuple[Holding, str], data: bytes | memoryview | None) -> None:
-        for reference in self._unresolved.pop(key, ()):
-            if data is not None and len(data) == reference.size:
-                reference.data = data
+    def _resolve(self, kind: Holding, name: str, data: bytes | None) -> None:
+        for found, size in self._unresolved.pop((kind, name), ()):
+            if data is not None and len(data) == size:
+                found[name] = bytes(data)
             elif not self.problem:
                 self.problem = "its log does not belong with these variables and files"
-
-
-def contents(references: References) -> dict[str, bytes]:
-    return {name: bytes(reference.data) for name, reference in references.items()}

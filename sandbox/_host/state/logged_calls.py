@@ -1,6 +1,7 @@
 """Reads the values in a log's entries. They are as hostile as those that a guest sends."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import anyio.lowlevel
@@ -12,12 +13,57 @@ from sandbox._host.functions.calls import FinishedCall, SnippetCall
 from sandbox._host.state import log_entries as log
 from sandbox._host.state.log_entries import DAMAGED, Unreplayable
 from sandbox._host.values import frames
-from sandbox._wire.messages import BUILT_IN_CALLS, Call, Done
+from sandbox._wire.messages import BUILT_IN_CALLS, Call, Done, Interface
 from sandbox._wire.pacing import pause
 
 _BYTES_PER_SMALL_BYTE = 32
 """What a small value is counted as taking for each byte of its encoding."""
 _CALL = b"\x94" + log.encode(Call.__name__) + log.encode("")
+
+
+@dataclass
+class LoggedRun:
+    """All that it takes to replay one run."""
+
+    began: log.RunBegan
+    interface: Interface
+    imports: list[str] | None
+    """What it was allowed to import, if the log says so."""
+    held_inputs: dict[str, bytes]
+    entries: list[bytes]
+
+
+def events_in(entries: Sequence[bytes]) -> Iterator[log.Entry]:
+    for entry in filter(log.is_event, entries):
+        yield log.decode(entry)
+        pause()
+
+
+class LoggedCalls:
+    """The calls in the entries of one run, by their numbers. Make it through `in_slices`."""
+
+    def __init__(self, entries: Sequence[bytes]) -> None:
+        self.made: dict[int, log.Called] = {}
+        self.open: dict[int, log.Called] = {}
+        self.answers: dict[int, log.Returned | log.Raised] = {}
+        self.why_incomplete: str | None = None
+        """Why some calls that had ended are missing."""
+        has_ended = False
+        for event in events_in(entries):
+            match event:
+                case log.Called(number):
+                    self.made[number] = self.open[number] = event
+                case log.Returned(number) | log.Raised(number):
+                    self.answers[number] = event
+                    self.open.pop(number, None)
+                case log.Cancelled(number):
+                    self.open.pop(number, None)
+                case log.EndedSnippet():
+                    has_ended = True
+                case log.RunIncomplete(reason, has_calls=False):
+                    self.why_incomplete = self.why_incomplete or reason
+        if has_ended:  # that gave up all the other calls
+            self.open = {}
 
 
 async def arguments_of(
@@ -34,8 +80,12 @@ async def finished_calls(
     entries: Sequence[bytes], memory: MemoryAccount, dataframes: bool
 ) -> list[FinishedCall]:
     """Return the calls to the handler that a run's entries have answers for, as they were begun."""
-    finished = []
-    for count, (call, answer) in enumerate(await in_slices(_answered, entries), 1):
+    finished, calls = [], await in_slices(LoggedCalls, entries)
+    if calls.why_incomplete is not None:
+        raise Unreplayable(calls.why_incomplete)
+    for call in calls.made.values():
+        if call.name in ("", *BUILT_IN_CALLS) or not (answer := calls.answers.get(call.number)):
+            continue
         args, kwargs = await arguments_of(call.arguments, memory, dataframes)
         made = SnippetCall(call.name, args, kwargs, call.number, False)
         if isinstance(answer, log.Raised):
@@ -43,7 +93,7 @@ async def finished_calls(
         else:
             result, _ = await _decode_two(answer.value, b"\xc0", memory, dataframes)
             finished.append(FinishedCall(made, result, None))
-        if not count % 32:
+        if not len(finished) % 32:
             await anyio.lowlevel.checkpoint()
     return finished
 
@@ -52,22 +102,6 @@ def outcome_of(done: Done, is_halted: bool, calls: int) -> log.Outcome:
     if not done.failure:
         return "halted" if is_halted else "finished"
     return "not run" if done.failure.kind in ("syntax", "refused") and not calls else "failed"
-
-
-def calls_in(entries: Sequence[bytes]) -> tuple[set[str], dict[int, log.Called]]:
-    """Return the functions that a run has called, and its open calls. Use `in_slices`."""
-    called, open_calls = set(), {}
-    for entry in filter(log.is_event, entries):
-        match event := log.decode(entry):
-            case log.Called():
-                called.add(event.name)
-                open_calls[event.number] = event
-            case log.Returned() | log.Raised() | log.Cancelled():
-                open_calls.pop(event.number, None)
-            case log.EndedSnippet():  # that gave up all the other calls
-                return called, {}
-        pause()
-    return called, open_calls
 
 
 def are_same(first: Any, second: Any) -> bool:
@@ -84,21 +118,6 @@ def are_same(first: Any, second: Any) -> bool:
     if isinstance(first, float):
         return repr(first) == repr(second)
     return isinstance(first, int | str | bytes | None) and bool(first == second)
-
-
-def _answered(entries: Sequence[bytes]) -> list[tuple[log.Called, log.Returned | log.Raised]]:
-    calls: dict[int, log.Called] = {}
-    answers: dict[int, log.Returned | log.Raised] = {}
-    for entry in filter(log.is_event, entries):
-        match event := log.decode(entry):
-            case log.Called() if event.name and event.name not in BUILT_IN_CALLS:
-                calls[event.number] = event
-            case log.Returned() | log.Raised():
-                answers[event.number] = event
-            case log.RunIncomplete(reason, has_calls=False):
-                raise Unreplayable(reason)
-        pause()
-    return [(call, answers[number]) for number, call in calls.items() if number in answers]
 
 
 async def _decode_two(

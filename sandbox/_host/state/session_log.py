@@ -14,12 +14,11 @@ from sandbox._host.base.memory import EvictableAccount, MemoryAccount
 from sandbox._host.state import log_entries as log
 from sandbox._host.state.log_entries import DAMAGED, Log, Unreplayable, encode, tags_of
 from sandbox._wire import bounds
-from sandbox._wire.bounds import KB, MB
+from sandbox._wire.bounds import MB
 from sandbox._wire.messages import Answer, GuestConfig, Interface, Raise, RawPieces, Return, RunCode
 
 _BYTES_PER_ENTRY = 128
 """What each entry counts for beside its length. This bounds the number of entries too."""
-_BYTES_TAKEN_AHEAD = 2 * KB
 _SIZE_WORTH_A_REWRITE = MB
 _LARGEST_GIVEN = 16 * bounds.LOG_SIZE
 _MOST_ENTRIES = 4 * bounds.LOG_SIZE // _BYTES_PER_ENTRY
@@ -47,17 +46,12 @@ class _Buffer:
         self.entries: list[bytes] = []
         self.size = 0
         self.limit = 0
-        self._counted = 0
-        self._memory = EvictableAccount(None, evict)
-
-    @property
-    def view(self) -> Log | None:
-        return Log(self.id, self.entries, len(self.entries)) if self.entries else None
+        self.memory = EvictableAccount(evict)
 
     def add(self, entry: bytes) -> bool:
         """Append an entry, unless there is no room for it. Say whether it was appended."""
         size = self.size + len(entry) + _BYTES_PER_ENTRY
-        if size > self.limit or (size > self._counted and not self._count_up_to(size)):
+        if size > self.limit or not self.memory.grow_to(size):
             return False
         self.size = size
         self.entries.append(entry)
@@ -71,29 +65,7 @@ class _Buffer:
     def replace(self, entries: list[bytes], id: str | None = None) -> None:
         """Begin anew with these entries. The views of the old ones stay as they are."""
         self.id, self.entries, self.size = id or os.urandom(16).hex(), entries, _size_of(entries)
-        if self._counted > self.size + 2 * _BYTES_TAKEN_AHEAD:
-            self.release()
-        self.count()
-
-    def count_in(self, memory: MemoryAccount) -> bool:
-        """Count the log under the limits of this account from now on. Say whether it fits."""
-        if not self._memory.has_the_limits_of(memory):
-            self._memory, self._counted = self._memory.under(memory), 0
-        return self.count()
-
-    def count(self) -> bool:
-        """Count all the entries, and say whether there was room for them."""
-        return self.size <= self._counted or self._count_up_to(self.size)
-
-    def release(self) -> None:
-        self._memory.give_back()
-        self._counted = 0
-
-    def _count_up_to(self, size: int) -> bool:
-        more = size + _BYTES_TAKEN_AHEAD - self._counted
-        if is_taken := self._memory.take_if_unused(more):
-            self._counted += more
-        return is_taken
+        self.memory.resize(self.size)
 
 
 class SessionLog:
@@ -162,7 +134,8 @@ class SessionLog:
 
     @property
     def view(self) -> Log | None:
-        return self._buffer.view
+        entries = self._buffer.entries
+        return Log(self._buffer.id, entries, len(entries)) if entries else None
 
     def previous_events(self) -> list[bytes]:
         """Return the entries that `last_calls()` needs."""
@@ -180,11 +153,13 @@ class SessionLog:
         return {each.name: each.data for each in found if each.kind == kind}
 
     def count_in(self, memory: MemoryAccount) -> None:
-        if not self._buffer.count_in(memory) and self._buffer.entries:
+        """Count the log under the limits of this account from now on."""
+        self._buffer.memory.move_under(memory)
+        if not self._buffer.memory.grow_to(self._buffer.size):
             self._evict()
 
     def release(self) -> None:
-        self._buffer.release()
+        self._buffer.memory.give_back()
 
     def begin_with(self, previous: list[bytes]) -> None:
         """Hold nothing but these events, as those of the previous snippet."""
@@ -217,7 +192,7 @@ class SessionLog:
                 began = structs.replace(began, inputs=inputs, arguments=b"".join(pieces))
         previous = self.previous_events()
         self._rewrite(previous, [encode(began)])
-        if not (fits and self._buffer.count()):
+        if not (fits and self._buffer.memory.grow_to(self._buffer.size)):
             self._rewrite(previous, [encode(self.unfinished)])
             self.invalidate(_TOO_LARGE)
 
@@ -243,10 +218,8 @@ class SessionLog:
     def answered(self, number: int, answer: Answer) -> None:
         entry: log.Entry | None
         if type(answer) is Return:
-            value = answer.value
-            entry = (
-                log.Returned(number, memoryview(value)) if len(value) < bounds.LOG_SIZE else None
-            )
+            fits = len(answer.value) < bounds.LOG_SIZE
+            entry = log.Returned(number, memoryview(answer.value)) if fits else None
         elif type(answer) is Raise:
             entry = log.Raised(number, answer.name, answer.base, answer.message)
         else:
@@ -330,7 +303,7 @@ class SessionLog:
         """Let go of nearly everything, because the host's memory is needed for something else."""
         dropped = encode(log.RunIncomplete(_NO_MEMORY, has_calls=False))
         previous = [dropped] if self.previous_events() else []
-        self._buffer.release()
+        self.release()
         self.begin_with(previous)
         if self.unfinished:
             self._drop_finished_calls(_NO_MEMORY)

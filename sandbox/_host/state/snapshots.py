@@ -1,9 +1,9 @@
 """The host's copy of a session's variables, and the names of those that it has no copy of."""
 
 from collections import deque
-from collections.abc import Collection, Iterable, Mapping, Set
+from collections.abc import Collection, Iterable, Mapping
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from sandbox._host.base.errors import violation
 from sandbox._host.base.memory import MemoryAccount, MemoryRefused
@@ -92,12 +92,6 @@ class KeptInputs:
         """Have the next run get what the last one was sent, because that one did not end."""
         self._due |= self._sent
 
-    def take_reset(self) -> list[str]:
-        """Return the names of the inputs that have gone back to their first values, only once."""
-        reset = sorted(self.reset)
-        self.reset.clear()
-        return reset
-
 
 class ArrivingSnapshot:
     """Collects the answer to a `Save`, which is a `Saved` and then each part that is new."""
@@ -140,7 +134,7 @@ class ArrivingSnapshot:
 
 
 class SavedVariables:
-    def __init__(self, variables: Variables | None = None) -> None:
+    def __init__(self, variables: Variables | None) -> None:
         variables = variables or Variables("lua", b"", [])
         self.snapshot = variables.snapshot
         self.parts = dict(variables.parts)
@@ -152,17 +146,13 @@ class SavedVariables:
         self.names: list[str] = []
         """The names in the snapshot. They are unknown until a guest has sent or restored one."""
         self.inputs = KeptInputs(variables.inputs, variables.inputs.keys() - variables.unsaved)
-        self._lost: set[str] = set()
+        self.lost: set[str] = set()
         """The names of the variables that are gone, until a result has reported them."""
-        self._memory: MemoryAccount | None = None
-
-    @property
-    def lost(self) -> Set[str]:
-        return self._lost
+        self._memory = MemoryAccount()
 
     def as_variables(self, language: Language) -> Variables | None:
         inputs = self.inputs
-        unsaved = sorted(self._lost.union(self.unsaved, inputs.reset) - inputs.waiting)
+        unsaved = sorted(self.lost.union(self.unsaved, inputs.reset) - inputs.waiting)
         if not (self.snapshot or unsaved or inputs.packed):
             return None
         packed = dict(inputs.packed)
@@ -170,7 +160,7 @@ class SavedVariables:
 
     def add_inputs(self, packed: Mapping[str, bytes]) -> None:
         self.inputs.add(packed)
-        self._lost.difference_update(packed)
+        self.lost.difference_update(packed)
 
     def expect_next(self, memory: MemoryAccount) -> ArrivingSnapshot:
         held = len(self.snapshot) + sum(map(len, self.parts.values()))
@@ -203,34 +193,31 @@ class SavedVariables:
 
     def restored(self, kept: list[str], lost: list[str]) -> None:
         self.names = _first(kept)
-        self._lost.update(set(_first(lost)) - self.inputs.waiting)
+        self.lost.update(set(_first(lost)) - self.inputs.waiting)
 
-    def upgrade(
-        self, snapshot: bytes, parts: dict[str, bytes], names: list[str], lost: set[str]
-    ) -> None:
+    def upgrade(self, made: Self, lost: set[str]) -> None:
         """Take a snapshot in place of one in an older format, which may have lacked more."""
-        self.snapshot, self.parts, self.names = snapshot, parts, names
-        self.inputs.withdraw_reset(names)
-        self._lost = lost.difference(self.inputs.packed)
+        self.snapshot, self.parts, self.names = made.snapshot, made.parts, made.names
+        self.inputs.withdraw_reset(made.names)
+        self.lost = lost.difference(self.inputs.packed)
 
     def lose_guest(self) -> None:
-        self._lost |= self.inputs.replace_lost(self.unsaved)
+        self.lost |= self.inputs.replace_lost(self.unsaved)
         self.unsaved, self.is_refused = [], False
 
     def lose_snapshot(self) -> None:
-        self._lost |= self.inputs.replace_lost(self.names)
+        self.lost |= self.inputs.replace_lost(self.names)
         self.snapshot, self.names, self.parts = b"", [], {}
         self.release()
 
-    def take_lost(self) -> list[str]:
-        """Return the names of the variables that have been lost, only once."""
-        lost = sorted(self._lost)
-        self._lost.clear()
-        return lost
+    def take_losses(self) -> tuple[list[str], list[str]]:
+        """Return the variables that have been lost and the inputs that were reset, only once."""
+        losses = sorted(self.lost), sorted(self.inputs.reset)
+        self.lost, self.inputs.reset = set(), set()
+        return losses
 
     def release(self) -> None:
-        if self._memory:
-            self._memory.give_back()
+        self._memory.give_back()
 
 
 def _first(names: list[str]) -> list[str]:
