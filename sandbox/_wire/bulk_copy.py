@@ -46,7 +46,7 @@ class BulkCopy:
 
     def _copy(self, items: list[Any], levels: int) -> list[Any]:
         """Return copies of the items, or the same list if none of them is a container."""
-        kinds = _kinds_of(items)
+        kinds = set(map(type, items))
         if kinds <= LEAVES:
             if not kinds <= SCALARS:
                 # `length_hint` is slower than `len`, but gives 0 for a scalar.
@@ -103,10 +103,3 @@ class BulkCopy:
         if (copies := self._copy(items, levels)) is items:
             return lists
         return list(map(list, map(islice, repeat(iter(copies)), map(len, lists))))
-
-
-def _kinds_of(items: list[Any]) -> set[type]:
-    # Counting takes half as long as building a set does.
-    if items and countOf(map(type, items), type(items[0])) == len(items):
-        return {type(items[0])}
-    return set(map(type, items))

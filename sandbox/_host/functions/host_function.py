@@ -18,7 +18,6 @@ from sandbox._wire import bounds
 from sandbox._wire.messages import Language
 from sandbox._wire.values import SCALARS
 
-_NEVER_ITERATORS = frozenset({type(None), bool, int, float, str, list, dict})  # quick to rule out
 _ITEMS_PER_CHECKPOINT = 256
 
 
@@ -149,7 +148,7 @@ class HostFunction:
 
     async def _result(self, arguments: dict[str, Any], supplied: object) -> object:
         result, validator = await self.invoke(arguments, supplied), self.signature.result
-        if type(result) not in _NEVER_ITERATORS and isinstance(result, Iterator | AsyncIterator):
+        if isinstance(result, Iterator | AsyncIterator):
             return await _collect(result, validator)
         if validator and validator.has_own_form:
             return await in_slices(validator.serialize, result)

@@ -52,6 +52,7 @@ class CallServer:
     """The run's own task makes a call that the snippet is blocked on. Each other gets a task."""
 
     _tasks: TaskGroup
+    _memory_for_images: MemoryAccount
     _slots: threading.Semaphore | None = None
     """A cancelled call keeps its slot until it has really stopped."""
     _one_has_stopped: anyio.Event | None = None

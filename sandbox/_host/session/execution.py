@@ -15,7 +15,7 @@ from sandbox._host.process.output import OutputCallback
 from sandbox._host.session.call_server import CallServer
 from sandbox._host.session.guest import SessionGuest
 from sandbox._host.session.progress import OpenCall, RunProgress
-from sandbox._host.session.run_replay import CANNOT_CONTINUE, needs_lost_variable
+from sandbox._host.session.replay import CANNOT_CONTINUE, needs_lost_variable
 from sandbox._host.state.log_entries import Called, RunSuspended
 from sandbox._host.state.logged_calls import outcome_of
 from sandbox._host.values.plain import pack

@@ -19,9 +19,7 @@ from sandbox._host.process.output import OutputCallback, check_callback
 from sandbox._host.session.execution import Execution
 from sandbox._host.session.guest import SessionGuest
 from sandbox._host.session.host_code import checked_host_code
-from sandbox._host.session.open_calls import give_up_run
 from sandbox._host.session.progress import RunProgress
-from sandbox._host.session.replay import resume_run
 from sandbox._host.session.request import (
     FunctionCall,
     check_call,
@@ -29,6 +27,7 @@ from sandbox._host.session.request import (
     pack_inputs,
     source_of,
 )
+from sandbox._host.session.resuming import give_up_run, resume_run
 from sandbox._host.session.upgrade import OldState
 from sandbox._host.state.dumps import pack_state
 from sandbox._host.state.log_entries import Log, Unreplayable

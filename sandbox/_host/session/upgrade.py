@@ -9,8 +9,7 @@ from sandbox._host.base.errors import GuestLost, SandboxError, SandboxUnavailabl
 from sandbox._host.base.memory import MemoryAccount
 from sandbox._host.process.inbox import Dropped
 from sandbox._host.session.guest import SessionGuest
-from sandbox._host.session.replay import checked_files, limit_time, replaying
-from sandbox._host.session.run_replay import DIFFERENT, RunReplay
+from sandbox._host.session.replay import DIFFERENT, RunReplay, checked_files, limit_time, replaying
 from sandbox._host.state import log_entries as log
 from sandbox._host.state.format_2 import OldRun, Outline
 from sandbox._host.state.log_entries import Unreplayable

@@ -1,8 +1,9 @@
-"""Deals with the unanswered calls of a snippet that cannot be resumed.
+"""Resumes an unfinished run: in its own guest, or by a replay on the snapshot from before it.
 
-The log holds their arguments, so the host can make them without the snippet.
+If neither can be done, the host can still make the run's open calls, whose arguments are logged.
 """
 
+import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from itertools import islice
@@ -13,14 +14,78 @@ from sandbox._host.functions.calls import CallHandler
 from sandbox._host.session.call_server import CallServer
 from sandbox._host.session.guest import SessionGuest
 from sandbox._host.session.progress import OpenCall, RunProgress
-from sandbox._host.session.run_replay import CANNOT_CONTINUE
-from sandbox._host.state.log_entries import Called, Unreplayable
-from sandbox._host.state.logged_calls import LoggedCalls, arguments_of
+from sandbox._host.session.replay import (
+    CANNOT_CONTINUE,
+    RunReplay,
+    checked_files,
+    limit_time,
+    replaying,
+)
+from sandbox._host.state import log_entries as log
+from sandbox._host.state.log_entries import DAMAGED, Called, Unreplayable
+from sandbox._host.state.logged_calls import LoggedCalls, LoggedRun, arguments_of
 from sandbox._host.values.result import SnippetError, Suspended
-from sandbox._wire.messages import BUILT_IN_CALLS
+from sandbox._wire import bounds
+from sandbox._wire.messages import BUILT_IN_CALLS, Interface
 from sandbox._wire.text import cut
 
 _CALLS_NAMED = 20
+
+
+async def resume_run(
+    guest: SessionGuest, interface: Interface, memory: MemoryAccount
+) -> RunProgress:
+    """Get a guest to the point at which the unfinished run stopped, or raise `Unreplayable`."""
+    calls = await in_slices(LoggedCalls, guest.log.run_entries())
+    guest.log.set_open_calls(calls.open.values())
+    _check_functions(guest, interface, {call.name for call in calls.made.values()})
+    guest.log.count_in(memory)
+    if progress := guest.take_suspended():
+        return progress
+    if guest.log.problem:
+        raise Unreplayable(guest.log.problem)
+    return await _replay(guest, memory)
+
+
+def _check_functions(guest: SessionGuest, interface: Interface, called: set[str]) -> None:
+    """Refuse to resume if a function is gone that the snippet has called, or that it names."""
+    assert guest.log.unfinished
+    if gone := guest.log.interface.functions.keys() - interface.functions.keys():
+        words = set(re.findall(r"\w+", guest.log.unfinished.code.decode(errors="replace")))
+        for name in sorted(gone):
+            if name in called or words.issuperset(name.split(".")):
+                raise Unreplayable(f"the function {cut(name, 100)} is no longer provided")
+
+
+async def _replay(guest: SessionGuest, memory: MemoryAccount) -> RunProgress:
+    """Bring a new guest to where the unfinished run had got, or raise `Unreplayable`."""
+    session_log, saved = guest.log, guest.saved
+    digest = guest.host_code.digest if guest.host_code else None
+    if (session_log.set_up.digest if session_log.set_up else None) != digest:
+        raise Unreplayable("its setup or its modules have changed since it began")
+    first, *entries = session_log.run_entries()
+    if not isinstance(began := log.decode(first), log.RunBegan):
+        raise Unreplayable(DAMAGED)
+    inputs = _as_found(saved.inputs.packed, session_log.replaced("input"))
+    if any(len(inputs.get(name, b"")) != size for name, size in began.held_inputs.items()):
+        raise Unreplayable("its log does not belong with these variables")
+    held = {name: inputs[name] for name in began.held_inputs}
+    run = LoggedRun(began, session_log.interface, session_log.imports, held, entries)
+    await guest.end_process()
+    async with replaying(guest, guest) as scope:
+        files = guest.files.as_bytes()
+        found = await checked_files(guest, _as_found(files, session_log.replaced("file")))
+        guest.files.start_over(found)
+        process = await guest.restore(run.interface)
+        limit_time(scope, process, bounds.REPLAY_CPU_TIME)
+        progress = await RunReplay(guest, run, memory).play({*saved.lost, *saved.inputs.reset})
+        process.meter.stop()
+        guest.files.write_later(name for name, data in files.items() if found.get(name) != data)
+    return progress
+
+
+def _as_found(now: Mapping[str, bytes], replaced: Mapping[str, bytes | None]) -> dict[str, bytes]:
+    return {name: data for name, data in {**now, **replaced}.items() if data is not None}
 
 
 async def give_up_run(
