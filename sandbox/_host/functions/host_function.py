@@ -1,13 +1,7 @@
 """Wraps a function of the host so that snippets can call it."""
 
 import threading
-from collections.abc import (
-    AsyncGenerator,
-    AsyncIterator,
-    Callable,
-    Generator,
-    Iterator,
-)
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator
 from contextlib import aclosing, closing, nullcontext
 from typing import Any
 
@@ -17,15 +11,13 @@ from sandbox._host.base.concurrency import call_function, run_in_thread
 from sandbox._host.base.slices import in_slices
 from sandbox._host.functions.arguments import signature_of
 from sandbox._host.functions.calls import CallFailed, SnippetCall
-from sandbox._host.functions.marks import marks_of, without_marks
-from sandbox._host.functions.sequential import one_at_a_time
+from sandbox._host.functions.marks import marks_of, one_at_a_time, without_marks
 from sandbox._host.values.plain import ItemCopier
 from sandbox._host.values.validation import Validator
 from sandbox._wire import bounds
 from sandbox._wire.messages import Language
 from sandbox._wire.values import SCALARS
 
-_NEVER_ITERATORS = frozenset({type(None), bool, int, float, str, list, dict})  # quick to rule out
 _ITEMS_PER_CHECKPOINT = 256
 
 
@@ -156,7 +148,7 @@ class HostFunction:
 
     async def _result(self, arguments: dict[str, Any], supplied: object) -> object:
         result, validator = await self.invoke(arguments, supplied), self.signature.result
-        if type(result) not in _NEVER_ITERATORS and isinstance(result, Iterator | AsyncIterator):
+        if isinstance(result, Iterator | AsyncIterator):
             return await _collect(result, validator)
         if validator and validator.has_own_form:
             return await in_slices(validator.serialize, result)
