@@ -36,12 +36,8 @@ from sandbox._host.values.validation import Validator
 from sandbox._wire.bounds import MAX_CODE_SIZE
 from sandbox._wire.dataframes.objects import is_dataframe
 from sandbox._wire.messages import Interface
-<<<<<<< HEAD
-from sandbox._wire.text import cut, sendable, text_in
-=======
 from sandbox._wire.pacing import pause
-from sandbox._wire.text import cut, sendable
->>>>>>> w-host
+from sandbox._wire.text import cut, sendable, text_in
 
 __all__ = [
     "MAX_CODE_SIZE",

@@ -165,3 +165,9 @@ async def test_an_attribute_that_only_shares_a_settings_name_is_left_alone(orc):
         def setup(self): ...
 
     assert (await orc.execute(Translator, "Hello.")).unwrap() == "Bonjour."
+
+
+@pytest.mark.parametrize("returns", [str, {"type": "string"}])
+async def test_an_answer_that_was_cut_in_a_character_is_text(orc, returns):
+    lead = agent("Lead", code(f"{CUT}finish(s)"), returns=returns)
+    assert (await orc.execute(lead, "go")).unwrap() == "\ufffd\ufffd京都\ufffd"

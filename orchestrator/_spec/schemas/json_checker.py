@@ -223,7 +223,7 @@ def _proposing_repairs(check_type: _Keyword) -> _Keyword:
     def check(validator: Any, types: Any, data: Any, schema: Json) -> Iterator[ValidationError]:
         attempt = _attempt.get()
         for error in check_type(validator, types, data, schema):
-            for name, wanted in (("object", dict), ("array", list)):
+            for name, wanted in (("object", dict), ("array", list), ("string", str)):
                 if (
                     name in types
                     and (new := attempt.repairs.as_container(data, wanted)) is not data

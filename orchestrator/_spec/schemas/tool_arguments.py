@@ -22,7 +22,7 @@ from orchestrator._spec.schemas.json_schemas import (
     rewrite,
     with_definitions_apart,
 )
-from sandbox.embedding import Mismatch, pause, sendable, to_plain
+from sandbox.embedding import Mismatch, pause, sendable, text_in, to_plain
 
 DEFAULT_MAX_SIZE = 100_000
 _TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
@@ -97,7 +97,7 @@ def _as_sent(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(_as_sent, value))
     if isinstance(value, str | bytes):
-        return sendable(value) if isinstance(value, str) else value.decode()
+        return sendable(value) if isinstance(value, str) else text_in(value) or value.decode()
     _encode(value)  # this raises for a number that JSON cannot hold
     return value
 

@@ -21,7 +21,7 @@ from sandbox._host.values.core_schemas import (
     validator_of,
 )
 from sandbox._host.values.plain import to_plain
-from sandbox._host.values.repairs import Repairs, dataframe_class, from_plain
+from sandbox._host.values.repairs import Repairs, dataframe_class, from_plain, whole_characters
 from sandbox._host.values.schema_limits import (
     around,
     before,
@@ -58,7 +58,9 @@ _validation: ContextVar[_Validation] = ContextVar("validation")
 
 
 class PlainValidator:
-    def __init__(self, schema: Any, names: Node, *, for_large_values: bool) -> None:
+    def __init__(
+        self, schema: Any, names: Node, *, for_large_values: bool, for_cut_text: bool
+    ) -> None:
         """`names` has pydantic's keywords that say which names of fields are accepted."""
         labels = {node["ref"]: _label(node, {}) for node in nodes_in(schema) if "ref" in node}
 
@@ -74,6 +76,8 @@ class PlainValidator:
             bounded: Node = limited(
                 _relaxed(node, config), config, for_large_values=for_large_values
             )
+            if for_cut_text and node["type"] == "str":
+                return before(whole_characters, bounded)
             return _accepting_plain_data(node, bounded, config)
 
         changed = rewrite(rewrite(schema, label_branches), change)

@@ -16,6 +16,7 @@ from sandbox._host.values.plain import is_small
 from sandbox._wire import bounds
 from sandbox._wire.bounds import MB
 from sandbox._wire.pacing import pause, wait_for_thread
+from sandbox._wire.text import text_in
 from sandbox._wire.values import to_plain
 
 JSON_SCHEMAS: dict[str, dict[str, Any]] = {
@@ -38,14 +39,16 @@ class Repairs:
         self._text_left = bounds.JSON_TEXT
 
     def as_container(self, found: Any, wanted: type) -> Any:
-        """Return the list or the map that a value stands for, or else the value itself.
+        """Return the list, the map or the text that a value stands for, or else the value itself.
 
         Args:
-            found: What the value has in a place where a container is declared.
-            wanted: `list` or `dict`.
+            found: What the value has in a place where one of those is declared.
+            wanted: `list`, `dict` or `str`.
         """
         if wanted is dict and isinstance(found, list) and not found:
             return {}
+        if wanted is str:
+            return whole_characters(found)
         if isinstance(found, str) and found[:100].lstrip()[:1] == ("{" if wanted is dict else "["):
             with suppress(ValueError):
                 return self.parsed(found)
@@ -69,6 +72,12 @@ class Repairs:
                 raise ValueError(bounds.TOO_DEEP) from None
             self._text_left -= len(text)
         return self._parsed[id(text)][1]
+
+
+def whole_characters(value: Any) -> Any:
+    """Turn bytes into text if they are text that was cut inside a character, as Lua's may be."""
+    text = text_in(value) if isinstance(value, bytes) else None
+    return text if text and "\ufffd" in text else value
 
 
 def dataframe_class(kind: object) -> str | None:

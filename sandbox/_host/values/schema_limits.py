@@ -7,7 +7,6 @@ yields make exponential work, such as that of a recursive union, end at the call
 import re
 from collections.abc import Callable
 from contextvars import ContextVar
-from functools import partial
 from typing import Any
 
 from pydantic_core import InitErrorDetails, PydanticCustomError, PydanticKnownError, ValidationError
@@ -43,7 +42,7 @@ def limited(node: Node, config: Node, *, for_large_values: bool) -> Any:
     if kind in LISTS | MAPS:
         node = _limited_collection(node)
         # A large value could have a million errors, and so only its first is reported.
-        sliced = with_items(node, partial(before, _yield_before)) | {"fail_fast": True}
+        sliced = with_items(node, _yielding) | {"fail_fast": True}
         return sliced if for_large_values else node
     if kind in RECORDS and _reads_undeclared_keys(node, config):
         return before(_few_keys, node)
@@ -72,7 +71,18 @@ def with_few_errors(value: Any, validate: Callable[[Any], Any]) -> Any:
 
 def _as_new_error(error: Any) -> InitErrorDetails:
     kind = PydanticCustomError(error["type"], error["msg"][:_MESSAGE_LENGTH])
-    return InitErrorDetails(type=kind, loc=error["loc"], input=None)
+    return InitErrorDetails(type=kind, loc=error["loc"], input=_if_bytes(error["input"]))
+
+
+def _if_bytes(value: Any) -> bytes | None:
+    """Keep no part of the input but this sign that it may hold text that was cut."""
+    return b"" if isinstance(value, bytes) else None
+
+
+def _yielding(item: Node) -> Any:
+    if item["type"] == "default":  # pydantic finds an item's default only on its outermost node
+        return item | {"schema": _yielding(item["schema"])}
+    return before(_yield_before, item)
 
 
 def _yield_before(value: Any) -> Any:

@@ -34,7 +34,7 @@ class Validator:
 
     def __init__(self, hint: Any, *, arbitrary_types: bool = False) -> None:
         self._type = Serializer(hint, arbitrary_types=arbitrary_types)
-        self._validators: dict[bool, PlainValidator] = {}
+        self._validators: dict[tuple[bool, bool], PlainValidator] = {}
 
     def json_schema(self, mode: Mode = "validation") -> dict[str, Any]:
         """Describe the type as a JSON Schema.
@@ -51,7 +51,8 @@ class Validator:
         """Return a value as its declared type.
 
         An empty list is accepted for an empty map, because Lua writes both as `{}`. JSON text is
-        accepted for a list or a map, where text itself is not valid.
+        accepted for a list or a map, where text itself is not valid. Text that Lua has cut inside a
+        character is accepted for text, with U+FFFD at the cut.
 
         Args:
             value: Plain data.
@@ -69,10 +70,13 @@ class Validator:
 
     def check(self, value: Any) -> Any:
         """Do the work of `validate`, without naming the problems."""
-        try:
-            return self._validator_for(value).validate(value)
-        except Exception as error:
-            errors = _errors_in(error)
+        for has_cut_text in (False, True):  # looking at each text is slow, so it is a second try
+            try:
+                return self._validator_for(value, has_cut_text).validate(value)
+            except Exception as error:
+                errors = _errors_in(error)
+            if not any(isinstance(error["input"], bytes) for error in errors):
+                break
         has_surrogate = any(error["type"] == "string_unicode" for error in errors)
         if has_surrogate and (valid := _without_surrogates(value)) is not value:
             return self.check(valid)
@@ -101,9 +105,9 @@ class Validator:
         """
         return self._type.dump(value, as_json=as_json)
 
-    def _validator_for(self, value: Any) -> "PlainValidator":
-        is_large = not is_small(value)
-        if is_large not in self._validators:
+    def _validator_for(self, value: Any, has_cut_text: bool) -> "PlainValidator":
+        key = is_large, _ = not is_small(value), has_cut_text
+        if key not in self._validators:
             from sandbox._host.values.plain_validator import PlainValidator
 
             traits = self._type.traits
@@ -111,10 +115,13 @@ class Validator:
                 "by_alias": traits.by_alias or not traits.names_collide,
                 "by_name": not (traits.by_alias and traits.names_collide),
             }
-            self._validators[is_large] = PlainValidator(
-                self._type.adapter.core_schema, names, for_large_values=is_large
+            self._validators[key] = PlainValidator(
+                self._type.adapter.core_schema,
+                names,
+                for_large_values=is_large,
+                for_cut_text=has_cut_text,
             )
-        return self._validators[is_large]
+        return self._validators[key]
 
 
 def object_schema(validators: Mapping[str, Validator]) -> dict[str, Any]:
@@ -152,7 +159,7 @@ def _errors_in(error: Exception) -> list[Any]:
     from pydantic_core import ValidationError
 
     if isinstance(error, ValidationError):
-        return error.errors(include_url=False, include_context=False, include_input=False)
+        return error.errors(include_url=False, include_context=False)
     # pydantic passes on whatever else a validator raises.
     raise Mismatch([Mismatch.Problem((), f"{type(error).__name__}: {error}")]) from error
 
