@@ -1,6 +1,7 @@
 import ast
 import inspect
 import re
+import subprocess
 import sys
 import types
 from functools import partial
@@ -45,7 +46,9 @@ async def test_the_code_runs_with_a_worker(page, run_page, temporal, tmp_path, m
     (team := tmp_path / "team.py").write_text(BLOCK.search(text)[2])
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "team", raising=False)
-    with workers_on(temporal, f"sqlite:///{tmp_path}/agents.db", "text", file=team):
+    store = f"sqlite:///{tmp_path}/agents.db"
+    # Other tests fork their workers. This one starts in a new interpreter, as a user's does.
+    with workers_on(temporal, store, "text", file=team, launch=subprocess.Popen):
         await run_page(text)
     del sys.modules["team"]
 

@@ -2,14 +2,13 @@
 
 import socket
 import sqlite3
-import subprocess
 import sys
 from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
 
-from tests import servers
+from tests import preloaded, servers
 from tests.browser import expect
 from tests.processes import until
 
@@ -31,7 +30,7 @@ class Server:
     async def start(self):
         command = [sys.executable, EXAMPLE, "--port", str(self.port), "--data", self.folder]
         with (self.folder / "log").open("a") as log:
-            self.process = subprocess.Popen(command, env=servers.clean_environment(), stderr=log)
+            self.process = preloaded.Popen(command, env=servers.clean_environment(), stderr=log)
         await until(self._is_listening)
 
     def _is_listening(self):

@@ -112,7 +112,7 @@ async def queued_call():
 
     with stores() as urls, servers.temporal() as temporal:
         for name, url in urls.items():
-            with workers_on(temporal.address, url, "east", "west") as fleet:
+            with workers_on(temporal.address, url, "east", "west", launch=psutil.Popen) as fleet:
                 async with Orchestrator(store=url, temporal=temporal.address) as orc:
                     contenders = {
                         "a call": timed(partial(one_call, orc), pause=0.1),
@@ -141,7 +141,7 @@ async def throughput():
             url, busy = postgres.new_database(), {}
             one, two = f"one worker, {slots} slots", f"two workers, {slots} slots"
             options = {"file": __file__, "options": ["--slots", str(slots), "--quiet"]}
-            with workers_on(temporal.address, url, one, two, two, **options):
+            with workers_on(temporal.address, url, one, two, two, launch=psutil.Popen, **options):
                 async with Orchestrator(store=url, temporal=temporal.address) as orc:
                     rates = {q: partial(calls_a_second, orc, q, slots) for q in (one, two)}
                     samples = await race(rates, rounds=5, unit="calls/s")

@@ -3,29 +3,29 @@
 import os
 import pty
 import select
-import signal
 import subprocess
 import sys
+
+from tests import preloaded
 
 COMMAND = [sys.executable, "-m", "orchestrator"]
 
 
 def piped(*arguments, input=""):
-    return subprocess.run([*COMMAND, *arguments], input=input, capture_output=True, text=True)
+    return preloaded.run([*COMMAND, *arguments], input)
 
 
 class Terminal:
-    def __init__(self, *arguments):
+    def __init__(self, *arguments, typed_ahead=""):
         self.fd, theirs = pty.openpty()
+        self.type(typed_ahead)
         self.screen = self._unread = ""
-        self.process = subprocess.Popen(
+        self.process = preloaded.Popen(
             [*COMMAND, *arguments],
             stdin=theirs,
             stderr=theirs,
             stdout=subprocess.PIPE,
-            text=True,
             env=os.environ | {"TERM": "xterm", "COLUMNS": "120", "LINES": "40"},
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
         os.close(theirs)
 
@@ -44,6 +44,5 @@ class Terminal:
         return self
 
     def __exit__(self, *_):
-        self.process.kill()
-        self.process.communicate()
+        self.process.__exit__()
         os.close(self.fd)

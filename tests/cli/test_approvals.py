@@ -88,8 +88,8 @@ def test_eval_takes_an_answer_and_a_denial_while_no_clock_runs():
 
 def test_arguments_are_whole_and_inert_and_an_early_yes_does_not_count():
     to = r"'\27[2J\r\n[red]\u{202e}\u{200b}\u{e0041}' .. string.rep('x', 30000) .. 'END'"
-    with Terminal("run", CLERK, f"finish(pcall(wire, {to}) and 1)", "--quiet") as terminal:
-        terminal.type("y\n")
+    task = f"finish(pcall(wire, {to}) and 1)"
+    with Terminal("run", CLERK, task, "--quiet", typed_ahead="y\n") as terminal:
         terminal.until(PROMPT)
         shown = r"\u001b[2J\r\n[red]\u202e\u200b\udb40\udc41" + "x" * 30000 + "END"
         assert f'  to = "{shown}"\r\n' in terminal.screen and "\x1b" not in terminal.screen

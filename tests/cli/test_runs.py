@@ -1,11 +1,11 @@
 """The `runs` commands list and show the conversations that `chat --store` and the API save."""
 
-import subprocess
 import sys
 
 import pytest
 
 from orchestrator import Orchestrator
+from tests import preloaded
 from tests.agents import Broken, Held, Shout, agent
 from tests.store import archive
 from tests.store.helpers import command, everything_in, runs, sql
@@ -16,7 +16,7 @@ COUNTER = f"{archive.__file__}:Counter"
 
 def chat(*options, says):
     line = [sys.executable, "-m", "orchestrator", "chat", COUNTER, "--quiet", *options]
-    return subprocess.run(line, input=says, capture_output=True, text=True, cwd=ROOT)
+    return preloaded.run(line, says, cwd=ROOT)
 
 
 async def test_a_chat_resumes_in_another_process(store):

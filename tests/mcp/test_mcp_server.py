@@ -16,6 +16,7 @@ from mcp.client.streamable_http import streamable_http_client
 
 from orchestrator import ConfigError
 from orchestrator.mcp import serve_http
+from tests import preloaded
 from tests.agents import REPLACED
 from tests.mcp import mcp_fixtures
 from tests.processes import SPIN, alive, guests, no_guests, until
@@ -25,14 +26,9 @@ VERIFIER = ["--verifier", f"{mcp_fixtures.__file__}:Verifier"]
 WELL_KNOWN = "/.well-known/oauth-protected-resource"
 
 
-@contextmanager
 def started(*options):
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with subprocess.Popen([sys.executable, *ARGUMENTS, *options], text=True, **pipes) as server:
-        try:
-            yield server
-        finally:
-            server.terminate()
+    return preloaded.Popen([sys.executable, *ARGUMENTS, *options], **pipes)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing
+import sys
 from contextlib import contextmanager
 from functools import partial
 
@@ -10,38 +11,30 @@ import sqlalchemy
 from typer.testing import CliRunner
 
 from orchestrator._cli.main import app
+from tests import preloaded
 
-# Children are forked from a server that has already imported these, which takes two seconds.
-# A name here that cannot be imported raises no error: it only makes every child slower.
-processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload(
-    [
-        "orchestrator._core.conversation.turn",
-        "orchestrator._store.store",
-        "psycopg",
-        "tests.store.helpers",
-        "tests.store.preload",
-    ]
-)
+_CHILD = """
+import anyio, multiprocessing.connection
+pipe = multiprocessing.connection.Connection(0)
+main, args = pipe.recv()
+anyio.run(main, pipe, *args)
+"""
 
 
 @contextmanager
 def child(main, *args):
     """Run an async function in another process. Its first argument is its end of a pipe."""
-    ours, theirs = processes.Pipe()
-    process = processes.Process(target=anyio.run, args=[main, theirs, *args])
-    process.start()
-    theirs.close()
-    process.pipe = ours
-    try:
+    ours, theirs = multiprocessing.Pipe()
+    with preloaded.Popen([sys.executable, "-c", _CHILD], stdin=theirs) as process:
+        theirs.close()
+        ours.send((main, args))
+        process.pipe = ours
         yield process
-    finally:
-        kill(process)
 
 
 def kill(process):
     process.kill()
-    process.join()
+    process.wait()
 
 
 @contextmanager

@@ -134,7 +134,7 @@ async def test_a_call_that_had_begun_is_not_made_again(store, language, how):
     if how == "crash":
         with child(crash_while_shipping, store, language) as process:
             id = process.pipe.recv()
-            process.join()
+            process.wait()
     else:
         id = await shut_down_while_shipping(store, language)
     effects = []
@@ -179,7 +179,7 @@ async def crash_in_a_gather(pipe, store):
 def crashed_gather(store):
     with child(crash_in_a_gather, store) as process:
         id = process.pipe.recv()
-        process.join()
+        process.wait()
     return id
 
 

@@ -1,13 +1,11 @@
 """Starts Temporal workers with the `orchestrator worker` command, as a user would."""
 
-import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-import psutil
-
+from tests import preloaded
 from tests.processes import until, wait_until
 from tests.servers import clean_environment
 
@@ -16,7 +14,7 @@ ROOT = TEAM.parents[2]
 
 
 @contextmanager
-def workers_on(temporal, store, *queues, file=TEAM, options=()):
+def workers_on(temporal, store, *queues, file=TEAM, options=(), launch=preloaded.Popen):
     """Start one worker for each queue named, and yield the processes once they are all serving.
 
     Each process has an `output()` method, which returns what it has printed so far.
@@ -28,9 +26,7 @@ def workers_on(temporal, store, *queues, file=TEAM, options=()):
             command = [sys.executable, "-m", "orchestrator", "worker", file, *options]
             command += ["--temporal", temporal, "--queue", queue, "--store", store]
             output = stack.enter_context(log.open("w"))
-            worker = psutil.Popen(
-                command, cwd=ROOT, env=clean_environment(), stdout=output, stderr=subprocess.STDOUT
-            )
+            worker = launch(command, cwd=ROOT, env=clean_environment(), stdout=output, stderr=output)
             stack.callback(_end, worker)
             worker.output = log.read_text
             started.append(worker)

@@ -153,6 +153,6 @@ async def test_a_reply_that_the_caller_had_only_just_read_is_used(orc, fleet, no
     script = reach("East", "finish(note('once'))")
     with child(chat_until_killed, fleet.servers, script, notes.context, True) as caller:
         id = caller.pipe.recv()
-        caller.join()
+        caller.wait()
     chat = await orc.resume(Puppet, id, context=notes.context)
     assert ((await chat.continue_turn()).value, notes.texts()) == ("noted once", ["once"])

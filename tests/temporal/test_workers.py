@@ -1,7 +1,6 @@
 """Workers that are killed, frozen, full or told to stop."""
 
 import signal
-import subprocess
 import sys
 import time
 from contextlib import asynccontextmanager, closing
@@ -19,7 +18,7 @@ from orchestrator import (
     RateLimit,
     delegate_to,
 )
-from tests import servers
+from tests import preloaded, servers
 from tests.agents import agent
 from tests.processes import SPIN, alive, guests, until
 from tests.store.helpers import child, kill, runs, sql
@@ -270,7 +269,7 @@ def test_a_worker_says_why_it_cannot_start(temporal, tmp_path):
         command = [sys.executable, "-m", "orchestrator", "worker", file, "--temporal", address]
         command += ["--queue", "unused", "--store", f"sqlite:///{tmp_path}/agents.db"]
         environment = servers.clean_environment() | {"TEMPORAL_NAMESPACE": namespace}
-        done = subprocess.run(command, capture_output=True, text=True, env=environment)
+        done = preloaded.run(command, env=environment)
         assert (done.returncode, done.stderr.count("\n")) == (2, 1), done.stderr
         assert message in done.stderr
 
