@@ -18,15 +18,23 @@ _FLAGS = [
 
 
 @pytest.fixture
-async def browser():
-    chromium = servers.program("chromium", "Chromium")
+async def browser(chromium):
+    """The tests of a file share one browser, but no page, cookie or cache."""
+    yield chromium
+    for context in chromium.contexts:
+        await context.close()
+
+
+@pytest.fixture(scope="module")
+async def chromium():
+    program = servers.program("chromium", "Chromium")
     if not importlib.util.find_spec("playwright"):
         servers.unavailable("Playwright is not installed: it is in the dependency group `browser`")
     from playwright.async_api import async_playwright, expect
 
     expect.set_options(timeout=30_000)
     async with async_playwright() as playwright:
-        launched = await playwright.chromium.launch(executable_path=chromium, args=_FLAGS)
+        launched = await playwright.chromium.launch(executable_path=program, args=_FLAGS)
         yield launched
         await launched.close()
 

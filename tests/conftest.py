@@ -1,4 +1,5 @@
 import gc
+import importlib
 import os
 import signal
 from collections import Counter
@@ -12,14 +13,14 @@ from orchestrator.testing import code
 from sandbox import Sandbox
 from tests import scheduling, servers
 from tests.agents import agent
-from tests.browser import browser  # noqa: F401  (importing a fixture here shares it)
+from tests.browser import browser, chromium  # noqa: F401  (importing a fixture here shares it)
 from tests.cancelling import cancel  # noqa: F401  (importing a fixture here shares it)
 from tests.provider import APIS, Provider, name_of
 from tests.provider_streams import streaming  # noqa: F401  (importing a fixture here shares it)
 from tests.tracing import traced  # noqa: F401  (importing a fixture here shares it)
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def anyio_backend():
     return "asyncio"
 
@@ -40,6 +41,15 @@ def no_real_providers(monkeypatch):
     for name in list(os.environ):
         if servers.points_elsewhere(name):
             monkeypatch.delenv(name)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_certificates(tmp_path_factory):
+    """No test uses TLS, and each HTTP client would otherwise read all the machine's authorities."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("SSL_CERT_FILE", raising=False)
+        patch.setenv("SSL_CERT_DIR", str(tmp_path_factory.mktemp("certificates")))
+        yield
 
 
 @pytest.fixture
@@ -68,6 +78,7 @@ def warm_start():
 
     Otherwise the first test in each process would spend its short deadline on them.
     """
+    importlib.import_module("jsonschema")
 
     async def run_a_snippet_in_each_kind_of_sandbox():
         for language in ("lua", "python"):
@@ -76,6 +87,16 @@ def warm_start():
                 await orc.execute(agent("Lead", code("finish(1)")), "go")
 
     anyio.run(run_a_snippet_in_each_kind_of_sandbox)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_collections():
+    """Have the garbage collector ignore what earlier files have imported or kept.
+
+    A full collection over all of that can take longer than a test's short deadline.
+    """
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
@@ -90,12 +111,21 @@ def temporal():
         yield server.address
 
 
+@pytest.fixture
+def database(postgres):
+    """The URL of an empty PostgreSQL database."""
+    url = postgres.new_database()
+    yield url
+    # One that is dropped at once never reaches the disk, from which it would be slow to remove.
+    postgres.execute(f"DROP DATABASE {url.rpartition('/')[2]} WITH (FORCE)")
+
+
 @pytest.fixture(params=["sqlite", "postgres"])
 def store(request, tmp_path):
     """The URL of an empty database. A test that uses it runs on SQLite and on PostgreSQL."""
     if request.param == "sqlite":
         return f"sqlite:///{tmp_path}/agents.db"
-    return request.getfixturevalue("postgres").new_database()
+    return request.getfixturevalue("database")
 
 
 def pytest_configure():
@@ -128,8 +158,6 @@ def pytest_terminal_summary(terminalreporter):
 
 
 def pytest_collection_finish():
-    # A full garbage collection over everything that the tests import can take longer than their
-    # short deadlines, so the collector is told to ignore those objects.
-    gc.freeze()
+    gc.freeze()  # see `short_collections`
     # xdist's processes load startup/sitecustomize.py too. Their tests get the usual threshold back.
     gc.set_threshold(700)

@@ -33,6 +33,7 @@ _LIBRARIES = [
     "pytest",
     "sqlalchemy.dialects.postgresql.psycopg",
     "sqlalchemy.dialects.sqlite",
+    "sqlite3",
     "uvicorn",
 ]
 _NOT_PRELOADED = ("__main__", "_notebook", "migrations", "prelude")
@@ -122,7 +123,7 @@ def _server():
 # The functions below run in the server, and in the processes that it forks.
 
 
-def _preload(package="orchestrator"):
+def _preload(package):
     for module in pkgutil.iter_modules(importlib.import_module(package).__path__):
         if module.name not in _NOT_PRELOADED:
             (_preload if module.ispkg else importlib.import_module)(f"{package}.{module.name}")
@@ -132,11 +133,17 @@ def _warm_up():
     import anyio
     from pydantic_ai.messages import ModelMessagesTypeAdapter
 
-    _preload()
+    from orchestrator import Budget, Config, RateLimit
+
+    _preload("orchestrator")
+    _preload("sandbox._host")
     for library in _LIBRARIES:
         importlib.import_module(library)
     anyio.run(anyio.sleep, 0)  # loads the asyncio backend
-    ModelMessagesTypeAdapter.validate_python([])  # builds its schema
+    # Each of these builds its schema at its first use.
+    ModelMessagesTypeAdapter.validate_python([])
+    for model in (Budget, Config, RateLimit):
+        model()
     # Otherwise each child's garbage collector would walk all these objects, and so copy them.
     gc.freeze()
 

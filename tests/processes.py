@@ -14,6 +14,8 @@ SPIN = {
     "lua": "while true do pcall(function() while true do end end) end",
     "python": "while True:\n try:\n  while True: pass\n except BaseException: pass",
 }
+OUT_OF_MEMORY = {"lua": "local x = ('x'):rep(2e9)", "python": "'x' * 10**10"}
+"""Code that gets its guest killed at once, with no deadline to wait for."""
 LONG_C_CALL = {
     "lua": 'return ("a"):rep(60):find(("a-"):rep(30) .. "b")',
     "python": "9 ** 9 ** 9",

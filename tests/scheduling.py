@@ -4,29 +4,33 @@ import os
 
 import pytest
 
-# These groups start first, so that no long one is left running alone at the end. Those that use
-# Temporal mostly wait, which leaves the cores to the other processes.
+# These groups start first, so that no long one is left running alone at the end. The four that use
+# Temporal mostly wait, so they are spread out among those that keep the cores busy.
 LONGEST_FIRST = [
     "temporal/test_workers",
     "notebook/test_lab",
     "providers",
+    "own-workers",
     "store/test_crashes",
+    "mcp/test_mcp_sizes",
+    "core/test_random_trees",
     "fleet-sqlite",
+    "api/test_types",
+    "store/test_continuing",
+    "display/test_in_a_browser",
     "fleet-postgres",
-    "store/test_races",
-    "store/test_resuming",
-    "notebook/test_notebook",
-    "notebook/test_live",
-    "cli/test_runs",
-    "cli/test_terminal",
+    "api/test_native_cancellation",
+    "sandbox/test_differential",
+    "core/test_approvals",
+    "core/test_event_loop_lag",
+    "limits/test_tree_memory",
+    "mcp/test_mcp_server",
+    "sandbox/test_dataframes",
+    "fuzz/test_properties",
+    "store/test_formats",
     "test_support_desk",
     "test_examples",
     "test_packaging",
-    "core/test_random_trees",
-    "core/test_event_loop_lag",
-    "limits/test_tree_memory",
-    "store/test_formats",
-    "store/test_outages",
     "test_docs",
 ]
 
@@ -34,12 +38,14 @@ LONGEST_FIRST = [
 def group_of(item):
     """The tests of one group run in one process and in order, so its fixtures start only once.
 
-    A group is a file, with two exceptions. The tests that share a fleet of workers stay together,
-    and so do those that import the providers' SDKs.
+    A group is a file, with three exceptions. The tests that share a fleet of workers stay together.
+    So do the few in each file that start their own workers, and those that import providers' SDKs.
     """
     if "fleet" in item.fixturenames:
         return f"fleet-{item.callspec.params['fleet']}"
     file = item.nodeid.partition(".py::")[0].removeprefix("tests/")
+    if file.startswith("temporal/") and file != "temporal/test_workers":
+        return "own-workers"
     if "provider" in item.fixturenames or file == "spec/test_definitions":
         return "providers"
     return file

@@ -66,11 +66,11 @@ class Postgres:
     """A PostgreSQL server in a temporary folder.
 
     Without `fsync` its data still survives `crash`, because the operating system keeps running.
-    Only the benchmarks turn it on, to measure what a real deployment pays.
+    Only the benchmarks turn it on, and autovacuum with it, to measure what a real deployment pays.
     """
 
     def __init__(self, *, fsync=False):
-        self._settings = [] if fsync else ["-c", "fsync=off"]
+        self._settings = [] if fsync else ["-c", "fsync=off", "-c", "autovacuum=off"]
         self._bin = program("initdb", "PostgreSQL").parent
         self._port = free_port()
         self._names = itertools.count()

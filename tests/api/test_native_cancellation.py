@@ -26,7 +26,7 @@ Lead = agent("Lead", code("finish(AgentTool.call(Echo, 1).value)"), agents=[Echo
 @pytest.fixture(params=["no store", "sqlite", "postgres"])
 def any_store(request, tmp_path):
     if request.param == "postgres":
-        return request.getfixturevalue("postgres").new_database()
+        return request.getfixturevalue("database")
     return f"sqlite:///{tmp_path}/agents.db" if request.param == "sqlite" else None
 
 

@@ -6,7 +6,7 @@ import pytest
 from orchestrator import Config, ConfigError, Orchestrator
 from orchestrator.testing import code
 from tests.agents import Shout, agent
-from tests.processes import SPIN
+from tests.processes import OUT_OF_MEMORY, SPIN
 
 
 @pytest.fixture
@@ -116,13 +116,11 @@ async def test_a_snippet_hands_files_to_sub_agents_and_gets_theirs_back(orc, rea
     assert outcome.unwrap() == [{"out.txt": mine}, {"out.txt": mine}, "done", [{"out.txt": text}]]
 
 
-async def test_an_outcomes_files_outlive_a_kill(orc, save, pick, language):
+async def test_an_outcomes_files_outlive_a_kill(orc, save, language):
     sub = agent("Sub", code(save("out.txt", "'a'")), "done")
-    chat = await orc.start(agent(agents=[sub]), binding_scope="conversation", sandbox_timeout=2)
-    await chat.eval(
-        pick("r = AgentTool.call(Sub, 1, {}, {})", "r = AgentTool.call(Sub, 1, {}, {})")
-    )
-    await chat.eval(SPIN[language])
+    chat = await orc.start(agent(agents=[sub]), binding_scope="conversation")
+    await chat.eval("r = AgentTool.call(Sub, 1, {}, {})")
+    assert (await chat.eval(OUT_OF_MEMORY[language])).reason.error == "memory"
     assert list((await chat.eval("finish(r.files)")).value) == ["out.txt"]
 
 

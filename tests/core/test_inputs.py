@@ -6,7 +6,7 @@ import orchestrator
 from orchestrator import Config, ConfigError, Orchestrator
 from orchestrator.testing import code
 from tests.agents import Echo, agent
-from tests.processes import SPIN, UNSAVED
+from tests.processes import OUT_OF_MEMORY, UNSAVED
 
 MB = 2**20
 
@@ -86,12 +86,13 @@ async def test_a_large_input_outlives_a_kill_and_the_model_is_told_if_it_was_res
     orc, language, pick, length, can_be_saved
 ):
     spoil = f"{UNSAVED[language].make}; big['more'] = unsaved; unsaved = {pick('nil', 'None')}"
-    steps = "small = small + 1\n" + ("" if can_be_saved else spoil), SPIN[language]
+    steps = "small = small + 1\n" + ("" if can_be_saved else spoil), OUT_OF_MEMORY[language]
     size = length("big['text']")
     lead = agent("Lead", *map(code, steps), code(f"finish({size} + small)"))
     inputs = {"big": {"text": "x" * 20 * MB}, "small": 1}
-    assert (await orc.execute(lead, "go", inputs=inputs, sandbox_timeout=3)).value == 20 * MB + 2
+    assert (await orc.execute(lead, "go", inputs=inputs)).value == 20 * MB + 2
     told = lead.model.requests[2].last
+    assert told.startswith("Error (memory)")
     was_reset = told.endswith("as they were first given, without any change that you made: big.")
     assert was_reset != can_be_saved and "Lost" not in told
 

@@ -24,7 +24,7 @@ waiting = partial(RateLimit, on_exceeded="wait")
 async def orc(request, tmp_path):
     store = None if request.param == "memory" else f"sqlite:///{tmp_path}/agents.db"
     if request.param == "postgres":
-        store = request.getfixturevalue("postgres").new_database()
+        store = request.getfixturevalue("database")
     async with Orchestrator(store=store) as orc:
         yield orc
 

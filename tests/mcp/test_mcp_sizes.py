@@ -20,13 +20,6 @@ from tests.stalls import bounded_work
 INTEGER = {"type": "integer"}
 
 
-@pytest.fixture(autouse=True)
-def no_certificates(monkeypatch, tmp_path):
-    """The SDK reads the machine's certificates as it connects, whatever the sizes are."""
-    monkeypatch.delenv("SSL_CERT_FILE", raising=False)
-    monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path))
-
-
 @pytest.fixture
 async def orc():
     async with Orchestrator() as orc:

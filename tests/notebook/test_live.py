@@ -170,8 +170,11 @@ def test_a_console_is_asked_for_a_decision_in_its_input_box(kernel, typed, decis
 
 @pytest.mark.parametrize("front_end", ["refuses widgets", "ignores widgets"])
 def test_a_notebook_without_widgets_is_asked_in_its_input_box(kernel, front_end):
-    kernel.run("from orchestrator._notebook import front_end; front_end._probes.clear()")
-    kernel.run(f"front_end._SECONDS_TO_ANSWER = {100 if front_end == 'refuses widgets' else 0.1}")
+    setup = (
+        "from orchestrator._notebook.widgets import front_end; front_end._probes.clear()\n"
+        f"front_end._SECONDS_TO_ANSWER = {100 if front_end == 'refuses widgets' else 0.1}"
+    )
+    assert kernel.run(setup) is None
     session, shell = kernel.client.session, kernel.client.shell_channel
     content = {"code": "await ask_in_notebook('Which?')", "allow_stdin": True}
     shell.send(request := session.msg("execute_request", content, metadata={"cellId": "a cell"}))

@@ -26,7 +26,9 @@ def workers_on(temporal, store, *queues, file=TEAM, options=(), launch=preloaded
             command = [sys.executable, "-m", "orchestrator", "worker", file, *options]
             command += ["--temporal", temporal, "--queue", queue, "--store", store]
             output = stack.enter_context(log.open("w"))
-            worker = launch(command, cwd=ROOT, env=clean_environment(), stdout=output, stderr=output)
+            worker = launch(
+                command, cwd=ROOT, env=clean_environment(), stdout=output, stderr=output
+            )
             stack.callback(_end, worker)
             worker.output = log.read_text
             started.append(worker)

@@ -170,8 +170,9 @@ async def test_another_worker_goes_on_after_the_approval(temporal, store, notes)
             for chat, reach in zip(chats, (call, long_lived), strict=True):
                 assert (await chat.call(reach("Pool", PAY))).pending
         with workers_on(temporal, store, "pool") as [second]:
-            for chat in chats:
-                assert (await chat.approve(chat.pending[0].id)).value == "sent to Ada"
+            # Both go at once, because each may wait five seconds for the dead worker.
+            outcomes = await anyio.gather(*(chat.approve(chat.pending[0].id) for chat in chats))
+    assert [outcome.value for outcome in outcomes] == ["sent to Ada"] * 2
     assert notes.all() == [(first.pid, "before")] * 2 + [(second.pid, "wired Ada")] * 2
 
 

@@ -35,11 +35,6 @@ async def pool(temporal, store, size=2, **options):
             yield orc, {worker.pid: worker for worker in started}
 
 
-@pytest.fixture
-def database(postgres):
-    return postgres.new_database()
-
-
 async def test_a_run_moves_when_its_worker_is_killed_and_repeats_nothing(temporal, store, notes):
     steps = ["n = 40", "n = n + 1; note('paid'); wait_for('ever')", "note('then'); finish(n + 1)"]
     limits = {"queue": "pool", "context": notes.context, "budget": Budget(max_tokens=30)}
