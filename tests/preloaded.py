@@ -115,8 +115,8 @@ def _server():
     with theirs:
         command, root = [sys.executable, "-m", __name__], Path(__file__).parents[1]
         server = subprocess.Popen(command, stdin=theirs, cwd=root)
-    atexit.register(server.wait)
-    atexit.register(server.kill)
+    for cleanup in (ours.close, server.wait, server.kill):  # the last one runs first
+        atexit.register(cleanup)
     return ours, Connection(os.dup(ours.fileno()))
 
 

@@ -1,5 +1,6 @@
 """Starts and stops the tests' own PostgreSQL and Temporal servers, on the loopback address."""
 
+import atexit
 import itertools
 import os
 import shutil
@@ -18,7 +19,6 @@ from tests.processes import wait_until
 _QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 # PostgreSQL refuses to run as root.
 _USER = {"user": "nobody"} if os.geteuid() == 0 else {}
-_port_holders = []
 
 
 def points_elsewhere(variable):
@@ -53,7 +53,7 @@ def free_port():
     holder = socket.socket()
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     holder.bind(("127.0.0.1", 0))
-    _port_holders.append(holder)
+    atexit.register(holder.close)
     return holder.getsockname()[1]
 
 

@@ -3,6 +3,7 @@
 `python -m tests.store.archive` writes the archived store for a new format.
 """
 
+import importlib
 import sqlite3
 import tempfile
 from contextlib import closing
@@ -169,7 +170,8 @@ async def fill(store, temporal):
             (await answered.result()).unwrap()
         await orc.submit(Counter, "Later.", queue="unserved", rate_limit=RateLimit(max_agents=5))
         await (await orc.start(Mirror, rate_limit=ONCE_EVER)).stop()
-    with child(get_stuck, store) as process:
+    # The child imports its function by name, which it could not do from `__main__`.
+    with child(importlib.import_module("tests.store.archive").get_stuck, store) as process:
         process.pipe.recv()
 
 
