@@ -1,5 +1,6 @@
 """Starts and stops the tests' own PostgreSQL and Temporal servers, on the loopback address."""
 
+import atexit
 import itertools
 import os
 import shutil
@@ -18,7 +19,6 @@ from tests.processes import wait_until
 _QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 # PostgreSQL refuses to run as root.
 _USER = {"user": "nobody"} if os.geteuid() == 0 else {}
-_port_holders = []
 
 
 def points_elsewhere(variable):
@@ -53,7 +53,7 @@ def free_port():
     holder = socket.socket()
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     holder.bind(("127.0.0.1", 0))
-    _port_holders.append(holder)
+    atexit.register(holder.close)
     return holder.getsockname()[1]
 
 
@@ -66,11 +66,11 @@ class Postgres:
     """A PostgreSQL server in a temporary folder.
 
     Without `fsync` its data still survives `crash`, because the operating system keeps running.
-    Only the benchmarks turn it on, to measure what a real deployment pays.
+    Only the benchmarks turn it on, and autovacuum with it, to measure what a real deployment pays.
     """
 
     def __init__(self, *, fsync=False):
-        self._settings = [] if fsync else ["-c", "fsync=off"]
+        self._settings = [] if fsync else ["-c", "fsync=off", "-c", "autovacuum=off"]
         self._bin = program("initdb", "PostgreSQL").parent
         self._port = free_port()
         self._names = itertools.count()
