@@ -8,7 +8,7 @@ from pydantic_ai.toolsets import ToolsetTool
 
 from orchestrator._model.pydantic_ai_internals import function_schema_of
 from orchestrator._spec.schemas.checked_arguments import CheckedArguments, Values
-from orchestrator._spec.schemas.tool_arguments import with_defaults
+from orchestrator._spec.schemas.inputs import with_defaults
 from sandbox.embedding import to_plain
 
 

@@ -27,8 +27,9 @@ from orchestrator._spec.declarations.tools import (
 )
 from orchestrator._spec.reading.names import usable_names
 from orchestrator._spec.schemas.checked_arguments import CheckedArguments
+from orchestrator._spec.schemas.inputs import with_defaults
 from orchestrator._spec.schemas.json_schemas import HOW_SIZE_IS_COUNTED, json_size
-from orchestrator._spec.schemas.tool_arguments import DEFAULT_MAX_SIZE, ToolArguments, with_defaults
+from orchestrator._spec.schemas.tool_arguments import DEFAULT_MAX_SIZE, ToolArguments
 from orchestrator._spec.settings import did_you_mean
 from sandbox.embedding import CallFailed, cut, in_slices, pause
 

@@ -22,6 +22,16 @@ def test_a_run_in_memory_loads_no_database_library():
     assert done.stdout == "Hi.\nset()\n"
 
 
+def test_a_run_without_a_json_schema_does_not_load_jsonschema():
+    """Where Jupyter is installed, that import takes over a second."""
+    done = python(
+        "import sys, orchestrator, orchestrator._cli.commands\n"
+        "from tests.agents import agent\n"
+        "print(orchestrator.run(agent('Lead', 'Hi.'), 'x').value, 'jsonschema' in sys.modules)"
+    )
+    assert done.stdout == "Hi. False\n"
+
+
 @pytest.mark.parametrize(
     ("missing", "arguments", "extra"),
     [

@@ -22,7 +22,7 @@ from orchestrator._spec.declarations.tools import (
 )
 from orchestrator._spec.reading.agent_spec import AgentSpec
 from orchestrator._spec.schemas.checked_arguments import CheckedArguments
-from orchestrator._spec.schemas.tool_arguments import with_defaults
+from orchestrator._spec.schemas.inputs import with_defaults
 from sandbox.embedding import CallFailed, in_slices
 
 _SECONDS_TO_CONNECT = 60

@@ -10,7 +10,13 @@ from pydantic import PydanticUserError
 
 from orchestrator._records.errors import ConfigError
 from orchestrator._spec.context import Context
-from orchestrator._spec.schemas.json_schemas import all_properties, flatten, listed_in, types_of
+from orchestrator._spec.schemas.json_schemas import (
+    Json,
+    all_properties,
+    flatten,
+    listed_in,
+    types_of,
+)
 from orchestrator._spec.schemas.schema import Schema
 from sandbox.embedding import HostFunction, Mismatch, is_keyword_table
 
@@ -102,6 +108,15 @@ def by_name(schema: dict[str, Any], args: list[Any], kwargs: dict[str, Any]) -> 
     required = listed_in(flatten(schema, schema), "required")
     in_order = zip(properties, args, strict=False)
     return {name: arg for name, arg in in_order if arg is not None or name in required} | kwargs
+
+
+def with_defaults(schema: Json, arguments: Json) -> Json:
+    """Add the defaults that a tool's schema declares for the arguments that were left out."""
+    return arguments | {
+        name: field["default"]
+        for name, field in all_properties(schema).items()
+        if name not in arguments and isinstance(field, dict) and "default" in field
+    }
 
 
 def _unpack_keyword_table(

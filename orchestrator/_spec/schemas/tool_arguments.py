@@ -66,15 +66,6 @@ class ToolArguments:
             )
 
 
-def with_defaults(schema: Json, arguments: Json) -> Json:
-    """Add the defaults that a tool's schema declares for the arguments that were left out."""
-    return arguments | {
-        name: field["default"]
-        for name, field in all_properties(schema).items()
-        if name not in arguments and isinstance(field, dict) and "default" in field
-    }
-
-
 def _checker_for(schema: Json) -> JsonChecker:
     body, definitions = with_definitions_apart(schema)
     known = {f"#/$defs/{name}" for name in definitions}
