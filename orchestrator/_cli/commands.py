@@ -1,19 +1,17 @@
 """The implementation of each command. Each function returns the command's exit status."""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias, TypedDict
+from typing import Any
 
 import anyio
 
 from orchestrator._api.chat_access import conversation_of
 from orchestrator._api.front_ends import block_on, runtime_of
 from orchestrator._api.orchestrator import Orchestrator
-from orchestrator._cli.approvals import has_terminal
-from orchestrator._cli.data import DataOptions
 from orchestrator._cli.doctor import examine
 from orchestrator._cli.loading import (
     load_agent,
@@ -22,16 +20,14 @@ from orchestrator._cli.loading import (
     load_verifier,
     read_script,
 )
-from orchestrator._cli.progress import TerminalProgress, row
-from orchestrator._cli.questions import read_line
+from orchestrator._cli.progress import row
+from orchestrator._cli.questions import has_terminal, read_line
 from orchestrator._cli.report import (
     CANCELLED,
     MISUSE,
     OK,
     PAUSED,
-    check_trace_path,
     print_outcome,
-    save_trace,
 )
 from orchestrator._cli.turns import Turns, quietly
 from orchestrator._display.text import write
@@ -45,88 +41,45 @@ from orchestrator._spec.declarations.budget import RateLimit
 from orchestrator._spec.declarations.config import Config
 from orchestrator._spec.reading.agent_spec import check_queue
 
-Data: TypeAlias = tuple[list[str], list[Path], Path | None]
-"""The values of --input, --file and --out."""
-
-
-class Servers(TypedDict):
-    store: str | None
-    temporal: str | None
-
 
 class Script(Agent):
     """Has no tools and no sub-agents."""
 
 
-def perform(name: str, *args: Any, **options: Any) -> int:
-    command: Callable[..., int] = _COMMANDS[name]
+def perform(name: str, options: dict[str, Any]) -> int:
+    """Run the command of this name, with those of its options that were given."""
+    command: Callable[..., int] = globals()[name]
     try:
-        return command(*args, **_given(**options))
+        return command(**{key: value for key, value in options.items() if value is not None})
     except OrchestratorError as error:
         write(f"error: {error}", sys.stderr)
         return MISUSE
 
 
-def run(
-    agent: str,
-    task: str,
-    *,
-    json: bool,
-    quiet: bool,
-    servers: Servers,
-    data: Data,
-    trace: Path | None = None,
-    **settings: Any,
-) -> int:
-    options = DataOptions(*data)
-    settings |= options.keywords()
-    with _turns(agent, servers, settings, trace, quiet) as turns:
-        work = partial(turns.orc.execute, subject := load_agent(agent), task, **settings)
-        outcome = turns.run_once(work, subject, settings)
+def run(agent: str, task: str, json: bool, **options: Any) -> int:
+    with closing(Turns(agent, **options)) as turns:
+        outcome = turns.run_once(turns.orc.execute, load_agent(agent), task)
     status = print_outcome(outcome, json=json)
-    return status if options.save(outcome) else MISUSE
+    return status if turns.data.save(outcome) else MISUSE
 
 
-def evaluate(
-    script: Path,
-    agent: str | None,
-    *,
-    json: bool,
-    quiet: bool,
-    servers: Servers,
-    data: Data,
-    trace: Path | None = None,
-    **settings: Any,
-) -> int:
+def evaluate(script: Path, json: bool, agent: str = "", **options: Any) -> int:
     code, language = read_script(script)
     subject = load_agent(agent) if agent else Script
-    options = DataOptions(*data)
-    settings |= options.keywords()
-    with _turns(agent or "", servers, settings, trace, quiet) as turns:
-        work = partial(turns.orc.eval, subject, code, language=language, **settings)
-        outcome = turns.run_once(work, subject, settings)
+    with closing(Turns(agent, **options)) as turns:
+        outcome = turns.run_once(partial(turns.orc.eval, language=language), subject, code)
     status = print_outcome(outcome, json=json, with_output=True)
-    return status if options.save(outcome) else MISUSE
+    return status if turns.data.save(outcome) else MISUSE
 
 
-def chat(
-    agent: str,
-    *,
-    quiet: bool,
-    servers: Servers,
-    data: Data,
-    resume: str | None = None,
-    **settings: Any,
-) -> int:
-    is_stored = servers["store"] is not None
+def chat(agent: str, resume: str | None = None, **options: Any) -> int:
+    is_stored = "store" in options
     if resume is not None and not is_stored:
         raise ConfigError("--resume needs the --store that holds the conversation")
-    options = DataOptions(*data)
-    settings |= options.keywords()
-    with _turns(agent, servers, settings, None, quiet, streams=True) as turns:
+    with closing(Turns(agent, streams=True, **options)) as turns:
         orc = turns.orc
         begin = orc.start if resume is None else partial(orc.resume, id=resume)
-        conversation = quietly(orc, partial(begin, load_agent(agent), **settings))
+        conversation = quietly(orc, partial(begin, load_agent(agent), **turns.settings))
         if is_stored:
             write(f"To go on later, add: --resume {conversation.id}", sys.stderr)
 
@@ -134,7 +87,7 @@ def chat(
             try:
                 if (outcome := turn()) is not None:
                     print_outcome(outcome)
-                    options.save(outcome)
+                    turns.data.save(outcome)
             except KeyboardInterrupt:
                 write("" if conversation.pending else "\n(cancelled)", sys.stderr)
             if conversation.pending and has_terminal():
@@ -173,6 +126,8 @@ def mcp(agent: str, *, http: bool, max_evals: int | None = None, **network: Any)
     from orchestrator._mcp.server import serve_http, serve_stdio  # needs the extra
 
     limit = None if max_evals is None else RateLimit(max_evals=max_evals)
+    if "allow_host" in network:
+        network["allowed_hosts"] = network.pop("allow_host")
     if "verifier" in network:
         network["verifier"] = load_verifier(network["verifier"])
     # A token alone may have come from the environment, and so does not ask for HTTP.
@@ -203,17 +158,19 @@ def worker(
     queue: str,
     slots: int,
     quiet: bool,
-    servers: Servers,
-    request_bounds: list[str],
     max_idle_memory: int,
+    max_concurrent_requests: Sequence[str] = (),
     model: str | None = None,
+    **servers: Any,
 ) -> int:
-    from orchestrator._temporal.worker.registry import AgentRegistry  # needs the extra
+    from orchestrator._temporal.worker.hosted_agent import AgentRegistry  # needs the extra
     from orchestrator._temporal.worker.serve import serve
 
     check_queue(queue, "--queue")
-    bounds = _request_bounds(request_bounds)
-    registry = AgentRegistry(load_defined_agents(file), Config(**_given(model=model)))
+    bounds = _request_bounds(max_concurrent_requests)
+    registry = AgentRegistry(
+        load_defined_agents(file), Config() if model is None else Config(model=model)
+    )
 
     def on_event(event: Event) -> None:
         if isinstance(event, Ended) and not event.node.parent and not quiet:
@@ -222,7 +179,7 @@ def worker(
     orc = Orchestrator(
         on_event=on_event,
         max_concurrent_requests=bounds,
-        max_idle_memory=max_idle_memory,
+        max_idle_memory=max_idle_memory * 2**20,
         around_tool_call=load_tool_hook(file),
         **servers,
     )
@@ -238,13 +195,7 @@ def doctor() -> int:
     return OK if all(finding.sound for finding in findings) else CANCELLED
 
 
-_COMMANDS: dict[str, Any] = {
-    command.__name__: command
-    for command in (run, evaluate, chat, prompt, mcp, list_runs, show_run, worker, doctor)
-}
-
-
-def _request_bounds(values: list[str]) -> dict[str, int]:
+def _request_bounds(values: Sequence[str]) -> dict[str, int]:
     """Read the values of --max-concurrent-requests. A number alone is for every other model."""
     bounds = {}
     for value in values:
@@ -258,30 +209,3 @@ def _request_bounds(values: list[str]) -> dict[str, int]:
             raise ConfigError(f"--max-concurrent-requests has two bounds for {key!r}")
         bounds[key] = int(number)
     return bounds
-
-
-def _given(**options: Any) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value is not None}
-
-
-@contextmanager
-def _turns(
-    agent: str,
-    servers: Servers,
-    settings: dict[str, Any],
-    trace: Path | None,
-    quiet: bool,
-    streams: bool = False,
-) -> Iterator[Turns]:
-    if trace:
-        check_trace_path(trace)
-    progress = TerminalProgress(quiet=quiet)
-    # As a default, the model applies to the sub-agents too.
-    config = Config(**_given(model=settings.get("model")))
-    try:
-        deltas = streams and progress.is_live
-        with closing(Orchestrator(config, on_event=progress, deltas=deltas, **servers)) as orc:
-            yield Turns(orc, progress, agent, is_stored=servers["store"] is not None)
-    finally:
-        if trace and (root := progress.whole_turn):  # the trace is saved even after Ctrl-C
-            save_trace(root, trace)

@@ -4,7 +4,7 @@ import json
 import os
 import sys
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,9 +18,9 @@ from orchestrator._records.outcome import Outcome
 
 @dataclass
 class DataOptions:
-    inputs: list[str]
-    files: list[Path]
-    out: Path | None
+    inputs: Sequence[str] = ()
+    files: Sequence[Path] = ()
+    out: Path | None = None
     _written: dict[str, Path] = field(default_factory=dict)
     """Where each file has been written. A chat's later turn replaces its own earlier files."""
 

@@ -1,9 +1,11 @@
 """The command's arguments. The work is in `commands`, which is loaded only when one is run."""
 
+import functools
 import sys
+from collections.abc import Callable
 from io import TextIOWrapper
 from pathlib import Path
-from typing import Annotated, Any, NoReturn, cast
+from typing import Annotated, Any, cast
 
 import typer
 
@@ -47,7 +49,20 @@ runs = typer.Typer(help="Read the runs in a store.", no_args_is_help=True)
 app.add_typer(runs, name="runs")
 
 
+def _in_commands(declared: Callable[..., None]) -> Callable[..., None]:
+    """Give a command's declaration a body, which is the function of its name in `commands`."""
+
+    @functools.wraps(declared)
+    def command(**options: Any) -> None:
+        from orchestrator._cli.commands import perform
+
+        raise typer.Exit(perform(declared.__name__, options))
+
+    return command
+
+
 @app.command()
+@_in_commands
 def run(
     agent: Reference,
     task: str,
@@ -63,21 +78,10 @@ def run(
     out: Out = None,
 ) -> None:
     """Give an agent a task."""
-    _perform(
-        "run",
-        agent,
-        task,
-        json=json,
-        quiet=quiet,
-        trace=trace,
-        servers={"store": store, "temporal": temporal},
-        model=model,
-        sandbox_timeout=timeout,
-        data=(inputs or [], files or [], out),
-    )
 
 
 @app.command("eval")
+@_in_commands
 def evaluate(
     script: Annotated[Path, typer.Argument(help="A .lua or .py file.")],
     agent: Annotated[
@@ -95,21 +99,10 @@ def evaluate(
     out: Out = None,
 ) -> None:
     """Run a script in the sandbox."""
-    _perform(
-        "evaluate",
-        script,
-        agent,
-        json=json,
-        quiet=quiet,
-        trace=trace,
-        servers={"store": store, "temporal": temporal},
-        model=model,
-        sandbox_timeout=timeout,
-        data=(inputs or [], files or [], out),
-    )
 
 
 @app.command()
+@_in_commands
 def chat(
     agent: Reference,
     model: Model = None,
@@ -125,30 +118,20 @@ def chat(
     out: Out = None,
 ) -> None:
     """Talk to an agent, a line at a time. Ctrl-C cancels a turn, and Ctrl-D ends the chat."""
-    servers = {"store": store, "temporal": temporal}
-    _perform(
-        "chat",
-        agent,
-        quiet=quiet,
-        resume=resume,
-        servers=servers,
-        model=model,
-        sandbox_timeout=timeout,
-        data=(inputs or [], files or [], out),
-    )
 
 
 @runs.command("list")
+@_in_commands
 def list_runs(
     store: NeededStore,
     limit: Annotated[int, typer.Option(min=1, max=10_000, help="How many to list.")] = 20,
     json: Annotated[bool, typer.Option("--json", help="Print them as a JSON list.")] = False,
 ) -> None:
     """List the latest runs."""
-    _perform("list_runs", store, limit=limit, json=json)
 
 
 @runs.command("show")
+@_in_commands
 def show_run(
     id: str,
     store: NeededStore,
@@ -160,10 +143,10 @@ def show_run(
     ] = False,
 ) -> None:
     """Print a run's trace."""
-    _perform("show_run", store, id, html=html, json=json)
 
 
 @app.command()
+@_in_commands
 def worker(
     file: Annotated[Path, typer.Argument(help="The Python file that defines the agents.")],
     temporal: NeededTemporal,
@@ -185,26 +168,16 @@ def worker(
     ] = 1024,
 ) -> None:
     """Run a file's agents for callers on other machines."""
-    _perform(
-        "worker",
-        file,
-        servers={"store": store, "temporal": temporal},
-        queue=queue,
-        slots=slots,
-        request_bounds=max_concurrent_requests or [],
-        max_idle_memory=max_idle_memory * 2**20,
-        model=model,
-        quiet=quiet,
-    )
 
 
 @app.command()
+@_in_commands
 def prompt(agent: Reference, json: Json = False) -> None:
     """Print an agent's instructions as its model gets them. --json adds its native tools."""
-    _perform("prompt", agent, json=json)
 
 
 @app.command()
+@_in_commands
 def mcp(
     agent: Reference,
     http: Annotated[bool, typer.Option("--http", help="Serve Streamable HTTP, not stdio.")] = False,
@@ -239,25 +212,14 @@ def mcp(
     ] = None,
 ) -> None:
     """Serve an agent's tools over MCP, for the client's model to write code against."""
-    network: dict[str, Any] = {"host": host, "port": port, "token": token, "verifier": verifier}
-    network |= {"issuer": issuer, "public_url": public_url}
-    network |= {"session_idle_timeout": session_idle_timeout, "max_sessions": max_sessions}
-    network |= {"max_sessions_per_identity": max_sessions_per_identity}
-    _perform("mcp", agent, http=http, max_evals=max_evals, allowed_hosts=allow_host, **network)
 
 
 @app.command()
+@_in_commands
 def doctor() -> None:
     """Try the sandbox's confinement on this machine, and report what is in force."""
-    _perform("doctor")
 
 
 def main() -> None:
     cast(TextIOWrapper, sys.stdout).reconfigure(encoding="utf-8")
     app(prog_name="orchestrator")
-
-
-def _perform(name: str, *args: Any, **options: Any) -> NoReturn:
-    from orchestrator._cli.commands import perform
-
-    raise typer.Exit(perform(name, *args, **options))

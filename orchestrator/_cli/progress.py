@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import islice
 
 from rich.console import Console, Group
@@ -11,8 +10,7 @@ from rich.text import Text
 
 from orchestrator._display import text
 from orchestrator._records.events import DeltasDiscarded, Ended, Event, Started, TextDelta
-from orchestrator._records.trace import Node
-from orchestrator._records.usage import NO_USAGE
+from orchestrator._records.trace import Node, joined
 
 _STYLES = {
     "running": "blue",
@@ -48,18 +46,7 @@ class TerminalProgress:
     @property
     def whole_turn(self) -> Node | None:
         """The latest turn as one node, with what it did before each of its pauses."""
-        if not (self.root and self._earlier_parts):
-            return self.root
-        parts = [*self._earlier_parts, self.root]
-        return replace(
-            self.root,
-            started=parts[0].started,
-            input=parts[0].input,
-            usage=sum((part.usage for part in parts), NO_USAGE),
-            children=[child for part in parts for child in part.children],
-            omitted=sum(part.omitted for part in parts),
-            omitted_failures=[each for part in parts for each in part.omitted_failures],
-        )
+        return self.root and joined([*self._earlier_parts, self.root])
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, Started | Ended):
@@ -124,30 +111,25 @@ class TerminalProgress:
 def _rows(node: Node, depth: int) -> Iterator[Text]:
     yield row(node, depth)
     # Below the root and its children, a finished node is shown without its children.
-    if depth > 1 and not _is_unfinished(node):
+    if depth > 1 and not text.is_unfinished(node):
         return
     children = node.children[:]
-    shown = [c for c in children[:-_RECENT] if _is_unfinished(c)] + children[-_RECENT:]
+    shown = [c for c in children[:-_RECENT] if text.is_unfinished(c)] + children[-_RECENT:]
     if hidden := len(children) + node.omitted - len(shown):
         yield Text(f"{'  ' * (depth + 1)}({hidden:,} more)", "dim")
     for child in shown:
         yield from _rows(child, depth + 1)
 
 
-def _is_unfinished(node: Node) -> bool:
-    return node.status == "running" or text.is_waiting(node)
-
-
 def row(node: Node, depth: int) -> Text:
     """Describe a node in one line. It is a `Text`, so that rich reads none of it as markup."""
     spent = text.spent(node.usage)
     figures = filter(None, [text.seconds(node), text.waiting(node), spent])
-    brief = node.result if text.has_failed(node) or node.kind == "model" else node.input
     return Text.assemble(
         f"{'  ' * depth}{node.kind} ",
         (text.visible(node.name), "bold" if node.kind == "agent" else ""),
         (f" {text.state(node)}", _STYLES[text.status(node)]),
-        (f" ({', '.join(figures)}) {text.one_line(brief, 60)}".rstrip(), "dim"),
+        (f" ({', '.join(figures)}) {text.brief(node, 60)}".rstrip(), "dim"),
         no_wrap=True,
         overflow="ellipsis",
     )

@@ -1,13 +1,24 @@
-"""Asks a person questions in a terminal."""
+"""Asks a person on the terminal: a `HumanTool`'s questions, and what a paused run waits for."""
 
 import os
 import select
 import sys
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import TypeAlias
 
 import anyio
 
-from orchestrator._display.text import visible
+from orchestrator._api.chat import Chat
+from orchestrator._display.text import spelt_out, visible, write
+from orchestrator._records.approvals import ApprovalRequest
+from orchestrator._records.outcome import Outcome
+from orchestrator._records.text import as_json
 from orchestrator._spec.declarations.human import POLL_INTERVAL, one_question_at_a_time
+
+Reply: TypeAlias = Callable[[Chat], Awaitable[Outcome]]
+
+_YES, _NO = ("y", "yes"), ("n", "no")
 
 
 async def ask_in_terminal(question: str) -> str:
@@ -60,3 +71,44 @@ async def read_line(prompt: str) -> str | None:
         else:
             break
     return line.decode(errors="replace").rstrip("\r\n") if line else None
+
+
+def has_terminal() -> bool:
+    """Say whether a person can both read a request and type a reply."""
+    return sys.stdin.isatty() and sys.stderr.isatty()
+
+
+def describe(request: ApprovalRequest) -> str:
+    """Give a request in full. What a model chose is indented, so it cannot pass for our text."""
+    if request.kind == "question":
+        heading = f"{request.agent} asks:"
+        lines = str(request.arguments.get("question", "")).split("\n")
+    else:
+        lines = [f"{name} = {as_json(value)}" for name, value in request.arguments.items()]
+        arguments = " with:" if lines else ", with no arguments."
+        heading = f"{request.agent} wants to call {request.tool}{arguments}"
+    return "\n  ".join(map(spelt_out, [heading, *lines]))
+
+
+async def ask(request: ApprovalRequest) -> Reply | None:
+    """Ask until there is a clear reply. Return `None` if the input ends first."""
+    write(describe(request), sys.stderr)
+    if request.kind == "question":
+        answer = await read_answer("? ")
+        return None if answer is None else partial(Chat.answer, id=request.id, text=answer)
+    while (line := await read_answer("Approve? [y, n, or n REASON] ")) is not None:
+        word, _, reason = line.strip().partition(" ")
+        # A "yes" with more after it may be a condition, which nothing would enforce.
+        if word.lower() in _YES and not reason:
+            return partial(Chat.approve, id=request.id)
+        if word.lower().rstrip(",:") in _NO:
+            return partial(Chat.deny, id=request.id, reason=reason.strip())
+    return None
+
+
+async def wants_to_continue() -> bool:
+    prompt = "The last turn was cut short. Go on with it? [y, n] "
+    while (line := await read_answer(prompt)) is not None:
+        if (word := line.strip().lower()) in _YES + _NO:
+            return word in _YES
+    return False

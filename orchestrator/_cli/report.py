@@ -51,7 +51,7 @@ def save_trace(root: Node, path: Path) -> None:
 
 
 def write_trace(root: Node, path: Path, *, html: bool) -> None:
-    from orchestrator._display.html import page
+    from orchestrator._display.html import page  # Pygments is slow to load
 
     content = page(root) if html else as_json(as_data(root))
     try:

@@ -7,10 +7,10 @@ from datetime import datetime
 from functools import partial
 from json import loads
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
-from orchestrator._cli.approvals import describe
 from orchestrator._cli.progress import row
+from orchestrator._cli.questions import describe
 from orchestrator._cli.report import as_data, write_trace
 from orchestrator._display import text
 from orchestrator._records.approvals import ApprovalRequest
@@ -18,10 +18,8 @@ from orchestrator._records.text import as_json
 from orchestrator._records.trace import INTERRUPTED, Node
 from orchestrator._store import conversations, logs, runs
 from orchestrator._store.database import Database
+from orchestrator._store.transaction import Transaction
 from sandbox.embedding import to_plain
-
-if TYPE_CHECKING:
-    from orchestrator._store.transaction import Transaction
 
 T = TypeVar("T")
 
@@ -40,7 +38,7 @@ async def print_list(store: str, limit: int, *, json: bool) -> None:
 
 async def print_run(store: str, id: str, *, html: Path | None, json: bool) -> None:
     def read(
-        transaction: "Transaction",
+        transaction: Transaction,
     ) -> tuple[runs.Summary, Node, list[str], list[ApprovalRequest]]:
         [summary] = runs.summaries(transaction, [runs.root_row(transaction, id)])
         messages = conversations.message_texts(transaction, id) if json else []
@@ -61,7 +59,7 @@ async def print_run(store: str, id: str, *, html: Path | None, json: bool) -> No
             text.write(f"\nPending, with the id {request.id}:\n{describe(request)}", sys.stdout)
 
 
-async def _read(store: str, work: Callable[["Transaction"], T]) -> T:
+async def _read(store: str, work: Callable[[Transaction], T]) -> T:
     database = Database(store, create=False)
     try:
         return await database.read(work)

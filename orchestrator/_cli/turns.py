@@ -1,44 +1,83 @@
 """Runs a command's turns to their ends, and asks on the terminal whenever one pauses."""
 
+import shlex
 import sys
 from collections.abc import Awaitable, Callable
 from contextlib import redirect_stdout
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 from orchestrator._api.chat import Chat
 from orchestrator._api.front_ends import block_on
 from orchestrator._api.orchestrator import Orchestrator
-from orchestrator._cli import approvals
+from orchestrator._cli import questions
+from orchestrator._cli.data import DataOptions
 from orchestrator._cli.progress import TerminalProgress
+from orchestrator._cli.report import check_trace_path, save_trace
+from orchestrator._display.text import write
 from orchestrator._records.approvals import ApprovalRequest
 from orchestrator._records.errors import OutcomeError
 from orchestrator._records.outcome import Cancel, Outcome
 from orchestrator._spec.declarations.agent import AgentLike
+from orchestrator._spec.declarations.config import Config
 
 T = TypeVar("T")
 _Work = Callable[[], Awaitable[Outcome]]
 
 
-@dataclass
 class Turns:
-    orc: Orchestrator
-    progress: TerminalProgress
-    agent_argument: str
-    """The `FILE:Agent` that the command was given."""
-    is_stored: bool
+    """The turns of one `run`, `eval` or `chat`, with the options that those commands share.
 
-    def run_once(self, work: _Work, agent: AgentLike, settings: dict[str, Any]) -> Outcome:
+    `agent` is the `FILE:Agent` that the command was given.
+    """
+
+    def __init__(
+        self,
+        agent: str,
+        *,
+        quiet: bool,
+        model: str | None = None,
+        timeout: float | None = None,
+        store: str | None = None,
+        temporal: str | None = None,
+        trace: Path | None = None,
+        streams: bool = False,
+        **data: Any,
+    ) -> None:
+        self.data = DataOptions(**data)
+        self._model: dict[str, Any] = {} if model is None else {"model": model}
+        self.settings = self._model | self.data.keywords()
+        """The keywords with which to start the agent."""
+        if timeout is not None:
+            self.settings["sandbox_timeout"] = timeout
+        if trace:
+            check_trace_path(trace)
+        self._agent, self._trace, self._is_stored = agent, trace, store is not None
+        self.progress = TerminalProgress(quiet=quiet)
+        self.orc = Orchestrator(
+            Config(**self._model),  # as a default, the model applies to the sub-agents too
+            on_event=self.progress,
+            deltas=streams and self.progress.is_live,
+            store=store,
+            temporal=temporal,
+        )
+
+    def close(self) -> None:
+        try:
+            self.orc.close()
+        finally:
+            if self._trace and (root := self.progress.whole_turn):  # even after Ctrl-C
+                save_trace(root, self._trace)
+
+    def run_once(self, start: Callable[..., Any], agent: AgentLike, task: str) -> Outcome:
         """Take the only turn of `run` or `eval`. It becomes a chat if it has to resume."""
-        outcome = self._outcome(work)
-        if not outcome.pending:
-            return outcome
+        outcome = self._outcome(partial(start, agent, task, **self.settings))
         left = outcome.pending
         try:
-            if approvals.has_terminal():
-                unstored = {key: settings[key] for key in settings.keys() & {"model"}}
-                resume = partial(self.orc.resume, agent, left[0].conversation, **unstored)
+            if left and questions.has_terminal():
+                resume = partial(self.orc.resume, agent, left[0].conversation, **self._model)
                 chat = quietly(self.orc, resume)
                 try:
                     outcome = self._answer_all(chat, outcome)
@@ -57,20 +96,34 @@ class Turns:
         outcome = None
         if (
             chat.can_continue
-            and approvals.has_terminal()
-            and block_on(self.orc, approvals.wants_to_continue)
+            and questions.has_terminal()
+            and block_on(self.orc, questions.wants_to_continue)
         ):
             outcome = self._outcome(chat.continue_turn)
         return self._answer_all(chat, outcome)
 
     def explain_pause(self, pending: list[ApprovalRequest]) -> None:
-        if pending:
-            approvals.explain_pause(pending, self.agent_argument, is_stored=self.is_stored)
+        """Say what is left unanswered as the command ends, and how to answer it later."""
+        if not pending:
+            return
+        if not questions.has_terminal():
+            for request in pending:
+                write(questions.describe(request), sys.stderr)
+            write(
+                "There is no terminal to ask on, so nothing was approved or answered.", sys.stderr
+            )
+        if self._is_stored:
+            # The store's URL is left out, because it may hold a password.
+            id = pending[0].conversation
+            command = shlex.join(["orchestrator", "chat", self._agent, "--resume", id])
+            write(f"To go on, run this on a terminal, with the same store: {command}", sys.stderr)
+        else:
+            write("The run is lost. With --store, it could go on later.", sys.stderr)
 
     def _answer_all(self, chat: Chat, outcome: Outcome | T) -> Outcome | T:
         """Return the turn's next outcome after all the replies, or `outcome` if there are none."""
-        while approvals.has_terminal() and (pending := chat.pending):
-            if not (reply := block_on(self.orc, partial(approvals.ask, pending[0]))):
+        while questions.has_terminal() and (pending := chat.pending):
+            if not (reply := block_on(self.orc, partial(questions.ask, pending[0]))):
                 print(file=sys.stderr)
                 break
             latest = self._outcome(partial(reply, chat))

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator._display import contents, text
-from orchestrator._display.code import Highlighter
 from orchestrator._display.protocols import ShownNode
 from orchestrator._display.rows import Row, outline
 from orchestrator._display.summary import TraceSummary
@@ -59,7 +58,7 @@ def _images(rows: list[Row]) -> str:
 
 def _data(rows: list[Row]) -> str:
     """Write the rows as `page.js` reads them. Texts repeat a lot, so each is written only once."""
-    texts, code = {"": 0}, Highlighter()
+    texts, code = {"": 0}, contents.Highlighter()
 
     def number(value: str) -> int:
         return texts.setdefault(value, len(texts))

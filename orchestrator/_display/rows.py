@@ -116,10 +116,8 @@ def _choose_open_rows(rows: list[Row]) -> None:
     for row in rows[1:]:
         assert row.parent
         if len(row.parent.children) <= _OPEN_UP_TO and not row.is_fold:
-            node = row.node
-            is_top = row.parent is root and node.kind in ("snippet", "agent")
-            is_unfinished = node.status == "running" or text.is_waiting(node)
-            row.is_open = is_unfinished or (is_top and not failed)
+            is_top = row.parent is root and row.node.kind in ("snippet", "agent")
+            row.is_open = text.is_unfinished(row.node) or (is_top and not failed)
     for failure in failures_to_show(failed, _FAILURES_OPENED):
         for row in failure.with_ancestors():
             row.is_open = True

@@ -1,5 +1,6 @@
 """Formats a trace's figures, and prints untrusted text so that it cannot control a terminal."""
 
+import json
 import re
 import time
 from collections.abc import Iterable
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from typing import Self, TextIO
 
 from orchestrator._display.protocols import ShownNode, ShownUsage
+from sandbox.embedding import sendable
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]|\r(?!\n)")
 _NUMBER = re.compile(r"\d+")
@@ -19,6 +21,21 @@ def visible(text: str) -> str:
     return _CONTROL.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
+def printable(text: str) -> str:
+    """Make text `visible`, and fit for a notebook's messages, which hold only UTF-8."""
+    return visible(sendable(text))
+
+
+def spelt_out(text: str, keep: str = "") -> str:
+    """Escape all that would not show as itself, such as characters with no width, except `keep`.
+
+    Otherwise two arguments that a person is asked to approve could differ and look the same.
+    """
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() or c in keep else json.dumps(c)[1:-1] for c in text)
+
+
 def write(text: str, stream: TextIO) -> None:
     if text:
         print(visible(text).removesuffix("\n"), file=stream, flush=True)
@@ -27,6 +44,11 @@ def write(text: str, stream: TextIO) -> None:
 def one_line(text: str, length: int) -> str:
     line = visible(" ".join(text[: 4 * length].split()))
     return line if len(line) <= length else f"{line[: length - 3]}..."
+
+
+def brief(node: ShownNode, length: int) -> str:
+    """Give the start of what a node was given, or else of its failure or its model's reply."""
+    return one_line(node.result if has_failed(node) or node.kind == "model" else node.input, length)
 
 
 def end_of(node: ShownNode) -> float:
@@ -48,6 +70,10 @@ def duration(elapsed: float) -> str:
 def is_waiting(node: ShownNode) -> bool:
     """Say whether a node has paused for a person. A trace records that as an error."""
     return node.error == "awaiting_approval"
+
+
+def is_unfinished(node: ShownNode) -> bool:
+    return node.status == "running" or is_waiting(node)
 
 
 def has_failed(node: ShownNode) -> bool:

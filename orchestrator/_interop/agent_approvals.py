@@ -1,6 +1,7 @@
-"""Asks for approval of a pydantic-ai agent's tool calls, in the same way as for our own tools."""
+"""Takes a pydantic-ai agent's tool calls through approval and the user's hook, as our own go."""
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
+from copy import deepcopy
 from functools import partial
 from typing import Any
 
@@ -8,17 +9,20 @@ from pydantic_ai import ApprovalRequired, DeferredToolResults, RunContext, ToolD
 from pydantic_ai.messages import ToolCallPart
 
 from orchestrator._core.conversation.turn_state import CONTRACTS, TurnState
+from orchestrator._core.tools.hooked_calls import call_through_hook
 from orchestrator._core.tools.tool_calls import approved_arguments
 from orchestrator._core.tree.approvals import begin_call, have_changed, packed, require_approval
+from orchestrator._core.tree.cancellation import in_own_task
 from orchestrator._core.tree.scope import Scope
-from orchestrator._interop.tool_arguments import checked_arguments
+from orchestrator._interop.tools import checked_arguments
 from orchestrator._records.approvals import ApprovalRequest
 from orchestrator._records.errors import CancelCall, Paused
 from orchestrator._records.text import as_json
 from orchestrator._records.trace import PREVIEW_LENGTH
 from orchestrator._spec.declarations.marks import ALWAYS
+from orchestrator._spec.declarations.tools import NEEDS_APPROVAL, ToolHook
 from orchestrator._spec.schemas.checked_arguments import CheckedArguments, Values
-from sandbox.embedding import in_slices, unpack
+from sandbox.embedding import CallFailed, unpack
 
 
 class CallApprovals:
@@ -82,7 +86,7 @@ class CallApprovals:
         if kept := self._records.checked.get(id):
             return kept[1]
         shown = self._records.get(id).shown or b""
-        arguments = await in_slices(arguments.as_shown, shown)
+        arguments = arguments.as_shown(shown)
         if await have_changed(shown, await packed(arguments.show)):
             self._validated[call.tool_call_id] = arguments
             raise ApprovalRequired
@@ -138,3 +142,39 @@ class CallApprovals:
         shown = self._records.get(scope.call_id).shown
         show = partial(unpack, shown) if shown else call.args_as_dict
         await require_approval(ALWAYS, show, scope, self._records)
+
+
+async def call_with_any_hook(
+    hook: ToolHook | None,
+    arguments: CheckedArguments,
+    handler: Callable[[Values], Awaitable[Any]],
+    scope: Scope,
+    *,
+    approved: bool,
+) -> Any:
+    """Run a tool inside any `around_tool_call`. What either raises is left to pydantic-ai."""
+    proceed = partial(handler, arguments.values)
+    if hook is None:
+        return await proceed()
+    asked: list[ApprovalRequired] = []
+
+    async def run() -> object:
+        try:
+            return await proceed()
+        except ApprovalRequired as error:
+            asked.append(error)
+            return NEEDS_APPROVAL
+
+    async def through_the_hook() -> object:
+        given = unpack(await packed(arguments.show))
+        return await call_through_hook(
+            hook, given, run, scope, only_once=approved, for_the_hook=deepcopy
+        )
+
+    try:
+        value = await in_own_task(through_the_hook)
+    except CallFailed as failure:
+        raise failure.error from None
+    if value is NEEDS_APPROVAL:
+        raise asked[0]
+    return value

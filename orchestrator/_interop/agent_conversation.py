@@ -15,7 +15,7 @@ from orchestrator._core.tree.scope import Scope
 from orchestrator._interop.agent_history import PydanticAIHistory
 from orchestrator._interop.agent_turn import PydanticAITurn
 from orchestrator._model.history.history import History
-from sandbox.embedding import in_slices, split_images
+from sandbox.embedding import split_images
 
 
 class PydanticAIConversation(Conversation):
@@ -50,7 +50,7 @@ class PydanticAIConversation(Conversation):
 
     async def _prompt_for(self, task: Any, scope: Scope) -> Any:
         """Write a task out as it is written for our own agents."""
-        task, images = await in_slices(split_images, task)
+        task, images = split_images(task)
         written = History(self.id)
         written.add_task(await self._counted_text(task), images if self.spec.config.vision else ())
         [part] = written.messages[0].parts

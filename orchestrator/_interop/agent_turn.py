@@ -1,9 +1,13 @@
-"""One turn of a pydantic-ai agent: its own loop, under our budgets, trace, store and approvals."""
+"""One turn of a pydantic-ai agent: its own loop, under our budgets, trace, store and approvals.
+
+pydantic-ai ends its tasks with asyncio's `Task.cancel`, which passes through anyio's shields. So
+all of our work that it calls and that has to wait goes through `in_own_task`.
+"""
 
 import asyncio
 import typing
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager, nullcontext
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -11,6 +15,7 @@ from typing import Any, cast
 
 import anyio
 from pydantic_ai import DeferredToolRequests, DeferredToolResults, RunContext, exceptions
+from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
 from pydantic_ai.messages import (
     ModelMessage,
     ModelResponse,
@@ -18,9 +23,13 @@ from pydantic_ai.messages import (
     ToolReturn,
 )
 from pydantic_ai.models import (
+    CompletedStreamedResponse,
     Model,
+    ModelRequestContext,
     ModelRequestParameters,
+    StreamedResponse,
 )
+from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.usage import RunUsage, UsageLimits
 
@@ -30,14 +39,13 @@ from orchestrator._core.requests.model_pool import ModelPool
 from orchestrator._core.requests.model_requests import MeteredModel, discard_last_reply
 from orchestrator._core.tree.cancellation import in_own_task
 from orchestrator._core.tree.scope import Scope
-from orchestrator._interop.agent_approvals import CallApprovals
-from orchestrator._interop.agent_capabilities import Accounting, Approvals
+from orchestrator._interop.agent_approvals import CallApprovals, call_with_any_hook
 from orchestrator._interop.agent_history import (
     PydanticAIHistory,
     check_storable,
     size_of_messages,
 )
-from orchestrator._interop.agent_tool_hook import call_with_any_hook
+from orchestrator._interop.tools import charge
 from orchestrator._limits.tree_memory import cancelling_if_refused
 from orchestrator._model.providers.retries import reason_for
 from orchestrator._model.pydantic_ai_internals import abandon_threads_on_cancel
@@ -158,7 +166,7 @@ class PydanticAITurn:
                 deps=deps,
                 usage_limits=UsageLimits(request_limit=None),  # `begin_step` counts across pauses
                 infer_name=False,
-                capabilities=[Accounting(self), Approvals(self)],
+                capabilities=[_Accounting(self), _Approvals(self)],
             )
         self._run, self.history.messages = None, result.all_messages()[:]
         return result.output
@@ -229,7 +237,7 @@ class PydanticAITurn:
                 raise RuntimeError(f"{call.tool_name} called exit({error.code!r})") from error
             else:
                 if self.scope.run.checkpointer.is_durable:
-                    await in_own_task(partial(in_slices, check_storable, call, value))
+                    check_storable(call, value)
                 returned = value.return_value if isinstance(value, ToolReturn) else value
                 scope.node.result = as_text(returned, PREVIEW_LENGTH)
                 return value
@@ -261,12 +269,7 @@ class PydanticAITurn:
             spent, self._usage_charged = usage - self._usage_charged, copy(usage)
             if spent.requests > 0:
                 with self._ending_the_turn(), tool.user_context() as context:
-                    context.add_usage(
-                        requests=spent.requests,
-                        input_tokens=spent.input_tokens,
-                        output_tokens=spent.output_tokens,
-                        cost=None if spent.cost is None else float(spent.cost),
-                    )
+                    charge(spent, context)
 
     async def _checkpoint(self) -> None:
         """Count and save the messages so far. It comes before all that costs or has effects."""
@@ -320,3 +323,77 @@ def _deps(agent: str, deps_type: Any, context: Context) -> Any:
         f"{agent} has a deps_type, and its context has no '{DEPS}': start the run with "
         f"context={{'{DEPS}': ...}}, or give that to delegate_to({agent}, ...)"
     )
+
+
+class _ForwardingModel(WrapperModel):
+    """Takes the place of whichever model the agent is about to ask."""
+
+    def __init__(self, model: Model, turn: PydanticAITurn) -> None:
+        super().__init__(model)
+        self._turn = turn
+
+    async def request(
+        self,
+        messages: list[ModelMessage],
+        model_settings: ModelSettings | None,
+        model_request_parameters: ModelRequestParameters,
+    ) -> ModelResponse:
+        request = partial(self._turn.request, self.wrapped, messages, model_settings)
+        return await in_own_task(partial(request, model_request_parameters))
+
+    @asynccontextmanager
+    async def request_stream(
+        self,
+        messages: list[ModelMessage],
+        model_settings: ModelSettings | None,
+        model_request_parameters: ModelRequestParameters,
+        run_context: RunContext[Any] | None = None,
+    ) -> AsyncIterator[StreamedResponse]:
+        """An agent that listens to its own events gets them once the response is whole."""
+        response = await self.request(messages, model_settings, model_request_parameters)
+        yield CompletedStreamedResponse(
+            response, model_request_parameters=model_request_parameters, replay_events=True
+        )
+
+
+@dataclass
+class _Accounting(AbstractCapability[Any]):
+    """Hands each step, request and tool call of the run to the turn."""
+
+    turn: PydanticAITurn
+
+    def get_ordering(self) -> CapabilityOrdering:
+        # A wrapper of the agent's own may send a request by itself, and skip those inside it.
+        return CapabilityOrdering(position="outermost")
+
+    async def before_model_request(
+        self, ctx: RunContext[Any], request_context: ModelRequestContext
+    ) -> ModelRequestContext:
+        self.turn.begin_step(ctx)
+        return request_context
+
+    def get_wrapper_model(self, model: Model) -> Model:
+        return _ForwardingModel(model, self.turn)
+
+    async def after_tool_validate(
+        self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: Any, args: Any
+    ) -> Any:
+        self.turn.approvals.note(ctx, call, args)
+        return args
+
+    async def wrap_tool_execute(
+        self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: Any, args: Any, handler: Any
+    ) -> Any:
+        return await self.turn.call_tool(ctx, call, args, handler)
+
+
+@dataclass
+class _Approvals(AbstractCapability[Any]):
+    """Comes after the agent's own capabilities, so it gets only the calls that those leave."""
+
+    turn: PydanticAITurn
+
+    async def handle_deferred_tool_calls(
+        self, ctx: RunContext[Any], *, requests: DeferredToolRequests
+    ) -> DeferredToolResults:
+        return await in_own_task(partial(self.turn.resolve, ctx, requests))

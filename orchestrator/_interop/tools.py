@@ -1,5 +1,6 @@
 """Presents pydantic-ai's tools and toolsets as functions that snippets can call."""
 
+import json
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -15,10 +16,6 @@ from pydantic_ai.models import Model, infer_model
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.toolsets import AbstractToolset, FunctionToolset, ToolsetTool
 
-from orchestrator._interop.tool_arguments import (
-    checked_arguments,
-    validated,
-)
 from orchestrator._model.pydantic_ai_internals import abandon_threads_on_cancel, function_schema_of
 from orchestrator._records.errors import ConfigError
 from orchestrator._records.text import as_text
@@ -26,8 +23,8 @@ from orchestrator._spec.context import Context
 from orchestrator._spec.declarations.marks import ALWAYS, options_in
 from orchestrator._spec.declarations.tools import NEEDS_APPROVAL, Tool, ValueWithNote
 from orchestrator._spec.reading.names import usable_names
-from orchestrator._spec.schemas.checked_arguments import CheckedArguments
-from orchestrator._spec.schemas.tool_arguments import DEFAULT_MAX_SIZE, ToolArguments
+from orchestrator._spec.schemas.checked_arguments import CheckedArguments, Values
+from orchestrator._spec.schemas.tool_arguments import DEFAULT_MAX_SIZE, ToolArguments, with_defaults
 from sandbox.embedding import (
     CallFailed,
     call_function,
@@ -150,7 +147,7 @@ class _Function:
     def bind(self, args: list[Any], kwargs: dict[str, Any]) -> CheckedArguments:
         tool, sent = self._source.tools[self._own_name], self._arguments.bind(args, kwargs)
         try:
-            return checked_arguments(tool, sent, validated(tool, sent))
+            return checked_arguments(tool, sent, _validated(tool, sent))
         except ValidationError as error:
             problems = "; ".join(
                 cut(f"{'.'.join(map(str, each['loc']))}: {each['msg']}", _PROBLEM_LENGTH)
@@ -197,10 +194,10 @@ class _Function:
                         await call_function(partial(check, run), [], arguments)
                     return await source.toolset.call_tool(self._own_name, arguments, run, tool)
         finally:
-            _charge(run.usage, context)
+            charge(run.usage, context)
 
 
-def _charge(usage: RunUsage, context: Context) -> None:
+def charge(usage: RunUsage, context: Context) -> None:
     """Count the requests of an agent that the tool ran with `usage=ctx.usage`."""
     if usage.requests or usage.total_tokens:
         context.add_usage(
@@ -258,3 +255,32 @@ class _ModelOnDemand(WrapperModel):
         if self._name is None:
             raise ConfigError("a tool used ctx.model, and its agent has no model")
         return infer_model(self._name)
+
+
+def _validated(tool: ToolsetTool[Any], sent: Values, context: Any = None) -> Values:
+    # A model's arguments come as JSON, in which even a strict type may be written as text.
+    values: Values = tool.args_validator.validate_json(json.dumps(sent), context=context)
+    return values
+
+
+def checked_arguments(
+    tool: ToolsetTool[Any], sent: Values, values: Values, context: Any = None
+) -> CheckedArguments:
+    """`values` is what the tool's validator made of `sent`, under the validation `context`."""
+    return CheckedArguments(
+        values,
+        partial(_described, tool),
+        lambda _, changes: _validated(tool, sent | changes, context),
+    )
+
+
+def _described(tool: ToolsetTool[Any], values: Values) -> Values:
+    schema = function_schema_of(tool)
+    if schema is None:  # a server or the like will fill in its defaults
+        return with_defaults(tool.tool_def.parameters_json_schema, values)
+    # A model is told of a single argument's fields, and not of the argument.
+    if schema.single_arg_name and schema.single_arg_name in values:
+        fields = to_plain(values[schema.single_arg_name], or_repr=True)
+        return fields if isinstance(fields, dict) else values
+    aliases = {name: alias for alias, name in schema.parameter_names.items()}
+    return {aliases.get(name, name): value for name, value in values.items()}

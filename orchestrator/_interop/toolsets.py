@@ -17,7 +17,6 @@ from orchestrator._records.reason import Reason
 from orchestrator._spec.declarations.tools import Tool, check_marks
 from orchestrator._spec.reading.agent_spec import AgentSpec
 from orchestrator._spec.reading.names import check_names
-from sandbox.embedding import in_slices
 
 if TYPE_CHECKING:
     from orchestrator._interop.tools import OpenToolset
@@ -51,19 +50,15 @@ class Toolsets:
         # The same object is returned while the tools stay the same, so its prompt is made once.
         if not (self._filled_in and self._source is spec and self._filled_in.tools == tools):
             filled_in = replace(spec, tools=tools)
-            await in_slices(_check, filled_in)
+            check_names(filled_in, list(spec.sub_agents.values()))
+            for tool in tools:
+                check_marks(tool)
             self._source, self._filled_in = spec, filled_in
         return self._filled_in
 
     async def close(self) -> None:
         run, self._run = self._run, None
         await abort_all([run] if run else [])
-
-
-def _check(spec: AgentSpec) -> None:
-    check_names(spec, list(spec.sub_agents.values()))
-    for tool in spec.tools:
-        check_marks(tool)
 
 
 class _ToolsetRun:

@@ -2,7 +2,6 @@
 
 import inspect
 import operator
-import re
 from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
@@ -11,12 +10,10 @@ from typing import Any
 import anyio
 from mcp import Client, MCPError
 from mcp.client.streamable_http import streamable_http_client
-from mcp.shared.exceptions import ConnectionClosedError, RequestTimeoutError, SessionNotFoundError
+from mcp.shared.exceptions import RequestTimeoutError, SessionNotFoundError
 from mcp.types import INVALID_PARAMS, Tool
 
-from orchestrator._mcp.malformed import TOO_MANY_TOOLS, repair_replies
-from orchestrator._mcp.results import ToolResults, with_details
-from orchestrator._records.bounds import MAX_MCP_LIST_SIZE, MAX_MCP_TOOLS
+from orchestrator._mcp.results import ToolResults, cleaned, explained, read_tools, repair_replies
 from orchestrator._records.errors import ConfigError
 from orchestrator._spec.context import Context
 from orchestrator._spec.declarations.tools import (
@@ -25,15 +22,12 @@ from orchestrator._spec.declarations.tools import (
     SessionExpired,
     ToolServer,
 )
-from orchestrator._spec.reading.names import usable_names
 from orchestrator._spec.schemas.checked_arguments import CheckedArguments
-from orchestrator._spec.schemas.json_schemas import HOW_SIZE_IS_COUNTED, json_size
 from orchestrator._spec.schemas.tool_arguments import DEFAULT_MAX_SIZE, ToolArguments, with_defaults
 from orchestrator._spec.settings import did_you_mean
-from sandbox.embedding import CallFailed, cut, in_slices, pause
+from sandbox.embedding import CallFailed, cut
 
 _SECONDS_TO_CHECK = 5
-_DESCRIPTION_LENGTH = 100_000
 
 
 class MCPTools(ToolServer):
@@ -107,21 +101,17 @@ class MCPTools(ToolServer):
             Exception: Whatever `mcp.Client` raises if it cannot connect or list the tools.
         """
         async with self._new_client() as client:
-            yield await in_slices(self._functions, await _list_tools(client), client, on_lost)
+            known: set[str] = set()
 
-    def _functions(
-        self, tools: list[Tool], client: Client, on_lost: Callable[[], None]
-    ) -> ServerFunctions:
-        functions: list[SchemaFunction] = []
-        known = set[str]()
-        for tool, own_name in zip(tools, usable_names(each.name for each in tools), strict=True):
-            known |= (spellings := {tool.name, own_name})
-            if spellings & self._exclude or not (self._only is None or spellings & self._only):
-                continue
-            name = f"{self.name}.{own_name}"
-            arguments = ToolArguments(name, tool.input_schema, self._max_argument_size)
-            functions.append(_Function(name, tool, arguments, client, on_lost))
-        return ServerFunctions(functions, _cleaned(client.instructions), self._mistake(known))
+            def function_for(tool: Tool, own_name: str) -> SchemaFunction | None:
+                known.update(spellings := {tool.name, own_name})
+                if spellings & self._exclude or not (self._only is None or spellings & self._only):
+                    return None
+                name = f"{self.name}.{own_name}"
+                return _Function(name, tool, self._max_argument_size, client, on_lost)
+
+            functions = await read_tools(client, function_for)
+            yield ServerFunctions(functions, cleaned(client.instructions), self._mistake(known))
 
     def _mistake(self, known: set[str]) -> str:
         """Report a misspelt name. One in `exclude` would leave the real tool on offer."""
@@ -150,17 +140,17 @@ class _Function:
         self,
         name: str,
         tool: Tool,
-        arguments: ToolArguments,
+        max_size: int | None,
         client: Client,
         on_lost: Callable[[], None],
     ) -> None:
-        self._arguments = arguments
+        self._arguments = ToolArguments(name, tool.input_schema, max_size)
         self._results = ToolResults(tool.output_schema)
         self._remote_name = tool.name
         self._client = client
         self._on_lost = on_lost
         self.name = name
-        self.description = _cleaned(tool.description)
+        self.description = cleaned(tool.description)
         self.inputs = tool.input_schema
         self.returns = self._results.schema
         hints = tool.annotations
@@ -176,14 +166,14 @@ class _Function:
     ) -> object:
         try:
             result = await self._client.call_tool(self._remote_name, arguments)
-            return await in_slices(self._results.value, result)
+            return await self._results.read(result)
         except SessionNotFoundError as error:
             self._on_lost()
             raise SessionExpired(error) from error
         except MCPError as error:
             if await _is_lost(self._client, error):
                 self._on_lost()
-            raise CallFailed(await in_slices(_explained, error)) from error
+            raise CallFailed(await explained(error)) from error
         except Exception as error:
             raise CallFailed(error) from error
 
@@ -197,26 +187,6 @@ def _reopened(server: Any) -> Any:
     return asynccontextmanager(opener)(*server.args, **defaults | server.kwds)
 
 
-async def _list_tools(client: Client) -> list[Tool]:
-    """List the tools, sorted so that the server's order affects neither prompts nor names."""
-    by_name: dict[str, Tool] = {}
-    cursor, cursors, size = None, set[str | None](), 0.0
-    while cursor not in cursors:
-        cursors.add(cursor)
-        page = await client.list_tools(cursor=cursor, cache_mode="bypass")
-        tools, cursor = page.tools, page.next_cursor or None
-        by_name |= {tool.name: tool for tool in tools}
-        size += await in_slices(json_size, [cursor, *map(vars, tools)])
-        if len(by_name) > MAX_MCP_TOOLS:
-            raise ValueError(TOO_MANY_TOOLS)
-        if size > MAX_MCP_LIST_SIZE:
-            raise ValueError(
-                f"its list of tools has a size of over {MAX_MCP_LIST_SIZE:,} "
-                f"({HOW_SIZE_IS_COUNTED})"
-            )
-    return sorted(by_name.values(), key=lambda tool: (not tool.name.isidentifier(), tool.name))
-
-
 def _names_in(option: str, value: object) -> frozenset[str] | None:
     if value is None:
         return None
@@ -224,14 +194,6 @@ def _names_in(option: str, value: object) -> frozenset[str] | None:
     if not (isinstance(names, Collection) and all(isinstance(name, str) for name in names)):
         raise ConfigError(f"{option} must be a list of the names of tools, not {value!r}")
     return frozenset(names)
-
-
-def _cleaned(description: str | None) -> str:
-    """Remove a docstring's indentation. `inspect.cleandoc` takes too long for many short lines."""
-    pause()
-    text = cut(description or "", _DESCRIPTION_LENGTH).expandtabs()
-    margin = min(re.findall(r"\n( *)\S", text), key=len, default="")
-    return text.replace(f"\n{margin}", "\n").strip()
 
 
 async def _is_lost(client: Client, error: MCPError) -> bool:
@@ -248,11 +210,3 @@ async def _is_lost(client: Client, error: MCPError) -> bool:
     except Exception:
         return True
     return False
-
-
-def _explained(error: MCPError) -> MCPError:
-    message = with_details(error.message, error.data)
-    if isinstance(error, ConnectionClosedError | RequestTimeoutError):
-        message += ". The server may or may not have run the call."
-    error.error = error.error.model_copy(update={"message": message})
-    return error

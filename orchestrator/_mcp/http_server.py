@@ -1,16 +1,19 @@
-"""Runs an ASGI application until a signal or a cancellation, and then stops it in good order.
-
-A request that is too large is refused here, since the SDK reads each in one piece.
-"""
+"""Runs an ASGI application until it is stopped, and adds what the SDK's own lacks."""
 
 import re
 import socket
 from itertools import islice
+from urllib.parse import urlsplit
 
 import anyio
 import uvicorn
-from mcp.server.transport_security import RequestBodyLimitMiddleware
+from mcp.server.transport_security import (
+    RequestBodyLimitMiddleware,
+    TransportSecurityMiddleware,
+    TransportSecuritySettings,
+)
 from mcp.types import INVALID_REQUEST
+from starlette.datastructures import MutableHeaders
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -18,10 +21,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from orchestrator._records.bounds import MAX_MCP_REQUEST_SIZE, MAX_MCP_REQUEST_TOKENS
 
 _TOKEN = re.compile(rb'"[^"]*"?|[,\[{]')
+_WELL_KNOWN = "/.well-known/oauth-protected-resource"
 
 
 async def serve_app(app: ASGIApp, listener: socket.socket) -> None:
-    """Serve `app`, whose lifespan is left to the caller."""
+    """Serve `app` until a signal or a cancellation. Its lifespan is left to the caller."""
     server = _Server(app)
 
     async def serve() -> None:
@@ -84,6 +88,8 @@ class _Server(uvicorn.Server):
 
 
 def with_request_limits(app: ASGIApp) -> ASGIApp:
+    """Refuse a request that is too large, since the SDK reads each in one piece."""
+
     async def check(scope: Scope, receive: Receive, send: Send) -> None:
         try:
             body = await Request(scope, receive).body()
@@ -113,3 +119,44 @@ def _has_too_many_tokens(body: bytes) -> bool:
 def refusal(message: str, status: int) -> JSONResponse:
     error = {"code": INVALID_REQUEST, "message": message}
     return JSONResponse({"jsonrpc": "2.0", "id": None, "error": error}, status)
+
+
+def with_resource_metadata(
+    app: ASGIApp, security: TransportSecuritySettings, issuer: str | None, public_url: str | None
+) -> ASGIApp:
+    """Tell clients where to sign in, with the protected-resource metadata of RFC 9728.
+
+    The SDK can publish this only for one fixed URL. A client refuses metadata for any URL but the
+    one that it used, and a server has several names, so by default each request's own URL is used.
+    """
+    guard = TransportSecurityMiddleware(security)
+
+    async def wrapped(scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope)
+        # The host is checked first, because the answers below repeat it.
+        if refused := await guard.validate_request(request):
+            await refused(scope, receive, send)
+            return
+        resource = public_url or f"{request.url.scheme}://{request.url.netloc}/mcp"
+        scheme, host, path, *_ = urlsplit(resource)
+        origin, location = f"{scheme}://{host}", _WELL_KNOWN + path.removesuffix("/")
+        if request.method == "GET" and scope["path"] in (_WELL_KNOWN, location):
+            document = {
+                "resource": resource,
+                # One is required. The origin is where clients look when they are told nothing.
+                "authorization_servers": [issuer or origin],
+                "bearer_methods_supported": ["header"],
+            }
+            await JSONResponse(document)(scope, receive, send)
+            return
+
+        async def send_with_pointer(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                headers = MutableHeaders(scope=message)
+                if "www-authenticate" in headers:
+                    headers["www-authenticate"] += f', resource_metadata="{origin}{location}"'
+            await send(message)
+
+        await app(scope, receive, send_with_pointer)
+
+    return wrapped

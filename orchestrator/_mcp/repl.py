@@ -25,7 +25,7 @@ from orchestrator._spec.declarations.agent import AgentLike
 from orchestrator._spec.declarations.budget import RateLimit
 from orchestrator._spec.reading.agent_spec import AgentSpec
 from sandbox import Image
-from sandbox.embedding import in_slices, pause
+from sandbox.embedding import in_slices
 
 _SETTINGS: dict[str, Any] = {"binding_scope": "conversation", "idle_timeout": None}
 _LAST_SESSION = "orchestrator.last_session"
@@ -63,9 +63,12 @@ class Repl:
         if not (language := self._spec.config.language):
             raise ConfigError(f'{self._spec.name} runs no code: give it language="lua" or "python"')
         self._language = language
+        describe = partial(mcp_instructions, self._spec, language)
+        description = await in_slices(partial(describe, has_session=True))
+        self._without_session = await in_slices(partial(describe, has_session=False))
         layers = [*middleware, self._describe_without_session]
         server = MCPServer(self._spec.name, log_level="WARNING", middleware=layers, **options)
-        server.add_tool(self.repl, description=await self._description(has_session=True))
+        server.add_tool(self.repl, description=description)
         server.add_tool(self.help)
         return server
 
@@ -81,7 +84,7 @@ class Repl:
         snippet = next(iter(outcome.trace.children), outcome.trace)
         if snippet.details.get("assigned") and not _has_session(request.request_context):
             told += "\nIts variables are gone, because this client has no session."
-        return await in_slices(_result, told, not outcome.ok, images if config.vision else [])
+        return _result(told, not outcome.ok, images if config.vision else [])
 
     async def help(self, name: str = "") -> CallToolResult:
         """Give a function's name for its arguments, some words to search, or nothing to list."""
@@ -91,16 +94,12 @@ class Repl:
         except LookupError as error:
             return _result(str(error), failed=True)
 
-    async def _description(self, *, has_session: bool) -> str:
-        describe = partial(mcp_instructions, has_session=has_session)
-        return await in_slices(describe, self._spec, self._language)
-
     async def _describe_without_session(self, ctx: Any, call_next: Any) -> Any:
         """This middleware tells a client that has no session that its variables do not last."""
         reply = await call_next(ctx)
         if ctx.method != "tools/list" or _has_session(ctx):
             return reply
-        changed = {"description": await self._description(has_session=False)}
+        changed = {"description": self._without_session}
         tools = [tool | changed if tool["name"] == "repl" else tool for tool in reply["tools"]]
         return reply | {"tools": tools}
 
@@ -140,7 +139,6 @@ def _has_session(request: ServerRequestContext[Any, Any]) -> bool:
 def _result(text: str, failed: bool, images: Sequence[Image] = ()) -> CallToolResult:
     content: list[ContentBlock] = [TextContent(type="text", text=text)]
     for image in images:
-        pause()
         data = base64.b64encode(image.data).decode()
         content.append(ImageContent(type="image", data=data, mime_type=image.media_type))
     return CallToolResult(content=content, is_error=failed)

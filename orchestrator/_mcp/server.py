@@ -2,26 +2,29 @@
 
 import hmac
 import ipaddress
+import os
+import select
 import socket
 import sys
 from collections.abc import Sequence
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from functools import partial
-from typing import Any
+from typing import Any, BinaryIO
+from urllib.parse import urlsplit
 
+import anyio
 from mcp import MCPError
+from mcp.server import MCPServer
 from mcp.server.auth.provider import AccessToken, TokenVerifier
 from mcp.server.auth.settings import AuthSettings
 from mcp.server.transport_security import TransportSecuritySettings
 from mcp.types import METHOD_NOT_FOUND
-from pydantic import AnyHttpUrl
+from pydantic import AnyHttpUrl, ValidationError
 
 from orchestrator._api.orchestrator import Orchestrator
-from orchestrator._mcp.http_server import serve_app, with_request_limits
+from orchestrator._mcp.http_server import serve_app, with_request_limits, with_resource_metadata
 from orchestrator._mcp.repl import Repl
-from orchestrator._mcp.resource_metadata import ResourceMetadata
 from orchestrator._mcp.sessions import SessionLimits, Sessions
-from orchestrator._mcp.stdio_server import serve_on_stdio
 from orchestrator._records.errors import ConfigError
 from orchestrator._spec.declarations.agent import AgentLike
 from orchestrator._spec.declarations.budget import RateLimit
@@ -29,6 +32,7 @@ from orchestrator._spec.declarations.config import Config
 from sandbox.embedding import task_group
 
 _LOOPBACK_NAMES = ("127.0.0.1", "localhost", "[::1]")
+_STDIN = 0
 
 
 async def serve_stdio(
@@ -59,7 +63,7 @@ async def serve_stdio(
         # Standard output carries the protocol. The SDK redirects it too, but only once it runs.
         with redirect_stdout(sys.stderr):
             server = await Repl(orchestrator, agent, rate_limit).server()
-        await serve_on_stdio(server)
+        await _serve_on_stdio(server)
 
 
 async def serve_http(
@@ -133,7 +137,12 @@ async def serve_http(
         )
     if not verifier and (issuer or public_url):
         raise ConfigError("an issuer or a public URL is for clients that sign in: give a verifier")
-    metadata = ResourceMetadata(issuer, public_url)
+    for url in (issuer, public_url):
+        try:
+            if url is not None:
+                AnyHttpUrl(url)  # it is kept as it was written, because clients compare it as text
+        except ValidationError:
+            raise ConfigError(f"{url!r} is not an http:// or https:// URL") from None
     limits = SessionLimits(
         session_idle_timeout=session_idle_timeout,
         max_sessions=max_sessions,
@@ -148,7 +157,8 @@ async def serve_http(
         options["token_verifier"] = _OneToken(token) if token else verifier
     async with Orchestrator(config) as orchestrator:
         server = await Repl(orchestrator, agent, rate_limit, sessions).server(**options)
-        security = _security([*_LOOPBACK_NAMES, _as_in_url(host), *allowed_hosts, *metadata.hosts])
+        public = [urlsplit(public_url).netloc] if public_url else []
+        security = _security([*_LOOPBACK_NAMES, _as_in_url(host), *allowed_hosts, *public])
         app = server.streamable_http_app(
             transport_security=security,
             session_idle_timeout=limits.seconds_remembered,
@@ -157,10 +167,11 @@ async def serve_http(
         # At this depth, a request's token has been checked and its session has not been opened.
         manager: Any = server.session_manager
         manager.asgi_app = with_request_limits(partial(sessions.handle, manager.asgi_app))
+        served = with_resource_metadata(app, security, issuer, public_url) if verifier else app
         with _listen(host, port) as listener:
             async with manager.run(), task_group() as tasks:
                 tasks.start_soon(sessions.expire_idle)
-                await serve_app(metadata.added_to(app, security) if verifier else app, listener)
+                await serve_app(served, listener)
                 tasks.cancel_scope.cancel()
 
 
@@ -210,3 +221,35 @@ class _OneToken:
     async def verify_token(self, token: str) -> AccessToken | None:
         valid = hmac.compare_digest(token.encode(), self._token)
         return AccessToken(token=token, client_id="token", scopes=[]) if valid else None
+
+
+async def _serve_on_stdio(server: MCPServer) -> None:
+    """Run a server so that Ctrl-C or a cancellation can stop it.
+
+    The SDK reads standard input in a thread that only the end of input can stop. So it is given a
+    pipe in its place, which we can close.
+    """
+    original = os.dup(_STDIN)
+    reading_end, writing_end = os.pipe()
+    os.dup2(reading_end, _STDIN)
+    os.close(reading_end)
+    try:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(server.run_stdio_async)
+            with os.fdopen(writing_end, "wb", buffering=0) as pipe:
+                await _copy(original, pipe)
+    except* BrokenPipeError:
+        pass  # the client left without waiting for its answers
+    finally:
+        os.dup2(original, _STDIN)
+        os.close(original)
+
+
+async def _copy(source: int, pipe: BinaryIO) -> None:
+    while True:
+        with suppress(PermissionError):  # a file cannot be waited on, and is always ready
+            await anyio.wait_readable(source)
+        if not (data := os.read(source, select.PIPE_BUF)):
+            return
+        await anyio.wait_writable(pipe)
+        pipe.write(data)

@@ -5,7 +5,6 @@ open never reaches its timeout.
 """
 
 import math
-from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
@@ -66,7 +65,6 @@ class Sessions:
         self.limits = limits
         self._open: set[Session] = set()
         self._by_id: dict[tuple[str | None, str | None], Session] = {}
-        self._counts = Counter[str | None]()
 
     @asynccontextmanager
     async def use(self, request: Scope) -> AsyncIterator[Session]:
@@ -133,12 +131,11 @@ class Sessions:
 
     def _admit(self, identity: str | None) -> Session:
         own, overall = self.limits.max_sessions_per_identity, self.limits.max_sessions
-        if identity and own and self._counts[identity] >= own:
+        if identity and own and sum(each.identity == identity for each in self._open) >= own:
             raise TooManySessions(f"You have reached your limit of {own:,} open sessions.", 429)
         if overall and len(self._open) >= overall:
             raise TooManySessions(f"The server is at its limit of {overall:,} open sessions.", 503)
         self._open.add(session := Session(identity))
-        self._counts[identity] += 1
         return session
 
     def _name(self, session: Session, id: str | None) -> None:
@@ -151,7 +148,6 @@ class Sessions:
             return
         self._open.remove(session)
         self._by_id.pop((session.identity, session.id), None)
-        self._counts -= Counter([session.identity])  # this drops a count that reaches zero
         with anyio.CancelScope(shield=True):
             async with session.starting:
                 if session.chat:

@@ -1,15 +1,18 @@
-"""The requests and replies between callers and workers, which are too large for Temporal."""
+"""What passes between a caller and a worker: a request, its events and its reply.
+
+They go through the store because they are too large for Temporal.
+"""
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from sqlalchemy import Delete, Row, Update, delete, func, insert, select, update
 
 from orchestrator._records.errors import StoreError
 from orchestrator._store import conversations
-from orchestrator._store.tables import calls
+from orchestrator._store.tables import calls, events
 from orchestrator._store.transaction import Transaction
 
 _UNANSWERED = calls.c.reply.is_(None)
@@ -31,13 +34,6 @@ class Closed(NamedTuple):
 
     worker: str | None
     """The private queue of the last worker that took the call, if any did."""
-
-
-class Answered(NamedTuple):
-    """A call whose caller stopped before it had recorded the reply."""
-
-    call: str
-    reply: bytes
 
 
 class Listed(NamedTuple):
@@ -110,8 +106,8 @@ def find(transaction: Transaction, id: str) -> Row[Any, Any]:
     raise StoreError(f"the call {id} has been deleted from the store")
 
 
-def take_over(transaction: Transaction, agent: str) -> Answered | None:
-    """End the call to an agent that an earlier caller left. If it was answered, return that.
+def take_over(transaction: Transaction, agent: str) -> Row[Any, Any] | None:
+    """End the call to an agent that an earlier caller left. If it was answered, return its row.
 
     A worker that is still at work on it loses the agent. Otherwise it could finish the turn after
     this, when there is no call to hold its reply.
@@ -122,8 +118,7 @@ def take_over(transaction: Transaction, agent: str) -> Answered | None:
     if closed and conversation and conversation.claim:
         conversations.release(transaction, conversation.claim)
     query = select(calls.c.id, calls.c.reply).where(calls.c.agent == agent)
-    row = transaction.execute(query).first()
-    return Answered(row.id, row.reply) if row else None
+    return transaction.execute(query).first()
 
 
 def listed(transaction: Transaction, ids: Sequence[str]) -> dict[str, Listed]:
@@ -136,3 +131,21 @@ def waiting(transaction: Transaction, ids: Sequence[str]) -> set[str]:
     """Return the ids, among those given, of the calls that have no reply yet."""
     query = select(calls.c.id).where(calls.c.id.in_(ids), calls.c.request.is_not(None))
     return set(transaction.execute(query).scalars())
+
+
+def add_events(transaction: Transaction, call: str, take: int, position: int, batch: bytes) -> None:
+    if waiting(transaction, [call]):
+        row = {"call": call, "take": take, "position": position, "batch": batch}
+        transaction.execute(insert(events), row)
+
+
+def with_events(transaction: Transaction, call_ids: Collection[str]) -> list[str]:
+    query = select(events.c.call).where(events.c.call.in_(call_ids)).distinct()
+    return list(transaction.execute(query).scalars())
+
+
+def take_events(transaction: Transaction, call_ids: Collection[str]) -> list[tuple[str, bytes]]:
+    """Remove the batches of these calls, and return them in order, each with its call's id."""
+    taking = delete(events).where(events.c.call.in_(call_ids)).returning(events)
+    rows = sorted(transaction.execute(taking), key=lambda row: (row.take, row.position))
+    return [(row.call, row.batch) for row in rows]

@@ -4,7 +4,7 @@ import secrets
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -13,6 +13,7 @@ from typing import Any
 import anyio
 import anyio.from_thread
 import anyio.lowlevel
+from sqlalchemy import func, select
 
 from orchestrator._core.tree.cancellation import Spawn
 from orchestrator._core.tree.checkpoints import (
@@ -27,8 +28,9 @@ from orchestrator._core.tree.scope import RunServices
 from orchestrator._limits.ledger import Ledger, Spent
 from orchestrator._records.errors import StoreError
 from orchestrator._records.trace import Node
-from orchestrator._store import attachments, conversations, ledgers, logs, tables, traces
+from orchestrator._store import attachments, conversations, logs, traces
 from orchestrator._store.database import Database, Write
+from orchestrator._store.tables import nodes, spending
 from orchestrator._store.transaction import Transaction
 from sandbox.embedding import Session
 
@@ -72,7 +74,7 @@ class StoreCheckpointer(Checkpointer):
     ) -> None:
         self.claim_id = secrets.token_hex(12)
         """The token that marks the conversations that this run owns."""
-        self._database = database
+        self.database = database
         self._spawn = spawn
         self._closing = closing
         """Is set as the orchestrator closes, which freezes every run."""
@@ -198,7 +200,7 @@ class StoreCheckpointer(Checkpointer):
     async def refresh(self, candidates: Iterable[Ledger]) -> None:
         if shared := [ledger for ledger in candidates if ledger.elsewhere is not None]:
             shares = [(ledger.key, self._share(ledger).id) for ledger in shared]
-            sums = await self._database.read(partial(ledgers.spent_by_others, shares=shares))
+            sums = await self.database.read(partial(_spent_by_others, shares=shares))
             for ledger, spent in zip(shared, sums, strict=True):
                 ledger.elsewhere = spent
 
@@ -209,9 +211,9 @@ class StoreCheckpointer(Checkpointer):
             conversations.take, id=id, agent=agent, claim=self.claim_id, even_if_owned=even_if_owned
         )
         self._has_claims = True
-        if (step := await self._database.write(take)) == "in use":
+        if (step := await self.database.write(take)) == "in use":
             await anyio.sleep(_SECONDS_FOR_AN_OWNER_TO_DIE)
-            step = await self._database.write(take)
+            step = await self.database.write(take)
         if step == "in use":
             raise StoreError(
                 f"{id} is in use: it has a live owner, here or in another process. "
@@ -224,7 +226,7 @@ class StoreCheckpointer(Checkpointer):
 
     async def stored_tree(self, node_id: str) -> Node:
         """Read the stored trace below a node, as the children of a placeholder node."""
-        return await self._database.read(lambda tx: traces.Branch(tx, node_id).tree())
+        return await self.database.read(lambda tx: traces.tree_below(tx, node_id))
 
     async def stored_children(self, node_id: str) -> list[Node]:
         return (await self.stored_tree(node_id)).children
@@ -232,7 +234,7 @@ class StoreCheckpointer(Checkpointer):
     async def unanswered(self, checkpoint: Checkpoint) -> dict[str, Node]:
         run, agents = self.root_id(checkpoint.top_id), checkpoint.sub_agents
         find = partial(traces.unanswered, run=run, agents=agents)
-        return await self._database.read(find) if agents else {}
+        return await self.database.read(find) if agents else {}
 
     def record_reported(self, unanswered: dict[str, Node]) -> None:
         if unanswered:
@@ -246,8 +248,8 @@ class StoreCheckpointer(Checkpointer):
         self.abandon()
         if self._has_claims:
             self._has_claims = False
-            self._database.write_soon(partial(conversations.release, claim=self.claim_id))
-            await self._database.flush()
+            self.database.write_soon(partial(conversations.release, claim=self.claim_id))
+            await self.database.flush()
 
     def _record(self, id: str, checkpoint: Checkpoint) -> None:
         record = self._changed[id] = self._records.setdefault(id, _Record(id, checkpoint))
@@ -270,57 +272,49 @@ class StoreCheckpointer(Checkpointer):
         }
         tops.update(refunded.values())
         records = {id: self._records[id] for id in sorted(tops)} | changed
-        steps = [(record, record.latest) for record in records.values()]
-        new_variables = [
-            (record.id, step)
-            for record, step in steps
-            if record.in_doubt or not record.written or step.variables != record.written.variables
-        ]
-        # After a save that was cancelled, it is not known which inputs and files are in the store.
-        files_since = [
-            (record.id, step, None if record.in_doubt else record.written or Checkpoint("", ""))
-            for record, step in steps
-        ]
-        calls = [(record, dict(record.calls)) for record, _ in steps if record.calls]
-        nodes = [
+        # The run goes on while the database's thread writes, so that thread is given copies.
+        copies = [replace(record, calls=dict(record.calls)) for record in records.values()]
+        rows = [
             traces.row_for(scope, self.root_id(scope.top_id), self.claim_id) for scope in scopes
         ]
         charged = {ledger: scope.top_id for scope in scopes for ledger in scope.ledgers}
         spent = self._spent(charged | refunded)
 
         def write(transaction: Transaction) -> None:
-            for record, step in steps:
-                if not record.written:
-                    run = self.root_id(step.top_id)
-                    conversations.add(
-                        transaction, record.id, run, step, self._options, self.claim_id
-                    )
-                conversations.advance(transaction, record.id, self.claim_id, step, record.written)
-            for id, step in new_variables:
-                conversations.set_variables(transaction, id, step)
-            for id, step, written in files_since:
-                attachments.write(transaction, id, step, written)
-                logs.write(transaction, id, step, written)
-            for record, changes in calls:
-                logs.write_records(transaction, record.id, changes)
-            transaction.put(tables.nodes, nodes)
-            transaction.put(tables.spending, [row for _, _, row in spent])
+            for copy in copies:
+                self._write_record(transaction, copy)
+            transaction.put(nodes, rows)
+            transaction.put(spending, [row for _, _, row in spent])
             for extra in writes:
                 extra(transaction)
 
         self._has_claims = True
-        for record, _ in steps:
+        for record in records.values():
             record.in_doubt = True
         for share, _, _ in spent:
             share.written = None
-        await self._database.write(write)
-        for record, step in steps:
-            record.written, record.in_doubt = step, False
-        for record, changes in calls:
-            for call in [call for call, each in changes.items() if record.calls[call] is each]:
-                del record.calls[call]
+        await self.database.write(write)
+        for record, copy in zip(records.values(), copies, strict=True):
+            record.written, record.in_doubt = copy.latest, False
+            for call, written in copy.calls.items():
+                if record.calls[call] is written:
+                    del record.calls[call]
         for share, amounts, _ in spent:
             share.written = amounts
+
+    def _write_record(self, transaction: Transaction, record: _Record) -> None:
+        id, step, written = record.id, record.latest, record.written
+        if not written:
+            run = self.root_id(step.top_id)
+            conversations.add(transaction, id, run, step, self._options, self.claim_id)
+        conversations.advance(transaction, id, self.claim_id, step, written)
+        # After a save that was cancelled, it is not known what the other tables hold.
+        known = None if record.in_doubt else written or Checkpoint("", "")
+        if not (known and written and step.variables == written.variables):
+            conversations.set_variables(transaction, id, step)
+        attachments.write(transaction, id, step, known)
+        logs.write(transaction, id, step, known)
+        logs.write_records(transaction, id, record.calls)
 
     def _spent(self, top_ids: dict[Ledger, str]) -> list[tuple[_Share, Spent, dict[str, Any]]]:
         """Return the share, amounts and row of each of these ledgers that has changed."""
@@ -337,3 +331,17 @@ def checkpointer_of(run: RunServices) -> StoreCheckpointer:
     """Return the checkpointer of a run that is known to have a store."""
     assert isinstance(run.checkpointer, StoreCheckpointer)
     return run.checkpointer
+
+
+def _spent_by_others(transaction: Transaction, shares: Sequence[tuple[str, str]]) -> list[Spent]:
+    """For each pair of a ledger's key and a share's id, sum that ledger's other shares."""
+    keys, mine = zip(*shares, strict=True)
+    sums = (func.sum(spending.c[name]) for name in Spent._fields)
+    query = select(spending.c.ledger, *sums).group_by(spending.c.ledger)
+    rows = transaction.execute(
+        query.where(spending.c.ledger.in_(keys), spending.c.share.not_in(mine))
+    )
+    found = {
+        key: Spent(int(calls), int(tokens), cost, time) for key, calls, tokens, cost, time in rows
+    }
+    return [found.get(key, Spent()) for key in keys]

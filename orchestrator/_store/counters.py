@@ -1,17 +1,29 @@
-"""The counters of rate limits, which all the processes that use a store share."""
+"""The counters that all the processes that use a store share: of rate limits, and of agents."""
 
 import hashlib
 import secrets
 from collections.abc import Mapping
 from functools import partial
 
-from sqlalchemy import ColumnElement, and_, bindparam, case, delete, exists, func, insert, select
+from sqlalchemy import (
+    ColumnElement,
+    and_,
+    bindparam,
+    case,
+    delete,
+    exists,
+    func,
+    insert,
+    select,
+    update,
+)
 
+from orchestrator._limits.agent_counter import AgentCounter
 from orchestrator._limits.rate_limiter import refusal_by
 from orchestrator._limits.rate_queues import RUNNING, Refusal
 from orchestrator._spec.declarations.budget import RateLimit
 from orchestrator._store.database import Database
-from orchestrator._store.tables import rate_events, rate_keys, running_agents
+from orchestrator._store.tables import headcounts, rate_events, rate_keys, running_agents
 from orchestrator._store.transaction import Transaction
 
 _KEYS_PER_SWEEP = 16
@@ -152,3 +164,37 @@ class _Key:
         rows = self._transaction.execute(query).all()
         live_owners = self._transaction.live_owners([row.owner for row in rows])
         return sum(row.agents for row in rows if row.owner in live_owners)
+
+
+class StoredAgentCounter(AgentCounter):
+    def __init__(self, database: Database, turn_id: str, root_id: str) -> None:
+        super().__init__(turn_id, root_id)
+        self._database = database
+
+    def release(self) -> None:
+        self._database.write_soon(lambda transaction: self._add(transaction, -1))
+
+    async def _take(self, allowed: int | None) -> int | None:
+        def take(transaction: Transaction) -> int | None:
+            # The count is raised before it is checked, because that locks the row. No other process
+            # can then change it between the two steps.
+            row = transaction.insert(headcounts).values(
+                turn=self.turn_id, run=self.root_id, started=1
+            )
+            one_more = {"started": headcounts.c.started + 1}
+            counted = row.on_conflict_do_update(index_elements=["turn"], set_=one_more)
+            started: int = transaction.execute(counted.returning(headcounts.c.started)).scalar_one()
+            if allowed is None or started <= allowed:
+                return None
+            self._add(transaction, -1)
+            return started - 1
+
+        def undo(refused_at: int | None, transaction: Transaction) -> None:
+            if refused_at is None:
+                self._add(transaction, -1)
+
+        return await self._database.acquire(take, undo)
+
+    def _add(self, transaction: Transaction, amount: int) -> None:
+        mine = update(headcounts).where(headcounts.c.turn == self.turn_id)
+        transaction.execute(mine.values(started=headcounts.c.started + amount))

@@ -10,13 +10,12 @@ from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 import anyio
-from sqlalchemy import Connection
-from sqlalchemy.exc import SQLAlchemyError
+from sqlalchemy import Connection, make_url
+from sqlalchemy.exc import ArgumentError, SQLAlchemyError
 
-from orchestrator._records.errors import StoreError
+from orchestrator._records.errors import ConfigError, StoreError
 from orchestrator._store import format
-from orchestrator._store.dialect import dialect_for
-from orchestrator._store.transaction import Transaction
+from orchestrator._store.transaction import Dialect, Transaction
 from sandbox.embedding import PerProcess, run_in_thread
 
 T = TypeVar("T")
@@ -30,7 +29,7 @@ class Database:
     def __init__(self, url: str, *, create: bool) -> None:
         self.owner = secrets.randbits(63)
         self._dialects = PerProcess(
-            partial(dialect_for, url, self.owner),
+            partial(_dialect_for, url, self.owner),
             around_fork=lambda dialect: dialect.around_fork(),
             disown=lambda dialect: dialect.disown(),
         )
@@ -194,3 +193,25 @@ class Database:
 
     def _failure(self, cause: str) -> StoreError:
         return StoreError(f"the store at {self.name} cannot be used: {cause}")
+
+
+def _dialect_for(address: str, owner: int) -> Dialect:
+    try:
+        url = make_url(address)
+    except (ArgumentError, ValueError):
+        url = None
+    if url and url.get_backend_name() == "sqlite":
+        from orchestrator._store.sqlite import Sqlite
+
+        if url.database in (None, "", ":memory:") or "?" in address:
+            raise ConfigError('a SQLite store is a file, with no options: "sqlite:///agents.db"')
+        return Sqlite(url, owner)
+    if url and url.get_backend_name() in ("postgresql", "postgres"):
+        from orchestrator._store.postgres import Postgres
+
+        return Postgres(url, owner)
+    # The message does not repeat the address, because it may include a password.
+    raise ConfigError(
+        'a store is a URL such as "sqlite:///agents.db" or "postgresql://user@host/database"'
+        + (f", and '{url.drivername}' is neither of those kinds" if url else "")
+    )

@@ -3,14 +3,14 @@
 import os
 import weakref
 from collections.abc import Collection
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import URL, Connection, Table, create_engine, event, text
+from sqlalchemy import URL, Connection, create_engine, event, text
 from sqlalchemy.dialects.postgresql import insert
 
 from orchestrator._records.errors import require_extra
+from orchestrator._store.transaction import Dialect
 
 # With these settings, the client and the server each drop a connection about 15 s after the other
 # end falls silent.
@@ -36,12 +36,12 @@ _OWNERS = text(
 _NOW = text("SELECT extract(epoch FROM clock_timestamp())")
 
 
-class Postgres:
+class Postgres(Dialect):
     def __init__(self, url: URL, owner: int) -> None:
         require_extra("postgres", "A PostgreSQL store", "psycopg")
         self._owner = owner
         self._connections: weakref.WeakSet[Any] = weakref.WeakSet()
-        self.in_use = nullcontext()
+        self.insert = insert
         self.name = url.set(query={}).render_as_string(hide_password=True)
         self.engine = create_engine(
             url.set(drivername="postgresql+psycopg", query={**_CLIENT_SETTINGS, **url.query}),
@@ -49,19 +49,6 @@ class Postgres:
             pool_pre_ping=True,
         )
         event.listen(self.engine, "connect", self._configure)
-
-    def check_exists(self) -> None:
-        """There is nothing to check, because connecting never creates a database."""
-
-    def register_owner(self) -> None:
-        """There is nothing to do, because each new connection takes the lock in `_configure`."""
-
-    def close(self) -> None:
-        self.engine.dispose()
-
-    def around_fork(self) -> AbstractContextManager[object]:
-        """There is nothing to do, because the child can let go of a connection at any point."""
-        return nullcontext()
 
     def disown(self) -> None:
         # Closing a connection through the driver would tell the server to end the parent's session.
@@ -73,18 +60,11 @@ class Postgres:
     def live_owners(self, connection: Connection, owners: Collection[int]) -> set[int]:
         return set(connection.scalars(_OWNERS)).intersection(owners) if owners else set()
 
-    def begin(self, connection: Connection, *, write: bool) -> None:
-        """There is nothing to do, because the driver begins each transaction itself."""
-
     def lock_format(self, connection: Connection) -> None:
         connection.execute(text("SELECT pg_advisory_xact_lock(:key)"), {"key": _FORMAT_LOCK})
 
     def now(self, connection: Connection) -> float:
         return float(connection.execute(_NOW).scalar_one())
-
-    @staticmethod
-    def insert(table: Table) -> Any:
-        return insert(table)
 
     def _configure(self, connection: Any, _: object) -> None:
         self._connections.add(connection)

@@ -65,7 +65,7 @@ def summaries(transaction: Transaction, rows: list[Row[Any]]) -> list[Summary]:
 
 def trace_of(transaction: Transaction, id: str) -> Node:
     """Return a run's trace: its turn if it has only one, and otherwise a group of its turns."""
-    run = traces.Branch(transaction, id).tree(id)
+    run = traces.tree_below(transaction, id, name=id)
     if len(turns := run.children) == 1:
         turns[0].parent = None
         return turns[0]

@@ -3,27 +3,28 @@
 import fcntl
 import os
 import threading
-import time
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
-from sqlalchemy import URL, Connection, Table, create_engine, event
+from sqlalchemy import URL, Connection, create_engine, event
 from sqlalchemy.dialects.sqlite import insert
 
 from orchestrator._records.errors import StoreError
+from orchestrator._store.transaction import Dialect
 
 _SECONDS_TO_WAIT_FOR_A_WRITER = 20
 
 
-class Sqlite:
+class Sqlite(Dialect):
     def __init__(self, url: URL, owner: int) -> None:
         self._file = Path(url.database or "").expanduser().resolve()
         self._owners = self._file.with_name(f"{self._file.name}-owners")
         self._mine = self._owners / str(owner)
         self._lock_file: TextIO | None = None
         self.in_use = threading.RLock()
+        self.insert = insert
         self.name = str(self._file)
         self.engine = create_engine(
             URL.create("sqlite", database=self.name),
@@ -54,7 +55,7 @@ class Sqlite:
             fcntl.flock(self._lock_file, fcntl.LOCK_EX)
 
     def close(self) -> None:
-        self.engine.dispose()
+        super().close()
         if self._lock_file:
             self._mine.unlink(missing_ok=True)
         self.disown()
@@ -80,16 +81,6 @@ class Sqlite:
         # A writer takes the write lock at the start. A transaction that began as a reader would
         # fail at its first write, without waiting, if another had written in the meantime.
         connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")
-
-    def lock_format(self, connection: Connection) -> None:
-        """There is nothing to do, because SQLite allows only one write transaction at a time."""
-
-    def now(self, connection: Connection) -> float:
-        return time.time()
-
-    @staticmethod
-    def insert(table: Table) -> Any:
-        return insert(table)
 
 
 def _configure(connection: Any, _: object) -> None:

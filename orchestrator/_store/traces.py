@@ -87,32 +87,22 @@ def mark_ended(transaction: Transaction, ended: dict[str, Node]) -> None:
         transaction.execute(row.values(status=node.status, content=_content(node)))
 
 
-class Branch:
-    """The stored rows of all the nodes below one node or run."""
+def tree_below(transaction: Transaction, id: str, name: str = "") -> Node:
+    """Build the stored trace below a node or a run, under a placeholder that has this name."""
+    below = select(nodes.c.id).where(nodes.c.parent == id).cte(recursive=True)
+    below = below.union_all(select(nodes.c.id).where(nodes.c.parent == below.c.id))
+    query = select(nodes).join(below, nodes.c.id == below.c.id)
+    rows = transaction.execute(query.order_by(nodes.c.position, nodes.c.started)).all()
+    running = {row.run for row in rows if row.status == "running"}
+    live = live_claims(transaction, *running) if running else set()
+    children: dict[str, list[Row[Any]]] = defaultdict(list)
+    for row in rows:
+        children[row.parent].append(row)
 
-    def __init__(self, transaction: Transaction, id: str) -> None:
-        below = select(nodes.c.id).where(nodes.c.parent == id).cte(recursive=True)
-        below = below.union_all(select(nodes.c.id).where(nodes.c.parent == below.c.id))
-        query = select(nodes).join(below, nodes.c.id == below.c.id)
-        rows = transaction.execute(query.order_by(nodes.c.position, nodes.c.started)).all()
-        running = {row.run for row in rows if row.status == "running"}
-        self._live = live_claims(transaction, *running) if running else set()
-        self._id = id
-        self._children: dict[str, list[Row[Any]]] = defaultdict(list)
-        for row in rows:
-            self._children[row.parent].append(row)
-
-    def tree(self, name: str = "") -> Node:
-        """Build the trace, under a placeholder for the node or run whose id was given."""
-        top = Node("group", name, "", None, 0, status="ok")
-        self._fill(top, self._id)
-        return top
-
-    def _fill(self, node: Node, id: str) -> None:
+    def filled(node: Node, id: str) -> Node:
         folder = Folding(node)
-        for row in self._children[id]:
-            child = node_from(row, self._live)
-            self._fill(child, row.id)
+        for row in children[id]:
+            child = filled(node_from(row, live), row.id)
             if child.error == INTERRUPTED and not child.ended:
                 child.ended = max(each.ended or each.started for each in child.walk())
             node.usage += child.usage
@@ -121,6 +111,9 @@ class Branch:
             else:
                 child.parent = node
                 folder.add(child)
+        return node
+
+    return filled(Node("group", name, "", None, 0, status="ok"), id)
 
 
 def node_from(row: Row[Any], live: set[str]) -> Node:

@@ -1,12 +1,64 @@
-"""An open database transaction, with the operations that depend on the dialect."""
+"""An open transaction, and the operations that differ between SQLite and PostgreSQL."""
 
 import functools
-from collections.abc import Collection, Sequence
+import time
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from sqlalchemy import Connection, Table
+from sqlalchemy import Connection, Engine, Table
 
-from orchestrator._store.dialect import Dialect
+
+class Dialect:
+    """What the store needs from one kind of database.
+
+    Each open store is an owner, which is identified by a number. An owner is alive for as long as
+    it holds a lock, which the kernel or the database server drops when the owner's process dies. So
+    after a crash, nobody has to wait for a lease to expire.
+    """
+
+    engine: Engine
+    name: str
+    """The name of the store in error messages. It never includes a password."""
+    in_use: AbstractContextManager[object] = nullcontext()
+    """Is entered for as long as a connection is being used."""
+    insert: Callable[[Table], Any]
+    """Makes an `INSERT` statement that supports `ON CONFLICT`."""
+
+    def around_fork(self) -> AbstractContextManager[object]:
+        """Keep the connections in a state in which it is safe for the process to fork."""
+        return nullcontext()
+
+    def disown(self) -> None:
+        """In a forked child, close the inherited descriptor that holds the owner's lock.
+
+        Otherwise a parent that has died would count as alive for as long as the child lived.
+        """
+        raise NotImplementedError
+
+    def check_exists(self) -> None:
+        """Raise `StoreError` if merely connecting in order to read would create a database."""
+
+    def register_owner(self) -> None:
+        """Take the lock that marks this owner as alive, unless each connection takes it itself."""
+
+    def close(self) -> None:
+        """Close the connections, and release the owner's lock."""
+        self.engine.dispose()
+
+    def live_owners(self, connection: Connection, owners: Collection[int]) -> set[int]:
+        """Return the owners, among those given, that still hold their locks."""
+        raise NotImplementedError
+
+    def begin(self, connection: Connection, *, write: bool) -> None:
+        """Begin a transaction, unless the driver does that itself."""
+
+    def lock_format(self, connection: Connection) -> None:
+        """Keep others from migrating until this transaction ends, if several can write at once."""
+
+    def now(self, connection: Connection) -> float:
+        """Return the time on a clock that all the processes that use this store share."""
+        return time.time()
 
 
 class Transaction:

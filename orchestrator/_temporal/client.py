@@ -8,6 +8,7 @@ import secrets
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 import anyio
@@ -20,7 +21,9 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from orchestrator._core.tree.cancellation import grace_period
 from orchestrator._records.errors import ConfigError, OrchestratorError
-from orchestrator._store.store import Store
+from orchestrator._store import calls
+from orchestrator._store.database import Database
+from orchestrator._temporal.messages import Reply, decoded
 from orchestrator._temporal.workflows import CallWorkflow, StopWorkflow
 from sandbox.embedding import PerProcess, Runner
 
@@ -37,10 +40,10 @@ _own_runtime = PerProcess(lambda: Runtime(telemetry=TelemetryConfig()))
 
 
 class TemporalClient:
-    def __init__(self, address: str, store: Store) -> None:
+    def __init__(self, address: str, database: Database) -> None:
         if not (isinstance(address, str) and re.fullmatch(r"[^/\s@]+:\d+", address)):
             raise ConfigError('give Temporal\'s address as HOST:PORT, such as "localhost:7233"')
-        self.store = store
+        self.database = database
         self.lend_slot: Callable[[str], AbstractContextManager[object]] = nullcontext
         """On a worker, a call enters this to lend its slot while it waits for another call."""
         self._address = address
@@ -73,16 +76,23 @@ class TemporalClient:
         async with grace_period(SECONDS_TO_STOP):
             await self._start(CallWorkflow.run, [call, private_queue], call, queue, seconds)
 
-    async def wait(self, call: str) -> str | None:
-        """Wait until a call's workflow has ended. If the workflow failed, return the reason."""
+    async def reply_to(self, call: str) -> tuple[Reply, str]:
+        """Wait for a call's reply. Return it with the private queue of the worker that took it."""
+        database, find = self.database, partial(calls.find, id=call)
         try:
-            await self._ask(lambda client: client.get_workflow_handle(call).result())
-        except WorkflowFailureError as failure:
-            cause: BaseException = failure
-            while cause.__cause__:
-                cause = cause.__cause__
-            return str(cause)
-        return None
+            failure = await self._wait(call)
+        except OrchestratorError:
+            if (await database.read(find)).reply is None:
+                raise
+            failure = None
+        if (row := await database.read(find)).reply is None:
+            # The failure is stored as the reply, so that no worker can take the call late, and
+            # everyone who asks for the result gets the same one.
+            missed = ConfigError(f"the call was not found: give it the same store, {database.name}")
+            reply = Reply.error(missed) if failure is None else Reply.lost(failure)
+            await database.write(await reply.to(call))
+            row = await database.read(find)
+        return await decoded(row.reply, Reply), row.worker or ""
 
     async def cancel(self, call: str, *, taken: bool) -> None:
         """End the workflow of a call that has already been withdrawn from the store.
@@ -92,7 +102,7 @@ class TemporalClient:
         with anyio.move_on_after(SECONDS_TO_STOP, shield=True), suppress(OrchestratorError):
             if taken:
                 await self._ask(lambda client: client.get_workflow_handle(call).cancel())
-                await self.wait(call)
+                await self._wait(call)
             else:
                 # Cancelling a workflow needs a worker and there may be none, so it is terminated.
                 await self._ask(lambda client: client.get_workflow_handle(call).terminate())
@@ -102,13 +112,24 @@ class TemporalClient:
         with anyio.move_on_after(SECONDS_TO_STOP, shield=True), suppress(OrchestratorError):
             id = f"stop_{secrets.token_hex(12)}"
             await self._start(StopWorkflow.run, [agent, call, private_queue], id, queue, 0)
-            await self.wait(id)
+            await self._wait(id)
 
     def failure(self, cause: Exception) -> OrchestratorError:
         # The text of a connection failure is a dump of nested Rust errors. Only the innermost
         # message is useful.
         *_, why = str(cause), *re.findall(r'message: "(.*?)"', str(cause))
         return OrchestratorError(f"Temporal at {self._address} cannot be used: {why}")
+
+    async def _wait(self, call: str) -> str | None:
+        """Wait until a call's workflow has ended. If the workflow failed, return the reason."""
+        try:
+            await self._ask(lambda client: client.get_workflow_handle(call).result())
+        except WorkflowFailureError as failure:
+            cause: BaseException = failure
+            while cause.__cause__:
+                cause = cause.__cause__
+            return str(cause)
+        return None
 
     async def _start(
         self, workflow: Any, args: list[str], id: str, queue: str, seconds: float

@@ -6,11 +6,13 @@ default.
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any, Self
+from functools import cache, partial, reduce
+from operator import getitem
+from typing import Any, Self, TypeVar
 
 import msgspec
 from msgspec import Raw
+from pydantic import ConfigDict, TypeAdapter
 
 from orchestrator._core.tree.checkpoints import StoredOptions
 from orchestrator._records.approvals import Decision
@@ -23,19 +25,67 @@ from orchestrator._records.errors import (
 )
 from orchestrator._records.outcome import Cancel, Ok
 from orchestrator._records.reason import Reason
+from orchestrator._records.text import is_media
 from orchestrator._records.trace import INTERRUPTED
 from orchestrator._spec.declarations.config import Config
-from orchestrator._spec.reading.agent_spec import Target
-from orchestrator._spec.reading.attachments import NO_ATTACHMENTS, Attachments
+from orchestrator._spec.reading.agent_spec import Arguments, Target
+from orchestrator._spec.reading.attachments import NO_ATTACHMENTS, AttachedTask, Attachments
 from orchestrator._store import calls, logs
 from orchestrator._store.transaction import Transaction
-from orchestrator._temporal.tasks import StoredTask
-from sandbox.embedding import pack, to_plain, unpack
+from sandbox.embedding import in_slices, pack, to_plain, unpack
+
+T = TypeVar("T")
 
 LEAVE_SANDBOXES = "leave sandboxes"
 """In place of a call's id, it has a worker stop an agent of a paused tree, and keep its guests."""
 _WRAPPING = 4  # the levels of nesting that a message adds around a value
 _RAISED = {kind.__name__: kind for kind in (BudgetExceeded, InvalidResult, ConfigError)}
+# The deepest place for media is an item of a list, in a map that is a contract's one positional
+# argument.
+_DEEPEST_MEDIA = 3
+
+
+@dataclass(frozen=True)
+class StoredTask:
+    args: list[Any]
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    media: list[tuple[list[Any], dict[str, Any]]] = field(default_factory=list)
+    """The media items that were taken out of `args`, each as its path there and its JSON."""
+
+    @classmethod
+    def of(cls, task: Any) -> Self:
+        return cls(*task.written) if isinstance(task, Arguments) else cls([task])
+
+    @classmethod
+    def from_the_host(cls, task: Any) -> Self:
+        """Convert a task that the host program gave. Only such a task can contain media."""
+        media: list[tuple[list[Any], dict[str, Any]]] = []
+
+        def stripped(value: Any, path: list[Any]) -> Any:
+            if is_media(value):
+                media.append((path, _media().dump_python(value, mode="json")))
+                return None
+            if len(path) < _DEEPEST_MEDIA and type(value) is dict:
+                return {key: stripped(item, [*path, key]) for key, item in value.items()}
+            if len(path) < _DEEPEST_MEDIA and type(value) is list:
+                return [stripped(item, [*path, index]) for index, item in enumerate(value)]
+            return value
+
+        return cls(stripped(cls.of(task).args, []), {}, media)
+
+    def for_(self, target: Target) -> Any:
+        for (*path, last), data in self.media:
+            holder = reduce(getitem, path, self.args)
+            holder[last] = _media().validate_python(data)
+        return target.bind(self.args, self.kwargs) if target.contract else self.args[0]
+
+
+@cache
+def _media() -> TypeAdapter[Any]:
+    from pydantic_ai.messages import MultiModalContent  # imported late: it loads slowly
+
+    as_base64 = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+    return TypeAdapter(MultiModalContent, config=as_base64)
 
 
 @dataclass(frozen=True)
@@ -128,35 +178,43 @@ class Request(msgspec.Struct, frozen=True):
     needs_hook: bool = False
     """Whether the caller has an `around_tool_call`, which a worker with none would go around."""
 
-    def posting(self, shown: str) -> calls.Posting:
+    async def posting(self, shown: str) -> calls.Posting:
         """Encode the request for the store. `shown` is the preview of its task."""
         fields = {f.encode_name: getattr(self, f.name) for f in msgspec.structs.fields(self)}
         try:
-            return calls.Posting(
-                self.id,
-                _encoded(fields, self.reference.dataframes, "attachments", "lasting"),
-                shown,
-            )
+            data = await _encoded(fields, self.reference.dataframes, "attachments", "lasting")
         except (TypeError, ValueError) as error:
             raise ConfigError(
                 f"the task or the settings for {self.reference.agent} cannot go to a worker: "
                 f"{error}"
             ) from None
+        return calls.Posting(self.id, data, shown)
 
-    @classmethod
-    def decoded(cls, data: bytes) -> "Request":
-        return msgspec.convert(unpack(data), cls)
+    async def task_for(self, target: Target) -> AttachedTask:
+        """Rebuild the task for the agent that is to run it. A contract checks it again."""
+        try:
+            task = await in_slices(self.task.for_, target)
+        except TypeError as error:
+            raise ConfigError(f"the contract differs from the caller's: {error}") from None
+        return AttachedTask(task, self.attachments, self.lasting)
 
 
-def _encoded(fields: dict[str, Any], dataframes: bool, *unlimited: str) -> bytes:
+async def _encoded(fields: dict[str, Any], dataframes: bool, *unlimited: str) -> bytes:
     """Encode a message. The `unlimited` fields hold bytes, and have had limits of their own."""
-    encoded = {
-        name: value
-        if name in unlimited
-        else Raw(pack(to_plain(value, outer_levels=_WRAPPING, dataframes=dataframes)))
-        for name, value in fields.items()
-    }
-    return msgspec.msgpack.encode(encoded)
+
+    def packed(value: object) -> Raw:
+        return Raw(pack(to_plain(value, outer_levels=_WRAPPING, dataframes=dataframes)))
+
+    def encode() -> bytes:
+        parts = {name: each if name in unlimited else packed(each) for name, each in fields.items()}
+        return msgspec.msgpack.encode(parts)
+
+    return await in_slices(encode)
+
+
+async def decoded(data: bytes, kind: type[T]) -> T:
+    """Read a `Request` or a `Reply`."""
+    return await in_slices(lambda: msgspec.convert(unpack(data), kind))
 
 
 def plain_context(context: Mapping[str, Any], agent: str) -> dict[str, Any]:
@@ -215,18 +273,14 @@ class Reply:
             raise kind(reason or f"on a worker, {self.value}")
         return Cancel(reason, files=self.files) if reason else Ok(self.value, files=self.files)
 
-    def to(
+    async def to(
         self, call: str, dataframes: bool = False
     ) -> Callable[[Transaction], calls.Closed | None]:
         """Return the write that stores this reply as the answer to a call."""
         try:
-            data = _encoded(vars(self), dataframes, "files", "pending")
+            data = await _encoded(vars(self), dataframes, "files", "pending")
         except (TypeError, ValueError) as error:
             reason = Reason.raised("failed", "The result cannot be sent", error)
-            return replace(self, value=None, reason=self.cancel(reason).reason).to(call)
+            return await replace(self, value=None, reason=self.cancel(reason).reason).to(call)
         code = self.reason["error"] if self.reason else self.raised and "failed"
         return partial(calls.answer, id=call, reply=data, error=code)
-
-    @classmethod
-    def decoded(cls, data: bytes) -> "Reply":
-        return msgspec.convert(unpack(data), cls)

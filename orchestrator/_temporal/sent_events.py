@@ -1,17 +1,36 @@
-"""The form in which a worker sends events to its caller."""
+"""Passes the events of a queued call from its worker to its caller, through the store."""
 
+import itertools
 import json
+from collections.abc import AsyncIterator, Callable, Collection, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import asdict
+from functools import partial
 
+import anyio
+import anyio.lowlevel
 import msgspec
 
+from orchestrator._core.tree.cancellation import Spawn
+from orchestrator._core.tree.event_buffer import EventBuffer
+from orchestrator._core.tree.listeners import Listener
+from orchestrator._core.tree.scope import HostCall
 from orchestrator._records import events
 from orchestrator._records.approvals import ApprovalRequest
+from orchestrator._records.errors import StoreError
 from orchestrator._records.events import Event
 from orchestrator._records.trace import Node
 from orchestrator._records.usage import Usage
-from orchestrator._store import logs, traces
-from sandbox.embedding import pause
+from orchestrator._store import calls, logs, traces
+from orchestrator._store.database import Database
+from orchestrator._temporal.client import SECONDS_TO_STOP
+from orchestrator._temporal.messages import CallerInfo
+from sandbox.embedding import task_group
+
+_SECONDS_BETWEEN_BATCHES = 0.05
+_BATCH_SIZE = 500_000
+"""A batch ends at about this many characters, since it is encoded and handed out in one piece."""
+_SIZE_OF_AN_EVENT = 200
 
 
 class SentEvent(msgspec.Struct, array_like=True):
@@ -72,13 +91,92 @@ def _state_of(node: Node, *, has_ended: bool) -> str:
     return json.dumps(fields, default=repr)
 
 
-def encoded(batch: list[Event]) -> bytes:
-    sent = []
-    for event in batch:
-        pause()
-        sent.append(SentEvent.of(event))
-    return msgspec.msgpack.encode(sent)
+def _batches(taken: list[Event]) -> Iterator[bytes]:
+    batch, size = list[SentEvent](), 0
+    for number, event in enumerate(taken, 1):
+        batch.append(sent := SentEvent.of(event))
+        size += _SIZE_OF_AN_EVENT + len(sent.state) + len(sent.text) + len(sent.request)
+        if size >= _BATCH_SIZE or number == len(taken):
+            yield msgspec.msgpack.encode(batch)
+            batch, size = [], 0
 
 
-def decoded(batch: bytes) -> list[SentEvent]:
-    return msgspec.msgpack.decode(batch, type=list[SentEvent])
+@asynccontextmanager
+async def sending_events(
+    database: Database, call: HostCall, caller: CallerInfo | None, take: int
+) -> AsyncIterator[None]:
+    """If the caller listens, send it the events of this block. The last are sent before it ends."""
+    if not (caller and caller.listens):
+        yield
+        return
+    buffer, has_ended = EventBuffer(), anyio.Event()
+    call.listener = Listener(buffer.add, caller.wants_deltas)
+    sending, positions = anyio.CancelScope(shield=True), itertools.count()
+
+    async def send() -> None:
+        with sending:
+            while True:
+                await buffer.wait()
+                is_last = buffer.is_closed
+                for batch in _batches(buffer.take()):
+                    add = partial(calls.add_events, call=call.id, take=take, batch=batch)
+                    with suppress(StoreError):  # the turn's next save finds the failure too
+                        await database.write(partial(add, position=next(positions)))
+                if is_last:
+                    return
+                with anyio.move_on_after(_SECONDS_BETWEEN_BATCHES):
+                    await has_ended.wait()
+
+    async with task_group() as tasks:
+        tasks.start_soon(send)
+        try:
+            yield
+        finally:
+            buffer.close()
+            has_ended.set()
+            sending.deadline = anyio.current_time() + SECONDS_TO_STOP
+
+
+class EventReceiver:
+    """Reads the events that workers send, for all of an orchestrator's queued calls at once."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._handlers: dict[str, Callable[[SentEvent], None]] = {}
+        self._is_polling = False
+        self._in_order = anyio.Lock(fast_acquire=True)
+
+    @contextmanager
+    def receiving(
+        self, spawn: Spawn, call: str, handle: Callable[[SentEvent], None]
+    ) -> Iterator[None]:
+        """During this block, give `handle` the events of a call as they come."""
+        self._handlers[call] = handle
+        if not self._is_polling:
+            self._is_polling = True
+            spawn(self._poll)
+        try:
+            yield
+        finally:
+            del self._handlers[call]
+
+    async def deliver(self, call_ids: Collection[str]) -> None:
+        """Hand out the events that have come for these calls."""
+        async with self._in_order:
+            # A write would take the database's lock, so a read first sees if there is anything.
+            if found := await self._database.read(lambda tx: calls.with_events(tx, call_ids)):
+                batches = await self._database.write(lambda tx: calls.take_events(tx, found))
+                for call, batch in batches:
+                    for event in msgspec.msgpack.decode(batch, type=list[SentEvent]):
+                        if handle := self._handlers.get(call):
+                            handle(event)
+                    await anyio.lowlevel.cancel_shielded_checkpoint()
+
+    async def _poll(self) -> None:
+        try:
+            while self._handlers:
+                with suppress(StoreError):  # each call finds the failure by itself
+                    await self.deliver(list(self._handlers))
+                await anyio.sleep(_SECONDS_BETWEEN_BATCHES)
+        finally:
+            self._is_polling = False

@@ -1,11 +1,10 @@
 """Follows the runs that one tree in a notebook shows, at a small and fixed cost for each event."""
 
 from collections import Counter
-from dataclasses import replace
 
 from orchestrator._display.text import has_failed, is_waiting
 from orchestrator._records.events import Ended, Event, OutputDelta, Started
-from orchestrator._records.trace import Node
+from orchestrator._records.trace import Node, joined
 from orchestrator._records.usage import NO_USAGE, Usage
 
 _OUTPUT_KEPT = 20_000
@@ -56,19 +55,8 @@ class Progress:
         return is_waiting(last) and same_agent and last.input == root.input
 
     def tree(self) -> Node:
-        """Return all the parts as one node, which keeps the id of the first."""
-        parts = self.roots[:]
-        if len(parts) == 1:
-            return parts[0]
-        return replace(
-            parts[-1],
-            id=parts[0].id,
-            started=parts[0].started,
-            input=parts[0].input,
-            usage=_total(parts),
-            children=[child for part in parts for child in part.children],
-            omitted=sum(part.omitted for part in parts),
-        )
+        """Return all that there is to show, as one node."""
+        return joined(self.roots[:])
 
     def _add_root(self, root: Node) -> None:
         self.roots.append(root)
@@ -128,7 +116,7 @@ class ManyRuns(Progress):
             first.started,
             ended=None if running else max(run.ended or 0 for run in runs),
             status="running" if running else "ok",
-            usage=_total(runs) + usage,
+            usage=sum((run.usage for run in runs), usage),
             children=runs,
             omitted=omitted,
             id=f"{first.id}-group",
@@ -136,7 +124,3 @@ class ManyRuns(Progress):
 
     def _add_root(self, root: Node) -> None:
         self.roots.append(root)
-
-
-def _total(nodes: list[Node]) -> Usage:
-    return sum((node.usage for node in nodes), NO_USAGE)

@@ -10,13 +10,14 @@ from itertools import islice
 from typing import Any
 
 from pygments.lexers import get_lexer_by_name
-from pygments.token import Comment, Keyword, Number, Operator, String, is_token_subtype
+from pygments.token import (
+    STANDARD_TYPES,
+)
 
 from orchestrator._display import contents, text
+from orchestrator._display.text import printable
 from orchestrator._notebook.live.progress import Progress
-from orchestrator._notebook.widgets.forms import printable
 from orchestrator._records.trace import Node
-from orchestrator._records.usage import Usage
 
 Row = dict[str, Any]
 
@@ -27,13 +28,6 @@ _FEW_CHILDREN = 3
 _OPEN_UP_TO_ROW = 60
 _BYTES_OF_IMAGES = 4 * 2**20
 _LABELS = contents.LABELS | {"group": contents.LABELS["agent"]}
-_TOKEN_CLASSES = {
-    Keyword: "keyword",
-    Operator.Word: "keyword",
-    String: "string",
-    Number: "number",
-    Comment: "comment",
-}
 
 
 class Rows:
@@ -112,7 +106,6 @@ class Rows:
         return children[:limit] + [c for c in rest if c in kept or c.id in self._chosen]
 
     def _summary(self, node: Node) -> Row:
-        brief = node.result if node.kind == "model" or text.has_failed(node) else node.input
         return {
             "type": "node",
             "id": node.id,
@@ -121,8 +114,8 @@ class Rows:
             "status": text.status(node),
             "state": "" if node.status == "ok" else printable(text.state(node)),
             "failures": self._progress.failures_below[node.id] if node.parent else 0,
-            "brief": printable(text.one_line(brief, 120)),
-            "spending": ", ".join(filter(None, [text.waiting(node), spending(node.usage)])),
+            "brief": printable(text.brief(node, 120)),
+            "spending": ", ".join(filter(None, [text.waiting(node), text.spent(node.usage)])),
             "started": node.started,
             "ended": node.ended,
         }
@@ -133,10 +126,6 @@ class Rows:
         if node.id not in self._bodies or self._bodies[node.id][0] != version:
             self._bodies[node.id] = version, list(_fields(node, node.output or printed))
         return self._bodies[node.id][1]
-
-
-def spending(usage: Usage) -> str:
-    return text.spending(usage) if usage.tokens or usage.cost else ""
 
 
 def _delegates(node: Node) -> bool:
@@ -165,11 +154,6 @@ def _clipped(untrusted: str) -> str:
 
 @functools.lru_cache(maxsize=64)
 def _highlighted(code: str, language: str) -> list[tuple[str, str]]:
+    """Split code into pieces, each with the class that Pygments gives it in HTML."""
     tokens = get_lexer_by_name(language, ensurenl=False).get_tokens(code)
-    return [(_class_of(token), piece) for token, piece in tokens]
-
-
-def _class_of(token: Any) -> str:
-    return next(
-        (name for kind, name in _TOKEN_CLASSES.items() if is_token_subtype(token, kind)), ""
-    )
+    return [(STANDARD_TYPES.get(token, ""), piece) for token, piece in tokens]

@@ -10,11 +10,15 @@ from typing import Any
 
 from orchestrator._display import text
 from orchestrator._display.html import fragment
+from orchestrator._display.text import printable
 from orchestrator._notebook.live.progress import Progress
-from orchestrator._notebook.live.rows import Row, Rows, spending
-from orchestrator._notebook.widgets.forms import printable
-from orchestrator._notebook.widgets.front_end import WidgetProbe, probe_widgets, running_kernel
-from orchestrator._notebook.widgets.outputs import Output
+from orchestrator._notebook.live.rows import Row, Rows
+from orchestrator._notebook.widgets.front_end import (
+    Output,
+    WidgetProbe,
+    probe_widgets,
+    running_kernel,
+)
 from orchestrator._records.events import Event, Started
 from orchestrator._records.trace import Node
 
@@ -164,7 +168,7 @@ class TreeView:
                 "order": None if order == list(self._sent) else order,
                 "rows": {key: row for key, row in rows.items() if row != self._sent.get(key)},
                 "agents": dict(self.progress.agents),
-                "spending": spending(root.usage) or "nothing spent",
+                "spending": text.spent(root.usage) or "nothing spent",
                 "started": root.started,
                 "now": time.time() if self.progress.unfinished else text.end_of(root),
             }

@@ -8,10 +8,10 @@ import html
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from orchestrator._display.text import visible
+from orchestrator._display.text import printable
 from orchestrator._records.dataframes import has_rows
 from sandbox import Image
-from sandbox.embedding import cut, sendable
+from sandbox.embedding import cut
 
 Bundle: TypeAlias = dict[str, str]
 """The forms of one output, by their media types."""
@@ -27,13 +27,8 @@ def block(markup: str) -> str:
     return f'<div class="tex2jax_ignore mathjax_ignore">{markup}</div>'
 
 
-def plain(text: str) -> str:
-    """Make text safe for a terminal, and for the kernel's messages, which hold only UTF-8."""
-    return visible(sendable(text))
-
-
 def escaped(text: str) -> str:
-    return html.escape(plain(text))
+    return html.escape(printable(text))
 
 
 def of_words(text: str) -> Bundle:
@@ -41,7 +36,7 @@ def of_words(text: str) -> Bundle:
     text = cut(text, _TEXT_LENGTH)
     style = "white-space: pre-wrap; overflow-wrap: anywhere; word-break: normal; margin: 0"
     markup = block(f'<pre style="{style}">{escaped(text)}</pre>')
-    return {"text/html": markup, "text/plain": plain(text)}
+    return {"text/html": markup, "text/plain": printable(text)}
 
 
 def of_image(image: Image) -> Bundle:
@@ -98,7 +93,7 @@ def _of_table(value: Any) -> Bundle:
         text = repr(value)
     except (ValueError, OverflowError, NotImplementedError) as error:  # such as the year 10000
         markup, text = "", f"<a {type(value).__name__} that pandas cannot show: {error}>"
-    text = plain(cut(text, _TEXT_LENGTH))
+    text = printable(cut(text, _TEXT_LENGTH))
     if not 0 < len(markup) <= _TABLE_LENGTH:
         return of_words(text)
-    return {"text/html": block(plain(markup)), "text/plain": text}
+    return {"text/html": block(printable(markup)), "text/plain": text}

@@ -14,7 +14,7 @@ from urllib.parse import quote
 from IPython.display import display
 
 from orchestrator._api.new_files import write_new
-from orchestrator._display.text import visible
+from orchestrator._display.text import printable, visible
 from orchestrator._notebook.magics import bundles
 from sandbox import Image
 
@@ -85,7 +85,7 @@ class CellOutput:
         """Tell the user something beside the cell's own output, once."""
         if text not in self._notes:
             self._notes.add(text)
-            self._add(lambda: print(bundles.plain(text), file=sys.stderr, flush=True))
+            self._add(lambda: print(printable(text), file=sys.stderr, flush=True))
 
     def show_image(self, image: Image) -> None:
         if self._images == _MOST_IMAGES or self._images_size + len(image.data) > _IMAGES_SIZE:
@@ -129,7 +129,7 @@ def _write(item: list[str] | ShownReply | Callable[[], object]) -> None:
     elif not isinstance(item, list):
         item()
     elif text := "".join(item):
-        print(bundles.plain(text), end="", flush=True)
+        print(printable(text), end="", flush=True)
 
 
 def _draw(reply: ShownReply) -> None:

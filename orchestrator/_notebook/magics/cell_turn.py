@@ -1,21 +1,27 @@
 """Takes a cell's turn to its end: shows its events as they come, and asks for each approval."""
 
+import re
 from typing import Any
 
 from IPython.core.error import StdinNotImplementedError
 
 from orchestrator._api.chat import Chat
 from orchestrator._api.stream import Stream
-from orchestrator._notebook.magics import advice
 from orchestrator._notebook.magics.cell_output import CellOutput, ShownReply
-from orchestrator._notebook.widgets.approvals import ask_for_decision
+from orchestrator._notebook.widgets.forms import ask_for_decision
 from orchestrator._records import events
 from orchestrator._records.approvals import ApprovalRequest
 from orchestrator._records.errors import OrchestratorError
 from orchestrator._records.outcome import Cancel, Ok
 from orchestrator._records.trace import Node
 from sandbox import Image
-from sandbox.embedding import run_in_thread
+from sandbox.embedding import cut, run_in_thread
+
+_REFUSED_IMPORT = re.compile(
+    r"'(\w{1,100}(?:\.\w{1,100}){0,10})' cannot be imported in the sandbox"
+)
+_WITH_DATAFRAMES = ("numpy", "pandas", "pyarrow")
+_NAMES_LENGTH = 2000
 
 
 class CellTurn:
@@ -40,7 +46,8 @@ class CellTurn:
     def report_lost(self, names: list[str], *, by_settings: bool = False) -> None:
         if new := [name for name in names if name not in self._named_as_lost]:
             self._named_as_lost.update(new)
-            self._output.note(advice.on_lost(new, by_settings=by_settings))
+            cause = "in the change of settings" if by_settings else "with the sandbox's process"
+            self._note_names(f"Lost {cause}, so define them again", new)
 
     async def run(self, chat: Chat, stream: Stream[Any]) -> Ok | Cancel:
         outcome = await self._follow(stream)
@@ -101,9 +108,14 @@ class CellTurn:
             return  # the cell's error says the rest
         self.report_lost(node.details.get("lost", []))
         if names := node.details.get("reset"):
-            self._output.note(advice.on_reset(names))
-        if node.error == "refused" and (hint := advice.on_import(node.result)):
+            self._note_names(
+                "Too large to save, and so back to the values that -i gave them", names
+            )
+        if node.error == "refused" and (hint := advice_on_import(node.result)):
             self._output.note(f"The agent's code was refused an import. {hint}")
+
+    def _note_names(self, words: str, names: list[str]) -> None:
+        self._output.note(f"{words}: {cut(', '.join(names), _NAMES_LENGTH)}.")
 
     def _show_images(self, images: list[Image]) -> None:
         for image in images:
@@ -125,3 +137,12 @@ async def _reply_to(request: ApprovalRequest, chat: Chat) -> Stream[Any]:
     if request.kind == "question":
         return Stream(chat.answer, request.id, decision.text)
     return Stream(chat.approve, request.id)
+
+
+def advice_on_import(message: str) -> str | None:
+    """If a snippet's error is a refused import, name the option that allows it."""
+    if not (refused := _REFUSED_IMPORT.search(message)):
+        return None
+    package = refused[1].partition(".")[0]
+    option = "--dataframes" if package in _WITH_DATAFRAMES else f"--import {package}"
+    return f"To allow {package}, add {option} to the cell's first line."

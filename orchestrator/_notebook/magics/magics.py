@@ -12,18 +12,17 @@ from orchestrator._api.orchestrator import Orchestrator
 from orchestrator._api.stream import Stream
 from orchestrator._display.text import visible
 from orchestrator._notebook.live.live import keep_trees, show_live_trees
-from orchestrator._notebook.magics import advice
 from orchestrator._notebook.magics.bundles import show_value_safely
 from orchestrator._notebook.magics.cell_output import CellOutput, save_and_link
-from orchestrator._notebook.magics.cell_turn import CellTurn
+from orchestrator._notebook.magics.cell_turn import CellTurn, advice_on_import
 from orchestrator._notebook.magics.chats import CellChat
 from orchestrator._notebook.magics.options import Options, OrchestratorMagics, parse
 from orchestrator._notebook.magics.variables import blame_option, check_plain, copy_out
 from orchestrator._records.errors import ConfigError, OrchestratorError, OutcomeError
 from orchestrator._spec.declarations.agent import Agent
-from sandbox.embedding import in_slices
 
 _LANGUAGES = {"lua": "lua", "pysandbox": "python", "agent": None}
+_ON_MEMORY = "To give the sandbox more memory, add an option such as --sandbox-memory 1024."
 
 
 class Notebook(Agent):
@@ -126,10 +125,10 @@ async def _script(
         raise
     if not outcome.ok:
         reason = outcome.reason
-        if reason.error == "refused" and (hint := advice.on_import(reason.message)):
+        if reason.error == "refused" and (hint := advice_on_import(reason.message)):
             reason = replace(reason, message=f"{reason.message} {hint}")
         elif reason.error == "memory":
-            reason = replace(reason, message=f"{reason.message}\n{advice.ON_MEMORY}")
+            reason = replace(reason, message=f"{reason.message}\n{_ON_MEMORY}")
         raise OutcomeError(reason)
     snippets = outcome.trace.children if outcome.trace else []
     assigned = [name for node in snippets for name in node.details.get("assigned", ())]
@@ -145,7 +144,7 @@ async def _message(
     if inputs and not (spec.uses_model and spec.config.language):  # it has no sandbox for them
         task, inputs = {"task": task, **inputs}, {}
         if spec.uses_model:
-            await in_slices(check_plain, task)
+            check_plain(task)
     try:
         stream = chat.stream(task, inputs=inputs or None, files=options.files or None)
         answer = (await turn.run(chat, stream)).unwrap()

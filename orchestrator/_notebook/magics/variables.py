@@ -40,7 +40,7 @@ async def blame_option(
 
 
 def check_plain(inputs: Mapping[str, Any]) -> None:
-    """Name any `-i` that a model could not read in its task. Call it through `in_slices`."""
+    """Name any `-i` that a model could not read in its task."""
     for name, value in inputs.items():
         try:
             to_plain(value)

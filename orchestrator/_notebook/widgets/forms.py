@@ -1,6 +1,7 @@
 """Shows a form under the running cell, and waits for a person's reply to that form alone."""
 
 import contextvars
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -9,21 +10,23 @@ from typing import Any, Literal
 
 import anyio
 
-from orchestrator._display.text import visible
-from orchestrator._notebook.widgets.front_end import probe_widgets, running_kernel
+from orchestrator._display.text import printable, spelt_out
+from orchestrator._notebook.widgets.front_end import Output, probe_widgets, running_kernel
 from orchestrator._notebook.widgets.input_box import read_input
-from orchestrator._records.approvals import Decision
-from orchestrator._records.text import as_json_data
+from orchestrator._records.approvals import ApprovalRequest, Decision
+from orchestrator._records.text import as_json
 from orchestrator._spec.declarations.human import POLL_INTERVAL, one_question_at_a_time
 from sandbox.embedding import run_in_thread
 
 _WAITING, _ACCEPTED, _DENIED, _WITHDRAWN = "#d08a1d", "#2ea07a", "#e5484d", "#8a8f98"
 # The styles are inline, because a notebook that is not trusted loses its style sheets.
 _CARD = "max-width:760px;margin:4px 0;padding:6px 12px;font-size:13px;line-height:1.5"
-TEXT_STYLE = (
+_TEXT_STYLE = (
     "margin:2px 0;padding:0;color:inherit;background:transparent;white-space:pre-wrap;"
     "overflow-wrap:anywhere;word-break:normal;line-height:1.5"
 )
+_LONGEST_LINE = 80
+_LAYOUT = "\n\t"
 
 
 @dataclass(frozen=True)
@@ -40,19 +43,13 @@ class Form:
     """Interprets what was typed into an input box."""
 
 
-def printable(untrusted: str) -> str:
-    """Replace the characters that could control a display, or that cannot be sent to one."""
-    text: str = as_json_data(visible(untrusted))
-    return text
-
-
-def as_paragraph(untrusted: str) -> str:
+def _as_paragraph(untrusted: str) -> str:
     """Return HTML that shows text as it is. A notebook typesets no maths in a `pre`."""
     font = "font-family:inherit;font-size:14px"
-    return f'<pre style="{TEXT_STYLE};{font}">{escape(printable(untrusted))}</pre>'
+    return f'<pre style="{_TEXT_STYLE};{font}">{escape(printable(untrusted))}</pre>'
 
 
-async def ask(form: Form) -> Decision:
+async def _ask(form: Form) -> Decision:
     """Wait for the reply to a form. It is a widget if possible, and otherwise an input box."""
     async with one_question_at_a_time():
         if not await _has_widgets():
@@ -75,7 +72,6 @@ async def _has_widgets() -> bool:
 
 
 async def _ask_with_widget(form: Form) -> Decision:
-    from orchestrator._notebook.widgets.outputs import Output
     from orchestrator._notebook.widgets.widgets import Widget
 
     replies: list[Decision] = []
@@ -114,7 +110,7 @@ def _card(form: Form, colour: str, state: str = "", text: str = "") -> str:
         '<div class="orc-card tex2jax_ignore mathjax_ignore" '
         f'style="{_CARD};border-left:3px solid {colour};background-color:rgba(136,136,136,0.08)">'
         f"<div><b>{escape(printable(form.title))}</b></div>"
-        f"{form.body}{ending}{as_paragraph(text) if text else ''}</div>"
+        f"{form.body}{ending}{_as_paragraph(text) if text else ''}</div>"
     )
 
 
@@ -138,13 +134,54 @@ async def ask_in_notebook(question: str) -> str:
         NotImplementedError: The program that runs the notebook takes no input, as with nbclient.
         EOFError: The input has ended, so nobody can answer.
     """
-    return await ask_question(question, "Question")
+    return await _ask_question(question, "Question")
 
 
-async def ask_question(question: str, title: str) -> str:
+async def _ask_question(question: str, title: str) -> str:
     def make_form() -> Form:
         prompt = f"{printable(question)} "
-        return Form("question", title, as_paragraph(question), prompt, partial(Decision, True))
+        return Form("question", title, _as_paragraph(question), prompt, partial(Decision, True))
 
     # A model chose the question's length, so it is not escaped on the event loop.
-    return (await ask(await run_in_thread(make_form))).text
+    return (await _ask(await run_in_thread(make_form))).text
+
+
+async def ask_for_decision(request: ApprovalRequest) -> Decision:
+    """Show a request under the running cell, and wait for the person's reply."""
+    if request.kind == "question":
+        title = f"Question from {request.agent}"
+        return Decision(True, await _ask_question(request.arguments["question"], title))
+    # A model chose the arguments' size, so they are not formatted on the event loop.
+    return await _ask(await run_in_thread(partial(_form_for, request)))
+
+
+def _form_for(request: ApprovalRequest) -> Form:
+    arguments = [_argument(name, value) for name, value in request.arguments.items()]
+    call = spelt_out(f"{request.tool} {as_json(request.arguments)}")
+    return Form(
+        "approval",
+        f"{request.agent} asks to call {request.tool}",
+        "".join(arguments) or "<div>It has no arguments.</div>",
+        f"Approve {call}? [y, n, or a reason to deny] ",
+        _read_typed,
+    )
+
+
+def _argument(name: str, value: object) -> str:
+    text = as_json(value)
+    if isinstance(value, str) and "\n" in value:
+        text = value
+    elif len(text) > _LONGEST_LINE and isinstance(value, dict | list):
+        text = json.dumps(value, indent=2, ensure_ascii=False, default=as_json)
+    box = "padding:2px 8px;font-size:12px;background-color:rgba(136,136,136,0.14)"
+    return (
+        f'<div style="margin-top:4px">{escape(spelt_out(name))}</div>'
+        f'<pre style="{_TEXT_STYLE};{box}">\n{escape(spelt_out(text, keep=_LAYOUT))}</pre>'
+    )
+
+
+def _read_typed(typed: str) -> Decision:
+    reply = typed.strip()
+    if reply.lower() in ("y", "yes"):
+        return Decision(True)
+    return Decision(False, "" if reply.lower() in ("n", "no") else reply)

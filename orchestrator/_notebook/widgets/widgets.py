@@ -11,8 +11,6 @@ from traitlets import Unicode
 from orchestrator._notebook.widgets import ipykernel_internals
 
 Message = dict[str, Any]
-CLOSED = "closed"
-"""The type of the message that stands for the front end's closing of a widget."""
 
 
 class Widget(AnyWidget):
@@ -41,7 +39,7 @@ class Widget(AnyWidget):
         a comm's messages to the shell that last wrote to it, whatever the front end asked for.
         """
         if not data:
-            self.receive({"type": CLOSED})
+            self.receive({"type": "closed"})  # the front end has closed the widget
         elif isinstance(data, dict) and isinstance(content := data.get("content"), dict):
             self.receive(content)
 

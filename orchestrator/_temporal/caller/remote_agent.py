@@ -19,10 +19,8 @@ from orchestrator._spec.settings import given_fields
 from orchestrator._store import calls
 from orchestrator._store.checkpointer import checkpointer_of
 from orchestrator._store.transaction import Transaction
-from orchestrator._temporal.caller.event_receiver import EventReceiver
 from orchestrator._temporal.caller.remote_decision import RemoteDecision
 from orchestrator._temporal.caller.remote_trace import RemoteTrace
-from orchestrator._temporal.caller.replies import reply_to
 from orchestrator._temporal.client import SECONDS_TO_STOP, TemporalClient
 from orchestrator._temporal.messages import (
     LEAVE_SANDBOXES,
@@ -31,10 +29,12 @@ from orchestrator._temporal.messages import (
     Reply,
     Request,
     SharedLedger,
+    StoredTask,
+    decoded,
     plain_context,
 )
-from orchestrator._temporal.tasks import StoredTask
-from sandbox.embedding import MemoryAccount, in_slices
+from orchestrator._temporal.sent_events import EventReceiver
+from sandbox.embedding import MemoryAccount
 
 
 class RemoteAgent:
@@ -62,7 +62,7 @@ class RemoteAgent:
         self._leaves_sandboxes = False
         self._temporal = temporal
         self._events = events
-        self._database = temporal.store.database
+        self._database = temporal.database
         self._reference = AgentReference.of(target)
         self._queue = target.callee.placement.queue
         self._private_queue = ""
@@ -123,18 +123,18 @@ class RemoteAgent:
 
     async def _wait_for_reply(self, scope: Scope, trace: RemoteTrace) -> tuple[Reply, str]:
         if not scope.listeners:
-            return await reply_to(self._temporal, scope.id)
+            return await self._temporal.reply_to(scope.id)
         with self._events.receiving(scope.run.spawn, scope.id, trace.follow):
-            answered = await reply_to(self._temporal, scope.id)
+            answered = await self._temporal.reply_to(scope.id)
             await self._events.deliver([scope.id])
         return answered
 
     async def _earlier_reply(self, scope: Scope) -> tuple[str, Reply] | None:
         """Return the call and the reply that ended this turn, if its caller stopped too soon."""
         if answered := await self._database.write(partial(calls.take_over, agent=self.id)):
-            reply = await in_slices(Reply.decoded, answered.reply)
+            reply = await decoded(answered.reply, Reply)
             if reply.turn == scope.turn_id and not reply.pending:
-                return answered.call, reply
+                return answered.id, reply
         return None
 
     def _accept(self, call: str, reply: Reply, scope: Scope) -> Any:
@@ -188,7 +188,7 @@ class RemoteAgent:
             is_resumed=scope.is_resumed,
             needs_hook=self._needs_hook,
         )
-        posting = await in_slices(request.posting, scope.node.input)
+        posting = await request.posting(scope.node.input)
         scope.run.checkpointer.record_scope(scope)
         await scope.run.checkpointer.save()  # the worker must find the ledgers as they are now
         await self._database.write(

@@ -26,7 +26,7 @@ class RemoteDecision:
 
     def __init__(self, temporal: TemporalClient, agent: str, scope: Scope) -> None:
         self._temporal = temporal
-        self._database = temporal.store.database
+        self._database = temporal.database
         self._agent = agent
         self._scope = scope
         self._resumption = scope.host_call.resumption

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
 
 import anyio
 from opentelemetry import context
@@ -12,14 +11,12 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from orchestrator._core.tree.cancellation import STOPPED
 from orchestrator._core.tree.scope import Scope
 from orchestrator._limits.shared_timeout import SharedTimeout
-from orchestrator._records.errors import CancelCall, ConfigError, StoreError
+from orchestrator._records.errors import CancelCall, StoreError
 from orchestrator._records.outcome import Cancel, Ok
 from orchestrator._records.trace import merge_waits
-from orchestrator._spec.reading.attachments import AttachedTask
 from orchestrator._temporal.messages import Reply, Request
-from orchestrator._temporal.worker.event_sender import sending_events
+from orchestrator._temporal.sent_events import sending_events
 from orchestrator._temporal.worker.hosted_agent import HostedAgent, root_scope_for
-from sandbox.embedding import in_slices
 
 
 class WorkerAttempt:
@@ -100,16 +97,17 @@ class WorkerAttempt:
             was_stopped = reply.reason and reply.reason["error"] == STOPPED.error
             if not (was_stopped and hosted.checkpointer.is_handing_over):
                 reply = replace(reply, turn=request.turn)
-            write = await in_slices(reply.to, self.call, request.reference.dataframes)
-            hosted.checkpointer.include(write)
+            hosted.checkpointer.include(await reply.to(self.call, request.reference.dataframes))
             self.reply = reply
 
         async def turn() -> Ok | Cancel:
             try:
-                async with sending_events(hosted.database, root.host_call, request.caller, take):
+                async with sending_events(
+                    hosted.checkpointer.database, root.host_call, request.caller, take
+                ):
                     hold = root.host_call.resumption.holding_deadline
                     with deadline.enforced(hold), _under_callers_span(request):
-                        task = await in_slices(_task, hosted, request)
+                        task = await request.task_for(hosted.mailbox.target)
                         outcome = await hosted.run.delegator.ask(hosted.mailbox, task, root)
             except CancelCall as cancel:
                 outcome = Cancel(cancel.reason)
@@ -125,14 +123,6 @@ class WorkerAttempt:
 
         outcome = await hosted.run.perform(root, turn, ends_run=False)
         return self.reply or reply_for(outcome)
-
-
-def _task(hosted: HostedAgent, request: Request) -> Any:
-    try:
-        task = request.task.for_(hosted.mailbox.target)
-    except TypeError as error:
-        raise ConfigError(f"the contract differs from the caller's: {error}") from None
-    return AttachedTask(task, request.attachments, request.lasting)
 
 
 @contextmanager

@@ -14,11 +14,14 @@ from orchestrator._records.errors import CancelCall, ConfigError, StoreError
 from orchestrator._store import calls, conversations
 from orchestrator._store.database import Database
 from orchestrator._store.transaction import Transaction
-from orchestrator._temporal.messages import LEAVE_SANDBOXES, Reply, Request
+from orchestrator._temporal.messages import LEAVE_SANDBOXES, Reply, Request, decoded
 from orchestrator._temporal.worker.attempt import WorkerAttempt
-from orchestrator._temporal.worker.hosted_agent import HostedAgent, host_root, host_sub_agent
-from orchestrator._temporal.worker.registry import AgentRegistry
-from sandbox.embedding import in_slices
+from orchestrator._temporal.worker.hosted_agent import (
+    AgentRegistry,
+    HostedAgent,
+    host_root,
+    host_sub_agent,
+)
 
 _SECONDS_BETWEEN_CHECKS = 1
 _SECONDS_TO_LOOK = 0.5
@@ -106,10 +109,10 @@ class CallProcessor:
     async def _answer(self, attempt: WorkerAttempt, taken: calls.Taken) -> None:
         if taken.times > MAX_WORKER_ATTEMPTS:
             given_up = Reply.lost(f"{MAX_WORKER_ATTEMPTS} workers in turn failed at it")
-            await self._database.write(given_up.to(attempt.call))
+            await self._database.write(await given_up.to(attempt.call))
             return
         deadline = SharedTimeout(taken.seconds_left)
-        request = await in_slices(Request.decoded, taken.request)
+        request = await decoded(taken.request, Request)
         try:
             hosted = await self._hosted_agent_for(attempt, request, taken)
             reply = await attempt.take_turn(hosted, request, deadline, self._name, taken.times)
@@ -122,8 +125,7 @@ class CallProcessor:
                 logger.warning("a call to %s is refused: %s", request.reference.agent, error)
             reply = Reply.error(error)
         if not attempt.abandoned and not attempt.reply:
-            write = await in_slices(reply.to, attempt.call, request.reference.dataframes)
-            await self._database.write(write)
+            await self._database.write(await reply.to(attempt.call, request.reference.dataframes))
         if attempt.hosted and (request.last or attempt.hosted.checkpointer.is_handing_over):
             if request.caller and reply.pending:  # a root is resumed by a program, not a worker
                 await attempt.hosted.leave_sandboxes()

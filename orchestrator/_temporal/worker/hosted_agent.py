@@ -1,6 +1,7 @@
-"""An agent that a worker runs for another process: a submitted root, or a sub-agent."""
+"""Finds the agents that a worker serves, and runs one as a submitted root or as a sub-agent."""
 
 import math
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,16 +17,60 @@ from orchestrator._core.tree.scope import AgentSettings, Scope
 from orchestrator._limits.ledger import Ledger
 from orchestrator._limits.tree_memory import TreeMemory
 from orchestrator._limits.turn_budgets import TurnBudgets
+from orchestrator._records.errors import ConfigError
+from orchestrator._spec.declarations.agent import AgentLike, AgentOrContract
 from orchestrator._spec.declarations.budget import Budget, RateLimit
+from orchestrator._spec.declarations.config import Config
+from orchestrator._spec.declarations.contracts import BoundContract, contracts_of
 from orchestrator._spec.reading.agent_spec import Target
+from orchestrator._spec.reading.reader import class_of
+from orchestrator._spec.settings import given_fields
 from orchestrator._store import conversations
 from orchestrator._store.calls import Taken
 from orchestrator._store.checkpointer import StoreCheckpointer, checkpointer_of
-from orchestrator._store.database import Database
 from orchestrator._store.transaction import Transaction
 from orchestrator._temporal.caller.queues import TemporalQueues
-from orchestrator._temporal.messages import CallerInfo, Request
-from orchestrator._temporal.worker.registry import AgentRegistry
+from orchestrator._temporal.messages import AgentReference, CallerInfo, Request
+
+
+class AgentRegistry:
+    """Finds agents by name. A request only picks one, and cannot make a worker import anything."""
+
+    def __init__(self, agents: Sequence[AgentLike], defaults: Config) -> None:
+        self._agents = list({id(agent): agent for agent in agents}.values())
+        self._defaults = given_fields(defaults)
+        self.names = sorted({class_of(agent).__name__ for agent in agents})
+
+    def find(self, reference: AgentReference) -> AgentOrContract:
+        named = [agent for agent in self._agents if class_of(agent).__name__ == reference.agent]
+        if not named:
+            raise ConfigError(
+                f"{reference.agent} is not served. Its file has: {', '.join(self.names)}. A worker "
+                "serves the agents that its file defines and gives a name at its top level."
+            )
+        classes = [agent for agent in named if isinstance(agent, type)]
+        instances = [agent for agent in named if not isinstance(agent, type)]
+        found = instances if reference.is_instance or not classes else classes
+        if found is classes and len(found) > 1:
+            raise ConfigError(
+                f"the worker's file has {len(found)} agents that are named {reference.agent}: give "
+                "each a name of its own"
+            )
+        if len(found) != 1:
+            raise ConfigError(
+                f"an instance of {reference.agent} was asked for. Instances do not travel, so the "
+                f"worker's file needs exactly one at its top level, and it has {len(found)}."
+            )
+        if reference.contract is None:
+            return found[0]
+        if not (contract := contracts_of(class_of(found[0])).get(reference.contract)):
+            raise ConfigError(f"{reference.agent} has no contract '{reference.contract}'")
+        return BoundContract(found[0], contract)
+
+    def defaults_for(self, reference: AgentReference) -> Config:
+        """Lay the caller's default settings over the worker's, whose model is the fallback."""
+        named = {k: v for k, v in reference.base.items() if k != "model" or v is not None}
+        return Config(**self._defaults | named)
 
 
 @dataclass(eq=False)
@@ -43,12 +88,6 @@ class HostedAgent:
     @property
     def checkpointer(self) -> StoreCheckpointer:
         return checkpointer_of(self.run.services)
-
-    @property
-    def database(self) -> Database:
-        queues = self.run.runtime.queues
-        assert isinstance(queues, TemporalQueues)
-        return queues.client.store.database
 
     @property
     def root_id(self) -> str:
@@ -93,7 +132,7 @@ async def host_root(
     was_admitted = taken.times > 1
     if was_admitted and limiter.waits:  # the last worker may have left it still waiting
         has_begun = partial(conversations.has_had_a_turn, id=request.id)
-        was_admitted = await temporal.store.database.read(has_begun)
+        was_admitted = await temporal.database.read(has_begun)
     # The agents that this one waits for may need a slot for their own sub-agents before they stop.
     lends = limiter.waits and limiter.limit and limiter.limit.max_running_agents
     root = run.root_scope(call_id=request.id)

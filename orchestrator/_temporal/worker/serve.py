@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from datetime import timedelta
 from functools import partial
+from typing import Any
 
 import anyio
 from temporalio import activity
@@ -29,7 +30,7 @@ from orchestrator._temporal.caller.queues import TemporalQueues
 from orchestrator._temporal.client import SECONDS_TO_STOP, TemporalClient
 from orchestrator._temporal.worker.attempt import WorkerAttempt
 from orchestrator._temporal.worker.call_processor import CallProcessor
-from orchestrator._temporal.worker.registry import AgentRegistry
+from orchestrator._temporal.worker.hosted_agent import AgentRegistry
 from orchestrator._temporal.worker.slots import Slots
 from sandbox.embedding import task_group
 
@@ -51,25 +52,30 @@ async def serve(
 ) -> None:
     assert isinstance(runtime.queues, TemporalQueues)
     temporal = runtime.queues.client
-    database = temporal.store.database
     name = f"{socket.gethostname()}:{os.getpid()}"
-    private_queue = f"orchestrator-worker-{database.owner}"
-    processor, supplier = (
-        CallProcessor(runtime, database, registry, name, private_queue),
-        Slots(slots),
-    )
+    private_queue = f"orchestrator-worker-{temporal.database.owner}"
+    processor = CallProcessor(runtime, temporal.database, registry, name, private_queue)
+    supplier = Slots(slots)
     temporal.lend_slot = supplier.lend
+
+    @activity.defn(name=workflows.ANSWER)
+    async def answer(call: str) -> None:
+        # Temporal cancels an activity with asyncio's own cancellation, which an anyio shield does
+        # not stop. So the work has a separate task, and this only waits for it.
+        attempt = WorkerAttempt(call, via_private_queue=activity.info().task_queue == private_queue)
+        runtime.spawn(partial(processor.answer, attempt))
+        with supplier.occupy() if attempt.via_private_queue else nullcontext():
+            await _heartbeat(attempt, lambda: runtime.spawn(partial(processor.cancel, attempt)))
+
+    @activity.defn(name=workflows.STOP)
+    async def stop(agent: str, call: str) -> None:
+        await processor.stop(agent, call)
+
     async with runtime.on_callers_loop(), task_group() as tasks:
         tasks.start_soon(processor.monitor)
         client = await temporal.connect()
         workflow_worker = _workflow_worker(client, queue)
-        activity_workers = _activity_workers(
-            client,
-            _Activities(runtime, processor, private_queue, supplier),
-            queue,
-            private_queue,
-            supplier,
-        )
+        activity_workers = _activity_workers(client, [answer, stop], queue, private_queue, supplier)
         async with task_group() as polling:
             with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
                 for worker in (workflow_worker, *activity_workers):
@@ -106,7 +112,7 @@ def _workflow_worker(client: Client, queue: str) -> Worker:
 
 
 def _activity_workers(
-    client: Client, activities: "_Activities", queue: str, private_queue: str, slots: Slots
+    client: Client, activities: list[Any], queue: str, private_queue: str, slots: Slots
 ) -> list[Worker]:
     """Make one worker for the shared queue, and one for this process's private queue.
 
@@ -115,7 +121,7 @@ def _activity_workers(
     worker = partial(
         Worker,
         client,
-        activities=[activities.answer, activities.stop],
+        activities=activities,
         activity_task_poller_behavior=_POLLS,
         max_heartbeat_throttle_interval=timedelta(seconds=_SECONDS_BETWEEN_HEARTBEATS),
         graceful_shutdown_timeout=timedelta(seconds=_SECONDS_TO_FINISH),
@@ -133,50 +139,23 @@ def _activity_workers(
     ]
 
 
-class _Activities:
-    """The activities that the workflows run.
-
-    Temporal cancels an activity with asyncio's own cancellation, which an anyio shield does not
-    stop. So `answer` runs its work in a separate task, and only waits for it.
-    """
-
-    def __init__(
-        self, runtime: Runtime, processor: CallProcessor, private_queue: str, slots: Slots
-    ) -> None:
-        self._runtime = runtime
-        self._processor = processor
-        self._private_queue = private_queue
-        self._slots = slots
-
-    @activity.defn(name=workflows.ANSWER)
-    async def answer(self, call: str) -> None:
-        attempt = WorkerAttempt(
-            call, via_private_queue=activity.info().task_queue == self._private_queue
-        )
-        self._runtime.spawn(partial(self._processor.answer, attempt))
-        with self._slots.occupy() if attempt.via_private_queue else nullcontext():
-            await self._heartbeat_until_done(attempt)
-
-    async def _heartbeat_until_done(self, attempt: WorkerAttempt) -> None:
-        try:
-            while not attempt.done.is_set():
-                with anyio.move_on_after(_SECONDS_BETWEEN_HEARTBEATS / 2):
-                    await attempt.done.wait()
-                    break
-                activity.heartbeat()
-        except asyncio.CancelledError:
-            details = activity.cancellation_details()
-            if details and details.cancel_requested:
-                self._runtime.spawn(partial(self._processor.cancel, attempt))
-            else:  # this worker is shutting down, or Temporal has given up on it
-                attempt.abandon()
-            await attempt.done.wait()
-            raise
-        if attempt.abandoned:
-            why = str(attempt.failure or "another worker has taken it over")
-            # BENIGN keeps Temporal from logging a failure that has already been logged.
-            raise ApplicationError(why, category=ApplicationErrorCategory.BENIGN)
-
-    @activity.defn(name=workflows.STOP)
-    async def stop(self, agent: str, call: str) -> None:
-        await self._processor.stop(agent, call)
+async def _heartbeat(attempt: WorkerAttempt, on_cancel: Callable[[], object]) -> None:
+    """Tell Temporal that an attempt is alive, until it is done."""
+    try:
+        while not attempt.done.is_set():
+            with anyio.move_on_after(_SECONDS_BETWEEN_HEARTBEATS / 2):
+                await attempt.done.wait()
+                break
+            activity.heartbeat()
+    except asyncio.CancelledError:
+        details = activity.cancellation_details()
+        if details and details.cancel_requested:
+            on_cancel()
+        else:  # this worker is shutting down, or Temporal has given up on it
+            attempt.abandon()
+        await attempt.done.wait()
+        raise
+    if attempt.abandoned:
+        why = str(attempt.failure or "another worker has taken it over")
+        # BENIGN keeps Temporal from logging a failure that has already been logged.
+        raise ApplicationError(why, category=ApplicationErrorCategory.BENIGN)
