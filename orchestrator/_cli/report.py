@@ -9,7 +9,7 @@ from typing import Any
 from orchestrator._display.text import write
 from orchestrator._records.errors import ConfigError
 from orchestrator._records.outcome import Outcome
-from orchestrator._records.text import as_json, as_text
+from orchestrator._records.text import as_exact_json, as_text
 from orchestrator._records.trace import Node
 from sandbox.embedding import to_plain
 
@@ -25,11 +25,12 @@ def print_outcome(outcome: Outcome, *, json: bool = False, with_output: bool = F
         result = to_plain(result, or_repr=True, outer_levels=levels)
     if json:
         extras = {"output": outcome.output, "usage": to_plain(outcome.usage)}
-        write(as_json({"ok": outcome.ok, **result, **extras}), sys.stdout)
+        write(as_exact_json({"ok": outcome.ok, **result, **extras}), sys.stdout)
     else:
         write(outcome.output if with_output else "", sys.stdout)
         if outcome.ok and outcome.value is not None:
-            write(as_text(result["value"]), sys.stdout)
+            value = result["value"]
+            write(as_text(value) if isinstance(value, str) else as_exact_json(value), sys.stdout)
         elif not (outcome.ok or outcome.pending):  # a pause is explained where it is asked about
             write(str(outcome.reason), sys.stderr)
     return OK if outcome.ok else PAUSED if outcome.pending else CANCELLED
@@ -51,9 +52,9 @@ def save_trace(root: Node, path: Path) -> None:
 
 
 def write_trace(root: Node, path: Path, *, html: bool) -> None:
-    from orchestrator._display.html import page
+    from orchestrator._display.html import page  # Pygments is slow to load
 
-    content = page(root) if html else as_json(as_data(root))
+    content = page(root) if html else as_exact_json(as_data(root))
     try:
         path.write_text(content, encoding="utf-8", errors="backslashreplace")
     except OSError as error:

@@ -4,7 +4,7 @@ import secrets
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
 from orchestrator._display.text import has_failed
@@ -161,6 +161,22 @@ class Node:
 
     def __repr__(self) -> str:
         return f"<{self.kind} {self.name}: {self.error or self.status}>"
+
+
+def joined(parts: list[Node]) -> Node:
+    """Return the parts of a turn that has paused as one node, which keeps the id of the first."""
+    if len(parts) == 1:
+        return parts[0]
+    return replace(
+        parts[-1],
+        id=parts[0].id,
+        started=parts[0].started,
+        input=parts[0].input,
+        usage=sum((part.usage for part in parts), NO_USAGE),
+        children=[child for part in parts for child in part.children],
+        omitted=sum(part.omitted for part in parts),
+        omitted_failures=[each for part in parts for each in part.omitted_failures],
+    )
 
 
 def images_in(node: Node) -> list[Image]:

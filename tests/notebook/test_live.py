@@ -17,7 +17,7 @@ from tests.notebook.test_notebook import Kernel
 
 SETUP = """from tests.notebook.live_agents import *
 from tests.agents import Echo
-from orchestrator._notebook.widgets.approvals import ask_for_decision
+from orchestrator._notebook.widgets.forms import ask_for_decision
 from orchestrator import ApprovalRequest
 orc = Orchestrator()"""
 ONE_LINE = "Interrupted. The run was stopped."
