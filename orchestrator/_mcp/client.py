@@ -2,16 +2,17 @@
 
 import inspect
 import operator
-from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any
 
 import anyio
+from anyio.abc import TaskGroup
 from mcp import Client, MCPError
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import RequestTimeoutError, SessionNotFoundError
-from mcp.types import INVALID_PARAMS, Tool
+from mcp.types import INVALID_PARAMS, Tool, ToolListChangedNotification
 
 from orchestrator._mcp.results import ToolResults, cleaned, explained, read_tools, repair_replies
 from orchestrator._records.errors import ConfigError
@@ -26,7 +27,7 @@ from orchestrator._spec.schemas.checked_arguments import CheckedArguments
 from orchestrator._spec.schemas.inputs import with_defaults
 from orchestrator._spec.schemas.tool_arguments import DEFAULT_MAX_SIZE, ToolArguments
 from orchestrator._spec.settings import did_you_mean
-from sandbox.embedding import CallFailed, cut
+from sandbox.embedding import CallFailed, cut, task_group
 
 _SECONDS_TO_CHECK = 5
 
@@ -40,7 +41,8 @@ class MCPTools(ToolServer):
 
     An orchestrator connects when an agent first needs the server, and keeps that one connection
     until it closes. A failure to connect is a `ConfigError`. If the connection or its session is
-    lost later, the next call makes a new one.
+    lost later, the next call makes a new one. If the server announces that its tools have changed,
+    they are listed again before the next request or snippet.
 
     A tool's name is changed to one that both languages can write: `get-item` becomes `get_item`,
     and `end` becomes `end_`. A call returns the structured result if there is one, and otherwise
@@ -66,6 +68,8 @@ class MCPTools(ToolServer):
         only: The tools to offer, by the server's names for them or by those that snippets write.
         exclude: The tools not to offer. A name in either list that the server does not have is a
             `ConfigError` when the orchestrator first connects.
+        connect_timeout: The seconds in which the server must connect and list its tools, or `None`
+            for no limit. A first `npx` or `uvx` may need more.
         **options: Further keywords for `mcp.Client`.
     """
 
@@ -77,8 +81,17 @@ class MCPTools(ToolServer):
         max_argument_size: int | None = DEFAULT_MAX_SIZE,
         only: Sequence[str] | None = None,
         exclude: Sequence[str] | None = None,
+        connect_timeout: float | None = 60,
         **options: Any,
     ) -> None:
+        if not (
+            connect_timeout is None
+            or (type(connect_timeout) in (int, float) and connect_timeout > 0)
+        ):
+            raise ConfigError(
+                f"connect_timeout must be seconds above 0, or None, not {connect_timeout!r}"
+            )
+        self.connect_timeout = connect_timeout
         if max_argument_size is not None and max_argument_size <= 0:
             raise ConfigError("max_argument_size must be positive, or None for no limit")
         self.name = name
@@ -101,18 +114,30 @@ class MCPTools(ToolServer):
         Raises:
             Exception: Whatever `mcp.Client` raises if it cannot connect or list the tools.
         """
-        async with self._new_client() as client:
-            known: set[str] = set()
+        watch = _ListWatch(self._options.get("message_handler"))
+        async with self._new_client(watch) as client, task_group() as tasks:
 
-            def function_for(tool: Tool, own_name: str) -> SchemaFunction | None:
-                known.update(spellings := {tool.name, own_name})
-                if spellings & self._exclude or not (self._only is None or spellings & self._only):
-                    return None
-                name = f"{self.name}.{own_name}"
-                return _Function(name, tool, self._max_argument_size, client, on_lost)
+            async def listed() -> ServerFunctions:
+                await watch.begin(client, tasks)
+                functions = await self._functions(client, on_lost)
+                functions.is_outdated, functions.list_again = lambda: watch.has_changed, listed
+                return functions
 
-            functions = await read_tools(client, function_for)
-            yield ServerFunctions(functions, cleaned(client.instructions), self._mistake(known))
+            yield await listed()
+            tasks.cancel_scope.cancel()
+
+    async def _functions(self, client: Client, on_lost: Callable[[], None]) -> ServerFunctions:
+        known: set[str] = set()
+
+        def function_for(tool: Tool, own_name: str) -> SchemaFunction | None:
+            known.update(spellings := {tool.name, own_name})
+            if spellings & self._exclude or not (self._only is None or spellings & self._only):
+                return None
+            name = f"{self.name}.{own_name}"
+            return _Function(name, tool, self._max_argument_size, client, on_lost)
+
+        functions = await read_tools(client, function_for)
+        return ServerFunctions(functions, cleaned(client.instructions), self._mistake(known))
 
     def _mistake(self, known: set[str]) -> str:
         """Report a misspelt name. One in `exclude` would leave the real tool on offer."""
@@ -123,7 +148,7 @@ class MCPTools(ToolServer):
             )
         return ""
 
-    def _new_client(self) -> Client:
+    def _new_client(self, watch: "_ListWatch") -> Client:
         options: dict[str, Any] = {
             # The SDK would discard the result of a tool that has run, if Python could not read
             # its output schema or the result did not fit it.
@@ -131,9 +156,44 @@ class MCPTools(ToolServer):
             # Otherwise one failed request closes the client, and fails every call in progress.
             "keep_open_on_network_error": isinstance(self._server, str),
             **self._options,
+            "message_handler": watch.hear,
         }
         options["middleware"] = [*(options.get("middleware") or ()), repair_replies]
         return Client(_reopened(self._server), **options)
+
+
+class _ListWatch:
+    """Notes that a server's tools have changed. They are listed only when they are next needed."""
+
+    def __init__(self, users_handler: Callable[[Any], Awaitable[None]] | None) -> None:
+        self.has_changed = False
+        self._users_handler = users_handler
+        self._has_subscribed = False
+
+    async def hear(self, message: Any) -> None:
+        self.has_changed |= isinstance(message, ToolListChangedNotification)
+        if self._users_handler:
+            await self._users_handler(message)
+
+    async def begin(self, client: Client, tasks: TaskGroup) -> None:
+        """Call this before each listing. In the newest protocol, a client has to ask to be told."""
+        tools = client.server_capabilities.tools
+        if tools and tools.list_changed and not self._has_subscribed:
+            self._has_subscribed, answered = True, anyio.Event()
+            tasks.start_soon(self._subscribe, client, answered)
+            with anyio.move_on_after(_SECONDS_TO_CHECK):
+                await answered.wait()
+        self.has_changed = False
+
+    async def _subscribe(self, client: Client, answered: anyio.Event) -> None:
+        with suppress(Exception):  # an older server refuses, and tells us all the same
+            async with client.listen(tools_list_changed=True) as subscription:
+                answered.set()
+                async for _ in subscription:
+                    self.has_changed = True
+        if answered.is_set():  # a change may be missed until the next subscription
+            self.has_changed, self._has_subscribed = True, False
+        answered.set()
 
 
 class _Function:

@@ -12,7 +12,14 @@ from typing import Any, TypeVar
 
 from mcp import Client, MCPError
 from mcp.shared.exceptions import ConnectionClosedError, RequestTimeoutError
-from mcp.types import CallToolResult, ContentBlock, ListToolsResult, TextContent, Tool
+from mcp.types import (
+    INVALID_PARAMS,
+    CallToolResult,
+    ContentBlock,
+    ListToolsResult,
+    TextContent,
+    Tool,
+)
 from mcp.types.methods import validate_server_result
 from pydantic import ValidationError
 
@@ -163,8 +170,13 @@ async def read_tools(client: Client, read: Callable[[Tool, str], T | None]) -> l
     cursor, cursors, size = None, set[str | None](), 0.0
     while cursor not in cursors:
         cursors.add(cursor)
-        page = await client.list_tools(cursor=cursor, cache_mode="bypass")
-        tools, cursor = page.tools, page.next_cursor or None
+        try:
+            page = await client.list_tools(cursor=cursor, cache_mode="bypass")
+        except MCPError as error:
+            if cursor == "" and error.code == INVALID_PARAMS:  # an older server's way to end a list
+                break
+            raise
+        tools, cursor = page.tools, page.next_cursor
         by_name |= {tool.name: tool for tool in tools}
         size += await in_slices(json_size, [cursor, *map(vars, tools)])
         if len(by_name) > MAX_MCP_TOOLS:

@@ -44,6 +44,7 @@ from sandbox.embedding import in_slices, split_images
 # These import pydantic-ai, which takes over a second. An agent that uses no model never loads them.
 if TYPE_CHECKING:
     from pydantic_ai.messages import ModelMessage
+    from pydantic_ai.models import ModelRequestParameters
 
     from orchestrator._core.conversation.turn import Turn
     from orchestrator._model.history.history import History
@@ -348,11 +349,17 @@ class Conversation:
         from orchestrator._model.prompts.prompt import prompt_for
 
         spec = await self.connected_spec()
-        prompt = await in_slices(prompt_for, spec, self._returns, scope.agent.max_tree_agents)
-        self.history = self.history or History(self.id)
+        history = self.history = self.history or History(self.id)
         describe_replacement = partial(self._executor.describe_replacement, spec, self.memory)
         added = await agent_methods.call_instructions(self._instance, scope)
-        self.history.instructions = "\n\n".join(filter(None, [prompt.instructions, added]))
+
+        async def current_prompt() -> tuple["Prompt", "ModelRequestParameters"]:
+            now = await self._services.tool_servers.connected(spec)
+            prompt = await in_slices(prompt_for, now, self._returns, scope.agent.max_tree_agents)
+            history.instruct("\n\n".join(filter(None, [prompt.instructions, added])))
+            return prompt, prompt.parameters_for(added, cache=model.client.caches_only_if_asked)
+
+        prompt, parameters = await current_prompt()
         if not turn.progress.by_model:
             task, shown = await self._readable(task, scope)
             if notice := await describe_replacement():
@@ -365,7 +372,8 @@ class Conversation:
         return Turn(
             config=self.spec.config,
             prompt=prompt,
-            parameters=prompt.parameters_for(added, cache=model.client.caches_only_if_asked),
+            parameters=parameters,
+            current_prompt=current_prompt if any(tool.server for tool in spec.tools) else None,
             model=model,
             history=self.history,
             delegator=delegator,

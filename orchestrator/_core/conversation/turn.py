@@ -72,6 +72,8 @@ class Turn:
     prompt: Prompt
     parameters: ModelRequestParameters
     """Those of the prompt, with the instructions for this turn."""
+    current_prompt: Callable[[], Awaitable[tuple[Prompt, ModelRequestParameters]]] | None
+    """Gives those two again, if a server can change its tools in the middle of the turn."""
     model: MeteredModel
     history: History
     delegator: Delegator
@@ -142,6 +144,8 @@ class Turn:
         return await self._ask_model()
 
     async def _ask_model(self, settings: Mapping[str, Any] | None = None) -> ModelResponse:
+        if self.current_prompt:
+            self.prompt, self.parameters = await self.current_prompt()
         self._report_lost_casts()
         if notice := await self.describe_replacement():
             self.history.add_to_report(notice)

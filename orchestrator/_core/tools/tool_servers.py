@@ -1,9 +1,10 @@
 """An orchestrator's connections to tool servers. Each is made when it is needed, and shared."""
 
 import copy
+import math
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -25,8 +26,6 @@ from orchestrator._spec.schemas.checked_arguments import CheckedArguments
 from orchestrator._spec.schemas.inputs import with_defaults
 from sandbox.embedding import CallFailed, in_slices
 
-_SECONDS_TO_CONNECT = 60
-
 
 class ToolServers:
     def __init__(self, spawn: Spawn) -> None:
@@ -38,6 +37,8 @@ class ToolServers:
         if not any(tool.server for tool in spec.tools):
             return spec
         tools = [await self._filled_in(tool) for tool in spec.tools]
+        if tools == spec.tools:
+            return spec
         # The same object is returned while the connections last, so its prompt is made only once.
         if ToolServers not in spec.cache or spec.cache[ToolServers].tools != tools:
             spec.cache[ToolServers] = replace(spec, tools=tools)
@@ -95,6 +96,7 @@ class _Client:
                 await self._connection().ready()
             except ConnectionError as error:
                 raise ConfigError(str(error)) from None
+        await self.connections[-1].list_again_if_outdated()
         assert self._listed is not None
         if namespace not in self._by_namespace:
             functions = [_Function(function, namespace, self) for function in self._listed]
@@ -174,16 +176,19 @@ class _Connection:
         self._on_listed = on_listed
         self._calls = 0
         self._error: BaseException | None = None
-        self._connecting = anyio.CancelScope(deadline=anyio.current_time() + _SECONDS_TO_CONNECT)
+        self._connecting = anyio.CancelScope(
+            deadline=anyio.current_time() + (server.connect_timeout or math.inf)
+        )
+        self._listed = ServerFunctions()
+        self._listing = anyio.Lock(fast_acquire=True)
         self._ready, self._unwanted, self._ended = anyio.Event(), anyio.Event(), anyio.Event()
 
     async def serve(self) -> None:
         try:
             with self._connecting:
                 async with self._server.connect(self._on_lost) as functions:
-                    self._connecting.deadline = float("inf")
-                    self.functions = {function.name: function for function in functions}
-                    self._on_listed(functions)
+                    self._connecting.deadline = math.inf
+                    self._keep(functions)
                     self._ready.set()
                     await self._unwanted.wait()
         except Exception as error:
@@ -192,6 +197,22 @@ class _Connection:
             self.is_lost = True
             self._ended.set()
             self._ready.set()
+
+    async def list_again_if_outdated(self) -> None:
+        """If the server does not answer, its earlier tools stay, and the next call reconnects."""
+        async with self._listing:
+            list_again, timeout = self._listed.list_again, self._server.connect_timeout
+            if self.is_lost or not (list_again and self._listed.is_outdated()):
+                return
+            self._listed.is_outdated = lambda: True  # in case this is cancelled
+            with self.in_use(), suppress(Exception), anyio.move_on_after(timeout):
+                self._keep(await list_again())
+                return
+            self._on_lost()
+
+    def _keep(self, listed: ServerFunctions) -> None:
+        self._listed, self.functions = listed, {function.name: function for function in listed}
+        self._on_listed(listed)
 
     @property
     def has_ended(self) -> bool:
@@ -207,7 +228,11 @@ class _Connection:
             error = error.exceptions[0]
         if isinstance(error, ConfigError):
             raise ConnectionError(str(error))
-        cause = f"{type(error).__name__}: {error}" if error else "it did not answer"
+        is_late = self._connecting.deadline <= anyio.current_time()
+        within = (
+            f" within its connect_timeout of {self._server.connect_timeout:g} s" if is_late else ""
+        )
+        cause = f"{type(error).__name__}: {error}" if error else f"it did not answer{within}"
         raise ConnectionError(f"cannot connect to the tool server {self._server.name}: {cause}")
 
     @contextmanager

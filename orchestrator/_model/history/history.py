@@ -70,6 +70,12 @@ class History:
             return next(m for m in reversed(self.messages) if isinstance(m, ModelResponse))
         return None
 
+    def instruct(self, instructions: str) -> None:
+        """Set the instructions, also those of a request that has yet to be answered."""
+        self.instructions, last = instructions, self.messages[-1] if self.messages else None
+        if isinstance(last, ModelRequest) and last.instructions != instructions:
+            self.messages[-1] = replace(last, instructions=instructions)
+
     def update_compaction(self, **changes: Any) -> None:
         self.compaction = replace(self.compaction, **changes)
 

@@ -72,6 +72,9 @@ class ServerFunctions(list[SchemaFunction]):
         self.instructions = instructions
         self.mistake = mistake
         """Says so if the user named a tool that the server does not have."""
+        self.is_outdated: Callable[[], bool] = lambda: False
+        self.list_again: Callable[[], Awaitable[ServerFunctions]] | None = None
+        """Asks the same connection for the functions that the server has now."""
 
 
 class ToolServer(ABC):
@@ -79,6 +82,8 @@ class ToolServer(ABC):
 
     name: str
     """The name of the namespace in the sandbox."""
+    connect_timeout: float | None
+    """The seconds in which the server must connect, or list its tools again."""
 
     @abstractmethod
     def connect(self, on_lost: Callable[[], None]) -> AbstractAsyncContextManager[ServerFunctions]:
