@@ -1,20 +1,24 @@
 """The guest's end of its socket, through which it exchanges messages with the host."""
 
 import io
+import itertools
 import os
 import threading
+from collections import OrderedDict
+from collections.abc import Callable
 from functools import cached_property
 from typing import NoReturn
 
 import msgspec
+from msgspec import Raw
 
-from sandbox._guest.calls import Calls
 from sandbox._guest.tape import Tape
 from sandbox._wire import bounds
 from sandbox._wire.messages import (
     LENGTH,
     Answer,
     Call,
+    Cancel,
     FindModule,
     FindPart,
     Halt,
@@ -25,6 +29,7 @@ from sandbox._wire.messages import (
     Print,
     Readings,
     SkipTime,
+    Start,
     TimeUp,
     ToGuest,
     Wait,
@@ -40,6 +45,7 @@ It is higher than any other that a guest can have, so the seccomp filter needs o
 to let a guest close every descriptor but this one.
 """
 
+NO_KEYWORDS = b"\x80"
 SMALL_READ = 400
 """Python can allocate this many bytes from memory that it already has."""
 # The Python interpreter wraps `os.write`, and a snippet may replace either function.
@@ -151,3 +157,94 @@ class Channel:
         if len(data) < size:  # the host has gone
             _plain_exit(0)
         return data
+
+
+class Calls:
+    """A snippet's calls to the host, one at a time or side by side.
+
+    Each call that is started gets a ticket, which is never used again in this guest. All calls are
+    forgotten when the next run begins. The host has cancelled them by then.
+    """
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._tickets = itertools.count(1)
+        self._held_back: OrderedDict[int, Start] = OrderedDict()
+        self._numbers: dict[int, int] = {}
+        """Maps the ticket of each call in flight to the number that the host knows it by."""
+        self._in_flight: dict[int, int] = {}
+        """The same the other way round."""
+        self._answers: OrderedDict[int, Answer] = OrderedDict()
+        """The answers that came while `call` was waiting for another one."""
+        self._sent = 0
+        self.at_once = 1
+        """How many calls the host lets this run have in flight."""
+        self.call_in_task: Callable[[str, bytes, bytes], Answer] | None = None
+        """Takes the place of `call` while a Python snippet has tasks, to let the others run."""
+
+    def begin_run(self, at_once: int) -> None:
+        self.at_once = at_once
+        if self._sent:
+            self._sent = 0
+            for calls in (self._held_back, self._numbers, self._in_flight, self._answers):
+                calls.clear()
+
+    def call(self, name: str, args: bytes, kwargs: bytes = NO_KEYWORDS) -> Answer:
+        """Make a call, and wait for its answer. Those that are in flight keep running."""
+        with self._channel.lock:
+            if not self._sent:
+                answer = self._channel.ask(Call(name, Raw(args), Raw(kwargs)))
+                assert not isinstance(answer, TimeUp)
+                return answer
+            ticket = self.start(name, args, kwargs)
+            while ticket not in self._answers and not self._channel.halted:
+                self._receive(None)
+            return self._answers.pop(ticket, Halt())
+
+    def start(self, name: str, args: bytes, kwargs: bytes = NO_KEYWORDS) -> int:
+        """Begin a call, or queue it for a slot, and return its ticket."""
+        if self._channel.is_between_runs:
+            raise RuntimeError("the host cannot be called while variables are saved or restored")
+        with self._channel.lock:
+            ticket = next(self._tickets)
+            self._held_back[ticket] = Start(name, Raw(args), Raw(kwargs))
+            self._send_what_fits()
+            return ticket
+
+    def cancel(self, ticket: int) -> None:
+        """Give up a call. This does nothing if its answer has been taken."""
+        with self._channel.lock:
+            self._held_back.pop(ticket, None)
+            self._answers.pop(ticket, None)
+            if (number := self._numbers.pop(ticket, None)) and not self._channel.halted:
+                del self._in_flight[number]
+                self._channel.send(Cancel(number))
+
+    def wait(self, seconds: float | None = None) -> tuple[int, Answer] | None:
+        """Return the ticket and the answer of the next call to end, or `None` after `seconds`.
+
+        A `Halt` comes with the ticket 0. Without `seconds`, a call must be pending.
+        """
+        with self._channel.lock:
+            if not self._answers:
+                self._receive(seconds)
+            if self._channel.halted:
+                return 0, Halt()
+            return self._answers.popitem(last=False) if self._answers else None
+
+    def _receive(self, seconds: float | None) -> None:
+        # A slot that an answer or a cancellation has freed is filled only now. Otherwise a call
+        # would be sent just before an error, or the next cancellation, gave it up.
+        self._send_what_fits()
+        reply = self._channel.ask(Wait(seconds))
+        if not isinstance(reply, Halt | TimeUp):
+            ticket = self._in_flight.pop(reply.call)
+            del self._numbers[ticket]
+            self._answers[ticket] = reply
+
+    def _send_what_fits(self) -> None:
+        while self._held_back and len(self._in_flight) < self.at_once and not self._channel.halted:
+            ticket, start = self._held_back.popitem(last=False)
+            self._sent += 1
+            self._numbers[ticket], self._in_flight[self._sent] = self._sent, ticket
+            self._channel.send(start)

@@ -6,6 +6,7 @@ import sys
 import traceback
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 from msgspec import Raw
@@ -18,6 +19,7 @@ from sandbox._guest.python.host.functions import Function, Namespace, call_host,
 from sandbox._guest.python.host.pictures import Pictures
 from sandbox._guest.python.host.results import pack_result, pack_variable
 from sandbox._guest.python.language import checking
+from sandbox._guest.python.language.awaited_calls import WRAP_THE_CALL, may_await_a_plain_call
 from sandbox._guest.python.language.bytecode import note_source
 from sandbox._guest.python.language.imports import Importer
 from sandbox._guest.python.language.library import checked_getattr, snippet_builtins
@@ -37,6 +39,7 @@ from sandbox._wire.messages import READ_VARIABLE, Done, Failure, GuestConfig, In
 from sandbox._wire.packing import pack, unpack
 
 _SOURCES = ("<snippet ", "<setup>", host_modules.FILE_PREFIX)
+_RAISED_BEFORE_AWAIT = "This call was made at once, so a later `await` could not get its error."
 # With the inherited heap frozen, the usual 700 would set off full collections far too often.
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 5000
 
@@ -89,7 +92,6 @@ class PythonInterpreter:
     def _after_import(self) -> None:
         self._outside.guard_loaded_modules()
         self._script.after_import()
-        self._concurrency.after_import()
         self._names.scan_new_modules()
 
     def after_fork(self) -> None:
@@ -194,7 +196,7 @@ class PythonInterpreter:
 
     def _compile_and_execute(self, code: str, wants_value: bool = True) -> Done:
         try:
-            statements, last = snippet = compile_snippet(code, self._filename)
+            snippet = compile_snippet(code, self._filename)
         except checking.COMPILE_ERRORS as error:
             return Done(failure=checking.compile_failure(error))
         for each in filter(None, snippet):
@@ -202,21 +204,19 @@ class PythonInterpreter:
         self._script.begin(self._filename, code)
 
         def evaluate() -> bytes:
-            if statements:
-                self._concurrency.evaluate(statements, self._globals)
-            value = self._concurrency.evaluate(last, self._globals) if last else None
+            value = self._concurrency.evaluate(snippet, self._globals)
             return self._packed(value if wants_value else None)
 
-        return self._outcome_of(evaluate)
+        return self._outcome_of(evaluate, code)
 
-    def _outcome_of(self, evaluate: Callable[[], bytes]) -> Done:
+    def _outcome_of(self, evaluate: Callable[[], bytes], code: str = "") -> Done:
         gc.enable()
         try:
             return Done(Raw(self._execute(evaluate)))
         except MemoryError:
             raise
         except BaseException as error:
-            return Done() if self._channel.halted else Done(failure=self._failure(error))
+            return Done() if self._channel.halted else Done(failure=self._failure(error, code))
         finally:
             # A collection between runs could run a snippet's __del__ when no deadline applies.
             gc.disable()
@@ -240,13 +240,16 @@ class PythonInterpreter:
         self._pictures.show_value(value)
         return pack_result(value, self._dataframes)
 
-    def _failure(self, error: BaseException) -> Failure:
+    def _failure(self, error: BaseException, source: str) -> Failure:
         stack = [
             hints.StackEntry(line, code.co_name.removeprefix("<module>"), code.co_filename[1:-1])
             for frame, line in traceback.walk_tb(error.__traceback__)
             if (code := frame.f_code).co_filename.startswith(_SOURCES)
         ]
-        return hints.failure(*self._explain(error), stack[::-1], self._filename[1:-1])
+        kind, message = self._explain(error)
+        if _is_from_plain_call(error) and may_await_a_plain_call(source):
+            message += f"\n{_RAISED_BEFORE_AWAIT} {WRAP_THE_CALL}."
+        return hints.failure(kind, message, stack[::-1], self._filename[1:-1])
 
     def _explain(self, error: BaseException) -> tuple[str, str]:
         if isinstance(error, Refusal):
@@ -269,3 +272,11 @@ class PythonInterpreter:
             return f"'{name}' is not defined. Write `{statement}` first."
         known = filter(str.isidentifier, variables_in(self._builtins) | variables_in(self._globals))
         return hints.undefined(name, known, self._importer.interface)
+
+
+def _is_from_plain_call(error: BaseException) -> bool:
+    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return any(
+        caller.co_filename.startswith(_SOURCES) and called is Function.__call__.__code__
+        for caller, called in pairwise(codes)
+    )

@@ -1,14 +1,15 @@
 """The functions of asyncio as snippets see them, and the choice of which calls to defer for them.
 
 Each hands its work to the real function, after turning its arguments into tasks in the order in
-which they were written. So each also takes a host's call or a plain value.
+which they were written. So each also takes a deferred call, and works outside a coroutine.
 """
 
 import asyncio
-import contextvars
+import inspect
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, ItemsView, Iterable, KeysView, Mapping
 from functools import partial, wraps
+from types import FunctionType
 from typing import Any
 
 from sandbox._guest.python.concurrency.awaitables import DeferredCall, as_coroutine
@@ -17,25 +18,29 @@ from sandbox._guest.python.concurrency.event_loop import (
     Future,
     Repeatable,
     Task,
-    current_run,
-    loop,
-    warn,
+    current_loop,
+    idle_loop,
+    run_in_idle_loop,
 )
 from sandbox._guest.python.concurrency.scheduler import scheduler
 from sandbox._guest.python.concurrency.stand_ins import is_working_for_snippet, stand_in
 from sandbox._guest.python.host.functions import Function
+from sandbox._guest.python.language.policy import STOP_IF_HALTED
 
 _Function = Callable[..., Any]
 _Takers = Callable[[], list[Any]] | None
 _replacements: dict[str, _Function] = {}
 _new_real_loop = asyncio.new_event_loop
+_LoopBound = vars(asyncio.mixins)["_LoopBoundMixin"]
+_bind_to_real_loop = _LoopBound._get_loop
 _GatheringFuture: Any = type(
     "_GatheringFuture", (Repeatable, vars(asyncio.tasks)["_GatheringFuture"]), {}
 )
 
 
 def _is_on_our_loop() -> bool:
-    return scheduler.is_on_its_thread() and asyncio._get_running_loop() in (None, loop)
+    loop = asyncio._get_running_loop()
+    return scheduler.is_on_its_thread() and (loop is None or type(loop) is EventLoop)
 
 
 def _replaces_the_real_one(ours: _Function) -> _Function:
@@ -52,39 +57,18 @@ def _replaces_the_real_one(ours: _Function) -> _Function:
 
 @_replaces_the_real_one
 def run(main: Any, *, debug: object = None, loop_factory: object = None) -> Any:
-    context, this_run = contextvars.copy_context(), object()
-    context.run(current_run.set, this_run)
-    try:
-        result = loop.run_until_complete(loop.create_task(main, context=context))
-        warn_of_forgotten(each for each in loop.unfinished if each.run is this_run)
-        return result
-    finally:
-        if not (scheduler.channel.halted or scheduler.is_stopping):
-            left = [each for each in loop.unfinished if each.run is this_run]
-            for future in left:
-                if not future.is_cleaning_up:
-                    future.cancel()
-            for future in left:
-                loop.wait_until_done(future)
-
-
-def warn_of_forgotten(futures: Iterable[Any]) -> None:
-    """Tell of the tasks that are about to be cancelled although nothing ever waited for them."""
-    if count := sum(
-        not (each.done() or each.is_watched or (isinstance(each, Task) and each.cancelling()))
-        for each in futures
-    ):
-        warn(f"{count} task(s) had not finished, and were cancelled. Await each task.")
+    return run_in_idle_loop(main)
 
 
 @_replaces_the_real_one
 def gather(*awaitables: Any, return_exceptions: bool = False) -> Any:
     if not awaitables:
-        (nothing := loop.create_future()).set_result([])
+        (nothing := current_loop().create_future()).set_result([])
         return nothing
-    result = asyncio.tasks.gather(*_as_futures(awaitables), return_exceptions=return_exceptions)
+    futures = _as_futures(awaitables, may_be_plain=True)
+    result: Any = asyncio.tasks.gather(*futures, return_exceptions=return_exceptions)
     result.__class__ = _GatheringFuture
-    loop.track(result)
+    result.get_loop().track(result)
     return result
 
 
@@ -108,37 +92,49 @@ def wait_for(fut: Any, timeout: float | None) -> Any:
 
 @_replaces_the_real_one
 def shield(arg: Any) -> Any:
-    return asyncio.tasks.shield(loop.as_future(arg))
+    return asyncio.tasks.shield(current_loop().as_future(arg))
 
 
 @_replaces_the_real_one
-def ensure_future(coro_or_future: Any, **_: object) -> Any:
-    return loop.as_future(coro_or_future)
+def ensure_future(coro_or_future: Any, *, loop: Any = None) -> Any:
+    return (loop or current_loop()).as_future(coro_or_future)
 
 
 @_replaces_the_real_one
 def create_task(coro: Any, **options: Any) -> Any:
-    return loop.create_task(coro, **options)
+    return current_loop().create_task(coro, **options)
 
 
 @_replaces_the_real_one
-def all_tasks(*_: object, **__: object) -> set[Any]:
-    return {each for each in loop.unfinished if isinstance(each, Task) and not each.done()}
+def all_tasks(loop: Any = None) -> set[Any]:
+    unfinished = (loop or current_loop()).unfinished
+    return {each for each in unfinished if isinstance(each, Task) and not each.done()}
 
 
 @_replaces_the_real_one
 def get_event_loop() -> EventLoop:
-    return loop
+    return current_loop()
 
 
 def _new_event_loop() -> asyncio.AbstractEventLoop:
-    return loop if scheduler.is_on_its_thread() and is_working_for_snippet() else _new_real_loop()
+    is_ours = scheduler.is_on_its_thread() and is_working_for_snippet()
+    return idle_loop() if is_ours else _new_real_loop()
 
 
-def _as_futures(values: Iterable[Any]) -> list[Any]:
+def _loop_to_wait_in(lock: object) -> Any:
+    """Bind no lock or queue to one of our loops, which share a thread and can wake each other."""
+    loop = asyncio._get_running_loop()
+    return loop if type(loop) is EventLoop else _bind_to_real_loop(lock)
+
+
+def _as_futures(values: Iterable[Any], may_be_plain: bool = False) -> list[Any]:
     """Start a task for each value. A coroutine that is given twice runs once."""
     # All are checked before any is started, so that an error leaves nothing running.
-    checked = [each if asyncio.isfuture(each) else as_coroutine(each) for each in values]
+    checked = [
+        each if asyncio.isfuture(each) else as_coroutine(each, may_be_plain=may_be_plain)
+        for each in values
+    ]
+    loop = current_loop()
     futures = {each: loop.as_future(each) for each in dict.fromkeys(checked)}
     return [futures[each] for each in checked]
 
@@ -164,16 +160,48 @@ def _description(value: Any) -> tuple[int, str]:
 def defer(function: Any, takers: _Takers = None) -> Any:
     """Return what to call in place of `function`, where the result is only going to be awaited."""
     inner = function.func if type(function) is partial else function
-    if not (isinstance(inner, Function) and _is_on_our_loop() and _all_await(takers)):
+    is_the_hosts = isinstance(inner, Function)
+    if not ((is_the_hosts or _is_plain_def(inner)) and _is_on_our_loop() and _all_await(takers)):
         return function
-    line = sys._getframe(1).f_lineno
+    if not is_the_hosts:
+        return partial(_call_to_await, function)
 
     def deferred(*args: Any, **kwargs: Any) -> DeferredCall:
-        return DeferredCall(inner, args, kwargs, line)
+        return DeferredCall(inner, args, kwargs, sys._getframe(1).f_lineno)
 
     if inner is function:
         return deferred
     return partial(deferred, *function.args, **function.keywords)
+
+
+def defer_if_awaited(function: Any) -> Any:
+    """The same for a call whose result is returned, so that it depends on who gets that."""
+    caller = sys._getframe(1).f_back
+    return defer(function) if caller and caller.f_code is _call_to_await.__code__ else function
+
+
+def _call_to_await(function: _Function, /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def _is_plain_def(function: Any) -> bool:
+    function = function.__func__ if inspect.ismethod(function) else function
+    return (
+        type(function) is FunctionType
+        and not function.__code__.co_flags & inspect.CO_COROUTINE
+        and STOP_IF_HALTED in function.__builtins__
+    )
+
+
+def check_gathered(items: Any, takers: _Takers) -> Any:
+    """Refuse `gather(*a_dict)`, which would give the keys back as if they were results."""
+    is_keys = isinstance(items, Mapping | KeysView | ItemsView)
+    if is_keys and _all_await(takers) and not all(map(inspect.isawaitable, items)):
+        raise TypeError(
+            "asyncio.gather got a dict's keys, which cannot be awaited. "
+            "Write `asyncio.gather(*calls.values())`"
+        )
+    return items
 
 
 def defer_in_map(function: Any, takers: _Takers = None) -> Any:
@@ -197,4 +225,5 @@ def _all_await(takers: _Takers) -> bool:
 def install() -> None:
     # `asyncio.Runner` makes its loop with this, and `unittest` uses a runner for async tests.
     vars(asyncio.events)["new_event_loop"] = _new_event_loop
+    _LoopBound._get_loop = _loop_to_wait_in
     stand_in(asyncio, Future=Future, Task=Task, new_event_loop=_new_event_loop, **_replacements)

@@ -4,14 +4,20 @@ import asyncio
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator, Iterator
 from concurrent import futures
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from types import CoroutineType
 from typing import Any, NoReturn
 
-from sandbox._guest.python.concurrency.scheduler import scheduler
+from sandbox._guest.python.concurrency.scheduler import (
+    Cancelled,
+    GreenletTask,
+    own_context,
+    scheduler,
+)
 from sandbox._guest.python.host.functions import Function, packed_call, value_of
-from sandbox._wire.messages import Answer
+from sandbox._guest.python.language.awaited_calls import WRAP_THE_CALL
 
 _ITEMS_LOOKED_AT = 20
 
@@ -26,7 +32,6 @@ class DeferredCall:
         self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], line: int
     ) -> None:
         self._name = function.__name__
-        # A call with no adapter needs no greenlet, so that thousands of them take little memory.
         self._packed = packed_call(function, args, kwargs)
         if not self._packed:
             args, kwargs = _copied((args, kwargs), {})
@@ -38,11 +43,7 @@ class DeferredCall:
     def __await__(self) -> Generator[Any, None, Any]:
         self._mark_as_taken()
         if self._future is None:
-            loop = asyncio.get_running_loop()
-            if self._packed:
-                self._future = _AnswerFuture(*self._packed)
-            else:
-                self._future = loop.create_task(_calling(self._call))
+            self._future = _CallFuture(self._packed or self._call)
         result = yield from self._future
         return value_of(result) if self._packed else result
 
@@ -71,14 +72,34 @@ class DeferredCall:
         self._refuse()
 
 
-class _AnswerFuture(asyncio.Future[Answer]):
-    def __init__(self, name: str, args: bytes, kwargs: bytes) -> None:
+class _CallFuture(asyncio.Future[Any]):
+    """Makes a call. Cancelling it cancels the call on the host."""
+
+    def __init__(self, call: tuple[str, bytes, bytes] | Callable[[], Any]) -> None:
         super().__init__()
-        self._ticket = scheduler.start_call(name, args, kwargs, self.set_result)
+        # A call with no adapter needs no greenlet, so that thousands of them take little memory.
+        if isinstance(call, tuple):
+            self._stop = partial(
+                scheduler.cancel_call, scheduler.start_call(*call, self.set_result)
+            )
+        else:
+            scheduler.raise_if_stopped()
+            task = GreenletTask(partial(self._run, call), own_context())
+            self._stop = partial(scheduler.cancel, task)
+            scheduler.start_when_there_is_room(task)
 
     def cancel(self, msg: Any = None) -> bool:
-        scheduler.cancel_call(self._ticket)
+        self._stop()
         return super().cancel(msg)
+
+    def _run(self, call: Callable[[], Any]) -> None:
+        with suppress(Cancelled, asyncio.InvalidStateError):
+            try:
+                result = call()
+            except Exception as error:
+                self.set_exception(error)
+            else:
+                self.set_result(result)
 
 
 def awaitable(value: Any) -> Awaitable[Any]:
@@ -87,17 +108,18 @@ def awaitable(value: Any) -> Awaitable[Any]:
         return value
     if isinstance(value, futures.Future):
         return asyncio.wrap_future(value)
-    _check_is_a_result(value)
+    _check_is_a_result(value, may_be_plain=True)
     return _Ready(value)
 
 
-def as_coroutine(value: Any) -> Coroutine[Any, Any, Any]:
+def as_coroutine(value: Any, *, may_be_plain: bool = False) -> Coroutine[Any, Any, Any]:
+    """With `may_be_plain`, take a value that is already there, as `await` does."""
     if isinstance(value, Coroutine):
         return value
     if isinstance(value, DeferredCall):
         value._mark_as_taken()
     elif not (inspect.isawaitable(value) or isinstance(value, futures.Future)):
-        _check_is_a_result(value)
+        _check_is_a_result(value, may_be_plain)
     return _awaiting(value)
 
 
@@ -114,12 +136,8 @@ async def _awaiting(value: Any) -> Any:
     return await awaitable(value)
 
 
-async def _calling(function: Callable[[], Any]) -> Any:
-    return function()
-
-
-def _check_is_a_result(value: Any) -> None:
-    """Refuse what stands for work that is not done, since handing it back would skip that work."""
+def _check_is_a_result(value: Any, may_be_plain: bool) -> None:
+    """Refuse work that is not done, and work that is done where its timing matters."""
     if isinstance(value, Function | partial) or inspect.isroutine(value):
         name = getattr(value, "__name__", "function")
         raise TypeError(f"{name} is a function, which cannot be awaited. Call it: {name}(...)")
@@ -133,6 +151,11 @@ def _check_is_a_result(value: Any) -> None:
         raise TypeError(
             f"a {type(value).__name__} cannot be awaited. To await each of its items, write "
             "`await asyncio.gather(*items)`, with the star"
+        )
+    if not may_be_plain or getattr(asyncio._get_running_loop(), "timeouts", None):
+        raise TypeError(
+            f"this {type(value).__name__} is a finished value, so it cannot be timed out, raced or "
+            f"cancelled. If it came from a call, that call was made at once. {WRAP_THE_CALL}"
         )
 
 

@@ -1,7 +1,7 @@
-"""The one asyncio event loop of a guest, whose callbacks are run by a task of the scheduler.
+"""The asyncio event loop of snippets, which waits through the scheduler.
 
-It makes progress whenever the snippet waits for anything. So `run_until_complete` only has to wait,
-and works at any depth, and asyncio's locks and queues can be shared by all of a sandbox's code.
+A loop runs in the task that calls `run_until_complete`, as Python's runs in a thread. So a plain
+call in a coroutine holds up that loop, and the scheduler's other tasks keep running.
 """
 
 import asyncio
@@ -9,30 +9,36 @@ import contextvars
 import time
 import traceback
 from collections import deque
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Container
 from functools import partial
 from typing import Any, NoReturn
 
 from sandbox._guest.python.concurrency.async_generators import AsyncGenerators
 from sandbox._guest.python.concurrency.awaitables import as_coroutine
-from sandbox._guest.python.concurrency.coroutine_driver import CoroutineDriver
-from sandbox._guest.python.concurrency.executors import ThreadPoolExecutor
+from sandbox._guest.python.concurrency.executors import ThreadPoolExecutor, busy_executors
 from sandbox._guest.python.concurrency.scheduler import (
+    MOST_CANCELLATIONS,
     Cancelled,
     Deadlock,
     GreenletTask,
     Waiter,
+    call_outside_event_loop,
     scheduler,
+    warn,
 )
 from sandbox._guest.python.concurrency.stand_ins import AlsoReal
 from sandbox._guest.python.language.library import Halted
 from sandbox._guest.python.language.policy import Refusal
 
-current_run: contextvars.ContextVar[object] = contextvars.ContextVar("run", default=None)
-"""Tells apart the calls of `asyncio.run`, each of which cancels the tasks that it leaves."""
-
 _FEWEST_THREADS = 32
+_MODULES_WITH_TIMEOUTS = ("asyncio.tasks", "asyncio.timeouts")
 _Context = contextvars.Context | None
+
+used_loops: dict["EventLoop", None] = {}
+"""The loops that may have something left when this run ends."""
+_generators = AsyncGenerators()
+_failed: deque[Any] = deque()
+"""The futures with an error that nothing had looked at when they ended."""
 
 
 class Repeatable:
@@ -42,7 +48,6 @@ class Repeatable:
     """Whether anything has ever waited for it."""
     is_cleaning_up = False
     """Whether it closes a generator, and so is left to finish when the others are cancelled."""
-    run: object = None
     _serial = 0
 
     def __hash__(self) -> int:
@@ -61,21 +66,18 @@ class Future(Repeatable, asyncio.Future[Any], metaclass=AlsoReal):
     _real = asyncio.Future
 
     def __init__(self, *, loop: Any = None) -> None:
-        super().__init__(loop=loop or asyncio._get_running_loop() or _the_loop)
+        super().__init__(loop=loop or current_loop())
 
 
 class Task(Repeatable, asyncio.Task[Any], metaclass=AlsoReal):
     _real = asyncio.Task
 
     def __init__(self, coro: Any, *, loop: Any = None, name: Any = None, **options: Any) -> None:
-        self.driver = CoroutineDriver(as_coroutine(coro), _the_loop)
+        coro, loop = as_coroutine(coro), loop or current_loop()
         name = f"Task-{hash(self)}" if name is None else name
         options = {key: value for key, value in options.items() if value is not None}
-        super().__init__(self.driver, loop=_the_loop, name=name, **options)
-        _the_loop.track(self)
-
-    def get_coro(self) -> Any:
-        return self.driver.coroutine
+        super().__init__(coro, loop=loop, name=name, **options)
+        loop.track(self)
 
 
 class _TimerHandle(asyncio.TimerHandle):
@@ -86,15 +88,21 @@ class EventLoop(asyncio.AbstractEventLoop):
     def __init__(self) -> None:
         self.unfinished: dict[Any, None] = {}
         """The tasks, and the results of `gather`, in the order of their creation."""
-        self.generators = AsyncGenerators(self.close_generator)
-        self._failed: list[Any] = []
-        self._failures_kept = 0
+        self.timeouts: set[int] = set()
+        """The numbers of the timers that `wait_for`, `timeout` and their like have set."""
         self._ready: deque[asyncio.Handle] = deque()
-        self._is_draining = False
+        self._runner: GreenletTask | None = None
+        self._waiter: Waiter | None = None
+        self._is_in_callback = False
+        self._stops: list[object] = []
+        self.reset()
+
+    def reset(self) -> None:
+        for leftovers in (self.timeouts, self._ready, self._stops):
+            leftovers.clear()
+        self._is_eager = self._has_warned = False
         self._executor: Any = None
         self._exception_handler: Any = None
-        self._running_forever: list[Waiter] = []
-        self._is_eager = False
 
     def time(self) -> float:
         return time.monotonic()
@@ -113,13 +121,16 @@ class EventLoop(asyncio.AbstractEventLoop):
         return self.call_at(self.time() + delay, callback, *args, context=context)
 
     def call_at(self, when: float, callback: Any, *args: Any, context: _Context = None) -> Any:  # type: ignore[override]
-        scheduler.use()
+        self._use()
         handle = _TimerHandle(when, callback, args, self, context)
-        handle.number = scheduler.timers.add(when, partial(self._add, handle))
+        handle.number = scheduler.timers.add(when, partial(self._on_timer, handle))
+        if getattr(callback, "__module__", None) in _MODULES_WITH_TIMEOUTS:
+            self.timeouts.add(handle.number)
         return handle
 
     def _timer_handle_cancelled(self, handle: _TimerHandle) -> None:
         scheduler.timers.cancel(handle.number)
+        self.timeouts.discard(handle.number)
 
     def create_future(self) -> Future:
         return Future(loop=self)
@@ -127,65 +138,62 @@ class EventLoop(asyncio.AbstractEventLoop):
     def create_task(self, coro: Any, **options: Any) -> Task:
         if self._is_eager and options.get("eager_start") is None:
             options["eager_start"] = asyncio._get_running_loop() is self
-        return Task(coro, **options)
+        return Task(coro, loop=self, **options)
 
     def as_future(self, value: Any) -> Any:
         return value if asyncio.isfuture(value) else self.create_task(value)
 
     def track(self, future: Any) -> None:
-        future.run, self.unfinished[future] = current_run.get(), None
+        self._use()
+        self.unfinished[future] = None
         asyncio.Future.add_done_callback(future, self._untrack)
 
-    def close_generator(self, generator: AsyncGenerator[Any, Any]) -> None:
+    def close_generator(self, generator: AsyncGenerator[Any, Any]) -> Task:
         task = self.create_task(generator.aclose())
         task.is_watched = task.is_cleaning_up = True
+        return task
 
     def run_in_executor(self, executor: Any, func: Callable[..., Any], *args: Any) -> Any:  # type: ignore[override]
+        self._use()
         if executor is None and self._executor is None:
             workers = max(scheduler.channel.calls.at_once, _FEWEST_THREADS)
             self._executor = ThreadPoolExecutor(workers, "asyncio")
-            self._executor.is_awaited_at_end = False
         future = asyncio.wrap_future((executor or self._executor).submit(func, *args), loop=self)
-        self.track(future)
+        asyncio.Future.add_done_callback(future, self._untrack)
         return future
 
     def set_default_executor(self, executor: Any) -> None:
         self._executor = executor
 
     def run_until_complete(self, future: Any) -> Any:
-        future = self.as_future(future)
+        if asyncio.isfuture(future):
+            if future.get_loop() is not self and not future.done():
+                return future.get_loop().run_until_complete(future)
+        elif self.is_running():
+            return run_in_idle_loop(future)
+        else:
+            future = self.create_task(as_coroutine(future, may_be_plain=True))
         try:
-            try:
-                self.wait_until_done(future)
-            except Deadlock as deadlock:
-                if not isinstance(future, Task):
-                    raise
-                # The error is raised in the coroutine, so that it names the line that is stuck.
-                future.driver.instead_of_cancellation = deadlock.with_traceback(None)
-                future.cancel()
-                self.wait_until_done(future)
-        except (Cancelled, asyncio.CancelledError):
+            self._run_until_done(future)
+        except (Cancelled, Deadlock) as error:
             future.cancel()
-            self.wait_until_done(future)
+            self._run_until_done(future)
+            try:
+                future.exception()
+            except asyncio.CancelledError as cancellation:
+                error.__traceback__ = cancellation.__traceback__  # it has the line that was stuck
             raise
         return future.result()
 
-    def wait_until_done(self, future: Any) -> None:
-        if not future.done():
-            waiter = Waiter()
-            future.add_done_callback(waiter.wake)
-            scheduler.wait(waiter)
-
     def run_forever(self) -> None:
-        self._running_forever.append(waiter := Waiter())
-        scheduler.wait(waiter)
+        call_outside_event_loop(partial(self._run_until, self._stops))
+        self._stops.clear()
 
     def stop(self) -> None:
-        while self._running_forever:
-            self._running_forever.pop().wake()
+        self._stops.append(True)
 
     def is_running(self) -> bool:
-        return asyncio._get_running_loop() is self
+        return self._runner is not None
 
     def is_closed(self) -> bool:
         return False
@@ -194,11 +202,13 @@ class EventLoop(asyncio.AbstractEventLoop):
         """Stay open, because later code uses this loop too."""
 
     async def shutdown_asyncgens(self) -> None:
-        for generator in self.generators.take_unfinished():
+        for generator in _generators.take_unfinished(self):
             await generator.aclose()
 
     async def shutdown_default_executor(self, timeout: float | None = None) -> None:
-        pass
+        if self._executor in busy_executors:
+            self._executor.on_idle.append((idle := asyncio.Event()).set)
+            await idle.wait()
 
     def get_debug(self) -> bool:
         return False
@@ -233,66 +243,165 @@ class EventLoop(asyncio.AbstractEventLoop):
         cause = f": {traceback.format_exception_only(error)[-1].strip()}" if error else ""
         warn(f"{context.get('message')}{cause}")
 
-    def report_unseen_errors(self) -> None:
-        for future in self._failed:
-            if future._log_traceback and isinstance(future.exception(), Exception):
-                message = "a task failed, and nothing awaited it"
-                context = {"message": message, "exception": future.exception(), "future": future}
-                self.call_exception_handler(context)
+    def warn_of_forgotten_tasks(self, spared: Container[Any] = ()) -> None:
+        """Tell of the tasks that are about to be cancelled although nothing waited for them."""
+        if count := sum(
+            not (each.done() or each.is_watched or (isinstance(each, Task) and each.cancelling()))
+            for each in self.unfinished
+            if each not in spared
+        ):
+            warn(f"{count} task(s) had not finished, and were cancelled. Await each task.")
+
+    def cancel_tasks(self, spared: Container[Any] = ()) -> None:
+        """Cancel the tasks, close the async generators, and run until they have cleaned up."""
+        while left := [each for each in self.unfinished if each not in spared] or [
+            self.close_generator(each) for each in _generators.take_unfinished(self)
+        ]:
+            for future in left:
+                if not future.is_cleaning_up:
+                    future.cancel()
+            for future in left:
+                self._run_until_done(future)
+
+    def finish_jobs(self) -> None:
+        """Wait for the jobs of `to_thread`, which cancelling does not stop."""
+        if self._executor in busy_executors:
+            self.run_until_complete(self.shutdown_default_executor())
 
     def stop_tasks(self) -> None:
         """Unwind every coroutine at once, and run no more callbacks."""
-        for generator in self.generators.take_unfinished():
+        for generator in _generators.take_unfinished(self):
             self.close_generator(generator)
         while self.unfinished:
             future, _ = self.unfinished.popitem()
             if isinstance(future, Task) and not future.done():
-                future.driver.stop()
+                scheduler.resume(GreenletTask(partial(self._unwind, future.get_coro()), None))
             asyncio.Future.cancel(future)
+        self._runner = None  # a task that would not stop may have been running this loop
 
-    def reset(self) -> None:
-        self.generators.stop_watching()
-        for leftovers in (self._ready, self._failed, self._running_forever):
-            leftovers.clear()
-        self._is_draining = self._is_eager = False
-        self._executor = self._exception_handler = None
-        self._failures_kept = 0
+    def _unwind(self, coroutine: Any) -> None:
+        scheduler.current.is_cancelled = True
+        asyncio._set_running_loop(self)
+        try:
+            for _ in range(MOST_CANCELLATIONS):
+                coroutine.throw(Halted() if scheduler.channel.halted else Cancelled())
+            scheduler.abandoned.append(coroutine)
+        except BaseException:
+            pass  # it has ended, and nothing is left that could receive its error
+        asyncio._set_running_loop(None)
+
+    def _use(self) -> None:
+        if self not in used_loops:
+            used_loops[self] = None
+            scheduler.use()
+            _generators.watch()
 
     def _untrack(self, future: Any) -> None:
         self.unfinished.pop(future, None)
         if future._log_traceback:
-            self._failed.append(future)
-            if len(self._failed) > 2 * self._failures_kept + 100:
-                self._failed = [each for each in self._failed if each._log_traceback]
-                self._failures_kept = len(self._failed)
+            # Most errors are looked at soon, and keeping those would keep their frames' variables.
+            oldest = [_failed.popleft() for _ in range(min(len(_failed), 2))]
+            _failed.extend(each for each in (*oldest, future) if each._log_traceback)
 
     def _add(self, handle: asyncio.Handle) -> None:
+        self._use()
         self._ready.append(handle)
-        self._drain_soon()
+        if self._waiter:
+            self._waiter.wake()
 
-    def _drain_soon(self) -> None:
-        if self._ready and not (self._is_draining or scheduler.is_stopping):
-            self._is_draining = True
-            self.generators.watch()
-            task = GreenletTask(self._drain, None)
-            task.running_loop = self
-            scheduler.start_soon(task)
+    def _on_timer(self, handle: _TimerHandle) -> None:
+        if handle.number in self.timeouts and self._is_in_callback and not self._has_warned:
+            self._has_warned = True
+            warn(
+                "a timeout could not interrupt a plain call or time.sleep(), which holds up every "
+                "task. Write `await` before the call, or use `await asyncio.sleep()`."
+            )
+        self.timeouts.discard(handle.number)
+        self._add(handle)
 
-    def _drain(self) -> None:
-        """Run the callbacks that are ready now. Those that they add wait for the other tasks."""
+    def _run_until_done(self, future: Any) -> None:
+        stops: list[object] = []
+        future.add_done_callback(stops.append)
+        call_outside_event_loop(partial(self._run_until, stops))
+
+    def _run_until(self, stops: list[object]) -> None:
+        """Run the callbacks in rounds, as Python's loop does, until `stops` is not empty."""
+        if self._runner not in (None, scheduler.current):
+            raise RuntimeError("This event loop is already running")
+        before = self._runner, self._is_in_callback
+        self._runner = scheduler.current
+        asyncio._set_running_loop(self)
         try:
-            for _ in range(len(self._ready)):
-                if scheduler.channel.halted or scheduler.is_stopping:
+            while True:
+                self._is_in_callback = False
+                self._wait_for_callbacks(may_block=not stops)
+                self._is_in_callback = True
+                for _ in range(len(self._ready)):
+                    if scheduler.is_ending:
+                        raise Halted if scheduler.channel.halted else Cancelled
+                    if self._ready and not (handle := self._ready.popleft()).cancelled():
+                        handle._run()
+                if stops:
                     return
-                if not (handle := self._ready.popleft()).cancelled():
-                    handle._run()
         finally:
-            self._is_draining = False
-            self._drain_soon()
+            asyncio._set_running_loop(None)
+            self._runner, self._is_in_callback = before
+
+    def _wait_for_callbacks(self, may_block: bool) -> None:
+        if may_block and not self._ready:
+            self._waiter = Waiter()
+            scheduler.wait(self._waiter)
+        elif not scheduler.is_idle:
+            # Each reading of the clock goes in the log, so only a timeout is worth one each round.
+            if self.timeouts:
+                scheduler.timers.fire(self.time())
+            scheduler.yield_to_others()
 
 
-def warn(message: str) -> None:
-    scheduler.channel.print(f"Warning: {message}\n".encode(errors="replace"))
+def current_loop() -> EventLoop:
+    """Return the loop that is running, or else the current task's own."""
+    if isinstance(running := asyncio._get_running_loop(), EventLoop):
+        return running
+    loop = scheduler.current.loop = scheduler.current.loop or EventLoop()  # type: ignore[abstract]
+    return loop
+
+
+def idle_loop() -> EventLoop:
+    """Return the current task's own loop, or a new one if that is running."""
+    loop = current_loop()
+    return EventLoop() if loop.is_running() else loop  # type: ignore[abstract]
+
+
+def run_in_idle_loop(main: Any) -> Any:
+    """Do what `asyncio.run` does, but also inside a coroutine, whose own loop waits meanwhile."""
+    loop = idle_loop()
+    older = set(loop.unfinished)
+    try:
+        result = loop.run_until_complete(main)
+        loop.warn_of_forgotten_tasks(older)
+        return result
+    finally:
+        if not scheduler.is_ending:
+            loop.cancel_tasks(older)
+            loop.finish_jobs()
+            loop.set_task_factory(None)
+            if not loop.unfinished and loop is not scheduler.main.loop:
+                used_loops.pop(loop, None)
+
+
+def report_unseen_errors() -> None:
+    for future in sorted(_failed, key=hash):
+        if future._log_traceback and isinstance(future.exception(), Exception):
+            message = "a task failed, and nothing awaited it"
+            context = {"message": message, "exception": future.exception(), "future": future}
+            future.get_loop().call_exception_handler(context)
+
+
+def reset_loops() -> None:
+    _generators.stop_watching()
+    _failed.clear()
+    while used_loops:
+        used_loops.popitem()[0].reset()
 
 
 def _refusing(name: str, reason: str) -> Callable[..., NoReturn]:
@@ -309,5 +418,3 @@ for _name in vars(asyncio.AbstractEventLoop).keys() - vars(EventLoop).keys():
         setattr(EventLoop, _name, _refusing(_name, "A snippet gets no signals."))
     elif not _name.startswith("_"):
         setattr(EventLoop, _name, _refusing(_name, "There is no network."))
-
-loop = _the_loop = EventLoop()  # type: ignore[abstract]

@@ -41,7 +41,7 @@ class Future(futures.Future[Any], metaclass=AlsoReal):
         return super().done()
 
     def _invoke_callbacks(self) -> None:
-        if not (scheduler.is_stopping or scheduler.channel.halted):
+        if not scheduler.is_ending:
             super()._invoke_callbacks()  # type: ignore[misc]
 
 
@@ -82,7 +82,8 @@ class ThreadPoolExecutor(futures.ThreadPoolExecutor, metaclass=AlsoReal):
         self._jobs: deque[_Job] = deque()
         self._idle_workers: list[_Worker] = []
         self._working: dict[GreenletTask, None] = {}
-        self._waiters: list[Waiter] = []
+        self.on_idle: list[Callable[[], object]] = []
+        """Each is called once, when no job is left."""
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future:
         if self._broken:
@@ -104,11 +105,11 @@ class ThreadPoolExecutor(futures.ThreadPoolExecutor, metaclass=AlsoReal):
         if not wait:
             self.is_awaited_at_end = False
         elif self._working and scheduler.is_on_its_thread():
-            self._waiters.append(waiter := Waiter())
+            self.on_idle.append((waiter := Waiter()).wake)
             scheduler.wait(waiter)
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        if not isinstance(error, Exception | SystemExit | GeneratorExit | None):
+        if isinstance(error, Cancelled | Halted):
             self.cancel_jobs()  # the task that owns the executor is itself being cancelled
         self.shutdown()
 
@@ -117,6 +118,9 @@ class ThreadPoolExecutor(futures.ThreadPoolExecutor, metaclass=AlsoReal):
         self._cancel_waiting_jobs()
         for task in list(self._working):
             scheduler.cancel(task)
+
+    def count_running_jobs(self) -> int:
+        return sum(bool(task.greenlet) and not task.is_cancelled for task in self._working)
 
     def count_waiting_jobs(self) -> int:
         return sum(not job.future.cancelled() for job in self._jobs)
@@ -143,13 +147,13 @@ class ThreadPoolExecutor(futures.ThreadPoolExecutor, metaclass=AlsoReal):
     def _remove_worker(self, task: GreenletTask) -> None:
         del self._working[task]
         self._idle_workers.append(task.thread)
-        if self._jobs and not (scheduler.is_stopping or scheduler.channel.halted):
+        if self._jobs and not scheduler.is_ending:
             self._add_worker()
         elif not self._working:
             self._cancel_waiting_jobs()
             del busy_executors[self]
-            while self._waiters:
-                self._waiters.pop(0).wake()
+            while self.on_idle:
+                self.on_idle.pop(0)()
 
     def _work(self, worker: _Worker) -> None:
         try:

@@ -6,7 +6,7 @@ from functools import partial
 from types import CoroutineType
 from typing import Any
 
-from sandbox._guest.python.concurrency.event_loop import loop
+from sandbox._guest.python.concurrency.event_loop import run_in_idle_loop
 from sandbox._guest.python.concurrency.scheduler import (
     Deadlock,
     GreenletTask,
@@ -106,7 +106,7 @@ class _Group:
         try:
             result = self._function(item)
             if isinstance(result, CoroutineType):
-                result = loop.run_until_complete(result)
+                result = run_in_idle_loop(result)
             if not self._is_decided and self._take(index, result):
                 self._cancel_the_rest()
         except BaseException as error:

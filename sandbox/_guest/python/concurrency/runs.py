@@ -15,11 +15,18 @@ from greenlet import getcurrent
 from sandbox._guest.channel import Channel
 from sandbox._guest.python.concurrency import asyncio_functions, executors, threads
 from sandbox._guest.python.concurrency.awaitables import awaitable, never_awaited
-from sandbox._guest.python.concurrency.event_loop import loop, warn
+from sandbox._guest.python.concurrency.event_loop import (
+    EventLoop,
+    idle_loop,
+    report_unseen_errors,
+    reset_loops,
+    used_loops,
+)
 from sandbox._guest.python.concurrency.executors import busy_executors
 from sandbox._guest.python.concurrency.parallel import parallel_find, parallel_map
-from sandbox._guest.python.concurrency.scheduler import Deadlock, scheduler
-from sandbox._guest.python.language.awaited_calls import AWAITABLE, DEFER, DEFER_IN_MAP
+from sandbox._guest.python.concurrency.scheduler import Deadlock, GreenletTask, scheduler, warn
+from sandbox._guest.python.language import awaited_calls
+from sandbox._guest.python.language.policy import CompiledSnippet
 
 _SECONDS_TO_CLEAN_UP = 1
 _CALLS_NAMED = 5
@@ -33,21 +40,23 @@ class Concurrency:
         self.builtins: dict[str, Any] = {
             "parallel_map": parallel_map,
             "parallel_find": parallel_find,
-            AWAITABLE: awaitable,
-            DEFER: asyncio_functions.defer,
-            DEFER_IN_MAP: asyncio_functions.defer_in_map,
+            awaited_calls.AWAITABLE: awaitable,
+            awaited_calls.DEFER: asyncio_functions.defer,
+            awaited_calls.DEFER_IN_MAP: asyncio_functions.defer_in_map,
+            awaited_calls.DEFER_IF_AWAITED: asyncio_functions.defer_if_awaited,
+            awaited_calls.CHECK_GATHERED: asyncio_functions.check_gathered,
         }
         for module in (threads, executors, asyncio_functions):
             module.install()
 
-    def after_import(self) -> None:
-        """Do nothing, because the fork server has loaded every module that is adapted here."""
-
-    def evaluate(self, code: CodeType, globals: dict[str, Any]) -> Any:
-        """Run compiled code, which may await at its top level."""
-        if code.co_flags & CO_COROUTINE:
-            return self.call(lambda: _run_at_top_level(eval(code, globals)))
-        return self.call(partial(eval, code, globals))
+    def evaluate(self, snippet: CompiledSnippet, globals: dict[str, Any]) -> Any:
+        """Run a snippet, which may await at its top level, and return its value."""
+        statements, last = snippet
+        if (statements and _awaits(statements)) or (last and _awaits(last)):
+            return self.call(partial(_evaluate_in_one_task, snippet, globals))
+        if statements:
+            self.call(partial(eval, statements, globals))
+        return self.call(partial(eval, last, globals)) if last else None
 
     def call(self, function: Callable[[], Any]) -> Any:
         """Call a snippet's function. If it gives a coroutine, run that and give its result."""
@@ -57,7 +66,7 @@ class Concurrency:
                 _stop_everything()
         try:
             result = function()
-            if type(result) is CoroutineType and not result.cr_suspended and result.cr_frame:
+            if _is_unstarted(result):
                 result = _run_at_top_level(result)
             self._has_failed = False
             return result
@@ -73,71 +82,99 @@ class Concurrency:
             return
         try:
             if not self._channel.halted:
-                if not self._has_failed:
-                    _finish_jobs()
-                    _warn_of_skipped_work()
-                _cancel_and_let_clean_up()
-                if not self._has_failed:
-                    loop.report_unseen_errors()
+                _wind_down(self._has_failed)
         finally:
             _stop_everything()
+
+
+def _awaits(code: CodeType) -> bool:
+    return bool(code.co_flags & CO_COROUTINE)
+
+
+def _is_unstarted(value: Any) -> bool:
+    return type(value) is CoroutineType and not value.cr_suspended and bool(value.cr_frame)
+
+
+async def _evaluate_in_one_task(snippet: CompiledSnippet, globals: dict[str, Any]) -> Any:
+    value = None
+    for code in snippet:
+        value = code and eval(code, globals)
+        if code and _awaits(code):
+            value = await value
+    return await value if _is_unstarted(value) else value
 
 
 def _run_at_top_level(coroutine: Any) -> Any:
     # The snippet's own context is used, not a copy, so that what it sets there lasts.
     if getcurrent().gr_context is None:
         getcurrent().gr_context = contextvars.Context()
-    if scheduler.current is not scheduler.main:
-        return loop.run_until_complete(coroutine)
+    loop = idle_loop()
     return loop.run_until_complete(loop.create_task(coroutine, context=getcurrent().gr_context))
 
 
-def _finish_jobs() -> None:
-    with suppress(Deadlock):
-        scheduler.run_until(lambda: not any(each.is_awaited_at_end for each in busy_executors))
+def _wind_down(has_failed: bool) -> None:
+    """End the tasks and then the jobs, in the order of `asyncio.run` and of a script's exit."""
+    loops = _cancel_tasks(has_failed)
+    if busy_executors:
+        with suppress(Deadlock):
+            for loop in loops:
+                loop.finish_jobs()
+            if not has_failed:
+                scheduler.run_until(lambda: not any(e.is_awaited_at_end for e in busy_executors))
+        _cancel_jobs()
+        _cancel_tasks(has_failed)
+    if not has_failed:
+        if never_awaited:
+            names = ", ".join(list(dict.fromkeys(never_awaited.values()))[:_CALLS_NAMED])
+            warn(f"{len(never_awaited)} call(s) were never awaited, and so were not made: {names}.")
+        report_unseen_errors()
 
 
-def _warn_of_skipped_work() -> None:
-    asyncio_functions.warn_of_forgotten(loop.unfinished)
+def _cancel_tasks(has_failed: bool) -> list[EventLoop]:
+    """Do so in the loops that no job is running, and return those."""
+    loops = [loop for loop in used_loops if not loop.is_running()]
+    if not has_failed:
+        for loop in loops:
+            loop.warn_of_forgotten_tasks()
+    # Each gets a task of the scheduler, because a `finally` block may wait for too long.
+    tasks = [GreenletTask(loop.cancel_tasks, None) for loop in loops]
+    for task in tasks:
+        scheduler.resume(task)
+    _let_clean_up(lambda: all(task.is_done for task in tasks))
+    return loops
+
+
+def _cancel_jobs() -> None:
+    if jobs := sum(executor.count_running_jobs() for executor in busy_executors):
+        warn(f"{jobs} job(s) of an executor were stopped before they had finished.")
     if jobs := sum(executor.count_waiting_jobs() for executor in busy_executors):
         warn(f"{jobs} job(s) of an executor had not started, and were cancelled.")
-    if never_awaited:
-        names = ", ".join(list(dict.fromkeys(never_awaited.values()))[:_CALLS_NAMED])
-        warn(f"{len(never_awaited)} call(s) were never awaited, and so were not made: {names}.")
-
-
-def _cancel_and_let_clean_up() -> None:
-    for future in list(loop.unfinished):
-        if not future.is_cleaning_up:
-            future.cancel("a task does not outlive the snippet that created it")
     for executor in list(busy_executors):
         executor.cancel_jobs()
-    _run_what_is_left()
-    if generators := loop.generators.take_unfinished():
-        for generator in generators:
-            loop.close_generator(generator)
-        _run_what_is_left()
+    _let_clean_up(lambda: not busy_executors)
 
 
-def _run_what_is_left() -> None:
-    if not (loop.unfinished or scheduler.has_tasks):
+def _let_clean_up(is_over: Callable[[], bool]) -> None:
+    if is_over():
         return
     late: list[bool] = []
     timer = scheduler.timers.add(time.monotonic() + _SECONDS_TO_CLEAN_UP, lambda: late.append(True))
-    scheduler.run_until(lambda: bool(late) or not (loop.unfinished or scheduler.has_tasks))
+    scheduler.run_until(lambda: bool(late) or is_over())
     scheduler.timers.cancel(timer)
 
 
 def _stop_everything() -> None:
     scheduler.is_stopping = True
     try:
-        loop.stop_tasks()
-        while scheduler.has_tasks or loop.unfinished:
+        while True:
             scheduler.stop_all()
-            loop.stop_tasks()
+            for loop in list(used_loops):
+                loop.stop_tasks()
+            if not (scheduler.has_tasks or any(loop.unfinished for loop in used_loops)):
+                break
     finally:
         never_awaited.clear()
-        loop.reset()
+        reset_loops()
         scheduler.reset()
 
 

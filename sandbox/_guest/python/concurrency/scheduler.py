@@ -1,7 +1,8 @@
 """Runs a snippet's tasks, one at a time, and switches between them when they wait.
 
-A task is a function in a greenlet. When it waits, control goes back to whoever resumed it. The
-snippet itself is the main task, and when that waits, it resumes the others and listens to the host.
+A task is a function in a greenlet, and stands for a thread. When it waits, control goes back to
+whoever resumed it. The snippet itself is the main task, and when that waits, it resumes the others
+and listens to the host.
 """
 
 import _thread
@@ -12,7 +13,7 @@ import itertools
 import sys
 import threading
 import time
-from asyncio import AbstractEventLoop, _get_running_loop, _set_running_loop
+from asyncio import _enter_task, _get_running_loop, _leave_task, _set_running_loop, current_task
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -92,13 +93,10 @@ class GreenletTask:
         self.context = context
         self.result: Any = None
         self.is_done = False
-        self.owner: object = self
-        """What holds a reentrant lock that this task acquires."""
         self.thread: Any = None
         """What `threading.current_thread()` gives in this task, if not the real thread."""
-        self.running_loop: AbstractEventLoop | None = None
-        self.on_wake: Callable[[], object] | None = None
-        """Is set if something other than the scheduler resumes this task."""
+        self.loop: Any = None
+        """Its event loop, once it has needed one."""
         self.on_done: Callable[[], object] | None = None
         """Is called however the task ends, also if it is cancelled before it starts."""
         self.interruption: BaseException | None = None
@@ -145,11 +143,11 @@ class Scheduler:
         self.is_stopping = False
         self.abandoned: list[object] = []
         """What would not stop. It is kept, because collecting it would run its code again."""
-        self.waiting_for_room: deque[Callable[[], object]] = deque()
-        """The coroutines that have put off their start because `is_crowded` was true."""
         self._thread = _thread.get_ident()
         self._tasks: dict[GreenletTask, None] = {}
         self._ready: deque[Callable[[], object]] = deque()
+        self._waiting_for_room: deque[GreenletTask] = deque()
+        self._started_with_room = 0
         self._from_threads: deque[Callable[[], object]] = deque()
         self._on_answer: dict[int, Callable[[Answer], object]] = {}
         self._spares: list[greenlet] = []
@@ -162,14 +160,13 @@ class Scheduler:
         return not (self._tasks or self._on_answer or self.timers or self._from_threads)
 
     @property
-    def has_tasks(self) -> bool:
-        return bool(self._tasks)
+    def is_ending(self) -> bool:
+        """Whether the snippet's code may only be unwound."""
+        return self.is_stopping or self.channel.halted
 
     @property
-    def is_crowded(self) -> bool:
-        """Whether so many tasks wait to have their calls sent that more would only take memory."""
-        waiting = min(len(self._tasks), len(self._on_answer))
-        return waiting > self.channel.calls.at_once + _MOST_TASKS_HELD_BACK
+    def has_tasks(self) -> bool:
+        return bool(self._tasks)
 
     def is_on_its_thread(self) -> bool:
         return _thread.get_ident() == self._thread
@@ -189,10 +186,21 @@ class Scheduler:
         self._tasks[task] = None
         self.resume_soon(task)
 
+    def start_when_there_is_room(self, task: GreenletTask) -> None:
+        """Start a task that makes a call, unless so many do that it would only take memory."""
+        self._waiting_for_room.append(task)
+        task.on_done = partial(self._fill_room, freed=1)
+        self._fill_room(freed=0)
+
+    def _fill_room(self, freed: int) -> None:
+        self._started_with_room -= freed
+        room = self.channel.calls.at_once + _MOST_TASKS_HELD_BACK
+        if self._waiting_for_room and self._started_with_room < room:
+            self._started_with_room += 1
+            self.start_soon(self._waiting_for_room.popleft())
+
     def resume_soon(self, task: GreenletTask) -> None:
-        if task.on_wake:
-            task.on_wake()
-        elif task is not self.main:
+        if task is not self.main:
             self._ready.append(partial(self.resume, task))
 
     def call_from_thread(self, callback: Callable[[], object]) -> None:
@@ -211,14 +219,12 @@ class Scheduler:
             self._tasks[task] = None
             task.greenlet = self._spares.pop() if self._spares else greenlet(self._work)
             task.greenlet.gr_context = task.context
-        worker, previous, loop = task.greenlet, self.current, _get_running_loop()
+        worker, previous = task.greenlet, self.current
         worker.parent, self.current = getcurrent(), task
-        _set_running_loop(task.running_loop)
         try:
-            worker.switch()
+            call_outside_event_loop(worker.switch)
         finally:
             self.current = previous
-            _set_running_loop(loop)
         if task.is_done:
             if task.greenlet is None and len(self._spares) < _SPARE_GREENLETS:
                 worker.gr_context = None
@@ -328,7 +334,6 @@ class Scheduler:
             self.cancel_call(ticket)
         for leftovers in (self._ready, self._from_threads, self._spares, self.timers):
             leftovers.clear()
-        self.waiting_for_room.clear()
         self._steps = self._serial = 0
         self.is_in_use = self.is_stopping = False
         self.channel.calls.call_in_task = None
@@ -362,13 +367,10 @@ class Scheduler:
             _switch_to_parent()
 
     def _finish(self, task: GreenletTask) -> None:
-        task.is_done, task.owner = True, None
+        task.is_done = True
         self._tasks.pop(task, None)
         if task.on_done:
             task.on_done()
-        while self.waiting_for_room and not self.is_crowded:
-            if self.waiting_for_room.popleft()():
-                break
 
     def _wait_for_event(self) -> None:
         # This comes first, so that a thread which ends meanwhile has left its callback by then.
@@ -411,10 +413,30 @@ def own_context() -> contextvars.Context:
     return context
 
 
+def call_outside_event_loop(function: Callable[[], object]) -> None:
+    """Hide the running loop and its current task meanwhile. asyncio keeps them for each thread."""
+    if (loop := _get_running_loop()) is None:
+        function()
+        return
+    if task := current_task(loop):
+        _leave_task(loop, task)
+    _set_running_loop(None)
+    try:
+        function()
+    finally:
+        _set_running_loop(loop)
+        if task:
+            _enter_task(loop, task)
+
+
+def warn(message: str) -> None:
+    scheduler.channel.print(f"Warning: {message}\n".encode(errors="replace"))
+
+
 def _switch_to_parent() -> None:
     parent = getcurrent().parent
     assert parent is not None
-    parent.switch()
+    call_outside_event_loop(parent.switch)
 
 
 def _is_handling_cancellation() -> bool:

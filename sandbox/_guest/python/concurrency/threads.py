@@ -147,7 +147,7 @@ class _Sleep:
 
 
 def _lock_owner() -> object:
-    return scheduler.current.owner if scheduler.is_on_its_thread() else _thread.get_ident()
+    return scheduler.current if scheduler.is_on_its_thread() else _thread.get_ident()
 
 
 def _task_thread() -> Any:

@@ -8,8 +8,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 from sandbox._guest import hints
-from sandbox._guest.calls import NO_KEYWORDS
-from sandbox._guest.channel import Channel
+from sandbox._guest.channel import NO_KEYWORDS, Channel
 from sandbox._guest.python.language.library import Halted
 from sandbox._guest.python.stored import stored
 from sandbox._wire import bounds

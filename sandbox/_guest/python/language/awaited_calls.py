@@ -4,7 +4,8 @@
 overlap. So such a call becomes `<defer>(get, lambda: [asyncio.gather])(1)`. Names prove nothing, so
 it is decided only at run time whether `get` is the host's and whether `gather` is asyncio's.
 
-A call that is not found here is made at once. That is still right, since a value can be awaited.
+A call that is not found here is made at once. Its value can still be awaited or gathered, and is
+refused where a timeout, a race or a cancellation would come too late.
 """
 
 import ast
@@ -18,6 +19,13 @@ from itertools import takewhile
 AWAITABLE = "<awaitable>"
 DEFER = "<defer>"
 DEFER_IN_MAP = "<defer in map>"
+DEFER_IF_AWAITED = "<defer if awaited>"
+CHECK_GATHERED = "<check gathered>"
+HELPERS = AWAITABLE, DEFER, DEFER_IN_MAP, DEFER_IF_AWAITED, CHECK_GATHERED
+WRAP_THE_CALL = (
+    "Wrap the call in an `async def` that awaits it, such as "
+    "`async def job(x): return await tool(x)`, and use `job(x)` in its place"
+)
 
 
 class _Shape(Enum):
@@ -52,16 +60,33 @@ def defer_awaited_calls(tree: ast.AST) -> None:
     """Rewrite the tree in place."""
     finder = _Finder(tree)
     for call, (helper, takers) in finder.find().items():
-        arguments = [call.func]
-        if takers:
-            distinct = {ast.dump(taker): copy.deepcopy(taker) for taker in takers}
-            no_parameters = ast.arguments([], [], None, [], [], None, [])
-            arguments.append(ast.Lambda(no_parameters, ast.List([*distinct.values()], ast.Load())))
-        call.func = _call(helper, call.func, arguments)
+        call.func = _call(helper, call.func, [call.func, *_lazily(takers)])
+    for owner, gather in finder.unpacked:
+        items = owner.value if isinstance(owner, ast.Starred) else owner.args[0]
+        checked = _call(CHECK_GATHERED, items, [items, *_lazily([gather])])
+        if isinstance(owner, ast.Starred):
+            owner.value = checked
+        else:
+            owner.args[0] = checked
     for node in finder.parents:
         if isinstance(node, ast.Await):
             node.value = _call(AWAITABLE, node, [node.value])
     ast.fix_missing_locations(tree)
+
+
+def may_await_a_plain_call(code: str) -> bool:
+    """Say whether a snippet awaits something that cannot be traced to the call that made it."""
+    finder = _Finder(ast.parse(code))
+    finder.find()
+    return finder.has_lost_track
+
+
+def _lazily(takers: _Takers) -> list[ast.expr]:
+    """Return the argument that gives the takers at run time, if there are any."""
+    distinct = {ast.dump(taker): copy.deepcopy(taker) for taker in takers}
+    no_parameters = ast.arguments([], [], None, [], [], None, [])
+    functions = ast.List([*distinct.values()], ast.Load())
+    return [ast.Lambda(no_parameters, functions)] if takers else []
 
 
 def _call(name: str, at: ast.AST, arguments: list[ast.expr]) -> ast.Call:
@@ -73,6 +98,9 @@ class _Finder:
         self.parents = {
             child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)
         }
+        self.has_lost_track = False
+        self.unpacked: list[tuple[ast.Starred | ast.Call, ast.expr]] = []
+        """Each `*items` or `*list(items)` among the arguments of a `gather`, and that function."""
         self._calls: dict[ast.Call, tuple[str, _Takers]] = {}
         self._awaited_reads: dict[ast.Name, tuple[_Shape, _Takers]] = {}
         self._bindings = Counter(map(_name_bound_by, self.parents))
@@ -92,11 +120,25 @@ class _Finder:
                 self._mark(node.value, _Shape.ONE, [])
             elif isinstance(node, ast.Call):
                 self._mark_arguments(node)
+                if self._is_returned(node):
+                    self._calls.setdefault(node, (DEFER_IF_AWAITED, []))
         waiting = self._variables()
         # Following one variable can show that another, which feeds it, is only awaited too.
         while len(left := [each for each in waiting if not self._follow(each)]) < len(waiting):
             waiting = left
+        self.has_lost_track |= any(r in self._awaited_reads for each in left for r in each.reads)
         return self._calls
+
+    def _is_returned(self, node: ast.AST) -> bool:
+        """Say whether a lambda or a plain `def` returns this, with no `try` or `with` around it."""
+        parent = self.parents[node]
+        if isinstance(parent, ast.IfExp):
+            return node is not parent.test and self._is_returned(parent)
+        if not isinstance(parent, ast.Return):
+            return isinstance(parent, ast.Lambda)
+        while isinstance(parent, ast.Return | ast.If | ast.Match | ast.match_case):
+            parent = self.parents[parent]
+        return isinstance(parent, ast.FunctionDef)
 
     def _mark_arguments(self, call: ast.Call) -> None:
         name, takers = _last_name(call.func), [call.func]
@@ -108,6 +150,12 @@ class _Finder:
         if name == "gather":
             for argument in call.args:
                 self._mark(argument, _Shape.ONE, takers)
+                match argument:
+                    case ast.Starred(ast.Call(ast.Name("list" | "tuple" | "sorted"), [_]) as made):
+                        if not isinstance(made.args[0], ast.Starred):
+                            self.unpacked.append((made, call.func))
+                    case ast.Starred():
+                        self.unpacked.append((argument, call.func))
                 if isinstance(argument, _DISPLAYS):
                     # The star is missing. `gather` can only say so if it is not given values.
                     self._mark(argument, _Shape.ITEMS, takers)
@@ -146,6 +194,8 @@ class _Finder:
             case _Shape.VALUES, ast.Dict(keys, values):
                 for key, value in zip(keys, values, strict=True):
                     self._mark(value, _Shape.ONE if key else shape, takers)
+            case _:
+                self.has_lost_track = True
 
     def _follow(self, variable: _Variable) -> bool:
         """Mark what is put in a variable, if all that is taken out of it is awaited."""
@@ -172,6 +222,7 @@ class _Finder:
             if added and arguments is not None:
                 return False  # the caller may look at what is added to its collection
             inputs += added
+        self.has_lost_track |= not (all(sources) and sources) and arguments is None
         for node, node_shape in inputs:
             self._mark(node, node_shape, takers)
         return True

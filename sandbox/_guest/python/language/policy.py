@@ -8,25 +8,19 @@ allow-list of syntax, so that a construct from a newer Python is refused until i
 import __future__
 
 import ast
-from inspect import CO_COROUTINE
 from types import CodeType
 from typing import Any, NamedTuple, NoReturn
 
 from RestrictedPython.transformer import INSPECT_ATTRIBUTES, RestrictingNodeTransformer
 
-from sandbox._guest.python.language.awaited_calls import (
-    AWAITABLE,
-    DEFER,
-    DEFER_IN_MAP,
-    defer_awaited_calls,
-)
+from sandbox._guest.python.language.awaited_calls import HELPERS, defer_awaited_calls
 
 # The names of the built-ins that the policy inserts. They are not valid identifiers, so a
 # snippet's own code cannot refer to them.
 STOP_IF_HALTED = "<stop if halted>"
 GETATTR = "<getattr>"
 IMPORT = "<import>"
-INSERTED_NAMES = frozenset({STOP_IF_HALTED, GETATTR, IMPORT, AWAITABLE, DEFER, DEFER_IN_MAP})
+INSERTED_NAMES = frozenset({STOP_IF_HALTED, GETATTR, IMPORT, *HELPERS})
 FUTURE_FLAGS: int = __future__.annotations.compiler_flag | __future__.barry_as_FLUFL.compiler_flag
 
 # Ordinary code uses these to name its caller, or the line of an error.
@@ -42,7 +36,7 @@ _STEPS = {"__code__", "tb_frame", "gi_code", "gi_frame"}
 _ORDINARY = (
     *("AsyncFunctionDef", "AsyncFor"),
     *("Call", "Subscript", "Assign", "AugAssign", "AnnAssign", "For"),
-    *("comprehension", "FunctionDef", "Lambda", "ClassDef", "Nonlocal", "Import"),
+    *("comprehension", "FunctionDef", "Lambda", "ClassDef", "Nonlocal"),
     *("Match", "match_case", "MatchValue", "MatchSingleton", "MatchSequence", "MatchMapping"),
     *("MatchStar", "MatchAs", "MatchOr", "TypeAlias", "TypeVar", "TypeVarTuple", "ParamSpec"),
 )
@@ -105,6 +99,11 @@ class Policy(RestrictingNodeTransformer):
 
     def visit_ImportFrom(self, node: ast.ImportFrom) -> ast.AST:
         self._check(node, *(alias.name for alias in node.names))
+        self._may_await |= node.module == "asyncio"
+        return node
+
+    def visit_Import(self, node: ast.Import) -> ast.AST:
+        self._may_await |= any(alias.name == "asyncio" and alias.asname for alias in node.names)
         return node
 
     def visit_MatchClass(self, node: ast.MatchClass) -> ast.AST:
@@ -157,19 +156,7 @@ def compile_snippet(code: str, filename: str) -> CompiledSnippet:
         expression = ast.Expression(last.value)
     statements = _compile(module, filename, "exec") if module.body else None
     value = _compile(expression, filename, "eval") if expression else None
-    if expression and statements and value and _awaits(statements) != _awaits(value):
-        # If one part awaits, the other must find the event loop running too.
-        at = expression.body
-        nothing = ast.copy_location(ast.Await(_call(AWAITABLE, at, ast.Constant(None))), at)
-        module.body.append(ast.copy_location(ast.Expr(nothing), at))
-        expression.body = ast.copy_location(ast.BoolOp(ast.Or(), [nothing, at]), at)
-        statements = _compile(ast.fix_missing_locations(module), filename, "exec")
-        value = _compile(expression, filename, "eval")
     return CompiledSnippet(statements, value)
-
-
-def _awaits(code: CodeType) -> bool:
-    return bool(code.co_flags & CO_COROUTINE)
 
 
 def _compile(tree: ast.Module | ast.Expression, filename: str, mode: str) -> CodeType:
