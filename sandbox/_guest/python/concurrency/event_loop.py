@@ -100,7 +100,7 @@ class EventLoop(asyncio.AbstractEventLoop):
     def reset(self) -> None:
         for leftovers in (self.timeouts, self._ready, self._stops):
             leftovers.clear()
-        self._is_eager = self._has_warned = False
+        self._is_eager = self._has_warned = self._may_be_computing = False
         self._executor: Any = None
         self._exception_handler: Any = None
 
@@ -109,6 +109,8 @@ class EventLoop(asyncio.AbstractEventLoop):
 
     def call_soon(self, callback: Any, *args: Any, context: _Context = None) -> asyncio.Handle:  # type: ignore[override]
         handle = asyncio.Handle(callback, args, self, context)
+        if self.timeouts and getattr(callback, "__self__", self) is asyncio.current_task(self):
+            self._may_be_computing = True  # the task has called `sleep(0)`
         if scheduler.is_on_its_thread():
             self._add(handle)
         else:
@@ -351,9 +353,10 @@ class EventLoop(asyncio.AbstractEventLoop):
         if may_block and not self._ready:
             self._waiter = Waiter()
             scheduler.wait(self._waiter)
-        elif not scheduler.is_idle:
-            # Each reading of the clock goes in the log, so only a timeout is worth one each round.
-            if self.timeouts:
+        else:
+            # Each reading of the clock goes in the log, so few rounds are worth one.
+            if self._may_be_computing:
+                self._may_be_computing = False
                 scheduler.timers.fire(self.time())
             scheduler.yield_to_others()
 

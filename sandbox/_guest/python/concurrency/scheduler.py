@@ -156,8 +156,9 @@ class Scheduler:
 
     @property
     def is_idle(self) -> bool:
-        """Whether nothing else could run while the snippet waits."""
-        return not (self._tasks or self._on_answer or self.timers or self._from_threads)
+        """Whether the snippet is running by itself, with no task, event loop, call or timer."""
+        is_busy = self._tasks or self._on_answer or self.timers or self._from_threads
+        return not (is_busy or _get_running_loop())
 
     @property
     def is_ending(self) -> bool:

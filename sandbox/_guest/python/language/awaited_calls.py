@@ -76,6 +76,8 @@ def defer_awaited_calls(tree: ast.AST) -> None:
 
 def may_await_a_plain_call(code: str) -> bool:
     """Say whether a snippet awaits something that cannot be traced to the call that made it."""
+    if "await" not in code and "asyncio" not in code:
+        return False
     finder = _Finder(ast.parse(code))
     finder.find()
     return finder.has_lost_track
