@@ -263,7 +263,8 @@ class EventLoop(asyncio.AbstractEventLoop):
                 if not future.is_cleaning_up:
                     future.cancel()
             for future in left:
-                self._run_until_done(future)
+                if future in self.unfinished:
+                    self._run_until_done(future)
 
     def finish_jobs(self) -> None:
         """Wait for the jobs of `to_thread`, which cancelling does not stop."""

@@ -155,6 +155,7 @@ def _cancel_jobs() -> None:
 
 
 def _let_clean_up(is_over: Callable[[], bool]) -> None:
+    scheduler.run_briefly()
     if is_over():
         return
     late: list[bool] = []

@@ -316,6 +316,12 @@ class Scheduler:
                 self._steps = 0
                 self._wait_for_event()
 
+    def run_briefly(self) -> None:
+        """Let the tasks that are ready take some steps, with no look at the host or the clock."""
+        for _ in range(_STEPS_BETWEEN_POLLS // 2):
+            if self._ready and not self.channel.halted:
+                self._ready.popleft()()
+
     def stop(self, task: GreenletTask) -> None:
         """Unwind a task at once, and do not let it wait again. `is_stopping` must be set."""
         task.is_cancelled = True
