@@ -9,8 +9,7 @@ import inspect
 import sys
 from collections.abc import Callable, ItemsView, Iterable, KeysView, Mapping
 from functools import partial, wraps
-from types import FunctionType
-from typing import Any
+from typing import Any, cast
 
 from sandbox._guest.python.concurrency.awaitables import DeferredCall, as_coroutine
 from sandbox._guest.python.concurrency.event_loop import (
@@ -159,7 +158,7 @@ def _description(value: Any) -> tuple[int, str]:
 
 def defer(function: Any, takers: _Takers = None) -> Any:
     """Return what to call in place of `function`, where the result is only going to be awaited."""
-    inner = function.func if type(function) is partial else function
+    inner: Any = function.func if type(function) is partial else function
     is_the_hosts = isinstance(inner, Function)
     if not ((is_the_hosts or _is_plain_def(inner)) and _is_on_our_loop() and _all_await(takers)):
         return function
@@ -185,12 +184,10 @@ def _call_to_await(function: _Function, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _is_plain_def(function: Any) -> bool:
-    function = function.__func__ if inspect.ismethod(function) else function
-    return (
-        type(function) is FunctionType
-        and not function.__code__.co_flags & inspect.CO_COROUTINE
-        and STOP_IF_HALTED in function.__builtins__
-    )
+    """Say whether this is a snippet's lambda, function or method, and is not async."""
+    inner: Any = function.__func__ if inspect.ismethod(function) else function
+    is_the_snippets = inspect.isfunction(inner) and STOP_IF_HALTED in cast(Any, inner).__builtins__
+    return is_the_snippets and not inner.__code__.co_flags & inspect.CO_COROUTINE
 
 
 def check_gathered(items: Any, takers: _Takers) -> Any:

@@ -96,7 +96,7 @@ def _is_unstarted(value: Any) -> bool:
 
 
 async def _evaluate_in_one_task(snippet: CompiledSnippet, globals: dict[str, Any]) -> Any:
-    value = None
+    value: Any = None
     for code in snippet:
         value = code and eval(code, globals)
         if code and _awaits(code):
