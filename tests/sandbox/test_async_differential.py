@@ -73,7 +73,12 @@ async def in_cpython(code):
         return asyncio.run_coroutine_threadsafe(function(*args), loop).result(20)
 
     async def awaited(function, *args):
-        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(function(*args), loop))
+        call = asyncio.run_coroutine_threadsafe(function(*args), loop)
+        try:
+            await asyncio.sleep(0)  # a real call always suspends, however soon it is answered
+            return await asyncio.wrap_future(call)
+        finally:
+            call.cancel()
 
     names = {"print": partial(print, file=output), "parallel_map": parallel_map}
     for name, function in host.functions.items():
