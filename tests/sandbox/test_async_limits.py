@@ -194,3 +194,8 @@ total"""
     async with Sessions("python") as sessions:
         session = sessions.new(prelude=prelude, limits=Limits(memory=64 * 2**20))
         assert (await session.run(code, handler)).value == sum(range(3000))
+
+
+async def test_a_task_group_that_has_ended_says_so(box):
+    code = "async with asyncio.TaskGroup() as group: pass\ngroup.create_task(get(2))"
+    assert "is finished" in (await box.run(code)).error.message

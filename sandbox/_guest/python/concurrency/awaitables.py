@@ -51,6 +51,8 @@ class DeferredCall:
         if never_awaited.get(self._serial) is self._description:
             del never_awaited[self._serial]
 
+    close = _mark_as_taken  # a task group that refuses a coroutine closes it
+
     def __hash__(self) -> int:
         return self._serial
 

@@ -91,7 +91,6 @@ class GreenletTask:
     def __init__(self, function: Callable[[], Any], context: contextvars.Context | None) -> None:
         self.function = function
         self.context = context
-        self.result: Any = None
         self.is_done = False
         self.thread: Any = None
         """What `threading.current_thread()` gives in this task, if not the real thread."""
@@ -366,7 +365,7 @@ class Scheduler:
         while True:
             task = self.current
             try:
-                task.result = task.function()
+                task.function()
             except BaseException as error:
                 task.error = error
             task.is_done, task.greenlet = True, None
