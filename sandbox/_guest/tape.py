@@ -72,6 +72,10 @@ class Tape:
             self._to_play = b""
             self._stop_recording()
 
+    @property
+    def is_playing(self) -> bool:
+        return bool(self._to_play)
+
     def take_news(self) -> Readings:
         self.has_news = False
         recorded, self._recorded = self._recorded, bytearray()

@@ -51,9 +51,6 @@ await all_of(3, *[meet(n) for n in ids])""",
     "coroutines that await": """
 async def one(n): return await meet(n)
 await asyncio.gather(*map(one, ids))""",
-    "coroutines that call plainly": """
-async def one(n): return meet(n)
-await asyncio.gather(*map(one, ids))""",
     "run": """
 async def main():
     calls = [meet(n) for n in ids]
@@ -62,10 +59,9 @@ calls = asyncio.run(main())
 calls""",
     "run of a gather": "asyncio.run(asyncio.gather(*[meet(n) for n in ids]))",
     "run beside await": """
-async def main(): return await asyncio.gather(meet(2), meet(3))
-first = asyncio.create_task(meet(1))
-rest = asyncio.run(main())
-[await first, *rest]""",
+async def main(): return await asyncio.gather(*[meet(n) for n in ids])
+await get(0)
+asyncio.run(main())""",
     "run_until_complete": """
 loop = asyncio.new_event_loop()
 asyncio.set_event_loop(loop)
@@ -92,9 +88,9 @@ await asyncio.gather(*[loop.run_in_executor(None, meet, n) for n in ids])""",
     "an async function in parallel_map": """
 async def one(n): return await meet(n)
 parallel_map(one, ids)""",
-    "parallel_map in coroutines": """
+    "parallel_map in a coroutine": """
 async def some(ns): return parallel_map(meet, ns)
-sum(await asyncio.gather(some([1, 2]), some([3])), [])""",
+await some(ids)""",
     "a queue": """
 queue, values = asyncio.Queue(), []
 async def work():
@@ -201,7 +197,7 @@ async def test_work_that_is_dropped_is_reported(box, code, warning):
     assert result.error is None and warning in result.output
 
 
-@pytest.mark.parametrize("call", ["await hang(7)", "hang(7)", "parallel_map(hang, [7])"])
+@pytest.mark.parametrize("call", ["await hang(7)", "await (lambda: hang(7))()"])
 async def test_cancelling_a_task_cancels_its_call_and_lets_it_clean_up(box, host, call):
     code = f"""
 async def work():
@@ -221,7 +217,8 @@ task.cancelled()"""
 
 
 @pytest.mark.parametrize(
-    "code", ["await asyncio.wait_for(hang(), 0.01)", "async with asyncio.timeout(0.01): hang()"]
+    "code",
+    ["await asyncio.wait_for(hang(), 0.01)", "async with asyncio.timeout(0.01): await hang()"],
 )
 async def test_a_timeout_ends_a_call(box, code):
     error = (await box.run(code)).error
@@ -232,8 +229,8 @@ async def test_sleepers_wake_in_the_order_of_their_deadlines(box):
     code = """
 order = []
 async def awaiting(s): await asyncio.sleep(s); order.append(s)
-async def blocking(s): time.sleep(s); order.append(s)
-async def never(): time.sleep(3600)
+async def blocking(s): await asyncio.to_thread(time.sleep, s); order.append(s)
+async def never(): await asyncio.sleep(3600)
 start, sleeper = time.monotonic(), asyncio.create_task(never())
 await asyncio.gather(blocking(0.1), awaiting(0))
 sleeper.cancel()
@@ -342,9 +339,9 @@ async def test_none_of_a_snippets_code_runs_once_it_is_halted(session, start):
     code = f"""
 import asyncio, time
 log = []
-async def waiting(plainly=False):
+async def waiting(in_a_job=False):
     asyncio.current_task().add_done_callback(log.append)
-    try: time.sleep(3600) if plainly else await asyncio.sleep(3600)
+    try: await (asyncio.to_thread(time.sleep, 3600) if in_a_job else asyncio.sleep(3600))
     finally: log.append("finally")
 async def ending():
     try: await finish()
@@ -363,7 +360,7 @@ async def one(n):
     inherited = name.get()
     name.set(n)
     with decimal.localcontext(prec=n):
-        meet(n)
+        await meet(n)
         return [inherited, name.get(), str(decimal.Decimal(1) / 3)]
 name.set("top")
 await asyncio.gather(*map(one, ids))"""

@@ -98,7 +98,8 @@ pool = ThreadPoolExecutor()
 first = next(as_completed([pool.submit(time.sleep, 3600), pool.submit(get, 1)]))
 pool.shutdown(wait=False)
 first.result()"""
-    assert await value_of(box, code) == 1
+    result = await box.run(code)
+    assert result.value == 1 and "1 job(s) of an executor were stopped" in result.output
 
 
 async def test_a_wait_can_time_out_and_a_waiting_job_can_be_cancelled(box, host):
@@ -110,7 +111,7 @@ try: running.result(timeout=0.01)
 except TimeoutError: states = [running.cancel(), waiting.cancel()]
 pool.shutdown(wait=False)
 states"""
-    assert await value_of(box, code) == [False, True]
+    assert (await box.run(code)).value == [False, True]
     assert (host.cancelled, host.made) == ([1], [])
 
 

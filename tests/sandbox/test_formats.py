@@ -67,3 +67,10 @@ async def test_a_format_2_log_that_goes_differently_leaves_its_data_and_its_open
         assert "gave other variables" in result.error.message
         assert (result.lost, handler.made) == (["f", "sqlite3"], [(1, "ask", 1, True)])
         assert (await session.run("repr(drawn) == open('a').read()", handler)).value is True
+
+
+async def test_async_snippets_in_format_2_are_replayed():
+    """They have a plain call in a coroutine, a timeout, and tasks that are cancelled at the end."""
+    state = (FORMATS / "2" / "python-async").read_bytes()
+    async with Sandbox("python", state=state, functions={"echo": lambda value: value}) as box:
+        assert (await box.run("[row.n for row in rows]")).value == [3, 4, 5, 6]

@@ -83,6 +83,8 @@ class Concurrency:
         try:
             if not self._channel.halted:
                 _wind_down(self._has_failed)
+                if self._channel.tape.is_playing:
+                    time.monotonic()  # a log in format 2 may have a reading for a brief cleanup
         finally:
             _stop_everything()
 
