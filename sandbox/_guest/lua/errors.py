@@ -14,14 +14,17 @@ NO_FUNCTION = "<no function> "
 _PLACE = re.compile(r"(snippet\d+|setup|module [\w.]+):(\d+): ")
 _POSITION = re.compile(rf"^(?:{_PLACE.pattern}|sandbox:\d+: )+")
 _NIL_NAME = re.compile(r"attempt to .* a nil value \((global|field|method) '(\w+)'\)")
+_NO_SUCH_MODULE = re.compile(r"module '.*' not found\. There are no modules to load\.")
+_REQUIRE = re.compile(r"""require\s*\(?\s*(["'])([^"'\\]*)\1(?!\s*\.\.)""")
 _LOCALS = re.compile(rb"\blocal\s+(?:function\s+)?(\w+(?:\s*,\s*\w+)*)")
 _NO_MODULES = "There are no modules to load: json, string, table, math and the rest are globals."
 _NOT_LUA = ". Lua has `~=` for `!=`, and no `+=`. To give a value, write `return` before it."
 _RENAMED = {"unpack": "table.unpack", "loadstring": "load", "pow": "x ^ y", "getn": "#t"}
+_LOADERS = ("package", "dofile", "loadfile")
 _WITHHELD = {
     "io": "There are no files here; use print().",
     "debug": "Use print() and pcall().",
-    **dict.fromkeys(("require", "package", "dofile", "loadfile"), _NO_MODULES),
+    **dict.fromkeys(_LOADERS, _NO_MODULES),
 }
 _WITHHELD_FROM_OS = ("execute", "exit", "getenv", "remove", "rename", "setlocale", "tmpname")
 _TOKEN = re.compile(
@@ -59,8 +62,7 @@ class Errors:
     def begin_setup(self, *, has_modules: bool) -> None:
         self._current = "setup"
         if has_modules:
-            loaders = ("package", "dofile", "loadfile")
-            self._withheld = _WITHHELD | dict.fromkeys(loaders, "Use require() to load a module.")
+            self._withheld = _WITHHELD | dict.fromkeys(_LOADERS, "Use require() to load a module.")
 
     def failure(self, status: bytes, problem: bytes, entries: list[Any]) -> Failure:
         if status == b"syntax":
@@ -81,19 +83,28 @@ class Errors:
             message += _NOT_LUA
         return Failure("syntax", hints.clipped(message), origin.line if origin else None)
 
-    def refusals_in(self, code: str) -> list[Failure]:
-        """Find the uses of what the sandbox withholds, in code that compiles."""
+    def refusals_in(
+        self, code: str, check_require: Callable[[bytes], bytes | None]
+    ) -> list[Failure]:
+        """Find the uses of what the sandbox withholds, in code that compiles.
+
+        `check_require` returns why a module cannot be loaded, if it cannot.
+        """
         withheld = {*self._withheld, *(f"os.{name}" for name in _WITHHELD_FROM_OS)}
-        uses = set(_uses_of(withheld.difference(self._names()), code))
-        return [
-            Failure("refused", self._not_available(name).rstrip(), line)
-            for name, line in sorted(uses, key=lambda use: use[::-1])
-        ]
+        refusals = set()
+        for name, line, place in _uses_of({"require", *withheld.difference(self._names())}, code):
+            if name != "require":
+                refusals.add((line, self._not_available(name)))
+            elif (call := _REQUIRE.match(code, place)) and (why := check_require(call[2].encode())):
+                refusals.add((line, f"{hints.clipped(_text(why))} {self.interface.hint}"))
+        return [Failure("refused", message.rstrip(), line) for line, message in sorted(refusals)]
 
     def _explain(self, message: str) -> tuple[str, str]:
         if message.startswith(NO_FUNCTION):
             variables = (name for name in self._names() if "." not in name)
             return "runtime", hints.no_function(message.removeprefix(NO_FUNCTION), variables)
+        if _NO_SUCH_MODULE.match(message[:400]):
+            return "refused", f"{message} {self.interface.hint}"
         if not (nil := _NIL_NAME.fullmatch(message[:200])):
             return "runtime", message
         place, name = nil.groups()
@@ -144,8 +155,8 @@ def _text(string: str | bytes) -> str:
     return string if isinstance(string, str) else string.decode(errors="replace")
 
 
-def _uses_of(names: Collection[str], code: str) -> Iterator[tuple[str, int]]:
-    """Yield each call or index of one of these globals or `library.fields`, with its line.
+def _uses_of(names: Collection[str], code: str) -> Iterator[tuple[str, int, int]]:
+    """Yield each call or index of one of these globals or `library.fields`, with its line and offset.
 
     The code must compile. A name is skipped if it also occurs in any other way, because the
     snippet then defines it, or tests whether it exists.
@@ -169,4 +180,4 @@ def _uses_of(names: Collection[str], code: str) -> Iterator[tuple[str, int]]:
             line, counted = 1, 0
             for place in places:
                 line, counted = line + code.count("\n", counted, place), place
-                yield name, line
+                yield name, line, place

@@ -50,11 +50,12 @@ end
 local host_names = {}
 local keys = module.library.keys(host_names)
 local values = module.values(bounds, host, host_names, keys, module.shapes)
-local globals, show = module.library.globals(values, host)
-local traversal = module.library.traversal(globals, keys)
-module.library.sorting()
-local files = has_folder and module.library.files(globals, host)
-local tasks = module.library.tasks(globals, host, values.null)
+local errors = module.library.errors()
+local globals, show = module.library.globals(values, host, errors)
+local traversal = module.library.traversal(globals, keys, errors, module.shapes)
+module.library.sorting(errors)
+local files = has_folder and module.library.files(globals, host, errors)
+local tasks = module.library.tasks(globals, host, errors, values.null)
 
 local function call_host(name, ...)
   local args = pack(...)
@@ -82,7 +83,8 @@ local originals = module.saving.originals(keys, traversal, tasks.resumed)
 local scope = module.saving.scope(globals, originals)
 for metatable, kind in next, values.kinds do scope.add_library("kind " .. kind.name, metatable) end
 if files then scope.add_library("file", files.methods) end
-local modules = module.library.modules(globals, host, originals)
+local modules = module.library.modules(globals, host, errors, originals)
+scope.add_built_in("require", modules.require)
 local lost_names = module.saving.lost_names(globals, host, originals, modules)
 local compile_loop = module.saving.rows(values.maps, originals, traversal)
 local writer = module.saving.writer(
@@ -90,6 +92,7 @@ local writer = module.saving.writer(
 local reader = module.saving.reader(host, values.maps, originals, traversal, modules)
 local interpreter = {
   reseed = host.reseed,
+  add_module = modules.add,
   stop_at = lost_names.add,
   stop_nowhere = lost_names.clear,
   snapshot = module.saving.snapshot(
@@ -165,7 +168,7 @@ end
 
 local function with_stack(problem)
   local stack = {}
-  for _, info in next, tasks.stack_of(problem) do
+  for _, info in next, errors.stack_of(problem) do
     local source = info.source
     if match(source, "^=snippet%d+$") or source == "=setup" or match(source, "^=module ") then
       local name = info.what == "main" and "" or info.name or "a function"
@@ -254,7 +257,7 @@ end
 -- `subject` is a chunk to execute, unless `work` is another function to give it to.
 local function run_with(inputs, subject, syntax_error, work)
   host.halted = false
-  tasks.begin_run()
+  errors.begin_run()
   local assigned_inputs, problem = pcall(assign, inputs)
   if not assigned_inputs then return "", "runtime", problem, nil end
   local before = scope.identities()
@@ -283,9 +286,9 @@ function interpreter.call(name, arguments, inputs)
   return run_with(inputs, calling(name, arguments))
 end
 
-function interpreter.add_module(name, source, digest)
-  modules.add(name, source, digest)
-  scope.provide(globals, "require", modules.require)
+-- Returns why `require` would fail for a name, unless a snippet or the host has replaced it.
+function interpreter.check_require(name)
+  return rawequal(rawget(globals, "require"), modules.require) and modules.refusal(name) or nil
 end
 
 function interpreter.set_up(code)

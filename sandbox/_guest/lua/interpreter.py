@@ -96,7 +96,7 @@ class LuaInterpreter:
         code = _without_shebang(code)
         if problem := self._lua["check"](code):
             return [self._errors.syntax_failure(problem)]
-        return self._errors.refusals_in(code.decode())
+        return self._errors.refusals_in(code.decode(), self._lua["check_require"])
 
     def run(self, request: RunCode) -> Done:
         inputs, arguments = bytes(request.inputs), bytes(request.arguments)

@@ -1,8 +1,10 @@
 -- Gives the snippets of a sandbox that has a working folder the parts of `io` and `os` for files.
-local globals, host = ...
+local globals, host, errors = ...
 
-local concat, find, pack = table.concat, string.find, table.pack
-local error, next, pcall, type = error, next, pcall, type
+local concat, pack, unpack = table.concat, table.pack, table.unpack
+local find, format = string.find, string.format
+local all, call_as, math_type = errors.all, errors.call_as, math.type
+local error, next, rawequal, type = error, next, rawequal, type
 
 local EACCES = 13
 local OUTSIDE = ": Permission denied (the name leaves the working folder)"
@@ -13,9 +15,7 @@ local methods = file_metatable.__index
 local flush, write = methods.flush, methods.write
 file_metatable.__metatable = false
 
--- Returns what a call to Lua's own library returned, or raises its error at the snippet's line.
-local function passed_on(ok, ...)
-  if not ok then error((...), 2) end
+local function note_opened(...)
   if io.type((...)) then opened[...] = true end
   return ...
 end
@@ -25,49 +25,68 @@ local function is_outside(name)
   return type(name) == "string" and (find(name, "^/") or find("/" .. name .. "/", "/%.%.[/\0]"))
 end
 
-local function failing_outside(action)
-  return function(name, ...)
-    if is_outside(name) then return nil, name .. OUTSIDE, EACCES end
-    return passed_on(pcall(action, name, ...))
+local function failing_outside(action_name, action)
+  return function(...)
+    if is_outside(...) then return nil, ... .. OUTSIDE, EACCES end
+    return note_opened(call_as(action_name, action, ...))
   end
 end
 
-local function raising_outside(action)
-  return function(name, ...)
-    if is_outside(name) then error(name .. OUTSIDE, 2) end
-    return passed_on(pcall(action, name, ...))
+local function raising_outside(action_name, action)
+  return function(...)
+    if is_outside(...) then error(... .. OUTSIDE, 2) end
+    return note_opened(call_as(action_name, action, ...))
   end
 end
 
 -- What is written to standard output or standard error goes where `print` does.
-function methods.write(file, ...)
-  if file ~= stdout and file ~= stderr then return passed_on(pcall(write, file, ...)) end
-  local parts = pack(...)
-  for i = 1, parts.n do
-    local kind = type(parts[i])
-    if kind ~= "string" and kind ~= "number" then
-      error("bad argument #" .. i .. " to 'write' (string expected, got " .. kind .. ")", 2)
-    end
+local function is_printed(file) return rawequal(file, stdout) or rawequal(file, stderr) end
+
+-- Prints the arguments from `first` on. If one cannot be written, this stops and returns them all.
+local function print_from(first, ...)
+  local parts, last = pack(...), first - 1
+  while type(parts[last + 1]) == "string" or type(parts[last + 1]) == "number" do
+    last = last + 1
+    if math_type(parts[last]) == "float" then parts[last] = format("%.14g", parts[last]) end
   end
-  host.ask("print", concat(parts))
-  return file
+  host.ask("print", concat(parts, "", first, last))
+  if last == parts.n then return nil end
+  -- Lua's own function gets these so as to raise its error, and must not write anything.
+  for i = first, last do parts[i] = "" end
+  return parts
+end
+
+function methods.write(...)
+  if not is_printed((...)) then return all(call_as("?", write, ...)) end
+  local refused = print_from(2, ...)
+  if refused then call_as("?", write, unpack(refused, 1, refused.n)) end
+  return (...)
+end
+
+local function write_to_output(...)
+  if not is_printed(io.output()) then return all(call_as("io.write", io.write, ...)) end
+  local refused = print_from(1, ...)
+  if refused then call_as("io.write", io.write, unpack(refused, 1, refused.n)) end
+  return io.output()
 end
 
 globals.io = {
-  open = failing_outside(io.open),
-  lines = raising_outside(io.lines),
-  input = raising_outside(io.input),
-  output = raising_outside(io.output),
-  write = function(...) return methods.write(io.output(), ...) end,
+  open = failing_outside("io.open", io.open),
+  lines = raising_outside("io.lines", io.lines),
+  input = raising_outside("io.input", io.input),
+  output = raising_outside("io.output", io.output),
+  write = write_to_output,
   close = io.close, flush = io.flush, read = io.read, type = io.type,
   stdin = stdin, stdout = stdout, stderr = stderr,
 }
 
-local rename = failing_outside(os.rename)
-globals.os.remove = failing_outside(os.remove)
-function globals.os.rename(old, new)
-  if is_outside(new) then return nil, new .. OUTSIDE, EACCES end
-  return rename(old, new)
+globals.os.remove = failing_outside("os.remove", os.remove)
+
+function globals.os.rename(...)
+  local old, new = ...
+  local outside = is_outside(new) and new or is_outside(old) and old
+  if outside then return nil, outside .. OUTSIDE, EACCES end
+  return all(call_as("os.rename", os.rename, ...))
 end
 
 local files = { methods = methods }

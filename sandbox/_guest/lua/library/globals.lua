@@ -1,12 +1,13 @@
 -- The globals that every snippet starts with: the parts of Lua's library that need no files.
-local values, host = ...
+local values, host, errors = ...
 
 local concat, match, pack, metatable_of = table.concat, string.match, table.pack, debug.getmetatable
 local date, difftime, time, randomseed = os.date, os.difftime, os.time, math.randomseed
-local gsub, unpack = string.gsub, string.unpack
-local error, load, pcall, select, tostring, type, xpcall =
-  error, load, pcall, select, tostring, type, xpcall
+local call_as, unpack = errors.call_as, string.unpack
+local error, load, pcall, rawget, select, setmetatable, tostring, type, xpcall =
+  error, load, pcall, rawget, select, setmetatable, tostring, type, xpcall
 
+local TEXT = { string = true, number = true }
 local globals = {}
 for _, name in ipairs {
   "_VERSION", "assert", "collectgarbage", "error", "getmetatable", "ipairs",
@@ -32,11 +33,11 @@ function host.note_finalizer(t, number)
   if number > last_number then last_number = number end
 end
 
-function globals.setmetatable(t, ...)
-  local ok, result = pcall(setmetatable, t, ...)
-  if not ok then error(result, 2) end  -- level 2 reports the snippet's line, not this one
-  if ... and rawget(..., "__gc") then host.note_finalizer(t) end
-  return result
+function globals.setmetatable(...)
+  if not pcall(setmetatable, ...) then call_as("setmetatable", setmetatable, ...) end
+  local t, metatable = ...
+  if metatable and rawget(metatable, "__gc") ~= nil then host.note_finalizer(t) end
+  return t
 end
 
 -- Once the host has ended a snippet, every function that can catch an error raises it again.
@@ -49,33 +50,33 @@ local function catching(catch)
   return function(...) return unless_halted(catch(...)) end
 end
 
-globals.pcall = catching(pcall)
 coroutine.resume, coroutine.close = catching(coroutine.resume), catching(coroutine.close)
 
-function globals.xpcall(body, handler, ...)
-  if type(handler) ~= "function" then
-    error("bad argument #2 to 'xpcall' (function expected)", 2)
-  end
+function globals.pcall(...)
+  if ... == nil and select("#", ...) == 0 then call_as("pcall", pcall) end
+  return unless_halted(pcall(...))
+end
+
+function globals.xpcall(...)
+  local body, handler = ...
+  if type(handler) ~= "function" then call_as("xpcall", xpcall, ...) end
   local function handle(problem)
     if host.halted then return problem end
     return handler(problem)
   end
-  return unless_halted(xpcall(body, handle, ...))
+  return unless_halted(xpcall(body, handle, select(3, ...)))
 end
 
 -- Only source text can be loaded, because malformed bytecode can corrupt the interpreter. So Lua's
 -- own `load` gets the mode "t", or the empty mode, which allows nothing.
-function globals.load(chunk, name, mode, ...)
+function globals.load(...)
+  local chunk, name, mode, environment = ...
   if mode == nil then mode = "bt" end
-  if type(mode) ~= "string" and type(mode) ~= "number" then
-    error("bad argument #3 to 'load' (string expected, got " .. type(mode) .. ")", 2)
-  end
-  local environment = globals
-  if select("#", ...) > 0 then environment = ... end
-  -- Without pcall, the message handler of an enclosing xpcall would rewrite the error's message.
-  local ok, loaded, problem =
-    unless_halted(pcall(load, chunk, name, match(mode, "t") or "", environment))
-  if not ok then error(loaded, 2) end
+  if not TEXT[type(mode)] or select("#", ...) == 0 then call_as("load", load, ...) end
+  mode = match(mode, "^[^\0]*")
+  if select("#", ...) < 4 then environment = globals end
+  local loaded, problem =
+    unless_halted(call_as("load", load, chunk, name, match(mode, "t") or "", environment))
   if loaded then return loaded end
   if problem == "attempt to load a text chunk (mode is '')" then
     problem = "attempt to load a text chunk (mode is '" .. mode .. "')"
@@ -83,7 +84,7 @@ function globals.load(chunk, name, mode, ...)
     problem = match(mode, "b") and "attempt to load a binary chunk (the sandbox loads only text)"
       or "attempt to load a binary chunk (mode is '" .. mode .. "')"
   end
-  return nil, problem
+  return nil, errors.returned_as("load", problem)
 end
 
 globals.json = {
@@ -107,20 +108,14 @@ end
 
 function globals.print(...)
   local shown = pack(...)
-  for i = 1, shown.n do shown[i] = show(shown[i]) end
+  for i = 1, shown.n do
+    local value = shown[i]
+    shown[i] = TEXT[type(value)] and tostring(value) or call_as("print", show, value)
+  end
   host.ask("print", concat(shown, "\t") .. "\n")
 end
 
 -- Clocks and seeds, which are read through the guest's tape ---------------------------------------
-
--- Raises an error of Lua's own function as if the snippet had called that function itself.
-local function checked(name, ok, ...)
-  if ok then return ... end
-  local problem = ...
-  if type(problem) ~= "string" or problem == "not enough memory" then error(problem, 0) end
-  -- This is reached by a tail call, so level 2 is the snippet.
-  error(gsub(problem, "^(bad argument #%d+ to )'[^']*'", "%1'" .. name .. "'"), 2)
-end
 
 globals.os = { difftime = difftime }
 
@@ -128,12 +123,12 @@ function globals.os.clock() return host.ask("clock") end
 
 function globals.os.time(fields)
   if fields == nil then return host.ask("time") end
-  return checked("time", pcall(time, fields))
+  return (call_as("os.time", time, fields))
 end
 
 function globals.os.date(format, seconds)
   if seconds == nil then seconds = host.ask("time") end
-  return checked("date", pcall(date, format, seconds))
+  return (call_as("os.date", date, format, seconds))
 end
 
 local function seed_from(bytes)
@@ -142,8 +137,12 @@ local function seed_from(bytes)
 end
 
 function math.randomseed(...)
-  host.has_own_seed = select("#", ...) > 0
-  if host.has_own_seed then return checked("randomseed", pcall(randomseed, ...)) end
+  if select("#", ...) > 0 then
+    local first, second = call_as("math.randomseed", randomseed, ...)
+    host.has_own_seed = true
+    return first, second
+  end
+  host.has_own_seed = false
   return seed_from(host.ask("random_bytes", 16))
 end
 

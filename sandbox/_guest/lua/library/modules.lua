@@ -1,16 +1,20 @@
--- `require`, for the modules whose source the host has given.
+-- `require`, for Lua's libraries and for the modules whose source the host has given.
 --
 -- A snapshot refers to a module's objects by name, and a new guest loads the module again. That is
 -- exact only if loading it neither depended on the guest's state nor changed it. Any other module
 -- is saved by value.
-local globals, host, originals = ...
+local globals, host, errors, originals = ...
 
-local concat, find, setupvalue = table.concat, string.find, debug.setupvalue
+local concat, find, len, setupvalue = table.concat, string.find, string.len, debug.setupvalue
 local error, load, next, pcall, rawequal, select, setmetatable, type =
   error, load, next, pcall, rawequal, select, setmetatable, type
 
 -- Through these globals, a module can reach state that is not watched.
 local UNWATCHED = { _G = true, load = true, io = true, os = globals.io ~= nil }
+local LIBRARIES = {}
+for _, name in ipairs { "_G", "coroutine", "io", "json", "math", "os", "string", "table", "utf8" } do
+  LIBRARIES[name] = globals[name]
+end
 local names, sources, versions, loaded, loading = {}, {}, {}, {}, {}
 local modules = {
   loaded = loaded,
@@ -92,22 +96,38 @@ function modules.keep_by_value(name) modules.by_value["=module " .. name] = vers
 function modules.add(name, source, digest)
   names[#names + 1], sources[name], versions[name] = name, source, {}
   originals.add_name("module " .. name .. " " .. digest, versions[name])
-  originals.add_name("require", modules.require)
 end
 
 function modules.has(name) return sources[name] ~= nil end
 
-function modules.require(name)
-  if type(name) ~= "string" then error("require needs a module's name, not " .. type(name), 2) end
-  if not sources[name] then
-    error("module '" .. name .. "' not found. The modules are " .. concat(names, ", ")
-      .. ". json, string, table, math and the rest are globals.", 2)
-  end
+-- Returns why `require` cannot give `name`, or nil if it can.
+function modules.refusal(name)
+  if sources[name] or LIBRARIES[name] then return nil end
+  return "module '" .. name .. "' not found. "
+    .. (names[1] and "The modules are " .. concat(names, ", ") or "There are no modules to load")
+    .. ". json, string, table, math and the rest are globals."
+end
+
+local function library(name)
+  host.before_read(globals, name)
+  if not is_constant(name, LIBRARIES[name]) then note_dependence() end
+  return LIBRARIES[name]
+end
+
+function modules.require(...)
+  -- `string.len` checks its argument as Lua's own `require` does.
+  errors.call_as("require", len, ...)
+  local name = ... .. ""
+  local refusal = modules.refusal(name)
+  if refusal then error(refusal, 2) end
+  if not sources[name] then return library(name) end
   host.before_read(loaded, name)
   for _, entry in next, loading do entry.has_required = true end
-  if loaded[name] == nil then load_module(name) end
+  if not loaded[name] then load_module(name) end
   if modules.by_value["=module " .. name] then note_dependence() end
   return loaded[name]
 end
+
+originals.add_name("require", modules.require)
 
 return modules

@@ -3,16 +3,16 @@
 -- A task is a coroutine. When it calls the host, it yields WAIT to its group, which resumes it with
 -- the answer. A group inside a task waits in the same way, and so does a snippet's own coroutine
 -- inside a task. Where Lua cannot yield, as in the comparison of `table.sort`, the call blocks.
-local globals, host, null = ...
+local globals, host, errors, null = ...
 
 local close, create, isyieldable, resume, running, status, yield = coroutine.close,
   coroutine.create, coroutine.isyieldable, coroutine.resume, coroutine.running, coroutine.status,
   coroutine.yield
-local getinfo, math_type, remove, tointeger = debug.getinfo, math.type, table.remove, math.tointeger
+local math_type, remove, tointeger = math.type, table.remove, math.tointeger
+local all, call_as = errors.all, errors.call_as
 local error, next, rawequal, setmetatable, type = error, next, rawequal, setmetatable, type
 
 local WAIT = {}
-local STACK_DEPTH = 200
 -- A coroutine that has been entered in `resumed` as false becomes true there once it has changed.
 local resumed = {}
 local tasks = { resumed = resumed }
@@ -25,30 +25,8 @@ local waiting = setmetatable({}, { __mode = "k" })
 local caller_of = setmetatable({}, { __mode = "v" })
 -- The answers that came for another group while a group was blocking.
 local set_aside = {}
--- The error that last ended a task, and the stack of that task.
-local last_problem, last_stack
-
-function tasks.begin_run() last_problem, last_stack = nil, nil end
 
 local function suspendable_task() return isyieldable() and task_of[running()] or nil end
-
-local function add_levels(stack, thread, first)
-  for level = first, STACK_DEPTH do
-    local info = getinfo(thread, level, "Sln")
-    if not info then break end
-    stack[#stack + 1] = info
-  end
-  return stack
-end
-
-local function stack_in_tasks(problem)
-  local stack = last_stack and rawequal(problem, last_problem) and last_stack
-  last_stack = nil
-  return stack or {}
-end
-
--- For a message handler: returns the stack of an error, which may have begun inside a task.
-function tasks.stack_of(problem) return add_levels(stack_in_tasks(problem), running(), 2) end
 
 -- Calls --------------------------------------------------------------------------------------------
 
@@ -115,8 +93,7 @@ local Group = {
 local function advance(task, argument)
   local ok, result = resume(task.thread, argument)
   if not ok then
-    last_stack = add_levels(stack_in_tasks(result), task.thread, 0)
-    last_problem = result
+    errors.keep_stack(result, task.thread)
     error(result, 0)
   end
   if status(task.thread) == "dead" then return true, result end
@@ -211,15 +188,12 @@ local function pass_on_waits(thread, ok, ...)
   return pass_on_waits(thread, resume(thread, answer))
 end
 
-local function check_thread(name, thread)
-  if type(thread) ~= "thread" then
-    error("bad argument #1 to '" .. name .. "' (coroutine expected, got " .. type(thread) .. ")", 3)
-  end
-  if resumed[thread] == false and name ~= "status" then resumed[thread] = true end
+local function note_change(thread)
+  if resumed[thread] == false then resumed[thread] = true end
 end
 
 local function resume_own(thread, ...)
-  check_thread("resume", thread)
+  note_change(thread)
   if waiting[thread] then return false, "cannot resume non-suspended coroutine" end
   local task = suspendable_task()
   if not task or task_of[thread] then return resume(thread, ...) end
@@ -228,17 +202,20 @@ local function resume_own(thread, ...)
   return pass_on_waits(thread, resume(thread, ...))
 end
 
-coroutine.resume = resume_own
-
-function coroutine.status(thread)
-  check_thread("status", thread)
-  return waiting[thread] and "normal" or status(thread)
+function coroutine.resume(...)
+  if type((...)) ~= "thread" then call_as("coroutine.resume", resume, ...) end
+  return resume_own(...)
 end
 
-function coroutine.close(thread)
-  check_thread("close", thread)
-  if waiting[thread] then error("cannot close a normal coroutine", 2) end
-  return close(thread)
+function coroutine.status(...)
+  if type((...)) ~= "thread" then call_as("coroutine.status", status, ...) end
+  return waiting[...] and "normal" or status(...)
+end
+
+function coroutine.close(...)
+  note_change((...))
+  if waiting[...] then error("cannot close a normal coroutine", 2) end
+  return all(call_as("coroutine.close", close, ...))
 end
 
 local function unwrap(thread, ok, ...)
@@ -251,11 +228,9 @@ local function unwrap(thread, ok, ...)
   error(problem, problem == "not enough memory" and 0 or 2)
 end
 
-function coroutine.wrap(body)
-  if type(body) ~= "function" then
-    error("bad argument #1 to 'wrap' (function expected, got " .. type(body) .. ")", 2)
-  end
-  local thread = create(body)
+function coroutine.wrap(...)
+  if type((...)) ~= "function" then call_as("coroutine.wrap", create, ...) end
+  local thread = create(...)
   return function(...) return unwrap(thread, resume_own(thread, ...)) end
 end
 

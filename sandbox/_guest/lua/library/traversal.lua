@@ -1,11 +1,13 @@
 -- `pairs` and `next`, which go through a table in the order of keys.lua.
 --
--- Lua's own `next` serves for a list, and a small table is sorted whenever it is traversed. A larger
--- one keeps its sorted keys, as an order:
---   keys, count   the keys, some of which may have been cleared since
+-- Lua's own `next` serves for a list. Any other table gets an order:
+--   keys, count   the sorted keys, some of which may have been cleared since
 --   positions     maps each key to its place in `keys`
+--   is_textual    whether it is certain that no key is a number
+--
+-- A small table has its order for one traversal, and shares it with the tables that have the same
+-- keys. A larger one keeps its order, which also has:
 --   first         the place before which every key was found cleared
---   is_new        whether `keys` was made for the traversal that is about to begin
 --   may_check     whether the next traversal begins by comparing `keys` with the table
 --   is_in_doubt   whether a traversal has begun without that comparison
 --   is_weak       whether some keys are objects, which the order must not keep alive
@@ -15,25 +17,28 @@
 -- Comparing takes as long as a traversal, so `next(t)` does it only once for each traversal that
 -- reaches its end. That keeps tests for emptiness and draining loops quick. A traversal that began
 -- without it looks for new keys at its end, and so has them last.
-local globals, keys = ...
+local globals, keys, errors, shape_finder = ...
 
 local is_object, precedes, sorted = keys.is_object, keys.precedes, keys.sorted
-local math_type, metatable_of = math.type, debug.getmetatable
-local error, next, pairs, rawget, rawlen, setmetatable, type =
-  error, next, pairs, rawget, rawlen, setmetatable, type
+local math_type, maxinteger, metatable_of = math.type, math.maxinteger, debug.getmetatable
+local next, pairs, rawget, rawlen, setmetatable, type =
+  next, pairs, rawget, rawlen, setmetatable, type
 
--- Up to these sizes, a table needs no order for `next` and for `pairs`.
-local TINY, SMALL = 8, 32
+local SMALL = 32
+-- These bound the memory that the orders of small tables take.
+local CACHED_KEYS, LONGEST_CACHED_KEY, MOST_UNFINISHED = 2048, 100, 1024
 local CHECKED_ITEMS = 16
 local WEAK_KEYS, WEAK_VALUES = { __mode = "k" }, { __mode = "v" }
-local orders = setmetatable({}, WEAK_KEYS)
+local orders, small_orders = setmetatable({}, WEAK_KEYS), setmetatable({}, WEAK_KEYS)
+-- How many traversals of small tables have not reached their end, and the finder of shared orders.
+local unfinished, shared_order_of = 0, nil
 
--- Returns whether Lua's own order for `t` is 1 to n. Lua keeps the items of a list in an array, and
--- visits that before any other key. So for a long list, it is enough to look at the two ends, and at
--- the last power of two, where the array would end if it were too short.
+-- Returns whether Lua's own order for `t` is 1 to n, with at least one item. Lua keeps the items of
+-- a list in an array, and visits that before any other key. So for a long list, it is enough to look
+-- at the two ends, and at the last power of two, where the array would end if it were too short.
 local function is_list(t)
-  local key, length = next(t), rawlen(t)
-  if key ~= 1 then return key == nil end
+  if next(t) ~= 1 then return false end
+  local key, length = 1, rawlen(t)
   if length > 2 * CHECKED_ITEMS then
     local power = CHECKED_ITEMS
     while 2 * power < length do power = 2 * power end
@@ -58,12 +63,32 @@ local function set_keys(order, list, count)
     setmetatable(positions, WEAK_KEYS)
   end
   order.keys, order.count, order.positions, order.first = list, count, positions, 1
+  order.is_textual = not order.is_appended and type(list[1]) ~= "number"
 end
 
-local function new_order(t, list, count)
-  local order = { may_check = true, is_in_doubt = false }
-  set_keys(order, list, count)
-  orders[t] = order
+local function sorted_order(t)
+  local order = { keys = nil, count = nil, positions = nil, first = nil, is_textual = nil }
+  set_keys(order, sorted(t))
+  return order
+end
+
+local function can_share(key, position)
+  if type(key) == "string" and #key > LONGEST_CACHED_KEY then return false end
+  return position <= SMALL and not is_object(key)
+end
+
+local function forget_small_orders() small_orders, unfinished = setmetatable({}, WEAK_KEYS), 0 end
+
+local function new_order(t)
+  shared_order_of = shared_order_of or shape_finder(CACHED_KEYS, can_share, sorted_order)
+  local order = shared_order_of(t) or sorted_order(t)
+  if order.count > SMALL or order.is_weak then
+    order.may_check, orders[t], small_orders[t] = true, order, nil
+  else
+    if unfinished == MOST_UNFINISHED then forget_small_orders() end
+    if not small_orders[t] then unfinished = unfinished + 1 end
+    small_orders[t] = order
+  end
   return order
 end
 
@@ -106,8 +131,27 @@ local function check(t, order)
   return false
 end
 
-local function first_entry(t, order)
-  if order.is_new then order.is_new = false
+-- Returns the first entry after a place in a small table's order, or else ends its traversal.
+local function small_entry(t, order, place)
+  local list = order.keys
+  for i = place + 1, order.count do
+    local value = rawget(t, list[i])
+    if value ~= nil then return list[i], value end
+  end
+  small_orders[t], unfinished = nil, unfinished - 1
+  return nil
+end
+
+local function first_entry(t)
+  local order = orders[t]
+  if not order then
+    local value = rawget(t, 1)
+    if value ~= nil then
+      small_orders[t] = nil
+      return 1, value
+    end
+    order = new_order(t)
+    if not orders[t] then return small_entry(t, order, 0) end
   elseif order.may_check or order.count <= SMALL then check(t, order)
   else order.is_in_doubt = true end
   order.may_check = false
@@ -137,40 +181,23 @@ local function place_of(t, order, key)
   return order.count
 end
 
--- Returns true and the key after `key`, or false if the table is too large to search each time.
-local function search(t, key)
-  local count, found = 0, nil
-  for each in next, t do
-    count = count + 1
-    if count > TINY or is_object(each) then return false end
-    if (key == nil or precedes(key, each)) and (found == nil or precedes(each, found)) then
-      found = each
+local function later_entry(t, key)
+  local order, kind = small_orders[t] or orders[t], math_type(key)
+  local is_known = order and (order.positions[key] or order.dropped and order.dropped[key])
+  -- Only Lua's own `next` can tell a key that was cleared from one that the table never had, for
+  -- which it raises an error. It also refuses 1.0 for 1.
+  if not is_known or kind == "float" and key % 1 == 0 then next(t, key) end
+  if not (is_known or orders[t]) then
+    if kind == "integer" and key > 0 and key < maxinteger then
+      local value = rawget(t, key + 1)
+      if value ~= nil then return key + 1, value end
+      if key == rawlen(t) and is_list(t) then return nil end
     end
+    order = new_order(t)
   end
-  return true, found
-end
-
-local function ordered_next(t, key)
-  local order = orders[t]
-  if not order then
-    if type(t) ~= "table" then
-      error("bad argument #1 to 'next' (table expected, got " .. type(t) .. ")", 2)
-    end
-    local index = key == nil and 0 or math_type(key) == "integer" and key > 0 and key
-    if index then
-      local value = rawget(t, index + 1)
-      if value ~= nil then return index + 1, value end
-      if index == rawlen(t) and is_list(t) then return nil end
-    end
-    local is_tiny, found = search(t, key)
-    if is_tiny then
-      if found == nil then return nil end
-      return found, rawget(t, found)
-    end
-    order = new_order(t, sorted(t))
-    order.is_new = key == nil
+  if not orders[t] then
+    return small_entry(t, order, order.positions[key] or place_of(t, order, key))
   end
-  if key == nil then return first_entry(t, order) end
   repeat
     local place = order.positions[key] or place_of(t, order, key)
     local list = order.keys
@@ -184,35 +211,32 @@ local function ordered_next(t, key)
   return nil
 end
 
-local function through(list, count)
-  local place = 0
-  return function(t, key)
-    if key ~= list[place] then return ordered_next(t, key) end
-    for i = place + 1, count do
-      local value = rawget(t, list[i])
-      if value ~= nil then
-        place = i
-        return list[i], value
-      end
+-- This and `pairs` take `...`, because Lua's errors tell a missing argument from nil.
+local function ordered_next(...)
+  local t, key = ...
+  local order = small_orders[t] or orders[t]
+  if order then
+    -- Most steps end here.
+    local place = order.positions[key]
+    if place and (order.is_textual or math_type(key) ~= "float") then
+      local found = order.keys[place + 1]
+      if found == nil and small_orders[t] then return small_entry(t, order, place) end
+      local value = rawget(t, found)
+      if value ~= nil then return found, value end
     end
-    return nil
-  end
+  elseif type(t) ~= "table" then errors.call_as("next", next, ...) end
+  if key == nil then return first_entry(t) end
+  return later_entry(t, key)
 end
 
 globals.next = ordered_next
 
-function globals.pairs(t)
+function globals.pairs(...)
+  local t = ...
+  if t == nil then errors.call_as("pairs", pairs, ...) end
   local metatable = metatable_of(t)
-  if metatable and rawget(metatable, "__pairs") ~= nil or type(t) ~= "table" then
-    local iterator, state, start = pairs(t)
-    return iterator, state, start
-  end
-  if not orders[t] then
-    if is_list(t) then return next, t, nil end
-    local list, count = sorted(t)
-    if count <= SMALL and not is_object(list[count]) then return through(list, count), t, nil end
-    new_order(t, list, count)
-  end
+  if metatable and rawget(metatable, "__pairs") ~= nil then return pairs(t) end
+  if type(t) == "table" and not orders[t] and is_list(t) then return next, t, nil end
   return ordered_next, t, nil
 end
 
@@ -220,9 +244,11 @@ local traversal = { orders = orders }
 
 -- Keeps only the orders that sorting would not give again, so that a snapshot needs no others.
 function traversal.end_run()
+  if shared_order_of then forget_small_orders() end
+  shared_order_of = nil
   for t, order in next, orders do
     if order.is_in_doubt then check(t, order) end
-    order.may_check, order.is_new = true, false
+    order.may_check = true
     if not (order.is_appended or order.is_weak) then orders[t] = nil end
   end
 end
@@ -242,7 +268,7 @@ function traversal.set_order(t, list)
   local order = { may_check = true, is_in_doubt = false, is_appended = true }
   for i = 1, #list do order.is_weak = order.is_weak or is_object(list[i]) end
   set_keys(order, list, #list)
-  orders[t] = order
+  orders[t], small_orders[t] = order, nil
 end
 
 return traversal

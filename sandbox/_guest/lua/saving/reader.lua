@@ -35,6 +35,7 @@ local function find_original(parent, text)
   local key, at = unpack_key(text, 1)
   local found = originals.child(parent, key)
   if rawequal(parent, modules.require) then
+    if not modules.has(key) then return nil end
     local ok, value = pcall(modules.require, key)
     found = ok and value
   end

@@ -48,6 +48,12 @@ function scope.provide(holder, name, value)
   if rawequal(holder, globals) then provided[name], name_of[value] = value, name end
 end
 
+-- Adds a global that every snippet starts with, and that could not be made before this module.
+function scope.add_built_in(name, value)
+  built_in[name] = value
+  scope.provide(globals, name, value)
+end
+
 -- Removes one of the host's names, and brings back the built-in that it hid, if there is one.
 function scope.withdraw(name)
   if rawequal(rawget(globals, name), provided[name]) then rawset(globals, name, built_in[name]) end
