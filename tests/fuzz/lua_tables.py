@@ -89,7 +89,8 @@ local function sort(order, size, step, modulus, odd, through_proxy)
   for i = 1, size do
     local item = items[i]
     texts[i] = type(item) == "table" and "table" or tostring(item)
-    ranks[i] = order == "never" and "" or ("%d"):format(order == "ranked" and rank(item) or item)
+    local has_rank = order ~= "never" and type(item) == "number"
+    ranks[i] = has_rank and ("%d"):format(order == "ranked" and rank(item) or item) or ""
   end
   table.sort(texts)
   log[#log + 1] = table.concat(ranks, " ") .. " of " .. table.concat(texts, " ")

@@ -9,13 +9,12 @@ from sandbox import Sandbox
 
 # `try` records all that a function returns or raises, with the position in its message.
 RECORDER = """
-local log = {}
+local log, OBJECTS = {}, {table = true, ["function"] = true, thread = true, userdata = true}
 local function note(...)
   local parts = table.pack(...)
   for i = 1, parts.n do
     local kind = type(parts[i])
-    local is_object = kind == "table" or kind == "function" or kind == "thread" or kind == "userdata"
-    parts[i] = is_object and kind or kind .. " " .. tostring(parts[i])
+    parts[i] = OBJECTS[kind] and kind or kind .. " " .. tostring(parts[i])
   end
   log[#log + 1] = table.concat(parts, ", ")
 end
@@ -65,9 +64,12 @@ local function with_each(call)
   end
 end
 """
-REPLACED = """next pairs table.sort pcall xpcall load setmetatable coroutine.resume coroutine.status
-coroutine.close coroutine.wrap math.randomseed os.time os.date os.remove os.rename io.open io.lines
-io.input io.output io.write""".split()
+REPLACED = [
+    *("next", "pairs", "table.sort", "pcall", "xpcall", "load", "setmetatable", "math.randomseed"),
+    *("coroutine.resume", "coroutine.status", "coroutine.close", "coroutine.wrap"),
+    *("os.time", "os.date", "os.remove", "os.rename"),
+    *("io.open", "io.lines", "io.input", "io.output", "io.write"),
+]
 # With these arguments, the result differs from one call to the next.
 UNREPEATABLE = {
     "math.randomseed": "select('#', ...) == 0",
@@ -119,23 +121,33 @@ CASES = {
         try(function() for _ in pairs("text") do end end)
         try(function() for _ in next, 5 do end end)""",
     "the iterator of pairs": """
-        note(pairs({}) == next, pairs({a = 1}) == next, select("#", pairs({})))
+        note(pairs({}) == next, select("#", pairs({})))
         note(select("#", next({})), select("#", next({a = 1}, "a")), select("#", next({1}, 1)))
         note(pairs({a = 1})({b = 2}))
+        local map = {a = 1, z = 2}
+        try(pairs(map), map, "m")
         local t, count = {a = 1}, 0
         local iterator = pairs(t)
         t.b = 2
         for _ in iterator, t do count = count + 1 end
         note(count)""",
+    "asking whether a key is the last": """
+        for _, size in ipairs {1, 20, 99} do
+          local t, last_keys = words(size), 0
+          next(t) next(t)
+          t.z = 1
+          for key in pairs(t) do last_keys = last_keys + (next(t, key) and 0 or 1) end
+          note(last_keys)
+        end""",
     "__pairs": """
-        local function with(handler) return setmetatable({1}, {__pairs = handler, __metatable = 1}) end
+        local function with(fn) return setmetatable({1}, {__pairs = fn, __metatable = 1}) end
         try(pairs, with(function() return 1, 2, 3, 4 end))
         try(pairs, with(function() end))
         try(pairs, with(false))
         try(pairs, with(function() error("no", 2) end))
         note(coroutine.wrap(pairs)(with(function() coroutine.yield(7) end)))""",
     "metamethods that a traversal ignores": """
-        local trap = {__index = error, __newindex = error, __len = error, __eq = error, __lt = error}
+        local trap = {__index = error, __len = error, __eq = error, __lt = error}
         for _, size in ipairs {3, 99} do
           local t, count = words(size), 0
           t[setmetatable({}, trap)], t[setmetatable({}, trap)] = 1, 2
@@ -286,16 +298,30 @@ async def test_a_seed_that_was_refused_does_not_fix_the_random_numbers(lua):
     assert len(draws) == 2
 
 
-async def test_renaming_keys_during_a_traversal_does_not_depend_on_the_hash_seed(lua):
-    result = await lua.run("""
-        local steps = 0
+@pytest.mark.parametrize(
+    "loop",
+    [
+        "for k, v in pairs(t) do t[k] = nil t[-v], t[k .. 'x'] = v, v end",
+        "for k, v in next, t do t[k] = nil t[-v], t[k .. 'x'] = v, v end",
+        "for k, v in pairs(t) do t[k] = nil t[-v], t['a' .. k] = v, v for _ in pairs(t) do end end",
+    ],
+)
+async def test_replacing_keys_in_a_loop_does_not_fail_by_the_luck_of_the_hash_seed(lua, loop):
+    result = await lua.run(f"""
         for size = 1, 60 do
-          local t = {}
+          local t = {{}}
           for i = 1, size do t["key" .. i] = i end
-          for key, value in pairs(t) do steps, t[key] = steps + 1, nil t[key .. "x"] = value end
-        end
-        return steps""")
-    assert result.value == sum(range(61))
+          {loop}
+          for i = 1, size do assert(t[-i] == i and not t["key" .. i]) end
+        end""")
+    assert result.error is None
+
+
+async def test_a_traversal_that_is_kept_in_variables_outlives_its_guest(lua):
+    await lua.run("step, t = next, {a = 1, b = 2}; key = step(t)")
+    async with Sandbox("lua", state=await lua.dump()) as box:
+        result = await box.run("step(t, key)")
+    assert (result.lost, result.value) == ([], ["b", 2])
 
 
 async def test_require_gives_a_library_whatever_became_of_its_global(lua):

@@ -156,7 +156,7 @@ def _text(string: str | bytes) -> str:
 
 
 def _uses_of(names: Collection[str], code: str) -> Iterator[tuple[str, int, int]]:
-    """Yield each call or index of one of these globals or `library.fields`, with its line and offset.
+    """Yield each call or index of these globals or `library.fields`, with its line and offset.
 
     The code must compile. A name is skipped if it also occurs in any other way, because the
     snippet then defines it, or tests whether it exists.

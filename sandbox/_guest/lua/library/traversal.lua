@@ -6,7 +6,7 @@
 --   is_textual    whether it is certain that no key is a number
 --
 -- A small table has its order for one traversal, and shares it with the tables that have the same
--- keys. A larger one keeps its order, which also has:
+-- keys. One that is larger, or has objects as keys, keeps its order, which also has:
 --   first         the place before which every key was found cleared
 --   may_check     whether the next traversal begins by comparing `keys` with the table
 --   is_in_doubt   whether a traversal has begun without that comparison
@@ -24,7 +24,7 @@ local math_type, maxinteger, metatable_of = math.type, math.maxinteger, debug.ge
 local next, pairs, rawget, rawlen, setmetatable, type =
   next, pairs, rawget, rawlen, setmetatable, type
 
-local SMALL = 32
+local SMALL, NO_KEYS = 32, {}
 -- These bound the memory that the orders of small tables take.
 local CACHED_KEYS, LONGEST_CACHED_KEY, MOST_UNFINISHED = 2048, 100, 1024
 local CHECKED_ITEMS = 16
@@ -33,9 +33,9 @@ local orders, small_orders = setmetatable({}, WEAK_KEYS), setmetatable({}, WEAK_
 -- How many traversals of small tables have not reached their end, and the finder of shared orders.
 local unfinished, shared_order_of = 0, nil
 
--- Returns whether Lua's own order for `t` is 1 to n, with at least one item. Lua keeps the items of
--- a list in an array, and visits that before any other key. So for a long list, it is enough to look
--- at the two ends, and at the last power of two, where the array would end if it were too short.
+-- Returns whether Lua's own order for `t` is 1 to n, for an n above 0. Lua keeps the items of a list
+-- in an array, and visits that before any other key. So for a long list, it is enough to look at the
+-- two ends, and at the last power of two, where the array would end if it were too short.
 local function is_list(t)
   if next(t) ~= 1 then return false end
   local key, length = 1, rawlen(t)
@@ -66,11 +66,13 @@ local function set_keys(order, list, count)
   order.is_textual = not order.is_appended and type(list[1]) ~= "number"
 end
 
-local function sorted_order(t)
+local function order_with(list, count)
   local order = { keys = nil, count = nil, positions = nil, first = nil, is_textual = nil }
-  set_keys(order, sorted(t))
+  set_keys(order, list, count)
   return order
 end
+
+local function sorted_order(t) return order_with(sorted(t)) end
 
 local function can_share(key, position)
   if type(key) == "string" and #key > LONGEST_CACHED_KEY then return false end
@@ -79,16 +81,26 @@ end
 
 local function forget_small_orders() small_orders, unfinished = setmetatable({}, WEAK_KEYS), 0 end
 
-local function new_order(t)
+local function shared_order(t)
   shared_order_of = shared_order_of or shape_finder(CACHED_KEYS, can_share, sorted_order)
-  local order = shared_order_of(t) or sorted_order(t)
-  if order.count > SMALL or order.is_weak then
-    order.may_check, orders[t], small_orders[t] = true, order, nil
-  else
-    if unfinished == MOST_UNFINISHED then forget_small_orders() end
-    if not small_orders[t] then unfinished = unfinished + 1 end
-    small_orders[t] = order
-  end
+  return shared_order_of(t)
+end
+
+local function is_small(list, count)
+  return count == 0 or count <= SMALL and not is_object(list[count])
+end
+
+local function keep_order(t, order)
+  order.may_check, orders[t], small_orders[t] = true, order, nil
+  return order
+end
+
+local function new_order(t)
+  local order = shared_order(t) or sorted_order(t)
+  if not is_small(order.keys, order.count) then return keep_order(t, order) end
+  if unfinished == MOST_UNFINISHED then forget_small_orders() end
+  if not small_orders[t] then unfinished = unfinished + 1 end
+  small_orders[t] = order
   return order
 end
 
@@ -182,13 +194,9 @@ local function place_of(t, order, key)
 end
 
 local function later_entry(t, key)
-  local order, kind = small_orders[t] or orders[t], math_type(key)
-  local is_known = order and (order.positions[key] or order.dropped and order.dropped[key])
-  -- Only Lua's own `next` can tell a key that was cleared from one that the table never had, for
-  -- which it raises an error. It also refuses 1.0 for 1.
-  if not is_known or kind == "float" and key % 1 == 0 then next(t, key) end
-  if not (is_known or orders[t]) then
-    if kind == "integer" and key > 0 and key < maxinteger then
+  local order = small_orders[t] or orders[t]
+  if not (orders[t] or order and order.positions[key]) then
+    if math_type(key) == "integer" and key > 0 and key < maxinteger then
       local value = rawget(t, key + 1)
       if value ~= nil then return key + 1, value end
       if key == rawlen(t) and is_list(t) then return nil end
@@ -211,6 +219,13 @@ local function later_entry(t, key)
   return nil
 end
 
+-- Only Lua's own `next` can tell every key that was cleared from one that the table never had. Once
+-- keys have been added, its verdict depends on the hash seed, so it is asked only as a last resort.
+local function check_key(t, order, key)
+  local is_known = order and (order.positions[key] or order.dropped and order.dropped[key])
+  if not is_known or math_type(key) == "float" and key % 1 == 0 then return next(t, key) end
+end
+
 -- This and `pairs` take `...`, because Lua's errors tell a missing argument from nil.
 local function ordered_next(...)
   local t, key = ...
@@ -226,7 +241,49 @@ local function ordered_next(...)
     end
   elseif type(t) ~= "table" then errors.call_as("next", next, ...) end
   if key == nil then return first_entry(t) end
+  local found, value = check_key(t, order, key)
+  -- The steps through a list end here.
+  if not order and math_type(key) == "integer" and found == key + 1 and found > 1 then
+    return found, value
+  end
   return later_entry(t, key)
+end
+
+-- Returns the keys for a loop over a table, and the place after which it begins.
+local function keys_for_loop(t)
+  if orders[t] then first_entry(t)
+  else
+    local shared = shared_order(t)
+    if shared then return shared.keys, 0 end
+    local list, count = sorted(t)
+    if is_small(list, count) then return list, 0 end
+    keep_order(t, order_with(list, count)).may_check = false
+  end
+  return orders[t].keys, orders[t].first - 1
+end
+
+-- Returns a `next` that remembers its place in one table, and so need not look up or check a key.
+local function new_iterator(own)
+  local list, place, last
+  return function(t, key)
+    if key ~= last or t ~= own then return ordered_next(t, key) end
+    if key == nil then list, place = keys_for_loop(t) end
+    local at, value = place, nil
+    repeat
+      at = at + 1
+      last = list[at]
+      value = rawget(t, last)
+      if value ~= nil then
+        place = at
+        return last, value
+      end
+    until last == nil
+    if not orders[t] then return nil end
+    -- The order may have gained keys, or have a gap where an object was collected.
+    list, last, value = NO_KEYS, (key == nil and first_entry or later_entry)(t, key)
+    if last == nil then return nil end
+    return last, value
+  end
 end
 
 globals.next = ordered_next
@@ -236,8 +293,15 @@ function globals.pairs(...)
   if t == nil then errors.call_as("pairs", pairs, ...) end
   local metatable = metatable_of(t)
   if metatable and rawget(metatable, "__pairs") ~= nil then return pairs(t) end
-  if type(t) == "table" and not orders[t] and is_list(t) then return next, t, nil end
-  return ordered_next, t, nil
+  if type(t) ~= "table" then return ordered_next, t, nil end
+  if not orders[t] then
+    -- An order from an earlier `next(t)` may lack keys, and the loop may call `next` too.
+    small_orders[t] = nil
+    local first = next(t)
+    if first == nil then return ordered_next, t, nil end
+    if first == 1 and is_list(t) then return next, t, nil end
+  end
+  return new_iterator(t), t, nil
 end
 
 local traversal = { orders = orders }
