@@ -88,7 +88,7 @@ async def test_the_model_is_told_of_the_helpers_and_has_them_after_a_kill(orc, l
     first, second = lead.model.requests
     assert pick(LUA_LISTED, PYTHON_LISTED) in first.instructions
     assert "may compute for 0.1 s" in first.instructions
-    assert "no `require`" not in first.instructions
+    assert "no other module" not in first.instructions
     assert "0.1 s of CPU time" in second.last and "scale" not in second.last
 
 

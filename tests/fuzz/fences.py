@@ -4,7 +4,7 @@ import time
 
 from hypothesis import strategies as st
 
-from orchestrator._model.replies.fences import Block, parse
+from orchestrator._model.replies.fences import parse
 from tests.fuzz.properties import for_all
 from tests.fuzz.strategies import LANGUAGES
 
@@ -36,7 +36,7 @@ def replies(draw):
         body = "".join(f"{line}\n" for line in lines)
         fence = draw(st.sampled_from(["```", "````", "~~~"]))
         parts += [draw(st.sampled_from(PROSE)), f"{fence}{tag}\n{body}{fence}"]
-        blocks.append(Block(tag, body, closed=True))
+        blocks.append((tag, body, True))
     thought = draw(st.sampled_from(["", "<think>\n```lua\nx = 0\n```\n</think>\n"]))
     text = thought + "\n".join([*parts, draw(st.sampled_from(PROSE))])
     return text.replace("\n", draw(st.sampled_from(["\n", "\r\n"]))), language, blocks
@@ -45,7 +45,8 @@ def replies(draw):
 @for_all(replies(), examples=200)
 def the_blocks_of_a_reply_are_found_as_they_were_written(reply):
     text, language, blocks = reply
-    assert parse(text, language).blocks == blocks
+    found = parse(text, language).blocks
+    assert [(block.tag, block.text, block.closed) for block in found] == blocks
 
 
 @for_all(JUNK, LANGUAGES | st.none(), examples=300)

@@ -79,7 +79,7 @@ async def test_lua_has_exactly_these_globals(lua):
     assert " ".join(sorted(names.value)) == (
         "_G _VERSION assert collectgarbage coroutine error getmetatable ipairs json last_calls "
         "load math next os pairs parallel_find parallel_map pcall print rawequal rawget rawlen "
-        "rawset select setmetatable show string table tonumber tostring type utf8 xpcall"
+        "rawset require select setmetatable show string table tonumber tostring type utf8 xpcall"
     )
     assert sorted((await lua.run("os")).value) == ["clock", "date", "difftime", "time"]
 

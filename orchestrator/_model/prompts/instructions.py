@@ -18,7 +18,7 @@ _LANGUAGE = {
     "lua": """\
 `return` a value or `print` it to see it. A `local` ends with its snippet.
 There are string, table, math, utf8, coroutine, os.time, os.date, json.encode and json.decode; \
-there is no network and no `require`. Pass named arguments in a table: `f{name = 1}`.
+there is no network and no other module. Pass named arguments in a table: `f{name = 1}`.
 A null field reads as nil. A null in a list is `json.null`, which you can also use to write one.""",
     "python": """\
 The last expression is the snippet's value; `print` works too.
@@ -136,7 +136,7 @@ def _code(config: Config, language: str) -> str:
 
 def _language(config: Config, language: str) -> str:
     text = _LANGUAGE[language]
-    return text.replace(" and no `require`", "") if config.modules else text
+    return text.replace(" and no other module", "") if config.modules else text
 
 
 def _has_packages(config: Config) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 from sandbox._guest.channel import Channel
 from sandbox._wire.messages import Answer, Halt, Raise, Return
 from sandbox._wire.packing import pack, unpack
-from sandbox._wire.text import sendable
+from sandbox._wire.text import sendable, text_in
 from sandbox._wire.values import to_plain
 
 _GeneratorState = ctypes.c_char * 32
@@ -102,7 +102,9 @@ def _sorted(data: Any, to_show: bool = False) -> Any:
         return {_sorted(key, to_show): _sorted(data[key], to_show) for key in keys}
     if isinstance(data, list):
         return [_sorted(item, to_show) for item in data]
-    return data.decode(errors="backslashreplace") if to_show and isinstance(data, bytes) else data
+    if not isinstance(data, bytes):
+        return data
+    return text_in(data) or (data.decode(errors="backslashreplace") if to_show else data)
 
 
 def _check_keys(data: dict[Any, Any]) -> None:
