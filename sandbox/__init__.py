@@ -2,14 +2,18 @@
 
 from sandbox._host.base.errors import SandboxError, SandboxUnavailable
 from sandbox._host.base.limits import Limits
+from sandbox._host.files.changes import Changes
+from sandbox._host.files.mounts import Mount
 from sandbox._host.functions.marks import sequential
 from sandbox._host.values.images import Image
 from sandbox._host.values.result import Result, SnippetError
 from sandbox._sandbox import Sandbox
 
 __all__ = [
+    "Changes",
     "Image",
     "Limits",
+    "Mount",
     "Result",
     "Sandbox",
     "SandboxError",

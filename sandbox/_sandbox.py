@@ -1,12 +1,14 @@
 """`Sandbox`: a session whose snippets can call a fixed set of the host's functions."""
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, Self, TypeAlias
 
 from sandbox._host.base.errors import SandboxError
 from sandbox._host.base.limits import Limits, check_seconds
-from sandbox._host.files.given_files import Files, read_files
+from sandbox._host.files.given_files import Files, read_files, read_mounts
+from sandbox._host.files.mounts import mounted_again
 from sandbox._host.process.output import OutputCallback, check_callback
 from sandbox._host.session.request import FunctionCall
 from sandbox._host.state.dumps import unpack_state
@@ -53,7 +55,8 @@ class Sandbox:
         isolation: `"process"` goes without the kernel's confinement, and so does not contain
             hostile code.
         files: Gives the sandbox a private working folder, with copies of these files. It maps each
-            name to bytes, or to the `Path` of a file or a folder. `{}` gives an empty folder.
+            name to bytes, to the `Path` of a file or a folder, or to a `Mount`. `{}` gives an empty
+            folder.
         dataframes: Whether Python snippets can import pandas, numpy and pyarrow, and DataFrames,
             Series and arrays cross as themselves. It needs the `data` extra.
         setup: Your own helper code. What it defines is there for every run, also after a kill. It
@@ -91,7 +94,12 @@ class Sandbox:
         check_callback(on_output)
         self._on_output = on_output
         given = None if files is None else read_files(files, (limits or Limits()).disk)
+        mounts = read_mounts(files or {}, (limits or Limits()).disk)
         saved = SessionState() if state is None else unpack_state(language, state)
+        try:
+            saved_mounts = mounted_again(saved.mounts, mounts)
+        except ValueError as error:
+            raise ValueError(f"state cannot be used: {error}") from None
         self._session = Session(
             language,
             limits=limits,
@@ -103,9 +111,11 @@ class Sandbox:
             log=saved.log,
             setup=setup,
             modules=modules,
+            mounts=saved_mounts,
         )
         if given is not None:
-            self._session.add_files(given)
+            self._session.add_files(given, mounts)
+        self._has_writable_mounts = any(each.mount.writable for each in mounts.values())
         self._functions = _FunctionTable(functions or {}, language)
         self._runner = Runner()
 
@@ -311,7 +321,11 @@ class Sandbox:
         check_seconds("timeout", timeout)
         on_output = self._on_output if on_output is None else on_output
         run = self._session.run
-        return partial(run, code, self._functions, inputs, timeout=timeout, on_output=on_output)
+        work = partial(run, code, self._functions, inputs, timeout=timeout, on_output=on_output)
+        return partial(self._with_changes, work) if self._has_writable_mounts else work
+
+    async def _with_changes(self, work: Callable[[], Awaitable[Result]]) -> Result:
+        return replace(await work(), changes=await self._session.changes())
 
     def _refuse_inside_async_with(self, advice: str) -> None:
         if self._runner.on_callers_loop:

@@ -10,7 +10,8 @@ from sandbox._host.base.memory import MemoryAccount, MemoryRefused
 from sandbox._host.base.per_process import PerProcess
 from sandbox._host.base.runner import Runner
 from sandbox._host.base.slices import in_slices
-from sandbox._host.files.given_files import read_files
+from sandbox._host.files.given_files import read_files, read_mounts
+from sandbox._host.files.mounts import Mounted, mounted_again
 from sandbox._host.functions.arguments import check_name, is_keyword_table
 from sandbox._host.functions.calls import (
     CallFailed,
@@ -53,6 +54,7 @@ __all__ = [
     "MemoryAccount",
     "MemoryRefused",
     "Mismatch",
+    "Mounted",
     "PerProcess",
     "Repairs",
     "Replacement",
@@ -72,11 +74,13 @@ __all__ = [
     "mark",
     "marks_of",
     "matches",
+    "mounted_again",
     "one_at_a_time",
     "pack",
     "pack_inputs",
     "pause",
     "read_files",
+    "read_mounts",
     "run_in_thread",
     "sendable",
     "size_of",

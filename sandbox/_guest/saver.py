@@ -63,13 +63,18 @@ class Saver:
             encodings = self._old_encodings(request.snapshot)
             return Restored(lost=self._old_format.restore(encodings, self._read))
         listed = _decode(memoryview(request.snapshot)[len(PREFIX_WITH_DATAFRAMES) :])
+        listed, only = (
+            (listed["pieces"], listed["only"]) if type(listed) is dict else (listed, None)
+        )
         clocks, kept, index = _decode(b"".join(self._read(listed)))
         self._channel.tape.never_go_below(clocks)
         self._channel.is_between_runs = True
         try:
-            lost = self._state.restore(index, self._read, data_only=request.data_only)
+            lost = self._state.restore(index, self._read, data_only=request.data_only, only=only)
         finally:
             self._channel.is_between_runs = False
+        if only is not None:
+            kept, lost = ([name for name in names if name in only] for names in (kept, lost))
         return Restored(kept, lost)
 
     def compare(self, request: Compare) -> Compared:

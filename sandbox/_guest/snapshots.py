@@ -88,7 +88,9 @@ class State(Protocol):
         at the first thing that does not fit, or that could take long.
         """
 
-    def restore(self, index: Any, read: PieceReader, *, data_only: bool) -> list[str]:
+    def restore(
+        self, index: Any, read: PieceReader, *, data_only: bool, only: list[str] | None
+    ) -> list[str]:
         """Set the variables that were saved, after the setup. Return those that are not exact.
 
         With `data_only` it loads nothing that could run as code, and the rest is lost.

@@ -30,7 +30,10 @@ NAMES = 10_000
 """How many names of variables are reported in one list. A snippet can make a million."""
 NAME_LENGTH = 1000
 
-FILES = 10_000
+MOUNTED = 1_000_000
+"""For the files and folders of a read-only mount, each of which gets a link."""
+OUTLINE_ENTRIES = 100
+RAISE_THE_DISK_LIMIT = "Raise `sandbox_disk`, or a Sandbox's `Limits(disk=)`"
 FOLDER_DEPTH = 64
 FILE_NAME_SIZE = 255
 

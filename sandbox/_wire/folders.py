@@ -1,10 +1,11 @@
 """What the host and a guest both know about a working folder: its layout, and how to walk it."""
 
 import ctypes
+import math
 import os
 import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from sandbox._wire import bounds
@@ -12,13 +13,19 @@ from sandbox._wire.bounds import KB
 
 WORK, TEMPORARY = "work", "tmp"
 """The two parts of a sandbox's folder. Snippets run in the first, and only it is collected."""
+READABLE = "readable"
+"""A file beside those, in which the host lists the real paths behind the read-only mounts."""
+TOUCHED = "touched"
+"""Another, of two bytes. The supervisor sets the first before each call that could change a file,
+and the host clears it. It sets the second once a file may be changed through memory, with no call.
+"""
 BLOCK = 4 * KB
 _LANDLOCK_CREATE_RULESET, _ASK_VERSION = 444, 1
 
 
-def max_files(disk: int | None) -> int:
+def max_files(disk: int | None) -> float:
     """Return how many files and folders fit under a disk limit. Each may waste a block."""
-    return min(max(disk // BLOCK, 16), bounds.FILES) if disk else bounds.FILES
+    return max(disk // BLOCK, 16) if disk else math.inf
 
 
 def landlock_version() -> int:
@@ -39,14 +46,19 @@ def opened_folder(name: str, parent: int | None = None) -> Iterator[int]:
         os.close(folder)
 
 
-def walk(folder: int, prefix: str = "") -> Iterator[tuple[str, os.stat_result | None]]:
+def walk(
+    folder: int, is_skipped: Callable[[str, os.stat_result], bool], prefix: str = ""
+) -> Iterator[tuple[str, os.stat_result | None]]:
     """Yield the name and status of everything in a folder, without following any link.
 
-    A folder that is too deep or cannot be read is yielded a second time, with no status.
+    A folder that is too deep or cannot be read is yielded a second time, with no status. Only
+    what is at the top can be skipped.
     """
     for name in os.listdir(folder):
         try:
             status = os.stat(name, dir_fd=folder, follow_symlinks=False)
+            if not prefix and is_skipped(name, status):
+                continue
             yield prefix + name, status
             if not stat.S_ISDIR(status.st_mode):
                 continue
@@ -54,7 +66,7 @@ def walk(folder: int, prefix: str = "") -> Iterator[tuple[str, os.stat_result | 
                 yield prefix + name, None
                 continue
             with opened_folder(name, folder) as inner:
-                yield from walk(inner, f"{prefix}{name}/")
+                yield from walk(inner, is_skipped, f"{prefix}{name}/")
         except (FileNotFoundError, NotADirectoryError):  # it was removed or replaced meanwhile
             pass
         except OSError:

@@ -29,6 +29,7 @@ Values for a guest travel as `Raw`, because each interpreter decodes them into i
 import errno
 import struct
 import sys
+from collections.abc import Iterable
 from typing import Any, Literal, TypeAlias
 
 import msgspec
@@ -400,3 +401,17 @@ def is_shortage(error: BaseException | None) -> bool:
     if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno in _SHORTAGES):
         return True
     return is_shortage(error.__cause__)
+
+
+def narrowed(snapshot: bytes, names: Iterable[str]) -> bytes:
+    """Mark a snapshot as one of which only these variables are restored, unless it is marked.
+
+    After its prefix, it then has a map of `only` and `pieces` in place of its list of pieces.
+    """
+    prefix, pieces = (
+        snapshot[: len(PREFIX_WITH_DATAFRAMES)],
+        snapshot[len(PREFIX_WITH_DATAFRAMES) :],
+    )
+    if pieces.startswith(b"\x82"):
+        return snapshot
+    return prefix + msgspec.msgpack.encode({"only": sorted(names), "pieces": Raw(pieces)})

@@ -20,7 +20,7 @@ from sandbox._guest.confinement import environment, landlock, libc, seccomp
 from sandbox._guest.confinement.supervisor import Supervisor
 from sandbox._wire import output
 from sandbox._wire.bounds import MB
-from sandbox._wire.folders import TEMPORARY, WORK
+from sandbox._wire.folders import READABLE, TEMPORARY, WORK
 from sandbox._wire.messages import GuestConfig, is_shortage
 
 _PR_SET_PDEATHSIG = 1
@@ -115,15 +115,17 @@ class Confinement:
     def _enter_folder(self, folder: int, memory: int) -> None:
         os.fchdir(folder)
         work, temporary = (str(Path(part).absolute()) for part in (WORK, TEMPORARY))
+        listed = Path(READABLE).read_bytes() if Path(READABLE).exists() else b""
+        mounted = listed.split(b"\0") if listed else []
         os.chdir(work)
         os.umask(0o022)
-        environment.describe_guest(work, temporary, memory)
+        environment.describe_guest(work, temporary, memory, has_links=bool(mounted))
         if not self._supervision:
             return self._detach()
         self._detach(keep=[self._to_supervisor])
         with suppress(OSError):  # Yama may keep a sibling from reading the arguments of a call
             libc.prctl(_PR_SET_PTRACER, self._server)
-        landlock.restrict(self._libraries, [work, temporary])
+        landlock.restrict(self._libraries, [work, temporary], mounted)
         with socket.socket(fileno=self._to_supervisor) as supervisor, suppress(ConnectionError):
             listeners = self._listen(self._supervision)
             socket.send_fds(supervisor, [b"."], listeners)

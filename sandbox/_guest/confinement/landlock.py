@@ -2,6 +2,7 @@
 
 import os
 import site
+import stat
 import struct
 import sys
 import sysconfig
@@ -29,8 +30,11 @@ _SYSTEM_FOLDERS = (
 )
 
 
-def restrict(readable: list[str], writable: list[str]) -> None:
-    """Deny this process every use of a file that is not in one of these folders."""
+def restrict(readable: list[str], writable: list[str], mounted: list[bytes]) -> None:
+    """Deny this process every use of a file that is not in one of these folders.
+
+    `mounted` has files and folders, whose files can be read and whose names cannot be listed.
+    """
     known = (1 << _RIGHTS_IN_VERSION.get(landlock_version(), _RIGHTS_SINCE)) - 1
     handled = struct.pack("Q", known)
     ruleset = libc.call("syscall", _CREATE_RULESET, handled, len(handled), 0)
@@ -40,11 +44,22 @@ def restrict(readable: list[str], writable: list[str]) -> None:
     for path, rights in rules.items():
         with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
             opened = os.open(path, os.O_PATH | (os.O_DIRECTORY if rights & _READ_FOLDER else 0))
-            rule = struct.pack("=Qi", rights, opened)
-            libc.call("syscall", _ADD_RULE, ruleset, _PATH_BENEATH, rule, 0)
-            os.close(opened)
+            _allow(ruleset, opened, rights)
+    for each in mounted:
+        with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+            opened = os.open(each, os.O_PATH | os.O_NOFOLLOW)
+            # A file that has become a folder since it was listed may hold what is excluded.
+            if each.endswith(b"/") or stat.S_ISREG(os.fstat(opened).st_mode):
+                _allow(ruleset, opened, _READ_FILE)
+            else:
+                os.close(opened)
     libc.call("syscall", _RESTRICT_SELF, ruleset, 0)
     os.close(ruleset)
+
+
+def _allow(ruleset: int, opened: int, rights: int) -> None:
+    libc.call("syscall", _ADD_RULE, ruleset, _PATH_BENEATH, struct.pack("=Qi", rights, opened), 0)
+    os.close(opened)
 
 
 def libraries(packages: list[str]) -> Iterator[str]:

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from sandbox._guest.confinement.seccomp import FLAGS_ARGUMENT
 from sandbox._wire import bounds
 from sandbox._wire.folders import BLOCK, TEMPORARY, WORK, max_files, opened_folder, walk
 
@@ -46,6 +47,8 @@ class Quota:
         self._guest, self._folder = guest, folder
         self._limit = Consumption(disk or math.inf, max_files(disk), bounds.THREADS)
         self._used = Consumption()
+        self.has_mappings = False
+        """Whether a file in the folder was mapped into memory when it was last measured."""
         self._is_exact = False
         self._host_wrote_at: int | None = None
 
@@ -58,6 +61,8 @@ class Quota:
         # The host touches the folder whenever it has put files in it.
         if self._host_wrote_at != os.fstat(self._folder).st_mtime_ns:
             return None
+        if _moves_a_read_only_mount(call):
+            return errno.EACCES
         cost = _most_used_by(call)
         if error := self._refusal(cost):
             if not self._is_exact:
@@ -91,7 +96,7 @@ class Quota:
         sizes, is_complete = {}, True
         for part in (WORK, TEMPORARY):
             with opened_folder(part, self._folder) as folder:
-                for _, status in walk(folder):
+                for _, status in walk(folder, lambda _, status: _is_read_only_mount(status)):
                     if status is None:
                         is_complete = False
                     else:
@@ -102,8 +107,10 @@ class Quota:
             if stat.S_ISREG(status.st_mode) and not status.st_nlink:
                 sizes[status.st_ino] = status.st_size
         path = os.fsencode(Path(f"/proc/self/fd/{self._folder}").readlink())
-        for line in (process / "maps").read_bytes().split(b"\n"):
-            if line.endswith(b"(deleted)") and path in line and int(line.split()[4]) not in sizes:
+        mappings = [line for line in (process / "maps").read_bytes().split(b"\n") if path in line]
+        self.has_mappings = bool(mappings) or not descriptors
+        for line in mappings:
+            if line.endswith(b"(deleted)") and int(line.split()[4]) not in sizes:
                 is_complete = False
         # The list of descriptors is empty once the main thread has exited.
         return sizes, is_complete and bool(descriptors)
@@ -118,6 +125,19 @@ class Quota:
         if (cost.size and used.size > limit.size) or (cost.files and used.files > limit.files):
             return errno.ENOSPC
         return 0
+
+
+def _is_read_only_mount(status: os.stat_result) -> bool:
+    """A guest can neither make a folder that it may not write to, nor change a folder's mode."""
+    return stat.S_ISDIR(status.st_mode) and not status.st_mode & stat.S_IWUSR
+
+
+def _moves_a_read_only_mount(call: SystemCall) -> bool:
+    """Its mode keeps all that is in it from changing, but not its own name."""
+    with suppress(OSError, ValueError, OverflowError):
+        if call.name in ("rename", "renameat"):
+            return _is_read_only_mount(_named_by(call, Path(f"/proc/{call.thread}")).lstat())
+    return False
 
 
 def _size_of(status: os.stat_result) -> int:
@@ -138,8 +158,10 @@ def _most_used_by(call: SystemCall) -> Consumption:
             return Consumption(size=2**63)
         case "clone":
             return Consumption(threads=1)
-        case "mmap":
+        case "mmap" | "unlink" | "unlinkat":
             return Consumption()
+        case "open" | "openat":
+            return Consumption(files=bool(call.args[FLAGS_ARGUMENT[call.name]] & os.O_CREAT))
     return Consumption(files=1)
 
 

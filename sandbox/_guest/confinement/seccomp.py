@@ -60,10 +60,10 @@ _ALL_BITS = 2**64 - 1
 
 SUPERVISED = (
     *("write", "pwrite64", "writev", "ftruncate", "truncate", "mmap"),
-    *("open", "openat", "mkdir", "mkdirat", "rename", "renameat", "clone"),
+    *("open", "openat", "mkdir", "mkdirat", "rename", "renameat", "unlink", "unlinkat", "clone"),
 )
 """The calls of which some or all forms wait for the supervisor, in a guest that has a folder."""
-_FLAGS_ARGUMENT = {"open": 1, "openat": 2}
+FLAGS_ARGUMENT = {"open": 1, "openat": 2}
 
 
 class Filter:
@@ -106,11 +106,13 @@ def supervision(*, refuse: bool = False) -> Filter:
     conditions = {
         "write": Arg(0, NE, SOCKET_FD),
         "mmap": Arg(3, MASKED_EQ, mmap.MAP_SHARED, mmap.MAP_SHARED),
-        **{name: Arg(n, MASKED_EQ, os.O_CREAT, os.O_CREAT) for name, n in _FLAGS_ARGUMENT.items()},
+        **{name: Arg(n, MASKED_EQ, os.O_CREAT, os.O_CREAT) for name, n in FLAGS_ARGUMENT.items()},
     }
     rules = SyscallFilter(ALLOW)
     for name in SUPERVISED:
         rules.add_rule(action, name, *([conditions[name]] if name in conditions else []))
+    for name, flags in FLAGS_ARGUMENT.items():
+        rules.add_rule(action, name, Arg(flags, MASKED_EQ, os.O_CREAT | os.O_TRUNC, os.O_TRUNC))
     return Filter(rules)
 
 
@@ -149,7 +151,7 @@ def _allow_opening(rules: Any) -> None:
 
     nameless = os.O_TMPFILE & ~os.O_DIRECTORY
     checked = os.O_ACCMODE | os.O_CREAT | os.O_PATH | nameless
-    for name, flags in _FLAGS_ARGUMENT.items():
+    for name, flags in FLAGS_ARGUMENT.items():
         readable = Arg(flags + 1, MASKED_EQ, 0o7400, 0o400)
         for access in (os.O_RDONLY, os.O_WRONLY, os.O_RDWR):
             mask = checked | (os.O_TRUNC if access == os.O_RDONLY else 0)

@@ -18,6 +18,7 @@ from pathlib import Path
 from sandbox._guest.confinement import libc, seccomp
 from sandbox._guest.confinement.quota import Quota, SystemCall
 from sandbox._wire.bounds import KB
+from sandbox._wire.folders import TOUCHED
 
 _NOTIFICATION = struct.Struct("=QIIiIQ6Q")
 _RESPONSE = struct.Struct("=QqiI")
@@ -40,6 +41,8 @@ class Supervisor:
         self._memory = memory
         self._quota = Quota(guest, folder, disk)
         self._names = {seccomp.number_of(name): name for name in seccomp.SUPERVISED}
+        self._touched = os.open(TOUCHED, os.O_WRONLY, dir_fd=folder)
+        os.pwrite(self._touched, b"\0", 1)
         self._has_mapped_a_file = False
 
     def serve(self, handover: socket.socket) -> None:
@@ -75,6 +78,10 @@ class Supervisor:
         fcntl.ioctl(listener, _RECEIVE, notification)
         key, thread, _, number, _, _, *args = _NOTIFICATION.unpack(notification)
         call = SystemCall(self._names[number], thread, args)
+        if call.name != "mmap":
+            os.pwrite(self._touched, b"\1", 0)
+        elif self._is_open_for_writing(call.args[4]):
+            os.pwrite(self._touched, b"\1\1", 0)
         self._has_mapped_a_file |= call.name == "mmap"
         error = self._quota.decide(call)
         if error is None:
@@ -82,6 +89,13 @@ class Supervisor:
             self._measure(for_a_call=True)
         else:
             fcntl.ioctl(listener, _SEND, _RESPONSE.pack(key, 0, -error, 0 if error else _CONTINUE))
+
+    def _is_open_for_writing(self, descriptor: int) -> bool:
+        """Another thread can falsify this, and the host may then not collect what it writes."""
+        with suppress(OSError, ValueError, IndexError):
+            flags = (self._guest / f"fdinfo/{descriptor & 0xFFFFFFFF}").read_text().split()[3]
+            return int(flags, 8) & os.O_ACCMODE != os.O_RDONLY
+        return True
 
     def _measure(self, *, for_a_call: bool) -> None:
         # The signal is repeated, because the host's SIGCONT may cancel it.
@@ -119,5 +133,6 @@ class Supervisor:
             return False
         if self._has_mapped_a_file:
             self._measure(for_a_call=False)
+            self._has_mapped_a_file = self._quota.has_mappings
             return not self._quota.is_exceeded
         return True

@@ -41,7 +41,8 @@ class Limits:
     disk: int | None = 256 * MB
     """The bytes that all the files in the working folder may take, including temporary ones.
 
-    There may be one file or folder for each 4 kB of this, but at least 16 and at most 10,000.
+    There may be one file or folder for each 4 kB of this, but at least 16. A writable mount
+    counts, and a read-only one does not.
     """
     max_concurrent_calls: int = 16
     """How many calls one snippet may have in flight, as with `parallel_map` or `asyncio.gather`."""

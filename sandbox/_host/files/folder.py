@@ -5,6 +5,7 @@ no link, and what has been opened is checked before it is read.
 """
 
 import atexit
+import hashlib
 import os
 import stat
 import subprocess
@@ -13,15 +14,17 @@ import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Container, Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from sandbox._host.base.per_process import PerProcess
 from sandbox._host.files import janitor
+from sandbox._host.files.mounts import Mount
+from sandbox._host.files.placing import READ_ONLY_FOLDER, Placed, build
 from sandbox._wire.bounds import MB
-from sandbox._wire.folders import TEMPORARY, WORK, opened_folder, walk
+from sandbox._wire.folders import READABLE, TEMPORARY, TOUCHED, WORK, opened_folder, walk
 
 _SECONDS_TO_CLEAN_UP = 5
 # File times are coarse, so a file that is this young could change again and keep its times.
@@ -98,6 +101,8 @@ class WorkingFolder:
         self._finalizer.atexit = False
         for part in (WORK, TEMPORARY):
             (self.path / part).mkdir()
+        (self.path / TOUCHED).write_bytes(bytes(2))
+        self._readable: dict[str, list[str]] = {}
         # A thread keeps running after the task that waited for it has been cancelled.
         self._one_at_a_time = threading.Lock()
 
@@ -111,8 +116,35 @@ class WorkingFolder:
         with self._one_at_a_time:
             for part in (WORK, TEMPORARY):
                 with suppress(FileNotFoundError):
-                    janitor.remove((self.path / part).rename(self.path / os.urandom(8).hex()))
+                    janitor.remove((self.path / part).rename(self._aside()))
                 (self.path / part).mkdir()
+
+    def take_touched(self) -> bool:
+        """Say whether the supervisor has let a call through that could have changed a file."""
+        try:
+            with (self.path / TOUCHED).open("r+b", buffering=0) as marks:
+                is_touched = marks.read(2) != bytes(2)
+                os.pwrite(marks.fileno(), b"\0", 0)
+        except OSError:
+            return True
+        return is_touched
+
+    def place(self, name: str, mount: Mount, skipped: Container[str], *, may_link: bool) -> Placed:
+        """Put a mount in the folder, in place of whatever has its name."""
+        with self._one_at_a_time:
+            placed = build(mount, made := self._aside(), skipped, may_link=may_link)
+            with opened_folder(str(made)) as top, self._parent_of(name) as (work, _):
+                if name in self._readable:  # only a folder that can be written to can be moved
+                    with suppress(FileNotFoundError):
+                        os.chmod(name, 0o755, dir_fd=work)
+                self._remove(name, work)
+                os.rename(made, name, dst_dir_fd=work)
+                os.fchmod(top, 0o755 if mount.writable else READ_ONLY_FOLDER)
+            self._readable[name] = placed.readable
+            paths = (os.fsencode(path) for each in self._readable.values() for path in each)
+            (self.path / READABLE).write_bytes(b"\0".join(paths))
+            os.utime(self.path, ns=(0, time.time_ns()))  # the supervisor then measures again
+        return placed
 
     def write(
         self, files: Mapping[str, bytes], removed: Iterable[str] = (), *, in_place: bool = False
@@ -132,9 +164,9 @@ class WorkingFolder:
             finally:
                 os.utime(self.path, ns=(0, time.time_ns()))  # the supervisor then measures again
 
-    def entries(self) -> Generator[tuple[str, os.stat_result | None]]:
+    def entries(self, skipped: Container[str]) -> Generator[tuple[str, os.stat_result | None]]:
         with self._one_at_a_time, opened_folder(str(self.path / WORK)) as work:
-            yield from walk(work)
+            yield from walk(work, lambda name, _: name in skipped)
 
     def read(self, name: str, size: int) -> bytes:
         """Return at most `size` bytes of a regular file."""
@@ -146,18 +178,29 @@ class WorkingFolder:
         with self._opened(name) as file:
             return all(os.read(file, MB) == data[at : at + MB] for at in range(0, len(data), MB))
 
+    def digest(self, name: str) -> bytes:
+        with self._opened(name) as file, os.fdopen(file, "rb", closefd=False) as reader:
+            return hashlib.file_digest(reader, "sha256").digest()
+
     def remove_soon(self) -> threading.Thread | None:
         """Start to remove the folder, and return the thread that is doing so."""
         return self._finalizer()
 
+    def _aside(self) -> Path:
+        """Make a name that no guest can reach."""
+        return self.path / os.urandom(8).hex()
+
+    def _remove(self, name: str, parent: int) -> None:
+        with suppress(FileNotFoundError):
+            os.rename(name, aside := self._aside(), src_dir_fd=parent)
+            if stat.S_ISDIR(aside.lstat().st_mode):
+                janitor.remove(aside)
+            else:
+                aside.unlink()
+
     def _write(self, name: str, data: bytes) -> None:
         with self._parent_of(name, make=True) as (parent, last):
-            with suppress(FileNotFoundError):
-                os.rename(last, aside := self.path / os.urandom(8).hex(), src_dir_fd=parent)
-                if stat.S_ISDIR(aside.lstat().st_mode):
-                    janitor.remove(aside)
-                else:
-                    aside.unlink()
+            self._remove(last, parent)
             flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
             with os.fdopen(os.open(last, flags, 0o644, dir_fd=parent), "wb") as file:
                 file.write(data)

@@ -29,12 +29,15 @@ def _empty(top: Path) -> None:
     # A snippet can nest folders deeper than `shutil.rmtree` or a path can reach. So each folder is
     # moved to the top before it is emptied.
     waiting = [top]
+    top.chmod(0o700)
     while waiting:
         folder = waiting.pop()
         with os.scandir(folder) as scan:
             entries = list(scan)
         for entry in entries:
             if entry.is_dir(follow_symlinks=False):
+                if not entry.stat(follow_symlinks=False).st_mode & 0o200:  # in a read-only mount
+                    Path(entry).chmod(0o700)
                 waiting.append(Path(entry).rename(top / os.urandom(8).hex()))
             else:
                 Path(entry).unlink()

@@ -1,88 +1,119 @@
-"""A session's working folder, and the host's copy of the files in it."""
+"""A session's working folder, and the host's copy of the files in it.
 
-import math
+Of a mount, the host copies only the files that a snippet has changed.
+"""
+
 import threading
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import anyio
+import anyio.lowlevel
 
 from sandbox._host.base.concurrency import run_in_thread
 from sandbox._host.base.errors import SandboxError, SandboxUnavailable
 from sandbox._host.base.memory import MemoryAccount, MemoryRefused
-from sandbox._host.files.folder import Version, WorkingFolder, is_regular
+from sandbox._host.files.changes import Changes
+from sandbox._host.files.folder import WorkingFolder
 from sandbox._host.files.given_files import FileTally, folders_of, read_files
-from sandbox._host.values.result import Result, SnippetError
-from sandbox._wire import bounds
-from sandbox._wire.folders import max_files
+from sandbox._host.files.mounts import Mounted
+from sandbox._host.files.scanning import Copy, Scan
+from sandbox._host.files.session_mounts import SessionMount
 from sandbox._wire.messages import is_shortage
+from sandbox._wire.pacing import wait_for_thread
 from sandbox._wire.text import cut, sendable
 
-_CACHES = {"__pycache__", ".cache", ".tmp"}
 _BYTES_PER_FILE = 512
+_FILES_AT_ONCE = 2000
 _PROBLEMS_SHOWN = 3
 
 
-@dataclass(frozen=True)
-class _Copy:
-    data: bytes
-    version: Version | None = None
-    """The version on the disk that was last seen to have these bytes."""
-    memory: MemoryAccount = field(default_factory=MemoryAccount)
+class Collected(NamedTuple):
+    """How the files have changed since that was last reported."""
 
-
-@dataclass
-class _Scan:
-    unchanged: dict[str, Version] = field(default_factory=dict)
-    changed: dict[str, Version] = field(default_factory=dict)
-    left_out: dict[str, str] = field(default_factory=dict)
-    """Maps the name of each file that cannot be collected to the reason."""
+    files: dict[str, bytes]
+    removed: list[str]
+    problem: str | None = None
 
 
 class SessionFiles:
-    def __init__(self, disk: int | None) -> None:
-        self._disk = disk
-        self._copies: dict[str, _Copy] = {}
+    def __init__(self, disk: int | None, *, is_confined: bool) -> None:
+        self._disk, self._is_confined = disk, is_confined
+        self._copies: dict[str, Copy] = {}
+        self._as_bytes: dict[str, bytes] | None = None
+        self._mounts: dict[str, SessionMount] = {}
         self._unwritten: dict[str, bytes] = {}
         self._left_out: set[str] = set()
         """The files that the last run could not collect. Each is reported only once."""
         self._folder: WorkingFolder | None = None
         self._removal: threading.Thread | None = None
-        self._must_clear = False
-        self._unreported: dict[str, bytes] = {}
-        """The files that were collected when there was no result to add them to."""
+        self._must_clear = self._must_scan = False
+        self._unreported: dict[str, bytes | None] = {}
+        """What was collected when there was no result to add it to. `None` is for a removal."""
         self.may_have_changed = False
         """Whether a run has begun since the files were last collected."""
+        self.grants = 0
+        """Counts the changes to what a guest may read, each of which takes a new guest."""
 
     def get(self, name: str) -> bytes | None:
         return copy.data if (copy := self._copies.get(name)) else None
 
-    def as_bytes(self) -> dict[str, bytes]:
-        return {name: copy.data for name, copy in self._copies.items()}
+    def as_bytes(self) -> Mapping[str, bytes]:
+        if self._as_bytes is None:
+            self._as_bytes = {name: copy.data for name, copy in self._copies.items()}
+        return self._as_bytes
 
-    def add(self, files: Mapping[str, bytes]) -> None:
-        """Take files for the next `prepare` to write. They replace whatever is in their way."""
+    @property
+    def mounts(self) -> dict[str, Mounted]:
+        return {name: mount.state for name, mount in self._mounts.items()}
+
+    @property
+    def removed_from_mounts(self) -> set[str]:
+        mounts = self._mounts.items()
+        touched = {f"{name}/{path}" for name, mount in mounts for path in mount.originals}
+        return touched - self._copies.keys()
+
+    def add(self, files: Mapping[str, bytes], mounts: Mapping[str, Mounted]) -> None:
+        """Take files and mounts for the next `prepare`. They replace whatever is in their way."""
         added = read_files(files, self._disk)
-        in_the_way = {*added, *(folder for name in added for folder in folders_of(name))}
+        new = {name: SessionMount(name, m) for name, m in mounts.items() if self._is_new(name, m)}
+        every = self._mounts | new
+        for name in added if every else ():
+            top, _, path = name.partition("/")
+            if top in every and not (top in new and path in new[top].originals):
+                raise ValueError(f"files: {name!r} is inside the mount {top!r}, or has its name")
+        taken = {*added, *new}
+        in_the_way = taken.union(*map(folders_of, added))
         kept = {
             name: copy
             for name, copy in self._copies.items()
-            if name not in in_the_way and added.keys().isdisjoint(folders_of(name))
+            if name not in in_the_way and taken.isdisjoint(folders_of(name))
         }
-        copies = kept | {name: _Copy(data) for name, data in added.items()}
-        tally = FileTally(self._disk)
-        for name, copy in copies.items():
-            tally.add(name, len(copy.data))
+        copies = kept | {name: Copy(data) for name, data in added.items()}
+        if kept or every:  # otherwise they have all been counted together
+            tally = FileTally(self._disk)
+            for name, mount in every.items():
+                tally.add_mount(name, mount.state)
+            for name in (name for name in copies if name.partition("/")[0] not in every):
+                tally.add(name, len(copies[name].data))
+        self._mounts = every
         self._replace_copies(copies)
         self._unwritten = {n: data for n, data in self._unwritten.items() if n in kept} | added
 
-    def start_over(self, files: dict[str, bytes] | None) -> None:
+    def _is_new(self, name: str, given: Mounted) -> bool:
+        if not (held := self._mounts.get(name)):
+            return True
+        if held.mount != given.mount and held.originals:
+            raise ValueError(f"files: the mount {name!r} has changes, so give this another name")
+        return held.mount != given.mount
+
+    def start_over(self, files: Mapping[str, bytes] | None) -> None:
         """Have the next `prepare` empty the folder, and write these files or else the host's."""
-        self._must_clear, self.may_have_changed = True, False
-        self._unwritten = self.as_bytes() if files is None else files
+        self._must_clear, self._must_scan, self.may_have_changed = True, True, False
+        self._unwritten = dict(self.as_bytes() if files is None else files)
 
     def write_later(self, names: Iterable[str]) -> None:
         self._unwritten |= {name: data for name in names if (data := self.get(name)) is not None}
@@ -90,12 +121,19 @@ class SessionFiles:
     async def prepare(self) -> Path:
         """Make sure that the folder is on the disk with every file, and return its path."""
         with _as_sandbox_error():
-            if not (self._folder and self._folder.is_usable):
+            is_usable = self._folder and self._folder.is_usable
+            for mount in self._mounts.values() if self._must_clear or not is_usable else ():
+                mount.placed = None
+            if not (self._folder and is_usable):
                 self._folder = await run_in_thread(WorkingFolder)
-                self._unwritten = self._unwritten if self._must_clear else self.as_bytes()
+                self._unwritten = self._unwritten if self._must_clear else dict(self.as_bytes())
             elif self._must_clear:
                 await run_in_thread(self._folder.clear)
             folder, self._must_clear = self._folder, False
+            while new := next((each for each in self._mounts.values() if not each.placed), None):
+                self.grants += 1
+                place = partial(folder.place, new.name, new.mount, new.originals)
+                new.placed = await run_in_thread(partial(place, may_link=self._is_confined))
             while files := self._unwritten:
                 await run_in_thread(partial(folder.write, files))
                 if self._unwritten is files:
@@ -107,50 +145,59 @@ class SessionFiles:
     ) -> None:
         """Change the folder on the disk, and not the host's copy."""
         assert self._folder
+        self._must_scan = True
         with _as_sandbox_error():
             await run_in_thread(partial(self._folder.write, written, removed, in_place=in_place))
 
     async def collect_for_later(self, memory: MemoryAccount) -> None:
         """Copy the files that have changed, for the next result to report."""
-        self._unreported = (await self.collect(Result(), memory)).files
+        files, removed, _ = await self.collect(memory)
+        self._unreported = {**dict.fromkeys(removed), **files}
 
-    async def collect(self, result: Result, memory: MemoryAccount) -> Result:
-        """Copy the files that have changed, and add them to a run's result."""
-        if self._unreported:
-            current = {n: data for n, data in self._unreported.items() if self.get(n) is data}
-            result = replace(result, files=current)
-        if self._must_clear or not ((folder := self._folder) and folder.is_usable):
-            self.may_have_changed = False
-            return result
-        try:
-            scan = await run_in_thread(partial(self._scan, folder, self._copies))
-            made = await self._copy_changes(folder, scan, memory)
-        except (OSError, SandboxUnavailable) as error:
-            return _with_problem(result, f"the working folder could not be read: {error}")
-        problems = [
-            f"{cut(sendable(name), 100)!r} ({reason})"
-            for name, reason in scan.left_out.items()
-            if name not in self._left_out
-        ]
-        self._left_out = set(scan.left_out)
-        self.may_have_changed, self._unreported = False, {}
-        earlier = {name: data for name, data in result.files.items() if name in self._copies}
-        result = replace(result, files=earlier | made)
-        if not problems:
-            return result
-        more = len(problems) - _PROBLEMS_SHOWN
-        return _with_problem(
-            result,
-            "these files stay in the working folder, but were not collected or saved: "
-            + ", ".join(problems[:_PROBLEMS_SHOWN])
-            + (f", and {more:,} more" if more > 0 else ""),
-        )
+    async def collect(self, memory: MemoryAccount) -> Collected:
+        """Copy the files that have changed, and say which those are."""
+        problem = None
+        if not self._must_clear and (folder := self._folder) and folder.is_usable:
+            # Only a guest's supervisor can tell that no file has been touched.
+            self._must_scan |= folder.take_touched() or not self._is_confined
+            try:
+                problem = await self._copy_changes(folder, memory) if self._must_scan else None
+            except (OSError, SandboxUnavailable) as error:
+                return Collected({}, [], f"the working folder could not be read: {error}")
+        news, self._unreported, self.may_have_changed = self._unreported, {}, False
+        files = {n: data for n, data in news.items() if data is not None and self.get(n) is data}
+        removed = [name for name, data in news.items() if data is None and name not in self._copies]
+        return Collected(files, sorted(removed), problem)
+
+    async def changes(self, *, for_a_patch: bool = True) -> dict[str, Changes]:
+        """Compare each writable mount, as it was last collected, with its original."""
+        found = {}
+        for name, mount in list(self._mounts.items()):
+            if mount.mount.writable:
+                compare = partial(mount.compare, self.as_bytes(), for_a_patch=for_a_patch)
+                found[name] = (await run_in_thread(compare) if mount.originals else compare())()
+        return found
+
+    def as_it_is_now(self, name: str) -> tuple[Mounted, dict[str, bytes]]:
+        """Return a mount with its changed files, also in mid-run. Call it through `in_slices`."""
+        mount, folder, copies = self._mounts[name], self._folder, self._copies
+
+        def look() -> tuple[Mounted, dict[str, bytes]]:
+            assert folder
+            scan, top = Scan(folder, copies, self._mounts, self._disk), f"{name}/"
+            files = scan.read({n: v.size for n, v in scan.changed.items() if n.startswith(top)})
+            files |= {n: copy.data for n, copy in scan.unchanged.items() if n.startswith(top)}
+            touched = [n.removeprefix(top) for n in (*files, *scan.gone) if n.startswith(top)]
+            return mount.with_touched(touched), files
+
+        return wait_for_thread(look) if mount.mount.writable else (mount.state, {})
 
     def clear(self) -> None:
-        """Forget the files, and start to remove the folder."""
+        """Forget the files and the mounts, and start to remove the folder."""
         self._replace_copies({})
         folder, self._folder, self._unwritten, self._left_out = self._folder, None, {}, set()
-        self._must_clear, self.may_have_changed, self._unreported = False, False, {}
+        self._must_clear = self._must_scan = self.may_have_changed = False
+        self._unreported, self._mounts = {}, {}
         if folder:
             self._removal = folder.remove_soon()
 
@@ -159,66 +206,53 @@ class SessionFiles:
             with anyio.CancelScope(shield=True), suppress(SandboxUnavailable):
                 await run_in_thread(self._removal.join)
 
-    def _scan(self, folder: WorkingFolder, copies: Mapping[str, _Copy]) -> _Scan:
-        scan, room = _Scan(), self._disk or math.inf
-        with closing(folder.entries()) as entries:
-            for count, (name, status) in enumerate(entries):
-                if count >= 2 * max_files(self._disk):  # only an unconfined guest gets this far
-                    scan.left_out[name] = "it and others are past the limit on the number of files"
-                    break
-                if status is None:
-                    scan.left_out[name] = (
-                        f"it cannot be read, or is {bounds.FOLDER_DEPTH} folders deep"
-                    )
-                elif not is_regular(status) or (_is_cache(name) and name not in copies):
-                    continue
-                elif sendable(name) != name:
-                    scan.left_out[name] = "its name is not UTF-8"
-                elif status.st_size > room:
-                    scan.left_out[name] = "it is past the disk limit"
-                else:
-                    room -= status.st_size
-                    version = Version.of(status)
-                    is_same = name in copies and _is_same(folder, name, copies[name], version)
-                    (scan.unchanged if is_same else scan.changed)[name] = version
-        return scan
-
-    async def _copy_changes(
-        self, folder: WorkingFolder, scan: _Scan, memory: MemoryAccount
-    ) -> dict[str, bytes]:
+    async def _copy_changes(self, folder: WorkingFolder, memory: MemoryAccount) -> str | None:
+        """Bring the copies up to date, and describe any files that had to be left out."""
+        await self.changes(for_a_patch=False)  # what has been applied shows only before it changes
+        scanned = self._copies
+        scan = await run_in_thread(partial(Scan, folder, scanned, self._mounts, self._disk))
         # A file that the host has added during the run replaces what is on the disk.
         kept = {name: copy for name, copy in self._copies.items() if name in self._unwritten}
-        for name in scan.unchanged.keys() & self._copies.keys() - kept.keys():
-            copy, version = self._copies[name], scan.unchanged[name]
-            kept[name] = copy if copy.version == version else _Copy(copy.data, version, copy.memory)
-        self._replace_copies(kept)
-        if not scan.changed:
-            return {}
-        accounts = {name: MemoryAccount(memory) for name in sorted(scan.changed)}
+        kept = {name: c for name, c in scan.unchanged.items() if name in self._copies} | kept
+        # A mount's file that cannot be collected keeps its last copy, or it would count as removed.
+        in_mounts = (n for n in (*scan.changed, *scan.left_out) if n.split("/")[0] in self._mounts)
+        last = {name: self._copies[name] for name in in_mounts if name in self._copies}
+        gone = self._copies.keys() - kept.keys() - scan.changed.keys() - scan.left_out.keys()
+        self._replace_copies(last | kept)
+        self._note(dict.fromkeys([*gone, *scan.gone]))
+        accounts = {name: MemoryAccount(memory) for name in sorted(scan.changed.keys() - kept)}
         try:
             wanted = {}
-            for name, account in accounts.items():
+            for count, (name, account) in enumerate(accounts.items(), 1):
                 try:
                     account.take(scan.changed[name].size + len(name) + _BYTES_PER_FILE)
                     wanted[name] = scan.changed[name].size
                 except MemoryRefused as error:
                     scan.left_out[name] = str(error)
-            made = await run_in_thread(partial(_read, folder, wanted, scan))
-            self._copies = {
-                name: _Copy(data, scan.changed[name], accounts.pop(name))
-                for name, data in made.items()
-                if name not in self._copies
-            } | self._copies
-            return made
+                if not count % _FILES_AT_ONCE:
+                    await anyio.lowlevel.checkpoint()
+            made = await run_in_thread(partial(scan.read, wanted)) if wanted else {}
+            made = {name: data for name, data in made.items() if name not in self._unwritten}
+            new = {n: Copy(data, scan.changed[n], accounts.pop(n)) for n, data in made.items()}
+            self._replace_copies(self._copies | new)
+            self._note(made)
         finally:
             for account in accounts.values():
                 account.give_back()
+        problems = {name: why for name, why in scan.left_out.items() if name not in self._left_out}
+        self._left_out, self._must_scan = set(scan.left_out), bool(scan.left_out)
+        return _described(problems) if problems else None
 
-    def _replace_copies(self, copies: dict[str, _Copy]) -> None:
+    def _note(self, news: Mapping[str, bytes | None]) -> None:
+        self._unreported |= news
+        for top, mount in self._mounts.items():
+            mount.note_touched([n[len(top) + 1 :] for n in news if n.startswith(f"{top}/")])
+
+    def _replace_copies(self, copies: dict[str, Copy]) -> None:
         for name, old in self._copies.items():
             if name not in copies or copies[name].memory is not old.memory:
                 old.memory.give_back()
-        self._copies = copies
+        self._copies, self._as_bytes = copies, None
 
 
 @contextmanager
@@ -230,32 +264,11 @@ def _as_sandbox_error() -> Iterator[None]:
         raise kind(f"cannot write the sandbox's working folder: {error}") from error
 
 
-def _is_cache(name: str) -> bool:
-    """Say whether a file is a library's own: Python's, DuckDB's, or the index of SQLite's log."""
-    return name.endswith("-shm") or not _CACHES.isdisjoint(name.split("/")[:-1])
-
-
-def _is_same(folder: WorkingFolder, name: str, copy: _Copy, version: Version) -> bool:
-    if version.is_settled and version == copy.version:
-        return True
-    with suppress(OSError):
-        return version.size == len(copy.data) and folder.holds(name, copy.data)
-    return False
-
-
-def _read(folder: WorkingFolder, sizes: Mapping[str, int], scan: _Scan) -> dict[str, bytes]:
-    files = {}
-    for name, size in sizes.items():
-        try:
-            files[name] = folder.read(name, size)
-        except (FileNotFoundError, NotADirectoryError):  # it was removed or replaced meanwhile
-            pass
-        except (OSError, MemoryError) as error:
-            scan.left_out[name] = getattr(error, "strerror", "the host is out of memory")
-    return files
-
-
-def _with_problem(result: Result, problem: str) -> Result:
-    if error := result.error:
-        return replace(result, error=replace(error, message=f"{error.message}\nAlso, {problem}"))
-    return replace(result, value=None, error=SnippetError("runtime", problem))
+def _described(problems: Mapping[str, str]) -> str:
+    shown = list(problems.items())[:_PROBLEMS_SHOWN]
+    more = len(problems) - len(shown)
+    return (
+        "these files stay in the working folder, but were not collected or saved: "
+        + ", ".join(f"{cut(sendable(name), 100)!r} ({reason})" for name, reason in shown)
+        + (f", and {more:,} more" if more else "")
+    )

@@ -56,6 +56,8 @@ class Allowance(NamedTuple):
     memory: int
     disk: int = 0
     folder: Path | None = None
+    grants: int = 0
+    """Tells apart the lists of mounted paths that the folder has had. A guest reads only one."""
 
 
 class ForkServer:

@@ -1,8 +1,10 @@
 """A session's guest, and the state from which another can be made: variables, files and log."""
 
+import errno
 import math
+import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from enum import Enum, auto
@@ -16,7 +18,8 @@ from sandbox._host.base.errors import GuestLost, SandboxError, SandboxUnavailabl
 from sandbox._host.base.limits import Limits
 from sandbox._host.base.memory import MemoryAccount
 from sandbox._host.base.per_process import PerProcess
-from sandbox._host.files.session_files import SessionFiles
+from sandbox._host.files.mounts import Mounted
+from sandbox._host.files.session_files import Collected, SessionFiles
 from sandbox._host.process.fork_server import Allowance
 from sandbox._host.process.fork_servers import servers
 from sandbox._host.process.guest_config import with_folder
@@ -28,7 +31,7 @@ from sandbox._host.session.request import run_message
 from sandbox._host.state.log_entries import Outcome, Replaced, SetUp, Unreplayable
 from sandbox._host.state.session_log import SessionLog
 from sandbox._host.state.snapshots import ArrivingSnapshot, SavedVariables, SessionState
-from sandbox._host.values.result import Result
+from sandbox._host.values.result import Result, SnippetError
 from sandbox._wire import bounds
 from sandbox._wire.messages import (
     Compare,
@@ -48,6 +51,7 @@ _NOT_SAVED = (
     "the sandbox's process died, or the host forked, before the previous run's variables were "
     "saved, so they are as that run found them; this snippet was not run"
 )
+_DISK_IS_FULL = (os.strerror(errno.ENOSPC), os.strerror(errno.EFBIG))
 
 
 class _Phase(Enum):
@@ -83,10 +87,10 @@ class SessionGuest:
         self.host_code: Final = host_code
         # The task that holds the lock at a fork does not run in the child, and cannot release it.
         self._lock = PerProcess(partial(anyio.Lock, fast_acquire=True))
-        self.files: Final = SessionFiles(limits.disk)
+        self.files: Final = SessionFiles(limits.disk, is_confined=config.isolation == "kernel")
         self._config = config if state.files is None else with_folder(config)
         if state.files is not None:
-            self.files.add(state.files)
+            self.files.add(state.files, state.mounts)
         self._state: _GuestState = _Phase.ABSENT
         self._process: GuestProcess | None = None
         self._is_closed = False
@@ -96,6 +100,8 @@ class SessionGuest:
         """The seconds that the current run was last given."""
         self._memory = MemoryAccount()
         """The account that the last run was given."""
+        self.file_memory: MemoryAccount | None = None
+        """Counts the files that snippets make, in place of that."""
         self._allowance = Allowance(limits.memory or 0)
         """What the current process was started with."""
         self._declared = Interface()
@@ -103,10 +109,6 @@ class SessionGuest:
         self._needs_spares = self._needs_seeds = False
         self._assigned: list[str] = []
         """The variables that the last run set."""
-        self._start_from(state)
-
-    def _start_from(self, state: SessionState) -> None:
-        """Take these variables and this log. A log that cannot be read is as good as none."""
         self.saved, self.log = SavedVariables(state.variables), SessionLog(self._config)
         self._outcome: Outcome | None = None
         """How a run ended, until the host has its variables and files, and logs that it has."""
@@ -115,7 +117,7 @@ class SessionGuest:
                 self.log.adopt(state.log)
             if run := self.log.unfinished:
                 self.saved.inputs.mark_sent(run.held_inputs.keys() - self.log.replaced("input"))
-        except Unreplayable:
+        except Unreplayable:  # a log that cannot be read is as good as none
             self.log = SessionLog(self._config)
         self._is_replaced = bool(self.saved.snapshot or self.saved.unsaved)
         """Whether a guest that had run a snippet is gone, until a result has reported that."""
@@ -157,6 +159,10 @@ class SessionGuest:
         """Whether a process that held the variables has been killed, or has died, unreported."""
         process = self._process if self._holds_variables else None
         return self._is_replaced or (process is not None and process.gone)
+
+    @property
+    def _memory_for_files(self) -> MemoryAccount:
+        return self.file_memory or self._memory
 
     @property
     def _holds_variables(self) -> bool:
@@ -205,9 +211,9 @@ class SessionGuest:
         with self.until_closed(seconds) as self._deadline:
             yield
 
-    def add_files(self, files: Mapping[str, bytes]) -> None:
+    def add_files(self, files: Mapping[str, bytes], mounts: Mapping[str, Mounted]) -> None:
         config, before = with_folder(self._config), self.files.as_bytes()
-        self.files.add(files)
+        self.files.add(files, mounts)
         self._config = config
         self._log_replaced("file", before, self.files.as_bytes())
 
@@ -268,10 +274,13 @@ class SessionGuest:
     async def _prepare_folder(self) -> None:
         self.check_open()
         folder = await self.files.prepare()
-        if folder != self._allowance.folder:
+        allowance = Allowance(
+            self._allowance.memory, self.limits.disk or 0, folder, self.files.grants
+        )
+        if allowance != self._allowance:
             await self.collect_snapshot_or_lose_all()
             await self.end_process()
-            self._allowance = Allowance(self._allowance.memory, self.limits.disk or 0, folder)
+            self._allowance = allowance
 
     async def _set_up(self, interface: Interface) -> GuestProcess:
         """Start a guest, and have it run the setup with the readings that the last one's took."""
@@ -421,7 +430,7 @@ class SessionGuest:
 
     async def collect_files_for_later(self) -> None:
         if self.files.may_have_changed:
-            await self.files.collect_for_later(self._memory)
+            await self.files.collect_for_later(self._memory_for_files)
         self._log_end_of_run(has_files=True)
 
     async def settle(self) -> None:
@@ -434,7 +443,7 @@ class SessionGuest:
         """Add to a result the files that have changed, and what has been lost since the last."""
         if self._config.folder:
             try:
-                result = await self.files.collect(result, self._memory)
+                result = _with_files(result, await self.files.collect(self._memory_for_files))
             finally:
                 self._log_end_of_run(has_files=True)
         if not (self._is_replaced or self.saved.lost):
@@ -476,14 +485,18 @@ class SessionGuest:
         return process.output.take()
 
     def reset(self, keep_last_calls: bool = False) -> None:
+        self.forget_variables((), keep_last_calls)
+        self.files.clear()
+
+    def forget_variables(self, but: Collection[str], keep_last_calls: bool) -> None:
         if process := self._take_process():
             process.close()
         self._log_end_of_run(has_files=True)
         last_snippet = self.log.previous_events() if keep_last_calls else []
-        self.saved.release()
+        self.saved.keep_only(but)
         self.log.release()
-        self.files.clear()
-        self._start_from(SessionState())
+        self.log, self._outcome = SessionLog(self._config), None
+        self._is_replaced = bool(self.saved.inputs.reset)
         if last_snippet:
             self.log.begin_with(last_snippet)
 
@@ -492,3 +505,14 @@ class SessionGuest:
             self._state.release()
         process, self._process, self._state = self._process, None, _Phase.ABSENT
         return process
+
+
+def _with_files(result: Result, collected: Collected) -> Result:
+    result, error = replace(result, files=collected.files, removed=collected.removed), result.error
+    if error and any(words in error.message for words in _DISK_IS_FULL):
+        error = replace(error, message=f"{error.message}. {bounds.RAISE_THE_DISK_LIMIT}.")
+    if error and collected.problem:
+        error = replace(error, message=f"{error.message}\nAlso, {collected.problem}")
+    elif collected.problem:
+        return replace(result, value=None, error=SnippetError("runtime", collected.problem))
+    return replace(result, error=error)

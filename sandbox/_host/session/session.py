@@ -1,6 +1,6 @@
 """`Session`: runs a sandbox's snippets, and restores its variables when its guest is replaced."""
 
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Collection, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -12,6 +12,8 @@ from sandbox._host.base.errors import GuestLost, SandboxError, violation
 from sandbox._host.base.limits import Limits
 from sandbox._host.base.memory import MemoryAccount
 from sandbox._host.base.slices import in_slices
+from sandbox._host.files.changes import Changes
+from sandbox._host.files.mounts import Mounted
 from sandbox._host.functions.calls import CallHandler
 from sandbox._host.process.fork_servers import servers
 from sandbox._host.process.guest_config import checked_config
@@ -64,6 +66,8 @@ class Session:
             Series and arrays cross as themselves. It needs the `data` extra.
         setup: Source that each new guest runs before its variables are restored.
         modules: The source of each module that snippets can `import` or `require`, by its name.
+        mounts: That session's `mounts`, which belong with its `files`.
+        file_memory: Counts the files that snippets make, in place of each run's `memory`.
 
     Raises:
         TypeError: `allow_imports` is one string, or the setup or a module is not text.
@@ -85,16 +89,19 @@ class Session:
         dataframes: bool = False,
         setup: str | None = None,
         modules: Mapping[str, str] | None = None,
+        mounts: Mapping[str, Mounted] | None = None,
+        file_memory: MemoryAccount | None = None,
     ) -> None:
         config = checked_config(language, isolation, allow_imports, prelude, dataframes)
         host_code = checked_host_code(setup, modules, config)
-        state = SessionState(variables, files, log)
+        state = SessionState(variables, files, log, mounts or {})
         self._old = old = OldState(language, state) if OldState.is_old(state) else None
         has_frames = variables and variables.snapshot.startswith(PREFIX_WITH_DATAFRAMES)
         if (old.holds_dataframes if old else has_frames) and not config.dataframes:
             raise SandboxError("the saved variables hold DataFrames, which need dataframes=True")
         state = state._replace(variables=old.variables) if old else state
         self._guest = SessionGuest(config, limits or Limits(), host_code, state)
+        self._guest.file_memory = file_memory
         self._idle_memory = 0
         servers.get().warm(self._guest.config)
         self._time_left: float | None = None
@@ -257,11 +264,38 @@ class Session:
         """The working folder's files as the last run left them, or `None` if there is no folder.
 
         It has those that were added since, and no caches or temporary files. A file's bytes are
-        the same object for as long as the file is unchanged.
+        the same object for as long as the file is unchanged. Of a mount, it has only the files that
+        snippets have changed.
         """
         return self._guest.files.as_bytes() if self._guest.config.folder else None
 
-    def add_files(self, files: Mapping[str, bytes]) -> None:
+    @property
+    def mounts(self) -> Mapping[str, Mounted]:
+        """Each mount by its name, with the record of its changes."""
+        return self._guest.files.mounts
+
+    @property
+    def removed_from_mounts(self) -> set[str]:
+        """The names of the mounts' files that snippets have removed."""
+        return self._guest.files.removed_from_mounts
+
+    async def changes(self) -> dict[str, Changes]:
+        """Return the changes in each writable mount, as of the last run's end."""
+        return await self._guest.files.changes()
+
+    def copy_of_mount(self, name: str) -> tuple[Mounted, dict[str, bytes]]:
+        """Return what `add_files` needs to give another session a mount as it is at this moment.
+
+        Call it through `in_slices`, while a run waits for its handler.
+
+        Args:
+            name: One of `mounts`.
+        """
+        return self._guest.files.as_it_is_now(name)
+
+    def add_files(
+        self, files: Mapping[str, bytes], mounts: Mapping[str, Mounted] | None = None
+    ) -> None:
         """Have files put in the working folder before the next run, in place of any of their names.
 
         A session that has no folder gets one. That takes a new guest, so the next result's `lost`
@@ -269,13 +303,15 @@ class Session:
 
         Args:
             files: The bytes of each file, under its name relative to the folder.
+            mounts: What `read_mounts` returned. One that the session already has keeps its changes.
+                A new one takes a new guest.
 
         Raises:
             TypeError: A name is not text, or a value is not bytes.
             ValueError: A name leaves the folder, or the folder would be past the disk limit.
             SandboxError: This machine has no Landlock.
         """
-        self._guest.add_files(files)
+        self._guest.add_files(files, mounts or {})
 
     def add_inputs(self, packed: Mapping[str, bytes]) -> None:
         """Set variables before the next run, and keep them so that they outlive any kill.
@@ -326,7 +362,7 @@ class Session:
             self._guest.check_open()
             await self._guest.settle()
             self._guest.log.shorten()
-            state = SessionState(self.variables, self.files, self.log)
+            state = SessionState(self.variables, self.files, self.log, self.mounts)
         return await run_in_thread(partial(pack_state, self._guest.config.language, state))
 
     async def wait_for_snapshot(self) -> None:
@@ -412,6 +448,25 @@ class Session:
         async with self._in_use():
             with suppress(GuestLost):  # the next result names the variables that were lost
                 await guest.make_ready(interface)
+
+    async def forget_variables(
+        self, but: Collection[str], *, keep_last_calls: bool = False
+    ) -> None:
+        """Kill the guest and forget most variables. The files and the mounts stay as they are.
+
+        Args:
+            but: The names of the variables that keep their values.
+            keep_last_calls: As for `reset`.
+        """
+        guest = self._guest
+        async with self._in_use() if but else guest:
+            if but:
+                await guest.collect_snapshot_or_lose_all()
+            if guest.files.may_have_changed:
+                await guest.end_process()
+                await guest.collect_files_for_later()
+            self._old, self._idle_memory = None, 0
+            guest.forget_variables(but, keep_last_calls)
 
     def reset(self, *, keep_last_calls: bool = False) -> None:
         """Kill the guest and forget the variables and files. Do not call this during a run.

@@ -15,7 +15,6 @@ from sandbox._host.state.format_2 import OldRun, Outline
 from sandbox._host.state.log_entries import Unreplayable
 from sandbox._host.state.logged_calls import outcome_of
 from sandbox._host.state.snapshots import SessionState, Variables
-from sandbox._host.values.result import Result
 from sandbox._wire.bounds import KB
 from sandbox._wire.messages import PREFIX, READ_VARIABLE, Compare, Compared, Done, Halt, Language
 
@@ -121,11 +120,11 @@ class OldState:
             with suppress(GuestLost):
                 other.ask_for_snapshot()
                 await other.collect_snapshot()
-                await other.files.collect(Result(), MemoryAccount())
+                await other.files.collect(MemoryAccount())
                 made, missing = other.saved, outline.missing.intersection(self._old.unsaved)
                 guest.saved.upgrade(made, {*made.unsaved, *made.lost, *missing})
                 guest.log.set_up = other.log.set_up
-                return other.files.as_bytes()
+                return dict(other.files.as_bytes())
             raise Unreplayable("what its log made could not be saved")
         finally:
             other.reset()

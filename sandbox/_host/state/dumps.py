@@ -32,6 +32,8 @@ class _Contents(msgspec.Struct):
     parts: dict[str, int]
     files: dict[str, int] | None
     log: list[int]
+    mounts: dict[str, bytes] = {}
+    """The record of each mount itself, and not its size."""
 
 
 def pack_state(language: Language, state: SessionState) -> bytes:
@@ -46,6 +48,7 @@ def pack_state(language: Language, state: SessionState) -> bytes:
         _sizes(variables.parts),
         None if files is None else _sizes(files),
         list(map(len, entries)),
+        {name: mounted.record for name, mounted in state.mounts.items()},
     )
     table = msgspec.msgpack.encode(contents)
     groups: list[Iterable[bytes]] = [
@@ -89,6 +92,7 @@ def unpack_state(language: Language, packed: bytes) -> SessionState:
         Variables(language, snapshot, contents.unsaved, inputs, parts),
         files,
         Log(os.urandom(16).hex(), entries, len(entries)) if entries else None,
+        contents.mounts,
     )
 
 

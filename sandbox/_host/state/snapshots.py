@@ -3,13 +3,22 @@
 from collections import deque
 from collections.abc import Collection, Iterable, Mapping
 from types import MappingProxyType
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from sandbox._host.base.errors import violation
 from sandbox._host.base.memory import MemoryAccount, MemoryRefused
 from sandbox._host.state.log_entries import Log
 from sandbox._wire import bounds
-from sandbox._wire.messages import KEY_LENGTH, SMALLEST_PART, Language, Part, Save, Saved
+from sandbox._wire.messages import (
+    KEY_LENGTH,
+    PREFIX,
+    SMALLEST_PART,
+    Language,
+    Part,
+    Save,
+    Saved,
+    narrowed,
+)
 
 _BYTES_PER_NAME = 64
 _BYTES_PER_PART = 250
@@ -210,6 +219,18 @@ class SavedVariables:
         self.snapshot, self.names, self.parts = b"", [], {}
         self.release()
 
+    def keep_only(self, names: Collection[str]) -> None:
+        """Forget the guest and all other variables. The next guest does not restore them."""
+        self.lose_guest()
+        self.names = [name for name in self.names if name in names]
+        self.lost.intersection_update(names)
+        if names and self.snapshot.startswith(PREFIX):
+            self.snapshot = narrowed(self.snapshot, names)
+            return
+        self.snapshot, self.parts = b"", {}
+        self.inputs = self.inputs if names else KeptInputs({}, ())
+        self.release()
+
     def take_losses(self) -> tuple[list[str], list[str]]:
         """Return the variables that have been lost and the inputs that were reset, only once."""
         losses = sorted(self.lost), sorted(self.inputs.reset)
@@ -230,3 +251,5 @@ class SessionState(NamedTuple):
     variables: Variables | None = None
     files: Mapping[str, bytes] | None = None
     log: Log | None = None
+    mounts: Mapping[str, Any] = MappingProxyType({})
+    """A `Mounted` for each. A dump has only their records, since it must never grant a path."""

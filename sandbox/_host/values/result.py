@@ -1,5 +1,6 @@
 """The result of running a snippet, and the description of its error."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -101,6 +102,10 @@ class Result:
 
     The settings of modules are then back to their defaults.
     """
+    removed: list[str] = field(default_factory=list, repr=False)
+    """The names of the files that the run deleted or renamed away, even if it was then killed."""
+    changes: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    """For a `Sandbox`, the `Changes` of each writable mount so far, by the mount's name."""
 
 
 class Replacement(NamedTuple):

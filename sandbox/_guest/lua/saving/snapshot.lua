@@ -45,7 +45,7 @@
 -- always replaced. A field `module` or `version` only ties a value to the source of a module.
 local globals, host, scope, originals, modules, files, new_writer, new_reader = ...
 
-local gsub, sub, set_metatable = string.gsub, string.sub, debug.setmetatable
+local find, gsub, sub, set_metatable = string.find, string.gsub, string.sub, debug.setmetatable
 local collectgarbage, next, rawequal, rawset, type = collectgarbage, next, rawequal, rawset, type
 
 local SCALARS, FIELDS = "\xfe", "\xff"
@@ -127,16 +127,20 @@ local function set_field(field)
   if field.version then modules.keep_by_value(field.key) end
 end
 
--- Sets the variables, and returns the ids of the entries that are exact.
-function snapshot.finish_restore(has_own_seed)
+-- Sets the variables, and returns the ids of the entries that are exact. If there is `only`, it has
+-- the names to set, with a zero byte on both sides of each.
+function snapshot.finish_restore(has_own_seed, only)
   local exact = reader.finish()
-  host.has_own_seed = has_own_seed
+  host.has_own_seed = has_own_seed and not only
+  local function set_variable(name, value)
+    if not only or find(only, "\0" .. name .. "\0", 1, true) then rawset(globals, name, value) end
+  end
   for id, value in next, exact do
     if id == SCALARS then
-      for name, scalar in next, value do rawset(globals, name, scalar) end
+      for name, scalar in next, value do set_variable(name, scalar) end
     elseif sub(id, 1, 1) == FIELDS then
       for _, field in next, value do set_field(field) end
-    else rawset(globals, id, value) end
+    else set_variable(id, value) end
   end
   return (scope.joined(exact))
 end

@@ -95,20 +95,26 @@ class State:
         index = [self._random.get(), has_own_seed, entries]
         return Contents(index, sorted(kept - lost), sorted(lost)), is_settled
 
-    def restore(self, index: Any, read: PieceReader, *, data_only: bool) -> list[str]:
+    def restore(
+        self, index: Any, read: PieceReader, *, data_only: bool, only: list[str] | None
+    ) -> list[str]:
         random_state, has_own_seed, listed = index
         entries = [_Entry(*each) for each in listed]
+        if only is not None:  # the other variables may hold parts of these, so they are read too
+            entries = [entry for entry in entries if not entry.id.startswith(_FIELDS)]
+        wanted = None if only is None else b"\0".join(map(str.encode, ["", *only, ""]))
         try:
             self._lua["begin_restore"](self._next_chunk, data_only)
             for entry in entries:
                 self._chunks = read(entry.header + entry.body)
                 if not self._lua["read"](entry.id, len(entry.header)) and entry.id == _SCALARS:
                     raise MemoryError
-            exact = set(_split(self._lua["finish_restore"](has_own_seed)))
+            exact = set(_split(self._lua["finish_restore"](has_own_seed, wanted)))
         finally:
             self._chunks = iter(())
             self._lua["release"]()
-        self._random.set(random_state)
+        if only is None:
+            self._random.set(random_state)
         self._large = [entry.id for entry in entries if entry.is_large]
         return sorted({_name(entry.id) for entry in entries if entry.id not in exact})
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from sandbox._guest.python.language.imports import Importer
-from sandbox._guest.python.saving.definitions import Definitions, name_of
+from sandbox._guest.python.saving.definitions import MAIN, Definitions, name_of
 from sandbox._guest.python.saving.figures import PYPLOT, open_figures, reopen_figures
 from sandbox._guest.python.saving.reader import read_variables
 from sandbox._guest.python.saving.writer import VariableWriter
@@ -49,12 +49,19 @@ class State:
         has_dataframes = contents.has_dataframes and self._config.dataframes
         return Contents(index, contents.kept, contents.lost + lost, has_dataframes)
 
-    def restore(self, index: list[Any], read: PieceReader, *, data_only: bool) -> list[str]:
+    def restore(
+        self, index: list[Any], read: PieceReader, *, data_only: bool, only: list[str] | None
+    ) -> list[str]:
         saved, imported, generators, folder = index
-        for name in () if data_only else imported:
+        for name in () if data_only or only is not None else imported:
             with suppress(BaseException):  # a variable that needs the module is then lost
                 self._importer.module(name)
         variables, lost = read_variables(self._definitions, saved, read, data_only=data_only)
+        if only is not None:
+            self._definitions.scopes[MAIN].update(
+                {name: variables[MAIN, name] for name in only if (MAIN, name) in variables}
+            )
+            return lost
         reopen_figures([variables.pop(key) for key in list(variables) if key[0] == PYPLOT])
         for key, value in variables.items():
             if key == _DECIMAL_CONTEXT:
