@@ -32,17 +32,18 @@ if TYPE_CHECKING:
     from orchestrator._spec.declarations.marks import idempotent, needs_approval, sequential, tool
     from orchestrator._spec.declarations.options import RunOptions
     from orchestrator._spec.declarations.tools import ToolCall
+    from sandbox import Changes, Mount
 else:
     # Each is imported on first use, so that `orchestrator --help` does not wait for pydantic.
     _MODULES = {
-        "_api.blocking_run": ("run",),
-        "_api.chat": ("Chat",),
-        "_api.orchestrator": ("Orchestrator",),
-        "_api.stream": ("Stream",),
-        "_api.submission": ("Submission",),
-        "_limits.prices": ("register_rates",),
-        "_records.approvals": ("ApprovalRequest",),
-        "_records.errors": (
+        "orchestrator._api.blocking_run": ("run",),
+        "orchestrator._api.chat": ("Chat",),
+        "orchestrator._api.orchestrator": ("Orchestrator",),
+        "orchestrator._api.stream": ("Stream",),
+        "orchestrator._api.submission": ("Submission",),
+        "orchestrator._limits.prices": ("register_rates",),
+        "orchestrator._records.approvals": ("ApprovalRequest",),
+        "orchestrator._records.errors": (
             "BudgetExceeded",
             "ConfigError",
             "InvalidResult",
@@ -51,24 +52,30 @@ else:
             "QueueFull",
             "StoreError",
         ),
-        "_records.outcome": ("Cancel", "Ok", "Outcome"),
-        "_records.reason": ("Reason",),
-        "_records.trace": ("Node", "Usage"),
-        "_spec.declarations.agent": ("Agent", "delegate_to"),
-        "_spec.declarations.budget": ("Budget", "RateLimit"),
-        "_spec.declarations.config": ("Config",),
-        "_spec.context": ("Context",),
-        "_spec.declarations.contracts": ("delegation",),
-        "_spec.declarations.human": ("HumanTool",),
-        "_spec.declarations.marks": ("idempotent", "needs_approval", "sequential", "tool"),
-        "_spec.declarations.options": ("RunOptions",),
-        "_spec.declarations.tools": ("ToolCall",),
+        "orchestrator._records.outcome": ("Cancel", "Ok", "Outcome"),
+        "orchestrator._records.reason": ("Reason",),
+        "orchestrator._records.trace": ("Node", "Usage"),
+        "orchestrator._spec.declarations.agent": ("Agent", "delegate_to"),
+        "orchestrator._spec.declarations.budget": ("Budget", "RateLimit"),
+        "orchestrator._spec.declarations.config": ("Config",),
+        "orchestrator._spec.context": ("Context",),
+        "orchestrator._spec.declarations.contracts": ("delegation",),
+        "orchestrator._spec.declarations.human": ("HumanTool",),
+        "orchestrator._spec.declarations.marks": (
+            "idempotent",
+            "needs_approval",
+            "sequential",
+            "tool",
+        ),
+        "orchestrator._spec.declarations.options": ("RunOptions",),
+        "orchestrator._spec.declarations.tools": ("ToolCall",),
+        "sandbox": ("Changes", "Mount"),
     }
 
     def __getattr__(name):
         for module, names in _MODULES.items():
             if name in names:
-                return getattr(importlib.import_module(f"orchestrator.{module}"), name)
+                return getattr(importlib.import_module(module), name)
         raise AttributeError(f"module 'orchestrator' has no attribute '{name}'")
 
     def __dir__():
@@ -81,12 +88,14 @@ __all__ = [
     "Budget",
     "BudgetExceeded",
     "Cancel",
+    "Changes",
     "Chat",
     "Config",
     "ConfigError",
     "Context",
     "HumanTool",
     "InvalidResult",
+    "Mount",
     "Node",
     "Ok",
     "Orchestrator",

@@ -33,6 +33,7 @@ from orchestrator._spec.reading.tasks import (
     task_for,
 )
 from orchestrator._spec.settings import given_fields
+from sandbox import Mount
 
 if TYPE_CHECKING:
     from pydantic_ai.messages import ModelMessage
@@ -98,7 +99,7 @@ class Chat(Generic[ResultT]):
         message: Any,
         *,
         inputs: Mapping[str, Any] | None = None,
-        files: Mapping[str, bytes | Path] | None = None,
+        files: Mapping[str, bytes | Path | Mount] | None = None,
     ) -> Ok[ResultT] | Cancel:
         """Send a message, and wait for the turn that answers it. It denies all that is `pending`.
 
@@ -106,8 +107,8 @@ class Chat(Generic[ResultT]):
 
         Args:
             message: Text or plain data, or a list of those and pydantic-ai's media types.
-            inputs: Values that become variables of these names, for as long as variables last.
-            files: Files or folders that are copied into the agent's working folder.
+            inputs: Values that become variables of these names, for the rest of the chat.
+            files: Files, folders or mounts for the agent's working folder, which stay there.
 
         Returns:
             The agent's answer, or the reason that there is none.
@@ -122,7 +123,7 @@ class Chat(Generic[ResultT]):
         message: Any,
         *,
         inputs: Mapping[str, Any] | None = None,
-        files: Mapping[str, bytes | Path] | None = None,
+        files: Mapping[str, bytes | Path | Mount] | None = None,
     ) -> Stream[ResultT]:
         """Do what `call` does, and give the turn's events as they happen.
 
@@ -156,7 +157,7 @@ class Chat(Generic[ResultT]):
         message: Any,
         *,
         inputs: Mapping[str, Any] | None = None,
-        files: Mapping[str, bytes | Path] | None = None,
+        files: Mapping[str, bytes | Path | Mount] | None = None,
     ) -> None:
         """Queue a message, and do not wait for the answer.
 

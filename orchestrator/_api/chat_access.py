@@ -14,7 +14,7 @@ from orchestrator._records.outcome import Cancel, Ok
 from orchestrator._records.text import listed
 from orchestrator._spec.declarations.config import Config
 from orchestrator._spec.reading.tasks import host_attachments
-from sandbox import Result
+from sandbox import Mount, Result
 from sandbox.embedding import in_slices, split_images
 
 T = TypeVar("T")
@@ -34,12 +34,12 @@ def conversation_of(chat: Chat) -> Conversation:
     return conversation_in(chat._mailbox)
 
 
-async def add_files(chat: Chat, files: Mapping[str, Path]) -> None:
-    """Copy files into a chat's working folder, for its next script."""
+async def add_files(chat: Chat, files: Mapping[str, Path | Mount]) -> None:
+    """Put files in a chat's working folder, for its next script."""
     conversation = conversation_of(chat)
     given = await host_attachments(conversation.spec, None, files, for_a_script=True)
     try:
-        conversation._executor.attach(conversation.spec, given)
+        conversation.attach(replace(given, description=""))
     except CancelCall as cancel:
         raise OutcomeError(cancel.reason) from None
 

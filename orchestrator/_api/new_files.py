@@ -1,8 +1,12 @@
-"""Writes the files that a snippet has made to one of the user's folders."""
+"""Names the user's files for a sandbox, and writes those that a snippet has made."""
 
 import os
 from itertools import count
 from pathlib import Path
+
+
+def name_of(path: Path) -> str:
+    return path.resolve().name if path.name in ("", "..") else path.name
 
 
 def write_new(folder: Path, name: str, data: bytes, *, reuse: bool = False) -> Path:

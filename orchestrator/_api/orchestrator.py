@@ -220,7 +220,7 @@ class Orchestrator:
 
         Args:
             agent: As for `execute`.
-            inputs: As for `execute`. They and any `files` are there in every turn.
+            inputs: As for `execute`. They and any `files` last for the chat, with their changes.
             messages: A history to begin from, as pydantic-ai messages, such as another chat's
                 `messages`. Variables do not come with it.
             **options: As for `execute`. They hold for every turn, and a `budget` covers them all.
@@ -254,7 +254,8 @@ class Orchestrator:
             inputs: Further inputs, as for `start`. Those that it had are in the store.
             **options: As for `execute`. Those that the conversation was started with still hold,
                 unless you give them anew. `model`, `model_settings`, `context`, `isolation` and
-                `history_processor` are not stored, so give those again.
+                `history_processor` are not stored, and nor is the `Mount` of a folder in `files`,
+                so give those again.
 
         Returns:
             The chat, with the history, variables and sub-agents of its last step.
@@ -364,7 +365,7 @@ class Orchestrator:
         Args:
             steps: Pairs of an agent and its task. A task may be a function of the previous answer.
             **options: As for `execute`. A `budget` covers all the steps together. With `files`,
-                each agent gets those, and the files that the steps before it made.
+                each agent gets those, as the steps before it have left them.
 
         Returns:
             The last step's answer, or the cancel.

@@ -51,7 +51,9 @@ class Submission(Generic[ResultT]):
         try:  # the value came as plain data, and the caller expects its declared type
             return replace(outcome, value=await check_result(outcome.value, self._returns, None))
         except CancelCall as cancel:
-            return Cancel(cancel.reason, trace=outcome.trace, files=outcome.files)
+            return Cancel(
+                cancel.reason, trace=outcome.trace, files=outcome.files, removed=outcome.removed
+            )
 
     async def cancel(self) -> None:
         """Stop the run with all its sub-agents, unless it has ended. Its outcome is then `stopped`.

@@ -148,7 +148,7 @@ class _RunToolset(AbstractToolset[Any]):
     async def _describe(self) -> str:
         conversation = chat_access.conversation_of(self._chat)
         text = await in_slices(_documentation, await conversation.connected_spec())
-        return "\n\n".join(filter(None, [text, conversation.checkpoint().lasting.description]))
+        return "\n\n".join(filter(None, [text, conversation.checkpoint().description]))
 
     async def _after_decision(
         self, outcome: Ok | Cancel, run: RunContext[Any]

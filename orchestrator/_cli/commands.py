@@ -59,8 +59,9 @@ def perform(name: str, options: dict[str, Any]) -> int:
 def run(agent: str, task: str, json: bool, **options: Any) -> int:
     with closing(Turns(agent, **options)) as turns:
         outcome = turns.run_once(turns.orc.execute, load_agent(agent), task)
-    status = print_outcome(outcome, json=json)
-    return status if turns.data.save(outcome) else MISUSE
+    is_saved = turns.data.save(outcome)
+    status = print_outcome(outcome, json=json, patch=turns.data.patch(outcome))
+    return status if is_saved else MISUSE
 
 
 def evaluate(script: Path, json: bool, agent: str = "", **options: Any) -> int:
@@ -68,8 +69,9 @@ def evaluate(script: Path, json: bool, agent: str = "", **options: Any) -> int:
     subject = load_agent(agent) if agent else Script
     with closing(Turns(agent, **options)) as turns:
         outcome = turns.run_once(partial(turns.orc.eval, language=language), subject, code)
-    status = print_outcome(outcome, json=json, with_output=True)
-    return status if turns.data.save(outcome) else MISUSE
+    is_saved = turns.data.save(outcome)
+    status = print_outcome(outcome, json=json, with_output=True, patch=turns.data.patch(outcome))
+    return status if is_saved else MISUSE
 
 
 def chat(agent: str, resume: str | None = None, **options: Any) -> int:

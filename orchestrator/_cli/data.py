@@ -1,4 +1,4 @@
-"""The command's data: it reads `--input` and `--file`, and writes the files for `--out`."""
+"""The command's data: it reads `--input`, `--file` and mounts, and writes `--out` and `--diff`."""
 
 import json
 import os
@@ -9,18 +9,23 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from orchestrator._api.new_files import write_new
+from orchestrator._api.new_files import name_of, write_new
 from orchestrator._display.text import write
 from orchestrator._records.bounds import MAX_INPUT_FILE_SIZE
 from orchestrator._records.errors import ConfigError
 from orchestrator._records.outcome import Outcome
+from sandbox import Mount, SandboxError
 
 
 @dataclass
 class DataOptions:
     inputs: Sequence[str] = ()
     files: Sequence[Path] = ()
+    mounts: Sequence[Path] = ()
+    writable_mounts: Sequence[Path] = ()
+    exclude: Sequence[str] = ()
     out: Path | None = None
+    diff: bool = False
     _written: dict[str, Path] = field(default_factory=dict)
     """Where each file has been written. A chat's later turn replaces its own earlier files."""
 
@@ -29,12 +34,34 @@ class DataOptions:
         keywords: dict[str, Any] = {}
         if self.inputs:
             keywords["inputs"] = _without_repeats([*map(_input, self.inputs)], "--input names")
-        if self.files or self.out:
-            named = [(_name_of(path), path) for path in self.files]
-            keywords["files"] = _without_repeats(named, "--file would give the folder")
+        named = [*((name_of(path), path) for path in self.files), *self.named_mounts()]
+        if named or self.out:
+            what = "--file would give" if len(named) == len(self.files) else "--mount would give"
+            keywords["files"] = _without_repeats(named, f"{what} the folder")
+        if self.diff and len(self.writable_mounts) != 1:
+            raise ConfigError("--diff needs one --mount-writable, since a patch is for one folder")
+        if self.exclude and len(named) == len(self.files):
+            raise ConfigError("--exclude is only for --mount and --mount-writable")
         if self.out:
             _check_folder(self.out)
         return keywords
+
+    def named_mounts(self) -> list[tuple[str, Mount]]:
+        try:
+            return [
+                (name_of(path), Mount(path, writable=writable, exclude=self.exclude))
+                for paths, writable in ((self.mounts, False), (self.writable_mounts, True))
+                for path in paths
+            ]
+        except ValueError as error:
+            raise ConfigError(f"--{error}") from None
+
+    def patch(self, outcome: Outcome) -> str | None:
+        """Return what `--diff` asks for, if it was given."""
+        try:
+            return "".join(each.diff() for each in outcome.changes.values()) if self.diff else None
+        except SandboxError as error:
+            raise ConfigError(str(error)) from None
 
     def save(self, outcome: Outcome) -> bool:
         """Write a turn's files and images to the `--out` folder. Say whether all were written."""
@@ -43,7 +70,8 @@ class DataOptions:
             for number, image in enumerate(outcome.images, 1)
         }
         if not self.out:
-            if made := len(outcome.files) + len(images):
+            patched = outcome.changes if self.diff else {}
+            if made := len(images) + sum(n.split("/")[0] not in patched for n in outcome.files):
                 write(f"Files made: {made:,}. Add --out FOLDER to keep them.", sys.stderr)
             return True
         return all([*self._save_all(outcome.files, replacing=True), *self._save_all(images)])
@@ -94,10 +122,6 @@ def _without_repeats(pairs: list[tuple[str, Any]], what: str = "an object has") 
         [(name, _)] = Counter(name for name, _ in pairs).most_common(1)
         raise ConfigError(f"{what} {name!r} twice")
     return found
-
-
-def _name_of(path: Path) -> str:
-    return path.resolve().name if path.name in ("", "..") else path.name
 
 
 def _check_folder(folder: Path) -> None:

@@ -33,6 +33,21 @@ Files = Annotated[
     list[Path] | None,
     typer.Option("--file", metavar="PATH", help="Copy a file or a folder to the working folder."),
 ]
+Mounts = Annotated[
+    list[Path] | None,
+    typer.Option("--mount", metavar="PATH", help="Let it read a folder where that is."),
+]
+WritableMounts = Annotated[
+    list[Path] | None,
+    typer.Option("--mount-writable", metavar="PATH", help="Let it change a copy of a folder."),
+]
+Exclude = Annotated[
+    list[str] | None,
+    typer.Option(metavar="PATTERN", help="Hide these files of the mounts, as .gitignore would."),
+]
+Diff = Annotated[
+    bool, typer.Option("--diff", help="Print the writable mount's changes, as a patch for git.")
+]
 Out = Annotated[
     Path | None, typer.Option(metavar="FOLDER", help="Save the files and images that it makes.")
 ]
@@ -75,7 +90,11 @@ def run(
     temporal: Temporal = None,
     inputs: Inputs = None,
     files: Files = None,
+    mounts: Mounts = None,
+    writable_mounts: WritableMounts = None,
+    exclude: Exclude = None,
     out: Out = None,
+    diff: Diff = False,
 ) -> None:
     """Give an agent a task."""
 
@@ -96,7 +115,11 @@ def evaluate(
     temporal: Temporal = None,
     inputs: Inputs = None,
     files: Files = None,
+    mounts: Mounts = None,
+    writable_mounts: WritableMounts = None,
+    exclude: Exclude = None,
     out: Out = None,
+    diff: Diff = False,
 ) -> None:
     """Run a script in the sandbox."""
 
@@ -115,6 +138,9 @@ def chat(
     ] = None,
     inputs: Inputs = None,
     files: Files = None,
+    mounts: Mounts = None,
+    writable_mounts: WritableMounts = None,
+    exclude: Exclude = None,
     out: Out = None,
 ) -> None:
     """Talk to an agent, a line at a time. Ctrl-C cancels a turn, and Ctrl-D ends the chat."""

@@ -16,7 +16,9 @@ from sandbox.embedding import to_plain
 OK, CANCELLED, MISUSE, PAUSED = 0, 1, 2, 3
 
 
-def print_outcome(outcome: Outcome, *, json: bool = False, with_output: bool = False) -> int:
+def print_outcome(
+    outcome: Outcome, *, json: bool = False, with_output: bool = False, patch: str | None = None
+) -> int:
     result = {"value": outcome.value} if outcome.ok else {"reason": outcome.reason.as_dict()}
     levels = 5 if outcome.pending else 2  # how deep the snippet's own values lie
     try:
@@ -25,14 +27,21 @@ def print_outcome(outcome: Outcome, *, json: bool = False, with_output: bool = F
         result = to_plain(result, or_repr=True, outer_levels=levels)
     if json:
         extras = {"output": outcome.output, "usage": to_plain(outcome.usage)}
+        extras |= {} if patch is None else {"diff": patch}
         write(as_exact_json({"ok": outcome.ok, **result, **extras}), sys.stdout)
     else:
-        write(outcome.output if with_output else "", sys.stdout)
+        # A model's words beside a patch could pass for a part of it.
+        stream = sys.stdout if patch is None else sys.stderr
+        write(outcome.output if with_output else "", stream)
         if outcome.ok and outcome.value is not None:
             value = result["value"]
-            write(as_text(value) if isinstance(value, str) else as_exact_json(value), sys.stdout)
+            write(as_text(value) if isinstance(value, str) else as_exact_json(value), stream)
         elif not (outcome.ok or outcome.pending):  # a pause is explained where it is asked about
             write(str(outcome.reason), sys.stderr)
+        if patch and sys.stdout.isatty():
+            write(patch, sys.stdout)
+        elif patch:
+            sys.stdout.buffer.write(patch.encode())
     return OK if outcome.ok else PAUSED if outcome.pending else CANCELLED
 
 

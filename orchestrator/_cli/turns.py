@@ -77,7 +77,9 @@ class Turns:
         left = outcome.pending
         try:
             if left and questions.has_terminal():
-                resume = partial(self.orc.resume, agent, left[0].conversation, **self._model)
+                mounts = dict(self.data.named_mounts()) if self._is_stored else {}
+                again: dict[str, Any] = self._model | ({"files": mounts} if mounts else {})
+                resume = partial(self.orc.resume, agent, left[0].conversation, **again)
                 chat = quietly(self.orc, resume)
                 try:
                     outcome = self._answer_all(chat, outcome)

@@ -167,6 +167,7 @@ class Run:
         `messages` is a history that the host gave it to begin from. It may raise `CancelCall`.
         """
         started: list[Mailbox] = []
+        self.services.mounts.update(attachments.mounts)  # restoring it needs them
         try:
             if stored_id:
                 await self.checkpointer.refresh(self.delegator.budgets.share_all([target]))

@@ -5,7 +5,7 @@ from itertools import islice
 from typing import Any
 
 from orchestrator._records.text import as_json
-from sandbox.embedding import cut, to_plain
+from sandbox.embedding import Mounted, cut, to_plain
 
 _DESCRIPTION_LENGTH = 1900
 _ITEMS_SHOWN = 3
@@ -25,18 +25,37 @@ def describe_inputs(inputs: Mapping[str, Any], language: str, *, dataframes: boo
     return [heading, *lines] if lines else []
 
 
-def describe_files(files: Mapping[str, bytes] | None, language: str) -> list[str]:
+def describe_files(
+    files: Mapping[str, bytes] | None, mounts: Mapping[str, Mounted], language: str
+) -> list[str]:
     if files is None:
         return []
     heading = (
         f"Your sandbox has a working folder, which you can use with {_HOW_TO_OPEN[language]}. The "
         "files that you make or change there are delivered along with your answer."
     )
-    shown = islice(files.items(), _FILES_SHOWN)
-    lines = [f"- {as_json(name, 300)}: {len(data):,} bytes" for name, data in shown]
-    if len(files) > _FILES_SHOWN:
-        lines.append(f"- and {len(files) - _FILES_SHOWN:,} more files")
+    own = [name for name in files if name.partition("/")[0] not in mounts]
+    lines = [f"- {as_json(name, 300)}: {len(files[name]):,} bytes" for name in own[:_FILES_SHOWN]]
+    if len(own) > _FILES_SHOWN:
+        lines.append(f"- and {len(own) - _FILES_SHOWN:,} more files")
+    for name, mounted in mounts.items():
+        lines.append(_mount(name, mounted, (_DESCRIPTION_LENGTH - len(heading)) // len(mounts)))
     return [f"{heading} It has been given these:", *lines] if lines else [heading]
+
+
+def _mount(name: str, mounted: Mounted, length: int) -> str:
+    """Give a mount's size, and as much of its outline as fits in `length`."""
+    kind = "a folder that you can change" if mounted.mount.writable else "a read-only folder"
+    text = f"- {as_json(name, 300)}: {kind}, with {mounted.files:,} files of {mounted.size:,} bytes"
+    shown, more = [], ", and more"
+    length -= len(f"{text}. It has {more}")
+    for path, files in mounted.outline:
+        item = as_json(path, 300) + (f" ({files:,} files)" if path.endswith("/") else "")
+        if (length := length - len(f"{item}, ")) < 0:
+            break
+        shown.append(item)
+    ending = more if len(shown) < len(mounted.outline) else ""
+    return f"{text}. It has {', '.join(sorted(shown))}{ending}" if shown else text
 
 
 def _described(value: Any, language: str, dataframes: bool) -> str:

@@ -1,7 +1,7 @@
 """What a turn ends with: a value, or the reason that there is none."""
 
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, Never, NoReturn
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, NamedTuple, Never, NoReturn
 
 from typing_extensions import TypeVar
 
@@ -9,7 +9,7 @@ from orchestrator._records.approvals import ApprovalRequest
 from orchestrator._records.errors import OutcomeError, Paused
 from orchestrator._records.reason import Reason
 from orchestrator._records.trace import NO_USAGE, Node, Usage, images_in
-from sandbox import Image
+from sandbox import Changes, Image
 
 ResultT = TypeVar("ResultT", covariant=True, default=Any)
 """The type of an agent's result."""
@@ -18,6 +18,14 @@ ResultT = TypeVar("ResultT", covariant=True, default=Any)
 # `if outcome.ok`. For pyright, the attribute that an outcome lacks is `Never` in place of `None`,
 # so that `outcome.value` still has the result's type after that test.
 MYPY = False
+
+
+class ChangedFiles(NamedTuple):
+    """What a turn did to its working folder, as the fields of `Outcome` that say so."""
+
+    files: dict[str, bytes]
+    removed: list[str]
+    changes: dict[str, Changes]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +42,10 @@ class Outcome(Generic[ResultT]):
     """The tree of all that the turn did."""
     files: dict[str, bytes] = field(default_factory=dict, repr=False, compare=False)
     """The files that the agent made or changed in its working folder during the turn, by name."""
+    removed: list[str] = field(default_factory=list, repr=False, compare=False)
+    """The names of the files that it deleted or renamed away during the turn."""
+    changes: dict[str, Changes] = field(default_factory=dict, repr=False, compare=False)
+    """For each writable `Mount`, all that has changed in it so far. A pause has none."""
 
     if TYPE_CHECKING:
 
@@ -122,9 +134,10 @@ def combine(outcomes: list[Ok | Cancel]) -> Ok[list[Any]] | Cancel:
     cancels = [outcome for outcome in outcomes if not outcome.ok]
     if pending := [request for outcome in outcomes for request in outcome.pending]:
         cancels = [Cancel(Paused(pending).reason)]
-    files = {
-        f"{index}/{name}": data
-        for index, outcome in enumerate(outcomes)
-        for name, data in outcome.files.items()
-    }
-    return replace(cancels[0] if cancels else Ok([each.value for each in outcomes]), files=files)
+    numbered = list(enumerate(outcomes))
+    return replace(
+        cancels[0] if cancels else Ok([each.value for each in outcomes]),
+        files={f"{n}/{name}": data for n, each in numbered for name, data in each.files.items()},
+        removed=[f"{n}/{name}" for n, each in numbered for name in each.removed],
+        changes={f"{n}/{name}": c for n, each in numbered for name, c in each.changes.items()},
+    )

@@ -1,9 +1,9 @@
 """Writes and reads a conversation's inputs and files. Each has a row, written when it changes.
 
-A row's kind is "input" or "file" for what the sandbox has now, and "lasting input" or "lasting
-file" for what the conversation was started with. A row of the kind "folder" or "lasting folder"
-says that there is a folder, which may be empty, and "description" is what the model has yet to be
-told. A "part" is a large variable or a DataFrame that the snapshot of the variables refers to.
+A row's kind is "input" or "file" for what the sandbox has now, and "mount" for the record of a
+mount's changes. A "part" is a large variable or a DataFrame that the snapshot refers to. A "lasting
+input" is only the name of a variable that outlasts the others. A "folder" says that there is one,
+which may be empty, and "description" is what the model has yet to be told.
 """
 
 import hashlib
@@ -11,16 +11,12 @@ import json
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TypeAlias
 
 from sqlalchemy import delete, select
 
 from orchestrator._core.tree.checkpoints import Checkpoint
-from orchestrator._spec.reading.attachments import Attachments
 from orchestrator._store.tables import attachments
 from orchestrator._store.transaction import Transaction
-
-_Rows: TypeAlias = dict[tuple[str, str], bytes | None]
 
 _KEYS_AT_ONCE = 500
 
@@ -44,43 +40,30 @@ def read_into(step: Checkpoint, transaction: Transaction, id: str) -> Checkpoint
     """Return a checkpoint with its stored inputs and files filled in."""
     found: dict[str, dict[str, bytes]] = defaultdict(dict)
     query = select(attachments).where(attachments.c.conversation == id)
-    # The lasting rows come first, because the others may refer to them.
-    for row in sorted(transaction.execute(query), key=lambda row: row.data is None):
-        name = json.loads(row.name)
-        found[row.kind][name] = found[f"lasting {row.kind}"][name] if row.data is None else row.data
-    lasting = Attachments(
-        found["lasting input"],
-        found["lasting file"] if found["lasting folder"] else None,
-        found["description"].get("", b"").decode(),
-    )
+    for row in transaction.execute(query):
+        found[row.kind][json.loads(row.name)] = row.data
     return replace(
         step,
         variables=step.variables
         and step.variables._replace(inputs=found["input"], parts=found["part"]),
         files=found["file"] if found["folder"] else None,
-        lasting=lasting,
+        mounts=found["mount"],
+        input_names=frozenset(found["lasting input"]),
+        description=found["description"].get("", b"").decode(),
     )
 
 
-def _rows(step: Checkpoint) -> _Rows:
-    lasting, rows = step.lasting, _Rows()
-
-    def add(kind: str, now: Mapping[str, bytes], given: Mapping[str, bytes]) -> None:
-        for name, data in given.items():
-            rows[f"lasting {kind}", name] = data
-        for name, data in now.items():
-            rows[kind, name] = None if given.get(name) is data else data
-
-    add("input", step.variables.inputs if step.variables else {}, lasting.inputs)
-    add("part", step.variables.parts if step.variables else {}, {})
-    add("file", step.files or {}, lasting.files or {})
-    if step.files is not None:
-        rows["folder", ""] = b""
-    if lasting.files is not None:
-        rows["lasting folder", ""] = b""
-    if lasting.description:
-        rows["description", ""] = lasting.description.encode()
-    return rows
+def _rows(step: Checkpoint) -> dict[tuple[str, str], bytes]:
+    kinds: dict[str, Mapping[str, bytes]] = {
+        "input": step.variables.inputs if step.variables else {},
+        "part": step.variables.parts if step.variables else {},
+        "file": step.files or {},
+        "mount": step.mounts,
+        "lasting input": dict.fromkeys(step.input_names, b""),
+        "folder": {} if step.files is None else {"": b""},
+        "description": {"": step.description.encode()} if step.description else {},
+    }
+    return {(kind, name): data for kind, rows in kinds.items() for name, data in rows.items()}
 
 
 def _key(kind: str, name: str) -> str:

@@ -111,7 +111,7 @@ class StoreCheckpointer(Checkpointer):
         # A sub-agent that takes only one turn needs its data only until that turn has ended.
         takes_one_turn = not conversation.long_lived and conversation.id != conversation.top_id
         if takes_one_turn and checkpoint.progress and checkpoint.progress.ended:
-            checkpoint = replace(checkpoint, variables=None, files=None, log=None)
+            checkpoint = replace(checkpoint, variables=None, files=None, log=None, mounts={})
         self._record(conversation.id, checkpoint)
 
     def record_call(self, conversation_id: str, call_id: str, record: CallRecord | None) -> None:

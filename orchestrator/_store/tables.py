@@ -67,7 +67,7 @@ attachments = Table(
     Column("key", Text, primary_key=True),  # a hash of the next two, since a name may be long
     _required("kind", Text),  # see attachments.py
     _required("name", Text),  # JSON
-    Column("data", LargeBinary),  # null if it is that of the lasting attachment of this name
+    Column("data", LargeBinary),
 )
 log = Table(
     "orchestrator_log",

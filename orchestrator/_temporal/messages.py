@@ -182,6 +182,7 @@ class Request(msgspec.Struct, frozen=True):
         """Encode the request for the store. `shown` is the preview of its task."""
         fields = {f.encode_name: getattr(self, f.name) for f in msgspec.structs.fields(self)}
         try:
+            self.attachments.check_portable()
             data = await _encoded(fields, self.reference.dataframes, "attachments", "lasting")
         except (TypeError, ValueError) as error:
             raise ConfigError(
@@ -246,6 +247,7 @@ class Reply:
     """The encoded requests, if the turn has paused."""
     turn: str = ""
     """The id of the turn that gave this reply. It is empty if that turn was cut short."""
+    removed: list[str] = field(default_factory=list)
 
     @classmethod
     def cancel(cls, reason: Reason, *, leftovers: bool = False) -> Self:
@@ -271,14 +273,15 @@ class Reply:
         if self.raised:
             kind: Any = _RAISED.get(self.raised, OrchestratorError)
             raise kind(reason or f"on a worker, {self.value}")
-        return Cancel(reason, files=self.files) if reason else Ok(self.value, files=self.files)
+        outcome = Cancel(reason) if reason else Ok(self.value)
+        return replace(outcome, files=self.files, removed=self.removed)
 
     async def to(
         self, call: str, dataframes: bool = False
     ) -> Callable[[Transaction], calls.Closed | None]:
         """Return the write that stores this reply as the answer to a call."""
         try:
-            data = await _encoded(vars(self), dataframes, "files", "pending")
+            data = await _encoded(vars(self), dataframes, "files", "removed", "pending")
         except (TypeError, ValueError) as error:
             reason = Reason.raised("failed", "The result cannot be sent", error)
             return await replace(self, value=None, reason=self.cancel(reason).reason).to(call)

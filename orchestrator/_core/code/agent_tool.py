@@ -6,7 +6,7 @@ A snippet can bypass that half, so every name, id and argument is checked here.
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from orchestrator._core.code.snippet_attachments import handed_over, sent_back
+from orchestrator._core.code.snippet_attachments import Handover, sent_back
 from orchestrator._core.delegation.delegator import Delegator
 from orchestrator._core.delegation.mailbox import Mailbox
 from orchestrator._core.tree.cancellation import abort_all
@@ -23,6 +23,7 @@ from sandbox.embedding import (
     CallFailed,
     HostFunction,
     MemoryRefused,
+    Session,
     in_slices,
     pause,
     size_of,
@@ -59,9 +60,14 @@ def whom_it_may_call(spec: AgentSpec) -> str:
 
 
 def as_pair(outcome: Ok | Cancel, dataframes: bool = False) -> Pair:
-    """Turn an outcome into the plain pair that a snippet gets. Any files are a third item."""
+    """Turn an outcome into the plain pair that a snippet gets. Any files are a third item.
+
+    The names of any files that were removed are a fourth.
+    """
     pair = _status_and_value(outcome, dataframes)
-    return [*pair, sent_back(outcome.files)] if outcome.files else pair
+    if outcome.files or outcome.removed:
+        pair.append(sent_back(outcome.files))
+    return [*pair, outcome.removed] if outcome.removed else pair
 
 
 def _status_and_value(outcome: Ok | Cancel, dataframes: bool) -> Pair:
@@ -76,7 +82,10 @@ def _status_and_value(outcome: Ok | Cancel, dataframes: bool) -> Pair:
 class AgentTool:
     """Answers one call. Each public method but `dispatch` is a snippet's function of that name."""
 
-    def __init__(self, spec: AgentSpec, delegator: Delegator, scope: Scope, call_id: str) -> None:
+    def __init__(
+        self, spec: AgentSpec, session: Session, delegator: Delegator, scope: Scope, call_id: str
+    ) -> None:
+        self._handover = Handover(session)
         self._spec = spec
         self._delegator = delegator
         self._scope = scope
@@ -124,7 +133,7 @@ class AgentTool:
             raise DelegationError(f"{target.callee.name} cannot be long-lived here: use call")
         task = await in_slices(self._readable, target, task)
         size = await in_slices(size_of, task)
-        attachments = await in_slices(handed_over, target, inputs, files)
+        attachments = await in_slices(self._handover.attachments, target, inputs, files)
         try:
             async with self._delegator.starting:
                 self._check_room_for_another()
@@ -168,7 +177,9 @@ class AgentTool:
         combined = next(cancels, ["ok", [pair[1] for pair in pairs]])[:2]
         if all(len(pair) == 2 for pair in pairs):
             return combined
-        return [*combined, [pair[2] if len(pair) > 2 else {} for pair in pairs]]
+        combined.append([pair[2] if len(pair) > 2 else {} for pair in pairs])
+        removed: list[Any] = [pair[3] if len(pair) > 3 else [] for pair in pairs]
+        return [*combined, removed] if any(removed) else combined
 
     async def gather(self, tasks: Any) -> list[Pair]:
         return await self._call_all(await in_slices(self._calls, tasks))
@@ -273,7 +284,7 @@ class AgentTool:
         if task is None and target.spec.uses_model and not target.contract:
             raise DelegationError(f"{target.name} needs a task: text, or plain data")
         prepared = _checked(target.prepare, self._readable(target, task))
-        return with_attachments(prepared, handed_over(target, inputs, files))
+        return with_attachments(prepared, self._handover.attachments(target, inputs, files))
 
     def _readable(self, target: Target, task: Any) -> Any:
         """Turn the DataFrames in a model's task into records, since it can only read its task."""

@@ -1,7 +1,7 @@
 """Runs an agent's snippets in its sandbox."""
 
 import math
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -31,8 +31,17 @@ from orchestrator._spec.declarations.tools import ToolHook
 from orchestrator._spec.reading.agent_spec import AgentSpec
 from orchestrator._spec.reading.attachments import Attachments
 from orchestrator._spec.reading.tasks import Script
-from sandbox import Image, Limits, Result, SandboxError, SandboxUnavailable, SnippetError
-from sandbox.embedding import Log, MemoryAccount, Session, Suspended, Variables, in_slices
+from sandbox import Changes, Image, Limits, Result, SandboxError, SandboxUnavailable, SnippetError
+from sandbox.embedding import (
+    Log,
+    MemoryAccount,
+    Mounted,
+    Session,
+    Suspended,
+    Variables,
+    in_slices,
+    mounted_again,
+)
 
 Guard: TypeAlias = Callable[[str, Scope], Awaitable[str | None]]
 """Gives its reason to deny some code, if it has one."""
@@ -53,13 +62,15 @@ _PRELUDES = {
 class CodeExecutor:
     """Owns one conversation's sandbox. No process starts until the first snippet."""
 
-    def __init__(self, idle: IdleGuests, hook: ToolHook | None) -> None:
+    def __init__(self, idle: IdleGuests, hook: ToolHook | None, *, is_root: bool) -> None:
         self.replacements = Replacements()
         self._idle = idle
         self._hook = hook
         self._names: SandboxNames | None = None
         self._session: Session | None = None
         self._options: dict[str, Any] = {}
+        self._file_memory = MemoryAccount() if is_root else None
+        """The host asked for a root agent's files, so only `sandbox_disk` bounds them."""
         self._value_memory = MemoryAccount()
         """Counts the last snippet's value, which may still be checked or become an answer."""
 
@@ -71,7 +82,7 @@ class CodeExecutor:
         if not (language := config.language):
             raise ConfigError(f'{spec.name} runs no code: pass language="lua" or "python"')
         if _session_options(config) != self._options:
-            self._replace_session(config, None, self.files)
+            self._replace_session(config, None, self.files, self.mounts)
         self._names = SandboxNames(spec, language, self._hook)
 
     async def change_to(self, spec: AgentSpec) -> list[str]:
@@ -90,7 +101,9 @@ class CodeExecutor:
             return []  # there is nothing to take along, and no import that could fail
         names, old = SandboxNames(spec, language, self._hook), self._session
         with _as_config_error():
-            new = await moved_session(old, self._options, options, names.interface)
+            new = await moved_session(
+                old, self._options, options | {"file_memory": self._file_memory}, names.interface
+            )
         self.clear()
         self._session, self._options, self._names = new, options, names
         return new.lost_after_restore
@@ -126,7 +139,7 @@ class CodeExecutor:
         if attachments.files is not None:
             try:
                 with _as_config_error():
-                    self._session.add_files(attachments.files)
+                    self._session.add_files(attachments.files, attachments.mounts)
             except ValueError as error:  # they do not fit beside the files that it has
                 raise CancelCall(
                     Reason.raised("failed", "The files cannot be added", error)
@@ -158,7 +171,7 @@ class CodeExecutor:
             if refusal:
                 snippet = ExecutedSnippet(Result(error=refusal), scope.node, ran=False)
             else:
-                calls = SnippetCalls(self._names, delegator, scope, action)
+                calls = SnippetCalls(self._names, self._session, delegator, scope, action)
                 code_to_run = None if action.is_resumed else script.code
                 result = await self._execute(code_to_run, calls, scope, time_left)
                 value = calls.answer.value if calls.answer else result.value
@@ -240,13 +253,32 @@ class CodeExecutor:
         """The files in the working folder, or `None` if the sandbox has no folder."""
         return self._session.files if self._session else None
 
+    @property
+    def mounts(self) -> Mapping[str, Mounted]:
+        return self._session.mounts if self._session else {}
+
+    @property
+    def removed_from_mounts(self) -> set[str]:
+        return self._session.removed_from_mounts if self._session else set()
+
+    async def changes(self) -> dict[str, Changes]:
+        assert self._session
+        with anyio.CancelScope(shield=True):  # a turn that was cancelled reports them too
+            changes = await self._session.changes()
+        return changes
+
     def leave_sandbox(self, kept: KeptSandboxes, top_id: str, id: str) -> None:
         if session := self._session:
             self._session = None
             kept.keep(top_id, id, session, self._options)
 
     def restore(
-        self, spec: AgentSpec, checkpoint: Checkpoint, kept: KeptSandboxes, id: str
+        self,
+        spec: AgentSpec,
+        checkpoint: Checkpoint,
+        given: Mapping[str, Mounted],
+        kept: KeptSandboxes,
+        id: str,
     ) -> None:
         """Start from a stored sandbox, or its own guest. This comes before the first snippet."""
         variables = checkpoint.variables
@@ -258,27 +290,40 @@ class CodeExecutor:
         if not spec.config.language:
             return
         options = _session_options(spec.config)
-        if session := kept.take(id, options, checkpoint):
+        try:
+            mounts = mounted_again(checkpoint.mounts, given)
+        except ValueError as error:
+            raise ConfigError(f"this conversation cannot be resumed: {error}") from None
+        if session := kept.take(id, options, checkpoint, mounts):
             self._session, self._options = session, options
         else:
-            self._replace_session(spec.config, variables, checkpoint.files, checkpoint.log)
+            self._replace_session(spec.config, variables, checkpoint.files, mounts, checkpoint.log)
 
     async def park(self) -> None:
         if self._session:
             await self._idle.park(self._session)
 
-    def clear(self, *, keep_last_calls: bool = False) -> None:
-        """End the process, and forget the variables."""
+    async def forget_variables(self, but: Collection[str], *, keep_last_calls: bool) -> None:
+        """End the process. The files stay as they are."""
         self.replacements = Replacements()
         if self._session:
             self._idle.forget(self._session)
-            self._session.reset(keep_last_calls=keep_last_calls)
+            with anyio.CancelScope(shield=True), _as_config_error():
+                await self._session.forget_variables(but, keep_last_calls=keep_last_calls)
+
+    def clear(self) -> None:
+        """End the process, and forget the variables and the files."""
+        self.replacements = Replacements()
+        if self._session:
+            self._idle.forget(self._session)
+            self._session.reset()
 
     def _replace_session(
         self,
         config: Config,
         variables: Variables | None,
         files: Mapping[str, bytes] | None,
+        mounts: Mapping[str, Mounted],
         log: Log | None = None,
     ) -> None:
         files = None if files is None else dict(files)
@@ -286,7 +331,14 @@ class CodeExecutor:
         options = _session_options(config)
         try:
             with _as_config_error():
-                self._session = Session(**options, variables=variables, files=files, log=log)
+                self._session = Session(
+                    **options,
+                    variables=variables,
+                    files=files,
+                    log=log,
+                    mounts=mounts,
+                    file_memory=self._file_memory,
+                )
         except ValueError as error:  # such as a module with a name that the language cannot have
             raise ConfigError(str(error)) from error
         self._options = options

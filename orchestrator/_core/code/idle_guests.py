@@ -15,7 +15,7 @@ import anyio
 
 from orchestrator._core.tree.checkpoints import Checkpoint
 from orchestrator._records.errors import ConfigError
-from sandbox.embedding import Log, Session
+from sandbox.embedding import Log, Mounted, Session
 
 DEFAULT_MAX_IDLE_MEMORY = 2**30
 
@@ -95,10 +95,12 @@ class KeptSandboxes:
         else:
             session.reset()
 
-    def take(self, id: str, options: Mapping[str, Any], stored: Checkpoint) -> Session | None:
+    def take(
+        self, id: str, options: Mapping[str, Any], stored: Checkpoint, mounts: Mapping[str, Mounted]
+    ) -> Session | None:
         """Give a conversation its session back, unless its options or its state have moved on."""
         kept = self._trees.get(stored.top_id, {}).get(id)
-        if kept and kept.options == options and _is_as_stored(kept.session, stored):
+        if kept and kept.options == options and _is_as_stored(kept.session, stored, mounts):
             self._remove(stored.top_id, id)
             return kept.session
         self._end(stored.top_id, id)
@@ -125,10 +127,15 @@ class KeptSandboxes:
         return session
 
 
-def _is_as_stored(session: Session, stored: Checkpoint) -> bool:
+def _is_as_stored(session: Session, stored: Checkpoint, mounts: Mapping[str, Mounted]) -> bool:
     files = None if session.files is None else dict(session.files)
     own = (session.variables, files, _entries(session.log))
-    return own == (stored.variables, stored.files, _entries(stored.log))
+    is_same = own == (stored.variables, stored.files, _entries(stored.log))
+    return is_same and _grants(session.mounts) == _grants(mounts)
+
+
+def _grants(mounts: Mapping[str, Mounted]) -> dict[str, object]:
+    return {name: (each.mount, each.record) for name, each in mounts.items()}
 
 
 def _entries(log: Log | None) -> list[bytes]:

@@ -53,6 +53,8 @@ async def moved_session(
     `old` has the options `before`. It keeps its variables, so that an error here loses nothing.
     """
     state = await _state_of(old, before, after) if old else {}
+    if old:
+        state |= {"files": old.files, "mounts": old.mounts}
     try:
         new = Session(**after, **state)
     except ValueError as error:  # such as files that are past a lower limit
@@ -82,10 +84,10 @@ async def _state_of(
         listed = await read_variable(old, None, Interface())
         names = listed.value if isinstance(listed.value, list) else []
         lost = [name for name in (*names, *listed.lost) if isinstance(name, str)]
-        return {"variables": Variables(after["language"], b"", lost), "files": old.files}
+        return {"variables": Variables(after["language"], b"", lost)}
     await old.park()  # this brings the snapshot up to date
     if (before["isolation"], after["isolation"]) != ("kernel", "process"):
-        return {"variables": old.variables, "files": old.files, "log": old.log}
+        return {"variables": old.variables, "log": old.log}
     # Code that ran under the kernel's confinement is never run again without it.
     variables = old.variables and old.variables._replace(data_only=True)
-    return {"variables": variables, "files": old.files}
+    return {"variables": variables}

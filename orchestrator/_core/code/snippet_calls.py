@@ -22,6 +22,7 @@ from sandbox.embedding import (
     FinishedCall,
     HostFunction,
     ImageLimits,
+    Session,
     SnippetCall,
     SuspendCall,
     cut,
@@ -36,7 +37,12 @@ class SnippetCalls:
     """Answers the calls of one snippet. This is the sandbox's `CallHandler` for an agent."""
 
     def __init__(
-        self, names: SandboxNames, delegator: Delegator, scope: Scope, action: Action
+        self,
+        names: SandboxNames,
+        session: Session,
+        delegator: Delegator,
+        scope: Scope,
+        action: Action,
     ) -> None:
         self.interface = names.interface
         self.answer: Ok | None = None
@@ -46,6 +52,7 @@ class SnippetCalls:
         self.images: list[Image] = []
         """The images that came with those notes."""
         self._names = names
+        self._session = session
         self._scope = scope
         self._delegator = delegator
         self._action = action
@@ -60,7 +67,9 @@ class SnippetCalls:
             with self._scope.host_call.resumption.guard():
                 if call.name in self._names.tools:
                     return await self._call_tool(call, id)
-                agent_tool = AgentTool(self._names.spec, self._delegator, self._scope, id)
+                agent_tool = AgentTool(
+                    self._names.spec, self._session, self._delegator, self._scope, id
+                )
                 return await agent_tool.dispatch(call.name, call.args, call.kwargs)
         except Paused as paused:
             self._pending[call.number] = paused.pending
@@ -138,7 +147,7 @@ def _unwrapped(pair: list[Any]) -> dict[str, Any]:
     ending = (
         {"result": value} if status == "ok" else {"error": "{error}: {message}".format(**value)}
     )
-    return ending | {"files": files[0]} if files else ending
+    return ending | dict(zip(("files", "removed"), files, strict=False))
 
 
 def _arguments_of(call: SnippetCall, names: SandboxNames) -> dict[str, Any] | None:

@@ -1,19 +1,17 @@
-"""The inputs and files that a conversation has been given, and the files that it has made."""
+"""The inputs and files that a conversation has been given, and the files that it has changed."""
 
 from collections.abc import Collection, Mapping
-from contextlib import suppress
-from dataclasses import replace
 
 from orchestrator._core.code.executor import CodeExecutor
 from orchestrator._limits.tree_limits import cancelling_if_refused
-from orchestrator._records.errors import CancelCall
+from orchestrator._records.outcome import ChangedFiles
 from orchestrator._spec.reading.agent_spec import AgentSpec
-from orchestrator._spec.reading.attachments import NO_ATTACHMENTS, Attachments
+from orchestrator._spec.reading.attachments import Attachments
 from sandbox.embedding import MemoryAccount
 
 
 class Workspace:
-    """Puts attachments in a sandbox, and puts them back whenever its variables are cleared.
+    """Puts attachments in a sandbox, where they outlast its other variables.
 
     Args:
         executor: Has the sandbox.
@@ -21,77 +19,61 @@ class Workspace:
     """
 
     def __init__(self, executor: CodeExecutor, memory: MemoryAccount | None) -> None:
-        self.lasting = NO_ATTACHMENTS
-        """What the conversation was started with. Its description is dropped once it is told."""
-        self._of_this_turn = NO_ATTACHMENTS
+        self.input_names = frozenset[str]()
+        self.description = ""
+        """What the model has yet to be told about the attachments."""
         self._executor = executor
         self._memory = MemoryAccount(memory)
         self._counted: dict[tuple[str, str], int] = {}
-        self._files_before: Mapping[str, bytes] = {}
-        self._made: dict[str, bytes] = {}
-
-    def add_lasting(self, spec: AgentSpec, attachments: Attachments) -> None:
-        self._put(spec, attachments)
-        self.lasting |= attachments
-
-    def begin_turn(self, spec: AgentSpec, attachments: Attachments) -> None:
-        self._put(spec, attachments)
-        self._of_this_turn, self._files_before = attachments, dict(self._executor.files or {})
-
-    def continue_turn(self, attachments: Attachments) -> None:
-        """Resume a turn after a pause or a crash. The sandbox has its attachments already."""
-        self._of_this_turn = attachments or self._of_this_turn
+        self._files_before: Mapping[str, bytes | None] = {}
 
     @property
-    def made_names(self) -> list[str]:
-        """The names of the files in the folder that the turn has made or changed so far."""
-        files = self._executor.files or {}
-        return [name for name, data in files.items() if self._files_before.get(name) is not data]
+    def is_empty(self) -> bool:
+        return not self.input_names and self._executor.files is None
 
-    def restore_made_names(self, names: Collection[str]) -> None:
-        files, made = self._executor.files or {}, set(names)
-        self._files_before = {name: data for name, data in files.items() if name not in made}
-
-    def take_description(self) -> str:
-        """Return what the model has yet to be told about its attachments."""
-        description = (self.lasting | self._of_this_turn).description
-        if self.lasting.description:
-            self.lasting = replace(self.lasting, description="")
-        return description
-
-    def clear(self, spec: AgentSpec, *, keep_last_calls: bool) -> None:
-        """Take the sandbox back to holding only the lasting attachments, and those of this turn."""
-        self._note_made_files()
-        self._executor.clear(keep_last_calls=keep_last_calls)
-        if given := self.lasting | self._of_this_turn:
-            self._executor.attach(spec, given)
-        self._files_before = dict(self._executor.files or {})
-        self._memory.give_back()
-        self._counted = {}
-        with suppress(CancelCall):  # they are held in any case, and fitted before
-            self._count(given)
-
-    def end_turn(self) -> dict[str, bytes]:
-        """Return the files that the turn made or changed."""
-        self._note_made_files()
-        self._files_before = dict(self._executor.files or {})
-        made, self._made, self._of_this_turn = self._made, {}, NO_ATTACHMENTS
-        return made
-
-    def close(self) -> None:
-        self.lasting = NO_ATTACHMENTS
-        self._executor.clear()
-        self._memory.give_back()
-
-    def _note_made_files(self) -> None:
-        for name, data in (self._executor.files or {}).items():
-            if self._files_before.get(name) is not data:
-                self._made[name] = data
-
-    def _put(self, spec: AgentSpec, attachments: Attachments) -> None:
+    def add(self, spec: AgentSpec, attachments: Attachments) -> None:
         if attachments:
             self._count(attachments)
             self._executor.attach(spec, attachments)
+            self.input_names = self.input_names.union(attachments.inputs)
+            self.description = "\n".join(filter(None, [self.description, attachments.description]))
+
+    def begin_turn(self) -> None:
+        self._files_before = self._files_now()
+
+    @property
+    def changed_names(self) -> list[str]:
+        """The names of the files that the turn has made, changed or removed so far."""
+        before, now = self._files_before, self._files_now()
+        changed = [name for name in now if name not in before or before[name] is not now[name]]
+        return changed + [name for name in before.keys() - now if before[name] is not None]
+
+    def restore_changed_names(self, names: Collection[str]) -> None:
+        now, changed = self._files_now(), set(names)
+        unchanged = {name: data for name, data in now.items() if name not in changed}
+        self._files_before = unchanged | dict.fromkeys(changed - now.keys(), b"")
+
+    async def forget_variables(self, *, keep_last_calls: bool) -> None:
+        await self._executor.forget_variables(self.input_names, keep_last_calls=keep_last_calls)
+
+    async def end_turn(self, *, with_changes: bool) -> ChangedFiles | None:
+        if (files := self._executor.files) is None:
+            return None
+        names, self._files_before = self.changed_names, self._files_now()
+        return ChangedFiles(
+            {name: files[name] for name in names if name in files},
+            sorted(name for name in names if name not in files),
+            await self._executor.changes() if with_changes else {},
+        )
+
+    def close(self) -> None:
+        self.input_names, self.description, self._files_before = frozenset(), "", {}
+        self._executor.clear()
+        self._memory.give_back()
+
+    def _files_now(self) -> dict[str, bytes | None]:
+        """A file that has been removed from a mount is `None`."""
+        return {**dict.fromkeys(self._executor.removed_from_mounts), **(self._executor.files or {})}
 
     def _count(self, attachments: Attachments) -> None:
         """Count attachments in place of any earlier ones of the same names, or cancel the call."""

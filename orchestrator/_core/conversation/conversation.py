@@ -31,6 +31,7 @@ from orchestrator._records.errors import (
     OrchestratorError,
     Paused,
 )
+from orchestrator._records.outcome import ChangedFiles
 from orchestrator._records.reason import Reason
 from orchestrator._records.snippet import ExecutedSnippet, with_earlier_parts
 from orchestrator._records.text import parts_of, whole_text, with_bytes_as_text
@@ -73,7 +74,9 @@ class Conversation:
         self._services = services
         self._checkpointer = caller.run.checkpointer
         self._instance: Any = None
-        self._executor = CodeExecutor(services.idle_guests, services.hook)
+        self._is_root = caller.depth < 0
+        self._executor = CodeExecutor(services.idle_guests, services.hook, is_root=self._is_root)
+        self._mounts = caller.run.mounts
         self._toolsets = services.toolsets_for(context, id)
         self._sub_agents: dict[str, Mailbox] = {}
         self.turn: TurnState | None = None
@@ -84,7 +87,7 @@ class Conversation:
         self.memory = caller.memory_for(self.spec)
         """Counts its history directly, and all else through the accounts below this one."""
         self._records = CallRecords(partial(self._checkpointer.record_call, id), self.memory)
-        self._workspace = Workspace(self._executor, self.memory if caller.depth >= 0 else None)
+        self._workspace = Workspace(self._executor, None if self._is_root else self.memory)
 
     def define(self, target: Target) -> None:
         """Say which agent this is. A notebook does so again between turns, as its cells change."""
@@ -118,8 +121,10 @@ class Conversation:
                 self.memory.take(history.uncounted_bytes)
             self.history, history.uncounted_bytes = history, 0
 
-    def add_lasting(self, attachments: Attachments) -> None:
-        self._workspace.add_lasting(self.spec, attachments)
+    def attach(self, attachments: Attachments) -> None:
+        self._workspace.add(self.spec, attachments)
+        if self._is_root:
+            self._mounts |= attachments.mounts
 
     async def take_turn(self, task: Any, scope: Scope) -> Any:
         """Work on a task: run it as a script, give it to the model, or give it to `handle`.
@@ -161,7 +166,7 @@ class Conversation:
             scope.show_budgets(turn.budgets.overall)
             if not turn.pending:
                 resumption.close()
-                scope.files = await self._end_turn(turn)
+                scope.changed_files = await self._end_turn(turn)
 
     def set_paused(self, is_paused: bool) -> None:
         self.is_paused = is_paused
@@ -214,12 +219,14 @@ class Conversation:
             self.history.messages[:] if self.history else [],
             self._executor.variables,
             {id: each.target.name for id, each in self._sub_agents.items() if not each.stopped},
-            replace(turn.as_recorded(), made_files=self._workspace.made_names) if turn else None,
+            replace(turn.as_recorded(), made_files=self._workspace.changed_names) if turn else None,
             None if files is None else dict(files),
-            self._workspace.lasting,
             self._executor.log,
             (turn.pending or turn.undecided) if turn else (),
             compaction=self.history.compaction if self.history else None,
+            mounts={name: each.record for name, each in self._executor.mounts.items()},
+            input_names=self._workspace.input_names,
+            description=self._workspace.description,
         )
 
     async def connected_spec(self) -> AgentSpec:
@@ -261,9 +268,10 @@ class Conversation:
     async def _begin(self, given: AttachedTask, turn: TurnState, scope: Scope) -> Any:
         """Return the task to work on. A contract's method makes it from the call's arguments."""
         turn.run_at(scope)
-        if given.lasting:
-            self.add_lasting(given.lasting)
-        self._workspace.begin_turn(self.spec, given.attachments)
+        if given.lasting and self._workspace.is_empty:  # a second copy would undo changes
+            self.attach(given.lasting)
+        self.attach(given.attachments)
+        self._workspace.begin_turn()
         if self._contract and not isinstance(given.task, Script):
             contract = self._contract
             return await agent_methods.call_contract(self._instance, contract, given.task, scope)
@@ -274,7 +282,6 @@ class Conversation:
         if not turn.can_resume:
             raise CancelCall(NOT_REPEATED)
         turn.run_at(scope)
-        self._workspace.continue_turn(given.attachments)
         return None if turn.progress.by_model else Script(self._executor.unfinished_code)
 
     @contextmanager
@@ -314,8 +321,7 @@ class Conversation:
         except ValueError as error:
             raise CancelCall(Reason.raised("failed", "The result cannot be sent", error)) from None
 
-    async def _end_turn(self, turn: TurnState) -> dict[str, bytes]:
-        """Return the files that the turn made or changed."""
+    async def _end_turn(self, turn: TurnState) -> ChangedFiles | None:
         if turn.progress.action:  # it had paused or been cut short, and has not resumed
             with anyio.CancelScope(shield=True):
                 await self._executor.abandon_run()
@@ -323,12 +329,15 @@ class Conversation:
                 await abort_all([each for id, each in self._sub_agents.items() if id not in old])
                 await turn.end_action()
         self._end_kept_sandboxes()
-        files = self._workspace.end_turn()
         self._executor.release_value()
+        # Whoever is told of the calls of a snippet that was cut short may want their results.
+        keep_last_calls = turn.is_waiting or turn.script_was_killed
         if not self._keeps_state:
-            # Whoever is told of the calls of a snippet that was cut short may want their results.
-            keep_last_calls = turn.is_waiting or turn.script_was_killed
-            self._workspace.clear(self.spec, keep_last_calls=keep_last_calls)
+            if not (self.long_lived or (self._is_root and self._checkpointer.is_durable)):
+                self._workspace.input_names = frozenset()  # no turn follows that could use them
+            await self._workspace.forget_variables(keep_last_calls=keep_last_calls)
+        files = await self._workspace.end_turn(with_changes=self._is_root)
+        if not self._keeps_state:
             self._records.forget_actions(lambda action: not keep_last_calls)
             await abort_all(self._sub_agents.values())
         turn.end()
@@ -364,9 +373,9 @@ class Conversation:
             task, shown = await self._readable(task, scope)
             if notice := await describe_replacement():
                 self.history.say(notice)  # before the task, which is then the last thing said
-            describes_lasting = bool(self._workspace.lasting.description)
-            self.history.add_task(task, shown, self._workspace.take_description())
-            if describes_lasting:
+            description, self._workspace.description = self._workspace.description, ""
+            self.history.add_task(task, shown, description)
+            if description:
                 self.history.keep_description()
             turn.progress.by_model = True
         return Turn(
@@ -439,7 +448,7 @@ class Conversation:
                 snippet = await self._executor.run(script, guard, delegator, scope, action)
         finally:
             if self.spec.config.binding_scope == "iteration" and not turn.progress.action:
-                self._workspace.clear(self.spec, keep_last_calls=True)
+                await self._workspace.forget_variables(keep_last_calls=True)
         if snippet.ran and turn.progress.by_model:
             result = self._executor.replacements.for_the_model(snippet.result)
             snippet = snippet if result is snippet.result else replace(snippet, result=result)

@@ -46,12 +46,14 @@ class RestoredConversation(Conversation):
         return await super()._resume(given, turn, scope)
 
     async def _restore(self, checkpoint: Checkpoint, scope: Scope) -> None:
-        self._workspace.lasting = checkpoint.lasting
+        self._workspace.input_names = checkpoint.input_names
+        self._workspace.description = checkpoint.description
         self._records.restore(checkpoint.calls)
         progress = checkpoint.progress
         self.turn = turn = self._state_for(replace(progress)) if progress else None
         if checkpoint.variables or checkpoint.files is not None or checkpoint.log:
-            self._executor.restore(self.spec, checkpoint, self._services.kept_sandboxes, self.id)
+            kept = self._services.kept_sandboxes
+            self._executor.restore(self.spec, checkpoint, self._mounts, kept, self.id)
         await self._restore_sub_agents(checkpoint, scope)
         if checkpoint.messages:
             from orchestrator._model.history.history import (
@@ -77,7 +79,7 @@ class RestoredConversation(Conversation):
             turn.earlier_work = (
                 feedback.without_unfinished_calls(turn.earlier_work) + work[reported:]
             )
-        self._workspace.restore_made_names(progress.made_files)
+        self._workspace.restore_changed_names(progress.made_files)
         self.set_paused(bool(turn.pending))
 
     async def _restore_sub_agents(self, checkpoint: Checkpoint, scope: Scope) -> None:

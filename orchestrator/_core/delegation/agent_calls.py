@@ -179,7 +179,7 @@ async def take_turn(
                 await abort_all(scope.background)
                 raise
     scope.node.result = as_text(value, PREVIEW_LENGTH)
-    return Ok(value, trace=scope.node, files=scope.files)
+    return Ok(value, **scope.outcome_fields)
 
 
 @contextmanager

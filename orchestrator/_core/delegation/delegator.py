@@ -182,7 +182,7 @@ class Delegator:
                 async with AsyncExitStack() as unless_started:
                     await agent.open(caller)
                     unless_started.push_async_callback(agent.aclose)
-                    agent.add_lasting(attachments)
+                    agent.attach(attachments)
                     unless_started.pop_all()
         except CancelCall as cancel:
             _trace_refusal(caller, target, None, cancel.reason)
@@ -392,7 +392,7 @@ def _details_of(is_cast: bool) -> dict[str, Any]:
 def _outcome_of(cancel: CancelCall, scope: Scope) -> Cancel:
     if isinstance(cancel, Paused) and scope.call_id:
         raise cancel
-    return Cancel(cancel.reason, trace=scope.node, files=scope.files)
+    return Cancel(cancel.reason, **scope.outcome_fields)
 
 
 def _trace_refusal(caller: Scope, target: Target, task: Any, reason: Reason) -> Cancel:

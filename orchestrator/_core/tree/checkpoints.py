@@ -9,7 +9,6 @@ from orchestrator._limits.ledger import Ledger
 from orchestrator._model.history.compaction_state import Compaction
 from orchestrator._records.approvals import ApprovalRequest
 from orchestrator._records.trace import Node, Usage
-from orchestrator._spec.reading.attachments import NO_ATTACHMENTS, Attachments
 from sandbox.embedding import Log, Session, Variables
 
 if TYPE_CHECKING:
@@ -73,6 +72,7 @@ class TurnProgress:
     agents_started: int = 0
     """For a root agent's turn, its count towards `max_tree_agents`."""
     made_files: Sequence[str] = ()
+    """The files that it has made, changed or removed."""
     shut_down: bool = False
     """Whether the orchestrator was closed in the middle of the turn."""
     asked_to_answer: bool = False
@@ -109,13 +109,17 @@ class Checkpoint:
     progress: TurnProgress | None = None
     files: dict[str, bytes] | None = None
     """The files in its working folder, if it has one."""
-    lasting: Attachments = NO_ATTACHMENTS
-    """What it was started with, and gets again whenever its variables are cleared."""
     log: Log | None = None
     pending: Sequence[ApprovalRequest] = ()
     calls: dict[str, CallRecord] = field(default_factory=dict)
     """This is filled in only by `claim`. Each record is written by itself, by `record_call`."""
     compaction: Compaction | None = None
+    mounts: dict[str, bytes] = field(default_factory=dict)
+    """Each mount's record of its changes. The changed files are among `files`."""
+    input_names: frozenset[str] = frozenset()
+    """The variables that outlast the others."""
+    description: str = ""
+    """What the model has yet to be told about its inputs and files."""
 
 
 @dataclass(frozen=True)

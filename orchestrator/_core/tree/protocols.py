@@ -21,8 +21,8 @@ class RunningAgent(StartedAgent, Protocol):
     async def open(self, scope: Scope) -> None:
         """Get a long-lived agent ready for its first message."""
 
-    def add_lasting(self, attachments: Attachments) -> None:
-        """Give a long-lived agent inputs and files that it is to have in every turn."""
+    def attach(self, attachments: Attachments) -> None:
+        """Give a long-lived agent inputs and files, before its next turn."""
 
     async def take_turn(self, task: Any, scope: Scope) -> Any:
         """Work on a task, and return the answer or raise `CancelCall`."""

@@ -26,6 +26,7 @@ from orchestrator._records.errors import CancelCall, ConfigError, OutcomeError
 from orchestrator._records.events import EVENTS, Event
 from orchestrator._records.folding import MAX_CHILDREN, Folding
 from orchestrator._records.origins import origin_of
+from orchestrator._records.outcome import ChangedFiles
 from orchestrator._records.trace import (
     CUT_OFF,
     NO_USAGE,
@@ -38,7 +39,7 @@ from orchestrator._records.trace import (
 from orchestrator._spec.context import Context
 from orchestrator._spec.declarations.config import fenced_language
 from orchestrator._spec.reading.agent_spec import AgentSpec
-from sandbox.embedding import MemoryAccount, PerProcess
+from sandbox.embedding import MemoryAccount, Mounted, PerProcess
 
 logger = logging.getLogger("orchestrator")
 _charging = PerProcess(threading.Lock)  # sync tools report usage from their own threads
@@ -62,6 +63,8 @@ class RunServices:
     spawn: Spawn
     check_process: Callable[[], None]
     """Raises if this process is a fork of the one that the run began in."""
+    mounts: dict[str, Mounted] = field(default_factory=dict)
+    """Those that the host has given. A stored conversation has only their names, and no paths."""
 
 
 class StartedAgent(Protocol):
@@ -151,14 +154,19 @@ class Scope:
     """The part of its node's usage that is not its children's."""
     background: set[Abortable] = field(default_factory=set, init=False)
     """The long-lived sub-agents and casts that were started here or below, until they end."""
-    files: dict[str, bytes] = field(default_factory=dict, init=False)
-    """For a turn that has ended, the files that its agent made or changed."""
+    changed_files: ChangedFiles | None = field(default=None, init=False)
+    """For a turn that has ended, what its agent did to its working folder."""
     folder: Folding | None = field(default=None, init=False)
     """Set once its node has had an extra child."""
 
     @property
     def id(self) -> str:
         return self.node.id
+
+    @property
+    def outcome_fields(self) -> dict[str, Any]:
+        """What the outcome of the turn here has, beside its value or its reason."""
+        return {"trace": self.node, **(self.changed_files._asdict() if self.changed_files else {})}
 
     @property
     def queued_call(self) -> str:

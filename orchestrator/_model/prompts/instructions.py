@@ -65,8 +65,9 @@ AgentTool.budget() -> {{calls, tokens, cost, duration}}
 _WITH_INPUTS = """\
 AgentTool.call(Agent, task, inputs, files) -> outcome
     Also hands it data that neither of you has to read: `inputs` maps names to values, which become
-    its variables, and `files` lists files of yours. Both can also follow the task of parallel,
-    gather, start_link and cast. `r.files` maps the name of each file that it made to its contents.
+    its variables, and `files` lists files of yours, or a folder that you were given. Both can also
+    follow the task of parallel, gather, start_link and cast. It works on copies: `r.files` maps the
+    name of each file that it wrote to its contents, and `r.removed` lists those that it deleted.
 """
 _LONG_LIVED = """\
 AgentTool.start_link(Agent) -> outcome of an id

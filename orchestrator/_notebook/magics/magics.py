@@ -43,6 +43,7 @@ class Cells:
         -o a,b               Copy these global variables out.
         --agent Name         Use that agent's tools, sub-agents and settings.
         --file PATH          Copy a file or a folder into the working folder.
+        --mount PATH         Let the sandbox read a folder where it is.
         --out FOLDER         Save the files that the cell makes there.
         --timeout S          Stop the cell after so many seconds.
         --sandbox-memory MB  Let the sandbox use so much memory.

@@ -12,8 +12,10 @@ from typing import Any, NoReturn, TypeVar
 import traitlets
 from traitlets.config import Configurable
 
+from orchestrator._api.new_files import name_of
 from orchestrator._records.errors import ConfigError
 from orchestrator._spec.settings import did_you_mean
+from sandbox import Mount
 
 T = TypeVar("T")
 
@@ -57,7 +59,7 @@ class Options:
     agent: str | None
     inputs: list[str]
     outputs: list[str]
-    files: dict[str, Path]
+    files: dict[str, Path | Mount]
     out: Path
     dataframes: bool
     imports: list[str]
@@ -83,7 +85,7 @@ def parse(magic: str, line: str, defaults: OrchestratorMagics) -> Options:
         agent=given.agent,
         inputs=list(dict.fromkeys(given.inputs)),
         outputs=list(dict.fromkeys(given.outputs)),
-        files=_by_name(given.files),
+        files=_by_name([*given.files, *given.mounts]),
         out=given.out or Path(defaults.out).expanduser(),
         dataframes=given.dataframes or defaults.dataframes,
         imports=[*imports, *given.imports],
@@ -102,6 +104,7 @@ class _Parser(argparse.ArgumentParser):
         self._add_list("-i", "inputs", _names)
         self._add_list("-o", "outputs", _names)
         self._add_list("--file", "files", _files)
+        self._add_list("--mount", "mounts", _mounts)
         self._add_list("--import", "imports", _modules)
         self.add_argument("--out", type=_folder)
         self.add_argument("--dataframes", action="store_true")
@@ -190,11 +193,18 @@ def _path(text: str) -> tuple[Path, bool]:
         raise argparse.ArgumentTypeError(f"{text!r} cannot be used as a path: {error}") from None
 
 
-def _files(text: str) -> list[Path]:
+def _files(text: str) -> list[tuple[Path, Path]]:
     path, exists = _path(text)
     if not exists:
         raise argparse.ArgumentTypeError(f"there is no file or folder {text!r}")
-    return [path]
+    return [(path, path)]
+
+
+def _mounts(text: str) -> list[tuple[Path, Mount]]:
+    path, _ = _path(text)
+    if not path.is_dir():
+        raise argparse.ArgumentTypeError(f"there is no folder {text!r}")
+    return [(path, Mount(path))]
 
 
 def _folder(text: str) -> Path:
@@ -204,10 +214,14 @@ def _folder(text: str) -> Path:
     return path
 
 
-def _by_name(paths: list[Path]) -> dict[str, Path]:
-    named: dict[str, Path] = {}
-    for path in paths:
-        name = path.resolve().name if path.name in ("", "..") else path.name
-        if named.setdefault(name, path) != path:
-            raise ConfigError(f"--file: {named[name]} and {path} would both be named {name!r}")
+def _by_name(given: list[tuple[Path, Path | Mount]]) -> dict[str, Path | Mount]:
+    named: dict[str, Path | Mount] = {}
+    for path, source in given:
+        if named.setdefault(name := name_of(path), source) != source:
+            first, second = option_for(named[name]), option_for(source)
+            raise ConfigError(f"{first} and {second} would both be named {name!r}")
     return named
+
+
+def option_for(source: Path | Mount) -> str:
+    return f"--mount {source.path}" if isinstance(source, Mount) else f"--file {source}"

@@ -9,7 +9,7 @@ from pygments.token import Comment, String
 
 from orchestrator._api.chat import Chat
 from orchestrator._api.chat_access import conversation_of, read_variable
-from orchestrator._notebook.magics.options import Options
+from orchestrator._notebook.magics.options import Options, option_for
 from orchestrator._records.errors import ConfigError
 from orchestrator._spec.reading.tasks import host_attachments
 from sandbox.embedding import run_in_thread, to_plain
@@ -25,11 +25,11 @@ _LUA_ATTRIBUTE = re.compile(r"<[^>]*>")
 async def blame_option(
     chat: Chat, inputs: Mapping[str, Any], options: Options, *, is_script: bool
 ) -> None:
-    """If one `-i` or `--file` cannot be used, raise an error that names it."""
+    """If one `-i`, `--file` or `--mount` cannot be used, raise an error that names it."""
     spec = conversation_of(chat).spec
     each_alone: list[tuple[str, Any, Any]] = [
         *((f"-i {name}", {name: value}, None) for name, value in inputs.items()),
-        *((f"--file {path}", None, {name: path}) for name, path in options.files.items()),
+        *((option_for(each), None, {name: each}) for name, each in options.files.items()),
     ]
     for option, one_input, one_file in each_alone:
         try:

@@ -8,6 +8,7 @@ from orchestrator._spec.declarations.budget import Budget, RateLimit
 from orchestrator._spec.declarations.config import NOT_STORED, Config, HistoryProcessor, ModelOrName
 from orchestrator._spec.declarations.contracts import Narrowing
 from orchestrator._spec.settings import Settings, given_fields
+from sandbox import Mount
 
 
 class RunOptions(TypedDict, total=False):
@@ -25,8 +26,8 @@ class RunOptions(TypedDict, total=False):
     """A limit that this run shares with all others that have the same key."""
     delegations: bool | Sequence[str]
     """The sub-agents and contracts that the agent may call, or `False` for none."""
-    files: Mapping[str, bytes | Path] | None
-    """Gives the agent a working folder, with copies of these files or folders under these names."""
+    files: Mapping[str, bytes | Path | Mount] | None
+    """Gives the agent a working folder, with these files, folders or mounts under these names."""
 
     model: ModelOrName | None
     model_settings: Mapping[str, Any] | None

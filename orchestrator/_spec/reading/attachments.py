@@ -7,7 +7,7 @@ from typing import Any
 from orchestrator._records.bounds import MAX_INPUTS
 from orchestrator._records.descriptions import describe_files, describe_inputs
 from orchestrator._spec.reading.agent_spec import AgentSpec
-from sandbox.embedding import check_name, pack_inputs
+from sandbox.embedding import Mounted, check_name, pack_inputs
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,8 @@ class Attachments:
     """This is `None` unless the sandbox is to have a working folder."""
     description: str = ""
     """What the model is told about them, in place of the data."""
+    mounts: dict[str, Mounted] = field(default_factory=dict)
+    """These are never stored. `files` has the files that have been changed in them."""
 
     def __bool__(self) -> bool:
         return bool(self.inputs) or self.files is not None
@@ -27,7 +29,15 @@ class Attachments:
     def __or__(self, later: "Attachments") -> "Attachments":
         files = self.files if later.files is None else (self.files or {}) | later.files
         description = "\n".join(filter(None, (self.description, later.description)))
-        return Attachments(self.inputs | later.inputs, files, description)
+        inputs, mounts = self.inputs | later.inputs, self.mounts | later.mounts
+        return Attachments(inputs, files, description, mounts)
+
+    def check_portable(self) -> None:
+        for name in self.mounts:
+            raise ValueError(
+                f"the mount {name!r} is a folder of this machine, and cannot cross a queue. Give "
+                "copies of the files, or run the agent in this process"
+            )
 
     @property
     def size(self) -> int:
@@ -55,7 +65,12 @@ def attached(task: Any) -> AttachedTask:
 
 
 def attachments_for(
-    spec: AgentSpec, inputs: Any, files: dict[str, bytes] | None, *, for_a_script: bool = False
+    spec: AgentSpec,
+    inputs: Any,
+    files: dict[str, bytes] | None,
+    mounts: dict[str, Mounted],
+    *,
+    for_a_script: bool = False,
 ) -> Attachments:
     """Check and pack the inputs and files for an agent, or raise `TypeError` or `ValueError`."""
     if not isinstance(inputs, Mapping | None):
@@ -72,7 +87,8 @@ def attachments_for(
     _check_size("inputs", packed, "sandbox_memory", config.sandbox_memory)
     _check_size("files", files or {}, "sandbox_disk", config.sandbox_disk)
     lines = [] if for_a_script else describe_inputs(inputs, config.language, dataframes=dataframes)
-    return Attachments(packed, files, "\n".join([*lines, *describe_files(files, config.language)]))
+    lines += describe_files(files, mounts, config.language)
+    return Attachments(packed, files, "\n".join(lines), mounts)
 
 
 def _check_names(spec: AgentSpec, inputs: Mapping[str, Any]) -> None:

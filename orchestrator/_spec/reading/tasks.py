@@ -14,7 +14,7 @@ from orchestrator._spec.reading.attachments import (
     attached,
     attachments_for,
 )
-from sandbox.embedding import in_slices, read_files, run_in_thread, to_plain
+from sandbox.embedding import Mounted, in_slices, read_files, read_mounts, run_in_thread, to_plain
 
 
 @dataclass(frozen=True)
@@ -40,9 +40,14 @@ def script_for(code: str) -> Script:
 
 
 async def host_attachments(
-    spec: AgentSpec, inputs: Any, files: Any, *, for_a_script: bool = False
+    spec: AgentSpec,
+    inputs: Any,
+    files: Any,
+    mounts: dict[str, Mounted] | None = None,
+    *,
+    for_a_script: bool = False,
 ) -> Attachments:
-    """Copy the host's inputs, and read its files."""
+    """Copy the host's inputs, and read its files. `mounts` are any that have been read already."""
     if inputs is None and files is None:
         return NO_ATTACHMENTS
     try:
@@ -51,12 +56,21 @@ async def host_attachments(
                 f"{spec.name} has a `handle`, which runs no snippet that could see them"
             )
         if files is not None:
-            files = await run_in_thread(partial(read_files, files, spec.config.sandbox_disk))
-        check = partial(attachments_for, spec, inputs, files, for_a_script=for_a_script)
+            files, mounts = await run_in_thread(partial(_read, files, mounts, spec))
+        check = partial(
+            attachments_for, spec, inputs, files, mounts or {}, for_a_script=for_a_script
+        )
         return await in_slices(check)
     except (TypeError, ValueError) as error:
         what = "files" if inputs is None else "inputs" if files is None else "inputs or the files"
         raise ConfigError(f"the {what} cannot be used: {error}") from None
+
+
+def _read(
+    files: Any, mounts: dict[str, Mounted] | None, spec: AgentSpec
+) -> tuple[dict[str, bytes], dict[str, Mounted]]:
+    disk = spec.config.sandbox_disk
+    return read_files(files, disk), mounts or read_mounts(files, disk)
 
 
 def task_for(target: Target, task: Any) -> Any:

@@ -13,6 +13,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from orchestrator._core.tree.scope import Scope, logger
 from orchestrator._limits.tree_limits import cancelling_if_refused
 from orchestrator._records.errors import CancelCall, Paused, StoreError
+from orchestrator._records.outcome import ChangedFiles
 from orchestrator._spec.reading.agent_spec import Target
 from orchestrator._spec.reading.attachments import NO_ATTACHMENTS, Attachments, attached
 from orchestrator._spec.settings import given_fields
@@ -78,7 +79,7 @@ class RemoteAgent:
     def set_paused(self, is_paused: bool) -> None:
         self.is_paused = is_paused
 
-    def add_lasting(self, attachments: Attachments) -> None:
+    def attach(self, attachments: Attachments) -> None:
         """Keep them for the worker that takes the first turn."""
         with cancelling_if_refused():
             self._lasting_memory.take(attachments.size)
@@ -147,7 +148,8 @@ class RemoteAgent:
 
         # The reply is removed by the save that logs it, so that a crash leaves one or the other.
         checkpointer.include(remove)
-        scope.files, self.is_paused = reply.files, bool(reply.pending)
+        scope.changed_files = ChangedFiles(reply.files, reply.removed, {})
+        self.is_paused = bool(reply.pending)
         if (outcome := reply.outcome()).ok:
             return outcome.value
         raise Paused(outcome.pending) if outcome.pending else CancelCall(outcome.reason)

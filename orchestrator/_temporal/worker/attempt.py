@@ -82,11 +82,8 @@ class WorkerAttempt:
             leftovers = bool(root.background) and not request.last
             if leftovers:
                 hosted.background_work[self.call] = root.background
-            if not outcome.ok:
-                return replace(
-                    Reply.cancel(outcome.reason, leftovers=leftovers), files=outcome.files
-                )
-            return Reply(outcome.value, leftovers=leftovers, files=outcome.files)
+            reply = Reply(outcome.value) if outcome.ok else Reply.cancel(outcome.reason)
+            return replace(reply, leftovers=leftovers, files=outcome.files, removed=outcome.removed)
 
         async def save_with_last_step(reply: Reply) -> None:
             """Save the reply with the turn's last step, so that a crash cannot separate the two.

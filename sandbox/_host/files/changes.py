@@ -7,9 +7,12 @@ from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+import msgspec
+
 from sandbox._host.base.errors import SandboxError
 from sandbox._host.files import originals
 from sandbox._host.files.given_files import folders_of
+from sandbox._host.files.mounts import Mounted
 from sandbox._host.files.patches import Change, patch_of, renames_in
 
 _PATHS_SHOWN = 5
@@ -155,3 +158,14 @@ def _write_like(earlier: os.stat_result | None, file: Path, data: bytes) -> None
         with suppress(PermissionError):
             os.chown(file, earlier.st_uid, earlier.st_gid)
         file.chmod(earlier.st_mode & 0o777)  # a snippet's bytes must not become set-user-ID
+
+
+def mounted_with(mounted: Mounted, changes: Changes) -> Mounted:
+    """Return a mount for another session, which is also to be given the files of these changes.
+
+    Args:
+        mounted: What `read_mounts` returned.
+        changes: What a session has changed in that mount.
+    """
+    record = {path: change.original for path, change in changes._changes.items()}
+    return mounted._replace(record=msgspec.msgpack.encode(record))

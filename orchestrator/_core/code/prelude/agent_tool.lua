@@ -4,14 +4,18 @@ local sandbox = ...
 local error, getmetatable, rawequal, rawget, select, setmetatable, type =
   error, getmetatable, rawequal, rawget, select, setmetatable, type
 
--- An outcome is {"ok", value} or {"cancel", reason}. Any files are a third item.
-local Outcome, OutcomeWithFiles = {}, {}
+-- An outcome is {"ok", value} or {"cancel", reason}. Any changed or removed files follow.
+local Outcome, OutcomeWithFiles, OutcomeWithRemovals = {}, {}, {}
+local kinds = { Outcome, OutcomeWithFiles, OutcomeWithRemovals }
 sandbox.add_kind("outcome", Outcome, 2)
 sandbox.add_kind("outcome with files", OutcomeWithFiles, 3)
+sandbox.add_kind("outcome with removals", OutcomeWithRemovals, 4)
 
 local function unwrap(outcome)
   local kind = getmetatable(outcome)
-  if kind ~= Outcome and kind ~= OutcomeWithFiles then error("write r:unwrap(), with a colon", 2) end
+  if kind ~= Outcome and kind ~= OutcomeWithFiles and kind ~= OutcomeWithRemovals then
+    error("write r:unwrap(), with a colon", 2)
+  end
   if not outcome.ok then error(outcome.reason.error .. ": " .. outcome.reason.message, 0) end
   return outcome.value
 end
@@ -24,6 +28,7 @@ function Outcome.__index(outcome, key)
   if key == "ok" then return ok end
   if key == "unwrap" then return unwrap end
   if key == "files" then return rawget(outcome, 3) or {} end
+  if key == "removed" then return rawget(outcome, 4) or {} end
   if key == (ok and "value" or "reason") then return rawget(outcome, 2) end
 end
 
@@ -31,11 +36,11 @@ function Outcome.__tostring(outcome)
   return "{" .. outcome[1] .. ", " .. sandbox.show(outcome[2]) .. "}"
 end
 
-OutcomeWithFiles.__index, OutcomeWithFiles.__tostring = Outcome.__index, Outcome.__tostring
+for i = 2, #kinds do kinds[i].__index, kinds[i].__tostring = Outcome.__index, Outcome.__tostring end
 
 local function outcome(pair)
   if rawequal(pair[2], sandbox.null) then pair[2] = nil end
-  return setmetatable(pair, pair[3] and OutcomeWithFiles or Outcome)
+  return setmetatable(pair, kinds[pair[4] and 3 or pair[3] and 2 or 1])
 end
 
 -- Reads the files that a list names. The host takes only a map of names to contents.
@@ -46,7 +51,7 @@ local function contents(files)
   for i = 1, #files do
     local file, problem = io.open(files[i], "rb")
     if not file then error(problem, 0) end
-    read[files[i]] = file:read("a")
+    read[files[i]] = file:read("a") or true -- a folder cannot be read
     file:close()
   end
   return read
@@ -128,7 +133,7 @@ function adapters.and_then(call)
     if status ~= "ok" and status ~= "cancel" then
       error("and_then takes an outcome first, then the agent and its task", 0)
     end
-    previous = outcome { status, previous[2], previous[3] }
+    previous = outcome { status, previous[2], previous[3], previous[4] }
     if not previous.ok then return previous end
     return outcome(call(agent, task_for(task, previous.value)))
   end

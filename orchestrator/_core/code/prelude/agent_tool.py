@@ -12,7 +12,7 @@ class OutcomeError(Exception):
 
 
 class Outcome(tuple[Any, ...]):
-    """The pair `("ok", value)` or `("cancel", reason)`. Any files are a third item."""
+    """The pair `("ok", value)` or `("cancel", reason)`. Any changed or removed files follow."""
 
     __slots__ = ()
 
@@ -32,6 +32,10 @@ class Outcome(tuple[Any, ...]):
     def files(self) -> Any:
         return self[2] if len(self) > 2 else {}
 
+    @property
+    def removed(self) -> Any:
+        return self[3] if len(self) > 3 else []
+
     def unwrap(self) -> Any:
         if not self.ok:
             raise OutcomeError(f"{self.reason['error']}: {self.reason['message']}")
@@ -50,11 +54,11 @@ def outcome(call: Function, host: Function) -> Function:
 
 
 def _contents(files: Any) -> Any:
-    """Read the files that a list names. The host takes only a map of names to contents."""
+    """Read the files that a list names. The host takes a map of names to contents, or to `True`."""
     files = [files] if isinstance(files, str | Path) else files
     if not isinstance(files, list | tuple):
         return files
-    return {Path(name).as_posix(): Path(name).read_bytes() for name in files}
+    return {path.as_posix(): path.is_dir() or path.read_bytes() for path in map(Path, files)}
 
 
 def _with_contents(items: Any) -> Any:
@@ -119,7 +123,7 @@ def pipeline(check: Function, host: Function) -> Function:
 
 def and_then(call: Function, host: Function) -> Function:
     def then(outcome: Any, agent: Any, task: Any) -> Outcome:
-        is_pair = isinstance(outcome, list | tuple) and len(outcome) in (2, 3)
+        is_pair = isinstance(outcome, list | tuple) and len(outcome) in (2, 3, 4)
         if not is_pair or outcome[0] not in ("ok", "cancel"):
             raise TypeError("then takes an outcome first, then the agent and its task")
         previous = Outcome(outcome)
