@@ -63,6 +63,12 @@ def test_the_analyst_gives_a_chart_and_a_spreadsheet(tmp_path, monkeypatch):
     assert table.loc["West"].to_dict() == {"beds": 60_000, "spare": 5}
 
 
+def test_the_coder_prints_a_patch_and_leaves_the_original_until_it_is_applied():
+    output = output_of("edit_repository.py")
+    assert "-DRY_RUN = False\n+PREVIEW = False\n" in output and "--- a/orders.py" in output
+    assert output.endswith("Before apply: DRY_RUN = False\nAfter apply: PREVIEW = False\n")
+
+
 def test_the_long_text_is_divided_among_sub_agents():
     errors = len(range(0, 460_000, 97))
     assert output_of("long_text.py").endswith(f"6 sub-agents found {errors:,} errors in 15 MB.\n")

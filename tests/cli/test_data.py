@@ -1,4 +1,5 @@
 import json
+import subprocess
 import sys
 
 import pytest
@@ -90,3 +91,25 @@ def test_a_dataframe_is_printed_with_all_its_rows(evaluate, tmp_path):
     (tmp_path / "tables.py").write_text(TABLE)
     result = CliRunner().invoke(app, ["run", "tables.py:Table", "go", "--quiet"])
     assert json.loads(result.stdout) == [{"n": n} for n in range(100)]
+
+
+def test_the_diff_alone_is_on_standard_output_and_git_applies_it(evaluate, tmp_path):
+    (shop := tmp_path / "shop").mkdir()
+    (shop / "a.txt").write_bytes(b"one\r\n\x1b[0m")
+    (shop / ".env").write_text("KEY=1")
+    script = (
+        "import os\nopen('shop/a.txt', 'ab').write(b'two')\nprint('--- a/x')\nos.listdir('shop')"
+    )
+    result = evaluate(script, "--mount-writable", "shop", "--exclude", ".env", "--diff")
+    assert "--- a/x" in result.stderr and '["a.txt"]' in result.stderr
+    assert (shop / "a.txt").read_bytes() == b"one\r\n\x1b[0m"
+    subprocess.run(["git", "apply"], input=result.stdout_bytes, cwd=shop, check=True)
+    assert (shop / "a.txt").read_bytes() == b"one\r\n\x1b[0mtwo"
+
+
+def test_a_mount_is_read_only_and_has_no_diff(evaluate, tmp_path):
+    (tmp_path / "lake").mkdir()
+    (tmp_path / "lake" / "n").write_text("1")
+    assert evaluate("open('lake/n').read()", "--mount", "lake").stdout == "1\n"
+    assert evaluate("open('lake/n', 'w')", "--mount", "lake").exit_code == 1
+    assert "needs one --mount-writable" in evaluate("1", "--mount", "lake", "--diff").stderr

@@ -42,15 +42,15 @@ async def test_a_turn_that_ends_in_a_cancel_still_gives_its_files(orc, save, lan
     assert (outcome.reason.error, outcome.files) == ("reached_max_retries", {"a.txt": b"a"})
 
 
-@pytest.mark.parametrize(("scope", "seen"), [("turn", "given"), ("conversation", "changed")])
-async def test_files_live_as_long_as_variables(orc, read, save, scope, seen):
+@pytest.mark.parametrize("scope", ["iteration", "turn", "conversation"])
+async def test_files_last_for_the_chat_with_their_changes(orc, read, save, scope):
     chat = await orc.start(agent(), files={"a.txt": b"given"}, binding_scope=scope)
     assert (await chat.eval(save("a.txt", "'changed'"))).files == {"a.txt": b"changed"}
     second = await chat.eval(f"finish({read('a.txt')})")
-    assert (second.value, second.files) == (seen, {})
+    assert (second.value, second.files) == ("changed", {})
 
 
-async def test_each_snippets_files_are_given_back_although_each_has_a_new_folder(orc, save):
+async def test_each_snippets_files_are_given_back_although_each_has_a_new_guest(orc, save):
     lead = agent("Lead", code(save("a.txt", "'a'")), code(save("b.txt", "'b'")), "done")
     outcome = await orc.execute(lead, "go", files={}, binding_scope="iteration")
     assert outcome.files == {"a.txt": b"a", "b.txt": b"b"}
@@ -77,8 +77,8 @@ async def test_files_that_do_not_fit_beside_the_earlier_ones_cancel_only_that_tu
     assert (await chat.call("go")).value == "noted"
 
 
-@pytest.mark.parametrize(("scope", "seen"), [("turn", "given"), ("conversation", "changed")])
-async def test_files_are_saved_with_a_store(store, language, read, save, scope, seen):
+@pytest.mark.parametrize("scope", ["iteration", "turn", "conversation"])
+async def test_files_are_saved_with_a_store(store, language, read, save, scope):
     lead, long_name = agent(binding_scope=scope), "/".join(["é" * 100] * 10)
     async with Orchestrator(Config(language=language), store=store) as orc:
         chat = await orc.start(lead, files={"a.txt": b"given", long_name: b"long"})
@@ -86,7 +86,7 @@ async def test_files_are_saved_with_a_store(store, language, read, save, scope, 
     async with Orchestrator(Config(language=language), store=store) as orc:
         chat = await orc.resume(lead, chat.id)
         outcome = await chat.eval(f"finish({read('a.txt')})")
-        assert (outcome.value, outcome.files) == (seen, {})
+        assert (outcome.value, outcome.files) == ("changed", {})
         assert (await chat.eval(f"finish({read(long_name)})")).value == "long"
 
 
@@ -149,3 +149,35 @@ async def test_parallel_keeps_its_agents_files_apart_and_a_pipeline_passes_them_
     assert outcome.files == {"0/b": b"1", "2/b": b"1"}
     outcome = await orc.pipeline([(first, 1), (Shout, "x"), (second, 1)], files={"a": b"1"})
     assert outcome.files == {"b": b"1", "c": b"1"}
+
+
+async def test_an_upload_is_there_for_the_next_question_also_after_a_resume(store, language, read):
+    lead = agent("Lead", "noted", code(f"finish({read('a.txt')})"), language=language)
+    async with Orchestrator(store=store) as orc:
+        first = await orc.execute(lead, "Keep this.", files={"a.txt": b"a"})
+        chat = await orc.resume(lead, first.conversation)
+        assert (await chat.call("What does it say?")).value == "a"
+
+
+async def test_each_turn_names_what_it_has_removed(orc, pick):
+    chat = await orc.start(agent(), files={"dead": b"1", "old": b"2", "kept": b"3"})
+    start = pick("", "import os\n")
+    first = await chat.eval(f"{start}os.remove('dead')\nos.rename('old', 'new')")
+    assert (first.files, first.removed) == ({"new": b"2"}, ["dead", "old"])
+    assert (await chat.eval(f"{start}os.remove('new')")).removed == ["new"]
+    assert (await chat.eval("1")).removed == []
+
+
+async def test_a_pipeline_does_not_bring_back_a_removed_file():
+    first = agent("First", code("import os; os.rename('a', 'b')"), "moved")
+    second = agent("Second", code("import os; finish(os.listdir())"))
+    async with Orchestrator(Config(language="python")) as orc:
+        outcome = await orc.pipeline([(first, "go"), (second, "go")], files={"a": b"1"})
+    assert (outcome.value, outcome.files, outcome.removed) == (["b"], {"b": b"1"}, ["a"])
+
+
+async def test_only_the_disk_limit_bounds_a_root_agents_files():
+    write = "with open('big', 'wb') as f:\n    for _ in range(40): f.write(bytes(2**20))"
+    async with Orchestrator(Config(language="python", max_tree_memory=16 * 2**20)) as orc:
+        outcome = await orc.eval(agent(), write, files={})
+    assert outcome.ok and len(outcome.files["big"]) == 40 * 2**20

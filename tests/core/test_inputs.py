@@ -56,13 +56,12 @@ def test_run_takes_inputs():
 
 
 @pytest.mark.parametrize("scope", ["iteration", "turn"])
-async def test_a_starts_inputs_are_in_every_turn_and_a_messages_in_its_own(orc, scope):
-    lead = agent(
-        "Lead", code("1"), code("finish(a + b)"), code("finish(a)"), code("finish(b + 0)"), "no"
-    )
+async def test_inputs_last_for_the_chat_with_their_changes_and_other_variables_do_not(orc, scope):
+    replies = code("a = a + 10\nc = 1"), code("finish(a + b)"), code("finish(a + b)")
+    lead = agent("Lead", *replies, code("finish(c + 0)"), "no")
     chat = await orc.start(lead, inputs={"a": 1}, binding_scope=scope)
-    assert (await chat.call("one", inputs={"b": 2})).value == 3
-    assert (await chat.call("two")).value == 1
+    assert (await chat.call("one", inputs={"b": 2})).value == 13
+    assert (await chat.call("two")).value == 13
     assert (await chat.call("three")).value == "no"
     told = str([part.content for message in chat.messages[::2] for part in message.parts])
     assert told.count("- a: 1") == told.count("- b: 2") == 1
@@ -126,7 +125,7 @@ async def test_inputs_outlive_a_resume(store, language, length, scope):
         chat = await orc.resume(lead, chat.id)
         value = (await chat.eval(f"finish({length('text')} + n)")).value
         await chat.call("go")
-    assert value == 11 * MB + (2 if scope == "conversation" else 1)
+    assert value == 11 * MB + 2
     assert "- text: text of 11,534,336 characters" in everything_told(lead.model.requests[0])
 
 

@@ -28,7 +28,8 @@ kernel = shared_kernel.kernel
         ("%%lua --sandbox-memory 1GB", "--sandbox-memory: give a number of megabytes"),
         ("%%lua --file missing.csv", "--file: there is no file or folder 'missing.csv'"),
         ("%%lua --file pipe", "--file pipe: pipe is not a regular file"),
-        ("%%lua --file a/x --file b/x", "--file: a/x and b/x would both be named 'x'"),
+        ("%%lua --file a/x --file b/x", "--file a/x and --file b/x would both be named 'x'"),
+        ("%%lua --mount a/x", "--mount: there is no folder 'a/x'"),
         ("%%lua --out a/x/y", "--out: 'a/x/y' cannot be a folder"),
         ("%%pysandbox --import not_there", "--import: 'not_there' is not installed"),
         ("%%pysandbox --import a-b", "--import: 'a-b' is not a module's name"),
@@ -55,9 +56,18 @@ def mistakes(kernel):
         (kernel.folder / name / "x").touch()
 
 
+def test_a_mount_can_be_read_in_later_cells_and_not_written(kernel):
+    (kernel.folder / "lake").mkdir()
+    (kernel.folder / "lake" / "n.txt").write_text("41")
+    assert kernel.run("%%pysandbox --mount lake\nint(open('lake/n.txt').read())") == "41"
+    assert kernel.run("%%pysandbox\nint(open('lake/n.txt').read()) + 1") == "42"
+    kernel.run("%%pysandbox --mount lake\nopen('lake/n.txt', 'w')")
+    assert kernel.failed and (kernel.folder / "lake" / "n.txt").read_text() == "41"
+
+
 def test_the_short_forms_of_the_first_options_still_work(kernel):
     kernel.run("A = agent()")
-    assert kernel.run("%%lua --a A --t inf --m test --r\n1") == "1"
+    assert kernel.run("%%lua --a A --t inf --mod test --r\n1") == "1"
 
 
 def test_options_can_be_set_once_for_the_notebook(kernel):

@@ -263,8 +263,9 @@ class CodeExecutor:
 
     async def changes(self) -> dict[str, Changes]:
         assert self._session
+        changes: dict[str, Changes] = {}
         with anyio.CancelScope(shield=True):  # a turn that was cancelled reports them too
-            changes = await self._session.changes()
+            changes |= await self._session.changes()
         return changes
 
     def leave_sandbox(self, kept: KeptSandboxes, top_id: str, id: str) -> None:
