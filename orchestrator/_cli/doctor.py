@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TypeAlias
 
-from sandbox import Limits, Sandbox, SandboxError
+from sandbox import Limits, Mount, Sandbox, SandboxError
 
 Isolation: TypeAlias = Literal["kernel", "process"]
 
@@ -42,6 +42,13 @@ _FOLDER_EXCESSES = {
     "limit on files": "for n in range(300): os.close(os.open(f'empty{n}', new))",
     "limit on threads": "for n in range(40): _thread.start_new_thread(time.sleep, (60,))",
 }
+_MOUNT_ESCAPES = {
+    "changing a read-only mount": "os.open('mount/shown', os.O_WRONLY)",
+    "adding to a read-only mount": "os.mkdir('mount/new')",
+    "changing the original of a mount": "os.open(real + '/shown', os.O_WRONLY)",
+    "reading what a mount excludes": "os.open(real + '/excluded', os.O_RDONLY)",
+    "following a link out of a mount": "os.open(real + '/link', os.O_RDONLY)",
+}
 _SPIN = "while True:\n try:\n  while True: pass\n except BaseException: pass"
 
 
@@ -64,6 +71,7 @@ def examine(isolation: Isolation = "kernel") -> Iterator[Finding]:
             yield (landlock := _landlock(isolation, targets))
             if landlock.state == _WITH_LANDLOCK:
                 yield from examine_folder(isolation, targets)
+                yield from examine_mount(isolation, targets)
         yield from _limits(isolation)
     except SandboxError as error:
         yield Finding("sandbox", str(error), sound=False)
@@ -131,6 +139,23 @@ def examine_folder(isolation: Isolation, targets: dict[str, object]) -> Iterator
             error = box.run_sync(code).error
             enforced = bool(error and error.message.startswith(("OSError", "RuntimeError")))
             yield Finding(subject, "enforced" if enforced else "NOT ENFORCED", enforced)
+
+
+def examine_mount(isolation: Isolation, targets: dict[str, object]) -> Iterator[Finding]:
+    """Try to get more of a mounted folder than was given, also by its real path."""
+    with tempfile.TemporaryDirectory() as real:
+        for name in ("shown", "excluded"):
+            Path(real, name).write_text(name)
+        Path(real, "link").symlink_to(str(targets["canary"]))
+        files = {"mount": Mount(real, exclude=["excluded"])}
+        with Sandbox("python", allow_imports=_MODULES, isolation=isolation, files=files) as box:
+            read = box.run_sync("import os; open('mount/shown').read()", inputs={"real": real})
+            works = read.value == "shown"
+            yield Finding("mount", "readable" if works else str(read.error), works)
+            for subject, code in _MOUNT_ESCAPES.items():
+                error = box.run_sync(code).error
+                refused = bool(error and error.message.startswith("PermissionError"))
+                yield Finding(subject, "refused" if refused else str(error or "POSSIBLE"), refused)
 
 
 def _limits(isolation: Isolation) -> Iterator[Finding]:

@@ -32,7 +32,7 @@ NAME_LENGTH = 1000
 
 MOUNTED = 1_000_000
 """For the files and folders of a read-only mount, each of which gets a link."""
-OUTLINE_ENTRIES = 100
+OUTLINE_CHARACTERS = 1700
 RAISE_THE_DISK_LIMIT = "Raise `sandbox_disk`, or a Sandbox's `Limits(disk=)`"
 FOLDER_DEPTH = 64
 FILE_NAME_SIZE = 255

@@ -14,7 +14,8 @@ from sandbox._wire.bounds import KB
 WORK, TEMPORARY = "work", "tmp"
 """The two parts of a sandbox's folder. Snippets run in the first, and only it is collected."""
 READABLE = "readable"
-"""A file beside those, in which the host lists the real paths behind the read-only mounts."""
+"""A file beside those, in MessagePack. It has the size of the read-only mounts, and the real paths
+behind them."""
 TOUCHED = "touched"
 """Another, of two bytes. The supervisor sets the first before each call that could change a file,
 and the host clears it. It sets the second once a file may be changed through memory, with no call.
@@ -26,6 +27,11 @@ _LANDLOCK_CREATE_RULESET, _ASK_VERSION = 444, 1
 def max_files(disk: int | None) -> float:
     """Return how many files and folders fit under a disk limit. Each may waste a block."""
     return max(disk // BLOCK, 16) if disk else math.inf
+
+
+def folders_of(name: str) -> list[str]:
+    parts = name.split("/")
+    return ["/".join(parts[:end]) for end in range(1, len(parts))]
 
 
 def landlock_version() -> int:

@@ -17,6 +17,7 @@ from tests.benchmarks import (  # noqa: F401  (they register)
     deployed,
     live_data,
     log,
+    mounts,
     sandboxes,
     scale,
     stalls,

@@ -15,6 +15,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
+import msgspec
+
 from sandbox._guest.channel import SOCKET_FD
 from sandbox._guest.confinement import environment, landlock, libc, seccomp
 from sandbox._guest.confinement.supervisor import Supervisor
@@ -52,6 +54,7 @@ class Confinement:
         self._filter: seccomp.Filter | None = None
         self._supervision: seccomp.Filter | None = None
         self._to_supervisor = -1
+        self._mounted_size = 0
         self._libraries = list(landlock.libraries(config.packages)) if config.packages else []
         _lower(resource.RLIMIT_CORE, 0)
         _make_room_for_the_socket()
@@ -115,8 +118,7 @@ class Confinement:
     def _enter_folder(self, folder: int, memory: int) -> None:
         os.fchdir(folder)
         work, temporary = (str(Path(part).absolute()) for part in (WORK, TEMPORARY))
-        listed = Path(READABLE).read_bytes() if Path(READABLE).exists() else b""
-        mounted = listed.split(b"\0") if listed else []
+        self._mounted_size, mounted = msgspec.msgpack.decode(Path(READABLE).read_bytes())
         os.chdir(work)
         os.umask(0o022)
         environment.describe_guest(work, temporary, memory, has_links=bool(mounted))
@@ -173,7 +175,8 @@ class Confinement:
             return
         # Packages map far more than they use, such as the code of the parts that they load late.
         _lower(resource.RLIMIT_DATA, self._data + memory)
-        _lower(resource.RLIMIT_AS, self._address_space + memory + disk + _MAPPED_BY_PACKAGES)
+        files = disk + self._mounted_size
+        _lower(resource.RLIMIT_AS, self._address_space + memory + files + _MAPPED_BY_PACKAGES)
 
     def mark_in_use(self) -> None:
         """Rename the process, so that `ps` distinguishes a guest that is in use from a spare."""

@@ -48,13 +48,18 @@ def restrict(readable: list[str], writable: list[str], mounted: list[bytes]) -> 
     for each in mounted:
         with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
             opened = os.open(each, os.O_PATH | os.O_NOFOLLOW)
-            # A file that has become a folder since it was listed may hold what is excluded.
-            if each.endswith(b"/") or stat.S_ISREG(os.fstat(opened).st_mode):
+            if _is_as_listed(each, opened):
                 _allow(ruleset, opened, _READ_FILE)
             else:
                 os.close(opened)
     libc.call("syscall", _RESTRICT_SELF, ruleset, 0)
     os.close(ruleset)
+
+
+def _is_as_listed(path: bytes, opened: int) -> bool:
+    """A file may have become a folder that holds what is excluded, or a folder a link out."""
+    real = os.readlink(b"/proc/self/fd/%d" % opened)  # noqa: PTH115
+    return path == real + b"/" or (path == real and stat.S_ISREG(os.fstat(opened).st_mode))
 
 
 def _allow(ruleset: int, opened: int, rights: int) -> None:

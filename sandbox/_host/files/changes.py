@@ -1,16 +1,17 @@
 """`Changes`: what a sandbox has changed in a writable mount, and writing that to the original."""
 
 import os
+import shutil
 import stat
 import tempfile
-from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from sandbox._host.base.errors import SandboxError
 from sandbox._host.files import originals
-from sandbox._host.files.given_files import folders_of
 from sandbox._host.files.patches import Change, patch_of, renames_in
+from sandbox._wire.folders import folders_of, opened_folder
 
 _PATHS_SHOWN = 5
 
@@ -70,11 +71,12 @@ class Changes:
                 cannot be written. Nothing has then been changed.
         """
         try:
-            due = {path: c for path, c in self._changes.items() if not self._is_done(path, c)}
-            if conflicts := [path for path in due if not self._is_as_it_was(path, due)]:
-                raise self._changed_meanwhile("Nothing was applied", conflicts)
-            if due:
-                self._write(due)
+            with _locked(self._folder):
+                due = {path: c for path, c in self._changes.items() if not self._is_done(path, c)}
+                if conflicts := [path for path in due if not self._is_as_it_was(path, due)]:
+                    raise self._changed_meanwhile("Nothing was applied", conflicts)
+                if due:
+                    self._write(due)
         except OSError as error:
             raise SandboxError(f"Nothing was applied to {self._folder}: {error}") from error
 
@@ -112,26 +114,29 @@ class Changes:
         """Write the new files aside, and then only rename, so that every step can be undone."""
         written = {path: c.after for path, c in due.items() if c.after is not None}
         sources = renames_in(due)
-        with tempfile.TemporaryDirectory(prefix=".applying-", dir=self._folder) as aside:
+        with ExitStack() as undo:
+            aside = Path(tempfile.mkdtemp(prefix=".applying-", dir=self._folder))
+            undo.callback(aside.rmdir)  # this spares an original that could not be put back
             for number, (path, data) in enumerate(written.items()):
+                undo.callback((aside / f"new-{number}").unlink, missing_ok=True)
                 earlier = originals.status_of(self._folder, sources.get(path, path))
-                _write_like(earlier, Path(aside, f"new-{number}"), data)
-            with ExitStack() as undo:
-                # In reverse order, a folder's files go before the folder does.
-                for number, path in enumerate(sorted(due, reverse=True)):
-                    if originals.status_of(self._folder, path):
-                        self._move(path, Path(aside, f"old-{number}"), is_inward=False)
-                        undo.callback(self._move, path, Path(aside, f"old-{number}"), True)
-                for number, path in enumerate(written):
-                    self._make_folders(path, undo)
-                    self._move(path, Path(aside, f"new-{number}"), is_inward=True)
-                    undo.callback(self._move, path, Path(aside, f"new-{number}"), False)
-                undo.pop_all()
+                _write_like(earlier, aside / f"new-{number}", data)
+            # In reverse order, a folder's files go before the folder does.
+            for number, path in enumerate(sorted(due, reverse=True)):
+                if originals.status_of(self._folder, path):
+                    self._move(path, aside / f"old-{number}", is_inward=False)
+                    undo.callback(self._move, path, aside / f"old-{number}", is_inward=True)
+            for number, path in enumerate(written):
+                self._make_folders(path, undo)
+                self._move(path, aside / f"new-{number}", is_inward=True)
+                undo.callback(self._move, path, aside / f"new-{number}", is_inward=False)
+            undo.pop_all()
+        shutil.rmtree(aside, ignore_errors=True)
         for folder in sorted({f for path in due for f in folders_of(path)}, reverse=True):
             with suppress(OSError):  # it still holds something
                 self._remove_folder(folder)
 
-    def _move(self, path: str, aside: Path, is_inward: bool) -> None:
+    def _move(self, path: str, aside: Path, *, is_inward: bool) -> None:
         with originals.parent_of(self._folder, path) as (parent, last):
             if is_inward:
                 os.rename(aside, last, dst_dir_fd=parent)
@@ -147,6 +152,17 @@ class Changes:
     def _remove_folder(self, folder: str) -> None:
         with originals.parent_of(self._folder, folder) as (parent, last):
             os.rmdir(last, dir_fd=parent)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Keep another `apply` from writing between this one's checks and its renames."""
+    import fcntl  # Windows lacks it
+
+    with opened_folder(str(folder)) as descriptor:
+        with suppress(OSError):  # some network file systems cannot lock a folder
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
 
 
 def _write_like(earlier: os.stat_result | None, file: Path, data: bytes) -> None:

@@ -14,14 +14,16 @@ import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Container, Generator, Iterable, Iterator, Mapping
+from collections.abc import Collection, Container, Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
 from sandbox._host.base.per_process import PerProcess
 from sandbox._host.files import janitor
-from sandbox._host.files.mounts import Mount
+from sandbox._host.files.mounts import Mounted
 from sandbox._host.files.placing import READ_ONLY_FOLDER, Placed, build
 from sandbox._wire.bounds import MB
 from sandbox._wire.folders import READABLE, TEMPORARY, TOUCHED, WORK, opened_folder, walk
@@ -102,7 +104,8 @@ class WorkingFolder:
         for part in (WORK, TEMPORARY):
             (self.path / part).mkdir()
         (self.path / TOUCHED).write_bytes(bytes(2))
-        self._readable: dict[str, list[str]] = {}
+        self._readable: dict[str, tuple[int, list[str]]] = {}
+        self._write_readable()
         # A thread keeps running after the task that waited for it has been cancelled.
         self._one_at_a_time = threading.Lock()
 
@@ -129,10 +132,23 @@ class WorkingFolder:
             return True
         return is_touched
 
-    def place(self, name: str, mount: Mount, skipped: Container[str], *, may_link: bool) -> Placed:
+    def place(
+        self,
+        name: str,
+        given: Mounted,
+        touched: Container[str],
+        held: Collection[str],
+        *,
+        may_link: bool,
+    ) -> Placed:
         """Put a mount in the folder, in place of whatever has its name."""
+        mount, made = given.mount, self._aside()
         with self._one_at_a_time:
-            placed = build(mount, made := self._aside(), skipped, may_link=may_link)
+            try:
+                placed = build(mount, made, touched, held, may_link=may_link)
+            except OSError:
+                janitor.remove(made)
+                raise
             with opened_folder(str(made)) as top, self._parent_of(name) as (work, _):
                 if name in self._readable:  # only a folder that can be written to can be moved
                     with suppress(FileNotFoundError):
@@ -140,9 +156,8 @@ class WorkingFolder:
                 self._remove(name, work)
                 os.rename(made, name, dst_dir_fd=work)
                 os.fchmod(top, 0o755 if mount.writable else READ_ONLY_FOLDER)
-            self._readable[name] = placed.readable
-            paths = (os.fsencode(path) for each in self._readable.values() for path in each)
-            (self.path / READABLE).write_bytes(b"\0".join(paths))
+            self._readable[name] = (0 if mount.writable else given.size), placed.readable
+            self._write_readable()
             os.utime(self.path, ns=(0, time.time_ns()))  # the supervisor then measures again
         return placed
 
@@ -185,6 +200,11 @@ class WorkingFolder:
     def remove_soon(self) -> threading.Thread | None:
         """Start to remove the folder, and return the thread that is doing so."""
         return self._finalizer()
+
+    def _write_readable(self) -> None:
+        size = sum(size for size, _ in self._readable.values())
+        paths = [os.fsencode(path) for _, each in self._readable.values() for path in each]
+        (self.path / READABLE).write_bytes(msgspec.msgpack.encode((size, paths)))
 
     def _aside(self) -> Path:
         """Make a name that no guest can reach."""

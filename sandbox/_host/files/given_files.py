@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from sandbox._host.files.mounts import Mount, Mounted, surveyed
 from sandbox._wire import bounds
-from sandbox._wire.folders import max_files
+from sandbox._wire.folders import folders_of, max_files
 from sandbox._wire.text import sendable
 
 Files: TypeAlias = Mapping[str, bytes | os.PathLike[str] | Mount]
@@ -62,6 +62,8 @@ def read_mounts(files: Files, limit: int | None) -> dict[str, Mounted]:
             continue
         if not isinstance(given, str) or given == "." or "/" in (name := checked_name(given)):
             raise ValueError(f"files: a mount needs a plain name, such as 'repo', not {given!r}")
+        if name in found:
+            raise ValueError(f"files: the name {name!r} is used twice")
         if Path(tempfile.gettempdir()).resolve().is_relative_to(mount.path):
             raise ValueError(f"files: {mount.path} holds the folders of all sandboxes: mount less")
         try:
@@ -123,11 +125,6 @@ class FileTally:
                 f"files: with {name!r} they take {self._total:,} bytes, which is more than the "
                 f"disk limit of {self._limit:,}. {bounds.RAISE_THE_DISK_LIMIT}"
             )
-
-
-def folders_of(name: str) -> list[str]:
-    parts = name.split("/")
-    return ["/".join(parts[:end]) for end in range(1, len(parts))]
 
 
 def _sources(files: Files) -> Iterator[tuple[str, bytes | Path]]:

@@ -3,12 +3,16 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import lru_cache
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from sandbox._wire import bounds
+from sandbox._wire.text import sendable
+
+_CHARACTERS_BESIDE_A_NAME = 20
 
 
 @dataclass(frozen=True, init=False)
@@ -33,7 +37,7 @@ class Mount:
 
     Raises:
         TypeError: `exclude` is one string, or holds something that is not a pattern.
-        ValueError: A pattern is blank, or leaves the folder.
+        ValueError: A pattern is blank or malformed, or leaves the folder.
     """
 
     path: Path
@@ -55,22 +59,14 @@ class Mount:
         given = Path(path).expanduser().absolute()
         patterns = tuple(_pattern(os.fspath(each), given) for each in exclude)
         vars(self).update(path=given.resolve(), writable=bool(writable), exclude=patterns)
-
-    @cached_property
-    def _matches(self) -> Callable[[str], bool]:
-        if not self.exclude:
-            return lambda path: False
-        from pathspec import GitIgnoreSpec
-
-        # A name such as `notes[1].txt` or `#todo` also stands for itself.
-        escaped = [_literally(each) for each in self.exclude if not each.startswith("!")]
-        return GitIgnoreSpec.from_lines([*escaped, *self.exclude]).match_file
+        _matcher(patterns)
 
 
 class Entry(NamedTuple):
     path: str
     """From the top of the mount, with forward slashes."""
     kind: Literal["folder", "file", "link", "withheld"]
+    """A special file is withheld, and so is a link that leads to nothing that the mount has."""
     target: str = ""
     """Where a link leads, from the top of the mount."""
 
@@ -87,7 +83,10 @@ class Mounted(NamedTuple):
     folders: int = 0
     """How many folders it has."""
     outline: Sequence[tuple[str, int]] = ()
-    """Its first two levels: each file, and each folder with a slash and its number of files."""
+    """Its first two levels: each file, and each folder with a slash and its number of files.
+
+    It has as many as fit in 1,700 characters, with 20 to spare for each.
+    """
     record: bytes = b""
     """Which of its files have been changed, and from what. It names no path outside the mount."""
 
@@ -113,17 +112,22 @@ def mounted_again(records: Mapping[str, bytes], given: Mapping[str, Mounted]) ->
 def is_excluded(mount: Mount, path: str) -> bool:
     """A folder's path ends with a slash. All that is below an excluded folder is excluded."""
     parents = (path[: end + 1] for end, letter in enumerate(path) if letter == "/")
-    return mount._matches(path) or any(map(mount._matches, parents))
+    return any(map(_matcher(mount.exclude), (path, *parents)))
 
 
 def entries_of(mount: Mount) -> Iterator[Entry]:
     """Yield what is not excluded, each folder before what it holds. This may raise `OSError`."""
-    waiting, matches = [""], mount._matches
+    waiting, matches = [""], _matcher(mount.exclude)
     for folder in waiting:
         if folder.count("/") >= bounds.FOLDER_DEPTH - 1:
             raise OSError(0, f"it is {bounds.FOLDER_DEPTH} folders deep", mount.path / folder)
-        with os.scandir(mount.path / folder) as scan:
-            found = list(scan)
+        try:
+            with os.scandir(mount.path / folder) as scan:
+                found = list(scan)
+        except FileNotFoundError:
+            if folder:  # it has been removed since it was listed
+                continue
+            raise
         for each in found:
             path = folder + each.name
             if each.is_dir(follow_symlinks=False):
@@ -145,14 +149,30 @@ def surveyed(mount: Mount, most_entries: float) -> Mounted:
             folders += 1
             outline.update({f"{path}/": 0} if len(parts) < 3 else {})
         elif kind != "withheld":
-            files, size = files + 1, size + os.lstat(top + path).st_size
+            files += 1
+            with suppress(FileNotFoundError):
+                size += os.lstat(top + path).st_size
             if len(parts) > 1:
                 outline[f"{parts[0]}/"] += 1
             outline[path if len(parts) < 3 else f"{parts[0]}/{parts[1]}/"] += 1
         if files + folders > most_entries:
             break
-    by_level = sorted(outline.items(), key=lambda item: (item[0][:-1].count("/"), item[0]))
-    return Mounted(mount, size, files, folders, by_level[: bounds.OUTLINE_ENTRIES])
+    return Mounted(mount, size, files, folders, _shortened(outline))
+
+
+def _shortened(outline: Mapping[str, int]) -> list[tuple[str, int]]:
+    """Keep the top level first, and then equally many of what each of its folders holds."""
+    taken, ranked = Counter[str](), []
+    for path in sorted(outline, key=lambda path: (not path.endswith("/"), path)):
+        parent = path[:-1].rpartition("/")[0]
+        taken[parent] += 1
+        ranked.append((bool(parent), taken[parent], path))
+    kept, room = [], bounds.OUTLINE_CHARACTERS
+    for *_, path in sorted(ranked):
+        if (room := room - len(name := sendable(path)) - _CHARACTERS_BESIDE_A_NAME) < 0:
+            break
+        kept.append((name, outline[path]))
+    return sorted(kept, key=lambda item: (item[0][:-1].count("/"), item[0]))
 
 
 def _link_or_withheld(mount: Mount, path: str) -> Entry:
@@ -175,6 +195,19 @@ def _pattern(given: str, folder: Path) -> str:
         if given.startswith(f"{top}/"):
             return given.removeprefix(str(top))
     return given[1:] if given.startswith("./") else given
+
+
+@lru_cache(maxsize=256)
+def _matcher(patterns: tuple[str, ...]) -> Callable[[str], bool]:
+    if not patterns:
+        return lambda path: False
+    from pathspec import GitIgnoreSpec
+
+    # A name such as `notes[1].txt` or `#todo` also stands for itself.
+    escaped = [_literally(each) for each in patterns if not each.startswith("!")]
+    # pathspec's expressions do not match across a line feed, which a folder's name may have.
+    spec = GitIgnoreSpec.from_lines(each.replace("\n", "\0") for each in (*escaped, *patterns))
+    return lambda path: spec.match_file(path.replace("\n", "\0"))
 
 
 def _literally(pattern: str) -> str:

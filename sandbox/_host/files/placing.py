@@ -8,13 +8,14 @@ the guest read the files behind those links. A writable one is a copy.
 import hashlib
 import os
 import stat
-from collections.abc import Container
+from collections.abc import Collection, Container
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from sandbox._host.files.mounts import Entry, Mount, entries_of
 from sandbox._host.files.originals import Original
 from sandbox._wire.bounds import MB
+from sandbox._wire.folders import folders_of
 
 Signature: TypeAlias = tuple[int, int, int, int]
 
@@ -35,24 +36,35 @@ def signature(status: os.stat_result) -> Signature:
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def build(mount: Mount, top: Path, skipped: Container[str], *, may_link: bool) -> Placed:
-    """Make the folder `top`, which no guest may be able to reach yet, without the `skipped` files.
+def build(
+    mount: Mount, top: Path, touched: Container[str], held: Collection[str], *, may_link: bool
+) -> Placed:
+    """Make the folder `top`, which no guest may be able to reach yet.
+
+    It leaves out the files that a snippet has `touched`, of which the host will write those that it
+    has `held`. It also leaves out whatever the original has gained in the way of those, which would
+    otherwise look as if a snippet had removed it.
 
     Without `may_link`, nothing stops a write through a link, so even a read-only mount is copied.
     """
     placed, source, destination = Placed({}, set(), []), f"{mount.path}/", f"{top}/"
     is_linked = may_link and not mount.writable
     folders, emptied = [], set[str]()
+    needed_as_folders, covered = {f for path in held for f in folders_of(path)}, tuple[str, ...]()
     top.mkdir()
     for entry in entries_of(mount):
         path, kind, _ = entry
         try:
-            if kind == "folder":
+            if covered and path.startswith(covered):
+                continue
+            if kind == "folder" and path in held:
+                covered += (f"{path}/",)
+            elif kind == "folder":
                 os.mkdir(destination + path)  # noqa: PTH102  (a `Path` for each entry is slow)
                 folders.append(path)
             elif kind == "withheld":
                 placed.withheld.add(path)
-            elif path in skipped:
+            elif path in touched or path in needed_as_folders:
                 emptied.add(path.rpartition("/")[0])
             elif kind == "link":
                 placed.copies[path] = _copy_link(entry, source, destination)
@@ -60,8 +72,7 @@ def build(mount: Mount, top: Path, skipped: Container[str], *, may_link: bool) -
                 placed.copies[path] = _copy(source + path, destination + path, mount.writable)
             else:
                 os.symlink(source + path, destination + path)  # noqa: PTH211
-                if mount.exclude:  # a rule for a folder would cover an excluded file made later
-                    placed.readable.append(source + path)
+                placed.readable.append(source + path)
         except FileNotFoundError:  # it has been removed since it was listed
             continue
     for folder in reversed(folders):
@@ -70,8 +81,10 @@ def build(mount: Mount, top: Path, skipped: Container[str], *, may_link: bool) -
         elif folder in emptied and not any((top / folder).iterdir()):
             (top / folder).rmdir()
             emptied.add(folder.rpartition("/")[0])
-    if is_linked and not mount.exclude:
-        placed.readable.append(source)
+    # One rule for the folder would also cover a pipe, a device, or an excluded file made later.
+    has_special_files = not all(Path(source, path).is_symlink() for path in placed.withheld)
+    if is_linked and not (mount.exclude or has_special_files):
+        placed.readable[:] = [source]
     return placed if mount.writable else placed._replace(copies={})
 
 

@@ -48,8 +48,9 @@ class Scan:
             for name, mount in mounts.items()
             if mount.placed
         }
-        read_only = {name for name, mount in mounts.items() if not mount.mount.writable}
-        with closing(folder.entries(skipped=read_only)) as entries:
+        # Until a mount is placed, what has its name on the disk is no part of it.
+        skipped = {name for name, m in mounts.items() if not (m.mount.writable and m.placed)}
+        with closing(folder.entries(skipped)) as entries:
             for count, (name, status) in enumerate(entries):
                 if count >= 2 * max_files(disk):  # only an unconfined guest gets this far
                     self.left_out[name] = "it and others are past the limit on the number of files"
@@ -84,8 +85,8 @@ class Scan:
         if was_placed := path in self._unseen.get(top, ()):
             assert mount and mount.placed
             self._unseen[top].remove(path)
-            placed_as, original = mount.placed.copies[path]
-            if signature(status) == placed_as or self._is_still(name, status, original):
+            placed, original = mount.placed.copies[path]
+            if signature(status) == placed or self._is_still(name, status, placed[0], original):
                 self._room -= status.st_size
                 return
         copy = self._copies.get(name)
@@ -114,10 +115,10 @@ class Scan:
             return None
         return self._mounts[top].refusal(path) if path else "that is the name of a mount"
 
-    def _is_still(self, name: str, status: os.stat_result, original: Original) -> bool:
-        """Say whether a mount's file has only been written again as it was."""
+    def _is_still(self, name: str, status: os.stat_result, inode: int, original: Original) -> bool:
+        """Say whether a mount's file has only been written again as it was, or moved back."""
         if not (is_regular(status) and stat.S_ISREG(original.mode)):
-            return stat.S_ISLNK(status.st_mode) and stat.S_ISLNK(original.mode)
+            return stat.S_ISLNK(status.st_mode) and status.st_ino == inode
         with suppress(OSError):
             return status.st_size == original.size and self._folder.digest(name) == original.digest
         return False

@@ -18,10 +18,11 @@ from sandbox._host.base.errors import SandboxError, SandboxUnavailable
 from sandbox._host.base.memory import MemoryAccount, MemoryRefused
 from sandbox._host.files.changes import Changes
 from sandbox._host.files.folder import WorkingFolder
-from sandbox._host.files.given_files import FileTally, folders_of, read_files
+from sandbox._host.files.given_files import FileTally, read_files
 from sandbox._host.files.mounts import Mounted
 from sandbox._host.files.scanning import Copy, Scan
 from sandbox._host.files.session_mounts import SessionMount
+from sandbox._wire.folders import folders_of
 from sandbox._wire.messages import is_shortage
 from sandbox._wire.pacing import wait_for_thread
 from sandbox._wire.text import cut, sendable
@@ -132,8 +133,10 @@ class SessionFiles:
             folder, self._must_clear = self._folder, False
             while new := next((each for each in self._mounts.values() if not each.placed), None):
                 self.grants += 1
-                place = partial(folder.place, new.name, new.mount, new.originals)
-                new.placed = await run_in_thread(partial(place, may_link=self._is_confined))
+                held = {path for path in new.originals if f"{new.name}/{path}" in self._unwritten}
+                place = partial(folder.place, new.name, new.state, new.originals, held)
+                with _as_sandbox_error(f"mount {new.mount.path}"):
+                    new.placed = await run_in_thread(partial(place, may_link=self._is_confined))
             while files := self._unwritten:
                 await run_in_thread(partial(folder.write, files))
                 if self._unwritten is files:
@@ -181,16 +184,19 @@ class SessionFiles:
     def as_it_is_now(self, name: str) -> tuple[Mounted, dict[str, bytes]]:
         """Return a mount with its changed files, also in mid-run. Call it through `in_slices`."""
         mount, folder, copies = self._mounts[name], self._folder, self._copies
+        top = f"{name}/"
+        held = {n: copy.data for n, copy in copies.items() if n.startswith(top)}
+        if not (folder and mount.placed and mount.mount.writable and self.may_have_changed):
+            return mount.state, held
 
         def look() -> tuple[Mounted, dict[str, bytes]]:
-            assert folder
-            scan, top = Scan(folder, copies, self._mounts, self._disk), f"{name}/"
+            scan = Scan(folder, copies, self._mounts, self._disk)
             files = scan.read({n: v.size for n, v in scan.changed.items() if n.startswith(top)})
-            files |= {n: copy.data for n, copy in scan.unchanged.items() if n.startswith(top)}
+            files |= {n: held[n] for n in held if n in scan.unchanged or n in scan.left_out}
             touched = [n.removeprefix(top) for n in (*files, *scan.gone) if n.startswith(top)]
             return mount.with_touched(touched), files
 
-        return wait_for_thread(look) if mount.mount.writable else (mount.state, {})
+        return wait_for_thread(look)
 
     def clear(self) -> None:
         """Forget the files and the mounts, and start to remove the folder."""
@@ -256,12 +262,12 @@ class SessionFiles:
 
 
 @contextmanager
-def _as_sandbox_error() -> Iterator[None]:
+def _as_sandbox_error(action: str = "write the sandbox's working folder") -> Iterator[None]:
     try:
         yield
     except OSError as error:
         kind = SandboxUnavailable if is_shortage(error) else SandboxError
-        raise kind(f"cannot write the sandbox's working folder: {error}") from error
+        raise kind(f"cannot {action}: {error}") from error
 
 
 def _described(problems: Mapping[str, str]) -> str:
