@@ -90,20 +90,24 @@ async def test_a_store_holds_only_the_changes_and_a_resume_needs_the_mount(
     store, language, shop, files, append, remove, read
 ):
     (shop / "big").write_bytes(b"unchanged" * 1000)
-    snippet = f"{remove}{append('B')}deploy()\n{append('C')}finish({read('repo/src/app.py')})"
-    lead = agent("Lead", code(snippet), tools=[deploy], language=language)
+    snippet = f"{append('C')}deploy()\n{append('D')}finish({read('repo/src/app.py')})"
+    lead = agent(
+        "Lead", code(remove + append("B")), code(snippet), tools=[deploy], language=language
+    )
     async with Orchestrator(store=store) as orc:
         paused = await orc.execute(lead, "go", files=files)
     if store.startswith("sqlite"):
-        stored = b"".join(path.read_bytes() for path in shop.parent.glob("agents.db*") if path.is_file())
+        stored = b"".join(
+            path.read_bytes() for path in shop.parent.glob("agents.db*") if path.is_file()
+        )
         assert b"unchanged" not in stored and bytes(shop) not in stored and b"A\nB" in stored
     async with Orchestrator(store=store) as orc:
         with pytest.raises(ConfigError, match="mount named 'repo'"):
             await orc.resume(lead, paused.conversation)
         chat = await orc.resume(lead, paused.conversation, files=files)
         outcome = await chat.approve(chat.pending[0].id)
-    assert (outcome.value, outcome.removed) == ("A\nBC", ["repo/dead.py"])
-    assert outcome.changes["repo"].files == {"src/app.py": b"A\nBC"}
+    assert (outcome.value, outcome.removed) == ("A\nBCD", ["repo/dead.py"])
+    assert outcome.changes["repo"].files == {"src/app.py": b"A\nBCD"}
 
 
 async def test_a_sub_agent_gets_a_mount_as_it_is_and_changes_its_own_copy(

@@ -74,7 +74,9 @@ class SessionFiles:
     @property
     def removed_from_mounts(self) -> set[str]:
         mounts = self._mounts.items()
-        touched = {f"{name}/{path}" for name, mount in mounts for path in mount.originals}
+        touched = {
+            f"{n}/{path}" for n, each in mounts for path, was in each.originals.items() if was
+        }
         return touched - self._copies.keys()
 
     def add(self, files: Mapping[str, bytes], mounts: Mapping[str, Mounted]) -> None:
