@@ -44,8 +44,9 @@ def serve(control_fd: int, config_json: str) -> NoReturn:
                 break
             # The kernel drops the descriptors for which this process has no room.
             if len(descriptors) == expected:
-                memory, disk, spare = FORK_REQUEST.unpack(request)
-                allowance = Allowance(memory, disk, descriptors[2] if config.folder else None)
+                memory, disk, spare, zone = FORK_REQUEST.unpack(request)
+                folder = descriptors[2] if config.folder else None
+                allowance = Allowance(memory, disk, folder, zone.decode())
                 _fork(guest, descriptors[0], descriptors[1], allowance, spare)
             for descriptor in descriptors:
                 os.close(descriptor)

@@ -1,4 +1,4 @@
-"""Writes matplotlib's figures and Pillow's images as PNG, without importing either package."""
+"""Writes the figures of matplotlib and seaborn, and Pillow's images, as PNG. It imports none."""
 
 import io
 from typing import Any
@@ -7,6 +7,12 @@ from sandbox._wire.dataframes.objects import is_instance
 from sandbox._wire.pacing import pause
 
 _PNG_MODES = ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
+_SEABORN_GRIDS = ("seaborn.axisgrid", "Grid"), ("seaborn.axisgrid", "JointGrid")
+_SEABORN_PLOTS = ("seaborn.objects", "Plot"), ("seaborn._core.plot", "Plotter")
+
+
+def is_from_seaborn(value: object) -> bool:
+    return any(is_instance(value, *kind) for kind in (*_SEABORN_GRIDS, *_SEABORN_PLOTS))
 
 
 def drawing_of(value: object) -> Any:
@@ -14,6 +20,8 @@ def drawing_of(value: object) -> Any:
     # pandas and seaborn return axes from their plots.
     if is_instance(value, "matplotlib.axes", "Axes"):
         return value.get_figure(root=True)  # type: ignore[attr-defined]
+    if is_from_seaborn(value):
+        return getattr(value, "figure", value)  # a plot has no figure until it is drawn
     is_figure = is_instance(value, "matplotlib.figure", "Figure")
     return value if is_figure or is_instance(value, "PIL.Image", "Image") else None
 
@@ -30,6 +38,7 @@ def as_png(drawing: Any) -> bytes:
     if is_instance(drawing, "PIL.Image", "Image"):
         (drawing if drawing.mode in _PNG_MODES else drawing.convert("RGBA")).save(file, "PNG")
     else:
+        save = drawing.save if is_from_seaborn(drawing) else drawing.savefig
         # The tight box takes in the labels and legends that reach past the figure's edge.
-        drawing.savefig(file, format="png", bbox_inches="tight")
+        save(file, format="png", bbox_inches="tight")
     return file.getvalue()

@@ -117,3 +117,57 @@ async def test_most_of_the_memory_limit_is_usable_and_no_more():
         assert (await box.run("import numpy; numpy.ones(28_000_000).sum()")).value == 28e6
         for count in (36_000_000, 200_000_000):
             assert (await box.run(f"import numpy; numpy.ones({count})")).error.kind == "memory"
+
+
+async def test_a_package_brings_what_it_requires_and_nothing_else():
+    code = """
+import matplotlib.pyplot as plt, numpy, pandas, PIL.Image
+from mpl_toolkits.axes_grid1 import make_axes_locatable
+plt.figure().add_subplot(projection='3d').name
+"""
+    async with Sandbox("python", allow_imports=installed("seaborn")) as box:
+        assert (await box.run(code)).value == "3d"
+        # scipy is one of seaborn's extras, and matplotlib itself imports subprocess.
+        for other in ("scipy", "pytest", "subprocess"):
+            assert (await box.run(f"import {other}")).error.kind == "refused"
+
+
+async def test_a_part_of_a_package_brings_its_requirements_and_not_its_other_parts():
+    installed("sklearn")
+    async with Sandbox("python", allow_imports=["sklearn.utils"]) as box:
+        assert (await box.run("import joblib, numpy")).error is None
+        assert (await box.run("import sklearn.svm")).error.kind == "refused"
+
+
+async def test_dataframes_can_be_plotted_and_written_to_excel_with_no_other_setting():
+    installed("matplotlib", "openpyxl", "pyarrow")
+    code = """
+import os, pandas as pd
+table = pd.DataFrame({'n': [1, 2]})
+table.to_excel('a.xlsx', index=False)
+ax = table.plot()
+pd.read_excel('a.xlsx').equals(table), dict(os.environ)
+"""
+    async with Sandbox("python", dataframes=True) as box:
+        result = await box.run(code)
+        assert (result.error, result.value, result.output) == (None, [True, {}], "")
+        assert (list(result.files), len(result.images)) == (["a.xlsx"], 1)
+        assert (await box.run("'x' * 10**10")).lost == []
+        result = await box.run("ax")
+        assert (result.error, result.output, len(result.images)) == (None, "", 1)
+
+
+@pytest.mark.parametrize("use", ["to_excel('a.xlsx')", "plot()"])
+async def test_the_error_for_a_package_that_pandas_lacks_names_allow_imports(use):
+    installed("pyarrow")
+    setup = """
+import sys
+class NotInstalled:
+    def find_spec(name, *_):
+        if name in ("matplotlib", "openpyxl", "xlsxwriter"):
+            raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+sys.meta_path.insert(0, NotInstalled)
+"""
+    async with Sandbox("python", dataframes=True, setup=setup) as box:
+        result = await box.run(f"import pandas as pd; pd.DataFrame([1]).{use}")
+    assert "allow_imports" in result.error.message

@@ -9,6 +9,7 @@ from pydantic import Field, field_validator
 
 from orchestrator._spec.settings import Count, Positive, Seconds, Settings
 from sandbox import Limits
+from sandbox.embedding import check_timezone
 
 if TYPE_CHECKING:
     from pydantic_ai.messages import ModelMessage
@@ -62,7 +63,10 @@ class Config(Settings):
     sandbox_memory: Annotated[int, Field(ge=2**20, lt=2**62)] | None = Limits.memory
     """The bytes of memory that its sandbox may use."""
     allow_imports: tuple[str, ...] = ()
-    """Modules that Python snippets may import, beyond the standard ones."""
+    """Modules that Python snippets may import, beyond the standard ones.
+
+    A package brings the packages that it requires, as seaborn does matplotlib.
+    """
     isolation: Literal["kernel", "process"] = "kernel"
     """`"process"` goes without the kernel's confinement, and so does not contain hostile code."""
     binding_scope: Literal["iteration", "turn", "conversation"] = "turn"
@@ -133,6 +137,16 @@ class Config(Settings):
     No code runs then, and there is no further try. The turn's node has
     `details["reached_max_iterations"]`.
     """
+    timezone: str = "UTC"
+    """The IANA name of its time zone, such as `"Asia/Tokyo"`. Its model is told the zone.
+
+    Its snippets' local time is in that zone. Set it on the orchestrator to cover sub-agents too.
+    """
+
+    @field_validator("timezone")
+    @classmethod
+    def _check_timezone(cls, name: str) -> str:
+        return check_timezone(name)
 
     @field_validator("history_processor")
     @classmethod

@@ -58,6 +58,7 @@ class RunOptions(TypedDict, total=False):
     context_window: int | None
     history_processor: HistoryProcessor | None
     answer_at_max_iterations: bool
+    timezone: str
 
 
 class CheckedOptions(Config, title="A start"):

@@ -9,7 +9,10 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
+
+import tzdata
 
 from sandbox._guest.confinement import libc
 from sandbox._wire.bounds import MB
@@ -38,12 +41,14 @@ _VARIABLES_FOR_PACKAGES = {
     "SLURM_CPUS_ON_NODE": "1",
     "MPLBACKEND": "agg",
 }
+_HAS_GLIBC = hasattr(ctypes.CDLL(None), "gnu_get_libc_version")
 _M_ARENA_MAX = -8
 _THREAD_STACK = 2 * MB
 _BLAS_MODULES = {"numpy": "numpy.linalg", "scipy": "scipy.linalg"}
 _LOADED_AT_FIRST_USE = {
     ("matplotlib",): "matplotlib.backends.backend_agg",
     ("pandas", "matplotlib"): pandas_internals.PLOTTING_MODULE,
+    ("plotly",): "plotly.graph_objects",
     ("pandas", "pyarrow"): "pyarrow.pandas_compat",
 }
 """Modules that nearly every guest with these packages would otherwise have to load for itself."""
@@ -93,6 +98,18 @@ def describe_guest(work: str, temporary: str, memory: int, *, has_links: bool) -
     # Python remembers the folders that it has listed. A guest that can see them, but may not read
     # them, must find them empty, so that it asks the host for a module.
     sys.path_importer_cache.clear()
+
+
+def set_time_zone(name: str) -> None:
+    """Load a zone's rules before a guest is confined. The C library keeps them while TZ stays."""
+    if name == "UTC":
+        return
+    folder = Path(tzdata.__file__).with_name("zoneinfo")
+    # DuckDB reads TZ too, and takes only a name. Only glibc can be told where to look that up.
+    os.putenv("TZ", name if _HAS_GLIBC else f":{folder / name}")
+    os.putenv("TZDIR", folder)
+    time.tzset()
+    os.unsetenv("TZDIR")  # Arrow cannot read files in this compact form
 
 
 def _keep_threads_small() -> None:

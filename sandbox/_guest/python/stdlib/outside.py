@@ -28,7 +28,9 @@ _NO_THREADS = (
     "or concurrent.futures.ThreadPoolExecutor."
 )
 _NO_TIMERS = "A snippet gets no signals. Compare time.monotonic() with a deadline."
+_NO_INSTALLING = "Only the host can add a package: it installs it, and names it in allow_imports."
 _NO_SYSTEM = "A snippet cannot see the machine's users, processes or settings."
+_CAUSES_SEARCHED = 5
 
 
 class OutsideRefusal(Refusal, PermissionError):
@@ -69,6 +71,15 @@ def _is_not_a_stream(filename: object) -> bool:
 def _names_a_time_zone() -> bool:
     zone = os.environ.get("TZ", "UTC")
     return zone not in ("", "UTC", "GMT") and not any(map(str.isdigit, zone))
+
+
+def _lacks_a_package(error: BaseException | None) -> bool:
+    """Say whether an error comes from a missing package, which pandas reports in its own words."""
+    for _ in range(_CAUSES_SEARCHED):
+        if isinstance(error, ModuleNotFoundError) and error.name and "." not in error.name:
+            return error.name not in sys.stdlib_module_names
+        error = error and (error.__cause__ or error.__context__)
+    return False
 
 
 class _Guard(NamedTuple):
@@ -175,6 +186,8 @@ class Outside:
             return f". {NO_FILES}"
         if type(error) is PermissionError and error.errno == errno.EPERM:
             return ". The sandbox does not allow this system call."
+        if isinstance(error, ImportError) and _lacks_a_package(error):
+            return f"\n{_NO_INSTALLING}"
         return ""
 
     def _guarded(self, function: Callable[..., Any], name: str, guard: _Guard) -> object:
