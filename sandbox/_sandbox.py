@@ -51,7 +51,8 @@ class Sandbox:
         functions: Your functions, sync or async, under the names that snippets call them by. A
             nested map makes a namespace: `{"Orders": {"find": find}}`.
         limits: The time and memory that snippets may use. The default is `Limits()`.
-        allow_imports: Modules that Python snippets may import, beyond the standard ones.
+        allow_imports: Modules that Python snippets may import, beyond the standard ones. A package
+            brings the packages that it requires.
         isolation: `"process"` goes without the kernel's confinement, and so does not contain
             hostile code.
         files: Gives the sandbox a private working folder, with copies of these files. It maps each
@@ -65,6 +66,8 @@ class Sandbox:
         on_output: A sync or async function that gets the text of each run as it is printed.
         state: What another sandbox's `dump` returned, to start from its variables, functions and
             files. Give the other options as that sandbox had them. `files` are added to its own.
+        timezone: The IANA name of the time zone that is local to snippets, such as `"Asia/Tokyo"`.
+            The default is that of `state`, or else UTC.
 
     Raises:
         TypeError: A function is not callable, or its type hints cannot be resolved. Or a file
@@ -90,6 +93,7 @@ class Sandbox:
         modules: Mapping[str, str] | None = None,
         on_output: OutputCallback | None = None,
         state: bytes | None = None,
+        timezone: str | None = None,
     ) -> None:
         check_callback(on_output)
         self._on_output = on_output
@@ -112,6 +116,7 @@ class Sandbox:
             setup=setup,
             modules=modules,
             mounts=saved_mounts,
+            timezone=saved.timezone if timezone is None else timezone,
         )
         if given is not None:
             self._session.add_files(given, mounts)

@@ -10,6 +10,7 @@ from sandbox._host.base.memory import MemoryAccount, MemoryRefused
 from sandbox._host.base.per_process import PerProcess
 from sandbox._host.base.runner import Runner
 from sandbox._host.base.slices import in_slices
+from sandbox._host.base.time_zones import check_timezone
 from sandbox._host.files.changes import mounted_with
 from sandbox._host.files.given_files import read_files, read_mounts
 from sandbox._host.files.mounts import Mounted, mounted_again
@@ -37,11 +38,12 @@ from sandbox._host.values.result import Replacement, Suspended
 from sandbox._host.values.validation import Validator
 from sandbox._wire.bounds import MAX_CODE_SIZE
 from sandbox._wire.dataframes.objects import is_dataframe
-from sandbox._wire.messages import Interface
+from sandbox._wire.messages import ENDS_SNIPPET, Interface
 from sandbox._wire.pacing import pause
 from sandbox._wire.text import cut, sendable, text_in
 
 __all__ = [
+    "ENDS_SNIPPET",
     "MAX_CODE_SIZE",
     "CallFailed",
     "CallHandler",
@@ -68,6 +70,7 @@ __all__ = [
     "Variables",
     "call_function",
     "check_name",
+    "check_timezone",
     "cut",
     "in_slices",
     "is_dataframe",

@@ -23,6 +23,9 @@ Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON
 Timeout = Annotated[
     float | None, typer.Option(help="Seconds for a snippet and all that it starts.")
 ]
+Timezone = Annotated[
+    str | None, typer.Option(metavar="NAME", help="A time zone, such as Asia/Tokyo. [default: UTC]")
+]
 Trace = Annotated[Path | None, typer.Option(help="Write the trace to this .html or .json file.")]
 Quiet = Annotated[bool, typer.Option("--quiet", help="Show no progress.")]
 Inputs = Annotated[
@@ -95,6 +98,7 @@ def run(
     exclude: Exclude = None,
     out: Out = None,
     diff: Diff = False,
+    timezone: Timezone = None,
 ) -> None:
     """Give an agent a task."""
 
@@ -120,6 +124,7 @@ def evaluate(
     exclude: Exclude = None,
     out: Out = None,
     diff: Diff = False,
+    timezone: Timezone = None,
 ) -> None:
     """Run a script in the sandbox."""
 
@@ -142,6 +147,7 @@ def chat(
     writable_mounts: WritableMounts = None,
     exclude: Exclude = None,
     out: Out = None,
+    timezone: Timezone = None,
 ) -> None:
     """Talk to an agent, a line at a time. Ctrl-C cancels a turn, and Ctrl-D ends the chat."""
 

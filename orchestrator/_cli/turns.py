@@ -40,6 +40,7 @@ class Turns:
         quiet: bool,
         model: str | None = None,
         timeout: float | None = None,
+        timezone: str | None = None,
         store: str | None = None,
         temporal: str | None = None,
         trace: Path | None = None,
@@ -48,7 +49,8 @@ class Turns:
     ) -> None:
         self.data = DataOptions(**data)
         self._model: dict[str, Any] = {} if model is None else {"model": model}
-        self.settings = self._model | self.data.keywords()
+        zone: dict[str, Any] = {} if timezone is None else {"timezone": timezone}
+        self.settings = self._model | zone | self.data.keywords()
         """The keywords with which to start the agent."""
         if timeout is not None:
             self.settings["sandbox_timeout"] = timeout
@@ -57,7 +59,7 @@ class Turns:
         self._agent, self._trace, self._is_stored = agent, trace, store is not None
         self.progress = TerminalProgress(quiet=quiet)
         self.orc = Orchestrator(
-            Config(**self._model),  # as a default, the model applies to the sub-agents too
+            Config(**self._model, **zone),  # as defaults, these apply to the sub-agents too
             on_event=self.progress,
             deltas=streams and self.progress.is_live,
             store=store,

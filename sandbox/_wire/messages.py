@@ -45,14 +45,20 @@ SHOW = "<show>"
 LAST_CALLS = "<last_calls>"
 """The name in the `Call` that asks for the finished calls of the previous snippet."""
 BUILT_IN_CALLS = (SHOW, LAST_CALLS)
+ENDS_SNIPPET = "<ends snippet>"
+"""An adapter that every Python guest has, for a function whose call ends the snippet.
+
+It shows the open figures first, since a snippet that has been ended can show nothing.
+"""
 READ_VARIABLE = "<read variable>"
 """The `function` of a `RunCode` that copies the variable that its argument names, or lists all."""
 LENGTH = struct.Struct(">I")
-FORK_REQUEST = struct.Struct(">QQ?")
+FORK_REQUEST = struct.Struct(">QQ?64p")
 """What the host sends to a fork server along with a new guest's socket and its `OutputTail`.
 
-It holds the guest's limits on memory and disk (0 for none), and whether the guest is a spare, which
-is one that is forked before any sandbox needs it. A guest's working folder is a third descriptor.
+It holds the guest's limits on memory and disk (0 for none), whether the guest is a spare, which is
+one that is forked before any sandbox needs it, and the name of its time zone. A guest's working
+folder is a third descriptor.
 """
 PREFIX = b"\xc1\x03"
 """A snapshot in format 3 begins with this. The next byte says whether it holds a DataFrame."""
@@ -156,6 +162,8 @@ class RunCode(Message):
     """In a replay, what the logged run was allowed to import, if this guest is allowed more."""
     lost: list[str] = []
     """In a replay, the variables that the logged run may have had, and that this guest lacks."""
+    is_format_2: bool = False
+    """Whether this replays a finished run from format 2, which left its figures open and unseen."""
 
 
 class Save(Message):

@@ -113,3 +113,10 @@ def test_a_mount_is_read_only_and_has_no_diff(evaluate, tmp_path):
     assert evaluate("open('lake/n').read()", "--mount", "lake").stdout == "1\n"
     assert evaluate("open('lake/n', 'w')", "--mount", "lake").exit_code == 1
     assert "needs one --mount-writable" in evaluate("1", "--mount", "lake", "--diff").stderr
+
+
+def test_a_time_zone_is_set_by_its_name(evaluate):
+    script = "import time; time.strftime('%z')"
+    assert "+0900" in evaluate(script, "--timezone", "Asia/Tokyo").stdout
+    refused = evaluate(script, "--timezone", "Tokyo")
+    assert refused.exit_code == 2 and "Did you mean 'Asia/Tokyo'" in refused.stderr

@@ -18,6 +18,7 @@ kernel = shared_kernel.kernel
         ("%%lua --timeout soon", "--timeout: "),
         ("%%lua --timeout", "--timeout: expected one argument"),
         ("%%lua --timout 1", "%%lua has no option --timout. Did you mean '--timeout'?"),
+        ("%%lua --timezone Tokyo", "--timezone: 'Tokyo' is not the IANA name of a time zone"),
         ("%%lua -i a b", "%%lua does not expect 'b'"),
         ("%%lua -o 1x", "-o: '1x' is not a variable's name"),
         ("%%lua -i nothing", "-i nothing: 'nothing' is not defined"),
@@ -68,6 +69,13 @@ def test_a_mount_can_be_read_in_later_cells_and_not_written(kernel):
 def test_the_short_forms_of_the_first_options_still_work(kernel):
     kernel.run("A = agent()")
     assert kernel.run("%%lua --a A --t inf --mod test --r\n1") == "1"
+
+
+def test_a_time_zone_lasts_until_a_reset_and_changing_it_keeps_the_variables(kernel):
+    kernel.run("%%lua --reset\nat = 0")
+    assert "+0900" in kernel.run("%%lua --timezone Asia/Tokyo\nos.date('%z', at + 0)")
+    assert "+0900" in kernel.run("%%lua\nos.date('%z')")
+    assert "+0000" in kernel.run("%%lua --reset\nos.date('%z')")
 
 
 def test_options_can_be_set_once_for_the_notebook(kernel):

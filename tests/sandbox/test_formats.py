@@ -74,3 +74,12 @@ async def test_async_snippets_in_format_2_are_replayed():
     state = (FORMATS / "2" / "python-async").read_bytes()
     async with Sandbox("python", state=state, functions={"echo": lambda value: value}) as box:
         assert (await box.run("[row.n for row in rows]")).value == [3, 4, 5, 6]
+
+
+async def test_snippets_in_format_2_still_share_an_open_figure_when_they_are_replayed():
+    """The first two each plot a line. The third shows the figure, and saves a blank one."""
+    pytest.importorskip("matplotlib")
+    state = (FORMATS / "2" / "figures").read_bytes()
+    async with Sandbox("python", allow_imports=["matplotlib"], state=state) as box:
+        result = await box.run("lines()")
+    assert (result.value, result.lost, result.images) == (2, [], [])

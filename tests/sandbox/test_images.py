@@ -138,8 +138,8 @@ DRAWINGS = {
     "fig = figure('red'); plt.show(); fig": [RED],
     "fig = figure('red'); {'a': (fig, fig.axes), 'b': figure('blue')}": [RED, BLUE],
     "fig = figure('red'); show(fig); fig.axes[0].set_facecolor('blue'); fig": [RED, BLUE],
-    "file = io.BytesIO(); figure('red').savefig(file); show(file)": [RED],
-    "fig = figure('red')": [],
+    "file = io.BytesIO(); figure('red').savefig(file); plt.close(); show(file)": [RED],
+    "fig = figure('red')": [RED],
     "Image.new('RGB', (4, 4), 'blue')": [BLUE],
     "show(Image.new('CMYK', (4, 4), (0, 255, 255, 0)))": [RED],
     "show = None; figure('red'); plt.show()": [RED],
@@ -156,8 +156,8 @@ async def test_figures_and_pil_images_come_out_as_png(plots, opened, snippet, co
 
 
 async def test_a_figure_that_was_the_value_can_still_be_drawn_on(plots):
-    assert (await plots.run("figure('red')")).value == "<Figure size 100x100 with 1 Axes>"
-    assert (await plots.run("len(plt.gcf().axes)")).value == 1
+    assert (await plots.run("(fig := figure('red'))")).value == "<Figure size 100x100 with 1 Axes>"
+    assert (await plots.run("plt.figure(fig); len(plt.gcf().axes)")).value == 1
 
 
 async def test_a_value_whose_image_is_too_large_is_no_error_and_the_output_says_so(plots):

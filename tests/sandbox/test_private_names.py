@@ -58,11 +58,13 @@ def test_pandas_has_the_short_cuts_to_its_arrays():
     assert dtype == pd.CategoricalDtype([2, 1], ordered=True)
 
 
-def test_matplotlib_has_its_registry_of_figures_and_pandas_its_module_for_plots():
+def test_matplotlib_finds_fonts_and_lays_out_text_and_pandas_has_its_module_for_plots():
     pytest.importorskip("pandas")
     pytest.importorskip("matplotlib")
-    registry = importlib.import_module("matplotlib._pylab_helpers").Gcf
-    assert isinstance(registry.figs, dict) and callable(registry._set_new_active_manager)
+    fonts = importlib.import_module("matplotlib.font_manager")
+    assert fonts.fontManager._find_fonts_by_props(fonts.FontProperties())[0].face_index == 0
+    text = importlib.import_module("matplotlib.text").Text()
+    assert callable(text._get_layout) and text._preprocess_math("$x$") == ("$x$", True)
     assert importlib.util.find_spec(pandas_internals.PLOTTING_MODULE)
 
 

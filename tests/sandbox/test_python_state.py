@@ -268,18 +268,11 @@ WITH_PACKAGES = {
         "[u.model_dump(), U(n=4).n, u == U(n=2), U.model_json_schema()['title']]",
         [{"n": 4}, 8, True, "U"],
     ),
-    "open figures, which need no variable": (
-        "matplotlib",
-        "import matplotlib.pyplot as plt\nlast = plt.figure(9); plt.figure(2); plt.plot([1, 2])\n"
-        "plt.figure('named'); plt.figure(2); None",
-        "[plt.get_fignums(), plt.get_figlabels(), len(plt.gca().lines), plt.figure(9) is last]",
-        [[2, 9, 10], ["", "", "named"], 1, True],
-    ),
     "a figure": (
         "matplotlib",
         "import matplotlib.pyplot as plt\nfig, ax = plt.subplots(); line, = ax.plot([1, 2])",
         "ax.set_title('t'); fig.canvas.draw()\n"
-        "[ax.figure is fig, line in ax.lines, plt.gcf() is fig]",
+        "[ax.figure is fig, line in ax.lines, plt.figure(fig) is plt.gcf()]",
         [True, True, True],
     ),
 }

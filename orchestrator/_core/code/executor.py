@@ -361,6 +361,7 @@ def _session_options(config: Config) -> dict[str, Any]:
         "dataframes": config.dataframes and is_python,
         "setup": config.setup,
         "modules": dict(config.modules),
+        "timezone": config.timezone,
     }
 
 

@@ -8,7 +8,7 @@ from orchestrator._model.prompts import tool_help
 from orchestrator._records.text import listed
 from orchestrator._spec.declarations.tools import Language, ToolHook
 from orchestrator._spec.reading.agent_spec import AgentSpec, SubAgentSpec
-from sandbox.embedding import HostFunction, Interface, in_slices
+from sandbox.embedding import ENDS_SNIPPET, HostFunction, Interface, in_slices
 
 _MOST_TOOLS_IN_A_HINT = 50
 
@@ -29,6 +29,8 @@ class SandboxNames:
 
 def _interface(spec: AgentSpec, tools: Iterable[str]) -> Interface:
     functions: dict[str, str | None] = dict.fromkeys(["finish", *tools])
+    if spec.config.language == "python":
+        functions["finish"] = ENDS_SNIPPET
     namespaces: dict[str, str | None] = {}
     if spec.has_agent_tool:
         functions |= {f"AgentTool.{name}": how for name, how in agent_tool.FUNCTIONS.items()}

@@ -88,6 +88,8 @@ def instructions(spec: AgentSpec, returns: Schema | None, most_agents: int | Non
             sections.append(_tools(spec, language))
         if spec.sub_agents:
             sections.append(_sub_agents(spec, language, most_agents))
+    elif spec.config.timezone != "UTC":
+        sections.append(f"The time zone is {spec.config.timezone}.")
     if language or returns:
         sections.append(_answering(spec.config, returns))
     return "\n\n".join(filter(None, sections))
@@ -136,7 +138,7 @@ def _code(config: Config, language: str) -> str:
 
 
 def _language(config: Config, language: str) -> str:
-    text = _LANGUAGE[language]
+    text = f"{_LANGUAGE[language]}\nLocal time is in the time zone {config.timezone}."
     return text.replace(" and no other module", "") if config.modules else text
 
 
@@ -151,8 +153,9 @@ def _images(spec: AgentSpec) -> list[str]:
         return []
     whom = "you and the user" if spec.config.vision else "the user"
     lines = [f"`show(x)` shows {whom} an image: its bytes, or one that a function gave."]
-    if spec.config.language == "python" and spec.config.allow_imports:
+    if spec.config.language == "python" and _has_packages(spec.config):
         lines.append("It also takes a figure or a PIL image, and `plt.show()` works.")
+        lines.append("As in Jupyter, open figures are shown and closed when a snippet ends.")
     return lines
 
 

@@ -9,7 +9,7 @@ from orchestrator._notebook.magics.options import Options
 from orchestrator._records.errors import ConfigError, require_extra
 from orchestrator._spec.reading.agent_spec import AgentSpec
 
-_KEPT_BY_SCRIPTS = ("sandbox_memory", "sandbox_disk", "setup", "modules")
+_KEPT_BY_SCRIPTS = ("sandbox_memory", "sandbox_disk", "setup", "modules", "timezone")
 """Variables can depend on these, so a cell that says nothing of one leaves it as it is."""
 
 
@@ -76,6 +76,8 @@ class CellChat:
             settings |= {name: getattr(own.config, name) for name in given}
         if options.sandbox_memory:
             settings["sandbox_memory"] = options.sandbox_memory
+        if options.timezone:
+            settings["timezone"] = options.timezone
         if own.config.language == "python":
             of_the_agent = own.config.allow_imports if self._language else ()
             settings["allow_imports"] = _union(kept["allow_imports"], of_the_agent, options.imports)

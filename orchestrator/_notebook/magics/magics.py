@@ -48,6 +48,7 @@ class Cells:
         --timeout S          Stop the cell after so many seconds.
         --sandbox-memory MB  Let the sandbox use so much memory.
         --model M            Use that model for sub-agents that have none.
+        --timezone NAME      Make that zone the local one, as in Asia/Tokyo.
         --reset              Start with a fresh sandbox.
 
         `%config OrchestratorMagics` lists the options that can be set for every cell.

@@ -16,6 +16,7 @@ from orchestrator._api.new_files import name_of
 from orchestrator._records.errors import ConfigError
 from orchestrator._spec.settings import did_you_mean
 from sandbox import Mount
+from sandbox.embedding import check_timezone
 
 T = TypeVar("T")
 
@@ -39,11 +40,20 @@ class OrchestratorMagics(Configurable):
         config=True
     )
     out = traitlets.Unicode("sandbox-files", help="The default of --out.").tag(config=True)
+    timezone = traitlets.Unicode(None, allow_none=True, help="The default of --timezone.").tag(
+        config=True
+    )
 
-    @traitlets.validate("imports", "timeout", "sandbox_memory", "out")
+    @traitlets.validate("imports", "timeout", "sandbox_memory", "out", "timezone")
     def _check(self, proposal: Any) -> Any:
         name, value = proposal["trait"].name, proposal["value"]
-        read = {"imports": _modules, "timeout": _seconds, "sandbox_memory": _bytes, "out": _folder}
+        read = {
+            "imports": _modules,
+            "timeout": _seconds,
+            "sandbox_memory": _bytes,
+            "out": _folder,
+            "timezone": _zone,
+        }
         try:
             for each in value if isinstance(value, list) else [] if value is None else [value]:
                 read[name](str(each))
@@ -67,6 +77,7 @@ class Options:
     sandbox_memory: int | None
     """In bytes."""
     model: str | None
+    timezone: str | None
     reset: bool
     for_python_only: str | None
     """An option on the line that has no meaning in Lua, if there is one."""
@@ -75,7 +86,7 @@ class Options:
 def parse(magic: str, line: str, defaults: OrchestratorMagics) -> Options:
     """Read a magic's line, or raise a `ConfigError` of one line that names the option."""
     parser = _Parser(magic)
-    given, unknown = parser.parse_known_args(_words(magic, line))
+    given, unknown = parser.parse_known_args(list(map(_spelled_out, _words(magic, line))))
     if unknown:
         parser.refuse(unknown[0])
     memory = defaults.sandbox_memory
@@ -92,6 +103,7 @@ def parse(magic: str, line: str, defaults: OrchestratorMagics) -> Options:
         timeout=given.timeout or defaults.timeout,
         sandbox_memory=given.sandbox_memory or (memory and memory * 2**20),
         model=given.model or defaults.model,
+        timezone=given.timezone or defaults.timezone,
         reset=given.reset,
         for_python_only=python_only,
     )
@@ -111,6 +123,7 @@ class _Parser(argparse.ArgumentParser):
         self.add_argument("--timeout", type=_seconds)
         self.add_argument("--sandbox-memory", type=_bytes)
         self.add_argument("--model")
+        self.add_argument("--timezone", type=_zone)
         self.add_argument("--reset", action="store_true")
 
     def _add_list(self, option: str, name: str, read: Callable[[str], list[T]]) -> None:
@@ -149,6 +162,12 @@ def _words(magic: str, line: str) -> list[str]:
     return words
 
 
+def _spelled_out(word: str) -> str:
+    """Read a short form such as `--t` as `--timeout`, although `--timezone` begins with it too."""
+    option, equals, value = word.partition("=")
+    return f"--timeout{equals}{value}" if option in ("--t", "--ti", "--tim", "--time") else word
+
+
 def _names(text: str) -> list[str]:
     names = text.split(",")
     if not all(name.isidentifier() for name in names):
@@ -174,6 +193,13 @@ def _seconds(text: str) -> float:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"give a number of seconds greater than 0, not {text!r}")
+
+
+def _zone(text: str) -> str:
+    try:
+        return check_timezone(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _bytes(text: str) -> int:

@@ -43,6 +43,7 @@ class Allowance(NamedTuple):
     disk: int
     folder: int | None
     """The descriptor of its folder, if it has one."""
+    timezone: str
 
 
 class Confinement:
@@ -107,6 +108,7 @@ class Confinement:
 
     def enter(self, allowance: Allowance) -> None:
         self._name_in_use = self._guest_name
+        environment.set_time_zone(allowance.timezone)
         if allowance.folder is None:
             self._detach()
         else:
@@ -164,7 +166,7 @@ class Confinement:
                 os._exit(0)
 
     def _limit(self, allowance: Allowance) -> None:
-        memory, disk, folder = allowance
+        memory, disk, folder, _ = allowance
         _lower(resource.RLIMIT_NOFILE, SOCKET_FD)
         if disk and folder is not None:
             _lower(resource.RLIMIT_FSIZE, disk)

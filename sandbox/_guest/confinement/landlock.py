@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from sandbox._guest.confinement import libc
+from sandbox._guest.requirements import brought_by
 from sandbox._wire.folders import landlock_version
 
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
@@ -75,3 +76,4 @@ def libraries(packages: list[str]) -> Iterator[str]:
     # An allowed package may live elsewhere, such as in an editable install.
     for name in packages:
         yield from getattr(sys.modules[name.partition(".")[0]], "__path__", ())
+        yield from brought_by(name).values()

@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 from msgspec import Raw
@@ -24,6 +25,8 @@ from sandbox._guest.python.language.bytecode import note_source
 from sandbox._guest.python.language.imports import Importer
 from sandbox._guest.python.language.library import checked_getattr, snippet_builtins
 from sandbox._guest.python.language.policy import IMPORT, Refusal, compile_snippet
+from sandbox._guest.python.packages.import_hooks import ImportHooks
+from sandbox._guest.python.packages.tables import print_all_columns
 from sandbox._guest.python.saving.definitions import MAIN, Definitions, variables_in
 from sandbox._guest.python.saving.format_2 import Format2
 from sandbox._guest.python.saving.lost_variables import stopping_at
@@ -35,7 +38,15 @@ from sandbox._guest.python.stdlib.module_finder import ModuleFinder
 from sandbox._guest.python.stdlib.outside import Outside
 from sandbox._guest.python.stdlib.randomness import Randomness
 from sandbox._guest.python.stdlib.streams import OpenFiles, Streams
-from sandbox._wire.messages import READ_VARIABLE, Done, Failure, GuestConfig, Interface, RunCode
+from sandbox._wire.messages import (
+    ENDS_SNIPPET,
+    READ_VARIABLE,
+    Done,
+    Failure,
+    GuestConfig,
+    Interface,
+    RunCode,
+)
 from sandbox._wire.packing import pack, unpack
 
 _SOURCES = ("<snippet ", "<setup>", host_modules.FILE_PREFIX)
@@ -53,12 +64,15 @@ class PythonInterpreter:
         self._randomness = Randomness(channel.tape)
         prelude = runpy.run_path(config.prelude) if config.prelude else {}
         self._channel = channel
-        self._adapters = prelude.get("ADAPTERS", {})
         self._concurrency = Concurrency(channel)
         self._importer = Importer(config.imports, self._after_import)
-        # These two look at which packages the importer has loaded.
-        self._randomness.watch_packages()
-        self._pictures = Pictures(channel)
+        self._randomness.watch_packages()  # this looks at which ones the importer has loaded
+        hooks = ImportHooks()
+        self._pictures = Pictures(channel, hooks)
+        print_all_columns(hooks)
+        if config.packages:
+            hooks.install()
+        self._adapters = prelude.get("ADAPTERS", {}) | {ENDS_SNIPPET: self._pictures.before_ending}
         self._dataframes = config.dataframes
         ModuleFinder(channel).install()
         streams = Streams(channel)
@@ -76,6 +90,7 @@ class PythonInterpreter:
         self._importer.substitute(self._script.atexit_module())
         self._builtins = vars(builtins)
         self._builtins["show"] = self._pictures.show
+        self._builtins["display"] = self._pictures.display
         self._builtins["last_calls"] = last_calls_function(channel, config.dataframes)
         self._builtins.update(self._concurrency.builtins)
         self._standard_builtins = dict(self._builtins)
@@ -96,6 +111,8 @@ class PythonInterpreter:
 
     def after_fork(self) -> None:
         self.state.after_fork()
+        if self._open_files:
+            self._pictures.use_folder(Path.cwd())
 
     def reseed(self, seed: bytes) -> None:
         self._randomness.reseed(seed)
@@ -151,6 +168,7 @@ class PythonInterpreter:
         """Set the inputs, run the code or the function, and note which variables it assigned."""
         self._globals.update(unpack(request.inputs))
         self._randomness.begin_run()
+        self._pictures.begin_run(request.is_format_2)
         # Python shows a warning once for each line number, and each snippet starts again at line 1.
         self._globals.pop("__warningregistry__", None)
         variables = self._definitions.named_variables
@@ -233,6 +251,8 @@ class PythonInterpreter:
                 self._script.end()
             finally:
                 self._concurrency.end_run()
+            if self._filename != "<setup>" and not isinstance(sys.exception(), MemoryError):
+                self._pictures.end_run()
             if self._open_files:
                 self._open_files.flush()
 

@@ -58,6 +58,8 @@ class Allowance(NamedTuple):
     folder: Path | None = None
     grants: int = 0
     """Tells apart the lists of mounted paths that the folder has had. A guest reads only one."""
+    timezone: str = "UTC"
+    """It is no part of the `GuestConfig`, so that all zones share one fork server."""
 
 
 class ForkServer:
@@ -135,7 +137,8 @@ class ForkServer:
                 descriptors = [theirs.fileno(), file.fileno()]
                 if allowance.folder:
                     descriptors.append(opened.enter_context(opened_folder(str(allowance.folder))))
-                request = FORK_REQUEST.pack(allowance.memory, allowance.disk, spare)
+                zone = allowance.timezone.encode()
+                request = FORK_REQUEST.pack(allowance.memory, allowance.disk, spare, zone)
                 if not self._send(request, *descriptors):
                     return None
             on_failure.pop_all()

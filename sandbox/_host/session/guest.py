@@ -102,7 +102,7 @@ class SessionGuest:
         """The account that the last run was given."""
         self.file_memory: MemoryAccount | None = None
         """Counts the files that snippets make, in place of that."""
-        self._allowance = Allowance(limits.memory or 0)
+        self._allowance = Allowance(limits.memory or 0, timezone=state.timezone)
         """What the current process was started with."""
         self._declared = Interface()
         """The names that the current process has been told to define."""
@@ -274,8 +274,8 @@ class SessionGuest:
     async def _prepare_folder(self) -> None:
         self.check_open()
         folder = await self.files.prepare()
-        allowance = Allowance(
-            self._allowance.memory, self.limits.disk or 0, folder, self.files.grants
+        allowance = self._allowance._replace(
+            disk=self.limits.disk or 0, folder=folder, grants=self.files.grants
         )
         if allowance != self._allowance:
             await self.collect_snapshot_or_lose_all()

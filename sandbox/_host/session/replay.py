@@ -182,7 +182,7 @@ class RunReplay:
         self._progress = RunProgress(run.interface, run.began.max_concurrent_calls)
         self._printed = b""
 
-    async def play(self, lost: Iterable[str] = ()) -> RunProgress:
+    async def play(self, lost: Iterable[str] = (), *, is_format_2: bool = False) -> RunProgress:
         """Play the run as far as the log goes, and leave the guest ready to resume.
 
         `lost` are the variables that the logged run may have had, and that this guest lacks.
@@ -190,7 +190,10 @@ class RunReplay:
         events = await in_slices(list, events_in(self._run.entries))
         self._replies = await in_slices(_Replies, self._process, events)
         self._process.on_readings = _refuse_readings
-        self._guest.send(self._run.interface, self._request(events, sorted(lost)))
+        request = self._request(events, sorted(lost))
+        request.is_format_2 = is_format_2
+        self._guest.send(self._run.interface, request)
+        del request  # it holds the inputs
         try:
             for event in events:
                 if type(event) is log.Called:

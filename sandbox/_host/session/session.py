@@ -12,6 +12,7 @@ from sandbox._host.base.errors import GuestLost, SandboxError, violation
 from sandbox._host.base.limits import Limits
 from sandbox._host.base.memory import MemoryAccount
 from sandbox._host.base.slices import in_slices
+from sandbox._host.base.time_zones import check_timezone
 from sandbox._host.files.changes import Changes
 from sandbox._host.files.mounts import Mounted
 from sandbox._host.functions.calls import CallHandler
@@ -68,10 +69,12 @@ class Session:
         modules: The source of each module that snippets can `import` or `require`, by its name.
         mounts: That session's `mounts`, which belong with its `files`.
         file_memory: Counts the files that snippets make, in place of each run's `memory`.
+        timezone: The IANA name of the time zone that is local to snippets.
 
     Raises:
         TypeError: `allow_imports` is one string, or the setup or a module is not text.
-        ValueError: An option is not valid for the language, or a source is too long.
+        ValueError: An option is not valid for the language, or a source is too long. Or there is
+            no such time zone.
         SandboxError: This platform cannot run a sandbox.
     """
 
@@ -91,10 +94,12 @@ class Session:
         modules: Mapping[str, str] | None = None,
         mounts: Mapping[str, Mounted] | None = None,
         file_memory: MemoryAccount | None = None,
+        timezone: str = "UTC",
     ) -> None:
+        self._timezone = check_timezone(timezone)
         config = checked_config(language, isolation, allow_imports, prelude, dataframes)
         host_code = checked_host_code(setup, modules, config)
-        state = SessionState(variables, files, log, mounts or {})
+        state = SessionState(variables, files, log, mounts or {}, timezone)
         self._old = old = OldState(language, state) if OldState.is_old(state) else None
         has_frames = variables and variables.snapshot.startswith(PREFIX_WITH_DATAFRAMES)
         if (old.holds_dataframes if old else has_frames) and not config.dataframes:
@@ -362,7 +367,7 @@ class Session:
             self._guest.check_open()
             await self._guest.settle()
             self._guest.log.shorten()
-            state = SessionState(self.variables, self.files, self.log, self.mounts)
+            state = SessionState(self.variables, self.files, self.log, self.mounts, self._timezone)
         return await run_in_thread(partial(pack_state, self._guest.config.language, state))
 
     async def wait_for_snapshot(self) -> None:

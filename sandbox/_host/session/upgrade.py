@@ -160,7 +160,7 @@ async def _play(guest: SessionGuest, run: OldRun, memory: MemoryAccount) -> None
     """Play a run that has ended, and check that it ends as it did."""
     process = guest.process
     assert run.ended and process
-    (progress := await RunReplay(guest, run, memory).play()).release()
+    (progress := await RunReplay(guest, run, memory).play(is_format_2=True)).release()
     room, is_halted = MemoryAccount(limit=_ROOM_FOR_A_RESULT), progress.ending is not None
     last = None if progress.wait or progress.blocking else await process.receive(room)
     if is_halted and not isinstance(last, Done | Dropped):

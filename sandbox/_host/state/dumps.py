@@ -34,6 +34,7 @@ class _Contents(msgspec.Struct):
     log: list[int]
     mounts: dict[str, bytes] = {}
     """The record of each mount itself, and not its size."""
+    timezone: str = "UTC"
 
 
 def pack_state(language: Language, state: SessionState) -> bytes:
@@ -49,6 +50,7 @@ def pack_state(language: Language, state: SessionState) -> bytes:
         None if files is None else _sizes(files),
         list(map(len, entries)),
         {name: mounted.record for name, mounted in state.mounts.items()},
+        state.timezone,
     )
     table = msgspec.msgpack.encode(contents)
     groups: list[Iterable[bytes]] = [
@@ -93,6 +95,7 @@ def unpack_state(language: Language, packed: bytes) -> SessionState:
         files,
         Log(os.urandom(16).hex(), entries, len(entries)) if entries else None,
         contents.mounts,
+        contents.timezone,
     )
 
 

@@ -253,3 +253,4 @@ class SessionState(NamedTuple):
     log: Log | None = None
     mounts: Mapping[str, Any] = MappingProxyType({})
     """A `Mounted` for each. A dump has only their records, since it must never grant a path."""
+    timezone: str = "UTC"

@@ -12,6 +12,7 @@ from sandbox._guest import hints
 from sandbox._guest.python.language import standard_modules
 from sandbox._guest.python.language.library import check_attribute
 from sandbox._guest.python.language.policy import Refusal
+from sandbox._guest.requirements import brought_by
 from sandbox._wire.messages import Interface
 
 _OFTEN_FROM = (
@@ -39,6 +40,7 @@ class Importer:
         """What a run that is being replayed was allowed, if this guest is allowed more."""
         self._allowed = allowed
         self._after_import = after_import
+        self._brought = {name: brought_by(name) for name in allowed}
         standard_modules.preload()
         for name in allowed:
             _import_allowed(name)
@@ -120,9 +122,13 @@ class Importer:
                 raise self._refusal(module, wanted, reason)
 
     def _is_allowed(self, name: str) -> bool:
-        return _is_among(name, self._allowed) and (
-            self.limit is None or _is_among(name, self.limit)
+        return self._comes_with(name, self._allowed) and (
+            self.limit is None or self._comes_with(name, self.limit)
         )
+
+    def _comes_with(self, name: str, allowed: Sequence[str]) -> bool:
+        top = name.partition(".")[0]
+        return _is_among(name, allowed) or any(top in self._brought.get(n, ()) for n in allowed)
 
     def _refusal(self, name: str, wanted: Sequence[str], advice: str) -> ImportRefusal:
         defined = (hints.needs_no_import(each, self.interface) for each in (name, *wanted))

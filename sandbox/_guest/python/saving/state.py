@@ -8,7 +8,6 @@ from typing import Any
 
 from sandbox._guest.python.language.imports import Importer
 from sandbox._guest.python.saving.definitions import MAIN, Definitions, name_of
-from sandbox._guest.python.saving.figures import PYPLOT, open_figures, reopen_figures
 from sandbox._guest.python.saving.reader import read_variables
 from sandbox._guest.python.saving.writer import VariableWriter
 from sandbox._guest.python.stdlib.randomness import Randomness
@@ -39,7 +38,7 @@ class State:
     def save(self, pieces: PieceWriter, *, in_reply: bool) -> Contents:
         imported = list(self._importer.imported)
         extras = {_DECIMAL_CONTEXT: decimal.getcontext()} if "decimal" in imported else {}
-        contents = self._writer.save(pieces, extras | open_figures(), in_reply=in_reply)
+        contents = self._writer.save(pieces, extras, in_reply=in_reply)
         generators, lost = self._randomness.save(may_have_drawn=bool(imported))
         folder = "."
         if self._folder and imported:
@@ -62,7 +61,6 @@ class State:
                 {name: variables[MAIN, name] for name in only if (MAIN, name) in variables}
             )
             return lost
-        reopen_figures([variables.pop(key) for key in list(variables) if key[0] == PYPLOT])
         for key, value in variables.items():
             if key == _DECIMAL_CONTEXT:
                 decimal.setcontext(value)
