@@ -30,7 +30,7 @@ async def box(language):
         ("lua", "if x != 1 then end", "syntax", "`~=` for `!=`"),
         ("lua", "x += 1", "syntax", "no `+=`"),
         ("lua", "unpack({})", "runtime", "Write `table.unpack`"),
-        ("lua", "error({0/0 ~= 1, 1/0, '\\xc3'})", "runtime", '[true,Infinity,"\\\\xc3"]'),
+        ("lua", "error({0/0 ~= 1, 1/0, '\\xff'})", "runtime", '[true,Infinity,"\\\\xff"]'),
         ("python", "defaultdict(list)", "runtime", "`from collections import defaultdict`"),
         ("lua", "error({code = 7})", "runtime", '{"code":7}'),
         ("lua", "json.decode('{')", "runtime", "json: Expecting"),
