@@ -10,6 +10,7 @@ from sandbox._host.base.memory import MemoryAccount, MemoryRefused
 from sandbox._host.base.per_process import PerProcess
 from sandbox._host.base.runner import Runner
 from sandbox._host.base.slices import in_slices
+from sandbox._host.files.changes import mounted_with
 from sandbox._host.files.given_files import read_files, read_mounts
 from sandbox._host.files.mounts import Mounted, mounted_again
 from sandbox._host.functions.arguments import check_name, is_keyword_table
@@ -75,6 +76,7 @@ __all__ = [
     "marks_of",
     "matches",
     "mounted_again",
+    "mounted_with",
     "one_at_a_time",
     "pack",
     "pack_inputs",

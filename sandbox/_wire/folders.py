@@ -7,6 +7,7 @@ import stat
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from sandbox._wire import bounds
 from sandbox._wire.bounds import KB
@@ -14,14 +15,24 @@ from sandbox._wire.bounds import KB
 WORK, TEMPORARY = "work", "tmp"
 """The two parts of a sandbox's folder. Snippets run in the first, and only it is collected."""
 READABLE = "readable"
-"""A file beside those, in MessagePack. It has the size of the read-only mounts, and the real paths
-behind them."""
+"""A file beside those, with a `Readable` for each mount, in MessagePack."""
 TOUCHED = "touched"
 """Another, of two bytes. The supervisor sets the first before each call that could change a file,
 and the host clears it. It sets the second once a file may be changed through memory, with no call.
 """
+READ_ONLY_FOLDER = 0o500
 BLOCK = 4 * KB
 _LANDLOCK_CREATE_RULESET, _ASK_VERSION = 444, 1
+
+
+class Readable(NamedTuple):
+    """What a guest has to know about a mount that is made of links."""
+
+    size: int
+    paths: list[bytes]
+    """The real paths that it may read. A folder's ends with a slash."""
+    own_links: list[int]
+    """The inode numbers of the links that are links in the original too."""
 
 
 def max_files(disk: int | None) -> float:

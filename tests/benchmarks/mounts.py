@@ -46,13 +46,13 @@ async def mounted_lake():
         for part in range(1, PARTS):
             shutil.copy(f"{lake}/0.parquet", f"{lake}/{part}.parquet")
         size = sum(path.stat().st_size for path in Path(lake).iterdir())
-        files, expected = {"lake": Mount(lake)}, [*database.sql(QUERY.format(lake)).fetchone()]
+        files, expected = {"lake": Mount(lake)}, [*database.sql(QUERY.format(lake)).fetchall()[0]]
 
         async def outside():
-            same([*database.sql(QUERY.format(lake)).fetchone()], expected)
+            same([*database.sql(QUERY.format(lake)).fetchall()[0]], expected)
 
         async def inside():
-            code = "import duckdb; [*duckdb.sql(query).fetchone()]"
+            code = "import duckdb; [*duckdb.sql(query).fetchall()[0]]"
             same((await box.run(code, inputs={"query": QUERY.format("lake")})).value, expected)
 
         before = psutil.Process().memory_info().rss

@@ -160,9 +160,28 @@ async def test_the_files_of_a_cancelled_run_come_with_the_next_result(session, l
     assert (await run(session, "1")).files == {"a": b""}
 
 
-async def test_a_file_of_200_mb_goes_in_and_comes_out():
-    data = bytes(range(256)) * (200 * MB // 256)
-    async with Sandbox("python", files={"in": data}) as box:
+async def test_a_result_names_what_was_removed_or_renamed_away(language, pick):
+    async with Sandbox(language, files={"a": b"1", "d/b": b"2", "c": b"3"}) as box:
+        result = await box.run(pick("", "import os; ") + "os.remove('a'); os.rename('d', 'e')")
+        assert (result.files, result.removed) == ({"e/b": b"2"}, ["a", "d/b"])
+        assert (await box.run("1")).removed == []
+
+
+async def test_the_number_of_files_follows_the_disk_limit():
+    given = {f"{n // 100}/{n}": b"" for n in range(10_100)}
+    with pytest.raises(ValueError, match=r"limit of 10,000 files.*sandbox_disk.*Limits\(disk=\)"):
+        Sandbox(files=given, limits=Limits(disk=10_000 * 4096))
+    async with Sandbox("python", files=given) as box:
+        result = await box.run(
+            "import os; os.mkdir('d'); [os.rename(n, 'd/' + n) for n in names]",
+            inputs={"names": [*map(str, range(101))]},
+        )
+    assert (result.error, len(result.files), len(result.removed)) == (None, 10_100, 10_100)
+
+
+async def test_a_file_of_340_mb_goes_in_and_comes_out():
+    data = bytes(range(256)) * (340 * MB // 256)
+    async with Sandbox("python", files={"in": data}, limits=Limits(disk=400 * MB)) as box:
         result = await box.run("import os; os.rename('in', 'out'); open('out', 'ab').write(b'!')")
     assert len(result.files["out"]) == len(data) + 1 and result.files["out"].startswith(data)
 

@@ -5,7 +5,6 @@ Each file, socket and process that a snippet tries to reach was created by the t
 
 import os
 import secrets
-import shutil
 import socket
 import subprocess
 import sys
@@ -16,6 +15,7 @@ import pytest
 from orchestrator._cli.doctor import examine
 from sandbox import Sandbox
 from tests.processes import guests, no_guests
+from tests.users import as_an_ordinary_user
 
 MODULES = ["ctypes", "os", "resource", "socket", "subprocess", "threading"]
 SETUP = f"""
@@ -135,24 +135,14 @@ def test_a_script_beside_the_host_is_not_imported_in_place_of_a_standard_module(
 @pytest.mark.parametrize("user", ["this user", "an ordinary user"])
 def test_doctor_finds_every_way_out_blocked(user):
     command = [sys.executable, "-m", "orchestrator", "doctor"]
-    if user == "an ordinary user" and os.geteuid() == 0:
-        if not shutil.which("setpriv"):
-            pytest.skip("setpriv is not installed")
-        # The user keeps one capability, to read an interpreter that may be in root's home.
-        reading = [f"--{kind}-caps=+dac_read_search" for kind in ("inh", "ambient")]
-        command = [
-            "setpriv",
-            "--reuid=65534",
-            "--regid=65534",
-            "--clear-groups",
-            *reading,
-            *command,
-        ]
+    if user == "an ordinary user":
+        command = as_an_ordinary_user(command)
     report = subprocess.run(
         command, capture_output=True, text=True, env={"PATH": os.environ["PATH"]}
     )
     assert report.returncode == 0, report.stdout + report.stderr
     assert report.stdout.count(": blocked") == 6 and "kernel (seccomp)" in report.stdout
+    assert "ok    reading what a mount excludes: refused" in report.stdout
 
 
 def test_doctor_notices_when_the_kernel_layer_is_off():

@@ -18,11 +18,11 @@ from typing import NamedTuple, NoReturn
 import msgspec
 
 from sandbox._guest.channel import SOCKET_FD
-from sandbox._guest.confinement import environment, landlock, libc, seccomp
+from sandbox._guest.confinement import environment, landlock, libc, links, seccomp
 from sandbox._guest.confinement.supervisor import Supervisor
 from sandbox._wire import output
 from sandbox._wire.bounds import MB
-from sandbox._wire.folders import READABLE, TEMPORARY, WORK
+from sandbox._wire.folders import READABLE, TEMPORARY, WORK, Readable
 from sandbox._wire.messages import GuestConfig, is_shortage
 
 _PR_SET_PDEATHSIG = 1
@@ -118,7 +118,11 @@ class Confinement:
     def _enter_folder(self, folder: int, memory: int) -> None:
         os.fchdir(folder)
         work, temporary = (str(Path(part).absolute()) for part in (WORK, TEMPORARY))
-        self._mounted_size, mounted = msgspec.msgpack.decode(Path(READABLE).read_bytes())
+        mounts = [Readable(*each) for each in msgspec.msgpack.decode(Path(READABLE).read_bytes())]
+        mounted = [path for each in mounts for path in each.paths]
+        self._mounted_size = sum(each.size for each in mounts)
+        if mounted:
+            links.hide_links(but={inode for each in mounts for inode in each.own_links})
         os.chdir(work)
         os.umask(0o022)
         environment.describe_guest(work, temporary, memory, has_links=bool(mounted))

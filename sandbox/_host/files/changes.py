@@ -10,10 +10,13 @@ from pathlib import Path
 
 from sandbox._host.base.errors import SandboxError
 from sandbox._host.files import originals
+from sandbox._host.files.mounts import Mounted
+from sandbox._host.files.originals import Record
 from sandbox._host.files.patches import Change, patch_of, renames_in
 from sandbox._wire.folders import folders_of, opened_folder
 
 _PATHS_SHOWN = 5
+_NAME_KEPT = 50
 
 
 class Changes:
@@ -26,8 +29,11 @@ class Changes:
     It is falsy if nothing has changed. Paths are from the top of the mount.
     """
 
-    def __init__(self, folder: Path, changes: Mapping[str, Change]) -> None:
-        self._folder = folder
+    def __init__(
+        self, folder: Path, changes: Mapping[str, Change], applied: dict[str, Change]
+    ) -> None:
+        """`applied` belongs to the session, which starts again from what `apply` puts there."""
+        self._folder, self._applied = folder, applied
         self._changes = dict(sorted(changes.items()))
 
     def __bool__(self) -> bool:
@@ -79,6 +85,7 @@ class Changes:
                     self._write(due)
         except OSError as error:
             raise SandboxError(f"Nothing was applied to {self._folder}: {error}") from error
+        self._applied.update(self._changes)
 
     def _changed_meanwhile(self, result: str, paths: list[str]) -> SandboxError:
         more = f", and {len(paths) - _PATHS_SHOWN:,} more" if len(paths) > _PATHS_SHOWN else ""
@@ -116,16 +123,17 @@ class Changes:
         sources = renames_in(due)
         with ExitStack() as undo:
             aside = Path(tempfile.mkdtemp(prefix=".applying-", dir=self._folder))
-            undo.callback(aside.rmdir)  # this spares an original that could not be put back
+            undo.callback(_remove_if_empty, aside)
             for number, (path, data) in enumerate(written.items()):
                 undo.callback((aside / f"new-{number}").unlink, missing_ok=True)
                 earlier = originals.status_of(self._folder, sources.get(path, path))
-                _write_like(earlier, aside / f"new-{number}", data)
+                _write_like(earlier, aside / f"new-{number}", data, due[path].is_executable)
             # In reverse order, a folder's files go before the folder does.
             for number, path in enumerate(sorted(due, reverse=True)):
                 if originals.status_of(self._folder, path):
-                    self._move(path, aside / f"old-{number}", is_inward=False)
-                    undo.callback(self._move, path, aside / f"old-{number}", is_inward=True)
+                    old = aside / f"old-{number}-{Path(path).name[-_NAME_KEPT:]}"
+                    self._move(path, old, is_inward=False)
+                    undo.callback(self._move, path, old, is_inward=True)
             for number, path in enumerate(written):
                 self._make_folders(path, undo)
                 self._move(path, aside / f"new-{number}", is_inward=True)
@@ -165,9 +173,31 @@ def _locked(folder: Path) -> Iterator[None]:
         yield
 
 
-def _write_like(earlier: os.stat_result | None, file: Path, data: bytes) -> None:
+def _remove_if_empty(aside: Path) -> None:
+    if any(aside.iterdir()):
+        raise SandboxError(f"apply failed, and originals that could not be put back are in {aside}")
+    aside.rmdir()
+
+
+def _write_like(
+    earlier: os.stat_result | None, file: Path, data: bytes, is_executable: bool
+) -> None:
+    file.touch(0o777 if is_executable else 0o666)
     file.write_bytes(data)
     if earlier and stat.S_ISREG(earlier.st_mode):
         with suppress(PermissionError):
             os.chown(file, earlier.st_uid, earlier.st_gid)
         file.chmod(earlier.st_mode & 0o777)  # a snippet's bytes must not become set-user-ID
+
+
+def mounted_with(mounted: Mounted, changes: Changes) -> Mounted:
+    """Return a mount for another session, which is also to be given the files of these changes.
+
+    Args:
+        mounted: What `read_mounts` returned.
+        changes: What a session has changed in that mount.
+    """
+    each = changes._changes.items()
+    executable = frozenset(path for path, change in each if change.is_executable)
+    record = Record({path: change.original for path, change in each}, executable)
+    return mounted._replace(record=record.encoded())

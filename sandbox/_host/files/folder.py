@@ -24,9 +24,18 @@ import msgspec
 from sandbox._host.base.per_process import PerProcess
 from sandbox._host.files import janitor
 from sandbox._host.files.mounts import Mounted
-from sandbox._host.files.placing import READ_ONLY_FOLDER, Placed, build
+from sandbox._host.files.placing import Placed, build
 from sandbox._wire.bounds import MB
-from sandbox._wire.folders import READABLE, TEMPORARY, TOUCHED, WORK, opened_folder, walk
+from sandbox._wire.folders import (
+    READ_ONLY_FOLDER,
+    READABLE,
+    TEMPORARY,
+    TOUCHED,
+    WORK,
+    Readable,
+    opened_folder,
+    walk,
+)
 
 _SECONDS_TO_CLEAN_UP = 5
 # File times are coarse, so a file that is this young could change again and keep its times.
@@ -104,7 +113,7 @@ class WorkingFolder:
         for part in (WORK, TEMPORARY):
             (self.path / part).mkdir()
         (self.path / TOUCHED).write_bytes(bytes(2))
-        self._readable: dict[str, tuple[int, list[str]]] = {}
+        self._readable: dict[str, Readable] = {}
         self._write_readable()
         # A thread keeps running after the task that waited for it has been cancelled.
         self._one_at_a_time = threading.Lock()
@@ -145,7 +154,7 @@ class WorkingFolder:
         mount, made = given.mount, self._aside()
         with self._one_at_a_time:
             try:
-                placed = build(mount, made, touched, held, may_link=may_link)
+                placed, readable = build(given, made, touched, held, may_link=may_link)
             except OSError:
                 janitor.remove(made)
                 raise
@@ -156,7 +165,7 @@ class WorkingFolder:
                 self._remove(name, work)
                 os.rename(made, name, dst_dir_fd=work)
                 os.fchmod(top, 0o755 if mount.writable else READ_ONLY_FOLDER)
-            self._readable[name] = (0 if mount.writable else given.size), placed.readable
+            self._readable[name] = readable
             self._write_readable()
             os.utime(self.path, ns=(0, time.time_ns()))  # the supervisor then measures again
         return placed
@@ -202,9 +211,7 @@ class WorkingFolder:
         return self._finalizer()
 
     def _write_readable(self) -> None:
-        size = sum(size for size, _ in self._readable.values())
-        paths = [os.fsencode(path) for _, each in self._readable.values() for path in each]
-        (self.path / READABLE).write_bytes(msgspec.msgpack.encode((size, paths)))
+        (self.path / READABLE).write_bytes(msgspec.msgpack.encode([*self._readable.values()]))
 
     def _aside(self) -> Path:
         """Make a name that no guest can reach."""

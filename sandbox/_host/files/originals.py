@@ -8,6 +8,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
 from sandbox._wire.folders import opened_folder
 
 
@@ -25,6 +27,18 @@ class Original(NamedTuple):
     def is_same(self, data: bytes | None, mode: int = stat.S_IFREG) -> bool:
         is_alike = stat.S_IFMT(mode) == stat.S_IFMT(self.mode) and len(data or b"") == self.size
         return is_alike and data is not None and hashlib.sha256(data).digest() == self.digest
+
+
+class Record(msgspec.Struct, frozen=True):
+    """Which of a mount's files have been touched. These fields are part of the stored format."""
+
+    originals: dict[str, Original | None] = {}
+    """What each was before. A new file has `None`."""
+    executable: frozenset[str] = frozenset()
+    """The new files that were executable when they appeared, as a script that was moved is."""
+
+    def encoded(self) -> bytes:
+        return msgspec.msgpack.encode(self, order="deterministic")
 
 
 @contextmanager

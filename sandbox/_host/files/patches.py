@@ -29,6 +29,8 @@ class Change(NamedTuple):
     """The original's bytes, if they are known."""
     after: bytes | None
     """It is `None` for a file that was removed."""
+    is_executable: bool = False
+    """Whether a new file is. Any other keeps its mode."""
 
 
 class _Edit(NamedTuple):
@@ -41,10 +43,10 @@ class _Edit(NamedTuple):
 def renames_in(changes: Mapping[str, Change]) -> dict[str, str]:
     """Map each new file to a removed one that had the same bytes."""
     removed, renames = defaultdict[bytes, list[str]](list), {}
-    for path, (original, _, after) in changes.items():
+    for path, (original, _, after, _) in changes.items():
         if original and after is None and original.size and stat.S_ISREG(original.mode):
             removed[original.digest].append(path)
-    for path, (original, _, after) in changes.items() if removed else ():
+    for path, (original, _, after, _) in changes.items() if removed else ():
         if not original and (same := removed.get(hashlib.sha256(after or b"").digest())):
             renames[path] = same.pop()
     return renames
@@ -53,8 +55,8 @@ def renames_in(changes: Mapping[str, Change]) -> dict[str, str]:
 def patch_of(changes: Mapping[str, Change]) -> str:
     renames = renames_in(changes)
     renamed_away, removals, others = set(renames.values()), list[str](), list[str]()
-    for path, (original, before, after) in changes.items():
-        mode = _git_mode(original.mode if original else stat.S_IFREG)
+    for path, (original, before, after, is_executable) in changes.items():
+        mode = _git_mode(original.mode if original else stat.S_IXUSR * is_executable)
         if old := renames.get(path):
             others.append(f"{_heading(old, path)}similarity index 100%\n")
             others.append(f"rename from {_quoted(old)}\nrename to {_quoted(path)}\n")

@@ -12,14 +12,12 @@ from collections.abc import Collection, Container
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
-from sandbox._host.files.mounts import Entry, Mount, entries_of
+from sandbox._host.files.mounts import Entry, Mounted, entries_of
 from sandbox._host.files.originals import Original
 from sandbox._wire.bounds import MB
-from sandbox._wire.folders import folders_of
+from sandbox._wire.folders import READ_ONLY_FOLDER, Readable, folders_of
 
 Signature: TypeAlias = tuple[int, int, int, int]
-
-READ_ONLY_FOLDER = 0o555
 
 
 class Placed(NamedTuple):
@@ -28,8 +26,6 @@ class Placed(NamedTuple):
     copies: dict[str, tuple[Signature, Original]]
     """For a writable mount, each copy as it was made, and what it was made from."""
     withheld: set[str]
-    readable: list[str]
-    """The real paths that the guest has to be allowed to read."""
 
 
 def signature(status: os.stat_result) -> Signature:
@@ -37,8 +33,8 @@ def signature(status: os.stat_result) -> Signature:
 
 
 def build(
-    mount: Mount, top: Path, touched: Container[str], held: Collection[str], *, may_link: bool
-) -> Placed:
+    given: Mounted, top: Path, touched: Container[str], held: Collection[str], *, may_link: bool
+) -> tuple[Placed, Readable]:
     """Make the folder `top`, which no guest may be able to reach yet.
 
     It leaves out the files that a snippet has `touched`, of which the host will write those that it
@@ -47,7 +43,8 @@ def build(
 
     Without `may_link`, nothing stops a write through a link, so even a read-only mount is copied.
     """
-    placed, source, destination = Placed({}, set(), []), f"{mount.path}/", f"{top}/"
+    mount, placed, linked = given.mount, Placed({}, set()), []
+    source, destination = f"{mount.path}/", f"{top}/"
     is_linked = may_link and not mount.writable
     folders, emptied = [], set[str]()
     needed_as_folders, covered = {f for path in held for f in folders_of(path)}, tuple[str, ...]()
@@ -72,7 +69,7 @@ def build(
                 placed.copies[path] = _copy(source + path, destination + path, mount.writable)
             else:
                 os.symlink(source + path, destination + path)  # noqa: PTH211
-                placed.readable.append(source + path)
+                linked.append(source + path)
         except FileNotFoundError:  # it has been removed since it was listed
             continue
     for folder in reversed(folders):
@@ -81,11 +78,13 @@ def build(
         elif folder in emptied and not any((top / folder).iterdir()):
             (top / folder).rmdir()
             emptied.add(folder.rpartition("/")[0])
+    if not is_linked:
+        return placed if mount.writable else Placed({}, set()), Readable(0, [], [])
     # One rule for the folder would also cover a pipe, a device, or an excluded file made later.
-    has_special_files = not all(Path(source, path).is_symlink() for path in placed.withheld)
-    if is_linked and not (mount.exclude or has_special_files):
-        placed.readable[:] = [source]
-    return placed if mount.writable else placed._replace(copies={})
+    if not mount.exclude and all(Path(source, path).is_symlink() for path in placed.withheld):
+        linked = [source]
+    own_links = [inode for (inode, *_), _ in placed.copies.values()]
+    return Placed({}, set()), Readable(given.size, [*map(os.fsencode, linked)], own_links)
 
 
 def _copy(source: str, destination: str, writable: bool) -> tuple[Signature, Original]:

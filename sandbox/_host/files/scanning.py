@@ -37,6 +37,8 @@ class Scan:
     ) -> None:
         self.unchanged: dict[str, Copy] = {}
         self.changed: dict[str, Version] = {}
+        self.executable: set[str] = set()
+        """Those of the changed files that are."""
         self.left_out: dict[str, str] = {}
         """Maps the name of each file that cannot be collected to the reason."""
         self.gone: list[str] = []
@@ -106,6 +108,8 @@ class Scan:
                 self.unchanged[name] = Copy(copy.data, version, copy.memory)
             else:
                 self.changed[name] = version
+                if status.st_mode & stat.S_IXUSR:
+                    self.executable.add(name)
 
     def _refusal(self, name: str) -> str | None:
         top, _, path = name.partition("/")

@@ -107,6 +107,8 @@ class SessionFiles:
     def _is_new(self, name: str, given: Mounted) -> bool:
         if not (held := self._mounts.get(name)):
             return True
+        if given.record:  # it comes from another session, with the files that belong to it
+            return True
         if held.mount != given.mount and held.originals:
             raise ValueError(f"files: the mount {name!r} has changes, so give this another name")
         return held.mount != given.mount
@@ -193,8 +195,8 @@ class SessionFiles:
             scan = Scan(folder, copies, self._mounts, self._disk)
             files = scan.read({n: v.size for n, v in scan.changed.items() if n.startswith(top)})
             files |= {n: held[n] for n in held if n in scan.unchanged or n in scan.left_out}
-            touched = [n.removeprefix(top) for n in (*files, *scan.gone) if n.startswith(top)]
-            return mount.with_touched(touched), files
+            record = mount.with_touched([*files, *scan.gone], scan.executable)
+            return mount.state._replace(record=record.encoded()), files
 
         return wait_for_thread(look)
 
@@ -225,7 +227,7 @@ class SessionFiles:
         last = {name: self._copies[name] for name in in_mounts if name in self._copies}
         gone = self._copies.keys() - kept.keys() - scan.changed.keys() - scan.left_out.keys()
         self._replace_copies(last | kept)
-        self._note(dict.fromkeys([*gone, *scan.gone]))
+        self._note(dict.fromkeys([*gone, *scan.gone]), scan)
         accounts = {name: MemoryAccount(memory) for name in sorted(scan.changed.keys() - kept)}
         try:
             wanted = {}
@@ -241,7 +243,7 @@ class SessionFiles:
             made = {name: data for name, data in made.items() if name not in self._unwritten}
             new = {n: Copy(data, scan.changed[n], accounts.pop(n)) for n, data in made.items()}
             self._replace_copies(self._copies | new)
-            self._note(made)
+            self._note(made, scan)
         finally:
             for account in accounts.values():
                 account.give_back()
@@ -249,10 +251,10 @@ class SessionFiles:
         self._left_out, self._must_scan = set(scan.left_out), bool(scan.left_out)
         return _described(problems) if problems else None
 
-    def _note(self, news: Mapping[str, bytes | None]) -> None:
+    def _note(self, news: Mapping[str, bytes | None], scan: Scan) -> None:
         self._unreported |= news
-        for top, mount in self._mounts.items():
-            mount.note_touched([n[len(top) + 1 :] for n in news if n.startswith(f"{top}/")])
+        for mount in self._mounts.values() if news else ():
+            mount.record = mount.with_touched(news, scan.executable)
 
     def _replace_copies(self, copies: dict[str, Copy]) -> None:
         for name, old in self._copies.items():

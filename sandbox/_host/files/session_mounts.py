@@ -5,7 +5,7 @@ not among those has been removed.
 """
 
 import stat
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from contextlib import suppress
 
 import msgspec
@@ -14,42 +14,46 @@ from sandbox._host.files import originals
 from sandbox._host.files.changes import Changes
 from sandbox._host.files.given_files import checked_name
 from sandbox._host.files.mounts import Mounted, is_excluded
-from sandbox._host.files.originals import Original
+from sandbox._host.files.originals import Original, Record
 from sandbox._host.files.patches import Change
 from sandbox._host.files.placing import Placed, Signature, signature
 
-Originals = dict[str, Original | None]
-
 
 class SessionMount:
-    """Threads read this, so its maps are replaced and never changed."""
+    """Threads read this, so its record is replaced and never changed."""
 
     def __init__(self, name: str, given: Mounted) -> None:
         self.name, self.mount, self._given = name, given.mount, given
         self.placed: Placed | None = None
-        self.originals = _decoded(given.record)
-        """What each file that has been touched was before. A new file has `None`."""
+        self.record = self._encoded = _decoded(given.record)
         self._examined: dict[str, tuple[Signature | None, bytes | None]] = {}
-        """Each of those as it last was in the user's folder, with its bytes if they were needed."""
+        """Each touched file as it last was in the user's folder, with its bytes if needed."""
+        self._applied: dict[str, Change] = {}
         if self.originals and not self.mount.writable:
             raise ValueError(f"files: {name!r} has changes, so it must be mounted as writable")
         for path in filter(self.refusal, self.originals):
-            raise ValueError(f"files: {path!r} in {name!r} has changes, so it cannot be excluded")
+            raise ValueError(f"files: {path!r} in {name!r} has changes, but {self.refusal(path)}")
+
+    @property
+    def originals(self) -> Mapping[str, Original | None]:
+        return self.record.originals
 
     @property
     def state(self) -> Mounted:
+        if self._encoded is not self.record:
+            self._given = self._given._replace(record=self.record.encoded())
+            self._encoded = self.record
         return self._given
 
-    def with_touched(self, paths: list[str]) -> Mounted:
-        """Return the state with these files counted as touched, and leave this one as it is."""
-        copies = self.placed.copies if self.placed else {}
-        touched = {path: copies[path][1] if path in copies else None for path in paths}
-        return self._given._replace(record=msgspec.msgpack.encode(touched | self.originals))
-
-    def note_touched(self, paths: list[str]) -> None:
-        if not self.originals.keys() >= set(paths):
-            self._given = self.with_touched(paths)
-            self.originals = msgspec.msgpack.decode(self._given.record, type=Originals)
+    def with_touched(self, names: Iterable[str], executable: Container[str]) -> Record:
+        """Return the record with those of the session's files added that are in this mount."""
+        copies, top = self.placed.copies if self.placed else {}, f"{self.name}/"
+        paths = (name.removeprefix(top) for name in names if name.startswith(top))
+        new = {p: copies[p][1] if p in copies else None for p in paths if p not in self.originals}
+        if not new:
+            return self.record
+        scripts = (path for path in new if not new[path] and top + path in executable)
+        return Record(self.record.originals | new, self.record.executable.union(scripts))
 
     def refusal(self, path: str) -> str | None:
         """Say why a snippet's file cannot become a change to the original, if it cannot."""
@@ -70,10 +74,16 @@ class SessionMount:
         Returns:
             A function that keeps what was found, and returns the changes.
         """
-        earlier, examined, found, changes = self.originals, {}, Originals(), {}
-        for path, original in earlier.items():
+        earlier, applied = self.record, self._applied.copy()
+        found, examined, changes = {}, {}, {}
+        for path, original in earlier.originals.items():
             after = files.get(f"{self.name}/{path}")
             seen, before = self._examined.get(path, (None, None))
+            if done := applied.get(path):  # the user may have edited it again since
+                mode = stat.S_IFREG | stat.S_IXUSR * done.is_executable
+                mode = original.mode if original and stat.S_ISREG(original.mode) else mode
+                seen, before = None, done.after
+                original = None if before is None else Original.of(before, mode)
             with suppress(OSError):  # `apply` reports one that cannot be read
                 status = originals.status_of(self.mount.path, path)
                 if not status or stat.S_ISDIR(status.st_mode):
@@ -86,24 +96,29 @@ class SessionMount:
                         original, before = Original.of(data, status.st_mode), after
                     elif for_a_patch and original and original.is_same(data, status.st_mode):
                         before = data
-            found[path], examined[path] = original, (seen, before if original else None)
+            before = before if original else None
+            found[path], examined[path] = original, (seen, before)
             if not (original.is_same(after) if original else after is None):
-                changes[path] = Change(original, examined[path][1], after)
+                changes[path] = Change(original, before, after, path in earlier.executable)
 
         def keep() -> Changes:
-            if self.originals is earlier:
+            if self.record is earlier:
                 self._examined = examined
-                if found != earlier:
-                    self.originals = found
-                    self._given = self._given._replace(record=msgspec.msgpack.encode(found))
-            return Changes(self.mount.path, changes)
+                if found != earlier.originals:
+                    self.record = Record(found, earlier.executable)
+                for path, done in applied.items():
+                    if self._applied.get(path) is done:
+                        del self._applied[path]
+            return Changes(self.mount.path, changes, self._applied)
 
         return keep
 
 
-def _decoded(record: bytes) -> Originals:
+def _decoded(record: bytes) -> Record:
     try:
-        found = msgspec.msgpack.decode(record, type=Originals) if record else {}
+        found = msgspec.msgpack.decode(record, type=Record) if record else Record()
     except msgspec.DecodeError:
-        raise ValueError("the record of a mount's changes is damaged") from None
-    return {checked_name(path): original for path, original in found.items()}
+        found = None
+    if found is None or any(checked_name(path) != path for path in found.originals):
+        raise ValueError("the record of a mount's changes is damaged")
+    return found

@@ -303,8 +303,8 @@ class Session:
 
         Args:
             files: The bytes of each file, under its name relative to the folder.
-            mounts: What `read_mounts` returned. One that the session already has keeps its changes.
-                A new one takes a new guest.
+            mounts: What `read_mounts` returned. One that the session already has keeps its changes,
+                unless it comes with another session's. A new one takes a new guest.
 
         Raises:
             TypeError: A name is not text, or a value is not bytes.
