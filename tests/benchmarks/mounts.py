@@ -16,7 +16,7 @@ from tests.benchmarks.harness import benchmark, met, race, report, same, timed
 
 MB = 2**20
 PARTS, ROWS = 8, 8_400_000
-QUERY = "select count(*), max(a), min(b) from '{}/*.parquet'"
+QUERY = "select count(*), sum(a), sum(b) from '{}/*.parquet'"
 FILES = 50_000
 SEARCH = """
 import os
@@ -66,7 +66,8 @@ async def mounted_lake():
         given = {"no mount": {}, "mounted": files}
         contenders = {name: partial(first_result, each, **options) for name, each in given.items()}
         samples = await race(contenders, rounds=5)
-        report("The first result", samples, at_most={"mounted": samples["no mount"].median + 300})
+        target = round(samples["no mount"].median + 300)
+        report("The first result", samples, at_most={"mounted": target})
 
 
 @benchmark

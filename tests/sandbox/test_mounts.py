@@ -328,7 +328,10 @@ async def test_a_dump_has_the_changes_and_never_a_path(language, top, repo, read
     for files, cause in [
         (None, r"a mount named 'm'.*Mount\(\.\.\.\)"),
         ({"m": Mount(top)}, "must be mounted as writable"),
-        ({"m": Mount(top, writable=True, exclude=["a.txt"])}, "has changes, but that path is excluded"),
+        (
+            {"m": Mount(top, writable=True, exclude=["a.txt"])},
+            "has changes, but that path is excluded",
+        ),
     ]:
         with pytest.raises(ValueError, match=cause):
             Sandbox(language, state=state, files=files)
