@@ -16,7 +16,7 @@ MODULES = [
     *("orchestrator.testing", "sandbox", "sandbox.embedding"),
 ]
 # Users get these from the library, and never construct them.
-NOT_CONSTRUCTED = ("Chat", "Submission")
+NOT_CONSTRUCTED = ("Changes", "Chat", "Submission")
 
 
 def exports(modules=MODULES):

@@ -127,7 +127,7 @@ class Confinement:
             links.hide_links(but={inode for each in mounts for inode in each.own_links})
         os.chdir(work)
         os.umask(0o022)
-        environment.describe_guest(work, temporary, memory, has_links=bool(mounted))
+        environment.describe_guest(work, temporary, memory)
         if not self._supervision:
             return self._detach()
         self._detach(keep=[self._to_supervisor])

@@ -4,7 +4,6 @@ import ctypes
 import functools
 import importlib
 import os
-import stat
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -36,7 +35,8 @@ _VARIABLES_FOR_PACKAGES = {
     "ARROW_DEFAULT_MEMORY_POOL": "system",
     "JE_ARROW_MALLOC_CONF": _JEMALLOC,
     "_RJEM_MALLOC_CONF": _JEMALLOC,
-    "DUCKDB_JE_MALLOC_CONF": _JEMALLOC,
+    # A scan takes ten times as long if each buffer goes back to the kernel at once.
+    "DUCKDB_JE_MALLOC_CONF": f"{_JEMALLOC},dirty_decay_ms:100",
     # DuckDB asks the Slurm scheduler what it may use, before it tries files that it cannot read.
     "SLURM_CPUS_ON_NODE": "1",
     "MPLBACKEND": "agg",
@@ -53,7 +53,6 @@ _LOADED_AT_FIRST_USE = {
 }
 """Modules that nearly every guest with these packages would otherwise have to load for itself."""
 _folders: list[str] = []
-_has_links = False
 
 
 @contextmanager
@@ -65,7 +64,6 @@ def loading(config: GuestConfig) -> Iterator[None]:
     time.tzset()
     if config.folder and config.language == "python" and config.isolation == "kernel":
         _ignore_changes_to_metadata()
-        _hide_links_to_files()
     if config.folder:
         import tempfile
     if config.threads:
@@ -84,13 +82,11 @@ def loading(config: GuestConfig) -> Iterator[None]:
         os.putenv(name, value)
 
 
-def describe_guest(work: str, temporary: str, memory: int, *, has_links: bool) -> None:
+def describe_guest(work: str, temporary: str, memory: int) -> None:
     """Tell a new guest's libraries where they may write, and how much memory there is."""
-    global _has_links
     memory = memory or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     os.putenv("SLURM_MEM_PER_NODE", str(memory // MB))
     _folders[:] = work, temporary
-    _has_links = has_links
     for name in ("TMPDIR", "HOME"):
         os.putenv(name, temporary)
     if tempfile := sys.modules.get("tempfile"):
@@ -145,37 +141,11 @@ def _ignore_changes_to_metadata() -> None:
     Landlock does not check the paths of those calls, so the kernel has to refuse them everywhere.
     """
     for name in ("chmod", "utime"):
-        _replace(name, _doing_nothing_in_the_folder(getattr(os, name)))
-
-
-def _hide_links_to_files() -> None:
-    """Show the links of a read-only mount as the files that they stand for.
-
-    Otherwise `resolve` would leave the folder, and `tarfile` would archive no contents.
-    """
-    status_of = os.stat
-
-    def following(original: Callable[..., os.stat_result]) -> Callable[..., os.stat_result]:
-        @functools.wraps(original)
-        def status(path: Any, **options: Any) -> os.stat_result:
-            found = original(path, **options)
-            if _has_links and stat.S_ISLNK(found.st_mode):
-                with suppress(OSError):
-                    behind = status_of(path, dir_fd=options.get("dir_fd"))
-                    return behind if stat.S_ISREG(behind.st_mode) else found
-            return found
-
-        return status
-
-    for name in ("stat", "lstat"):
-        _replace(name, following(getattr(os, name)))
-
-
-def _replace(name: str, replacement: Callable[..., Any]) -> None:
-    for functions in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
-        if getattr(os, name) in functions:
-            functions.add(replacement)
-    setattr(os, name, replacement)
+        original = getattr(os, name)
+        setattr(os, name, replacement := _doing_nothing_in_the_folder(original))
+        for functions in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
+            if original in functions:
+                functions.add(replacement)
 
 
 def _doing_nothing_in_the_folder(change: Callable[..., None]) -> Callable[..., None]:
