@@ -1,7 +1,7 @@
 """Error wording that both interpreters share, written to tell the reader what to try next."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from sandbox._wire import bounds
@@ -18,7 +18,8 @@ class StackEntry(NamedTuple):
     function: str
     """The name of the function, or an empty string at a snippet's top level."""
     source: str
-    """The code that has the line: `snippet` and its number, `setup`, or `module` and its name."""
+    """The code that has the line: `snippet` and its number, `setup`, `module` and its name, or
+    `file` and its path."""
 
 
 def failure(kind: str, message: str, stack: list[StackEntry], running: str) -> Failure:
@@ -61,6 +62,19 @@ def nearest(name: str, known: Iterable[str]) -> str:
 def undefined(name: str, known: Iterable[str], interface: Interface) -> str:
     suggestion = nearest(name, [*known, *interface.namespaces, *interface.functions])
     return f"'{name}' is not defined.{suggestion} {interface.hint}".rstrip()
+
+
+def outdated(files: Mapping[str, str], verb: str) -> str:
+    """Word a line of output on variables, given the file of each, which has to be loaded again."""
+    if not files:
+        return ""
+    listed = [f"{name} ({file})" for name, file in sorted(files.items())]
+    more = ", and more" if len(listed) > _MEMBERS_SHOWN else ""
+    return (
+        "Note: these variables still hold what was loaded before a file changed: "
+        f"{', '.join(listed[:_MEMBERS_SHOWN])}{more}. To use the new code, {verb} it and set "
+        "them again.\n"
+    )
 
 
 def no_function(name: str, known: Iterable[str]) -> str:

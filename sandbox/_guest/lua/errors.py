@@ -6,25 +6,28 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from sandbox._guest import hints
+from sandbox._guest.missing_files import MissingFiles
 from sandbox._wire.messages import Failure, Interface
 
 NO_FUNCTION = "<no function> "
 """Begins the error of a call from the host to a function that does not exist."""
 
-_PLACE = re.compile(r"(snippet\d+|setup|module [\w.]+):(\d+): ")
+_PLACE = re.compile(r"(snippet\d+|setup|module [\w.]+|file [^:\n]+):(\d+): ")
 _POSITION = re.compile(rf"^(?:{_PLACE.pattern}|sandbox:\d+: )+")
 _NIL_NAME = re.compile(r"attempt to .* a nil value \((global|field|method) '(\w+)'\)")
-_NO_SUCH_MODULE = re.compile(r"module '.*' not found\. There are no modules to load\.")
+_NO_SUCH_MODULE = re.compile(r"module '.*' not found\. There (are no modules to load|is no file)")
+_MAY_ADD_MODULES = re.compile(r"package\.(path|loaded)|\.lua\b")
+_NO_SUCH_FILE = re.compile(r"(?:cannot open file '(.*)' \(|(.*): )No such file or directory")
 _REQUIRE = re.compile(r"""require\s*\(?\s*(["'])([^"'\\]*)\1(?!\s*\.\.)""")
 _LOCALS = re.compile(rb"\blocal\s+(?:function\s+)?(\w+(?:\s*,\s*\w+)*)")
 _NO_MODULES = "There are no modules to load: json, string, table, math and the rest are globals."
 _NOT_LUA = ". Lua has `~=` for `!=`, and no `+=`. To give a value, write `return` before it."
 _RENAMED = {"unpack": "table.unpack", "loadstring": "load", "pow": "x ^ y", "getn": "#t"}
-_LOADERS = ("package", "dofile", "loadfile")
+_USE_REQUIRE = dict.fromkeys(("package", "dofile", "loadfile"), "Use require() to load a module.")
 _WITHHELD = {
     "io": "There are no files here; use print().",
     "debug": "Use print() and pcall().",
-    **dict.fromkeys(_LOADERS, _NO_MODULES),
+    **dict.fromkeys(_USE_REQUIRE, _NO_MODULES),
 }
 _WITHHELD_FROM_OS = ("execute", "exit", "getenv", "remove", "rename", "setlocale", "tmpname")
 _TOKEN = re.compile(
@@ -39,12 +42,17 @@ _BEGINS_A_CALL_OR_INDEX = tuple(".:([{\"'")
 
 
 class Errors:
-    def __init__(self, names: Callable[[], list[str]], has_folder: bool) -> None:
+    def __init__(
+        self, names: Callable[[], list[str]], missing: MissingFiles, has_folder: bool
+    ) -> None:
         """`names` returns the globals and library fields that exist when it is called."""
         self.interface = Interface()
         self._names = names
-        self._in_os = ("remove, rename, " if has_folder else "") + "time, date, clock and difftime"
-        self._withheld = _WITHHELD
+        self._in_os = (
+            "listdir, remove, rename, " if has_folder else ""
+        ) + "time, date, clock and difftime"
+        self._missing, self._has_folder = missing, has_folder
+        self._withheld = _WITHHELD | _USE_REQUIRE if has_folder else _WITHHELD
         self._run = 0
         self._current = ""
         """The current chunk's name. It is empty in a call, for which any snippet is current."""
@@ -55,14 +63,16 @@ class Errors:
             self._snippets.clear()  # forget the warm-up runs, which all have the number 0
         self._run, self._current = number, f"snippet{number}"
         self._snippets.append(code)
+        self._missing.begin_run()
 
     def begin_call(self) -> None:
         self._current = ""
+        self._missing.begin_run()
 
     def begin_setup(self, *, has_modules: bool) -> None:
         self._current = "setup"
         if has_modules:
-            self._withheld = _WITHHELD | dict.fromkeys(_LOADERS, "Use require() to load a module.")
+            self._withheld = _WITHHELD | _USE_REQUIRE
 
     def failure(self, status: bytes, problem: bytes, entries: list[Any]) -> Failure:
         if status == b"syntax":
@@ -72,7 +82,16 @@ class Errors:
         # The stack does not cover coroutines, so the line of an error in one is only in the text.
         if origin and origin not in (entry._replace(function="") for entry in stack):
             stack.insert(0, origin)
-        return hints.failure(*self._explain(message), stack, self._current)
+        kind, explained = self._explain(message)
+        if self._has_folder and (hint := self._about_files(message[:5000])) not in explained:
+            explained = f"{explained.removesuffix('.')}. {hint}"
+        return hints.failure(kind, explained, stack, self._current)
+
+    def _about_files(self, message: str) -> str:
+        if missing := _NO_SUCH_FILE.match(message):
+            return self._missing.for_path(missing[1] or missing[2] or "")
+        # `io.open(name):read()` drops the message, and fails on the nil.
+        return self._missing.for_path(self._missing.last) if "nil" in message else ""
 
     @staticmethod
     def syntax_failure(problem: bytes) -> Failure:
@@ -92,9 +111,12 @@ class Errors:
         """
         withheld = {*self._withheld, *(f"os.{name}" for name in _WITHHELD_FROM_OS)}
         refusals = set()
+        may_add_modules = self._has_folder and _MAY_ADD_MODULES.search(code)
         for name, line, place in _uses_of({"require", *withheld.difference(self._names())}, code):
             if name != "require":
                 refusals.add((line, self._not_available(name)))
+            elif may_add_modules:
+                continue
             elif (call := _REQUIRE.match(code, place)) and (why := check_require(call[2].encode())):
                 refusals.add((line, f"{hints.clipped(_text(why))} {self.interface.hint}"))
         return [Failure("refused", message.rstrip(), line) for line, message in sorted(refusals)]

@@ -83,7 +83,8 @@ local originals = module.saving.originals(keys, traversal, tasks.resumed)
 local scope = module.saving.scope(globals, originals)
 for metatable, kind in next, values.kinds do scope.add_library("kind " .. kind.name, metatable) end
 if files then scope.add_library("file", files.methods) end
-local modules = module.library.modules(globals, host, errors, originals)
+local folder_modules = files and module.library.folder_modules(globals, host, originals, scope)
+local modules = module.library.modules(globals, host, errors, originals, folder_modules)
 scope.add_built_in("require", modules.require)
 local lost_names = module.saving.lost_names(globals, host, originals, modules)
 local compile_loop = module.saving.rows(values.maps, originals, traversal)
@@ -170,7 +171,8 @@ local function with_stack(problem)
   local stack = {}
   for _, info in next, errors.stack_of(problem) do
     local source = info.source
-    if match(source, "^=snippet%d+$") or source == "=setup" or match(source, "^=module ") then
+    if match(source, "^=snippet%d+$") or source == "=setup" or match(source, "^=module ")
+      or match(source, "^=file ") then
       local name = info.what == "main" and "" or info.name or "a function"
       stack[#stack + 1] = { info.currentline, name, sub(source, 2) }
     end
@@ -254,8 +256,9 @@ end
 
 -- Returns the names of the variables that were set, and a status. After those comes the packed
 -- value, or else the error's message and, if it has one, its packed stack.
--- `subject` is a chunk to execute, unless `work` is another function to give it to.
-local function run_with(inputs, subject, syntax_error, work)
+-- `subject` is a chunk to execute, unless `work` is another function to give it to. `code` is
+-- its text, or the name of the function that it calls.
+local function run_with(code, inputs, subject, syntax_error, work)
   host.halted = false
   errors.begin_run()
   local assigned_inputs, problem = pcall(assign, inputs)
@@ -268,6 +271,7 @@ local function run_with(inputs, subject, syntax_error, work)
   traversal.end_run()
   local unwritten = files and files.flush()
   if unwritten and status == "ok" then status, details = "runtime", unwritten end
+  if folder_modules then folder_modules.end_run(code) end
   local assigned = {}
   for name, identity in next, scope.identities() do
     if before[name] ~= identity then assigned[name] = true end
@@ -276,14 +280,14 @@ local function run_with(inputs, subject, syntax_error, work)
 end
 
 function interpreter.run(code, inputs, number)
-  return run_with(inputs, compile(code, "=snippet" .. number))
+  return run_with(code, inputs, compile(code, "=snippet" .. number))
 end
 
 function interpreter.call(name, arguments, inputs)
   if name == bounds.READ_VARIABLE then
-    return run_with(inputs, arguments, nil, read_variable)
+    return run_with("", inputs, arguments, nil, read_variable)
   end
-  return run_with(inputs, calling(name, arguments))
+  return run_with(name, inputs, calling(name, arguments))
 end
 
 -- Returns why `require` would fail for a name, unless a snippet or the host has replaced it.
@@ -294,7 +298,8 @@ end
 function interpreter.set_up(code)
   local chunk, problem = compile(code, "=setup")
   modules.is_in_setup = true
-  local _, status, details, stack = run_with(NO_INPUTS, chunk and function() chunk() end, problem)
+  local _, status, details, stack =
+    run_with(code, NO_INPUTS, chunk and function() chunk() end, problem)
   modules.is_in_setup = false
   originals.record(modules.require, modules.loaded)
   originals.record_setup()

@@ -13,6 +13,7 @@ from sandbox._guest.channel import Channel
 from sandbox._guest.lua.errors import NO_FUNCTION, Errors
 from sandbox._guest.lua.requests import RandomState, answerer
 from sandbox._guest.lua.saving.state import Format2, State, split_names
+from sandbox._guest.missing_files import MissingFiles
 from sandbox._wire import bounds
 from sandbox._wire.messages import (
     LAST_CALLS,
@@ -31,7 +32,8 @@ class LuaInterpreter:
     REHEARSAL = b"x = 1 + 1", b"x = nil return 1"
 
     def __init__(self, config: GuestConfig, channel: Channel) -> None:
-        self._errors = Errors(lambda: split_names(self._lua["names"]()), config.folder)
+        missing = MissingFiles(escape="\\u{{{:x}}}")
+        self._errors = Errors(lambda: split_names(self._lua["names"]()), missing, config.folder)
         self._runtime = lua = LuaRuntime(
             encoding=None,
             register_eval=False,
@@ -64,7 +66,11 @@ class LuaInterpreter:
         }
         prelude = load(Path(config.prelude)) if config.prelude else None
         interpreter = modules[b"interpreter"](
-            answerer(channel, random), modules, lua.table_from(constants), prelude, config.folder
+            answerer(channel, random, missing),
+            modules,
+            lua.table_from(constants),
+            prelude,
+            config.folder,
         )
         self._lua = {name.decode(): function for name, function in interpreter.items()}
         self.state = State(self._lua["snapshot"], random)

@@ -1,14 +1,18 @@
-"""Answers what the Lua files ask of Python: calls to the host, readings from the tape, and JSON.
+"""Answers what the Lua files ask of Python: calls to the host, the tape, folders and JSON.
 
 Values are passed as MessagePack.
 """
 
 import ctypes
+import errno
 import json
+import os
 from collections.abc import Callable
 from typing import Any
 
+from sandbox._guest import hints
 from sandbox._guest.channel import Channel
+from sandbox._guest.missing_files import MissingFiles
 from sandbox._wire.messages import Answer, Halt, Raise, Return
 from sandbox._wire.packing import pack, unpack
 from sandbox._wire.text import sendable, text_in
@@ -33,7 +37,9 @@ class RandomState:
         self._memory.raw = state
 
 
-def answerer(channel: Channel, random: RandomState) -> Callable[..., tuple[Any, ...]]:
+def answerer(
+    channel: Channel, random: RandomState, missing: MissingFiles
+) -> Callable[..., tuple[Any, ...]]:
     """Return the function behind `host.ask`. It gives `ok`, `error` or `halt`, and the answer."""
     calls, tape = channel.calls, channel.tape
     conversions = {b"to_json": _to_json, b"show": _show, b"from_json": _from_json}
@@ -46,6 +52,8 @@ def answerer(channel: Channel, random: RandomState) -> Callable[..., tuple[Any, 
         b"clock": lambda: tape.read(tape.process_time) // 1000 / 1e6,
         b"time": lambda: tape.wall_time() // 10**9,
         b"random_bytes": tape.random_bytes,
+        b"missing_file": lambda name: missing.after_miss(os.fsdecode(name)).encode(),
+        b"note_outdated": lambda pairs: channel.print(_outdated(pairs)),
         b"random_state": random.get,
         b"replace_surrogates": lambda text: sendable(text.decode(errors="surrogatepass")).encode(),
     }
@@ -56,6 +64,8 @@ def answerer(channel: Channel, random: RandomState) -> Callable[..., tuple[Any, 
         if request == b"wait":
             ticket, reply = calls.wait() or (0, Halt())
             return (b"ok", ticket, *_for_lua(reply)) if ticket else _for_lua(reply)
+        if request == b"list_folder":
+            return b"ok", *_listing(args[0])
         if request in others:
             return b"ok", others[request](*args)
         try:
@@ -73,6 +83,29 @@ def _for_lua(answer: Answer) -> tuple[bytes, bytes]:
         case Raise(name, _, message):
             return b"error", f"{name}: {message}".encode()
     return b"halt", b""
+
+
+def _listing(folder: bytes) -> tuple[bytes, int | None]:
+    """Return a folder's names with zero bytes between them, or an error's text and number."""
+    try:
+        with os.scandir(folder) as entries:
+            found = sorted((entry.name, _is_folder(entry)) for entry in entries)
+    except (OSError, ValueError) as error:
+        code = getattr(error, "errno", None) or errno.EINVAL
+        return os.strerror(code).encode(), code
+    return b"\0".join(name + b"/" * is_folder for name, is_folder in found), None
+
+
+def _is_folder(entry: os.DirEntry[bytes]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # it is a link that cannot be followed
+        return False
+
+
+def _outdated(pairs: bytes) -> bytes:
+    texts = pairs.decode(errors="replace").split("\0")
+    return hints.outdated(dict(zip(texts[::2], texts[1::2], strict=False)), "require").encode()
 
 
 def _to_json(packed: bytes) -> bytes:

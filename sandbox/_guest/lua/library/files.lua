@@ -2,11 +2,11 @@
 local globals, host, errors = ...
 
 local concat, pack, unpack = table.concat, table.pack, table.unpack
-local find, format = string.find, string.format
+local find, format, gmatch = string.find, string.format, string.gmatch
 local all, call_as, math_type = errors.all, errors.call_as, math.type
 local error, next, rawequal, type = error, next, rawequal, type
 
-local EACCES = 13
+local ENOENT, EACCES = 2, 13
 local OUTSIDE = ": Permission denied (the name leaves the working folder)"
 local stdin, stdout, stderr = io.stdin, io.stdout, io.stderr
 local opened = setmetatable({}, { __mode = "k" })
@@ -25,10 +25,20 @@ local function is_outside(name)
   return type(name) == "string" and (find(name, "^/") or find("/" .. name .. "/", "/%.%.[/\0]"))
 end
 
+host.is_outside = is_outside
+
+-- Passes on the results of an action on a file. If that is missing, it names one that looks alike.
+local function with_hint(name, ...)
+  local _, message, code = ...
+  local hint = code == ENOENT and type(name) == "string" and host.ask("missing_file", name) or ""
+  if hint == "" then return ... end
+  return nil, message .. ". " .. hint, code
+end
+
 local function failing_outside(action_name, action)
   return function(...)
     if is_outside(...) then return nil, ... .. OUTSIDE, EACCES end
-    return note_opened(call_as(action_name, action, ...))
+    return with_hint((...), note_opened(call_as(action_name, action, ...)))
   end
 end
 
@@ -86,8 +96,24 @@ function globals.os.rename(...)
   local old, new = ...
   local outside = is_outside(new) and new or is_outside(old) and old
   if outside then return nil, outside .. OUTSIDE, EACCES end
-  return all(call_as("os.rename", os.rename, ...))
+  return with_hint(old, call_as("os.rename", os.rename, ...))
 end
+
+-- Returns the names in a folder, sorted by their bytes. Those of folders end with a slash.
+function globals.os.listdir(folder)
+  if folder == nil or folder == "" then folder = "." end
+  if type(folder) ~= "string" then
+    error("bad argument #1 to 'listdir' (string expected, got " .. type(folder) .. ")", 2)
+  end
+  if is_outside(folder) then return nil, folder .. OUTSIDE, EACCES end
+  local listing, code = host.ask("list_folder", folder)
+  if code then return with_hint(folder, nil, folder .. ": " .. listing, code) end
+  local names = {}
+  for name in gmatch(listing, "[^\0]+") do names[#names + 1] = name end
+  return names
+end
+
+globals.package = { path = "./?.lua;./?/init.lua", loaded = {} }
 
 local files = { methods = methods }
 

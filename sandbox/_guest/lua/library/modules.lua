@@ -1,16 +1,16 @@
--- `require`, for Lua's libraries and for the modules whose source the host has given.
+-- `require`, for Lua's libraries and the host's modules. Any other name is left to the folder's.
 --
 -- A snapshot refers to a module's objects by name, and a new guest loads the module again. That is
 -- exact only if loading it neither depended on the guest's state nor changed it. Any other module
 -- is saved by value.
-local globals, host, errors, originals = ...
+local globals, host, errors, originals, folder_modules = ...
 
 local concat, find, len, setupvalue = table.concat, string.find, string.len, debug.setupvalue
 local error, load, next, pcall, rawequal, select, setmetatable, type =
   error, load, next, pcall, rawequal, select, setmetatable, type
 
 -- Through these globals, a module can reach state that is not watched.
-local UNWATCHED = { _G = true, load = true, io = true, os = globals.io ~= nil }
+local UNWATCHED = { _G = true, load = true, io = true, package = true, os = globals.io ~= nil }
 local LIBRARIES = {}
 for _, name in ipairs { "_G", "coroutine", "io", "json", "math", "os", "string", "table", "utf8" } do
   LIBRARIES[name] = globals[name]
@@ -103,9 +103,12 @@ function modules.has(name) return sources[name] ~= nil end
 -- Returns why `require` cannot give `name`, or nil if it can.
 function modules.refusal(name)
   if sources[name] or LIBRARIES[name] then return nil end
-  return "module '" .. name .. "' not found. "
-    .. (names[1] and "The modules are " .. concat(names, ", ") or "There are no modules to load")
-    .. ". json, string, table, math and the rest are globals."
+  local no_file = folder_modules and folder_modules.refusal(name)
+  if folder_modules and not no_file then return nil end
+  local others = names[1] and "The modules are " .. concat(names, ", ") .. ". "
+  return "module '" .. name .. "' not found. " .. (no_file and no_file .. " " or "")
+    .. (others or no_file and "" or "There are no modules to load. ")
+    .. "json, string, table, math and the rest are globals."
 end
 
 local function library(name)
@@ -118,6 +121,11 @@ function modules.require(...)
   -- `string.len` checks its argument as Lua's own `require` does.
   errors.call_as("require", len, ...)
   local name = ... .. ""
+  if folder_modules and not (sources[name] or LIBRARIES[name]) then
+    note_dependence()
+    local value = folder_modules.require(name)
+    if value ~= nil then return value end
+  end
   local refusal = modules.refusal(name)
   if refusal then error(refusal, 2) end
   if not sources[name] then return library(name) end

@@ -94,7 +94,8 @@ function lost_names.add(name)
   -- No one read shows that a run depends on a metatable, or on a key that has no name.
   if find(name, "^getmetatable%(") or find(name, "%[%.%.%.%]$") then host.ask("stop", name) end
   swap(original_of, replacement_of)
-  local library, key = match(name, "^(.+)%.([^.]+)$")
+  local library, key = match(name, "^(package%.loaded)%.(.+)$")
+  if not library then library, key = match(name, "^(.+)%.([^.]+)$") end
   local holder = library and (originals.child(originals.ROOT, "host " .. library)
     or originals.child(originals.ROOT, library))
   if name == "io.input" or name == "io.output" then guard(globals, "io", name)

@@ -1,23 +1,27 @@
 """Finds the syntax and policy errors in a Python snippet, without running it."""
 
 import ast
+import re
 import warnings
 from collections.abc import Iterator
 
 from sandbox._guest import hints
+from sandbox._guest.python.language import standard_modules
 from sandbox._guest.python.language.imports import Importer
 from sandbox._guest.python.language.policy import Policy, Refusal, compile_snippet
 from sandbox._wire.messages import Failure
 
 COMPILE_ERRORS = (Refusal, SyntaxError, ValueError, RecursionError, MemoryError)
 _CATCH_A_REFUSED_IMPORT = {"ImportError", "ModuleNotFoundError", "Exception", "BaseException"}
+_MAY_ADD_MODULES = re.compile(r"sys\.path|chdir|\.py\b")
 
 
 def check(code: str, importer: Importer) -> list[Failure]:
     with warnings.catch_warnings(action="ignore"):
         try:
             found = _refused_by_policy(code)
-            found += _refused_imports(ast.parse(code), importer)
+            may_add_modules = bool(importer.folder.finder and _MAY_ADD_MODULES.search(code))
+            found += _refused_imports(ast.parse(code), importer, may_add_modules)
         except COMPILE_ERRORS as error:
             return [compile_failure(error)]
     return sorted(found, key=lambda failure: failure.line or 0)
@@ -55,7 +59,8 @@ def _refused_by_policy(code: str) -> list[Failure]:
     return found
 
 
-def _refused_imports(tree: ast.AST, importer: Importer) -> Iterator[Failure]:
+def _refused_imports(tree: ast.AST, importer: Importer, may_add_modules: bool) -> Iterator[Failure]:
+    """With `may_add_modules`, the code may write a file or change the path before it imports."""
     for node in _imports_without_fallback(tree):
         names = [alias.name for alias in node.names]
         try:
@@ -65,7 +70,9 @@ def _refused_imports(tree: ast.AST, importer: Importer) -> Iterator[Failure]:
                 for name in names:
                     importer.check(name, ())
         except Refusal as refusal:
-            yield Failure("refused", hints.clipped(str(refusal)), node.lineno)
+            module = getattr(refusal, "name", None)
+            if not (may_add_modules and module and not standard_modules.is_standard(module)):
+                yield Failure("refused", hints.clipped(str(refusal)), node.lineno)
 
 
 def _imports_without_fallback(tree: ast.AST) -> Iterator[ast.Import | ast.ImportFrom]:

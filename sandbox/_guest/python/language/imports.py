@@ -10,6 +10,7 @@ from typing import Any
 
 from sandbox._guest import hints
 from sandbox._guest.python.language import standard_modules
+from sandbox._guest.python.language.folder_modules import FolderModules
 from sandbox._guest.python.language.library import check_attribute
 from sandbox._guest.python.language.policy import Refusal
 from sandbox._wire.messages import Interface
@@ -35,6 +36,7 @@ class Importer:
         self.imported: dict[str, None] = {}
         """The modules that snippets have imported. A variable may hold only their package."""
         self.host_modules: Sequence[str] = ()
+        self.folder = FolderModules(self.module)
         self.limit: Sequence[str] | None = None
         """What a run that is being replayed was allowed, if this guest is allowed more."""
         self._allowed = allowed
@@ -43,7 +45,14 @@ class Importer:
         for name in allowed:
             _import_allowed(name)
         self.substitutes: dict[str, ModuleType] = {}
-        self.substitute(_with(importlib, import_module=self._import_module, __import__=self.load))
+        self.substitute(
+            _with(
+                importlib,
+                import_module=self._import_module,
+                __import__=self.load,
+                reload=self._reload,
+            )
+        )
         self.substitute(
             _with(
                 operator,
@@ -78,9 +87,15 @@ class Importer:
         fromlist: Sequence[str] | None = (),
         level: int = 0,
     ) -> ModuleType:
-        package = globals.get("__package__") if level and isinstance(globals, dict) else None
-        if package in self.host_modules:
+        scope = globals if isinstance(globals, dict) else {}
+        package = scope.get("__package__") if level else None
+        if package in self.host_modules or package in self.folder.names:
             name, level = importlib.util.resolve_name("." * level + name, package), 0
+        elif level and scope.get("__name__") in self.folder.names:
+            raise ImportError("attempted relative import with no known parent package")
+        if not level and self._is_in_folder(name):
+            self._after_import()
+            return self.folder.load(name, fromlist or (), scope.get("__name__"))
         self.check(name, fromlist or (), level)
         module = __import__(name, fromlist=fromlist or ())
         if implied := standard_modules.IMPLIED.get(name.partition(".")[0]):
@@ -103,16 +118,28 @@ class Importer:
     def _import_module(self, name: str, package: str | None = None) -> ModuleType:
         return self.module(importlib.util.resolve_name(name, package))
 
+    def _reload(self, module: ModuleType) -> ModuleType:
+        if (name := getattr(module, "__name__", "")) not in self.folder.names:
+            return importlib.reload(module)
+        self.folder.forget([name])
+        return self.module(name)
+
+    def _is_in_folder(self, name: str) -> bool:
+        top = name.partition(".")[0]
+        return top not in self.host_modules and self.folder.has(top)
+
     def check(self, name: str, wanted: Sequence[str], level: int = 0) -> None:
         """Raise `ImportRefusal` unless a snippet may import the names `wanted` from a module."""
         if level:
             raise ImportRefusal("A snippet is in no package, so it cannot use a relative import.")
-        if self._is_allowed(name) or name in self.host_modules:
+        if self._is_allowed(name) or name in self.host_modules or self._is_in_folder(name):
             return
         if not standard_modules.is_standard(name):
             allowed = self._allowed if self.limit is None else self.limit
             others = "".join(f", and {each}" for each in (*allowed, *self.host_modules))
             advice = f"These can: the standard modules that need no network or process{others}."
+            if self.folder.finder:
+                advice += f" {self.folder.why_not(name)}"
             raise self._refusal(name, wanted, advice)
         for module in (name, *(f"{name}.{part}" for part in wanted)):
             reason = standard_modules.reason_to_refuse(module)

@@ -9,6 +9,7 @@ from typing import Any
 
 from sandbox._guest.python.concurrency.stand_ins import replacements_in
 from sandbox._guest.python.language.imports import Importer
+from sandbox._guest.python.language.outdated import Forwarder, forward
 from sandbox._guest.python.stored import Reduction, Unsavable, stored
 
 _BUILTINS, _PRELUDE = "<builtins>", "<prelude>"
@@ -48,8 +49,13 @@ class KnownNames:
                     self._scan(name, vars(module) | replacements_in(module))
 
     def is_the_hosts(self, module: str) -> bool:
-        """Say whether a module's source came from a snippet or from the host."""
-        return module == "__main__" or module in self._importer.host_modules
+        """Say whether a module's source came from a snippet, the host or the working folder."""
+        importer = self._importer
+        return (
+            module == "__main__"
+            or module in importer.host_modules
+            or module in importer.folder.names
+        )
 
     def reference_to(self, value: object) -> Reduction | None:
         known = self.by_id.get(id(value))
@@ -57,6 +63,8 @@ class KnownNames:
 
     def reduce_module(self, module: ModuleType) -> Reduction:
         name = module.__name__
+        if type(module) is Forwarder:
+            return KnownNames._forgotten_module, (self, name)
         if module not in (sys.modules.get(name), self._importer.substitutes.get(name)):
             raise Unsavable
         return KnownNames.module, (self, name)
@@ -70,7 +78,13 @@ class KnownNames:
 
     @stored
     def module(self, name: str) -> ModuleType:
-        return self._importer.module(name)
+        loaded = self._importer.folder.loaded.get(name)
+        return loaded.module if loaded else self._importer.module(name)
+
+    @stored
+    def _forgotten_module(self, name: str) -> ModuleType:
+        self._importer.folder.names.add(name)
+        return forward(ModuleType(name), name, self._importer.module)
 
     @stored
     def _global(self, module: str, name: str) -> object:

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from sandbox._guest.python.language.imports import Importer
-from sandbox._guest.python.saving.definitions import MAIN, Definitions, name_of
+from sandbox._guest.python.saving import folder_modules
+from sandbox._guest.python.saving.definitions import MAIN, Definitions, Key, name_of
 from sandbox._guest.python.saving.figures import PYPLOT, open_figures, reopen_figures
 from sandbox._guest.python.saving.reader import read_variables
 from sandbox._guest.python.saving.writer import VariableWriter
@@ -38,7 +39,10 @@ class State:
 
     def save(self, pieces: PieceWriter, *, in_reply: bool) -> Contents:
         imported = list(self._importer.imported)
-        extras = {_DECIMAL_CONTEXT: decimal.getcontext()} if "decimal" in imported else {}
+        extras: dict[Key, Any] = (
+            {_DECIMAL_CONTEXT: decimal.getcontext()} if "decimal" in imported else {}
+        )
+        extras |= folder_modules.globals_of(self._importer.folder)
         contents = self._writer.save(pieces, extras | open_figures(), in_reply=in_reply)
         generators, lost = self._randomness.save(may_have_drawn=bool(imported))
         folder = "."
@@ -46,17 +50,26 @@ class State:
             with suppress(OSError):  # it has been removed
                 folder = os.path.relpath(Path.cwd(), self._folder)
         index = [contents.index, imported, generators, folder]
+        if imported or self._importer.folder.loaded:
+            index += folder_modules.describe(self._importer.folder, contents.lost)
         has_dataframes = contents.has_dataframes and self._config.dataframes
         return Contents(index, contents.kept, contents.lost + lost, has_dataframes)
 
     def restore(
         self, index: list[Any], read: PieceReader, *, data_only: bool, only: list[str] | None
     ) -> list[str]:
-        saved, imported, generators, folder = index
+        saved, imported, generators, folder, *described = index
+        modules, described = self._importer.folder, [] if data_only else described
         for name in () if data_only or only is not None else imported:
             with suppress(BaseException):  # a variable that needs the module is then lost
                 self._importer.module(name)
+        for description in described:
+            folder_modules.add_empty_modules(modules, description)
         variables, lost = read_variables(self._definitions, saved, read, data_only=data_only)
+        for module, name in [key for key in variables if key[0] in modules.loaded]:
+            vars(modules.loaded[module].module)[name] = variables.pop((module, name))
+        for description in described:
+            lost += folder_modules.forget_inexact_modules(modules, description, lost)
         if only is not None:
             self._definitions.scopes[MAIN].update(
                 {name: variables[MAIN, name] for name in only if (MAIN, name) in variables}
