@@ -1,6 +1,5 @@
 """What a row says: its texts, its code and its images. The fragment and the page lay these out."""
 
-import base64
 import functools
 import re
 from collections import Counter
@@ -12,16 +11,14 @@ from pygments import highlight
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import get_lexer_by_name
 
-from orchestrator._display import text
-from orchestrator._display.protocols import ShownNode
+from orchestrator._display import media, text
+from orchestrator._display.protocols import ShownImage, ShownNode
 from orchestrator._display.rows import Row
 from orchestrator._display.text import visible
 
 _OUTPUT_LENGTH = 20_000
 _BYTES_OF_IMAGES = 20 * 2**20
 _NAMES_IN_A_FOLD = 3
-# SVG is not among these, because it can hold a script.
-_IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 LABELS = {
     "agent": ("task", "answer"),
     "model": ("told", "reply"),
@@ -113,20 +110,22 @@ def omitted(node: ShownNode) -> str:
 
 
 class Images:
-    """Embeds the images of one display, until they take more bytes than `room`."""
+    """Embeds the images and other media of one display, until they take more bytes than `room`."""
 
     def __init__(self, room: int = _BYTES_OF_IMAGES) -> None:
         self._room = room
 
     def sources(self, node: ShownNode) -> Iterator[str]:
-        for image in node.images:
-            if image.media_type in _IMAGE_TYPES and len(image.data) <= self._room:
-                self._room -= len(image.data)
-                yield f"data:{image.media_type};base64,{base64.b64encode(image.data).decode()}"
+        return map(media.data_url, self._fitting(node))
+
+    def _fitting(self, node: ShownNode) -> Iterator[ShownImage]:
+        for each in node.images:
+            if media.can_embed(each) and len(each.data) <= self._room:
+                self._room -= len(each.data)
+                yield each
 
     def html(self, node: ShownNode) -> str:
-        tag = '<img src="{}" alt="An image that the snippet showed">'
-        tags = list(map(tag.format, self.sources(node)))
+        tags = [media.element(each, n) for n, each in enumerate(self._fitting(node), 1)]
         hidden = node.details.get("omitted_images", 0) + len(node.images) - len(tags)
         return "".join(tags) + (f"[{hidden:,} not shown]" if hidden else "")
 

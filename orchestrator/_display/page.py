@@ -30,7 +30,7 @@ def standalone_page(root: ShownNode, shared_style: str) -> str:
     # Only this one script may run, even if some text should ever escape from its quoting.
     policy = (
         f"default-src 'none'; script-src 'sha256-{digest}'; style-src 'unsafe-inline'; "
-        "img-src data:; base-uri 'none'; form-action 'none'"
+        "img-src data:; media-src data:; base-uri 'none'; form-action 'none'"
     )
     name = escape(text.visible(root.name))
     task = escape(text.one_line(root.input, 200))

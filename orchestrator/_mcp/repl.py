@@ -10,13 +10,22 @@ from typing import Any
 from mcp.server import MCPServer, ServerRequestContext
 from mcp.server.mcpserver import Context
 from mcp.server.session import ServerSession
-from mcp.types import CallToolResult, ContentBlock, ImageContent, TextContent
+from mcp.types import (
+    AudioContent,
+    BlobResourceContents,
+    CallToolResult,
+    ContentBlock,
+    EmbeddedResource,
+    ImageContent,
+    TextContent,
+)
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
 from orchestrator._api.chat import Chat
 from orchestrator._api.chat_access import conversation_of, describe_script
 from orchestrator._api.front_ends import start_isolated
 from orchestrator._api.orchestrator import Orchestrator
+from orchestrator._display.media import file_name
 from orchestrator._mcp.sessions import Session, Sessions
 from orchestrator._model.prompts import tool_help
 from orchestrator._model.prompts.instructions import mcp_instructions
@@ -24,7 +33,7 @@ from orchestrator._records.errors import CancelCall, ConfigError, OrchestratorEr
 from orchestrator._spec.declarations.agent import AgentLike
 from orchestrator._spec.declarations.budget import RateLimit
 from orchestrator._spec.reading.agent_spec import AgentSpec
-from sandbox import Image
+from sandbox import Media
 from sandbox.embedding import in_slices
 
 _SETTINGS: dict[str, Any] = {"binding_scope": "conversation", "idle_timeout": None}
@@ -78,7 +87,7 @@ class Repl:
                 outcome = await (await self._chat(session)).eval(code)
         except OrchestratorError as error:
             return _result(str(error), failed=True)
-        config, images = self._spec.config, outcome.images
+        config, images = self._spec.config, outcome.media
         told = await describe_script([outcome], config, asker="this server")
         assert outcome.trace
         snippet = next(iter(outcome.trace.children), outcome.trace)
@@ -136,12 +145,21 @@ def _has_session(request: ServerRequestContext[Any, Any]) -> bool:
     return request.request is None or request.protocol_version not in MODERN_PROTOCOL_VERSIONS
 
 
-def _result(text: str, failed: bool, images: Sequence[Image] = ()) -> CallToolResult:
+def _result(text: str, failed: bool, media: Sequence[Media] = ()) -> CallToolResult:
     content: list[ContentBlock] = [TextContent(type="text", text=text)]
-    for image in images:
-        data = base64.b64encode(image.data).decode()
-        content.append(ImageContent(type="image", data=data, mime_type=image.media_type))
+    content += [_block(each, number) for number, each in enumerate(media, 1)]
     return CallToolResult(content=content, is_error=failed)
+
+
+def _block(media: Media, number: int) -> ContentBlock:
+    data, media_type = base64.b64encode(media.data).decode(), media.media_type
+    if media.is_image:
+        return ImageContent(type="image", data=data, mime_type=media_type)
+    if media_type.startswith("audio/"):
+        return AudioContent(type="audio", data=data, mime_type=media_type)
+    uri = f"shown:///{file_name(media, number)}"
+    resource = BlobResourceContents(uri=uri, blob=data, mime_type=media_type)
+    return EmbeddedResource(type="resource", resource=resource)
 
 
 def state_of(session: ServerSession) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from pydantic_ai import Agent
+from pydantic_ai._file_input import unsupported_file_input as unsupported_file_input
 from pydantic_ai._function_schema import FunctionSchema
 from pydantic_ai._utils import abandon_threads_on_cancel as abandon_threads_on_cancel
 from pydantic_ai.agent import AbstractAgent, WrapperAgent

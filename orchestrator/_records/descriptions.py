@@ -13,7 +13,11 @@ _ITEM_LENGTH = 250
 _NAMES_SHOWN = 40
 _NAME_LENGTH = 40
 _FILES_SHOWN = 50
-_HOW_TO_OPEN = {"lua": "io.open and io.lines", "python": "open, pathlib and any library"}
+_HOW_TO_OPEN = {
+    "lua": "io.open, io.lines, require and os.listdir(folder), whose list has a / after each "
+    "folder's name",
+    "python": "open, pathlib, import and any library",
+}
 
 
 def describe_inputs(inputs: Mapping[str, Any], language: str, *, dataframes: bool) -> list[str]:

@@ -9,7 +9,7 @@ from orchestrator._records.approvals import ApprovalRequest
 from orchestrator._records.errors import OutcomeError, Paused
 from orchestrator._records.reason import Reason
 from orchestrator._records.trace import NO_USAGE, Node, Usage, images_in
-from sandbox import Image
+from sandbox import Image, Media
 
 ResultT = TypeVar("ResultT", covariant=True, default=Any)
 """The type of an agent's result."""
@@ -58,6 +58,11 @@ class Outcome(Generic[ResultT]):
     @property
     def images(self) -> list[Image]:
         """The images that this agent's snippets showed, and those that its sub-agents showed."""
+        return [each for each in self.media if each.is_image]
+
+    @property
+    def media(self) -> list[Media]:
+        """Those images, and the documents, recordings and videos that were shown, in order."""
         return images_in(self.trace) if self.trace else []
 
     @property

@@ -24,7 +24,7 @@ class ExecutedSnippet:
     ran: bool = True
     """This is false if the agent's guard denied the snippet, or took all of its time."""
     images: Sequence[Image] = ()
-    """Its sub-agents' images and then its own. Its node may have had no room for them."""
+    """Its sub-agents' media and then its own. Its node may have had no room for them."""
     described_value: Any = None
     """`value`, with a description in place of the bytes of each image."""
     earlier_parts: Sequence[Node] = ()
@@ -51,7 +51,7 @@ def with_images(snippet: ExecutedSnippet, from_tools: list[Image]) -> ExecutedSn
     Its own are those that it showed, those in its value, and those that tools gave beside their
     values. An image of the last two kinds is skipped if it has been shown already.
     """
-    node, shown = snippet.node, snippet.result.images
+    node, shown = snippet.node, snippet.result.media
     described_value, in_value = split_images(snippet.value)
     of_sub_agents = images_in(node)
     seen = {*of_sub_agents, *shown}

@@ -78,6 +78,11 @@ def with_bytes_as_text(data: Any) -> Any:
     return text
 
 
+def with_line(task: object, line: str) -> object:
+    """Add a line of text to the end of a task that a model is to read."""
+    return [*parts, line] if (parts := parts_of(task)) else f"{as_text(task)}\n{line}"
+
+
 def _binary(data: bytes) -> str:
     return f"{len(data):,} bytes that are not text, starting {data[:8].hex(' ')}"
 

@@ -96,7 +96,7 @@ class Node:
     omitted: int = 0
     """How many children were folded into this count, for lack of room. Their usage still counts."""
     images: list[Image] = field(default_factory=list)
-    """The images that a snippet showed. Those of its sub-agents are in the nodes below it."""
+    """The images and other media that a snippet showed. Its sub-agents' are in their nodes."""
     id: str = field(default_factory=lambda: secrets.token_hex(12))
     """An id that no other node has. It is the same in a store, and in every process."""
     omitted_failures: list[dict[str, Any]] = field(default_factory=list)

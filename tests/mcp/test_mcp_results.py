@@ -1,5 +1,6 @@
 """What a snippet and a model get of an MCP tool's result."""
 
+import base64
 import datetime
 
 import pytest
@@ -177,3 +178,14 @@ async def test_a_servers_image_reaches_the_model_as_an_image(scripted, orc, repl
 async def test_an_image_in_an_error_is_described_and_not_written_out(scripted):
     outcome = await called(scripted, {"content": [text("No."), block(png())], "isError": True})
     assert "No. " in outcome.reason.message and "<image/png, 100 bytes>" in outcome.reason.message
+
+
+async def test_a_servers_recording_and_document_reach_the_model_as_media(scripted, orc):
+    wav, pdf = b"RIFF\xff\0\0\0WAVE", b"%PDF-1.7\n\xff"
+    audio = {"type": "audio", "data": base64.b64encode(wav).decode(), "mimeType": "audio/wav"}
+    resource = {"uri": "file:///a.pdf", "blob": base64.b64encode(pdf).decode()}
+    scripted.add("f", {"content": [audio, {"type": "resource", "resource": resource}]})
+    model = ScriptedModel(code("S.f()"), "done")
+    await orc.execute(scripted.agent(), "go", model=model)
+    told, *media = model.requests[1].messages[-1].parts[0].content
+    assert [each.data for each in media] == [wav, pdf] and resource["blob"] not in told

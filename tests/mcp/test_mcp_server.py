@@ -264,3 +264,11 @@ async def test_a_snippets_images_are_image_content(server):
         ("image", "image/png", b"\x89PNG\r\n\x1a\none"),
         ("image", "image/jpeg", b"\xff\xd8\xfftwo"),
     ]
+
+
+async def test_a_snippets_recording_is_audio_content_and_its_document_is_a_resource(server):
+    async with Client(server) as client:
+        snippet = r"show('RIFF\xff\0\0\0WAVE') show('%PDF-1.7\xff')"
+        _, audio, document = (await client.call_tool("repl", {"code": snippet})).content
+    assert (audio.type, audio.mime_type) == ("audio", "audio/wav")
+    assert base64.b64decode(document.resource.blob) == b"%PDF-1.7\xff"

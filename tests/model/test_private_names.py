@@ -75,3 +75,9 @@ def test_ipykernel_has_a_cells_client_and_routes_a_comms_messages():
     ipykernel_internals.watch_arrivals(comm, seen.append)
     comm._reply_subshell_for({"content": {}}, None)
     assert seen == [{"content": {}}]
+
+
+def test_pydantic_ai_says_which_files_a_profile_rules_out():
+    video = pydantic_ai.BinaryContent(b"", media_type="video/mp4")
+    assert pydantic_ai_internals.unsupported_file_input(video, {"supports_video_input": False})
+    assert pydantic_ai_internals.unsupported_file_input(video, {}) is None

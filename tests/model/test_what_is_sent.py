@@ -133,7 +133,7 @@ async def test_a_media_type_is_one_word(orc):
     def plot() -> Image: ...
 
     prompt = await prompt_of(orc, tools=[scan, plot])
-    assert "scan(page: image, link: {href: string}) -> list[media]\nplot() -> image" in prompt
+    assert "scan(page: image, link: {href: string}) -> list[media]\nplot() -> media" in prompt
 
 
 @pytest.mark.parametrize(

@@ -71,7 +71,7 @@ class PromptFitter:
         self._refusals = 0
         self._size: _Size | None = None
         """The size of the latest try. It is not measured if no limit is known."""
-        self._without_images: list[ModelMessage] | None = None
+        self._with_less_media: list[ModelMessage] | None = None
 
     async def messages(self) -> list[ModelMessage]:
         """Return the messages for the next try, or raise `CancelCall`."""
@@ -83,7 +83,7 @@ class PromptFitter:
                 if not (overflow := overflow_in(failure.reason.cause)):
                     raise
                 await self._learn_from_summary(overflow, failure)
-        kept = self._without_images or self._history.messages
+        kept = self._with_less_media or self._history.messages
         view = CompactedView(kept, self._history.compaction, bool(self._config.language))
         whole, processor = view.whole_messages(), self._config.history_processor
         return view.shortened(await processed(processor, whole) if processor else whole)
@@ -91,12 +91,12 @@ class PromptFitter:
     async def learn_or_raise(self, failure: CancelCall) -> None:
         """Return if another try could succeed after this failure, and otherwise end the turn."""
         overflow = overflow_in(cause := failure.reason.cause)
-        # An image that a provider refuses would fail every later request.
-        may_be_images = overflow.in_bytes if overflow else attachments.may_have_caused(cause)
-        if may_be_images and not self._without_images:
-            self._without_images = self._history.without_images()
-            if self._without_images:
-                return
+        # Media that a provider refuses would fail every later request.
+        may_be_media = overflow.in_bytes if overflow else attachments.may_have_caused(cause)
+        sent = self._with_less_media or self._history.messages
+        if may_be_media and (less := self._history.with_less_media(sent)):
+            self._with_less_media = less
+            return
         if not overflow:
             raise failure
         size = self._measure()
@@ -108,9 +108,9 @@ class PromptFitter:
     def accept(self, response: ModelResponse) -> bool:
         """Learn from a try that got a response. Return `False` if it has to be made again."""
         usage = response.usage if is_measured(response) else RequestUsage()
-        if self._without_images:
-            self._history.replace_messages(self._without_images)
-            self._without_images = None
+        if self._with_less_media:
+            self._history.replace_messages(self._with_less_media)
+            self._with_less_media = None
         elif self._size and usage.input_tokens:
             self._calibrate(usage.input_tokens)
         if not (self._config.compaction and filled_the_window(response)):

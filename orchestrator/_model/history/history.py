@@ -171,9 +171,9 @@ class History:
         elif isinstance(self.messages[-1], ModelResponse):
             self.say(report)
 
-    def without_images(self) -> list[ModelMessage] | None:
-        """Copy the messages with no images but the latest task's. Return `None` if none is lost."""
-        return attachments.without_images(self.messages, but=self._task)
+    def with_less_media(self, messages: list[ModelMessage]) -> list[ModelMessage] | None:
+        """Remove some media, but not what the host put in the latest task. `None` if it cannot."""
+        return attachments.with_less_media(messages, but=self._task)
 
     def replace_messages(self, messages: list[ModelMessage]) -> None:
         """Take on a copy of the messages that has fewer images."""
@@ -191,7 +191,7 @@ class History:
         sent = attachments.LIMITS.select(images)
         self.replace_messages(attachments.with_room_for(sent, self.messages))
         self.uncounted_bytes += sum(len(image.data) for image in sent)
-        return attachments.content(sent, left_out=len(images) - len(sent))
+        return attachments.content(sent, images)
 
     def _add(self, part: ModelRequestPart) -> None:
         extends = bool(self.messages) and isinstance(self.messages[-1], ModelRequest)

@@ -64,9 +64,12 @@ def on_images(work: Node, images: Sequence[Image], config: Config) -> list[str]:
     lines = []
     if images:
         unseen = "" if config.vision else " They are kept for the user. You cannot see them."
-        lines.append(f"Images shown: {len(images):,}.{unseen}")
+        what = "Images" if all(each.is_image for each in images) else "Media files"
+        lines.append(f"{what} shown: {len(images):,}.{unseen}")
     if omitted := sum(node.details.get("omitted_images", 0) for node in work.walk()):
-        lines.append(f"Images not kept, for their size or their number: {omitted:,}.")
+        lines.append(
+            f"Images or other media not kept, for their size or their number: {omitted:,}."
+        )
     return lines
 
 

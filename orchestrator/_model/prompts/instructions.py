@@ -149,7 +149,7 @@ def _images(spec: AgentSpec) -> list[str]:
     if "show" in {*spec.sub_agents, *(tool.name for tool in spec.tools)}:
         return []
     whom = "you and the user" if spec.config.vision else "the user"
-    lines = [f"`show(x)` shows {whom} an image: its bytes, or one that a function gave."]
+    lines = [f"`show(x)` shows {whom} an image, PDF, audio or video: its bytes, or a function's."]
     if spec.config.language == "python" and spec.config.allow_imports:
         lines.append("It also takes a figure or a PIL image, and `plt.show()` works.")
     return lines

@@ -37,7 +37,7 @@ _DATAFRAME_CLASSES = {
 """By the titles of their schemas. Without `dataframes`, they are written as their plain forms."""
 _MEDIA = {
     **{"BinaryContent": "media", "UploadedFile": "media", "DocumentUrl": "document"},
-    **{"Image": "image", "BinaryImage": "image", "ImageUrl": "image", "ImageContent": "image"},
+    **{"Media": "media", "BinaryImage": "image", "ImageUrl": "image", "ImageContent": "image"},
     **{"AudioUrl": "audio", "AudioContent": "audio", "VideoUrl": "video"},
 }
 """The word for each of pydantic-ai's, MCP's and our own types of media, by its schema's title."""

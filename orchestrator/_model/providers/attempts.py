@@ -16,6 +16,7 @@ from pydantic_ai.models import Model, ModelRequestParameters
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
 
+from orchestrator._model.history.attachments import readable_by
 from orchestrator._model.providers.client import unwrapped, with_mentioned_tags
 from orchestrator._model.providers.reasoning import bound_to, without_stale_reasoning
 from orchestrator._model.providers.streaming import can_stream, request_streamed
@@ -125,7 +126,7 @@ class RetryingModel(WrapperModel):
         model_request_parameters: ModelRequestParameters,
     ) -> ModelResponse:
         model, parameters = self.wrapped, model_request_parameters
-        messages, prefix = without_stale_reasoning(messages, parameters, model)
+        messages, prefix = without_stale_reasoning(readable_by(model, messages), parameters, model)
         retries = Retries(model, model_settings, self._meter.time_left)
         suspended: ModelResponse | None = None
         suspensions = 0
