@@ -5,7 +5,7 @@ from sandbox._host.base.limits import Limits
 from sandbox._host.files.changes import Changes
 from sandbox._host.files.mounts import Mount
 from sandbox._host.functions.marks import sequential
-from sandbox._host.values.images import Image
+from sandbox._host.values.images import Image, Media
 from sandbox._host.values.result import Result, SnippetError
 from sandbox._sandbox import Sandbox
 
@@ -13,6 +13,7 @@ __all__ = [
     "Changes",
     "Image",
     "Limits",
+    "Media",
     "Mount",
     "Result",
     "Sandbox",

@@ -233,7 +233,8 @@ class Gemini:
                 if call := part.get("functionCall"):
                     yield "call", call["id"], ""
                 elif result := part.get("functionResponse"):
-                    yield "result", result["id"], next(iter(result["response"].values()))
+                    said = next(iter(result["response"].values()))
+                    yield "result", result["id"], said if isinstance(said, str) else str(said)
                 else:
                     yield content["role"], None, _text([part])
 

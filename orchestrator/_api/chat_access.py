@@ -68,8 +68,8 @@ async def describe_script(outcomes: list[Ok | Cancel], config: Config, asker: st
     assert last.trace
     snippet = next(iter(last.trace.children), last.trace)
     snippet = replace(snippet, output="".join(outcome.output for outcome in outcomes))
-    value, _ = await in_slices(split_images, last.value)  # they are in the outcome's `images` too
-    images = [image for outcome in outcomes for image in outcome.images]
+    value, _ = await in_slices(split_images, last.value)  # they are in the outcome's `media` too
+    images = [image for outcome in outcomes for image in outcome.media]
     told = feedback.describe_result(problem, value, snippet, images, config)
     if last.ok:  # an error's message has the losses already
         details = snippet.details

@@ -176,9 +176,9 @@ class _RunToolset(AbstractToolset[Any]):
     async def _result_of(self, outcomes: list[Ok | Cancel]) -> Any:
         config, last = chat_access.conversation_of(self._chat).spec.config, outcomes[-1]
         report = await chat_access.describe_script(outcomes, config, asker="this program")
-        shown = [image for each in outcomes for image in each.images] if config.vision else []
+        shown = [image for each in outcomes for image in each.media] if config.vision else []
         sent = attachments.LIMITS.select(shown)
-        images = attachments.content(sent, left_out=len(shown) - len(sent))
+        images = attachments.content(sent, shown)
         if not (last.ok or images or last.files):  # a `ToolFailed` can carry only text
             raise ToolFailed(report)
         files = {name: _file(name, data) for name, data in last.files.items()}

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator._api.new_files import name_of, write_new
+from orchestrator._display.media import file_name
 from orchestrator._display.text import write
 from orchestrator._records.bounds import MAX_INPUT_FILE_SIZE
 from orchestrator._records.errors import ConfigError
@@ -66,8 +67,7 @@ class DataOptions:
     def save(self, outcome: Outcome) -> bool:
         """Write a turn's files and images to the `--out` folder. Say whether all were written."""
         images = {
-            f"image-{number}.{image.media_type.partition('/')[2]}": image.data
-            for number, image in enumerate(outcome.images, 1)
+            file_name(each, number): each.data for number, each in enumerate(outcome.media, 1)
         }
         if not self.out:
             patched = outcome.changes if self.diff else {}

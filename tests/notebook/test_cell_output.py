@@ -6,6 +6,8 @@ from urllib.parse import unquote
 
 import pytest
 
+from orchestrator._notebook.magics import bundles
+from sandbox import Media
 from tests.notebook import shared_kernel
 
 kernel = shared_kernel.kernel
@@ -293,3 +295,9 @@ cell_turn.ask_for_decision = nobody
     assert told.startswith("The call to wire needs a person, and this front end cannot ask one")
     assert kernel.run("%%pysandbox --sandbox-memory 300\nf()") == "7"
     assert kernel.run("wired") == "[]"
+
+
+def test_a_document_is_offered_for_download_and_a_video_is_embedded():
+    pdf, video = Media(b"%PDF-1.7", "application/pdf"), Media(b"\0", "video/mp4")
+    assert bundles.of_image(pdf)["text/html"].startswith('<a download="document-1.pdf" href="data:')
+    assert bundles.of_image(video)["text/html"].startswith("<video controls")

@@ -45,7 +45,9 @@ async def test_show_takes_an_image_that_a_function_gave(language, given):
 )
 async def test_show_says_what_it_takes(box, wrong):
     result = await box.run("show(x)", inputs={"x": wrong})
-    assert "show takes one image: the bytes of a PNG" in result.error.message
+    assert (
+        "show takes one image, PDF, recording or video: the bytes of a file" in result.error.message
+    )
     assert (result.error.line, result.images) == (1, [])
 
 

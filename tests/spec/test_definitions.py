@@ -131,8 +131,11 @@ def test_an_agent_with_no_language_is_offered_no_code():
 
 def test_the_exports_are_the_promised_ones():
     assert sandbox.__all__ == [
+        "Changes",
         "Image",
         "Limits",
+        "Media",
+        "Mount",
         "Result",
         "Sandbox",
         "SandboxError",
@@ -141,10 +144,11 @@ def test_the_exports_are_the_promised_ones():
         "sequential",
     ]
     assert " ".join(orchestrator.__all__) == (
-        "Agent ApprovalRequest Budget BudgetExceeded Cancel Chat Config ConfigError Context "
-        "HumanTool InvalidResult Node Ok Orchestrator OrchestratorError Outcome OutcomeError "
-        "QueueFull RateLimit Reason RunOptions StoreError Stream Submission ToolCall Usage "
-        "delegate_to delegation idempotent needs_approval register_rates run sequential tool"
+        "Agent ApprovalRequest Budget BudgetExceeded Cancel Changes Chat Config ConfigError "
+        "Context HumanTool InvalidResult Mount Node Ok Orchestrator OrchestratorError Outcome "
+        "OutcomeError QueueFull RateLimit Reason RunOptions StoreError Stream Submission "
+        "ToolCall Usage delegate_to delegation idempotent needs_approval register_rates run sequential "
+        "tool"
     )
     exported = [getattr(orchestrator, name) for name in orchestrator.__all__]
     errors = [kind for kind in exported if isinstance(kind, type) and issubclass(kind, Exception)]

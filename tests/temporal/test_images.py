@@ -22,3 +22,8 @@ async def test_images_count_once_although_a_turn_that_left_work_is_read_again(or
         for n = 1, 4 do AgentTool.call(id, '1') end"""
     outcome = await orc.eval(Puppet, script, context=notes.context, max_tree_memory=32 * MB)
     assert data_of(outcome) == [png(1, 2 * MB)]
+
+
+async def test_a_document_crosses_a_queue(orc):
+    outcome = await orc.eval(Puppet, r"AgentTool.call(East, [[show('%PDF-1.7\xff')]])")
+    assert [(m.media_type, m.data) for m in outcome.media] == [("application/pdf", b"%PDF-1.7\xff")]

@@ -216,7 +216,7 @@ class CodeExecutor:
             except Suspended as suspended:
                 output, images = output + suspended.output, images + suspended.images
                 if pending := await calls.take_pending(suspended.calls):
-                    so_far = Result(output=calls.notes + output, images=images)
+                    so_far = Result(output=calls.notes + output, media=images)
                     scope.node.output = so_far.output
                     await in_slices(with_images, ExecutedSnippet(so_far, scope.node), calls.images)
                     raise Paused(pending) from None
@@ -224,8 +224,8 @@ class CodeExecutor:
                 code, seconds = None, _rounded(deadline - anyio.current_time())
             else:
                 if calls.notes or output or images:
-                    output, images = calls.notes + output + result.output, images + result.images
-                    result = replace(result, output=output, images=images)
+                    output, images = calls.notes + output + result.output, images + result.media
+                    result = replace(result, output=output, media=images)
                 return result
 
     @property

@@ -34,7 +34,7 @@ from orchestrator._records.errors import (
 from orchestrator._records.outcome import ChangedFiles
 from orchestrator._records.reason import Reason
 from orchestrator._records.snippet import ExecutedSnippet, with_earlier_parts
-from orchestrator._records.text import parts_of, whole_text, with_bytes_as_text
+from orchestrator._records.text import parts_of, whole_text, with_bytes_as_text, with_line
 from orchestrator._spec.reading.agent_spec import AgentSpec, Target
 from orchestrator._spec.reading.attachments import AttachedTask, Attachments, attached
 from orchestrator._spec.reading.tasks import ContinueTurn, Script
@@ -405,7 +405,9 @@ class Conversation:
         # Only the host, or a contract's own method, can have added media.
         if scope.depth > 0 and not parts_of(task):
             task = await self._counted_text(task)
-        return task, images if self.spec.config.vision else []
+        if images and not self.spec.config.vision:
+            return with_line(task, "[You cannot see the media that came with this.]"), []
+        return task, images
 
     async def _counted_text(self, task: Any) -> Any:
         """Write out a task that came from another agent, and count it as part of the history."""

@@ -302,7 +302,7 @@ class Turn:
     def _result_for(self, outcome: Ok | Cancel) -> tuple[str, list[tuple[bytes, str]]]:
         """Give a contract's report and images as plain data, which a call's record can hold."""
         value, returned = split_images(as_pair(outcome)[1])
-        images = list(dict.fromkeys([*outcome.images, *returned]))
+        images = list(dict.fromkeys([*outcome.media, *returned]))
         lines = [as_text(value, self.config.max_message_length)]
         lines += feedback.on_images(outcome.trace, images, self.config) if outcome.trace else []
         return "\n".join(lines), [(image.data, image.media_type) for image in images]

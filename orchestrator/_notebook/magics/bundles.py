@@ -8,6 +8,7 @@ import html
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+from orchestrator._display import media
 from orchestrator._display.text import printable
 from orchestrator._records.dataframes import has_rows
 from sandbox import Image
@@ -41,6 +42,9 @@ def of_words(text: str) -> Bundle:
 
 def of_image(image: Image) -> Bundle:
     """The host took the media type from the bytes, and it is never that of SVG."""
+    if not image.is_image:
+        markup = media.element(image, 1) if media.can_embed(image) else html.escape(repr(image))
+        return {"text/html": markup, "text/plain": repr(image)}
     return {image.media_type: base64.b64encode(image.data).decode(), "text/plain": repr(image)}
 
 

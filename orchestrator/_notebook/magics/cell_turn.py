@@ -65,7 +65,7 @@ class CellTurn:
             async for event in stream:
                 self._on_event(event)
         outcome = stream.outcome
-        self._show_images(outcome.images)  # the stream may have dropped the events of some
+        self._show_images(outcome.media)  # the stream may have dropped the events of some
         self.files |= outcome.files
         return outcome
 

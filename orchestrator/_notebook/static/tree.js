@@ -82,6 +82,13 @@ class BodyRow {
 }
 
 function image(source) {
+  const [, type, kind] = source.match(/^data:((\w+)[^;]*)/);
+  if (kind === "audio" || kind === "video") {
+    return Object.assign(element(kind), { src: source, controls: true, preload: "none" });
+  }
+  if (kind !== "image") {
+    return Object.assign(element("a"), { href: source, download: "document", textContent: `${type} ` });
+  }
   return Object.assign(element("img"), { src: source, alt: "An image that the snippet showed" });
 }
 

@@ -8,12 +8,14 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from msgspec import Raw
 
 from sandbox._guest import hints
 from sandbox._guest.channel import Channel
+from sandbox._guest.missing_files import MissingFiles
 from sandbox._guest.python.concurrency import Concurrency
 from sandbox._guest.python.host import modules as host_modules
 from sandbox._guest.python.host.functions import Function, Namespace, call_host, last_calls_function
@@ -22,6 +24,7 @@ from sandbox._guest.python.host.results import pack_result, pack_variable
 from sandbox._guest.python.language import checking
 from sandbox._guest.python.language.awaited_calls import WRAP_THE_CALL, may_await_a_plain_call
 from sandbox._guest.python.language.bytecode import note_source
+from sandbox._guest.python.language.folder_modules import FILE_PREFIX
 from sandbox._guest.python.language.imports import Importer
 from sandbox._guest.python.language.library import checked_getattr, snippet_builtins
 from sandbox._guest.python.language.policy import IMPORT, Refusal, compile_snippet
@@ -49,7 +52,7 @@ from sandbox._wire.messages import (
 )
 from sandbox._wire.packing import pack, unpack
 
-_SOURCES = ("<snippet ", "<setup>", host_modules.FILE_PREFIX)
+_SOURCES = ("<snippet ", "<setup>", host_modules.FILE_PREFIX, FILE_PREFIX)
 _RAISED_BEFORE_AWAIT = "This call was made at once, so a later `await` could not get its error."
 # With the inherited heap frozen, the usual 700 would set off full collections far too often.
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 5000
@@ -76,7 +79,8 @@ class PythonInterpreter:
         self._dataframes = config.dataframes
         ModuleFinder(channel).install()
         streams = Streams(channel)
-        self._open_files = OpenFiles() if config.folder else None
+        self._missing_files = MissingFiles()
+        self._open_files = OpenFiles(self._missing_files) if config.folder else None
         self._outside = Outside(
             channel, config.imports, has_folder=config.folder, has_threads=config.threads
         )
@@ -113,6 +117,7 @@ class PythonInterpreter:
         self.state.after_fork()
         if self._open_files:
             self._pictures.use_folder(Path.cwd())
+            self._importer.folder.install(self._builtins, lambda: self._channel.is_between_runs)
 
     def reseed(self, seed: bytes) -> None:
         self._randomness.reseed(seed)
@@ -169,6 +174,8 @@ class PythonInterpreter:
         self._globals.update(unpack(request.inputs))
         self._randomness.begin_run()
         self._pictures.begin_run(request.is_format_2)
+        self._missing_files.begin_run()
+        self._importer.folder.forget_changed()
         # Python shows a warning once for each line number, and each snippet starts again at line 1.
         self._globals.pop("__warningregistry__", None)
         variables = self._definitions.named_variables
@@ -181,6 +188,8 @@ class PythonInterpreter:
             self._filename = f"<snippet {request.number}>"
             request.inputs = request.arguments = Raw()
             done = self._compile_and_execute(request.code.decode())
+        if note := self._importer.folder.outdated.report(request.function, request.code):
+            self._channel.print(note.encode(errors="replace"))
         done.assigned = sorted(n for n, value in variables().items() if before.get(n) != id(value))
         return done
 
@@ -262,7 +271,9 @@ class PythonInterpreter:
 
     def _failure(self, error: BaseException, source: str) -> Failure:
         stack = [
-            hints.StackEntry(line, code.co_name.removeprefix("<module>"), code.co_filename[1:-1])
+            hints.StackEntry(
+                line, code.co_name.removeprefix("<module>"), _source_of(code.co_filename)
+            )
             for frame, line in traceback.walk_tb(error.__traceback__)
             if (code := frame.f_code).co_filename.startswith(_SOURCES)
         ]
@@ -285,13 +296,29 @@ class PythonInterpreter:
             suggestion = hints.nearest(error.name, [*public, *getattr(error.obj, "__dict__", ())])
             text += suggestion and f".{suggestion}"
         text += self._outside.advice(error)
+        if self._open_files and (hint := self._about_files(error, text)) not in text:
+            text += f". {hint}"
         return "runtime", f"{type(error).__name__}: {text}".removesuffix(": ")
+
+    def _about_files(self, error: BaseException, text: str) -> str:
+        if type(error) is AttributeError and type(error.obj) is ModuleType:
+            return self._importer.folder.name_clash(error.obj.__name__)
+        if type(error) is ImportError and error.name:
+            return self._importer.folder.name_clash(error.name)
+        if isinstance(error, FileNotFoundError) and isinstance(error.filename, str):
+            return self._missing_files.for_path(error.filename)
+        return self._missing_files.for_message(text)
 
     def _undefined(self, name: str) -> str:
         if statement := self._importer.statement_for(name):
             return f"'{name}' is not defined. Write `{statement}` first."
         known = filter(str.isidentifier, variables_in(self._builtins) | variables_in(self._globals))
         return hints.undefined(name, known, self._importer.interface)
+
+
+def _source_of(filename: str) -> str:
+    is_file = filename.startswith(FILE_PREFIX)
+    return f"file {filename.removeprefix(FILE_PREFIX)}" if is_file else filename[1:-1]
 
 
 def _is_from_plain_call(error: BaseException) -> bool:

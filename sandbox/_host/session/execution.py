@@ -60,7 +60,8 @@ class Execution:
         if self._calls.halted:
             result = replace(result, error=None)
         if progress.images:
-            result = replace(result, images=progress.take_images())
+            media = progress.take_images()
+            result = replace(result, media=media, images=[m for m in media if m.is_image])
         return await guest.report(result)
 
     async def _run(self, request: RunCode | None) -> Result:

@@ -7,12 +7,13 @@ from typing import Any
 from sandbox._host.base.errors import violation
 from sandbox._host.base.memory import MemoryAccount, MemoryRefused
 from sandbox._host.functions.calls import CallFailed
-from sandbox._host.values.images import Image, ImageLimits, image_in
+from sandbox._host.values.images import Image, ImageLimits, media_in
 from sandbox._wire.messages import Answer, Interface, Wait
 
 _NOT_AN_IMAGE = (
-    "show takes one image: the bytes of a PNG, JPEG, GIF or WebP file, an image that a function "
-    "gave, or in Python a matplotlib figure or a PIL image. Use print for anything else."
+    "show takes one image, PDF, recording or video: the bytes of a file such as a PNG, JPEG, GIF, "
+    "WebP, WAV, MP3 or MP4, one that a function gave, or in Python a matplotlib figure or a PIL "
+    "image. Use print for anything else."
 )
 
 
@@ -97,12 +98,13 @@ class RunProgress:
     def show(self, call: OpenCall, memory: MemoryAccount) -> None:
         """Answer a call to `show`. With `if_new`, an image that has been shown is skipped."""
         args = call.args
-        if not (isinstance(args, list) and len(args) == 1 and (image := image_in(args[0]))):
+        if not (isinstance(args, list) and len(args) == 1 and (image := media_in(args[0]))):
             raise CallFailed(TypeError(_NOT_AN_IMAGE))
         if call.kwargs == {"if_new": True} and image in self.images:
             return
         if problem := ImageLimits().problem([*self.images, image]):
-            raise CallFailed(ValueError(f"this snippet cannot show the image: {problem}"))
+            what = "image" if image.is_image else "file"
+            raise CallFailed(ValueError(f"this snippet cannot show the {what}: {problem}"))
         try:
             memory.take(len(image.data))
         except MemoryRefused as error:

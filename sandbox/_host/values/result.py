@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from sandbox._host.base.errors import SandboxError
-from sandbox._host.values.images import Image
+from sandbox._host.values.images import Image, Media
 from sandbox._wire import bounds
 from sandbox._wire.messages import Failure
 from sandbox._wire.text import cut
@@ -97,6 +97,8 @@ class Result:
     """
     duration: float = field(default=0.0, compare=False, repr=False)
     """The seconds of wall-clock time that the run took, which is what its timeout limits."""
+    media: list[Media] = field(default_factory=list)
+    """Its `images`, and the documents, recordings and videos that it showed, in order."""
     replaced: bool = field(default=False, compare=False, repr=False)
     """Whether the sandbox's process was killed or replaced, in this run or since the last one.
 
@@ -125,7 +127,7 @@ class Suspended(SandboxError):
     Args:
         calls: The numbers of the suspended calls that the snippet still waits for.
         output: What the snippet has printed since the run began, or was last continued.
-        images: What it has shown in that time.
+        images: The images and other media that it has shown in that time.
 
     Attributes:
         calls: As it was given.

@@ -11,6 +11,7 @@ from functools import wraps
 from typing import IO, Any
 
 from sandbox._guest.channel import Channel
+from sandbox._guest.missing_files import MissingFiles
 from sandbox._wire.text import sendable
 
 _DESCRIPTORS = {1: "<stdout>", 2: "<stderr>"}
@@ -103,13 +104,18 @@ def _replace_surrogates(error: UnicodeError) -> tuple[bytes, int]:
 class OpenFiles:
     """Replaces `open`, to flush what a snippet leaves open as Python does when a script exits."""
 
-    def __init__(self) -> None:
+    def __init__(self, missing: MissingFiles) -> None:
         self._files: weakref.WeakSet[IO[Any]] = weakref.WeakSet()
         plain_open = io.open
 
         @wraps(plain_open)
         def open(*args: Any, **kwargs: Any) -> IO[Any]:
-            file: IO[Any] = plain_open(*args, **kwargs)
+            try:
+                file: IO[Any] = plain_open(*args, **kwargs)
+            except FileNotFoundError as error:
+                if isinstance(error.filename, str) and (hint := missing.after_miss(error.filename)):
+                    error.strerror = f"{error.strerror} ({hint})"
+                raise
             self._files.add(file)
             return file
 
