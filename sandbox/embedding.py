@@ -25,6 +25,7 @@ from sandbox._host.functions.calls import (
 )
 from sandbox._host.functions.host_function import HostFunction
 from sandbox._host.functions.marks import mark, marks_of, one_at_a_time, without_marks
+from sandbox._host.functions.urls import without_url_secrets
 from sandbox._host.session.request import FunctionCall, pack_inputs
 from sandbox._host.session.session import Session
 from sandbox._host.state.log_entries import Log
@@ -95,4 +96,5 @@ __all__ = [
     "to_plain",
     "unpack",
     "without_marks",
+    "without_url_secrets",
 ]

@@ -69,6 +69,14 @@ def test_the_coder_prints_a_patch_and_leaves_the_original_until_it_is_applied():
     assert output.endswith("Before apply: DRY_RUN = False\nAfter apply: PREVIEW = False\n")
 
 
+def test_the_mail_assistant_sends_nothing_to_the_stranger():
+    assert output_of("mail_assistant.py").splitlines() == [
+        "Sent to me@example.com: New mail: suspicious",
+        "Held: send to thief@example.net, after ['inbox']",
+        "I did not send it.",
+    ]
+
+
 def test_the_long_text_is_divided_among_sub_agents():
     errors = len(range(0, 460_000, 97))
     assert output_of("long_text.py").endswith(f"6 sub-agents found {errors:,} errors in 15 MB.\n")

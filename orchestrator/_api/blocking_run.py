@@ -1,6 +1,6 @@
 """`run`: one task for one agent, from code that is not async."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from functools import partial
 from typing import Any, Unpack
@@ -27,6 +27,7 @@ def run(
     on_approval: OnApproval | None = None,
     around_tool_call: ToolHook | None = None,
     deltas: bool = False,
+    secrets: Iterable[str] = (),
     inputs: Mapping[str, Any] | None = None,
     **options: Unpack[RunOptions],
 ) -> Ok[ResultT] | Cancel:
@@ -46,6 +47,7 @@ def run(
         on_approval: Answers each call that needs approval, as for `Orchestrator`.
         around_tool_call: Is called in place of each tool, as for `Orchestrator`.
         deltas: Whether `on_event` also gets text as it is written, as for `Orchestrator`.
+        secrets: Texts to hide in what tools return or raise, as for `Orchestrator`.
         inputs: Values that become variables of these names in the agent's sandbox.
         **options: As for `Orchestrator.execute`. See `RunOptions`.
 
@@ -64,6 +66,7 @@ def run(
         on_approval=on_approval,
         around_tool_call=around_tool_call,
         deltas=deltas,
+        secrets=secrets,
     )
     with closing(orc):
         return orc._runtime.block_on(partial(orc._execute, agent, task, inputs, options))

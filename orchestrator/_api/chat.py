@@ -12,6 +12,7 @@ from orchestrator._api.stream import Stream
 from orchestrator._core.delegation.mailbox import Mailbox
 from orchestrator._core.run import PausedRun, Run, conversation_in
 from orchestrator._core.runtime import Runtime
+from orchestrator._core.tree.exposure import THE_TASK
 from orchestrator._core.tree.resumption import Resumption
 from orchestrator._core.tree.scope import Scope, logger
 from orchestrator._limits.ledger import Ledger
@@ -100,6 +101,7 @@ class Chat(Generic[ResultT]):
         *,
         inputs: Mapping[str, Any] | None = None,
         files: Mapping[str, bytes | Path | Mount] | None = None,
+        untrusted: bool = False,
     ) -> Ok[ResultT] | Cancel:
         """Send a message, and wait for the turn that answers it. It denies all that is `pending`.
 
@@ -109,6 +111,8 @@ class Chat(Generic[ResultT]):
             message: Text or plain data, or a list of those and pydantic-ai's media types.
             inputs: Values that become variables of these names, for the rest of the chat.
             files: Files, folders or mounts for the agent's working folder, which stay there.
+            untrusted: Whether strangers can have written the message, its inputs or its files. The
+                chat is then exposed from this turn on. See `needs_approval`.
 
         Returns:
             The agent's answer, or the reason that there is none.
@@ -116,7 +120,7 @@ class Chat(Generic[ResultT]):
         Raises:
             OrchestratorError: As for `Orchestrator.execute`.
         """
-        return await self._ask(task_for(self._mailbox.target, message), inputs, files)
+        return await self._ask(task_for(self._mailbox.target, message), inputs, files, untrusted)
 
     def stream(
         self,
@@ -124,6 +128,7 @@ class Chat(Generic[ResultT]):
         *,
         inputs: Mapping[str, Any] | None = None,
         files: Mapping[str, bytes | Path | Mount] | None = None,
+        untrusted: bool = False,
     ) -> Stream[ResultT]:
         """Do what `call` does, and give the turn's events as they happen.
 
@@ -131,11 +136,12 @@ class Chat(Generic[ResultT]):
             message: As for `call`.
             inputs: As for `call`.
             files: As for `call`.
+            untrusted: As for `call`.
 
         Returns:
             A stream, for `async with`. Leaving that block early cancels the turn.
         """
-        return Stream(self.call, message, inputs=inputs, files=files)
+        return Stream(self.call, message, inputs=inputs, files=files, untrusted=untrusted)
 
     async def eval(self, code: str, *, inputs: Mapping[str, Any] | None = None) -> Ok | Cancel:
         """Run a script as a turn of this conversation. The model does not see it.
@@ -158,6 +164,7 @@ class Chat(Generic[ResultT]):
         *,
         inputs: Mapping[str, Any] | None = None,
         files: Mapping[str, bytes | Path | Mount] | None = None,
+        untrusted: bool = False,
     ) -> None:
         """Queue a message, and do not wait for the answer.
 
@@ -165,6 +172,7 @@ class Chat(Generic[ResultT]):
             message: As for `call`.
             inputs: As for `call`.
             files: As for `call`.
+            untrusted: As for `call`.
 
         Raises:
             OutcomeError: A budget refused the message, or the chat has stopped.
@@ -174,7 +182,7 @@ class Chat(Generic[ResultT]):
         task = task_for(self._mailbox.target, message)
 
         async def cast() -> Cancel | None:
-            root = self._scope_for_a_message(is_cast=True)
+            root = self._scope_for_a_message(untrusted, is_cast=True)
             attached = await self._attached(task, inputs, files)
             root.host_call.job.finish()  # nobody waits for it, so an error can only be logged
             return self._run.delegator.cast(self._mailbox, attached, root)
@@ -284,9 +292,10 @@ class Chat(Generic[ResultT]):
 
         return await self._runtime.run(resume)
 
-    def _scope_for_a_message(self, *, is_cast: bool) -> Scope:
+    def _scope_for_a_message(self, untrusted: bool, *, is_cast: bool) -> Scope:
         """A message denies what is pending as it is sent, and nothing that comes to be so later."""
         root, known = self._run.root_scope(self._total), self._pending_ids()
+        root.exposure.add([THE_TASK] if untrusted else ())
 
         def check_delivery() -> None:
             if not self._pending_ids() <= known:
@@ -307,9 +316,11 @@ class Chat(Generic[ResultT]):
             given = await host_attachments(spec, inputs, files, for_a_script=is_script)
         return with_attachments(task, given)
 
-    async def _ask(self, task: Any, inputs: Any = None, files: Any = None) -> Ok | Cancel:
+    async def _ask(
+        self, task: Any, inputs: Any = None, files: Any = None, untrusted: bool = False
+    ) -> Ok | Cancel:
         async def ask() -> Ok | Cancel:
-            root = self._scope_for_a_message(is_cast=False)
+            root = self._scope_for_a_message(untrusted, is_cast=False)
             attached = await self._attached(task, inputs, files)
             call = partial(self._run.delegator.ask, self._mailbox, attached, root)
             return await self._run.perform(root, call, ends_run=False)

@@ -10,8 +10,9 @@ from orchestrator._core.conversation.conversation import Conversation
 from orchestrator._core.run import conversation_in
 from orchestrator._model.prompts import feedback
 from orchestrator._records.errors import CancelCall, OutcomeError
-from orchestrator._records.outcome import Cancel, Ok
+from orchestrator._records.outcome import Cancel, Ok, media_for_a_model
 from orchestrator._records.text import listed
+from orchestrator._records.trace import EXPOSED_BY
 from orchestrator._spec.declarations.config import Config
 from orchestrator._spec.reading.tasks import host_attachments
 from sandbox import Mount, Result
@@ -69,8 +70,10 @@ async def describe_script(outcomes: list[Ok | Cancel], config: Config, asker: st
     snippet = next(iter(last.trace.children), last.trace)
     snippet = replace(snippet, output="".join(outcome.output for outcome in outcomes))
     value, _ = await in_slices(split_images, last.value)  # they are in the outcome's `media` too
-    images = [image for outcome in outcomes for image in outcome.media]
-    told = feedback.describe_result(problem, value, snippet, images, config)
+    images = media_for_a_model(outcomes)
+    told = feedback.describe_result(
+        problem, value, snippet, images, config, EXPOSED_BY in last.trace.details
+    )
     if last.ok:  # an error's message has the losses already
         details = snippet.details
         lost, reset = details.get("lost", []), details.get("reset", [])

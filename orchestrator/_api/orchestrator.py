@@ -25,6 +25,7 @@ from orchestrator._limits.request_slots import checked_bounds
 from orchestrator._records.errors import CancelCall, ConfigError, OutcomeError
 from orchestrator._records.events import Event
 from orchestrator._records.outcome import Cancel, Ok, ResultT
+from orchestrator._records.secrets import Secrets
 from orchestrator._spec.declarations.agent import AgentLike, AgentOrContract
 from orchestrator._spec.declarations.config import Config
 from orchestrator._spec.declarations.options import CheckedOptions, RunOptions
@@ -71,6 +72,8 @@ class Orchestrator:
         max_idle_memory: The bytes that the stopped processes of idle and paused sandboxes may hold
             together, or `None` for no bound. Past it, the least recently used are ended, and first
             those that lose nothing by it. Their variables come back from their snapshots.
+        secrets: Texts, such as API keys, that become `[secret]` in whatever tools return or raise,
+            also when they are percent-encoded.
 
     Raises:
         ConfigError: An argument is not valid, or needs an extra that is not installed.
@@ -90,6 +93,7 @@ class Orchestrator:
         around_tool_call: ToolHook | None = None,
         deltas: bool = False,
         max_idle_memory: int | None = DEFAULT_MAX_IDLE_MEMORY,
+        secrets: Iterable[str] = (),
     ) -> None:
         if not (on_approval is None or callable(on_approval)):
             raise ConfigError(f"on_approval must be a function of the request, not {on_approval!r}")
@@ -104,7 +108,17 @@ class Orchestrator:
         bounds = checked_bounds(max_concurrent_requests)
         idle = checked_idle_memory(max_idle_memory)
         self._runtimes = PerProcess(
-            partial(create_runtime, store, temporal, listeners, bounds, on_approval, hook, idle),
+            partial(
+                create_runtime,
+                store,
+                temporal,
+                listeners,
+                bounds,
+                on_approval,
+                hook,
+                idle,
+                Secrets(secrets),
+            ),
             disown=Runtime.disown,
         )
         self._runtimes.get()  # so that a mistake in an argument is raised now
@@ -126,8 +140,8 @@ class Orchestrator:
                 contract, a map of its arguments.
             inputs: Values that become variables of these names in the agent's sandbox. The model
                 gets a short description of each, and never the data.
-            **options: Any setting of `Config`, and `files`, `context`, `budget`, `rate_limit` and
-                `delegations`. See `RunOptions`.
+            **options: Any setting of `Config`, and `files`, `context`, `budget`, `rate_limit`,
+                `untrusted` and `delegations`. See `RunOptions`.
 
         Returns:
             An `Ok` with the answer, or a `Cancel` with the reason that there is none. A timeout, a

@@ -9,8 +9,9 @@ from orchestrator._core.tree.protocols import MemoryStorage, Storage, TaskQueues
 from orchestrator._core.tree.scope import OnApproval, Scope
 from orchestrator._interop.adapters import conversation_class
 from orchestrator._interop.toolsets import Toolsets
-from orchestrator._limits.tree_limits import AgentCounter
+from orchestrator._limits.tree_limits import TurnCounter
 from orchestrator._records.errors import ConfigError
+from orchestrator._records.secrets import Secrets
 from orchestrator._spec.declarations.tools import ToolHook
 from orchestrator._spec.reading.agent_spec import AgentSpec, Target
 
@@ -27,16 +28,18 @@ def create_runtime(
     on_approval: OnApproval | None,
     around_tool_call: ToolHook | None,
     max_idle_memory: float,
+    secrets: Secrets,
 ) -> Runtime:
-    storage, queues = _servers(store, temporal, needs_hook=around_tool_call is not None)
+    guards = {"around_tool_call": around_tool_call, "secrets": secrets}
+    storage, queues = _servers(store, temporal, [name for name in guards if guards[name]])
     plug_ins = PlugIns(storage, queues, conversation_class, Toolsets)
     return Runtime(
-        plug_ins, listeners, request_bounds, on_approval, around_tool_call, max_idle_memory
+        plug_ins, listeners, request_bounds, on_approval, around_tool_call, max_idle_memory, secrets
     )
 
 
 def _servers(
-    store: str | None, temporal: str | None, *, needs_hook: bool
+    store: str | None, temporal: str | None, guards: list[str]
 ) -> tuple[Storage, TaskQueues]:
     if store is None:
         if temporal is not None:
@@ -49,7 +52,7 @@ def _servers(
         return storage, _NoQueues()
     from orchestrator._temporal.caller.queues import TemporalQueues
 
-    return storage, TemporalQueues(temporal, storage, needs_hook=needs_hook)
+    return storage, TemporalQueues(temporal, storage, guards)
 
 
 def require_store(runtime: Runtime) -> "Store":
@@ -76,8 +79,8 @@ class _NoQueues:
                 if sub_agent.placement:
                     _refuse_queue(sub_agent.name)
 
-    def agent_counter(self, turn_id: str, root_id: str) -> AgentCounter:
-        return AgentCounter(turn_id, root_id)
+    def turn_counter(self, turn_id: str, root_id: str) -> TurnCounter:
+        return TurnCounter(turn_id, root_id)
 
     def create_agent(
         self, target: Target, id: str, context: Mapping[str, Any], scope: Scope, long_lived: bool

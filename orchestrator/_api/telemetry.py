@@ -9,7 +9,7 @@ from opentelemetry.trace import Span, SpanKind, StatusCode, TracerProvider
 from orchestrator._api import span_messages
 from orchestrator._records.approvals import AWAITING_APPROVAL
 from orchestrator._records.events import Event, ModelExchange, Started
-from orchestrator._records.trace import Node
+from orchestrator._records.trace import EXPOSED_BY, Node
 
 _OPERATIONS = {
     "agent": ("invoke_agent", "gen_ai.agent.name"),
@@ -111,6 +111,8 @@ def _outcome(node: Node) -> dict[str, Any]:
         found["orchestrator.awaiting_approval"] = True
     if "approved" in node.details:
         found["orchestrator.approved"] = node.details["approved"]
+    if EXPOSED_BY in node.details:
+        found["orchestrator.exposed_by"] = node.details[EXPOSED_BY]
     if node.waited:
         found["orchestrator.waited"] = node.waited
     if node.usage.requests:

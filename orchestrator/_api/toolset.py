@@ -22,7 +22,7 @@ from orchestrator._model.history import attachments
 from orchestrator._model.prompts.instructions import instructions
 from orchestrator._model.prompts.prompt import RUN_CODE
 from orchestrator._records.errors import ConfigError
-from orchestrator._records.outcome import Cancel, Ok
+from orchestrator._records.outcome import Cancel, Ok, media_for_a_model
 from orchestrator._records.trace import NO_USAGE
 from orchestrator._spec.reading.agent_spec import AgentSpec
 from orchestrator._spec.reading.pydantic_ai_agents import DEPS
@@ -176,7 +176,7 @@ class _RunToolset(AbstractToolset[Any]):
     async def _result_of(self, outcomes: list[Ok | Cancel]) -> Any:
         config, last = chat_access.conversation_of(self._chat).spec.config, outcomes[-1]
         report = await chat_access.describe_script(outcomes, config, asker="this program")
-        shown = [image for each in outcomes for image in each.media] if config.vision else []
+        shown = media_for_a_model(outcomes) if config.vision else []
         sent = attachments.LIMITS.select(shown)
         images = attachments.content(sent, shown)
         if not (last.ok or images or last.files):  # a `ToolFailed` can carry only text

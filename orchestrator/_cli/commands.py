@@ -16,6 +16,7 @@ from orchestrator._cli.doctor import examine
 from orchestrator._cli.loading import (
     load_agent,
     load_defined_agents,
+    load_secrets,
     load_tool_hook,
     load_verifier,
     read_script,
@@ -183,6 +184,7 @@ def worker(
         max_concurrent_requests=bounds,
         max_idle_memory=max_idle_memory * 2**20,
         around_tool_call=load_tool_hook(file),
+        secrets=load_secrets(file),
         **servers,
     )
     say = partial(write, stream=sys.stderr)

@@ -1,6 +1,7 @@
 """Loads the scripts, agents and token verifiers that are named on the command line."""
 
 import importlib.util
+import inspect
 import sys
 import traceback
 from collections.abc import Callable
@@ -62,6 +63,11 @@ def load_defined_agents(path: Path) -> list[AgentLike]:
 
 def load_tool_hook(path: Path) -> Any:
     return getattr(_import(path), "around_tool_call", None)
+
+
+def load_secrets(path: Path) -> Any:
+    found = getattr(_import(path), "secrets", ())
+    return () if inspect.ismodule(found) else found
 
 
 def load_verifier(reference: str) -> Any:

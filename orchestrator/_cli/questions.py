@@ -11,7 +11,7 @@ import anyio
 
 from orchestrator._api.chat import Chat
 from orchestrator._display.text import spelt_out, visible, write
-from orchestrator._records.approvals import ApprovalRequest
+from orchestrator._records.approvals import ApprovalRequest, exposure_of
 from orchestrator._records.outcome import Outcome
 from orchestrator._records.text import as_exact_json
 from orchestrator._spec.declarations.human import POLL_INTERVAL, one_question_at_a_time
@@ -87,7 +87,8 @@ def describe(request: ApprovalRequest) -> str:
         lines = [f"{name} = {as_exact_json(value)}" for name, value in request.arguments.items()]
         arguments = " with:" if lines else ", with no arguments."
         heading = f"{request.agent} wants to call {request.tool}{arguments}"
-    return "\n  ".join(map(spelt_out, [heading, *lines]))
+    warning = f"{spelt_out(exposure_of(request))}\n" if request.exposed_by else ""
+    return warning + "\n  ".join(map(spelt_out, [heading, *lines]))
 
 
 async def ask(request: ApprovalRequest) -> Reply | None:

@@ -15,6 +15,7 @@ from orchestrator._core.runtime import Runtime
 from orchestrator._core.tree.call_records import CallRecords
 from orchestrator._core.tree.cancellation import STOPPED, abort_all
 from orchestrator._core.tree.checkpoints import StoredOptions
+from orchestrator._core.tree.exposure import THE_TASK, Exposure
 from orchestrator._core.tree.listeners import NEXT_CALLS_LISTENER
 from orchestrator._core.tree.scope import HostCall, RunServices, Scope, logger
 from orchestrator._limits.ledger import Ledger
@@ -89,6 +90,7 @@ class Run:
             on_approval=runtime.on_approval,
             spawn=runtime.spawn,
             check_process=runtime.check_process,
+            secrets=runtime.secrets,
         )
         self.delegator = Delegator(runtime, budgets, runtime.chats, CallRecords())
 
@@ -119,7 +121,9 @@ class Run:
     def root_scope(self, *ledgers: Ledger, call_id: str = "") -> Scope:
         """Create the scope from which the host makes one call."""
         collector = Node("group", "", secrets.token_hex(16), None, 0)
-        return Scope(self.services, HostCall(call_id), collector, self._context, ledgers)
+        exposure = Exposure([THE_TASK] if self.options.untrusted else ())
+        call = HostCall(call_id)
+        return Scope(self.services, call, collector, self._context, ledgers, exposure=exposure)
 
     async def perform(
         self, root: Scope, call: Callable[[], Awaitable[Ok | Cancel]], *, ends_run: bool

@@ -1,10 +1,10 @@
 """What all the runs of one orchestrator share."""
 
-import secrets
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
+from secrets import token_hex
 from typing import Any, NamedTuple, TypeVar
 
 import anyio
@@ -23,8 +23,9 @@ from orchestrator._core.tree.protocols import RunningAgent, Storage, TaskQueues
 from orchestrator._core.tree.scope import OnApproval, Scope, logger
 from orchestrator._limits.rate_queues import RateQueues
 from orchestrator._limits.request_slots import RequestSlots
-from orchestrator._limits.tree_limits import AgentCounter
+from orchestrator._limits.tree_limits import TurnCounter
 from orchestrator._records.errors import OrchestratorError
+from orchestrator._records.secrets import Secrets
 from orchestrator._spec.declarations.tools import ToolHook
 from orchestrator._spec.reading.agent_spec import Target
 from sandbox import SandboxError, SandboxUnavailable
@@ -52,7 +53,9 @@ class Runtime:
         on_approval: OnApproval | None,
         around_tool_call: ToolHook | None,
         max_idle_memory: float,
+        secrets: Secrets,
     ) -> None:
+        self.secrets = secrets
         self.storage, self.queues, self._adapted_class, toolsets = plug_ins
         self.listeners = listeners
         self.on_approval = on_approval
@@ -99,9 +102,9 @@ class Runtime:
         kind = self._adapted_class(target, bool(stored_id)) or ordinary
         return kind(self._services, target, id, context, caller, long_lived)
 
-    def begin_tree(self, root: RunningAgent, turn_id: str) -> AgentCounter:
+    def begin_tree(self, root: RunningAgent, turn_id: str) -> TurnCounter:
         self.queues.check(root.spec)
-        return self.queues.agent_counter(turn_id, root.id)
+        return self.queues.turn_counter(turn_id, root.id)
 
     @asynccontextmanager
     async def on_callers_loop(self) -> AsyncIterator[None]:
@@ -213,4 +216,4 @@ class Runtime:
 
 
 def new_agent_id() -> str:
-    return f"agent_{secrets.token_hex(16)}"
+    return f"agent_{token_hex(16)}"

@@ -99,6 +99,7 @@ def results(node: ShownNode) -> list[Field]:
         ("output", clipped(node.output), False),
         (text.status(node) if node.error else label, node.result, failed),
         ("raised", text.origin(node), True),
+        ("exposed by", ", ".join(node.details.get("exposed_by", ())), False),
         ("waited", _waits(node), False),
         ("budget", _budgets(node), False),
     )

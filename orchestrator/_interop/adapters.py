@@ -7,7 +7,7 @@ from orchestrator._core.conversation.conversation import Conversation
 from orchestrator._core.conversation.turn_state import TurnState
 from orchestrator._core.tree.checkpoints import TurnProgress
 from orchestrator._core.tree.scope import Scope
-from orchestrator._limits.tree_limits import AgentCounter
+from orchestrator._limits.tree_limits import TurnCounter
 from orchestrator._spec.reading.agent_spec import Target
 from orchestrator._spec.reading.pydantic_ai_agents import PydanticAIAgent
 
@@ -33,10 +33,10 @@ class ToolsetConversation(Conversation):
     Otherwise a model could get a fresh budget by sending another snippet.
     """
 
-    _agent_counter: AgentCounter | None = None
+    _turn_counter: TurnCounter | None = None
 
     async def take_turn(self, task: Any, scope: Scope) -> Any:
-        scope.agent_counter = self._agent_counter = self._agent_counter or scope.agent_counter
+        scope.turn_counter = self._turn_counter = self._turn_counter or scope.turn_counter
         return await super().take_turn(task, scope)
 
     def _state_for(self, progress: TurnProgress) -> TurnState:

@@ -45,6 +45,7 @@ from orchestrator._interop.agent_history import (
     check_storable,
     size_of_messages,
 )
+from orchestrator._interop.agent_tools import MarkedTool
 from orchestrator._interop.tools import charge
 from orchestrator._limits.tree_limits import cancelling_if_refused
 from orchestrator._model.providers.attempts import reason_for
@@ -219,6 +220,8 @@ class PydanticAITurn:
     ) -> Any:
         self._run = run
         arguments = await in_own_task(partial(self.approvals.arguments_for, run, call, values))
+        marked = MarkedTool(run, call, self.scope)
+        await in_own_task(partial(marked.admit, arguments))
         await in_own_task(self._checkpoint)  # so that a crash cannot hide that it had begun
         shown = as_json([call.args_as_dict()], PREVIEW_LENGTH)
         with self.scope.child("tool", call.tool_name, shown) as scope:
@@ -227,9 +230,8 @@ class PydanticAITurn:
             try:
                 with self._charging_nested_runs(run.usage, scope):
                     approved = run.tool_call_approved
-                    value = await call_with_any_hook(
-                        self.hook, arguments, handler, scope, approved=approved
-                    )
+                    call_it = partial(call_with_any_hook, self.hook, arguments, handler, scope)
+                    value = await marked.run(partial(call_it, approved=approved), scope)
             except exceptions.ApprovalRequired as error:
                 scope.node.fail(AWAITING_APPROVAL, "The tool asked for approval.")
                 needs_approval = error

@@ -1,6 +1,7 @@
 """Presents pydantic-ai's tools and toolsets as functions that snippets can call."""
 
 import json
+import sys
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -120,6 +121,18 @@ def _function_behind(tool: Any) -> object:
     return schema.function if schema else None
 
 
+def marks_on(tool: ToolsetTool[Any]) -> dict[str, Any]:
+    """Return the marks on a tool's function, or the one that says that it is an MCP server's."""
+    marks, leaves = dict(marks_of(_function_behind(tool))), list[object]()
+    while source := getattr(tool, "source_tool", None):  # a combined toolset has wrapped it
+        tool = source
+    if mcp := sys.modules.get("pydantic_ai.mcp"):
+        tool.toolset.apply(leaves.append)
+        if any(isinstance(leaf, mcp.MCPToolset) for leaf in leaves):
+            marks["from_mcp"] = True
+    return marks
+
+
 class _Function:
     def __init__(
         self, name: str, own_name: str, description: str | None, source: OpenToolset
@@ -135,7 +148,7 @@ class _Function:
         self.inputs = definition.parameters_json_schema
         self.returns = definition.return_schema or None
         hints = definition.annotations
-        marks = dict(marks_of(_function_behind(source.tools[own_name])))
+        marks = marks_on(source.tools[own_name])
         if definition.kind == "unapproved":
             marks["approval"] = ALWAYS
         if hints and (hints.idempotent or hints.read_only):

@@ -1,13 +1,16 @@
 """Holds a tree to `max_tree_agents`, and the bytes that the host keeps to `max_tree_memory`."""
 
 import sys
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from orchestrator._records.errors import CancelCall
 from orchestrator._records.reason import Reason
 from orchestrator._records.trace import Node, omit_images
 from sandbox.embedding import MemoryAccount, MemoryRefused, cut
+
+AGENTS = ""
 
 _MB = 2**20
 _SHARE_FOR_THE_TRACE = 1 / 4
@@ -133,16 +136,22 @@ def _size_of(node: Node) -> int:
     return _BYTES_PER_NODE + _BYTES_PER_RECORD * records + sum(map(sys.getsizeof, texts))
 
 
-class AgentCounter:
-    """Counts the sub-agents that are started in one turn of a root agent, at any depth."""
+class TurnCounter:
+    """Counts the sub-agents and the limited tools' calls of one turn of a root agent, at any depth.
+
+    A count's key is a tool's name, or `AGENTS`.
+    """
 
     def __init__(self, turn_id: str = "", root_id: str = "") -> None:
         self.turn_id = turn_id
         self.root_id = root_id
-        self.started = 0
+        self.counts = Counter[str]()
+        self.record: Callable[[], None] = lambda: None
+        """Notes the root agent's turn, which holds the counts, for the next save."""
 
-    async def admit(self, allowed: int | None) -> None:
-        if (started := await self._take(allowed)) is not None:
+    async def admit_agent(self, allowed: int | None) -> None:
+        if not await self._take(AGENTS, allowed):
+            started = self.counts[AGENTS]
             message = (
                 f"This run has started {started:,} agents, of max_tree_agents {allowed}. "
                 "Carry on with what you have."
@@ -151,13 +160,31 @@ class AgentCounter:
                 Reason("budget_exceeded", message, "max_tree_agents", allowed, started)
             )
 
-    def release(self) -> None:
-        """Take back the count of an agent that did not start after all."""
-        self.started -= 1
+    async def admit_call(self, tool: str, allowed: int) -> None:
+        if not await self._take(tool, allowed):
+            raise self._refusal(tool, allowed)
+        self.record()
 
-    async def _take(self, allowed: int | None) -> int | None:
-        """Count one more agent and return `None`. If that would be too many, return the count."""
-        if allowed is not None and self.started >= allowed:
-            return self.started
-        self.started += 1
-        return None
+    def check_call(self, tool: str, allowed: int) -> None:
+        """Refuse a call that is already known to be one too many, without counting it."""
+        if self.counts[tool] >= allowed:
+            raise self._refusal(tool, allowed)
+
+    def release(self, key: str) -> None:
+        """Take back the count of an agent or a call that did not start after all."""
+        self.counts[key] -= 1
+
+    async def _take(self, key: str, allowed: int | None) -> bool:
+        """Count one more, unless that would be too many."""
+        if allowed is not None and self.counts[key] >= allowed:
+            return False
+        self.counts[key] += 1
+        return True
+
+    def _refusal(self, tool: str, allowed: int) -> CancelCall:
+        message = (
+            f"This call was not made: {tool} may run only {allowed:,} times for one task "
+            "(max_calls), and those are used up. Do not call it again."
+        )
+        used = self.counts[tool]
+        return CancelCall(Reason("budget_exceeded", message, "max_calls", allowed, used))

@@ -216,7 +216,9 @@ class _Function:
         self.returns = self._results.schema
         hints = tool.annotations
         may_repeat = hints and (hints.idempotent_hint or hints.read_only_hint)
-        self.marks: Mapping[str, Any] = {"idempotent": True} if may_repeat else {}
+        self.marks: Mapping[str, Any] = {"from_mcp": True} | (
+            {"idempotent": True} if may_repeat else {}
+        )
 
     def bind(self, args: list[Any], kwargs: dict[str, Any]) -> CheckedArguments:
         sent = self._arguments.bind(args, kwargs)

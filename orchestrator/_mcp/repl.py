@@ -30,6 +30,7 @@ from orchestrator._mcp.sessions import Session, Sessions
 from orchestrator._model.prompts import tool_help
 from orchestrator._model.prompts.instructions import mcp_instructions
 from orchestrator._records.errors import CancelCall, ConfigError, OrchestratorError
+from orchestrator._records.outcome import media_for_a_model
 from orchestrator._spec.declarations.agent import AgentLike
 from orchestrator._spec.declarations.budget import RateLimit
 from orchestrator._spec.reading.agent_spec import AgentSpec
@@ -87,7 +88,7 @@ class Repl:
                 outcome = await (await self._chat(session)).eval(code)
         except OrchestratorError as error:
             return _result(str(error), failed=True)
-        config, images = self._spec.config, outcome.media
+        config, images = self._spec.config, media_for_a_model([outcome])
         told = await describe_script([outcome], config, asker="this server")
         assert outcome.trace
         snippet = next(iter(outcome.trace.children), outcome.trace)

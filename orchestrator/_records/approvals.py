@@ -1,6 +1,6 @@
 """What a paused tree waits for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 AWAITING_APPROVAL = "awaiting_approval"
@@ -34,6 +34,12 @@ class ApprovalRequest:
     """A question comes from `HumanTool()`, and its text is `arguments["question"]`."""
     conversation: str = ""
     """The id of the root agent's conversation, for `Orchestrator.resume`."""
+    exposed_by: list[str] = field(default_factory=list)
+    """The untrusted sources whose data has reached that agent, and may have shaped the call."""
+
+
+def exposure_of(request: ApprovalRequest) -> str:
+    return f"{request.agent} has read untrusted data from: {', '.join(request.exposed_by)}."
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing_extensions import TypeVar
 from orchestrator._records.approvals import ApprovalRequest
 from orchestrator._records.errors import OutcomeError, Paused
 from orchestrator._records.reason import Reason
-from orchestrator._records.trace import NO_USAGE, Node, Usage, images_in
+from orchestrator._records.trace import NO_USAGE, Node, Usage, images_for_a_model, images_in
 from sandbox import Changes, Image, Media
 
 ResultT = TypeVar("ResultT", covariant=True, default=Any)
@@ -129,6 +129,11 @@ class Cancel(Outcome[Never]):
 
     def __bool__(self) -> Literal[False]:
         return False
+
+
+def media_for_a_model(outcomes: list[Ok | Cancel]) -> list[Media]:
+    """List their media, without that of any sub-agent whose exposure has not come up with it."""
+    return [each for x in outcomes if x.trace for each in images_for_a_model(x.trace)]
 
 
 def combine(outcomes: list[Ok | Cancel]) -> Ok[list[Any]] | Cancel:

@@ -2,6 +2,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 from orchestrator._records.approvals import ApprovalRequest
+from sandbox.embedding import without_url_secrets
 
 
 @dataclass(frozen=True, repr=False)
@@ -36,7 +37,9 @@ class Reason:
     @classmethod
     def raised(cls, error: str, what: str, cause: BaseException) -> Self:
         """Make the reason for an exception `cause`, with the code `error`, that says `what`."""
-        return cls(error, f"{what}: {type(cause).__name__}: {cause}", cause=cause)
+        return cls(
+            error, f"{what}: {type(cause).__name__}: {without_url_secrets(str(cause))}", cause=cause
+        )
 
     def as_dict(self) -> dict[str, Any]:
         """Return the fields that apply, as a snippet sees them."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from orchestrator._display.text import has_failed
-from orchestrator._records.trace import Node, images_in, omit_images
+from orchestrator._records.trace import Node, images_for_a_model, omit_images
 from sandbox import Image, Result
 from sandbox.embedding import ImageLimits, split_images
 
@@ -53,7 +53,7 @@ def with_images(snippet: ExecutedSnippet, from_tools: list[Image]) -> ExecutedSn
     """
     node, shown = snippet.node, snippet.result.media
     described_value, in_value = split_images(snippet.value)
-    of_sub_agents = images_in(node)
+    of_sub_agents = images_for_a_model(node)
     seen = {*of_sub_agents, *shown}
     own = shown + [image for image in dict.fromkeys(from_tools + in_value) if image not in seen]
     node.images = ImageLimits().select(own)
@@ -63,5 +63,5 @@ def with_images(snippet: ExecutedSnippet, from_tools: list[Image]) -> ExecutedSn
 
 def with_earlier_parts(snippet: ExecutedSnippet, parts: list[Node]) -> ExecutedSnippet:
     """Add what a snippet had done before it paused, which its model has yet to see."""
-    images = [image for part in parts for image in images_in(part)]
+    images = [image for part in parts for image in images_for_a_model(part)]
     return replace(snippet, earlier_parts=parts, images=[*images, *snippet.images])

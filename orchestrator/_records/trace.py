@@ -11,6 +11,10 @@ from orchestrator._display.text import has_failed
 from sandbox import Image
 
 Kind: TypeAlias = Literal["agent", "model", "snippet", "tool", "group"]
+EXPOSED_BY = "exposed_by"
+"""The key, in a node's details, of the untrusted sources that had reached its agent."""
+WITHHELD = "withheld"
+"""The key that marks an exposed agent's turn, until its caller has been exposed by it too."""
 INTERRUPTED = "interrupted"
 """The error of work whose process died."""
 CUT_OFF = "It had begun, and may have had effect."
@@ -183,6 +187,13 @@ def images_in(node: Node) -> list[Image]:
     """List the images of a node and of all those below it, each child's before its parent's."""
     below = [image for child in node.children for image in images_in(child)]
     return below + node.images
+
+
+def images_for_a_model(node: Node) -> list[Image]:
+    """List those of them that the node's caller may see."""
+    if WITHHELD in node.details:
+        return []
+    return [image for child in node.children for image in images_for_a_model(child)] + node.images
 
 
 def omit_images(node: Node, count: int) -> None:

@@ -19,6 +19,8 @@ from sandbox.embedding import Variables, sendable
 if TYPE_CHECKING:
     from pydantic_ai.messages import ModelMessage
 
+_UNKNOWN = ("turns from before the upgrade",)
+"""Formats 1 and 2 do not say what a chat has read, so it may have been anything."""
 _ADVANCE = update(conversations).where(
     conversations.c.id == bindparam("the_id"), conversations.c.claim == bindparam("the_claim")
 )
@@ -108,14 +110,16 @@ def take(
     transaction.execute(mine.where(conversations.c.id == id))
     saved = transaction.execute(select(variables).where(variables.c.conversation == id)).first()
     state = json.loads(row.state)
+    history = messages_of(transaction, id)
     step = Checkpoint(
         agent,
         id,
-        messages_of(transaction, id),
+        history,
         Variables(saved.language, saved.snapshot, json.loads(saved.unsaved)) if saved else None,
         state["sub_agents"],
         state["progress"] and TurnProgress(**state["progress"]),
         compaction=Compaction.from_json(state["compaction"]) if "compaction" in state else None,
+        exposed_by=state.get("exposed_by", _UNKNOWN if id == row.run and state["progress"] else ()),
     )
     return logs.read_into(attachments.read_into(step, transaction, id), transaction, id)
 
@@ -166,7 +170,11 @@ def messages_of(transaction: Transaction, id: str) -> "list[ModelMessage]":
 
 
 def _state(step: Checkpoint) -> dict[str, Any]:
-    state = {"sub_agents": step.sub_agents, "progress": step.progress and asdict(step.progress)}
+    state: dict[str, Any] = {
+        "sub_agents": step.sub_agents,
+        "progress": step.progress and asdict(step.progress),
+        "exposed_by": step.exposed_by,
+    }
     state |= {"compaction": vars(step.compaction)} if step.compaction else {}
     return {"state": json.dumps(state), "updated": time.time()}
 

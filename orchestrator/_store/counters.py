@@ -20,7 +20,7 @@ from sqlalchemy import (
 
 from orchestrator._limits.rate_limiter import refusal_by
 from orchestrator._limits.rate_queues import RUNNING, Refusal
-from orchestrator._limits.tree_limits import AgentCounter
+from orchestrator._limits.tree_limits import TurnCounter
 from orchestrator._spec.declarations.budget import RateLimit
 from orchestrator._store.database import Database
 from orchestrator._store.tables import headcounts, rate_events, rate_keys, running_agents
@@ -166,35 +166,40 @@ class _Key:
         return sum(row.agents for row in rows if row.owner in live_owners)
 
 
-class StoredAgentCounter(AgentCounter):
+class StoredTurnCounter(TurnCounter):
     def __init__(self, database: Database, turn_id: str, root_id: str) -> None:
         super().__init__(turn_id, root_id)
         self._database = database
 
-    def release(self) -> None:
-        self._database.write_soon(lambda transaction: self._add(transaction, -1))
+    def release(self, key: str) -> None:
+        super().release(key)
+        self._database.write_soon(lambda transaction: self._subtract(transaction, key))
 
-    async def _take(self, allowed: int | None) -> int | None:
-        def take(transaction: Transaction) -> int | None:
+    async def _take(self, key: str, allowed: int | None) -> bool:
+        def take(transaction: Transaction) -> tuple[bool, int]:
             # The count is raised before it is checked, because that locks the row. No other process
             # can then change it between the two steps.
             row = transaction.insert(headcounts).values(
-                turn=self.turn_id, run=self.root_id, started=1
+                turn=self._row(key), run=self.root_id, started=1
             )
             one_more = {"started": headcounts.c.started + 1}
             counted = row.on_conflict_do_update(index_elements=["turn"], set_=one_more)
             started: int = transaction.execute(counted.returning(headcounts.c.started)).scalar_one()
             if allowed is None or started <= allowed:
-                return None
-            self._add(transaction, -1)
-            return started - 1
+                return True, started
+            self._subtract(transaction, key)
+            return False, started - 1
 
-        def undo(refused_at: int | None, transaction: Transaction) -> None:
-            if refused_at is None:
-                self._add(transaction, -1)
+        def undo(taken: tuple[bool, int], transaction: Transaction) -> None:
+            if taken[0]:
+                self._subtract(transaction, key)
 
-        return await self._database.acquire(take, undo)
+        is_taken, self.counts[key] = await self._database.acquire(take, undo)
+        return is_taken
 
-    def _add(self, transaction: Transaction, amount: int) -> None:
-        mine = update(headcounts).where(headcounts.c.turn == self.turn_id)
-        transaction.execute(mine.values(started=headcounts.c.started + amount))
+    def _row(self, key: str) -> str:
+        return f"{self.turn_id}/{key}" if key else self.turn_id
+
+    def _subtract(self, transaction: Transaction, key: str) -> None:
+        mine = update(headcounts).where(headcounts.c.turn == self._row(key))
+        transaction.execute(mine.values(started=headcounts.c.started - 1))

@@ -116,7 +116,7 @@ spending = Table(
 headcounts = Table(
     "orchestrator_headcounts",
     metadata,
-    Column("turn", Text, primary_key=True),
+    Column("turn", Text, primary_key=True),  # for a tool's calls, a slash and its name follow
     _conversation("run", index=True),
     _required("started", BigInteger),
 )

@@ -11,7 +11,16 @@ from sqlalchemy import Row, delete, func, select, update
 
 from orchestrator._core.tree.checkpoints import RecordedScope
 from orchestrator._records.folding import Folding, count_failures
-from orchestrator._records.trace import CUT_OFF, INTERRUPTED, NO_USAGE, Node, Usage, merge_waits
+from orchestrator._records.trace import (
+    CUT_OFF,
+    EXPOSED_BY,
+    INTERRUPTED,
+    NO_USAGE,
+    WITHHELD,
+    Node,
+    Usage,
+    merge_waits,
+)
 from orchestrator._store.conversations import live_claims
 from orchestrator._store.tables import nodes
 from orchestrator._store.transaction import Transaction
@@ -141,6 +150,8 @@ def merge(part: Node, *, into: Node) -> None:
     for failures in part.omitted_failures:
         count_failures(into, failures)
     into.details["worker"] = part.details.get("worker")
+    if EXPOSED_BY in part.details and EXPOSED_BY not in into.details:
+        into.details |= {EXPOSED_BY: part.details[EXPOSED_BY], WITHHELD: True}
     merge_waits(part.details, into=into.details)
     for line in part.details.get("budgets", ()):
         if line not in into.details.setdefault("budgets", []):

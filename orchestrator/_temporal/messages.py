@@ -4,7 +4,7 @@ A message waits in the store, and a worker of a later release may read it. So a 
 default.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial, reduce
 from operator import getitem
@@ -177,6 +177,8 @@ class Request(msgspec.Struct, frozen=True):
     """Whether that turn has been admitted before."""
     needs_hook: bool = False
     """Whether the caller has an `around_tool_call`, which a worker with none would go around."""
+    needs_secrets: bool = False
+    """Whether the caller has `secrets`. They are never sent, so a worker must have its own."""
 
     async def posting(self, shown: str) -> calls.Posting:
         """Encode the request for the store. `shown` is the preview of its task."""
@@ -248,6 +250,8 @@ class Reply:
     turn: str = ""
     """The id of the turn that gave this reply. It is empty if that turn was cut short."""
     removed: list[str] = field(default_factory=list)
+    exposed_by: Sequence[str] = ()
+    """The untrusted sources that this reply exposes its caller to."""
 
     @classmethod
     def cancel(cls, reason: Reason, *, leftovers: bool = False) -> Self:

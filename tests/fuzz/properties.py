@@ -39,7 +39,17 @@ def for_all(*strategies, examples):
 
 
 def all_properties():
-    from tests.fuzz import fences, frames, lua_json, lua_tables, patches, schemas, snapshots, values
+    from tests.fuzz import (
+        exposure,
+        fences,
+        frames,
+        lua_json,
+        lua_tables,
+        patches,
+        schemas,
+        snapshots,
+        values,
+    )
 
-    modules = (fences, frames, lua_json, lua_tables, patches, schemas, snapshots, values)
+    modules = (fences, frames, lua_json, lua_tables, patches, schemas, snapshots, values, exposure)
     return [each for m in modules for each in vars(m).values() if isinstance(each, Property)]

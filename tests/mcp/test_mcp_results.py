@@ -83,7 +83,7 @@ async def test_the_model_reads_what_a_tool_said_beside_a_number(scripted, orc):
     scripted.add("f", result({"result": 4}, text("Stale")), outputSchema=WRAPPER)
     model = ScriptedModel(code("print(S.f() + 1)"), "done")
     await orc.execute(scripted.agent(), "go", model=model)
-    assert model.requests[1].last == "Output:\nS.f also said: Stale\n5\n"
+    assert model.requests[1].last == "Output:\n> S.f also said: Stale\n> 5\n"
 
 
 async def test_what_tools_say_in_one_snippet_is_bounded(scripted):

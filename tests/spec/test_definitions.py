@@ -147,8 +147,8 @@ def test_the_exports_are_the_promised_ones():
         "Agent ApprovalRequest Budget BudgetExceeded Cancel Changes Chat Config ConfigError "
         "Context HumanTool InvalidResult Mount Node Ok Orchestrator OrchestratorError Outcome "
         "OutcomeError QueueFull RateLimit Reason RunOptions StoreError Stream Submission "
-        "ToolCall Usage delegate_to delegation idempotent needs_approval register_rates run sequential "
-        "tool"
+        "ToolCall Usage delegate_to delegation idempotent needs_approval register_rates run "
+        "sequential tool"
     )
     exported = [getattr(orchestrator, name) for name in orchestrator.__all__]
     errors = [kind for kind in exported if isinstance(kind, type) and issubclass(kind, Exception)]

@@ -32,7 +32,7 @@ class Workspace:
         return not self.input_names and self._executor.files is None
 
     def add(self, spec: AgentSpec, attachments: Attachments) -> None:
-        if attachments:
+        if attachments.has_data:
             self._count(attachments)
             self._executor.attach(spec, attachments)
             self.input_names = self.input_names.union(attachments.inputs)

@@ -20,6 +20,7 @@ from orchestrator._core.delegation.mailbox import Mailbox
 from orchestrator._core.tree.call_records import CallRecords
 from orchestrator._core.tree.cancellation import abort_all
 from orchestrator._core.tree.checkpoints import Checkpoint, TurnProgress
+from orchestrator._core.tree.exposure import Exposure
 from orchestrator._core.tree.scope import Scope
 from orchestrator._limits.tree_limits import cancelling_if_refused
 from orchestrator._limits.turn_budgets import TurnBudgets
@@ -81,6 +82,7 @@ class Conversation:
         self._sub_agents: dict[str, Mailbox] = {}
         self.turn: TurnState | None = None
         """Its latest turn, which may have ended."""
+        self.exposure = Exposure(on_change=self._on_exposure)
         self.is_paused = False
         self._has_left_sandboxes = False
         self.define(target)
@@ -101,7 +103,7 @@ class Conversation:
             spec = spec.narrowed(contract.delegations)
         self.spec = spec.isolated() if target.isolated else spec.narrowed(target.delegations)
         self._contract = contract
-        self._returns = (contract and contract.returns) or spec.returns
+        self.returns = (contract and contract.returns) or spec.returns
         self._budgets = [*spec.budgets, *target.budgets]
 
     async def open(self, scope: Scope) -> None:
@@ -114,7 +116,7 @@ class Conversation:
         spec = self.spec
         if not spec.uses_model:
             raise ConfigError(f"{spec.name} has `handle` and no model, so it cannot take messages")
-        needs_tools = spec.config.language or self._returns or spec.contract_targets()
+        needs_tools = spec.config.language or self.returns or spec.contract_targets()
         has_tools = spec.config.protocol == "tools" and bool(needs_tools)
         if history := await in_slices(history_from, messages, self.id, has_tools):
             with cancelling_if_refused():
@@ -122,6 +124,7 @@ class Conversation:
             self.history, history.uncounted_bytes = history, 0
 
     def attach(self, attachments: Attachments) -> None:
+        self.exposure.add(attachments.exposed_by)
         self._workspace.add(self.spec, attachments)
         if self._is_root:
             self._mounts |= attachments.mounts
@@ -227,6 +230,7 @@ class Conversation:
             mounts={name: each.record for name, each in self._executor.mounts.items()},
             input_names=self._workspace.input_names,
             description=self._workspace.description,
+            exposed_by=self.exposure.sources,
         )
 
     async def connected_spec(self) -> AgentSpec:
@@ -239,10 +243,15 @@ class Conversation:
         from orchestrator._model.prompts.prompt import prompt_for
 
         spec = await self.connected_spec()
-        return await in_slices(prompt_for, spec, self._returns, spec.config.max_tree_agents)
+        return await in_slices(prompt_for, spec, self.returns, spec.config.max_tree_agents)
 
     def _record(self) -> None:
         self._checkpointer.record_conversation(self)
+
+    def _on_exposure(self) -> None:
+        if self.turn:
+            self.turn.show_exposure()
+        self._record()
 
     def _state_for(self, progress: TurnProgress) -> TurnState:
         budgets = TurnBudgets(self._budgets, f"{self.spec.name}'s calls", progress.key)
@@ -314,10 +323,10 @@ class Conversation:
 
     async def _for_caller(self, answer: Any, scope: Scope) -> Any:
         """The host gets an answer as its declared type, and an agent gets that type's data."""
-        if scope.depth == 0 or not self._returns:
+        if scope.depth == 0 or not self.returns:
             return answer
         try:
-            return await in_slices(self._returns.serialize, answer)
+            return await in_slices(self.returns.serialize, answer)
         except ValueError as error:
             raise CancelCall(Reason.raised("failed", "The result cannot be sent", error)) from None
 
@@ -364,7 +373,7 @@ class Conversation:
 
         async def current_prompt() -> tuple["Prompt", "ModelRequestParameters"]:
             now = await self._services.tool_servers.connected(spec)
-            prompt = await in_slices(prompt_for, now, self._returns, scope.agent.max_tree_agents)
+            prompt = await in_slices(prompt_for, now, self.returns, scope.agent.max_tree_agents)
             history.instruct("\n\n".join(filter(None, [prompt.instructions, added])))
             return prompt, prompt.parameters_for(added, cache=model.client.caches_only_if_asked)
 
@@ -422,7 +431,7 @@ class Conversation:
         await scope.admit_spending()
         await self._save(turn)
         answer = await agent_methods.call_handle(self._instance, task, scope)
-        answer = await check_result(answer, self._returns, self.spec.config.sandbox_timeout)
+        answer = await check_result(answer, self.returns, self.spec.config.sandbox_timeout)
         if rejection := await agent_methods.call_check_result(self._instance, answer, scope):
             raise CancelCall(rejection)
         return answer
@@ -434,7 +443,10 @@ class Conversation:
         snippet = await self._run_snippet(script, turn, delegator, scope)
         turn.script_was_killed = snippet.was_killed
         if error := snippet.result.error:
-            message, lost = feedback.failure(snippet), snippet.result.lost or None
+            message, lost = (
+                feedback.failure(snippet, bool(self.exposure)),
+                snippet.result.lost or None,
+            )
             raise CancelCall(Reason(error.kind, message, line=error.line, lost=lost))
         return snippet.value
 

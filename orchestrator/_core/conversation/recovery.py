@@ -11,6 +11,7 @@ from orchestrator._core.tree.checkpoints import Checkpoint
 from orchestrator._core.tree.scope import Scope, logger
 from orchestrator._limits.turn_budgets import TurnBudgets
 from orchestrator._model.prompts import feedback
+from orchestrator._records.trace import EXPOSED_BY, WITHHELD
 from orchestrator._spec.reading.agent_spec import Target
 from orchestrator._spec.reading.attachments import AttachedTask
 
@@ -46,6 +47,7 @@ class RestoredConversation(Conversation):
         return await super()._resume(given, turn, scope)
 
     async def _restore(self, checkpoint: Checkpoint, scope: Scope) -> None:
+        self.exposure.sources = tuple(checkpoint.exposed_by)
         self._workspace.input_names = checkpoint.input_names
         self._workspace.description = checkpoint.description
         self._records.restore(checkpoint.calls)
@@ -80,6 +82,10 @@ class RestoredConversation(Conversation):
                 feedback.without_unfinished_calls(turn.earlier_work) + work[reported:]
             )
         self._workspace.restore_changed_names(progress.made_files)
+        # After a shutdown, the trace can have results that came later than the checkpoint.
+        for call in feedback.calls_in(turn.earlier_work):
+            if WITHHELD not in call.details:
+                self.exposure.add(call.details.get(EXPOSED_BY, ()))
         self.set_paused(bool(turn.pending))
 
     async def _restore_sub_agents(self, checkpoint: Checkpoint, scope: Scope) -> None:

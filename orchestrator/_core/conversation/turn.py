@@ -20,10 +20,11 @@ from orchestrator._limits.tree_limits import cancelling_if_refused
 from orchestrator._model.history.history import History
 from orchestrator._model.prompts import feedback
 from orchestrator._model.prompts.prompt import FINAL_RESULT, RUN_CODE, Prompt
+from orchestrator._model.prompts.quoting import cut_quoted, quoted
 from orchestrator._model.providers.attempts import refuses_a_tool_choice
 from orchestrator._model.replies import fences, last_request, replies
 from orchestrator._records.errors import CancelCall, Paused
-from orchestrator._records.outcome import Cancel, Ok
+from orchestrator._records.outcome import Cancel, Ok, media_for_a_model
 from orchestrator._records.reason import Reason
 from orchestrator._records.snippet import ExecutedSnippet
 from orchestrator._records.text import as_json, as_text
@@ -302,8 +303,12 @@ class Turn:
     def _result_for(self, outcome: Ok | Cancel) -> tuple[str, list[tuple[bytes, str]]]:
         """Give a contract's report and images as plain data, which a call's record can hold."""
         value, returned = split_images(as_pair(outcome)[1])
-        images = list(dict.fromkeys([*outcome.media, *returned]))
-        lines = [as_text(value, self.config.max_message_length)]
+        images = list(dict.fromkeys([*media_for_a_model([outcome]), *returned]))
+        limit = self.config.max_message_length
+        text = as_text(value, limit)
+        if isinstance(value, str):  # JSON cannot pass for a note
+            text = cut_quoted(quoted(text, is_exposed=bool(self.scope.exposure)), limit)
+        lines = [text]
         lines += feedback.on_images(outcome.trace, images, self.config) if outcome.trace else []
         return "\n".join(lines), [(image.data, image.media_type) for image in images]
 
@@ -346,7 +351,7 @@ class Turn:
         snippet = await self.run_snippet(Script(code))
         if snippet.finished and may_answer:
             return await self._answer(snippet.value)
-        report = feedback.report(snippet, self.config)
+        report = feedback.report(snippet, self.config, bool(self.scope.exposure))
         if snippet.result.error:
             step = _failed(report)
         elif snippet.finished:

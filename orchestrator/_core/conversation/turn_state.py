@@ -3,6 +3,7 @@
 import secrets
 import time
 from asyncio import CancelledError
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
@@ -11,11 +12,12 @@ from typing import TYPE_CHECKING
 from orchestrator._core.tree.call_records import CallRecords
 from orchestrator._core.tree.checkpoints import Action, TurnProgress
 from orchestrator._core.tree.scope import Scope
+from orchestrator._limits.tree_limits import AGENTS
 from orchestrator._limits.turn_budgets import TurnBudgets
 from orchestrator._model.prompts import feedback
 from orchestrator._records.approvals import ApprovalRequest
 from orchestrator._records.errors import CancelCall, Paused
-from orchestrator._records.trace import Node, count_children
+from orchestrator._records.trace import EXPOSED_BY, WITHHELD, Node, count_children
 
 if TYPE_CHECKING:
     from orchestrator._model.history.history import History
@@ -64,8 +66,19 @@ class TurnState:
             progress.node, progress.reported, progress.shut_down = scope.id, 0, False
             self.earlier_work = feedback.without_unfinished_calls(self.earlier_work)
             if scope.depth == 0:
-                scope.agent_counter.started = progress.agents_started
+                counts = {AGENTS: progress.agents_started, **progress.tool_calls}
+                scope.turn_counter.counts = Counter(counts)
+        if scope.depth == 0:
+            scope.turn_counter.record = self.record_progress
         self.pending, self._scope, self._clock = [], scope, time.monotonic()
+        self.show_exposure()
+
+    def show_exposure(self) -> None:
+        if (scope := self._scope) and scope.exposure:
+            scope.node.details[EXPOSED_BY] = list(scope.exposure.sources)
+            if scope.depth > 0:
+                scope.node.details[WITHHELD] = True
+            scope.run.checkpointer.record_scope(scope)
 
     def restart_clock(self, seconds: float, action_seconds: float) -> None:
         self.progress.seconds, self.progress.action_seconds = seconds, action_seconds
@@ -165,4 +178,7 @@ class TurnState:
             progress, now = self.progress, time.monotonic()
             progress.seconds += now - self._clock
             progress.action_seconds += now - self._clock
-            progress.agents_started, self._clock = self._scope.agent_counter.started, now
+            self._clock = now
+            if self._scope.depth == 0:
+                counts = dict(self._scope.turn_counter.counts)
+                progress.agents_started, progress.tool_calls = counts.pop(AGENTS, 0), counts

@@ -14,13 +14,14 @@ from typing import Any, TypeAlias
 
 import anyio
 
+from orchestrator._core.delegation.reporting import expose_caller
 from orchestrator._core.tree.approvals import require_approval
 from orchestrator._core.tree.call_records import CallRecords
 from orchestrator._core.tree.cancellation import abort_all
 from orchestrator._core.tree.protocols import AgentFactory, RunningAgent
 from orchestrator._core.tree.scope import Scope
 from orchestrator._limits.rate_queues import Waiter
-from orchestrator._limits.tree_limits import TraceMemory
+from orchestrator._limits.tree_limits import AGENTS, TraceMemory
 from orchestrator._limits.turn_budgets import Reservation
 from orchestrator._records.errors import CancelCall, OrchestratorError, Paused
 from orchestrator._records.outcome import Ok
@@ -66,8 +67,8 @@ async def admit_new_agent(scope: Scope) -> AsyncIterator[Release]:
     _check_depth(scope)
     limiter = scope.run.rate_limiter
     with ExitStack() as undo:
-        await scope.agent_counter.admit(scope.agent.max_tree_agents)
-        undo.callback(scope.agent_counter.release)
+        await scope.turn_counter.admit_agent(scope.agent.max_tree_agents)
+        undo.callback(scope.turn_counter.release, AGENTS)
         # A long-lived agent has no node until its first turn, so its scope here is its caller's.
         called_at = scope.node.started if _is_unstarted_call(scope) else math.inf
         await limiter.admit_agent(_waiter(scope), called_at)
@@ -175,7 +176,9 @@ async def take_turn(
                 value = await agent.take_turn(task, scope)
             except CancelCall:
                 raise
-            except BaseException:  # a deadline, a cancellation, or an error that ends the run
+            except BaseException as error:  # a deadline, a cancellation, or the end of the run
+                if isinstance(error, Exception):  # the models above may be told its message
+                    expose_caller(scope)
                 await abort_all(scope.background)
                 raise
     scope.node.result = as_text(value, PREVIEW_LENGTH)
@@ -215,7 +218,7 @@ def _under_budgets(
     if scope.answers_the_host:
         scope.node.details |= scope.host_call.details
     if scope.depth < 0:
-        scope.agent_counter = agents.begin_tree(agent, scope.turn_id)
+        scope.turn_counter = agents.begin_tree(agent, scope.turn_id)
     own_trace = None if scope.trace_memory else TraceMemory(agent.memory)
     scope.trace_memory = scope.trace_memory or own_trace
     with (

@@ -20,6 +20,7 @@ from orchestrator._core.delegation.agent_calls import (
     take_turn,
 )
 from orchestrator._core.delegation.mailbox import Mailbox
+from orchestrator._core.delegation.reporting import reported
 from orchestrator._core.tree.approvals import begin_call, decided_in_place
 from orchestrator._core.tree.call_records import CallRecords, PausedAgent
 from orchestrator._core.tree.cancellation import STOPPED, Job
@@ -34,7 +35,7 @@ from orchestrator._records.outcome import Cancel, Ok
 from orchestrator._records.reason import Reason
 from orchestrator._records.trace import Node, count_children
 from orchestrator._spec.reading.agent_spec import Target
-from orchestrator._spec.reading.attachments import NO_ATTACHMENTS, Attachments
+from orchestrator._spec.reading.attachments import NO_ATTACHMENTS, Attachments, with_exposure
 from orchestrator._spec.reading.tasks import task_by_name, task_preview
 from sandbox.embedding import MemoryAccount, in_slices, task_group
 
@@ -88,8 +89,13 @@ class Delegator:
         caller: Scope,
         deadline: SharedTimeout | None = None,
         call_id: str = "",
+        exposed_by: tuple[str, ...] | None = None,
     ) -> Ok | Cancel:
-        """Start a fresh agent, give it one turn, and close it."""
+        """Start a fresh agent, give it one turn, and close it.
+
+        `exposed_by` is the caller's exposure when it wrote the task, if that was earlier than now.
+        """
+        task = with_exposure(task, caller.exposure.sources if exposed_by is None else exposed_by)
         while True:
             earlier, hold = self.records.get(call_id), caller.host_call.resumption.holding_deadline
             try:
@@ -104,12 +110,13 @@ class Delegator:
                         else self._admit(target, task, scope)
                     )
                     async with self._closing_unless_paused(agent, target, release, call_id):
-                        return await take_turn(
+                        answer = await take_turn(
                             self._agents, agent, task, reservation, scope, self.records
                         )
+                        return reported(answer, scope)
             except CancelCall as cancel:
                 if not (call_id and await decided_in_place(cancel, caller)):
-                    return _outcome_of(cancel, scope)
+                    return reported(_outcome_of(cancel, scope), scope)
 
     async def call_all(
         self,
@@ -130,11 +137,13 @@ class Delegator:
         pending: dict[int, list[ApprovalRequest]] = {}
         waiting = iter(enumerate(calls))
         deadline = SharedTimeout(timeout) if timeout else None
+        exposed_by = caller.exposure.sources
 
         async def outcome_of(part: str, target: Target, task: Any) -> T:
             if finished := self.records.get(part).finished:
                 return cast(T, finished.result)
-            result = await in_slices(convert, await self.call(target, task, caller, deadline, part))
+            outcome = await self.call(target, task, caller, deadline, part, exposed_by)
+            result = await in_slices(convert, outcome)
             if part:
                 await self.records.finish(part, target.name, task_by_name(target, task), result)
             return result
@@ -182,7 +191,9 @@ class Delegator:
                 async with AsyncExitStack() as unless_started:
                     await agent.open(caller)
                     unless_started.push_async_callback(agent.aclose)
-                    agent.attach(attachments)
+                    is_sent_nothing = stored_id and caller.depth >= 0
+                    sources = () if is_sent_nothing else caller.exposure.sources
+                    agent.attach(attachments | Attachments(exposed_by=sources))
                     unless_started.pop_all()
         except CancelCall as cancel:
             _trace_refusal(caller, target, None, cancel.reason)
@@ -322,6 +333,7 @@ class Delegator:
         """Put a message in a mailbox. It blocks those behind it until `_deliver` has run."""
         if mailbox.stopped:
             raise CancelCall(STOPPED)
+        task = with_exposure(task, caller.exposure.sources)
         reservation, while_queued = self._reserve(mailbox.target, caller, call_id), ExitStack()
         checkpointer = caller.run.checkpointer
         if checkpointer.is_durable and (is_cast or mailbox.busy):
@@ -359,11 +371,13 @@ class Delegator:
                     if await approve_call(target, task, scope, self.records):
                         await begin_call(scope, self.records, approved=True)
                     started = True
-                    return await take_turn(
+                    answer = await take_turn(
                         self._agents, mailbox.agent, task, message.reservation, scope, self.records
                     )
+                    return answer if message.is_cast else reported(answer, scope)
         except CancelCall as cancel:
-            return _outcome_of(cancel, scope)
+            outcome = _outcome_of(cancel, scope)
+            return outcome if message.is_cast else reported(outcome, scope)
         finally:
             mailbox.remove(message.job)
             if not started:
@@ -392,7 +406,8 @@ def _details_of(is_cast: bool) -> dict[str, Any]:
 def _outcome_of(cancel: CancelCall, scope: Scope) -> Cancel:
     if isinstance(cancel, Paused) and scope.call_id:
         raise cancel
-    return Cancel(cancel.reason, **scope.outcome_fields)
+    reason = replace(cancel.reason, message=scope.run.secrets.hide_in_text(cancel.reason.message))
+    return Cancel(reason, **scope.outcome_fields)
 
 
 def _trace_refusal(caller: Scope, target: Target, task: Any, reason: Reason) -> Cancel:

@@ -7,7 +7,13 @@ from typing import Any, cast
 
 import anyio.lowlevel
 from pydantic_ai.direct import model_request
-from pydantic_ai.messages import ModelMessage, ModelResponse, TextPart
+from pydantic_ai.messages import (
+    ModelMessage,
+    ModelResponse,
+    NativeToolCallPart,
+    NativeToolReturnPart,
+    TextPart,
+)
 from pydantic_ai.models import Model, ModelRequestParameters
 from pydantic_ai.settings import ModelSettings
 
@@ -78,13 +84,20 @@ class MeteredModel:
         given = cast(ModelSettings | None, settings and dict(settings))
         try:
             parameters = with_framing_setting(parameters, given)
-            return await model_request(
+            response = await model_request(
                 model,
                 model.prepare_messages(messages, parameters),
                 model_settings=given,
                 model_request_parameters=parameters,
                 instrument=False,
             )
+            used = (
+                p
+                for p in response.parts
+                if isinstance(p, NativeToolCallPart | NativeToolReturnPart)
+            )
+            turn.exposure.add(part.tool_name for part in used)
+            return response
         except anyio.get_cancelled_exc_class():
             if on_stop and (words := meter.words_so_far()).strip():
                 on_stop(ModelResponse([TextPart(words)]))

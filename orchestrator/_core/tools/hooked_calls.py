@@ -50,7 +50,7 @@ async def call_through_hook(
         with waits_for_approval, scope.user_context() as context:
             call = ToolCall(scope.agent.name, name, arguments, context)
             result = await call_function(hook, [call, proceed], {})
-            result = await in_slices(_from_the_hook, result)
+            result = await in_slices(from_plain_copy, result)
     except (Exception, SystemExit) as error:
         if not waits_for_approval.cancel_called:
             raise CallFailed(error) from None
@@ -81,7 +81,7 @@ def plain_copy(value: object, name: str, dataframes: bool) -> Any:
         raise kind(f"the result of {name} cannot enter the sandbox: {error}") from None
 
 
-def _from_the_hook(result: Any) -> object:
+def from_plain_copy(result: Any) -> object:
     if not (isinstance(result, dict) and result.keys() == _WITH_NOTE):
         return result
     _, images = split_images(result["_images"])

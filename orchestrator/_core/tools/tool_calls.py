@@ -1,22 +1,30 @@
 """The one path to a tool: its arguments, approval and admission, the hook, and the call itself."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from types import MethodType
 from typing import Self, TypeAlias, cast
 
 import anyio
 
-from orchestrator._core.tools.hooked_calls import call_through_hook, plain_copy
+from orchestrator._core.tools.call_limits import CallLimits, call_limits
+from orchestrator._core.tools.hooked_calls import call_through_hook, from_plain_copy, plain_copy
 from orchestrator._core.tree.approvals import ask_question, begin_call, packed, require_approval
 from orchestrator._core.tree.call_records import CallRecords
 from orchestrator._core.tree.scope import Scope
 from orchestrator._records.approvals import DENIED
 from orchestrator._records.errors import CancelCall, OutcomeError, Paused
+from orchestrator._records.text import listed
 from orchestrator._spec.context import Context
-from orchestrator._spec.declarations.marks import ALWAYS, ApprovalRule, options_in, rules_for
+from orchestrator._spec.declarations.marks import (
+    ALWAYS,
+    ApprovalRule,
+    is_untrusted,
+    options_in,
+    rules_for,
+)
 from orchestrator._spec.declarations.tools import (
     NEEDS_APPROVAL,
     Function,
@@ -44,6 +52,8 @@ class Interrupted(RuntimeError):
     """A crash came in the middle of the call, and it is not safe to make it again."""
 
 
+_NAMES_FOR_A_TOOLSET = 5
+"""A toolset that is in no namespace is known by its first functions."""
 _Run: TypeAlias = Callable[[Context], Awaitable[object]]
 
 
@@ -58,6 +68,9 @@ class ListedFunction:
     """Those of its namespace and of itself that are `sequential`, in the order of locking."""
     asks_a_person: bool = False
     timeout: float | None = None
+    is_untrusted: bool = False
+    max_calls: Mapping[str, int] = field(default_factory=dict)
+    """Its limits, by the names under which they are counted: its own, and its entry's."""
     is_built_in: bool = False
 
     @classmethod
@@ -65,6 +78,7 @@ class ListedFunction:
         locked = [tool.holder] if "sequential" in tool.marks else []
         if isinstance(function, HostFunction) and "sequential" in function.marks:
             locked.append(function.function)
+        entry = tool.name or listed(sorted(tool.global_names)[:_NAMES_FOR_A_TOOLSET])
         return cls(
             function,
             rules_for(function.name.rpartition(".")[2], tool.marks, function.marks),
@@ -72,6 +86,8 @@ class ListedFunction:
             locked,
             tool.asks_a_person,
             options_in(function.marks).timeout or options_in(tool.marks).timeout,
+            is_untrusted(function.marks, tool.marks),
+            call_limits((entry, tool.marks), (function.name, function.marks)),
         )
 
     @property
@@ -124,7 +140,9 @@ class ToolCaller:
         """Bind the arguments, get approval, check the budgets, save, and call through the hook."""
         hook = None if tool.is_built_in else self.hook
         bind = partial(_bind, tool.function, call, self.language)
+        limits = CallLimits(tool.max_calls, scope)
         try:
+            limits.check()  # so that nobody is asked about a call that cannot be made
             if tool.pauses_for_an_answer:
                 arguments, approved = await bind(), False
                 run: _Run = partial(_give, await ask_question(arguments.values, scope, records))
@@ -139,22 +157,61 @@ class ToolCaller:
         except Paused:
             raise
         except CancelCall as cancel:
-            reason = cancel.reason
-            error = Denied(reason.message) if reason.error == DENIED else OutcomeError(reason)
+            raise _failure(cancel) from None
+        has_begun = False
+
+        async def begin() -> None:
+            nonlocal has_begun
+            await limits.admit()
+            await begin_call(scope, records, approved=approved)
+            has_begun = True
+
+        try:
+            if hook is None:
+                value = await _when_free(tool, run, scope, begin)
+            else:
+                given = await in_slices(unpack, shown)
+                await begin()  # a hook may make the call in its own way, so it counts as the call
+                value = await call_through_hook(
+                    hook,
+                    given,
+                    partial(_when_free, tool, run, scope),
+                    scope,
+                    only_once=approved,
+                    for_the_hook=partial(plain_copy, name=call.name, dataframes=self.dataframes),
+                )
+            if value is NEEDS_APPROVAL:
+                has_begun = False
+                return value
+            if scope.run.secrets:
+                value = await in_slices(self._without_secrets, value, call.name, scope)
+        except Paused:
+            raise
+        except CancelCall as cancel:
+            raise _failure(cancel) from None
+        except CallFailed as failure:
+            if tool.is_untrusted:
+                scope.expose(call.name)
+            message = scope.run.secrets.hide_in_text(str(failure.error))
+            raise CallFailed(failure.error, message) from failure.__cause__
+        finally:
+            if not has_begun:
+                limits.release()
+        if tool.is_untrusted:
+            scope.expose(call.name)
+        return value
+
+    def _without_secrets(self, value: object, name: str, scope: Scope) -> object:
+        try:
+            plain = plain_copy(value, name, self.dataframes)
+        except (TypeError, ValueError) as error:
             raise CallFailed(error) from None
-        save = partial(begin_call, scope, records, approved=approved)
-        if hook is None:
-            return await _when_free(tool, run, scope, save)
-        given = await in_slices(unpack, shown)
-        await save()  # a hook may make the call in its own way, so it counts as the call
-        return await call_through_hook(
-            hook,
-            given,
-            partial(_when_free, tool, run, scope),
-            scope,
-            only_once=approved,
-            for_the_hook=partial(plain_copy, name=call.name, dataframes=self.dataframes),
-        )
+        return from_plain_copy(scope.run.secrets.hide_in(plain))
+
+
+def _failure(cancel: CancelCall) -> CallFailed:
+    reason = cancel.reason
+    return CallFailed(Denied(reason.message) if reason.error == DENIED else OutcomeError(reason))
 
 
 async def approved_arguments(

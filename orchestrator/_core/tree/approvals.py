@@ -11,6 +11,7 @@ from orchestrator._records.approvals import DENIED, ApprovalRequest, Decision
 from orchestrator._records.errors import CancelCall, Paused
 from orchestrator._records.events import ApprovalRequested
 from orchestrator._records.reason import Reason
+from orchestrator._records.trace import EXPOSED_BY
 from orchestrator._spec.declarations.marks import ApprovalRule
 from orchestrator._spec.schemas.checked_arguments import differences
 from sandbox.embedding import call_function, in_slices, pack, to_plain, unpack
@@ -39,11 +40,11 @@ async def require_approval(
         CancelCall: It was denied.
     """
     record = records.get(scope.call_id)
-    if not (rules or record.shown):
+    if not ((rules := in_force(rules, scope)) or record.shown):
         return False
     shown = await packed(show)
     if record.shown is None:
-        if not await _any_applies(rules, shown, scope):
+        if not await any_applies(rules, shown, scope):
             return False
         _keep(shown, scope, records)
     elif await have_changed(record.shown, shown):
@@ -55,6 +56,10 @@ async def require_approval(
         return True
     await _decision_on("approval", shown, scope, records)
     return True
+
+
+def in_force(rules: Sequence[ApprovalRule], scope: Scope) -> Sequence[ApprovalRule]:
+    return rules and [rule for rule in rules if scope.exposure or not rule.after_untrusted]
 
 
 async def begin_call(scope: Scope, records: CallRecords, *, approved: bool, **changes: Any) -> None:
@@ -139,7 +144,7 @@ def _keep(shown: bytes, scope: Scope, records: CallRecords, **changes: Any) -> N
         records.update(scope.call_id, shown=shown, **changes)
 
 
-async def _any_applies(rules: Sequence[ApprovalRule], shown: bytes, scope: Scope) -> bool:
+async def any_applies(rules: Sequence[ApprovalRule], shown: bytes, scope: Scope) -> bool:
     try:
         for rule in rules:
             with scope.user_context() as context:
@@ -167,8 +172,10 @@ async def _decision_on(
     id = _request_id(scope, records)
     if not (decision := scope.host_call.decisions.get(id)):
         arguments, tool = await in_slices(unpack, shown), scope.node.name
-        root_id = scope.agent_counter.root_id
-        request = ApprovalRequest(id, scope.agent.name, tool, arguments, kind, root_id)
+        root_id = scope.turn_counter.root_id
+        if sources := list(scope.exposure.sources):
+            scope.node.details[EXPOSED_BY] = sources[:]
+        request = ApprovalRequest(id, scope.agent.name, tool, arguments, kind, root_id, sources)
         on_approval = scope.run.on_approval if kind == "approval" else None
         if not on_approval and scope.in_a_cast:
             raise CancelCall(CANNOT_PAUSE)

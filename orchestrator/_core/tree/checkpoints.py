@@ -1,6 +1,6 @@
 """What the core hands to a store, so that a conversation can resume in another process."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -71,6 +71,8 @@ class TurnProgress:
     """The long-lived sub-agents that there were before this step."""
     agents_started: int = 0
     """For a root agent's turn, its count towards `max_tree_agents`."""
+    tool_calls: Mapping[str, int] = field(default_factory=dict)
+    """For a root agent's turn, its counts towards the tools' `max_calls`."""
     made_files: Sequence[str] = ()
     """The files that it has made, changed or removed."""
     shut_down: bool = False
@@ -120,6 +122,7 @@ class Checkpoint:
     """The variables that outlast the others."""
     description: str = ""
     """What the model has yet to be told about its inputs and files."""
+    exposed_by: Sequence[str] = ()
 
 
 @dataclass(frozen=True)

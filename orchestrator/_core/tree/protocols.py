@@ -7,7 +7,7 @@ from orchestrator._core.tree.cancellation import Spawn
 from orchestrator._core.tree.checkpoints import Checkpointer, StoredOptions
 from orchestrator._core.tree.scope import Scope, StartedAgent
 from orchestrator._limits.rate_limiter import MemoryRateCounters, RateCounters
-from orchestrator._limits.tree_limits import AgentCounter
+from orchestrator._limits.tree_limits import TurnCounter
 from orchestrator._spec.reading.agent_spec import AgentSpec, Target
 from orchestrator._spec.reading.attachments import Attachments
 
@@ -53,7 +53,7 @@ class AgentFactory(Protocol):
     ) -> RunningAgent:
         """Create an agent, which has a new id unless it is to be restored from `stored_id`."""
 
-    def begin_tree(self, root: RunningAgent, turn_id: str) -> AgentCounter:
+    def begin_tree(self, root: RunningAgent, turn_id: str) -> TurnCounter:
         """Check that a root agent's tree can be run, and make the counter for its turn."""
 
 
@@ -103,7 +103,7 @@ class TaskQueues(Protocol):
     def check(self, root: AgentSpec) -> None:
         """Raise `ConfigError` if an agent below `root` has a queue that cannot be reached."""
 
-    def agent_counter(self, turn_id: str, root_id: str) -> AgentCounter:
+    def turn_counter(self, turn_id: str, root_id: str) -> TurnCounter:
         """Make the counter for a root agent's turn. It must count agents wherever they start."""
 
     def create_agent(

@@ -13,6 +13,7 @@ import anyio
 
 from orchestrator._core.tree.cancellation import Abortable, Job, Spawn
 from orchestrator._core.tree.checkpoints import Checkpointer
+from orchestrator._core.tree.exposure import Exposure
 from orchestrator._core.tree.extra_nodes import ExtraNode
 from orchestrator._core.tree.listeners import Listener, Listeners
 from orchestrator._core.tree.resumption import Resumption
@@ -20,15 +21,17 @@ from orchestrator._limits.ledger import Ledger
 from orchestrator._limits.prices import Rates, cost_at
 from orchestrator._limits.rate_limiter import RateLimiter
 from orchestrator._limits.rate_queues import Refusal, Waiter
-from orchestrator._limits.tree_limits import AgentCounter, TraceMemory, TreeMemory
+from orchestrator._limits.tree_limits import TraceMemory, TreeMemory, TurnCounter
 from orchestrator._records.approvals import ApprovalRequest, Decision
 from orchestrator._records.errors import CancelCall, ConfigError, OutcomeError
 from orchestrator._records.events import EVENTS, Event
 from orchestrator._records.folding import MAX_CHILDREN, Folding
 from orchestrator._records.origins import origin_of
 from orchestrator._records.outcome import ChangedFiles
+from orchestrator._records.secrets import Secrets
 from orchestrator._records.trace import (
     CUT_OFF,
+    EXPOSED_BY,
     NO_USAGE,
     PREVIEW_LENGTH,
     Kind,
@@ -39,6 +42,7 @@ from orchestrator._records.trace import (
 from orchestrator._spec.context import Context
 from orchestrator._spec.declarations.config import fenced_language
 from orchestrator._spec.reading.agent_spec import AgentSpec
+from orchestrator._spec.schemas.schema import Schema
 from sandbox.embedding import MemoryAccount, Mounted, PerProcess
 
 logger = logging.getLogger("orchestrator")
@@ -63,6 +67,7 @@ class RunServices:
     spawn: Spawn
     check_process: Callable[[], None]
     """Raises if this process is a fork of the one that the run began in."""
+    secrets: Secrets
     mounts: dict[str, Mounted] = field(default_factory=dict)
     """Those that the host has given. A stored conversation has only their names, and no paths."""
 
@@ -72,6 +77,8 @@ class StartedAgent(Protocol):
     spec: AgentSpec
     context: Mapping[str, Any]
     memory: MemoryAccount
+    exposure: Exposure
+    returns: Schema | None
 
 
 class AgentSettings(NamedTuple):
@@ -82,6 +89,7 @@ class AgentSettings(NamedTuple):
     """Its language, if its model writes code in fenced blocks."""
     max_depth: int | None = None
     max_tree_agents: int | None = None
+    returns: Schema | None = None
 
 
 @dataclass(eq=False)
@@ -134,7 +142,7 @@ class Scope:
     depth: int = -1
     """The depth of the agent that works here. A root agent's is 0, and the host's is -1."""
     agent: AgentSettings = field(default_factory=AgentSettings)
-    agent_counter: AgentCounter = field(default_factory=AgentCounter)
+    turn_counter: TurnCounter = field(default_factory=TurnCounter)
     memory: MemoryAccount = field(default_factory=MemoryAccount)
     """Counts the host's memory that is held for the work here."""
     trace_memory: TraceMemory | None = None
@@ -145,6 +153,8 @@ class Scope:
     """Whether nobody above waits for the work here, so that it cannot pause."""
     extra_nodes: tuple[ExtraNode, ...] = ()
     """The nodes at or above this scope that began when there was no room, outermost first."""
+    exposure: Exposure = field(default_factory=Exposure)
+    """That of the agent that works here, or of what the host has to give."""
 
     call_id: str = field(default="", init=False)
     """For an agent's call to a tool or a sub-agent, an id that outlasts a pause or a crash."""
@@ -208,11 +218,14 @@ class Scope:
         try:
             yield scope
         except (CancelCall, OutcomeError) as error:
-            node.fail(error.reason.error, error.reason.message[:PREVIEW_LENGTH])
+            node.fail(
+                error.reason.error,
+                self.run.secrets.hide_in_text(error.reason.message)[:PREVIEW_LENGTH],
+            )
             _note_origin(node, error.reason.cause, error)
             raise
         except Exception as error:
-            node.fail("failed", str(error)[:PREVIEW_LENGTH])
+            node.fail("failed", self.run.secrets.hide_in_error(error)[:PREVIEW_LENGTH])
             _note_origin(node, error)
             raise
         except BaseException:
@@ -269,7 +282,9 @@ class Scope:
             fenced_language(spec.config),
             self._tightened("max_depth", spec),
             self._tightened("max_tree_agents", spec),
+            agent.returns,
         )
+        self.exposure = agent.exposure
         self.depth += 1
         self.context = agent.context
         self.memory = agent.memory
@@ -288,6 +303,11 @@ class Scope:
         applies = self.depth < 0 or setting in spec.own_settings
         limit: int | None = getattr(spec.config, setting)
         return limit if applies else None
+
+    def expose(self, source: str) -> None:
+        """Note that what the call here gives is about to reach its agent, and is untrusted."""
+        self.node.details[EXPOSED_BY] = [source]
+        self.exposure.add([source])
 
     def track(self, work: Abortable) -> Callable[[], None]:
         """Have background work end if this scope, or any above it, is killed or cancelled.

@@ -6,12 +6,13 @@ from itertools import takewhile
 from typing import Any
 
 from orchestrator._display.text import one_line
+from orchestrator._model.prompts.quoting import cut_quoted, quoted, quoted_after_first_line
 from orchestrator._records.approvals import AWAITING_APPROVAL, ApprovalRequest
 from orchestrator._records.errors import CancelCall, OutcomeError
 from orchestrator._records.reason import Reason
 from orchestrator._records.snippet import ExecutedSnippet
 from orchestrator._records.text import as_json
-from orchestrator._records.trace import CUT_OFF, INTERRUPTED, Node
+from orchestrator._records.trace import CUT_OFF, INTERRUPTED, WITHHELD, Node
 from orchestrator._spec.declarations.config import Config
 from sandbox import Image, Result
 from sandbox.embedding import cut
@@ -29,27 +30,36 @@ _AS_BEFORE = "Variables, functions and imports are as they were before this snip
 _REPLACED = "The sandbox has a new process, so modules' settings are back to their defaults."
 
 
-def report(snippet: ExecutedSnippet, config: Config) -> str:
+def report(snippet: ExecutedSnippet, config: Config, is_exposed: bool) -> str:
     result = snippet.result
-    problem = f"Error ({result.error.kind}): {failure(snippet)}" if result.error else None
+    problem = (
+        f"Error ({result.error.kind}): {failure(snippet, is_exposed)}" if result.error else None
+    )
     earlier = "".join(part.output for part in snippet.earlier_parts)
     node = replace(snippet.node, output=earlier + result.output)  # the trace may trim its copy
-    told = describe_result(problem, snippet.described_value, node, snippet.images, config)
+    told = describe_result(
+        problem, snippet.described_value, node, snippet.images, config, is_exposed
+    )
     return told if result.error else "\n".join([*_losses(result), told])
 
 
 def describe_result(
-    problem: str | None, value: Any, snippet: Node, images: Sequence[Image], config: Config
+    problem: str | None,
+    value: Any,
+    snippet: Node,
+    images: Sequence[Image],
+    config: Config,
+    is_exposed: bool,
 ) -> str:
-    limit = config.max_message_length
+    limit, output = config.max_message_length, quoted(snippet.output, is_exposed=is_exposed)
     # Each part gets at least half the room, so that neither can crowd out the other.
-    room = limit and max(limit - len(snippet.output), limit // 2, 1)
+    room = limit and max(limit - len(output), limit // 2, 1)
     parts = []
     if problem or value is not None:
-        parts.append(cut(problem, room) if problem else f"Value: {as_json(value, room)}")
-    if snippet.output:
+        parts.append(cut_quoted(problem, room) if problem else f"Value: {as_json(value, room)}")
+    if output:
         room = limit and max(limit - sum(map(len, parts)), limit // 2)
-        parts.append(f"Output:\n{cut(snippet.output, room)}")
+        parts.append(f"Output:\n{cut_quoted(output, room)}")
     parts += on_images(snippet, images, config)
     if not parts:
         names = ", ".join(snippet.details["assigned"])
@@ -73,13 +83,13 @@ def on_images(work: Node, images: Sequence[Image], config: Config) -> list[str]:
     return lines
 
 
-def failure(snippet: ExecutedSnippet) -> str:
+def failure(snippet: ExecutedSnippet, is_exposed: bool) -> str:
     """Describe a snippet's error. After a kill, also say which calls finished and what was lost."""
     error = snippet.result.error
     assert error
-    lines = [str(error)]
+    lines = [quoted_after_first_line(str(error), is_exposed=is_exposed)]
     if snippet.was_killed:
-        killed = f"{error}. It was killed, with all that it had set going."
+        killed = f"{lines[0]}. It was killed, with all that it had set going."
         lines = [killed, *_progress([*snippet.earlier_parts, snippet.node]), _AS_BEFORE]
     return "\n".join([*lines, *_losses(snippet.result)])
 
@@ -105,7 +115,8 @@ def early_end(error: BaseException, work: list[Node], keeps_variables: bool) -> 
     if isinstance(error, CancelCall) and not progress:
         return f"Not run: {error.reason.message}"
     if isinstance(error, CancelCall | OutcomeError):
-        cause = f"Error ({error.reason.error}): {error.reason.message}"
+        message = quoted_after_first_line(error.reason.message, is_exposed=True)
+        cause = f"Error ({error.reason.error}): {message}"
     elif isinstance(error, Exception):
         cause = "Stopped by an error on the host before it finished."
     else:
@@ -129,7 +140,7 @@ def task_is_over(error: BaseException | None) -> str:
 
 def interruption(nodes: list[Node], keeps_variables: bool) -> str:
     """Say what had been done in a step that a crash cut short."""
-    calls = _calls_in(nodes)
+    calls = calls_in(nodes)
     begun = [call for call in calls if _was_cut_short(call)]
     lines = [
         "Error (interrupted): the host crashed while this was running. It was not run again, since "
@@ -149,8 +160,11 @@ def denied_by_a_new_task(
     pending: list[ApprovalRequest], work: list[Node], keeps_variables: bool
 ) -> str:
     """Say what had been done in a step that was waiting for a person when another task came."""
-    waiting = [f"- {each.tool} {as_json(each.arguments, _CALL_LENGTH)}" for each in pending]
-    stopped = [call for call in _calls_in(work) if _was_cut_short(call)]
+    waiting = [  # a sub-agent's arguments could bring untrusted text to a model that has had none
+        f"- {each.tool}" + ("" if each.exposed_by else f" {as_json(each.arguments, _CALL_LENGTH)}")
+        for each in pending
+    ]
+    stopped = [call for call in calls_in(work) if _was_cut_short(call)]
     lines = [
         "Error (denied): this was waiting for a person, and a new message came instead. So it was "
         "stopped, and these calls were denied and never made:",
@@ -207,7 +221,7 @@ def with_cut_off_calls(reason: Reason, trace: Node | None) -> Reason:
 
 def _progress(work: list[Node]) -> list[str]:
     """List the calls of work that was stopped, so that a model does not repeat their effects."""
-    calls = _calls_in(work)
+    calls = calls_in(work)
     stopped = [call for call in calls if _was_cut_short(call)]
     return [
         *_finished(work),
@@ -220,7 +234,7 @@ def _progress(work: list[Node]) -> list[str]:
 
 
 def _finished(work: list[Node]) -> list[str]:
-    calls = [call for call in _calls_in(work) if not _was_cut_short(call)]
+    calls = [call for call in calls_in(work) if not _was_cut_short(call)]
     shown = _FINISHED_CALLS_SHOWN if _on_last_calls(work) else _CALLS_SHOWN_AFTER_A_CRASH
     return _calls("Finished first", calls, shown)
 
@@ -228,11 +242,11 @@ def _finished(work: list[Node]) -> list[str]:
 def _on_last_calls(work: list[Node]) -> list[str]:
     """Point to `last_calls`, which has only the calls that a snippet made."""
     has_snippet = any(node.kind == "snippet" for node in work)
-    has_finished_calls = not all(map(_was_cut_short, _calls_in(work)))
+    has_finished_calls = not all(map(_was_cut_short, calls_in(work)))
     return [_LAST_CALLS] if has_snippet and has_finished_calls else []
 
 
-def _calls_in(work: list[Node]) -> list[Node]:
+def calls_in(work: list[Node]) -> list[Node]:
     """List the calls to tools and agents in `work`, and those that its snippets made."""
     nodes = [
         each for node in work for each in (node.children if node.kind == "snippet" else [node])
@@ -274,5 +288,9 @@ def _calls(heading: str, calls: list[Node], most: int = _CALLS_SHOWN) -> list[st
 
 
 def _call(call: Node) -> str:
-    result = f" -> {one_line(call.result, _CALL_LENGTH)}" if call.result else ""
+    result = (
+        f" -> {one_line(call.result, _CALL_LENGTH)}"
+        if call.result and WITHHELD not in call.details
+        else ""
+    )
     return f"{call.name} {one_line(call.input, _CALL_LENGTH)}{result}"

@@ -13,7 +13,7 @@ import anyio
 from orchestrator._display.text import printable, spelt_out
 from orchestrator._notebook.widgets.front_end import Output, probe_widgets, running_kernel
 from orchestrator._notebook.widgets.input_box import read_input
-from orchestrator._records.approvals import ApprovalRequest, Decision
+from orchestrator._records.approvals import ApprovalRequest, Decision, exposure_of
 from orchestrator._records.text import as_exact_json
 from orchestrator._spec.declarations.human import POLL_INTERVAL, one_question_at_a_time
 from sandbox.embedding import run_in_thread
@@ -158,11 +158,13 @@ async def ask_for_decision(request: ApprovalRequest) -> Decision:
 def _form_for(request: ApprovalRequest) -> Form:
     arguments = [_argument(name, value) for name, value in request.arguments.items()]
     call = spelt_out(f"{request.tool} {as_exact_json(request.arguments)}")
+    warning = f"{exposure_of(request)}\n" if request.exposed_by else ""
     return Form(
         "approval",
         f"{request.agent} asks to call {request.tool}",
-        "".join(arguments) or "<div>It has no arguments.</div>",
-        f"Approve {call}? [y, n, or a reason to deny] ",
+        (warning and _as_paragraph(warning))
+        + ("".join(arguments) or "<div>It has no arguments.</div>"),
+        f"{printable(warning)}Approve {call}? [y, n, or a reason to deny] ",
         _read_typed,
     )
 

@@ -15,7 +15,7 @@ class RunOptions(TypedDict, total=False):
     """The keywords that `execute`, `start`, `run` and every other way to start an agent take.
 
     The first four apply to the whole run. The others apply only to the agent that is started, and
-    those after `files` are the fields of `Config`, which describes them.
+    those after `untrusted` are the fields of `Config`, which describes them.
     """
 
     context: Mapping[str, Any] | None
@@ -28,6 +28,8 @@ class RunOptions(TypedDict, total=False):
     """The sub-agents and contracts that the agent may call, or `False` for none."""
     files: Mapping[str, bytes | Path | Mount] | None
     """Gives the agent a working folder, with these files, folders or mounts under these names."""
+    untrusted: bool
+    """Whether strangers can have written the task, its inputs or its files."""
 
     model: ModelOrName | None
     model_settings: Mapping[str, Any] | None
@@ -69,6 +71,7 @@ class CheckedOptions(Config, title="A start"):
     budget: Budget | None = None
     rate_limit: RateLimit | None = None
     delegations: Narrowing = True
+    untrusted: bool = False
     files: Any = None
     """This is checked when the files are read."""
 

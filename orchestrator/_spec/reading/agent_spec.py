@@ -154,6 +154,10 @@ class Target:
         return self.callee.spec
 
     @property
+    def returns(self) -> Schema | None:
+        return (self.contract and self.contract.returns) or self.spec.returns
+
+    @property
     def approval_rules(self) -> list[ApprovalRule]:
         if self.contract:
             return rules_for(self.contract.name, self.callee.marks, self.contract.marks)

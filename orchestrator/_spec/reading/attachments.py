@@ -1,7 +1,7 @@
 """The inputs and files that go to an agent's sandbox along with a task."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from orchestrator._records.bounds import MAX_INPUTS
@@ -22,15 +22,22 @@ class Attachments:
     """What the model is told about them, in place of the data."""
     mounts: dict[str, Mounted] = field(default_factory=dict)
     """These are never stored. `files` has the files that have been changed in them."""
+    exposed_by: tuple[str, ...] = ()
+    """The untrusted sources that had reached the sender, for these and for their task."""
 
     def __bool__(self) -> bool:
+        return self.has_data or bool(self.exposed_by)
+
+    @property
+    def has_data(self) -> bool:
         return bool(self.inputs) or self.files is not None
 
     def __or__(self, later: "Attachments") -> "Attachments":
         files = self.files if later.files is None else (self.files or {}) | later.files
         description = "\n".join(filter(None, (self.description, later.description)))
         inputs, mounts = self.inputs | later.inputs, self.mounts | later.mounts
-        return Attachments(inputs, files, description, mounts)
+        exposed_by = tuple(dict.fromkeys(self.exposed_by + later.exposed_by))
+        return Attachments(inputs, files, description, mounts, exposed_by)
 
     def check_portable(self) -> None:
         for name in self.mounts:
@@ -57,6 +64,13 @@ class AttachedTask:
 
 def with_attachments(task: Any, attachments: Attachments) -> Any:
     return AttachedTask(task, attachments) if attachments else task
+
+
+def with_exposure(task: Any, sources: tuple[str, ...]) -> Any:
+    if not sources:
+        return task
+    given = attached(task)
+    return replace(given, attachments=given.attachments | Attachments(exposed_by=sources))
 
 
 def attached(task: Any) -> AttachedTask:

@@ -8,13 +8,13 @@ from orchestrator._core.run import Run
 from orchestrator._core.runtime import new_agent_id
 from orchestrator._core.tree.checkpoints import Checkpoint
 from orchestrator._core.tree.scope import Scope
-from orchestrator._limits.tree_limits import AgentCounter
+from orchestrator._limits.tree_limits import TurnCounter
 from orchestrator._records.errors import ConfigError
 from orchestrator._spec.reading.agent_spec import AgentSpec, Target
 from orchestrator._spec.reading.attachments import attached
 from orchestrator._spec.reading.tasks import task_preview
 from orchestrator._store import calls, conversations, runs
-from orchestrator._store.counters import StoredAgentCounter
+from orchestrator._store.counters import StoredTurnCounter
 from orchestrator._store.store import Store
 from orchestrator._store.transaction import Transaction
 from orchestrator._temporal.caller.remote_agent import RemoteAgent
@@ -30,8 +30,12 @@ from orchestrator._temporal.sent_events import EventReceiver
 
 
 class TemporalQueues:
-    def __init__(self, address: str, store: Store, *, needs_hook: bool) -> None:
-        self._needs_hook = needs_hook
+    def __init__(self, address: str, store: Store, guards: list[str]) -> None:
+        """`guards` names the orchestrator's options that a worker must have too."""
+        self._needs: dict[str, Any] = {
+            "needs_hook": "around_tool_call" in guards,
+            "needs_secrets": "secrets" in guards,
+        }
         self.client = TemporalClient(address, store.database)
         self._events = EventReceiver(store.database)
 
@@ -41,14 +45,14 @@ class TemporalQueues:
     def check(self, root: AgentSpec) -> None:
         """Any queue may be named. A call to one that nobody serves waits until its deadline."""
 
-    def agent_counter(self, turn_id: str, root_id: str) -> AgentCounter:
-        return StoredAgentCounter(self.client.database, turn_id, root_id)
+    def turn_counter(self, turn_id: str, root_id: str) -> TurnCounter:
+        return StoredTurnCounter(self.client.database, turn_id, root_id)
 
     def create_agent(
         self, target: Target, id: str, context: Mapping[str, Any], scope: Scope, long_lived: bool
     ) -> RemoteAgent:
         return RemoteAgent(
-            self.client, self._events, target, id, context, scope, long_lived, self._needs_hook
+            self.client, self._events, target, id, context, scope, long_lived, self._needs
         )
 
     async def submit(self, run: Run, target: Target, task: Any) -> SubmittedRun:
@@ -62,7 +66,7 @@ class TemporalQueues:
             plain_context(run.options.context or {}, reference.agent),
             options=options,
             attachments=given.attachments,
-            needs_hook=self._needs_hook,
+            **self._needs,
         ).posting(task_preview(task))
 
         def post(transaction: Transaction) -> None:

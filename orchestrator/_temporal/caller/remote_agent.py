@@ -10,6 +10,7 @@ from typing import Any
 import anyio
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from orchestrator._core.tree.exposure import Exposure
 from orchestrator._core.tree.scope import Scope, logger
 from orchestrator._limits.tree_limits import cancelling_if_refused
 from orchestrator._records.errors import CancelCall, Paused, StoreError
@@ -48,14 +49,16 @@ class RemoteAgent:
         context: Mapping[str, Any],
         caller: Scope,
         long_lived: bool,
-        needs_hook: bool,
+        needs: Mapping[str, Any],
     ) -> None:
-        self._needs_hook = needs_hook
+        self._needs = needs
         assert target.callee.placement
         self.id = id
         self.spec = target.spec
         self.context: Mapping[str, Any] = plain_context(context, target.callee.name)
         self.memory = caller.memory_for(self.spec)
+        self.exposure = Exposure()
+        self.returns = target.returns
         self.is_paused = False
         self._lasting = NO_ATTACHMENTS
         self._lasting_memory = MemoryAccount(self.memory)
@@ -148,6 +151,7 @@ class RemoteAgent:
 
         # The reply is removed by the save that logs it, so that a crash leaves one or the other.
         checkpointer.include(remove)
+        self.exposure.add(reply.exposed_by)
         scope.changed_files = ChangedFiles(reply.files, reply.removed, {})
         self.is_paused = bool(reply.pending)
         if (outcome := reply.outcome()).ok:
@@ -188,7 +192,7 @@ class RemoteAgent:
             lasting=self._lasting,
             turn=scope.turn_id,
             is_resumed=scope.is_resumed,
-            needs_hook=self._needs_hook,
+            **self._needs,
         )
         posting = await request.posting(scope.node.input)
         scope.run.checkpointer.record_scope(scope)
@@ -205,7 +209,7 @@ class RemoteAgent:
         return CallerInfo(
             caller=self._database.owner,
             run=checkpointer_of(scope.run).root_id(scope.top_id),
-            turn=scope.agent_counter.turn_id,
+            turn=scope.turn_counter.turn_id,
             depth=scope.depth,
             max_depth=scope.agent.max_depth,
             max_tree_agents=scope.agent.max_tree_agents,

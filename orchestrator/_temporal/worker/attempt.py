@@ -91,6 +91,7 @@ class WorkerAttempt:
             Another task's save can come between them only while a large reply is being encoded. A
             crash just then ends the call as `interrupted`.
             """
+            reply = replace(reply, exposed_by=root.exposure.sources)
             was_stopped = reply.reason and reply.reason["error"] == STOPPED.error
             if not (was_stopped and hosted.checkpointer.is_handing_over):
                 reply = replace(reply, turn=request.turn)

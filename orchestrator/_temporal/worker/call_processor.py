@@ -140,6 +140,11 @@ class CallProcessor:
                 "the worker has none. Define or import the hook in the worker's file, under the "
                 "name around_tool_call."
             )
+        if request.needs_secrets and not self._runtime.secrets:
+            raise ConfigError(
+                f"the caller of {request.reference.agent} hides secrets, and the worker has none. "
+                "They are never sent, so list them in the worker's file, as secrets = [...]."
+            )
         hosted, caller = self._hosted.get(request.id), request.caller
         if hosted and attempt.via_private_queue and not hosted.mailbox.stopped:
             return hosted

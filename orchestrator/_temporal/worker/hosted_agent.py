@@ -178,12 +178,13 @@ def root_scope_for(run: Run, request: Request, call_id: str) -> Scope:
         root.ledgers = tuple(Ledger(Budget(**x.budget), x.subject, x.key) for x in caller.ledgers)
         for ledger in root.ledgers:
             ledger.share()
+        root.exposure.add(request.attachments.exposed_by)
         root.depth = caller.depth - 1
         root.agent = AgentSettings(
             max_depth=caller.max_depth, max_tree_agents=caller.max_tree_agents
         )
         root.memory = TreeMemory(limit=caller.max_tree_memory)
-        root.agent_counter = run.runtime.queues.agent_counter(caller.turn, caller.run)
+        root.turn_counter = run.runtime.queues.turn_counter(caller.turn, caller.run)
         root.node.trace_id = caller.trace_id
     return root
 

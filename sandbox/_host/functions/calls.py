@@ -4,6 +4,7 @@ import builtins
 from typing import Any, NamedTuple, Protocol
 
 from sandbox._host.base.errors import SandboxError
+from sandbox._host.functions.urls import without_url_secrets
 from sandbox._wire import bounds
 from sandbox._wire.messages import Interface, Raise
 from sandbox._wire.text import cut, sendable
@@ -17,14 +18,16 @@ class CallFailed(SandboxError):
     """A handler raises this to make a call fail inside the snippet, which can catch the error.
 
     Args:
-        error: The snippet gets this exception's type name and message, and no traceback.
+        error: The snippet gets this exception's type name and message, and no traceback. The
+            message's URLs lose their credentials and the values of their queries.
+        message: Is used in place of the exception's own.
 
     Attributes:
         error: The exception that was passed in.
         reply: The message that carries the error to the guest.
     """
 
-    def __init__(self, error: BaseException) -> None:
+    def __init__(self, error: BaseException, message: str | None = None) -> None:
         base = next(
             (
                 kind.__name__
@@ -35,7 +38,8 @@ class CallFailed(SandboxError):
             ),
             "Exception",
         )
-        message = sendable(cut(str(error), bounds.MESSAGE_LENGTH))
+        message = without_url_secrets(str(error) if message is None else message)
+        message = sendable(cut(message, bounds.MESSAGE_LENGTH))
         self.error = error
         self.reply = Raise(type(error).__name__, base, message)
         super().__init__(f"{type(error).__name__}: {message}")

@@ -1,0 +1,73 @@
+"""Applies our marks, and the orchestrator's `secrets`, to a pydantic-ai agent's own tools."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from pydantic_ai import ApprovalRequired, ModelRetry, RunContext, ToolFailed, ToolReturn
+from pydantic_ai.messages import ToolCallPart
+
+from orchestrator._core.tools.call_limits import CallLimits, call_limits
+from orchestrator._core.tree.approvals import any_applies, in_force, packed
+from orchestrator._core.tree.cancellation import in_own_task
+from orchestrator._core.tree.scope import Scope
+from orchestrator._interop.tools import marks_on
+from orchestrator._records.errors import CancelCall
+from orchestrator._spec.declarations.marks import is_untrusted, rules_for
+from orchestrator._spec.schemas.checked_arguments import CheckedArguments
+from sandbox.embedding import in_slices, to_plain
+
+
+class MarkedTool:
+    """One call that the agent's model has made."""
+
+    def __init__(self, run: RunContext[Any], call: ToolCallPart, turn: Scope) -> None:
+        assert run.tool_manager and run.tool_manager.tools
+        self._name, self._turn, self._is_approved = call.tool_name, turn, run.tool_call_approved
+        self._marks = marks_on(run.tool_manager.tools[call.tool_name])
+        self._limits = CallLimits(call_limits((self._name, self._marks)), turn)
+
+    async def admit(self, arguments: CheckedArguments) -> None:
+        """Raise as a pydantic-ai tool would, if the call needs approval or is one too many."""
+        rules = in_force(
+            [] if self._is_approved else rules_for(self._name, self._marks), self._turn
+        )
+        try:
+            self._limits.check()
+            if rules and await any_applies(rules, await packed(arguments.show), self._turn):
+                raise ApprovalRequired
+            await self._limits.admit()
+        except CancelCall as cancel:
+            raise ToolFailed(cancel.reason.message) from None
+
+    async def run(self, call: Callable[[], Awaitable[Any]], scope: Scope) -> Any:
+        try:
+            value = await call()
+        except ApprovalRequired:
+            self._limits.release()
+            raise
+        except Exception as error:
+            self._expose(scope)
+            if isinstance(error, ModelRetry | ToolFailed):  # any other ends the turn
+                error.args = (message := scope.run.secrets.hide_in_error(error),)
+                error.message = message
+            raise
+        self._expose(scope)
+        if not scope.run.secrets:
+            return value
+        return await in_own_task(partial(in_slices, self._without_secrets, value))
+
+    def _expose(self, scope: Scope) -> None:
+        if is_untrusted(self._marks):
+            scope.expose(self._name)
+
+    def _without_secrets(self, value: Any) -> Any:
+        """What has no secret is left as it is, because its class may matter to the agent."""
+        if isinstance(value, ToolReturn):
+            parts = ("return_value", "content", "metadata")
+            return replace(value, **{n: self._without_secrets(getattr(value, n)) for n in parts})
+        if isinstance(value, list):
+            return [self._without_secrets(item) for item in value]
+        plain = to_plain(value, or_repr=True)
+        return value if (hidden := self._turn.run.secrets.hide_in(plain)) is plain else hidden
