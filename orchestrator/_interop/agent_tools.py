@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from pydantic_ai import ApprovalRequired, ModelRetry, RunContext, ToolFailed, ToolReturn
+from pydantic_ai.exceptions import ToolFailedError, ToolRetryError
 from pydantic_ai.messages import ToolCallPart
 
 from orchestrator._core.tools.call_limits import CallLimits, call_limits
@@ -16,7 +17,7 @@ from orchestrator._interop.tools import marks_on
 from orchestrator._records.errors import CancelCall
 from orchestrator._spec.declarations.marks import is_untrusted, rules_for
 from orchestrator._spec.schemas.checked_arguments import CheckedArguments
-from sandbox.embedding import in_slices, to_plain
+from sandbox.embedding import in_slices, to_plain, without_url_secrets
 
 
 class MarkedTool:
@@ -49,9 +50,7 @@ class MarkedTool:
             raise
         except Exception as error:
             self._expose(scope)
-            if isinstance(error, ModelRetry | ToolFailed):  # any other ends the turn
-                error.args = (message := scope.run.secrets.hide_in_error(error),)
-                error.message = message
+            self._hide_secrets_in(error)
             raise
         self._expose(scope)
         if not scope.run.secrets:
@@ -61,6 +60,15 @@ class MarkedTool:
     def _expose(self, scope: Scope) -> None:
         if is_untrusted(self._marks):
             scope.expose(self._name)
+
+    def _hide_secrets_in(self, error: Exception) -> None:
+        """Change the errors that go to the agent's model. Any other ends the turn."""
+        if isinstance(error, ModelRetry | ToolFailed):
+            error.message = self._turn.run.secrets.hide_in_error(error)
+        elif isinstance(error, ToolRetryError | ToolFailedError):
+            part = error.tool_retry if isinstance(error, ToolRetryError) else error.tool_failed
+            told = self._without_secrets(part.content)
+            part.content = without_url_secrets(told) if isinstance(told, str) else told
 
     def _without_secrets(self, value: Any) -> Any:
         """What has no secret is left as it is, because its class may matter to the agent."""

@@ -3,7 +3,7 @@
 import time
 from urllib.parse import quote, quote_plus
 
-import httpx
+import httpx2 as httpx
 import pandas as pd
 import pydantic_ai
 import pytest

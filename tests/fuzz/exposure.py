@@ -65,8 +65,9 @@ def agent_for(tree, name, tools):
             return code("\n".join([lines[0], f"known += {heard}", *lines[1:], "print(1)"]))
         return code(f"known += {heard}\nsend(known)\n{ENDINGS[ending]}")
 
-    @delegation("Works.")
+    @delegation
     def work(self, text: str):
+        """Works."""
         return text
 
     config = Config(model=ScriptedModel(obey, repeat=True), max_retries=0)

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from sandbox.embedding import to_plain
+
 _MAX_DEPTH = 20
 """A schema that refers to itself reaches this."""
 
@@ -32,7 +34,12 @@ def choices_in(schema: dict[str, Any]) -> list[Any] | None:
 
 
 def is_among(value: Any, choices: list[Any]) -> bool:
-    """Say whether plain data is made of these choices alone."""
-    if isinstance(value, dict):
-        return all(key in choices and is_among(item, choices) for key, item in value.items())
-    return value in choices
+    """Say whether a result is made of these choices alone."""
+    try:
+        # A map is not copied whole, because the keys that it should not have may be of any size.
+        if isinstance(value, dict):
+            return all(key in choices and is_among(item, choices) for key, item in value.items())
+        plain = to_plain(value)
+    except (TypeError, ValueError):
+        return False
+    return is_among(plain, choices) if isinstance(plain, dict) else plain in choices
