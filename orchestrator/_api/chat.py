@@ -1,7 +1,7 @@
 """`Chat`: a conversation that the host program holds with an agent."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic
@@ -9,15 +9,26 @@ from typing import TYPE_CHECKING, Any, Generic
 import anyio
 
 from orchestrator._api.stream import Stream
+from orchestrator._api.watching import Ending, RecordedTurn, RecordedTurns, Watch
 from orchestrator._core.delegation.mailbox import Mailbox
 from orchestrator._core.run import PausedRun, Run, conversation_in
 from orchestrator._core.runtime import Runtime
+from orchestrator._core.tree.cancellation import STOPPED, shielded
 from orchestrator._core.tree.exposure import THE_TASK
+from orchestrator._core.tree.listeners import Listener
 from orchestrator._core.tree.resumption import Resumption
 from orchestrator._core.tree.scope import Scope, logger
 from orchestrator._limits.ledger import Ledger
 from orchestrator._records.approvals import ApprovalRequest, Decision
-from orchestrator._records.errors import CancelCall, ConfigError, OrchestratorError, OutcomeError
+from orchestrator._records.bounds import MAX_QUEUED
+from orchestrator._records.errors import (
+    CancelCall,
+    ConfigError,
+    OrchestratorError,
+    OutcomeError,
+    Paused,
+    QueueFull,
+)
 from orchestrator._records.outcome import Cancel, Ok, ResultT
 from orchestrator._records.reason import Reason
 from orchestrator._records.trace import NO_USAGE, Usage
@@ -29,12 +40,15 @@ from orchestrator._spec.reading.reader import class_of
 from orchestrator._spec.reading.tasks import (
     ContinueTurn,
     Script,
+    Steering,
     host_attachments,
     script_for,
     task_for,
+    task_preview,
 )
 from orchestrator._spec.settings import given_fields
 from sandbox import Mount
+from sandbox.embedding import pack, to_plain
 
 if TYPE_CHECKING:
     from pydantic_ai.messages import ModelMessage
@@ -64,6 +78,8 @@ class Chat(Generic[ResultT]):
         self._one_reply_at_a_time = anyio.Lock(fast_acquire=True)
         self._total = Ledger(Budget(), "")
         self._total.charge(earlier_usage)
+        self._turns = RecordedTurns(Cancel(Paused(self.pending).reason) if self.pending else None)
+        self._has_new_steering = False
 
     def __repr__(self) -> str:
         return f"<Chat {self.id} with {self._mailbox.target.name}>"
@@ -94,6 +110,11 @@ class Chat(Generic[ResultT]):
     def usage(self) -> Usage:
         """What all the turns so far have spent, with all their sub-agents."""
         return self._total.usage
+
+    @property
+    def steering(self) -> list[str]:
+        """The messages from `steer` that the model has yet to be given."""
+        return conversation_in(self._mailbox).steering[:]
 
     async def call(
         self,
@@ -143,6 +164,62 @@ class Chat(Generic[ResultT]):
         """
         return Stream(self.call, message, inputs=inputs, files=files, untrusted=untrusted)
 
+    def watch(self) -> Stream[ResultT]:
+        """Give the running turn's events from its beginning, and then its outcome.
+
+            async with chat.watch() as stream:
+                async for event in stream:
+                    await socket.send_json(event.to_dict())
+
+        Leaving the block cancels nothing, and any number of readers can watch at once. A turn that
+        resumes after a pause counts as a new one. With no turn running, there are no events, and
+        the outcome is the last one's. If this object has had no turn and nothing is pending,
+        reading it raises `OrchestratorError`.
+
+        Returns:
+            A stream, for `async with`.
+        """
+        return Watch(self._runtime, self._turns)
+
+    async def steer(self, text: str, *, untrusted: bool = False) -> None:
+        """Give the model a message before its next request, without ending the running turn.
+
+        If no turn is running, or it ends first, the message begins one, as `cast` does. It denies
+        nothing: a chat that is paused or was cut short keeps it until the turn resumes. It is in
+        the store when this returns.
+
+        Args:
+            text: The message.
+            untrusted: Whether a stranger can have written it. The chat is then exposed at once.
+
+        Raises:
+            ConfigError: The message is not text, or the agent has no model.
+            OutcomeError: The chat has stopped, or a budget refused the turn that it would begin.
+            QueueFull: 100 such messages are already waiting.
+            StoreError: The store cannot be written.
+        """
+        conversation = conversation_in(self._mailbox)
+        if not (isinstance(text, str) and text.strip()):
+            raise ConfigError("steer takes text, which must not be blank")
+        if not conversation.spec.uses_model:
+            raise ConfigError(f"{conversation.spec.name} has a `handle`, and no model to steer")
+
+        async def steer() -> None:
+            if self._mailbox.stopped:
+                raise OutcomeError(STOPPED)
+            if len(conversation.steering) >= MAX_QUEUED:
+                raise QueueFull(f"{MAX_QUEUED} messages from steer are already waiting")
+            conversation.exposure.add([THE_TASK] if untrusted else ())
+            conversation.steering.append(text)
+            self._has_new_steering = True
+            if (refusal := self._take_up_steering()) is not None:
+                conversation.steering.pop()
+                raise OutcomeError(refusal.reason)
+            self._run.checkpointer.record_conversation(conversation)
+            await self._run.checkpointer.save()
+
+        await self._runtime.run(steer)
+
     async def eval(self, code: str, *, inputs: Mapping[str, Any] | None = None) -> Ok | Cancel:
         """Run a script as a turn of this conversation. The model does not see it.
 
@@ -184,27 +261,35 @@ class Chat(Generic[ResultT]):
         async def cast() -> Cancel | None:
             root = self._scope_for_a_message(untrusted, is_cast=True)
             attached = await self._attached(task, inputs, files)
-            root.host_call.job.finish()  # nobody waits for it, so an error can only be logged
-            return self._run.delegator.cast(self._mailbox, attached, root)
+            return self._cast(attached, root)
 
         if (cancel := await self._runtime.run(cast)) is not None:
             raise OutcomeError(cancel.reason)
 
-    async def approve(self, id: str) -> Ok[ResultT] | Cancel:
+    async def approve(
+        self, id: str, *, arguments: Mapping[str, Any] | None = None, for_turn: bool = False
+    ) -> Ok[ResultT] | Cancel:
         """Let a pending call run, with the arguments that were shown, and resume the turn.
 
         If this is cancelled or fails before the call has begun, the request is still pending.
 
         Args:
             id: The `id` of one of the requests in `pending`.
+            arguments: Corrections to some or all of its arguments, by name. They are validated as
+                the model's were. The model is told of them, and the trace has both.
+            for_turn: Whether to approve all other calls of that name too, until this turn ends.
+                A call is still put to you if its agent has since read from another untrusted
+                source.
 
         Returns:
             The turn's next outcome, which may be another pause.
 
         Raises:
+            ConfigError: The corrections are not valid. The request is then still pending.
             OrchestratorError: No such request is pending, or it is a question. Also as for `call`.
         """
-        return await self._resume(id, Decision(True), "approval")
+        decision = Decision(True, corrections=_packed(arguments))
+        return await self._resume(id, decision, "approval", for_turn)
 
     async def deny(self, id: str, reason: str = "") -> Ok[ResultT] | Cancel:
         """Make a pending call or question fail in its snippet, and resume the turn.
@@ -269,16 +354,19 @@ class Chat(Generic[ResultT]):
         return self._run.runtime
 
     async def _resume(
-        self, id: str = "", decision: Decision | None = None, kind: str | None = None
+        self,
+        id: str = "",
+        decision: Decision | None = None,
+        kind: str | None = None,
+        for_turn: bool = False,
     ) -> Ok | Cancel:
         if decision and not isinstance(decision.text, str):
             raise ConfigError(f"a reply must be text, not {type(decision.text).__name__}")
 
-        async def resume() -> Ok | Cancel:
+        async def resume(listener: Listener) -> Ok | Cancel:
             async with self._one_reply_at_a_time:
                 turn = conversation_in(self._mailbox).turn
-                if decision:
-                    _check_pending(turn.pending if turn else [], id, kind)
+                request = decision and _find_pending(turn.pending if turn else [], id, kind)
                 if not (turn and turn.is_waiting):
                     raise OrchestratorError("there is no turn to continue: none was cut short")
                 root, progress = self._run.root_scope(self._total), turn.progress
@@ -286,11 +374,75 @@ class Chat(Generic[ResultT]):
                 if decision:
                     root.host_call.decisions = {id: decision}
                     root.host_call.resumption = Resumption(id, is_denial=not decision.approved)
-                task = ContinueTurn(progress.task)
-                call = partial(self._run.delegator.ask, self._mailbox, task, root)
-                return await self._run.perform(root, call, ends_run=False)
+                earlier = progress.approved_tools
+                if request and for_turn:
+                    seen = sorted({*earlier.get(request.tool, ()), *request.exposed_by})
+                    progress.approved_tools = {**earlier, request.tool: seen}
+                root.host_call.approved_tools = progress.approved_tools
+                try:
+                    return await self._perform(ContinueTurn(progress.task), root, listener)
+                finally:
+                    if for_turn and id in self._pending_ids():  # the decision was withdrawn
+                        progress.approved_tools = earlier
+                        turn.record_progress()
+                        self._run.checkpointer.save_soon()
 
-        return await self._runtime.run(resume)
+        return await self._recording(resume)
+
+    async def _perform(self, task: Any, root: Scope, listener: Listener) -> Ok | Cancel:
+        root.host_call.listeners.append(listener)
+        call = partial(self._run.delegator.ask, self._mailbox, task, root)
+        return await self._run.perform(root, call, ends_run=False)
+
+    async def _recording(self, work: Callable[[Listener], Awaitable[Ok | Cancel]]) -> Ok | Cancel:
+        """Make a call that `watch` finds from this moment, before anything has been awaited."""
+        self._runtime.check_process()
+        self._turns.open.append(turn := RecordedTurn())
+
+        async def recorded() -> Ok | Cancel:
+            ending: Ending | None = None
+            try:
+                ending = outcome = await work(turn.listener)
+            except Exception as error:
+                ending = error
+                raise
+            finally:
+                self._end(turn, ending)
+            return outcome
+
+        async def withdraw() -> None:
+            self._end(turn, None)
+
+        try:
+            return await self._runtime.run(recorded)
+        finally:
+            if turn in self._turns.open:  # it was cancelled before it reached the runtime's loop
+                await shielded(partial(self._runtime.run, withdraw))
+
+    def _cast(self, task: Any, root: Scope) -> Cancel | None:
+        root.host_call.job.finish()  # nobody waits for it, so an error can only be logged
+        turn = RecordedTurn()
+        refusal = self._run.delegator.cast(self._mailbox, task, root, 0, partial(self._end, turn))
+        if refusal is None:
+            self._turns.open.append(turn)
+            root.host_call.listeners.append(turn.listener)
+        return refusal
+
+    def _end(self, turn: RecordedTurn, ending: Ending | None) -> None:
+        self._turns.end(turn, ending)
+        if (refusal := self._take_up_steering()) is not None:
+            logger.warning("%s keeps a message from steer for later. %s", self.id, refusal.reason)
+
+    def _take_up_steering(self) -> Cancel | None:
+        """Begin a turn for what `steer` has left, if no other will take it. It is tried once."""
+        conversation, mailbox = conversation_in(self._mailbox), self._mailbox
+        if not (self._has_new_steering and conversation.steering) or mailbox.stopped:
+            return None
+        if mailbox.busy or (conversation.turn and conversation.turn.can_resume):
+            return None
+        self._has_new_steering = False
+        task = Steering(task_preview("\n".join(conversation.steering)))
+        return self._cast(task, self._scope_for_a_message(False, is_cast=True))
 
     def _scope_for_a_message(self, untrusted: bool, *, is_cast: bool) -> Scope:
         """A message denies what is pending as it is sent, and nothing that comes to be so later."""
@@ -319,16 +471,25 @@ class Chat(Generic[ResultT]):
     async def _ask(
         self, task: Any, inputs: Any = None, files: Any = None, untrusted: bool = False
     ) -> Ok | Cancel:
-        async def ask() -> Ok | Cancel:
+        async def ask(listener: Listener) -> Ok | Cancel:
             root = self._scope_for_a_message(untrusted, is_cast=False)
-            attached = await self._attached(task, inputs, files)
-            call = partial(self._run.delegator.ask, self._mailbox, attached, root)
-            return await self._run.perform(root, call, ends_run=False)
+            return await self._perform(await self._attached(task, inputs, files), root, listener)
 
-        return await self._runtime.run(ask)
+        return await self._recording(ask)
 
 
-def _check_pending(pending: list[ApprovalRequest], id: str, kind: str | None) -> None:
+def _packed(arguments: Mapping[str, Any] | None) -> bytes:
+    if arguments is None:
+        return b""
+    if not (isinstance(arguments, Mapping) and all(isinstance(name, str) for name in arguments)):
+        raise ConfigError("arguments must map names to values, as request.arguments does")
+    try:
+        return pack(to_plain(dict(arguments), outer_levels=1))
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"the arguments cannot be used: {error}") from None
+
+
+def _find_pending(pending: list[ApprovalRequest], id: str, kind: str | None) -> ApprovalRequest:
     if not (request := next((each for each in pending if each.id == id), None)):
         raise OrchestratorError(
             f"no request with the id {str(id)[:100]!r} is pending: it may have been answered "
@@ -337,6 +498,7 @@ def _check_pending(pending: list[ApprovalRequest], id: str, kind: str | None) ->
     if kind and request.kind != kind:
         use = "answer" if request.kind == "question" else "approve"
         raise OrchestratorError(f"{id} is a call to {request.tool}: use {use}() or deny()")
+    return request
 
 
 def take_paused_run(

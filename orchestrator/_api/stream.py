@@ -33,6 +33,7 @@ class Stream(Generic[ResultT]):
         print(stream.outcome)
 
     The call begins when the block is entered, and is cancelled if the block is left before its end.
+    A stream from `chat.watch` only reads a call that has been made elsewhere.
 
     Args:
         method: A method of an `Orchestrator` or of a `Chat` that gives an outcome.
@@ -55,8 +56,11 @@ class Stream(Generic[ResultT]):
                 "Stream takes a method and then its arguments, as in Stream(chat.approve, id). The "
                 f"method must be one of {', '.join(_METHODS)}, and not {method!r}"
             )
-        self._runtime = runtime
         self._call = partial(method, *args, **kwargs)
+        self._prepare(runtime)
+
+    def _prepare(self, runtime: Runtime) -> None:
+        self._runtime = runtime
         self._buffer = EventBuffer()
         self._taken: deque[Event] = deque()
         self._job: Job | None = None

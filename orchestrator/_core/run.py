@@ -132,7 +132,8 @@ class Run:
         host_call = root.host_call
         outcome: Ok | Cancel = Cancel(STOPPED)
         self.runtime.host_calls.add(host_call.job)
-        host_call.listener = host_call.listener or NEXT_CALLS_LISTENER.get()
+        if listener := NEXT_CALLS_LISTENER.get():
+            host_call.listeners.append(listener)
         NEXT_CALLS_LISTENER.set(None)  # a tool may start a run of its own
         try:
             with host_call.job.running():

@@ -95,6 +95,7 @@ def results(node: ShownNode) -> list[Field]:
     label = LABELS[node.kind][1]
     failed = text.has_failed(node)
     fields = (
+        ("corrected to", node.details.get("corrected", ""), False),
         ("counted", _counted_failures(node), True),
         ("output", clipped(node.output), False),
         (text.status(node) if node.error else label, node.result, failed),

@@ -13,6 +13,7 @@ from orchestrator._core.tools.hooked_calls import call_through_hook
 from orchestrator._core.tools.tool_calls import approved_arguments
 from orchestrator._core.tree.approvals import begin_call, have_changed, packed, require_approval
 from orchestrator._core.tree.cancellation import in_own_task
+from orchestrator._core.tree.corrections import corrected
 from orchestrator._core.tree.scope import Scope
 from orchestrator._interop.tools import checked_arguments
 from orchestrator._records.approvals import ApprovalRequest
@@ -119,6 +120,7 @@ class CallApprovals:
             with self._turn.child("tool", call.tool_name, shown, only_its_approval=True) as scope:
                 scope.call_id = id
                 await self._require_approval(call, scope)
+                await corrected(None, _refuse_corrections, lambda _: {}, scope, records)
                 scope.node.details["approved"] = True
         except Paused:
             raise
@@ -142,6 +144,11 @@ class CallApprovals:
         shown = self._records.get(scope.call_id).shown
         show = partial(unpack, shown) if shown else call.args_as_dict
         await require_approval(ALWAYS, show, scope, self._records)
+
+
+def _refuse_corrections(call: None, changes: Values) -> None:
+    # After a pause, pydantic-ai validates a call only once the decision has been used up.
+    raise TypeError("a pydantic-ai agent's own call cannot be changed, so deny it with a reason")
 
 
 async def call_with_any_hook(

@@ -1,7 +1,6 @@
 """An MCP server's tools, as a namespace of functions in the sandbox."""
 
 import inspect
-import operator
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -222,7 +221,10 @@ class _Function:
 
     def bind(self, args: list[Any], kwargs: dict[str, Any]) -> CheckedArguments:
         sent = self._arguments.bind(args, kwargs)
-        return CheckedArguments(sent, partial(with_defaults, self.inputs), operator.or_)
+        return CheckedArguments(sent, partial(with_defaults, self.inputs), self._amended)
+
+    def _amended(self, sent: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+        return self._arguments.bind([], sent | changes)
 
     async def call(
         self, arguments: dict[str, Any], context: Context, approved: bool = False

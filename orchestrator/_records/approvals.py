@@ -49,3 +49,5 @@ class Decision:
     approved: bool
     text: str = ""
     """The reason for a denial, or the answer to a question."""
+    corrections: bytes = b""
+    """The packed arguments that the person has given in place of those that were shown."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from orchestrator._display.text import has_failed
-from orchestrator._records.trace import Node, images_for_a_model, omit_images
+from orchestrator._records.trace import CORRECTED, Node, images_for_a_model, omit_images
 from sandbox import Image, Result
 from sandbox.embedding import ImageLimits, split_images
 
@@ -38,6 +38,11 @@ class ExecutedSnippet:
             return True
         calls = (call for part in parts for call in part.children)
         return any(map(has_failed, calls)) or any(p.output or p.omitted_failures for p in parts)
+
+    @property
+    def corrected_calls(self) -> list[Node]:
+        parts = [*self.earlier_parts, self.node]
+        return [call for part in parts for call in part.children if CORRECTED in call.details]
 
     @property
     def was_killed(self) -> bool:

@@ -11,6 +11,8 @@ from orchestrator._display.text import has_failed
 from sandbox import Image
 
 Kind: TypeAlias = Literal["agent", "model", "snippet", "tool", "group"]
+CORRECTED = "corrected"
+"""The key, in a node's details, of the arguments that a person has changed, as JSON."""
 EXPOSED_BY = "exposed_by"
 """The key, in a node's details, of the untrusted sources that had reached its agent."""
 WITHHELD = "withheld"

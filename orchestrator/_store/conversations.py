@@ -119,6 +119,7 @@ def take(
         state["sub_agents"],
         state["progress"] and TurnProgress(**state["progress"]),
         compaction=Compaction.from_json(state["compaction"]) if "compaction" in state else None,
+        steering=state.get("steering", ()),
         exposed_by=state.get("exposed_by", _UNKNOWN if id == row.run and state["progress"] else ()),
     )
     return logs.read_into(attachments.read_into(step, transaction, id), transaction, id)
@@ -175,6 +176,7 @@ def _state(step: Checkpoint) -> dict[str, Any]:
         "progress": step.progress and asdict(step.progress),
         "exposed_by": step.exposed_by,
     }
+    state |= {"steering": step.steering} if step.steering else {}
     state |= {"compaction": vars(step.compaction)} if step.compaction else {}
     return {"state": json.dumps(state), "updated": time.time()}
 

@@ -108,7 +108,7 @@ async def sending_events(
         yield
         return
     buffer, has_ended = EventBuffer(), anyio.Event()
-    call.listener = Listener(buffer.add, caller.wants_deltas)
+    call.listeners.append(Listener(buffer.add, caller.wants_deltas))
     sending, positions = anyio.CancelScope(shield=True), itertools.count()
 
     async def send() -> None:

@@ -5,7 +5,7 @@ import runpy
 import pytest
 
 from orchestrator import Agent, ConfigError, Orchestrator, delegate_to
-from tests.temporal.fleet import workers_on
+from tests.temporal.fleet import call, workers_on
 from tests.temporal.team import Puppet
 
 FILE = '''
@@ -99,3 +99,12 @@ async def test_a_worker_with_no_secrets_refuses_a_caller_that_has_some(fleet):
     async with Orchestrator(**fleet.servers, secrets=["k3y"]) as orc:
         with pytest.raises(ConfigError, match="list them in the worker's file"):
             await (await orc.submit(Puppet, "finish(1)", queue="east")).result()
+
+
+async def test_corrections_and_an_approval_for_the_turn_reach_a_worker(orc, notes):
+    chat = await orc.start(Puppet, context=notes.context)
+    [request] = (await chat.eval(call("East", "wire('a') wire('b')"))).pending
+    with pytest.raises(ConfigError, match="cannot be used"):
+        await chat.approve(request.id, arguments={"to": []})
+    assert (await chat.approve(request.id, arguments={"to": "c"}, for_turn=True)).ok
+    assert notes.texts() == ["wired c", "wired b"]

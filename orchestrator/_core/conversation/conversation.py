@@ -38,7 +38,7 @@ from orchestrator._records.snippet import ExecutedSnippet, with_earlier_parts
 from orchestrator._records.text import parts_of, whole_text, with_bytes_as_text, with_line
 from orchestrator._spec.reading.agent_spec import AgentSpec, Target
 from orchestrator._spec.reading.attachments import AttachedTask, Attachments, attached
-from orchestrator._spec.reading.tasks import ContinueTurn, Script
+from orchestrator._spec.reading.tasks import ContinueTurn, Script, Steering
 from orchestrator._spec.schemas.schema import INVALID_RESULT, check_result
 from sandbox import Image
 from sandbox.embedding import in_slices, split_images
@@ -82,6 +82,8 @@ class Conversation:
         self._sub_agents: dict[str, Mailbox] = {}
         self.turn: TurnState | None = None
         """Its latest turn, which may have ended."""
+        self.steering: list[str] = []
+        """The user's messages that its model is to get before its next request."""
         self.exposure = Exposure(on_change=self._on_exposure)
         self.is_paused = False
         self._has_left_sandboxes = False
@@ -231,6 +233,7 @@ class Conversation:
             input_names=self._workspace.input_names,
             description=self._workspace.description,
             exposed_by=self.exposure.sources,
+            steering=self.steering[:],
         )
 
     async def connected_spec(self) -> AgentSpec:
@@ -281,7 +284,7 @@ class Conversation:
             self.attach(given.lasting)
         self.attach(given.attachments)
         self._workspace.begin_turn()
-        if self._contract and not isinstance(given.task, Script):
+        if self._contract and not isinstance(given.task, Script | Steering):
             contract = self._contract
             return await agent_methods.call_contract(self._instance, contract, given.task, scope)
         return given.task
@@ -379,9 +382,13 @@ class Conversation:
 
         prompt, parameters = await current_prompt()
         if not turn.progress.by_model:
-            task, shown = await self._readable(task, scope)
+            is_steered = isinstance(task, Steering)
+            task, shown = await self._readable("" if is_steered else task, scope)
             if notice := await describe_replacement():
                 self.history.say(notice)  # before the task, which is then the last thing said
+            task = self.steering.pop() if is_steered else task
+            while self.steering:
+                self.history.say(self.steering.pop(0))
             description, self._workspace.description = self._workspace.description, ""
             self.history.add_task(task, shown, description)
             if description:
@@ -399,6 +406,7 @@ class Conversation:
             state=turn,
             run_snippet=partial(self._run_snippet, turn=turn, delegator=delegator, scope=scope),
             describe_replacement=describe_replacement,
+            steering=self.steering,
             save=partial(self._save, turn),
             check_answer=agent_methods.result_check_of(self._instance, scope),
         )

@@ -48,6 +48,7 @@ class RestoredConversation(Conversation):
 
     async def _restore(self, checkpoint: Checkpoint, scope: Scope) -> None:
         self.exposure.sources = tuple(checkpoint.exposed_by)
+        self.steering[:] = checkpoint.steering
         self._workspace.input_names = checkpoint.input_names
         self._workspace.description = checkpoint.description
         self._records.restore(checkpoint.calls)

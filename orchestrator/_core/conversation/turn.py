@@ -28,6 +28,7 @@ from orchestrator._records.outcome import Cancel, Ok, media_for_a_model
 from orchestrator._records.reason import Reason
 from orchestrator._records.snippet import ExecutedSnippet
 from orchestrator._records.text import as_json, as_text
+from orchestrator._records.trace import CORRECTED, PREVIEW_LENGTH
 from orchestrator._spec.declarations.config import Config, fenced_language
 from orchestrator._spec.reading.tasks import Script
 from orchestrator._spec.schemas.schema import check_result, checked_within
@@ -83,6 +84,8 @@ class Turn:
     run_snippet: Callable[[Script], Awaitable[ExecutedSnippet]]
     describe_replacement: Callable[[], Awaitable[str]]
     """Says what the model has lost, if its guest has been replaced without its knowing."""
+    steering: list[str]
+    """What the user has said since the last request. The host adds to this at any time."""
     save: Callable[[], Awaitable[None]]
     """Writes a checkpoint. It comes before all that costs or has effects, so a crash hides none."""
     check_answer: Callable[[Any], Awaitable[Reason | None]] | None
@@ -150,6 +153,8 @@ class Turn:
         self._report_lost_casts()
         if notice := await self.describe_replacement():
             self.history.add_to_report(notice)
+        while self.steering:
+            self.history.say(self.steering.pop(0))
         self._count_memory()
         await self.save()
         compactor = Compactor(
@@ -308,7 +313,8 @@ class Turn:
         text = as_text(value, limit)
         if isinstance(value, str):  # JSON cannot pass for a note
             text = cut_quoted(quoted(text, is_exposed=bool(self.scope.exposure)), limit)
-        lines = [text]
+        calls = [outcome.trace] if outcome.trace and CORRECTED in outcome.trace.details else []
+        lines = [*feedback.corrections(calls), text]
         lines += feedback.on_images(outcome.trace, images, self.config) if outcome.trace else []
         return "\n".join(lines), [(image.data, image.media_type) for image in images]
 
@@ -349,15 +355,19 @@ class Turn:
 
     async def _run_code(self, code: str, may_answer: bool) -> Step:
         snippet = await self.run_snippet(Script(code))
-        if snippet.finished and may_answer:
-            return await self._answer(snippet.value)
+        corrected = snippet.corrected_calls
+        # An answer that was written before a person changed a call stands only if it is its result.
+        shown = as_text(snippet.value, PREVIEW_LENGTH) if corrected else ""
+        if snippet.finished and may_answer and all(call.result == shown for call in corrected):
+            step = await self._answer(snippet.value)
+            return replace(step, report="\n".join([*feedback.corrections(corrected), step.report]))
         report = feedback.report(snippet, self.config, bool(self.scope.exposure))
         if snippet.result.error:
             step = _failed(report)
         elif snippet.finished:
             step = Step(f"{report}\n{_UNSEEN_RESULTS}")
         else:
-            step = Step(report, is_as_expected=not snippet.has_news)
+            step = Step(report, is_as_expected=not (snippet.has_news or corrected))
         return self._showing(snippet.images, step)
 
     async def _answer(self, value: Any) -> Step:

@@ -1,7 +1,7 @@
 """The steps of every call to an agent: its approval, its admission, its creation and its turn."""
 
 import math
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import (
     AbstractAsyncContextManager,
     ExitStack,
@@ -9,15 +9,17 @@ from contextlib import (
     contextmanager,
     nullcontext,
 )
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
 import anyio
 
 from orchestrator._core.delegation.reporting import expose_caller
-from orchestrator._core.tree.approvals import require_approval
+from orchestrator._core.tree.approvals import begin_call, require_approval
 from orchestrator._core.tree.call_records import CallRecords
 from orchestrator._core.tree.cancellation import abort_all
+from orchestrator._core.tree.corrections import corrected
 from orchestrator._core.tree.protocols import AgentFactory, RunningAgent
 from orchestrator._core.tree.scope import Scope
 from orchestrator._limits.rate_queues import Waiter
@@ -31,6 +33,7 @@ from orchestrator._records.trace import INTERRUPTED, PREVIEW_LENGTH, Node
 from orchestrator._spec.reading.agent_spec import Target
 from orchestrator._spec.reading.attachments import attached
 from orchestrator._spec.reading.tasks import task_by_name
+from sandbox.embedding import to_plain
 
 NOT_REPEATED = Reason(
     INTERRUPTED,
@@ -45,16 +48,32 @@ It gives the function to call once the agent has stopped.
 """
 
 
-async def approve_call(target: Target, task: Any, scope: Scope, records: CallRecords) -> bool:
+async def approve_call(
+    target: Target, task: Any, scope: Scope, records: CallRecords
+) -> tuple[Any, Callable[[], Awaitable[None]] | None]:
     """Wait for approval, if an agent makes the call and it needs that. The host needs none.
 
     Returns:
-        Whether a person has approved a turn that has yet to begin. `begin_call` must then follow.
+        The task, with any corrections. And if a person has approved a turn that has yet to begin,
+        the function that must be awaited before it does.
     """
     if scope.depth < 0 or scope.answers_the_host or records.get(scope.call_id).agent:
-        return False
-    show = partial(_shown, target, task)
-    return await require_approval(target.approval_rules, show, scope, records)
+        return task, None
+    show = partial(_shown, target)
+    if not await require_approval(target.approval_rules, partial(show, task), scope, records):
+        return task, None
+    task, changes = await corrected(task, partial(_amended, target), show, scope, records)
+    return task, partial(begin_call, scope, records, approved=True, **changes)
+
+
+def _amended(target: Target, task: Any, changes: dict[str, Any]) -> Any:
+    given = attached(task)
+    if "attachments" in changes and given.attachments.description:
+        raise TypeError("its inputs and files cannot be changed")
+    if not target.contract:
+        return replace(given, task=changes.get("task", given.task))
+    values = to_plain(dict(given.task), dataframes=True) | changes
+    return replace(given, task=target.bind([], values))
 
 
 def _shown(target: Target, task: Any) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from orchestrator._core.delegation.agent_calls import (
 )
 from orchestrator._core.delegation.mailbox import Mailbox
 from orchestrator._core.delegation.reporting import reported
-from orchestrator._core.tree.approvals import begin_call, decided_in_place
+from orchestrator._core.tree.approvals import decided_in_place
 from orchestrator._core.tree.call_records import CallRecords, PausedAgent
 from orchestrator._core.tree.cancellation import STOPPED, Job
 from orchestrator._core.tree.protocols import AgentFactory, RunningAgent
@@ -104,10 +104,11 @@ class Delegator:
                     deadline.enforced(hold, earlier.seconds) if deadline else nullcontext(),
                 ):
                     scope.call_id = call_id
+                    task, begin = await approve_call(target, task, scope, self.records)
                     agent, reservation, release = await (
                         self._readmit(target, scope)
                         if earlier.agent
-                        else self._admit(target, task, scope)
+                        else self._admit(target, begin, scope)
                     )
                     async with self._closing_unless_paused(agent, target, release, call_id):
                         answer = await take_turn(
@@ -244,10 +245,18 @@ class Delegator:
                 if not await decided_in_place(paused, caller):
                     raise
 
-    def cast(self, mailbox: Mailbox, task: Any, caller: Scope, size: int = 0) -> Cancel | None:
+    def cast(
+        self,
+        mailbox: Mailbox,
+        task: Any,
+        caller: Scope,
+        size: int = 0,
+        on_end: Callable[[Ok | Cancel | Exception | None], None] = lambda ending: None,
+    ) -> Cancel | None:
         """Send a message to a long-lived agent, without waiting. Return a cancel if refused.
 
         `size` is the bytes that the task counts towards `max_tree_memory`, until its turn ends.
+        `on_end` is then given its outcome or its error, or `None` if it was cancelled.
         """
         if mailbox.full:
             raise QueueFull(
@@ -266,12 +275,14 @@ class Delegator:
             return _trace_refusal(caller, mailbox.target, task, cancel.reason)
 
         async def deliver_in_background() -> None:
+            ending: Ok | Cancel | Exception | None = None
             try:
-                await self._deliver(message, caller)
+                ending = await self._deliver(message, caller)
                 await caller.run.checkpointer.save()
             except Exception as error:
-                caller.host_call.fail(error)
+                caller.host_call.fail(ending := error)
             finally:
+                on_end(ending)
                 memory.give_back()
                 untrack()
 
@@ -295,9 +306,8 @@ class Delegator:
                 raise
 
     async def _admit(
-        self, target: Target, task: Any, scope: Scope
+        self, target: Target, begin: Callable[[], Awaitable[None]] | None, scope: Scope
     ) -> tuple[RunningAgent, Reservation, Release]:
-        approved = await approve_call(target, task, scope, self.records)
         # Admission can wait, and then fail. Calls go through it one at a time, so that none is
         # refused for want of a reservation that another is about to give back.
         with scope.host_call.resumption.interruptible():
@@ -306,8 +316,8 @@ class Delegator:
                 try:
                     async with admit_new_agent(scope) as release:
                         agent = create_agent(self._agents, target, scope, long_lived=False)
-                        if approved:
-                            await begin_call(scope, self.records, approved=True)
+                        if begin:
+                            await begin()
                         return agent, reservation, release
                 except BaseException:
                     reservation.refund()
@@ -368,8 +378,9 @@ class Delegator:
                         raise CancelCall(_BEHIND_A_PAUSE) if message.is_cast else Paused([])
                     if scope.answers_the_host and scope.host_call.check_delivery:
                         scope.host_call.check_delivery()
-                    if await approve_call(target, task, scope, self.records):
-                        await begin_call(scope, self.records, approved=True)
+                    task, begin = await approve_call(target, task, scope, self.records)
+                    if begin:
+                        await begin()
                     started = True
                     answer = await take_turn(
                         self._agents, mailbox.agent, task, message.reservation, scope, self.records

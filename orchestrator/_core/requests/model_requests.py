@@ -78,7 +78,12 @@ class MeteredModel:
         self.client.reconnect_if_loop_has_ended()
         self.client.refuse_inherited_connections()
         meter = _RequestMeter(
-            turn, self._slots, self._prices_of, self.client.name, streamed and turn.is_streamed
+            turn,
+            self._slots,
+            self._prices_of,
+            self.client.name,
+            streamed and turn.is_streamed,
+            is_recorded=streamed and turn.is_recorded,
         )
         model = wrap_members(self.client.model, lambda member: RetryingModel(member, meter))
         given = cast(ModelSettings | None, settings and dict(settings))
@@ -130,6 +135,7 @@ class _RequestMeter:
     given_as: str | None
     """The name that the model was given by, unless it is the user's own object."""
     is_streamed: bool
+    is_recorded: bool
     refusal: Exception | None = None
     """Why an attempt was not admitted. A `FallbackModel` may hide it among its models' errors."""
     _deltas: list[ReplyDeltas] = field(default_factory=list)
@@ -162,9 +168,11 @@ class _RequestMeter:
         with self.turn.child("model", model.model_name, preview, **details) as scope:
             if not isinstance(sent, ModelResponse):  # a `FallbackModel` has rejected a reply
                 self.discard_deltas()
-            if self.is_streamed:
-                attempt.deltas = ReplyDeltas(scope.node, scope.emit, scope.agent.fenced_language)
-                self._deltas.append(attempt.deltas)
+            if self.is_recorded:
+                self._deltas.append(
+                    ReplyDeltas(scope.node, scope.emit, scope.agent.fenced_language)
+                )
+                attempt.deltas = self._deltas[-1] if self.is_streamed else None
             try:
                 yield
             except Exception as error:
@@ -178,8 +186,8 @@ class _RequestMeter:
                 scope.run.listeners.tracer.notify(ModelExchange(scope.node, sent, attempt.response))
             if attempt.response and not failure:
                 scope.node.result = as_text(text_of(attempt.response), PREVIEW_LENGTH)
-                if attempt.deltas:
-                    attempt.deltas.finish(attempt.response)
+                if self.is_recorded:
+                    self._deltas[-1].finish(attempt.response)
         if failure:  # it is raised out here so that the node keeps the code `model_error`
             raise failure
 

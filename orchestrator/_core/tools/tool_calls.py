@@ -13,6 +13,7 @@ from orchestrator._core.tools.call_limits import CallLimits, call_limits
 from orchestrator._core.tools.hooked_calls import call_through_hook, from_plain_copy, plain_copy
 from orchestrator._core.tree.approvals import ask_question, begin_call, packed, require_approval
 from orchestrator._core.tree.call_records import CallRecords
+from orchestrator._core.tree.corrections import corrected
 from orchestrator._core.tree.scope import Scope
 from orchestrator._records.approvals import DENIED
 from orchestrator._records.errors import CancelCall, OutcomeError, Paused
@@ -140,7 +141,7 @@ class ToolCaller:
         """Bind the arguments, get approval, check the budgets, save, and call through the hook."""
         hook = None if tool.is_built_in else self.hook
         bind = partial(_bind, tool.function, call, self.language)
-        limits = CallLimits(tool.max_calls, scope)
+        limits, changes = CallLimits(tool.max_calls, scope), dict[str, bytes]()
         try:
             limits.check()  # so that nobody is asked about a call that cannot be made
             if tool.pauses_for_an_answer:
@@ -150,6 +151,10 @@ class ToolCaller:
                 arguments, approved = await approved_arguments(
                     tool.function, bind, rules, scope, records
                 )
+                if approved:
+                    arguments, changes = await corrected(
+                        arguments, CheckedArguments.amended, CheckedArguments.show, scope, records
+                    )
                 run = partial(_invoke, tool.function, arguments, approved)
             if call.name in scope.host_call.paid_tools:
                 await scope.admit_spending()
@@ -163,7 +168,7 @@ class ToolCaller:
         async def begin() -> None:
             nonlocal has_begun
             await limits.admit()
-            await begin_call(scope, records, approved=approved)
+            await begin_call(scope, records, approved=approved, **changes)
             has_begun = True
 
         try:

@@ -48,7 +48,7 @@ async def require_approval(
             return False
         _keep(shown, scope, records)
     elif await have_changed(record.shown, shown):
-        decision = scope.host_call.decisions.get(_request_id(scope, records))
+        decision = scope.host_call.decisions.get(request_id(scope, records))
         if not decision or decision.approved:
             _keep(shown, scope, records, approved=False, revision=record.revision + 1)
             scope.host_call.resumption.close()
@@ -156,7 +156,7 @@ async def any_applies(rules: Sequence[ApprovalRule], shown: bytes, scope: Scope)
     return False
 
 
-def _request_id(scope: Scope, records: CallRecords) -> str:
+def request_id(scope: Scope, records: CallRecords) -> str:
     """A request that is made again has a new id, so that no earlier approval can answer it."""
     revision = records.get(scope.call_id).revision
     return f"{scope.turn_id}~{revision}" if revision else scope.turn_id
@@ -169,8 +169,20 @@ def call_of_request(id: str) -> str:
 async def _decision_on(
     kind: Literal["approval", "question"], shown: bytes, scope: Scope, records: CallRecords
 ) -> str:
-    id = _request_id(scope, records)
-    if not (decision := scope.host_call.decisions.get(id)):
+    id = request_id(scope, records)
+    decision, seen = (
+        scope.host_call.decisions.get(id),
+        scope.host_call.approved_tools.get(scope.node.name),
+    )
+    # An approval for the whole turn does not cover a source that the person did not know of.
+    if (
+        not decision
+        and seen is not None
+        and kind == "approval"
+        and {*scope.exposure.sources} <= {*seen}
+    ):
+        decision = Decision(True)
+    if not decision:
         arguments, tool = await in_slices(unpack, shown), scope.node.name
         root_id = scope.turn_counter.root_id
         if sources := list(scope.exposure.sources):
@@ -179,7 +191,7 @@ async def _decision_on(
         on_approval = scope.run.on_approval if kind == "approval" else None
         if not on_approval and scope.in_a_cast:
             raise CancelCall(CANNOT_PAUSE)
-        if scope.is_streamed:  # a listener gets its own copy of the arguments
+        if scope.is_recorded:  # a listener gets its own copy of the arguments
             copy = replace(request, arguments=await in_slices(unpack, shown))
             scope.emit(ApprovalRequested(scope.node, copy))
         if not on_approval:

@@ -73,6 +73,8 @@ class TurnProgress:
     """For a root agent's turn, its count towards `max_tree_agents`."""
     tool_calls: Mapping[str, int] = field(default_factory=dict)
     """For a root agent's turn, its counts towards the tools' `max_calls`."""
+    approved_tools: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """For a root agent's turn, the tools that a person has approved for the rest of it."""
     made_files: Sequence[str] = ()
     """The files that it has made, changed or removed."""
     shut_down: bool = False
@@ -123,6 +125,8 @@ class Checkpoint:
     description: str = ""
     """What the model has yet to be told about its inputs and files."""
     exposed_by: Sequence[str] = ()
+    steering: Sequence[str] = ()
+    """The messages from `steer` that its model has yet to be given."""
 
 
 @dataclass(frozen=True)

@@ -25,17 +25,24 @@ _CHARACTERS_PER_PIECE = 15
 """What it costs to keep a piece of text apart from the others."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Listener:
     function: Callable[[Event], object]
     deltas: bool = False
     """Whether it hears all events, and not only the starts and the ends of work."""
     output: bool = False
     """Whether it hears what snippets print. Unlike `deltas`, this changes no model request."""
+    is_recording: bool = False
+    """Whether it keeps all events for later. Without `deltas`, each reply comes in one piece."""
 
     def notify(self, event: Event) -> None:
         is_wanted_output = self.output and isinstance(event, OutputDelta)
-        if self.deltas or is_wanted_output or isinstance(event, Started | Ended):
+        if (
+            self.deltas
+            or self.is_recording
+            or is_wanted_output
+            or isinstance(event, Started | Ended)
+        ):
             try:
                 self.function(event)
             except Exception:
@@ -57,10 +64,9 @@ class Listeners:
         """Hears only this process's work, and each event in the task that does the work."""
         self._own = [on_event] if on_event else []
 
-    def with_(self, of_the_call: Listener | None) -> list[Listener]:
+    def with_(self, of_the_call: list[Listener]) -> list[Listener]:
         """List all who hear the events of one call by the host, apart from the tracer."""
-        listeners = self._own + GLOBAL_LISTENERS
-        return [*listeners, of_the_call] if of_the_call else listeners
+        return self._own + GLOBAL_LISTENERS + of_the_call
 
 
 @dataclass
@@ -101,6 +107,16 @@ class EventBuffer:
         else:
             self._add_entry(event)
         self._wake_reader()
+
+    def copy_to(self, other: "EventBuffer") -> None:
+        """Have an empty buffer continue from where this one is."""
+        other.root, other._running = self.root, set(self._running)
+        other._characters, other._dropped = self._characters, self._dropped
+        other._entries = [
+            _Text(each.first, each.pieces[:]) if isinstance(each, _Text) else each
+            for each in self._entries
+        ]
+        other._wake_reader()
 
     def close(self) -> None:
         self.is_closed = True

@@ -4,7 +4,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -113,8 +113,10 @@ class HostCall:
     resumption: Resumption = field(default_factory=Resumption)
     check_delivery: Callable[[], None] | None = None
     """Is called when a chat's message is first in its queue. It raises `CancelCall` to refuse."""
-    listener: Listener | None = None
-    """Hears the events of this call alone."""
+    listeners: list[Listener] = field(default_factory=list)
+    """These hear the events of this call alone."""
+    approved_tools: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """Those that a person has approved for the whole turn, each with the sources that they saw."""
 
     def fail(self, error: Exception) -> None:
         """Bring an error to the host from a task that nobody is waiting on."""
@@ -185,12 +187,22 @@ class Scope:
 
     @property
     def listeners(self) -> list[Listener]:
-        return self.run.listeners.with_(self.host_call.listener)
+        return self.run.listeners.with_(self.host_call.listeners)
 
     @property
     def is_streamed(self) -> bool:
         """Whether anybody wants the deltas of the work here."""
         return any(listener.deltas for listener in self.listeners)
+
+    @property
+    def is_recorded(self) -> bool:
+        """Whether anybody wants all the events of the work here, now or later."""
+        return any(listener.deltas or listener.is_recording for listener in self.listeners)
+
+    @property
+    def is_followed(self) -> bool:
+        """Whether anybody wants events of the work here as they happen."""
+        return any(listener.deltas or not listener.is_recording for listener in self.listeners)
 
     @property
     def answers_the_host(self) -> bool:

@@ -12,7 +12,7 @@ from orchestrator._records.errors import CancelCall, OutcomeError
 from orchestrator._records.reason import Reason
 from orchestrator._records.snippet import ExecutedSnippet
 from orchestrator._records.text import as_json
-from orchestrator._records.trace import CUT_OFF, INTERRUPTED, WITHHELD, Node
+from orchestrator._records.trace import CORRECTED, CUT_OFF, INTERRUPTED, WITHHELD, Node
 from orchestrator._spec.declarations.config import Config
 from sandbox import Image, Result
 from sandbox.embedding import cut
@@ -40,7 +40,15 @@ def report(snippet: ExecutedSnippet, config: Config, is_exposed: bool) -> str:
     told = describe_result(
         problem, snippet.described_value, node, snippet.images, config, is_exposed
     )
-    return told if result.error else "\n".join([*_losses(result), told])
+    losses = [] if result.error else _losses(result)
+    return "\n".join([*corrections(snippet.corrected_calls), *losses, told])
+
+
+def corrections(calls: Sequence[Node]) -> list[str]:
+    return [
+        f"A person changed your call to {call.name}, which ran with {call.details[CORRECTED]}."
+        for call in calls
+    ]
 
 
 def describe_result(
@@ -184,7 +192,7 @@ def without_unfinished_calls(work: list[Node]) -> list[Node]:
         if node.kind == "snippet"
         else node
         for node in work
-        if node.kind == "snippet" or not _was_cut_short(node)
+        if node.kind == "snippet" or CORRECTED in node.details or not _was_cut_short(node)
     ]
 
 
@@ -293,4 +301,5 @@ def _call(call: Node) -> str:
         if call.result and WITHHELD not in call.details
         else ""
     )
-    return f"{call.name} {one_line(call.input, _CALL_LENGTH)}{result}"
+    change = f" (a person made that {call.details[CORRECTED]})" if CORRECTED in call.details else ""
+    return f"{call.name} {one_line(call.input, _CALL_LENGTH)}{change}{result}"

@@ -9,7 +9,7 @@ _MARK = "> "
 _LIKE_A_NOTE = re.compile(
     r"error ?\(\w+\)|not run:|cancelled before it|that task|a crash (?:came|interrupted)"
     r"|the sandbox(?:'s process| has a new)|finished first:|your answer was|last_calls\(\)"
-    r"|variables, functions and imports|these inputs are as|stopped by an error on"
+    r"|variables, functions and imports|these inputs are as|stopped by an error on|a person changed"
 )
 _AFTER_A_CUT = re.compile(rf"(?<= characters omitted\]\n)(?!{_MARK})")
 

@@ -33,6 +33,13 @@ class ContinueTurn:
     preview: str
 
 
+@dataclass(frozen=True)
+class Steering:
+    """Stands for the messages from `steer` that no turn has taken."""
+
+    preview: str
+
+
 def script_for(code: str) -> Script:
     if not isinstance(code, str):
         raise ConfigError(f"a script must be text, not {type(code).__name__}")
@@ -91,7 +98,7 @@ def task_for(target: Target, task: Any) -> Any:
 def task_preview(task: Any) -> str:
     """Show a task as the trace keeps it."""
     task = attached(task).task
-    if isinstance(task, ContinueTurn):
+    if isinstance(task, ContinueTurn | Steering):
         return task.preview
     shown = task.code if isinstance(task, Script) else task
     return "" if task is None else as_text(shown, PREVIEW_LENGTH)

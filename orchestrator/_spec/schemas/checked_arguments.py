@@ -26,6 +26,9 @@ class CheckedArguments:
     def show(self) -> Values:
         return self.describe(self.values)
 
+    def amended(self, changes: Values) -> Self:
+        return replace(self, values=self.amend(self.values, changes))
+
     def as_shown(self, shown: bytes) -> Self:
         """Put back what has come out differently since, such as a default or a factory's value.
 
@@ -35,8 +38,7 @@ class CheckedArguments:
             now = to_plain(self.show(), or_repr=True, outer_levels=1)
             earlier = unpack(shown)
             if names := differences(shown, pack(now)) & earlier.keys() & now.keys():
-                changes = {name: earlier[name] for name in names}
-                return replace(self, values=self.amend(self.values, changes))
+                return self.amended({name: earlier[name] for name in names})
         return self
 
 

@@ -126,7 +126,7 @@ class RemoteAgent:
         return call, reply
 
     async def _wait_for_reply(self, scope: Scope, trace: RemoteTrace) -> tuple[Reply, str]:
-        if not scope.listeners:
+        if not scope.is_followed:
             return await self._temporal.reply_to(scope.id)
         with self._events.receiving(scope.run.spawn, scope.id, trace.follow):
             answered = await self._temporal.reply_to(scope.id)
@@ -220,7 +220,10 @@ class RemoteAgent:
             max_tree_memory=None if scope.memory.room == math.inf else int(scope.memory.room),
             in_a_cast=scope.in_a_cast,
             decisions=scope.host_call.decisions,
-            listens=bool(scope.listeners),
+            approved_tools={
+                name: list(each) for name, each in scope.host_call.approved_tools.items()
+            },
+            listens=scope.is_followed,
             wants_deltas=scope.is_streamed,
             resuming=resumption.request if resumption.is_open else "",
         )

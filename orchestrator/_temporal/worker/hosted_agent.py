@@ -173,6 +173,7 @@ def root_scope_for(run: Run, request: Request, call_id: str) -> Scope:
     root.host_call.seconds_used = 0 if request.is_resumed else None
     if caller := request.caller:
         root.host_call.decisions, root.in_a_cast = caller.decisions, caller.in_a_cast
+        root.host_call.approved_tools = caller.approved_tools
         if decision := caller.decisions.get(caller.resuming):
             root.host_call.resumption = Resumption(caller.resuming, is_denial=not decision.approved)
         root.ledgers = tuple(Ledger(Budget(**x.budget), x.subject, x.key) for x in caller.ledgers)
