@@ -24,6 +24,7 @@ from orchestrator._spec.declarations.tools import (
 )
 from orchestrator._spec.schemas.checked_arguments import CheckedArguments
 from orchestrator._spec.schemas.inputs import with_defaults
+from orchestrator._spec.schemas.json_schemas import all_properties
 from orchestrator._spec.schemas.tool_arguments import DEFAULT_MAX_SIZE, ToolArguments
 from orchestrator._spec.settings import did_you_mean
 from sandbox.embedding import CallFailed, cut, task_group
@@ -224,7 +225,11 @@ class _Function:
         return CheckedArguments(sent, partial(with_defaults, self.inputs), self._amended)
 
     def _amended(self, sent: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-        return self._arguments.bind([], sent | changes)
+        # Most schemas allow any further key, under which a misspelt correction would be lost.
+        for name in sorted(changes.keys() - sent.keys() - all_properties(self.inputs).keys()):
+            raise TypeError(f"it has no argument {name!r}")
+        amended: dict[str, Any] = self._arguments.bind([], sent | changes)
+        return amended
 
     async def call(
         self, arguments: dict[str, Any], context: Context, approved: bool = False

@@ -49,7 +49,7 @@ def words(events):
 
 async def test_late_readers_get_the_whole_turn_and_leaving_cancels_nothing(orc):
     gate, found = Gate(), []
-    lead = agent("Lead", ["First. ", code("print('a')\nGate.hold()")], "Done.", tools=[gate])
+    lead = agent("Lead", ["First.", code("print('a')\nGate.hold()")], "Done.", tools=[gate])
     chat = await orc.start(lead)
     await chat.cast("go")
     await gate.reached()
@@ -60,7 +60,7 @@ async def test_late_readers_get_the_whole_turn_and_leaving_cancels_nothing(orc):
         for stream in (one, other):
             found.append([event async for event in stream])
             assert stream.outcome.value == "Done."
-    assert words(found[0]) == words(found[1]) == "First. a\nDone."
+    assert words(found[0]) == words(found[1]) == "First.a\nDone."
     events, outcome = await read(chat)
     assert (events, outcome.value) == ([], "Done.")
 

@@ -50,9 +50,9 @@ async def test_corrections_are_validated_first_and_the_model_and_the_trace_have_
             assert chat.pending == [request] and not paid
         outcome = await chat.approve(request.id, arguments=request.arguments | {"amount": 40})
     assert (outcome.value, paid) == ("Paid 40.", [("Acme", 40)])
-    assert f'your call to {name}, which ran with {{"amount":40}}' in clerk.model.requests[1].last
+    assert f'your call to {name}, which ran with {{"amount": 40}}' in clerk.model.requests[1].last
     [call] = [node for node in outcome.trace.walk() if node.kind == "tool"]
-    assert (call.input, call.details["corrected"]) == ('["Acme",100]', '{"amount":40}')
+    assert (call.input, call.details["corrected"]) == ('["Acme", 100]', '{"amount": 40}')
 
 
 async def test_an_answer_that_is_the_calls_own_result_stands(orc, wire):
