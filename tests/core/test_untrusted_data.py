@@ -13,6 +13,7 @@ from pydantic_ai.models.function import FunctionModel
 
 from orchestrator import Agent, Config, ConfigError, Orchestrator, delegation, needs_approval, tool
 from orchestrator._cli.questions import describe
+from orchestrator._notebook.widgets.forms import _form_for
 from orchestrator.mcp import MCPTools
 from orchestrator.testing import ScriptedModel, code, tool_call
 from tests.agents import agent
@@ -51,6 +52,7 @@ async def test_a_call_is_free_until_the_chat_is_exposed_and_never_again(orc):
         assert request.exposed_by == ["inbox"] == paused.trace.details["exposed_by"]
         assert (await chat.approve(request.id)).value == "sent"
     assert "untrusted data from: inbox" in describe(request)
+    assert "untrusted data from: inbox" in _form_for(request).body
     assert "exposed by" in paused._repr_html_()
 
 
