@@ -15,12 +15,14 @@ from sandbox._host.state.dumps import unpack_state
 from sandbox._host.state.snapshots import SessionState
 from sandbox._host.values.result import Result, SnippetError
 from sandbox.embedding import (
+    CallCheck,
     FinishedCall,
     HostFunction,
     Interface,
     Runner,
     Session,
     SnippetCall,
+    WrittenCall,
     check_name,
     in_slices,
     pause,
@@ -230,41 +232,44 @@ class Sandbox:
         self._refuse_inside_async_with("use `await box.call(...)`")
         return self._runner.block_on(self._work(FunctionCall(name, args, kwargs)))
 
-    async def check(self, code: str) -> list[SnippetError]:
-        """Find a snippet's syntax and policy errors, without running any of it.
+    async def check(self, code: str, *, inputs: Iterable[str] = ()) -> list[SnippetError]:
+        """Find a snippet's syntax errors, refusals and sure mistakes, without running any of it.
 
-        It finds up to 100. In Python, those are the first refusal in each top-level statement, and
-        each refused import that no `try` catches. In Lua, they are the uses of what is withheld,
-        such as `os.execute`, unless the script defines that name or tests for it.
+        It finds up to 100. A mistake is a name that is defined nowhere, a member that a namespace
+        lacks, or a call whose arguments cannot fit your function. Python's refusals are the first
+        in each top-level statement, and each refused import that no `try` catches. Lua's are the
+        uses of what is withheld, such as `os.execute`, unless the script defines or tests for it.
 
         Args:
             code: The snippet's source.
+            inputs: The names of the inputs that its run will be given, or the map of those inputs.
 
         Returns:
             The errors in the order of their lines, or an empty list. Code that does not compile
             has only its first syntax error.
 
         Raises:
-            TypeError: The code is not text.
+            TypeError: The code is not text, or `inputs` is not a collection of names.
             SandboxError: As for `run`.
         """
-        return await self._runner.run(partial(self._session.check, code, self._functions.interface))
+        return await self._runner.run(self._checking(code, inputs))
 
-    def check_sync(self, code: str) -> list[SnippetError]:
+    def check_sync(self, code: str, *, inputs: Iterable[str] = ()) -> list[SnippetError]:
         """Find a snippet's errors as `check` does, and block until that is done.
 
         Args:
             code: The snippet's source.
+            inputs: As for `check`.
 
         Returns:
             The errors in the order of their lines, or an empty list.
 
         Raises:
-            TypeError: The code is not text.
+            TypeError: As for `check`.
             SandboxError: As for `run_sync`.
         """
         self._refuse_inside_async_with("use `await box.check(...)`")
-        return self._runner.block_on(partial(self._session.check, code, self._functions.interface))
+        return self._runner.block_on(self._checking(code, inputs))
 
     async def dump(self) -> bytes:
         """Return the sandbox's state, from which `Sandbox(..., state=...)` starts in any process.
@@ -329,6 +334,12 @@ class Sandbox:
         work = partial(run, code, self._functions, inputs, timeout=timeout, on_output=on_output)
         return partial(self._with_changes, work) if self._has_writable_mounts else work
 
+    def _checking(
+        self, code: str, inputs: Iterable[str]
+    ) -> Callable[[], Awaitable[list[SnippetError]]]:
+        interface, calls = self._functions.interface, CallCheck(self._functions.mistakes_in)
+        return partial(self._session.check, code, interface, inputs=inputs, calls=calls)
+
     async def _with_changes(self, work: Callable[[], Awaitable[Result]]) -> Result:
         return replace(await work(), changes=await self._session.changes())
 
@@ -369,6 +380,9 @@ class _FunctionTable:
 
     async def call(self, call: SnippetCall) -> object:
         return await self._functions[call.name].call(call.args, call.kwargs, self._language)
+
+    def mistakes_in(self, call: WrittenCall) -> list[str]:
+        return self._functions[call.name].mistakes_in(call, self._language)
 
     async def on_answered(self, number: int) -> None:
         """Do nothing: a sandbox's log is saved only by `dump`."""

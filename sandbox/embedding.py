@@ -25,12 +25,14 @@ from sandbox._host.functions.calls import (
 )
 from sandbox._host.functions.host_function import HostFunction
 from sandbox._host.functions.marks import mark, marks_of, one_at_a_time, without_marks
+from sandbox._host.session.checking import CallCheck
 from sandbox._host.session.request import FunctionCall, pack_inputs
 from sandbox._host.session.session import Session
 from sandbox._host.state.log_entries import Log
 from sandbox._host.state.snapshots import Variables
 from sandbox._host.values.frames import unpack
 from sandbox._host.values.images import ImageLimits, split_images
+from sandbox._host.values.literals import check_known_parts
 from sandbox._host.values.patterns import matches
 from sandbox._host.values.plain import pack, size_of, to_plain
 from sandbox._host.values.repairs import Repairs
@@ -38,13 +40,15 @@ from sandbox._host.values.result import Replacement, Suspended
 from sandbox._host.values.validation import Validator
 from sandbox._wire.bounds import MAX_CODE_SIZE
 from sandbox._wire.dataframes.objects import is_dataframe
-from sandbox._wire.messages import ENDS_SNIPPET, Interface
+from sandbox._wire.messages import ENDS_SNIPPET, UNKNOWN, Interface, WrittenCall
 from sandbox._wire.pacing import pause
 from sandbox._wire.text import cut, sendable, text_in
 
 __all__ = [
     "ENDS_SNIPPET",
     "MAX_CODE_SIZE",
+    "UNKNOWN",
+    "CallCheck",
     "CallFailed",
     "CallHandler",
     "EndSnippet",
@@ -68,7 +72,9 @@ __all__ = [
     "Suspended",
     "Validator",
     "Variables",
+    "WrittenCall",
     "call_function",
+    "check_known_parts",
     "check_name",
     "check_timezone",
     "cut",

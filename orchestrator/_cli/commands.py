@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -40,6 +41,7 @@ from orchestrator._spec.declarations.agent import Agent
 from orchestrator._spec.declarations.budget import RateLimit
 from orchestrator._spec.declarations.config import Config
 from orchestrator._spec.reading.agent_spec import check_queue
+from sandbox import SnippetError
 
 
 class Script(Agent):
@@ -64,14 +66,26 @@ def run(agent: str, task: str, json: bool, **options: Any) -> int:
     return status if is_saved else MISUSE
 
 
-def evaluate(script: Path, json: bool, agent: str = "", **options: Any) -> int:
+def evaluate(script: Path, json: bool, agent: str = "", check: bool = False, **options: Any) -> int:
     code, language = read_script(script)
     subject = load_agent(agent) if agent else Script
     with closing(Turns(agent, **options)) as turns:
+        if check:
+            work = partial(turns.orc.check, subject, code, language=language, **turns.settings)
+            return _print_errors(script, quietly(turns.orc, work), json=json)
         outcome = turns.run_once(partial(turns.orc.eval, language=language), subject, code)
     is_saved = turns.data.save(outcome)
     status = print_outcome(outcome, json=json, with_output=True, patch=turns.data.patch(outcome))
     return status if is_saved else MISUSE
+
+
+def _print_errors(script: Path, errors: list[SnippetError], *, json: bool) -> int:
+    if json:
+        write(as_exact_json({"ok": not errors, "errors": list(map(asdict, errors))}), sys.stdout)
+    for error in () if json else errors:
+        place = f"{script}:{error.line}" if error.line else script
+        write(f"{place}: {error.message}", sys.stdout)
+    return CANCELLED if errors else OK
 
 
 def chat(agent: str, resume: str | None = None, **options: Any) -> int:

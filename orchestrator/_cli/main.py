@@ -125,6 +125,9 @@ def evaluate(
     out: Out = None,
     diff: Diff = False,
     timezone: Timezone = None,
+    check: Annotated[
+        bool, typer.Option("--check", help="List its sure mistakes, and do not run it.")
+    ] = False,
 ) -> None:
     """Run a script in the sandbox."""
 

@@ -22,7 +22,7 @@ from mcp.types import (
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
 from orchestrator._api.chat import Chat
-from orchestrator._api.chat_access import conversation_of, describe_script
+from orchestrator._api.chat_access import conversation_of, describe_script, run_models_code
 from orchestrator._api.front_ends import start_isolated
 from orchestrator._api.orchestrator import Orchestrator
 from orchestrator._display.media import file_name
@@ -84,7 +84,7 @@ class Repl:
     async def repl(self, code: str, request: Context[Any, Any]) -> CallToolResult:
         try:
             async with self._session_of(request) as session, session.running:
-                outcome = await (await self._chat(session)).eval(code)
+                outcome = await run_models_code(await self._chat(session), code)
         except OrchestratorError as error:
             return _result(str(error), failed=True)
         config, images = self._spec.config, outcome.media

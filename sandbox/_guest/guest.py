@@ -62,7 +62,7 @@ class Interpreter(Protocol):
     def set_up(self, code: bytes, modules: Mapping[str, bytes]) -> Failure | None:
         """Make the host's modules available, and run its setup, or raise `MemoryError`."""
 
-    def check(self, code: bytes) -> list[Failure]: ...
+    def check(self, request: CheckCode) -> CodeChecked: ...
 
     def run(self, request: RunCode) -> Done:
         """Run a snippet or call a function, or raise `MemoryError`. No code runs on afterwards.
@@ -186,10 +186,13 @@ class Guest:
 
     def _check(self, message: CheckCode) -> None:
         try:
-            failures = self._interpreter.check(message.code)
+            found = self._interpreter.check(message)
         except MemoryError:
-            failures = [Failure("memory", "there is not enough memory to compile the code")]
-        self._channel.send(CodeChecked(failures[: bounds.CHECKED_ERRORS]))
+            failure = Failure("memory", "there is not enough memory to compile the code")
+            found = CodeChecked([] if message.is_quick else [failure])
+        found.failures = sorted(found.failures, key=lambda failure: failure.line or 0)
+        del found.failures[bounds.CHECKED_ERRORS :]
+        self._channel.send(found)
 
     def _answer(self, message: RunCode) -> Done:
         self._channel.begin_run(message.max_concurrent_calls, message.streams_output)

@@ -16,6 +16,8 @@ STREAMED_OUTPUT_SIZE = 16 * MB
 SNAPSHOT_SIZE = 256 * MB
 """For one sandbox's saved variables."""
 CHECKED_ERRORS = 100
+CHECKED_CALLS = 1000
+"""How many of the calls in a snippet's source have their arguments checked ahead of a run."""
 MESSAGE_LENGTH = 10_000
 CONCURRENT_CALLS = 10_000
 TAPE_SIZE = 1 * MB

@@ -52,6 +52,8 @@ It shows the open figures first, since a snippet that has been ended can show no
 """
 READ_VARIABLE = "<read variable>"
 """The `function` of a `RunCode` that copies the variable that its argument names, or lists all."""
+UNKNOWN = "\0<unknown>"
+"""Stands for any part of a `WrittenCall`'s arguments that is not known until the snippet runs."""
 LENGTH = struct.Struct(">I")
 FORK_REQUEST = struct.Struct(">QQ?64p")
 """What the host sends to a fork server along with a new guest's socket and its `OutputTail`.
@@ -179,6 +181,15 @@ class CheckCode(Message):
     """Asks for the errors that can be found in a snippet without running it."""
 
     code: bytes
+    inputs: list[str] = []
+    """The names of the variables that will be set before the snippet runs."""
+    is_quick: bool = False
+    """Whether to look only for signs of a mistake, and only if the snippet may call the host.
+
+    That leaves out what a run finds before it starts, and does not allow for earlier functions.
+    """
+    harmless: list[str] = []
+    """The host's functions that do not count as calling the host."""
 
 
 class Return(Message):
@@ -319,7 +330,7 @@ class Saved(Message):
 
 
 class Failure(msgspec.Struct, array_like=True):
-    kind: Literal["syntax", "refused", "runtime", "memory"]
+    kind: Literal["syntax", "refused", "runtime", "memory", "mistake"]
     message: str
     line: int | None = None
 
@@ -335,8 +346,27 @@ class SetupDone(Message):
     failure: Failure | None = None
 
 
+class WrittenCall(msgspec.Struct, array_like=True):
+    """A call to one of the host's functions, as a snippet's source has it. Do not trust it."""
+
+    name: str
+    """The function's name."""
+    args: list[Any]
+    """The positional arguments. `UNKNOWN` stands for each part that is not a literal."""
+    kwargs: dict[str, Any]
+    """The keyword arguments, in the same form."""
+    line: int
+    """The line of the call, from 1."""
+    has_more: bool
+    """Whether any number of arguments may follow, as with `*args` or a last call in Lua."""
+    nil_names: list[str]
+    """In Lua, the names in the arguments that are not defined, and so were read as nil."""
+
+
 class CodeChecked(Message):
     failures: list[Failure]
+    calls: list[WrittenCall] = []
+    """The calls whose arguments the host is to check."""
 
 
 Answer: TypeAlias = Return | Raise | Halt

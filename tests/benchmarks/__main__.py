@@ -13,6 +13,7 @@ import anyio
 import pytest
 
 from tests.benchmarks import (  # noqa: F401  (they register)
+    checking,
     delegation,
     deployed,
     live_data,

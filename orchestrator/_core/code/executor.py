@@ -33,6 +33,8 @@ from orchestrator._spec.reading.attachments import Attachments
 from orchestrator._spec.reading.tasks import Script
 from sandbox import Changes, Image, Limits, Result, SandboxError, SandboxUnavailable, SnippetError
 from sandbox.embedding import (
+    MAX_CODE_SIZE,
+    CallCheck,
     Log,
     MemoryAccount,
     Mounted,
@@ -46,7 +48,6 @@ from sandbox.embedding import (
 Guard: TypeAlias = Callable[[str, Scope], Awaitable[str | None]]
 """Gives its reason to deny some code, if it has one."""
 
-_CODE_PREVIEW_LENGTH = 10 * PREVIEW_LENGTH
 _MAX_ASSIGNED_NAMES = _NAME_LENGTH = 100
 _ESCAPED_LINE_BREAKS = SnippetError(
     "syntax",
@@ -118,6 +119,14 @@ class CodeExecutor:
         await self.park()
         return result
 
+    async def check(self, spec: AgentSpec, code: str) -> list[SnippetError]:
+        self.configure(spec)
+        assert self._session and self._names
+        self._idle.forget(self._session)
+        with _as_config_error():
+            names = self._names
+            return await self._session.check(code, names.interface, calls=names.call_check)
+
     async def describe_replacement(self, spec: AgentSpec, memory: MemoryAccount) -> str:
         """Say what a model has lost with its guest, if it has yet to be told of that."""
         if not (self._session and spec.config.language):
@@ -155,7 +164,7 @@ class CodeExecutor:
         is waiting on with all below those. The snippet's casts and long-lived agents end here.
         """
         assert self._session and self._names
-        code = as_text(script.code, _CODE_PREVIEW_LENGTH)
+        code = as_text(script.code, MAX_CODE_SIZE)  # only code that is too long to run is cut
         with turn.child("snippet", self._names.language, code) as scope:
             self.release_value()
             scope.memory = self._value_memory = MemoryAccount(turn.memory)
@@ -173,11 +182,13 @@ class CodeExecutor:
             else:
                 calls = SnippetCalls(self._names, self._session, delegator, scope, action)
                 code_to_run = None if action.is_resumed else script.code
-                result = await self._execute(code_to_run, calls, scope, time_left)
+                is_checked = script.by_model and self._names.can_have_effects
+                check = self._names.call_check if is_checked else None
+                result = await self._execute(code_to_run, calls, scope, time_left, check)
                 value = calls.answer.value if calls.answer else result.value
                 snippet = ExecutedSnippet(result, scope.node, bool(calls.answer), value)
                 snippet = await in_slices(with_images, snippet, calls.images)
-                if not (result.error and result.error.kind == "syntax"):
+                if not (result.error and result.error.kind in ("syntax", "mistake")):
                     delegator.records.forget_actions(lambda other: other != action.id)
             _fill_in_node(snippet)
             if snippet.was_killed:
@@ -186,7 +197,12 @@ class CodeExecutor:
         return snippet
 
     async def _execute(
-        self, code: str | None, calls: SnippetCalls, scope: Scope, seconds: float
+        self,
+        code: str | None,
+        calls: SnippetCalls,
+        scope: Scope,
+        seconds: float,
+        check: CallCheck | None,
     ) -> Result:
         """Run `code`, or else resume the unfinished snippet, until it ends or pauses."""
         assert self._session and self._names
@@ -207,7 +223,7 @@ class CodeExecutor:
         resume = partial(session.continue_run, make_open_calls=True)
         self._idle.forget(session)
         while True:
-            run = resume if code is None else partial(session.run, code)
+            run = resume if code is None else partial(session.run, code, check=check)
             try:
                 with _as_config_error(), holding(seconds) as timeout:
                     result = await run(

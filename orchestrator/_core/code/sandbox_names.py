@@ -3,12 +3,13 @@
 from collections.abc import Iterable
 
 from orchestrator._core.code import agent_tool
+from orchestrator._core.code.written_calls import WrittenCalls
 from orchestrator._core.tools.tool_calls import ListedFunction, ToolCaller
 from orchestrator._model.prompts import tool_help
 from orchestrator._records.text import listed
 from orchestrator._spec.declarations.tools import Language, ToolHook
 from orchestrator._spec.reading.agent_spec import AgentSpec, SubAgentSpec
-from sandbox.embedding import ENDS_SNIPPET, HostFunction, Interface, in_slices
+from sandbox.embedding import ENDS_SNIPPET, CallCheck, HostFunction, Interface, in_slices
 
 _MOST_TOOLS_IN_A_HINT = 50
 
@@ -22,6 +23,10 @@ class SandboxNames:
             self.tools["help"] = ListedFunction(HostFunction("help", self._help), is_built_in=True)
         self.caller = ToolCaller(language, spec.config.dataframes and language == "python", hook)
         self.interface = _interface(spec, self.tools)
+        mistakes_in = WrittenCalls(spec, language, self.tools).mistakes_in
+        built_in = [name for name, tool in self.tools.items() if tool.is_built_in]
+        self.call_check = CallCheck(mistakes_in, harmless=["finish", *built_in])
+        self.can_have_effects = bool(spec.tools or spec.sub_agents)
 
     async def _help(self, name: str | None = None) -> str:
         return await in_slices(tool_help.look_up, self.spec, self.language, name)

@@ -27,10 +27,13 @@ class Inputs(Protocol):
     schema: Schema | None
     """The contract's `schema=`, if it has one."""
 
-    def bind(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    def bind(
+        self, name: str, args: list[Any], kwargs: dict[str, Any], *, ahead: bool = False
+    ) -> dict[str, Any]:
         """Return the method's arguments by name, or raise `TypeError`. Undeclared ones are dropped.
 
-        One map may hold them all, as it does in Lua and when they are given as a task.
+        One map may hold them all, as it does in Lua and when they are given as a task. With
+        `ahead` they are a `WrittenCall`'s, and only the error means anything.
         """
 
 
@@ -48,10 +51,12 @@ class SignatureInputs:
                 f"{str(error).splitlines()[0]}"
             ) from None
 
-    def bind(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    def bind(
+        self, name: str, args: list[Any], kwargs: dict[str, Any], *, ahead: bool = False
+    ) -> dict[str, Any]:
         args, kwargs = _unpack_keyword_table(self.json, args, kwargs)
         declared = {key: value for key, value in kwargs.items() if key in self.json["properties"]}
-        return self._signature.bind(name, args, declared)
+        return self._signature.bind(name, args, declared, ahead=ahead)
 
 
 class SchemaInputs:
@@ -60,7 +65,7 @@ class SchemaInputs:
     def __init__(self, method: Callable[..., Any], schema: Schema) -> None:
         self.json = schema.json
         self.schema: Schema | None = schema
-        self._validate = schema.validate
+        self._schema = schema
         self._names = list(all_properties(schema.json))
         self._fields = schema.field_names or self._names
         """The names that the properties have in Python, where they may differ from aliases."""
@@ -78,14 +83,19 @@ class SchemaInputs:
                 "each property, or **kwargs, or one parameter for the whole input"
             ) from None
 
-    def bind(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    def bind(
+        self, name: str, args: list[Any], kwargs: dict[str, Any], *, ahead: bool = False
+    ) -> dict[str, Any]:
         given = by_name(self.json, args, kwargs)
         if self._names:
             given = {
                 key: value for key, value in given.items() if key in (*self._names, *self._fields)
             }
         try:
-            return self._arguments(self._validate(given))
+            if ahead:
+                self._schema.validate_ahead(given)
+                return given
+            return self._arguments(self._schema.validate(given))
         except Mismatch as error:
             takes = ", ".join(self._names)
             raise TypeError(f"bad call to {name}: {error}. It takes {takes}.") from None

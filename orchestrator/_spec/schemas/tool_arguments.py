@@ -22,7 +22,7 @@ from orchestrator._spec.schemas.json_schemas import (
     rewrite,
     with_definitions_apart,
 )
-from sandbox.embedding import Mismatch, pause, sendable, text_in, to_plain
+from sandbox.embedding import Mismatch, check_known_parts, pause, sendable, text_in, to_plain
 
 DEFAULT_MAX_SIZE = 100_000
 _TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
@@ -47,16 +47,30 @@ class ToolArguments:
         try:
             arguments = to_plain(arguments, outer_levels=1)  # this turns DataFrames into records
             self._check_size(arguments)
-            self._checker = self._checker or _checker_for(self._schema)
-            with suppress(Uncheckable):  # such as a schema that refers to itself without end
-                arguments = self._checker.check(arguments)
+            arguments = self._checked(arguments)
             self._check_size(arguments)  # a repair may have turned text into many values
             return _as_sent(arguments)
         except Mismatch as error:
-            takes = ", ".join(all_properties(self._schema)) or "nothing"
-            raise TypeError(f"bad call to {self._name}: {error}. It takes {takes}.") from None
+            raise self._bad_call(error) from None
         except ValueError as error:
             raise TypeError(f"bad call to {self._name}: {error}") from None
+
+    def check_ahead(self, args: list[Any], kwargs: dict[str, Any]) -> None:
+        """Raise the `TypeError` that `bind` is sure to, given the arguments of a `WrittenCall`."""
+        try:
+            check_known_parts(self._checked, by_name(self._schema, args, kwargs))
+        except Mismatch as error:
+            raise self._bad_call(error) from None
+
+    def _checked(self, arguments: Any) -> Any:
+        self._checker = self._checker or _checker_for(self._schema)
+        with suppress(Uncheckable):  # such as a schema that refers to itself without end
+            return self._checker.check(arguments)
+        return arguments
+
+    def _bad_call(self, error: Mismatch) -> TypeError:
+        takes = ", ".join(all_properties(self._schema)) or "nothing"
+        return TypeError(f"bad call to {self._name}: {error}. It takes {takes}.")
 
     def _check_size(self, arguments: Json) -> None:
         if self._max_size is not None and (size := json_size(arguments)) > self._max_size:

@@ -1,8 +1,8 @@
-"""Rewords Lua's errors so that they say what to try next, and finds uses of withheld names."""
+"""Rewords Lua's errors so that they say what to try next."""
 
 import re
-from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Iterator
+from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 from sandbox._guest import hints
@@ -16,9 +16,7 @@ _PLACE = re.compile(r"(snippet\d+|setup|module [\w.]+|file [^:\n]+):(\d+): ")
 _POSITION = re.compile(rf"^(?:{_PLACE.pattern}|sandbox:\d+: )+")
 _NIL_NAME = re.compile(r"attempt to .* a nil value \((global|field|method) '(\w+)'\)")
 _NO_SUCH_MODULE = re.compile(r"module '.*' not found\. There (are no modules to load|is no file)")
-_MAY_ADD_MODULES = re.compile(r"package\.(path|loaded)|\.lua\b")
 _NO_SUCH_FILE = re.compile(r"(?:cannot open file '(.*)' \(|(.*): )No such file or directory")
-_REQUIRE = re.compile(r"""require\s*\(?\s*(["'])([^"'\\]*)\1(?!\s*\.\.)""")
 _LOCALS = re.compile(rb"\blocal\s+(?:function\s+)?(\w+(?:\s*,\s*\w+)*)")
 _NO_MODULES = "There are no modules to load: json, string, table, math and the rest are globals."
 _NOT_LUA = ". Lua has `~=` for `!=`, and no `+=`. To give a value, write `return` before it."
@@ -30,15 +28,6 @@ _WITHHELD = {
     **dict.fromkeys(_USE_REQUIRE, _NO_MODULES),
 }
 _WITHHELD_FROM_OS = ("execute", "exit", "getenv", "remove", "rename", "setlocale", "tmpname")
-_TOKEN = re.compile(
-    r"""
-      --\[(=*)\[.*?\]\1\] | --[^\n]*
-    | \[(=*)\[.*?\]\2\] | "(?:[^"\\]|\\.)*+" | '(?:[^'\\]|\\.)*+'
-    | \w+ | \.\.+ | \S
-    """,
-    re.VERBOSE | re.DOTALL,
-)
-_BEGINS_A_CALL_OR_INDEX = tuple(".:([{\"'")
 
 
 class Errors:
@@ -102,24 +91,16 @@ class Errors:
             message += _NOT_LUA
         return Failure("syntax", hints.clipped(message), origin.line if origin else None)
 
-    def refusals_in(
-        self, code: str, check_require: Callable[[bytes], bytes | None]
-    ) -> list[Failure]:
-        """Find the uses of what the sandbox withholds, in code that compiles.
+    def withholding(self, path: str) -> str | None:
+        """Say that the sandbox withholds a global or a `library.field`, if it does."""
+        library, _, field = path.partition(".")
+        if path in self._withheld or (library == "os" and field in _WITHHELD_FROM_OS):
+            return self._not_available(path).rstrip()
+        return None
 
-        `check_require` returns why a module cannot be loaded, if it cannot.
-        """
-        withheld = {*self._withheld, *(f"os.{name}" for name in _WITHHELD_FROM_OS)}
-        refusals = set()
-        may_add_modules = self._has_folder and _MAY_ADD_MODULES.search(code)
-        for name, line, place in _uses_of({"require", *withheld.difference(self._names())}, code):
-            if name != "require":
-                refusals.add((line, self._not_available(name)))
-            elif may_add_modules:
-                continue
-            elif (call := _REQUIRE.match(code, place)) and (why := check_require(call[2].encode())):
-                refusals.add((line, f"{hints.clipped(_text(why))} {self.interface.hint}"))
-        return [Failure("refused", message.rstrip(), line) for line, message in sorted(refusals)]
+    def undefined(self, name: str) -> str:
+        """Word the error for a global that a snippet, which has yet to run, needs."""
+        return self._undefined(name, list(self._snippets))
 
     def _explain(self, message: str) -> tuple[str, str]:
         if message.startswith(NO_FUNCTION):
@@ -131,7 +112,7 @@ class Errors:
             return "runtime", message
         place, name = nil.groups()
         if name in _RENAMED:
-            return "runtime", f"Lua 5.4 has no '{name}' there. Write `{_RENAMED[name]}`."
+            return "runtime", _renamed(name)
         known = self._names()
         if place != "global":
             if name in _WITHHELD_FROM_OS:
@@ -141,25 +122,31 @@ class Errors:
             return "runtime", message + (suggestion and f".{suggestion}")
         if name in self._withheld:
             return "refused", self._not_available(name)
-        if name.encode() in self._earlier_locals():
-            return "runtime", (
+        return "runtime", self._undefined(name, list(self._snippets)[:-1])
+
+    def _undefined(self, name: str, earlier_snippets: list[bytes]) -> str:
+        if name in _RENAMED:
+            return _renamed(name)
+        declared = _LOCALS.findall(b"\n".join(earlier_snippets))
+        if name.encode() in {each.strip() for names in declared for each in names.split(b",")}:
+            return (
                 f"'{name}' is not defined: it was a `local` of an earlier snippet, and those are "
                 "gone. Leave out `local` to keep a variable."
             )
-        message = hints.undefined(name, known, self.interface)
+        message = hints.undefined(name, self._names(), self.interface)
         # Some snippets cannot be searched, because they ran in an earlier guest or too long ago.
         if self._run > len(self._snippets):
             message += " If it was a `local` of an earlier snippet, those are gone."
-        return "runtime", message
+        return message
 
     def _not_available(self, name: str) -> str:
         if name not in self._withheld:
             return f"'{name}' is not available. `os` has only {self._in_os}."
         return f"'{name}' is not available. {self._withheld[name]} {self.interface.hint}"
 
-    def _earlier_locals(self) -> set[bytes]:
-        declared = _LOCALS.findall(b"\n".join(list(self._snippets)[:-1]))
-        return {name.strip() for names in declared for name in names.split(b",")}
+
+def _renamed(name: str) -> str:
+    return f"Lua 5.4 has no '{name}' there. Write `{_RENAMED[name]}`."
 
 
 def _split(problem: bytes) -> tuple[str, hints.StackEntry | None]:
@@ -175,31 +162,3 @@ def _split(problem: bytes) -> tuple[str, hints.StackEntry | None]:
 
 def _text(string: str | bytes) -> str:
     return string if isinstance(string, str) else string.decode(errors="replace")
-
-
-def _uses_of(names: Collection[str], code: str) -> Iterator[tuple[str, int, int]]:
-    """Yield each call or index of these globals or `library.fields`, with its line and offset.
-
-    The code must compile. A name is skipped if it also occurs in any other way, because the
-    snippet then defines it, or tests whether it exists.
-    """
-    tokens = [token for token in _TOKEN.finditer(code) if not token[0].startswith("--")]
-    texts = ["", *(token[0] for token in tokens), "", "", ""]
-    uses: defaultdict[str, list[int]] = defaultdict(list)
-    skipped: set[str] = set()
-    for at, token in enumerate(tokens, 1):
-        if texts[at - 1] in (".", ":"):
-            continue
-        for length in (1, 3):
-            name, after = "".join(texts[at : at + length]), texts[at + length]
-            is_use = after.startswith(_BEGINS_A_CALL_OR_INDEX) and not after.startswith("..")
-            if not is_use or texts[at - 1] == "function":
-                skipped.add(name)
-            elif name in names:
-                uses[name].append(token.start())
-    for name, places in uses.items():
-        if skipped.isdisjoint((name, name.partition(".")[0])):
-            line, counted = 1, 0
-            for place in places:
-                line, counted = line + code.count("\n", counted, place), place
-                yield name, line, place

@@ -306,10 +306,19 @@ function interpreter.set_up(code)
   return status, details, stack
 end
 
--- Returns the syntax error of a snippet, if it has one.
-function interpreter.check(code)
+-- Returns the bytecode of a snippet, or else false and its syntax error.
+function interpreter.compile(code)
   local chunk, problem = compile(code, "=snippet0")
-  return not chunk and problem or nil
+  return chunk and host.dump(chunk) or false, problem or false
+end
+
+local checked_state = module.checking.state(globals, values, scope)
+interpreter.look_up, interpreter.is_variable = checked_state.look_up, checked_state.is_variable
+
+function interpreter.dumps_behind(name)
+  local functions, dumps = checked_state.functions_behind(name), {}
+  for each in next, functions or dumps do dumps[#dumps + 1] = host.dump(each) end
+  return functions and dumps
 end
 
 -- Returns the names to suggest for a misspelt one: globals, and the fields of the provided tables.

@@ -10,6 +10,7 @@ from msgspec import Raw
 
 from sandbox._guest import hints
 from sandbox._guest.channel import Channel
+from sandbox._guest.lua.checking.checker import Checker
 from sandbox._guest.lua.errors import NO_FUNCTION, Errors
 from sandbox._guest.lua.requests import RandomState, answerer
 from sandbox._guest.lua.saving.state import Format2, State, split_names
@@ -19,6 +20,8 @@ from sandbox._wire.messages import (
     LAST_CALLS,
     READ_VARIABLE,
     SHOW,
+    CheckCode,
+    CodeChecked,
     Done,
     Failure,
     GuestConfig,
@@ -73,6 +76,7 @@ class LuaInterpreter:
             config.folder,
         )
         self._lua = {name.decode(): function for name, function in interpreter.items()}
+        self._checker = Checker(self._lua, self._errors, config.folder)
         self.state = State(self._lua["snapshot"], random)
         self.old_format = Format2(self._lua["format_2"])
 
@@ -93,16 +97,14 @@ class LuaInterpreter:
 
     def set_up(self, code: bytes, modules: Mapping[str, bytes]) -> Failure | None:
         for name, source in modules.items():
+            self._checker.modules[name] = _without_shebang(source)
             digest = sha256(source).hexdigest().encode()
             self._lua["add_module"](name.encode(), _without_shebang(source), digest)
         self._errors.begin_setup(has_modules=bool(modules))
         return self._done(b"", *self._lua["set_up"](_without_shebang(code))).failure
 
-    def check(self, code: bytes) -> list[Failure]:
-        code = _without_shebang(code)
-        if problem := self._lua["check"](code):
-            return [self._errors.syntax_failure(problem)]
-        return self._errors.refusals_in(code.decode(), self._lua["check_require"])
+    def check(self, request: CheckCode) -> CodeChecked:
+        return self._checker.check(request, _without_shebang(request.code))
 
     def run(self, request: RunCode) -> Done:
         inputs, arguments = bytes(request.inputs), bytes(request.arguments)

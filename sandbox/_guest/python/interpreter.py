@@ -16,6 +16,7 @@ from msgspec import Raw
 from sandbox._guest import hints
 from sandbox._guest.channel import Channel
 from sandbox._guest.missing_files import MissingFiles
+from sandbox._guest.mistakes import OTHER, Names
 from sandbox._guest.python.concurrency import Concurrency
 from sandbox._guest.python.host import modules as host_modules
 from sandbox._guest.python.host.functions import Function, Namespace, call_host, last_calls_function
@@ -28,6 +29,7 @@ from sandbox._guest.python.language.folder_modules import FILE_PREFIX
 from sandbox._guest.python.language.imports import Importer
 from sandbox._guest.python.language.library import checked_getattr, snippet_builtins
 from sandbox._guest.python.language.policy import IMPORT, Refusal, compile_snippet
+from sandbox._guest.python.language.reading import effects_of_earlier_code
 from sandbox._guest.python.packages.import_hooks import ImportHooks
 from sandbox._guest.python.packages.tables import print_all_columns
 from sandbox._guest.python.saving.definitions import MAIN, Definitions, variables_in
@@ -44,6 +46,8 @@ from sandbox._guest.python.stdlib.streams import OpenFiles, Streams
 from sandbox._wire.messages import (
     ENDS_SNIPPET,
     READ_VARIABLE,
+    CheckCode,
+    CodeChecked,
     Done,
     Failure,
     GuestConfig,
@@ -157,9 +161,24 @@ class PythonInterpreter:
         self._definitions.record(MAIN, self._globals, code)
         return done.failure
 
-    def check(self, code: bytes) -> list[Failure]:
+    def check(self, request: CheckCode) -> CodeChecked:
         self._importer.limit = None
-        return checking.check(code.decode(), self._importer)
+        names = Names(request, self._importer.interface, self._look_up, self._globals.__contains__)
+        effects = partial(effects_of_earlier_code, _SOURCES, self._globals)
+        return checking.check(request, self._importer, names, self._undefined, effects)
+
+    def _look_up(self, path: str) -> str | None:
+        name, _, member = path.partition(".")
+        scope = self._globals if name in self._globals else self._builtins
+        if member:
+            scope, name = vars(scope[name]), member
+        if name not in scope:
+            return None
+        value = scope[name]
+        is_hosts = type(value) in (Function, Namespace)
+        return (
+            value.__name__ if is_hosts and self._names.host.get(value.__name__) is value else OTHER
+        )
 
     def run(self, request: RunCode) -> Done:
         self._importer.limit = request.imports

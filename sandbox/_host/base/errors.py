@@ -40,6 +40,8 @@ class Mismatch(SandboxError, ValueError):
         """What is wrong with that part."""
         missing: bool = False
         """Whether the problem is that a required field is absent."""
+        unexpected: bool = False
+        """Whether the problem is that a field is not allowed."""
 
         @property
         def path(self) -> str:

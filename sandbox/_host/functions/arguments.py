@@ -188,8 +188,13 @@ class Signature:
             first_takes_empty=first.default is first.empty or is_table(first.annotation),
         )
 
-    def bind(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-        """Validate a call's arguments and return them by name, or raise `TypeError` with usage."""
+    def bind(
+        self, name: str, args: list[Any], kwargs: dict[str, Any], *, ahead: bool = False
+    ) -> dict[str, Any]:
+        """Validate a call's arguments and return them by name, or raise `TypeError` with usage.
+
+        With `ahead` they are a `WrittenCall`'s, and only the error means anything.
+        """
         try:
             for key in self._partial_keywords.intersection(kwargs):
                 raise TypeError(f"got an unexpected keyword argument {key!r}")
@@ -199,7 +204,7 @@ class Signature:
                 arguments = self._visible.bind(*args, **kwargs).arguments
             for key in self.validators:
                 if key in arguments:
-                    arguments[key] = self.validated(key, arguments[key])
+                    arguments[key] = self.validated(key, arguments[key], ahead=ahead)
         except (TypeError, ValueError) as error:
             raise TypeError(f"bad call to {name}: {error}. Call it as {self.usage(name)}") from None
         return arguments
@@ -213,13 +218,16 @@ class Signature:
             named[next(variadic, "args")] = rest
         return named | kwargs
 
-    def validated(self, key: str, value: Any) -> Any:
+    def validated(self, key: str, value: Any, *, ahead: bool = False) -> Any:
         validator, kind = self.validators[key], self._visible.parameters[key].kind
+        validate: Callable[[Any, str], Any] = (
+            validator.validate_ahead if ahead else validator.validate
+        )
         if kind is Parameter.VAR_POSITIONAL:
-            return tuple(validator.validate(item, key) for item in value)
+            return tuple(validate(item, key) for item in value)
         if kind is Parameter.VAR_KEYWORD:
-            return {name: validator.validate(item, name) for name, item in value.items()}
-        return validator.validate(value, key)
+            return {name: validate(item, name) for name, item in value.items()}
+        return validate(value, key)
 
     def with_field_defaults(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Add the defaults that are declared with `Field`. Their factories are called now."""

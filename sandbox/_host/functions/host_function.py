@@ -15,7 +15,7 @@ from sandbox._host.functions.marks import marks_of, one_at_a_time, without_marks
 from sandbox._host.values.plain import ItemCopier
 from sandbox._host.values.validation import Validator
 from sandbox._wire import bounds
-from sandbox._wire.messages import Language
+from sandbox._wire.messages import UNKNOWN, Language, WrittenCall
 from sandbox._wire.values import SCALARS
 
 _ITEMS_PER_CHECKPOINT = 256
@@ -62,6 +62,24 @@ class HostFunction:
             TypeError: The arguments do not fit. The message shows how to call the function.
         """
         return self.signature.bind(self.name, args, kwargs)
+
+    def mistakes_in(self, call: WrittenCall, language: Language) -> list[str]:
+        """Return the error that `bind_call` is sure to give for a call, in a list, or else `[]`.
+
+        Args:
+            call: A call to this function, as a snippet's source has it.
+            language: As for `call`.
+        """
+        args, kwargs = call.args, call.kwargs
+        if call.has_more or (language == "lua" and args == [UNKNOWN]):  # it may hold keywords
+            return []
+        try:
+            if language == "lua":
+                args, kwargs = self.signature.from_lua(args)
+            self.signature.bind(self.name, args, kwargs, ahead=True)
+        except TypeError as error:
+            return [str(error)]
+        return []
 
     async def invoke(self, arguments: dict[str, Any], supplied: object = None) -> Any:
         """Call the function, and return its result. Any exception that it raises is raised here.

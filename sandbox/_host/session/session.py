@@ -5,10 +5,8 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-import anyio
-
 from sandbox._host.base.concurrency import run_in_thread
-from sandbox._host.base.errors import GuestLost, SandboxError, violation
+from sandbox._host.base.errors import GuestLost, SandboxError
 from sandbox._host.base.limits import Limits
 from sandbox._host.base.memory import MemoryAccount
 from sandbox._host.base.slices import in_slices
@@ -19,6 +17,7 @@ from sandbox._host.functions.calls import CallHandler
 from sandbox._host.process.fork_servers import servers
 from sandbox._host.process.guest_config import checked_config
 from sandbox._host.process.output import OutputCallback, check_callback
+from sandbox._host.session.checking import CallCheck, Checker
 from sandbox._host.session.execution import Execution
 from sandbox._host.session.guest import SessionGuest
 from sandbox._host.session.host_code import checked_host_code
@@ -35,12 +34,10 @@ from sandbox._host.session.upgrade import OldState
 from sandbox._host.state.dumps import pack_state
 from sandbox._host.state.log_entries import Log, Unreplayable
 from sandbox._host.state.snapshots import SessionState, Variables
-from sandbox._host.values.result import Replacement, Result, SnippetError, error_from
+from sandbox._host.values.result import Replacement, Result, SnippetError
 from sandbox._wire import bounds
 from sandbox._wire.messages import (
     PREFIX_WITH_DATAFRAMES,
-    CheckCode,
-    CodeChecked,
     Interface,
     Isolation,
     Language,
@@ -126,6 +123,7 @@ class Session:
         memory: MemoryAccount | None = None,
         cpu: float | None = None,
         on_output: OutputCallback | None = None,
+        check: CallCheck | None = None,
     ) -> Result:
         """Run a snippet. At its deadline, or if this is cancelled, its process is killed.
 
@@ -142,6 +140,8 @@ class Session:
             cpu: Seconds of CPU time for this run, in place of the limits'. `math.inf` lifts it.
             on_output: A sync or async function that gets the snippet's text as it is printed. If
                 it raises, the snippet's process is killed and the exception is raised here.
+            check: Has a snippet that may call the host checked first. If it has a sure mistake,
+                none of it runs, and an error of the kind `"mistake"` lists all that were found.
 
         Returns:
             The snippet's value, what it printed, and its error if it had one.
@@ -173,10 +173,15 @@ class Session:
                 await guest.make_ready(interface, memory)
             except GuestLost as cause:
                 return await guest.report(Result(error=SnippetError("crashed", str(cause))))
+            guest.set_timeout(timeout)
+            if check and not call:
+                seconds = min(bounds.SECONDS_TO_CHECK, max(guest.timeout, 1))
+                checker = Checker(guest, interface, check, packed, memory, seconds)
+                if refusal := await checker.refusal(source):
+                    return await guest.report(Result(error=refusal))
             request = guest.begin_run(source, packed, function, interface)
             request.streams_output = on_output is not None
             progress = RunProgress(interface, request.max_concurrent_calls)
-            guest.set_timeout(timeout)
             return await Execution(guest, handler, progress, memory, cpu).run(request, on_output)
 
     async def continue_run(
@@ -235,32 +240,46 @@ class Session:
                 await self._guest.discard()
                 await self._guest.collect_files_for_later()
 
-    async def check(self, code: str, interface: Interface) -> list[SnippetError]:
-        """Find a snippet's syntax and policy errors, without running it.
+    async def check(
+        self,
+        code: str,
+        interface: Interface,
+        *,
+        inputs: Iterable[str] = (),
+        calls: CallCheck | None = None,
+    ) -> list[SnippetError]:
+        """Find a snippet's syntax errors, refusals and sure mistakes, without running it.
 
         Args:
             code: The snippet's source.
             interface: The host's names, as the handler of a run would declare them.
+            inputs: The names of the inputs that a run would be given.
+            calls: Checks the arguments of its calls. Without it, only names are checked.
 
         Returns:
             The errors in the order of their lines, or an empty list.
 
         Raises:
-            TypeError: The code is not text.
+            TypeError: The code is not text, or `inputs` is not a collection of names.
             SandboxError: As for `run`.
         """
         source = source_of(code)
         if isinstance(source, SnippetError):
             return [source]
+        names = list(inputs)
+        if isinstance(inputs, str) or not all(isinstance(name, str) for name in names):
+            raise TypeError("inputs must be a list of names, or a map that has them as its keys")
         async with self._in_use():
             guest = self._guest
             if not guest.is_mid_run:
-                return await _check_in(guest, source, interface)
+                return await Checker(guest, interface, calls, names, MemoryAccount()).errors(source)
             # The session's own guest cannot answer until its run has been continued.
             guest.check_open()
-            other = SessionGuest(guest.config, guest.limits, guest.host_code, SessionState())
+            state = SessionState(self.variables)
+            other = SessionGuest(guest.config, guest.limits, guest.host_code, state)
+            names += [*guest.saved.names, *guest.saved.unsaved]
             try:
-                return await _check_in(other, source, interface)
+                return await Checker(other, interface, calls, names, MemoryAccount()).errors(source)
             finally:
                 other.reset()
 
@@ -491,25 +510,3 @@ class Session:
                 await self._old.bring_over(self._guest, memory or MemoryAccount())
                 self._old = None
             yield
-
-
-async def _check_in(guest: SessionGuest, source: bytes, interface: Interface) -> list[SnippetError]:
-    """Ask a guest for the errors in some code. The host itself never parses untrusted source."""
-    error = SnippetError("timeout", f"the code took more than {bounds.SECONDS_TO_CHECK} s to check")
-    try:
-        process = await guest.make_ready(interface)
-        guest.send(interface, CheckCode(source))
-        with anyio.move_on_after(bounds.SECONDS_TO_CHECK):
-            reply = await process.receive()
-            if not isinstance(reply, CodeChecked):
-                raise violation("a message out of turn")
-            guest.restock_spares()
-            process.output.take()
-            return [error_from(failure) for failure in reply.failures[: bounds.CHECKED_ERRORS]]
-    except GuestLost as cause:
-        error = SnippetError("crashed", str(cause))
-    except BaseException:
-        await guest.discard_after_interruption()
-        raise
-    await guest.discard()
-    return [error]

@@ -19,6 +19,7 @@ _NOT_NODES = frozenset({
     *("default", "metadata", "expected", "members", "custom_error_context"),
     *("config", "function", "serialization", "computed_fields"),
 })  # fmt: skip
+_RUN_CODE = ("function", "post_init", "custom_init", "default_factory", "missing", "now_op")
 _JSON_SETTINGS = ("ser_json_bytes", "ser_json_timedelta", "ser_json_temporal")
 
 
@@ -82,6 +83,9 @@ class TypeTraits:
     custom_json: bool = False
     """Whether the user has chosen a JSON form for it, which is then the form that crosses."""
     has_serializer: bool = False
+    runs_code: bool = False
+    """Whether validating it calls a function or reads the clock, and so may vary."""
+    has_union: bool = False
 
 
 def traits_of(core_schema: Mapping[str, Any]) -> TypeTraits:
@@ -91,6 +95,8 @@ def traits_of(core_schema: Mapping[str, Any]) -> TypeTraits:
         _read_serializer(node.get("serialization", {}), traits)
         if node["type"] in RECORDS:
             _read_aliases(fields_of(node), traits)
+        traits.has_union |= node["type"] in ("union", "tagged-union")
+        traits.runs_code |= any(map(node.get, _RUN_CODE)) or callable(node.get("discriminator"))
     return traits
 
 

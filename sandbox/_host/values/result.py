@@ -10,7 +10,9 @@ from sandbox._wire import bounds
 from sandbox._wire.messages import Failure
 from sandbox._wire.text import cut
 
-ErrorKind: TypeAlias = Literal["syntax", "refused", "runtime", "timeout", "memory", "crashed"]
+ErrorKind: TypeAlias = Literal[
+    "syntax", "refused", "mistake", "runtime", "timeout", "memory", "crashed"
+]
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class SnippetError:
 
     - `"syntax"`: The code does not compile.
     - `"refused"`: The code is too long, or uses something that the sandbox does not allow.
+    - `"mistake"`: A check found a name or a call that is sure to be wrong, and nothing ran.
     - `"runtime"`: The snippet raised an error and did not catch it.
     - `"timeout"`: The run took longer than its timeout, or used more CPU time than its limit.
     - `"memory"`: The snippet ran out of memory.

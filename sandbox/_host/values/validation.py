@@ -7,8 +7,10 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from sandbox._host.base.errors import Mismatch
+from sandbox._host.values.literals import check_known_parts, has_unknown
 from sandbox._host.values.plain import Serializer, is_small
 from sandbox._host.values.repairs import JSON_SCHEMAS, dataframe_class
+from sandbox._wire.messages import UNKNOWN
 from sandbox._wire.pacing import pause
 from sandbox._wire.text import sendable
 
@@ -68,6 +70,36 @@ class Validator:
             named = [p._replace(location=(name, *p.location)) for p in mismatch.problems]
         raise Mismatch(named)
 
+    def validate_ahead(self, value: Any, name: str = "") -> None:
+        """Do what `validate` does to a value of a `WrittenCall`, as far as its verdict is sure.
+
+        A type that has validators of its own is not checked. They may have effects, or depend on
+        what the snippet does before the call.
+
+        Args:
+            value: Plain data, in which `UNKNOWN` may stand for any part.
+            name: What the path of each problem starts with.
+
+        Raises:
+            Mismatch: The value cannot fit.
+        """
+        if value == UNKNOWN or not self.can_check_ahead(has_unknown(value)):
+            return
+        try:
+            check_known_parts(self.check, value)
+        except Mismatch as mismatch:
+            named = [p._replace(location=(name, *p.location)) for p in mismatch.problems]
+            raise Mismatch(named) from None
+
+    def can_check_ahead(self, is_partly_unknown: bool) -> bool:
+        """Say whether `check` has no effects, and finds only problems that a later call would have.
+
+        Args:
+            is_partly_unknown: Whether the value has unknown parts, which may choose a branch.
+        """
+        traits = self._type.traits
+        return not (traits.runs_code or (is_partly_unknown and traits.has_union))
+
     def check(self, value: Any) -> Any:
         """Do the work of `validate`, without naming the problems."""
         for has_cut_text in (False, True):  # looking at each text is slow, so it is a second try
@@ -82,7 +114,12 @@ class Validator:
             return self.check(valid)
         raise Mismatch(
             [
-                Mismatch.Problem(e["loc"], e["msg"][:_MESSAGE_LENGTH], e["type"] == "missing")
+                Mismatch.Problem(
+                    e["loc"],
+                    e["msg"][:_MESSAGE_LENGTH],
+                    e["type"] == "missing",
+                    e["type"] == "extra_forbidden",
+                )
                 for e in errors
             ]
         )

@@ -1,30 +1,67 @@
-"""Finds the syntax and policy errors in a Python snippet, without running it."""
+"""Finds the errors in a Python snippet, without running it."""
 
 import ast
 import re
+import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from sandbox._guest import hints
+from sandbox._guest.mistakes import Comparison, Names, Reading
 from sandbox._guest.python.language import standard_modules
 from sandbox._guest.python.language.imports import Importer
 from sandbox._guest.python.language.policy import Policy, Refusal, compile_snippet
-from sandbox._wire.messages import Failure
+from sandbox._guest.python.language.reading import Reader
+from sandbox._wire.messages import CheckCode, CodeChecked, Failure
 
 COMPILE_ERRORS = (Refusal, SyntaxError, ValueError, RecursionError, MemoryError)
 _CATCH_A_REFUSED_IMPORT = {"ImportError", "ModuleNotFoundError", "Exception", "BaseException"}
 _MAY_ADD_MODULES = re.compile(r"sys\.path|chdir|\.py\b")
 
 
-def check(code: str, importer: Importer) -> list[Failure]:
+def check(
+    request: CheckCode,
+    importer: Importer,
+    names: Names,
+    undefined: Callable[[str], str],
+    earlier_effects: Callable[[], Reading],
+) -> CodeChecked:
+    code, is_quick = request.code.decode(), request.is_quick
     with warnings.catch_warnings(action="ignore"):
         try:
-            found = _refused_by_policy(code)
-            may_add_modules = bool(importer.folder.finder and _MAY_ADD_MODULES.search(code))
-            found += _refused_imports(ast.parse(code), importer, may_add_modules)
+            refused = [] if is_quick else _refused_by_policy(code)
+            tree = ast.parse(code)
         except COMPILE_ERRORS as error:
-            return [compile_failure(error)]
-    return sorted(found, key=lambda failure: failure.line or 0)
+            return CodeChecked([] if is_quick else [compile_failure(error)])
+    reader = Reader(names)
+    try:
+        reading = reader.read(tree)
+    except RecursionError:
+        reading = reader.reading
+        reading.is_dynamic = True
+    if not is_quick:
+        reading.add_effects_of(earlier_effects())
+        imports = _imports_without_fallback(tree)
+    elif names.may_call_the_host(reading):
+        sure = reading.sure_owners()
+        imports = (node for node, owner in reader.imports if owner in sure)
+    else:
+        return CodeChecked([])
+    reading.may_define_any |= any(_is_users_module(node, importer) for node, _ in reader.imports)
+    found = Comparison(reading, names, undefined, has_nil=False).result()
+    may_add_modules = bool(importer.folder.finder and _MAY_ADD_MODULES.search(code))
+    found.failures += [*refused, *_refused_imports(imports, importer, may_add_modules)]
+    return found
+
+
+def _is_users_module(node: ast.Import | ast.ImportFrom, importer: Importer) -> bool:
+    """Such a module's source has not been read, and it may add to the built-ins as it loads."""
+    is_from = isinstance(node, ast.ImportFrom)
+    modules = [getattr(node, "module", "") or ""] if is_from else [n.name for n in node.names]
+    return any(
+        name not in sys.modules and (name in importer.host_modules or importer.is_in_folder(name))
+        for name in modules
+    )
 
 
 def compile_failure(error: Exception) -> Failure:
@@ -59,9 +96,11 @@ def _refused_by_policy(code: str) -> list[Failure]:
     return found
 
 
-def _refused_imports(tree: ast.AST, importer: Importer, may_add_modules: bool) -> Iterator[Failure]:
+def _refused_imports(
+    imports: Iterable[ast.Import | ast.ImportFrom], importer: Importer, may_add_modules: bool
+) -> Iterator[Failure]:
     """With `may_add_modules`, the code may write a file or change the path before it imports."""
-    for node in _imports_without_fallback(tree):
+    for node in imports:
         names = [alias.name for alias in node.names]
         try:
             if isinstance(node, ast.ImportFrom):

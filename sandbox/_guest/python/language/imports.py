@@ -95,7 +95,7 @@ class Importer:
             name, level = importlib.util.resolve_name("." * level + name, package), 0
         elif level and scope.get("__name__") in self.folder.names:
             raise ImportError("attempted relative import with no known parent package")
-        if not level and self._is_in_folder(name):
+        if not level and self.is_in_folder(name):
             self._after_import()
             return self.folder.load(name, fromlist or (), scope.get("__name__"))
         self.check(name, fromlist or (), level)
@@ -126,7 +126,7 @@ class Importer:
         self.folder.forget([name])
         return self.module(name)
 
-    def _is_in_folder(self, name: str) -> bool:
+    def is_in_folder(self, name: str) -> bool:
         top = name.partition(".")[0]
         return top not in self.host_modules and self.folder.has(top)
 
@@ -134,7 +134,7 @@ class Importer:
         """Raise `ImportRefusal` unless a snippet may import the names `wanted` from a module."""
         if level:
             raise ImportRefusal("A snippet is in no package, so it cannot use a relative import.")
-        if self._is_allowed(name) or name in self.host_modules or self._is_in_folder(name):
+        if self._is_allowed(name) or name in self.host_modules or self.is_in_folder(name):
             return
         if not standard_modules.is_standard(name):
             allowed = self._allowed if self.limit is None else self.limit
