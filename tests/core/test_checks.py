@@ -5,8 +5,10 @@ import pytest
 from pydantic import BaseModel
 
 from orchestrator import Agent, Config, Orchestrator, delegation, needs_approval
+from orchestrator.mcp import MCPTools
 from orchestrator.testing import ScriptedModel, code
 from tests.agents import Shout, agent
+from tests.mcp.mcp_fixtures import shop
 
 NOTHING_RAN = "Error (mistake): None of the code was run"
 
@@ -125,6 +127,13 @@ async def test_what_the_run_accepts_is_no_mistake(orc, pick, lua, python):
     script = pick(lua, lua if python is ... else python)
     assert await orc.check(lead, script) == []
     assert (await orc.eval(lead, script)).ok
+
+
+async def test_an_mcp_servers_tools_are_checked_against_their_schemas(orc):
+    lead = agent(tools=[MCPTools("Shop", shop)])
+    errors = await orc.check(lead, "Shop.add(1, 2)\nShop.add('x')\nShop.ad(1)")
+    assert [error.line for error in errors] == [2, 3]
+    assert "It takes a, b." in errors[0].message
 
 
 async def test_inputs_and_earlier_functions_define_names(orc, pick, pay, paid):

@@ -98,6 +98,7 @@ WRONG = in_both(
     ("function f() nope() end local function g() f() end g()", None, "'nope'"),
     ("parallel_map(function(x) pay(x, 'y') end, {'a'})", None, "cents"),
     (None, "parallel_map(lambda x: pay(x, 'y'), ['a'])", "cents"),
+    (None, "if __name__ == '__main__': pay('a')", "'cents'"),
     (None, "await pay('a')", "'cents'"),
     ("os.execute('ls')", "import socket", "cannot be imported|is not available"),
 )

@@ -174,7 +174,7 @@ class PythonInterpreter:
             scope, name = vars(scope[name]), member
         if name not in scope:
             return None
-        value = scope[name]
+        value: Any = scope[name]
         is_hosts = type(value) in (Function, Namespace)
         return (
             value.__name__ if is_hosts and self._names.host.get(value.__name__) is value else OTHER

@@ -93,11 +93,21 @@ class Checker:
             pause()
             if len(errors) >= bounds.CHECKED_ERRORS or not self.calls:
                 break
+            if not _is_literal([call.args, call.kwargs]):
+                raise violation("a malformed call")
             is_small = len(call.args) + len(call.kwargs) <= bounds.ARGUMENTS
             if is_small and call.name in self.interface.functions:
                 errors += [_mistake(call, problem) for problem in self.calls.mistakes_in(call)]
         errors = sorted(dict.fromkeys(errors), key=lambda error: error.line or 0)
         return errors[: bounds.CHECKED_ERRORS]
+
+
+def _is_literal(value: object) -> bool:
+    """A guest that lies could send a DataFrame, which the checks of calls do not expect."""
+    pause()
+    if isinstance(value, dict | list):
+        return all(map(_is_literal, value.values() if isinstance(value, dict) else value))
+    return value is None or isinstance(value, str | bytes | int | float)
 
 
 def _mistake(call: WrittenCall, problem: str) -> SnippetError:

@@ -182,7 +182,8 @@ class _Function:
 
     def get_field(self, a: int, b: int, c: int, word: int) -> None:
         kind, table = word & 0x7F, self._take(b)
-        origin, key = self._need(table), None
+        origin = self._need(table)
+        key: Any = None
         if kind == op.GETTABLE:
             origin = max(origin, self._pass_on(self._take(c)))
         elif kind != op.GETI:

@@ -218,7 +218,11 @@ class Reader:
 
     def visit_If(self, node: ast.If | ast.While) -> int:
         condition = self._visit(node.test)
-        self._branch(node.body, condition)
+        match node.test:
+            case ast.Compare(ast.Name("__name__"), [ast.Eq()], [ast.Constant("__main__")]):
+                self._all(node.body)
+            case _:
+                self._branch(node.body, condition)
         return self._branch(node.orelse, condition)
 
     visit_While = visit_If
