@@ -174,11 +174,9 @@ class PythonInterpreter:
             scope, name = vars(scope[name]), member
         if name not in scope:
             return None
-        value: Any = scope[name]
-        is_hosts = type(value) in (Function, Namespace)
-        return (
-            value.__name__ if is_hosts and self._names.host.get(value.__name__) is value else OTHER
-        )
+        value = scope[name]
+        own_name: str = value.__name__ if type(value) in (Function, Namespace) else OTHER
+        return own_name if self._names.host.get(own_name) is value else OTHER
 
     def run(self, request: RunCode) -> Done:
         self._importer.limit = request.imports
