@@ -14,7 +14,7 @@ from orchestrator._records.outcome import Cancel, Ok, media_for_a_model
 from orchestrator._records.text import listed
 from orchestrator._records.trace import EXPOSED_BY
 from orchestrator._spec.declarations.config import Config
-from orchestrator._spec.reading.tasks import host_attachments
+from orchestrator._spec.reading.tasks import Script, host_attachments
 from sandbox import Mount, Result
 from sandbox.embedding import in_slices, split_images
 
@@ -33,6 +33,11 @@ async def on_its_loop(chat: Chat, work: Callable[[], Awaitable[T]]) -> T:
 
 def conversation_of(chat: Chat) -> Conversation:
     return conversation_in(chat._mailbox)
+
+
+async def run_models_code(chat: Chat, code: str) -> Ok | Cancel:
+    """Do what `Chat.eval` does, for code that a model outside the tree wrote."""
+    return await chat._ask(Script(code, by_model=True))
 
 
 async def add_files(chat: Chat, files: Mapping[str, Path | Mount]) -> None:

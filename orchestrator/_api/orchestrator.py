@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 from orchestrator._api import groups
 from orchestrator._api.chat import Chat, take_paused_run
 from orchestrator._api.plugins import create_runtime, require_store, require_temporal
+from orchestrator._api.script_check import check_script
 from orchestrator._api.stream import Stream
 from orchestrator._api.submission import Submission
 from orchestrator._api.telemetry import Telemetry
@@ -34,6 +35,7 @@ from orchestrator._spec.reading.agent_spec import AgentSpec, Target
 from orchestrator._spec.reading.attachments import with_attachments
 from orchestrator._spec.reading.reader import read_root
 from orchestrator._spec.reading.tasks import host_attachments, script_for, task_for
+from sandbox import SnippetError
 from sandbox.embedding import PerProcess
 
 if TYPE_CHECKING:
@@ -187,6 +189,7 @@ class Orchestrator:
         code: str,
         *,
         inputs: Mapping[str, Any] | None = None,
+        validate: bool = False,
         **options: Unpack[RunOptions],
     ) -> Ok | Cancel:
         """Run your own script with an agent's tools and sub-agents. The agent needs no model.
@@ -195,10 +198,12 @@ class Orchestrator:
             agent: Whose tools, sub-agents and settings the script gets.
             code: The script, in the agent's language.
             inputs: Values that are copied into variables of these names before it runs.
+            validate: Whether the script's value must fit the agent's `returns`. It then comes as
+                that type, or else the outcome is the cancel `invalid_result`.
             **options: As for `execute`.
 
         Returns:
-            The script's value, which is not checked against `returns`, or its error as a cancel.
+            The script's value, or its error as a cancel.
 
         Raises:
             OrchestratorError: As for `execute`.
@@ -210,12 +215,43 @@ class Orchestrator:
             given = await host_attachments(
                 target.spec, inputs, run.options.files, for_a_script=True
             )
-            call = partial(
-                run.delegator.call, target, with_attachments(script_for(code), given), root
-            )
+            task = with_attachments(script_for(code, validated=validate), given)
+            call = partial(run.delegator.call, target, task, root)
             return await run.perform(root, call, ends_run=True)
 
         return await self._runtime.run(run_script)
+
+    async def check(
+        self,
+        agent: AgentLike,
+        code: str,
+        *,
+        inputs: Mapping[str, Any] | None = None,
+        **options: Unpack[RunOptions],
+    ) -> list[SnippetError]:
+        """Find a script's syntax errors, refusals and sure mistakes, without running any of it.
+
+            for mistake in await orc.check(Clerk, script):
+                print(mistake.line, mistake.message)
+
+        The agent's `setup` runs, and its tool servers are asked for their tools. Nothing is stored.
+
+        Args:
+            agent: As for `eval`.
+            code: The script, in the agent's language.
+            inputs: As for `eval`. Only their names matter.
+            **options: As for `eval`.
+
+        Returns:
+            Up to 100 errors in the order of their lines, or an empty list.
+
+        Raises:
+            ConfigError: There is a mistake in a definition or an option.
+            OutcomeError: The agent's tools cannot be listed, or no sandbox can be started.
+        """
+        return await self._runtime.run(
+            lambda: check_script(self._new_run(options, one_call=True), agent, code, inputs)
+        )
 
     async def start(
         self,

@@ -138,7 +138,7 @@ class _RunToolset(AbstractToolset[Any]):
         self._usage = ctx.usage
         async with self._one_snippet_at_a_time:
             try:
-                outcomes: list[Ok | Cancel] = [await self._chat.eval(tool_args["code"])]
+                outcomes = [await chat_access.run_models_code(self._chat, tool_args["code"])]
                 while (following := await self._after_decision(outcomes[-1], ctx)) is not None:
                     outcomes.append(following)
             finally:

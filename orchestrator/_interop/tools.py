@@ -156,10 +156,10 @@ class _Function:
         self.marks: Mapping[str, Any] = marks
         self._own_name = own_name
         self._source = source
-        self._arguments = ToolArguments(name, self.inputs, DEFAULT_MAX_SIZE)
+        self.arguments = ToolArguments(name, self.inputs, DEFAULT_MAX_SIZE)
 
     def bind(self, args: list[Any], kwargs: dict[str, Any]) -> CheckedArguments:
-        tool, sent = self._source.tools[self._own_name], self._arguments.bind(args, kwargs)
+        tool, sent = self._source.tools[self._own_name], self.arguments.bind(args, kwargs)
         try:
             return checked_arguments(tool, sent, _validated(tool, sent))
         except ValidationError as error:

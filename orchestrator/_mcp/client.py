@@ -205,7 +205,7 @@ class _Function:
         client: Client,
         on_lost: Callable[[], None],
     ) -> None:
-        self._arguments = ToolArguments(name, tool.input_schema, max_size)
+        self.arguments = ToolArguments(name, tool.input_schema, max_size)
         self._results = ToolResults(tool.output_schema)
         self._remote_name = tool.name
         self._client = client
@@ -221,7 +221,7 @@ class _Function:
         )
 
     def bind(self, args: list[Any], kwargs: dict[str, Any]) -> CheckedArguments:
-        sent = self._arguments.bind(args, kwargs)
+        sent = self.arguments.bind(args, kwargs)
         return CheckedArguments(sent, partial(with_defaults, self.inputs), operator.or_)
 
     async def call(

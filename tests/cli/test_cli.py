@@ -50,6 +50,18 @@ def test_run_prints_the_value(cli):
     assert (result.exit_code, result.stdout) == (0, '{"text": "HI"}\n')
 
 
+@pytest.mark.parametrize("name", ["s.lua", "s.py"])
+def test_eval_with_check_lists_the_mistakes_and_runs_nothing(cli, name):
+    arguments = ("eval", name, "--agent", "team.py:Lead", "--check")
+    result = cli(*arguments, script="double(1)\ndouble('x')")
+    assert (result.exit_code, result.stderr) == (1, "")
+    assert result.stdout.startswith(f"{name}:2: bad call to double")
+    [error] = json.loads(cli(*arguments, "--json").stdout)["errors"]
+    assert (error["kind"], error["line"]) == ("mistake", 2)
+    result = cli(*arguments, script="double(1)")
+    assert (result.exit_code, result.output) == (0, "")
+
+
 def test_model_reaches_the_agent(cli):
     result = cli("run", "team.py:Lead", "hi", "--model", "nobody:knows")
     assert result.exit_code == 2 and "nobody:knows" in result.stderr

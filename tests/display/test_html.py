@@ -6,6 +6,7 @@ import orchestrator
 from orchestrator._display.html import fragment
 from orchestrator.testing import code
 from sandbox import Image
+from sandbox.embedding import cut
 from tests.agents import Broken, Echo, agent
 from tests.display.audit import PRICES
 from tests.images import MB, png
@@ -150,5 +151,8 @@ def test_the_failing_line_is_marked_after_blank_lines_and_long_strings(language,
 def test_no_line_is_marked_in_the_part_of_long_code_that_comes_after_its_cut():
     script = "x = 1\n" * 2000 + "error('no')\n" + "x = 2\n" * 2000
     outcome = orchestrator.run(agent("Lead", code(script), "Done."), "go")
-    assert outcome.trace.children[1].details["line"] == 2001
+    snippet = outcome.trace.children[1]
+    assert snippet.details["line"] == 2001
+    assert "<mark>" in outcome._repr_html_()
+    snippet.input = cut(snippet.input, 20_000)  # as a trace that is short of memory does
     assert "<mark>" not in outcome._repr_html_()

@@ -87,6 +87,13 @@ async def test_a_client_gets_a_repl_with_the_tools_and_nothing_that_delegates(se
             assert "is not defined" in await said(client, "repl", code=f"{hidden}.call()")
 
 
+async def test_a_clients_snippet_with_a_sure_mistake_does_not_run(server):
+    async with Client(server) as client:
+        told = await said(client, "repl", code="print(whoami())\nwhoami(1)")
+    assert told.startswith("failed: Error (mistake): None of the code was run")
+    assert "line 2: bad call to whoami" in told and "Output" not in told
+
+
 async def test_cancelling_a_request_kills_its_snippet(server):
     await no_guests()
     async with Client(server) as client:

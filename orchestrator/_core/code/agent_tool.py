@@ -232,21 +232,7 @@ class AgentTool:
         return pair
 
     def _target(self, name: Any, *, or_id: bool = False) -> Target:
-        agent, dot, member = name.partition(".") if isinstance(name, str) else ("", "", "")
-        sub_agent = self._spec.sub_agents.get(agent)
-        if sub_agent is None:
-            what = "not one of your sub-agents"
-            if or_id and isinstance(name, str):
-                what += ", nor the id of one that is running"
-            subject = "The agent is nil, which" if name is None else _shown(name)
-            raise DelegationError(f"{subject} is {what}. {whom_it_may_call(self._spec)}")
-        if member in sub_agent.contracts or (sub_agent.takes_free_text and not dot):
-            return Target(sub_agent, sub_agent.contracts.get(member))
-        offers = (
-            listed([f"{agent}.{contract}" for contract in sub_agent.contracts]) or "no contracts"
-        )
-        problem = f"has no contract {_shown(member)}" if dot else "takes no free-text task here"
-        raise DelegationError(f"{agent} {problem}. It offers {offers}.")
+        return target_named(self._spec, name, or_id=or_id)
 
     def _check_agents(self, agents: list[Any]) -> None:
         for agent in agents:
@@ -294,6 +280,22 @@ class AgentTool:
             return to_plain(task)
         except (TypeError, ValueError) as error:
             raise DelegationError(f"{error}. Pass a DataFrame in the inputs.") from None
+
+
+def target_named(spec: AgentSpec, name: Any, *, or_id: bool = False) -> Target:
+    agent, dot, member = name.partition(".") if isinstance(name, str) else ("", "", "")
+    sub_agent = spec.sub_agents.get(agent)
+    if sub_agent is None:
+        what = "not one of your sub-agents"
+        if or_id and isinstance(name, str):
+            what += ", nor the id of one that is running"
+        subject = "The agent is nil, which" if name is None else _shown(name)
+        raise DelegationError(f"{subject} is {what}. {whom_it_may_call(spec)}")
+    if member in sub_agent.contracts or (sub_agent.takes_free_text and not dot):
+        return Target(sub_agent, sub_agent.contracts.get(member))
+    offers = listed([f"{agent}.{contract}" for contract in sub_agent.contracts]) or "no contracts"
+    problem = f"has no contract {_shown(member)}" if dot else "takes no free-text task here"
+    raise DelegationError(f"{agent} {problem}. It offers {offers}.")
 
 
 def _checked(bind: Callable[..., Any], *args: Any) -> Any:

@@ -4,6 +4,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from orchestrator._core.code.agent_tool import AgentTool
+from orchestrator._core.code.finishing import finishing_value
 from orchestrator._core.code.sandbox_names import SandboxNames
 from orchestrator._core.delegation.delegator import Delegator
 from orchestrator._core.tree.checkpoints import Action, FinishedPart
@@ -96,9 +97,10 @@ class SnippetCalls:
             work.abort()
 
     def _finish(self, args: list[Any], kwargs: dict[str, Any]) -> NoReturn:
-        if len(args) + len(kwargs) > 1 or kwargs.keys() - {"value"}:
-            raise CallFailed(TypeError("finish takes one value: put several in a list or a map"))
-        self.answer = Ok(args[0] if args else kwargs.get("value"))
+        try:
+            self.answer = Ok(finishing_value(args, kwargs))
+        except TypeError as error:
+            raise CallFailed(error) from None
         raise EndSnippet
 
     async def _call_tool(self, call: SnippetCall, id: str) -> object:

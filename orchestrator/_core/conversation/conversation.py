@@ -40,7 +40,7 @@ from orchestrator._spec.reading.agent_spec import AgentSpec, Target
 from orchestrator._spec.reading.attachments import AttachedTask, Attachments, attached
 from orchestrator._spec.reading.tasks import ContinueTurn, Script
 from orchestrator._spec.schemas.schema import INVALID_RESULT, check_result
-from sandbox import Image
+from sandbox import Image, SnippetError
 from sandbox.embedding import in_slices, split_images
 
 # These import pydantic-ai, which takes over a second. An agent that uses no model never loads them.
@@ -238,6 +238,9 @@ class Conversation:
         return await self._toolsets.filled_in(
             await self._services.tool_servers.connected(self.spec)
         )
+
+    async def check(self, code: str) -> list[SnippetError]:
+        return await self._executor.check(await self.connected_spec(), code)
 
     async def prompt(self) -> "Prompt":
         from orchestrator._model.prompts.prompt import prompt_for
@@ -439,6 +442,7 @@ class Conversation:
     async def _run_script(
         self, script: Script, turn: TurnState, delegator: Delegator, scope: Scope
     ) -> Any:
+        turn.progress.validates_script |= script.validated
         await self._save(turn)
         snippet = await self._run_snippet(script, turn, delegator, scope)
         turn.script_was_killed = snippet.was_killed
@@ -448,7 +452,8 @@ class Conversation:
                 snippet.result.lost or None,
             )
             raise CancelCall(Reason(error.kind, message, line=error.line, lost=lost))
-        return snippet.value
+        returns = self._returns if turn.progress.validates_script else None
+        return await check_result(snippet.value, returns, self.spec.config.sandbox_timeout)
 
     async def _run_snippet(
         self, script: Script, turn: TurnState, delegator: Delegator, scope: Scope

@@ -348,7 +348,7 @@ class Turn:
         return steps
 
     async def _run_code(self, code: str, may_answer: bool) -> Step:
-        snippet = await self.run_snippet(Script(code))
+        snippet = await self.run_snippet(Script(code, by_model=True))
         if snippet.finished and may_answer:
             return await self._answer(snippet.value)
         report = feedback.report(snippet, self.config, bool(self.scope.exposure))

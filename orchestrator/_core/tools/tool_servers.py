@@ -137,6 +137,7 @@ class _Function:
         self.inputs = listed.inputs
         self.returns = listed.returns
         self.marks = listed.marks
+        self.arguments = listed.arguments
         self._listed = listed
         self._client = client
 

@@ -79,6 +79,8 @@ class TurnProgress:
     """Whether the orchestrator was closed in the middle of the turn."""
     asked_to_answer: bool = False
     """Whether the model has been told that it has no steps left."""
+    validates_script: bool = False
+    """Whether the turn runs a script whose value must fit the agent's `returns`."""
 
 
 @dataclass(frozen=True)

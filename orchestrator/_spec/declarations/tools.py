@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal, Protocol, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, cast
 
 from orchestrator._records.errors import ConfigError
 from orchestrator._spec.context import Context
@@ -16,6 +16,9 @@ from orchestrator._spec.declarations.marks import check_only, options_in
 from orchestrator._spec.schemas.checked_arguments import CheckedArguments
 from sandbox import Image
 from sandbox.embedding import CallFailed, HostFunction, marks_of, without_marks
+
+if TYPE_CHECKING:  # it loads jsonschema, which is slow
+    from orchestrator._spec.schemas.tool_arguments import ToolArguments
 
 Language: TypeAlias = Literal["lua", "python"]
 
@@ -28,6 +31,8 @@ class SchemaFunction(Protocol):
     inputs: dict[str, Any]
     returns: dict[str, Any] | None
     marks: Mapping[str, Any]
+    arguments: "ToolArguments"
+    """The part of `bind` that checks against `inputs`, and runs none of the user's code."""
 
     def bind(self, args: list[Any], kwargs: dict[str, Any]) -> CheckedArguments:
         """Check a call's arguments, or raise `TypeError`."""

@@ -24,6 +24,10 @@ class Script:
     code: str
     guarded: bool = True
     """Whether the agent's `guard` sees it. Our own code that copies a variable is exempt."""
+    by_model: bool = False
+    """Whether a model wrote it. Such code is checked for sure mistakes before any of it runs."""
+    validated: bool = False
+    """Whether its value must fit the agent's `returns`."""
 
 
 @dataclass(frozen=True)
@@ -33,10 +37,10 @@ class ContinueTurn:
     preview: str
 
 
-def script_for(code: str) -> Script:
+def script_for(code: str, *, validated: bool = False) -> Script:
     if not isinstance(code, str):
         raise ConfigError(f"a script must be text, not {type(code).__name__}")
-    return Script(code)
+    return Script(code, validated=validated)
 
 
 async def host_attachments(

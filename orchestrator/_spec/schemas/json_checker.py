@@ -92,7 +92,8 @@ def _problems(error: ValidationError) -> list[Mismatch.Problem]:
     pause()
     path = tuple(error.absolute_path)
     if error.validator != "required" or not isinstance(error.validator_value, list):
-        return [Mismatch.Problem(path, error.message[-300:])]
+        is_extra = error.validator == "additionalProperties"
+        return [Mismatch.Problem(path, error.message[-300:], unexpected=is_extra)]
     record: Any = error.instance
     missing = [name for name in error.validator_value if name not in record]
     return [Mismatch.Problem((*path, name), "Field required", missing=True) for name in missing]

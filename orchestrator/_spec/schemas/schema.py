@@ -45,6 +45,15 @@ class JsonSchema(Schema):
         self.has_own_form = False
         self._checker = JsonChecker(schema)
 
+    def can_check_ahead(self, is_partly_unknown: bool) -> bool:
+        return not (is_partly_unknown and self._has_conditions)
+
+    @functools.cached_property
+    def _has_conditions(self) -> bool:
+        """Whether one part's value may decide what the schema demands of another part."""
+        text = json.dumps(self.json)
+        return '"if"' in text or '"unevaluated' in text
+
     def check(self, value: Any) -> Any:
         try:
             value = to_plain(value)
