@@ -205,7 +205,7 @@ class _Function:
         client: Client,
         on_lost: Callable[[], None],
     ) -> None:
-        self._arguments = ToolArguments(name, tool.input_schema, max_size)
+        self.arguments = ToolArguments(name, tool.input_schema, max_size)
         self._results = ToolResults(tool.output_schema)
         self._remote_name = tool.name
         self._client = client
@@ -221,14 +221,14 @@ class _Function:
         )
 
     def bind(self, args: list[Any], kwargs: dict[str, Any]) -> CheckedArguments:
-        sent = self._arguments.bind(args, kwargs)
+        sent = self.arguments.bind(args, kwargs)
         return CheckedArguments(sent, partial(with_defaults, self.inputs), self._amended)
 
     def _amended(self, sent: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
         # Most schemas allow any further key, under which a misspelt correction would be lost.
         for name in sorted(changes.keys() - sent.keys() - all_properties(self.inputs).keys()):
             raise TypeError(f"it has no argument {name!r}")
-        amended: dict[str, Any] = self._arguments.bind([], sent | changes)
+        amended: dict[str, Any] = self.arguments.bind([], sent | changes)
         return amended
 
     async def call(

@@ -354,7 +354,7 @@ class Turn:
         return steps
 
     async def _run_code(self, code: str, may_answer: bool) -> Step:
-        snippet = await self.run_snippet(Script(code))
+        snippet = await self.run_snippet(Script(code, by_model=True))
         corrected = snippet.corrected_calls
         # An answer that was written before a person changed a call stands only if it is its result.
         shown = as_text(snippet.value, PREVIEW_LENGTH) if corrected else ""
