@@ -110,8 +110,13 @@ def main(model: str | None = None) -> int:
     if not model:
         print("No model was given, so the replies are scripted. They hold only code:")
         print("every figure below is computed in the sandbox, from this environment.\n")
+    config = None
+    if not model and sys.platform != "linux":
+        print("Only Linux can confine a sandbox. This code is our own, so it runs unconfined.\n")
+        config = orchestrator.Config(isolation="process")
     try:
-        outcome = orchestrator.run(Auditor, "Audit.", model=model or ScriptedModel(scripted_reply))
+        replies = model or ScriptedModel(scripted_reply)
+        outcome = orchestrator.run(Auditor, "Audit.", model=replies, config=config)
         report = outcome.unwrap()
     except orchestrator.OrchestratorError as error:
         print(f"The audit failed: {error}", file=sys.stderr)

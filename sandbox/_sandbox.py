@@ -128,7 +128,7 @@ class Sandbox:
 
     @property
     def isolation(self) -> Literal["kernel", "process"]:
-        """The isolation in force: `"kernel"`, or `"process"` if the kernel confines nothing."""
+        """The isolation in force: `"kernel"`, or `"process"` if that was asked for."""
         return self._session.isolation
 
     async def run(

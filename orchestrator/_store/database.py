@@ -164,10 +164,9 @@ class Database:
                     format.known_version(connection, self.name)
                     yield Transaction(connection, self._dialect, self.owner)
         except (SQLAlchemyError, OSError, OverflowError) as error:
-            # The driver's message is used because, unlike SQLAlchemy's, it includes neither the
-            # statement nor the user's data.
+            # SQLAlchemy's own message would include the statement and the user's data.
             cause: Any = getattr(error, "orig", None) or error
-            raise self._failure(str(cause).strip().partition("\n")[0]) from cause
+            raise self._failure(self._dialect.explain(cause)) from cause
 
     @contextmanager
     def _connection(self, write: bool) -> Iterator[Connection]:
@@ -176,7 +175,9 @@ class Database:
             yield connection
 
     def _open(self) -> None:
-        if not self._create:
+        if self._create:
+            self._dialect.create()
+        else:
             self._dialect.check_exists()
         with self._connection(write=False) as connection:
             version = format.version_of(connection, self.name)

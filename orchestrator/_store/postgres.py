@@ -28,6 +28,12 @@ _SERVER_SETTINGS = (
     # A process that is frozen in a transaction must not hold its rows for ever.
     "SET idle_in_transaction_session_timeout = 15000"
 )
+_ON_STATEMENTS = ("42P05", "26000")
+"""A prepared statement already exists, or does not exist."""
+_POOLED = (
+    "That happens behind a pooler in transaction mode, such as PgBouncer. The store needs a direct "
+    "connection or session mode, because a session's lock shows that a conversation is in use."
+)
 _FORMAT_LOCK = 0x6F7263686573
 _OWNERS = text(
     "SELECT classid::bigint << 32 | objid::bigint FROM pg_locks "
@@ -65,6 +71,10 @@ class Postgres(Dialect):
 
     def now(self, connection: Connection) -> float:
         return float(connection.execute(_NOW).scalar_one())
+
+    def explain(self, error: BaseException) -> str:
+        cause = super().explain(error)
+        return f"{cause}. {_POOLED}" if getattr(error, "sqlstate", "") in _ON_STATEMENTS else cause
 
     def _configure(self, connection: Any, _: object) -> None:
         self._connections.add(connection)

@@ -4,7 +4,7 @@ import fcntl
 import os
 import threading
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -13,8 +13,10 @@ from sqlalchemy.dialects.sqlite import insert
 
 from orchestrator._records.errors import StoreError
 from orchestrator._store.transaction import Dialect
+from sandbox.embedding import PerProcess
 
 _SECONDS_TO_WAIT_FOR_A_WRITER = 20
+_creating = PerProcess(threading.Lock)
 
 
 class Sqlite(Dialect):
@@ -36,8 +38,14 @@ class Sqlite(Dialect):
         if not self._file.exists():
             raise StoreError(f"there is no store at {self.name}")
 
+    def create(self) -> None:
+        # SQLite gives its side files the mode of this one. Closing a file drops all the process's
+        # locks on it, so no other thread may get to open it in between.
+        with _creating.get(), suppress(FileExistsError):
+            self._file.touch(mode=0o600, exist_ok=False)
+
     def register_owner(self) -> None:
-        self._owners.mkdir(exist_ok=True)
+        self._owners.mkdir(mode=0o700, exist_ok=True)
         with ExitStack() as alone:
             # Processes register one at a time, for two reasons. A new owner's file is briefly
             # unlocked, so another process could delete it as stale. And setting WAL mode fails,

@@ -39,6 +39,13 @@ class Dialect:
     def check_exists(self) -> None:
         """Raise `StoreError` if merely connecting in order to read would create a database."""
 
+    def create(self) -> None:
+        """Make the empty database, if that is up to this process and nobody has done so."""
+
+    def explain(self, error: BaseException) -> str:
+        """Say why the driver raised this. Its message has neither the statement nor any data."""
+        return str(error).strip().partition("\n")[0]
+
     def register_owner(self) -> None:
         """Take the lock that marks this owner as alive, unless each connection takes it itself."""
 

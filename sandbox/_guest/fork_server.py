@@ -34,6 +34,7 @@ def serve(control_fd: int, config_json: str) -> NoReturn:
         guest = _load(config)
     except Exception as error:
         guest = error
+    os.dup2(1, 2)  # the host quotes what was written so far, to which no guest may add
     # Collections in a guest would otherwise write to, and so copy, every inherited page.
     gc.freeze()
     gc.enable()

@@ -153,3 +153,25 @@ with contextlib.suppress(OSError):
 print(sandbox.Sandbox("python").run_sync("1 + 1").value)
 """
     assert output_of(program) == "2\n"
+
+
+async def test_a_server_that_dies_as_it_loads_is_quoted(sandbox_with):
+    with pytest.raises(SandboxError, match=r"keeps dying(?s:.*)libfoo\.so is missing"):
+        await run_once(sandbox_with("os.write(2, b'libfoo.so is missing'); os._exit(1)"))
+
+
+async def test_the_server_starts_with_the_library_path_and_a_snippet_does_not_see_it(
+    sandbox_with, monkeypatch
+):
+    monkeypatch.setenv("LD_LIBRARY_PATH", "/nowhere/lib")
+    monkeypatch.setenv("API_KEY", "secret")
+    source = "FLAG.write_bytes(pathlib.Path('/proc/self/environ').read_bytes())"
+    async with sandbox_with(source) as box:
+        assert "/nowhere" not in str((await box.run("import os; dict(os.environ)")).value)
+    at_start = sandbox_with.flag.read_text()
+    assert "LD_LIBRARY_PATH=/nowhere/lib" in at_start and "secret" not in at_start
+
+
+async def test_libseccomp_is_found_where_ctypes_cannot_look_for_it(sandbox_with):
+    as_on_musl = "import ctypes.util; ctypes.util.find_library = lambda name: None"
+    assert await run_once(sandbox_with(as_on_musl)) == 2

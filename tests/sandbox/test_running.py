@@ -137,12 +137,11 @@ def test_windows_is_pointed_to_wsl(monkeypatch):
         Sandbox("lua")
 
 
-def test_macos_gets_process_isolation_and_one_warning(monkeypatch):
+def test_where_the_kernel_cannot_confine_a_guest_only_an_explicit_choice_runs_one(monkeypatch):
     monkeypatch.setattr("sys.platform", "darwin")
-    with pytest.warns(UserWarning, match="needs Linux") as warned:
-        boxes = [Sandbox("lua"), Sandbox("lua")]
-    assert [box.isolation for box in boxes] == ["process", "process"]
-    assert len(warned) == 1
+    with pytest.raises(SandboxError, match=r'Linux container.*isolation="process"'):
+        Sandbox("lua")
+    assert Sandbox("lua", isolation="process").isolation == "process"
 
 
 def test_sandboxes_are_not_held_to_the_soft_limit_on_descriptors():

@@ -73,6 +73,7 @@ class Confinement:
 
     def _prepare(self, config: GuestConfig) -> None:
         libc.prctl(_PR_SET_NO_NEW_PRIVS, 1)
+        seccomp.load_library()
         self._filter = seccomp.allow_list(folder=config.folder, threads=config.threads)
         if config.folder:
             self._supervision = seccomp.supervision()

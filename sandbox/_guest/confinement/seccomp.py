@@ -1,7 +1,9 @@
 """The system calls that a guest may make. Every other one fails with EPERM."""
 
 import ctypes
+import ctypes.util
 import errno
+import importlib
 import mmap
 import os
 import signal
@@ -87,6 +89,19 @@ class Filter:
         return libc.call(
             "syscall", number_of("seccomp"), _SET_MODE_FILTER, _NEW_LISTENER, self._header
         )
+
+
+def load_library() -> None:
+    """Import pyseccomp, and leave it to the loader to find its libraries.
+
+    It would ask `find_library`, which starts `ldconfig`, and finds nothing on musl.
+    """
+    find_library, names = ctypes.util.find_library, {"seccomp": "libseccomp.so.2"}
+    vars(ctypes.util)["find_library"] = names.get  # `None` stands for the C library
+    try:
+        importlib.import_module("pyseccomp")
+    finally:
+        vars(ctypes.util)["find_library"] = find_library
 
 
 def number_of(call: str) -> int:

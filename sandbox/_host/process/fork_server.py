@@ -31,6 +31,9 @@ _SPARES = 3
 _SECONDS_TO_LOAD = 60
 _SECONDS_TO_ANSWER = 5
 _SECONDS_TO_DIE = 1
+_ERROR_SIZE = 1000
+_TO_START = ("LD_LIBRARY_PATH",)
+"""The variables without which some builds of Python cannot start. The server then clears them."""
 _ENTRY_POINT = Path(__file__).parents[2] / "_guest" / "__main__.py"
 # These isolate Python as -I does, but let it read the hash seed. The entry point explains -S.
 _PYTHON_OPTIONS = ["-s", "-P", "-X", "utf8", *(["-S"] if sys.version_info < (3, 12) else [])]
@@ -73,13 +76,20 @@ class ForkServer:
         self._control, theirs = socket.socketpair()
         with theirs, ExitStack() as on_failure:
             on_failure.enter_context(self._control)
-            self._process = _start(config, theirs.fileno())
+            self._errors = on_failure.enter_context(anonymous_file())
+            self._process = _start(config, theirs.fileno(), self._errors.fileno())
             on_failure.pop_all()
         self._control.setblocking(False)
 
     @property
     def alive(self) -> bool:
         return self._process.poll() is None
+
+    def last_error(self) -> str:
+        """Return the end of what it wrote to standard error as it loaded. No guest writes there."""
+        descriptor = self._errors.fileno()
+        start = max(os.fstat(descriptor).st_size - _ERROR_SIZE, 0)
+        return os.pread(descriptor, _ERROR_SIZE, start).decode(errors="replace").strip()
 
     def is_silent(self, asked: float) -> bool:
         """Say whether to give up on the server, for a request that has waited since `asked`."""
@@ -111,6 +121,7 @@ class ForkServer:
     def stop(self) -> None:
         """End the server and every guest that it made."""
         self._control.close()
+        self._errors.close()
         self.drop_spares()
         if self.alive:
             with suppress(ProcessLookupError):
@@ -124,6 +135,7 @@ class ForkServer:
         A server exits when it reads end of file, which it never would while a copy stayed open.
         """
         self._control.close()
+        self._errors.close()
         Connection.disown_all(self.connections)
         self.drop_spares()
 
@@ -165,17 +177,17 @@ class ForkServer:
         return False
 
 
-def _start(config: GuestConfig, control: int) -> subprocess.Popen[bytes]:
+def _start(config: GuestConfig, control: int, errors: int) -> subprocess.Popen[bytes]:
     search_path = [str(Path(entry).absolute()) for entry in sys.path]
     arguments = [str(control), msgspec.json.encode(config).decode(), *search_path]
     return subprocess.Popen(
         [sys.executable, *_PYTHON_OPTIONS, _ENTRY_POINT, *arguments],
         # A replay needs sets to have the same order in every guest.
-        env={"PYTHONHASHSEED": "0"},
+        env={"PYTHONHASHSEED": "0"} | {k: os.environ[k] for k in _TO_START if k in os.environ},
         cwd=folder_root.get().path() if config.folder else "/",
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
+        stderr=errors,
         pass_fds=[control],
         # In its own process group, the server can kill itself and all its guests at once, and a
         # Ctrl-C in the host's terminal does not reach them.

@@ -31,6 +31,7 @@ class ForkServers:
         self._current: dict[GuestConfig, ForkServer] = {}
         self._all: tuple[ForkServer, ...] = ()
         """One that is no longer current lasts while it has guests, which would die with it."""
+        self._last_errors: dict[GuestConfig, str] = {}
         self._monitor: threading.Thread | None = None
 
     async def fork(self, config: GuestConfig, allowance: Allowance) -> Connection:
@@ -48,7 +49,12 @@ class ForkServers:
                 raise kind(f"cannot start a sandbox: {str(error) or 'out of memory'}") from error
         raise SandboxUnavailable(
             f"cannot start a sandbox: its fork server gave no process in {_SECONDS_TO_START:g} s"
+            f"{self.last_error(config)}"
         )
+
+    def last_error(self, config: GuestConfig) -> str:
+        """Quote the last server of this kind that was given up, as the end of a sentence."""
+        return f". It wrote:\n{error}" if (error := self._last_errors.get(config)) else ""
 
     def warm(self, config: GuestConfig) -> None:
         """Start the fork server early, so that it loads while the host does other work."""
@@ -113,6 +119,7 @@ class ForkServers:
         with self.lock:
             if self._is_current(server):
                 del self._current[server.config]
+                self._last_errors[server.config] = server.last_error()
                 server.drop_spares()
 
     def _is_current(self, server: ForkServer) -> bool:

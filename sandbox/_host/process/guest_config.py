@@ -1,9 +1,7 @@
 """Builds a `GuestConfig` from a sandbox's options, and checks that this platform supports it."""
 
-import functools
 import importlib.util
 import sys
-import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -42,8 +40,10 @@ def checked_config(
     if platform == "win32":
         raise SandboxError("the sandbox needs fork(), which Windows lacks: run it under WSL")
     if platform != "linux" and isolation == "kernel":
-        _warn_once()
-        isolation = "process"
+        raise SandboxError(
+            "only Linux can confine a sandbox, so run this in a Linux container. For code that you "
+            'trust, pass isolation="process", which does not contain hostile code.'
+        )
     config = GuestConfig(
         language,
         isolation,
@@ -67,12 +67,3 @@ def with_folder(config: GuestConfig) -> GuestConfig:
 
 def _can_have_folder(config: GuestConfig) -> bool:
     return config.isolation == "process" or landlock_version() > 0
-
-
-@functools.cache
-def _warn_once() -> None:
-    warnings.warn(
-        "Kernel confinement needs Linux. Here a sandbox is only a separate process, which does "
-        'not contain hostile code. Pass isolation="process" to accept that.',
-        stacklevel=5,
-    )

@@ -85,7 +85,10 @@ class GuestProcess:
                     raise
         # If this kind of guest has started before, the fault is not in the installation.
         kind = SandboxUnavailable if config in _have_started else SandboxError
-        raise kind("the sandbox's fork server keeps dying before it can start a process")
+        error_text = servers.get().last_error(config)
+        raise kind(
+            f"the sandbox's fork server keeps dying before it can start a process{error_text}"
+        )
 
     async def _wait_until_ready(self) -> None:
         self._read()

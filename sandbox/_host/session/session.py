@@ -110,7 +110,7 @@ class Session:
 
     @property
     def isolation(self) -> Isolation:
-        """The isolation in force: `"kernel"`, or `"process"` if the kernel confines nothing."""
+        """The isolation in force: `"kernel"`, or `"process"` if that was asked for."""
         return self._guest.config.isolation
 
     async def run(
