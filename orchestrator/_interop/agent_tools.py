@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import anyio.lowlevel
 from pydantic_ai import ApprovalRequired, ModelRetry, RunContext, ToolFailed, ToolReturn
 from pydantic_ai.exceptions import ToolFailedError, ToolRetryError
 from pydantic_ai.messages import ToolCallPart
@@ -38,7 +39,7 @@ class MarkedTool:
             self._limits.check()
             if rules and await any_applies(rules, await packed(arguments.show), self._turn):
                 raise ApprovalRequired
-            await self._limits.admit()
+            await self._limits.begin(anyio.lowlevel.checkpoint_if_cancelled)
         except CancelCall as cancel:
             raise ToolFailed(cancel.reason.message) from None
 

@@ -1,6 +1,6 @@
 """Holds one call to the `max_calls` of its tool."""
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from orchestrator._core.tree.scope import Scope
@@ -17,7 +17,7 @@ def call_limits(*owners: tuple[str, Mapping[str, Any]]) -> dict[str, int]:
 
 
 class CallLimits:
-    """`check` and `admit` raise `CancelCall`. If the call then does not begin, call `release`."""
+    """`check` and `begin` raise `CancelCall`. If the tool then does no work, call `release`."""
 
     def __init__(self, limits: Mapping[str, int], scope: Scope) -> None:
         self._limits = limits
@@ -28,10 +28,16 @@ class CallLimits:
         for name, allowed in self._limits.items():
             self._counter.check_call(name, allowed)
 
-    async def admit(self) -> None:
-        for name, allowed in self._limits.items():
-            await self._counter.admit_call(name, allowed)
-            self._counted.append(name)
+    async def begin(self, save: Callable[[], Awaitable[None]]) -> None:
+        """Count the call, and then `save` that it begins."""
+        try:
+            for name, allowed in self._limits.items():
+                await self._counter.admit_call(name, allowed)
+                self._counted.append(name)
+            await save()
+        except BaseException:
+            self.release()
+            raise
 
     def release(self) -> None:
         while self._counted:

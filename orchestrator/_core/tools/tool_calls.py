@@ -1,7 +1,7 @@
 """The one path to a tool: its arguments, approval and admission, the hook, and the call itself."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import AsyncExitStack, nullcontext
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from types import MethodType
@@ -163,15 +163,10 @@ class ToolCaller:
             raise
         except CancelCall as cancel:
             raise _failure(cancel) from None
-        has_begun = False
-
-        async def begin() -> None:
-            nonlocal has_begun
-            await limits.admit()
-            await begin_call(scope, records, approved=approved, **changes)
-            has_begun = True
-
-        try:
+        begin = partial(
+            limits.begin, partial(begin_call, scope, records, approved=approved, **changes)
+        )
+        with _screening_errors(tool, scope):
             if hook is None:
                 value = await _when_free(tool, run, scope, begin)
             else:
@@ -186,22 +181,10 @@ class ToolCaller:
                     for_the_hook=partial(plain_copy, name=call.name, dataframes=self.dataframes),
                 )
             if value is NEEDS_APPROVAL:
-                has_begun = False
+                limits.release()
                 return value
             if scope.run.secrets:
                 value = await in_slices(self._without_secrets, value, call.name, scope)
-        except Paused:
-            raise
-        except CancelCall as cancel:
-            raise _failure(cancel) from None
-        except CallFailed as failure:
-            if tool.is_untrusted:
-                scope.expose(call.name)
-            message = scope.run.secrets.hide_in_text(str(failure.error))
-            raise CallFailed(failure.error, message) from failure.__cause__
-        finally:
-            if not has_begun:
-                limits.release()
         if tool.is_untrusted:
             scope.expose(call.name)
         return value
@@ -212,6 +195,22 @@ class ToolCaller:
         except (TypeError, ValueError) as error:
             raise CallFailed(error) from None
         return from_plain_copy(scope.run.secrets.hide_in(plain))
+
+
+@contextmanager
+def _screening_errors(tool: ListedFunction, scope: Scope) -> Iterator[None]:
+    """Treat what a tool raises as its results are treated: it may be untrusted, or hold secrets."""
+    try:
+        yield
+    except Paused:
+        raise
+    except CancelCall as cancel:
+        raise _failure(cancel) from None
+    except CallFailed as failure:
+        if tool.is_untrusted:
+            scope.expose(scope.node.name)
+        message = scope.run.secrets.hide_in_text(str(failure.error))
+        raise CallFailed(failure.error, message) from failure.__cause__
 
 
 def _failure(cancel: CancelCall) -> CallFailed:
