@@ -1,4 +1,4 @@
-"""A scripted model, for testing agents without a provider. The sandbox stays real.
+"""Scripted and recorded models, for testing agents without a provider. The sandbox stays real.
 
 model = ScriptedModel(code("return search('cats')"), "Found three.")
 outcome = orchestrator.run(Researcher, "cats", model=model)
@@ -8,7 +8,7 @@ import inspect
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 from pydantic_ai.messages import (
     ModelMessage,
@@ -19,12 +19,15 @@ from pydantic_ai.messages import (
     UserPromptPart,
 )
 from pydantic_ai.models import Model, ModelRequestParameters
+from pydantic_ai.native_tools import SUPPORTED_NATIVE_TOOLS, AbstractNativeTool
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.usage import RequestUsage
 
 from orchestrator._model.history import attachments, summaries
+from orchestrator._model.providers.native_tools import REPORTS_CALLS
+from orchestrator._testing.cassette import Cassette
 
-__all__ = ["Request", "ScriptedModel", "code", "tool_call"]
+__all__ = ["Cassette", "Request", "ScriptedModel", "code", "tool_call"]
 
 
 @dataclass(frozen=True)
@@ -126,7 +129,7 @@ class ScriptedModel(Model):
         name: str = "scripted",
         summary: str | Exception | Callable[[Request], Any] = "(A scripted summary.)",
     ) -> None:
-        super().__init__()
+        super().__init__(profile=cast(Any, {REPORTS_CALLS: True}))
         self.requests: list[Request] = []
         """Every request for one of the replies, from all conversations, in the order of arrival."""
         self.summary_requests: list[Request] = []
@@ -147,6 +150,15 @@ class ScriptedModel(Model):
     def system(self) -> str:
         """The name of the provider, which is always `scripted`."""
         return "scripted"
+
+    @classmethod
+    def supported_native_tools(cls) -> frozenset[type[AbstractNativeTool]]:
+        """Accept any `native_tools`, although a script never uses them.
+
+        Returns:
+            All of pydantic-ai's kinds.
+        """
+        return SUPPORTED_NATIVE_TOOLS
 
     async def request(
         self,

@@ -30,6 +30,8 @@ class Reply:
     """These replace fields at the top of the body."""
     events: object = None
     """A function that is given the list of a stream's events, and returns those to send."""
+    searches: list = field(default_factory=list)
+    """The queries of the web searches that the provider made first. Two of the APIs show them."""
 
     def ids(self):
         return [(self.call_id or f"call_{next(_ids)}", call) for call in self.calls]
@@ -140,11 +142,16 @@ class Responses:
                 yield "call", item["call_id"], ""
             elif item.get("type") == "function_call_output":
                 yield "result", item["call_id"], _text(item["output"])
-            else:
+            elif item.get("type") != "web_search_call":
                 yield item["role"], None, _text(item["content"])
 
     def write(self, reply, model):
         output = [
+            {"type": "web_search_call", "id": f"ws_{next(_ids)}", "status": "completed"}
+            | {"action": {"type": "search", "query": query}}
+            for query in reply.searches
+        ]
+        output += [
             {"type": "function_call", "id": f"fc_{next(_ids)}", "call_id": id, **call._asdict()}
             for id, call in reply.ids()
         ]
@@ -184,26 +191,41 @@ class Messages:
                     yield message["role"], None, block.get("text", block["type"])
 
     def write(self, reply, model):
-        content = [{"type": "text", "text": reply.text}] if reply.text else []
+        content = [block for query in reply.searches for block in self._search(query)]
+        content += [{"type": "text", "text": reply.text}] if reply.text else []
         content += [
             {"type": "tool_use", "id": id, "name": call.name, "input": _as_object(call)}
             for id, call in reply.ids()
         ]
         usage = {"input_tokens": INPUT - CACHED, "output_tokens": OUTPUT}
         usage["cache_read_input_tokens"] = CACHED
+        if reply.searches:
+            searches = {"web_search_requests": len(reply.searches), "web_fetch_requests": 0}
+            usage["server_tool_use"] = searches
         head = {"id": "m", "type": "message", "role": "assistant", "model": model, "usage": usage}
         finish = reply.finish or ("tool_use" if reply.calls else "end_turn")
         return head | {"content": content, "stop_reason": finish}
+
+    def _search(self, query):
+        id = f"srvtoolu_{next(_ids)}"
+        yield {"type": "server_tool_use", "id": id, "name": "web_search", "input": {"query": query}}
+        page = {"url": "https://example.com", "title": "Bolts", "encrypted_content": "opaque"}
+        pages = [page | {"type": "web_search_result"}]
+        yield {"type": "web_search_tool_result", "tool_use_id": id, "content": pages}
 
     def stream(self, message):
         """Yield a reply as events, since the SDK streams whenever a reply could be long."""
         start = {
             "content": [],
             "stop_reason": None,
-            "usage": message["usage"] | {"output_tokens": 0},
+            "usage": message["usage"] | {"output_tokens": 0, "server_tool_use": None},
         }
         yield {"type": "message_start", "message": message | start}
         for index, block in enumerate(message["content"]):
+            if block["type"] == "web_search_tool_result":
+                yield {"type": "content_block_start", "index": index, "content_block": block}
+                yield {"type": "content_block_stop", "index": index}
+                continue
             if block["type"] == "text":
                 empty, delta = {"text": ""}, {"type": "text_delta", "text": block["text"]}
             else:

@@ -90,16 +90,24 @@ class ModelPrices:
         """Return the cost in dollars, or `None` if it is unknown.
 
         A budget's `rates` come first, then registered rates, then the cost that the provider
-        reported, and last the published price.
+        reported, and last the published price. Rates cover only tokens, so the published fees for
+        web searches are added to them.
         """
-        from pydantic_ai.messages import ModelResponse
+        from pydantic_ai.usage import RequestUsage
 
         names = [self._name, self._model.model_name, response.model_name if response else None]
         if rates := rates or registered_rates(filter(None, names)):
             cached = (tokens.cache_read_tokens, tokens.cache_write_tokens)
-            return cost_at(rates, tokens.input_tokens, tokens.output_tokens, *cached)
+            searches = getattr(tokens, "web_searches", 0)
+            fees = searches and self._published(RequestUsage(web_searches=searches), response)
+            return cost_at(rates, tokens.input_tokens, tokens.output_tokens, *cached) + (fees or 0)
         if tokens.cost is not None:
             return float(tokens.cost)
+        return self._published(tokens, response)
+
+    def _published(self, tokens: "RequestUsage", response: "ModelResponse | None") -> float | None:
+        from pydantic_ai.messages import ModelResponse
+
         # The name in the response is the more exact, but a proxy may give one that nobody lists.
         answered = response and replace(response, usage=tokens)
         asked = ModelResponse(

@@ -77,11 +77,12 @@ class ModelPool:
                 f'{spec.name} has no model: pass Config(model="provider:name"), or set the '
                 "environment variable ORCHESTRATOR_MODEL"
             )
-        if not isinstance(model, str):
-            return self.metered(model)
-        if model not in self._named:
+        if isinstance(model, str) and model not in self._named:
             self._named[model] = self.metered(model)
-        return self._named[model]
+        metered = self._named[model] if isinstance(model, str) else self.metered(model)
+        if spec.config.native_tools:
+            metered.require_native_tools(spec.config.native_tools, spec.name)
+        return metered
 
 
 def _has_known_model(spec: AgentSpec) -> bool:

@@ -1,22 +1,17 @@
 """The one path to a model: each attempt at a request is admitted, traced and charged here."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, cast
 
 import anyio.lowlevel
 from pydantic_ai.direct import model_request
-from pydantic_ai.messages import (
-    ModelMessage,
-    ModelResponse,
-    NativeToolCallPart,
-    NativeToolReturnPart,
-    TextPart,
-)
+from pydantic_ai.messages import ModelMessage, ModelResponse, TextPart
 from pydantic_ai.models import Model, ModelRequestParameters
 from pydantic_ai.settings import ModelSettings
 
+from orchestrator._core.requests.native_calls import trace_native_calls
 from orchestrator._core.tree.scope import Scope
 from orchestrator._limits.fair_semaphore import FairSemaphore
 from orchestrator._limits.prices import ModelPrices
@@ -36,6 +31,7 @@ from orchestrator._model.providers.client import (
     text_of,
     wrap_members,
 )
+from orchestrator._model.providers.native_tools import NativeTools
 from orchestrator._model.pydantic_ai_internals import with_framing_setting
 from orchestrator._model.replies.deltas import ReplyDeltas
 from orchestrator._records.errors import CancelCall
@@ -57,6 +53,10 @@ class MeteredModel:
         for member in members_of(self.client.model):
             self._prices_of(member).require(agent)
 
+    def require_native_tools(self, entries: Sequence[Any], agent: str) -> None:
+        """Raise `ConfigError` if a model lacks one of an agent's `native_tools`."""
+        NativeTools(entries).require_support(self.client.model, agent)
+
     async def request(
         self,
         messages: list[ModelMessage],
@@ -66,6 +66,7 @@ class MeteredModel:
         *,
         streamed: bool = True,
         on_stop: Callable[[ModelResponse], object] | None = None,
+        native_tools: Sequence[Any] = (),
     ) -> ModelResponse:
         """Return the model's response, or raise `CancelCall`.
 
@@ -77,27 +78,21 @@ class MeteredModel:
             self.require_prices(turn.node.name)
         self.client.reconnect_if_loop_has_ended()
         self.client.refuse_inherited_connections()
+        tools, is_streamed = NativeTools(native_tools), streamed and turn.is_streamed
         meter = _RequestMeter(
-            turn, self._slots, self._prices_of, self.client.name, streamed and turn.is_streamed
+            turn, self._slots, self._prices_of, self.client.name, is_streamed, tools
         )
         model = wrap_members(self.client.model, lambda member: RetryingModel(member, meter))
         given = cast(ModelSettings | None, settings and dict(settings))
         try:
-            parameters = with_framing_setting(parameters, given)
-            response = await model_request(
+            parameters = with_framing_setting(tools.added_to(parameters, model), given)
+            return await model_request(
                 model,
                 model.prepare_messages(messages, parameters),
                 model_settings=given,
                 model_request_parameters=parameters,
                 instrument=False,
             )
-            used = (
-                p
-                for p in response.parts
-                if isinstance(p, NativeToolCallPart | NativeToolReturnPart)
-            )
-            turn.exposure.add(part.tool_name for part in used)
-            return response
         except anyio.get_cancelled_exc_class():
             if on_stop and (words := meter.words_so_far()).strip():
                 on_stop(ModelResponse([TextPart(words)]))
@@ -130,6 +125,7 @@ class _RequestMeter:
     given_as: str | None
     """The name that the model was given by, unless it is the user's own object."""
     is_streamed: bool
+    native_tools: NativeTools
     refusal: Exception | None = None
     """Why an attempt was not admitted. A `FallbackModel` may hide it among its models' errors."""
     _deltas: list[ReplyDeltas] = field(default_factory=list)
@@ -175,6 +171,7 @@ class _RequestMeter:
             finally:
                 if attempt.response or not failure or may_be_billed(failure, model):
                     scope.charge(self._usage(attempt))
+                self._note_native_tools(attempt, scope, is_dropped=bool(failure))
                 scope.run.listeners.tracer.notify(ModelExchange(scope.node, sent, attempt.response))
             if attempt.response and not failure:
                 scope.node.result = as_text(text_of(attempt.response), PREVIEW_LENGTH)
@@ -182,6 +179,14 @@ class _RequestMeter:
                     attempt.deltas.finish(attempt.response)
         if failure:  # it is raised out here so that the node keeps the code `model_error`
             raise failure
+
+    def _note_native_tools(self, attempt: RequestAttempt, scope: Scope, is_dropped: bool) -> None:
+        """A reply that was stopped exposes its agent too, because its words stay in the history."""
+        if response := attempt.response:
+            sources = self.native_tools.untrusted_sources
+            untrusted = [] if is_dropped else sources(response, attempt.model, attempt.parameters)
+            scope.exposure.add(untrusted)
+            trace_native_calls(response, scope, untrusted)
 
     def words_so_far(self) -> str:
         return "".join(each.words for each in self._deltas)

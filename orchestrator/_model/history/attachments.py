@@ -23,7 +23,7 @@ _PREFIX = "shown-"
 """Starts an attachment's identifier, which tells it from the media of a task."""
 _TOO_OLD = "[{} was here. It was removed to make room for newer ones.]"
 _REFUSED = "[{} was here. It was removed because your provider refused the request.]"
-_UNREADABLE = "[{} was here. It was not sent, because you cannot read that kind of file.]"
+UNREADABLE = "[{} was here. It was not sent, because you cannot read that kind of file.]"
 _ABOUT_MEDIA = re.compile("image|audio|video|pdf|document|media.?type|content type", re.IGNORECASE)
 _NOT_ABOUT_CONTENT = (exceptions.ModelAuthenticationError, exceptions.ModelNotFoundError)
 
@@ -76,7 +76,7 @@ def readable_by(model: Model, messages: list[ModelMessage]) -> list[ModelMessage
     def is_unreadable(item: Any) -> bool:
         return _is_attachment(item) and unsupported_file_input(item, model.profile) is not None
 
-    return _replacing(messages, is_unreadable, _UNREADABLE)
+    return _replacing(messages, is_unreadable, UNREADABLE)
 
 
 def with_less_media(messages: list[ModelMessage], but: list[Any]) -> list[ModelMessage] | None:

@@ -33,6 +33,7 @@ OVERHEAD = tokens_in_text(_INSTRUCTIONS) + 50
 _SETTINGS_FOR_STEPS = (
     *("tool_choice", "parallel_tool_calls", "stop_sequences"),
     *("openai_previous_response_id", "openai_conversation_id"),
+    *("openai_native_tools", "google_interactions_native_tools"),
 )
 _MOST_PIECES = 3
 

@@ -12,6 +12,7 @@ from pydantic_ai.messages import (
     ModelMessage,
     ModelResponse,
     ModelResponsePart,
+    NativeToolCallPart,
     TextPart,
     ThinkingPart,
 )
@@ -156,7 +157,7 @@ def is_measured(response: ModelResponse) -> bool:
 def estimate_tokens(
     messages: list[ModelMessage], parameters: ModelRequestParameters, response: ModelResponse | None
 ) -> RequestUsage:
-    """Guess the tokens that the provider did not report. A stream reports its input first."""
+    """Guess the usage that the provider did not report. A stream reports its input first."""
     tokens = copy(response.usage) if response else RequestUsage()
     tokens.unmeasured_requests = 0
     tokens.input_tokens = tokens.input_tokens or tokens_in(messages) + tokens_in_parameters(
@@ -164,7 +165,13 @@ def estimate_tokens(
     )
     if response:
         tokens.output_tokens = max(tokens.output_tokens, tokens_in_text(text_of(response)))
+        if searches := sum(call.tool_name == "web_search" for call in _native_calls(response)):
+            vars(tokens)["web_searches"] = max(searches, getattr(tokens, "web_searches", 0))
     return tokens
+
+
+def _native_calls(response: ModelResponse) -> Iterator[NativeToolCallPart]:
+    return (part for part in response.parts if isinstance(part, NativeToolCallPart))
 
 
 def _connect(name: str) -> Model:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 
 from pydantic import Field, field_validator
 
+from orchestrator._spec.declarations.native_tools import checked_native_tools
 from orchestrator._spec.settings import Count, Positive, Seconds, Settings
 from sandbox import Limits
 from sandbox.embedding import check_timezone
@@ -14,14 +15,16 @@ from sandbox.embedding import check_timezone
 if TYPE_CHECKING:
     from pydantic_ai.messages import ModelMessage
     from pydantic_ai.models import Model
+    from pydantic_ai.native_tools import AbstractNativeTool
 
     ModelOrName: TypeAlias = Model[Any] | str
+    NativeTool: TypeAlias = AbstractNativeTool
     HistoryProcessor: TypeAlias = Callable[
         [list[ModelMessage]], Sequence[ModelMessage] | Awaitable[Sequence[ModelMessage]]
     ]
 else:
     ModelOrName = Any  # pydantic-ai takes over a second to import, and scripts have no use for it
-    HistoryProcessor = Any
+    HistoryProcessor = NativeTool = Any
 
 NOT_STORED = "(a function that was not stored)"
 """What a store keeps in place of a `history_processor`, so that `resume` can ask for it."""
@@ -142,6 +145,18 @@ class Config(Settings):
 
     Its snippets' local time is in that zone. Set it on the orchestrator to cover sub-agents too.
     """
+    native_tools: Sequence[NativeTool] = ()
+    """pydantic-ai's tools that the provider runs itself, such as `WebSearchTool()`.
+
+    The model uses them, and snippets cannot. They are untrusted, unless you list
+    `tool(WebSearchTool(), untrusted=False)`. They can hold credentials, and are never stored or
+    sent to a worker, so for those put them in the agent's own `config`.
+    """
+
+    @field_validator("native_tools", mode="plain")
+    @classmethod
+    def _check_native_tools(cls, entries: object) -> object:
+        return checked_native_tools(entries)
 
     @field_validator("timezone")
     @classmethod

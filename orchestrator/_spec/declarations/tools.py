@@ -13,6 +13,7 @@ from orchestrator._records.errors import ConfigError
 from orchestrator._spec.context import Context
 from orchestrator._spec.declarations.human import HumanTool
 from orchestrator._spec.declarations.marks import check_only, options_in
+from orchestrator._spec.declarations.native_tools import is_native_tool
 from orchestrator._spec.schemas.checked_arguments import CheckedArguments
 from sandbox import Image
 from sandbox.embedding import CallFailed, HostFunction, marks_of, without_marks
@@ -130,6 +131,12 @@ def check_marks(tool: Tool) -> None:
 def _tool_from(listed: object) -> Tool:
     entry, marks = without_marks(listed), marks_of(listed)
     options = options_in(marks)
+    if is_native_tool(entry):
+        kind = getattr(entry, "__name__", type(entry).__name__)
+        raise ConfigError(
+            f"{kind} is run by the model's provider, so snippets cannot call it. Take it out of "
+            f"`tools`, and write config = Config(native_tools=[{kind}(...)])"
+        )
     if isinstance(entry, type):
         raise ConfigError(f"the tool {entry.__name__} is a class: list {entry.__name__}() instead")
     if isinstance(entry, ToolServer):

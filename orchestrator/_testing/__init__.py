@@ -1,0 +1,1 @@
+"""The cassette, which records a model's replies and plays them back."""
