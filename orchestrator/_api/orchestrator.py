@@ -303,9 +303,9 @@ class Orchestrator:
             id: The conversation's id, such as `chat.id` or `outcome.conversation`.
             inputs: Further inputs, as for `start`. Those that it had are in the store.
             **options: As for `execute`. Those that the conversation was started with still hold,
-                unless you give them anew. `model`, `model_settings`, `context`, `isolation` and
-                `history_processor` are not stored, and nor is the `Mount` of a folder in `files`,
-                so give those again.
+                unless you give them anew. `model`, `model_settings`, `context`, `isolation`,
+                `native_tools` and `history_processor` are not stored, and nor is the `Mount` of a
+                folder in `files`, so give those again.
 
         Returns:
             The chat, with the history, variables and sub-agents of its last step.

@@ -203,7 +203,10 @@ class PydanticAITurn:
             if processor := self.spec.config.history_processor:
                 messages = await call_processor(processor, messages)
             try:
-                return await metered.request(messages, settings, parameters, self.scope)
+                tools = self.spec.config.native_tools
+                return await metered.request(
+                    messages, settings, parameters, self.scope, native_tools=tools
+                )
             except CancelCall as cancel:
                 if cancel.reason.error != "model_error" or not (cause := cancel.reason.cause):
                     raise

@@ -53,7 +53,8 @@ class Settings(BaseModel):
                 f"Its settings are {', '.join(known)}."
             )
         message = problem["msg"].removeprefix("Value error, ")
-        return f"{title}({name}={problem['input']!r}): {message}"
+        shown = "..." if name == "native_tools" else repr(problem["input"])  # it can hold a token
+        return f"{title}({name}={shown}): {message}"
 
     def __repr_args__(self) -> Iterable[tuple[str, Any]]:
         return [(name, value) for name, value in self if name in self.model_fields_set]

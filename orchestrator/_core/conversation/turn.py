@@ -170,7 +170,12 @@ class Turn:
             messages = await fitter.messages()
             try:
                 response = await self.model.request(
-                    messages, settings, self.parameters, self.scope, on_stop=self.history.record
+                    messages,
+                    settings,
+                    self.parameters,
+                    self.scope,
+                    on_stop=self.history.record,
+                    native_tools=self.config.native_tools,
                 )
             except CancelCall as failure:
                 await fitter.learn_or_raise(failure)

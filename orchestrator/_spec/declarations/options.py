@@ -5,8 +5,15 @@ from pathlib import Path
 from typing import Any, Literal, TypedDict
 
 from orchestrator._spec.declarations.budget import Budget, RateLimit
-from orchestrator._spec.declarations.config import NOT_STORED, Config, HistoryProcessor, ModelOrName
+from orchestrator._spec.declarations.config import (
+    NOT_STORED,
+    Config,
+    HistoryProcessor,
+    ModelOrName,
+    NativeTool,
+)
 from orchestrator._spec.declarations.contracts import Narrowing
+from orchestrator._spec.declarations.native_tools import TOOLS_NOT_STORED
 from orchestrator._spec.settings import Settings, given_fields
 from sandbox import Mount
 
@@ -62,6 +69,7 @@ class RunOptions(TypedDict, total=False):
     history_processor: HistoryProcessor | None
     answer_at_max_iterations: bool
     timezone: str
+    native_tools: Sequence[NativeTool]
 
 
 class CheckedOptions(Config, title="A start"):
@@ -85,6 +93,8 @@ def portable(settings: dict[str, Any]) -> dict[str, Any]:
     local = ("model", "model_settings", "context", "isolation", "files")
     if settings.get("history_processor") is not None:
         settings = settings | {"history_processor": NOT_STORED}
+    if settings.get("native_tools"):
+        settings = settings | {"native_tools": TOOLS_NOT_STORED}
     return {
         name: given_fields(value) if isinstance(value, Settings) else value
         for name, value in settings.items()

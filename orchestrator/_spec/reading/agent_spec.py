@@ -199,6 +199,11 @@ def place(
             f"a history_processor cannot go to the worker that runs {agent}: put it in the Config "
             "of each agent that needs it, and not in the orchestrator's or among the keywords"
         )
+    if (base | keywords).get("native_tools"):
+        raise ConfigError(
+            f"native_tools cannot go to the worker that runs {agent}: put them in the Config of "
+            "each agent that needs them, and not in the orchestrator's or among the keywords"
+        )
     return Placement(queue, _for_worker(base), _for_worker(keywords), dataframes)
 
 
@@ -212,4 +217,6 @@ def _for_worker(settings: dict[str, Any]) -> dict[str, Any]:
     is_named = isinstance(settings.get("model"), str | None)
     names = ("model", "model_settings") if is_named else ()
     settings = {name: value for name, value in settings.items() if name != "history_processor"}
+    if settings.get("native_tools"):  # a keyword has overridden them, or `place` would have raised
+        del settings["native_tools"]
     return portable(settings) | {name: settings[name] for name in names if name in settings}
