@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from orchestrator._records.errors import (
         BudgetExceeded,
         ConfigError,
+        ConversationBusy,
         InvalidResult,
         OrchestratorError,
         OutcomeError,
@@ -46,6 +47,7 @@ else:
         "orchestrator._records.errors": (
             "BudgetExceeded",
             "ConfigError",
+            "ConversationBusy",
             "InvalidResult",
             "OrchestratorError",
             "OutcomeError",
@@ -93,6 +95,7 @@ __all__ = [
     "Config",
     "ConfigError",
     "Context",
+    "ConversationBusy",
     "HumanTool",
     "InvalidResult",
     "Mount",

@@ -7,6 +7,8 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
+import anyio
+
 from orchestrator._api import groups
 from orchestrator._api.chat import Chat, take_paused_run
 from orchestrator._api.plugins import create_runtime, require_store, require_temporal
@@ -22,7 +24,7 @@ from orchestrator._core.tree.listeners import Listener, Listeners
 from orchestrator._core.tree.scope import OnApproval
 from orchestrator._interop.adapters import ToolsetTarget
 from orchestrator._limits.request_slots import checked_bounds
-from orchestrator._records.errors import CancelCall, ConfigError, OutcomeError
+from orchestrator._records.errors import CancelCall, ConfigError, ConversationBusy, OutcomeError
 from orchestrator._records.events import Event
 from orchestrator._records.outcome import Cancel, Ok, ResultT
 from orchestrator._records.secrets import Secrets
@@ -40,6 +42,8 @@ if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider
     from pydantic_ai.messages import ModelMessage
     from pydantic_ai.toolsets import AbstractToolset
+
+    from orchestrator._store.store import Store
 
 
 class Orchestrator:
@@ -256,6 +260,7 @@ class Orchestrator:
         id: str,
         *,
         inputs: Mapping[str, Any] | None = None,
+        wait: float = 0,
         **options: Unpack[RunOptions],
     ) -> Chat[ResultT]:
         """Resume a conversation from the store.
@@ -266,6 +271,7 @@ class Orchestrator:
             agent: The agent that the conversation was started with.
             id: The conversation's id, such as `chat.id` or `outcome.conversation`.
             inputs: Further inputs, as for `start`. Those that it had are in the store.
+            wait: How many seconds to wait for a conversation that is in use.
             **options: As for `execute`. Those that the conversation was started with still hold,
                 unless you give them anew. `model`, `model_settings`, `context`, `isolation` and
                 `history_processor` are not stored, and nor is the `Mount` of a folder in `files`,
@@ -275,23 +281,35 @@ class Orchestrator:
             The chat, with the history, variables and sub-agents of its last step.
 
         Raises:
-            StoreError: The conversation has a live owner, or the store cannot be read.
+            ConversationBusy: The conversation is in use, and still is after `wait`.
+            StoreError: The store cannot be read.
             ConfigError: There is no store, or it has no conversation of this agent with that id.
             OutcomeError: A rate limit refused the agent, or its `__init__` raised.
         """
+        if isinstance(wait, bool) or not (isinstance(wait, int | float) and wait >= 0):
+            raise ConfigError(f"wait must be a number of seconds, from 0 up, not {wait!r}")
 
-        async def restore() -> Chat[ResultT]:
+        async def restore_when_free() -> Chat[ResultT]:
             self._runtime.check_open()
             if isinstance(id, str) and id in self._runtime.paused_runs:
                 return take_paused_run(self._runtime, agent, id, inputs, options)
-            store = require_store(self._runtime)
+            store, deadline = require_store(self._runtime), anyio.current_time() + wait
+            while True:
+                await store.wait_until_free(id, deadline)
+                try:
+                    return await restore(store)
+                except ConversationBusy:
+                    if anyio.current_time() >= deadline:
+                        raise
+
+        async def restore(store: "Store") -> Chat[ResultT]:
             stored = await store.options_of(id)
             one_call = stored.one_call and "budget" not in options
             run = self._new_run(stored.keywords | options, one_call, stored.account)
             target, usage = run.target(agent), await store.usage_of(id)
             return Chat(run, await _start_conversation(run, target, inputs, id), usage)
 
-        return await self._runtime.run(restore, undo=Chat.stop)
+        return await self._runtime.run(restore_when_free, undo=Chat.stop)
 
     async def submit(
         self,

@@ -18,6 +18,10 @@ class StoreError(OrchestratorError):
     """The store cannot be read or written, or a conversation in it has another owner."""
 
 
+class ConversationBusy(StoreError):
+    """A conversation is in use, here or in another process. The store itself is working."""
+
+
 class QueueFull(OrchestratorError):
     """`Chat.cast` was called when 100 messages were already waiting for that chat."""
 

@@ -26,7 +26,7 @@ from orchestrator._core.tree.checkpoints import (
 )
 from orchestrator._core.tree.scope import RunServices
 from orchestrator._limits.ledger import Ledger, Spent
-from orchestrator._records.errors import StoreError
+from orchestrator._records.errors import ConversationBusy, StoreError
 from orchestrator._records.trace import Node
 from orchestrator._store import attachments, conversations, logs, traces
 from orchestrator._store.database import Database, Write
@@ -215,9 +215,9 @@ class StoreCheckpointer(Checkpointer):
             await anyio.sleep(_SECONDS_FOR_AN_OWNER_TO_DIE)
             step = await self.database.write(take)
         if step == "in use":
-            raise StoreError(
+            raise ConversationBusy(
                 f"{id} is in use: it has a live owner, here or in another process. "
-                "Stop that chat, or close its orchestrator, before you resume it."
+                "Stop that chat or close its orchestrator first, or wait with `resume(wait=...)`."
             )
         if step:
             step = replace(step, top_id=top_id)
