@@ -23,7 +23,7 @@ else:
     except PermissionError:
         print("The refund was not approved.")
 """
-_TERMS = " ".join(f"Clause {n}: we will do our best, and so will you." for n in range(1, 61))
+_TERMS = " ".join(f"Clause {n}: we will do our best, and so will you." for n in range(1, 31))
 
 
 def _reply_to(message: ModelMessage, info: AgentInfo) -> tuple[str, str]:

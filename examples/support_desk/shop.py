@@ -12,6 +12,9 @@ CREATE TABLE IF NOT EXISTS orders (
 );
 CREATE TABLE IF NOT EXISTS lines (id INTEGER PRIMARY KEY, customer INTEGER, role TEXT, text TEXT);
 """
+_ADD_KEYS = """
+BEGIN; ALTER TABLE lines ADD key TEXT; CREATE UNIQUE INDEX line_keys ON lines (customer, key); END;
+"""
 _SAMPLE_ORDERS = [("Desk lamp", 40, "delivered"), ("Kettle", 25, "on its way")]
 
 
@@ -20,6 +23,8 @@ class Shop:
         self._database = sqlite3.connect(path, isolation_level=None)
         self._database.row_factory = sqlite3.Row
         self._database.executescript(_TABLES)
+        if not self._rows("PRAGMA index_info(line_keys)"):
+            self._database.executescript(_ADD_KEYS)
 
     def sign_up(self) -> str:
         """Add a customer with two orders, and return the secret token that identifies them."""
@@ -50,16 +55,27 @@ class Shop:
         update = """
             UPDATE orders SET refund = ?1
             WHERE id = ?2 AND customer = ?3 AND price = ?4 AND coalesce(refund, ?1) = ?1
-            RETURNING id
+            RETURNING item
         """
-        return bool(self._rows(update, key, order, customer, amount))
+        with self._database:  # one transaction, so the chat has the line exactly if money has moved
+            self._rows("BEGIN")
+            refunded = self._rows(update, key, order, customer, amount)
+            for each in refunded:
+                self.write_line(customer, "receipt", f"Paid back ${amount}: {each['item']}", key)
+        return bool(refunded)
 
     def lines_of(self, customer: int) -> list[dict[str, Any]]:
-        return self._rows("SELECT role, text FROM lines WHERE customer = ? ORDER BY id", customer)
+        columns = "coalesce(key, id) AS key, role, text"
+        return self._rows(f"SELECT {columns} FROM lines WHERE customer = ? ORDER BY id", customer)
 
-    def add_line(self, customer: int, role: str, text: str) -> None:
-        insert = "INSERT INTO lines (customer, role, text) VALUES (?, ?, ?)"
-        self._rows(insert, customer, role, text)
+    def write_line(self, customer: int, role: str, text: str, key: str | None = None) -> None:
+        """Add a line to a customer's chat, or change the one that has this key."""
+        upsert = """
+            INSERT INTO lines (customer, key, role, text) VALUES (?, ?, ?, ?)
+            ON CONFLICT (customer, key) DO UPDATE SET text = excluded.text
+        """
+        text = text.encode(errors="replace").decode()  # SQLite refuses a lone surrogate
+        self._rows(upsert, customer, key, role, text)
 
     def _rows(self, query: str, *values: object) -> list[dict[str, Any]]:
         return [dict(row) for row in self._database.execute(query, values)]
