@@ -19,14 +19,14 @@ MARKUP = "<img src=x onerror=\"document.title='run'\"><b>bold</b>"
 CARD = "Refund $40 for order 1 (Desk lamp)?"
 RECEIPT = "Paid back $40: Desk lamp"
 BAD_KEY = Failure(401, body={"error": {"type": "authentication_error", "message": "invalid key"}})
-# It gives the state that follows the commands, which ends with the reply to its own "Hello".
+# It sends a command and then "Hello", and gives the first state that comes after both.
 RAW_COMMAND = """command => new Promise(resolve => {
     const socket = new WebSocket(`ws://${location.host}/chat`);
     const hello = {type: "message", text: "Hello"};
     socket.onopen = () => [command, hello].forEach(each => socket.send(JSON.stringify(each)));
     socket.onmessage = ({data}) => {
-        const event = JSON.parse(data);
-        if (event.type == "problem" || event.lines?.some(line => line.text == "Hello")) resolve(event);
+        const event = JSON.parse(data), isDone = event.lines?.some(line => line.text == "Hello");
+        if (isDone || event.type == "problem") resolve(event);
     };
 })"""
 # After this, the page's connection drops as it sends its next command, or just before.
@@ -45,6 +45,7 @@ class Server:
     def __init__(self, folder):
         self.folder, self.port = folder, servers.free_port()
         self.url = f"http://127.0.0.1:{self.port}/"
+        self.should_log_an_error = False
 
     async def start(self, provider=None, key="test"):
         data, environment = self.folder / "data", servers.clean_environment()
@@ -82,7 +83,8 @@ class Server:
 async def unstarted(browser, tmp_path):
     yield (server := Server(tmp_path))
     server.kill()
-    assert "Traceback" not in (tmp_path / "log").read_text()
+    log = (tmp_path / "log").read_text()
+    assert ("Traceback" in log) == server.should_log_an_error, log
 
 
 @pytest.fixture
@@ -304,6 +306,7 @@ async def test_a_small_phone_shows_everything_and_scrolling_up_stays_put(browser
 
 
 async def test_a_missing_api_key_is_named(browser, unstarted, anthropic):
+    unstarted.should_log_an_error = True
     await unstarted.start(anthropic, key=None)
     page = await visit(browser, unstarted)
     await say(page, "Hello")
@@ -333,7 +336,7 @@ async def test_a_store_that_fails_is_named_and_nothing_is_paid(browser, server):
     page = await with_a_refund_waiting(browser, server)
     server.rows("agents.db", "ALTER TABLE orchestrator_conversations RENAME TO elsewhere")
     await button(page, "Approve").click()
-    await expect(page.locator(".note").first).to_contain_text("no such table")
+    await expect(page.locator(".note")).to_contain_text(["no such table", "Nothing was paid."])
     await say(page, "Hello")
     await expect(page.get_by_role("alert")).to_contain_text("no such table")
     await expect(page.get_by_role("status")).to_have_text("Not connected")

@@ -28,6 +28,7 @@ class Session:
         self._tasks = tasks
         self._customer = customer
         self._lock = anyio.Lock()
+        """Keeps commands in order, and apart from opening and closing the chat."""
         self._changed = anyio.Event()
         self._is_open = False
         self._tabs = 0
@@ -81,7 +82,7 @@ class Session:
                     self._follow(Stream(chat.deny, id), is_decision=True)
                 case {"type": "stop"} if self._followers:
                     self._stopped, self._is_open = chat, False
-                    await chat.stop()
+                    await chat.stop()  # this ends the turn with its whole tree, and the `Chat` too
                     await self._open()
         self._notify()
 
@@ -115,21 +116,20 @@ class Session:
         """Record a turn, and those that `steer` begins after it, in a task that outlives tabs."""
         chat, orders = self._chat, self._shop.orders_of(self._customer)
 
-        async def follow() -> None:
+        async def follow(stream: Stream) -> None:
             try:
-                more_may_come = await self._record(chat, stream)
-                if is_decision and self._shop.orders_of(self._customer) == orders:
-                    self._note("Nothing was paid.")
-                while more_may_come:
-                    more_may_come = await self._record(chat, chat.watch())
+                while await self._record(chat, stream):
+                    stream = chat.watch()
             except OrchestratorError as error:
                 self._note(f"The agent cannot answer: {error}")
+            if is_decision and self._shop.orders_of(self._customer) == orders:
+                self._note("Nothing was paid.")
             self._followers -= 1
             self._notify()
             await self._close_if_unused()
 
         self._followers += 1
-        self._tasks.start_soon(follow)
+        self._tasks.start_soon(follow, stream)
 
     async def _record(self, chat: Chat, stream: Stream) -> bool:
         """Write a turn's lines, and return whether another turn may come after it.

@@ -12,6 +12,7 @@ CREATE TABLE IF NOT EXISTS orders (
 );
 CREATE TABLE IF NOT EXISTS lines (id INTEGER PRIMARY KEY, customer INTEGER, role TEXT, text TEXT);
 """
+# A step of its own, so that a database whose lines have no keys gets them too.
 _ADD_KEYS = """
 BEGIN; ALTER TABLE lines ADD key TEXT; CREATE UNIQUE INDEX line_keys ON lines (customer, key); END;
 """
