@@ -142,7 +142,7 @@ class Session:
                 id, had_events = event.node.id, True
                 if isinstance(event, TextDelta) and event.depth == 0:
                     words[id] += event.text
-                elif isinstance(event, DeltasDiscarded) and words.pop(id, None):
+                elif isinstance(event, DeltasDiscarded) and words.pop(id, ""):
                     self._shop.write_line(self._customer, "agent", "", id)
                 elif isinstance(event, ModelEnded) and event.node.status == "ok" and id in words:
                     self._shop.write_line(self._customer, "agent", words[id], id)

@@ -41,7 +41,8 @@ class Shop:
         return found[0]["id"] if found else None
 
     def chat_of(self, customer: int) -> str | None:
-        return self._rows("SELECT chat FROM customers WHERE id = ?", customer)[0]["chat"]
+        chat: str | None = self._rows("SELECT * FROM customers WHERE id = ?", customer)[0]["chat"]
+        return chat
 
     def set_chat(self, customer: int, chat: str) -> None:
         self._rows("UPDATE customers SET chat = ? WHERE id = ?", chat, customer)
