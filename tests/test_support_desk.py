@@ -332,6 +332,14 @@ async def test_a_store_that_was_removed_is_named_and_the_desk_works_again(browse
     await expect(button(page, "Send")).to_be_enabled()
 
 
+async def test_a_store_that_is_removed_under_the_server_is_named(browser, server):
+    page = await with_a_refund_waiting(browser, server)
+    (server.folder / "data" / "agents.db").unlink()
+    await button(page, "Approve").click()
+    await expect(page.locator(".note")).to_contain_text(["has been removed", "Nothing was paid."])
+    assert server.refunds() == []
+
+
 async def test_a_store_that_fails_is_named_and_nothing_is_paid(browser, server):
     page = await with_a_refund_waiting(browser, server)
     server.rows("agents.db", "ALTER TABLE orchestrator_conversations RENAME TO elsewhere")

@@ -79,7 +79,7 @@ class Chat(Generic[ResultT]):
         self._total = Ledger(Budget(), "")
         self._total.charge(earlier_usage)
         self._turns = RecordedTurns(Cancel(Paused(self.pending).reason) if self.pending else None)
-        self._has_new_steering = False
+        self._has_new_steering = bool(self.steering)
 
     def __repr__(self) -> str:
         return f"<Chat {self.id} with {self._mailbox.target.name}>"

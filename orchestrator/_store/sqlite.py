@@ -86,6 +86,9 @@ class Sqlite(Dialect):
         return {owner for owner in owners if _is_held(self._owners / str(owner))}
 
     def begin(self, connection: Connection, *, write: bool) -> None:
+        # SQLite would go on writing to a file that has been deleted, and all of that would be lost.
+        if write and not self._file.exists():
+            raise StoreError(f"the store at {self.name} has been removed while it was in use")
         # A writer takes the write lock at the start. A transaction that began as a reader would
         # fail at its first write, without waiting, if another had written in the meantime.
         connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")

@@ -171,6 +171,18 @@ async def test_it_is_stored_and_denies_nothing(store):
         assert (await orc.resume(lead, chat.id)).steering == []
 
 
+async def test_one_that_was_stored_begins_a_turn_if_the_resumed_one_ends_without_it(store):
+    lead = agent("Lead", code("finish(pay())"), lambda request: request.last, tools=[pay])
+    async with Orchestrator(store=store) as orc:
+        chat = await orc.start(lead)
+        await chat.call("go")
+        await chat.steer("And a receipt.")
+    async with Orchestrator(store=store) as orc:
+        chat = await orc.resume(lead, chat.id)
+        assert (await chat.approve(chat.pending[0].id)).value == "paid"
+        assert (await read(chat))[1].value == "And a receipt."
+
+
 async def test_a_message_that_cannot_be_taken_is_refused(orc):
     with pytest.raises(ConfigError, match="no model to steer"):
         await (await orc.start(Echo)).steer("a")

@@ -28,3 +28,11 @@ async def test_the_error_that_a_pooler_causes_names_the_pooler(database):
     async with Orchestrator(store=database) as orc:
         with pytest.raises(StoreError, match=r"already exists.*PgBouncer.*session mode"):
             await orc._runtime.storage.database.read(prepare_twice)
+
+
+async def test_a_sqlite_store_that_is_removed_while_in_use_takes_no_more_turns(tmp_path):
+    async with Orchestrator(store=f"sqlite:///{tmp_path}/agents.db") as orc:
+        chat = await orc.start(agent())
+        (tmp_path / "agents.db").unlink()
+        with pytest.raises(StoreError, match="has been removed"):
+            await chat.eval("return 1")
