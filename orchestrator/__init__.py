@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     )
     from orchestrator._records.outcome import Cancel, Ok, Outcome
     from orchestrator._records.reason import Reason
+    from orchestrator._records.summary import ConversationSummary
     from orchestrator._records.trace import Node, Usage
     from orchestrator._spec.context import Context
     from orchestrator._spec.declarations.agent import Agent, delegate_to
@@ -56,6 +57,7 @@ else:
         ),
         "orchestrator._records.outcome": ("Cancel", "Ok", "Outcome"),
         "orchestrator._records.reason": ("Reason",),
+        "orchestrator._records.summary": ("ConversationSummary",),
         "orchestrator._records.trace": ("Node", "Usage"),
         "orchestrator._spec.declarations.agent": ("Agent", "delegate_to"),
         "orchestrator._spec.declarations.budget": ("Budget", "RateLimit"),
@@ -96,6 +98,7 @@ __all__ = [
     "ConfigError",
     "Context",
     "ConversationBusy",
+    "ConversationSummary",
     "HumanTool",
     "InvalidResult",
     "Mount",

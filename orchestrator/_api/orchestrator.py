@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
+from datetime import datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
@@ -11,7 +12,7 @@ import anyio
 
 from orchestrator._api import groups
 from orchestrator._api.chat import Chat, take_paused_run
-from orchestrator._api.plugins import create_runtime, require_store, require_temporal
+from orchestrator._api.plugins import create_runtime, require_store, require_temporal, temporal_of
 from orchestrator._api.stream import Stream
 from orchestrator._api.submission import Submission
 from orchestrator._api.telemetry import Telemetry
@@ -28,8 +29,10 @@ from orchestrator._records.errors import CancelCall, ConfigError, ConversationBu
 from orchestrator._records.events import Event
 from orchestrator._records.outcome import Cancel, Ok, ResultT
 from orchestrator._records.secrets import Secrets
+from orchestrator._records.summary import ConversationSummary
 from orchestrator._spec.declarations.agent import AgentLike, AgentOrContract
 from orchestrator._spec.declarations.config import Config
+from orchestrator._spec.declarations.labels import checked_labels, with_added
 from orchestrator._spec.declarations.options import CheckedOptions, RunOptions
 from orchestrator._spec.declarations.tools import ToolHook, checked_hook
 from orchestrator._spec.reading.agent_spec import AgentSpec, Target
@@ -145,7 +148,7 @@ class Orchestrator:
             inputs: Values that become variables of these names in the agent's sandbox. The model
                 gets a short description of each, and never the data.
             **options: Any setting of `Config`, and `files`, `context`, `budget`, `rate_limit`,
-                `untrusted` and `delegations`. See `RunOptions`.
+                `labels`, `untrusted` and `delegations`. See `RunOptions`.
 
         Returns:
             An `Ok` with the answer, or a `Cancel` with the reason that there is none. A timeout, a
@@ -275,7 +278,7 @@ class Orchestrator:
             **options: As for `execute`. Those that the conversation was started with still hold,
                 unless you give them anew. `model`, `model_settings`, `context`, `isolation` and
                 `history_processor` are not stored, and nor is the `Mount` of a folder in `files`,
-                so give those again.
+                so give those again. `labels` are added to those that it has, which cannot change.
 
         Returns:
             The chat, with the history, variables and sub-agents of its last step.
@@ -293,7 +296,7 @@ class Orchestrator:
             self._runtime.check_open()
             if isinstance(id, str) and id in self._runtime.paused_runs:
                 return take_paused_run(self._runtime, agent, id, inputs, options)
-            store, deadline = require_store(self._runtime), anyio.current_time() + wait
+            store, deadline = require_store(self._runtime, "resume"), anyio.current_time() + wait
             while True:
                 await store.wait_until_free(id, deadline)
                 try:
@@ -305,11 +308,71 @@ class Orchestrator:
         async def restore(store: "Store") -> Chat[ResultT]:
             stored = await store.options_of(id)
             one_call = stored.one_call and "budget" not in options
-            run = self._new_run(stored.keywords | options, one_call, stored.account)
+            labels = with_added(id, stored.keywords["labels"], options.get("labels"))
+            keywords = stored.keywords | options | {"labels": labels}
+            run = self._new_run(keywords, one_call, stored.account)
             target, usage = run.target(agent), await store.usage_of(id)
             return Chat(run, await _start_conversation(run, target, inputs, id), usage)
 
         return await self._runtime.run(restore_when_free, undo=Chat.stop)
+
+    async def conversations(
+        self,
+        *,
+        labels: Mapping[str, str] | None = None,
+        state: str | None = None,
+        before: ConversationSummary | datetime | float | None = None,
+        limit: int = 50,
+    ) -> list[ConversationSummary]:
+        """List a page of the store's conversations, with the most recently updated first.
+
+            page = await orc.conversations(labels={"tenant": "acme"}, state="paused")
+            more = await orc.conversations(labels={"tenant": "acme"}, before=page[-1])
+
+        Args:
+            labels: List only those that have all of these labels.
+            state: List only those in this state. See `ConversationSummary`.
+            before: The last item of the previous page, or a time: a `datetime`, or seconds since
+                the epoch. List only those that were updated before it.
+            limit: How many to list at most, up to 10,000. A shorter page is the last.
+
+        Returns:
+            The conversations of root agents, whether `start`, `execute` or `submit` began them.
+
+        Raises:
+            ConfigError: There is no store, or an argument is not valid.
+            StoreError: The store cannot be read.
+        """
+        self._runtime.check_open()
+        store = require_store(self._runtime, "conversations")
+        read = partial(store.page, checked_labels(labels), state, before, limit)
+        return await self._runtime.run(read)
+
+    async def delete(self, id: str) -> None:
+        """Erase a conversation, with its messages, variables, files, trace and sub-agents.
+
+        A submitted run that still waits for a worker never runs. What the conversation has spent
+        still counts towards its rate limit.
+
+        Args:
+            id: The conversation's id.
+
+        Raises:
+            ConversationBusy: It is in use. Stop its chat, or cancel its run, first.
+            ConfigError: There is no store, or it has no such conversation.
+            StoreError: The store cannot be written.
+        """
+
+        async def erase() -> None:
+            runtime = self._runtime
+            runtime.check_open()
+            with anyio.CancelScope(shield=True):  # the rows must not go without the rest
+                was_queued = await require_store(runtime, "delete").delete(id)
+                runtime.kept_sandboxes.end_tree(id)
+            if was_queued and (temporal := temporal_of(runtime)):
+                await temporal.client.cancel(id, taken=False)
+
+        await self._runtime.run(erase)
 
     async def submit(
         self,

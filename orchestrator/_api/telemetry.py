@@ -1,5 +1,6 @@
 """Turns events into OpenTelemetry spans, under the GenAI semantic conventions."""
 
+from collections.abc import Mapping
 from contextvars import Token
 from typing import Any
 
@@ -41,9 +42,9 @@ class Telemetry:
         self._with_content = with_content
         self._open: dict[Node, tuple[Span, Token[context.Context]]] = {}
 
-    def __call__(self, event: Event) -> None:
+    def __call__(self, event: Event, labels: Mapping[str, str]) -> None:
         if isinstance(event, Started):
-            self._start(event.node)
+            self._start(event.node, labels)
         elif event.node not in self._open:
             return
         elif isinstance(event, ModelExchange):
@@ -54,12 +55,13 @@ class Telemetry:
         else:
             self._end(event.node)
 
-    def _start(self, node: Node) -> None:
+    def _start(self, node: Node, labels: Mapping[str, str]) -> None:
         if node.parent and not node.parent.details.get("span"):
             return
         operation, name_key = _OPERATIONS[node.kind]
         name = "run_code" if node.kind == "snippet" else node.name
         attributes = {"gen_ai.operation.name": operation, name_key: name}
+        attributes |= {f"orchestrator.label.{key}": value for key, value in labels.items()}
         if provider := node.details.get("provider"):
             attributes["gen_ai.provider.name"] = _PROVIDERS.get(provider, provider)
         span = self._tracer.start_span(

@@ -1,73 +1,117 @@
-"""Prints stored runs, for `orchestrator runs list` and `orchestrator runs show`."""
+"""Prints and deletes stored runs, for `orchestrator runs`."""
 
+import re
 import sys
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from json import loads
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from orchestrator._cli.progress import row
 from orchestrator._cli.questions import describe
 from orchestrator._cli.report import as_data, write_trace
 from orchestrator._display import text
-from orchestrator._records.approvals import ApprovalRequest
+from orchestrator._records.errors import ConfigError
+from orchestrator._records.summary import ConversationSummary
 from orchestrator._records.text import as_exact_json
 from orchestrator._records.trace import INTERRUPTED, Node
-from orchestrator._store import conversations, logs, runs
+from orchestrator._store import conversations, listing, runs
 from orchestrator._store.database import Database
 from orchestrator._store.transaction import Transaction
 from sandbox.embedding import to_plain
 
-T = TypeVar("T")
+_RUNS_PER_TRANSACTION = 50  # few, because other writers wait for it on SQLite
+_SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
-async def print_list(store: str, limit: int, *, json: bool) -> None:
-    summaries = await _read(store, partial(runs.latest, limit=limit))
+async def print_list(
+    store: str, labels: Mapping[str, str], state: str | None, limit: int, *, json: bool
+) -> None:
+    async with _opened(store) as database:
+        summaries = await database.read(lambda tx: runs.page(tx, labels, state, None, limit))
     if json:
-        text.write(as_exact_json(to_plain(summaries)), sys.stdout)
+        text.write(as_exact_json(list(map(_as_data, summaries))), sys.stdout)
     elif summaries:
         _print_table(
             [("ID", "AGENT", "STATE", "UPDATED", "SPENT", "TASK"), *map(_cells, summaries)]
         )
     else:
-        text.write("The store has no runs.", sys.stderr)
+        which = "no such runs" if labels or state else "no runs"
+        text.write(f"The store has {which}.", sys.stderr)
 
 
 async def print_run(store: str, id: str, *, html: Path | None, json: bool) -> None:
-    def read(
-        transaction: Transaction,
-    ) -> tuple[runs.Summary, Node, list[str], list[ApprovalRequest]]:
-        [summary] = runs.summaries(transaction, [runs.root_row(transaction, id)])
+    def read(transaction: Transaction) -> tuple[ConversationSummary, Node, list[str]]:
+        found = runs.summaries(transaction, [runs.root_row(transaction, id).id])
+        if not found:
+            raise ConfigError(f"{id} has just been deleted")
         messages = conversations.message_texts(transaction, id) if json else []
-        return summary, runs.trace_of(transaction, id), messages, logs.pending(transaction, id)
+        return found[0], runs.trace_of(transaction, id), messages
 
-    summary, trace, messages, pending = await _read(store, read)
+    async with _opened(store) as database:
+        summary, trace, messages = await database.read(read)
     if html:
         write_trace(trace, html, html=True)
     if json:
-        whole: Any = {"messages": list(map(loads, messages)), "trace": as_data(trace)}
-        whole["pending"] = list(map(vars, pending))
-        text.write(as_exact_json(to_plain(summary) | whole), sys.stdout)
+        whole = {"messages": list(map(loads, messages)), "trace": as_data(trace)}
+        text.write(as_exact_json(_as_data(summary) | whole), sys.stdout)
     elif not html:
         _print_table([_cells(summary)[:-1]])
+        for name, value in summary.labels.items():
+            text.write(f"{name}={value}", sys.stdout)
         for line in _lines(trace, 0):
             text.write(line, sys.stdout)
-        for request in pending:
+        for request in summary.pending:
             text.write(f"\nPending, with the id {request.id}:\n{describe(request)}", sys.stdout)
 
 
-async def _read(store: str, work: Callable[[Transaction], T]) -> T:
+async def delete(store: str, id: str) -> None:
+    async with _opened(store) as database:
+        await database.write(partial(runs.delete, id=id))
+    text.write(f"Deleted {id}.", sys.stdout)
+
+
+async def prune(store: str, labels: Mapping[str, str], older_than: str) -> None:
+    since = time.time() - _seconds(older_than)
+    before, found, deleted = listing.Position(since), 0, 0
+    find = partial(listing.candidates, labels=labels, state=None, limit=_RUNS_PER_TRANSACTION)
+    async with _opened(store) as database:
+        while batch := await database.read(partial(find, before=before)):
+            ids = [each.id for each in batch]
+            deleted += await database.write(partial(runs.delete_idle, ids=ids, since=since))
+            before, found = batch[-1], found + len(batch)
+    left = f" Kept {found - deleted:,}, in use now or since then." if found > deleted else ""
+    text.write(f"Deleted {deleted:,} run{'' if deleted == 1 else 's'}.{left}", sys.stdout)
+
+
+def _seconds(age: str) -> float:
+    if not (match := re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?)([smhd])", age)):
+        raise ConfigError(
+            f"--older-than takes a number and one of s, m, h and d, such as 30d, not {age!r}"
+        )
+    return float(match[1]) * _SECONDS_IN[match[2]]
+
+
+@asynccontextmanager
+async def _opened(store: str) -> AsyncIterator[Database]:
     database = Database(store, create=False)
     try:
-        return await database.read(work)
+        yield database
     finally:
         await database.close()
 
 
-def _cells(run: runs.Summary) -> tuple[str, ...]:
+def _as_data(run: ConversationSummary) -> dict[str, Any]:
+    plain: dict[str, Any] = to_plain(replace(run, pending=[]))
+    return plain | {"pending": list(map(vars, run.pending))}
+
+
+def _cells(run: ConversationSummary) -> tuple[str, ...]:
     return (
         run.id,
         run.agent,

@@ -2,7 +2,7 @@
 
 import shlex
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import redirect_stdout
 from dataclasses import replace
 from functools import partial
@@ -18,10 +18,12 @@ from orchestrator._cli.progress import TerminalProgress
 from orchestrator._cli.report import check_trace_path, save_trace
 from orchestrator._display.text import write
 from orchestrator._records.approvals import ApprovalRequest
-from orchestrator._records.errors import OutcomeError
+from orchestrator._records.errors import ConfigError, OutcomeError
 from orchestrator._records.outcome import Cancel, Outcome
 from orchestrator._spec.declarations.agent import AgentLike
+from orchestrator._spec.declarations.budget import Budget
 from orchestrator._spec.declarations.config import Config
+from orchestrator._spec.declarations.labels import checked_labels
 
 T = TypeVar("T")
 _Work = Callable[[], Awaitable[Outcome]]
@@ -45,6 +47,9 @@ class Turns:
         temporal: str | None = None,
         trace: Path | None = None,
         streams: bool = False,
+        labels: Sequence[str] = (),
+        max_cost: float | None = None,
+        max_tokens: int | None = None,
         **data: Any,
     ) -> None:
         self.data = DataOptions(**data)
@@ -54,6 +59,10 @@ class Turns:
         """The keywords with which to start the agent."""
         if timeout is not None:
             self.settings["sandbox_timeout"] = timeout
+        if labels:
+            self.settings["labels"] = parse_labels(labels)
+        if (max_cost, max_tokens) != (None, None):
+            self.settings["budget"] = Budget(max_cost=max_cost, max_tokens=max_tokens)
         if trace:
             check_trace_path(trace)
         self._agent, self._trace, self._is_stored = agent, trace, store is not None
@@ -139,6 +148,18 @@ class Turns:
             return quietly(self.orc, work)
         except OutcomeError as error:
             return Cancel(error.reason)
+
+
+def parse_labels(values: Sequence[str]) -> dict[str, str]:
+    """Read the values of --label."""
+    labels: dict[str, str] = {}
+    for each in values:
+        name, equals, value = each.partition("=")
+        if not equals:
+            raise ConfigError(f"--label takes NAME=VALUE, such as tenant=acme, not {each!r}")
+        if labels.setdefault(name, value) != value:
+            raise ConfigError(f"--label has two values for {name!r}")
+    return checked_labels(labels)
 
 
 def quietly(orc: Orchestrator, work: Callable[[], Awaitable[T]]) -> T:

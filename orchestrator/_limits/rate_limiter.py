@@ -9,19 +9,23 @@ from functools import partial
 from typing import Protocol
 
 from orchestrator._limits.rate_queues import RUNNING, RateQueues, Refusal, TryOnce, Waiter
-from orchestrator._records.trace import Node, add_wait
+from orchestrator._records.trace import Node, Usage, add_wait
 from orchestrator._spec.declarations.budget import RateLimit
 
-_NEW_AGENT = {"max_agents": 1, RUNNING: 1, "max_tokens": 0}
+_SPENDING = {"max_tokens": 0, "max_cost": 0}
+_NEW_AGENT = {"max_agents": 1, RUNNING: 1, **_SPENDING}
 _RESTORED_AGENT = {RUNNING: 1}
 _SHORTEST_WAIT = 0.001
+# Cost is counted in whole units, so that running totals stay exact. A store keeps them in 64 bits.
+_UNITS_PER_DOLLAR = 10**9
+_MOST_DOLLARS = 10**8
 
 
 class RateCounters(Protocol):
     async def take(self, limit: RateLimit, amounts: Mapping[str, int]) -> Refusal | None:
         """Add to all these counters and return `None`, unless any is at its limit."""
 
-    def add(self, limit: RateLimit, counter: str, amount: int) -> None:
+    def add(self, limit: RateLimit, amounts: Mapping[str, int]) -> None:
         """Record what has already happened. This does not block, and any thread may call it."""
 
 
@@ -42,13 +46,20 @@ def refusal_by(
     """Say which of these counters are at their limits, and for how long, if any are."""
     violations, seconds = [], 0.0
     for name in counters:
-        if (allowed := getattr(limit, name)) is not None and count(name) >= allowed:
+        if (allowed := getattr(limit, name)) is None:
+            continue
+        allowed = _units(allowed) if name == "max_cost" else allowed
+        if count(name) >= allowed:
             violations.append(name)
             if not allowed:
                 seconds = math.inf
             elif name != RUNNING:
                 seconds = max(seconds, seconds_until_below(name, allowed), _SHORTEST_WAIT)
     return Refusal(violations, seconds) if violations else None
+
+
+def _units(dollars: float) -> int:
+    return round(min(dollars, _MOST_DOLLARS) * _UNITS_PER_DOLLAR)
 
 
 class RateLimiter:
@@ -62,6 +73,7 @@ class RateLimiter:
         self._run = run
         self.limit = limit
         self.waits = bool(limit and limit.on_exceeded == "wait")
+        self.caps_cost = bool(limit and limit.max_cost is not None)
         self._last_wait_to_start = ("", 0.0)
         """The limit that an agent of this run last waited for, and when that wait ended."""
 
@@ -94,27 +106,26 @@ class RateLimiter:
         if not regardless:
             await self._admit_amounts(_RESTORED_AGENT, waiter)
         elif self.limit:
-            self._counters.add(self.limit, RUNNING, 1)
+            self._counters.add(self.limit, {RUNNING: 1})
 
     async def admit_snippet(self, snippet: TracedWork) -> None:
         waiter = Waiter(snippet.node.details, snippet.most_time_left)
         await self._admit_amounts({"max_evals": 1}, waiter)
 
     async def try_spending(self, requests: int) -> Refusal | None:
-        """Count requests, if tokens are left. Those are counted by `spend`, once they are known."""
-        return await self._take(
-            {"max_tokens": 0} | ({"max_requests": requests} if requests else {})
-        )
+        """Count requests, if tokens and money are left. `spend` counts those, once known."""
+        return await self._take(_SPENDING | ({"max_requests": requests} if requests else {}))
 
     def release_agent(self) -> None:
         if self.limit:
-            self._counters.add(self.limit, RUNNING, -1)
+            self._counters.add(self.limit, {RUNNING: -1})
             for amounts in (_NEW_AGENT, _RESTORED_AGENT) if self.waits else ():
                 self._queues.wake(self.limit, tuple(amounts))
 
-    def spend(self, tokens: int) -> None:
+    def spend(self, usage: Usage) -> None:
         if self.limit:
-            self._counters.add(self.limit, "max_tokens", tokens)
+            spent = {"max_tokens": usage.tokens, "max_cost": _units(usage.cost or 0)}
+            self._counters.add(self.limit, spent)
 
     async def _admit_amounts(self, amounts: Mapping[str, int], waiter: Waiter | None) -> None:
         await self.admit(tuple(amounts), waiter, partial(self._take, amounts))
@@ -163,17 +174,17 @@ class MemoryRateCounters:
             self._prune()
             count, seconds = partial(self._count, limit), partial(self._seconds_until_below, limit)
             if not (refusal := refusal_by(limit, amounts, count, seconds)):
-                for name, amount in amounts.items():
-                    self.add(limit, name, amount)
+                self.add(limit, amounts)
             return refusal
 
-    def add(self, limit: RateLimit, counter: str, amount: int) -> None:
+    def add(self, limit: RateLimit, amounts: Mapping[str, int]) -> None:
         with self._lock:
-            if counter == RUNNING:
-                if running := self._running.pop(limit.key, 0) + amount:
-                    self._running[limit.key] = running
-            elif amount:
-                self._of(limit, counter).add(time.monotonic(), amount)
+            for counter, amount in amounts.items():
+                if counter == RUNNING:
+                    if running := self._running.pop(limit.key, 0) + amount:
+                        self._running[limit.key] = running
+                elif amount:
+                    self._of(limit, counter).add(time.monotonic(), amount)
 
     def _prune(self) -> None:
         if (now := time.monotonic()) > self._pruned + self._PRUNE_EVERY:

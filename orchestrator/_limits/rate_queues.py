@@ -34,7 +34,7 @@ class Refusal(NamedTuple):
     def cancel(self, limit: RateLimit, why_not_wait: str = "") -> CancelCall:
         reached = ", ".join(f"{name} is {getattr(limit, name)}" for name in self.violations)
         message = (
-            f"A rate limit was reached ({reached}, over {limit.window:g} s){why_not_wait}. "
+            f"A rate limit was reached ({reached}, over {limit.window:,.12g} s){why_not_wait}. "
             "Carry on with what you have."
         )
         return CancelCall(Reason("rate_limited", message, violations=self.violations))

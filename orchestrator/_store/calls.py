@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import Delete, Row, Update, delete, func, insert, select, update
 
 from orchestrator._records.errors import StoreError
-from orchestrator._store import conversations
+from orchestrator._store import conversations, listing
 from orchestrator._store.tables import calls, events
 from orchestrator._store.transaction import Transaction
 
@@ -60,6 +60,8 @@ def post(transaction: Transaction, id: str, run: str, posting: Posting, seconds:
     deadline = transaction.now() + seconds if seconds < math.inf else None
     row = {"id": id, "run": run, "deadline": deadline, "takes": 0, **posting._asdict()}
     transaction.execute(insert(calls), row | {"task": json.dumps(posting.task)})
+    if id == run:
+        listing.set_state(transaction, run, listing.QUEUED)
 
 
 def take(transaction: Transaction, id: str, worker: str) -> Taken | None:
@@ -76,8 +78,13 @@ def take(transaction: Transaction, id: str, worker: str) -> Taken | None:
 
 def answer(transaction: Transaction, id: str, reply: bytes, error: str | None) -> Closed | None:
     """Store the reply to a call. Only the first reply counts, and a later one returns `None`."""
+    # A submitted run has its call's id. It is locked before the call, as in a worker's save.
+    is_submitted = conversations.find(transaction, id, lock=True)
     unanswered = update(calls).where(calls.c.id == id, _UNANSWERED)
-    return _close(transaction, unanswered.values(reply=reply, error=error, request=None))
+    closed = _close(transaction, unanswered.values(reply=reply, error=error, request=None))
+    if closed and is_submitted:
+        listing.set_state(transaction, id, error or "ok")
+    return closed
 
 
 def remove(transaction: Transaction, id: str) -> Closed | None:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import anyio
 import anyio.from_thread
@@ -28,7 +28,7 @@ from orchestrator._core.tree.scope import RunServices
 from orchestrator._limits.ledger import Ledger, Spent
 from orchestrator._records.errors import ConversationBusy, StoreError
 from orchestrator._records.trace import Node
-from orchestrator._store import attachments, conversations, logs, traces
+from orchestrator._store import attachments, conversations, listing, logs, runs, traces
 from orchestrator._store.database import Database, Write
 from orchestrator._store.tables import nodes, spending
 from orchestrator._store.transaction import Transaction
@@ -207,9 +207,15 @@ class StoreCheckpointer(Checkpointer):
     async def claim(
         self, id: str, agent: str, top_id: str, *, even_if_owned: bool
     ) -> Checkpoint | None:
-        take = partial(
-            conversations.take, id=id, agent=agent, claim=self.claim_id, even_if_owned=even_if_owned
-        )
+        def take(transaction: Transaction) -> Checkpoint | Literal["in use"] | None:
+            if is_root := id == self.root_id(top_id):
+                # A run that has just been deleted must not begin again under its old id.
+                runs.root_row(transaction, id, lock=True)
+            step = conversations.take(transaction, id, agent, self.claim_id, even_if_owned)
+            if is_root and step != "in use" and (labels := self._options.keywords.get("labels")):
+                listing.enter(transaction, id, labels)
+            return step
+
         self._has_claims = True
         if (step := await self.database.write(take)) == "in use":
             await anyio.sleep(_SECONDS_FOR_AN_OWNER_TO_DIE)
@@ -287,6 +293,13 @@ class StoreCheckpointer(Checkpointer):
             transaction.put(spending, [row for _, _, row in spent])
             for extra in writes:
                 extra(transaction)
+            with_turns = {row["run"] for row in rows if row["parent"] == row["run"]}
+            for root in (copy for copy in copies if copy.id == self.root_id(copy.latest.top_id)):
+                has_pending = bool(root.latest.pending)
+                had_pending = bool(root.written and root.written.pending)
+                # An extra write may remove the placeholder of a turn.
+                if root.id in with_turns or writes or has_pending != had_pending:
+                    runs.update_listing(transaction, root.id, has_pending=has_pending)
 
         self._has_claims = True
         for record in records.values():
@@ -318,10 +331,10 @@ class StoreCheckpointer(Checkpointer):
 
     def _spent(self, top_ids: dict[Ledger, str]) -> list[tuple[_Share, Spent, dict[str, Any]]]:
         """Return the share, amounts and row of each of these ledgers that has changed."""
-        runs = {ledger: self.root_id(top_id) for ledger, top_id in top_ids.items()}
+        roots = {ledger: self.root_id(top_id) for ledger, top_id in top_ids.items()}
         return [
             (share, spent, {"ledger": ledger.key, "share": share.id, "run": run, **spent._asdict()})
-            for ledger, run in runs.items()
+            for ledger, run in roots.items()
             if ledger.limited
             and (spent := ledger.spent_here()) != (share := self._share(ledger)).written
         ]

@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections.abc import Collection
 from dataclasses import asdict
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, Literal
@@ -11,7 +12,7 @@ from sqlalchemy import Row, bindparam, delete, select, update
 from orchestrator._core.tree.checkpoints import Checkpoint, StoredOptions, TurnProgress
 from orchestrator._model.history.compaction_state import Compaction
 from orchestrator._records.errors import ConfigError, StoreError
-from orchestrator._store import attachments, logs
+from orchestrator._store import attachments, listing, logs
 from orchestrator._store.tables import conversations, messages, variables
 from orchestrator._store.transaction import Transaction
 from sandbox.embedding import Variables, sendable
@@ -33,6 +34,11 @@ def find(transaction: Transaction, id: str, *, lock: bool = False) -> Row[Any] |
     return transaction.execute(query.with_for_update(key_share=True) if lock else query).first()
 
 
+def missing(transaction: Transaction, ids: Collection[str]) -> set[str]:
+    query = select(conversations.c.id).where(conversations.c.id.in_(ids))
+    return set(ids).difference(transaction.execute(query).scalars())
+
+
 def add(
     transaction: Transaction,
     id: str,
@@ -51,6 +57,8 @@ def add(
         **_state(step),
     }
     transaction.execute(transaction.insert(conversations).on_conflict_do_nothing(), row)
+    if options and id == run:
+        listing.enter(transaction, id, options.keywords.get("labels") or {})
 
 
 def advance(

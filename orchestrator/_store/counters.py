@@ -4,15 +4,15 @@ import hashlib
 import secrets
 from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 from sqlalchemy import (
-    ColumnElement,
-    and_,
+    Row,
+    Select,
     bindparam,
     case,
     delete,
     exists,
-    func,
     insert,
     select,
     update,
@@ -37,6 +37,17 @@ _NEXT_KEYS = (
     .order_by(rate_keys.c.key)
     .limit(_KEYS_PER_SWEEP)
 )
+# Each event has its counter's running total, so a window's sum needs only the events at its ends.
+_EVENT = (
+    select(rate_events)
+    .where(rate_events.c.key == bindparam("key"), rate_events.c.counter == bindparam("counter"))
+    .limit(1)
+)
+_EARLIEST = _EVENT.order_by(rate_events.c.at, rate_events.c.total)
+_FIRST_AFTER = _EARLIEST.where(rate_events.c.at > bindparam("start"))
+_FIRST_FROM = _EARLIEST.where(rate_events.c.at >= bindparam("start"))
+_FIRST_ABOVE = _EVENT.where(rate_events.c.total > bindparam("total")).order_by(rate_events.c.total)
+_LAST = _EVENT.order_by(rate_events.c.total.desc())
 
 
 class StoredRateCounters:
@@ -63,9 +74,9 @@ class StoredRateCounters:
         refusal, _ = await self._database.acquire(take, undo)
         return refusal
 
-    def add(self, limit: RateLimit, counter: str, amount: int) -> None:
-        if amount:
-            self._database.write_soon(partial(_add, limit, counter, amount))
+    def add(self, limit: RateLimit, amounts: Mapping[str, int]) -> None:
+        if any(amounts.values()):
+            self._database.write_soon(partial(_add, limit, amounts))
 
     def _sweep(self, transaction: Transaction, now: float) -> None:
         """Look at the next few keys, and delete those that have counted nothing in their window.
@@ -88,8 +99,10 @@ def _delete_if_idle(transaction: Transaction, keys: list[str], now: float) -> No
     transaction.execute(delete(rate_events).where(rate_events.c.key.in_(deleted.all())))
 
 
-def _add(limit: RateLimit, counter: str, amount: int, transaction: Transaction) -> None:
-    _Key(transaction, limit).add(counter, amount)
+def _add(limit: RateLimit, amounts: Mapping[str, int], transaction: Transaction) -> None:
+    key = _Key(transaction, limit)
+    for counter, amount in amounts.items():
+        key.add(counter, amount)
 
 
 class _Key:
@@ -111,27 +124,28 @@ class _Key:
     def count(self, counter: str) -> int:
         if counter == RUNNING:
             return self._running()
-        query = select(func.sum(rate_events.c.amount)).where(self._in_window(counter))
-        return int(self._transaction.execute(query).scalar() or 0)
+        first = self._event(_FIRST_AFTER, counter, start=self.now - self._window)
+        last = first and self._event(_LAST, counter)
+        return int(last.total - first.total + first.amount) if first and last else 0
 
     def seconds_until_below(self, counter: str, allowed: int) -> float:
         """Say when enough of a full counter's events will have left the window."""
-        at = rate_events.c.at
-        since = func.sum(rate_events.c.amount).over(order_by=at.desc()).label("since")
-        events = select(at, since).where(self._in_window(counter)).subquery()
-        query = select(func.max(events.c.at)).where(events.c.since >= allowed)
-        last_to_expire: float = self._transaction.execute(query).scalar_one()
-        return last_to_expire + self._window - self.now
+        last = self._event(_LAST, counter)
+        last_to_expire = last and self._event(_FIRST_ABOVE, counter, total=last.total - allowed)
+        assert last_to_expire
+        return float(last_to_expire.at + self._window - self.now)
 
     def take_back(self, amounts: Mapping[str, int], at: float) -> None:
         """Undo what was added at one time, for work that was cancelled before it could begin."""
-        if RUNNING in amounts:
-            self.add(RUNNING, -amounts[RUNNING])
-        counters = [counter for counter, amount in amounts.items() if amount]
-        added = (rate_events.c.key == self._key, rate_events.c.at == at)
-        self._transaction.execute(
-            delete(rate_events).where(*added, rate_events.c.counter.in_(counters))
-        )
+        for counter, amount in amounts.items():
+            if counter == RUNNING:
+                self.add(RUNNING, -amount)
+            elif amount and (event := self._event(_FIRST_FROM, counter, start=at)):
+                own = (rate_events.c.key == self._key, rate_events.c.counter == counter)
+                total = rate_events.c.total
+                self._transaction.execute(delete(rate_events).where(*own, total == event.total))
+                later = update(rate_events).where(*own, total > event.total)
+                self._transaction.execute(later.values(total=total - event.amount))
 
     def add(self, counter: str, amount: int) -> None:
         transaction = self._transaction
@@ -145,15 +159,15 @@ class _Key:
             none = (running_agents.c.key == self._key, running_agents.c.agents <= 0)
             transaction.execute(delete(running_agents).where(*none))
         elif amount:
-            event = {"key": self._key, "at": self.now, "counter": counter, "amount": amount}
-            transaction.execute(insert(rate_events), event)
+            last = self._event(_LAST, counter)
+            # The times must be in the order of the totals, even if the clock has been set back.
+            at, total = (max(self.now, last.at), last.total) if last else (self.now, 0)
+            event = {"key": self._key, "at": at, "counter": counter, "amount": amount}
+            transaction.execute(insert(rate_events), event | {"total": total + amount})
 
-    def _in_window(self, counter: str) -> ColumnElement[bool]:
-        return and_(
-            rate_events.c.key == self._key,
-            rate_events.c.at > self.now - self._window,
-            rate_events.c.counter == counter,
-        )
+    def _event(self, query: Select[Any], counter: str, **bounds: float) -> Row[Any] | None:
+        values = {"key": self._key, "counter": counter, **bounds}
+        return self._transaction.execute(query, values).first()
 
     def _running(self) -> int:
         """Count the running agents of the processes that are alive.

@@ -54,14 +54,15 @@ def read_into(step: Checkpoint, transaction: Transaction, id: str) -> Checkpoint
         step,
         log=Log(secrets.token_hex(8), entries, len(entries)) if entries else None,
         calls={row.call: _unpacked(row.record) for row in rows if row.call != _PENDING},
-        pending=pending(transaction, id),
+        pending=pending_of(transaction, [id]).get(id, []),
     )
 
 
-def pending(transaction: Transaction, id: str) -> list[ApprovalRequest]:
-    own = (call_records.c.conversation == id, call_records.c.call == _PENDING)
-    data = transaction.execute(select(call_records.c.record).where(*own)).scalar()
-    return decoded(data) if data else []
+def pending_of(transaction: Transaction, ids: Sequence[str]) -> dict[str, list[ApprovalRequest]]:
+    """Return the pending requests of each of these conversations that has any."""
+    own = (call_records.c.conversation.in_(ids), call_records.c.call == _PENDING)
+    rows = transaction.execute(select(call_records).where(*own))
+    return {row.conversation: decoded(row.record) for row in rows}
 
 
 def is_undecided(transaction: Transaction, run: str, call: str) -> bool:

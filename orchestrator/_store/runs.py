@@ -1,35 +1,35 @@
-"""Reads the summaries and traces of stored runs."""
+"""Lists, reads and deletes stored runs."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import Row, select
+from sqlalchemy import Row, bindparam, select
 
-from orchestrator._records.approvals import AWAITING_APPROVAL
-from orchestrator._records.errors import ConfigError
-from orchestrator._records.trace import Node, Usage
-from orchestrator._store import calls, conversations, tables, traces
+from orchestrator._records.errors import ConfigError, ConversationBusy
+from orchestrator._records.summary import ConversationSummary
+from orchestrator._records.trace import INTERRUPTED, Node
+from orchestrator._store import calls, conversations, listing, logs, tables, traces
+from orchestrator._store.listing import NO_TURN, PAUSED, QUEUED, RUNNING, Position
 from orchestrator._store.transaction import Transaction
 
-PAUSED = "paused"
+_turns = tables.nodes.alias()
+_LAST_TURN = (
+    select(_turns.c.id)
+    .where(_turns.c.parent == tables.conversations.c.id)
+    .order_by(_turns.c.started.desc())
+    .limit(1)
+    .scalar_subquery()
+)
+_LAST_TURNS = (
+    select(tables.nodes)
+    .join_from(tables.conversations, tables.nodes, tables.nodes.c.id == _LAST_TURN)
+    .where(tables.conversations.c.id.in_(bindparam("runs", expanding=True)))
+)
 
 
-@dataclass(frozen=True)
-class Summary:
-    id: str
-    agent: str
-    state: str
-    """The state of the last turn, `paused`, `queued` if it waits for a worker, or `no turn`."""
-    in_use: bool
-    updated: float
-    usage: Usage
-    task: str
-    """The task of the last turn."""
-
-
-def root_row(transaction: Transaction, id: str) -> Row[Any]:
+def root_row(transaction: Transaction, id: str, *, lock: bool = False) -> Row[Any]:
     """Return a root agent's conversation row. Any other id is a `ConfigError`."""
-    if not (row := conversations.find(transaction, id)):
+    if not (row := conversations.find(transaction, id, lock=lock)):
         raise ConfigError(
             f"the store at {transaction.store} has no conversation {str(id)[:100]!r}: "
             "see `orchestrator runs list`"
@@ -39,27 +39,85 @@ def root_row(transaction: Transaction, id: str) -> Row[Any]:
     return row
 
 
-def latest(transaction: Transaction, limit: int) -> list[Summary]:
+def page(
+    transaction: Transaction,
+    labels: Mapping[str, str],
+    state: str | None,
+    before: Position | None,
+    limit: int,
+) -> list[ConversationSummary]:
+    """Return the latest runs that have these labels and this state."""
+    if state is not None and not (isinstance(state, str) and state.isprintable()):
+        raise ConfigError(f'state must be a name, such as "paused" or "ok", not {state!r}')
+    found: list[ConversationSummary] = []
+    while len(found) < limit:
+        batch = listing.candidates(transaction, labels, state, before, limit)
+        read = summaries(transaction, [each.id for each in batch])
+        found += [each for each in read if state in (None, each.state)]
+        if len(batch) < limit:
+            break
+        before = batch[-1]
+    return found[:limit]
+
+
+def summaries(transaction: Transaction, ids: Sequence[str]) -> list[ConversationSummary]:
+    """Describe these runs in order, but for any that another process has just deleted."""
     table = tables.conversations
-    query = select(table).where(table.c.id == table.c.run).order_by(table.c.updated.desc())
-    return summaries(transaction, list(transaction.execute(query.limit(limit))))
-
-
-def summaries(transaction: Transaction, rows: list[Row[Any]]) -> list[Summary]:
-    ids = [row.id for row in rows]
+    query = select(table.c.id, table.c.agent, table.c.claim).where(table.c.id.in_(ids))
+    rows = {row.id: row for row in transaction.execute(query)}
     usage, submitted = traces.usage_of(transaction, ids), calls.listed(transaction, ids)
-    live = conversations.live_claims(transaction, *ids)
+    live, pending = conversations.live_claims(transaction, *ids), logs.pending_of(transaction, ids)
+    turns, entries = _last_turns(transaction, ids, live), listing.entries(transaction, ids)
     found = []
-    for row in rows:
-        turn, in_use = _last_turn(transaction, row.id, live), row.claim in live
-        state, task = (turn.error or turn.status, turn.input) if turn else ("no turn", "")
-        was_resumed = turn and "worker" not in turn.details
-        if (call := submitted.get(row.id)) and not was_resumed:
-            task = call.task
-            state = ("running" if in_use else "queued") if call.waits else call.error or "ok"
-        state = PAUSED if state == AWAITING_APPROVAL else state
-        found.append(Summary(row.id, row.agent, state, in_use, row.updated, usage[row.id], task))
+    for id in ids:
+        if (row := rows.get(id)) and (entry := entries.get(id)):
+            in_use, waiting = row.claim in live, pending.get(id, [])
+            state, task = _state(turns.get(id), submitted.get(id), in_use, bool(waiting))
+            found.append(
+                ConversationSummary(
+                    id,
+                    row.agent,
+                    state,
+                    in_use,
+                    entry.updated,
+                    usage[id],
+                    task,
+                    entry.labels,
+                    waiting,
+                )
+            )
     return found
+
+
+def update_listing(transaction: Transaction, id: str, *, has_pending: bool) -> None:
+    """List a run under its present state, after a change to its turns."""
+    turn = _last_turns(transaction, [id], live=set()).get(id)
+    # Only a run that a worker has taken, or is yet to take, can have a call.
+    may_have_call = not turn or "worker" in turn.details
+    call = calls.listed(transaction, [id]).get(id) if may_have_call else None
+    listing.set_state(transaction, id, _state(turn, call, False, has_pending)[0])
+
+
+def delete(transaction: Transaction, id: str) -> None:
+    """Delete a run, and with it every row that belongs to it."""
+    root_row(transaction, id, lock=True)  # so that nobody claims it after the check
+    if conversations.live_claims(transaction, id):
+        raise ConversationBusy(
+            f"{id} is in use: it has a live owner, here or in another process. "
+            "Stop that chat or cancel that run before you delete it."
+        )
+    conversations.remove(transaction, id)
+
+
+def delete_idle(transaction: Transaction, ids: Sequence[str], since: float) -> int:
+    """Delete those of these runs that nobody has used since a time, and say how many they were."""
+    deleted = 0
+    for id in ids:
+        row = conversations.find(transaction, id, lock=True)
+        if row and row.updated < since and not conversations.live_claims(transaction, id):
+            conversations.remove(transaction, id)
+            deleted += 1
+    return deleted
 
 
 def trace_of(transaction: Transaction, id: str) -> Node:
@@ -77,8 +135,22 @@ def trace_of(transaction: Transaction, id: str) -> Node:
     return run
 
 
-def _last_turn(transaction: Transaction, run: str, live: set[str]) -> Node | None:
-    nodes = tables.nodes
-    query = select(nodes).where(nodes.c.parent == run).order_by(nodes.c.started.desc())
-    row = transaction.execute(query.limit(1)).first()
-    return traces.node_from(row, live) if row else None
+def _state(
+    turn: Node | None, call: calls.Listed | None, in_use: bool, has_pending: bool
+) -> tuple[str, str]:
+    """Return a run's state and its last task. `call` is the one that submitted it."""
+    was_resumed = turn and "worker" not in turn.details
+    if call and not was_resumed:
+        if call.waits:
+            return RUNNING if in_use else QUEUED, call.task
+        return listing.state_for(call.error or "ok"), call.task
+    if not turn:
+        return NO_TURN, ""
+    state = listing.state_for(turn.error or turn.status)
+    # A reply that was cancelled, or a message that was refused, leaves the requests pending.
+    return PAUSED if has_pending and state not in (RUNNING, INTERRUPTED) else state, turn.input
+
+
+def _last_turns(transaction: Transaction, runs: Sequence[str], live: set[str]) -> dict[str, Node]:
+    rows = transaction.execute(_LAST_TURNS, {"runs": runs})
+    return {row.run: traces.node_from(row, live) for row in rows}

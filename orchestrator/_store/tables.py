@@ -2,7 +2,7 @@
 
 Except for the rate counters, each row belongs to a run, which is a root agent's conversation, and
 is deleted with that run. Text from users and models is stored inside JSON, which can hold any
-character.
+character. Labels are not, since they have only printable ones.
 """
 
 from typing import Any
@@ -44,6 +44,17 @@ conversations = Table(
     Column("owner", BigInteger),  # the process that owns it, which may since have died
     Column("claim", Text, index=True),  # only the checkpointer that has this token may write
     _required("updated", Double),
+)
+listing = Table(
+    "orchestrator_listing",
+    metadata,
+    _conversation("run", primary_key=True),
+    Column("name", Text, primary_key=True),  # a label's; see listing.py
+    _required("value", Text),
+    _required("state", Text),
+    _required("updated", Double),
+    Index("ix_orchestrator_listing_label", "name", "value", "updated", "run"),
+    Index("ix_orchestrator_listing_state", "name", "value", "state", "updated", "run"),
 )
 messages = Table(
     "orchestrator_messages",
@@ -88,7 +99,7 @@ nodes = Table(
     metadata,
     Column("id", Text, primary_key=True),
     _conversation("run", index=True),
-    _required("parent", Text, index=True),  # a node's id, or the run's id for a root agent's turn
+    _required("parent", Text),  # a node's id, or the run's id for a root agent's turn
     _required("position", Integer),
     _required("on_worker", Boolean),  # whether this is a worker's part of its parent's turn
     _required("claim", Text),
@@ -101,6 +112,7 @@ nodes = Table(
     Column("cost", Double),
     _required("estimated", Boolean),
     _required("content", Text),  # JSON: the node's other fields
+    Index("ix_orchestrator_nodes_parent", "parent", "started"),
 )
 spending = Table(
     "orchestrator_spending",
@@ -156,7 +168,10 @@ rate_events = Table(
     _required("at", Double),
     _required("counter", Text),
     _required("amount", BigInteger),
+    _required("total", BigInteger, server_default="0"),  # the counter's sum, up to this amount
     Index("ix_orchestrator_rate_events_key", "key", "at"),
+    Index("ix_orchestrator_rate_events_at", "key", "counter", "at", "total"),
+    Index("ix_orchestrator_rate_events_total", "key", "counter", "total"),
 )
 running_agents = Table(
     "orchestrator_running_agents",

@@ -151,7 +151,9 @@ async def get_stuck(pipe, store):
 async def fill(store, temporal):
     async with Orchestrator(store=store, temporal=temporal) as orc:
         budget = Budget(max_tokens=40, rates={"input": 1, "output": 2})
-        chat = await orc.start(LuaKeeper, binding_scope="conversation", budget=budget)
+        chat = await orc.start(
+            LuaKeeper, binding_scope="conversation", budget=budget, labels={"tenant": "acme"}
+        )
         (await chat.call(["Keep this.", IMAGE])).unwrap()
         (await chat.eval("return record", inputs={"record": {"gone": None}})).unwrap()
         script = f"{PYTHON_IMPORTS}data = alias = {PYTHON_DATA}\n"

@@ -1,5 +1,6 @@
 """A store from any earlier release still opens, and one from a later release is left alone."""
 
+import hashlib
 import shutil
 
 import pytest
@@ -8,7 +9,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from temporalio.client import Client
 
-from orchestrator import Orchestrator, OutcomeError, StoreError
+from orchestrator import Orchestrator, OutcomeError, RateLimit, StoreError
 from orchestrator._store import format, tables
 from orchestrator.testing import ScriptedModel
 from tests.agents import Shout
@@ -137,6 +138,53 @@ async def test_paused_trees(old):
         chats = [await orc.resume(archive.Manager, id) for id in ids]
         values = [(await chat.approve(chat.pending[0].id)).value for chat in chats]
     assert values == [[True, [1, "receipt 17"]]] * 2
+
+
+async def test_every_run_is_listed_under_its_state(old):
+    [(count,)] = sql(old, "SELECT count(*) FROM orchestrator_conversations WHERE id = run")
+    async with Orchestrator(store=old) as orc:
+        listed = await orc.conversations()
+        states = {run.state for run in listed}
+        for state in states:
+            assert await orc.conversations(state=state) == [r for r in listed if r.state == state]
+    assert len(listed) == count and {"ok", "queued", "interrupted"} <= states
+    [keeper] = (run for run in listed if run.agent == "LuaKeeper")
+    assert (keeper.usage.tokens, keeper.usage.cost) == (25, pytest.approx(30e-6))
+    paused = [(run.state, run.pending[0].arguments) for run in listed if run.agent == "Manager"]
+    assert paused in ([], [("paused", {"amount": 5})] * 2)  # format 1 had no pauses
+
+
+@pytest.mark.parametrize("old", format.VERSIONS[2:], indirect=True)
+async def test_labels(old):
+    assert [run["agent"] for run in await runs(old, "list", "--label", "tenant=acme")] == [
+        "LuaKeeper"
+    ]
+
+
+async def test_runs_can_be_labelled_and_deleted(old):
+    id = await id_of(old, archive.PythonKeeper)
+    async with Orchestrator(store=old) as orc:
+        await (await orc.resume(archive.PythonKeeper, id, labels={"tenant": "new"})).stop()
+        assert [run.id for run in await orc.conversations(labels={"tenant": "new"})] == [id]
+        for run in await orc.conversations():
+            await orc.delete(run.id)
+    left = {table for table, rows in everything_in(old).items() if rows}
+    assert left == {"orchestrator_rate_keys", "orchestrator_rate_events", format.VERSION_TABLE}
+
+
+@pytest.mark.parametrize("old", format.VERSIONS[:2], indirect=True)
+async def test_what_a_rate_limit_had_counted_still_counts(old):
+    for at, amount in [(2, 30), (1, 10), (2, 20)]:
+        sql(
+            old,
+            "INSERT INTO orchestrator_rate_events (key, at, counter, amount) "
+            f"VALUES ('{hashlib.sha256(ascii('archive').encode()).hexdigest()}', {at}, "
+            f"'max_tokens', {amount})",
+        )
+    async with Orchestrator(store=old) as orc:
+        for allowed in (60, 61):
+            limit = RateLimit(key="archive", window=1e10, max_tokens=allowed)
+            assert (await orc.execute(Shout, "a", rate_limit=limit)).ok == (allowed > 60)
 
 
 async def test_rate_counters(old):

@@ -52,8 +52,9 @@ class RateLimit(Settings):
     Work that would pass a limit is refused with the cancel `rate_limited`, or with
     `on_exceeded="wait"` it waits in a queue.
 
-    `max_tokens` is checked when an agent starts and before each request. A resumed agent counts
-    towards `max_running_agents`, never waits for it, and is not counted again towards `max_agents`.
+    `max_tokens` and `max_cost` are checked when an agent starts and before each request, so only
+    requests that are in flight can exceed them. A resumed agent counts towards
+    `max_running_agents`, never waits for it, and is not counted again towards `max_agents`.
     The agents of a process that has died do not count as running. A root agent waits to start for
     no longer than the `timeout` or `max_duration` of its run's budget.
 
@@ -80,6 +81,8 @@ class RateLimit(Settings):
     that would be after its deadline."""
     max_wait: Seconds | None = None
     """With `on_exceeded="wait"`, how many seconds a piece of work may wait before it is refused."""
+    max_cost: Amount | None = None
+    """How many US dollars may be spent in the window. Every model then needs a known price."""
 
     @field_validator("max_wait")
     @classmethod
