@@ -97,10 +97,12 @@ def candidates(
     # The rarest label's rows are read, and each is checked for the other labels.
     wanted = list(labels.items()) or [_EVERY_RUN]
     rarest, *others = sorted(wanted, key=size) if len(wanted) > 1 else wanted
+    # Few runs are running. The sum stops SQLite from reading all the others to save sorting them.
+    updated = listing.c.updated + 0 if state == RUNNING else listing.c.updated
     query = (
         select(listing.c.updated, listing.c.run)
         .where(*rows_of(rarest), *(_has(*label) for label in others))
-        .order_by(listing.c.updated.desc(), listing.c.run.desc())
+        .order_by(updated.desc(), listing.c.run.desc())
     )
     return [Position(*row) for row in transaction.execute(query.limit(limit))]
 
