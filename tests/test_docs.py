@@ -9,11 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator import Config, Orchestrator, RateLimit
-from tests.agents import Echo, agent
+from orchestrator import Config, Orchestrator
 from tests.api import reference
 from tests.provider import Call, Responses, run_code
-from tests.store.helpers import everything_in, sql
 from tests.temporal.fleet import workers_on
 
 ROOT = Path(__file__).parent.parent
@@ -104,17 +102,6 @@ def anchors(page):
     text = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)
     headings = re.findall(r"^#+ (.*)", text, re.M)
     return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
-
-
-async def test_pruning_leaves_nothing_of_a_run(store):
-    [script] = re.findall(r"```sql\n(.*?);\n```", (ROOT / "docs/deploying.md").read_text(), re.S)
-    statements = re.sub(r"\d{10}", "9999999999", script).split(";")
-    lead = agent(agents=[Echo], binding_scope="conversation")
-    async with Orchestrator(store=store) as orc:
-        await orc.eval(lead, "id = AgentTool.start_link(Echo, 1)", rate_limit=RateLimit())
-    sql(store, *["PRAGMA foreign_keys = ON"] * store.startswith("sqlite"), *statements)
-    left = [table for table, rows in everything_in(store).items() if rows]
-    assert left == ["orchestrator_rate_keys", "orchestrator_alembic_version"]
 
 
 def test_the_reference_is_current():

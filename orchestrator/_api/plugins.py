@@ -55,16 +55,18 @@ def _servers(
     return storage, TemporalQueues(temporal, storage, guards)
 
 
-def require_store(runtime: Runtime) -> "Store":
+def require_store(runtime: Runtime, method: str) -> "Store":
     if isinstance(runtime.storage, MemoryStorage):
-        raise ConfigError('resume needs a store: Orchestrator(store="sqlite:///agents.db")')
+        raise ConfigError(f'{method} needs a store: Orchestrator(store="sqlite:///agents.db")')
     return cast("Store", runtime.storage)
 
 
+def temporal_of(runtime: Runtime) -> "TemporalQueues | None":
+    return None if isinstance(runtime.queues, _NoQueues) else cast("TemporalQueues", runtime.queues)
+
+
 def require_temporal(runtime: Runtime, agent: str) -> "TemporalQueues":
-    if isinstance(runtime.queues, _NoQueues):
-        _refuse_queue(agent)
-    return cast("TemporalQueues", runtime.queues)
+    return temporal_of(runtime) or _refuse_queue(agent)
 
 
 class _NoQueues:

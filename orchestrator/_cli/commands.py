@@ -31,7 +31,7 @@ from orchestrator._cli.report import (
     PAUSED,
     print_outcome,
 )
-from orchestrator._cli.turns import Turns, quietly
+from orchestrator._cli.turns import Turns, parse_labels, quietly
 from orchestrator._display.text import write
 from orchestrator._limits.request_slots import EVERY_OTHER_MODEL
 from orchestrator._records.errors import ConfigError, OrchestratorError
@@ -155,10 +155,12 @@ def mcp(agent: str, *, http: bool, max_evals: int | None = None, **network: Any)
     return OK
 
 
-def list_runs(store: str, *, limit: int, json: bool) -> int:
+def list_runs(
+    store: str, *, limit: int, json: bool, labels: Sequence[str] = (), state: str | None = None
+) -> int:
     from orchestrator._cli.runs import print_list  # needs the extra
 
-    anyio.run(partial(print_list, store, limit, json=json))
+    anyio.run(partial(print_list, store, parse_labels(labels), state, limit, json=json))
     return OK
 
 
@@ -166,6 +168,20 @@ def show_run(store: str, id: str, *, json: bool, html: Path | None = None) -> in
     from orchestrator._cli.runs import print_run  # needs the extra
 
     anyio.run(partial(print_run, store, id, html=html, json=json))
+    return OK
+
+
+def delete_run(store: str, id: str) -> int:
+    from orchestrator._cli.runs import delete  # needs the extra
+
+    anyio.run(delete, store, id)
+    return OK
+
+
+def prune_runs(store: str, older_than: str, labels: Sequence[str] = ()) -> int:
+    from orchestrator._cli.runs import prune  # needs the extra
+
+    anyio.run(prune, store, parse_labels(labels), older_than)
     return OK
 
 

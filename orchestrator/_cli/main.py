@@ -54,6 +54,20 @@ Diff = Annotated[
 Out = Annotated[
     Path | None, typer.Option(metavar="FOLDER", help="Save the files and images that it makes.")
 ]
+Labels = Annotated[
+    list[str] | None,
+    typer.Option("--label", metavar="NAME=VALUE", help="A label for the run and its spans."),
+]
+WithLabels = Annotated[
+    list[str] | None,
+    typer.Option("--label", metavar="NAME=VALUE", help="Only the runs that have this label."),
+]
+MaxCost = Annotated[
+    float | None, typer.Option(min=0, metavar="DOLLARS", help="The most that it may spend in all.")
+]
+MaxTokens = Annotated[
+    int | None, typer.Option(min=0, metavar="N", help="The most tokens that it may use in all.")
+]
 _STORE = typer.Option(
     metavar="URL", envvar="ORCHESTRATOR_STORE", help="A SQLite or PostgreSQL database."
 )
@@ -63,7 +77,7 @@ NeededStore = Annotated[str, _STORE]
 Temporal = Annotated[str | None, _TEMPORAL]
 NeededTemporal = Annotated[str, _TEMPORAL]
 
-runs = typer.Typer(help="Read the runs in a store.", no_args_is_help=True)
+runs = typer.Typer(help="Read and delete the runs in a store.", no_args_is_help=True)
 app.add_typer(runs, name="runs")
 
 
@@ -99,6 +113,9 @@ def run(
     out: Out = None,
     diff: Diff = False,
     timezone: Timezone = None,
+    labels: Labels = None,
+    max_cost: MaxCost = None,
+    max_tokens: MaxTokens = None,
 ) -> None:
     """Give an agent a task."""
 
@@ -128,6 +145,9 @@ def evaluate(
     check: Annotated[
         bool, typer.Option("--check", help="List its sure mistakes, and do not run it.")
     ] = False,
+    labels: Labels = None,
+    max_cost: MaxCost = None,
+    max_tokens: MaxTokens = None,
 ) -> None:
     """Run a script in the sandbox."""
 
@@ -151,6 +171,9 @@ def chat(
     exclude: Exclude = None,
     out: Out = None,
     timezone: Timezone = None,
+    labels: Labels = None,
+    max_cost: MaxCost = None,
+    max_tokens: MaxTokens = None,
 ) -> None:
     """Talk to an agent, a line at a time. Ctrl-C cancels a turn, and Ctrl-D ends the chat."""
 
@@ -161,6 +184,11 @@ def list_runs(
     store: NeededStore,
     limit: Annotated[int, typer.Option(min=1, max=10_000, help="How many to list.")] = 20,
     json: Annotated[bool, typer.Option("--json", help="Print them as a JSON list.")] = False,
+    labels: WithLabels = None,
+    state: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Only the runs in this state, such as paused."),
+    ] = None,
 ) -> None:
     """List the latest runs."""
 
@@ -178,6 +206,22 @@ def show_run(
     ] = False,
 ) -> None:
     """Print a run's trace."""
+
+
+@runs.command("delete")
+@_in_commands
+def delete_run(id: str, store: NeededStore) -> None:
+    """Erase a run, with all that belongs to it."""
+
+
+@runs.command("prune")
+@_in_commands
+def prune_runs(
+    store: NeededStore,
+    older_than: Annotated[str, typer.Option(metavar="AGE", help="Such as 30d, 12h, 5m or 0s.")],
+    labels: WithLabels = None,
+) -> None:
+    """Erase the runs that nobody has used for some time."""
 
 
 @app.command()

@@ -86,7 +86,7 @@ class Run:
             checkpointer=self.checkpointer,
             rate_limiter=RateLimiter(counters, runtime.rate_queues, self.options.rate_limit, id),
             ledgers=budgets.overall,
-            listeners=runtime.listeners,
+            listeners=runtime.listeners.labelled(self.options.labels),
             on_approval=runtime.on_approval,
             spawn=runtime.spawn,
             check_process=runtime.check_process,
@@ -109,6 +109,7 @@ class Run:
                 *above,
                 self.options.budget,
                 target.contract.budget if target.contract else None,
+                Budget(max_cost=limit.max_cost) if (limit := self.options.rate_limit) else None,
             ]
             self.runtime.models.check_prices(target.spec, budgets, scripts_only=scripts_only)
             self._targets[key] = replace(target, budgets=self._root_budgets)

@@ -64,7 +64,7 @@ class Runtime:
         self.models = ModelPool(self.request_slots)
         self.rate_queues = RateQueues()
         idle_guests = IdleGuests(max_idle_memory)
-        self.kept_sandboxes = KeptSandboxes(idle_guests)
+        self.kept_sandboxes = KeptSandboxes(idle_guests, self.spawn, self.storage.deleted_among)
         self._services = ConversationServices(
             agents=self,
             models=self.models,

@@ -153,6 +153,7 @@ class CallerInfo:
     resuming: str = ""
     """The id of a request among `decisions` that stays pending until its call has begun."""
     approved_tools: dict[str, list[str]] = field(default_factory=dict)
+    labels: dict[str, str] = field(default_factory=dict)
 
 
 class Request(msgspec.Struct, frozen=True):

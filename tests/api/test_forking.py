@@ -103,7 +103,7 @@ def test_a_chat_stays_with_the_parent_and_the_orchestrator_works_in_both(store):
     """
     called, resumed, *rest = lines_of(program, store)
     assert called.startswith("OrchestratorError") and "belongs to the parent" in called
-    assert resumed.startswith("StoreError") and "in use" in resumed
+    assert resumed.startswith("ConversationBusy") and "in use" in resumed
     assert rest == ["('c', None)", "['a', 'd']"]
 
 

@@ -128,6 +128,6 @@ def test_every_outcome_is_an_instance_of_outcome():
     assert [isinstance(value, Outcome) for value in values] == [True, True, False]
 
 
-def test_the_typed_options_are_the_settings_and_the_five_of_a_run():
-    of_a_run = {"context", "budget", "rate_limit", "delegations", "files"}
+def test_the_typed_options_are_the_settings_and_those_of_a_run():
+    of_a_run = {"context", "budget", "rate_limit", "delegations", "files", "untrusted", "labels"}
     assert RunOptions.__optional_keys__ == Config.model_fields.keys() | of_a_run

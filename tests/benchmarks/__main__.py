@@ -23,6 +23,7 @@ from tests.benchmarks import (  # noqa: F401  (they register)
     scale,
     stalls,
     starting,
+    tenants,
     traces,
     values,
 )

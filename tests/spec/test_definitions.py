@@ -145,11 +145,12 @@ def test_the_exports_are_the_promised_ones():
     ]
     assert " ".join(orchestrator.__all__) == (
         "Agent ApprovalRequest Budget BudgetExceeded Cancel Changes Chat Config ConfigError "
-        "Context HumanTool InvalidResult Mount Node Ok Orchestrator OrchestratorError Outcome "
+        "Context ConversationBusy ConversationSummary HumanTool InvalidResult Mount Node Ok "
+        "Orchestrator OrchestratorError Outcome "
         "OutcomeError QueueFull RateLimit Reason RunOptions StoreError Stream Submission "
         "ToolCall Usage delegate_to delegation idempotent needs_approval register_rates run "
         "sequential tool"
     )
     exported = [getattr(orchestrator, name) for name in orchestrator.__all__]
     errors = [kind for kind in exported if isinstance(kind, type) and issubclass(kind, Exception)]
-    assert len(errors) == 7 and all(issubclass(kind, OrchestratorError) for kind in errors)
+    assert len(errors) == 8 and all(issubclass(kind, OrchestratorError) for kind in errors)

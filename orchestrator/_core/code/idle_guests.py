@@ -7,17 +7,20 @@ with everything that a snapshot cannot hold.
 
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 import anyio
 
+from orchestrator._core.tree.cancellation import Spawn
 from orchestrator._core.tree.checkpoints import Checkpoint
-from orchestrator._records.errors import ConfigError
+from orchestrator._records.errors import ConfigError, StoreError
 from sandbox.embedding import Log, Mounted, Session
 
 DEFAULT_MAX_IDLE_MEMORY = 2**30
+_SECONDS_BETWEEN_LOOKS = 2
 
 
 def checked_idle_memory(value: object) -> float:
@@ -82,8 +85,16 @@ class _Kept(NamedTuple):
 class KeptSandboxes:
     """Files each sandbox under its conversation, and that under the highest one in this process."""
 
-    def __init__(self, idle: IdleGuests) -> None:
+    def __init__(
+        self,
+        idle: IdleGuests,
+        spawn: Spawn,
+        deleted_among: Callable[[Collection[str]], Awaitable[Collection[str]]],
+    ) -> None:
         self._idle = idle
+        self._spawn = spawn
+        self._deleted_among = deleted_among
+        self._watching: anyio.CancelScope | None = None
         self._trees: dict[str, dict[str, _Kept]] = {}
 
     def keep(self, top_id: str, id: str, session: Session, options: Mapping[str, Any]) -> None:
@@ -92,6 +103,9 @@ class KeptSandboxes:
         if session in self._idle:
             self._trees.setdefault(top_id, {})[id] = _Kept(session, options)
             self._idle.on_eviction(session, partial(self._end, top_id, id))
+            if not self._watching:
+                self._watching = anyio.CancelScope()
+                self._spawn(partial(self._end_deleted_trees, self._watching))
         else:
             session.reset()
 
@@ -114,6 +128,15 @@ class KeptSandboxes:
         for top_id in list(self._trees):
             self.end_tree(top_id)
 
+    async def _end_deleted_trees(self, watching: anyio.CancelScope) -> None:
+        """Look in the store, since nothing tells this process when another deletes a run."""
+        with watching:
+            while True:
+                await anyio.sleep(_SECONDS_BETWEEN_LOOKS)
+                with suppress(StoreError):
+                    for top_id in await self._deleted_among(list(self._trees)):
+                        self.end_tree(top_id)
+
     def _end(self, top_id: str, id: str) -> None:
         if id in self._trees.get(top_id, ()):
             session = self._remove(top_id, id)
@@ -124,6 +147,9 @@ class KeptSandboxes:
         session = self._trees[top_id].pop(id).session
         if not self._trees[top_id]:
             del self._trees[top_id]
+        if self._watching and not self._trees:
+            self._watching.cancel()
+            self._watching = None
         return session
 
 

@@ -1,9 +1,10 @@
 """Tells the host program about events, through its functions or a bounded buffer."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 
 import anyio
 
@@ -59,10 +60,21 @@ NEXT_CALLS_LISTENER = ContextVar[Listener | None]("listener", default=None)
 class Listeners:
     """Those who hear an orchestrator's events."""
 
-    def __init__(self, tracer: Callable[[Event], object], on_event: Listener | None) -> None:
-        self.tracer = Listener(tracer, deltas=True)
+    def __init__(
+        self,
+        tracer: Callable[..., object],
+        on_event: Listener | None,
+        labels: Mapping[str, str] | None = None,
+    ) -> None:
+        self.labels = dict(labels or {})
+        self._create = partial(Listeners, tracer, on_event)
+        self.tracer = Listener(partial(tracer, labels=self.labels), deltas=True)
         """Hears only this process's work, and each event in the task that does the work."""
         self._own = [on_event] if on_event else []
+
+    def labelled(self, labels: Mapping[str, str] | None) -> "Listeners":
+        """Return the same listeners for one run, whose spans get these labels."""
+        return self._create(labels) if labels else self
 
     def with_(self, of_the_call: list[Listener]) -> list[Listener]:
         """List all who hear the events of one call by the host, apart from the tracer."""

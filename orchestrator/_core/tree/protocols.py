@@ -1,6 +1,6 @@
 """What the core needs from a running agent, and from its two plug-ins: storage and task queues."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Protocol
 
 from orchestrator._core.tree.cancellation import Spawn
@@ -72,6 +72,9 @@ class Storage(Protocol):
     def freeze(self) -> None:
         """Keep each conversation as it is now, so that its turn can resume after this shutdown."""
 
+    async def deleted_among(self, ids: Collection[str]) -> Collection[str]:
+        """Return those of these conversations that have been deleted, by any process."""
+
     async def close(self) -> None: ...
 
 
@@ -89,6 +92,9 @@ class MemoryStorage:
 
     def freeze(self) -> None:
         pass
+
+    async def deleted_among(self, ids: Collection[str]) -> Collection[str]:
+        return ()
 
     async def close(self) -> None:
         pass

@@ -359,7 +359,8 @@ class Scope:
 
     @property
     def cost_is_capped(self) -> bool:
-        return any(ledger.budget.max_cost is not None for ledger in self.ledgers)
+        by_budget = any(ledger.budget.max_cost is not None for ledger in self.ledgers)
+        return by_budget or self.run.rate_limiter.caps_cost
 
     @property
     def rates(self) -> Rates | None:
@@ -372,7 +373,7 @@ class Scope:
             self.own_usage += usage
         self.add_usage(usage, self.ledgers)
         self.run.checkpointer.record_scope(self)
-        self.run.rate_limiter.spend(usage.tokens)
+        self.run.rate_limiter.spend(usage)
 
     def add_usage(self, usage: Usage, ledgers: Iterable[Ledger]) -> None:
         """Add usage to this node, to all the nodes above it, and to these ledgers."""

@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, TypedDict
+from typing import Annotated, Any, Literal, TypedDict
+
+from pydantic import BeforeValidator
 
 from orchestrator._spec.declarations.budget import Budget, RateLimit
 from orchestrator._spec.declarations.config import (
@@ -13,6 +15,7 @@ from orchestrator._spec.declarations.config import (
     NativeTool,
 )
 from orchestrator._spec.declarations.contracts import Narrowing
+from orchestrator._spec.declarations.labels import checked_labels
 from orchestrator._spec.declarations.native_tools import TOOLS_NOT_STORED
 from orchestrator._spec.settings import Settings, given_fields
 from sandbox import Mount
@@ -21,7 +24,7 @@ from sandbox import Mount
 class RunOptions(TypedDict, total=False):
     """The keywords that `execute`, `start`, `run` and every other way to start an agent take.
 
-    The first four apply to the whole run. The others apply only to the agent that is started, and
+    The first five apply to the whole run. The others apply only to the agent that is started, and
     those after `untrusted` are the fields of `Config`, which describes them.
     """
 
@@ -31,6 +34,8 @@ class RunOptions(TypedDict, total=False):
     """A limit on the whole run, including the root agent's own requests."""
     rate_limit: RateLimit | None
     """A limit that this run shares with all others that have the same key."""
+    labels: Mapping[str, str] | None
+    """Texts, such as `{"tenant": "acme"}`, that go on its spans, and by which a store lists it."""
     delegations: bool | Sequence[str]
     """The sub-agents and contracts that the agent may call, or `False` for none."""
     files: Mapping[str, bytes | Path | Mount] | None
@@ -78,6 +83,7 @@ class CheckedOptions(Config, title="A start"):
     context: Mapping[str, Any] | None = None
     budget: Budget | None = None
     rate_limit: RateLimit | None = None
+    labels: Annotated[dict[str, str] | None, BeforeValidator(checked_labels)] = None
     delegations: Narrowing = True
     untrusted: bool = False
     files: Any = None

@@ -226,6 +226,7 @@ class RemoteAgent:
             listens=scope.is_followed,
             wants_deltas=scope.is_streamed,
             resuming=resumption.request if resumption.is_open else "",
+            labels=scope.run.listeners.labels,
         )
 
     async def _withdraw(self, scope: Scope, trace: RemoteTrace, *, sent: bool) -> None:

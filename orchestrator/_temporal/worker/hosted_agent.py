@@ -152,6 +152,7 @@ async def host_sub_agent(
     assert caller
     rate_limit = None if caller.rate_limit is None else RateLimit(**caller.rate_limit)
     options = reference.keywords | {"context": request.context, "rate_limit": rate_limit}
+    options["labels"] = caller.labels
     run = Run(runtime, registry.defaults_for(reference), options, part_of=caller.run)
     run.delegator.budgets = _NoBudgets()
     root = root_scope_for(run, request, call_id)
