@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from anywidget import AnyWidget
+from comm import create_comm
+from ipywidgets import __protocol_version__  # type: ignore[import-untyped]
 from traitlets import Unicode
 
 from orchestrator._notebook.widgets import ipykernel_internals
@@ -24,12 +26,22 @@ class Widget(AnyWidget):
 
     _esm = Unicode().tag(sync=True)
     _css = Unicode().tag(sync=True)
+    comm: Any
 
     def __init__(self, script: str, receive: Callable[[Message], None]) -> None:
         source = _read("common.js") + _read(f"{script}.js")
-        super().__init__(_esm=source, _css=_read("widgets.css"))
         self.receive = receive
-        ipykernel_internals.watch_arrivals(self.comm, self._read_on_arrival)
+        super().__init__(_esm=source, _css=_read("widgets.css"))
+
+    def open(self) -> None:
+        """Listen before the front end hears of the widget, since it may refuse it at once."""
+        if self.comm is None:
+            comm = create_comm(target_name="jupyter.widget", primary=False)
+            ipykernel_internals.watch_arrivals(comm, self._read_on_arrival)
+            comm.open(
+                {"state": self.get_state(), "buffer_paths": []}, {"version": __protocol_version__}
+            )
+            self.comm = comm
 
     def _read_on_arrival(self, data: Any) -> None:
         """Take a message from the kernel's router, and not from the widget's own handlers.
