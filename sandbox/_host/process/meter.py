@@ -59,7 +59,7 @@ class ProcessMeter:
         if self._high_water_mark > self._resident:
             with suppress(OSError):
                 Path(f"/proc/{self._guest.pid}/clear_refs").write_bytes(_RESET_PEAK)
-                self._high_water_mark = self._resident
+                self._read(0)  # the last reading may have come while memory was being freed
         self._cpu_at_start, self._cpu_limit = self._cpu, cpu_limit or math.inf
         self.cpu_time, self.peak_memory = 0.0, self._high_water_mark
         self._started_at, self._seconds, self._sampler = time.perf_counter(), seconds, sampler
