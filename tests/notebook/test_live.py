@@ -203,7 +203,8 @@ def test_a_notebook_that_runs_unattended_fails_a_question_and_saves_no_widget():
 def test_in_a_terminal_a_withdrawn_question_does_not_take_the_next_answer(tmp_path):
     program = (
         "import orchestrator; from tests.notebook.live_agents import *\n"
-        "print('got', orchestrator.run(Impatient, 'go').value)"
+        # It is one write, because the tree's thread prints its last line at the same time.
+        "print('got ' + orchestrator.run(Impatient, 'go').value)"
     )
     options = ["--ext=orchestrator", f"--ipython-dir={tmp_path}", "--colors=nocolor", "-c", program]
     command = sys.executable, ["-m", "IPython", *options]
