@@ -30,8 +30,8 @@ def create_runtime(
     max_idle_memory: float,
     secrets: Secrets,
 ) -> Runtime:
-    guards = {"around_tool_call": around_tool_call, "secrets": secrets}
-    storage, queues = _servers(store, temporal, [name for name in guards if guards[name]])
+    needs = {"needs_hook": around_tool_call is not None, "needs_secrets": bool(secrets)}
+    storage, queues = _servers(store, temporal, needs)
     plug_ins = PlugIns(storage, queues, conversation_class, Toolsets)
     return Runtime(
         plug_ins, listeners, request_bounds, on_approval, around_tool_call, max_idle_memory, secrets
@@ -39,7 +39,7 @@ def create_runtime(
 
 
 def _servers(
-    store: str | None, temporal: str | None, guards: list[str]
+    store: str | None, temporal: str | None, needs: Mapping[str, bool]
 ) -> tuple[Storage, TaskQueues]:
     if store is None:
         if temporal is not None:
@@ -52,7 +52,7 @@ def _servers(
         return storage, _NoQueues()
     from orchestrator._temporal.caller.queues import TemporalQueues
 
-    return storage, TemporalQueues(temporal, storage, guards)
+    return storage, TemporalQueues(temporal, storage, needs)
 
 
 def require_store(runtime: Runtime, method: str) -> "Store":

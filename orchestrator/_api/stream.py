@@ -24,6 +24,11 @@ _METHODS = (
 )
 
 
+def stopped(trace: Node | None) -> Cancel:
+    """Make the outcome of a call that was cancelled, and so gave none."""
+    return Cancel(with_cut_off_calls(STOPPED, trace), trace=trace)
+
+
 class Stream(Generic[ResultT]):
     """One call, with its events as they happen. `orc.stream` and `chat.stream` make one.
 
@@ -163,10 +168,7 @@ class Stream(Generic[ResultT]):
         except Exception as error:
             self._error = error
         finally:
-            if outcome is None:
-                trace = self._buffer.root
-                outcome = Cancel(with_cut_off_calls(STOPPED, trace), trace=trace)
-            self._outcome = outcome
+            self._outcome = stopped(self._buffer.root) if outcome is None else outcome
             self._buffer.close()
 
     async def _wait_and_take(self) -> None:

@@ -1,10 +1,9 @@
 """Keeps the events of a chat's running turn, for readers who come and go."""
 
-from orchestrator._api.stream import Stream
+from orchestrator._api.stream import Stream, stopped
 from orchestrator._core.runtime import Runtime
-from orchestrator._core.tree.cancellation import STOPPED, Job
+from orchestrator._core.tree.cancellation import Job
 from orchestrator._core.tree.listeners import EventBuffer, Listener
-from orchestrator._model.prompts.feedback import with_cut_off_calls
 from orchestrator._records.errors import OrchestratorError
 from orchestrator._records.events import Event
 from orchestrator._records.outcome import Cancel, Ok, ResultT
@@ -44,9 +43,7 @@ class RecordedTurns:
             for reader in readers:
                 self.add_reader(reader)
             return
-        if ending is None:
-            ending = Cancel(with_cut_off_calls(STOPPED, trace), trace=trace)
-        self._last = ending
+        self._last = stopped(trace) if ending is None else ending
         for reader in readers:
             reader._end(self._last)
 

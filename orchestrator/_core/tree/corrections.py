@@ -1,7 +1,7 @@
 """Puts a person's corrections in the place of the arguments that a model chose."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from orchestrator._core.tree.approvals import packed, request_id
 from orchestrator._core.tree.call_records import CallRecords
@@ -10,10 +10,10 @@ from orchestrator._records.errors import CancelCall, ConfigError
 from orchestrator._records.reason import Reason
 from orchestrator._records.text import as_json
 from orchestrator._records.trace import CORRECTED, PREVIEW_LENGTH
-from sandbox.embedding import in_slices, pack, unpack
+from orchestrator._spec.schemas.checked_arguments import Values, differences
+from sandbox.embedding import in_slices, unpack
 
 T = TypeVar("T")
-Values = dict[str, Any]
 
 
 async def corrected(
@@ -53,9 +53,5 @@ async def corrected(
 
 def _changes(shown: bytes, corrections: bytes) -> Values:
     """A form may send back all that it showed, in which only the changes need validating."""
-    earlier = unpack(shown)
-    return {
-        name: value
-        for name, value in unpack(corrections).items()
-        if name not in earlier or pack(earlier[name]) != pack(value)
-    }
+    changed = differences(shown, corrections)
+    return {name: value for name, value in unpack(corrections).items() if name in changed}

@@ -30,12 +30,9 @@ from orchestrator._temporal.sent_events import EventReceiver
 
 
 class TemporalQueues:
-    def __init__(self, address: str, store: Store, guards: list[str]) -> None:
-        """`guards` names the orchestrator's options that a worker must have too."""
-        self._needs: dict[str, Any] = {
-            "needs_hook": "around_tool_call" in guards,
-            "needs_secrets": "secrets" in guards,
-        }
+    def __init__(self, address: str, store: Store, needs: Mapping[str, Any]) -> None:
+        """`needs` has the fields of each `Request` that say what a worker must have too."""
+        self._needs = needs
         self.client = TemporalClient(address, store.database)
         self._events = EventReceiver(store.database)
 
