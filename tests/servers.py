@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psycopg
 import pytest
+from sqlalchemy import make_url
 
 from tests.processes import wait_until
 
@@ -34,7 +35,7 @@ def clean_environment():
 
 def program(name, product):
     debians = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
-    path = os.pathsep.join([os.environ["PATH"], *map(str, debians)])
+    path = os.pathsep.join([os.environ["PATH"], *map(str, debians), "/usr/sbin"])
     if found := shutil.which(name, path=path):
         return Path(found).resolve()
     return unavailable(f"{product} is not installed: `{name}` is not on the PATH")
@@ -121,6 +122,31 @@ class Postgres:
         except psycopg.OperationalError:
             return False
         return True
+
+
+@contextmanager
+def pgbouncer(url, mode):
+    """Put PgBouncer in front of a database, and yield the URL that leads through it."""
+    binary, port, direct = program("pgbouncer", "PgBouncer"), free_port(), make_url(url)
+    with tempfile.TemporaryDirectory() as folder:
+        give_to_postgres(folder)
+        Path(folder, "pgbouncer.ini").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={direct.port} user=test\n[pgbouncer]\n"
+            f"listen_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+            f"auth_type = any\npool_mode = {mode}\n"
+        )
+        with subprocess.Popen([binary, "pgbouncer.ini"], cwd=folder, **_USER, **_QUIET) as server:
+
+            def listens():
+                assert server.poll() is None, "PgBouncer exited"
+                with socket.socket() as probe:
+                    return probe.connect_ex(("127.0.0.1", port)) == 0
+
+            try:
+                wait_until(listens, 60)
+                yield str(direct.set(port=port))
+            finally:
+                server.kill()
 
 
 @contextmanager

@@ -190,6 +190,7 @@ def worker(
     *,
     queue: str,
     slots: int,
+    heartbeat: float,
     quiet: bool,
     max_idle_memory: int,
     max_concurrent_requests: Sequence[str] = (),
@@ -217,8 +218,8 @@ def worker(
         secrets=load_secrets(file),
         **servers,
     )
-    say = partial(write, stream=sys.stderr)
-    anyio.run(partial(serve, runtime_of(orc), registry, queue=queue, slots=slots, say=say))
+    start = partial(serve, runtime_of(orc), registry, queue=queue, slots=slots, heartbeat=heartbeat)
+    anyio.run(partial(start, say=partial(write, stream=sys.stderr)))
     return OK
 
 

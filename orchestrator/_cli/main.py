@@ -245,6 +245,15 @@ def worker(
     max_idle_memory: Annotated[
         int, typer.Option(min=0, metavar="MB", help="What idle and paused sandboxes may hold.")
     ] = 1024,
+    heartbeat: Annotated[
+        float,
+        typer.Option(
+            min=0.1,
+            max=3600,
+            metavar="SECONDS",
+            help="How often each call tells Temporal that it is alive.",
+        ),
+    ] = 5,
 ) -> None:
     """Run a file's agents for callers on other machines."""
 

@@ -6,7 +6,7 @@ They go through the store because they are too large for Temporal.
 import json
 import math
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from sqlalchemy import Delete, Row, Update, delete, func, insert, select, update
 
@@ -16,6 +16,9 @@ from orchestrator._store.tables import calls, events
 from orchestrator._store.transaction import Transaction
 
 _UNANSWERED = calls.c.reply.is_(None)
+
+State: TypeAlias = Literal["waiting", "left", "answered"]
+"""A call is left when its caller has shut down, and whoever resumes that caller may want it."""
 
 
 class Taken(NamedTuple):
@@ -93,12 +96,10 @@ def remove(transaction: Transaction, id: str) -> Closed | None:
 
 
 def leave(transaction: Transaction, id: str) -> Closed | None:
-    """Keep a call that a worker has taken, for `take_over` to find. Delete any other."""
+    """Mark a call that a worker has taken as left, for `take_over` to find. Delete any other."""
     untaken = delete(calls).where(calls.c.id == id, calls.c.worker.is_(None))
-    if closed := _close(transaction, untaken):
-        return closed
-    row = transaction.execute(select(calls.c.worker).where(calls.c.id == id)).first()
-    return Closed(row.worker) if row else None
+    taken = update(calls).where(calls.c.id == id).values(request=None)
+    return _close(transaction, untaken) or _close(transaction, taken)
 
 
 def _close(transaction: Transaction, change: Update | Delete) -> Closed | None:
@@ -135,9 +136,17 @@ def listed(transaction: Transaction, ids: Sequence[str]) -> dict[str, Listed]:
 
 
 def waiting(transaction: Transaction, ids: Sequence[str]) -> set[str]:
-    """Return the ids, among those given, of the calls that have no reply yet."""
-    query = select(calls.c.id).where(calls.c.id.in_(ids), calls.c.request.is_not(None))
-    return set(transaction.execute(query).scalars())
+    """Return the ids, among those given, of the calls whose callers wait for a reply."""
+    return {id for id, state in states(transaction, ids).items() if state == "waiting"}
+
+
+def states(transaction: Transaction, ids: Sequence[str]) -> dict[str, State]:
+    """Return the state of each of these calls, apart from those that have been removed."""
+    query = select(calls.c.id, calls.c.request.is_not(None), _UNANSWERED)
+    return {
+        id: "waiting" if has_request else "left" if is_unanswered else "answered"
+        for id, has_request, is_unanswered in transaction.execute(query.where(calls.c.id.in_(ids)))
+    }
 
 
 def add_events(transaction: Transaction, call: str, take: int, position: int, batch: bytes) -> None:

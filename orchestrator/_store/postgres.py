@@ -9,7 +9,7 @@ from typing import Any
 from sqlalchemy import URL, Connection, create_engine, event, text
 from sqlalchemy.dialects.postgresql import insert
 
-from orchestrator._records.errors import require_extra
+from orchestrator._records.errors import StoreError, require_extra
 from orchestrator._store.transaction import Dialect
 
 # With these settings, the client and the server each drop a connection about 15 s after the other
@@ -30,6 +30,7 @@ _SERVER_SETTINGS = (
 )
 _ON_STATEMENTS = ("42P05", "26000")
 """A prepared statement already exists, or does not exist."""
+_HAS_A_LOCK = "SELECT 1 FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid()"
 _POOLED = (
     "That happens behind a pooler in transaction mode, such as PgBouncer. The store needs a direct "
     "connection or session mode, because a session's lock shows that a conversation is in use."
@@ -78,6 +79,14 @@ class Postgres(Dialect):
 
     def _configure(self, connection: Any, _: object) -> None:
         self._connections.add(connection)
+        # A pooler that keeps prepared statements apart causes no error, but it would keep an owner
+        # alive after its death, or end a live one.
+        if connection.execute(_HAS_A_LOCK).fetchone():
+            connection.close()
+            raise StoreError(
+                f"the store at {self.name} cannot be used: a new connection was given a session "
+                f"that another has used. {_POOLED}"
+            )
         connection.execute(_SERVER_SETTINGS)
         # The lock is a shared one, because our previous connection may still hold it: the server
         # may not yet have noticed that that connection is gone.

@@ -140,7 +140,7 @@ calls = Table(
     _required("agent", Text, index=True),
     _required("task", Text),  # JSON: a preview of the task, for lists of runs
     Column("error", Text),  # the reply's error code, for lists of runs
-    Column("request", LargeBinary),  # MessagePack; erased once answered
+    Column("request", LargeBinary),  # MessagePack; erased once answered or left
     Column("reply", LargeBinary),  # MessagePack
     Column("deadline", Double),
     Column("worker", Text),  # the private queue of the last worker that took the call

@@ -5,6 +5,7 @@ Workflows that are under way are replayed through this code, so its steps must s
 
 from datetime import timedelta
 from functools import partial
+from typing import ClassVar
 
 from temporalio import workflow
 from temporalio.common import RetryPolicy
@@ -13,7 +14,8 @@ from temporalio.exceptions import ActivityError, is_cancelled_exception
 ANSWER = "orchestrator.answer"
 STOP = "orchestrator.stop"
 
-_SILENT_WORKER_TIMEOUT = timedelta(seconds=5)
+LATENESS = timedelta(seconds=5)
+"""A worker counts as dead when it is this late with a heartbeat, or to take its own call."""
 _ONCE = RetryPolicy(maximum_attempts=1)
 # A retry does not start the call again, but resumes from the last step in the store. Retries have
 # no limit here, so that a call outlasts an outage of the store. The limit is on the attempts that
@@ -25,6 +27,9 @@ _ON_ANOTHER_WORKER = RetryPolicy(
 
 @workflow.defn(name="orchestrator.call")
 class CallWorkflow:
+    heartbeat: ClassVar[timedelta]
+    """The time between a call's heartbeats. A worker sets it as it starts."""
+
     @workflow.run
     async def run(self, call: str, home: str) -> None:
         """Have a worker answer a call.
@@ -37,14 +42,14 @@ class CallWorkflow:
             ANSWER,
             call,
             start_to_close_timeout=timedelta(days=365),  # the real deadline is in the store
-            heartbeat_timeout=_SILENT_WORKER_TIMEOUT,
+            heartbeat_timeout=self.heartbeat + LATENESS,
             cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
         )
         if home:
             try:
                 await answer(
                     task_queue=home,
-                    schedule_to_start_timeout=_SILENT_WORKER_TIMEOUT,
+                    schedule_to_start_timeout=LATENESS,
                     retry_policy=_ONCE,
                 )
                 return
@@ -63,6 +68,6 @@ class StopWorkflow:
             STOP,
             args=[agent, call],
             task_queue=home,
-            schedule_to_close_timeout=_SILENT_WORKER_TIMEOUT,
+            schedule_to_close_timeout=LATENESS,
             retry_policy=_ONCE,
         )

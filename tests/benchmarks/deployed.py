@@ -101,7 +101,7 @@ async def queued_call():
                 async with anyio.create_task_group() as tasks:
                     tasks.start_soon(chat.eval, script)
                     await notes.until("on")
-                    # The cancellation should fall anywhere between two heartbeats.
+                    # The cancellation should fall anywhere between two of a worker's polls.
                     await anyio.sleep(random.random() / 2)
                     due = time.time()
                     tasks.cancel_scope.cancel()

@@ -2,10 +2,11 @@
 
 import os
 
+import psycopg
 import pytest
-from sqlalchemy import text
 
 from orchestrator import Orchestrator, StoreError
+from tests import servers
 from tests.agents import agent
 
 
@@ -20,14 +21,33 @@ async def test_only_its_owner_can_read_a_new_sqlite_store(tmp_path):
     assert modes == {f"agents.db{end}": 0 for end in ("", "-wal", "-shm", "-owners")}
 
 
-async def test_the_error_that_a_pooler_causes_names_the_pooler(database):
-    def prepare_twice(transaction):
-        for _ in range(2):
-            transaction.execute(text("PREPARE twice AS SELECT 1"))
+async def test_a_pooler_in_session_mode_works(postgres):
+    with servers.pgbouncer(postgres.new_database(), "session") as store:
+        async with Orchestrator(store=store) as orc:
+            chat = await orc.start(lead := agent(), binding_scope="conversation")
+            await chat.eval("n = 41")
+        async with Orchestrator(store=store) as orc:
+            assert (await (await orc.resume(lead, chat.id)).eval("return n + 1")).value == 42
 
-    async with Orchestrator(store=database) as orc:
-        with pytest.raises(StoreError, match=r"already exists.*PgBouncer.*session mode"):
-            await orc._runtime.storage.database.read(prepare_twice)
+
+async def test_a_pooler_in_transaction_mode_is_refused_once_it_shares_a_session(postgres):
+    with servers.pgbouncer(postgres.new_database(), "transaction") as store:
+        async with Orchestrator(store=store):
+            with pytest.raises(StoreError, match=r"another has used.*PgBouncer.*session mode"):
+                await Orchestrator(store=store).__aenter__()
+
+
+async def test_a_clash_of_prepared_statements_names_the_pooler(postgres):
+    with servers.pgbouncer(postgres.new_database(), "transaction") as store:
+        async with Orchestrator(store=store) as orc:
+            await orc.eval(agent(), "return 1")
+            with psycopg.connect(store, autocommit=True) as another_program:
+                another_program.execute("DEALLOCATE ALL")
+                for number in range(100):
+                    another_program.execute(f"PREPARE _pg3_{number} AS SELECT 1")
+            with pytest.raises(StoreError, match=r"PgBouncer.*session mode"):
+                for _ in range(10):
+                    await orc.eval(agent(), "return 1")
 
 
 async def test_a_sqlite_store_that_is_removed_while_in_use_takes_no_more_turns(tmp_path):

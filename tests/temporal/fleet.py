@@ -11,6 +11,8 @@ from tests.servers import clean_environment
 
 TEAM = Path(__file__).with_name("team.py")
 ROOT = TEAM.parents[2]
+QUICK_TO_MISS = ["--heartbeat", "0.1"]
+"""For a worker that a test will kill, so that Temporal notices in 5 s instead of 10."""
 
 
 @contextmanager

@@ -7,7 +7,7 @@ import pytest
 from orchestrator import Budget, Orchestrator, OrchestratorError, Stream
 from tests.processes import UNSAVED, alive, guests, until
 from tests.store.helpers import child, runs, sql
-from tests.temporal.fleet import call, long_lived, workers_on
+from tests.temporal.fleet import QUICK_TO_MISS, call, long_lived, workers_on
 from tests.temporal.team import Puppet
 
 PAY = "note('before'); finish(wire('Ada'))"
@@ -165,11 +165,11 @@ async def test_a_new_message_denies_what_a_queued_agent_waits_for(orc, notes):
 
 async def test_another_worker_goes_on_after_the_approval(temporal, store, notes):
     async with Orchestrator(temporal=temporal, store=store) as orc:
-        with workers_on(temporal, store, "pool") as [first]:
+        with workers_on(temporal, store, "pool", options=QUICK_TO_MISS) as [first]:
             chats = [await orc.start(Puppet, context=notes.context) for _ in range(2)]
             for chat, reach in zip(chats, (call, long_lived), strict=True):
                 assert (await chat.call(reach("Pool", PAY))).pending
-        with workers_on(temporal, store, "pool") as [second]:
+        with workers_on(temporal, store, "pool", options=QUICK_TO_MISS) as [second]:
             # Both go at once, because each may wait five seconds for the dead worker.
             outcomes = await anyio.gather(*(chat.approve(chat.pending[0].id) for chat in chats))
     assert [outcome.value for outcome in outcomes] == ["sent to Ada"] * 2

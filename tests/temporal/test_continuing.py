@@ -12,7 +12,7 @@ from orchestrator import Orchestrator
 from orchestrator.events import AgentEnded
 from tests.processes import until
 from tests.store.helpers import child, sql
-from tests.temporal.fleet import call, long_lived, workers_on
+from tests.temporal.fleet import QUICK_TO_MISS, call, long_lived, workers_on
 from tests.temporal.team import Puppet
 
 SUM = """
@@ -44,7 +44,7 @@ async def test_fifty_calls_come_to_the_right_sum_through_killed_workers(temporal
 
     for n in kills:
         notes.release(f"stall at {n + 4}")  # so that the snippet cannot end before a late kill
-    with workers_on(temporal, store, *["pool"] * 3) as workers:
+    with workers_on(temporal, store, *["pool"] * 3, options=QUICK_TO_MISS) as workers:
         async with (
             Orchestrator(temporal=temporal, store=store) as orc,
             anyio.create_task_group() as tasks,

@@ -15,7 +15,7 @@ from orchestrator.events import (
 )
 from tests.store.helpers import sql
 from tests.streams import assert_is_a_tree, events_of, shown
-from tests.temporal.fleet import call, long_lived, workers_on
+from tests.temporal.fleet import QUICK_TO_MISS, call, long_lived, workers_on
 from tests.temporal.team import Puppet
 
 WAIT = "print('working'); wait_for('go')"
@@ -73,7 +73,10 @@ async def test_leaving_the_stream_stops_the_worker(orc, notes):
 async def test_the_work_of_a_worker_that_dies_ends_in_the_stream(temporal, tmp_path, notes):
     servers = {"temporal": temporal, "store": f"sqlite:///{tmp_path}/agents.db"}
     script, events = call("Pool", "finish(wait_again('go'))"), []
-    with workers_on(*servers.values(), "pool", "pool") as workers, anyio.fail_after(60):
+    with (
+        workers_on(*servers.values(), "pool", "pool", options=QUICK_TO_MISS) as workers,
+        anyio.fail_after(60),
+    ):
         async with (
             Orchestrator(**servers) as orc,
             orc.stream(Puppet, script, context=notes.context) as stream,

@@ -7,7 +7,7 @@ from tests.agents import agent
 from tests.processes import until
 from tests.store.helpers import command, sql
 from tests.temporal import team
-from tests.temporal.fleet import TEAM, call, workers_on
+from tests.temporal.fleet import QUICK_TO_MISS, TEAM, call, workers_on
 from tests.temporal.team import Puppet
 
 
@@ -51,7 +51,7 @@ async def test_a_run_that_moves_while_it_waits_is_still_held_to_its_limit(tempor
     limit = RateLimit(max_running_agents=1, on_exceeded="wait")
     async with Orchestrator(temporal=temporal, store=store) as orc:
         chat = await orc.start(team.Mirror, rate_limit=limit)
-        with workers_on(temporal, store, "moving"):
+        with workers_on(temporal, store, "moving", options=QUICK_TO_MISS):
             run = await orc.submit(team.Mirror, 1, queue="moving", rate_limit=limit)
             await until_taken(store, run)
         with workers_on(temporal, store, "moving", options=["--slots", "1"]):

@@ -23,14 +23,14 @@ from tests.agents import agent
 from tests.processes import SPIN, alive, guests, until
 from tests.store.helpers import child, kill, runs, sql
 from tests.temporal import team
-from tests.temporal.fleet import TEAM, call, workers_on
+from tests.temporal.fleet import QUICK_TO_MISS, TEAM, call, workers_on
 from tests.temporal.team import Puppet
 
 
 @asynccontextmanager
-async def pool(temporal, store, size=2, **options):
+async def pool(temporal, store, size=2, options=QUICK_TO_MISS):
     """Start workers on the queue `pool`. Yield an orchestrator, and the workers by process id."""
-    with workers_on(temporal, store, *["pool"] * size, **options) as started:
+    with workers_on(temporal, store, *["pool"] * size, options=options) as started:
         async with Orchestrator(temporal=temporal, store=store) as orc:
             yield orc, {worker.pid: worker for worker in started}
 
@@ -151,6 +151,25 @@ async def test_a_call_that_ten_workers_have_failed_at_is_given_up(temporal, data
         sql(database, "UPDATE orchestrator_calls SET takes = 10")
         with workers_on(temporal, database, "last"):
             assert (await handle.result()).reason.error == "interrupted"
+
+
+async def test_a_call_sends_a_heartbeat_every_five_seconds_and_is_cancelled_between_two(
+    orc, fleet, notes
+):
+    client = await Client.connect(fleet.servers["temporal"])
+    run = await orc.submit(Puppet, "wait_for('ever')", queue="east", context=notes.context)
+    await notes.until("waiting for ever")
+    workflow = client.get_workflow_handle(run.id)
+    with anyio.fail_after(30):
+        while True:
+            [activity] = (await workflow.describe()).raw_description.pending_activities
+            if activity.HasField("last_heartbeat_time"):
+                break
+            await anyio.sleep(0.05)
+    assert activity.last_heartbeat_time.ToSeconds() - activity.last_started_time.ToSeconds() >= 5
+    await run.cancel()
+    await notes.until("gave up on ever")
+    await workflow.result()  # it would be cancelled, had a heartbeat brought the news
 
 
 async def test_asking_the_wrong_temporal_does_a_run_no_harm(orc, fleet, notes):

@@ -230,7 +230,7 @@ class RemoteAgent:
         )
 
     async def _withdraw(self, scope: Scope, trace: RemoteTrace, *, sent: bool) -> None:
-        # A worker keeps a cancelled turn as it is, if it finds the call still in the store.
+        # A worker keeps a cancelled turn as it is, if it finds that the call was only left.
         call, may_resume = scope.id, checkpointer_of(scope.run).is_handing_over
         remove = partial(calls.leave if may_resume else calls.remove, id=call)
         closed: calls.Closed | None = None

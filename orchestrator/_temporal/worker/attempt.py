@@ -27,7 +27,7 @@ class WorkerAttempt:
         self.hosted: HostedAgent | None = None
         self.abandoned = False
         self.reply: Reply | None = None
-        """The reply, once it has been added to the transaction that saves the turn's last step."""
+        """The reply, once it is on its way to the store."""
         self.failure: Exception | None = None
         """The error that kept this attempt from replying. A later attempt may still succeed."""
         self.done = anyio.Event()
@@ -35,6 +35,10 @@ class WorkerAttempt:
         self._suspended = False
         self._starting = anyio.CancelScope()
         self._root: Scope | None = None
+
+    @property
+    def is_at_work(self) -> bool:
+        return not (self._cancelled or self.reply)
 
     def cancel(self) -> None:
         """Stop the turn, because the caller no longer wants its result."""

@@ -23,6 +23,7 @@ from orchestrator._temporal.worker.hosted_agent import (
     host_sub_agent,
 )
 
+_SECONDS_BETWEEN_LOOKS_AT_CALLS = 0.1
 _SECONDS_BETWEEN_CHECKS = 1
 _SECONDS_TO_LOOK = 0.5
 # A caller that has only lost its connection to the store reconnects within this many checks.
@@ -63,18 +64,20 @@ class CallProcessor:
             attempt.done.set()
 
     async def cancel(self, attempt: WorkerAttempt) -> None:
-        """End an attempt whose workflow was cancelled. The store says what becomes of its turn."""
+        """End an attempt that nobody waits for. The store says what becomes of its turn."""
         hosted = attempt.hosted
 
-        def look(transaction: Transaction) -> tuple[bool, bool]:
-            is_left = bool(calls.waiting(transaction, [attempt.call]))
-            return is_left, bool(hosted and not hosted.is_owned(transaction))
+        def look(transaction: Transaction) -> tuple[calls.State | None, bool]:
+            # The call is read first. If it has gone because its agent was taken over, the claims
+            # are then sure to show that.
+            state = calls.states(transaction, [attempt.call]).get(attempt.call)
+            return state, bool(hosted and not hosted.is_owned(transaction))
 
         with anyio.move_on_after(_SECONDS_TO_LOOK), suppress(StoreError):
-            is_left, is_taken_over = await self._database.read(look)
+            state, is_taken_over = await self._database.read(look)
             if is_taken_over:
                 attempt.abandon()
-            elif is_left:  # a caller that is shutting down leaves its calls in the store
+            elif state in ("waiting", "left"):
                 attempt.suspend()
         attempt.cancel()
 
@@ -92,19 +95,30 @@ class CallProcessor:
         else:
             await self._stop_agent(hosted)
 
-    async def monitor(self) -> None:
-        """Poll the store, and end unwanted work that Temporal could not tell this worker about.
+    async def watch_calls(self) -> None:
+        """Poll the store, and cancel the attempts whose calls have been withdrawn.
 
-        Work is unwanted if its call was withdrawn, its caller has died, or another process has
-        taken its agent over.
+        Temporal says so too, but only in its answer to a heartbeat. This is one query, however many
+        calls there are.
         """
+        while True:
+            await anyio.sleep(_SECONDS_BETWEEN_LOOKS_AT_CALLS)
+            if not (attempts := [each for each in self._attempts if each.is_at_work]):
+                continue
+            with suppress(StoreError):
+                ids = [attempt.call for attempt in attempts]
+                wanted = await self._database.read(partial(calls.waiting, ids=ids))
+                for attempt in attempts:
+                    if attempt.is_at_work and attempt.call not in wanted:
+                        await self.cancel(attempt)
+
+    async def watch_agents(self) -> None:
+        """Poll the store, and stop the agents whose callers have died, or that were taken over."""
         while True:
             await anyio.sleep(_SECONDS_BETWEEN_CHECKS)
             if self._hosted:
                 with suppress(StoreError):
-                    await self._stop_unwanted_work(
-                        list(self._hosted.values()), list(self._attempts)
-                    )
+                    await self._stop_unwanted_agents(list(self._hosted.values()))
 
     async def _answer(self, attempt: WorkerAttempt, taken: calls.Taken) -> None:
         if taken.times > MAX_WORKER_ATTEMPTS:
@@ -125,6 +139,7 @@ class CallProcessor:
                 logger.warning("a call to %s is refused: %s", request.reference.agent, error)
             reply = Reply.error(error)
         if not attempt.abandoned and not attempt.reply:
+            attempt.reply = reply
             await self._database.write(await reply.to(attempt.call, request.reference.dataframes))
         if attempt.hosted and (request.last or attempt.hosted.checkpointer.is_handing_over):
             if request.caller and reply.pending:  # a root is resumed by a program, not a worker
@@ -169,22 +184,14 @@ class CallProcessor:
             await anyio.sleep(_SECONDS_BETWEEN_CHECKS)
         return False
 
-    async def _stop_unwanted_work(
-        self, hosted_agents: list[HostedAgent], attempts: list[WorkerAttempt]
-    ) -> None:
+    async def _stop_unwanted_agents(self, hosted_agents: list[HostedAgent]) -> None:
         runs = {hosted.root_id for hosted in hosted_agents}
         callers = {hosted.caller.caller for hosted in hosted_agents if hosted.caller}
 
-        def look(transaction: Transaction) -> tuple[set[str], set[str], set[int]]:
-            # The calls are read first. If one has gone because its agent was taken over, the claims
-            # are then sure to show that.
-            return (
-                calls.waiting(transaction, [attempt.call for attempt in attempts]),
-                conversations.live_claims(transaction, *runs),
-                transaction.live_owners(callers),
-            )
+        def look(transaction: Transaction) -> tuple[set[str], set[int]]:
+            return conversations.live_claims(transaction, *runs), transaction.live_owners(callers)
 
-        wanted, claims, live_owners = await self._database.read(look)
+        claims, live_owners = await self._database.read(look)
         for hosted in hosted_agents:
             is_orphan = hosted.is_orphan(live_owners)
             hosted.times_orphaned = hosted.times_orphaned + 1 if is_orphan else 0
@@ -197,9 +204,6 @@ class CallProcessor:
             else:
                 continue
             self._runtime.spawn(partial(self._stop_agent, hosted))
-        for attempt in attempts:
-            if attempt.call not in wanted:
-                attempt.cancel()
 
     def _abandon(self, hosted: HostedAgent) -> None:
         for attempt in self._attempts:

@@ -34,8 +34,7 @@ from orchestrator._temporal.worker.hosted_agent import AgentRegistry
 from orchestrator._temporal.worker.slots import Slots
 from sandbox.embedding import task_group
 
-# A cancellation reaches an activity only in the answer to a heartbeat.
-_SECONDS_BETWEEN_HEARTBEATS = 0.2
+_FASTEST_HEARTBEAT = timedelta(seconds=0.1)
 _SECONDS_TO_FINISH = 20
 # Only one poll is open at a time. If a worker freezes or loses its network, each poll that it left
 # open can still be given a call, which is then delayed by 5 s.
@@ -48,6 +47,7 @@ async def serve(
     *,
     queue: str,
     slots: int,
+    heartbeat: float,
     say: Callable[[str], object],
 ) -> None:
     assert isinstance(runtime.queues, TemporalQueues)
@@ -57,6 +57,7 @@ async def serve(
     processor = CallProcessor(runtime, temporal.database, registry, name, private_queue)
     supplier = Slots(slots)
     temporal.lend_slot = supplier.lend
+    workflows.CallWorkflow.heartbeat = timedelta(seconds=heartbeat)
 
     @activity.defn(name=workflows.ANSWER)
     async def answer(call: str) -> None:
@@ -72,7 +73,8 @@ async def serve(
         await processor.stop(agent, call)
 
     async with runtime.on_callers_loop(), task_group() as tasks:
-        tasks.start_soon(processor.monitor)
+        tasks.start_soon(processor.watch_calls)
+        tasks.start_soon(processor.watch_agents)
         client = await temporal.connect()
         workflow_worker = _workflow_worker(client, queue)
         activity_workers = _activity_workers(client, [answer, stop], queue, private_queue, supplier)
@@ -123,7 +125,7 @@ def _activity_workers(
         client,
         activities=activities,
         activity_task_poller_behavior=_POLLS,
-        max_heartbeat_throttle_interval=timedelta(seconds=_SECONDS_BETWEEN_HEARTBEATS),
+        max_heartbeat_throttle_interval=_FASTEST_HEARTBEAT,  # `_heartbeat` sets the pace
         graceful_shutdown_timeout=timedelta(seconds=_SECONDS_TO_FINISH),
     )
     unused = FixedSizeSlotSupplier(1)
@@ -141,9 +143,12 @@ def _activity_workers(
 
 async def _heartbeat(attempt: WorkerAttempt, on_cancel: Callable[[], object]) -> None:
     """Tell Temporal that an attempt is alive, until it is done."""
+    # The workflow may have run on a worker with another setting, so its timeout decides.
+    timeout = activity.info().heartbeat_timeout or workflows.LATENESS
+    interval = max(timeout - workflows.LATENESS, _FASTEST_HEARTBEAT)
     try:
         while not attempt.done.is_set():
-            with anyio.move_on_after(_SECONDS_BETWEEN_HEARTBEATS / 2):
+            with anyio.move_on_after(interval.total_seconds()):
                 await attempt.done.wait()
                 break
             activity.heartbeat()
