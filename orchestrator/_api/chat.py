@@ -8,26 +8,25 @@ from typing import TYPE_CHECKING, Any, Generic
 
 import anyio
 
+from orchestrator._api.steering import Steerer
 from orchestrator._api.stream import Stream
 from orchestrator._api.watching import Ending, RecordedTurn, RecordedTurns, Watch
 from orchestrator._core.delegation.mailbox import Mailbox
 from orchestrator._core.run import PausedRun, Run, conversation_in
 from orchestrator._core.runtime import Runtime
-from orchestrator._core.tree.cancellation import STOPPED, shielded
+from orchestrator._core.tree.cancellation import shielded
 from orchestrator._core.tree.exposure import THE_TASK
 from orchestrator._core.tree.listeners import Listener
 from orchestrator._core.tree.resumption import Resumption
 from orchestrator._core.tree.scope import Scope, logger
 from orchestrator._limits.ledger import Ledger
 from orchestrator._records.approvals import ApprovalRequest, Decision
-from orchestrator._records.bounds import MAX_QUEUED
 from orchestrator._records.errors import (
     CancelCall,
     ConfigError,
     OrchestratorError,
     OutcomeError,
     Paused,
-    QueueFull,
 )
 from orchestrator._records.outcome import Cancel, Ok, ResultT
 from orchestrator._records.reason import Reason
@@ -44,7 +43,6 @@ from orchestrator._spec.reading.tasks import (
     host_attachments,
     script_for,
     task_for,
-    task_preview,
 )
 from orchestrator._spec.settings import given_fields
 from sandbox import Mount
@@ -79,7 +77,7 @@ class Chat(Generic[ResultT]):
         self._total = Ledger(Budget(), "")
         self._total.charge(earlier_usage)
         self._turns = RecordedTurns(Cancel(Paused(self.pending).reason) if self.pending else None)
-        self._has_new_steering = bool(self.steering)
+        self._steerer = Steerer(mailbox, run.checkpointer)
 
     def __repr__(self) -> str:
         return f"<Chat {self.id} with {self._mailbox.target.name}>"
@@ -198,27 +196,7 @@ class Chat(Generic[ResultT]):
             QueueFull: 100 such messages are already waiting.
             StoreError: The store cannot be written.
         """
-        conversation = conversation_in(self._mailbox)
-        if not (isinstance(text, str) and text.strip()):
-            raise ConfigError("steer takes text, which must not be blank")
-        if not conversation.spec.uses_model:
-            raise ConfigError(f"{conversation.spec.name} has a `handle`, and no model to steer")
-
-        async def steer() -> None:
-            if self._mailbox.stopped:
-                raise OutcomeError(STOPPED)
-            if len(conversation.steering) >= MAX_QUEUED:
-                raise QueueFull(f"{MAX_QUEUED} messages from steer are already waiting")
-            conversation.exposure.add([THE_TASK] if untrusted else ())
-            conversation.steering.append(text)
-            self._has_new_steering = True
-            if (refusal := self._take_up_steering()) is not None:
-                conversation.steering.pop()
-                raise OutcomeError(refusal.reason)
-            self._run.checkpointer.record_conversation(conversation)
-            await self._run.checkpointer.save()
-
-        await self._runtime.run(steer)
+        await self._runtime.run(partial(self._steerer.add, text, untrusted, self._begin_steered))
 
     async def eval(self, code: str, *, inputs: Mapping[str, Any] | None = None) -> Ok | Cancel:
         """Run a script as a turn of this conversation. The model does not see it.
@@ -259,9 +237,8 @@ class Chat(Generic[ResultT]):
         task = task_for(self._mailbox.target, message)
 
         async def cast() -> Cancel | None:
-            root = self._scope_for_a_message(untrusted, is_cast=True)
-            attached = await self._attached(task, inputs, files)
-            return self._cast(attached, root)
+            root = self._scope_for_a_message(untrusted, what := f"a cast to {self.id}")
+            return self._cast(await self._attached(task, inputs, files), root, what)
 
         if (cancel := await self._runtime.run(cast)) is not None:
             raise OutcomeError(cancel.reason)
@@ -419,10 +396,16 @@ class Chat(Generic[ResultT]):
             if turn in self._turns.open:  # it was cancelled before it reached the runtime's loop
                 await shielded(partial(self._runtime.run, withdraw))
 
-    def _cast(self, task: Any, root: Scope) -> Cancel | None:
+    def _cast(self, task: Any, root: Scope, what: str) -> Cancel | None:
         root.host_call.job.finish()  # nobody waits for it, so an error can only be logged
         turn = RecordedTurn()
-        refusal = self._run.delegator.cast(self._mailbox, task, root, 0, partial(self._end, turn))
+
+        def on_end(ending: Ending | None) -> None:
+            if isinstance(ending, Exception):
+                logger.error("%s failed", what, exc_info=ending)
+            self._end(turn, ending)
+
+        refusal = self._run.delegator.cast(self._mailbox, task, root, 0, on_end)
         if refusal is None:
             self._turns.open.append(turn)
             root.host_call.listeners.append(turn.listener)
@@ -430,29 +413,25 @@ class Chat(Generic[ResultT]):
 
     def _end(self, turn: RecordedTurn, ending: Ending | None) -> None:
         self._turns.end(turn, ending)
-        if (refusal := self._take_up_steering()) is not None:
+        if (refusal := self._steerer.begin_turn_if_idle(self._begin_steered)) is not None:
             logger.warning("%s keeps a message from steer for later. %s", self.id, refusal.reason)
 
-    def _take_up_steering(self) -> Cancel | None:
-        """Begin a turn for what `steer` has left, if no other will take it. It is tried once."""
-        conversation, mailbox = conversation_in(self._mailbox), self._mailbox
-        if not (self._has_new_steering and conversation.steering) or mailbox.stopped:
-            return None
-        if mailbox.busy or (conversation.turn and conversation.turn.can_resume):
-            return None
-        self._has_new_steering = False
-        task = Steering(task_preview("\n".join(conversation.steering)))
-        return self._cast(task, self._scope_for_a_message(False, is_cast=True))
+    def _begin_steered(self, task: Steering) -> Cancel | None:
+        what = f"the turn that steer began in {self.id}"
+        return self._cast(task, self._scope_for_a_message(False, what), what)
 
-    def _scope_for_a_message(self, untrusted: bool, *, is_cast: bool) -> Scope:
-        """A message denies what is pending as it is sent, and nothing that comes to be so later."""
+    def _scope_for_a_message(self, untrusted: bool, logged_as: str = "") -> Scope:
+        """A message denies what is pending as it is sent, and nothing that comes to be so later.
+
+        If nobody gets its outcome, `logged_as` names it in the warning about a refusal.
+        """
         root, known = self._run.root_scope(self._total), self._pending_ids()
         root.exposure.add([THE_TASK] if untrusted else ())
 
         def check_delivery() -> None:
             if not self._pending_ids() <= known:
-                if is_cast:  # nobody gets its outcome
-                    logger.warning("a cast to %s was refused. %s", self.id, _BEFORE_A_PAUSE.message)
+                if logged_as:
+                    logger.warning("%s was refused. %s", logged_as, _BEFORE_A_PAUSE.message)
                 raise CancelCall(_BEFORE_A_PAUSE)
 
         root.host_call.check_delivery = check_delivery
@@ -472,7 +451,7 @@ class Chat(Generic[ResultT]):
         self, task: Any, inputs: Any = None, files: Any = None, untrusted: bool = False
     ) -> Ok | Cancel:
         async def ask(listener: Listener) -> Ok | Cancel:
-            root = self._scope_for_a_message(untrusted, is_cast=False)
+            root = self._scope_for_a_message(untrusted)
             return await self._perform(await self._attached(task, inputs, files), root, listener)
 
         return await self._recording(ask)

@@ -9,7 +9,6 @@ from orchestrator._api.chat import Chat
 from orchestrator._core.conversation.conversation import Conversation
 from orchestrator._core.run import conversation_in
 from orchestrator._model.prompts import feedback
-from orchestrator._records.errors import CancelCall, OutcomeError
 from orchestrator._records.outcome import Cancel, Ok, media_for_a_model
 from orchestrator._records.text import listed
 from orchestrator._records.trace import EXPOSED_BY
@@ -44,19 +43,13 @@ async def add_files(chat: Chat, files: Mapping[str, Path | Mount]) -> None:
     """Put files in a chat's working folder, for its next script."""
     conversation = conversation_of(chat)
     given = await host_attachments(conversation.spec, None, files, for_a_script=True)
-    try:
-        conversation.attach(replace(given, description=""))
-    except CancelCall as cancel:
-        raise OutcomeError(cancel.reason) from None
+    conversation.attach(replace(given, description=""))
 
 
 async def read_variable(chat: Chat, name: str) -> Result:
     """Copy a variable out of a chat's sandbox. If it is not data, the result has an error."""
     conversation = conversation_of(chat)
-    try:
-        return await conversation._executor.read_variable(name, conversation.memory)
-    except CancelCall as cancel:
-        raise OutcomeError(cancel.reason) from None
+    return await conversation.workspace.executor.read_variable(name, conversation.memory)
 
 
 async def describe_script(outcomes: list[Ok | Cancel], config: Config, asker: str) -> str:
@@ -75,9 +68,9 @@ async def describe_script(outcomes: list[Ok | Cancel], config: Config, asker: st
     snippet = next(iter(last.trace.children), last.trace)
     snippet = replace(snippet, output="".join(outcome.output for outcome in outcomes))
     value, _ = await in_slices(split_images, last.value)  # they are in the outcome's `media` too
-    images = media_for_a_model(outcomes)
+    media = media_for_a_model(outcomes)
     told = feedback.describe_result(
-        problem, value, snippet, images, config, EXPOSED_BY in last.trace.details
+        problem, value, snippet, media, config, EXPOSED_BY in last.trace.details
     )
     if last.ok:  # an error's message has the losses already
         details = snippet.details

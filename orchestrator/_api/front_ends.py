@@ -1,13 +1,13 @@
 """What the front ends need from an orchestrator, beyond the public API."""
 
 from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 from typing import Any, TypeVar
 
 from orchestrator._api.chat import Chat
 from orchestrator._api.chat_access import conversation_of
 from orchestrator._api.orchestrator import Orchestrator
 from orchestrator._core.runtime import Runtime
-from orchestrator._records.errors import CancelCall, OutcomeError
 from orchestrator._spec.declarations.agent import AgentLike
 from orchestrator._spec.reading.agent_spec import AgentSpec
 
@@ -24,7 +24,8 @@ def block_on(orchestrator: Orchestrator, work: Callable[[], Awaitable[T]]) -> T:
 
 async def start_isolated(orchestrator: Orchestrator, agent: AgentLike, **options: Any) -> Chat:
     """Start a chat in which nothing leads to another agent or to a person."""
-    return await orchestrator._start(agent, options, isolated=True)
+    start = partial(orchestrator._start, agent, options, isolated=True)
+    return await orchestrator._runtime.run(start, undo=Chat.stop)
 
 
 async def redefine(
@@ -37,10 +38,7 @@ async def redefine(
     target, conversation = orchestrator._new_run(options).target(agent), conversation_of(chat)
     conversation.define(target)
     chat._mailbox.target = target
-    try:
-        return await conversation._executor.change_to(await conversation.connected_spec())
-    except CancelCall as cancel:
-        raise OutcomeError(cancel.reason) from None
+    return await conversation.workspace.executor.change_to(await conversation.connected_spec())
 
 
 def read_spec(

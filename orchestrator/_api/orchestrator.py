@@ -13,20 +13,21 @@ import anyio
 from orchestrator._api import groups
 from orchestrator._api.chat import Chat, take_paused_run
 from orchestrator._api.plugins import create_runtime, require_store, require_temporal, temporal_of
-from orchestrator._api.script_check import check_script
 from orchestrator._api.stream import Stream
 from orchestrator._api.submission import Submission
 from orchestrator._api.telemetry import Telemetry
 from orchestrator._core.code.idle_guests import DEFAULT_MAX_IDLE_MEMORY, checked_idle_memory
+from orchestrator._core.conversation.conversation import Conversation
 from orchestrator._core.delegation.agent_calls import admit_new_agent, admit_restored_agent
 from orchestrator._core.delegation.mailbox import Mailbox
 from orchestrator._core.run import Run
 from orchestrator._core.runtime import Runtime
+from orchestrator._core.tree.cancellation import shielded
 from orchestrator._core.tree.listeners import Listener, Listeners
 from orchestrator._core.tree.scope import OnApproval
 from orchestrator._interop.adapters import ToolsetTarget
 from orchestrator._limits.request_slots import checked_bounds
-from orchestrator._records.errors import CancelCall, ConfigError, ConversationBusy, OutcomeError
+from orchestrator._records.errors import ConfigError, ConversationBusy
 from orchestrator._records.events import Event
 from orchestrator._records.outcome import Cancel, Ok, ResultT
 from orchestrator._records.secrets import Secrets
@@ -256,9 +257,22 @@ class Orchestrator:
             ConfigError: There is a mistake in a definition or an option.
             OutcomeError: The agent's tools cannot be listed, or no sandbox can be started.
         """
-        return await self._runtime.run(
-            lambda: check_script(self._new_run(options, one_call=True), agent, code, inputs)
-        )
+
+        async def check_script() -> list[SnippetError]:
+            run = self._new_run(options, one_call=True)
+            target, root = run.target(agent, scripts_only=True), run.root_scope()
+            script, files = script_for(code), run.options.files
+            given = await host_attachments(target.spec, inputs, files, for_a_script=True)
+            # It takes no turn, so no store or listener hears of it.
+            conversation = run.runtime.create_agent(target, None, root.context, root, False)
+            assert isinstance(conversation, Conversation)
+            try:
+                conversation.attach(given)
+                return await conversation.check(script.code)
+            finally:
+                await shielded(conversation.aclose)
+
+        return await self._runtime.run(check_script)
 
     async def start(
         self,
@@ -621,14 +635,7 @@ async def _start_conversation(
 ) -> Mailbox:
     attachments = await host_attachments(target.spec, inputs, run.options.files)
     admit = admit_restored_agent if stored_id else admit_new_agent
-    try:
-        return await run.start_conversation(
-            target,
-            run.root_scope(),
-            stored_id=stored_id,
-            admit=admit,
-            attachments=attachments,
-            messages=messages,
-        )
-    except CancelCall as cancel:
-        raise OutcomeError(cancel.reason) from None
+    root = run.root_scope()
+    return await run.start_conversation(
+        target, root, stored_id=stored_id, admit=admit, attachments=attachments, messages=messages
+    )

@@ -24,7 +24,7 @@ class Submission(Generic[ResultT]):
 
     def __init__(self, runtime: Runtime, target: Target, run: "SubmittedRun") -> None:
         self._runtime = runtime
-        self._returns = (target.contract and target.contract.returns) or target.spec.returns
+        self._returns = target.returns
         self._run = run
 
     def __repr__(self) -> str:

@@ -178,12 +178,12 @@ class _RunToolset(AbstractToolset[Any]):
         report = await chat_access.describe_script(outcomes, config, asker="this program")
         shown = media_for_a_model(outcomes) if config.vision else []
         sent = attachments.LIMITS.select(shown)
-        images = attachments.content(sent, shown)
-        if not (last.ok or images or last.files):  # a `ToolFailed` can carry only text
+        media = attachments.content(sent, shown)
+        if not (last.ok or media or last.files):  # a `ToolFailed` can carry only text
             raise ToolFailed(report)
         files = {name: _file(name, data) for name, data in last.files.items()}
         metadata = {"files": files} if files else None
-        return ToolReturn([report, *images] if images else report, metadata=metadata)
+        return ToolReturn([report, *media] if media else report, metadata=metadata)
 
     def _add_usage(self) -> None:
         """Add what the sub-agents have spent since the last time to the run's own usage."""

@@ -24,7 +24,7 @@ from orchestrator._core.tree.scope import OnApproval, Scope, logger
 from orchestrator._limits.rate_queues import RateQueues
 from orchestrator._limits.request_slots import RequestSlots
 from orchestrator._limits.tree_limits import TurnCounter
-from orchestrator._records.errors import OrchestratorError
+from orchestrator._records.errors import CancelCall, OrchestratorError, OutcomeError
 from orchestrator._records.secrets import Secrets
 from orchestrator._spec.declarations.tools import ToolHook
 from orchestrator._spec.reading.agent_spec import Target
@@ -132,6 +132,8 @@ class Runtime:
 
         The caller can be cancelled just as the work succeeds. It then never gets the result, so
         `undo` is given the result, on the caller's loop, to release whatever that holds.
+
+        Users never see a `CancelCall`, so here and in `block_on` it becomes an `OutcomeError`.
         """
         self.check_process()
         self._has_been_used = True
@@ -142,6 +144,8 @@ class Runtime:
 
         try:
             await in_own_task(partial(self._runner.run, keep_result))
+        except CancelCall as cancel:
+            raise OutcomeError(cancel.reason) from None
         except SandboxUnavailable as error:
             raise OrchestratorError(str(error)) from None
         except BaseException:
@@ -157,6 +161,8 @@ class Runtime:
         self._has_been_used = True
         try:
             return self._runner.block_on(work)
+        except CancelCall as cancel:
+            raise OutcomeError(cancel.reason) from None
         except SandboxError as error:
             raise OrchestratorError(str(error)) from None
 

@@ -1,7 +1,6 @@
-"""Takes a pydantic-ai agent's tool calls through approval and the user's hook, as our own go."""
+"""Takes a pydantic-ai agent's tool calls through approval, as our own go."""
 
-from collections.abc import Awaitable, Callable, Mapping
-from copy import deepcopy
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -9,10 +8,8 @@ from pydantic_ai import ApprovalRequired, DeferredToolResults, RunContext, ToolD
 from pydantic_ai.messages import ToolCallPart
 
 from orchestrator._core.conversation.turn_state import CONTRACTS, TurnState
-from orchestrator._core.tools.hooked_calls import call_through_hook
 from orchestrator._core.tools.tool_calls import approved_arguments
 from orchestrator._core.tree.approvals import begin_call, have_changed, packed, require_approval
-from orchestrator._core.tree.cancellation import in_own_task
 from orchestrator._core.tree.corrections import corrected
 from orchestrator._core.tree.scope import Scope
 from orchestrator._interop.tools import checked_arguments
@@ -21,9 +18,8 @@ from orchestrator._records.errors import CancelCall, Paused
 from orchestrator._records.text import as_json
 from orchestrator._records.trace import PREVIEW_LENGTH
 from orchestrator._spec.declarations.marks import ALWAYS
-from orchestrator._spec.declarations.tools import NEEDS_APPROVAL, ToolHook
 from orchestrator._spec.schemas.checked_arguments import CheckedArguments, Values
-from sandbox.embedding import CallFailed, unpack
+from sandbox.embedding import unpack
 
 
 class CallApprovals:
@@ -149,39 +145,3 @@ class CallApprovals:
 def _refuse_corrections(call: None, changes: Values) -> None:
     # After a pause, pydantic-ai validates a call only once the decision has been used up.
     raise TypeError("a pydantic-ai agent's own call cannot be changed, so deny it with a reason")
-
-
-async def call_with_any_hook(
-    hook: ToolHook | None,
-    arguments: CheckedArguments,
-    handler: Callable[[Values], Awaitable[Any]],
-    scope: Scope,
-    *,
-    approved: bool,
-) -> Any:
-    """Run a tool inside any `around_tool_call`. What either raises is left to pydantic-ai."""
-    proceed = partial(handler, arguments.values)
-    if hook is None:
-        return await proceed()
-    asked: list[ApprovalRequired] = []
-
-    async def run() -> object:
-        try:
-            return await proceed()
-        except ApprovalRequired as error:
-            asked.append(error)
-            return NEEDS_APPROVAL
-
-    async def through_the_hook() -> object:
-        given = unpack(await packed(arguments.show))
-        return await call_through_hook(
-            hook, given, run, scope, only_once=approved, for_the_hook=deepcopy
-        )
-
-    try:
-        value = await in_own_task(through_the_hook)
-    except CallFailed as failure:
-        raise failure.error from None
-    if value is NEEDS_APPROVAL:
-        raise asked[0]
-    return value

@@ -1,6 +1,7 @@
-"""Applies our marks, and the orchestrator's `secrets`, to a pydantic-ai agent's own tools."""
+"""Puts a pydantic-ai agent's own tools on our path to a tool, with pydantic-ai's exceptions."""
 
 from collections.abc import Awaitable, Callable
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,15 +11,17 @@ from pydantic_ai import ApprovalRequired, ModelRetry, RunContext, ToolFailed, To
 from pydantic_ai.exceptions import ToolFailedError, ToolRetryError
 from pydantic_ai.messages import ToolCallPart
 
-from orchestrator._core.tools.call_limits import CallLimits, call_limits
+from orchestrator._core.tools.hooked_calls import call_through_hook
+from orchestrator._core.tools.marked_calls import MarkedCall, call_limits
 from orchestrator._core.tree.approvals import any_applies, in_force, packed
 from orchestrator._core.tree.cancellation import in_own_task
 from orchestrator._core.tree.scope import Scope
 from orchestrator._interop.tools import marks_on
 from orchestrator._records.errors import CancelCall
 from orchestrator._spec.declarations.marks import is_untrusted, rules_for
-from orchestrator._spec.schemas.checked_arguments import CheckedArguments
-from sandbox.embedding import in_slices, to_plain, without_url_secrets
+from orchestrator._spec.declarations.tools import NEEDS_APPROVAL, ToolHook
+from orchestrator._spec.schemas.checked_arguments import CheckedArguments, Values
+from sandbox.embedding import CallFailed, in_slices, to_plain, unpack, without_url_secrets
 
 
 class MarkedTool:
@@ -28,7 +31,8 @@ class MarkedTool:
         assert run.tool_manager and run.tool_manager.tools
         self._name, self._turn, self._is_approved = call.tool_name, turn, run.tool_call_approved
         self._marks = marks_on(run.tool_manager.tools[call.tool_name])
-        self._limits = CallLimits(call_limits((self._name, self._marks)), turn)
+        limits = call_limits((self._name, self._marks))
+        self._call = MarkedCall(limits, is_untrusted(self._marks), turn)
 
     async def admit(self, arguments: CheckedArguments) -> None:
         """Raise as a pydantic-ai tool would, if the call needs approval or is one too many."""
@@ -36,33 +40,51 @@ class MarkedTool:
             [] if self._is_approved else rules_for(self._name, self._marks), self._turn
         )
         try:
-            self._limits.check()
+            self._call.check()
             if rules and await any_applies(rules, await packed(arguments.show), self._turn):
                 raise ApprovalRequired
-            await self._limits.begin(anyio.lowlevel.checkpoint_if_cancelled)
+            await self._call.begin(anyio.lowlevel.checkpoint_if_cancelled)
         except CancelCall as cancel:
             raise ToolFailed(cancel.reason.message) from None
 
-    async def run(self, call: Callable[[], Awaitable[Any]], scope: Scope) -> Any:
+    async def run(
+        self,
+        hook: ToolHook | None,
+        arguments: CheckedArguments,
+        handler: Callable[[Values], Awaitable[Any]],
+        scope: Scope,
+    ) -> Any:
+        """Run the tool inside any `around_tool_call`. What either raises is left to pydantic-ai."""
+        raised: list[BaseException] = []
+
+        async def invoke() -> object:
+            try:
+                return await handler(arguments.values)
+            except ApprovalRequired as error:
+                raised.append(error)
+                return NEEDS_APPROVAL
+            except Exception as error:
+                raise CallFailed(error) from None
+
+        async def through(hook: ToolHook) -> object:
+            given = unpack(await packed(arguments.show))
+            return await call_through_hook(
+                hook, given, invoke, scope, only_once=self._is_approved, for_the_hook=deepcopy
+            )
+
+        async def hide(value: object) -> object:
+            return await in_own_task(partial(in_slices, self._without_secrets, value))
+
         try:
-            value = await call()
-        except ApprovalRequired:
-            self._limits.release()
-            raise
-        except Exception as error:
-            self._expose(scope)
-            self._hide_secrets_in(error)
-            raise
-        self._expose(scope)
-        if not scope.run.secrets:
-            return value
-        return await in_own_task(partial(in_slices, self._without_secrets, value))
+            call = partial(in_own_task, partial(through, hook)) if hook else invoke
+            if (value := await self._call.run(call, scope, hide)) is not NEEDS_APPROVAL:
+                return value
+        except CallFailed as failure:
+            self._hide_secrets_in(failure.error)
+            raised.append(failure.error)
+        raise raised.pop()  # out here, so that the error keeps its own cause and context
 
-    def _expose(self, scope: Scope) -> None:
-        if is_untrusted(self._marks):
-            scope.expose(self._name)
-
-    def _hide_secrets_in(self, error: Exception) -> None:
+    def _hide_secrets_in(self, error: BaseException) -> None:
         """Change the errors that go to the agent's model. Any other ends the turn."""
         if isinstance(error, ModelRetry | ToolFailed):
             error.message = self._turn.run.secrets.hide_in_error(error)

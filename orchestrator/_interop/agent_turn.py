@@ -39,7 +39,7 @@ from orchestrator._core.requests.model_pool import ModelPool
 from orchestrator._core.requests.model_requests import MeteredModel, discard_last_reply
 from orchestrator._core.tree.cancellation import in_own_task
 from orchestrator._core.tree.scope import Scope
-from orchestrator._interop.agent_approvals import CallApprovals, call_with_any_hook
+from orchestrator._interop.agent_approvals import CallApprovals
 from orchestrator._interop.agent_history import (
     PydanticAIHistory,
     check_storable,
@@ -232,9 +232,7 @@ class PydanticAITurn:
                 await self.approvals.begin(call, scope)
             try:
                 with self._charging_nested_runs(run.usage, scope):
-                    approved = run.tool_call_approved
-                    call_it = partial(call_with_any_hook, self.hook, arguments, handler, scope)
-                    value = await marked.run(partial(call_it, approved=approved), scope)
+                    value = await marked.run(self.hook, arguments, handler, scope)
             except exceptions.ApprovalRequired as error:
                 scope.node.fail(AWAITING_APPROVAL, "The tool asked for approval.")
                 needs_approval = error

@@ -227,8 +227,8 @@ def _unwrapped(result: ToolReturn[Any]) -> object:
     if not result.content:
         return result.return_value
     parts = [result.content] if isinstance(result.content, str) else list(result.content)
-    said, images = split_images(to_plain(parts))
-    return ValueWithNote(result.return_value, " ".join(map(as_text, said)), images)
+    said, media = split_images(to_plain(parts))
+    return ValueWithNote(result.return_value, " ".join(map(as_text, said)), media)
 
 
 class _Barrier:

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 
 from orchestrator._records.errors import CancelCall
 from orchestrator._records.reason import Reason
-from orchestrator._records.trace import Node, omit_images
+from orchestrator._records.trace import Node, omit_media
 from sandbox.embedding import MemoryAccount, MemoryRefused, cut
 
 AGENTS = ""
@@ -68,10 +68,10 @@ class TraceMemory:
     def keep(self, node: Node, *, whole_output: bool = False) -> int:
         """Count a node that has ended. If there is no room for its texts, cut their middles out.
 
-        With `whole_output`, its output and images are results, and may exceed the trace's share.
+        With `whole_output`, its output and media are results, and may exceed the trace's share.
         Returns the bytes that `release` must be given if the node is folded.
         """
-        of_images = self._keep_images(node, as_results=whole_output) if node.images else 0
+        of_media = self._keep_media(node, as_results=whole_output) if node.images else 0
         size = _size_of(node)
         tree_is_full = size > self._memory.room * 3 / 4
         if tree_is_full or size > self._left - self._for_trimmed_nodes:
@@ -84,7 +84,7 @@ class TraceMemory:
         self._left -= in_share
         with suppress(MemoryRefused):
             self._take(size)
-        return in_share + of_images
+        return in_share + of_media
 
     def move_to_reserve(self, size: int, *, is_new: bool) -> bool:
         """Count some bytes against the room for failures instead, and say whether they fit there.
@@ -107,19 +107,19 @@ class TraceMemory:
         self._memory.take(size)
         self._taken += size
 
-    def _keep_images(self, node: Node, *, as_results: bool) -> int:
+    def _keep_media(self, node: Node, *, as_results: bool) -> int:
         kept = []
-        for image in node.images:
-            size = len(image.data)
+        for each in node.images:
+            size = len(each.data)
             in_share = as_results or size <= self._left - self._for_trimmed_nodes
             if in_share and size <= self._memory.room * 3 / 4:
                 with suppress(MemoryRefused):
                     self._take(size)
                     self._left -= 0 if as_results else size
-                    kept.append(image)
-        omit_images(node, len(node.images) - len(kept))
+                    kept.append(each)
+        omit_media(node, len(node.images) - len(kept))
         node.images = kept
-        return 0 if as_results else sum(len(image.data) for image in kept)
+        return 0 if as_results else sum(len(each.data) for each in kept)
 
     def __enter__(self) -> None:
         pass

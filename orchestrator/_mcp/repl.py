@@ -88,13 +88,13 @@ class Repl:
                 outcome = await run_models_code(await self._chat(session), code)
         except OrchestratorError as error:
             return _result(str(error), failed=True)
-        config, images = self._spec.config, media_for_a_model([outcome])
+        config, media = self._spec.config, media_for_a_model([outcome])
         told = await describe_script([outcome], config, asker="this server")
         assert outcome.trace
         snippet = next(iter(outcome.trace.children), outcome.trace)
         if snippet.details.get("assigned") and not _has_session(request.request_context):
             told += "\nIts variables are gone, because this client has no session."
-        return _result(told, not outcome.ok, images if config.vision else [])
+        return _result(told, not outcome.ok, media if config.vision else [])
 
     async def help(self, name: str = "") -> CallToolResult:
         """Give a function's name for its arguments, some words to search, or nothing to list."""

@@ -226,8 +226,8 @@ class ToolResults:
         if not more:
             return value
         if not isinstance(value, dict) or _is_mapping(self.schema):
-            said, images = split_images(more)
-            return ValueWithNote(value, "\n".join(map(_as_text, said)), images)
+            said, media = split_images(more)
+            return ValueWithNote(value, "\n".join(map(_as_text, said)), media)
         field = _CONTENT_FIELD
         while field in value:
             pause()

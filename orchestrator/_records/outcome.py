@@ -8,7 +8,7 @@ from typing_extensions import TypeVar
 from orchestrator._records.approvals import ApprovalRequest
 from orchestrator._records.errors import OutcomeError, Paused
 from orchestrator._records.reason import Reason
-from orchestrator._records.trace import NO_USAGE, Node, Usage, images_for_a_model, images_in
+from orchestrator._records.trace import NO_USAGE, Node, Usage, media_in, media_to_pass_on
 from sandbox import Changes, Image, Media
 
 ResultT = TypeVar("ResultT", covariant=True, default=Any)
@@ -75,7 +75,7 @@ class Outcome(Generic[ResultT]):
     @property
     def media(self) -> list[Media]:
         """Those images, and the documents, recordings and videos that were shown, in order."""
-        return images_in(self.trace) if self.trace else []
+        return media_in(self.trace) if self.trace else []
 
     @property
     def pending(self) -> list[ApprovalRequest]:
@@ -133,7 +133,7 @@ class Cancel(Outcome[Never]):
 
 def media_for_a_model(outcomes: list[Ok | Cancel]) -> list[Media]:
     """List their media, without that of any sub-agent whose exposure has not come up with it."""
-    return [each for x in outcomes if x.trace for each in images_for_a_model(x.trace)]
+    return [each for x in outcomes if x.trace for each in media_to_pass_on(x.trace)]
 
 
 def combine(outcomes: list[Ok | Cancel]) -> Ok[list[Any]] | Cancel:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from orchestrator._display.text import has_failed
-from orchestrator._records.trace import CORRECTED, Node, images_for_a_model, omit_images
-from sandbox import Image, Result
+from orchestrator._records.trace import CORRECTED, Node, media_to_pass_on, omit_media
+from sandbox import Media, Result
 from sandbox.embedding import ImageLimits, split_images
 
 KILLS = ("timeout", "memory", "crashed")
@@ -23,10 +23,10 @@ class ExecutedSnippet:
     """What it gave to `finish`, or else its own value."""
     ran: bool = True
     """This is false if the agent's guard denied the snippet, or took all of its time."""
-    images: Sequence[Image] = ()
+    media: Sequence[Media] = ()
     """Its sub-agents' media and then its own. Its node may have had no room for them."""
     described_value: Any = None
-    """`value`, with a description in place of the bytes of each image."""
+    """`value`, with a description in place of the bytes of any media."""
     earlier_parts: Sequence[Node] = ()
     """Its nodes in earlier traces, with what it had done before each pause or crash."""
 
@@ -34,7 +34,7 @@ class ExecutedSnippet:
     def has_news(self) -> bool:
         """Whether it gave or showed anything, lost any variable, or made a call that failed."""
         result, parts = self.result, [*self.earlier_parts, self.node]
-        if self.value is not None or self.images or result.output or result.lost or result.reset:
+        if self.value is not None or self.media or result.output or result.lost or result.reset:
             return True
         calls = (call for part in parts for call in part.children)
         return any(map(has_failed, calls)) or any(p.output or p.omitted_failures for p in parts)
@@ -50,23 +50,23 @@ class ExecutedSnippet:
         return self.ran and error is not None and error.kind in KILLS
 
 
-def with_images(snippet: ExecutedSnippet, from_tools: list[Image]) -> ExecutedSnippet:
-    """Put a snippet's images in its node, and return it with those and its sub-agents' images.
+def with_media(snippet: ExecutedSnippet, from_tools: list[Media]) -> ExecutedSnippet:
+    """Put a snippet's media in its node, and return it with those and its sub-agents' media.
 
     Its own are those that it showed, those in its value, and those that tools gave beside their
-    values. An image of the last two kinds is skipped if it has been shown already.
+    values. One of the last two kinds is skipped if it has been shown already.
     """
     node, shown = snippet.node, snippet.result.media
     described_value, in_value = split_images(snippet.value)
-    of_sub_agents = images_for_a_model(node)
+    of_sub_agents = media_to_pass_on(node)
     seen = {*of_sub_agents, *shown}
-    own = shown + [image for image in dict.fromkeys(from_tools + in_value) if image not in seen]
+    own = shown + [each for each in dict.fromkeys(from_tools + in_value) if each not in seen]
     node.images = ImageLimits().select(own)
-    omit_images(node, len(own) - len(node.images))
-    return replace(snippet, images=of_sub_agents + node.images, described_value=described_value)
+    omit_media(node, len(own) - len(node.images))
+    return replace(snippet, media=of_sub_agents + node.images, described_value=described_value)
 
 
 def with_earlier_parts(snippet: ExecutedSnippet, parts: list[Node]) -> ExecutedSnippet:
     """Add what a snippet had done before it paused, which its model has yet to see."""
-    images = [image for part in parts for image in images_for_a_model(part)]
-    return replace(snippet, earlier_parts=parts, images=[*images, *snippet.images])
+    media = [each for part in parts for each in media_to_pass_on(part)]
+    return replace(snippet, earlier_parts=parts, media=[*media, *snippet.media])

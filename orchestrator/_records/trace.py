@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
 from orchestrator._display.text import has_failed
-from sandbox import Image
+from sandbox import Media
 
 Kind: TypeAlias = Literal["agent", "model", "snippet", "tool", "group"]
 CORRECTED = "corrected"
@@ -101,7 +101,7 @@ class Node:
     """The work that is part of this, in the order in which it started."""
     omitted: int = 0
     """How many children were folded into this count, for lack of room. Their usage still counts."""
-    images: list[Image] = field(default_factory=list)
+    images: list[Media] = field(default_factory=list)
     """The images and other media that a snippet showed. Its sub-agents' are in their nodes."""
     id: str = field(default_factory=lambda: secrets.token_hex(12))
     """An id that no other node has. It is the same in a store, and in every process."""
@@ -185,21 +185,21 @@ def joined(parts: list[Node]) -> Node:
     )
 
 
-def images_in(node: Node) -> list[Image]:
-    """List the images of a node and of all those below it, each child's before its parent's."""
-    below = [image for child in node.children for image in images_in(child)]
+def media_in(node: Node) -> list[Media]:
+    """List the media of a node and of all those below it, each child's before its parent's."""
+    below = [each for child in node.children for each in media_in(child)]
     return below + node.images
 
 
-def images_for_a_model(node: Node) -> list[Image]:
+def media_to_pass_on(node: Node) -> list[Media]:
     """List those of them that the node's caller may see."""
     if WITHHELD in node.details:
         return []
-    return [image for child in node.children for image in images_for_a_model(child)] + node.images
+    return [each for child in node.children for each in media_to_pass_on(child)] + node.images
 
 
-def omit_images(node: Node, count: int) -> None:
-    """Record that a node had this many more images than it keeps."""
+def omit_media(node: Node, count: int) -> None:
+    """Record that a node had this many more media than it keeps."""
     if count:
         node.details["omitted_images"] = node.details.get("omitted_images", 0) + count
 

@@ -23,7 +23,7 @@ from orchestrator._model.replies.fences import has_escaped_line_breaks
 from orchestrator._records.errors import CancelCall, ConfigError, Paused
 from orchestrator._records.events import OutputDelta
 from orchestrator._records.reason import Reason
-from orchestrator._records.snippet import ExecutedSnippet, with_images
+from orchestrator._records.snippet import ExecutedSnippet, with_media
 from orchestrator._records.text import as_text
 from orchestrator._records.trace import PREVIEW_LENGTH
 from orchestrator._spec.declarations.config import Config
@@ -31,7 +31,7 @@ from orchestrator._spec.declarations.tools import ToolHook
 from orchestrator._spec.reading.agent_spec import AgentSpec
 from orchestrator._spec.reading.attachments import Attachments
 from orchestrator._spec.reading.tasks import Script
-from sandbox import Changes, Image, Limits, Result, SandboxError, SandboxUnavailable, SnippetError
+from sandbox import Changes, Limits, Media, Result, SandboxError, SandboxUnavailable, SnippetError
 from sandbox.embedding import (
     MAX_CODE_SIZE,
     CallCheck,
@@ -187,7 +187,7 @@ class CodeExecutor:
                 result = await self._execute(code_to_run, calls, scope, time_left, check)
                 value = calls.answer.value if calls.answer else result.value
                 snippet = ExecutedSnippet(result, scope.node, bool(calls.answer), value)
-                snippet = await in_slices(with_images, snippet, calls.images)
+                snippet = await in_slices(with_media, snippet, calls.media)
                 if not (result.error and result.error.kind in ("syntax", "mistake")):
                     delegator.records.forget_actions(lambda other: other != action.id)
             _fill_in_node(snippet)
@@ -207,7 +207,7 @@ class CodeExecutor:
         """Run `code`, or else resume the unfinished snippet, until it ends or pauses."""
         assert self._session and self._names
         session, cpu = self._session, self._names.spec.config.sandbox_cpu
-        deadline, output, images = anyio.current_time() + seconds, "", list[Image]()
+        deadline, output, media = anyio.current_time() + seconds, "", list[Media]()
 
         async def emit(text: str) -> None:
             scope.emit(OutputDelta(scope.node, text))
@@ -230,18 +230,18 @@ class CodeExecutor:
                         calls, timeout=timeout, memory=scope.memory, cpu=cpu, on_output=on_output
                     )
             except Suspended as suspended:
-                output, images = output + suspended.output, images + suspended.images
+                output, media = output + suspended.output, media + suspended.images
                 if pending := await calls.take_pending(suspended.calls):
-                    so_far = Result(output=calls.notes + output, media=images)
+                    so_far = Result(output=calls.notes + output, media=media)
                     scope.node.output = so_far.output
-                    await in_slices(with_images, ExecutedSnippet(so_far, scope.node), calls.images)
+                    await in_slices(with_media, ExecutedSnippet(so_far, scope.node), calls.media)
                     raise Paused(pending) from None
                 # Its calls only waited for one that has since ended, or that it has cancelled.
                 code, seconds = None, _rounded(deadline - anyio.current_time())
             else:
-                if calls.notes or output or images:
-                    output, images = calls.notes + output + result.output, images + result.media
-                    result = replace(result, output=output, media=images)
+                if calls.notes or output or media:
+                    output, media = calls.notes + output + result.output, media + result.media
+                    result = replace(result, output=output, media=media)
                 return result
 
     @property
@@ -385,7 +385,7 @@ async def _ask_guard(
     guard: Guard | None, script: Script, scope: Scope, timeout: float
 ) -> tuple[SnippetError | None, float]:
     """Return why a snippet may not run, if it may not, and how much of its `timeout` is left."""
-    if not (script.guarded and guard):
+    if not guard:
         return None, timeout
     with anyio.move_on_after(timeout) as clock:
         if denial := await guard(script.code, scope):

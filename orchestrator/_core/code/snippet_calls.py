@@ -4,8 +4,8 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from orchestrator._core.code.agent_tool import AgentTool
-from orchestrator._core.code.finishing import finishing_value
 from orchestrator._core.code.sandbox_names import SandboxNames
+from orchestrator._core.code.written_calls import finishing_value
 from orchestrator._core.delegation.delegator import Delegator
 from orchestrator._core.tree.checkpoints import Action, FinishedPart
 from orchestrator._core.tree.scope import Scope
@@ -16,7 +16,7 @@ from orchestrator._records.text import as_json, as_text
 from orchestrator._records.trace import PREVIEW_LENGTH
 from orchestrator._spec.declarations.tools import ValueWithNote
 from orchestrator._spec.schemas.inputs import by_name
-from sandbox import Image
+from sandbox import Media
 from sandbox.embedding import (
     CallFailed,
     EndSnippet,
@@ -50,8 +50,8 @@ class SnippetCalls:
         """What the snippet gave to `finish`."""
         self.notes = ""
         """What tools said beside their values. It is shown with the snippet's output."""
-        self.images: list[Image] = []
-        """The images that came with those notes."""
+        self.media: list[Media] = []
+        """The media that came with those notes."""
         self._names = names
         self._session = session
         self._scope = scope
@@ -112,7 +112,7 @@ class SnippetCalls:
             value = await self._names.caller.call(tool, call, scope, self._delegator.records)
             if isinstance(value, ValueWithNote):
                 self._add_note(f"{call.name} also said: {value.note}")
-                self.images = ImageLimits().select([*self.images, *value.images])
+                self.media = ImageLimits().select([*self.media, *value.media])
                 value = value.value
             scope.node.result = as_text(value, PREVIEW_LENGTH)
         return value

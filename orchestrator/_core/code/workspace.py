@@ -22,21 +22,24 @@ class Workspace:
         self.input_names = frozenset[str]()
         self.description = ""
         """What the model has yet to be told about the attachments."""
-        self._executor = executor
+        self.executor = executor
         self._memory = MemoryAccount(memory)
         self._counted: dict[tuple[str, str], int] = {}
         self._files_before: Mapping[str, bytes | None] = {}
 
     @property
     def is_empty(self) -> bool:
-        return not self.input_names and self._executor.files is None
+        return not self.input_names and self.executor.files is None
 
     def add(self, spec: AgentSpec, attachments: Attachments) -> None:
-        if attachments.has_data:
-            self._count(attachments)
-            self._executor.attach(spec, attachments)
-            self.input_names = self.input_names.union(attachments.inputs)
-            self.description = "\n".join(filter(None, [self.description, attachments.description]))
+        self._count(attachments)
+        self.executor.attach(spec, attachments)
+        self.input_names = self.input_names.union(attachments.inputs)
+        self.description = "\n".join(filter(None, [self.description, attachments.description]))
+
+    def take_description(self) -> str:
+        description, self.description = self.description, ""
+        return description
 
     def begin_turn(self) -> None:
         self._files_before = self._files_now()
@@ -44,9 +47,7 @@ class Workspace:
     @property
     def changed_names(self) -> list[str]:
         """The names of the files that the turn has made, changed or removed so far."""
-        before, now = self._files_before, self._files_now()
-        changed = [name for name in now if name not in before or before[name] is not now[name]]
-        return changed + [name for name in before.keys() - now if before[name] is not None]
+        return _changed_names(self._files_before, self._files_now())
 
     def restore_changed_names(self, names: Collection[str]) -> None:
         now, changed = self._files_now(), set(names)
@@ -54,26 +55,27 @@ class Workspace:
         self._files_before = unchanged | dict.fromkeys(changed - now.keys(), b"")
 
     async def forget_variables(self, *, keep_last_calls: bool) -> None:
-        await self._executor.forget_variables(self.input_names, keep_last_calls=keep_last_calls)
+        await self.executor.forget_variables(self.input_names, keep_last_calls=keep_last_calls)
 
     async def end_turn(self, *, with_changes: bool) -> ChangedFiles | None:
-        if (files := self._executor.files) is None:
+        if (files := self.executor.files) is None:
             return None
-        names, self._files_before = self.changed_names, self._files_now()
+        before, self._files_before = self._files_before, self._files_now()
+        names = _changed_names(before, self._files_before)
         return ChangedFiles(
             {name: files[name] for name in names if name in files},
             sorted(name for name in names if name not in files),
-            await self._executor.changes() if with_changes else {},
+            await self.executor.changes() if with_changes else {},
         )
 
     def close(self) -> None:
         self.input_names, self.description, self._files_before = frozenset(), "", {}
-        self._executor.clear()
+        self.executor.clear()
         self._memory.give_back()
 
     def _files_now(self) -> dict[str, bytes | None]:
         """A file that has been removed from a mount is `None`."""
-        return {**dict.fromkeys(self._executor.removed_from_mounts), **(self._executor.files or {})}
+        return {**dict.fromkeys(self.executor.removed_from_mounts), **(self.executor.files or {})}
 
     def _count(self, attachments: Attachments) -> None:
         """Count attachments in place of any earlier ones of the same names, or cancel the call."""
@@ -82,3 +84,10 @@ class Workspace:
         with cancelling_if_refused():
             self._memory.take(sum(size - self._counted.get(key, 0) for key, size in sizes.items()))
         self._counted |= sizes
+
+
+def _changed_names(
+    before: Mapping[str, bytes | None], now: Mapping[str, bytes | None]
+) -> list[str]:
+    changed = [name for name in now if name not in before or before[name] is not now[name]]
+    return changed + [name for name in before.keys() - now if before[name] is not None]

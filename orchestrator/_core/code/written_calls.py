@@ -6,7 +6,6 @@ from types import MethodType
 from typing import Any
 
 from orchestrator._core.code.agent_tool import AgentTool, DelegationError, target_named
-from orchestrator._core.code.finishing import finishing_value
 from orchestrator._core.tools.tool_calls import ListedFunction
 from orchestrator._spec.declarations.tools import Language
 from orchestrator._spec.reading.agent_spec import AgentSpec, Target
@@ -86,3 +85,10 @@ def _tasks_in(call: WrittenCall) -> Iterator[tuple[Any, Any]]:
             yield pair.get(1), pair[2]
         elif isinstance(pair, list) and pair:
             yield pair[0], pair[1] if len(pair) > 1 else None
+
+
+def finishing_value(args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """Bind the arguments of `finish`, before a run or in one."""
+    if len(args) + len(kwargs) > 1 or kwargs.keys() - {"value"}:
+        raise TypeError("finish takes one value: put several in a list or a map")
+    return args[0] if args else kwargs.get("value")

@@ -57,13 +57,11 @@ def result_check_of(
     agent: object, scope: Scope
 ) -> Callable[[Any], Awaitable[Reason | None]] | None:
     has_one = getattr(agent, "check_result", None) is not None
-    return partial(call_check_result, agent, scope=scope) if has_one else None
+    return partial(_call_check_result, agent, scope=scope) if has_one else None
 
 
-async def call_check_result(agent: object, answer: Any, scope: Scope) -> Reason | None:
+async def _call_check_result(agent: object, answer: Any, scope: Scope) -> Reason | None:
     """Return the agent's reason to reject its answer, or `None` if that may be given."""
-    if getattr(agent, "check_result", None) is None:
-        return None
     if (verdict := await _call(agent, "check_result", scope, answer)) is None or verdict is True:
         return None
     message = f"The result was rejected: {verdict or 'it did not pass its check'}"

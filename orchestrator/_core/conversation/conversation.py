@@ -12,7 +12,7 @@ import anyio
 from orchestrator._core.code.executor import CodeExecutor
 from orchestrator._core.code.workspace import Workspace
 from orchestrator._core.conversation import agent_methods
-from orchestrator._core.conversation.services import ConversationServices
+from orchestrator._core.conversation.services import ConversationServices, ConversationToolsets
 from orchestrator._core.conversation.turn_state import SNIPPET, TurnState
 from orchestrator._core.delegation.agent_calls import NOT_REPEATED
 from orchestrator._core.delegation.delegator import Delegator
@@ -40,7 +40,7 @@ from orchestrator._spec.reading.agent_spec import AgentSpec, Target
 from orchestrator._spec.reading.attachments import AttachedTask, Attachments, attached
 from orchestrator._spec.reading.tasks import ContinueTurn, Script, Steering
 from orchestrator._spec.schemas.schema import INVALID_RESULT, check_result
-from sandbox import Image, SnippetError
+from sandbox import Media, SnippetError
 from sandbox.embedding import in_slices, split_images
 
 # These import pydantic-ai, which takes over a second. An agent that uses no model never loads them.
@@ -76,9 +76,9 @@ class Conversation:
         self._checkpointer = caller.run.checkpointer
         self._instance: Any = None
         self._is_root = caller.depth < 0
-        self._executor = CodeExecutor(services.idle_guests, services.hook, is_root=self._is_root)
         self._mounts = caller.run.mounts
-        self._toolsets = services.toolsets_for(context, id)
+        self._workspace: Workspace | None = None
+        self._toolsets: ConversationToolsets | None = None
         self._sub_agents: dict[str, Mailbox] = {}
         self.turn: TurnState | None = None
         """Its latest turn, which may have ended."""
@@ -91,7 +91,15 @@ class Conversation:
         self.memory = caller.memory_for(self.spec)
         """Counts its history directly, and all else through the accounts below this one."""
         self._records = CallRecords(partial(self._checkpointer.record_call, id), self.memory)
-        self._workspace = Workspace(self._executor, None if self._is_root else self.memory)
+
+    @property
+    def workspace(self) -> Workspace:
+        """Its sandbox, with its inputs and files. It is made only when something needs it."""
+        if not self._workspace:
+            services, is_root = self._services, self._is_root
+            executor = CodeExecutor(services.idle_guests, services.hook, is_root=is_root)
+            self._workspace = Workspace(executor, None if is_root else self.memory)
+        return self._workspace
 
     def define(self, target: Target) -> None:
         """Say which agent this is. A notebook does so again between turns, as its cells change."""
@@ -127,7 +135,8 @@ class Conversation:
 
     def attach(self, attachments: Attachments) -> None:
         self.exposure.add(attachments.exposed_by)
-        self._workspace.add(self.spec, attachments)
+        if attachments.has_data:
+            self.workspace.add(self.spec, attachments)
         if self._is_root:
             self._mounts |= attachments.mounts
 
@@ -179,14 +188,15 @@ class Conversation:
             mailbox.set_paused(is_paused)
 
     async def park(self) -> None:
-        await self._executor.park()
+        if self._workspace:
+            await self._workspace.executor.park()
         for mailbox in list(self._sub_agents.values()) if self.is_paused else ():
             if not mailbox.busy:
                 await mailbox.agent.park()
 
     def leave_sandboxes(self) -> None:
         self._has_left_sandboxes = True
-        self._executor.leave_sandbox(self._services.kept_sandboxes, self.top_id, self.id)
+        self.workspace.executor.leave_sandbox(self._services.kept_sandboxes, self.top_id, self.id)
         self._records.leave_sandboxes()
         for mailbox in self._sub_agents.values():
             if not mailbox.busy:
@@ -202,10 +212,12 @@ class Conversation:
         self._end_kept_sandboxes()
         self.memory.give_back()
         self._records.release_memory()
-        self._workspace.close()
+        if self._workspace:
+            self._workspace.close()
         await abort_all(self._sub_agents.values())
         await self._records.close_paused_agents()
-        await self._toolsets.close()
+        if self._toolsets:
+            await self._toolsets.close()
         self._checkpointer.record_closed(self.id)
 
     @property
@@ -217,33 +229,35 @@ class Conversation:
         return self.history.messages[:] if self.history else []
 
     def checkpoint(self) -> Checkpoint:
-        files, turn = self._executor.files, self.turn
+        workspace, executor, turn = self.workspace, self.workspace.executor, self.turn
         return Checkpoint(
             self.spec.name,
             self.top_id,
             self.history.messages[:] if self.history else [],
-            self._executor.variables,
+            executor.variables,
             {id: each.target.name for id, each in self._sub_agents.items() if not each.stopped},
-            replace(turn.as_recorded(), made_files=self._workspace.changed_names) if turn else None,
-            None if files is None else dict(files),
-            self._executor.log,
+            replace(turn.as_recorded(), made_files=workspace.changed_names) if turn else None,
+            None if (files := executor.files) is None else dict(files),
+            executor.log,
             (turn.pending or turn.undecided) if turn else (),
             compaction=self.history.compaction if self.history else None,
-            mounts={name: each.record for name, each in self._executor.mounts.items()},
-            input_names=self._workspace.input_names,
-            description=self._workspace.description,
+            mounts={name: each.record for name, each in executor.mounts.items()},
+            input_names=workspace.input_names,
+            description=workspace.description,
             exposed_by=self.exposure.sources,
             steering=self.steering[:],
         )
 
     async def connected_spec(self) -> AgentSpec:
         """Return its spec, with the functions of its tool servers and toolsets filled in."""
-        return await self._toolsets.filled_in(
-            await self._services.tool_servers.connected(self.spec)
-        )
+        if not (self.spec.tools or self._toolsets):
+            return self.spec
+        self._toolsets = self._toolsets or self._services.toolsets_for(self.context, self.id)
+        spec = await self._services.tool_servers.connected(self.spec)
+        return await self._toolsets.filled_in(spec)
 
     async def check(self, code: str) -> list[SnippetError]:
-        return await self._executor.check(await self.connected_spec(), code)
+        return await self.workspace.executor.check(await self.connected_spec(), code)
 
     async def prompt(self) -> "Prompt":
         from orchestrator._model.prompts.prompt import prompt_for
@@ -283,10 +297,11 @@ class Conversation:
     async def _begin(self, given: AttachedTask, turn: TurnState, scope: Scope) -> Any:
         """Return the task to work on. A contract's method makes it from the call's arguments."""
         turn.run_at(scope)
-        if given.lasting and self._workspace.is_empty:  # a second copy would undo changes
+        if given.lasting and self.workspace.is_empty:  # a second copy would undo changes
             self.attach(given.lasting)
         self.attach(given.attachments)
-        self._workspace.begin_turn()
+        if self._workspace:
+            self._workspace.begin_turn()
         if self._contract and not isinstance(given.task, Script | Steering):
             contract = self._contract
             return await agent_methods.call_contract(self._instance, contract, given.task, scope)
@@ -297,7 +312,7 @@ class Conversation:
         if not turn.can_resume:
             raise CancelCall(NOT_REPEATED)
         turn.run_at(scope)
-        return None if turn.progress.by_model else Script(self._executor.unfinished_code)
+        return None if turn.progress.by_model else Script(self.workspace.executor.unfinished_code)
 
     @contextmanager
     def _reporting_a_failure_to_resume(self, turn: TurnState) -> Iterator[None]:
@@ -339,19 +354,20 @@ class Conversation:
     async def _end_turn(self, turn: TurnState) -> ChangedFiles | None:
         if turn.progress.action:  # it had paused or been cut short, and has not resumed
             with anyio.CancelScope(shield=True):
-                await self._executor.abandon_run()
+                await self.workspace.executor.abandon_run()
                 old = turn.progress.earlier_sub_agents
                 await abort_all([each for id, each in self._sub_agents.items() if id not in old])
                 await turn.end_action()
         self._end_kept_sandboxes()
-        self._executor.release_value()
         # Whoever is told of the calls of a snippet that was cut short may want their results.
-        keep_last_calls = turn.is_waiting or turn.script_was_killed
-        if not self._keeps_state:
-            if not (self.long_lived or (self._is_root and self._checkpointer.is_durable)):
-                self._workspace.input_names = frozenset()  # no turn follows that could use them
-            await self._workspace.forget_variables(keep_last_calls=keep_last_calls)
-        files = await self._workspace.end_turn(with_changes=self._is_root)
+        keep_last_calls, files = turn.is_waiting or turn.script_was_killed, None
+        if workspace := self._workspace:
+            workspace.executor.release_value()
+            if not self._keeps_state:
+                if not (self.long_lived or (self._is_root and self._checkpointer.is_durable)):
+                    workspace.input_names = frozenset()  # no turn follows that could use them
+                await workspace.forget_variables(keep_last_calls=keep_last_calls)
+            files = await workspace.end_turn(with_changes=self._is_root)
         if not self._keeps_state:
             self._records.forget_actions(lambda action: not keep_last_calls)
             await abort_all(self._sub_agents.values())
@@ -373,12 +389,17 @@ class Conversation:
         from orchestrator._model.prompts.prompt import prompt_for
 
         spec = await self.connected_spec()
+        has_servers = any(tool.server for tool in spec.tools)
         history = self.history = self.history or History(self.id)
-        describe_replacement = partial(self._executor.describe_replacement, spec, self.memory)
         added = await agent_methods.call_instructions(self._instance, scope)
 
+        async def describe_replacement() -> str:
+            if not self._workspace:
+                return ""
+            return await self._workspace.executor.describe_replacement(spec, self.memory)
+
         async def current_prompt() -> tuple["Prompt", "ModelRequestParameters"]:
-            now = await self._services.tool_servers.connected(spec)
+            now = await self._services.tool_servers.connected(spec) if has_servers else spec
             prompt = await in_slices(prompt_for, now, self.returns, scope.agent.max_tree_agents)
             history.instruct("\n\n".join(filter(None, [prompt.instructions, added])))
             return prompt, prompt.parameters_for(added, cache=model.client.caches_only_if_asked)
@@ -392,16 +413,14 @@ class Conversation:
             task = self.steering.pop() if is_steered else task
             while self.steering:
                 self.history.say(self.steering.pop(0))
-            description, self._workspace.description = self._workspace.description, ""
+            description = self._workspace.take_description() if self._workspace else ""
             self.history.add_task(task, shown, description)
-            if description:
-                self.history.keep_description()
             turn.progress.by_model = True
         return Turn(
             config=self.spec.config,
             prompt=prompt,
             parameters=parameters,
-            current_prompt=current_prompt if any(tool.server for tool in spec.tools) else None,
+            current_prompt=current_prompt if has_servers else None,
             model=model,
             history=self.history,
             delegator=delegator,
@@ -414,9 +433,9 @@ class Conversation:
             check_answer=agent_methods.result_check_of(self._instance, scope),
         )
 
-    async def _readable(self, task: Any, scope: Scope) -> tuple[Any, list[Image]]:
-        """Return a task as a model is to read it, and the images that it is shown with it."""
-        task, images = await in_slices(split_images, task)
+    async def _readable(self, task: Any, scope: Scope) -> tuple[Any, list[Media]]:
+        """Return a task as a model is to read it, and the media that it is shown with it."""
+        task, media = await in_slices(split_images, task)
         try:
             task = await in_slices(with_bytes_as_text, task)
         except ValueError as error:
@@ -425,9 +444,9 @@ class Conversation:
         # Only the host, or a contract's own method, can have added media.
         if scope.depth > 0 and not parts_of(task):
             task = await self._counted_text(task)
-        if images and not self.spec.config.vision:
+        if media and not self.spec.config.vision:
             return with_line(task, "[You cannot see the media that came with this.]"), []
-        return task, images
+        return task, media
 
     async def _counted_text(self, task: Any) -> Any:
         """Write out a task that came from another agent, and count it as part of the history."""
@@ -443,7 +462,8 @@ class Conversation:
         await self._save(turn)
         answer = await agent_methods.call_handle(self._instance, task, scope)
         answer = await check_result(answer, self.returns, self.spec.config.sandbox_timeout)
-        if rejection := await agent_methods.call_check_result(self._instance, answer, scope):
+        check = agent_methods.result_check_of(self._instance, scope)
+        if check and (rejection := await check(answer)):
             raise CancelCall(rejection)
         return answer
 
@@ -466,19 +486,20 @@ class Conversation:
     async def _run_snippet(
         self, script: Script, turn: TurnState, delegator: Delegator, scope: Scope
     ) -> ExecutedSnippet:
+        executor = self.workspace.executor
         with scope.host_call.resumption.interruptible():
-            self._executor.configure(await self.connected_spec())
+            executor.configure(await self.connected_spec())
         guard = agent_methods.guard_of(self._instance)
         earlier = feedback.unfinished_snippet(turn.earlier_work) if turn.progress.action else []
         try:
             async with turn.action(SNIPPET) as action:
-                snippet = await self._executor.run(script, guard, delegator, scope, action)
+                snippet = await executor.run(script, guard, delegator, scope, action)
         finally:
             if self.spec.config.binding_scope == "iteration" and not turn.progress.action:
-                await self._workspace.forget_variables(keep_last_calls=True)
+                await self.workspace.forget_variables(keep_last_calls=True)
         if snippet.ran and turn.progress.by_model:
-            result = self._executor.replacements.for_the_model(snippet.result)
+            result = executor.replacements.for_the_model(snippet.result)
             snippet = snippet if result is snippet.result else replace(snippet, result=result)
         elif snippet.ran:
-            self._executor.replacements.note_script(snippet.result)
+            executor.replacements.note_script(snippet.result)
         return with_earlier_parts(snippet, earlier) if earlier else snippet

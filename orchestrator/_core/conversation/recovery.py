@@ -49,14 +49,14 @@ class RestoredConversation(Conversation):
     async def _restore(self, checkpoint: Checkpoint, scope: Scope) -> None:
         self.exposure.sources = tuple(checkpoint.exposed_by)
         self.steering[:] = checkpoint.steering
-        self._workspace.input_names = checkpoint.input_names
-        self._workspace.description = checkpoint.description
+        self.workspace.input_names = checkpoint.input_names
+        self.workspace.description = checkpoint.description
         self._records.restore(checkpoint.calls)
         progress = checkpoint.progress
         self.turn = turn = self._state_for(replace(progress)) if progress else None
         if checkpoint.variables or checkpoint.files is not None or checkpoint.log:
             kept = self._services.kept_sandboxes
-            self._executor.restore(self.spec, checkpoint, self._mounts, kept, self.id)
+            self.workspace.executor.restore(self.spec, checkpoint, self._mounts, kept, self.id)
         await self._restore_sub_agents(checkpoint, scope)
         if checkpoint.messages:
             from orchestrator._model.history.history import (
@@ -82,7 +82,7 @@ class RestoredConversation(Conversation):
             turn.earlier_work = (
                 feedback.without_unfinished_calls(turn.earlier_work) + work[reported:]
             )
-        self._workspace.restore_changed_names(progress.made_files)
+        self.workspace.restore_changed_names(progress.made_files)
         # After a shutdown, the trace can have results that came later than the checkpoint.
         for call in feedback.calls_in(turn.earlier_work):
             if WITHHELD not in call.details:

@@ -32,7 +32,7 @@ from orchestrator._records.trace import CORRECTED, PREVIEW_LENGTH
 from orchestrator._spec.declarations.config import Config, fenced_language
 from orchestrator._spec.reading.tasks import Script
 from orchestrator._spec.schemas.schema import check_result, checked_within
-from sandbox import Image
+from sandbox import Media
 from sandbox.embedding import Mismatch, split_images
 
 
@@ -44,7 +44,7 @@ class Step:
     """What the model is told."""
     failure: Reason | None = None
     answer: Ok | None = None
-    images: Sequence[Image] = ()
+    media: Sequence[Media] = ()
     """What the model is shown with the report."""
     is_as_expected: bool = False
     """Whether all of it succeeded and gave nothing to read, so that it cannot change an answer."""
@@ -234,8 +234,8 @@ class Turn:
         if steps[-1].failure:
             discard_last_reply(self.scope)
         if not steps[-1].answer:
-            images = [image for step in steps for image in step.images]
-            self.history.report_output("\n\n".join(step.report for step in steps), images)
+            media = [each for step in steps for each in step.media]
+            self.history.report_output("\n\n".join(step.report for step in steps), media)
         return steps
 
     def _raise_if_refused(self, response: ModelResponse) -> None:
@@ -255,7 +255,7 @@ class Turn:
                     may_answer = _may_answer(steps, replies.others_than(batch[0], response))
                     done = [await self._call(batch[0], may_answer)]
                 for call, step in zip(batch, done, strict=True):
-                    self.history.answer(call, step.report, step.images)
+                    self.history.answer(call, step.report, step.media)
                 steps += done
                 if steps[-1].answer:
                     self.history.answer_the_rest("Not run: you had already given your answer.")
@@ -306,25 +306,25 @@ class Turn:
                 timeout,
                 action.call_id(1),
             )
-        for index, (report, images) in zip(valid, done, strict=True):
-            steps[index] = self._showing([Image(*image) for image in images], Step(report))
+        for index, (report, media) in zip(valid, done, strict=True):
+            steps[index] = self._showing([Media(*each) for each in media], Step(report))
         return [steps[index] for index in range(len(calls))]
 
     def _result_for(self, outcome: Ok | Cancel) -> tuple[str, list[tuple[bytes, str]]]:
-        """Give a contract's report and images as plain data, which a call's record can hold."""
+        """Give a contract's report and media as plain data, which a call's record can hold."""
         value, returned = split_images(as_pair(outcome)[1])
-        images = list(dict.fromkeys([*media_for_a_model([outcome]), *returned]))
+        media = list(dict.fromkeys([*media_for_a_model([outcome]), *returned]))
         limit = self.config.max_message_length
         text = as_text(value, limit)
         if isinstance(value, str):  # JSON cannot pass for a note
             text = cut_quoted(quoted(text, is_exposed=bool(self.scope.exposure)), limit)
         calls = [outcome.trace] if outcome.trace and CORRECTED in outcome.trace.details else []
         lines = [*feedback.corrections(calls), text]
-        lines += feedback.on_images(outcome.trace, images, self.config) if outcome.trace else []
-        return "\n".join(lines), [(image.data, image.media_type) for image in images]
+        lines += feedback.on_media(outcome.trace, media, self.config) if outcome.trace else []
+        return "\n".join(lines), [(each.data, each.media_type) for each in media]
 
-    def _showing(self, images: Sequence[Image], step: Step) -> Step:
-        return replace(step, images=images) if images and self.config.vision else step
+    def _showing(self, media: Sequence[Media], step: Step) -> Step:
+        return replace(step, media=media) if media and self.config.vision else step
 
     async def _read_text(self, response: ModelResponse) -> list[Step]:
         language = fenced_language(self.config)
@@ -373,7 +373,7 @@ class Turn:
             step = Step(f"{report}\n{_UNSEEN_RESULTS}")
         else:
             step = Step(report, is_as_expected=not (snippet.has_news or corrected))
-        return self._showing(snippet.images, step)
+        return self._showing(snippet.media, step)
 
     async def _answer(self, value: Any) -> Step:
         try:

@@ -1,4 +1,4 @@
-"""The steps of every call to an agent: its approval, its admission, its creation and its turn."""
+"""The steps of every call to an agent: its approval, admission, creation, turn and report."""
 
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
@@ -15,7 +15,6 @@ from typing import Any, TypeAlias
 
 import anyio
 
-from orchestrator._core.delegation.reporting import expose_caller
 from orchestrator._core.tree.approvals import begin_call, require_approval
 from orchestrator._core.tree.call_records import CallRecords
 from orchestrator._core.tree.cancellation import abort_all
@@ -26,13 +25,14 @@ from orchestrator._limits.rate_queues import Waiter
 from orchestrator._limits.tree_limits import AGENTS, TraceMemory
 from orchestrator._limits.turn_budgets import Reservation
 from orchestrator._records.errors import CancelCall, OrchestratorError, Paused
-from orchestrator._records.outcome import Ok
+from orchestrator._records.outcome import Cancel, Ok
 from orchestrator._records.reason import Reason
 from orchestrator._records.text import as_text
-from orchestrator._records.trace import INTERRUPTED, PREVIEW_LENGTH, Node
+from orchestrator._records.trace import INTERRUPTED, PREVIEW_LENGTH, WITHHELD, Node
 from orchestrator._spec.reading.agent_spec import Target
 from orchestrator._spec.reading.attachments import attached
 from orchestrator._spec.reading.tasks import task_by_name
+from orchestrator._spec.schemas.choices import choices_in, is_among
 from sandbox.embedding import to_plain
 
 NOT_REPEATED = Reason(
@@ -40,6 +40,7 @@ NOT_REPEATED = Reason(
     "The agent's process died, or fell silent, while the agent was at work. It was not run again, "
     "since it may already have had effects.",
 )
+_NO_DETAILS = "The agent has read untrusted data, so the details are withheld."
 Release: TypeAlias = Callable[[], None]
 Admission: TypeAlias = Callable[[Scope], AbstractAsyncContextManager[Release]]
 """Admits an agent, which is then created inside the block. If the block fails, that is undone.
@@ -57,10 +58,11 @@ async def approve_call(
         The task, with any corrections. And if a person has approved a turn that has yet to begin,
         the function that must be awaited before it does.
     """
-    if scope.depth < 0 or scope.answers_the_host or records.get(scope.call_id).agent:
+    record, rules = records.get(scope.call_id), target.approval_rules
+    if scope.depth < 0 or scope.answers_the_host or record.agent or not (rules or record.shown):
         return task, None
     show = partial(_shown, target)
-    if not await require_approval(target.approval_rules, partial(show, task), scope, records):
+    if not await require_approval(rules, partial(show, task), scope, records):
         return task, None
     task, changes = await corrected(task, partial(_amended, target), show, scope, records)
     return task, partial(begin_call, scope, records, approved=True, **changes)
@@ -197,7 +199,7 @@ async def take_turn(
                 raise
             except BaseException as error:  # a deadline, a cancellation, or the end of the run
                 if isinstance(error, Exception):  # the models above may be told its message
-                    expose_caller(scope)
+                    _expose_caller(scope)
                 await abort_all(scope.background)
                 raise
     scope.node.result = as_text(value, PREVIEW_LENGTH)
@@ -248,3 +250,25 @@ def _under_budgets(
             yield
         finally:
             scope.show_budgets(reservation.ledgers)
+
+
+def reported(outcome: Ok | Cancel, turn: Scope) -> Ok | Cancel:
+    """Expose the caller of `turn`. If its answer is only a choice, pass on that alone instead."""
+    if not turn.exposure or outcome.pending:
+        return outcome
+    assert turn.parent
+    returns, is_new = turn.agent.returns, turn.parent.exposure.lacks(turn.exposure.sources)
+    if is_new and turn.depth > 0 and returns and (choices := choices_in(returns.json)) is not None:
+        turn.node.details[WITHHELD] = True
+        if not outcome.ok:
+            return Cancel(Reason(outcome.reason.error, _NO_DETAILS), trace=outcome.trace)
+        if is_among(outcome.value, choices):  # a schema may allow further keys
+            return replace(outcome, files={}, removed=[])
+    _expose_caller(turn)
+    return outcome
+
+
+def _expose_caller(turn: Scope) -> None:
+    assert turn.parent
+    turn.parent.exposure.add(turn.exposure.sources)
+    turn.node.details.pop(WITHHELD, None)

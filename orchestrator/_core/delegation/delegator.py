@@ -17,10 +17,10 @@ from orchestrator._core.delegation.agent_calls import (
     admit_restored_agent,
     approve_call,
     create_agent,
+    reported,
     take_turn,
 )
 from orchestrator._core.delegation.mailbox import Mailbox
-from orchestrator._core.delegation.reporting import reported
 from orchestrator._core.tree.approvals import decided_in_place
 from orchestrator._core.tree.call_records import CallRecords, PausedAgent
 from orchestrator._core.tree.cancellation import STOPPED, Job
@@ -251,12 +251,13 @@ class Delegator:
         task: Any,
         caller: Scope,
         size: int = 0,
-        on_end: Callable[[Ok | Cancel | Exception | None], None] = lambda ending: None,
+        on_end: Callable[[Ok | Cancel | Exception | None], None] | None = None,
     ) -> Cancel | None:
         """Send a message to a long-lived agent, without waiting. Return a cancel if refused.
 
         `size` is the bytes that the task counts towards `max_tree_memory`, until its turn ends.
-        `on_end` is then given its outcome or its error, or `None` if it was cancelled.
+        `on_end` is then given its outcome or its error, or `None` if it was cancelled. Without
+        `on_end`, an error goes to the host's call.
         """
         if mailbox.full:
             raise QueueFull(
@@ -280,9 +281,12 @@ class Delegator:
                 ending = await self._deliver(message, caller)
                 await caller.run.checkpointer.save()
             except Exception as error:
-                caller.host_call.fail(ending := error)
+                ending = error
             finally:
-                on_end(ending)
+                if on_end:
+                    on_end(ending)
+                elif isinstance(ending, Exception):
+                    caller.host_call.fail(ending)
                 memory.give_back()
                 untrack()
 

@@ -11,7 +11,6 @@ from pydantic_ai.messages import ModelMessage, ModelResponse, TextPart
 from pydantic_ai.models import Model, ModelRequestParameters
 from pydantic_ai.settings import ModelSettings
 
-from orchestrator._core.requests.native_calls import trace_native_calls
 from orchestrator._core.tree.scope import Scope
 from orchestrator._limits.fair_semaphore import FairSemaphore
 from orchestrator._limits.prices import ModelPrices
@@ -31,7 +30,7 @@ from orchestrator._model.providers.client import (
     text_of,
     wrap_members,
 )
-from orchestrator._model.providers.native_tools import NativeTools
+from orchestrator._model.providers.native_tools import NativeTools, calls_in
 from orchestrator._model.pydantic_ai_internals import with_framing_setting
 from orchestrator._model.replies.deltas import ReplyDeltas
 from orchestrator._records.errors import CancelCall
@@ -195,7 +194,7 @@ class _RequestMeter:
             sources = self.native_tools.untrusted_sources
             untrusted = [] if is_dropped else sources(response, attempt.model, attempt.parameters)
             scope.exposure.add(untrusted)
-            trace_native_calls(response, scope, untrusted)
+            _trace_native_calls(response, scope, untrusted)
 
     def words_so_far(self) -> str:
         return "".join(each.words for each in self._deltas)
@@ -251,3 +250,22 @@ async def admit_request(
             add_wait(turn.node.details, **wait)
         raise
     return held
+
+
+def _trace_native_calls(response: ModelResponse, request: Scope, untrusted: list[str]) -> None:
+    """Add a node for each call below the request's. A provider does not say how long one took."""
+
+    def preview(value: object) -> str:
+        return as_text(request.run.secrets.hide_in_text(as_text(value)), PREVIEW_LENGTH)
+
+    for each in calls_in(response):
+        arguments = preview(each.call.args or "") if each.call else ""
+        with request.child("tool", each.name, arguments, native=True) as scope:
+            if each.name in untrusted:
+                scope.expose(each.name)
+            if each.result and each.result.outcome == "failed":
+                scope.node.fail("failed", preview(each.result.content))
+            elif each.result:
+                scope.node.result = preview(each.result.content)
+            elif response.state in ("incomplete", "interrupted"):
+                scope.node.status = "cancelled"

@@ -72,8 +72,8 @@ def plain_copy(value: object, name: str, dataframes: bool) -> Any:
     A note would otherwise reach the model past the hook, so it is put in a map with the value.
     """
     if isinstance(value, ValueWithNote):
-        images = [{"data": each.data, "media_type": each.media_type} for each in value.images]
-        value = {"_value": value.value, "_content": value.note, "_images": images}
+        media = [{"data": each.data, "media_type": each.media_type} for each in value.media]
+        value = {"_value": value.value, "_content": value.note, "_images": media}
     try:
         return to_plain(value, dataframes=dataframes)
     except Exception as error:
@@ -84,7 +84,7 @@ def plain_copy(value: object, name: str, dataframes: bool) -> Any:
 def from_plain_copy(result: Any) -> object:
     if not (isinstance(result, dict) and result.keys() == _WITH_NOTE):
         return result
-    _, images = split_images(result["_images"])
-    if not (result["_content"] or images):
+    _, media = split_images(result["_images"])
+    if not (result["_content"] or media):
         return result["_value"]
-    return ValueWithNote(result["_value"], as_text(result["_content"] or ""), images)
+    return ValueWithNote(result["_value"], as_text(result["_content"] or ""), media)

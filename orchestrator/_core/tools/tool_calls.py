@@ -9,8 +9,8 @@ from typing import Self, TypeAlias, cast
 
 import anyio
 
-from orchestrator._core.tools.call_limits import CallLimits, call_limits
 from orchestrator._core.tools.hooked_calls import call_through_hook, from_plain_copy, plain_copy
+from orchestrator._core.tools.marked_calls import MarkedCall, call_limits
 from orchestrator._core.tree.approvals import ask_question, begin_call, packed, require_approval
 from orchestrator._core.tree.call_records import CallRecords
 from orchestrator._core.tree.corrections import corrected
@@ -141,9 +141,9 @@ class ToolCaller:
         """Bind the arguments, get approval, check the budgets, save, and call through the hook."""
         hook = None if tool.is_built_in else self.hook
         bind = partial(_bind, tool.function, call, self.language)
-        limits, changes = CallLimits(tool.max_calls, scope), dict[str, bytes]()
-        try:
-            limits.check()  # so that nobody is asked about a call that cannot be made
+        marked, changes = MarkedCall(tool.max_calls, tool.is_untrusted, scope), dict[str, bytes]()
+        with _as_a_failed_call():
+            marked.check()
             if tool.pauses_for_an_answer:
                 arguments, approved = await bind(), False
                 run: _Run = partial(_give, await ask_question(arguments.values, scope, records))
@@ -159,63 +159,49 @@ class ToolCaller:
             if call.name in scope.host_call.paid_tools:
                 await scope.admit_spending()
             shown = b"" if hook is None else await packed(arguments.show)
-        except Paused:
-            raise
-        except CancelCall as cancel:
-            raise _failure(cancel) from None
-        begin = partial(
-            limits.begin, partial(begin_call, scope, records, approved=approved, **changes)
-        )
-        with _screening_errors(tool, scope):
-            if hook is None:
-                value = await _when_free(tool, run, scope, begin)
-            else:
-                given = await in_slices(unpack, shown)
-                await begin()  # a hook may make the call in its own way, so it counts as the call
-                value = await call_through_hook(
-                    hook,
-                    given,
-                    partial(_when_free, tool, run, scope),
-                    scope,
-                    only_once=approved,
-                    for_the_hook=partial(plain_copy, name=call.name, dataframes=self.dataframes),
-                )
-            if value is NEEDS_APPROVAL:
-                limits.release()
-                return value
-            if scope.run.secrets:
-                value = await in_slices(self._without_secrets, value, call.name, scope)
-        if tool.is_untrusted:
-            scope.expose(call.name)
-        return value
+        save = partial(begin_call, scope, records, approved=approved, **changes)
 
-    def _without_secrets(self, value: object, name: str, scope: Scope) -> object:
+        async def make_call() -> object:
+            if hook is None:
+                return await _when_free(tool, run, scope, partial(marked.begin, save))
+            given = await in_slices(unpack, shown)
+            await marked.begin(save)  # a hook may make the call in its own way, so it counts as one
+            return await call_through_hook(
+                hook,
+                given,
+                partial(_when_free, tool, run, scope),
+                scope,
+                only_once=approved,
+                for_the_hook=partial(plain_copy, name=call.name, dataframes=self.dataframes),
+            )
+
+        with _as_a_failed_call():
+            try:
+                hide = partial(in_slices, partial(self._without_secrets, scope))
+                return await marked.run(make_call, scope, hide)
+            except CallFailed as failure:
+                message = scope.run.secrets.hide_in_text(str(failure.error))
+                raise CallFailed(failure.error, message) from failure.__cause__
+
+    def _without_secrets(self, scope: Scope, value: object) -> object:
         try:
-            plain = plain_copy(value, name, self.dataframes)
+            plain = plain_copy(value, scope.node.name, self.dataframes)
         except (TypeError, ValueError) as error:
             raise CallFailed(error) from None
         return from_plain_copy(scope.run.secrets.hide_in(plain))
 
 
 @contextmanager
-def _screening_errors(tool: ListedFunction, scope: Scope) -> Iterator[None]:
-    """Treat what a tool raises as its results are treated: it may be untrusted, or hold secrets."""
+def _as_a_failed_call() -> Iterator[None]:
+    """Turn a denial, or a refusal by a limit, into an error that the snippet can catch."""
     try:
         yield
     except Paused:
         raise
     except CancelCall as cancel:
-        raise _failure(cancel) from None
-    except CallFailed as failure:
-        if tool.is_untrusted:
-            scope.expose(scope.node.name)
-        message = scope.run.secrets.hide_in_text(str(failure.error))
-        raise CallFailed(failure.error, message) from failure.__cause__
-
-
-def _failure(cancel: CancelCall) -> CallFailed:
-    reason = cancel.reason
-    return CallFailed(Denied(reason.message) if reason.error == DENIED else OutcomeError(reason))
+        reason = cancel.reason
+        error = Denied(reason.message) if reason.error == DENIED else OutcomeError(reason)
+        raise CallFailed(error) from None
 
 
 async def approved_arguments(

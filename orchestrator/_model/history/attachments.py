@@ -57,12 +57,12 @@ def with_room_for(new: list[Media], messages: list[ModelMessage]) -> list[ModelM
     Each removal invalidates the provider's cache of the history, so it makes room for many at once.
     """
     attached = [item for item in _items_in(messages) if _is_attachment(item)]
-    images = [Media(item.data, item.media_type) for item in attached] + new
-    if not LIMITS.problem(images):
+    media = [Media(item.data, item.media_type) for item in attached] + new
+    if not LIMITS.problem(media):
         return messages
     removed: set[int] = set()
     for item in attached:
-        if _AFTER_MAKING_ROOM.problem(images[len(removed) :]):
+        if _AFTER_MAKING_ROOM.problem(media[len(removed) :]):
             removed.add(id(item))
     return _replacing(messages, lambda item: id(item) in removed, _TOO_OLD)
 

@@ -179,7 +179,7 @@ def _key(part: Any) -> object:
 
 
 def output_text(part: Any) -> str:
-    """Return the text of an output, without its images."""
+    """Return the text of an output, without its media."""
     if isinstance(part.content, list):
         return "\n".join(item for item in part.content if isinstance(item, str))
     return as_text(part.content)

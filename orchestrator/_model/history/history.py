@@ -25,7 +25,7 @@ from orchestrator._model.history.compacted_view import SNIPPET_OUTPUT
 from orchestrator._model.history.compaction_state import Compaction
 from orchestrator._model.replies.replies import sendable_json
 from orchestrator._records.text import as_text, is_media, parts_of
-from sandbox import Image
+from sandbox import Media
 from sandbox.embedding import sendable, size_of
 
 _BYTES_PER_PART = 1000
@@ -98,9 +98,9 @@ class History:
             last = replace(last, parts=[*kept, *added])
         return [*earlier, last]
 
-    def say(self, text: str, images: Sequence[Image] = ()) -> None:
+    def say(self, text: str, media: Sequence[Media] = ()) -> None:
         self.uncounted_bytes += _BYTES_PER_PART + sys.getsizeof(text)
-        self._add(UserPromptPart(self._content(text, images)))
+        self._add(UserPromptPart(self._content(text, media)))
 
     def add_to_report(self, text: str) -> None:
         """Add to what the model is about to be told of its last step, or else just say it."""
@@ -115,32 +115,30 @@ class History:
         else:
             self.say(text)
 
-    def report_output(self, text: str, images: Sequence[Image]) -> None:
+    def report_output(self, text: str, media: Sequence[Media]) -> None:
         """Tell the model what came of a reply that made no call, as in the text protocol."""
-        self.say(text, images)
+        self.say(text, media)
         self.messages[-1] = replace(self.messages[-1], metadata={SNIPPET_OUTPUT: True})
 
     def add_task(
-        self, task: object, images: Sequence[Image], description: str | None = None
+        self, task: object, media: Sequence[Media], description: str | None = None
     ) -> None:
-        """Add a task, with the images that were taken out of its data, after its inputs' names."""
+        """Add a task, with the media that were taken out of its data, after its inputs' names."""
         if description:
             self.say(description)
         self._task = parts_of(task) or []
         if parts := self._task:
             content = [part if is_media(part) else as_text(part) for part in parts]
             content = [p for p in content if not isinstance(p, str) or p.strip()]
-            self._add(UserPromptPart(content + self._attached(images)))
+            self._add(UserPromptPart(content + self._attached(media)))
         else:
-            self._add(UserPromptPart(self._content(as_text(task), images)))
+            self._add(UserPromptPart(self._content(as_text(task), media)))
         index, count = len(self.messages) - 1, len(self.messages[-1].parts)
         added = range(count - (2 if description else 1), count)
-        self.update_compaction(task=tuple((index, n) for n in added))
-
-    def keep_description(self) -> None:
-        """Have the description before the latest task sent even after it has been summarised."""
-        lasting = (*self.compaction.lasting[:1], self.compaction.task[0])
-        self.update_compaction(lasting=lasting)
+        positions, lasting = tuple((index, n) for n in added), self.compaction.lasting
+        if description:  # it is sent even after it has been summarised
+            lasting = (*lasting[:1], positions[0])
+        self.update_compaction(task=positions, lasting=lasting)
 
     def record(self, response: ModelResponse) -> ModelResponse:
         """Add a response. Return it as the turn should read it, which may be with no parts."""
@@ -154,10 +152,10 @@ class History:
         else:
             self.say(report)
 
-    def answer(self, call: ToolCallPart, text: str, images: Sequence[Image] = ()) -> None:
+    def answer(self, call: ToolCallPart, text: str, media: Sequence[Media] = ()) -> None:
         self._unanswered = [other for other in self._unanswered if other is not call]
         self.uncounted_bytes += _BYTES_PER_PART + sys.getsizeof(text)
-        self._add(ToolReturnPart(call.tool_name, self._content(text, images), call.tool_call_id))
+        self._add(ToolReturnPart(call.tool_name, self._content(text, media), call.tool_call_id))
 
     def answer_the_rest(self, text: str) -> None:
         for call in self._unanswered:
@@ -176,22 +174,22 @@ class History:
         return attachments.with_less_media(messages, but=self._task)
 
     def replace_messages(self, messages: list[ModelMessage]) -> None:
-        """Take on a copy of the messages that has fewer images."""
+        """Take on a copy of the messages that has less media."""
         self.uncounted_bytes += attachments.size_in(messages) - attachments.size_in(self.messages)
         self.messages = messages
 
-    def _content(self, text: str, images: Sequence[Image]) -> Any:
+    def _content(self, text: str, media: Sequence[Media]) -> Any:
         text = _not_blank(sendable(text))
-        return [text, *self._attached(images)] if images else text
+        return [text, *self._attached(media)] if media else text
 
-    def _attached(self, images: Sequence[Image]) -> list[Any]:
-        """Make room for as many of these images as may be sent, and return them as content."""
-        if not images:
+    def _attached(self, media: Sequence[Media]) -> list[Any]:
+        """Make room for as many of these media as may be sent, and return them as content."""
+        if not media:
             return []
-        sent = attachments.LIMITS.select(images)
+        sent = attachments.LIMITS.select(media)
         self.replace_messages(attachments.with_room_for(sent, self.messages))
-        self.uncounted_bytes += sum(len(image.data) for image in sent)
-        return attachments.content(sent, images)
+        self.uncounted_bytes += sum(len(each.data) for each in sent)
+        return attachments.content(sent, media)
 
     def _add(self, part: ModelRequestPart) -> None:
         extends = bool(self.messages) and isinstance(self.messages[-1], ModelRequest)

@@ -14,7 +14,7 @@ from orchestrator._records.snippet import ExecutedSnippet
 from orchestrator._records.text import as_json
 from orchestrator._records.trace import CORRECTED, CUT_OFF, INTERRUPTED, WITHHELD, Node
 from orchestrator._spec.declarations.config import Config
-from sandbox import Image, Result
+from sandbox import Media, Result
 from sandbox.embedding import cut
 
 _CALLS_SHOWN = 20
@@ -38,7 +38,7 @@ def report(snippet: ExecutedSnippet, config: Config, is_exposed: bool) -> str:
     earlier = "".join(part.output for part in snippet.earlier_parts)
     node = replace(snippet.node, output=earlier + result.output)  # the trace may trim its copy
     told = describe_result(
-        problem, snippet.described_value, node, snippet.images, config, is_exposed
+        problem, snippet.described_value, node, snippet.media, config, is_exposed
     )
     losses = [] if result.error else _losses(result)
     return "\n".join([*corrections(snippet.corrected_calls), *losses, told])
@@ -55,7 +55,7 @@ def describe_result(
     problem: str | None,
     value: Any,
     snippet: Node,
-    images: Sequence[Image],
+    media: Sequence[Media],
     config: Config,
     is_exposed: bool,
 ) -> str:
@@ -68,7 +68,7 @@ def describe_result(
     if output:
         room = limit and max(limit - sum(map(len, parts)), limit // 2)
         parts.append(f"Output:\n{cut_quoted(output, room)}")
-    parts += on_images(snippet, images, config)
+    parts += on_media(snippet, media, config)
     if not parts:
         names = ", ".join(snippet.details["assigned"])
         return cut(
@@ -77,13 +77,13 @@ def describe_result(
     return "\n".join(parts)
 
 
-def on_images(work: Node, images: Sequence[Image], config: Config) -> list[str]:
-    """Say how many images a snippet or a sub-agent showed, and how many of them were not kept."""
+def on_media(work: Node, media: Sequence[Media], config: Config) -> list[str]:
+    """Say how many media a snippet or a sub-agent showed, and how many of them were not kept."""
     lines = []
-    if images:
+    if media:
         unseen = "" if config.vision else " They are kept for the user. You cannot see them."
-        what = "Images" if all(each.is_image for each in images) else "Media files"
-        lines.append(f"{what} shown: {len(images):,}.{unseen}")
+        what = "Images" if all(each.is_image for each in media) else "Media files"
+        lines.append(f"{what} shown: {len(media):,}.{unseen}")
     if omitted := sum(node.details.get("omitted_images", 0) for node in work.walk()):
         lines.append(
             f"Images or other media not kept, for their size or their number: {omitted:,}."

@@ -15,7 +15,7 @@ from orchestrator._spec.declarations.human import HumanTool
 from orchestrator._spec.declarations.marks import check_only, options_in
 from orchestrator._spec.declarations.native_tools import is_native_tool
 from orchestrator._spec.schemas.checked_arguments import CheckedArguments
-from sandbox import Image
+from sandbox import Media
 from sandbox.embedding import CallFailed, HostFunction, marks_of, without_marks
 
 if TYPE_CHECKING:  # it loads jsonschema, which is slow
@@ -60,8 +60,8 @@ class ValueWithNote:
 
     value: object
     note: str
-    images: Sequence[Image] = ()
-    """The images that came with the note. They are shown as the snippet's own."""
+    media: Sequence[Media] = ()
+    """The media that came with the note. They are shown as the snippet's own."""
 
 
 class SessionExpired(CallFailed):

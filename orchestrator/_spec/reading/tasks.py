@@ -22,8 +22,6 @@ class Script:
     """A task that is code. It runs with the agent's tools and sub-agents, and needs no model."""
 
     code: str
-    guarded: bool = True
-    """Whether the agent's `guard` sees it. Our own code that copies a variable is exempt."""
     by_model: bool = False
     """Whether a model wrote it. Such code is checked for sure mistakes before any of it runs."""
     validated: bool = False
