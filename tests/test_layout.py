@@ -3,7 +3,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+from pydantic_ai import ModelResponse, TextPart
+from pydantic_ai.models.function import FunctionModel
+
+from orchestrator import Agent, Config, Orchestrator
+from orchestrator.events import AgentStarted
+from tests.agents import agent
+
 TESTS = Path(__file__).parent
+PACKAGES = [TESTS.parent / "orchestrator", TESTS.parent / "sandbox"]
 
 
 def test_no_test_folder_shadows_the_package_that_it_is_named_after():
@@ -23,8 +31,37 @@ for name in ("mcp", "sandbox"):
 
 
 def test_each_folder_of_the_source_is_small_and_says_what_belongs_there():
-    packages = [TESTS.parent / "orchestrator", TESTS.parent / "sandbox"]
-    for init in (each for package in packages for each in package.rglob("__init__.py")):
+    for init in (each for package in PACKAGES for each in package.rglob("__init__.py")):
         sources = [file for file in init.parent.iterdir() if file.suffix in (".py", ".lua")]
         assert len(sources) <= 20, init.parent
         assert ast.get_docstring(ast.parse(init.read_text())), init
+
+
+async def test_a_delegation_to_an_agent_that_answers_at_once_runs_code_in_at_most_50_files():
+    async def answer(messages, info):
+        return ModelResponse([TextPart("2")])
+
+    class Sub(Agent):
+        """You answer at once."""
+
+        config = Config(model=FunctionModel(answer))
+
+    files = set()
+
+    def note_file(frame, event, argument):
+        if event == "call":
+            files.add(frame.f_code.co_filename)
+
+    def profile_sub(event):
+        if event.node.name == "Sub" and isinstance(event, AgentStarted):
+            files.clear()  # the first call also makes the prompt, which later ones share
+            sys.setprofile(note_file)
+        elif event.node.name == "Sub":
+            sys.setprofile(None)
+
+    script = "AgentTool.call(Sub, 'x') return AgentTool.call(Sub, 'x').value"
+    async with Orchestrator(on_event=profile_sub) as orc:
+        assert (await orc.eval(agent(agents=[Sub]), script)).value == "2"
+    ours = [file for file in map(Path, files) if any(map(file.is_relative_to, PACKAGES))]
+    assert "turn.py" in [file.name for file in ours]
+    assert len(ours) <= 50, sorted(ours)

@@ -109,13 +109,16 @@ class ModelPrices:
         from pydantic_ai.messages import ModelResponse
 
         # The name in the response is the more exact, but a proxy may give one that nobody lists.
-        answered = response and replace(response, usage=tokens)
-        asked = ModelResponse(
-            [], usage=tokens, model_name=self._model.model_name, provider_name=self._model.system
-        )
-        for candidate in filter(None, (answered, asked)):
-            key = (candidate.provider_name, candidate.provider_url, candidate.model_name)
-            if key not in self._unpriced:
+        asked = (self._model.system, None, self._model.model_name)
+        answered = response and (response.provider_name, response.provider_url, response.model_name)
+        for key in (answered, asked):
+            if key and key not in self._unpriced:
+                if response and key is answered:
+                    candidate = replace(response, usage=tokens)
+                else:
+                    candidate = ModelResponse(
+                        [], usage=tokens, provider_name=key[0], model_name=key[2]
+                    )
                 try:
                     return float(candidate.cost().total_price)
                 except LookupError:

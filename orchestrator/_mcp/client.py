@@ -52,8 +52,16 @@ class MCPTools(ToolServer):
     A result is checked against the tool's output schema only with `validate_tool_results=True`,
     which the SDK does in one piece. Snippets see no `_meta`, and their output takes about 100,000
     characters of such content. NaN and bytes that are not UTF-8 are refused as arguments. A
-    malformed part of a tool's definition is ignored. A server can list 5,000 tools, and a result
-    can have 40,000 blocks.
+    malformed part of a tool's definition is ignored. A result can have 40,000 blocks. Over
+    HTTP, the SDK fails a call whose streamed result is larger than 1 MiB. To raise that limit, pass
+    `streamable_http_client(url, max_sse_event_size=...)` as the server.
+
+    The connection fails if the server lists over 5,000 tools, or tools with a size of over 2
+    million, counted as for `max_argument_size`. A schema or another part of a definition is ignored
+    with a warning past a size of 50,000, or 1,000 for a list such as `icons`. A description or the
+    server's instructions lose their middle past 100,000 characters. In the prompt, a signature ends
+    in `...` after about 100,000 characters, and once an agent's functions have taken 4 million,
+    further ones are only named.
 
     If the server answers 404 for an expired session, the call is sent once more, in a new session.
     Any state that the server kept for the old one is gone.

@@ -45,9 +45,10 @@ class Cassette(WrapperModel):
         outcome = orchestrator.run(Support, "Refund order 17.", model=model)
 
     Snippets and tools really run. A reply is found by its request, so agents may ask in any order.
-    Instructions, tools and tasks must be as they were, apart from timestamps and long ids. A
-    result must have the same words, in any order, but its numbers, times and ids may differ. Where
-    a reply quotes such a value of four characters or more, it is given the new one.
+    Instructions, tools and tasks must be as they were, apart from timestamps, long ids and long
+    fractions, and dates in instructions. A result must have the same words, in any order, but its
+    numbers, times and ids may differ. Where a reply quotes such a value of four characters or more,
+    it is given the new one.
 
     Any other request is a `model_error`, whose message shows the difference. Model settings and the
     bytes of attachments are neither stored nor compared. A reply comes whole, and is billed as it

@@ -5,6 +5,7 @@ import pytest
 
 from orchestrator import (
     Budget,
+    BudgetExceeded,
     ConfigError,
     Orchestrator,
     OrchestratorError,
@@ -196,3 +197,15 @@ async def test_a_message_that_cannot_be_taken_is_refused(orc):
     with pytest.raises(OutcomeError, match="stopped"):
         await chat.steer("a")
     assert chat.steering == []
+
+
+async def test_a_turn_that_nobody_waits_for_logs_its_failure_under_its_own_name(orc, caplog):
+    lead = agent("Lead", code("return 1"), "Done.", tokens=(9, 1))
+    budget = Budget(max_tokens=1, on_exceeded="raise")
+    for send, name in [("steer", "the turn that steer began in"), ("cast", "a cast to")]:
+        chat = await orc.start(lead, budget=budget)
+        caplog.clear()
+        await getattr(chat, send)("go")
+        with pytest.raises(BudgetExceeded):
+            await read(chat)
+        assert caplog.messages == [f"{name} {chat.id} failed"]

@@ -263,7 +263,7 @@ class Conversation:
         from orchestrator._model.prompts.prompt import prompt_for
 
         spec = await self.connected_spec()
-        return await in_slices(prompt_for, spec, self.returns, spec.config.max_tree_agents)
+        return await prompt_for(spec, self.returns, spec.config.max_tree_agents)
 
     def _record(self) -> None:
         self._checkpointer.record_conversation(self)
@@ -400,7 +400,7 @@ class Conversation:
 
         async def current_prompt() -> tuple["Prompt", "ModelRequestParameters"]:
             now = await self._services.tool_servers.connected(spec) if has_servers else spec
-            prompt = await in_slices(prompt_for, now, self.returns, scope.agent.max_tree_agents)
+            prompt = await prompt_for(now, self.returns, scope.agent.max_tree_agents)
             history.instruct("\n\n".join(filter(None, [prompt.instructions, added])))
             return prompt, prompt.parameters_for(added, cache=model.client.caches_only_if_asked)
 
@@ -435,9 +435,8 @@ class Conversation:
 
     async def _readable(self, task: Any, scope: Scope) -> tuple[Any, list[Media]]:
         """Return a task as a model is to read it, and the media that it is shown with it."""
-        task, media = await in_slices(split_images, task)
         try:
-            task = await in_slices(with_bytes_as_text, task)
+            task, media = await in_slices(_text_and_media, task)
         except ValueError as error:
             problem = f"A model cannot read this task, which has {error}. Pass such data as a file."
             raise CancelCall(Reason("failed", problem)) from None
@@ -503,3 +502,8 @@ class Conversation:
         elif snippet.ran:
             executor.replacements.note_script(snippet.result)
         return with_earlier_parts(snippet, earlier) if earlier else snippet
+
+
+def _text_and_media(task: Any) -> tuple[Any, list[Media]]:
+    task, media = split_images(task)
+    return with_bytes_as_text(task), media

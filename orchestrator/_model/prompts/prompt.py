@@ -12,6 +12,7 @@ from orchestrator._spec.declarations.contracts import Contract
 from orchestrator._spec.reading.agent_spec import AgentSpec
 from orchestrator._spec.schemas.json_schemas import flatten, parts_of, with_definitions_apart
 from orchestrator._spec.schemas.schema import JsonSchema, Schema
+from sandbox.embedding import in_slices
 
 RUN_CODE = "run_code"
 FINAL_RESULT = "final_result"
@@ -54,11 +55,11 @@ class Prompt:
         return [_contract_tool(name, each.contract) for name, each in targets if each.contract]
 
 
-def prompt_for(spec: AgentSpec, returns: Schema | None, most_agents: int | None) -> Prompt:
+async def prompt_for(spec: AgentSpec, returns: Schema | None, most_agents: int | None) -> Prompt:
     """Return an agent's prompt. It is made once, and all the agent's conversations share it."""
     key = (Prompt, returns, most_agents)
     if key not in spec.cache:
-        spec.cache[key] = Prompt(spec, returns, most_agents)
+        spec.cache[key] = await in_slices(Prompt, spec, returns, most_agents)
     prompt: Prompt = spec.cache[key]
     return prompt
 

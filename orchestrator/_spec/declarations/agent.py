@@ -54,6 +54,11 @@ class Agent(_WithResultType[ResultT]):
       stand in place of the method.
     - `guard(self, code)` sees each snippet first, and denies it by returning a reason.
     - `check_result(self, result)` sees each answer, and sends the model back by returning a reason.
+
+    `instructions` may be a property, or return `None`. If the class has no docstring and they are
+    plain text, a caller's model is shown their first paragraph. An `instructions` or `check_result`
+    that is anything else raises `ConfigError`. A budget's `timeout` covers those two, and
+    `sandbox_timeout` does not.
     """
 
     tools: Sequence[Any] = ()

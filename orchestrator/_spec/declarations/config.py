@@ -46,7 +46,13 @@ class Config(Settings):
     model: ModelOrName | None = None
     """A pydantic-ai model name, such as `"openai:gpt-5.4"`, or a `Model`."""
     model_settings: Mapping[str, Any] | None = None
-    """pydantic-ai's settings for each request, such as `temperature`."""
+    """pydantic-ai's settings for each request, such as `temperature`.
+
+    `max_retries` is how often a failed request is sent again. A `max_retries` on an OpenAI or
+    Anthropic client gives that number too, but Google's `retry_options` do not. An SDK that cannot
+    turn its retries off, such as Bedrock's, keeps those and gets no others. A `Model` class of your
+    own that has no `provider` is not retried.
+    """
     language: Literal["lua", "python"] | None = "lua"
     """The language of its snippets, or `None` for an agent that runs no code."""
     protocol: Literal["tools", "text"] = "tools"
@@ -113,7 +119,14 @@ class Config(Settings):
     modules: Mapping[str, str] = {}
     """The source of each module that its snippets can `import` or `require`, by its name."""
     compaction: bool = True
-    """Whether old outputs are shortened and old turns summarised, to fit the context window."""
+    """Whether old outputs are shortened and old turns summarised, to fit the context window.
+
+    A summary has up to a fifth of the room, or 4,000 tokens. One that is cut off is asked for in
+    fewer words, twice at most. If none is whole, or the model refuses, an excerpt stands in.
+
+    Hidden reasoning counts, by each response's usage. Claude's thinking blocks are left out once
+    anything before them has changed, because Anthropic would refuse them.
+    """
     context_window: Annotated[int, Field(ge=1000, strict=True)] | None = None
     """The tokens that a request and its reply may have. With `None`, it is the model's own.
 
@@ -150,7 +163,8 @@ class Config(Settings):
 
     The model uses them, and snippets cannot. They are untrusted, unless you list
     `tool(WebSearchTool(), untrusted=False)`. They can hold credentials, and are never stored or
-    sent to a worker, so for those put them in the agent's own `config`.
+    sent to a worker, so put them in the agent's own `config`. Otherwise `resume` asks for those
+    that were keywords, and a queue refuses them.
     """
 
     @field_validator("native_tools", mode="plain")
