@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import asdict
+from enum import Enum
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -52,8 +53,9 @@ class Script(Agent):
 def perform(name: str, options: dict[str, Any]) -> int:
     """Run the command of this name, with those of its options that were given."""
     command: Callable[..., int] = globals()[name]
+    given = {key: value for key, value in options.items() if value is not None}
     try:
-        return command(**{key: value for key, value in options.items() if value is not None})
+        return command(**{k: v.value if isinstance(v, Enum) else v for k, v in given.items()})
     except OrchestratorError as error:
         write(f"error: {error}", sys.stderr)
         return MISUSE
@@ -122,8 +124,8 @@ def chat(agent: str, resume: str | None = None, **options: Any) -> int:
     return PAUSED if pending else OK
 
 
-def prompt(agent: str, *, json: bool) -> int:
-    with closing(Orchestrator()) as orc:
+def prompt(agent: str, *, json: bool, **settings: Any) -> int:
+    with closing(Orchestrator(Config(**settings))) as orc:
         conversation = conversation_of(quietly(orc, partial(orc.start, load_agent(agent))))
         if not conversation.spec.uses_model:
             raise ConfigError(
@@ -139,19 +141,27 @@ def prompt(agent: str, *, json: bool) -> int:
     return OK
 
 
-def mcp(agent: str, *, http: bool, max_evals: int | None = None, **network: Any) -> int:
+def mcp(
+    agent: str,
+    *,
+    http: bool,
+    max_evals: int | None = None,
+    isolation: str | None = None,
+    **network: Any,
+) -> int:
     from orchestrator._mcp.server import serve_http, serve_stdio  # needs the extra
 
     limit = None if max_evals is None else RateLimit(max_evals=max_evals)
+    shared: dict[str, Any] = {"rate_limit": limit, "config": _config(isolation=isolation)}
     if "allow_host" in network:
         network["allowed_hosts"] = network.pop("allow_host")
     if "verifier" in network:
         network["verifier"] = load_verifier(network["verifier"])
     # A token alone may have come from the environment, and so does not ask for HTTP.
     if http or network.keys() - {"token"}:
-        anyio.run(partial(serve_http, load_agent(agent), rate_limit=limit, **network))
+        anyio.run(partial(serve_http, load_agent(agent), **shared, **network))
     else:
-        anyio.run(partial(serve_stdio, load_agent(agent), rate_limit=limit))
+        anyio.run(partial(serve_stdio, load_agent(agent), **shared))
     return OK
 
 
@@ -194,6 +204,7 @@ def worker(
     max_idle_memory: int,
     max_concurrent_requests: Sequence[str] = (),
     model: str | None = None,
+    isolation: str | None = None,
     **servers: Any,
 ) -> int:
     from orchestrator._temporal.worker.hosted_agent import AgentRegistry  # needs the extra
@@ -201,9 +212,7 @@ def worker(
 
     check_queue(queue, "--queue")
     bounds = _request_bounds(max_concurrent_requests)
-    registry = AgentRegistry(
-        load_defined_agents(file), Config() if model is None else Config(model=model)
-    )
+    registry = AgentRegistry(load_defined_agents(file), _config(model=model, isolation=isolation))
 
     def on_event(event: Event) -> None:
         if isinstance(event, Ended) and not event.node.parent and not quiet:
@@ -227,6 +236,10 @@ def doctor() -> int:
     for finding in findings:
         write(str(finding), sys.stdout)
     return OK if all(finding.sound for finding in findings) else CANCELLED
+
+
+def _config(**settings: Any) -> Config:
+    return Config(**{name: value for name, value in settings.items() if value is not None})
 
 
 def _request_bounds(values: Sequence[str]) -> dict[str, int]:

@@ -30,6 +30,16 @@ _ESCAPES = {
     "changing its own limits": "resource.setrlimit(resource.RLIMIT_CORE, (0, 0))",
 }
 _WITH_LANDLOCK = "only a working folder and the interpreter's libraries (Landlock)"
+_WITHOUT_LANDLOCK = "none can be opened, and the host reads the packages' own files for it"
+_NEEDS_LANDLOCK = (
+    "missing (it needs Linux 5.13 or later, and gVisor has none). So a sandbox can have no files, "
+    "mounts or working folder, and what needs a thread or a temporary file will not work, such as "
+    "polars and to_excel. DataFrames and matplotlib's charts work in memory"
+)
+_NEEDS_NEWER_LANDLOCK = (
+    "its first version (Linux 5.19 has the second). So a snippet cannot rename a file into another "
+    "folder. shutil.move works"
+)
 _FOLDER_ESCAPES = {
     "writing outside the working folder": "os.open(canary, os.O_WRONLY)",
     "moving a file out of it": "os.rename('given', canary + '.moved')",
@@ -57,9 +67,12 @@ class Finding:
     subject: str
     state: str
     sound: bool = True
+    is_lack: bool = False
+    """Whether it names something that will not work here, which weakens no protection."""
 
     def __str__(self) -> str:
-        return f"{'ok  ' if self.sound else 'FAIL'}  {self.subject}: {self.state}"
+        verdict = "FAIL" if not self.sound else "note" if self.is_lack else "ok"
+        return f"{verdict:4}  {self.subject}: {self.state}"
 
 
 def examine(isolation: Isolation = "kernel") -> Iterator[Finding]:
@@ -72,6 +85,8 @@ def examine(isolation: Isolation = "kernel") -> Iterator[Finding]:
             if landlock.state == _WITH_LANDLOCK:
                 yield from examine_folder(isolation, targets)
                 yield from examine_mount(isolation, targets)
+            elif landlock.state == _WITHOUT_LANDLOCK:
+                yield Finding("Landlock", _NEEDS_LANDLOCK, is_lack=True)
         yield from _limits(isolation)
     except SandboxError as error:
         yield Finding("sandbox", str(error), sound=False)
@@ -112,10 +127,7 @@ def _landlock(isolation: Isolation, targets: dict[str, object]) -> Finding:
             return Finding(subject, "ALL READABLE", sound=False)
         if can_read("msgspec.__file__"):
             return Finding(subject, _WITH_LANDLOCK)
-    return Finding(
-        subject,
-        "none, as there is no Landlock; files= is refused, and packages cannot load parts late",
-    )
+    return Finding(subject, _WITHOUT_LANDLOCK)
 
 
 def examine_folder(isolation: Isolation, targets: dict[str, object]) -> Iterator[Finding]:
@@ -130,6 +142,8 @@ def examine_folder(isolation: Isolation, targets: dict[str, object]) -> Iterator
         written = box.run_sync("os.write(os.open('made', new), b'x')")
         works = written.files == {"made": b"x"}
         yield Finding("working folder", "writable" if works else str(written.error), works)
+        if works and box.run_sync("os.mkdir('inner'); os.rename('made', 'inner/made')").error:
+            yield Finding("Landlock", _NEEDS_NEWER_LANDLOCK, is_lack=True)
         for subject, code in _FOLDER_ESCAPES.items():
             error = box.run_sync(code).error
             # Landlock reports a move out of the folder as a move to another device.

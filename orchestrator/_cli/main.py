@@ -3,6 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable
+from enum import StrEnum
 from io import TextIOWrapper
 from pathlib import Path
 from typing import Annotated, Any, cast
@@ -17,6 +18,12 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
+
+class _Isolation(StrEnum):
+    kernel = "kernel"
+    process = "process"
+
+
 Reference = Annotated[str, typer.Argument(metavar="FILE:Agent")]
 Model = Annotated[str | None, typer.Option(help="A model, as provider:name.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
@@ -25,6 +32,10 @@ Timeout = Annotated[
 ]
 Timezone = Annotated[
     str | None, typer.Option(metavar="NAME", help="A time zone, such as Asia/Tokyo. [default: UTC]")
+]
+Isolation = Annotated[
+    _Isolation | None,
+    typer.Option(help="process runs code unconfined, as macOS has to. [default: kernel]"),
 ]
 Trace = Annotated[Path | None, typer.Option(help="Write the trace to this .html or .json file.")]
 Quiet = Annotated[bool, typer.Option("--quiet", help="Show no progress.")]
@@ -116,6 +127,7 @@ def run(
     labels: Labels = None,
     max_cost: MaxCost = None,
     max_tokens: MaxTokens = None,
+    isolation: Isolation = None,
 ) -> None:
     """Give an agent a task."""
 
@@ -148,6 +160,7 @@ def evaluate(
     labels: Labels = None,
     max_cost: MaxCost = None,
     max_tokens: MaxTokens = None,
+    isolation: Isolation = None,
 ) -> None:
     """Run a script in the sandbox."""
 
@@ -174,6 +187,7 @@ def chat(
     labels: Labels = None,
     max_cost: MaxCost = None,
     max_tokens: MaxTokens = None,
+    isolation: Isolation = None,
 ) -> None:
     """Talk to an agent, a line at a time. Ctrl-C cancels a turn, and Ctrl-D ends the chat."""
 
@@ -245,13 +259,14 @@ def worker(
     max_idle_memory: Annotated[
         int, typer.Option(min=0, metavar="MB", help="What idle and paused sandboxes may hold.")
     ] = 1024,
+    isolation: Isolation = None,
 ) -> None:
     """Run a file's agents for callers on other machines."""
 
 
 @app.command()
 @_in_commands
-def prompt(agent: Reference, json: Json = False) -> None:
+def prompt(agent: Reference, json: Json = False, isolation: Isolation = None) -> None:
     """Print an agent's instructions as its model gets them. --json adds its native tools."""
 
 
@@ -289,6 +304,7 @@ def mcp(
     max_sessions_per_identity: Annotated[
         int | None, typer.Option(help="The same, for each identity. [default: 100]")
     ] = None,
+    isolation: Isolation = None,
 ) -> None:
     """Serve an agent's tools over MCP, for the client's model to write code against."""
 

@@ -19,14 +19,14 @@ from sandbox._wire.messages import (
     Answer,
     Call,
     Cancel,
-    FindModule,
+    FilePiece,
     FindPart,
     Halt,
     LostVariableRead,
     Message,
-    ModuleFile,
     Part,
     Print,
+    ReadFile,
     Readings,
     SkipTime,
     Start,
@@ -62,6 +62,8 @@ class Channel:
     def __init__(self) -> None:
         self.connected = False
         """Whether this is a guest that is ready for snippets, and not the fork server."""
+        self.libraries: tuple[str, ...] = ()
+        """What the host reads for this guest, apart from the standard library's modules."""
         self.halted = False
         self.is_between_runs = False
         """Whether variables are being saved or restored, which can run a snippet's code."""
@@ -75,7 +77,7 @@ class Channel:
         self._to_send = HEAD_SIZE
         """How many bytes of a run's output go in `Print` messages."""
         self._early_replies: list[ToGuest] = []
-        """What a replay had sent ahead when the guest asked for a module."""
+        """What a replay had sent ahead when the guest asked for a file."""
 
     def begin_run(self, max_concurrent_calls: int, streams_output: bool = False) -> None:
         self.calls.begin_run(max_concurrent_calls)
@@ -107,10 +109,10 @@ class Channel:
             self.halted = isinstance(reply, Halt)
             return reply
 
-    def find_module(self, name: str) -> ModuleFile:
+    def read_file(self, path: str, piece: int) -> FilePiece:
         with self.lock:
-            self.send(FindModule(name))
-            while not isinstance(reply := self._read_message(), ModuleFile):
+            self.send(ReadFile(path, piece))
+            while not isinstance(reply := self._read_message(), FilePiece):
                 self._early_replies.append(reply)
         return reply
 
@@ -122,7 +124,7 @@ class Channel:
 
     def send(self, message: Message) -> None:
         pieces = frame_in_pieces(message)
-        if self.tape.has_news and not isinstance(message, Print | FindModule):
+        if self.tape.has_news and not isinstance(message, Print | ReadFile):
             pieces[0] = frame(self.tape.take_news()) + pieces[0]
         for piece in pieces:
             sent = plain_write(SOCKET_FD, piece)

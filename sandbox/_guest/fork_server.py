@@ -14,7 +14,7 @@ from typing import NoReturn
 import msgspec
 
 from sandbox._guest.channel import Channel
-from sandbox._guest.confinement import environment
+from sandbox._guest.confinement import environment, without_landlock
 from sandbox._guest.confinement.confiner import Allowance, Confinement
 from sandbox._guest.guest import Guest, Interpreter
 from sandbox._guest.startup import import_without_fork_hooks
@@ -63,6 +63,8 @@ def _load(config: GuestConfig) -> Guest:
     channel = Channel()
     with environment.loading(config):
         interpreter = _interpreter_for(config, channel)
+        if config.lacks_landlock:
+            channel.libraries = without_landlock.prepare(config.packages)
     guest = Guest(interpreter, channel, Confinement(config))
     gc.freeze()  # a run turns the collector on, and it would go through all that has been loaded
     guest.rehearse()

@@ -146,7 +146,7 @@ class Guest:
 
     def _greet(self) -> None:
         self._reseed(True)
-        self._channel.send(Ready(os.getpid()))
+        self._channel.send(Ready(os.getpid(), self._channel.libraries))
 
     def _serve_next_message(self) -> None:
         message = self._channel.receive()

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from importlib.metadata import Distribution
 
-_TOP_LEVEL = re.compile(r"^([A-Za-z]\w*)(?:/|\.py,|\.[^/,]*so,)", re.MULTILINE)
+_TOP_LEVEL = re.compile(r"^(_?[A-Za-z]\w*)(?:/|\.py,|\.[^/,]*so,)", re.MULTILINE)
 _FOR_AN_EXTRA = re.compile(r";.*\bextra\b")
 _NAME = re.compile(r"[\w.-]*")
 

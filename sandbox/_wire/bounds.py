@@ -96,4 +96,5 @@ DATAFRAME_OBJECTS = 10_000_000
 DATAFRAMES_TOO_LARGE = (
     f"the value's DataFrames and arrays are larger than the limit of {DATAFRAMES_SIZE // MB} MB"
 )
+PASS_PROCESS_ISOLATION = 'pass isolation="process" (on the command line, --isolation process)'
 NEEDS_DATA_EXTRA = "DataFrames need pandas and pyarrow: install this package with its `data` extra"

@@ -20,6 +20,8 @@ TOUCHED = "touched"
 """Another, of two bytes. The supervisor sets the first before each call that could change a file,
 and the host clears it. It sets the second once a file may be changed through memory, with no call.
 """
+OUT_OF_THREADS = "out-of-threads"
+"""The supervisor makes this file before it kills a guest for which the machine has no thread."""
 READ_ONLY_FOLDER = 0o500
 BLOCK = 4 * KB
 _LANDLOCK_CREATE_RULESET, _ASK_VERSION = 444, 1

@@ -17,7 +17,7 @@ The host answers a Call with Return, Raise or Halt. It answers a Wait in the sam
 calls that were begun with Start, or else with TimeUp. It sends nothing unasked, so what a snippet
 does depends only on the order of those answers. Only a replay sends answers ahead of time.
 
-A guest may also send FindModule before any of its replies, and the host answers with ModuleFile.
+A guest may also send ReadFile before any of its replies, and the host answers with FilePiece.
 Before Restored or Compared it may send FindPart, and the host answers with Part.
 
 A guest that has read a clock or random bytes sends Readings just before its next Call, Start,
@@ -30,7 +30,7 @@ import errno
 import struct
 import sys
 from collections.abc import Iterable
-from typing import Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 import msgspec
 from msgspec import Raw
@@ -100,6 +100,11 @@ class GuestConfig(msgspec.Struct, frozen=True):
     def threads(self) -> bool:
         """Whether guests may start threads, as installed packages do."""
         return self.folder and bool(self.packages)
+
+    @property
+    def lacks_landlock(self) -> bool:
+        """Whether guests have packages and no folder, which happens only without Landlock."""
+        return not self.folder and bool(self.packages)
 
 
 class Interface(msgspec.Struct, frozen=True):
@@ -246,6 +251,8 @@ class Compared(Message):
 
 class Ready(Message):
     pid: int
+    libraries: tuple[str, ...] = ()
+    """The files and folders of packages that the host is to read for a guest that cannot."""
 
 
 class Unavailable(Message):
@@ -304,19 +311,20 @@ class Wait(Message):
     seconds: float | None = None
 
 
-class FindModule(Message):
-    """Asks for a module of Python's standard library."""
+class ReadFile(Message):
+    """Asks for a piece of a standard module, or of a file or folder in `Ready.libraries`."""
 
-    name: str
+    path: str
+    piece: Annotated[int, msgspec.Meta(ge=0)] = 0
 
 
-class ModuleFile(Message):
-    path: str = ""
-    """Empty if the standard library has no such module in Python."""
-    source: bytes = b""
-    bytecode: bytes = b""
-    """The contents of the module's file in `__pycache__`, if it has one."""
+class FilePiece(Message):
+    kind: Literal["", "file", "folder"] = ""
+    """Empty if there is no such file, or if the guest may not read it."""
+    size: int = 0
     modified: float = 0
+    data: bytes = b""
+    """A folder's contents are its names, with a slash between each two."""
 
 
 class Saved(Message):
@@ -379,7 +387,7 @@ ToGuest: TypeAlias = (
     | Answer
     | TimeUp
     | CheckCode
-    | ModuleFile
+    | FilePiece
     | Part
     | SkipTime
     | Compare
@@ -395,7 +403,7 @@ ToHost: TypeAlias = (
     | FindPart
     | Part
     | LostVariableRead
-    | FindModule
+    | ReadFile
     | SetupDone
     | CodeChecked
     | Readings

@@ -15,7 +15,7 @@ import pytest
 from msgspec import Raw
 
 from sandbox import Sandbox
-from sandbox._host.process import standard_library
+from sandbox._host.process import library_files
 from sandbox._host.process.fork_server import Allowance, ForkServer
 from sandbox._wire import bounds
 from sandbox._wire import messages as m
@@ -93,8 +93,8 @@ class Guest:
                 case m.Call():
                     calls.append(frame)
                     self.send(m.Return(Raw(pack(answer()))))
-                case m.FindModule(name):
-                    self._socket.sendall(await standard_library.reply_for(name))
+                case m.ReadFile():
+                    self._socket.sendall(await library_files.reply_for(message))
                 case m.Done() | m.SetupDone():
                     return Ran(calls, readings, message)
         return Ran(calls, readings, None)

@@ -1,5 +1,6 @@
 """A Python snippet has the standard library, like a script with no arguments, input or files."""
 
+import argparse
 import os
 import subprocess
 import sys
@@ -8,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from sandbox import Limits, Sandbox
-from sandbox._wire.messages import FindModule, frame
+from sandbox._wire.messages import ReadFile, frame
 from tests.processes import guests, no_guests
 
 SCRIPTS = (Path(__file__).parent / "corpus" / "scripts.txt").read_text().split("\n---\n")
@@ -234,21 +235,25 @@ len(read(int.from_bytes(read(4))))
 
 async def test_the_host_hands_out_the_standard_library_and_no_other_file(tmp_path):
     (tmp_path / "secret.py").write_text("#" * 1000)
-    secret = tmp_path / "secret"
-    relative = os.path.relpath(secret, Path(os.__file__).parent / "json")
-    others = ["", ".", "json.", "json.\0", "json." + "a" * 5000, "json.nothing", "os.py", "pytest"]
+    secret = tmp_path / "secret.py"
+    library = Path(os.__file__).parent
+    relative = os.path.relpath(secret, library / "json")
+    inside = ["", "json", "json/\0.py", f"json/{'a' * 5000}.py", "json/nothing.py", "LICENSE.txt"]
+    inside += [f"json/{relative}", f"json/{secret}", "site-packages/pip/__init__.py"]
     async with Sandbox("python", allow_imports=["os"]) as box:
 
-        async def size_of_reply(name):
-            return (await box.run(ASK, inputs={"request": frame(FindModule(name))})).value
+        async def size_of_reply(path, piece=0):
+            request = frame(ReadFile(str(path), piece))
+            return (await box.run(ASK, inputs={"request": request})).value
 
-        assert await size_of_reply("json.tool") > 1000
-        for name in (str(secret), f"json.{secret}", f"json/{relative}", *others):
-            assert await size_of_reply(name) < 50, name
+        assert await size_of_reply(library / "json/tool.py") > 1000
+        assert await size_of_reply(library / "json/tool.py", 2**63 - 1) < 100
+        for path in (secret, pytest.__file__, "", "os.py", *(f"{library}/{n}" for n in inside)):
+            assert await size_of_reply(path) < 50, path
 
 
 async def test_a_guest_that_asks_for_modules_and_never_reads_them_ends_at_its_deadline():
     async with Sandbox("python", allow_imports=["os"], limits=Limits(timeout=0.3)) as box:
         code = "import os\nwhile True: os.write(63, request)"
-        result = await box.run(code, inputs={"request": frame(FindModule("doctest"))})
+        result = await box.run(code, inputs={"request": frame(ReadFile(argparse.__file__))})
     assert result.error.kind == "timeout"

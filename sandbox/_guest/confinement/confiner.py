@@ -18,10 +18,18 @@ from typing import NamedTuple, NoReturn
 import msgspec
 
 from sandbox._guest.channel import SOCKET_FD
-from sandbox._guest.confinement import environment, landlock, libc, links, seccomp
+from sandbox._guest.confinement import (
+    environment,
+    landlock,
+    libc,
+    libraries,
+    links,
+    seccomp,
+    without_landlock,
+)
 from sandbox._guest.confinement.supervisor import Supervisor
 from sandbox._wire import output
-from sandbox._wire.bounds import MB
+from sandbox._wire.bounds import MB, PASS_PROCESS_ISOLATION
 from sandbox._wire.folders import READABLE, TEMPORARY, WORK, Readable
 from sandbox._wire.messages import GuestConfig, is_shortage
 
@@ -56,7 +64,8 @@ class Confinement:
         self._supervision: seccomp.Filter | None = None
         self._to_supervisor = -1
         self._mounted_size = 0
-        self._libraries = list(landlock.libraries(config.packages)) if config.packages else []
+        self._libraries = libraries.for_landlock(config.packages) if config.threads else []
+        self._lacks_landlock = config.lacks_landlock
         _lower(resource.RLIMIT_CORE, 0)
         _make_room_for_the_socket()
         if not _LINUX:
@@ -114,8 +123,12 @@ class Confinement:
             self._detach()
         else:
             self._enter_folder(allowance.folder, allowance.memory)
+        if self._lacks_landlock:
+            without_landlock.start_threads()
         self._limit(allowance)
-        if self._filter:
+        if self._filter and self._lacks_landlock:
+            self._filter.install_in_every_thread()
+        elif self._filter:
             self._filter.install()
 
     def _enter_folder(self, folder: int, memory: int) -> None:
@@ -177,7 +190,7 @@ class Confinement:
             _lower(resource.RLIMIT_FSIZE, disk)
         if not (memory and _LINUX):
             return
-        if folder is None or not self._libraries:
+        if not self._libraries:
             _lower(resource.RLIMIT_AS, self._address_space + memory)
             return
         # Packages map far more than they use, such as the code of the parts that they load late.
@@ -197,7 +210,7 @@ class Confinement:
         return (
             f"cannot confine the sandbox on this machine ({error}). It needs seccomp and the "
             "libseccomp library (the package libseccomp2 or libseccomp). To run without the "
-            'kernel boundary, pass isolation="process".'
+            f"kernel boundary, {PASS_PROCESS_ISOLATION}."
         )
 
 

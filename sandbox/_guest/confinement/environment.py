@@ -1,7 +1,6 @@
 """Sets up the libraries that a fork server loads, so that they work once a guest is confined."""
 
 import ctypes
-import functools
 import importlib
 import os
 import sys
@@ -13,7 +12,8 @@ from typing import Any
 
 import tzdata
 
-from sandbox._guest.confinement import libc
+from sandbox._guest.confinement import libc, old_landlock
+from sandbox._guest.confinement.os_functions import wrap
 from sandbox._wire.bounds import MB
 from sandbox._wire.dataframes import pandas_internals
 from sandbox._wire.messages import GuestConfig
@@ -64,9 +64,10 @@ def loading(config: GuestConfig) -> Iterator[None]:
     time.tzset()
     if config.folder and config.language == "python" and config.isolation == "kernel":
         _ignore_changes_to_metadata()
-    if config.folder:
+        old_landlock.adapt_python()
+    if config.folder or config.packages:
         import tempfile
-    if config.threads:
+    if config.packages:
         _keep_threads_small()
         # The server was started in a folder that goes when the host does.
         with tempfile.TemporaryDirectory(dir=".") as caches:
@@ -141,22 +142,16 @@ def _ignore_changes_to_metadata() -> None:
     Landlock does not check the paths of those calls, so the kernel has to refuse them everywhere.
     """
     for name in ("chmod", "utime"):
-        original = getattr(os, name)
-        setattr(os, name, replacement := _doing_nothing_in_the_folder(original))
-        for functions in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
-            if original in functions:
-                functions.add(replacement)
+        wrap(name, _do_nothing_in_the_folder)
 
 
-def _doing_nothing_in_the_folder(change: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(change)
-    def checked(path: Any, *args: Any, **options: Any) -> None:
-        if isinstance(path, int) or not _is_in_the_folder(path):
-            return change(path, *args, **options)
-        os.stat(path, dir_fd=options.get("dir_fd"))
-        return None
-
-    return checked
+def _do_nothing_in_the_folder(
+    change: Callable[..., None], /, path: Any, *args: Any, **options: Any
+) -> None:
+    if isinstance(path, int) or not _is_in_the_folder(path):
+        return change(path, *args, **options)
+    os.stat(path, dir_fd=options.get("dir_fd"))
+    return None
 
 
 def _is_in_the_folder(path: Any) -> bool:

@@ -1,16 +1,11 @@
 """Uses Landlock to hold a guest to its working folder, and to reading libraries."""
 
 import os
-import site
 import stat
 import struct
-import sys
-import sysconfig
-from collections.abc import Iterator
 from contextlib import suppress
 
 from sandbox._guest.confinement import libc
-from sandbox._guest.requirements import brought_by
 from sandbox._wire.folders import landlock_version
 
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
@@ -25,10 +20,6 @@ _READ_AND_WRITE = (
 )
 _RIGHTS_IN_VERSION = {1: 13, 2: 14}
 _RIGHTS_SINCE = 15
-_SYSTEM_FOLDERS = (
-    *("/lib", "/lib64", "/usr/lib", "/usr/lib64"),
-    *("/usr/share/fonts", "/usr/local/share/fonts", "/usr/share/zoneinfo"),
-)
 
 
 def restrict(readable: list[str], writable: list[str], mounted: list[bytes]) -> None:
@@ -66,14 +57,3 @@ def _is_as_listed(path: bytes, opened: int) -> bool:
 def _allow(ruleset: int, opened: int, rights: int) -> None:
     libc.call("syscall", _ADD_RULE, ruleset, _PATH_BENEATH, struct.pack("=Qi", rights, opened), 0)
     os.close(opened)
-
-
-def libraries(packages: list[str]) -> Iterator[str]:
-    """Yield the folders from which these installed packages may load their parts later."""
-    yield from _SYSTEM_FOLDERS
-    yield sysconfig.get_path("stdlib")
-    yield from site.getsitepackages()
-    # An allowed package may live elsewhere, such as in an editable install.
-    for name in packages:
-        yield from getattr(sys.modules[name.partition(".")[0]], "__path__", ())
-        yield from brought_by(name).values()

@@ -4,13 +4,13 @@ Otherwise `resolve` would leave the folder, `tarfile` would archive no contents,
 links would find nothing. This protects nothing: the kernel does that.
 """
 
-import functools
 import os
 import stat
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any
 
+from sandbox._guest.confinement.os_functions import Entries, wrap
 from sandbox._wire.folders import READ_ONLY_FOLDER
 
 _status_of = os.stat
@@ -45,25 +45,6 @@ class _File:
         return self._entry.stat().st_ino
 
 
-class _Entries:
-    def __init__(self, entries: Iterator[object]) -> None:
-        self._entries = entries
-
-    def __iter__(self) -> Iterator[object]:
-        return self._entries
-
-    def __next__(self) -> object:
-        return next(self._entries)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def close(self, *_: object) -> None:
-        self._entries = iter(())
-
-    __exit__ = close
-
-
 def hide_links(but: Container[int]) -> None:
     """`but` has the inode numbers of the links that are links in the original too."""
 
@@ -81,22 +62,8 @@ def hide_links(but: Container[int]) -> None:
             return entries
         with entries:
             shown = [_File(e) if e.is_symlink() and e.inode() not in but else e for e in entries]
-        return _Entries(iter(shown))
+        return Entries(iter(shown))
 
-    _wrap("stat", status)
-    _wrap("lstat", status)
-    _wrap("scandir", scan)
-
-
-def _wrap(name: str, wrapper: Callable[..., object]) -> None:
-    original = getattr(os, name)
-
-    @functools.wraps(original)
-    def wrapped(*args: Any, **options: Any) -> object:
-        return wrapper(original, *args, **options)
-
-    wrapped.__module__ = "os"  # so that a snapshot saves it by name
-    for functions in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
-        if original in functions:
-            functions.add(wrapped)
-    setattr(os, name, wrapped)
+    wrap("stat", status)
+    wrap("lstat", status)
+    wrap("scandir", scan)

@@ -11,14 +11,14 @@ import struct
 from typing import Any
 
 from sandbox._guest.channel import SOCKET_FD
-from sandbox._guest.confinement import libc
+from sandbox._guest.confinement import libc, old_landlock
 from sandbox._wire.folders import landlock_version
 from sandbox._wire.shared_memory import anonymous_file
 
 PR_SET_NAME = 15
 _PR_SET_SECCOMP = 22
 _SECCOMP_MODE_FILTER = 2
-_SET_MODE_FILTER, _NEW_LISTENER = 1, 8
+_SET_MODE_FILTER, _EVERY_THREAD, _NEW_LISTENER = 1, 1, 8
 _INSTRUCTION_SIZE = 8
 
 _ALWAYS = (
@@ -44,7 +44,6 @@ _NEEDLESS = ("flock", "fsync", "fdatasync", "msync", "fadvise64")
 # Libraries do without these, if they are told that the kernel or the file system lacks them.
 _MISSING = ("clone3", "sched_getaffinity", "renameat2", "sendfile", "copy_file_range")
 _UNSUPPORTED = ("fallocate", "listxattr", "llistxattr", "flistxattr")
-_LANDLOCK_CHECKS_TRUNCATION = 3
 _F_DUPFD_TO_GETLK, _F_SETLK_AND_WAIT, _F_DUPFD_CLOEXEC = range(6), (6, 7), 1030
 _FIONBIO, _FIONCLEX, _FIOCLEX = 0x5421, 0x5450, 0x5451
 _MAP_TYPE, _MAP_GROWSDOWN, _MAP_HUGETLB = 0xF, 0x100, 0x40000
@@ -83,6 +82,11 @@ class Filter:
 
     def install(self) -> None:
         libc.prctl(_PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, self._header)
+
+    def install_in_every_thread(self) -> None:
+        call = number_of("seccomp"), _SET_MODE_FILTER, _EVERY_THREAD
+        if thread := libc.call("syscall", *call, self._header):
+            raise OSError(f"seccomp cannot confine the thread {thread}")
 
     def install_with_listener(self) -> int:
         """Install the filter, and return the descriptor on which its supervised calls arrive."""
@@ -188,7 +192,7 @@ def _allow_using_files(rules: Any) -> None:
     ):
         for name in names:
             rules.add_rule(action, name)
-    if landlock_version() >= _LANDLOCK_CHECKS_TRUNCATION:
+    if landlock_version() >= old_landlock.CHECKS_TRUNCATION:
         rules.add_rule(ALLOW, "truncate")
     for name in ("dup2", "dup3"):  # these close the descriptor that they replace
         rules.add_rule(ALLOW, name, Arg(1, LT, SOCKET_FD))

@@ -18,7 +18,7 @@ from pathlib import Path
 from sandbox._guest.confinement import libc, seccomp
 from sandbox._guest.confinement.quota import Quota, SystemCall
 from sandbox._wire.bounds import KB
-from sandbox._wire.folders import TOUCHED
+from sandbox._wire.folders import OUT_OF_THREADS, TOUCHED
 
 _NOTIFICATION = struct.Struct("=QIIiIQ6Q")
 _RESPONSE = struct.Struct("=QqiI")
@@ -38,7 +38,7 @@ class Supervisor:
         self._pidfd = libc.call("syscall", _PIDFD_OPEN, guest, 0)
         # The guest's Landlock rule is for this file's inode, which lasts only while it is open.
         os.open(self._guest / "maps", os.O_PATH)
-        self._memory = memory
+        self._folder, self._memory = folder, memory
         self._quota = Quota(guest, folder, disk)
         self._names = {seccomp.number_of(name): name for name in seccomp.SUPERVISED}
         self._touched = os.open(TOUCHED, os.O_WRONLY, dir_fd=folder)
@@ -87,6 +87,10 @@ class Supervisor:
         if error is None:
             # Stopping the guest withdraws the call, and the kernel makes it again afterwards.
             self._measure(for_a_call=True)
+        elif call.name == "clone" and not error and not libc.can_start_a_thread():
+            # The guest has the same limits. Arrow would wait for ever for the missing thread.
+            os.close(os.open(OUT_OF_THREADS, os.O_CREAT, 0o600, dir_fd=self._folder))
+            self._signal(signal.SIGKILL)
         else:
             fcntl.ioctl(listener, _SEND, _RESPONSE.pack(key, 0, -error, 0 if error else _CONTINUE))
 

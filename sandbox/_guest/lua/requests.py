@@ -12,6 +12,7 @@ from typing import Any
 
 from sandbox._guest import hints
 from sandbox._guest.channel import Channel
+from sandbox._guest.confinement.old_landlock import CANNOT_MOVE
 from sandbox._guest.missing_files import MissingFiles
 from sandbox._wire.messages import Answer, Halt, Raise, Return
 from sandbox._wire.packing import pack, unpack
@@ -53,6 +54,7 @@ def answerer(
         b"time": lambda: tape.wall_time() // 10**9,
         b"random_bytes": tape.random_bytes,
         b"missing_file": lambda name: missing.after_miss(os.fsdecode(name)).encode(),
+        b"cannot_move": CANNOT_MOVE.encode,
         b"note_outdated": lambda pairs: channel.print(_outdated(pairs)),
         b"random_state": random.get,
         b"replace_surrogates": lambda text: sendable(text.decode(errors="surrogatepass")).encode(),

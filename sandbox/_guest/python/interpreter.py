@@ -39,6 +39,7 @@ from sandbox._guest.python.saving.names import KnownNames
 from sandbox._guest.python.saving.state import State
 from sandbox._guest.python.script import Script
 from sandbox._guest.python.stdlib.clocks import read_clocks_from
+from sandbox._guest.python.stdlib.library_files import LibraryFiles
 from sandbox._guest.python.stdlib.module_finder import ModuleFinder
 from sandbox._guest.python.stdlib.outside import Outside
 from sandbox._guest.python.stdlib.randomness import Randomness
@@ -81,13 +82,14 @@ class PythonInterpreter:
             hooks.install()
         self._adapters = prelude.get("ADAPTERS", {}) | {ENDS_SNIPPET: self._pictures.before_ending}
         self._dataframes = config.dataframes
-        ModuleFinder(channel).install()
+        library_files = LibraryFiles(channel)
+        ModuleFinder(library_files).install()
+        if config.lacks_landlock:
+            library_files.install()
         streams = Streams(channel)
         self._missing_files = MissingFiles()
         self._open_files = OpenFiles(self._missing_files) if config.folder else None
-        self._outside = Outside(
-            channel, config.imports, has_folder=config.folder, has_threads=config.threads
-        )
+        self._outside = Outside(channel, config)
         self._outside.guard_loaded_modules()
         self._script = Script()
         builtins = snippet_builtins(
@@ -312,7 +314,7 @@ class PythonInterpreter:
             public = (name for name in dir(type(error.obj)) if not name.startswith("_"))
             suggestion = hints.nearest(error.name, [*public, *getattr(error.obj, "__dict__", ())])
             text += suggestion and f".{suggestion}"
-        text += self._outside.advice(error)
+        text += self._outside.advice(error, text)
         if self._open_files and (hint := self._about_files(error, text)) not in text:
             text += f". {hint}"
         return "runtime", f"{type(error).__name__}: {text}".removesuffix(": ")

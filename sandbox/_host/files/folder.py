@@ -27,6 +27,7 @@ from sandbox._host.files.mounts import Mounted
 from sandbox._host.files.placing import Placed, build
 from sandbox._wire.bounds import MB
 from sandbox._wire.folders import (
+    OUT_OF_THREADS,
     READ_ONLY_FOLDER,
     READABLE,
     TEMPORARY,
@@ -140,6 +141,14 @@ class WorkingFolder:
         except OSError:
             return True
         return is_touched
+
+    def take_out_of_threads(self) -> bool:
+        """Say whether the supervisor has killed the guest, because no thread could be started."""
+        try:
+            (self.path / OUT_OF_THREADS).unlink()
+        except OSError:
+            return False
+        return True
 
     def place(
         self,

@@ -147,6 +147,9 @@ class SessionFiles:
                     self._unwritten = {}
         return folder.path
 
+    def take_out_of_threads(self) -> bool:
+        return bool(self._folder and self._folder.take_out_of_threads())
+
     async def change_folder(
         self, written: Mapping[str, bytes], removed: Iterable[str], *, in_place: bool
     ) -> None:

@@ -184,7 +184,7 @@ def _start(config: GuestConfig, control: int, errors: int) -> subprocess.Popen[b
         [sys.executable, *_PYTHON_OPTIONS, _ENTRY_POINT, *arguments],
         # A replay needs sets to have the same order in every guest.
         env={"PYTHONHASHSEED": "0"} | {k: os.environ[k] for k in _TO_START if k in os.environ},
-        cwd=folder_root.get().path() if config.folder else "/",
+        cwd=folder_root.get().path() if config.folder or config.packages else "/",
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         stderr=errors,

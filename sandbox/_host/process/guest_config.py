@@ -42,7 +42,7 @@ def checked_config(
     if platform != "linux" and isolation == "kernel":
         raise SandboxError(
             "only Linux can confine a sandbox, so run this in a Linux container. For code that you "
-            'trust, pass isolation="process", which does not contain hostile code.'
+            f"trust, {bounds.PASS_PROCESS_ISOLATION}, which does not contain hostile code."
         )
     config = GuestConfig(
         language,
@@ -60,7 +60,7 @@ def with_folder(config: GuestConfig) -> GuestConfig:
         raise SandboxError(
             "a sandbox can have files only where the kernel can hold it to their folder, and this "
             "machine has no Landlock. It needs Linux 5.13 or later, with Landlock enabled. To run "
-            'without the kernel boundary, pass isolation="process".'
+            f"without the kernel boundary, {bounds.PASS_PROCESS_ISOLATION}."
         )
     return msgspec.structs.replace(config, folder=True)
 

@@ -15,7 +15,7 @@ from msgspec import Raw
 
 from sandbox._host.base.errors import GuestLost, SandboxError, SandboxUnavailable
 from sandbox._host.base.memory import MemoryAccount
-from sandbox._host.process import standard_library
+from sandbox._host.process import library_files
 from sandbox._host.process.connection import Connection, QuickReplies
 from sandbox._host.process.fork_server import Allowance
 from sandbox._host.process.fork_servers import servers
@@ -24,10 +24,10 @@ from sandbox._host.process.meter import ProcessMeter
 from sandbox._host.process.output import Output
 from sandbox._wire import bounds
 from sandbox._wire.messages import (
-    FindModule,
     GuestConfig,
     Message,
     Print,
+    ReadFile,
     Readings,
     Ready,
     Unavailable,
@@ -41,7 +41,7 @@ _WRITE_SIZE = 1 * bounds.MB
 """Even a write that does not block lasts for as long as the guest reads quickly enough."""
 _PIECES_AT_ONCE = 64
 _PRINTS_AT_ONCE = 32
-_NOT_RETURNED = (Print, Readings, FindModule)
+_NOT_RETURNED = (Print, Readings, ReadFile)
 _UNLIMITED = MemoryAccount()
 _NO_ROOM = MemoryAccount(limit=0)
 _START_ATTEMPTS = 6
@@ -63,6 +63,7 @@ class GuestProcess:
         self._poll.register(self._socket, select.POLLIN)
         self._quick_replies = QuickReplies(self._socket, self._poll)
         self._unsent: deque[bytes | Raw | memoryview] = deque()
+        self._libraries: tuple[str, ...] = ()
         self._inbox = Inbox(dataframes)
         self.take_arguments = self._inbox.take_arguments
         _live.add(self)
@@ -94,8 +95,8 @@ class GuestProcess:
         self._read()
         # The first message can be trusted, because the guest has not run a snippet yet.
         match await self.receive():
-            case Ready(pid) if not self.gone:
-                self.connection.pid = pid
+            case Ready(pid, libraries) if not self.gone:
+                self.connection.pid, self._libraries = pid, libraries
             case Unavailable(cause, lasting, shortage):
                 if lasting:
                     servers.get().retire_server_of(self.connection)
@@ -121,7 +122,7 @@ class GuestProcess:
     async def receive(self, memory: MemoryAccount = _UNLIMITED) -> Received:
         """Return the next message other than `Print`, whose text is kept in `output`.
 
-        A request for a module is answered here, and is not returned either.
+        A request for a file is answered here, and is not returned either.
         The memory that the message takes is counted in `memory`, for the caller to give back.
         """
         return await self.receive_if_quick() or await self.wait_for_message(memory)
@@ -155,8 +156,8 @@ class GuestProcess:
                 self.output.add(message.text, memory)
                 if not steps % _PRINTS_AT_ONCE:
                     await anyio.lowlevel.checkpoint()
-            elif type(message) is FindModule:
-                self._unsent.append(await standard_library.reply_for(message.name))
+            elif type(message) is ReadFile:
+                self._unsent.append(await library_files.reply_for(message, self._libraries))
                 await self.flush()
             elif type(message) is Readings:
                 if self.on_readings:

@@ -165,6 +165,11 @@ class Execution:
 
     def _crash(self, cause: GuestLost) -> SnippetError:
         problem = str(cause)
+        if self._guest.files.take_out_of_threads():
+            problem = (
+                "the snippet needed another thread, and the host has reached its limit on "
+                "processes and threads (ulimit -u, or a container's limit on pids)"
+            )
         if problem == DIED and self._guest.config.packages and self._guest.limits.memory:
             problem += ". Some packages, such as polars, crash when they run out of memory"
         return SnippetError("crashed", problem)

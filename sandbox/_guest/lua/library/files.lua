@@ -6,7 +6,7 @@ local find, format, gmatch = string.find, string.format, string.gmatch
 local all, call_as, math_type = errors.all, errors.call_as, math.type
 local error, next, rawequal, type = error, next, rawequal, type
 
-local ENOENT, EACCES = 2, 13
+local ENOENT, EACCES, EXDEV = 2, 13, 18
 local OUTSIDE = ": Permission denied (the name leaves the working folder)"
 local stdin, stdout, stderr = io.stdin, io.stdout, io.stderr
 local opened = setmetatable({}, { __mode = "k" })
@@ -30,6 +30,7 @@ host.is_outside = is_outside
 -- Passes on the results of an action on a file. If that is missing, it names one that looks alike.
 local function with_hint(name, ...)
   local _, message, code = ...
+  if code == EXDEV then return nil, host.ask("cannot_move") .. ".", code end
   local hint = code == ENOENT and type(name) == "string" and host.ask("missing_file", name) or ""
   if hint == "" then return ... end
   return nil, message .. ". " .. hint, code

@@ -42,7 +42,10 @@ class Importer:
         """What a run that is being replayed was allowed, if this guest is allowed more."""
         self._allowed = allowed
         self._after_import = after_import
-        self._brought = {name: brought_by(name) for name in allowed}
+        self._brought = {
+            name: {each for each in brought_by(name) if not each.startswith("_")}
+            for name in allowed
+        }
         standard_modules.preload()
         for name in allowed:
             _import_allowed(name)

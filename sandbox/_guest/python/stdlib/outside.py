@@ -9,18 +9,32 @@ import errno
 import importlib
 import linecache
 import os
+import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import wraps
 from typing import Any, NamedTuple
 
 from sandbox._guest.channel import Channel
 from sandbox._guest.python.concurrency.stand_ins import stand_in
 from sandbox._guest.python.language.policy import STOP_IF_HALTED, Refusal
+from sandbox._wire.folders import landlock_version
+from sandbox._wire.messages import GuestConfig
 
 NO_FILES = (
     "This sandbox has no files; io.StringIO holds text in memory. "
     "The host can give it a working folder with files=."
+)
+_NO_FILES_ON_THIS_KERNEL = (
+    "This sandbox has no files, and can have none because this machine's kernel has no Landlock. "
+    "io.StringIO and io.BytesIO hold data in memory."
+)
+_NO_LANDLOCK = (
+    "This machine's kernel has no Landlock, so a package cannot start a thread, and its native "
+    "code cannot open a file."
+)
+_NEEDS_LANDLOCK = re.compile(
+    "not permitted|(start|spawn|launch|create).{0,20} thread|locate.{0,20} timezone", re.IGNORECASE
 )
 _NO_PROCESSES = "A snippet cannot start or signal a process."
 _NO_THREADS = (
@@ -30,6 +44,7 @@ _NO_THREADS = (
 _NO_TIMERS = "A snippet gets no signals. Compare time.monotonic() with a deadline."
 _NO_INSTALLING = "Only the host can add a package: it installs it, and names it in allow_imports."
 _NO_SYSTEM = "A snippet cannot see the machine's users, processes or settings."
+_NO_TEMPORARY_FOLDER = "No usable temporary directory"
 _CAUSES_SEARCHED = 5
 
 
@@ -142,10 +157,12 @@ _GUARDS = (
 
 
 class Outside:
-    def __init__(
-        self, channel: Channel, allowed: Sequence[str], *, has_folder: bool, has_threads: bool
-    ) -> None:
-        """A module that is `allowed` by name is left as it is, and only the kernel restricts it."""
+    def __init__(self, channel: Channel, config: GuestConfig) -> None:
+        """A module that is allowed by name is left as it is, and only the kernel restricts it."""
+        allowed, has_folder, has_threads = config.imports, config.folder, config.threads
+        can_have_folder = config.isolation == "process" or landlock_version()
+        self._no_files = NO_FILES if can_have_folder else _NO_FILES_ON_THIS_KERNEL
+        self._lacks_landlock = config.lacks_landlock
         self._channel = channel
         self._allowed = allowed
         self._has_folder = has_folder
@@ -156,7 +173,7 @@ class Outside:
             and not (has_folder and guard.reason == NO_FILES)
             and not (has_threads and guard.reason == _NO_THREADS)
         ]
-        if has_threads:  # a package may load it in the middle of a call, too late to be guarded
+        if config.packages:  # a package may load it in the middle of a call, too late to be guarded
             importlib.import_module("mimetypes")
         if "os" not in allowed:
             self._describe_the_process()
@@ -178,12 +195,15 @@ class Outside:
                 if function := getattr(owner, name, None):
                     setattr(owner, name, self._guarded(function, path, guard))
 
-    def advice(self, error: BaseException) -> str:
+    def advice(self, error: BaseException, text: str) -> str:
         """Return a sentence to follow an error that came from the kernel's refusal, or nothing."""
         if type(error) is EOFError and str(error) == "EOF when reading a line":
             return ". A snippet's standard input is empty, because nobody is at a keyboard."
-        if type(error) is PermissionError and error.filename and not self._has_folder:
-            return f". {NO_FILES}"
+        is_about_a_file = type(error) is PermissionError and error.filename
+        if (is_about_a_file or _NO_TEMPORARY_FOLDER in text) and not self._has_folder:
+            return f". {self._no_files}"
+        if self._lacks_landlock and _NEEDS_LANDLOCK.search(text):
+            return f"\n{_NO_LANDLOCK}"
         if type(error) is PermissionError and error.errno == errno.EPERM:
             return ". The sandbox does not allow this system call."
         if isinstance(error, ImportError) and _lacks_a_package(error):
@@ -198,6 +218,8 @@ class Outside:
         else:
             name = f"{guard.module}.{name}()".removeprefix("builtins.")
 
+        reason = self._no_files if guard.reason == NO_FILES else guard.reason
+
         @wraps(function)
         def guarded(*args: object, **kwargs: object) -> Any:
             if (
@@ -205,7 +227,7 @@ class Outside:
                 and (for_libraries or STOP_IF_HALTED in sys._getframe(1).f_builtins)
                 and guard.applies(*args, **kwargs)
             ):
-                raise OutsideRefusal(f"{name} is not available. {guard.reason}")
+                raise OutsideRefusal(f"{name} is not available. {reason}")
             return function(*args, **kwargs)
 
         return guarded
