@@ -52,11 +52,11 @@ def checked_config(
         dataframes=dataframes,
     )
     # Packages load their parts late, and write caches and temporary files.
-    return with_folder(config) if config.packages and _can_have_folder(config) else config
+    return with_folder(config) if config.packages and can_have_folder(isolation) else config
 
 
 def with_folder(config: GuestConfig) -> GuestConfig:
-    if not _can_have_folder(config):
+    if not can_have_folder(config.isolation):
         raise SandboxError(
             "a sandbox can have files only where the kernel can hold it to their folder, and this "
             "machine has no Landlock. It needs Linux 5.13 or later, with Landlock enabled. To run "
@@ -65,5 +65,6 @@ def with_folder(config: GuestConfig) -> GuestConfig:
     return msgspec.structs.replace(config, folder=True)
 
 
-def _can_have_folder(config: GuestConfig) -> bool:
-    return config.isolation == "process" or landlock_version() > 0
+def can_have_folder(isolation: Isolation) -> bool:
+    """Say whether a sandbox with this isolation can have a working folder on this machine."""
+    return isolation == "process" or landlock_version() > 0
