@@ -49,7 +49,8 @@ class Guest:
         self._socket = connection.socket
         self._socket.settimeout(30)
         self._file = self._socket.makefile("rb")
-        connection.pid = decode(self._frame()).pid
+        ready = decode(self._frame())
+        connection.pid, self._libraries = ready.pid, ready.libraries
         self.send(m.Open(INTERFACE))
 
     def close(self):
@@ -94,7 +95,7 @@ class Guest:
                     calls.append(frame)
                     self.send(m.Return(Raw(pack(answer()))))
                 case m.ReadFile():
-                    self._socket.sendall(await library_files.reply_for(message))
+                    self._socket.sendall(await library_files.reply_for(message, self._libraries))
                 case m.Done() | m.SetupDone():
                     return Ran(calls, readings, message)
         return Ran(calls, readings, None)

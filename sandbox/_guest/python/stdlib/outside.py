@@ -44,7 +44,8 @@ _NO_THREADS = (
 _NO_TIMERS = "A snippet gets no signals. Compare time.monotonic() with a deadline."
 _NO_INSTALLING = "Only the host can add a package: it installs it, and names it in allow_imports."
 _NO_SYSTEM = "A snippet cannot see the machine's users, processes or settings."
-_NO_TEMPORARY_FOLDER = "No usable temporary directory"
+_NEEDS_A_FOLDER = re.compile("No usable temporary directory|into a non-existent directory")
+"""What tempfile and pandas say when the kernel refuses them every folder."""
 _CAUSES_SEARCHED = 5
 
 
@@ -200,7 +201,7 @@ class Outside:
         if type(error) is EOFError and str(error) == "EOF when reading a line":
             return ". A snippet's standard input is empty, because nobody is at a keyboard."
         is_about_a_file = type(error) is PermissionError and error.filename
-        if (is_about_a_file or _NO_TEMPORARY_FOLDER in text) and not self._has_folder:
+        if (is_about_a_file or _NEEDS_A_FOLDER.search(text)) and not self._has_folder:
             return f". {self._no_files}"
         if self._lacks_landlock and _NEEDS_LANDLOCK.search(text):
             return f"\n{_NO_LANDLOCK}"
