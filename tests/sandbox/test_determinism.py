@@ -15,7 +15,7 @@ import pytest
 from msgspec import Raw
 
 from sandbox import Sandbox
-from sandbox._host.process import standard_library
+from sandbox._host.process import library_files
 from sandbox._host.process.fork_server import Allowance, ForkServer
 from sandbox._wire import bounds
 from sandbox._wire import messages as m
@@ -49,7 +49,8 @@ class Guest:
         self._socket = connection.socket
         self._socket.settimeout(30)
         self._file = self._socket.makefile("rb")
-        connection.pid = decode(self._frame()).pid
+        ready = decode(self._frame())
+        connection.pid, self._libraries = ready.pid, ready.libraries
         self.send(m.Open(INTERFACE))
 
     def close(self):
@@ -93,8 +94,8 @@ class Guest:
                 case m.Call():
                     calls.append(frame)
                     self.send(m.Return(Raw(pack(answer()))))
-                case m.FindModule(name):
-                    self._socket.sendall(await standard_library.reply_for(name))
+                case m.ReadFile():
+                    self._socket.sendall(await library_files.reply_for(message, self._libraries))
                 case m.Done() | m.SetupDone():
                     return Ran(calls, readings, message)
         return Ran(calls, readings, None)

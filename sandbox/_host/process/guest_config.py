@@ -42,7 +42,7 @@ def checked_config(
     if platform != "linux" and isolation == "kernel":
         raise SandboxError(
             "only Linux can confine a sandbox, so run this in a Linux container. For code that you "
-            'trust, pass isolation="process", which does not contain hostile code.'
+            f"trust, {bounds.PASS_PROCESS_ISOLATION}, which does not contain hostile code."
         )
     config = GuestConfig(
         language,
@@ -52,18 +52,19 @@ def checked_config(
         dataframes=dataframes,
     )
     # Packages load their parts late, and write caches and temporary files.
-    return with_folder(config) if config.packages and _can_have_folder(config) else config
+    return with_folder(config) if config.packages and can_have_folder(isolation) else config
 
 
 def with_folder(config: GuestConfig) -> GuestConfig:
-    if not _can_have_folder(config):
+    if not can_have_folder(config.isolation):
         raise SandboxError(
             "a sandbox can have files only where the kernel can hold it to their folder, and this "
             "machine has no Landlock. It needs Linux 5.13 or later, with Landlock enabled. To run "
-            'without the kernel boundary, pass isolation="process".'
+            f"without the kernel boundary, {bounds.PASS_PROCESS_ISOLATION}."
         )
     return msgspec.structs.replace(config, folder=True)
 
 
-def _can_have_folder(config: GuestConfig) -> bool:
-    return config.isolation == "process" or landlock_version() > 0
+def can_have_folder(isolation: Isolation) -> bool:
+    """Say whether a sandbox with this isolation can have a working folder on this machine."""
+    return isolation == "process" or landlock_version() > 0
