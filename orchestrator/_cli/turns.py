@@ -43,6 +43,7 @@ class Turns:
         model: str | None = None,
         timeout: float | None = None,
         timezone: str | None = None,
+        isolation: str | None = None,
         store: str | None = None,
         temporal: str | None = None,
         trace: Path | None = None,
@@ -53,9 +54,11 @@ class Turns:
         **data: Any,
     ) -> None:
         self.data = DataOptions(**data)
-        self._model: dict[str, Any] = {} if model is None else {"model": model}
+        local = {"model": model, "isolation": isolation}
+        self._local: dict[str, Any] = {k: v for k, v in local.items() if v is not None}
+        """The settings that a store does not keep."""
         zone: dict[str, Any] = {} if timezone is None else {"timezone": timezone}
-        self.settings = self._model | zone | self.data.keywords()
+        self.settings = self._local | zone | self.data.keywords()
         """The keywords with which to start the agent."""
         if timeout is not None:
             self.settings["sandbox_timeout"] = timeout
@@ -68,7 +71,7 @@ class Turns:
         self._agent, self._trace, self._is_stored = agent, trace, store is not None
         self.progress = TerminalProgress(quiet=quiet)
         self.orc = Orchestrator(
-            Config(**self._model, **zone),  # as defaults, these apply to the sub-agents too
+            Config(**self._local, **zone),  # as defaults, these apply to the sub-agents too
             on_event=self.progress,
             deltas=streams and self.progress.is_live,
             store=store,
@@ -89,7 +92,7 @@ class Turns:
         try:
             if left and questions.has_terminal():
                 mounts = dict(self.data.named_mounts()) if self._is_stored else {}
-                again: dict[str, Any] = self._model | ({"files": mounts} if mounts else {})
+                again: dict[str, Any] = self._local | ({"files": mounts} if mounts else {})
                 resume = partial(self.orc.resume, agent, left[0].conversation, **again)
                 chat = quietly(self.orc, resume)
                 try:

@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 from orchestrator._cli.main import app
 from tests.processes import SPIN, alive, guests, wait_until
+from tests.sandbox.test_other_kernels import NO_LANDLOCK, output_of
 
 AGENTS = '''
 from orchestrator import Agent
@@ -162,3 +163,27 @@ def test_ctrl_c_leaves_no_process_behind(tmp_path):
         assert b"Traceback" not in host.communicate()[1]
     assert host.returncode == 130
     wait_until(lambda: not any(map(alive, family)))
+
+
+def test_where_nothing_can_be_confined_the_refusal_names_the_option_that_runs_code(
+    cli, monkeypatch
+):
+    monkeypatch.setattr("sys.platform", "darwin")
+    refused = cli("eval", "a.lua", "--quiet", script="6 * 7")
+    assert refused.exit_code and "--isolation process" in refused.stderr
+    ran = cli("eval", "a.lua", "--quiet", "--isolation", "process")
+    assert (ran.exit_code, ran.stdout) == (0, "42\n")
+    assert "double" in cli("prompt", "team.py:Lead", "--isolation", "process").stdout
+    assert "'kernel', 'process'" in cli("eval", "a.lua", "--isolation", "none").stderr
+
+
+def test_without_landlock_a_model_with_dataframes_is_promised_no_folder(tmp_path):
+    (file := tmp_path / "analyst.py").write_text(
+        "from orchestrator import Agent, Config\n"
+        "class Analyst(Agent):\n"
+        "    'Analyses.'\n"
+        "    config = Config(language='python', dataframes=True)"
+    )
+    program = f"from orchestrator._cli.main import app; app(['prompt', '{file}:Analyst'])"
+    assert "You have a working folder" in output_of(program)
+    assert "You have a working folder" not in output_of(NO_LANDLOCK + program)

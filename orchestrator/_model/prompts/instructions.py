@@ -12,6 +12,7 @@ from orchestrator._spec.declarations.config import Config
 from orchestrator._spec.reading.agent_spec import AgentSpec, SubAgentSpec
 from orchestrator._spec.reading.pydantic_ai_agents import NO_DESCRIPTION, PydanticAIAgent
 from orchestrator._spec.schemas.schema import Schema
+from sandbox.embedding import can_have_folder
 
 _NAMES = {"lua": "Lua 5.4", "python": "Python"}
 _LANGUAGE = {
@@ -99,7 +100,7 @@ def mcp_instructions(spec: AgentSpec, language: str, *, has_session: bool) -> st
     """Describe the sandbox to an MCP client's model, which has the tools `repl` and `help`."""
     lines = [spec.fixed_instructions, "", f"Runs {_NAMES[language]} in a sandbox."]
     lines.append(_language(spec.config, language))
-    lines += [] if language == "python" and _has_packages(spec.config) else ["There are no files."]
+    lines += [] if language == "python" and _has_folder(spec.config) else ["There are no files."]
     lines += _images(spec)
     lines.append(_CONCURRENCY.format(at_once=spec.config.max_concurrent_calls))
     lasting = "Global variables last from call to call."
@@ -120,7 +121,7 @@ def _code(config: Config, language: str) -> str:
     lines = [
         f"You can work by writing {_NAMES[language]}, which runs in a sandbox. {how}",
         _language(config, language),
-        _FOLDER if language == "python" and _has_packages(config) else _NO_FILES,
+        _FOLDER if language == "python" and _has_folder(config) else _NO_FILES,
     ]
     if language == "python" and config.dataframes:
         lines.append(_DATAFRAMES)
@@ -142,10 +143,11 @@ def _language(config: Config, language: str) -> str:
     return text.replace(" and no other module", "") if config.modules else text
 
 
-def _has_packages(config: Config) -> bool:
-    """Say whether a Python sandbox has installed packages, and therefore a working folder."""
+def _has_folder(config: Config) -> bool:
+    """Say whether a Python sandbox has a working folder on account of installed packages."""
     names = {name.partition(".")[0] for name in config.allow_imports}
-    return config.dataframes or not names <= sys.stdlib_module_names
+    has_packages = config.dataframes or not names <= sys.stdlib_module_names
+    return has_packages and can_have_folder(config.isolation)
 
 
 def _images(spec: AgentSpec) -> list[str]:
@@ -153,7 +155,7 @@ def _images(spec: AgentSpec) -> list[str]:
         return []
     whom = "you and the user" if spec.config.vision else "the user"
     lines = [f"`show(x)` shows {whom} an image, PDF, audio or video: its bytes, or a function's."]
-    if spec.config.language == "python" and _has_packages(spec.config):
+    if spec.config.language == "python" and _has_folder(spec.config):
         lines.append("It also takes a figure or a PIL image, and `plt.show()` works.")
         lines.append("As in Jupyter, open figures are shown and closed when a snippet ends.")
     return lines
