@@ -1,6 +1,7 @@
 """DataFrames, Series and arrays of every kind, and a check that a copy equals its original."""
 
 import datetime as dt
+import importlib
 import uuid
 from decimal import Decimal
 from zoneinfo import ZoneInfo
@@ -10,9 +11,19 @@ import pytest
 np = pytest.importorskip("numpy")
 pd = pytest.importorskip("pandas")
 pa = pytest.importorskip("pyarrow")
+tz = pytest.importorskip("dateutil.tz")
 
 OSLO = ZoneInfo("Europe/Oslo")
 DAYS = pd.date_range("2024-03-30", periods=3, tz=OSLO, name="day")
+# pandas 2 takes a zone's name to mean pytz, which has no summer time in 2040.
+MOMENTS = pd.to_datetime(["2024-01-01", "2024-07-01", "2040-07-01"], utc=True)
+ZONES = ["Europe/Oslo", "UTC", "+05:30", OSLO, tz.UTC, tz.tzoffset(None, -3600)]
+if pd.__version__ < "3":
+    ZONES += [importlib.import_module("pytz").FixedOffset(90)]
+else:
+    ZONES += [tz.gettz("Europe/Oslo")]
+NAN_TEXT = "string[pyarrow_numpy]" if pd.__version__ < "2.3" else pd.StringDtype(na_value=np.nan)
+TEXT_DTYPES = ["str", "string", "string[python]", "string[pyarrow]", NAN_TEXT, "object"]
 CELLS = [
     *(
         None,
@@ -45,11 +56,13 @@ SAMPLES = {
     "numbers": pd.DataFrame({code: np.arange(3).astype(code) for code in "?bHiQefdD"}),
     "nullable": pd.DataFrame({k: pd.array([1, None], k) for k in ("UInt8", "Float32", "boolean")}),
     "strings": pd.DataFrame(
-        {k: pd.Series(["a", None], dtype=k) for k in ("str", "string", "string[python]", "object")}
+        {n: pd.Series(["a", None], dtype=kind) for n, kind in enumerate(TEXT_DTYPES)}
     ),
+    "no strings": pd.DataFrame({n: pd.Series([], dtype=k) for n, k in enumerate(TEXT_DTYPES)}),
+    "zones": pd.DataFrame({n: MOMENTS.tz_convert(zone) for n, zone in enumerate(ZONES)}),
     "times": pd.DataFrame(
         {
-            "naive": pd.to_datetime(["2024-01-01", None, "1500-01-01"]).as_unit("s"),
+            "naive": np.array(["2024-01-01", "NaT", "1500-01-01"], "M8[s]"),
             "utc": DAYS.tz_convert("UTC").as_unit("ns"),
             "offset": DAYS.tz_convert(dt.timezone(-dt.timedelta(hours=3, minutes=30))),
             "span": pd.to_timedelta([1, None, 3], unit="h"),
@@ -57,7 +70,7 @@ SAMPLES = {
         },
         DAYS,
     ),
-    "bins": pd.Series([1, 5, 9]).groupby(pd.cut([1, 5, 9], 2)).sum(),
+    "bins": pd.Series([1, 5, 9]).groupby(pd.cut([1, 5, 9], 2), observed=True).sum(),
     "objects": pd.DataFrame({"cell": pd.Series(CELLS, dtype=object)}),
     "dates as objects": pd.Series([dt.datetime(2024, 1, 2)], dtype=object),
     "arrow": pd.DataFrame(
@@ -71,6 +84,7 @@ SAMPLES = {
         }
     ),
     "business days": pd.Series(1, pd.bdate_range("2024-01-05", periods=3)),
+    "hours": pd.Series(1, pd.timedelta_range(0, periods=3, freq="h")),
     "pivoted": VISITS[["beds"]].unstack("n"),
     "odd labels": pd.DataFrame([[1, 2, 3, 4]], [None], [0, 0, ("a", 1), dt.date.min]),
     "wide": pd.DataFrame(np.arange(600.0).reshape(2, 300)),

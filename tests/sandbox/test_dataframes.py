@@ -3,13 +3,14 @@
 import gc
 import sys
 import time
+from datetime import timedelta, timezone
 
 import pytest
 from pydantic import BaseModel, ConfigDict
 
 from sandbox import Limits, Sandbox, SandboxError
-from sandbox.embedding import Interface, MemoryAccount, Session, pack_inputs, unpack
-from tests.dataframes import SAMPLES, VISITS, assert_same, np, pa, pd
+from sandbox.embedding import Interface, MemoryAccount, Session, pack, pack_inputs, unpack
+from tests.dataframes import MOMENTS, SAMPLES, VISITS, ZONES, assert_same, np, pa, pd, tz
 from tests.recording import UNREPLAYABLE
 from tests.stalls import lags, no_stall
 
@@ -55,6 +56,21 @@ async def test_it_is_the_same_after_an_input_a_kill_a_call_and_a_result(box, nam
     await value_of(box, "", given=SAMPLES[name])
     assert await kill(box) == []
     assert_same((await value_of(box, "echo(value={'a': [1, given]})"))["a"][1], SAMPLES[name])
+
+
+async def test_a_moment_keeps_its_clock_time_in_a_column_and_in_a_cell(box):
+    columns = [pd.Series(MOMENTS.tz_convert(zone)) for zone in ZONES]
+    cells = pd.Series([cell for column in columns for cell in column], dtype=object)
+    given = [*columns, cells, pd.Series([cell.to_pydatetime() for cell in cells], dtype=object)]
+    expected = [list(map(str, each)) for each in given]
+    inside, copies = await value_of(box, "[list(map(str, s)) for s in given], given", given=given)
+    assert inside == [list(map(str, each)) for each in copies] == expected
+
+
+async def test_a_zone_of_a_library_that_is_not_installed_is_the_standard_one(monkeypatch):
+    packed = pack(pd.Series(MOMENTS.tz_convert(tz.tzoffset(None, 3600))))
+    monkeypatch.setitem(sys.modules, "dateutil.tz", None)
+    assert_same(unpack(packed), pd.Series(MOMENTS.tz_convert(timezone(timedelta(hours=1)))))
 
 
 async def test_each_side_can_change_its_copy_and_the_original_stays(box):
@@ -218,6 +234,18 @@ async def test_an_unchanged_one_is_not_sent_again_also_after_it_was_restored():
     await second.close()
 
 
+async def test_what_a_later_pandas_has_saved_is_lost_by_name(tmp_path):
+    (prelude := tmp_path / "later.py").write_text("import pandas\npandas.__version__ = '99.0.0'")
+    later = Session("python", dataframes=True, prelude=prelude)
+    code = "import pandas as pd; t = pd.DataFrame({'a': [1]}); both = [t, 1]; a = t.to_numpy()"
+    await run_in(later, code)
+    session = Session("python", dataframes=True, variables=later.variables)
+    result = await run_in(session, "a.tolist()")
+    assert (result.value, result.lost) == ([[1]], ["both", "t"])
+    await later.close()
+    await session.close()
+
+
 async def test_one_that_the_host_has_no_room_for_is_the_only_variable_lost():
     session, memory = Session("python", dataframes=True), MemoryAccount(limit=8 * MB)
     code = "import numpy; small, big, n = numpy.ones(100_000), numpy.ones(1_000_000), 1; del numpy"
@@ -242,7 +270,7 @@ async def test_200_mb_crosses_both_ways_and_outlives_a_kill_without_stalling_the
     rows = 6_000_000
     make = f"""
 t = pd.DataFrame({{'n': np.arange({rows})}})
-t['x'], t['s'] = t['n'] / 2, 'ninechars'"""
+t['x'], t['s'] = t['n'] / 2, pd.Series('ninechars', t.index, 'string[pyarrow]')"""
     async with sandbox(memory=1024 * MB) as box:
         await value_of(box, f"{make}\necho(t[:1])")
         gc.collect()
@@ -295,5 +323,5 @@ async def test_one_that_is_slow_to_convert_does_not_stall_the_loop(make):
 
 def test_without_pyarrow_the_setting_is_an_error_that_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    with pytest.raises(SandboxError, match="`data` extra"):
+    with pytest.raises(SandboxError, match=r'missing: pyarrow.*"data" extra'):
         sandbox()

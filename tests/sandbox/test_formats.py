@@ -55,10 +55,20 @@ async def test_a_suspended_snippet_resumes(dump, sessions, language):
 
 
 async def test_dataframes(dump):
-    pytest.importorskip("pyarrow")
+    if pytest.importorskip("pandas").__version__ < "3":
+        pytest.skip("the dumps are from pandas 3")
     async with Sandbox("python", dataframes=True, state=dump("dataframes")) as box:
         result = await box.run("[int(f()), df.b.isna().tolist(), pd.__name__]")
     assert (result.value, result.lost) == ([3, [False, True], "pandas"], [])
+
+
+async def test_on_pandas_2_a_format_2_dump_from_pandas_3_keeps_its_data_and_names_the_rest():
+    if pytest.importorskip("pandas").__version__ >= "3":
+        pytest.skip("pandas 2 is not installed")
+    state = (FORMATS / "2" / "dataframes").read_bytes()
+    async with Sandbox("python", dataframes=True, state=state) as box:
+        result = await box.run("[df.a.tolist(), df.b[0], repr(df.b[1])]")
+    assert (result.value, result.lost) == ([[1, 2], "x", "nan"], ["f", "pd"])
 
 
 async def test_a_format_2_log_that_goes_differently_leaves_its_data_and_its_open_call():

@@ -101,6 +101,10 @@ LIES = {
     "equal categories": categories(labels(numbers(5, 6, 5)), [0]),
     "a range as categories": categories(rows(10**8), [0]),
     "a path as a time zone": cells(b"M0 s dateutil//etc/localtime"),
+    "a path as a library's zone": cells(b"M0 s dateutil:/etc/localtime"),
+    "numbers as strings": series(
+        header("string", 1, True) + header("ChunkedArray", 1, "int64") + batch(ZEROS[:1])
+    ),
     "a column of another length": series(numbers(1, 2)),
     "a Series as a column": series(series(numbers(1))),
     "deep nesting of parts": header("Series", 1) * 5000,

@@ -55,7 +55,8 @@ async def test_numpy_scalars_inside_plain_data_are_restored_as_they_were():
     async with Sandbox("python", allow_imports=PACKAGES) as box:
         await box.run("import numpy as np; totals = [np.arange(3).sum(), np.float32(1), np.True_]")
         assert (await box.run("'x' * 10**10")).lost == []
-        assert (await box.run("repr(totals)")).value == "[np.int64(3), np.float32(1.0), np.True_]"
+        kinds = "[type(each) for each in totals] == [np.int64, np.float32, np.bool_]"
+        assert (await box.run(f"{kinds}, totals")).value == [True, [3, 1.0, True]]
 
 
 def installed(*packages):

@@ -1,6 +1,7 @@
 """A new guest has exactly the old one's Python variables, or names those that it lacks."""
 
 import importlib.util
+from importlib import metadata
 
 import pytest
 
@@ -209,6 +210,12 @@ EXACT = {
         True,
     ),
 }
+# pandas 3 copies shared memory before it writes to it, and pandas 2 does not.
+AFTER_WRITES_TO_SHARED_MEMORY = (
+    [[10, 20], [10], [10, 20], [10, 20]]
+    if metadata.version("pandas") < "3"
+    else [[10, 2], [1], [1, 20], [1, 2]]
+)
 WITH_PACKAGES = {
     "views of an array": (
         "numpy",
@@ -232,9 +239,9 @@ WITH_PACKAGES = {
         "d = np.array(['2020-01-01'], 'M8[D]'); r = np.zeros(2, "
         "'i4,f8'); f = r['f1']; x = np.int8(3)"
         "\nnp.random.seed(1); np.random.rand(); rng = np.random.default_rng(0)",
-        "f += 1\n[m.tolist(), z.shape, e.size, str(d[0]), r.tolist(), repr(x),"
+        "f += 1\n[m.tolist(), z.shape, e.size, str(d[0]), r.tolist(), f'{x.dtype} {x}',"
         " int(np.random.randint(1000)), int(rng.integers(1000))]",
-        [[1, None], [], 0, "2020-01-01", [[0, 1], [0, 1]], "np.int8(3)", 908, 850],
+        [[1, None], [], 0, "2020-01-01", [[0, 1], [0, 1]], "int8 3", 908, 850],
     ),
     "DataFrames that share memory": (
         "pandas",
@@ -245,7 +252,7 @@ WITH_PACKAGES = {
         "df.loc[0, 'n'] = 10; column[1] = 20; rows[0]['tags'].append('b'); alone[0] = 4\n"
         "[df.n.tolist(), part.n.tolist(), column.tolist(), index.tolist(), df.tags[0], df.attrs,"
         " a.tolist()]",
-        [[10, 2], [1], [1, 20], [1, 2], ["a", "b"], {"unit": "kg"}, [4]],
+        [*AFTER_WRITES_TO_SHARED_MEMORY, ["a", "b"], {"unit": "kg"}, [4]],
     ),
     "a sample of polars": (
         "polars",

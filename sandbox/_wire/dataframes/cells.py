@@ -4,41 +4,22 @@ A token is one byte for the type, followed by the value as text. The token of a 
 length, and its items follow it. Only the types here are ever built, and each from checked text.
 """
 
-import re
 from collections.abc import Callable, Iterable, Iterator
-from datetime import UTC, date, datetime, time, timedelta, timezone, tzinfo
+from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from itertools import chain
 from typing import Any, NamedTuple
 from uuid import UUID
-from zoneinfo import ZoneInfo
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 
 from sandbox._wire import bounds
+from sandbox._wire.dataframes.zones import zone_name, zone_named
 
 _LONGEST_SCALAR = 10_000
-_ZONE_NAME = re.compile(r"[A-Z][\w+-]*(/[A-Z][\w+-]*){0,2}", re.ASCII)
-_OFFSET = re.compile(r"[+-]\d\d:\d\d")
 # Python's hash of any other key is predictable, so that a map of them could take quadratic time.
 _KEY_TYPES = frozenset({type(None), bool, float, str, bytes, date})
-
-
-def zone_name(zone: tzinfo) -> str:
-    return str(pa.lib.tzinfo_to_string(zone))
-
-
-def zone_named(name: str) -> tzinfo:
-    """Look up a time zone. pandas is never given the name, because it takes some as paths."""
-    if name == "UTC":
-        return UTC
-    if _OFFSET.fullmatch(name):
-        return timezone(timedelta(hours=int(name[:3]), minutes=int(name[0] + name[4:])))
-    if not _ZONE_NAME.fullmatch(name):
-        raise ValueError("a time zone is not known")
-    return ZoneInfo(name)
 
 
 def _write_moment(value: datetime) -> str:

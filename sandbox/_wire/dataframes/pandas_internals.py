@@ -1,5 +1,9 @@
-"""Every use of a name that is private to pandas. Importing this module does not import pandas."""
+"""Every use of a name that is private to pandas, and every difference between its releases.
 
+Importing this module does not import pandas.
+"""
+
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,6 +12,23 @@ SHARERS = "pandas._libs.internals", "BlockValuesRefs"
 """Blocks and indexes that share memory have one of these in common, and copy before they write."""
 SERIES_MANAGER = "pandas.core.internals.managers", "SingleBlockManager"
 PLOTTING_MODULE = "pandas.plotting._matplotlib"
+
+
+def release() -> list[int]:
+    """Return pandas' major and minor version, or nothing if it is not loaded."""
+    version = getattr(sys.modules.get("pandas"), "__version__", "")
+    return [int(number) for number in version.split(".")[:2] if number.isdigit()]
+
+
+def string_dtype(storage: str, has_na: bool) -> Any:
+    """Return the dtype of text in which a missing value is `pd.NA`, or else NaN."""
+    from pandas import StringDtype
+
+    if has_na:
+        return StringDtype(storage)
+    if release() < [2, 3]:
+        return StringDtype("pyarrow_numpy")  # its only one with NaN
+    return StringDtype(storage, float("nan"))
 
 
 def arrays_of(table: Any) -> Iterator[Any]:
@@ -22,7 +43,7 @@ def values_and_mask(nullable: Any) -> list[Any]:
 
 def set_frequency(index: Any, offset: Any) -> None:
     """Setting `freq` would check it row by row, which can take minutes. A wrong one is harmless."""
-    index._freq = offset
+    (index._data if release() < [3, 1] else index)._freq = offset
 
 
 def unchecked_categories(categories: Any, is_ordered: bool) -> Any:

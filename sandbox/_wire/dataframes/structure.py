@@ -18,7 +18,8 @@ from pandas.tseries.frequencies import to_offset
 
 from sandbox._wire import bounds
 from sandbox._wire.dataframes import pandas_internals
-from sandbox._wire.dataframes.cells import tokens, zone_name, zone_named
+from sandbox._wire.dataframes.cells import tokens
+from sandbox._wire.dataframes.zones import standard_zone, zone_name, zone_named
 
 _MASKED = (pd.arrays.IntegerArray, pd.arrays.FloatingArray, pd.arrays.BooleanArray)
 _MAX_BLOCKS = 100
@@ -68,7 +69,7 @@ def _split_array(array: Any) -> Node:
         case pd.IntervalDtype():
             return Node("interval", [array.closed], [_array_of(array.left), _array_of(array.right)])
         case pd.StringDtype():
-            in_arrow = dtype.storage == "pyarrow"
+            in_arrow = dtype.storage != "python"
             text = array.__arrow_array__() if in_arrow else np.asarray(array)
             return Node("string", [dtype.na_value is pd.NA], [text])
         case pd.ArrowDtype() if type_name(dtype.pyarrow_dtype):
@@ -89,8 +90,9 @@ def _array_of(column: Any) -> Any:
 def _frequency_of(index: Any) -> str | None:
     """Name an index's frequency, unless it has more to it than its name, such as holidays."""
     with suppress(AttributeError, ValueError):
-        if index.freq is not None and to_offset(index.freqstr) == index.freq:
-            return str(index.freqstr)
+        # A period's frequency can have a name that pandas 2 warns of as the name of an offset.
+        if (name := index.freqstr) == index.freq.freqstr and to_offset(name) == index.freq:
+            return str(name)
     return None
 
 
@@ -118,7 +120,7 @@ def type_name(kind: Any) -> list[Any] | None:
 
 def type_named(name: str, *options: Any) -> Any:
     if name == "timestamp":
-        return pa.timestamp(options[0], zone_name(zone_named(options[1])))
+        return pa.timestamp(options[0], zone_name(standard_zone(options[1])))
     if name == "decimal" and abs(options[1]) <= options[0]:
         return pa.decimal128(*options)
     # The rows of a null array take no space, and any number of views can share one long text.
@@ -222,12 +224,12 @@ def _intervals(closed: str, left: Any, right: Any) -> Any:
 
 
 def _strings(has_na: bool, text: Any) -> Any:
-    missing = pd.NA if has_na else np.nan
     if not isinstance(text, pa.ChunkedArray):
         is_text = (type(cell) in (str, float) or cell is pd.NA for cell in _column(text, "O"))
         _require(all(is_text), "text in a column of strings")
-        return pd.array(text, pd.StringDtype("python", missing))
-    return pd.arrays.ArrowStringArray(text, dtype=pd.StringDtype("pyarrow", missing))
+        return pd.array(text, pandas_internals.string_dtype("python", has_na))
+    _require(text.type in (pa.string(), pa.large_string()), "text in a column of strings")
+    return pandas_internals.string_dtype("pyarrow", has_na).__from_arrow__(text)
 
 
 def _nullable(values: Any, mask: Any) -> Any:

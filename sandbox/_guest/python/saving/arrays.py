@@ -146,6 +146,20 @@ def _fill_index(index: Any, sharers: Any) -> None:
     pandas_internals.set_sharers(index, sharers)
 
 
+def _reduce_index_of_times(index: Any) -> Any:
+    """The frequency is saved by itself, because pandas 3.1 can drop that of an earlier release."""
+    state = pandas_internals.sharers_of(index), index.freq
+    return *index.__reduce__()[:2], state, None, None, _fill_index_of_times
+
+
+@filler
+def _fill_index_of_times(index: Any, state: tuple[Any, Any]) -> None:
+    sharers, frequency = state
+    pandas_internals.set_frequency(index, frequency)
+    if sharers is not None:
+        _fill_index(index, sharers)
+
+
 def _reduce_polars(value: Any) -> Any:
     """polars ends the process if it runs out of memory, so find out first whether it would."""
     try:
@@ -159,6 +173,8 @@ _REDUCERS: list[tuple[str, str, Callable[[Any], Any]]] = [
     (*pandas_internals.BLOCK, lambda block: (_block, pandas_internals.parts_of_block(block))),
     (*pandas_internals.SHARERS, lambda sharers: (type(sharers), ())),
     (*pandas_internals.SERIES_MANAGER, lambda m: (type(m), pandas_internals.parts_of_manager(m))),
+    ("pandas", "DatetimeIndex", _reduce_index_of_times),
+    ("pandas", "TimedeltaIndex", _reduce_index_of_times),
     ("pandas", "Index", _reduce_index),
     ("polars", "DataFrame", _reduce_polars),
     ("polars", "Series", _reduce_polars),

@@ -219,7 +219,8 @@ def instance_reducer(kind: type) -> Callable[[Any], Reduction] | None:
 
 def _adds_nothing(kind: type) -> bool:
     """Say whether a class is one, such as `Generic`, that is native only in some Pythons."""
-    return kind is not object and kind.__basicsize__ == object.__basicsize__
+    # `tzinfo` is as small, but only its own `__new__` can make an instance.
+    return "__new__" not in vars(kind) and kind.__basicsize__ == object.__basicsize__
 
 
 def _slots_of(kind: type) -> Iterator[tuple[type, str, Any]]:

@@ -131,7 +131,10 @@ class _Reader:
         elif isinstance(value, dict):
             value.update(_mapping(parts))
         elif kind == "dataframe":
-            seen[index] = unpack(*self._read(parts))
+            try:
+                seen[index] = unpack(*self._read(parts))
+            except (TypeError, ValueError):  # a later pandas has written what this one lacks
+                self.lost.add(self._name)
         else:
             # A kind with no join function is restored as its only part. That applies to long text,
             # and to a numpy scalar in a guest that has not loaded numpy.

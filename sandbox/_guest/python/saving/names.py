@@ -91,7 +91,9 @@ class KnownNames:
         if module in self._others:
             return self._others[module][name]
         found = self._importer.substitutes.get(module) or importlib.import_module(module)
-        return (vars(found) | replacements_in(found))[name]
+        names = vars(found) | replacements_in(found)
+        # A later release may have moved it, and left a `__getattr__` behind, as numpy 2 has.
+        return names[name] if name in names else getattr(found, name)
 
     def _scan(self, module: str, names: Mapping[str, Any]) -> None:
         package, by_id = module.partition(".")[0], self.by_id

@@ -4,6 +4,7 @@ import io
 import pickle
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from sandbox._guest.python.saving import arrays
@@ -12,6 +13,7 @@ from sandbox._guest.python.saving.names import KnownNames
 from sandbox._guest.python.saving.pickler import Pickler, Seeds
 from sandbox._guest.python.stored import Unsavable, fillers
 from sandbox._guest.snapshots import NO_LIMIT, Piece, PieceReader, PieceWriter
+from sandbox._wire.dataframes import pandas_internals
 
 _DATA = {
     "builtins": {"bool", "int", "float", "complex", "str", "bytes", "range", "list", "dict", "set"},
@@ -32,7 +34,7 @@ def read_variables(
     definitions: Definitions, index: list[Any], read: PieceReader, *, data_only: bool
 ) -> tuple[dict[Key, Any], list[str]]:
     """Return the variables in the order that they had, and the names of what is lost."""
-    description, kept, streams = index
+    description, kept, streams, *pandas_release = index
     missing, found = _Missing(), dict[Key, Any]()
     seeds, lost = definitions.seeds_for([] if data_only else description, missing)
     if data_only:
@@ -42,9 +44,11 @@ def read_variables(
         loaded = None
         if id(missing) not in map(id, seeds):
             with suppress(BaseException):
-                loaded = _load(_Unpickler, seeds, read, stream)[0]
+                loaded = _load(_Unpickler, seeds, read, stream, pandas_release)[0]
         if loaded is None:
-            loaded = _load_what_can_be(definitions.names, seeds, read, stream, data_only)
+            tolerant = partial(_TolerantUnpickler, data_only=data_only)
+            load = partial(_load, tolerant, seeds, read, stream, pandas_release)
+            loaded = _load_what_can_be(definitions.names, seeds, load)
         found |= loaded
     keys = [(module, name) for module, name in kept]
     lost += [key for key in keys if key not in found]
@@ -67,14 +71,18 @@ class _Input(io.RawIOBase):
 
 
 def _load(
-    make: Callable[[Any], Any], seeds: list[object], read: PieceReader, stream: list[Piece]
+    make: Callable[[Any], Any],
+    seeds: list[object],
+    read: PieceReader,
+    stream: list[Piece],
+    pandas_release: list[int],
 ) -> tuple[dict[Key, Any], Any]:
     """Return a stream's variables, and the unpickler that has loaded them."""
     # Only a pickle can fill the memo of Python's own unpickler.
     seeding = (pickle.NONE + pickle.BINPERSID + pickle.MEMOIZE + pickle.POP) * len(seeds)
     file = io.BufferedReader(_Input(read([seeding + pickle.NONE + pickle.STOP, *stream])))
     unpickler, variables = make(file), {}
-    unpickler.seeds = iter(seeds)
+    unpickler.seeds, unpickler.pandas_release = iter(seeds), pandas_release
     while file.peek(1):
         if type(item := unpickler.load()) is tuple:  # anything else only completes a variable
             variables[item[:2]] = item[2]
@@ -83,6 +91,8 @@ def _load(
 
 class _Lookups:
     seeds: Iterator[object]
+    pandas_release: list[int]
+    """That of the guest that saved the variables."""
 
     def persistent_load(self, _: None) -> object:
         return next(self.seeds)
@@ -90,7 +100,13 @@ class _Lookups:
     def find_class(self, module: str, name: str) -> Any:
         if module == "__main__":  # what a package has saved by such a name need not be there yet
             raise Unsavable
-        return super().find_class(module, name)  # type: ignore[misc]
+        found = super().find_class(module, name)  # type: ignore[misc]
+        # pandas reads only the pickles of earlier releases. A later one's may load and be wrong:
+        # two DataFrames that pandas 3 has yet to copy would change together in pandas 2.
+        is_pandas = module.partition(".")[0] == "pandas"
+        if is_pandas and self.pandas_release > pandas_internals.release():
+            raise Unsavable
+        return found
 
 
 class _Unpickler(_Lookups, pickle.Unpickler):
@@ -155,10 +171,10 @@ class _Checker(Pickler):
 
 
 def _load_what_can_be(
-    names: KnownNames, seeds: list[object], read: PieceReader, stream: list[Piece], data_only: bool
+    names: KnownNames, seeds: list[object], load: Callable[[], tuple[dict[Key, Any], Any]]
 ) -> dict[Key, Any]:
     try:
-        loaded, unpickler = _load(lambda f: _TolerantUnpickler(f, data_only), seeds, read, stream)
+        loaded, unpickler = load()
     except BaseException:
         return {}
     whole, checker = {}, None

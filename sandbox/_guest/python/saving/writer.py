@@ -16,6 +16,7 @@ from sandbox._guest.python.saving.pickler import LARGE, Pickler, Seeds
 from sandbox._guest.python.saving.sets import Census
 from sandbox._guest.snapshots import Contents, NoRoom, PieceWriter
 from sandbox._wire.bounds import KB
+from sandbox._wire.dataframes import pandas_internals
 
 _SECONDS_FOR_A_VARIABLE, _SECONDS_IN_ALL = 3, 5
 """These are of CPU time. The host would end the guest after 10, with all its variables."""
@@ -66,6 +67,7 @@ class VariableWriter:
             streams = self._write(save)
         kept = [key for key in variables if key not in save.lost]
         index = [definitions.describe(unchanged), kept, [each.output.pieces for each in streams]]
+        index += pandas_internals.release()
         has_dataframes = any(each.has_dataframes for each in streams)
         names = [name_of(key) for key in kept if key not in extras]
         return Contents(index, names, sorted(map(name_of, save.lost)), has_dataframes)
