@@ -90,8 +90,9 @@ async def test_the_model_sees_its_shape_its_types_and_a_few_rows(orc):
     lead = agent("Lead", code("{'all': [t]}"), "done")
     await orc.execute(lead, "go", inputs={"t": table})
     first, second = lead.model.requests
+    text = "object" if pd.__version__ < "3" else "str"
     for told in (str(first.messages[0].parts), second.last):
-        assert '"shape": [80000, 2], "columns": ["ward: str", "beds: float64"]' in told
+        assert f'"shape": [80000, 2], "columns": ["ward: {text}", "beds: float64"]' in told
         assert '["ward 4", 1.5]' in told and "ward 5" not in told
 
 

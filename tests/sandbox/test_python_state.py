@@ -254,6 +254,14 @@ WITH_PACKAGES = {
         " a.tolist()]",
         [*AFTER_WRITES_TO_SHARED_MEMORY, ["a", "b"], {"unit": "kg"}, [4]],
     ),
+    "a time zone with a class of its own": (
+        "datetime",
+        "from datetime import datetime, timedelta, tzinfo\nclass Ahead(tzinfo):\n"
+        "    def utcoffset(self, moment): return timedelta(hours=2)\n"
+        "at = datetime(2024, 1, 1, tzinfo=Ahead())",
+        "at.isoformat()",
+        "2024-01-01T00:00:00+02:00",
+    ),
     "a sample of polars": (
         "polars",
         "import polars as pl\npicked = pl.DataFrame({'id': range(1000)}).sample(5)\n"

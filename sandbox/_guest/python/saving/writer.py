@@ -66,8 +66,8 @@ class VariableWriter:
             save = _Save(variables, definitions.seeds(unchanged), pieces, in_reply, set())
             streams = self._write(save)
         kept = [key for key in variables if key not in save.lost]
-        index = [definitions.describe(unchanged), kept, [each.output.pieces for each in streams]]
-        index += pandas_internals.release()
+        written = [each.output.pieces for each in streams]
+        index = [definitions.describe(unchanged), kept, written, *pandas_internals.release()]
         has_dataframes = any(each.has_dataframes for each in streams)
         names = [name_of(key) for key in kept if key not in extras]
         return Contents(index, names, sorted(map(name_of, save.lost)), has_dataframes)
