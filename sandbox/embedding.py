@@ -6,6 +6,7 @@ handler to check arguments, copy values and call functions in the way that `Sand
 
 from sandbox._host.base.concurrency import call_function, run_in_thread, task_group
 from sandbox._host.base.errors import Mismatch
+from sandbox._host.base.extras import extra_problem
 from sandbox._host.base.memory import MemoryAccount, MemoryRefused
 from sandbox._host.base.per_process import PerProcess
 from sandbox._host.base.runner import Runner
@@ -81,6 +82,7 @@ __all__ = [
     "check_name",
     "check_timezone",
     "cut",
+    "extra_problem",
     "in_slices",
     "is_dataframe",
     "is_keyword_table",

@@ -69,6 +69,8 @@ class Telemetry:
             kind=SpanKind.CLIENT if node.kind == "model" else SpanKind.INTERNAL,
             attributes=attributes,
         )
+        if not span.get_span_context().is_valid:  # with no SDK, an older API drops the parent
+            span = trace.NonRecordingSpan(trace.get_current_span().get_span_context())
         if (identity := span.get_span_context()).is_valid:
             node.trace_id = trace.format_trace_id(identity.trace_id)
             node.details["span"] = trace.format_span_id(identity.span_id)

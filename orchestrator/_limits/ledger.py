@@ -106,7 +106,11 @@ class Ledger:
         """Time one call, and end it at its `timeout` or when `max_duration` is gone."""
         started = anyio.current_time() - max(self._head_start, seconds_used)
         deadline = started + (self.budget.timeout or math.inf)
-        with anyio.CancelScope() as drained, anyio.move_on_at(deadline) as slow, hold(slow):
+        with (
+            anyio.CancelScope() as drained,
+            anyio.CancelScope(deadline=deadline) as slow,
+            hold(slow),
+        ):
             self._reschedule(self._running | {drained})
             try:
                 yield

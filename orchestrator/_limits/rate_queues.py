@@ -116,7 +116,7 @@ class _Queue:
         with self._joined(waiter):
             self._refuse_if_deadlocked(waiter)
             self._refuse_if_too_late(waiter, give_up_at)
-            with self._recording(waiter), anyio.move_on_at(give_up_at) as clock:
+            with self._recording(waiter), anyio.CancelScope(deadline=give_up_at) as clock:
                 await self._front.acquire(run)
             if clock.cancelled_caught:
                 raise self._refusal.cancel(self._limit, ", and its turn did not come in time")
@@ -138,7 +138,10 @@ class _Queue:
         while True:
             if not self._closed and self._ask_at > anyio.current_time():
                 self._refuse_if_too_late(waiter, give_up_at)
-                with self._recording(waiter), anyio.move_on_at(min(self._ask_at, give_up_at)):
+                with (
+                    self._recording(waiter),
+                    anyio.CancelScope(deadline=min(self._ask_at, give_up_at)),
+                ):
                     await self._woken.wait()
             if self._closed:
                 raise OrchestratorError("the orchestrator was closed during a rate limit's wait")

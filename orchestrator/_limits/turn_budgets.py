@@ -107,7 +107,7 @@ class SharedTimeout:
     @contextmanager
     def enforced(self, hold: Hold, seconds_used: float = 0) -> Iterator[None]:
         if anyio.current_time() < (deadline := self._at - seconds_used):
-            with anyio.move_on_at(deadline) as cancel_scope, hold(cancel_scope):
+            with anyio.CancelScope(deadline=deadline) as cancel_scope, hold(cancel_scope):
                 yield
             if not cancel_scope.cancelled_caught:
                 return

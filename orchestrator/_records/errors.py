@@ -1,9 +1,8 @@
 """The errors that this package raises."""
 
-import importlib.util
-
 from orchestrator._records.approvals import AWAITING_APPROVAL, ApprovalRequest
 from orchestrator._records.reason import Reason
+from sandbox.embedding import extra_problem
 
 
 class OrchestratorError(Exception):
@@ -65,8 +64,6 @@ class Paused(CancelCall):
 
 
 def require_extra(extra: str, purpose: str, *modules: str) -> None:
-    """Raise a `ConfigError` that names the extra, unless all of its modules are installed."""
-    if not all(map(importlib.util.find_spec, modules)):
-        raise ConfigError(
-            f'{purpose} needs a library that is missing. Install this package\'s "{extra}" extra.'
-        )
+    """Raise a `ConfigError` if one of the modules is missing, or a library is too old."""
+    if problem := extra_problem(extra, purpose, *modules):
+        raise ConfigError(problem)

@@ -56,11 +56,12 @@ class TemporalClient:
             settings["target_host"] = self._address
             limit = timedelta(seconds=_SECONDS_TO_ANSWER)
             try:
-                client = await Client.connect(
-                    **settings, runtime=_sdk_runtime(), connect_timeout=limit
-                )
+                with anyio.fail_after(_SECONDS_TO_ANSWER):
+                    client = await Client.connect(**settings, runtime=_sdk_runtime())
                 exists = DescribeNamespaceRequest(namespace=client.namespace)
                 await client.workflow_service.describe_namespace(exists, timeout=limit)
+            except TimeoutError:
+                raise self.failure(TimeoutError("the connection timed out")) from None
             except (RuntimeError, RPCError) as error:
                 raise self.failure(error) from error
             return client

@@ -1,3 +1,4 @@
+import asyncio
 import re
 
 import anyio
@@ -204,7 +205,7 @@ async def test_each_turn_has_fresh_ledgers_and_concurrent_turns_share_none(orc):
     Lead = agent(agents=[held], budget=Budget(max_calls=1))
     script = "AgentTool.call(Held, 'a')\nAgentTool.call(Held, 'b').ok"
     chat = await orc.start(Lead)
-    outcomes = await anyio.gather(
+    outcomes = await asyncio.gather(
         *(chat.eval(script) for _ in "12"), *(orc.eval(Lead, script) for _ in "12")
     )
     assert [outcome.value for outcome in outcomes] == [False] * 4

@@ -29,7 +29,7 @@ from orchestrator._model.history.token_estimates import (
     tokens_in_text,
 )
 from orchestrator._model.pydantic_ai_internals import own_http_client, refresh_http_client
-from orchestrator._records.errors import ConfigError
+from orchestrator._records.errors import ConfigError, require_extra
 from orchestrator._records.text import as_text
 
 _EXTRAS = ("openai", "anthropic", "google")
@@ -175,6 +175,8 @@ def _native_calls(response: ModelResponse) -> Iterator[NativeToolCallPart]:
 
 
 def _connect(name: str) -> Model:
+    if extra := next((extra for extra in _EXTRAS if name.startswith(extra)), None):
+        require_extra(extra, f"the model '{name}'")
     try:
         return infer_model(name)
     except ImportError as error:

@@ -1,12 +1,15 @@
 """Finds out what the program that shows the running cell can do, and displays outputs in it."""
 
+import functools
 import sys
 import threading
 import time
+import warnings
 from collections import deque
 from typing import TYPE_CHECKING, Any
 
 from orchestrator._notebook.widgets import ipykernel_internals
+from sandbox.embedding import extra_problem
 
 if TYPE_CHECKING:
     from orchestrator._notebook.widgets.widgets import Message, Widget
@@ -50,12 +53,20 @@ class WidgetProbe:
         self.was_refused = not self.works
 
 
+@functools.cache
+def _warn_once(problem: str) -> None:
+    warnings.warn(f"{problem} Until then, cells show plain HTML.", stacklevel=1)
+
+
 def probe_widgets() -> WidgetProbe | None:
     """Ask whether the running cell's front end has widgets. `None` means that it cannot have.
 
     The first call imports anywidget, which is too slow for an event loop.
     """
     kernel = running_kernel()
+    if kernel and (problem := extra_problem("notebook", "Showing widgets")):
+        _warn_once(problem)
+        return None
     request = kernel.get_parent("shell") if kernel and ipykernel_internals.is_supported() else {}
     # A console sends no cell id, and a program that runs a notebook unattended takes no input.
     is_a_cell = (request.get("metadata") or {}).get("cellId")

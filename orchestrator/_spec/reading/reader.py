@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from orchestrator._records.errors import ConfigError
+from orchestrator._records.errors import ConfigError, require_extra
 from orchestrator._spec.declarations.agent import Agent, AgentOrContract, CallSite, listed_tool
 from orchestrator._spec.declarations.budget import Budget
 from orchestrator._spec.declarations.config import Config
@@ -258,11 +258,8 @@ def _could_be_a_setting(name: str, value: Any) -> bool:
 
 
 def _check_imports(spec: AgentSpec) -> None:
-    if spec.config.dataframes and not all(map(importlib.util.find_spec, ("pandas", "pyarrow"))):
-        raise ConfigError(
-            f"{spec.name} has dataframes=True, which needs pandas and pyarrow: "
-            "install this package with its `data` extra"
-        )
+    if spec.config.dataframes:
+        require_extra("data", f"{spec.name}'s dataframes=True", "pandas", "pyarrow")
     for name in spec.config.allow_imports:
         package = name.partition(".")[0]
         if not package or (package not in sys.modules and not importlib.util.find_spec(package)):

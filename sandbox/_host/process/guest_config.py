@@ -1,6 +1,5 @@
 """Builds a `GuestConfig` from a sandbox's options, and checks that this platform supports it."""
 
-import importlib.util
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from sandbox._host.base.errors import SandboxError
-from sandbox._wire import bounds
+from sandbox._host.base.extras import extra_problem
 from sandbox._wire.folders import landlock_version
 from sandbox._wire.messages import GuestConfig, Isolation, Language
 
@@ -33,8 +32,8 @@ def checked_config(
         raise ValueError("allow_imports is for Python: a Lua sandbox has no modules to import")
     dataframes = bool(dataframes) and language == "python"  # Lua gets records in any case
     if dataframes:
-        if not all(map(importlib.util.find_spec, _DATA_PACKAGES)):
-            raise SandboxError(bounds.NEEDS_DATA_EXTRA)
+        if problem := extra_problem("data", "dataframes=True", *_DATA_PACKAGES):
+            raise SandboxError(problem)
         imports = tuple(sorted({*imports, *_DATA_PACKAGES}))
     platform: str = sys.platform
     if platform == "win32":
