@@ -5,11 +5,13 @@ All HTML here is written by the host, and whatever a snippet or a model chose is
 
 import base64
 import html
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, TypeAlias
 
 from orchestrator._display import media
 from orchestrator._display.text import printable
+from orchestrator._notebook.magics.tables import CANNOT_BE_DRAWN, as_html_and_text
 from orchestrator._records.dataframes import has_rows
 from sandbox import Image
 from sandbox.embedding import cut
@@ -20,7 +22,6 @@ Bundle: TypeAlias = dict[str, str]
 NOTHING: Bundle = {"text/html": "", "text/plain": ""}
 _TEXT_LENGTH = 200_000
 _TABLE_LENGTH = 1_000_000
-_MOST_ROWS, _ROWS_OF_A_LONG_TABLE, _MOST_COLUMNS = 60, 10, 30
 
 
 def block(markup: str) -> str:
@@ -48,11 +49,13 @@ def of_image(image: Image) -> Bundle:
     return {image.media_type: base64.b64encode(image.data).decode(), "text/plain": repr(image)}
 
 
-def show_value_safely(shell: Any, value: Any, *, is_answer: bool) -> None:
+def show_value_safely(
+    shell: Any, value: Any, table_options: Mapping[str, Any], *, is_answer: bool
+) -> None:
     """Choose how IPython displays this one object, if it becomes the value of the running cell."""
     make: Callable[[Any], Bundle]
     if has_rows(value):
-        make = _of_table
+        make = partial(_of_table, options=table_options)
     elif isinstance(value, str) and is_answer:
         make = _of_answer
     elif isinstance(value, str | bytes) and len(value) > _TEXT_LENGTH:
@@ -77,25 +80,10 @@ def _of_long_text(text: str | bytes) -> Bundle:
     return {"text/plain": cut(repr(text), _TEXT_LENGTH)}
 
 
-def _of_table(value: Any) -> Bundle:
-    """Draw a DataFrame or a Series with the host's pandas, whatever its display options are."""
-    import pandas as pd
-
-    table = value.to_frame("" if value.name is None else value.name) if value.ndim == 1 else value
-    rows = _MOST_ROWS if len(table) <= _MOST_ROWS else _ROWS_OF_A_LONG_TABLE
+def _of_table(value: Any, options: Mapping[str, Any]) -> Bundle:
     try:
-        with pd.option_context("display.max_colwidth", 100, "display.max_seq_items", 100):
-            markup = table.to_html(
-                max_rows=rows,
-                max_cols=_MOST_COLUMNS,
-                show_dimensions="truncate",
-                notebook=True,
-                border=0,
-                escape=True,
-                render_links=False,
-            )
-        text = repr(value)
-    except (ValueError, OverflowError, NotImplementedError) as error:  # such as the year 10000
+        markup, text = as_html_and_text(value, options)
+    except CANNOT_BE_DRAWN as error:
         markup, text = "", f"<a {type(value).__name__} that pandas cannot show: {error}>"
     text = printable(cut(text, _TEXT_LENGTH))
     if not 0 < len(markup) <= _TABLE_LENGTH:

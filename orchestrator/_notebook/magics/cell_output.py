@@ -25,6 +25,10 @@ _WORDS_WHILE_WRITTEN = 10_000
 _MOST_IMAGES, _IMAGES_SIZE = 50, 50 * 2**20
 _MOST_LINKS = 50
 _MOST_PROBLEMS = 5
+# An untrusted notebook drops a link's `download`, so that a click would open a snippet's page. It
+# drops this style sheet too, which leaves the link hidden and the path shown.
+_SHOW_LINKS = "<style>.orc-download {display: inline !important}</style>"
+_LINK = '<a class="orc-download" style="display:none" href="./{}" download="{}">Download</a>'
 
 
 @dataclass(eq=False)
@@ -129,7 +133,8 @@ def _write(item: list[str] | ShownReply | Callable[[], object]) -> None:
     elif not isinstance(item, list):
         item()
     elif text := "".join(item):
-        print(printable(text), end="", flush=True)
+        # A carriage return redraws a line of progress, and reaches only the snippet's own text.
+        print("\r".join(map(printable, text.split("\r"))), end="", flush=True)
 
 
 def _draw(reply: ShownReply) -> None:
@@ -162,15 +167,16 @@ def save_and_link(files: Mapping[str, bytes], folder: Path, home: Path, output: 
 def _links(saved: list[tuple[Path, int]], folder: Path, home: Path) -> bundles.Bundle:
     items, lines = [], []
     for path, size in saved[:_MOST_LINKS]:
-        address = quote(os.fsencode(os.path.relpath(path, home)))
-        # With `download`, a click saves a page or an SVG picture, and does not open it.
-        link = f'<a href="./{address}" download="{bundles.escaped(path.name)}">'
-        items.append(f"Saved {link}{bundles.escaped(str(path))}</a> ({_size(size)})")
-        lines.append(f"Saved {visible(str(path))} ({_size(size)})")
+        relative = os.path.relpath(path, home)
+        shown = str(path.absolute()) if relative.startswith("../") else relative
+        lines.append(f"Saved {visible(shown)} ({_size(size)})")
+        link = _LINK.format(quote(os.fsencode(relative)), bundles.escaped(path.name))
+        items.append(f"{bundles.escaped(lines[-1])} {link}")
     if (more := len(saved) - _MOST_LINKS) > 0:
         lines.append(visible(f"Saved {more:,} more in {folder}"))
         items.append(bundles.escaped(lines[-1]))
-    return {"text/html": bundles.block("<br>".join(items)), "text/plain": "\n".join(lines)}
+    markup = bundles.block(_SHOW_LINKS + "<br>".join(items))
+    return {"text/html": markup, "text/plain": "\n".join(lines)}
 
 
 def _size(size: int) -> str:

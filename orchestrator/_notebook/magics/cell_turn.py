@@ -1,26 +1,24 @@
 """Takes a cell's turn to its end: shows its events as they come, and asks for each approval."""
 
-import re
 from typing import Any
 
 from IPython.core.error import StdinNotImplementedError
 
 from orchestrator._api.chat import Chat
+from orchestrator._api.chat_access import take_rewritten_files
 from orchestrator._api.stream import Stream
+from orchestrator._notebook.magics.advice import advice_on
 from orchestrator._notebook.magics.cell_output import CellOutput, ShownReply
 from orchestrator._notebook.widgets.forms import ask_for_decision
 from orchestrator._records import events
-from orchestrator._records.approvals import ApprovalRequest
+from orchestrator._records.approvals import AWAITING_APPROVAL, ApprovalRequest
 from orchestrator._records.errors import OrchestratorError
 from orchestrator._records.outcome import Cancel, Ok
 from orchestrator._records.trace import Node
 from sandbox import Image
 from sandbox.embedding import cut, run_in_thread
 
-_REFUSED_IMPORT = re.compile(
-    r"'(\w{1,100}(?:\.\w{1,100}){0,10})' cannot be imported in the sandbox"
-)
-_WITH_DATAFRAMES = ("numpy", "pandas", "pyarrow")
+_SETBACKS = {"refused": "was refused", "timeout": "timed out", "memory": "ran out of memory"}
 _NAMES_LENGTH = 2000
 
 
@@ -34,7 +32,9 @@ class CellTurn:
 
     def __init__(self, output: CellOutput, *, is_script: bool) -> None:
         self.files: dict[str, bytes] = {}
-        """The files that the turn made or changed."""
+        """The files that the turn wrote."""
+        self.table_options: dict[str, Any] = {}
+        """The display options that the sandbox has for the cell's value."""
         self._output = output
         self._is_script = is_script
         self._printed: list[str] = []
@@ -42,6 +42,16 @@ class CellTurn:
         self._latest: tuple[Node, ShownReply] | None = None
         self._shown: dict[int, Image] = {}
         self._named_as_lost: set[str] = set()
+        self._snippet: Node | None = None
+
+    @property
+    def after_an_interrupt(self) -> str:
+        """The line that says what has become of the sandbox's variables."""
+        node = self._snippet
+        if not node or not (node.status == "cancelled" or node.error == AWAITING_APPROVAL):
+            return "Interrupted. The run was stopped."
+        before = "this cell" if self._is_script else "the agent's last snippet"
+        return f"Interrupted. The sandbox's variables are back as they were before {before}."
 
     def report_lost(self, names: list[str], *, by_settings: bool = False) -> None:
         if new := [name for name in names if name not in self._named_as_lost]:
@@ -54,6 +64,7 @@ class CellTurn:
         while outcome.pending:
             await run_in_thread(self._output.flush)  # what led to a request is shown above it
             outcome = await self._follow(await _reply_to(outcome.pending[0], chat))
+        self.files |= take_rewritten_files(chat)
         if self._latest and outcome.ok and isinstance(outcome.value, str):
             _, reply = self._latest
             if "".join(reply.pieces).strip() == outcome.value.strip():
@@ -71,7 +82,9 @@ class CellTurn:
 
     def _on_event(self, event: events.Event) -> None:
         node = event.node
-        if isinstance(event, events.SnippetEnded):
+        if isinstance(event, events.SnippetStarted) and event.depth == 0:
+            self._snippet = node
+        elif isinstance(event, events.SnippetEnded):
             if event.depth == 0:
                 self._on_end_of_snippet(node)
             self._show_images(node.images)
@@ -111,8 +124,9 @@ class CellTurn:
             self._note_names(
                 "Too large to save, and so back to the values that -i gave them", names
             )
-        if node.error == "refused" and (hint := advice_on_import(node.result)):
-            self._output.note(f"The agent's code was refused an import. {hint}")
+        # It is usual for a model to try a file's name that is not there.
+        if node.error in _SETBACKS and (advice := advice_on(node.error, node.result)):
+            self._output.note(f"The agent's code {_SETBACKS[node.error]}. {advice}")
 
     def _note_names(self, words: str, names: list[str]) -> None:
         self._output.note(f"{words}: {cut(', '.join(names), _NAMES_LENGTH)}.")
@@ -137,12 +151,3 @@ async def _reply_to(request: ApprovalRequest, chat: Chat) -> Stream[Any]:
     if request.kind == "question":
         return Stream(chat.answer, request.id, decision.text)
     return Stream(chat.approve, request.id)
-
-
-def advice_on_import(message: str) -> str | None:
-    """If a snippet's error is a refused import, name the option that allows it."""
-    if not (refused := _REFUSED_IMPORT.search(message)):
-        return None
-    package = refused[1].partition(".")[0]
-    option = "--dataframes" if package in _WITH_DATAFRAMES else f"--import {package}"
-    return f"To allow {package}, add {option} to the cell's first line."

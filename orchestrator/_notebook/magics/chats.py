@@ -1,10 +1,12 @@
 """The conversations behind the magics, and the settings that each cell gives them."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from orchestrator._api.chat import Chat
 from orchestrator._api.front_ends import read_spec, redefine, runtime_of
 from orchestrator._api.orchestrator import Orchestrator
+from orchestrator._notebook.magics.frames import input_with_a_frame
 from orchestrator._notebook.magics.options import Options
 from orchestrator._records.errors import ConfigError, require_extra
 from orchestrator._spec.reading.agent_spec import AgentSpec
@@ -28,13 +30,19 @@ class CellChat:
         self._kept: dict[str, Any] = {}
         """The settings of earlier cells that still hold."""
 
-    async def prepare(self, agent: Any, options: Options) -> tuple[Chat, list[str]]:
+    async def prepare(
+        self, agent: Any, options: Options, inputs: Mapping[str, Any]
+    ) -> tuple[Chat, list[str]]:
         """Give the chat a cell's agent and settings. Also return the variables that this loses."""
         fixed: dict[str, Any] = {"binding_scope": "conversation", "idle_timeout": None}
         if self._language:
             fixed["language"] = self._language
         own = self._read(agent, fixed, options)
         kept = self._lasting_settings(own, options)
+        may_take_frames = own.config.language == "python" and "dataframes" not in own.own_settings
+        if may_take_frames and "dataframes" not in kept and (name := input_with_a_frame(inputs)):
+            require_extra("data", f"-i {name}", "pandas", "pyarrow")
+            kept["dataframes"] = True
         settings = fixed | kept | _settings_of_one_cell(options)
         if self._language is None:
             # An agent's own list is not kept, so that a module which is taken off it is refused.

@@ -12,17 +12,21 @@ from orchestrator._api.orchestrator import Orchestrator
 from orchestrator._api.stream import Stream
 from orchestrator._display.text import visible
 from orchestrator._notebook.live.live import keep_trees, show_live_trees
+from orchestrator._notebook.magics.advice import FOR_A_LIBRARY, advice_on
 from orchestrator._notebook.magics.bundles import show_value_safely
 from orchestrator._notebook.magics.cell_output import CellOutput, save_and_link
-from orchestrator._notebook.magics.cell_turn import CellTurn, advice_on_import
+from orchestrator._notebook.magics.cell_text import hides_its_value, numbered_as_in_the_cell
+from orchestrator._notebook.magics.cell_turn import CellTurn
 from orchestrator._notebook.magics.chats import CellChat
+from orchestrator._notebook.magics.frames import check_keeps_frames
 from orchestrator._notebook.magics.options import Options, OrchestratorMagics, parse
 from orchestrator._notebook.magics.variables import blame_option, check_plain, copy_out
+from orchestrator._notebook.magics.tables import options_in_the_sandbox
+from orchestrator._records.dataframes import has_rows
 from orchestrator._records.errors import ConfigError, OrchestratorError, OutcomeError
 from orchestrator._spec.declarations.agent import Agent
 
 _LANGUAGES = {"lua": "lua", "pysandbox": "python", "agent": None}
-_ON_MEMORY = "To give the sandbox more memory, add an option such as --sandbox-memory 1024."
 
 
 class Notebook(Agent):
@@ -58,7 +62,7 @@ class Cells:
     def pysandbox(self, line: str, cell: str) -> Any:
         """Run Python in a sandbox. It takes the options of %%lua, and these:
 
-        --dataframes         Allow pandas and numpy, and copy DataFrames and Series as themselves.
+        --dataframes         Allow pandas and numpy, as a DataFrame in -i does too.
         --import a,b         Allow these modules, such as matplotlib.
         """
         return self._run("pysandbox", line, cell)
@@ -73,7 +77,7 @@ class Cells:
     def _run(self, magic: str, line: str, cell: str) -> Any:
         token = keep_trees.set(True)
         try:
-            value = self._run_with_output(magic, parse(magic, line, self._defaults), cell)
+            return self._run_with_output(magic, parse(magic, line, self._defaults), cell)
         except OrchestratorError as error:
             # The error is raised so that "Run all" stops. IPython shows what this hook returns in
             # place of a traceback, which would hold only this package's frames.
@@ -82,8 +86,6 @@ class Cells:
             raise
         finally:
             keep_trees.reset(token)
-        show_value_safely(self._shell, value, is_answer=magic == "agent")
-        return value
 
     def _run_with_output(self, magic: str, options: Options, cell: str) -> Any:
         is_script = magic != "agent"
@@ -91,11 +93,12 @@ class Cells:
         if options.agent is not None:
             agent = self._look_up("--agent" if is_script else "%%agent", options.agent)
         inputs = {name: self._look_up("-i", name) for name in options.inputs}
+        cell = numbered_as_in_the_cell(cell, self._shell) if is_script else cell
         key = magic, None if is_script else options.agent
         chats = self._chats.setdefault(key, CellChat(self.orchestrator, _LANGUAGES[magic]))
 
         async def work(turn: CellTurn) -> tuple[Any, dict[str, Any]]:
-            chat, lost = await chats.prepare(agent, options)
+            chat, lost = await chats.prepare(agent, options, inputs)
             turn.report_lost(lost, by_settings=True)
             return await (_script if is_script else _message)(chat, turn, cell, inputs, options)
 
@@ -103,9 +106,16 @@ class Cells:
             turn = CellTurn(output, is_script=is_script)
             try:
                 value, outputs = block_on(self.orchestrator, partial(work, turn))
+            except KeyboardInterrupt as interrupt:
+                vars(interrupt)["_render_traceback_"] = lambda: [turn.after_an_interrupt]
+                raise
             finally:
                 save_and_link(turn.files, options.out, Path(self._shell.starting_dir), output)
+        check_keeps_frames(outputs, self._shell.user_ns)
         self._shell.user_ns.update(outputs)
+        if (language := _LANGUAGES[magic]) and hides_its_value(cell, language):
+            return None
+        show_value_safely(self._shell, value, turn.table_options, is_answer=not is_script)
         return value
 
     def _look_up(self, option: str, name: str) -> Any:
@@ -119,7 +129,7 @@ async def _script(
 ) -> tuple[Any, dict[str, Any]]:
     """Run a cell as a snippet. Return its value, and the variables for the notebook."""
     try:
-        if options.files:
+        if options.files is not None:
             await add_files(chat, options.files)
         outcome = await turn.run(chat, Stream(chat.eval, code, inputs=inputs))
     except ConfigError:
@@ -127,11 +137,12 @@ async def _script(
         raise
     if not outcome.ok:
         reason = outcome.reason
-        if reason.error == "refused" and (hint := advice_on_import(reason.message)):
-            reason = replace(reason, message=f"{reason.message} {hint}")
-        elif reason.error == "memory":
-            reason = replace(reason, message=f"{reason.message}\n{_ON_MEMORY}")
+        if advice := advice_on(reason.error, reason.message):
+            message = reason.message.replace(FOR_A_LIBRARY, "").rstrip()
+            reason = replace(reason, message=f"{message}\n{advice}")
         raise OutcomeError(reason)
+    if has_rows(outcome.value):
+        turn.table_options = await options_in_the_sandbox(chat, outcome.value)
     snippets = outcome.trace.children if outcome.trace else []
     assigned = [name for node in snippets for name in node.details.get("assigned", ())]
     return outcome.value, await copy_out(chat, options.outputs, code, assigned)
@@ -143,12 +154,14 @@ async def _message(
     """Send a cell to an agent. Return its answer, and the variables for the notebook."""
     spec = conversation_of(chat).spec
     task: Any = text.strip()
-    if inputs and not (spec.uses_model and spec.config.language):  # it has no sandbox for them
+    has_sandbox = spec.uses_model and spec.config.language
+    if inputs and not has_sandbox:
         task, inputs = {"task": task, **inputs}, {}
         if spec.uses_model:
             check_plain(task)
     try:
-        stream = chat.stream(task, inputs=inputs or None, files=options.files or None)
+        files = options.files if options.files or has_sandbox else None
+        stream = chat.stream(task, inputs=inputs or None, files=files)
         answer = (await turn.run(chat, stream)).unwrap()
     except ConfigError:
         await blame_option(chat, inputs, options, is_script=False)
@@ -156,12 +169,16 @@ async def _message(
     return answer, dict.fromkeys(options.outputs, answer)
 
 
+_loaded: dict[Any, Cells] = {}
+"""By shell. They outlast `%reload_ext`, which would otherwise lose every sandbox and chat."""
+
+
 def load(shell: Any) -> None:
-    # `%config` sets the options of the objects in this list. An earlier load may have left one.
-    defaults = OrchestratorMagics(parent=shell)
-    others = [each for each in shell.configurables if not isinstance(each, OrchestratorMagics)]
-    shell.configurables = [*others, defaults]
-    cells = Cells(shell, defaults)
+    if shell not in _loaded:
+        defaults = OrchestratorMagics(parent=shell)
+        shell.configurables.append(defaults)  # `%config` sets the options of these objects
+        _loaded[shell] = Cells(shell, defaults)
+    cells = _loaded[shell]
     for magic in (cells.lua, cells.pysandbox, cells.agent):
         shell.register_magic_function(magic, "cell")
     show_live_trees(shell)

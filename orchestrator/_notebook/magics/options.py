@@ -69,7 +69,8 @@ class Options:
     agent: str | None
     inputs: list[str]
     outputs: list[str]
-    files: dict[str, Path | Mount]
+    files: dict[str, Path | Mount] | None
+    """This is `None` unless the cell asks for a working folder."""
     out: Path
     dataframes: bool
     imports: list[str]
@@ -89,14 +90,14 @@ def parse(magic: str, line: str, defaults: OrchestratorMagics) -> Options:
     given, unknown = parser.parse_known_args(list(map(_spelled_out, _words(magic, line))))
     if unknown:
         parser.refuse(unknown[0])
-    memory = defaults.sandbox_memory
+    memory, files = defaults.sandbox_memory, _by_name([*given.files, *given.mounts])
     imports = [name for each in defaults.imports for name in each.split(",")]
     python_only = "--dataframes" if given.dataframes else "--import" if given.imports else None
     return Options(
         agent=given.agent,
         inputs=list(dict.fromkeys(given.inputs)),
         outputs=list(dict.fromkeys(given.outputs)),
-        files=_by_name([*given.files, *given.mounts]),
+        files=files if files or given.out else None,
         out=given.out or Path(defaults.out).expanduser(),
         dataframes=given.dataframes or defaults.dataframes,
         imports=[*imports, *given.imports],
@@ -139,6 +140,8 @@ class _Parser(argparse.ArgumentParser):
         if word.startswith("-"):
             option = word.partition("=")[0]
             advice = did_you_mean(option, known) or f" Its options are {', '.join(known)}."
+            if option.startswith(("--outp", "--in")):
+                advice = " To copy variables in and out, use -i and -o."
             raise ConfigError(f"{self.prog} has no option {option}.{advice}")
         raise ConfigError(
             f"{self.prog} does not expect {word!r}. Join several names with commas, as in -i a,b, "

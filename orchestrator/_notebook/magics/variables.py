@@ -29,7 +29,7 @@ async def blame_option(
     spec = conversation_of(chat).spec
     each_alone: list[tuple[str, Any, Any]] = [
         *((f"-i {name}", {name: value}, None) for name, value in inputs.items()),
-        *((option_for(each), None, {name: each}) for name, each in options.files.items()),
+        *((option_for(each), None, {name: each}) for name, each in (options.files or {}).items()),
     ]
     for option, one_input, one_file in each_alone:
         try:

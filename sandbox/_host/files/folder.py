@@ -181,11 +181,13 @@ class WorkingFolder:
 
     def write(
         self, files: Mapping[str, bytes], removed: Iterable[str] = (), *, in_place: bool = False
-    ) -> None:
+    ) -> dict[str, Version]:
         """Put files in the folder, in place of whatever has their names, and remove some others.
 
-        With `in_place`, a file that exists gets the new bytes, so a guest can keep using it.
+        With `in_place`, a file that exists gets the new bytes, so a guest can keep using it. It
+        returns the versions of the files that it has made.
         """
+        made = {}
         with self._one_at_a_time:
             try:
                 for name in removed:
@@ -193,9 +195,10 @@ class WorkingFolder:
                         os.unlink(last, dir_fd=parent)
                 for name, data in files.items():
                     if not (in_place and self._overwrite(name, data)):
-                        self._write(name, data)
+                        made[name] = self._write(name, data)
             finally:
                 os.utime(self.path, ns=(0, time.time_ns()))  # the supervisor then measures again
+        return made
 
     def entries(self, skipped: Container[str]) -> Generator[tuple[str, os.stat_result | None]]:
         with self._one_at_a_time, opened_folder(str(self.path / WORK)) as work:
@@ -234,12 +237,14 @@ class WorkingFolder:
             else:
                 aside.unlink()
 
-    def _write(self, name: str, data: bytes) -> None:
+    def _write(self, name: str, data: bytes) -> Version:
         with self._parent_of(name, make=True) as (parent, last):
             self._remove(last, parent)
             flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
             with os.fdopen(os.open(last, flags, 0o644, dir_fd=parent), "wb") as file:
                 file.write(data)
+                file.flush()
+                return Version.of(os.fstat(file.fileno()))
 
     def _overwrite(self, name: str, data: bytes) -> bool:
         with suppress(OSError), self._opened(name, os.O_WRONLY) as file:

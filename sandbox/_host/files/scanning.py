@@ -36,6 +36,8 @@ class Scan:
         disk: int | None,
     ) -> None:
         self.unchanged: dict[str, Copy] = {}
+        self.rewritten: set[str] = set()
+        """Those of the unchanged files that have been written again, with the same bytes."""
         self.changed: dict[str, Version] = {}
         self.executable: set[str] = set()
         """Those of the changed files that are."""
@@ -106,6 +108,8 @@ class Scan:
             version = Version.of(status)
             if copy and self._is_same(name, copy, version):
                 self.unchanged[name] = Copy(copy.data, version, copy.memory)
+                if copy.version and copy.version.changed_at != version.changed_at:
+                    self.rewritten.add(name)
             else:
                 self.changed[name] = version
                 if status.st_mode & stat.S_IXUSR:

@@ -49,6 +49,7 @@ class SessionFiles:
         self._unwritten: dict[str, bytes] = {}
         self._left_out: set[str] = set()
         """The files that the last run could not collect. Each is reported only once."""
+        self._rewritten: set[str] = set()
         self._folder: WorkingFolder | None = None
         self._removal: threading.Thread | None = None
         self._must_clear = self._must_scan = False
@@ -142,10 +143,16 @@ class SessionFiles:
                 with _as_sandbox_error(f"mount {new.mount.path}"):
                     new.placed = await run_in_thread(partial(place, may_link=self._is_confined))
             while files := self._unwritten:
-                await run_in_thread(partial(folder.write, files))
+                for name, version in (await run_in_thread(partial(folder.write, files))).items():
+                    if (copy := self._copies.get(name)) and copy.data is files[name]:
+                        self._copies[name] = Copy(copy.data, version, copy.memory)
                 if self._unwritten is files:
                     self._unwritten = {}
         return folder.path
+
+    def take_rewritten(self) -> dict[str, bytes]:
+        names, self._rewritten = self._rewritten, set()
+        return {name: self._copies[name].data for name in names}
 
     def take_out_of_threads(self) -> bool:
         return bool(self._folder and self._folder.take_out_of_threads())
@@ -231,6 +238,7 @@ class SessionFiles:
         in_mounts = (n for n in (*scan.changed, *scan.left_out) if n.split("/")[0] in self._mounts)
         last = {name: self._copies[name] for name in in_mounts if name in self._copies}
         gone = self._copies.keys() - kept.keys() - scan.changed.keys() - scan.left_out.keys()
+        self._rewritten |= scan.rewritten
         self._replace_copies(last | kept)
         self._note(dict.fromkeys([*gone, *scan.gone]), scan)
         accounts = {name: MemoryAccount(memory) for name in sorted(scan.changed.keys() - kept)}
@@ -266,6 +274,7 @@ class SessionFiles:
             if name not in copies or copies[name].memory is not old.memory:
                 old.memory.give_back()
         self._copies, self._as_bytes = copies, None
+        self._rewritten &= copies.keys()
 
 
 @contextmanager

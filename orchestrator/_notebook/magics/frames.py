@@ -1,0 +1,42 @@
+"""Keeps a notebook's DataFrames from turning into records on their way through a cell."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from orchestrator._records.dataframes import has_rows
+from orchestrator._records.errors import ConfigError
+
+_CONTAINERS = (list, tuple, dict)
+
+
+def input_with_a_frame(inputs: Mapping[str, Any]) -> str | None:
+    """Name an input that is a DataFrame or a Series, or that has one at any depth."""
+    return next((name for name, value in inputs.items() if _has_a_frame(value)), None)
+
+
+def check_keeps_frames(outputs: Mapping[str, Any], notebook: Mapping[str, Any]) -> None:
+    for name, value in outputs.items():
+        old = notebook.get(name)
+        if _is_a_frame(old) and isinstance(value, _CONTAINERS) and not _has_a_frame(value):
+            raise ConfigError(
+                f"-o {name}: that would replace the notebook's {type(old).__name__} with a "
+                f"{type(value).__name__}. Give the result another name. The notebook's variables "
+                "are unchanged."
+            )
+
+
+def _has_a_frame(value: object) -> bool:
+    waiting, seen = [value], set[int]()
+    while waiting:
+        if isinstance(each := waiting.pop(), _CONTAINERS):
+            if id(each) not in seen:
+                seen.add(id(each))
+                waiting += each.values() if isinstance(each, dict) else each
+        elif _is_a_frame(each):
+            return True
+    return False
+
+
+def _is_a_frame(value: object) -> bool:
+    """polars' and pyarrow's tables count too, since they cross as pandas' do."""
+    return hasattr(type(value), "shape") and (has_rows(value) or hasattr(value, "to_pandas"))
