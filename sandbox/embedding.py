@@ -37,7 +37,7 @@ from sandbox._host.values.frames import unpack
 from sandbox._host.values.images import ImageLimits, split_images
 from sandbox._host.values.literals import check_known_parts
 from sandbox._host.values.patterns import matches
-from sandbox._host.values.plain import pack, size_of, to_plain
+from sandbox._host.values.plain import Exact, Marker, pack, size_of, to_plain
 from sandbox._host.values.repairs import Repairs
 from sandbox._host.values.result import Replacement, Suspended
 from sandbox._host.values.validation import Validator
@@ -55,12 +55,14 @@ __all__ = [
     "CallFailed",
     "CallHandler",
     "EndSnippet",
+    "Exact",
     "FinishedCall",
     "FunctionCall",
     "HostFunction",
     "ImageLimits",
     "Interface",
     "Log",
+    "Marker",
     "MemoryAccount",
     "MemoryRefused",
     "Mismatch",

@@ -15,7 +15,7 @@ from orchestrator._records.trace import EXPOSED_BY
 from orchestrator._spec.declarations.config import Config
 from orchestrator._spec.reading.tasks import Script, host_attachments
 from sandbox import Mount, Result
-from sandbox.embedding import in_slices, split_images
+from sandbox.embedding import Marker, in_slices, split_images
 
 T = TypeVar("T")
 
@@ -44,6 +44,15 @@ async def add_files(chat: Chat, files: Mapping[str, Path | Mount]) -> None:
     conversation = conversation_of(chat)
     given = await host_attachments(conversation.spec, None, files, for_a_script=True)
     conversation.attach(replace(given, description=""))
+
+
+def keep_types(chat: Chat) -> None:
+    """Have dates, times, durations and decimals come out of a chat's Python as themselves.
+
+    It is for a chat that runs only the host's scripts: a model's answer has to be plain data.
+    """
+    executor = conversation_of(chat).workspace.executor
+    executor.marker = executor.marker or Marker()
 
 
 async def read_variable(chat: Chat, name: str) -> Result:

@@ -171,6 +171,8 @@ class RunCode(Message):
     """In a replay, the variables that the logged run may have had, and that this guest lacks."""
     is_format_2: bool = False
     """Whether this replays a finished run from format 2, which left its figures open and unseen."""
+    marker: bytes = b""
+    """If it is given, Python marks the dates and decimals in the run's value, as `exact` says."""
 
 
 class Save(Message):

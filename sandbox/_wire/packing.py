@@ -1,7 +1,8 @@
 """Converts plain data to and from MessagePack.
 
 MessagePack cannot hold integers beyond 64 bits, text with lone surrogates or DataFrames, so each of
-those has an extension type.
+those has an extension type. So does an input that holds the marked values of `exact`, which only
+the host may send.
 """
 
 import importlib
@@ -14,7 +15,7 @@ from typing import Any
 import msgspec
 from msgspec.msgpack import Ext
 
-from sandbox._wire import bounds
+from sandbox._wire import bounds, exact
 from sandbox._wire.dataframes.objects import is_dataframe
 from sandbox._wire.pacing import pause, wait_for_thread
 from sandbox._wire.values import to_plain
@@ -22,6 +23,7 @@ from sandbox._wire.values import to_plain
 BIG_INTEGER = 1
 SURROGATE_TEXT = 2
 DATAFRAME = 3
+MARKED = 4
 
 _LIST_32, _MAP_32, _EXTENSION_32 = b"\xdd", b"\xdf", b"\xc9"
 _DATAFRAME_ENCODING = "sandbox._wire.dataframes.encoding"
@@ -47,11 +49,19 @@ def pack(
     return writer.output.getvalue()
 
 
+def with_marker(packed: bytes, marker: bytes) -> bytes:
+    """Have `unpack` restore the values that are marked in packed data."""
+    length = len(marker) + len(packed)
+    return b"".join([_EXTENSION_32, length.to_bytes(4), MARKED.to_bytes(), marker, packed])
+
+
 def decode_extension(code: int, data: memoryview) -> Any:
     if code == BIG_INTEGER:
         return int.from_bytes(data, signed=True)
     if code == DATAFRAME:
         return decode_dataframe(data)
+    if code == MARKED:
+        return exact.restore(unpack(data[exact.MARKER_SIZE :]), bytes(data[: exact.MARKER_SIZE]))
     return str(data, "utf-8", "surrogatepass")
 
 

@@ -13,7 +13,7 @@ import anyio
 from orchestrator._core.code.idle_guests import IdleGuests, KeptSandboxes
 from orchestrator._core.code.replacements import Replacements
 from orchestrator._core.code.sandbox_names import SandboxNames
-from orchestrator._core.code.sandbox_variables import moved_session, read_variable
+from orchestrator._core.code.sandbox_variables import moved_session, read_variable, with_exact_value
 from orchestrator._core.code.snippet_calls import SnippetCalls
 from orchestrator._core.delegation.delegator import Delegator
 from orchestrator._core.tree.cancellation import abort_all
@@ -36,6 +36,7 @@ from sandbox.embedding import (
     MAX_CODE_SIZE,
     CallCheck,
     Log,
+    Marker,
     MemoryAccount,
     Mounted,
     Session,
@@ -65,6 +66,8 @@ class CodeExecutor:
 
     def __init__(self, idle: IdleGuests, hook: ToolHook | None, *, is_root: bool) -> None:
         self.replacements = Replacements()
+        self.marker: Marker | None = None
+        """With one, the dates and decimals that come out of Python keep their types."""
         self._idle = idle
         self._hook = hook
         self._names: SandboxNames | None = None
@@ -114,7 +117,9 @@ class CodeExecutor:
         assert self._session and self._names
         self._idle.forget(self._session)
         with _as_config_error():
-            result = await read_variable(self._session, name, self._names.interface, memory)
+            result = await read_variable(
+                self._session, name, self._names.interface, memory, self.marker
+            )
         self.replacements.note_script(result)
         await self.park()
         return result
@@ -186,6 +191,9 @@ class CodeExecutor:
                 check = self._names.call_check if is_checked else None
                 result = await self._execute(code_to_run, calls, scope, time_left, check)
                 value = calls.answer.value if calls.answer else result.value
+                if self.marker:
+                    result = await with_exact_value(result, value, self.marker)
+                    value = result.value
                 snippet = ExecutedSnippet(result, scope.node, bool(calls.answer), value)
                 snippet = await in_slices(with_media, snippet, calls.media)
                 if not (result.error and result.error.kind in ("syntax", "mistake")):
@@ -222,8 +230,9 @@ class CodeExecutor:
         on_output = emit if is_heard else None
         resume = partial(session.continue_run, make_open_calls=True)
         self._idle.forget(session)
+        start = partial(session.run, check=check, marker=self.marker)
         while True:
-            run = resume if code is None else partial(session.run, code, check=check)
+            run = resume if code is None else partial(start, code)
             try:
                 with _as_config_error(), holding(seconds) as timeout:
                     result = await run(

@@ -2,19 +2,22 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from orchestrator._records.errors import ConfigError
-from sandbox import Result
+from sandbox import Result, SnippetError
 from sandbox.embedding import (
     CallFailed,
     FinishedCall,
     FunctionCall,
     Interface,
+    Marker,
     MemoryAccount,
     Session,
     SnippetCall,
     Variables,
+    in_slices,
 )
 
 
@@ -38,11 +41,26 @@ class _NoCalls:
 
 
 async def read_variable(
-    session: Session, name: str | None, interface: Interface, memory: MemoryAccount | None = None
+    session: Session,
+    name: str | None,
+    interface: Interface,
+    memory: MemoryAccount | None = None,
+    marker: Marker | None = None,
 ) -> Result:
     """Copy a variable, or with no name, list the names of them all."""
     with MemoryAccount(memory) as account:
-        return await session.run(FunctionCall.reading(name), _NoCalls(interface), memory=account)
+        call = FunctionCall.reading(name)
+        result = await session.run(call, _NoCalls(interface), memory=account, marker=marker)
+        return await with_exact_value(result, result.value, marker) if marker else result
+
+
+async def with_exact_value(result: Result, value: Any, marker: Marker) -> Result:
+    """Give a result this value with its marked parts restored, or an error if one is not valid."""
+    try:
+        return replace(result, value=await in_slices(marker.restore, value))
+    except ValueError as error:
+        problem = SnippetError("runtime", f"the value cannot be copied: {error}")
+        return replace(result, value=None, error=problem)
 
 
 async def moved_session(

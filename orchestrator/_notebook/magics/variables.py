@@ -8,11 +8,11 @@ from pygments.lexers import get_lexer_by_name
 from pygments.token import Comment, String
 
 from orchestrator._api.chat import Chat
-from orchestrator._api.chat_access import conversation_of, read_variable
+from orchestrator._api.chat_access import conversation_of, keep_types, read_variable
 from orchestrator._notebook.magics.options import Options, option_for
 from orchestrator._records.errors import ConfigError
 from orchestrator._spec.reading.tasks import host_attachments
-from sandbox.embedding import run_in_thread, to_plain
+from sandbox.embedding import Exact, run_in_thread, to_plain
 
 _LUA_BLOCK_OR_LOCAL = re.compile(
     r"\blocal\s+(?=function\s+(?P<function>\w+))"
@@ -20,6 +20,15 @@ _LUA_BLOCK_OR_LOCAL = re.compile(
     r"|\b(?P<opens>function|do|if|repeat)\b|\b(?P<closes>end|until)\b"
 )
 _LUA_ATTRIBUTE = re.compile(r"<[^>]*>")
+
+
+def with_exact_values(chat: Chat, inputs: dict[str, Any], *, is_script: bool) -> dict[str, Any]:
+    """Have dates, times, durations and decimals go into Python, and out of a script, unchanged."""
+    if conversation_of(chat).spec.config.language != "python":
+        return inputs
+    if is_script:
+        keep_types(chat)
+    return {name: Exact(value) for name, value in inputs.items()}
 
 
 async def blame_option(
@@ -36,6 +45,7 @@ async def blame_option(
             await host_attachments(spec, one_input, one_file, for_a_script=is_script)
         except ConfigError as error:
             problem = str(error).partition("cannot be used: ")[2].removeprefix("files: ")
+            problem = problem.replace("dataframes=True", "--dataframes")
             raise ConfigError(f"{option}: {problem}") from None
 
 

@@ -44,6 +44,7 @@ from sandbox._guest.python.stdlib.module_finder import ModuleFinder
 from sandbox._guest.python.stdlib.outside import Outside
 from sandbox._guest.python.stdlib.randomness import Randomness
 from sandbox._guest.python.stdlib.streams import OpenFiles, Streams
+from sandbox._wire.exact import MarkingCopier
 from sandbox._wire.messages import (
     ENDS_SNIPPET,
     READ_VARIABLE,
@@ -80,8 +81,9 @@ class PythonInterpreter:
         print_all_columns(hooks)
         if config.packages:
             hooks.install()
-        self._adapters = prelude.get("ADAPTERS", {}) | {ENDS_SNIPPET: self._pictures.before_ending}
+        self._adapters = prelude.get("ADAPTERS", {}) | {ENDS_SNIPPET: self._ending}
         self._dataframes = config.dataframes
+        self._marker = b""
         library_files = LibraryFiles(channel)
         ModuleFinder(library_files).install()
         if config.lacks_landlock:
@@ -145,6 +147,17 @@ class PythonInterpreter:
                 name, Function(name, self._adapters[adapter](call, host) if adapter else call)
             )
 
+    def _ending(self, call: Callable[..., Any], host: object) -> Callable[..., Any]:
+        """Adapt a function that ends the snippet. What it is given stands for the run's value."""
+
+        def marking(*args: object, **kwargs: object) -> Any:
+            if self._marker:
+                copier = MarkingCopier(self._marker, False, 1, self._dataframes)
+                args, kwargs = copier.copy(args), copier.copy(kwargs)
+            return call(*args, **kwargs)
+
+        return self._pictures.before_ending(marking, host)
+
     def _define(self, name: str, value: object) -> None:
         namespace, _, member = name.rpartition(".")
         (vars(self._builtins[namespace]) if namespace else self._builtins)[member] = value
@@ -181,7 +194,7 @@ class PythonInterpreter:
         return own_name if self._names.host.get(own_name) is value else OTHER
 
     def run(self, request: RunCode) -> Done:
-        self._importer.limit = request.imports
+        self._importer.limit, self._marker = request.imports, request.marker
         if not request.lost:
             return self._run(request)
         stop = self._channel.stop_at_lost_variable
@@ -216,7 +229,8 @@ class PythonInterpreter:
         args, kwargs = unpack(request.arguments)
         request.inputs = request.arguments = Raw()
         if request.function == READ_VARIABLE:
-            return pack_variable(self._definitions.named_variables(), self._dataframes, *args)
+            variables = self._definitions.named_variables()
+            return pack_variable(variables, self._dataframes, self._marker, *args)
         function = self._find_function(request.function)
         value = self._concurrency.call(partial(function, *args, **kwargs))
         del args, kwargs  # encoding the value may need their memory
@@ -286,7 +300,7 @@ class PythonInterpreter:
 
     def _packed(self, value: object) -> bytes:
         self._pictures.show_value(value)
-        return pack_result(value, self._dataframes)
+        return pack_result(value, self._dataframes, self._marker)
 
     def _failure(self, error: BaseException, source: str) -> Failure:
         stack = [

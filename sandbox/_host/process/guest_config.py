@@ -8,6 +8,7 @@ import msgspec
 
 from sandbox._host.base.errors import SandboxError
 from sandbox._host.base.extras import extra_problem
+from sandbox._wire import bounds
 from sandbox._wire.folders import landlock_version
 from sandbox._wire.messages import GuestConfig, Isolation, Language
 

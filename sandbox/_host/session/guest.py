@@ -102,6 +102,8 @@ class SessionGuest:
         """The account that the last run was given."""
         self.file_memory: MemoryAccount | None = None
         """Counts the files that snippets make, in place of that."""
+        self.marker = b""
+        """The current run's `RunCode.marker`, which its replay needs too."""
         self._allowance = Allowance(limits.memory or 0, timezone=state.timezone)
         """What the current process was started with."""
         self._declared = Interface()
@@ -346,6 +348,7 @@ class SessionGuest:
         request = run_message(source, held | inputs, self.log.runs + 1)
         request.max_concurrent_calls = self.limits.max_concurrent_calls
         request.reseed, self._needs_seeds = self._needs_seeds, False
+        request.marker = self.marker
         if call:
             request.function, request.arguments = call
         self.log.begin_run(request, names, inputs, held)

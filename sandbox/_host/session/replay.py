@@ -210,6 +210,7 @@ class RunReplay:
     def _request(self, events: list[log.Entry], lost: list[str]) -> RunCode:
         began, imports = self._run.began, self._run.imports
         request = run_message(began.code, {**self._run.held_inputs, **began.inputs}, began.number)
+        request.marker = self._guest.marker
         request.max_concurrent_calls, request.lost = began.max_concurrent_calls, lost
         request.tape = b"".join([event.data for event in events if type(event) is log.Read])
         if began.function:

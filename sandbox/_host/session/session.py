@@ -34,6 +34,7 @@ from sandbox._host.session.upgrade import OldState
 from sandbox._host.state.dumps import pack_state
 from sandbox._host.state.log_entries import Log, Unreplayable
 from sandbox._host.state.snapshots import SessionState, Variables
+from sandbox._host.values.plain import Marker
 from sandbox._host.values.result import Replacement, Result, SnippetError
 from sandbox._wire import bounds
 from sandbox._wire.messages import (
@@ -124,6 +125,7 @@ class Session:
         cpu: float | None = None,
         on_output: OutputCallback | None = None,
         check: CallCheck | None = None,
+        marker: Marker | None = None,
     ) -> Result:
         """Run a snippet. At its deadline, or if this is cancelled, its process is killed.
 
@@ -142,6 +144,8 @@ class Session:
                 it raises, the snippet's process is killed and the exception is raised here.
             check: Has a snippet that may call the host checked first. If it has a sure mistake,
                 none of it runs, and an error of the kind `"mistake"` lists all that were found.
+            marker: Has Python mark the dates, times, durations and decimals in the snippet's value,
+                and in the arguments of a call that ends it, for `Marker.restore`.
 
         Returns:
             The snippet's value, what it printed, and its error if it had one.
@@ -179,6 +183,7 @@ class Session:
                 checker = Checker(guest, interface, check, packed, memory, seconds)
                 if refusal := await checker.refusal(source):
                     return await guest.report(Result(error=refusal))
+            guest.marker = marker.prefix if marker else b""
             request = guest.begin_run(source, packed, function, interface)
             request.streams_output = on_output is not None
             progress = RunProgress(interface, request.max_concurrent_calls)

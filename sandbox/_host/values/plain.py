@@ -3,15 +3,19 @@
 import functools
 import heapq
 import itertools
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Set
 from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import datetime, time
 from typing import Any
 
+from sandbox._host.base.time_zones import check_timezone
 from sandbox._host.values import core_schemas
 from sandbox._host.values.core_schemas import LISTS, MAPS, Node, TypeTraits, rewrite, with_items
-from sandbox._wire import bounds, packing
-from sandbox._wire.dataframes.objects import is_dataframe, memory_size
+from sandbox._wire import bounds, exact, packing
+from sandbox._wire.dataframes.objects import is_dataframe, is_instance, memory_size
 from sandbox._wire.drawings import as_png, drawing_of
 from sandbox._wire.pacing import pause, wait_for_thread
 from sandbox._wire.values import SCALARS, Copier
@@ -20,6 +24,37 @@ _ITEMS_PER_STEP = 256
 _ITEMS_SORTED_AT_ONCE = 10_000
 _CHARACTERS_PER_ELEMENT = 10
 _BITS_PER_ELEMENT = 14
+
+
+@dataclass
+class Exact:
+    """An input for Python, in which dates, times, durations and decimals keep their types."""
+
+    value: object
+    """What the variable is to hold. Those of pandas and numpy need a sandbox with `dataframes`."""
+    types: set[type] = field(default_factory=set, init=False)
+    """The types that were kept, once the input has been packed."""
+
+
+class Marker:
+    """Has Python's dates, times, durations and decimals keep their types on the way to the host.
+
+    Give it to `Session.run`, and then pass the run's value to `restore`.
+    """
+
+    def __init__(self) -> None:
+        self.prefix = os.urandom(exact.MARKER_SIZE)
+
+    def restore(self, value: Any) -> Any:
+        """Return a run's value with those types in it. Call it through `in_slices`.
+
+        Args:
+            value: The run's value, or an argument of a call that ended the snippet. It is used up.
+
+        Raises:
+            ValueError: The guest has sent something that is not a valid value of its type.
+        """
+        return exact.restore(value, self.prefix)
 
 
 def to_plain(
@@ -68,15 +103,30 @@ def pack_input(value: object, *, dataframes: bool) -> bytes:
     Call it through `in_slices`. `unpack` decodes the bytes that it returns.
 
     Args:
-        value: What to encode.
+        value: What to encode. It may be an `Exact`.
         dataframes: Whether the receiver takes DataFrames, Series and arrays as themselves.
 
     Raises:
         TypeError: The value holds an object that has no plain form.
         ValueError: The value is past the limit of 256 MB, or of 50 million elements.
     """
+    if isinstance(value, Exact):
+        return _pack_exact(value, dataframes)
     data = _HostCopier(False, 0, dataframes, bounds.INPUT).copy(value)
     return packing.pack(data, limits=bounds.INPUT, convert=to_plain)
+
+
+def _pack_exact(given: Exact, dataframes: bool) -> bytes:
+    marker = Marker().prefix
+    copier = _MarkingHostCopier(marker, False, 0, dataframes, bounds.INPUT)
+    data, given.types = copier.copy(given.value), copier.types
+    for kind in () if dataframes else given.types:
+        if (package := kind.__module__.partition(".")[0]) not in sys.stdlib_module_names:
+            raise TypeError(
+                f"a {kind.__name__} of {package} can be copied only with dataframes=True"
+            )
+    packed = packing.pack(data, limits=bounds.INPUT, convert=to_plain)
+    return packing.with_marker(packed, marker) if given.types else packed
 
 
 class _HostCopier(Copier):
@@ -99,6 +149,15 @@ class _HostCopier(Copier):
             return serializer.dump(value, as_json=True)
         if form is NotImplemented and not self._or_repr and (drawing := drawing_of(value)):
             return {"data": as_png(drawing), "media_type": "image/png"}
+        return form
+
+
+class _MarkingHostCopier(exact.MarkingCopier, _HostCopier):
+    def simplify(self, value: Any) -> Any:
+        form = super().simplify(value)
+        zone = value.tzinfo if isinstance(value, datetime | time) else None
+        if zone and is_instance(zone, "zoneinfo", "ZoneInfo"):
+            check_timezone(str(zone))  # this machine may have a zone that guests do not
         return form
 
 

@@ -5,82 +5,34 @@ length, and its items follow it. Only the types here are ever built, and each fr
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from datetime import UTC, date, datetime, time, timedelta
-from decimal import Decimal
+from datetime import date
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 from uuid import UUID
 
 import numpy as np
 import pandas as pd
 
 from sandbox._wire import bounds
-from sandbox._wire.dataframes.zones import zone_name, zone_named
+from sandbox._wire.dataframes import scalars
+from sandbox._wire.dataframes.scalars import Scalar
 
-_LONGEST_SCALAR = 10_000
 # Python's hash of any other key is predictable, so that a map of them could take quadratic time.
 _KEY_TYPES = frozenset({type(None), bool, float, str, bytes, date})
 
 
-def _write_moment(value: datetime) -> str:
-    return value.isoformat() + (f" {zone_name(value.tzinfo)}" if value.tzinfo else "")
-
-
-def _read_datetime(text: str) -> datetime:
-    moment, _, zone = text.partition(" ")
-    value = datetime.fromisoformat(moment)
-    return value.astimezone(zone_named(zone)) if zone else value
-
-
-def _write_pandas_time(value: Any) -> str:
-    zone = f" {zone_name(value.tz)}" if getattr(value, "tz", None) else ""
-    return f"{value.asm8.view('i8')} {value.unit}{zone}"
-
-
-def _read_timestamp(text: str) -> Any:
-    count, unit, *zone = text.split()
-    value = pd.Timestamp(np.datetime64(int(count), unit))  # type: ignore[call-overload]
-    return value.tz_localize(UTC).tz_convert(zone_named(*zone)) if zone else value
-
-
-def _read_pandas_timedelta(text: str) -> Any:
-    count, unit = text.split()
-    return pd.Timedelta(np.timedelta64(int(count), unit))  # type: ignore[call-overload]
-
-
-def _read_period(text: str) -> Any:
-    ordinal, frequency = text.split()
-    return pd.Period(ordinal=int(ordinal), freq=frequency)
-
-
-class _Scalar(NamedTuple):
-    code: bytes
-    write: Callable[[Any], str]
-    read: Callable[[str], Any]
-
-
 # Saved variables hold these codes, so each must keep its meaning.
-_SCALARS: dict[type, _Scalar] = {
-    type(None): _Scalar(b"0", lambda _: "", lambda _: None),
-    type(pd.NA): _Scalar(b"1", lambda _: "", lambda _: pd.NA),
-    type(pd.NaT): _Scalar(b"2", lambda _: "", lambda _: pd.NaT),
-    bool: _Scalar(b"?", str, "True".__eq__),
-    int: _Scalar(b"i", hex, lambda text: int(text, 16)),
-    float: _Scalar(b"f", repr, float),
-    complex: _Scalar(b"c", repr, complex),
-    Decimal: _Scalar(b"n", str, Decimal),
-    UUID: _Scalar(b"u", str, UUID),
-    date: _Scalar(b"d", date.isoformat, date.fromisoformat),
-    time: _Scalar(b"t", time.isoformat, time.fromisoformat),
-    datetime: _Scalar(b"m", _write_moment, _read_datetime),
-    timedelta: _Scalar(
-        b"e",
-        lambda value: str(value // timedelta.resolution),
-        lambda text: int(text) * timedelta.resolution,
-    ),
-    pd.Timestamp: _Scalar(b"M", _write_pandas_time, _read_timestamp),
-    pd.Timedelta: _Scalar(b"E", _write_pandas_time, _read_pandas_timedelta),
-    pd.Period: _Scalar(b"P", lambda value: f"{value.ordinal} {value.freqstr}", _read_period),
+_SCALARS: dict[type, Scalar] = {
+    type(None): Scalar(b"0", lambda _: "", lambda _: None),
+    type(pd.NA): Scalar(b"1", lambda _: "", lambda _: pd.NA),
+    type(pd.NaT): scalars.NOT_A_TIME,
+    bool: Scalar(b"?", str, "True".__eq__),
+    int: Scalar(b"i", hex, lambda text: int(text, 16)),
+    float: Scalar(b"f", repr, float),
+    complex: Scalar(b"c", repr, complex),
+    UUID: Scalar(b"u", str, UUID),
+    **scalars.STANDARD,
+    **{getattr(pd, name): scalar for name, scalar in scalars.OF_PANDAS.items()},
 }
 _READERS = {scalar.code: scalar.read for scalar in _SCALARS.values()}
 _TEXT, _BYTES, _MAP, _INTERVAL, _ARRAY = b"s", b"b", b"{", b"I", b"A"
@@ -98,8 +50,8 @@ def tokens(cells: Iterable[Any], convert: Callable[[Any], Any], depth: int = 0) 
         if kind is str:
             yield _TEXT + cell.encode(errors="surrogatepass")
         elif scalar := _SCALARS.get(kind):
-            if len(text := scalar.write(cell)) > _LONGEST_SCALAR:
-                raise ValueError(f"a number in a cell may have {_LONGEST_SCALAR:,} digits")
+            if len(text := scalar.write(cell)) > scalars.LONGEST:
+                raise ValueError(f"a number in a cell may have {scalars.LONGEST:,} digits")
             yield scalar.code + text.encode()
         elif kind is bytes:
             yield _BYTES + cell
@@ -142,7 +94,7 @@ def next_cell(stream: Iterator[bytes], depth: int = 0) -> Any:
         return body.decode(errors="surrogatepass")
     if code == _BYTES:
         return body
-    if len(body) > _LONGEST_SCALAR or depth > bounds.VALUE_DEPTH:
+    if len(body) > scalars.LONGEST or depth > bounds.VALUE_DEPTH:
         raise ValueError("a cell is past the limits")
     if read := _READERS.get(code):
         return read(body.decode())

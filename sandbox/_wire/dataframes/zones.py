@@ -8,9 +8,6 @@ differ too: pytz has no summer time after 2037.
 import importlib
 import re
 from datetime import UTC, timedelta, timezone, tzinfo
-from zoneinfo import ZoneInfo
-
-import pyarrow as pa
 
 _ZONE_NAME = re.compile(r"[A-Z][\w+-]*(/[A-Z][\w+-]*){0,2}", re.ASCII)
 _OFFSET = re.compile(r"[+-]\d\d:\d\d")
@@ -18,6 +15,8 @@ _MODULES = {"pytz": "pytz", "dateutil": "dateutil.tz"}
 
 
 def zone_name(zone: tzinfo) -> str:
+    import pyarrow as pa  # a sandbox without it still reads zones
+
     library, name = type(zone).__module__.partition(".")[0], str(pa.lib.tzinfo_to_string(zone))
     return f"{library}:{name}" if library in _MODULES else name
 
@@ -48,6 +47,12 @@ def standard_zone(name: str) -> tzinfo:
         return UTC
     if _OFFSET.fullmatch(name):
         return timezone(timedelta(hours=int(name[:3]), minutes=int(name[0] + name[4:])))
+    return zone_info(name)
+
+
+def zone_info(name: str) -> tzinfo:
+    from zoneinfo import ZoneInfo  # Lua's guests, and most hosts, never need it
+
     if not _ZONE_NAME.fullmatch(name):
         raise ValueError("a time zone is not known")
     return ZoneInfo(name)

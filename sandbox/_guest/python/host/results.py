@@ -1,18 +1,23 @@
 """Encodes what a run gives the host: a snippet's value, or a copy of a variable."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from sandbox._guest import hints
 from sandbox._wire.dataframes.objects import is_instance
 from sandbox._wire.dataframes.records import is_tabular
+from sandbox._wire.exact import MarkingCopier
 from sandbox._wire.packing import pack
 from sandbox._wire.values import Copier, Named, to_plain
 
 
-def pack_result(value: object, dataframes: bool) -> bytes:
+def pack_result(value: object, dataframes: bool, marker: bytes) -> bytes:
     """Encode a snippet's own value, in which an object that is not data becomes its `repr`."""
-    data = to_plain(value, or_repr=True, dataframes=dataframes)
+    if marker:
+        data = MarkingCopier(marker, True, 0, dataframes).copy(value)
+    else:
+        data = to_plain(value, or_repr=True, dataframes=dataframes)
     return pack(data, convert=_plain_or_repr)
 
 
@@ -20,7 +25,9 @@ def _plain_or_repr(cell: object) -> Any:
     return to_plain(cell, or_repr=True)
 
 
-def pack_variable(variables: Mapping[str, Any], dataframes: bool, name: str | None = None) -> bytes:
+def pack_variable(
+    variables: Mapping[str, Any], dataframes: bool, marker: bytes, name: str | None = None
+) -> bytes:
     """Encode the variable of that name, or with no name, a list of all their names.
 
     Unlike a snippet's value, the copy never holds a `repr`.
@@ -29,7 +36,8 @@ def pack_variable(variables: Mapping[str, Any], dataframes: bool, name: str | No
         return pack(list(variables))
     if name not in variables:
         raise NameError(f"the sandbox has no such variable.{hints.nearest(name, variables)}")
-    copy = _DataCopier(or_repr=False, outer_levels=0, dataframes=dataframes).copy(variables[name])
+    make = partial(_MarkingDataCopier, marker) if marker else _DataCopier
+    copy = make(or_repr=False, outer_levels=0, dataframes=dataframes).copy(variables[name])
     return pack(copy, convert=_copy_cell)
 
 
@@ -49,3 +57,7 @@ class _DataCopier(Copier):
         if is_instance(value, "pandas", "Series") and value.index.dtype.kind == "O":
             _copy_cell(list(value.index))  # this raises for a label that is not data
         return super()._becomes_lists(value)
+
+
+class _MarkingDataCopier(MarkingCopier, _DataCopier):
+    pass
