@@ -15,7 +15,7 @@ from orchestrator._records.trace import EXPOSED_BY
 from orchestrator._spec.declarations.config import Config
 from orchestrator._spec.reading.tasks import Script, host_attachments
 from sandbox import Mount, Result
-from sandbox.embedding import Marker, in_slices, split_images
+from sandbox.embedding import FunctionCall, Marker, in_slices, split_images
 
 T = TypeVar("T")
 
@@ -55,10 +55,14 @@ def keep_types(chat: Chat) -> None:
     executor.marker = executor.marker or Marker()
 
 
-async def read_variable(chat: Chat, name: str) -> Result:
-    """Copy a variable out of a chat's sandbox. If it is not data, the result has an error."""
+async def evaluate(chat: Chat, request: str | FunctionCall) -> Result:
+    """Read from a chat's sandbox between turns, with no tool and no trace."""
     conversation = conversation_of(chat)
-    return await conversation.workspace.executor.read_variable(name, conversation.memory)
+    return await conversation.workspace.executor.evaluate(request, conversation.memory)
+
+
+def take_rewritten_files(chat: Chat) -> dict[str, bytes]:
+    return conversation_of(chat).workspace.executor.take_rewritten_files()
 
 
 async def describe_script(outcomes: list[Ok | Cancel], config: Config, asker: str) -> str:

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from itertools import islice
 from typing import Any
 
-from orchestrator._records.text import as_json
-from sandbox.embedding import Mounted, cut, to_plain
+from orchestrator._records.text import as_json, listed
+from sandbox.embedding import Exact, Mounted, cut, to_plain
 
 _DESCRIPTION_LENGTH = 1900
 _ITEMS_SHOWN = 3
@@ -63,6 +63,8 @@ def _mount(name: str, mounted: Mounted, length: int) -> str:
 
 
 def _described(value: Any, language: str, dataframes: bool) -> str:
+    if isinstance(value, Exact):
+        return _with_types(value, language, dataframes)
     if isinstance(value, str):
         lines = value.count("\n") + (not value.endswith("\n"))
         size = f"{len(value):,} characters in {lines:,} lines"
@@ -80,6 +82,15 @@ def _described(value: Any, language: str, dataframes: bool) -> str:
     if isinstance(plain, str | bytes | list | dict):
         return _described(plain, language, dataframes)
     return as_json(plain, _DESCRIPTION_LENGTH - _ITEM_LENGTH)
+
+
+def _with_types(given: Exact, language: str, dataframes: bool) -> str:
+    names = sorted(f"{kind.__module__.partition('.')[0]}.{kind.__name__}" for kind in given.types)
+    if type(given.value) in given.types:
+        return f"the object {given.value!r}, of type {listed(names)}"
+    text = _described(given.value, language, dataframes)
+    note = f"(it holds objects of type {listed(names)}, which are shown here as text or numbers)"
+    return f"{note} {text}" if names else text
 
 
 def _list(items: list[Any], dataframes: bool) -> str:

@@ -5,6 +5,7 @@ import pytest
 from jupyter_client.manager import start_new_kernel
 
 from tests.notebook.test_notebook import Kernel
+from tests.processes import guests, wait_until
 
 SETUP = """
 %load_ext orchestrator
@@ -49,6 +50,12 @@ class CellKernel(Kernel):
             if kind in ("display_data", "update_display_data"):
                 shown[content["transient"].get("display_id", number)] = content["data"]
         return list(shown.values())
+
+    def wait_until_idle(self):
+        """Wait as a person does between cells, for so long that an idle sandbox is stopped."""
+        self.run("pass")
+        newest = max(guests(self.process), key=lambda guest: guest.create_time())
+        wait_until(lambda: newest.status() == psutil.STATUS_STOPPED)
 
     def wait_for(self, request, wanted):
         """Read a running cell's messages until `wanted(content)` is true of one."""

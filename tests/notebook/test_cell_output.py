@@ -194,6 +194,87 @@ def test_a_chart_is_shown_even_if_the_cell_then_fails(kernel):
     assert chart.startswith(b"\x89PNG")
 
 
+def test_a_chart_after_a_wait_has_nothing_of_the_one_before(kernel):
+    draw = "%%pysandbox --import matplotlib {}\nimport matplotlib.pyplot as plt\nplt.plot({});"
+    kernel.run(draw.format("--reset", [3, 1]))
+    alone = pictures(kernel)
+    kernel.run(draw.format("--reset", [1, 2]))
+    kernel.wait_until_idle()
+    kernel.run(draw.format("", [3, 1]))
+    assert pictures(kernel) == alone and len(alone) == 1
+
+
+@pytest.mark.parametrize(
+    ("cell", "shown"),
+    [
+        ("%%pysandbox\n1 + 1;  # quietly\n", None),
+        ("%%pysandbox\n1 + 1  # and then;", "2"),
+        ("%%pysandbox\nx = 1; ';'", "';'"),
+        ("%%lua\n1 + 1; -- don't show it", None),
+        ("%%lua\nreturn 1 + 1;", "2"),
+    ],
+)
+def test_a_trailing_semicolon_hides_the_value(kernel, cell, shown):
+    assert kernel.run(cell) == shown
+
+
+@pytest.mark.parametrize(
+    ("cell", "line"),
+    [("%%lua\nx = 1\nerror('no')", 3), ("%%pysandbox\n1 / 0", 2), ("\n\n%%pysandbox\nx = = 1", 4)],
+)
+def test_an_errors_line_is_that_of_the_cell(kernel, cell, line):
+    assert f": line {line}: " in kernel.run(cell)
+
+
+def test_a_carriage_return_is_passed_on_and_other_control_characters_are_not(kernel):
+    kernel.run("%%lua\nprint('1\\r2\\27[2J')")
+    assert kernel.printed == "1\r2\\u001b[2J\n"
+
+
+@pytest.mark.parametrize("place", ["", "%%pysandbox\n"], ids=["notebook", "sandbox"])
+@pytest.mark.parametrize(
+    "option",
+    [
+        "max_rows', 100",
+        "max_columns', 2",
+        "max_colwidth', 90",
+        "float_format', lambda x: f'<{x:.1f}'",
+    ],
+)
+def test_a_table_follows_pandas_options_as_in_an_ordinary_cell(kernel, place, option):
+    setting = f"import pandas as pd\npd.set_option('display.{option})"
+    kernel.run("f = pd.DataFrame({'a': [n / 3 for n in range(70)], 'b': 'x' * 80, 'c': 1})")
+    kernel.run("f")
+    usual = kernel.value["text/html"]
+    kernel.run(f"{setting}\nf")
+    expected = kernel.value["text/html"]
+    kernel.run(f"pd.reset_option('display.{option.split(',')[0]})")
+    kernel.run("%%pysandbox --reset -i f\npass")
+    kernel.run(place + setting)
+    kernel.run("%%pysandbox\nf")
+    shown = kernel.value["text/html"]
+    kernel.run(f"pd.reset_option('display.{option.split(',')[0]})")
+    assert expected != usual and shown == bundles.block(expected)
+    assert kernel.run("%%pysandbox --reset -i f\nf") and kernel.value["text/html"] == bundles.block(
+        usual
+    )
+
+
+@pytest.mark.parametrize("between", ["pass", "%%pysandbox --timeout 0.1\nwhile True: pass"])
+def test_a_file_that_is_written_again_is_saved_again_and_no_other_is(kernel, between, tmp_path):
+    write = f"%%pysandbox --out {tmp_path}\nopen('report.csv', 'w').write('same')"
+    kernel.run(f"%%pysandbox --reset --out {tmp_path}\nopen('other', 'w').write('1')")
+    kernel.run(write)
+    for path in tmp_path.iterdir():
+        path.unlink()
+    kernel.run(between)
+    kernel.run(write)
+    assert [link["download"] for link in links(kernel)] == ["report.csv"]
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["same"]
+    kernel.run(f"%%pysandbox --out {tmp_path}\nopen('report.csv').read()")
+    assert kernel.displayed == []
+
+
 def test_sub_agents_pictures_are_shown_up_to_a_limit(kernel):
     draw = r"for n = 1, 20 do show('\137PNG\r\n\26\n' .. n) end finish(1)"
     kernel.run(f"Helper = agent(code({draw!r}))\nclass Lead(Agent):\n 'Leads.'\n agents = [Helper]")

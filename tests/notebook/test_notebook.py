@@ -110,9 +110,10 @@ def test_variables_last_until_a_reset_and_pass_in_and_out(kernel, magic):
     kernel.run("import pandas; df = pandas.DataFrame({'n': [1, None]}, index=['a', 'b']); n = 20")
     assert kernel.run(f"{magic} -i n,df\nprint('\\x1b[2J')\nm = n + 1") is None
     assert kernel.printed == "\\u001b[2J\n"
-    assert kernel.run(f"{magic} -o m -o df\nm * 2") == "42"
-    assert kernel.run("m, df[0] == {'index': 'a', 'n': 1.0}, df[1].get('n')") == "(21, True, None)"
-    assert kernel.run(f"{magic} --reset\nm + 1").startswith("runtime: line 1: ")
+    assert kernel.run(f"{magic} -o m -o copy\ncopy = df\nm * 2") == "42"
+    records = "copy == [{'index': 'a', 'n': 1.0}, {'index': 'b'}]"
+    assert kernel.run(f"m, {records if magic == '%%lua' else 'copy.equals(df)'}") == "(21, True)"
+    assert kernel.run(f"{magic} --reset\nm + 1").startswith("runtime: line 2: ")
 
 
 def test_a_timeout_is_for_one_cell_and_keeps_the_data(kernel):
@@ -161,7 +162,7 @@ def test_an_agent_cell_holds_a_conversation_through_a_redefinition(kernel):
 def test_a_guard_sees_the_cell_and_not_the_copying_of_its_variables(kernel):
     kernel.run("seen = []\nclass Watched(Agent):\n 'W.'\n def guard(s, code): seen.append(code)")
     kernel.run("%%lua --agent Watched -o y\ny = 1")
-    assert kernel.run("y, seen") == "(1, ['y = 1\\n'])"
+    assert kernel.run("y, seen") == "(1, ['\\ny = 1\\n'])"
 
 
 def test_await_and_the_blocking_api_work_across_cells(kernel):

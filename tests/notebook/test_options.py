@@ -18,6 +18,7 @@ kernel = shared_kernel.kernel
         ("%%lua --timeout soon", "--timeout: "),
         ("%%lua --timeout", "--timeout: expected one argument"),
         ("%%lua --timout 1", "%%lua has no option --timout. Did you mean '--timeout'?"),
+        ("%%lua --output x", "%%lua has no option --output. To copy variables in and out, use -i"),
         ("%%lua --timezone Tokyo", "--timezone: 'Tokyo' is not the IANA name of a time zone"),
         ("%%lua -i a b", "%%lua does not expect 'b'"),
         ("%%lua -o 1x", "-o: '1x' is not a variable's name"),
@@ -100,6 +101,21 @@ def test_options_can_be_set_once_for_the_notebook(kernel):
             "%config OrchestratorMagics.timeout = None"
         )
     assert "cannot be imported" in kernel.run("%%pysandbox --reset\nimport socket")
+
+
+@pytest.mark.parametrize(
+    ("cell", "option"),
+    [
+        ("%%lua --timeout 0.1\nwhile true do end", "such as --timeout"),
+        ("%%lua --reset\nio.open('sales.csv')", "Add --file PATH"),
+        ("%%lua --reset --out made\nassert(io.open('sales.csv'))", "add --file PATH"),
+        ("%%pysandbox --reset\nopen('sales.csv')", "Add --file PATH"),
+        ("%%pysandbox --dataframes\nimport pandas\npandas.read_csv('x.csv')", "add --file PATH"),
+    ],
+)
+def test_an_error_names_the_option_that_it_needs(kernel, cell, option):
+    told = kernel.run(cell)
+    assert option in told.splitlines()[-1] and "files=" not in told
 
 
 def test_running_out_of_memory_names_the_option_that_gives_more(kernel):

@@ -7,16 +7,75 @@ from tests.notebook import shared_kernel
 kernel = shared_kernel.kernel
 
 
+@pytest.mark.parametrize(("given", "back"), [("sales", "x"), ("{1: [sales]}", "x[1][0]")])
+def test_a_frame_goes_in_and_out_as_itself_with_no_flag(kernel, given, back):
+    kernel.run(f"sales = pd.DataFrame({{'n': range(300)}}); x = original = {given}")
+    assert kernel.run("%%pysandbox --reset -i x -o x\npass") is None
+    assert kernel.run(f"x is not original and {back}.equals(sales)") == "True"
+
+
 def test_a_frame_is_not_copied_out_as_text_and_the_error_names_the_option(kernel):
-    kernel.run("sales = original = pd.DataFrame({'n': range(300)})")
-    kernel.run("Pandas = agent(allow_imports=['pandas'])")
-    cell = "import pandas as pd\ndef twice(n): return 2 * n\nsales = pd.DataFrame(sales)"
-    told = kernel.run(f"%%pysandbox --reset --agent Pandas -i sales -o sales\n{cell}")
-    assert told.startswith("-o sales: a DataFrame can be copied only with --dataframes.")
-    assert kernel.run("sales is original") == "True"
-    assert kernel.run("%%pysandbox --dataframes -o sales\ntwice(len(sales))") == "600"
+    cell = "import pandas as pd\ndef twice(n): return 2 * n\nmade = pd.DataFrame({'n': range(300)})"
+    told = kernel.run(f"%%pysandbox --reset --import pandas -o made\n{cell}")
+    assert told.startswith("-o made: a DataFrame can be copied only with --dataframes.")
+    assert kernel.run("%%pysandbox --dataframes -o made\ntwice(len(made))") == "600"
     assert kernel.printed == ""
-    assert kernel.run("sales is not original and sales.equals(original)") == "True"
+    assert kernel.run("int(made.n.max())") == "299"
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "%%lua --reset -i sales -o sales\nsales[1].n = 5",
+        "%%pysandbox --reset --agent Plain -i sales -o sales\npass",
+        "%%pysandbox --reset -i sales -o sales\nsales = sales.to_dict('records')",
+    ],
+)
+def test_records_never_replace_a_frame(kernel, cell):
+    kernel.run("sales = original = pd.DataFrame({'n': [1]}); Plain = agent(dataframes=False)")
+    assert kernel.run(cell).startswith("-o sales: that would replace the notebook's DataFrame")
+    assert kernel.run("sales is original") == "True"
+
+
+@pytest.mark.parametrize("added", ["", "--import matplotlib"])
+def test_functions_and_imports_last_when_an_input_is_given_again_after_a_wait(kernel, added):
+    kernel.run("sales = pd.DataFrame({'n': [1, 3]})")
+    kernel.run(
+        "%%pysandbox --reset -i sales\nimport math\ndef root(): return math.sqrt(sales.n.sum())"
+    )
+    kernel.wait_until_idle()
+    kernel.run("sales = pd.DataFrame({'n': [9]})")
+    assert (kernel.run(f"%%pysandbox -i sales {added}\nroot()"), kernel.printed) == ("3.0", "")
+
+
+def test_sandboxes_chats_and_options_outlast_a_reload_of_the_extension(kernel):
+    kernel.run("A = agent(lambda request: str(len(request.messages)))")
+    for cell in ("%%lua --reset\nx = 1", "%%pysandbox --reset --import numpy\nx = 2"):
+        kernel.run(cell)
+    assert kernel.run("%%agent A --reset\nhi") == "'1'"
+    kernel.run("%reload_ext orchestrator")
+    cells = ["%%lua\nx", "%%pysandbox\nimport numpy\nx", "%%agent A\nhi"]
+    assert [kernel.run(cell) for cell in cells] == ["1", "2", "'3'"]
+
+
+@pytest.mark.parametrize(
+    ("magic", "spin", "before"),
+    [
+        ("%%lua", "while true do end", "this cell"),
+        ("%%pysandbox", "while True: pass", "this cell"),
+        ("%%agent A", "while true do end", "the agent's last snippet"),
+    ],
+)
+def test_stopping_a_cell_says_that_its_variables_are_undone(kernel, magic, spin, before):
+    kernel.run("A = agent(lambda request: code(request.task))")
+    kernel.run(f"{magic} --reset\nx = 1\nfinish(0)")
+    request = kernel.start(f"{magic}\nx = 2\nprint('on')\n{spin}")
+    kernel.wait_for(request, lambda content: "text" in content)
+    kernel.manager.interrupt_kernel()
+    kernel.finish(request)
+    undone = f"Interrupted. The sandbox's variables are back as they were before {before}."
+    assert kernel.result == undone
+    assert kernel.run(f"{magic}\nfinish(x)") == "1"
 
 
 @pytest.mark.parametrize(

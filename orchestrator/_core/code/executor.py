@@ -13,7 +13,7 @@ import anyio
 from orchestrator._core.code.idle_guests import IdleGuests, KeptSandboxes
 from orchestrator._core.code.replacements import Replacements
 from orchestrator._core.code.sandbox_names import SandboxNames
-from orchestrator._core.code.sandbox_variables import moved_session, read_variable, with_exact_value
+from orchestrator._core.code.sandbox_variables import evaluate, moved_session, with_exact_value
 from orchestrator._core.code.snippet_calls import SnippetCalls
 from orchestrator._core.delegation.delegator import Delegator
 from orchestrator._core.tree.cancellation import abort_all
@@ -35,6 +35,7 @@ from sandbox import Changes, Limits, Media, Result, SandboxError, SandboxUnavail
 from sandbox.embedding import (
     MAX_CODE_SIZE,
     CallCheck,
+    FunctionCall,
     Log,
     Marker,
     MemoryAccount,
@@ -112,13 +113,13 @@ class CodeExecutor:
         self._session, self._options, self._names = new, options, names
         return new.lost_after_restore
 
-    async def read_variable(self, name: str, memory: MemoryAccount) -> Result:
-        """Copy a variable between turns. No guard, budget or listener hears of it."""
+    async def evaluate(self, request: str | FunctionCall, memory: MemoryAccount) -> Result:
+        """Look into the sandbox between turns. No guard, budget or listener hears of it."""
         assert self._session and self._names
         self._idle.forget(self._session)
         with _as_config_error():
-            result = await read_variable(
-                self._session, name, self._names.interface, memory, self.marker
+            result = await evaluate(
+                self._session, request, self._names.interface, memory, self.marker
             )
         self.replacements.note_script(result)
         await self.park()
@@ -277,6 +278,9 @@ class CodeExecutor:
     def files(self) -> Mapping[str, bytes] | None:
         """The files in the working folder, or `None` if the sandbox has no folder."""
         return self._session.files if self._session else None
+
+    def take_rewritten_files(self) -> dict[str, bytes]:
+        return self._session.take_rewritten_files() if self._session else {}
 
     @property
     def mounts(self) -> Mapping[str, Mounted]:

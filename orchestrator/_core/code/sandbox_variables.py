@@ -40,17 +40,16 @@ class _NoCalls:
         pass
 
 
-async def read_variable(
+async def evaluate(
     session: Session,
-    name: str | None,
+    request: str | FunctionCall,
     interface: Interface,
     memory: MemoryAccount | None = None,
     marker: Marker | None = None,
 ) -> Result:
-    """Copy a variable, or with no name, list the names of them all."""
+    """Run code that may call no host function, or copy a variable."""
     with MemoryAccount(memory) as account:
-        call = FunctionCall.reading(name)
-        result = await session.run(call, _NoCalls(interface), memory=account, marker=marker)
+        result = await session.run(request, _NoCalls(interface), memory=account, marker=marker)
         return await with_exact_value(result, result.value, marker) if marker else result
 
 
@@ -99,7 +98,7 @@ async def _state_of(
 ) -> dict[str, Any]:
     await old.abandon_run()
     if before["language"] != after["language"]:
-        listed = await read_variable(old, None, Interface())
+        listed = await evaluate(old, FunctionCall.reading(), Interface())
         names = listed.value if isinstance(listed.value, list) else []
         lost = [name for name in (*names, *listed.lost) if isinstance(name, str)]
         return {"variables": Variables(after["language"], b"", lost)}

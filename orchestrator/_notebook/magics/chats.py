@@ -6,7 +6,7 @@ from typing import Any
 from orchestrator._api.chat import Chat
 from orchestrator._api.front_ends import read_spec, redefine, runtime_of
 from orchestrator._api.orchestrator import Orchestrator
-from orchestrator._notebook.magics.frames import input_with_a_frame
+from orchestrator._notebook.magics.frames import input_for_pandas
 from orchestrator._notebook.magics.options import Options
 from orchestrator._records.errors import ConfigError, require_extra
 from orchestrator._spec.reading.agent_spec import AgentSpec
@@ -40,7 +40,7 @@ class CellChat:
         own = self._read(agent, fixed, options)
         kept = self._lasting_settings(own, options)
         may_take_frames = own.config.language == "python" and "dataframes" not in own.own_settings
-        if may_take_frames and "dataframes" not in kept and (name := input_with_a_frame(inputs)):
+        if may_take_frames and "dataframes" not in kept and (name := input_for_pandas(inputs)):
             require_extra("data", f"-i {name}", "pandas", "pyarrow")
             kept["dataframes"] = True
         settings = fixed | kept | _settings_of_one_cell(options)

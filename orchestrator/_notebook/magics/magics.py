@@ -20,8 +20,13 @@ from orchestrator._notebook.magics.cell_turn import CellTurn
 from orchestrator._notebook.magics.chats import CellChat
 from orchestrator._notebook.magics.frames import check_keeps_frames
 from orchestrator._notebook.magics.options import Options, OrchestratorMagics, parse
-from orchestrator._notebook.magics.variables import blame_option, check_plain, copy_out
 from orchestrator._notebook.magics.tables import options_in_the_sandbox
+from orchestrator._notebook.magics.variables import (
+    blame_option,
+    check_plain,
+    copy_out,
+    with_exact_values,
+)
 from orchestrator._records.dataframes import has_rows
 from orchestrator._records.errors import ConfigError, OrchestratorError, OutcomeError
 from orchestrator._spec.declarations.agent import Agent
@@ -128,6 +133,7 @@ async def _script(
     chat: Chat, turn: CellTurn, code: str, inputs: dict[str, Any], options: Options
 ) -> tuple[Any, dict[str, Any]]:
     """Run a cell as a snippet. Return its value, and the variables for the notebook."""
+    inputs = with_exact_values(chat, inputs, is_script=True)
     try:
         if options.files is not None:
             await add_files(chat, options.files)
@@ -159,6 +165,7 @@ async def _message(
         task, inputs = {"task": task, **inputs}, {}
         if spec.uses_model:
             check_plain(task)
+    inputs = with_exact_values(chat, inputs, is_script=False)
     try:
         files = options.files if options.files or has_sandbox else None
         stream = chat.stream(task, inputs=inputs or None, files=files)

@@ -19,18 +19,18 @@ _USUAL_SIZE = {"max_rows": 60, "min_rows": 10, "max_columns": 20}
 _LARGEST_PRECISION = 100
 # Each leaves no variable behind. A guest starts with 1,000 columns, and otherwise as pandas does.
 _READ_OPTIONS = f"""
-def _options():
+def _read_display_options():
     import pandas
     first = dict(zip({_NUMBERS}, (60, 10, 1000, 50, 100, 6)), float_format=None)
     now = {{name: pandas.get_option("display." + name) for name in first}}
     return {{name: callable(now[name]) or now[name] for name in now if now[name] != first[name]}}
-globals().pop("_options")()
+globals().pop("_read_display_options")()
 """
 _FORMAT_FLOATS = """
-def _texts():
+def _format_the_floats():
     import pandas
     return [str(pandas.get_option("display.float_format")(float(each))) for each in {!r}]
-globals().pop("_texts")()
+globals().pop("_format_the_floats")()
 """
 
 
@@ -41,7 +41,10 @@ def as_html_and_text(value: Any, options: Mapping[str, Any]) -> tuple[str, str]:
     table = value.to_frame("" if value.name is None else value.name) if value.ndim == 1 else value
     chosen = {name: pd.get_option(f"display.{name}") for name in _NUMBERS} | dict(options)
     rows, columns = table.shape
-    rows, columns = min(rows, chosen["max_rows"] or rows), min(columns, chosen["max_columns"] or columns)
+    rows, columns = (
+        min(rows, chosen["max_rows"] or rows),
+        min(columns, chosen["max_columns"] or columns),
+    )
     chosen |= _USUAL_SIZE if rows * columns > _MOST_CELLS else {}
     chosen["large_repr"] = "truncate"  # pandas does not escape the summary that is the other choice
     with pd.option_context(*chain(*((f"display.{n}", each) for n, each in chosen.items()))):

@@ -4,15 +4,13 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from pygments.lexers import get_lexer_by_name
-from pygments.token import Comment, String
-
 from orchestrator._api.chat import Chat
-from orchestrator._api.chat_access import conversation_of, keep_types, read_variable
+from orchestrator._api.chat_access import conversation_of, evaluate, keep_types
+from orchestrator._notebook.magics.cell_text import without_comments_and_strings
 from orchestrator._notebook.magics.options import Options, option_for
 from orchestrator._records.errors import ConfigError
 from orchestrator._spec.reading.tasks import host_attachments
-from sandbox.embedding import Exact, run_in_thread, to_plain
+from sandbox.embedding import Exact, FunctionCall, run_in_thread, to_plain
 
 _LUA_BLOCK_OR_LOCAL = re.compile(
     r"\blocal\s+(?=function\s+(?P<function>\w+))"
@@ -70,7 +68,7 @@ async def copy_out(chat: Chat, names: list[str], code: str, assigned: list[str])
                 f"-o {name}: this cell declares it `local`, and a local ends with its cell. "
                 "Remove `local` to make it a global."
             )
-        result = await read_variable(chat, name)
+        result = await evaluate(chat, FunctionCall.reading(name))
         if result.error:
             problem = re.sub(r"^(Name|Type|Value)Error: ", "", result.error.message)
             problem = problem.replace("dataframes=True", "--dataframes").removesuffix(".")
@@ -85,13 +83,8 @@ async def copy_out(chat: Chat, names: list[str], code: str, assigned: list[str])
     return copies
 
 
-def _is_code(token_type: Any) -> bool:
-    return token_type not in Comment and token_type not in String
-
-
 def _top_level_locals(code: str) -> set[str]:
-    tokens = get_lexer_by_name("lua").get_tokens(code)
-    bare = "".join(text if _is_code(kind) else " " for kind, text in tokens)
+    bare = without_comments_and_strings(code, "lua")
     found: set[str] = set()
     depth = 0
     for match in _LUA_BLOCK_OR_LOCAL.finditer(bare):

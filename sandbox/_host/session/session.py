@@ -298,6 +298,13 @@ class Session:
         """
         return self._guest.files.as_bytes() if self._guest.config.folder else None
 
+    def take_rewritten_files(self) -> dict[str, bytes]:
+        """Return the files that have been written again with the same bytes, since the last call.
+
+        They have not changed, so no result has them.
+        """
+        return self._guest.files.take_rewritten()
+
     @property
     def mounts(self) -> Mapping[str, Mounted]:
         """Each mount by its name, with the record of its changes."""
