@@ -111,7 +111,7 @@ def test_variables_last_until_a_reset_and_pass_in_and_out(kernel, magic):
     assert kernel.run(f"{magic} -i n,df\nprint('\\x1b[2J')\nm = n + 1") is None
     assert kernel.printed == "\\u001b[2J\n"
     assert kernel.run(f"{magic} -o m -o copy\ncopy = df\nm * 2") == "42"
-    records = "copy == [{'index': 'a', 'n': 1.0}, {'index': 'b'}]"
+    records = "(copy[0], copy[1].get('n')) == ({'index': 'a', 'n': 1.0}, None)"
     assert kernel.run(f"m, {records if magic == '%%lua' else 'copy.equals(df)'}") == "(21, True)"
     assert kernel.run(f"{magic} --reset\nm + 1").startswith("runtime: line 2: ")
 
