@@ -161,6 +161,12 @@ class Notebook:
         await expect(self.page.locator("#jupyterlab-splash")).to_have_count(0)
         await self.page.evaluate("jupyterapp.restored.then(() => jupyterapp.shell.collapseLeft())")
 
+    async def until_kernel_is_known(self):
+        """Wait until cells can be sent, though the kernel may be too busy to say what it is."""
+        kernel = f"window.jupyterapp && {_NOTEBOOK}?.sessionContext?.session?.kernel"
+        await self.page.wait_for_function(f"{kernel}?.connectionStatus === 'connected'")
+        await expect(self.page.locator("#jupyterlab-splash")).to_have_count(0)
+
     def cell(self, index):
         return self.page.locator(".jp-Notebook .jp-CodeCell").nth(index)
 
@@ -185,6 +191,31 @@ class Notebook:
         output = await self.start(index)
         await self.finish(index)
         return output
+
+    async def command(self, name, index):
+        """Make a cell the active one, and begin one of JupyterLab's commands."""
+        await self.page.evaluate(
+            f"""([name, index]) => {{
+                {_NOTEBOOK}.content.activeCellIndex = index;
+                jupyterapp.commands.execute(name).catch(() => {{}});
+            }}""",
+            [name, index],
+        )
+
+    async def restart_kernel(self):
+        await self.page.evaluate(f"{_NOTEBOOK}.sessionContext.restartKernel()")
+
+    async def detach_cells_out_of_view(self):
+        await self.page.evaluate(
+            f"""() => {{
+                const notebook = {_NOTEBOOK}.content;
+                notebook.notebookConfig = {{...notebook.notebookConfig, windowingMode: "full"}};
+            }}"""
+        )
+
+    async def scroll_position(self):
+        outer = self.page.locator(".jp-Notebook .jp-WindowedPanel-outer")
+        return await outer.evaluate("outer => outer.scrollTop")
 
     async def press_stop(self):
         await self.page.locator('[data-command="notebook:interrupt-kernel"]').first.click()

@@ -82,3 +82,18 @@ class Impatient(Agent):
     async def handle(self, task):
         await ask_until(task, "Delete the old backups?")
         return await ask_in_notebook("Email the customer?")
+
+
+class Clerk(Agent):
+    """Asks which account to use."""
+
+    tools = [HumanTool(ask_in_notebook)]
+    config = _scripted(code("finish(HumanTool.ask('Which account?'))"))
+
+
+class Office(Agent):
+    """Runs its task as a snippet, and pauses for its own questions."""
+
+    agents = [Auditor, Clerk]
+    tools = [HumanTool()]
+    config = Scripted.config

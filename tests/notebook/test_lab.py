@@ -13,6 +13,7 @@ from tests.notebook.live_agents import MARKUP
 
 SETUP = """%reload_ext orchestrator
 import orchestrator; from tests.notebook.live_agents import *"""
+TALL = "\n" * 100
 FINAL_TREE = ".jp-RenderedHTML .orc"
 
 
@@ -48,20 +49,24 @@ async def test_an_answer_reaches_only_its_own_question(lab, browser):
         "    outcome = await orc.execute(Impatient, 'awaited')\n"
         "outcome.value",
         "%%lua --agent Scripted\nHumanTool.ask('Is anybody there?')",
-        "6 * 7",
+        f"6 * 7{TALL}",
     ]
     async with lab.open(browser, cells) as notebook:
         await notebook.run(0)
         for index, file in [(1, "blocked"), (2, "awaited")]:
             output = await notebook.start(index)
             first, second = card(output, "Delete the old"), card(output, "Email the customer?")
-            await first.get_by_role("textbox").press_sequentially("ye")
+            await first.get_by_role("textbox").click()
+            await notebook.page.keyboard.type("ye")
             (lab.notebooks / file).touch()
             await expect(first).to_contain_text("Withdrawn")
             await expect(first.locator("input, button")).to_have_count(0)
             await expect(second.get_by_role("textbox")).to_be_visible()
             # The rest of the answer reaches no box. Nor is it a command: "dd" deletes a cell.
-            await notebook.page.keyboard.type("s, add them\n")
+            await expect(second).to_be_in_viewport(ratio=1)
+            position = await notebook.scroll_position()
+            await notebook.page.keyboard.type("s, add them all\n", delay=30)
+            assert await notebook.scroll_position() == position
             await expect(second.get_by_role("textbox")).to_have_value("")
             await expect(notebook.page.locator(".jp-Notebook .jp-CodeCell")).to_have_count(5)
             await second.get_by_role("textbox").press_sequentially(f"not {file}")
@@ -140,7 +145,9 @@ async def test_an_approval_shows_all_its_arguments_and_can_be_given_or_denied(la
 
 
 async def test_a_live_tree_can_be_explored_in_both_themes_and_a_narrow_window(lab, browser):
-    async with lab.open(browser, [SETUP, "out = orchestrator.run(Lead, 'q3.csv')"]) as notebook:
+    async with lab.open(
+        browser, [SETUP, "out = orchestrator.run(Lead, 'q3.csv')", TALL]
+    ) as notebook:
         await notebook.run(0)
         output = await notebook.start(1)
         header, tree = output.locator(".orc-header"), output.locator(".orc-live")
@@ -175,6 +182,8 @@ async def test_a_live_tree_can_be_explored_in_both_themes_and_a_narrow_window(la
         assert await output.locator(".orc-rows").evaluate(overflow) == 0
         await notebook.page.set_viewport_size({"width": 1200, "height": 1100})
 
+        await seventh.focus()
+        place = (await seventh.bounding_box())["y"]
         (lab.notebooks / "q3.csv").touch()
         await notebook.finish(1)
         await expect(output.locator(FINAL_TREE)).to_have_count(1)
@@ -183,7 +192,14 @@ async def test_a_live_tree_can_be_explored_in_both_themes_and_a_narrow_window(la
         final = output.locator(FINAL_TREE)
         await expect(final.locator("pre", has_text="region 7 is in order")).to_be_visible()
         await expect(final.locator("pre", has_text="region 8 is in order")).to_be_hidden()
+        await expect(final.locator("pre", has_text="One auditor for each").last).to_be_visible()
         await notebook.screenshot("tree-final")
+        focused = final.locator("summary:focus")
+        await expect(focused).to_contain_text('"region": 7,')
+        await expect(focused).to_be_in_viewport()
+        assert abs((await focused.bounding_box())["y"] - place) < 30
+        await notebook.page.keyboard.press("Enter")
+        await expect(final.locator("pre", has_text="region 7 is in order")).to_be_hidden()
         assert saved_types((await notebook.save())[1]) == {"text/html", "text/plain"}
 
 
@@ -235,6 +251,9 @@ async def test_the_stop_button_leaves_one_tree_and_a_reload_shows_no_run_going_o
         (lab.notebooks / "reloaded").touch()
         await expect(output.locator(".orc")).to_contain_text("region 7 is in order")
         await expect(output).not_to_contain_text("running", use_inner_text=True)
+        saved = await notebook.save()
+        assert [saved_types(cell) for cell in saved[1:]] == [{"text/html", "text/plain"}] * 2
+        assert "region 7 is in order" in saved[2].outputs[0].data["text/html"]
 
 
 async def test_markup_is_only_text_while_live_and_in_a_notebook_that_is_not_trusted(lab, browser):
@@ -246,7 +265,7 @@ async def test_markup_is_only_text_while_live_and_in_a_notebook_that_is_not_trus
         await row(output, "toolHumanTool.ask").click()
         await expect(output.locator(".orc-body")).to_have_count(3)
         await expect(output.locator(".orc-body").first).to_contain_text(MARKUP)
-        await expect(card(output, "Question").locator("pre")).to_have_text(MARKUP)
+        await expect(card(output, "Question").locator("pre")).to_contain_text([MARKUP, MARKUP])
         await output.get_by_role("textbox").fill(MARKUP)
         for theme in ("Dark", "Light"):
             await notebook.set_theme(theme)
@@ -270,8 +289,108 @@ async def test_markup_is_only_text_while_live_and_in_a_notebook_that_is_not_trus
             "Not answered when this notebook was saved"
         )
         output = notebook.output(1)
-        await expect(card(output, "Answered").locator("pre")).to_have_text([MARKUP, MARKUP])
+        await expect(card(output, "Answered").locator("pre")).to_contain_text([MARKUP] * 3)
         await expect(output).to_contain_text("960 tokens")
         await expect(output.locator("style")).to_have_count(0)  # so it really is not trusted
         await notebook.screenshot("untrusted")
         await assert_markup_did_nothing(notebook)
+
+
+async def test_a_cell_that_is_run_again_or_cleared_stops_waiting_for_its_form(lab, browser):
+    cells = [
+        f"{SETUP}\nwired.clear(); ran = []",
+        "%%agent Scripted --reset\nfinish(wire('Acme', 250))",
+        "ran.append('queued')",
+        "async with orchestrator.Orchestrator() as orc:\n"
+        "    ran.append((await orc.execute(Clerk, 'Pay Acme')).value)",
+        "wired, ran",
+    ]
+    async with lab.open(browser, cells) as notebook:
+        await notebook.run(0)
+        output = await notebook.start(1)
+        approve = output.get_by_role("button", name="Approve")
+        await notebook.start(2)
+        await expect(approve).to_be_enabled()
+        await notebook.start(1)
+        await approve.click()
+        await notebook.finish(1)
+        await expect(output.locator(".orc-card")).to_have_count(1)
+
+        await notebook.start(1)
+        await expect(approve).to_be_enabled()
+        await notebook.command("notebook:clear-cell-output", 1)
+        await expect(output).to_contain_text("form was cleared")
+        await expect(output).to_contain_text("Interrupted. The run was stopped.")
+        await notebook.screenshot("cleared")
+
+        output = await notebook.start(3)
+        await output.get_by_role("textbox").fill("first")
+        await notebook.start(3)
+        await output.get_by_role("textbox").fill("second")
+        await notebook.page.keyboard.press("Enter")
+        await notebook.finish(3)
+        await expect(await notebook.run(4)).to_contain_text("([('Acme', 250)], ['second'])")
+
+        # A page that is reloaded cannot show the form, so running the cell again is the way on.
+        output = await notebook.start(1)
+        await expect(approve).to_be_enabled()
+        await notebook.reload()
+        await notebook.until_kernel_is_known()
+        await notebook.start(1)
+        await approve.click()
+        await notebook.finish(1)
+        await expect(await notebook.run(4)).to_contain_text("[('Acme', 250), ('Acme', 250)]")
+
+
+async def test_a_question_says_who_asks_stays_in_view_and_ends_with_its_kernel(lab, browser):
+    task = f"{'Follow the rules. ' * 40}Pay invoice 17."
+    snippet = (
+        "jobs = [(Auditor, {'region': n, 'after': 'never'}) for n in range(4, 19)]\n"
+        "HumanTool.ask('Shall I begin?')\n"
+        f"AgentTool.gather([(Clerk, {task!r}), (Clerk, {task!r}), *jobs])"
+    )
+    cells = [SETUP + "\n" * 30, f"%%agent Office\n{snippet}", *[TALL] * 8]
+    async with lab.open(browser, cells) as notebook:
+        await notebook.run(0)
+        output = await notebook.start(1)
+        paused = card(output, "Shall I begin?")
+        await expect(paused).to_contain_text("Question from OfficeIts task: jobs = ")
+        await expect(paused.get_by_role("textbox")).to_be_in_viewport(ratio=1)
+        await paused.get_by_role("textbox").press("Enter")
+
+        form, header = card(output, "Which account?").last, output.locator(".orc-header")
+        await expect(form).to_contain_text(re.compile("Question from Clerk.*Pay invoice 17"))
+        await expect(header).to_contain_text("16 running2 waiting")
+        await expect(row(output, "agentClerkwaiting")).to_have_count(2)
+        await expect(form.get_by_role("textbox")).to_be_in_viewport(ratio=1)
+        await notebook.screenshot("question")
+
+        await notebook.detach_cells_out_of_view()
+        await form.get_by_role("textbox").fill("savings")
+        await notebook.page.clock.install()
+        await notebook.command("notebook:move-cursor-down", 8)
+        await notebook.page.mouse.move(600, 500)
+        await notebook.page.mouse.wheel(0, 20_000)
+        box = notebook.page.get_by_placeholder("Your answer")
+        await expect(notebook.page.locator(".orc-card:visible")).to_have_count(0)
+        await notebook.page.clock.run_for(5000)  # which is longer than a cleared form is given
+        await notebook.command("notebook:move-cursor-up", 2)
+        await notebook.page.get_by_role("button", name="Send").click()
+        await expect(
+            notebook.page.locator(".orc-card", has_text="Answered:savings")
+        ).to_be_visible()
+        await expect(notebook.page.locator(".orc-header")).to_contain_text("1 waiting1 finished")
+        await expect(box).to_be_visible()
+
+        await notebook.restart_kernel()
+        output = notebook.page.locator(".jp-OutputArea", has_text="Which account?")
+        await expect(output).to_contain_text("The kernel has stopped, so this takes no reply.")
+        await expect(output.locator(".orc-header")).to_contain_text("17 stopped")
+        await expect(
+            output.locator(".orc-live :is(.orc-is-running, .orc-is-waiting)")
+        ).to_have_count(0)
+        await expect(output.locator(".orc-header")).not_to_contain_text(
+            "running", use_inner_text=True
+        )
+        await expect(output.locator("input, button:enabled")).to_have_count(0)
+        await notebook.screenshot("restarted")

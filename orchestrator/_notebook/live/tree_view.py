@@ -4,7 +4,7 @@ import contextvars
 import logging
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from html import escape
 from typing import Any
 
@@ -13,6 +13,7 @@ from orchestrator._display.html import fragment
 from orchestrator._display.text import printable
 from orchestrator._notebook.live.progress import Progress
 from orchestrator._notebook.live.rows import Row, Rows
+from orchestrator._notebook.widgets.forms import agent_of, waiting_for_answers
 from orchestrator._notebook.widgets.front_end import (
     Output,
     WidgetProbe,
@@ -128,7 +129,11 @@ class TreeView:
 
     def _draw_final(self) -> None:
         root = self.progress.tree()
-        html = fragment(root, opened=self._rows.opened)
+        self._obey_commands()
+        opened = self._rows.opened
+        if opened:  # somebody is reading, perhaps in a row that opened by itself
+            opened |= {key for key, row in self._rows.describe(root).items() if row.get("open")}
+        html = fragment(root, opened=opened)
         self._output.show(html, printable(f"{root!r} {text.closing_line(root)}"))
 
     def _draw_live(self, probe: WidgetProbe | None) -> None:
@@ -152,13 +157,33 @@ class TreeView:
         note = printable(f"This notebook was saved before the run of {root.name} had ended.")
         self._output.show_widget(Widget("tree", receive), f"<div>{escape(note)}</div>", note)
 
-    def _send_changes(self, root: Node) -> None:
+    def _obey_commands(self) -> None:
         while self._commands:
             command = self._commands.popleft()
             if command.get("type") == "hello":  # a new view, which has none of the rows
                 self._sent = {}
             self._rows.obey(command)
+
+    def _mark_questions(self, rows: dict[str, Row]) -> Counter[str]:
+        """Show the work that has asked a question as waiting, and return the agents' counts."""
+        asking = {work for work in waiting_for_answers[:] if self._shows(work)}
+        agents = {agent for work in asking if (agent := agent_of(work)) and not agent.ended}
+        for node in asking | agents:
+            if node.id in rows and not node.ended:
+                rows[node.id] |= {"status": "waiting", "state": "waiting"}
+        counts = self.progress.agents.copy()
+        counts.update(running=-len(agents), waiting=len(agents))
+        return counts
+
+    def _shows(self, node: Node) -> bool:
+        while node.parent:
+            node = node.parent
+        return node in self.progress.roots
+
+    def _send_changes(self, root: Node) -> None:
+        self._obey_commands()
         rows = self._rows.describe(root)
+        agents = self._mark_questions(rows)
         order = list(rows)
         assert self._output.widget
         self._output.widget.send(
@@ -167,7 +192,7 @@ class TreeView:
                 "whole": not self._sent,
                 "order": None if order == list(self._sent) else order,
                 "rows": {key: row for key, row in rows.items() if row != self._sent.get(key)},
-                "agents": dict(self.progress.agents),
+                "agents": dict(agents),
                 "spending": text.spent(root.usage) or "nothing spent",
                 "started": root.started,
                 "now": time.time() if self.progress.unfinished else text.end_of(root),

@@ -14,20 +14,65 @@ function button(className, text, onClick) {
   return made;
 }
 
-// Passes the kernel's messages to `receive`, until the kernel sends the output's final HTML.
+const WIDGET_VIEW = "application/vnd.jupyter.widget-view+json";
+const STATES_OF_A_LOST_KERNEL = ["restarting", "autorestarting", "terminating", "dead"];
+
+// Calls `lost` when the kernel restarts, dies or is shut down. Returns a function that stops this.
+function watchKernel(model, lost) {
+  const kernel = model.widget_manager?.kernel;
+  const onStatus = (_, status) => STATES_OF_A_LOST_KERNEL.includes(status) && lost();
+  kernel?.statusChanged?.connect(onStatus);
+  kernel?.disposed?.connect(lost);
+  return () => {
+    kernel?.statusChanged?.disconnect(onStatus);
+    kernel?.disposed?.disconnect(lost);
+  };
+}
+
+// Puts `bundle` in the widget's place in JupyterLab's document, so that it is saved too.
+// The kernel cannot do that for a page that was loaded after the cell had begun.
+function replaceOutput(model, id, bundle) {
+  for (const { outputs } of model.widget_manager?.context?.model?.cells ?? []) {
+    for (let index = 0; index < outputs?.length; index++) {
+      if (outputs.get(index).data[WIDGET_VIEW]?.model_id !== id) continue;
+      outputs.set(index, { output_type: "display_data", data: bundle, metadata: {} });
+    }
+  }
+}
+
+// Connects a view to the kernel, and returns a function that disconnects it. The view has:
+//   receive(message)  takes each message that is its own
+//   end()             is called just before the output's final HTML takes its place
+//   lose()            is called if the kernel goes before then
 // The kernel has escaped all that a model or a snippet wrote in that HTML.
-function connect(model, el, receive) {
+function connect(model, el, view) {
   el.classList.add("orc-widget", "tex2jax_ignore", "mathjax_ignore");
   // Without this, JupyterLab takes a key that is pressed on a button as a command for the cell.
   el.dataset.lmSuppressShortcuts = "true";
   const hello = () => model.send({ type: "hello" });
+  const stopWatching = watchKernel(model, () => {
+    stopWatching();
+    view.lose();
+  });
   const onMessage = (message) => {
-    if (message.type === "final") el.innerHTML = message.html;
-    else if (message.type !== "retired") receive(message);
-    else if (el.isConnected) hello();
+    if (message.type === "ending") {
+      stopWatching();
+      view.end();
+    } else if (message.type === "retired") {
+      hello();
+    } else if (message.type === "final") {
+      stopWatching();
+      el.innerHTML = message.bundle["text/html"];
+      replaceOutput(model, message.id, message.bundle);
+    } else {
+      view.receive(message);
+    }
   };
   model.on("msg:custom", onMessage);
   hello();
-  return () => model.off("msg:custom", onMessage);
+  return () => {
+    stopWatching();
+    model.off("msg:custom", onMessage);
+  };
 }
 

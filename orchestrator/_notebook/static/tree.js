@@ -5,6 +5,7 @@
 const COUNTS = ["running", "waiting", "finished", "failed", "stopped"];
 const COUNTS_SHOWN_AT_ZERO = ["running", "finished", "failed"];
 const CELLS = ["kind", "name", "state", "failures", "brief", "spending", "time"];
+const MILLISECONDS_FOR_THE_FINAL_TREE = 10_000;
 
 const grouped = (number) => number.toLocaleString("en-US");
 
@@ -14,6 +15,10 @@ function duration(seconds) {
 
 function setText(target, text) {
   if (target.textContent !== text) target.textContent = text;
+}
+
+function scrolls(el) {
+  return el.scrollHeight > el.clientHeight && /auto|scroll/.test(getComputedStyle(el).overflowY);
 }
 
 class NodeRow {
@@ -142,6 +147,7 @@ class Tree {
   }
 
   draw(frame) {
+    this.frame = frame;
     this.drawHeader(frame);
     for (const [key, row] of Object.entries(frame.rows)) {
       if (!this.rows.has(key)) this.rows.set(key, new ROW_CLASSES[row.type](this.send));
@@ -167,6 +173,47 @@ class Tree {
     setText(this.spending, `${spending}, ${duration(now - started)}`);
   }
 
+  // Shows all that had not ended as stopped, since it has gone with the kernel.
+  lose() {
+    const { running = 0, waiting = 0, stopped = 0, ...ended } = this.frame.agents;
+    this.drawHeader({ ...this.frame, agents: { ...ended, stopped: stopped + running + waiting } });
+    this.counts.running.hidden = true;
+    for (const shown of this.rows.values()) {
+      if (["running", "waiting"].includes(shown.row?.status)) {
+        shown.update({ ...shown.row, status: "cancelled", state: "stopped" });
+      }
+    }
+    this.list.before(element("div", "orc-lost", "The kernel stopped before this run had ended."));
+    for (const each of this.list.parentNode.querySelectorAll("button")) each.disabled = true;
+  }
+
+  // Gives the focus to the same row of the final tree, and keeps that row where it is on screen.
+  passOnFocus() {
+    const focused = [...this.rows.values()].find((row) => row.el === document.activeElement);
+    if (!focused) return;
+    const { top } = focused.el.getBoundingClientRect();
+    const ancestors = [];
+    for (let above = this.list; above; above = above.parentElement) ancestors.push(above);
+    const observer = new MutationObserver(() => {
+      const selector = `details[data-node="${CSS.escape(focused.row.id)}"] > summary`;
+      const summary = ancestors.find((each) => each.isConnected).querySelector(selector);
+      if (!summary) return;
+      observer.disconnect();
+      if (document.activeElement !== document.body) return;
+      for (let above = summary.parentNode; (above = above.parentNode.closest("details")); ) {
+        above.open = true;
+      }
+      summary.parentNode.open = focused.row.open;
+      summary.dataset.lmSuppressShortcuts = "true";
+      summary.focus({ preventScroll: true });
+      const scroller = ancestors.find((each) => each.isConnected && scrolls(each));
+      // A reader who has scrolled away from the row is left there.
+      if (top > 0 && top < innerHeight) scroller?.scrollBy(0, summary.getBoundingClientRect().top - top);
+    });
+    observer.observe(document.body, { childList: true, subtree: true });
+    setTimeout(() => observer.disconnect(), MILLISECONDS_FOR_THE_FINAL_TREE);
+  }
+
   scrollToFailure() {
     const failed = this.list.querySelector('.orc-is-agent.orc-is-error[aria-expanded="true"]');
     if (!failed) return;
@@ -178,9 +225,13 @@ class Tree {
 export default {
   render({ model, el }) {
     let tree;
-    return connect(model, el, (frame) => {
-      if (frame.whole) tree ??= new Tree(el, (command) => model.send(command));
-      tree?.draw(frame);
+    return connect(model, el, {
+      receive(frame) {
+        if (frame.whole) tree ??= new Tree(el, (command) => model.send(command));
+        tree?.draw(frame);
+      },
+      end: () => tree?.passOnFocus(),
+      lose: () => tree?.lose(),
     });
   },
 };

@@ -2,6 +2,7 @@
 
 import contextvars
 import json
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -10,11 +11,14 @@ from typing import Any, Literal
 
 import anyio
 
+from orchestrator._core.tree.scope import CURRENT_NODE
 from orchestrator._display.text import printable, spelt_out
+from orchestrator._notebook.widgets.executions import executions_of
 from orchestrator._notebook.widgets.front_end import Output, probe_widgets, running_kernel
 from orchestrator._notebook.widgets.input_box import read_input
 from orchestrator._records.approvals import ApprovalRequest, Decision, exposure_of
 from orchestrator._records.text import as_exact_json
+from orchestrator._records.trace import Node
 from orchestrator._spec.declarations.human import POLL_INTERVAL, one_question_at_a_time
 from sandbox.embedding import run_in_thread
 
@@ -27,6 +31,11 @@ _TEXT_STYLE = (
 )
 _LONGEST_LINE = 80
 _LAYOUT = "\n\t"
+_LONGEST_TASK = 300
+_SECONDS_TO_STOP = 5
+
+waiting_for_answers: list[Node] = []
+"""The work whose questions are open, or are queued behind an open one. Its run has not paused."""
 
 
 @dataclass(frozen=True)
@@ -74,10 +83,16 @@ async def _has_widgets() -> bool:
 async def _ask_with_widget(form: Form) -> Decision:
     from orchestrator._notebook.widgets.widgets import Widget
 
+    kernel = running_kernel()
+    executions, cell = executions_of(kernel), kernel.get_parent("shell")
     replies: list[Decision] = []
+    was_cleared = False
 
     def receive(message: dict[str, Any]) -> None:
-        if message.get("type") == "hello":
+        nonlocal was_cleared
+        if message.get("type") == "removed":
+            was_cleared = True
+        elif message.get("type") == "hello":
             widget.send({"type": "form", "kind": form.kind, "html": _card(form, _WAITING)})
         elif message.get("type") == "reply" and isinstance(text := message.get("text"), str):
             replies.append(Decision(message.get("approved") is True, text))
@@ -90,6 +105,12 @@ async def _ask_with_widget(form: Form) -> Decision:
     try:
         output.show_widget(widget, unanswered, form.prompt)
         while not replies:
+            if was_cleared or executions.was_run_again(cell):
+                # A denial would not do: the run would go on, to ask again where nobody sees it.
+                print(f"The {form.kind}'s form was cleared, with no reply.", file=sys.stderr)
+                if executions.stop(cell):
+                    await anyio.sleep(_SECONDS_TO_STOP)  # the interrupt cancels the cell's own runs
+                raise EOFError("nobody can answer, because the cell was cleared or run again")
             await anyio.sleep(POLL_INTERVAL)
     except BaseException:
         conclude(_WITHDRAWN, "Withdrawn. It no longer takes a reply.")
@@ -120,9 +141,10 @@ async def ask_in_notebook(question: str) -> str:
         class Assistant(Agent):
             tools = [HumanTool(ask_in_notebook)]
 
-    Questions are asked one at a time. If the wait is cancelled, the form says that the question
-    was withdrawn, and takes no answer. Where there are no widgets, the question is asked in the
-    front end's input box, or on the terminal.
+    The form names the agent that asks, and its task. Questions are asked one at a time. If the
+    wait is cancelled, the form says that the question was withdrawn, and takes no answer. Clearing
+    the cell, or running it again, interrupts it. Where there are no widgets, the question is asked
+    in the front end's input box, or on the terminal.
 
     Args:
         question: The text to show. Control characters in it are shown as escapes.
@@ -132,25 +154,48 @@ async def ask_in_notebook(question: str) -> str:
 
     Raises:
         NotImplementedError: The program that runs the notebook takes no input, as with nbclient.
-        EOFError: The input has ended, so nobody can answer.
+        EOFError: The input has ended, or the form was cleared after its cell had ended.
     """
-    return await _ask_question(question, "Question")
+    if not (work := CURRENT_NODE.get()):
+        return await _ask_question(question, None)
+    waiting_for_answers.append(work)
+    try:
+        return await _ask_question(question, agent_of(work))
+    finally:
+        waiting_for_answers.remove(work)
 
 
-async def _ask_question(question: str, title: str) -> str:
+def agent_of(work: Node | None) -> Node | None:
+    """Return the turn of the agent that does this work."""
+    while work and work.kind != "agent":
+        work = work.parent
+    return work
+
+
+async def _ask_question(question: str, agent: Node | None) -> str:
     def make_form() -> Form:
-        prompt = f"{printable(question)} "
-        return Form("question", title, _as_paragraph(question), prompt, partial(Decision, True))
+        title = f"Question from {agent.name}" if agent else "Question"
+        body = (_task(agent.input) if agent and agent.input else "") + _as_paragraph(question)
+        prompt = printable(f"{agent.name} asks: {question} " if agent else f"{question} ")
+        return Form("question", title, body, prompt, partial(Decision, True))
 
     # A model chose the question's length, so it is not escaped on the event loop.
     return (await _ask(await run_in_thread(make_form))).text
 
 
-async def ask_for_decision(request: ApprovalRequest) -> Decision:
-    """Show a request under the running cell, and wait for the person's reply."""
+def _task(untrusted: str) -> str:
+    """Show both ends of a long task, because the tasks of one agent often begin alike."""
+    task, half = " ".join(untrusted.split()), _LONGEST_TASK // 2
+    if len(task) > _LONGEST_TASK:
+        task = f"{task[:half]} ... {task[-half:]}"
+    font = "font-family:inherit;font-size:12px;opacity:0.8"
+    return f'<pre style="{_TEXT_STYLE};{font}">Its task: {escape(printable(task))}</pre>'
+
+
+async def ask_for_decision(request: ApprovalRequest, call: Node | None = None) -> Decision:
+    """Show a request under the running cell, and wait for the reply. `call` is its node."""
     if request.kind == "question":
-        title = f"Question from {request.agent}"
-        return Decision(True, await _ask_question(request.arguments["question"], title))
+        return Decision(True, await _ask_question(request.arguments["question"], agent_of(call)))
     # A model chose the arguments' size, so they are not formatted on the event loop.
     return await _ask(await run_in_thread(partial(_form_for, request)))
 

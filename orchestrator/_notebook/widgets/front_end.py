@@ -9,6 +9,7 @@ from collections import deque
 from typing import TYPE_CHECKING, Any
 
 from orchestrator._notebook.widgets import ipykernel_internals
+from orchestrator._notebook.widgets.executions import executions_of
 from sandbox.embedding import extra_problem
 
 if TYPE_CHECKING:
@@ -74,6 +75,7 @@ def probe_widgets() -> WidgetProbe | None:
         return None
     session = request["header"]["session"]
     with _probing:
+        executions_of(kernel)  # a cell can be run again before it comes to show a form
         # A page that is still loading refuses widgets too, so a refusal is not remembered.
         if session not in _probes or _probes[session].was_refused:
             try:
@@ -95,9 +97,12 @@ class Output:
 
     def show(self, html: str, text: str) -> None:
         """Show HTML, or `text` where there is no HTML. A widget that was shown is retired."""
-        self._publish({"text/html": html, "text/plain": text})
+        bundle = {"text/html": html, "text/plain": text}
         if self.widget:
-            _retire(self.widget, html)
+            self.widget.send({"type": "ending"})  # so that a view can pass on the focus
+        self._publish(bundle)
+        if self.widget:
+            _retire(self.widget, bundle)
             self.widget = None
 
     def show_widget(self, widget: "Widget", html: str, text: str) -> None:
@@ -115,15 +120,16 @@ class Output:
             self._handle = display(bundle, raw=True, display_id=True)
 
 
-def _retire(widget: "Widget", html: str) -> None:
-    """Have a widget show its output's final HTML, wherever it is still displayed.
+def _retire(widget: "Widget", bundle: dict[str, str]) -> None:
+    """Have a widget give way to its output's final HTML, wherever it is still displayed.
 
     A notebook that was saved while the widget was live refers to it, and a page that is reloaded
     from that file gets no updates to its outputs. So the latest few widgets stay open.
     """
 
-    def send_final(_: "Message") -> None:
-        widget.send({"type": "final", "html": html})
+    def send_final(message: "Message") -> None:
+        if message.get("type") == "hello":
+            widget.send({"type": "final", "bundle": bundle, "id": widget.model_id})
 
     widget.receive = send_final
     # Only a view that is still displayed answers this, so the HTML is seldom sent twice.

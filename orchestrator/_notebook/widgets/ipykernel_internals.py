@@ -6,6 +6,7 @@ name is read with a default, so a release that renames one fails loudly.
 
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 
@@ -29,3 +30,32 @@ def watch_arrivals(comm: Any, see: Callable[[Any], None]) -> None:
         return route(data, default)
 
     comm._reply_subshell_for = see_and_route
+
+
+def watch_requests(kernel: Any, see: Callable[[dict[str, Any]], None]) -> None:
+    """Show `see` the header and metadata of each request as it arrives, before it is queued."""
+
+    async def see_and_route(frames: Any) -> None:
+        with suppress(Exception):  # the kernel reports a message that it cannot read
+            _, message = kernel.session.feed_identities(frames, copy=False)
+            see(kernel.session.deserialize(message, content=False, copy=False))
+        await kernel.shell_channel_thread_main(frames)
+
+    stream = kernel.shell_stream
+    stream.io_loop.add_callback(stream.on_recv, see_and_route, copy=False)
+
+
+def abort_request(kernel: Any, stream: Any, request: dict[str, Any], client: Any) -> None:
+    """Tell the front end that a queued cell will not be run."""
+    kernel._send_abort_reply(stream, request, client)
+
+
+def guard_queue(kernel: Any, may_abort: Callable[[], bool]) -> None:
+    """Ask `may_abort` before the kernel aborts all that is queued behind a cell that has failed."""
+    abort = kernel._abort_queues
+
+    def abort_if_allowed(subshell_id: str | None = None) -> None:
+        if subshell_id or may_abort():
+            abort(subshell_id)
+
+    kernel._abort_queues = abort_if_allowed
