@@ -309,7 +309,7 @@ async def test_a_cell_that_is_run_again_or_cleared_stops_waiting_for_its_form(la
         await notebook.run(0)
         output = await notebook.start(1)
         approve = output.get_by_role("button", name="Approve")
-        await notebook.start(2)
+        await notebook.start(2)  # which is aborted with the cell that it waits for
         await expect(approve).to_be_enabled()
         await notebook.start(1)
         await approve.click()
@@ -343,7 +343,7 @@ async def test_a_cell_that_is_run_again_or_cleared_stops_waiting_for_its_form(la
 
 
 async def test_a_question_says_who_asks_stays_in_view_and_ends_with_its_kernel(lab, browser):
-    task = f"{'Follow the rules. ' * 40}Pay invoice 17."
+    task = f"{MARKUP} {'Follow the rules. ' * 20}Pay invoice 17."
     snippet = (
         "jobs = [(Auditor, {'region': n, 'after': 'never'}) for n in range(4, 19)]\n"
         "HumanTool.ask('Shall I begin?')\n"
@@ -380,7 +380,7 @@ async def test_a_question_says_who_asks_stays_in_view_and_ends_with_its_kernel(l
             notebook.page.locator(".orc-card", has_text="Answered:savings")
         ).to_be_visible()
         await expect(notebook.page.locator(".orc-header")).to_contain_text("1 waiting1 finished")
-        await expect(box).to_be_visible()
+        await expect(box).to_be_in_viewport(ratio=1)
 
         await notebook.restart_kernel()
         output = notebook.page.locator(".jp-OutputArea", has_text="Which account?")
@@ -394,3 +394,7 @@ async def test_a_question_says_who_asks_stays_in_view_and_ends_with_its_kernel(l
         )
         await expect(output.locator("input, button:enabled")).to_have_count(0)
         await notebook.screenshot("restarted")
+        await assert_markup_did_nothing(notebook)
+        saved = (await notebook.save())[1]
+        assert saved_types(saved) == {"text/html", "text/plain"}
+        assert "17 stopped" in saved.outputs[0].data["text/html"]

@@ -2,6 +2,7 @@
 
 import io
 import sys
+import time
 
 import nbformat
 import pexpect
@@ -11,6 +12,7 @@ from nbclient import NotebookClient
 from orchestrator import Orchestrator
 from orchestrator._notebook.live.progress import ManyRuns, Progress
 from orchestrator._notebook.live.rows import Rows
+from orchestrator._notebook.widgets.executions import _SECONDS_BETWEEN_BATCHES
 from tests.agents import Broken, Echo
 from tests.notebook.live_agents import Scripted
 from tests.notebook.test_notebook import Kernel
@@ -185,6 +187,31 @@ def test_a_notebook_without_widgets_is_asked_in_its_input_box(kernel, front_end)
     kernel.client.input("this one")
     kernel.finish(request["header"]["msg_id"])
     assert kernel.result == "'this one'"
+
+
+def test_all_of_a_batch_that_runs_a_waiting_cell_again_is_run(kernel):
+    session, shell = kernel.client.session, kernel.client.shell_channel
+
+    def send(cell, code):
+        content = {"code": code, "allow_stdin": True}
+        shell.send(request := session.msg("execute_request", content, metadata={"cellId": cell}))
+        return request["header"]["msg_id"]
+
+    kernel.run(
+        "from orchestrator._notebook.widgets import front_end\n"
+        "front_end._probes.clear(); front_end._SECONDS_TO_ANSWER = 100; ran = []"
+    )
+    send("asks", "ran.append(orchestrator.run(Clerk, 'Pay').value)")
+    send("last", "ran.append('queued')")
+    probe = until_message(kernel, lambda message: "_esm" in str(message["content"]))
+    loaded = {"method": "custom", "content": {"type": "loaded"}}
+    shell.send(session.msg("comm_msg", {"comm_id": probe["content"]["comm_id"], "data": loaded}))
+    until_shown(kernel, "Which account?")
+    time.sleep(2 * _SECONDS_BETWEEN_BATCHES)  # only the time between them tells two batches apart
+    send("first", "ran.append('first')")
+    send("asks", "ran.append('asks')")
+    kernel.finish(send("last", "front_end._probes.clear(); ran"))
+    assert kernel.result == "['first', 'asks']"
 
 
 def test_a_notebook_that_runs_unattended_fails_a_question_and_saves_no_widget():

@@ -14,6 +14,7 @@ function button(className, text, onClick) {
   return made;
 }
 
+const CLASSES = "orc-widget tex2jax_ignore mathjax_ignore";
 const WIDGET_VIEW = "application/vnd.jupyter.widget-view+json";
 const STATES_OF_A_LOST_KERNEL = ["restarting", "autorestarting", "terminating", "dead"];
 
@@ -30,8 +31,9 @@ function watchKernel(model, lost) {
 }
 
 // Puts `bundle` in the widget's place in JupyterLab's document, so that it is saved too.
-// The kernel cannot do that for a page that was loaded after the cell had begun.
-function replaceOutput(model, id, bundle) {
+// The kernel cannot do that once it has gone, or for a page that was loaded after the cell began.
+function replaceOutput(model, bundle) {
+  const id = model.get("own_id");
   for (const { outputs } of model.widget_manager?.context?.model?.cells ?? []) {
     for (let index = 0; index < outputs?.length; index++) {
       if (outputs.get(index).data[WIDGET_VIEW]?.model_id !== id) continue;
@@ -43,16 +45,18 @@ function replaceOutput(model, id, bundle) {
 // Connects a view to the kernel, and returns a function that disconnects it. The view has:
 //   receive(message)  takes each message that is its own
 //   end()             is called just before the output's final HTML takes its place
-//   lose()            is called if the kernel goes before then
+//   lose()            is called if the kernel goes before then, and what it leaves is saved
 // The kernel has escaped all that a model or a snippet wrote in that HTML.
 function connect(model, el, view) {
-  el.classList.add("orc-widget", "tex2jax_ignore", "mathjax_ignore");
+  el.classList.add(...CLASSES.split(" "));
   // Without this, JupyterLab takes a key that is pressed on a button as a command for the cell.
   el.dataset.lmSuppressShortcuts = "true";
   const hello = () => model.send({ type: "hello" });
   const stopWatching = watchKernel(model, () => {
     stopWatching();
     view.lose();
+    const html = `<style>${model.get("_css")}</style><div class="${CLASSES}">${el.innerHTML}</div>`;
+    replaceOutput(model, { "text/html": html, "text/plain": el.innerText });
   });
   const onMessage = (message) => {
     if (message.type === "ending") {
@@ -63,7 +67,7 @@ function connect(model, el, view) {
     } else if (message.type === "final") {
       stopWatching();
       el.innerHTML = message.bundle["text/html"];
-      replaceOutput(model, message.id, message.bundle);
+      replaceOutput(model, message.bundle);
     } else {
       view.receive(message);
     }

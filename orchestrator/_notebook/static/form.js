@@ -36,7 +36,7 @@ function controls(kind, reply) {
   return fields;
 }
 
-// Calls `end` at the first of these events. Returns a function that ends it sooner.
+// Calls `end` once: at the first of these events, or when the returned function is called.
 function until(events, end) {
   const listening = new AbortController();
   const { signal } = listening;

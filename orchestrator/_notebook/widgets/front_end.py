@@ -129,7 +129,7 @@ def _retire(widget: "Widget", bundle: dict[str, str]) -> None:
 
     def send_final(message: "Message") -> None:
         if message.get("type") == "hello":
-            widget.send({"type": "final", "bundle": bundle, "id": widget.model_id})
+            widget.send({"type": "final", "bundle": bundle})
 
     widget.receive = send_final
     # Only a view that is still displayed answers this, so the HTML is seldom sent twice.

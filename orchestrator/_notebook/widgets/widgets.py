@@ -26,6 +26,8 @@ class Widget(AnyWidget):
 
     _esm = Unicode().tag(sync=True)
     _css = Unicode().tag(sync=True)
+    own_id = Unicode().tag(sync=True)
+    """The widget's `model_id`, by which its script finds its output in the notebook."""
     comm: Any
 
     def __init__(self, script: str, receive: Callable[[Message], None]) -> None:
@@ -37,6 +39,7 @@ class Widget(AnyWidget):
         """Listen before the front end hears of the widget, since it may refuse it at once."""
         if self.comm is None:
             comm = create_comm(target_name="jupyter.widget", primary=False)
+            self.own_id = comm.comm_id
             ipykernel_internals.watch_arrivals(comm, self._read_on_arrival)
             comm.open(
                 {"state": self.get_state(), "buffer_paths": []}, {"version": __protocol_version__}
