@@ -195,7 +195,7 @@ class Tree {
     const ancestors = [];
     for (let above = this.list; above; above = above.parentElement) ancestors.push(above);
     const observer = new MutationObserver(() => {
-      const selector = `details[data-node="${CSS.escape(focused.row.id)}"] > summary`;
+      const selector = `summary:has(+ [data-node="${CSS.escape(focused.row.id)}"])`;
       const summary = ancestors.find((each) => each.isConnected).querySelector(selector);
       if (!summary) return;
       observer.disconnect();
