@@ -84,7 +84,10 @@ class _Tree:
     def html(self, row: Row) -> Iterator[str]:
         heading = contents.heading(row, self._root)
         yield f'<details class="{heading.classes}"{" open" if row.is_open else ""}>'
-        yield f'<summary>{_heading(heading)}</summary><blockquote class="in" style="{_INDENT}">'
+        yield f"<summary>{_heading(heading)}</summary>"
+        # By this, the live tree's script finds the row that takes the place of one of its own.
+        mark = "" if row.is_fold else f' data-node="{escape(row.node.id)}"'
+        yield f'<blockquote class="in" style="{_INDENT}"{mark}>'
         if row in self._linked:
             yield _target(f"{self._anchor}{row.index}")
         node, has_fields = row.node, not (self._live or row.is_fold)

@@ -39,7 +39,7 @@ def test_all_text_from_models_snippets_and_tools_is_escaped():
     page = Page(orchestrator.run(Lead, HOSTILE)._repr_html_())
     tree = {"div", "style", "details", "summary", "blockquote", "span", "i", "b", "small", "pre"}
     assert set(page.tags) == tree | {"mark", "ul", "li", "a", "samp", "template"}
-    assert page.attributes == {"class", "open", "style", "id", "name", "href"}
+    assert page.attributes == {"class", "open", "style", "id", "name", "href", "data-node"}
     assert all(re.fullmatch(r"#orc-\w+-\d+", link) for link in page.links)
     assert page.text.count(HOSTILE) > 10 and snippet in page.text and "\x1b" not in page.text
 

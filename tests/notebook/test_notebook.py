@@ -211,9 +211,9 @@ def test_a_question_is_asked_in_the_notebook_and_withdrawn_at_the_deadline(kerne
         "timeout"
     )
     assert "withdrawn" in kernel.printed
-    assert kernel.client.get_stdin_msg(timeout=30)["content"]["prompt"] == "First? "
+    assert kernel.client.get_stdin_msg(timeout=30)["content"]["prompt"] == "Lead asks: First? "
     request = kernel.start("%%lua --agent Lead\nHumanTool.ask('Second?')")
-    assert kernel.client.get_stdin_msg(timeout=30)["content"]["prompt"] == "Second? "
+    assert kernel.client.get_stdin_msg(timeout=30)["content"]["prompt"] == "Lead asks: Second? "
     kernel.client.input("yes")
     kernel.finish(request)
     assert kernel.result == "'yes'"

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -47,6 +48,8 @@ from sandbox.embedding import MemoryAccount, Mounted, PerProcess
 
 logger = logging.getLogger("orchestrator")
 _charging = PerProcess(threading.Lock)  # sync tools report usage from their own threads
+CURRENT_NODE = ContextVar[Node | None]("node", default=None)
+"""The work for which the user's code was called, so that a question can say who asks it."""
 
 
 OnApproval: TypeAlias = Callable[[ApprovalRequest], bool | str | Awaitable[bool | str]]
@@ -400,11 +403,15 @@ class Scope:
         left = anyio.current_effective_deadline() - anyio.current_time()
         deadline = None if left == math.inf else time.monotonic() + max(left, 0)
         context = Context(self.context, deadline, self._charge_reported, self.turn_id)
+        outer = CURRENT_NODE.get()
+        CURRENT_NODE.set(self.node)
         try:
             yield context
         except anyio.get_cancelled_exc_class():
             context._cancelled = True
             raise
+        finally:
+            CURRENT_NODE.set(outer)
 
     def _charge_reported(self, usage: Usage) -> None:
         self.run.check_process()

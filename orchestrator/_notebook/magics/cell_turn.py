@@ -43,6 +43,8 @@ class CellTurn:
         self._shown: dict[int, Image] = {}
         self._named_as_lost: set[str] = set()
         self._snippet: Node | None = None
+        self._calls: dict[str, Node] = {}
+        """The node of each request for a person, by the request's id."""
 
     @property
     def after_an_interrupt(self) -> str:
@@ -63,7 +65,9 @@ class CellTurn:
         outcome = await self._follow(stream)
         while outcome.pending:
             await run_in_thread(self._output.flush)  # what led to a request is shown above it
-            outcome = await self._follow(await _reply_to(outcome.pending[0], chat))
+            request = outcome.pending[0]
+            reply_stream = await _reply_to(request, self._calls.get(request.id), chat)
+            outcome = await self._follow(reply_stream)
         self.files |= take_rewritten_files(chat)
         if self._latest and outcome.ok and isinstance(outcome.value, str):
             _, reply = self._latest
@@ -88,6 +92,8 @@ class CellTurn:
             if event.depth == 0:
                 self._on_end_of_snippet(node)
             self._show_images(node.images)
+        elif isinstance(event, events.ApprovalRequested):
+            self._calls[event.request.id] = node
         elif isinstance(event, events.OutputDelta) and event.depth == 0:
             if not self._output.is_full:
                 self._printed.append(event.text)
@@ -138,9 +144,9 @@ class CellTurn:
                 self._output.show_image(image)
 
 
-async def _reply_to(request: ApprovalRequest, chat: Chat) -> Stream[Any]:
+async def _reply_to(request: ApprovalRequest, call: Node | None, chat: Chat) -> Stream[Any]:
     try:
-        decision = await ask_for_decision(request)
+        decision = await ask_for_decision(request, call)
     except StdinNotImplementedError:
         raise OrchestratorError(
             f"The call to {request.tool} needs a person, and this front end cannot ask one, so it "
