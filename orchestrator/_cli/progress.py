@@ -8,18 +8,23 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from orchestrator._display import text
+from orchestrator._display import states, text
+from orchestrator._display.joining import continues, joined
+from orchestrator._display.previews import Previews
 from orchestrator._records.events import DeltasDiscarded, Ended, Event, Started, TextDelta
-from orchestrator._records.trace import Node, joined
+from orchestrator._records.trace import Node
 
 _STYLES = {
     "running": "blue",
     "ok": "green",
     "error": "red",
     "waiting": "yellow",
+    "denied": "yellow",
     "cancelled": "dim",
 }
 _RECENT = 4
+_SIBLINGS_COMPARED = 10
+_BRIEF_LENGTH = 60
 
 
 class TerminalProgress:
@@ -59,7 +64,7 @@ class TerminalProgress:
 
     def _show(self, node: Node, *, started: bool) -> None:
         if node.parent is None and node is not self.root:
-            if self.root and text.is_waiting(self.root):
+            if self.root and continues(node, self.root):
                 self._earlier_parts.append(self.root)
             self.root = node
         if self._console:
@@ -103,18 +108,21 @@ class TerminalProgress:
         return Group(*rows, *latest)
 
     def _tree(self) -> Group:
-        assert self._console and self.root
-        rows = list(islice(_rows(self.root, 0), self._console.height - 2))
+        # Joining reads the whole tree, which is too slow to do at every redraw of every run.
+        is_joined = self._earlier_parts or (self.root and self.root.ended)
+        root = self.whole_turn if is_joined else self.root
+        assert self._console and root
+        rows = list(islice(_rows(root, 0), self._console.height - 2))
         return Group(*rows)
 
 
 def _rows(node: Node, depth: int) -> Iterator[Text]:
     yield row(node, depth)
     # Below the root and its children, a finished node is shown without its children.
-    if depth > 1 and not text.is_unfinished(node):
+    if depth > 1 and not states.is_unfinished(node):
         return
     children = node.children[:]
-    shown = [c for c in children[:-_RECENT] if text.is_unfinished(c)] + children[-_RECENT:]
+    shown = [c for c in children[:-_RECENT] if states.is_unfinished(c)] + children[-_RECENT:]
     if hidden := len(children) + node.omitted - len(shown):
         yield Text(f"{'  ' * (depth + 1)}({hidden:,} more)", "dim")
     for child in shown:
@@ -125,11 +133,14 @@ def row(node: Node, depth: int) -> Text:
     """Describe a node in one line. It is a `Text`, so that rich reads none of it as markup."""
     spent = text.spent(node.usage)
     figures = filter(None, [text.seconds(node), text.waiting(node), spent])
+    is_cut = node.parent and len(node.input) > _BRIEF_LENGTH
+    siblings = node.parent.children[:_SIBLINGS_COMPARED] if node.parent and is_cut else []
+    brief = text.brief(node, _BRIEF_LENGTH, Previews([node, *siblings]))
     return Text.assemble(
         f"{'  ' * depth}{node.kind} ",
         (text.visible(node.name), "bold" if node.kind == "agent" else ""),
-        (f" {text.state(node)}", _STYLES[text.status(node)]),
-        (f" ({', '.join(figures)}) {text.brief(node, 60)}".rstrip(), "dim"),
+        (f" {states.state(node) or 'ok'}", _STYLES[states.status(node)]),
+        (f" ({', '.join(figures)}) {brief}".rstrip(), "dim"),
         no_wrap=True,
         overflow="ellipsis",
     )

@@ -11,7 +11,7 @@ from pygments import highlight
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import get_lexer_by_name
 
-from orchestrator._display import media, text
+from orchestrator._display import media, spans, states, text
 from orchestrator._display.protocols import ShownImage, ShownNode
 from orchestrator._display.rows import Row
 from orchestrator._display.text import visible
@@ -55,15 +55,15 @@ def heading(row: Row, root: ShownNode) -> Heading:
     cells = (
         node.kind,
         visible(node.name),
-        "" if node.status == "ok" else visible(text.state(node)),
+        visible(states.state(node)),
         f"{text.count(row.failures_below, 'failure')} inside" if row.failures_below else "",
-        text.one_line(node.result if node.kind == "model" else node.input, 80),
+        text.one_line(node.result if node.kind == "model" else row.preview, 80),
         text.waiting(node),
         text.spent(node.usage),
         text.seconds(node),
     )
-    bar = _bar(node.started, text.end_of(node), root)
-    return Heading(f"{node.kind} {text.status(node)}", cells, bar)
+    bar = _bar(node.started, spans.end_of(node), root)
+    return Heading(f"{node.kind} {states.status(node)}", cells, bar)
 
 
 def _fold_heading(row: Row, root: ShownNode) -> Heading:
@@ -74,13 +74,18 @@ def _fold_heading(row: Row, root: ShownNode) -> Heading:
     brief = nodes[0].name if len(names) == 1 else ", ".join(listed + others)
     title = f"{text.count(len(nodes), f'{nodes[0].kind} call')} succeeded"
     spent = text.spent(text.Total.of(node.usage for node in nodes))
-    start, end = min(node.started for node in nodes), max(map(text.end_of, nodes))
-    cells = ("", title, "", "", text.one_line(brief, 80), "", spent, text.duration(end - start))
+    decisions = Counter(filter(None, map(states.decision, nodes)))
+    decided = ", ".join(f"{number:,} {decision}" for decision, number in decisions.items())
+    start, end = min(node.started for node in nodes), max(map(spans.end_of, nodes))
+    waits = spans.union(span for node in nodes for span in spans.person_waits(node))
+    idle = waits and spans.without(waits, (span for node in nodes for span in spans.at_work(node)))
+    took = text.duration(max(end - start - spans.length(idle), 0))
+    cells = ("", title, decided, "", text.one_line(brief, 80), "", spent, took)
     return Heading("fold ok", cells, _bar(start, end, root))
 
 
 def _bar(start: float, end: float, root: ShownNode) -> tuple[float, float]:
-    span = max(text.end_of(root) - root.started, 1e-6)
+    span = max(spans.end_of(root) - root.started, 1e-6)
     left = min(max(100 * (start - root.started) / span, 0), 99)
     return round(left, 1), round(min(100 * (end - start) / span, 100 - left), 1)
 
@@ -92,19 +97,25 @@ def given(node: ShownNode) -> Field:
 
 def results(node: ShownNode) -> list[Field]:
     """List the fields that come after a node's children."""
-    label = LABELS[node.kind][1]
-    failed = text.has_failed(node)
+    label = result_label(node, LABELS[node.kind][1])
+    failed = states.has_failed(node)
     fields = (
         ("corrected to", node.details.get("corrected", ""), False),
-        ("counted", _counted_failures(node), True),
+        ("counted", _counted_failures(node), bool(states.counted_failures(node))),
         ("output", clipped(node.output), False),
-        (text.status(node) if node.error else label, node.result, failed),
-        ("raised", text.origin(node), True),
+        (label, node.result, failed),
+        ("raised", "" if states.is_denied(node) else text.origin(node), True),
         ("exposed by", ", ".join(node.details.get("exposed_by", ())), False),
         ("waited", _waits(node), False),
         ("budget", _budgets(node), False),
     )
     return [Field(label, visible(value), problem) for label, value, problem in fields if value]
+
+
+def result_label(node: ShownNode, usual: str) -> str:
+    if node.status in ("error", "cancelled"):
+        return "stopped" if node.status == "cancelled" else states.status(node)
+    return "answer" if "asks_a_person" in node.details else usual
 
 
 def omitted(node: ShownNode) -> str:
@@ -164,7 +175,7 @@ class Highlighter:
         self._done: dict[tuple[str, str], str] = {}
 
     def html(self, snippet: ShownNode) -> str:
-        source, failed = text.visible(snippet.input), text.has_failed(snippet)
+        source, failed = text.visible(snippet.input), states.has_failed(snippet)
         if (key := (source, snippet.name)) not in self._done:
             self._room[failed] -= len(source)
             self._done[key] = _coloured(*key) if self._room[failed] >= 0 else escape(source)

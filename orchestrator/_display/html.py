@@ -11,7 +11,7 @@ from collections.abc import Container, Iterable, Iterator
 from html import escape
 from pathlib import Path
 
-from orchestrator._display import contents, text
+from orchestrator._display import contents, states, text
 from orchestrator._display.page import standalone_page
 from orchestrator._display.protocols import ShownNode
 from orchestrator._display.rows import Row, outline
@@ -58,7 +58,7 @@ def page(root: ShownNode) -> str:
 def _rows_to_show(rows: list[Row], linked: Iterable[Row], live: bool) -> set[Row]:
     """Choose what needs attention, and then fill the room that is left from the top down."""
     nodes = (row for row in rows if not row.is_fold)
-    unfinished = [r for r in nodes if text.is_unfinished(r.node)]
+    unfinished = [r for r in nodes if states.is_unfinished(r.node)]
     needed = (rows[0], *linked, *unfinished[:_MAX_UNFINISHED])
     shown = {above for row in needed for above in row.with_ancestors()}
     room = (_MAX_LIVE_ROWS if live else _MAX_ROWS) - len(shown)

@@ -7,7 +7,7 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from orchestrator._display import contents, text
+from orchestrator._display import contents, states, text
 from orchestrator._display.protocols import ShownNode
 from orchestrator._display.rows import Row, outline
 from orchestrator._display.summary import TraceSummary
@@ -25,6 +25,7 @@ _CONTROLS = """<div class="explorer"><div class="controls">
 
 def standalone_page(root: ShownNode, shared_style: str) -> str:
     rows = outline(root)
+    root = rows[0].node
     script, style = (Path(__file__).with_name(n).read_text() for n in ("page.js", "page.css"))
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     # Only this one script may run, even if some text should ever escape from its quoting.
@@ -66,6 +67,7 @@ def _data(rows: list[Row]) -> str:
     def packed(row: Row) -> list[Any]:
         node, heading = row.node, contents.heading(row, rows[0].node)
         fields = [] if row.is_fold else [contents.given(node), *contents.results(node)]
+        counted = states.counted_failures(node)
         is_snippet = node.kind == "snippet" and not row.is_fold
         return [
             row.parent.index if row.parent else -1,
@@ -76,7 +78,7 @@ def _data(rows: list[Row]) -> str:
             number(code.html(node)) if is_snippet else 0,
             0 if row.is_fold else number(contents.omitted(node)),
             int(row.is_open),
-            0 if row.is_fold else row.has_failed + sum(f["count"] for f in node.omitted_failures),
+            0 if row.is_fold else row.has_failed + sum(each["count"] for each in counted),
         ]
 
     data = {"cells": contents.CELLS, "rows": list(map(packed, rows)), "texts": list(texts)}

@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
 
-from orchestrator._display import text
+from orchestrator._display import states, text
+from orchestrator._display.joining import joined
+from orchestrator._display.previews import Previews
 from orchestrator._display.protocols import ShownNode
 
 _FOLD_ABOVE = 8
@@ -34,6 +36,8 @@ class Row:
     is_clean: bool = True
     """Whether it and all below it have succeeded."""
     is_open: bool = False
+    preview: str = ""
+    """Its node's input, shortened to what tells it from the others of its name."""
 
     @property
     def failures(self) -> int:
@@ -54,12 +58,15 @@ class Row:
 def outline(root: ShownNode) -> list[Row]:
     """List all the rows of a trace, each parent before its children."""
     rows: list[Row] = []
-    stack = [_row_for(root)]
+    stack = [_row_for(joined([root]))]
     while stack:
         row = stack.pop()
         row.index = len(rows)
         rows.append(row)
         stack += reversed(row.children)
+    previews = Previews(row.node for row in rows)
+    for row in rows:
+        row.preview = previews.of(row.node)
     _choose_open_rows(rows)
     return rows
 
@@ -80,11 +87,11 @@ def failures_to_show(rows: list[Row], most: int) -> list[Row]:
 
 
 def _row_for(node: ShownNode) -> Row:
-    row = Row(node, has_failed=text.has_failed(node), is_clean=node.status == "ok")
+    row = Row(node, has_failed=states.has_failed(node), is_clean=node.status == "ok")
     if not (node.children or node.omitted_failures):  # as most nodes are
         return row
     children = [_row_for(child) for child in node.children[:]]
-    counted = sum(failures["count"] for failures in node.omitted_failures)
+    counted = sum(failures["count"] for failures in states.counted_failures(node))
     row.failures_below = counted + sum(child.failures for child in children)
     row.is_clean &= not counted and all(child.is_clean for child in children)
     _adopt(row, list(_folded(node, children)) if len(children) > _FOLD_ABOVE else children)
@@ -117,7 +124,7 @@ def _choose_open_rows(rows: list[Row]) -> None:
         assert row.parent
         if len(row.parent.children) <= _OPEN_UP_TO and not row.is_fold:
             is_top = row.parent is root and row.node.kind in ("snippet", "agent")
-            row.is_open = text.is_unfinished(row.node) or (is_top and not failed)
+            row.is_open = states.is_unfinished(row.node) or (is_top and not failed)
     for failure in failures_to_show(failed, _FAILURES_OPENED):
         for row in failure.with_ancestors():
             row.is_open = True

@@ -2,11 +2,12 @@
 
 import json
 import re
-import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self, TextIO
 
+from orchestrator._display import spans, states
+from orchestrator._display.previews import Previews
 from orchestrator._display.protocols import ShownNode, ShownUsage
 from sandbox.embedding import sendable
 
@@ -46,38 +47,30 @@ def one_line(text: str, length: int) -> str:
     return line if len(line) <= length else f"{line[: length - 3]}..."
 
 
-def brief(node: ShownNode, length: int) -> str:
+def brief(node: ShownNode, length: int, previews: Previews) -> str:
     """Give the start of what a node was given, or else of its failure or its model's reply."""
-    return one_line(node.result if has_failed(node) or node.kind == "model" else node.input, length)
-
-
-def end_of(node: ShownNode) -> float:
-    return node.ended or time.time()
+    shows_result = states.has_failed(node) or node.kind == "model"
+    return one_line(node.result if shows_result else previews.of(node), length)
 
 
 def seconds(node: ShownNode) -> str:
-    return duration(end_of(node) - node.started)
+    """Say how long a node took, without its waits for a person."""
+    return duration(max(spans.end_of(node) - node.started - person_seconds(node), 0))
+
+
+def person_seconds(node: ShownNode) -> float:
+    return spans.length(spans.person_waits(node))
 
 
 def waiting(node: ShownNode) -> str:
-    return f"waited {duration(node.waited)}" if node.waited else ""
+    waits = [duration(node.waited)] if node.waited else []
+    if for_a_person := person_seconds(node):
+        waits.append(f"{duration(for_a_person)} for a person")
+    return f"waited {' and '.join(waits)}" if waits else ""
 
 
 def duration(elapsed: float) -> str:
     return f"{1000 * elapsed:.0f} ms" if elapsed < 1 else f"{elapsed:.1f} s"
-
-
-def is_waiting(node: ShownNode) -> bool:
-    """Say whether a node has paused for a person. A trace records that as an error."""
-    return node.error == "awaiting_approval"
-
-
-def is_unfinished(node: ShownNode) -> bool:
-    return node.status == "running" or is_waiting(node)
-
-
-def has_failed(node: ShownNode) -> bool:
-    return bool(node.error) and not is_waiting(node)
 
 
 def sort_of(node: ShownNode) -> tuple[str, str, str | None, str]:
@@ -89,14 +82,6 @@ def origin(node: ShownNode) -> str:
     """Say where the user's own code raised the exception that a node failed with, if it did."""
     raised = node.details.get("raised")
     return "{type} at {file}:{line}, in {function}".format_map(raised) if raised else ""
-
-
-def status(node: ShownNode) -> str:
-    return "waiting" if is_waiting(node) else node.status
-
-
-def state(node: ShownNode) -> str:
-    return "waiting" if is_waiting(node) else node.error or node.status
 
 
 @dataclass(slots=True)
@@ -134,14 +119,13 @@ def spent(usage: ShownUsage) -> str:
 
 
 def closing_line(root: ShownNode) -> str:
-    turns = [node for node in root.walk() if node.kind == "agent"]
-    # A turn that has paused and resumed has a node for each of its parts.
-    paused = {turn.details.get("conversation") for turn in turns if is_waiting(turn)}
-    others = [turn.details.get("conversation") for turn in turns if not is_waiting(turn)]
-    agents = len(others) + len(paused.difference(others))
+    """Sum up a tree whose parts have been joined."""
+    agents = sum(node.kind == "agent" for node in root.walk())
     counts = f"{count(agents, 'agent')}, {count(root.usage.requests, 'request')}"
     waited = sum(node.waited for node in root.walk())
     waits = f" (waits for limits add up to {duration(waited)})" if waited else ""
+    if for_a_person := person_seconds(root):
+        waits += f", and {duration(for_a_person)} waiting for a person"
     return f"{counts}, {spending(root.usage)}, {seconds(root)}{waits}"
 
 

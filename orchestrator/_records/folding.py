@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from orchestrator._display.text import has_failed, sort_of
+from orchestrator._display.states import DENIAL, has_error
+from orchestrator._display.text import sort_of
 from orchestrator._records.trace import Node
 
 MAX_CHILDREN = 10_000
@@ -79,11 +80,12 @@ def count_failures(parent: Node, failures: dict[str, Any]) -> None:
 
 def _failures_in(child: Node) -> Iterator[dict[str, Any]]:
     for node in child.walk():
-        if has_failed(node):
+        if has_error(node):
             sort = {"kind": node.kind, "name": node.name, "error": node.error}
             yield sort | {"message": node.result[:_MESSAGE_LENGTH], "count": 1}
         yield from node.omitted_failures
 
 
-def _key(failures: dict[str, Any]) -> tuple[str, str, str]:
-    return failures["kind"], failures["name"], failures["error"]
+def _key(failures: dict[str, Any]) -> tuple[str, str, str, bool]:
+    """Denials are counted apart, because a display does not show them as failures."""
+    return failures["kind"], failures["name"], failures["error"], DENIAL in failures["message"]

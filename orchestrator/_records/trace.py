@@ -4,10 +4,10 @@ import secrets
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
-from orchestrator._display.text import has_failed
+from orchestrator._display.states import has_error
 from sandbox import Media
 
 Kind: TypeAlias = Literal["agent", "model", "snippet", "tool", "group"]
@@ -79,7 +79,8 @@ class Node:
 
     - An agent can also have `queue` and `worker`, and a model request has `provider`.
     - A snippet has `assigned`, and can have a failing `line` and `omitted_images`.
-    - A call that a person decided on has `approved`.
+    - A call that was decided on has `approved`, `decision` and `decided_by`.
+    - The nodes of one piece of work, before and after a pause, have the same `call`.
     - `raised` has the `type` of your code's exception, with the `file`, `line` and `function` of
       the innermost frame outside libraries. Models and snippets never see it.
     - `waits` has the `limit`, `started` and `seconds` of each wait. A request's `duration` leaves
@@ -141,7 +142,7 @@ class Node:
         A failure is listed even if the work above it recovered. A pause for approval is not a
         failure, and nor is work that was cancelled from above.
         """
-        return [node for node in self.walk() if has_failed(node)]
+        return [node for node in self.walk() if has_error(node)]
 
     def to_records(self) -> list[dict[str, Any]]:
         """Return one flat dict for this node and for each below it, in the order of `walk`.
@@ -167,22 +168,6 @@ class Node:
 
     def __repr__(self) -> str:
         return f"<{self.kind} {self.name}: {self.error or self.status}>"
-
-
-def joined(parts: list[Node]) -> Node:
-    """Return the parts of a turn that has paused as one node, which keeps the id of the first."""
-    if len(parts) == 1:
-        return parts[0]
-    return replace(
-        parts[-1],
-        id=parts[0].id,
-        started=parts[0].started,
-        input=parts[0].input,
-        usage=sum((part.usage for part in parts), NO_USAGE),
-        children=[child for part in parts for child in part.children],
-        omitted=sum(part.omitted for part in parts),
-        omitted_failures=[each for part in parts for each in part.omitted_failures],
-    )
 
 
 def media_in(node: Node) -> list[Media]:
@@ -258,7 +243,7 @@ def _records(node: Node, depth: int, agent: str | None) -> Iterator[dict[str, An
         "agent": agent,
         "status": node.status,
         "error": node.error,
-        "failed": has_failed(node),
+        "failed": has_error(node),
         "started": node.started,
         "ended": node.ended,
         "duration": node.duration,

@@ -165,7 +165,7 @@ class CodeExecutor:
         """
         assert self._session and self._names
         code = as_text(script.code, MAX_CODE_SIZE)  # only code that is too long to run is cut
-        with turn.child("snippet", self._names.language, code) as scope:
+        with turn.child("snippet", self._names.language, code, call=action.id) as scope:
             self.release_value()
             scope.memory = self._value_memory = MemoryAccount(turn.memory)
             timeout = self._names.spec.config.sandbox_timeout or math.inf

@@ -106,9 +106,8 @@ class SnippetCalls:
     async def _call_tool(self, call: SnippetCall, id: str) -> object:
         tool = self._names.tools[call.name]
         shown = as_json([*call.args, call.kwargs] if call.kwargs else call.args, PREVIEW_LENGTH)
-        details = {"asks_a_person": True} if tool.asks_a_person else {}
-        with self._scope.child("tool", call.name, shown, **details) as scope:
-            scope.call_id = id
+        details: dict[str, Any] = {"asks_a_person": True} if tool.asks_a_person else {}
+        with self._scope.child("tool", call.name, shown, id, **details) as scope:
             value = await self._names.caller.call(tool, call, scope, self._delegator.records)
             if isinstance(value, ValueWithNote):
                 self._add_note(f"{call.name} also said: {value.note}")

@@ -100,10 +100,9 @@ class Delegator:
             earlier, hold = self.records.get(call_id), caller.host_call.resumption.holding_deadline
             try:
                 with (
-                    caller.child("agent", target.name, task_preview(task)) as scope,
+                    caller.child("agent", target.name, task_preview(task), call_id) as scope,
                     deadline.enforced(hold, earlier.seconds) if deadline else nullcontext(),
                 ):
-                    scope.call_id = call_id
                     task, begin = await approve_call(target, task, scope, self.records)
                     agent, reservation, release = await (
                         self._readmit(target, scope)
@@ -375,8 +374,8 @@ class Delegator:
                 await mailbox.wait_until_first(message.job)
                 message.while_queued.close()
                 has_node, details = True, _details_of(message.is_cast)
-                with caller.child("agent", target.name, task_preview(task), **details) as scope:
-                    scope.call_id = message.call_id
+                shown = task_preview(task)
+                with caller.child("agent", target.name, shown, message.call_id, **details) as scope:
                     scope.in_a_cast |= message.is_cast and caller.depth >= 0
                     if self.records.is_busy(mailbox.agent.id, but_for=message.call_id):
                         raise CancelCall(_BEHIND_A_PAUSE) if message.is_cast else Paused([])

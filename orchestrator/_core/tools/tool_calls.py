@@ -15,6 +15,7 @@ from orchestrator._core.tree.approvals import ask_question, begin_call, packed, 
 from orchestrator._core.tree.call_records import CallRecords
 from orchestrator._core.tree.corrections import corrected
 from orchestrator._core.tree.scope import Scope
+from orchestrator._display.states import NOT_BEGUN
 from orchestrator._records.approvals import DENIED
 from orchestrator._records.errors import CancelCall, OutcomeError, Paused
 from orchestrator._records.text import listed
@@ -124,7 +125,12 @@ class ToolCaller:
             )
         # A pydantic-ai tool may say only when it is called that it needs approval.
         for rules in (tool.approval_rules, ALWAYS):
-            value = await self._attempt(tool, call, rules, scope, records)
+            try:
+                value = await self._attempt(tool, call, rules, scope, records)
+            except anyio.get_cancelled_exc_class():
+                if not scope.has_begun:
+                    scope.node.details[NOT_BEGUN] = True
+                raise
             if value is not NEEDS_APPROVAL:
                 return value
         problem = f"{call.name} asked for approval again after it was approved"

@@ -1,11 +1,13 @@
 """The one place where a call waits for a person. It pauses the tree, or asks `on_approval`."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
 from orchestrator._core.tree.call_records import CallRecords
 from orchestrator._core.tree.scope import Scope
+from orchestrator._display.states import DECIDED_BY, DECISION, DENIAL, PERSON_WAITS
 from orchestrator._limits.tree_limits import cancelling_if_refused
 from orchestrator._records.approvals import DENIED, ApprovalRequest, Decision
 from orchestrator._records.errors import CancelCall, Paused
@@ -73,7 +75,8 @@ async def begin_call(scope: Scope, records: CallRecords, *, approved: bool, **ch
     earlier, checkpointer = records.get(scope.call_id), scope.run.checkpointer
 
     def undo() -> None:
-        scope.node.details.pop("approved", None)
+        for key in ("approved", DECISION, DECIDED_BY):
+            scope.node.details.pop(key, None)
         records.update(scope.call_id, **vars(earlier))
 
     with scope.host_call.resumption.beginning(undo):
@@ -82,6 +85,7 @@ async def begin_call(scope: Scope, records: CallRecords, *, approved: bool, **ch
             checkpointer.record_scope(scope)
             records.update(scope.call_id, approved=True, **changes)
         await checkpointer.save()
+    scope.has_begun = True
 
 
 async def ask_question(arguments: dict[str, Any], scope: Scope, records: CallRecords) -> str:
@@ -105,7 +109,7 @@ async def decided_in_place(cancel: CancelCall, caller: Scope) -> bool:
         except Paused:
             raise
         except CancelCall as failure:
-            decision = Decision(False, failure.reason.message)
+            decision = Decision(False, failure.reason.message, by="on_approval")
         caller.host_call.decisions[request.id] = decision
     return True
 
@@ -119,7 +123,7 @@ async def _ask_in_place(
             verdict = await call_function(on_approval, [request], {})
         except Exception as error:
             raise CancelCall(Reason.raised("failed", "on_approval failed", error)) from error
-    return Decision(verdict is True, verdict if isinstance(verdict, str) else "")
+    return Decision(verdict is True, verdict if isinstance(verdict, str) else "", by="on_approval")
 
 
 async def packed(show: Callable[[], dict[str, Any]]) -> bytes:
@@ -181,7 +185,7 @@ async def _decision_on(
         and kind == "approval"
         and {*scope.exposure.sources} <= {*seen}
     ):
-        decision = Decision(True)
+        decision = Decision(True, by="turn")
     if not decision:
         arguments, tool = await in_slices(unpack, shown), scope.node.name
         root_id = scope.turn_counter.root_id
@@ -197,10 +201,17 @@ async def _decision_on(
         if not on_approval:
             raise Paused([request])
         await scope.run.checkpointer.save()  # so that after a crash it is known not to have run
-        decision = await _ask_in_place(on_approval, request, scope)
+        asked = time.time()
+        try:
+            decision = await _ask_in_place(on_approval, request, scope)
+        finally:
+            scope.node.details.setdefault(PERSON_WAITS, []).append([asked, time.time()])
+    consent = "approved" if kind == "approval" else "answered"
+    scope.node.details[DECISION] = consent if decision.approved else "denied"
+    scope.node.details[DECIDED_BY] = decision.by
     if not decision.approved:
         if kind == "approval":
             scope.node.details["approved"] = False
         because = f": {decision.text}" if decision.text else "."
-        raise CancelCall(Reason(DENIED, f"A person denied the call to {scope.node.name}{because}"))
+        raise CancelCall(Reason(DENIED, f"{DENIAL} {scope.node.name}{because}"))
     return decision.text

@@ -17,6 +17,7 @@ from orchestrator._core.tree.exposure import Exposure
 from orchestrator._core.tree.extra_nodes import ExtraNode
 from orchestrator._core.tree.listeners import Listener, Listeners
 from orchestrator._core.tree.resumption import Resumption
+from orchestrator._display.states import CALL, WITHDRAWN
 from orchestrator._limits.ledger import Ledger
 from orchestrator._limits.prices import Rates, cost_at
 from orchestrator._limits.rate_limiter import RateLimiter
@@ -162,6 +163,8 @@ class Scope:
     """For an agent's call to a tool or a sub-agent, an id that outlasts a pause or a crash."""
     is_resumed: bool = field(default=False, init=False)
     """For a turn, whether it had begun before a pause or a crash."""
+    has_begun: bool = field(default=False, init=False)
+    """For a call, whether it has got past its approval, its limits and its locks."""
     own_usage: Usage = field(default=NO_USAGE, init=False)
     """The part of its node's usage that is not its children's."""
     background: set[Abortable] = field(default_factory=set, init=False)
@@ -216,12 +219,17 @@ class Scope:
         return self.call_id or (self.answers_the_host and (call.turn_id or call.id)) or self.id
 
     @contextmanager
-    def child(self, kind: Kind, name: str, input: str = "", **details: Any) -> Iterator["Scope"]:
+    def child(
+        self, kind: Kind, name: str, input: str = "", call_id: str = "", **details: Any
+    ) -> Iterator["Scope"]:
         """Trace one piece of work. It ends as `ok`, unless it raises or is marked otherwise."""
         above = self.node
         parent = above if self.parent else None
         node = Node(kind, name, above.trace_id, parent, time.time(), input, details)
         scope = replace(self, node=node, parent=self, position=count_children(above))
+        scope.call_id = call_id
+        if call_id or kind == "agent":
+            details[CALL] = scope.turn_id
         trace_memory = self.trace_memory
         extra = self._add_child(scope)
         started, ended = EVENTS[kind]
@@ -249,6 +257,8 @@ class Scope:
             node.ended = time.time()
             if node.status == "running":
                 node.status = "ok"
+            if scope.answers_the_host and self.host_call.resumption.is_withdrawn:
+                details[WITHDRAWN] = True
             if trace_memory:
                 scope.count_in_trace(node, whole_output=scope.depth == 0)
             if extra:

@@ -14,7 +14,8 @@ from pygments.token import (
     STANDARD_TYPES,
 )
 
-from orchestrator._display import contents, text
+from orchestrator._display import contents, states, text
+from orchestrator._display.previews import Previews
 from orchestrator._display.text import printable
 from orchestrator._notebook.live.progress import Progress
 from orchestrator._records.trace import Node
@@ -66,6 +67,9 @@ class Rows:
         rows: dict[str, Row] = {}
         self._shown = {}
         self._add(root, 0, rows, by_default=True)
+        previews = Previews(self._shown.values())
+        for id, node in self._shown.items():
+            rows[id]["brief"] = printable(text.brief(node, 120, previews))
         self._bodies = {id: body for id, body in self._bodies.items() if f"{id} body" in rows}
         return rows
 
@@ -90,7 +94,7 @@ class Rows:
         shown = self._select(children, _PAGE * (1 + self._extra_pages[node.id]))
         for child in shown:
             leads_on = child.kind == "snippet" or (few and _delegates(child))
-            self._add(child, depth + 1, rows, by_default=leads_on and child.status == "running")
+            self._add(child, depth + 1, rows, by_default=leads_on and states.is_unfinished(child))
         hidden = len(children) - len(shown)
         if hidden or node.omitted:
             more = {"id": node.id, "hidden": hidden, "omitted": node.omitted}
@@ -111,20 +115,20 @@ class Rows:
             "id": node.id,
             "kind": node.kind,
             "name": printable(node.name),
-            "status": text.status(node),
-            "state": "" if node.status == "ok" else printable(text.state(node)),
+            "status": states.status(node),
+            "state": printable(states.state(node)),
             "failures": self._progress.failures_below[node.id] if node.parent else 0,
-            "brief": printable(text.brief(node, 120)),
             "spending": ", ".join(filter(None, [text.waiting(node), text.spent(node.usage)])),
             "started": node.started,
             "ended": node.ended,
+            "waited": text.person_seconds(node),
         }
 
     def _body(self, node: Node) -> list[Row]:
-        printed = self._progress.printed.get(node.id, "")
+        printed = self._progress.printed_by(node)
         version = (node.status, node.input, node.result, node.output, printed, len(node.images))
         if node.id not in self._bodies or self._bodies[node.id][0] != version:
-            self._bodies[node.id] = version, list(_fields(node, node.output or printed))
+            self._bodies[node.id] = version, list(_fields(node, node.output + printed))
         return self._bodies[node.id][1]
 
 
@@ -138,14 +142,16 @@ def _fields(node: Node, output: str) -> Iterator[Row]:
         yield {"label": first, "spans": _highlighted(_clipped(node.input), node.name)}
     elif node.input:
         yield {"label": first, "spans": [("", _clipped(node.input))]}
+    if corrected := node.details.get("corrected"):
+        yield {"label": "corrected to", "spans": [("", _clipped(corrected))]}
     if output:
         yield {"label": "output", "spans": [("", _clipped(output))]}
     if images := list(contents.Images(_BYTES_OF_IMAGES).sources(node)):
         yield {"label": "images", "images": images}
     if node.result:
-        label = text.status(node) if node.error else last
+        label = contents.result_label(node, last)
         spans = [("", _clipped(node.result))]
-        yield {"label": label, "spans": spans, "problem": text.has_failed(node)}
+        yield {"label": label, "spans": spans, "problem": states.has_failed(node)}
 
 
 def _clipped(untrusted: str) -> str:
