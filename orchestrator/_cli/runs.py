@@ -15,7 +15,8 @@ from typing import Any
 from orchestrator._cli.progress import row
 from orchestrator._cli.questions import describe
 from orchestrator._cli.report import as_data, write_trace
-from orchestrator._display import text
+from orchestrator._display import states, text
+from orchestrator._display.joining import joined
 from orchestrator._records.errors import ConfigError
 from orchestrator._records.summary import ConversationSummary
 from orchestrator._records.text import as_exact_json
@@ -64,7 +65,7 @@ async def print_run(store: str, id: str, *, html: Path | None, json: bool) -> No
         _print_table([_cells(summary)[:-1]])
         for name, value in summary.labels.items():
             text.write(f"{name}={value}", sys.stdout)
-        for line in _lines(trace, 0):
+        for line in _lines(joined([trace]), 0):
             text.write(line, sys.stdout)
         for request in summary.pending:
             text.write(f"\nPending, with the id {request.id}:\n{describe(request)}", sys.stdout)
@@ -134,7 +135,7 @@ def _lines(node: Node, depth: int) -> Iterator[str]:
     shown = replace(node, result=node.input) if node.error == INTERRUPTED else node
     yield row(shown, depth).plain + (f" [on {worker}]" if worker else "")
     indent = "  " * (depth + 1)
-    if origin := text.origin(node):
+    if (origin := text.origin(node)) and not states.is_denied(node):
         yield indent + origin
     for child in node.children:
         yield from _lines(child, depth + 1)
@@ -142,4 +143,5 @@ def _lines(node: Node, depth: int) -> Iterator[str]:
         yield f"{indent}({node.omitted:,} more)"
     for failures in node.omitted_failures:
         message = text.one_line(failures["message"], 60)
-        yield indent + "({count:,} in those: {kind} {name} {error}) ".format_map(failures) + message
+        counted = "({count:,} in those: {kind} {name} {error})".format_map(failures)
+        yield f"{indent}{counted} {message} (the first one's message)"

@@ -113,7 +113,8 @@ class CallApprovals:
             return None
         try:
             shown = as_json([call.args_as_dict()], PREVIEW_LENGTH)
-            with self._turn.child("tool", call.tool_name, shown, only_its_approval=True) as scope:
+            details: dict[str, Any] = {"only_its_approval": True, "call": call.tool_call_id}
+            with self._turn.child("tool", call.tool_name, shown, **details) as scope:
                 scope.call_id = id
                 await self._require_approval(call, scope)
                 await corrected(None, _refuse_corrections, lambda _: {}, scope, records)

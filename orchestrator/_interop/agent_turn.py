@@ -227,7 +227,7 @@ class PydanticAITurn:
         await in_own_task(partial(marked.admit, arguments))
         await in_own_task(self._checkpoint)  # so that a crash cannot hide that it had begun
         shown = as_json([call.args_as_dict()], PREVIEW_LENGTH)
-        with self.scope.child("tool", call.tool_name, shown) as scope:
+        with self.scope.child("tool", call.tool_name, shown, call=call.tool_call_id) as scope:
             with self._ending_the_turn():
                 await self.approvals.begin(call, scope)
             try:

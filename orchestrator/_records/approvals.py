@@ -51,3 +51,5 @@ class Decision:
     """The reason for a denial, or the answer to a question."""
     corrections: bytes = b""
     """The packed arguments that the person has given in place of those that were shown."""
+    by: Literal["person", "on_approval", "turn"] = "person"
+    """Who decided. `turn` is an earlier approval for the whole turn."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from orchestrator._display.text import has_failed
+from orchestrator._display.states import has_error
 from orchestrator._records.trace import CORRECTED, Node, media_to_pass_on, omit_media
 from sandbox import Media, Result
 from sandbox.embedding import ImageLimits, split_images
@@ -37,7 +37,7 @@ class ExecutedSnippet:
         if self.value is not None or self.media or result.output or result.lost or result.reset:
             return True
         calls = (call for part in parts for call in part.children)
-        return any(map(has_failed, calls)) or any(p.output or p.omitted_failures for p in parts)
+        return any(map(has_error, calls)) or any(p.output or p.omitted_failures for p in parts)
 
     @property
     def corrected_calls(self) -> list[Node]:

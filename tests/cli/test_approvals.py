@@ -71,7 +71,7 @@ def test_run_asks_until_the_reply_is_clear_and_reports_the_whole_turn(store):
     assert (status, result["value"], result["usage"]["requests"]) == (0, "sent 5", 1)
     assert effects() == ["before", "wired 5"]
     parts = json.loads(Path("out.json").read_text())["children"]
-    assert [part["kind"] for part in parts] == ["model", "snippet", "snippet"]
+    assert [part["kind"] for part in parts] == ["model", "snippet"]
 
 
 def test_eval_takes_an_answer_and_a_denial_while_no_clock_runs():

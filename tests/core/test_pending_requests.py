@@ -95,7 +95,8 @@ async def test_a_cancellation_while_a_pydantic_ai_call_is_being_saved_loses_noth
     paid, approving = [], []
 
     def cancel_at_the_call(event):
-        if approving and event.node.kind == "tool" and not event.node.details:
+        is_the_call = event.node.kind == "tool" and "only_its_approval" not in event.node.details
+        if approving and is_the_call:
             approving.pop().cancel()
 
     store = f"sqlite:///{tmp_path}/agents.db"

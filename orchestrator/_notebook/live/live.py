@@ -75,7 +75,7 @@ class _Cell:
             view.wait_if_final()
 
     def _new_view(self, progress: Progress) -> TreeView:
-        return TreeView(progress, self.has_ended, only_with_calls=keep_trees.get())
+        return TreeView(progress, self.has_ended, of_a_magic=keep_trees.get())
 
 
 class LiveTrees:

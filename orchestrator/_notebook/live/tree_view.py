@@ -8,11 +8,12 @@ from collections import Counter, deque
 from html import escape
 from typing import Any
 
-from orchestrator._display import text
+from orchestrator._display import spans, text
 from orchestrator._display.html import fragment
 from orchestrator._display.text import printable
 from orchestrator._notebook.live.progress import Progress
 from orchestrator._notebook.live.rows import Row, Rows
+from orchestrator._notebook.live.shown_once import without_the_cells_output
 from orchestrator._notebook.widgets.forms import agent_of, waiting_for_answers
 from orchestrator._notebook.widgets.front_end import (
     Output,
@@ -36,17 +37,17 @@ class TreeView:
     Args:
         progress: The state to draw. It gets its roots through `record`.
         cell_has_ended: Is set once the cell that started the run has ended.
-        only_with_calls: Whether a run that calls no model, tool or agent has no tree, however
-            long it takes. Otherwise, only a quick script has none.
+        of_a_magic: Whether a cell magic made the run, and so shows its output and its answer. A run
+            that calls no model, tool or agent then has no tree. Otherwise, a quick script has none.
     """
 
     def __init__(
-        self, progress: Progress, cell_has_ended: threading.Event, *, only_with_calls: bool
+        self, progress: Progress, cell_has_ended: threading.Event, *, of_a_magic: bool
     ) -> None:
         self.progress = progress
         self.is_shown = False
         self._cell_has_ended = cell_has_ended
-        self._only_with_calls = only_with_calls
+        self._of_a_magic = of_a_magic
         # A copy of this context tells IPython, on any thread, which cell gets the output.
         self._context = contextvars.copy_context()
         self._output = Output()
@@ -93,7 +94,7 @@ class TreeView:
         if node.parent:
             return node.kind != "snippet"
         is_a_script = any(child.kind == "snippet" for child in node.children[:1])
-        return node.ended is not None and not is_a_script and not self._only_with_calls
+        return node.ended is not None and not is_a_script and not self._of_a_magic
 
     def _take_a_place(self) -> None:
         """Make the output now, so that it comes before whatever the cell shows next."""
@@ -110,7 +111,7 @@ class TreeView:
                 began = time.thread_time()
                 with self._lock:
                     is_final, starts = self.is_final, self._starts
-                    if not (is_final or self.is_shown or self._only_with_calls):
+                    if not (is_final or self.is_shown or self._of_a_magic):
                         self._take_a_place()
                 if self.is_shown and is_final:
                     self._draw_final()
@@ -133,7 +134,8 @@ class TreeView:
         opened = self._rows.opened
         if opened:  # somebody is reading, perhaps in a row that opened by itself
             opened |= {key for key, row in self._rows.describe(root).items() if row.get("open")}
-        html = fragment(root, opened=opened)
+        shown = without_the_cells_output(root) if self._of_a_magic else root
+        html = fragment(shown, opened=opened)
         self._output.show(html, printable(f"{root!r} {text.closing_line(root)}"))
 
     def _draw_live(self, probe: WidgetProbe | None) -> None:
@@ -195,7 +197,8 @@ class TreeView:
                 "agents": dict(agents),
                 "spending": text.spent(root.usage) or "nothing spent",
                 "started": root.started,
-                "now": time.time() if self.progress.unfinished else text.end_of(root),
+                "waited": text.person_seconds(root),
+                "now": time.time() if self.progress.unfinished else spans.end_of(root),
             }
         )
         self._sent = rows

@@ -45,7 +45,7 @@ class NodeRow {
     const span = Math.max(now - started, 1e-6);
     const elapsed = (this.row.ended ?? now) - this.row.started;
     const left = Math.min((100 * (this.row.started - started)) / span, 99);
-    setText(this.cells.time, duration(elapsed));
+    setText(this.cells.time, duration(elapsed - this.row.waited));
     this.bar.style.left = `${left.toFixed(1)}%`;
     this.bar.style.width = `${Math.min((100 * elapsed) / span, 100 - left).toFixed(1)}%`;
   }
@@ -162,7 +162,7 @@ class Tree {
     if (this.seeksFailure) this.scrollToFailure();
   }
 
-  drawHeader({ agents, spending, started, now }) {
+  drawHeader({ agents, spending, started, waited, now }) {
     for (const [name, target] of Object.entries(this.counts)) {
       const count = agents[name] ?? 0;
       target.className = count ? `orc-count orc-count-${name}` : "orc-count";
@@ -170,7 +170,7 @@ class Tree {
       setText(target, `${grouped(count)} ${name}`);
     }
     this.counts.failed.disabled = !agents.failed;
-    setText(this.spending, `${spending}, ${duration(now - started)}`);
+    setText(this.spending, `${spending}, ${duration(now - started - waited)}`);
   }
 
   // Shows all that had not ended as stopped, since it has gone with the kernel.
