@@ -334,7 +334,7 @@ PERSON = """
 from orchestrator._notebook.magics import cell_turn
 from orchestrator._records.approvals import Decision
 asked, wired = [], []
-async def person(request):
+async def person(request, call):
     asked.append(request.arguments)
     if request.kind == "question":
         return Decision(True, "Acme")
@@ -368,7 +368,7 @@ except PermissionError as error:
 def test_with_nobody_to_ask_the_call_is_not_made_and_the_next_cell_has_the_variables(kernel):
     kernel.run(f"""{PERSON}
 from IPython.core.error import StdinNotImplementedError
-async def nobody(request): raise StdinNotImplementedError
+async def nobody(request, call): raise StdinNotImplementedError
 cell_turn.ask_for_decision = nobody
 """)
     kernel.run("%%pysandbox --reset\ndef f(): return 7")

@@ -320,7 +320,7 @@ async def test_a_cell_that_is_run_again_or_cleared_stops_waiting_for_its_form(la
         await expect(approve).to_be_enabled()
         await notebook.command("notebook:clear-cell-output", 1)
         await expect(output).to_contain_text("form was cleared")
-        await expect(output).to_contain_text("Interrupted. The run was stopped.")
+        await expect(output).to_contain_text("Interrupted. The sandbox's variables are back")
         await notebook.screenshot("cleared")
 
         output = await notebook.start(3)

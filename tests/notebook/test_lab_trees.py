@@ -47,7 +47,9 @@ async def test_each_agent_and_call_is_shown_once_while_a_person_decides_and_afte
 
 async def test_a_stopped_run_says_so_and_names_the_tool_that_it_left_running(lab, browser):
     script = "AgentTool.gather([(Fetcher, n) for n in (404, 503, 401, 500)])\nexport()"
-    async with lab.open(browser, [SETUP, f"%%agent Desk\n{script}", "released.set()"]) as notebook:
+    async with lab.open(
+        browser, [SETUP, f"%%agent Desk --reset\n{script}", "released.set()"]
+    ) as notebook:
         await notebook.run(0)
         output = await notebook.start(1)
         await expect(output.locator(".orc-is-tool.orc-is-running")).to_be_visible()

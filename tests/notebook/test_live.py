@@ -23,6 +23,9 @@ from orchestrator._notebook.widgets.forms import ask_for_decision
 from orchestrator import ApprovalRequest
 orc = Orchestrator()"""
 ONE_LINE = "Interrupted. The run was stopped."
+UNDONE = (
+    "Interrupted. The sandbox's variables are back as they were before the agent's last snippet."
+)
 SPINNING = "wait_for('a file that is never made')"
 
 
@@ -131,7 +134,7 @@ def test_an_interrupt_shows_one_line_and_one_tree(kernel, cell):
     until_shown(kernel, "tool running")
     kernel.manager.interrupt_kernel()
     kernel.finish(request)
-    assert kernel.result == ONE_LINE
+    assert kernel.result == (UNDONE if cell.startswith("%%") else ONE_LINE)
     [tree] = trees(kernel)
     assert "cancelled" in tree and "960 tokens" in tree and "running" not in tree
 
