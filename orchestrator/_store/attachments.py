@@ -12,28 +12,28 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 
-from sqlalchemy import delete, select
+from sqlalchemy import bindparam, delete, select
 
 from orchestrator._core.tree.checkpoints import Checkpoint
+from orchestrator._store.changes import Changes
 from orchestrator._store.tables import attachments
 from orchestrator._store.transaction import Transaction
 
-_KEYS_AT_ONCE = 500
+_REMOVE_ALL = delete(attachments).where(attachments.c.conversation == bindparam("id"))
+_REMOVE = _REMOVE_ALL.where(attachments.c.key == bindparam("the_key"))
 
 
-def write(transaction: Transaction, id: str, step: Checkpoint, written: Checkpoint | None) -> None:
+def write(changes: Changes, id: str, step: Checkpoint, written: Checkpoint | None) -> None:
     """Write what has changed since `written`. If that is `None`, replace all the rows."""
     rows, earlier = _rows(step), _rows(written) if written else {}
-    own = delete(attachments).where(attachments.c.conversation == id)
     if written is None:
-        transaction.execute(own)
-    gone = [_key(*each) for each in earlier.keys() - rows.keys()]
-    for first in range(0, len(gone), _KEYS_AT_ONCE):
-        transaction.execute(own.where(attachments.c.key.in_(gone[first : first + _KEYS_AT_ONCE])))
+        changes.remove(_REMOVE_ALL, id=id)
+    for gone in earlier.keys() - rows.keys():
+        changes.remove(_REMOVE, id=id, the_key=_key(*gone))
     for (kind, name), data in rows.items():
         if (kind, name) not in earlier or earlier[kind, name] != data:
             row = {"key": _key(kind, name), "kind": kind, "name": json.dumps(name), "data": data}
-            transaction.put(attachments, [row | {"conversation": id}])
+            changes.put(attachments, [row | {"conversation": id}])
 
 
 def read_into(step: Checkpoint, transaction: Transaction, id: str) -> Checkpoint:

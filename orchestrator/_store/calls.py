@@ -64,7 +64,7 @@ def post(transaction: Transaction, id: str, run: str, posting: Posting, seconds:
     row = {"id": id, "run": run, "deadline": deadline, "takes": 0, **posting._asdict()}
     transaction.execute(insert(calls), row | {"task": json.dumps(posting.task)})
     if id == run:
-        listing.set_state(transaction, run, listing.QUEUED)
+        listing.set_states(transaction, {run: listing.QUEUED})
 
 
 def take(transaction: Transaction, id: str, worker: str) -> Taken | None:
@@ -86,7 +86,7 @@ def answer(transaction: Transaction, id: str, reply: bytes, error: str | None) -
     unanswered = update(calls).where(calls.c.id == id, _UNANSWERED)
     closed = _close(transaction, unanswered.values(reply=reply, error=error, request=None))
     if closed and is_submitted:
-        listing.set_state(transaction, id, error or "ok")
+        listing.set_states(transaction, {id: error or "ok"})
     return closed
 
 

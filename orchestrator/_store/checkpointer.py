@@ -1,5 +1,6 @@
 """The `Checkpointer` of a run that has a store."""
 
+import math
 import secrets
 import threading
 import weakref
@@ -28,14 +29,16 @@ from orchestrator._core.tree.scope import RunServices
 from orchestrator._limits.ledger import Ledger, Spent
 from orchestrator._records.errors import ConversationBusy, StoreError
 from orchestrator._records.trace import Node
-from orchestrator._store import attachments, conversations, listing, logs, runs, traces
+from orchestrator._store import conversations, listing, runs, saves, traces
 from orchestrator._store.database import Database, Write
-from orchestrator._store.tables import nodes, spending
+from orchestrator._store.tables import spending
 from orchestrator._store.transaction import Transaction
 from sandbox.embedding import Session
 
 # A server takes a moment to notice that a killed process's connection has closed.
 _SECONDS_FOR_AN_OWNER_TO_DIE = 0.2
+# In a loop of calls, one's answer is then written along with the next one's beginning.
+_SECONDS_FOR_ANOTHER_SAVE = 0.005
 
 
 @dataclass(eq=False)
@@ -46,7 +49,6 @@ class _Record:
     latest: Checkpoint
     written: Checkpoint | None = None
     in_doubt: bool = False
-    """Whether a save that was cancelled may have written a later checkpoint than `written`."""
     calls: dict[str, CallRecord | None] = field(default_factory=dict)
     """The records of its calls that have changed since they were written."""
 
@@ -89,6 +91,9 @@ class StoreCheckpointer(Checkpointer):
         """Ledgers that have changed outside any scope, each with its top conversation's id."""
         self._writes: list[Write] = []
         self._one_at_a_time = anyio.Lock(fast_acquire=True)
+        self._saves_begun = self._last_saved = 0
+        self._due, self._has_a_timer = math.inf, False
+        """When a `save_soon` is to be made, unless another save has begun by then."""
         self._thread, self._loop = threading.get_ident(), anyio.lowlevel.current_token()
         self._abandoned = False
         self._has_claims = False
@@ -165,25 +170,38 @@ class StoreCheckpointer(Checkpointer):
         await session.wait_for_snapshot()
 
     def save_soon(self) -> None:
-        async def save() -> None:
-            with suppress(StoreError):  # the next step's save will raise it
-                await self.save()
-
         if threading.get_ident() != self._thread:
             with suppress(RuntimeError):  # an abandoned thread can outlive the loop
                 anyio.from_thread.run_sync(self.save_soon, token=self._loop)
         elif not self._abandoned:
-            self._spawn(save)
+            self._due = min(self._due, anyio.current_time() + _SECONDS_FOR_ANOTHER_SAVE)
+            if not self._has_a_timer:
+                self._has_a_timer = True
+                self._spawn(self._save_when_due)
+
+    async def _save_when_due(self) -> None:
+        try:
+            while self._due < math.inf:
+                await anyio.sleep_until(self._due)
+                if self._due <= anyio.current_time():
+                    self._due = math.inf
+                    with suppress(StoreError):  # the next step's save will raise it
+                        await self.save()
+        finally:
+            self._has_a_timer = False
 
     async def save(self) -> None:
         """Write all that has been noted, in one transaction.
 
         Callers that arrive while a save is under way wait for it, and then share one transaction.
         """
+        next_to_begin = self._saves_begun + 1
         async with self._one_at_a_time:
             notes = (self._noted, self._changed, self._refunded, self._writes)
-            if self._abandoned or not any(notes):
+            if self._abandoned or self._last_saved >= next_to_begin or not any(notes):
                 return
+            self._saves_begun += 1
+            self._due = math.inf
             scopes = list(dict.fromkeys(self._noted.popleft() for _ in range(len(self._noted))))
             changed, self._changed = self._changed, {}
             refunded, self._refunded = self._refunded, {}
@@ -196,6 +214,7 @@ class StoreCheckpointer(Checkpointer):
                 self._refunded |= refunded
                 self._writes = writes + self._writes
                 raise
+            self._last_saved = self._saves_begun
 
     async def refresh(self, candidates: Iterable[Ledger]) -> None:
         if shared := [ledger for ledger in candidates if ledger.elsewhere is not None]:
@@ -213,7 +232,7 @@ class StoreCheckpointer(Checkpointer):
                 runs.root_row(transaction, id, lock=True)
             step = conversations.take(transaction, id, agent, self.claim_id, even_if_owned)
             if is_root and step != "in use" and (labels := self._options.keywords.get("labels")):
-                listing.enter(transaction, id, labels)
+                listing.add_labels(transaction, id, labels)
             return step
 
         self._has_claims = True
@@ -254,8 +273,14 @@ class StoreCheckpointer(Checkpointer):
         self.abandon()
         if self._has_claims:
             self._has_claims = False
-            self.database.write_soon(partial(conversations.release, claim=self.claim_id))
-            await self.database.flush()
+            last = saves.Save(self.claim_id, self._options, releases=True)
+            try:
+                with anyio.CancelScope(shield=True):
+                    await self.database.write_in_a_batch(saves.write, last)
+            except BaseException as error:
+                self.database.write_soon(partial(saves.write, saves=[last]))
+                if not isinstance(error, StoreError):
+                    raise
 
     def _record(self, id: str, checkpoint: Checkpoint) -> None:
         record = self._changed[id] = self._records.setdefault(id, _Record(id, checkpoint))
@@ -278,56 +303,32 @@ class StoreCheckpointer(Checkpointer):
         }
         tops.update(refunded.values())
         records = {id: self._records[id] for id in sorted(tops)} | changed
-        # The run goes on while the database's thread writes, so that thread is given copies.
-        copies = [replace(record, calls=dict(record.calls)) for record in records.values()]
+        steps = [
+            saves.Step(
+                id, self.root_id(r.latest.top_id), r.latest, r.written, r.in_doubt, dict(r.calls)
+            )
+            for id, r in records.items()
+        ]
         rows = [
             traces.row_for(scope, self.root_id(scope.top_id), self.claim_id) for scope in scopes
         ]
         charged = {ledger: scope.top_id for scope in scopes for ledger in scope.ledgers}
         spent = self._spent(charged | refunded)
-
-        def write(transaction: Transaction) -> None:
-            for copy in copies:
-                self._write_record(transaction, copy)
-            transaction.put(nodes, rows)
-            transaction.put(spending, [row for _, _, row in spent])
-            for extra in writes:
-                extra(transaction)
-            with_turns = {row["run"] for row in rows if row["parent"] == row["run"]}
-            for root in (copy for copy in copies if copy.id == self.root_id(copy.latest.top_id)):
-                has_pending = bool(root.latest.pending)
-                had_pending = bool(root.written and root.written.pending)
-                # An extra write may remove the placeholder of a turn.
-                if root.id in with_turns or writes or has_pending != had_pending:
-                    runs.update_listing(transaction, root.id, has_pending=has_pending)
+        save = saves.Save(self.claim_id, self._options, steps, rows, [x[2] for x in spent], writes)
 
         self._has_claims = True
         for record in records.values():
             record.in_doubt = True
         for share, _, _ in spent:
             share.written = None
-        await self.database.write(write)
-        for record, copy in zip(records.values(), copies, strict=True):
-            record.written, record.in_doubt = copy.latest, False
-            for call, written in copy.calls.items():
+        await self.database.write_in_a_batch(saves.write, save)
+        for record, step in zip(records.values(), steps, strict=True):
+            record.written, record.in_doubt = step.latest, False
+            for call, written in step.calls.items():
                 if record.calls[call] is written:
                     del record.calls[call]
         for share, amounts, _ in spent:
             share.written = amounts
-
-    def _write_record(self, transaction: Transaction, record: _Record) -> None:
-        id, step, written = record.id, record.latest, record.written
-        if not written:
-            run = self.root_id(step.top_id)
-            conversations.add(transaction, id, run, step, self._options, self.claim_id)
-        conversations.advance(transaction, id, self.claim_id, step, written)
-        # After a save that was cancelled, it is not known what the other tables hold.
-        known = None if record.in_doubt else written or Checkpoint("", "")
-        if not (known and written and step.variables == written.variables):
-            conversations.set_variables(transaction, id, step)
-        attachments.write(transaction, id, step, known)
-        logs.write(transaction, id, step, known)
-        logs.write_records(transaction, id, record.calls)
 
     def _spent(self, top_ids: dict[Ledger, str]) -> list[tuple[_Share, Spent, dict[str, Any]]]:
         """Return the share, amounts and row of each of these ledgers that has changed."""

@@ -2,10 +2,10 @@
 
 import json
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import asdict
 from itertools import zip_longest
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from sqlalchemy import Row, bindparam, delete, select, update
 
@@ -13,6 +13,7 @@ from orchestrator._core.tree.checkpoints import Checkpoint, StoredOptions, TurnP
 from orchestrator._model.history.compaction_state import Compaction
 from orchestrator._records.errors import ConfigError, StoreError
 from orchestrator._store import attachments, listing, logs
+from orchestrator._store.changes import Changes
 from orchestrator._store.tables import conversations, messages, variables
 from orchestrator._store.transaction import Transaction
 from sandbox.embedding import Variables, sendable
@@ -25,6 +26,15 @@ _UNKNOWN = ("turns from before the upgrade",)
 _ADVANCE = update(conversations).where(
     conversations.c.id == bindparam("the_id"), conversations.c.claim == bindparam("the_claim")
 )
+_RELEASE = (
+    update(conversations)
+    .where(conversations.c.claim == bindparam("the_claim"))
+    .values(owner=None, claim=None)
+)
+_REMOVE_MESSAGES = delete(messages).where(
+    messages.c.conversation == bindparam("id"), messages.c.position >= bindparam("first")
+)
+_REMOVE_VARIABLES = delete(variables).where(variables.c.conversation == bindparam("id"))
 
 
 def find(transaction: Transaction, id: str, *, lock: bool = False) -> Row[Any] | None:
@@ -39,50 +49,56 @@ def missing(transaction: Transaction, ids: Collection[str]) -> set[str]:
     return set(ids).difference(transaction.execute(query).scalars())
 
 
-def add(
-    transaction: Transaction,
-    id: str,
-    run: str,
-    step: Checkpoint,
-    options: StoredOptions | None,
-    claim: str | None,
-) -> None:
-    row = {
-        "id": id,
-        "run": run,
-        "agent": step.agent,
-        "terms": json.dumps(asdict(options)) if options and id == run else None,
-        "owner": transaction.owner if claim else None,
-        "claim": claim,
-        **_state(step),
-    }
-    transaction.execute(transaction.insert(conversations).on_conflict_do_nothing(), row)
-    if options and id == run:
-        listing.enter(transaction, id, options.keywords.get("labels") or {})
+class New(NamedTuple):
+    id: str
+    run: str
+    step: Checkpoint
+    options: StoredOptions
+    claim: str | None
 
 
-def advance(
-    transaction: Transaction, id: str, claim: str, step: Checkpoint, written: Checkpoint | None
-) -> None:
-    """Write a conversation's state, and the messages that have changed since `written`.
+def add(transaction: Transaction, new: Sequence[New]) -> None:
+    """Insert these conversations, apart from any that are there."""
+    rows = [
+        {
+            "id": id,
+            "run": run,
+            "agent": step.agent,
+            "terms": json.dumps(asdict(options)) if id == run else None,
+            "owner": transaction.owner if claim else None,
+            "claim": claim,
+            **_state(step),
+        }
+        for id, run, step, options, claim in new
+    ]
+    transaction.add(conversations, rows)
+    roots = (each for each in new if each.id == each.run)
+    listing.begin(transaction, {r.id: r.options.keywords.get("labels") or {} for r in roots})
 
-    It raises `StoreError` if the conversation is no longer held under `claim`.
-    """
-    if not transaction.execute(
-        _ADVANCE, {"the_id": id, "the_claim": claim, **_state(step)}
-    ).rowcount:
+
+def advance(transaction: Transaction, steps: Sequence[tuple[str, str, Checkpoint]]) -> None:
+    """Write conversations' states. It raises `StoreError` if one is not held under its claim."""
+    rows = [{"the_id": id, "the_claim": claim, **_state(step)} for id, claim, step in steps]
+    if rows and transaction.execute(_ADVANCE, rows).rowcount < len(rows):
+        held = select(conversations.c.id, conversations.c.claim)
+        found = transaction.execute(held.where(conversations.c.id.in_([s[0] for s in steps])))
+        claims = dict(found.tuples().all())
+        id = next((id for id, claim, _ in steps if claims.get(id) != claim), steps[0][0])
         raise StoreError(f"{id} has been taken over by another owner, or deleted, so it stops here")
+
+
+def write_messages(changes: Changes, id: str, step: Checkpoint, written: Checkpoint | None) -> None:
+    """Note the messages that have changed since `written`."""
     earlier = written.messages if written else []
     if len(step.messages) < len(earlier):  # a pydantic-ai agent may shorten its own history
-        dropped = messages.c.conversation == id, messages.c.position >= len(step.messages)
-        transaction.execute(messages.delete().where(*dropped))
+        changes.remove(_REMOVE_MESSAGES, id=id, first=len(step.messages))
         earlier = earlier[: len(step.messages)]
     # The last message may get more parts, and any may lose its images.
     # Lists compare their items by identity first, so the usual case takes no loop in Python.
     same = max(len(earlier) - 1, 0)
     same = same if step.messages[:same] == earlier[:same] else 0
     pairs = enumerate(zip_longest(step.messages[same:], earlier[same:]), same)
-    transaction.put(
+    changes.put(
         messages,
         [
             {"conversation": id, "position": position, "message": _encoded(message)}
@@ -92,13 +108,13 @@ def advance(
     )
 
 
-def set_variables(transaction: Transaction, id: str, step: Checkpoint) -> None:
+def write_variables(changes: Changes, id: str, step: Checkpoint) -> None:
     if step.variables:
         language, snapshot, unsaved, *_ = step.variables
         row = {"language": language, "snapshot": snapshot, "unsaved": json.dumps(unsaved)}
-        transaction.put(variables, [row | {"conversation": id}])
+        changes.put(variables, [row | {"conversation": id}])
     else:
-        transaction.execute(delete(variables).where(variables.c.conversation == id))
+        changes.remove(_REMOVE_VARIABLES, id=id)
 
 
 def take(
@@ -137,9 +153,9 @@ def remove(transaction: Transaction, id: str) -> None:
     transaction.execute(delete(conversations).where(conversations.c.id == id))
 
 
-def release(transaction: Transaction, claim: str) -> None:
-    mine = conversations.c.claim == claim
-    transaction.execute(update(conversations).where(mine).values(owner=None, claim=None))
+def release(transaction: Transaction, *claims: str) -> None:
+    if claims:
+        transaction.execute(_RELEASE, [{"the_claim": claim} for claim in claims])
 
 
 def live_claims(transaction: Transaction, *runs: str) -> set[str]:
@@ -181,7 +197,7 @@ def messages_of(transaction: Transaction, id: str) -> "list[ModelMessage]":
 def _state(step: Checkpoint) -> dict[str, Any]:
     state: dict[str, Any] = {
         "sub_agents": step.sub_agents,
-        "progress": step.progress and asdict(step.progress),
+        "progress": step.progress and vars(step.progress),
         "exposed_by": step.exposed_by,
     }
     state |= {"steering": step.steering} if step.steering else {}

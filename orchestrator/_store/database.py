@@ -4,10 +4,12 @@ import queue
 import secrets
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeAlias, TypeVar
+from itertools import groupby
+from typing import Any, TypeAlias, TypeVar, cast
 
 import anyio
 from sqlalchemy import Connection, make_url
@@ -23,6 +25,29 @@ Write: TypeAlias = Callable[[Transaction], object]
 
 _SECONDS_TO_ANSWER = 30
 _IDLE_SECONDS_BEFORE_MAINTENANCE = 2
+_LARGEST_BATCH = 500
+
+
+@dataclass(slots=True)
+class _Batched:
+    write_all: Callable[[Transaction, Sequence[Any]], object]
+    item: Any
+    finish: Callable[[], None] = field(init=False)
+    """Wakes the task that waits for it."""
+    is_wanted: bool = True
+    error: Exception | None = None
+
+    def raise_any_error(self) -> None:
+        if self.error:
+            raise self.error
+
+
+_Job: TypeAlias = Callable[[], object] | _Batched | None
+"""`None` ends the thread."""
+
+
+def _batch_of(job: _Job) -> object:
+    return job.write_all if isinstance(job, _Batched) else None
 
 
 class Database:
@@ -38,7 +63,7 @@ class Database:
         self._opened = False
         self._closed = False
         self._pending_writes: deque[Write] = deque()
-        self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="store", daemon=True)
 
     @property
@@ -54,6 +79,24 @@ class Database:
         If the wait is cancelled, the write may still happen, but never after a later write.
         """
         return await self._run_on_thread(partial(self._transact, work, write=True))
+
+    async def write_in_a_batch(
+        self, write_all: Callable[[Transaction, Sequence[T]], object], item: T
+    ) -> None:
+        """Write `item` as `write` would, in one transaction with those that are waiting beside it.
+
+        If `write_all` raises, it is tried on each item alone, so only the item at fault fails.
+        """
+        entry = _Batched(write_all, item)
+
+        def submit(finish: Callable[[], None]) -> None:
+            entry.finish = finish
+            self._jobs.put(entry)
+
+        try:
+            await self._run_on_thread(entry.raise_any_error, submit)
+        finally:
+            entry.is_wanted = False
 
     async def acquire(
         self, take: Callable[[Transaction], T], undo: Callable[[T, Transaction], object]
@@ -86,11 +129,6 @@ class Database:
         self._jobs.put(partial(self._pending_writes.append, write))
         self._jobs.put(self._maintain)
 
-    async def flush(self) -> None:
-        """Try the writes that `write_soon` has queued. Those that fail stay queued."""
-        with anyio.CancelScope(shield=True), suppress(StoreError):
-            await self._run_on_thread(self._write_pending)
-
     async def close(self) -> None:
         if self._thread.is_alive() and not self._closed:
             with suppress(StoreError):
@@ -98,7 +136,9 @@ class Database:
             self._jobs.put(None)
         self._closed = True
 
-    async def _run_on_thread(self, work: Callable[[], T]) -> T:
+    async def _run_on_thread(
+        self, work: Callable[[], T], submit: Callable[[Callable[[], None]], None] | None = None
+    ) -> T:
         if self._closed:
             raise StoreError(f"the store at {self.name} has been closed")
         if not self._thread.ident:
@@ -107,20 +147,54 @@ class Database:
             except RuntimeError as error:
                 raise self._failure(str(error)) from error
         with anyio.move_on_after(_SECONDS_TO_ANSWER):
-            return await run_in_thread(work, self._jobs.put)
+            return await run_in_thread(work, submit or self._jobs.put)
         raise self._failure(f"it did not answer in {_SECONDS_TO_ANSWER} s")
 
     # The methods below run on the database's thread.
 
     def _serve(self) -> None:
         while True:
-            try:
-                job = self._jobs.get(timeout=_IDLE_SECONDS_BEFORE_MAINTENANCE)
-            except queue.Empty:
-                job = partial(self._maintain, reconnect=True)
-            if job is None:
+            for write_all, jobs in groupby(self._next_jobs(), _batch_of):
+                if write_all:
+                    self._write_batch(cast(list[_Batched], list(jobs)))
+                    continue
+                for job in jobs:
+                    if not callable(job):
+                        return
+                    job()
+
+    def _next_jobs(self) -> list[_Job]:
+        try:
+            jobs = [self._jobs.get(timeout=_IDLE_SECONDS_BEFORE_MAINTENANCE)]
+        except queue.Empty:
+            return [partial(self._maintain, reconnect=True)]
+        while len(jobs) < _LARGEST_BATCH and not self._jobs.empty():
+            jobs.append(self._jobs.get())
+        return jobs
+
+    def _write_batch(self, entries: list[_Batched]) -> None:
+        if not (batch := [entry for entry in entries if entry.is_wanted]):
+            return
+        is_writing = False
+
+        def write(transaction: Transaction) -> None:
+            nonlocal is_writing
+            is_writing = True
+            batch[0].write_all(transaction, [entry.item for entry in batch])
+            is_writing = False
+
+        try:
+            self._transact(write, write=True)
+        except Exception as error:
+            # A failure to begin or to commit is no item's fault, and would only come again.
+            if is_writing and len(batch) > 1:
+                for entry in batch:
+                    self._write_batch([entry])
                 return
-            job()
+            for entry in batch:
+                entry.error = error
+        for entry in batch:
+            entry.finish()
 
     def _maintain(self, *, reconnect: bool = False) -> None:
         with suppress(StoreError):

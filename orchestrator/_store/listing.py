@@ -35,21 +35,30 @@ class Entry(NamedTuple):
     labels: dict[str, str]
 
 
-def enter(transaction: Transaction, run: str, labels: Mapping[str, str]) -> None:
-    """List a run under these labels, beside any that it has."""
+def begin(transaction: Transaction, labels_by_run: Mapping[str, Mapping[str, str]]) -> None:
+    """List runs that have had no turn, each under its labels."""
+    now, each = time.time(), labels_by_run.items()
+    transaction.add(listing, [r for run, labels in each for r in _rows(run, labels, NO_TURN, now)])
+
+
+def add_labels(transaction: Transaction, run: str, labels: Mapping[str, str]) -> None:
     query = select(listing.c.state, listing.c.updated).where(listing.c.run == run)
     state, updated = transaction.execute(query.limit(1)).first() or (NO_TURN, time.time())
-    rows = [
+    transaction.add(listing, _rows(run, labels, state, updated))
+
+
+def _rows(run: str, labels: Mapping[str, str], state: str, updated: float) -> list[dict[str, Any]]:
+    return [
         {"run": run, "name": name, "value": value, "state": state, "updated": updated}
         for name, value in [_EVERY_RUN, *labels.items()]
     ]
-    transaction.execute(transaction.insert(listing).on_conflict_do_nothing(), rows)
 
 
-def set_state(transaction: Transaction, run: str, state: str) -> None:
-    """Record the state that a run would have with no live owner, since a crash writes nothing."""
-    row = {"the_run": run, "state": state_for(state), "updated": time.time()}
-    transaction.execute(_SET_STATE, row)
+def set_states(transaction: Transaction, states: Mapping[str, str]) -> None:
+    """Record the states that runs would have with no live owner, since a crash writes nothing."""
+    now = time.time()
+    rows = [{"the_run": run, "state": state_for(s), "updated": now} for run, s in states.items()]
+    transaction.execute(_SET_STATE, rows)
 
 
 def state_for(error_or_status: str) -> str:

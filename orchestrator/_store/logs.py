@@ -10,6 +10,7 @@ from sqlalchemy import bindparam, delete, select
 
 from orchestrator._core.tree.checkpoints import CallRecord, Checkpoint, FinishedPart
 from orchestrator._records.approvals import ApprovalRequest
+from orchestrator._store.changes import Changes
 from orchestrator._store.tables import call_records, conversations, log
 from orchestrator._store.transaction import Transaction
 from sandbox.embedding import Log, pack, to_plain, unpack
@@ -17,32 +18,31 @@ from sandbox.embedding import Log, pack, to_plain, unpack
 _PENDING = "pending"
 """The row, among the calls' records, that holds the conversation's pending requests."""
 _WRAPPING = 3  # the levels of nesting that a record adds around a value
-_REMOVE = delete(call_records).where(
+_REMOVE_LOG = delete(log).where(log.c.conversation == bindparam("id"))
+_REMOVE_RECORD = delete(call_records).where(
     call_records.c.conversation == bindparam("id"), call_records.c.call == bindparam("the_call")
 )
 
 
-def write(transaction: Transaction, id: str, step: Checkpoint, written: Checkpoint | None) -> None:
+def write(changes: Changes, id: str, step: Checkpoint, written: Checkpoint | None) -> None:
     """Write what has changed since `written`. If that is `None`, replace all the rows."""
     now, before = step.log, written and written.log
     kept = before.length if now and before and now.id == before.id else 0
     if not kept and (before or not written):
-        transaction.execute(delete(log).where(log.c.conversation == id))
+        changes.remove(_REMOVE_LOG, id=id)
     if now:
         rows = [
             {"conversation": id, "position": position, "entry": now.entries[position]}
             for position in range(kept, now.length)
         ]
-        transaction.put(log, rows)
+        changes.put(log, rows)
     if not written or (step.pending is not written.pending and (step.pending or written.pending)):
-        _write_rows(transaction, id, {_PENDING: encoded(step.pending) if step.pending else None})
+        _write_rows(changes, id, {_PENDING: encoded(step.pending) if step.pending else None})
 
 
-def write_records(
-    transaction: Transaction, id: str, records: Mapping[str, CallRecord | None]
-) -> None:
+def write_records(changes: Changes, id: str, records: Mapping[str, CallRecord | None]) -> None:
     rows = {call: _packed(record) if record else None for call, record in records.items()}
-    _write_rows(transaction, id, rows)
+    _write_rows(changes, id, rows)
 
 
 def read_into(step: Checkpoint, transaction: Transaction, id: str) -> Checkpoint:
@@ -83,13 +83,12 @@ def decoded(data: bytes) -> list[ApprovalRequest]:
     return [ApprovalRequest(**each | {"arguments": unpack(each["arguments"])}) for each in found]
 
 
-def _write_rows(transaction: Transaction, id: str, rows: Mapping[str, bytes | None]) -> None:
-    if gone := [{"id": id, "the_call": call} for call, data in rows.items() if data is None]:
-        transaction.execute(_REMOVE, gone)
-    kept = [
-        {"conversation": id, "call": call, "record": data} for call, data in rows.items() if data
-    ]
-    transaction.put(call_records, kept)
+def _write_rows(changes: Changes, id: str, rows: Mapping[str, bytes | None]) -> None:
+    for call, data in rows.items():
+        if data is None:
+            changes.remove(_REMOVE_RECORD, id=id, the_call=call)
+        else:
+            changes.put(call_records, [{"conversation": id, "call": call, "record": data}])
 
 
 def _packed(record: CallRecord) -> bytes:

@@ -89,13 +89,16 @@ def summaries(transaction: Transaction, ids: Sequence[str]) -> list[Conversation
     return found
 
 
-def update_listing(transaction: Transaction, id: str, *, has_pending: bool) -> None:
-    """List a run under its present state, after a change to its turns."""
-    turn = _last_turns(transaction, [id], live=set()).get(id)
+def update_listing(transaction: Transaction, has_pending: Mapping[str, bool]) -> None:
+    """List runs under their present states. Each is given with whether it has pending requests."""
+    if not (ids := list(has_pending)):
+        return
+    turns = _last_turns(transaction, ids, live=set())
     # Only a run that a worker has taken, or is yet to take, can have a call.
-    may_have_call = not turn or "worker" in turn.details
-    call = calls.listed(transaction, [id]).get(id) if may_have_call else None
-    listing.set_state(transaction, id, _state(turn, call, False, has_pending)[0])
+    may_have_calls = [id for id in ids if id not in turns or "worker" in turns[id].details]
+    submitted = calls.listed(transaction, may_have_calls) if may_have_calls else {}
+    states = {id: _state(turns.get(id), submitted.get(id), False, has_pending[id]) for id in ids}
+    listing.set_states(transaction, {id: state for id, (state, _) in states.items()})
 
 
 def delete(transaction: Transaction, id: str) -> None:

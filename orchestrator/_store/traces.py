@@ -4,7 +4,7 @@ import base64
 import json
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import asdict, fields
+from dataclasses import fields
 from typing import Any
 
 from sqlalchemy import Row, delete, func, select, update
@@ -48,7 +48,7 @@ def row_for(scope: RecordedScope, run: str, claim: str) -> dict[str, Any]:
         "started": node.started,
         "ended": node.ended,
         "content": _content(node),
-        **asdict(scope.own_usage),
+        **{name: getattr(scope.own_usage, name) for name in _USAGE},
     }
 
 

@@ -84,10 +84,20 @@ class Transaction:
     def live_owners(self, owners: Collection[int | None]) -> set[int]:
         return self._dialect.live_owners(self._connection, {o for o in owners if o is not None})
 
+    def add(self, table: Table, rows: Sequence[dict[str, Any]]) -> None:
+        """Insert whole rows, apart from any whose primary keys are taken."""
+        if rows:
+            self.execute(_insert_if_new(self._dialect.insert, table), rows)
+
     def put(self, table: Table, rows: Sequence[dict[str, Any]]) -> None:
         """Insert whole rows, and replace any that have the same primary keys."""
         if rows:
             self.execute(_upsert(self._dialect.insert, table), rows)
+
+
+@functools.cache
+def _insert_if_new(insert: Any, table: Table) -> Any:
+    return insert(table).on_conflict_do_nothing()
 
 
 @functools.cache

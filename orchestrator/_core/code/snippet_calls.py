@@ -80,7 +80,7 @@ class SnippetCalls:
         self._scope.host_call.resumption.close()
         self._delegator.records.forget(self._action.call_id(number))
         self._action.record_progress()
-        await self._scope.run.checkpointer.save()
+        self._scope.run.checkpointer.save_soon()  # any further call is saved before it begins
 
     async def last_calls(self, calls: list[FinishedCall]) -> list[dict[str, Any]]:
         parts = self._delegator.records.finished_parts(but_of=self._action.id)

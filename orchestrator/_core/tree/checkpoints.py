@@ -206,7 +206,7 @@ class Checkpointer:
         """Write all that has been noted, in one transaction."""
 
     def save_soon(self) -> None:
-        """Start a `save`, and do not wait for it. Any thread may call this."""
+        """Have a `save` made within a few milliseconds, and do not wait. Any thread may call it."""
 
     async def refresh(self, ledgers: Iterable[Ledger]) -> None:
         """Learn what other processes have spent against these ledgers."""

@@ -67,7 +67,8 @@ class TemporalQueues:
         ).posting(task_preview(task))
 
         def post(transaction: Transaction) -> None:
-            conversations.add(transaction, id, id, Checkpoint(reference.agent, id), options, None)
+            first = Checkpoint(reference.agent, id)
+            conversations.add(transaction, [conversations.New(id, id, first, options, None)])
             calls.post(transaction, id, id, posting, math.inf)
 
         await self.client.connect()
