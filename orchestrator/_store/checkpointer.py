@@ -38,7 +38,7 @@ from sandbox.embedding import Session
 # A server takes a moment to notice that a killed process's connection has closed.
 _SECONDS_FOR_AN_OWNER_TO_DIE = 0.2
 # In a loop of calls, one's answer is then written along with the next one's beginning.
-_SECONDS_FOR_ANOTHER_SAVE = 0.005
+_SECONDS_FOR_ANOTHER_SAVE = 0.01
 
 
 @dataclass(eq=False)

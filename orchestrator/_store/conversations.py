@@ -82,7 +82,7 @@ def advance(transaction: Transaction, steps: Sequence[tuple[str, str, Checkpoint
     if rows and transaction.execute(_ADVANCE, rows).rowcount < len(rows):
         held = select(conversations.c.id, conversations.c.claim)
         found = transaction.execute(held.where(conversations.c.id.in_([s[0] for s in steps])))
-        claims = dict(found.tuples().all())
+        claims = {row.id: row.claim for row in found}
         id = next((id for id, claim, _ in steps if claims.get(id) != claim), steps[0][0])
         raise StoreError(f"{id} has been taken over by another owner, or deleted, so it stops here")
 
