@@ -92,7 +92,8 @@ class StoreCheckpointer(Checkpointer):
         self._writes: list[Write] = []
         self._one_at_a_time = anyio.Lock(fast_acquire=True)
         self._saves_begun = self._last_saved = 0
-        self._due, self._has_a_timer = math.inf, False
+        self._timer: anyio.CancelScope | None = None
+        self._due = math.inf
         """When a `save_soon` is to be made, unless another save has begun by then."""
         self._thread, self._loop = threading.get_ident(), anyio.lowlevel.current_token()
         self._abandoned = False
@@ -175,20 +176,19 @@ class StoreCheckpointer(Checkpointer):
                 anyio.from_thread.run_sync(self.save_soon, token=self._loop)
         elif not self._abandoned:
             self._due = min(self._due, anyio.current_time() + _SECONDS_FOR_ANOTHER_SAVE)
-            if not self._has_a_timer:
-                self._has_a_timer = True
-                self._spawn(self._save_when_due)
+            if not self._timer:
+                self._timer = anyio.CancelScope()
+                self._spawn(partial(self._save_when_due, self._timer))
 
-    async def _save_when_due(self) -> None:
-        try:
+    async def _save_when_due(self, timer: anyio.CancelScope) -> None:
+        with timer:
             while self._due < math.inf:
                 await anyio.sleep_until(self._due)
                 if self._due <= anyio.current_time():
                     self._due = math.inf
                     with suppress(StoreError):  # the next step's save will raise it
                         await self.save()
-        finally:
-            self._has_a_timer = False
+        self._timer = None
 
     async def save(self) -> None:
         """Write all that has been noted, in one transaction.
@@ -268,6 +268,8 @@ class StoreCheckpointer(Checkpointer):
     def abandon(self) -> None:
         """Stop writing, as if this process had died. The caller must cancel the run at once."""
         self._abandoned = True
+        if self._timer:
+            self._timer.cancel()
 
     async def release(self) -> None:
         self.abandon()
