@@ -6,8 +6,8 @@ A request holds only what it adds to an earlier one, so the file grows as the co
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import count, takewhile
+from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,14 @@ class Recording:
     cancelled_after: float | None = None
 
 
+@dataclass
+class _Prefix:
+    """Some entries with which requests begin. It is a node of a trie."""
+
+    first_number: int
+    longer: dict[Entry, "_Prefix"] = field(default_factory=dict)
+
+
 class CassetteWriter:
     """Writes the whole file after each recording, so that nothing has to be closed."""
 
@@ -46,15 +54,12 @@ class CassetteWriter:
         self._path, self._model, self._credentials = path, model, credentials
         self.numbers = count(1)
         """Requests are numbered as they arrive, so that equal ones get their replies in order."""
-        self._requests: dict[int, Transcript] = {}
+        self._prefixes: dict[Entry, _Prefix] = {}
         self._written: dict[int, str] = {}
 
     def add(self, number: int, recording: Recording) -> None:
         request = recording.request
-        shared, base = max(
-            ((_shared(each, request), n) for n, each in self._requests.items() if n < number),
-            default=(0, 0),
-        )
+        shared, base = self._longest_prefix(request, number)
         data = {
             "number": number,
             "begins_as": {"number": base, "entries": shared} if shared else None,
@@ -66,8 +71,21 @@ class CassetteWriter:
         text = json.dumps(_in_lines(_present(data)), indent=2, ensure_ascii=False, default=str)
         for credential in self._credentials:
             text = text.replace(json.dumps(credential)[1:-1], "[secret]")
-        self._requests[number], self._written[number] = request, text
+        self._written[number] = text
+        prefixes = self._prefixes
+        for entry in request:
+            prefix = prefixes.get(entry) or prefixes.setdefault(entry, _Prefix(number))
+            prefix.first_number, prefixes = min(prefix.first_number, number), prefix.longer
         self._write()
+
+    def _longest_prefix(self, request: Transcript, number: int) -> tuple[int, int]:
+        """Return the most entries that an earlier request shares, and that request's number."""
+        prefixes, shared, base = self._prefixes, 0, 0
+        for entry in request:
+            if not (prefix := prefixes.get(entry)) or prefix.first_number > number:
+                break
+            prefixes, shared, base = prefix.longer, shared + 1, prefix.first_number
+        return shared, base
 
     def _write(self) -> None:
         recordings = ",\n".join(text for _, text in sorted(self._written.items()))
@@ -140,10 +158,6 @@ def _part_as_data(part: dict[str, Any]) -> dict[str, Any]:
 
 def _present(data: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in data.items() if value is not None}
-
-
-def _shared(one: Transcript, other: Transcript) -> int:
-    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False)))
 
 
 def _in_lines(data: Any) -> Any:

@@ -5,6 +5,7 @@ import difflib
 import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from functools import cache, cached_property
 from typing import Any
 
 from orchestrator._testing.transcripts import Entry, Transcript
@@ -29,46 +30,76 @@ _SHORTEST_RENAMED = 4
 _MOST_LINES, _LONGEST_LINE = 40, 500
 
 
+class _Text:
+    """The forms in which a text is compared. Each is worked out once, however often it is sent."""
+
+    def __init__(self, entry: Entry) -> None:
+        self._entry = entry
+
+    @cached_property
+    def words(self) -> list[str]:
+        return _WORD.findall(self._entry.text)
+
+    @cached_property
+    def masked(self) -> list[str]:
+        return ["#" if _is_value(word) else word for word in self.words]
+
+    @cached_property
+    def in_any_order(self) -> str:
+        return " ".join(sorted(self.masked))
+
+    @cached_property
+    def without_times_and_ids(self) -> Entry:
+        role, text = self._entry.role, _TIME_OR_ID.sub("#", self._entry.text)
+        return Entry(role, _DATE.sub("#", text) if role == "instructions" else text)
+
+
 class Matcher:
     """Results may differ in their values and their order, and the rest only in times and ids."""
 
     def __init__(self, recorded: Sequence[Transcript]) -> None:
         self._recorded = recorded
-        self._by_shape: dict[Hashable, list[int]] = defaultdict(list)
-        for index, transcript in enumerate(recorded):
-            self._by_shape[_shape(transcript)].append(index)
+        self._text = cache(_Text)
         self._uses: Counter[int] = Counter()
         self._renamed: dict[str, str] = {}
         """What recorded values have turned into. A model may pass one on in a sub-agent's task."""
+        self._by_shape: dict[Hashable, set[int]] = defaultdict(set)
+        self._by_entry: dict[Entry, set[int]] = defaultdict(set)
+        for index, transcript in enumerate(recorded):
+            self._by_shape[self._shape(transcript)].add(index)
+            for entry in _by_the_program(transcript):
+                self._by_entry[entry].add(index)
+        self._by_form: dict[Entry, set[int]] = defaultdict(set)
+        """The recordings that have an entry which agrees with this form, or once did."""
+        self._entries_with_word: dict[str, set[Entry]] = defaultdict(set)
+        self._renamed_forms: dict[Entry, Entry] = {}
+        for entry, indexes in self._by_entry.items():
+            self._by_form[self._form(entry)] |= indexes
+            for word in self._text(entry).words:
+                self._entries_with_word[word].add(entry)
 
     def take(self, request: Transcript) -> tuple[int, dict[str, str]] | None:
         """Return the index of the request's recording, and the values that have replaced its."""
-        candidates = [
-            index
-            for index in self._by_shape.get(_shape(request), ())
-            if all(map(self._agrees, self._recorded[index], request))
-        ]
-        if not candidates:
+        ranks = {i: (self._recorded[i] != request, self._uses[i]) for i in self._matches(request)}
+        if not ranks:
             return None
-        words = _words_in(request)
-
-        def rank(index: int) -> tuple[bool, int, int]:
-            recorded = self._recorded[index]
-            return recorded != request, self._uses[index], -len(words & _words_in(recorded))
-
-        best = min(candidates, key=rank)
+        first = min(ranks.values())
+        best, *tied = sorted(index for index, rank in ranks.items() if rank == first)
+        if tied and self._recorded[best] != request:
+            words = self._words_in(request)
+            best = max(best, *tied, key=lambda i: len(words & self._words_in(self._recorded[i])))
         self._uses[best] += 1
-        changes = _changed_values(self._recorded[best], request)
-        self._renamed |= changes
+        changes = self._changed_values(self._recorded[best], request)
+        self._rename(changes)
         return best, changes
 
     def difference(self, request: Transcript) -> str:
         """Show how a request differs from the nearest one that was recorded."""
-        words = _words_in(request)
+        words = self._words_in(request)
 
         def nearness(recorded: Transcript) -> tuple[bool, int, int]:
             same = sum(old == new for old, new in zip(recorded, request, strict=False))
-            return len(recorded) == len(request), same, -len(words ^ _words_in(recorded))
+            return len(recorded) == len(request), same, -len(words ^ self._words_in(recorded))
 
         same_agent = [each for each in self._recorded if each[0] == request[0]]
         nearest = max(same_agent or self._recorded, key=nearness, default=())
@@ -77,12 +108,54 @@ class Matcher:
         )
         return "\n".join(cut(line, _LONGEST_LINE) for line in list(lines)[:_MOST_LINES])
 
+    def _matches(self, request: Transcript) -> list[int]:
+        groups = [self._by_form.get(self._form(each), set()) for each in _by_the_program(request)]
+        groups.append(self._by_shape.get(self._shape(request), set()))
+        candidates = set.intersection(*sorted(groups, key=len))
+        return [i for i in candidates if all(map(self._agrees, self._recorded[i], request))]
+
     def _agrees(self, recorded: Entry, requested: Entry) -> bool:
         if recorded == requested or recorded.role not in _WRITTEN_BY_THE_PROGRAM:
             return True
-        texts = (recorded.text, renamed(recorded.text, self._renamed), requested.text)
-        *expected, actual = (_without_times_and_ids(text, recorded.role) for text in texts)
-        return actual in expected
+        return self._form(requested) in (self._form(recorded), self._renamed_forms.get(recorded))
+
+    def _form(self, entry: Entry) -> Entry:
+        return self._text(entry).without_times_and_ids
+
+    def _rename(self, changes: Mapping[str, str]) -> None:
+        words = [old for old, new in changes.items() if self._renamed.get(old) != new]
+        self._renamed |= changes
+        for entry in {each for word in words for each in self._entries_with_word.get(word, ())}:
+            form = self._form(Entry(entry.role, renamed(entry.text, self._renamed)))
+            self._renamed_forms[entry] = form
+            self._by_form[form] |= self._by_entry[entry]
+
+    def _shape(self, transcript: Transcript) -> Hashable:
+        """Leave out older results, which matched when they were new and may have been cut since."""
+        replies = [index for index, entry in enumerate(transcript) if entry.role == "model"]
+        shape: list[Hashable] = []
+        for index, entry in enumerate(transcript):
+            is_new_result = entry.role == "result" and index > (replies[-1] if replies else 0)
+            is_compared = entry.role == "model" or is_new_result
+            shape += entry.role, self._text(entry).in_any_order if is_compared else None
+        return tuple(shape)
+
+    def _words_in(self, transcript: Transcript) -> set[str]:
+        return set[str]().union(*(self._text(entry).words for entry in transcript))
+
+    def _changed_values(self, recorded: Transcript, request: Transcript) -> dict[str, str]:
+        """Pair each value that is gone with the one in its place, if that is always the same."""
+        successors: dict[str, set[str]] = defaultdict(set)
+        for old, new in zip(recorded, request, strict=True):
+            if old != new and self._text(old).masked == self._text(new).masked:
+                for before, after in zip(self._text(old).words, self._text(new).words, strict=True):
+                    successors[before].add(after)
+        remaining = self._words_in(request) if successors else set()
+        return {
+            before: after.pop()
+            for before, after in successors.items()
+            if len(after) == 1 and before not in remaining and len(before) >= _SHORTEST_RENAMED
+        }
 
 
 def renamed(data: Any, changes: Mapping[str, str]) -> Any:
@@ -99,48 +172,12 @@ def renamed(data: Any, changes: Mapping[str, str]) -> Any:
     return data
 
 
-def _shape(transcript: Transcript) -> Hashable:
-    """Leave out older results, which matched when they were new and may have been cut since."""
-    replies = [index for index, entry in enumerate(transcript) if entry.role == "model"]
-    shape: list[Hashable] = []
-    for index, (role, text) in enumerate(transcript):
-        is_new_result = role == "result" and index > (replies[-1] if replies else 0)
-        is_compared = role == "model" or is_new_result
-        shape.append((role, *sorted(_masked(text))) if is_compared else role)
-    return tuple(shape)
-
-
-def _masked(text: str) -> Iterator[str]:
-    return ("#" if _is_value(word) else word for word in _WORD.findall(text))
+def _by_the_program(transcript: Transcript) -> Iterator[Entry]:
+    return (entry for entry in transcript if entry.role in _WRITTEN_BY_THE_PROGRAM)
 
 
 def _is_value(word: str) -> bool:
     return word in _TIME_WORDS or bool(_VALUE.search(word[:100]))
-
-
-def _without_times_and_ids(text: str, role: str) -> str:
-    text = _TIME_OR_ID.sub("#", text)
-    return _DATE.sub("#", text) if role == "instructions" else text
-
-
-def _words_in(transcript: Transcript) -> set[str]:
-    return {word for entry in transcript for word in _WORD.findall(entry.text)}
-
-
-def _changed_values(recorded: Transcript, request: Transcript) -> dict[str, str]:
-    """Pair each value that is gone with the one in its place, if that is always the same one."""
-    successors: dict[str, set[str]] = defaultdict(set)
-    for old, new in zip(recorded, request, strict=True):
-        if old != new and list(_masked(old.text)) == list(_masked(new.text)):
-            pairs = zip(_WORD.findall(old.text), _WORD.findall(new.text), strict=True)
-            for before, after in pairs:
-                successors[before].add(after)
-    remaining = _words_in(request)
-    return {
-        before: after.pop()
-        for before, after in successors.items()
-        if len(after) == 1 and before not in remaining and len(before) >= _SHORTEST_RENAMED
-    }
 
 
 def _lines(transcript: Transcript) -> list[str]:

@@ -10,9 +10,10 @@ import pydantic_ai
 import pytest
 from pydantic_ai.models.fallback import FallbackModel
 
-from orchestrator import Agent, Budget, Config, ConfigError, Orchestrator
+from orchestrator import Agent, Budget, Config, ConfigError, Orchestrator, tool
 from orchestrator.events import TextDelta
 from orchestrator.testing import Cassette, ScriptedModel, code
+from tests.call_counts import counting_calls
 from tests.model.test_documents import MP4
 from tests.provider import CHAT, MESSAGES, RESPONSES, Failure, Reply, in_order, on, run_code
 from tests.streams import events_of, shown
@@ -168,6 +169,47 @@ async def test_an_attachment_that_the_model_could_not_read_plays_back(provider, 
     recorded = await run(Cassette(path, CHAT.model), define(), task)
     assert "It was not sent" in recorded.unwrap()
     assert (await run(Cassette(path), define(), task)).unwrap() == recorded.value
+
+
+async def test_the_work_for_a_request_does_not_grow_with_the_cassette(path):
+    async def calls_for(count, model):
+        lead = define()
+        async with Orchestrator(Config(model=model)) as orc:
+            for number in range(count):
+                task = f"Review ticket {number} at {time.time():.6f}."
+                with counting_calls() as last_run:
+                    outcome = await orc.execute(lead, task)
+                assert outcome.unwrap() == f"Ticket {number}."
+        return last_run.calls
+
+    real = ScriptedModel(lambda request: f"Ticket {request.last.split()[2]}.")
+    recording, playing = [], []
+    for count in (10, 150):
+        recording.append(await calls_for(count, Cassette(path, real)))
+        playing.append(await calls_for(count, Cassette(path)))
+    assert recording[1] < 1.1 * recording[0]
+    assert playing[1] < 1.1 * playing[0]
+
+
+async def test_a_task_may_quote_a_number_that_has_changed_since_it_was_recorded(path):
+    def delegating(request):
+        order = re.search(r"\d{5}", request.last)[0]
+        return code(f"return AgentTool.call(Packer, 'Pack order {order}.').value")
+
+    async def run_with(model, order):
+        tools = [tool(lambda: order, name="new_order")]
+        return await run(model, define(tools=tools, agents=[define("Packer")]))
+
+    leading = [code("return new_order()"), delegating, lambda request: request.last]
+
+    def reply(request):
+        if request.last.startswith("Pack order"):
+            return f"Packed {request.last.split()[2]}"
+        step = leading.pop(0)
+        return step(request) if callable(step) else step
+
+    await run_with(Cassette(path, ScriptedModel(reply, repeat=True)), 12345)
+    assert "Packed 67890" in (await run_with(Cassette(path), 67890)).unwrap()
 
 
 async def test_equal_requests_get_their_own_replies_in_order(path):
