@@ -1,6 +1,7 @@
 """The lists and maps that stand for a DataFrame, for a receiver that takes only plain data."""
 
 from collections.abc import Iterator
+from itertools import compress, count
 from typing import Any
 
 from sandbox._wire.bounds import ValueLimits
@@ -129,8 +130,12 @@ def _cells(column: Any) -> Iterator[Any]:
         yield from _decoded(column.categories, column.codes)
     else:
         for piece in _pieces(column):
-            pairs = zip(piece.tolist(), piece.isna().tolist(), strict=True)
-            yield from (None if is_missing else cell for cell, is_missing in pairs)
+            # Its own `tolist` gives numpy's scalars, which are slow to convert one at a time.
+            wraps_numpy = is_instance(piece, "pandas.arrays", "NumpyExtensionArray")
+            cells = (piece.to_numpy() if wraps_numpy else piece).tolist()
+            for at in compress(count(), piece.isna().tolist()):
+                cells[at] = None
+            yield from cells
 
 
 def _decoded(labels: Any, codes: Any) -> Iterator[Any]:
