@@ -60,7 +60,9 @@ class MarkingCopier(Copier):
 
 def _is_column_of_times(value: Any) -> bool:
     """Say whether a value is an index or an array of pandas that can hold NaT."""
-    return is_tabular(value) and getattr(getattr(value, "dtype", None), "kind", None) in ("m", "M")
+    if not (hasattr(type(value), "shape") and is_tabular(value)):  # the first test is far quicker
+        return False
+    return getattr(getattr(value, "dtype", None), "kind", None) in ("m", "M")
 
 
 def _exact_text(scalar: scalars.Scalar, value: Any) -> str | None:

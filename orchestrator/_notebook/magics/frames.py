@@ -7,6 +7,7 @@ from orchestrator._records.dataframes import has_rows
 from orchestrator._records.errors import ConfigError
 
 _CONTAINERS = (list, tuple, dict)
+_PLAIN = {type(None), bool, int, float, str, bytes}
 _TIMES = {"Timestamp", "Timedelta", "Period", "NaTType", "datetime64", "timedelta64"}
 
 
@@ -32,7 +33,8 @@ def _has(is_wanted: Callable[[object], bool], value: object) -> bool:
         if isinstance(each := waiting.pop(), _CONTAINERS):
             if id(each) not in seen:
                 seen.add(id(each))
-                waiting += each.values() if isinstance(each, dict) else each
+                items = each.values() if isinstance(each, dict) else each
+                waiting += [item for item in items if type(item) not in _PLAIN]
         elif is_wanted(each):
             return True
     return False

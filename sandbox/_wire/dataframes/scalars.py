@@ -62,7 +62,9 @@ def _write_datetime(value: datetime) -> str:
 
 def _read_datetime(text: str) -> datetime:
     moment, _, zone = text.removesuffix(_FOLD).partition(" ")
-    value = datetime.fromisoformat(moment).replace(fold=text.endswith(_FOLD))
+    value = datetime.fromisoformat(moment)
+    if text.endswith(_FOLD):
+        value = value.replace(fold=1)
     if not zone:
         return value
     local = value.replace(tzinfo=_read_zone(zone))  # converting would move a time that it skips
