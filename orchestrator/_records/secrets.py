@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Iterable
+from itertools import chain
+from operator import is_
 from typing import Any
 
 from orchestrator._records.errors import ConfigError
 from sandbox.embedding import is_dataframe, pause, without_url_secrets
 
 _REPLACEMENT = "[secret]"
+_SCALARS = frozenset({type(None), bool, int, float})
 _WITHOUT_TEXT = "biufcmM"
 """numpy's kinds for numbers, truth values and times."""
 
@@ -22,7 +25,7 @@ class Secrets:
             raise ConfigError("secrets must be a list of texts, of which none is blank or None")
         # The longest comes first, or a secret that begins another would leave that one's end.
         texts = sorted({text.strip() for text in texts}, key=len, reverse=True)
-        pattern = "|".join("".join(map(_in_any_spelling, text)) for text in texts)
+        pattern = "|".join(map(_in_any_spelling, texts))
         self._in_text = re.compile(pattern) if texts else None
         self._in_bytes = re.compile(pattern.encode())
 
@@ -42,15 +45,15 @@ class Secrets:
         if isinstance(data, bytes):
             return self._in_bytes.sub(_REPLACEMENT.encode(), data) if self else data
         if isinstance(data, dict):
-            items = list(data.items())
-            return data if (hidden := self.hide_in(items)) is items else dict(hidden)
+            parts = [*chain.from_iterable(data.items())]
+            hidden = self.hide_in(parts)
+            return data if hidden is parts else dict(zip(hidden[::2], hidden[1::2], strict=True))
         if type(data) in (list, tuple, set, frozenset):
             hidden = []
             for item in data:
                 pause()
-                hidden.append(self.hide_in(item))
-            is_same = all(new is old for new, old in zip(hidden, data, strict=True))
-            return data if is_same else type(data)(hidden)
+                hidden.append(item if type(item) in _SCALARS else self.hide_in(item))
+            return data if all(map(is_, hidden, data)) else type(data)(hidden)
         return self._hide_in_table(data) if is_dataframe(data) else data
 
     def _hide_in_table(self, table: Any) -> Any:
@@ -77,8 +80,13 @@ class Secrets:
         return column if self.hide_in(cells) is cells else column.map(self.hide_in)
 
 
-def _in_any_spelling(letter: str) -> str:
+def _in_any_spelling(text: str) -> str:
+    """Each branch begins with a literal, so that `re` skips quickly to where one could match."""
+    rest = "".join(f"(?:{'|'.join(_spellings(letter))})" for letter in text[1:])
+    return "|".join(first + rest for first in _spellings(text[0]))
+
+
+def _spellings(letter: str) -> list[str]:
     """Libraries differ in which letters they percent-encode, and in the case of the digits."""
-    encoded = "".join(f"%{byte:02x}" for byte in letter.encode())
-    plus = r"|\+" if letter == " " else ""
-    return f"(?:{re.escape(letter)}|(?i:{encoded}){plus})"
+    encoded = "".join(f"%(?i:{byte:02x})" for byte in letter.encode())
+    return [re.escape(letter), encoded, *([r"\+"] if letter == " " else [])]

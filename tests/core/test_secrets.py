@@ -76,6 +76,7 @@ class Account(BaseModel):
 async def test_a_secret_is_hidden_in_every_spelling_and_place(store, language):
     def settings():
         spellings = [quote(KEY), quote_plus(KEY), quote(KEY, safe="").replace("%2F", "%2f")]
+        spellings.append("".join(f"%{byte:02X}" for byte in KEY.encode()))
         return {KEY: [Account(token=f"a{KEY}b"), KEY.encode(), *spellings], "n": 1}
 
     def fail():

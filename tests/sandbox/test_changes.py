@@ -2,12 +2,14 @@
 
 import errno
 import os
+import random
 import shutil
 from itertools import count
 
 import pytest
 
 from sandbox import Mount, Sandbox, SandboxError
+from tests.call_counts import counting_calls
 from tests.repositories import Executable, Link, make_tree, patched_by_git, read_tree
 
 SETUP = """
@@ -123,6 +125,44 @@ async def test_a_patch_shows_a_rename_and_only_the_lines_near_an_edit(top):
     patch = (await changes_by(code, make_tree(top, {"a": b"a", "c": LINES}))).diff()
     assert "rename from a\nrename to b\n" in patch
     assert "@@ -18,7 +18,7 @@\n line 17\n line 18\n line 19\n-line 20\n+edit\n" in patch
+
+
+EDIT_EVERY_TENTH_LINE = r"""
+lines = open('a', 'rb').readlines()
+put('a', b''.join(line if n % 10 else b'edit\n' for n, line in enumerate(lines)))
+"""
+
+
+@pytest.mark.parametrize("copies", [1, 2])
+async def test_a_patch_of_many_edits_takes_linear_work_and_has_only_those(tmp_path, copies):
+    calls = []
+    for size in (3000, 30_000):
+        text = b"".join(b"line %d\n" % n for n in range(size // copies)) * copies
+        top = make_tree(tmp_path / str(size), {"a": text})
+        changes = await changes_by(EDIT_EVERY_TENTH_LINE, top)
+        with counting_calls() as counted:
+            patch = changes.diff()
+        calls.append(counted.calls)
+        assert patch.count("\n-line") == patch.count("\n+edit") == size // 10
+        assert patched_by_git(top, patch) == {"a": changes.files["a"]}
+    assert calls[1] < 11 * calls[0]
+
+
+async def test_git_takes_a_patch_of_long_files_whose_lines_repeat_and_move(top):
+    chance, before, after = random.Random(0), {}, {}
+    for name, variety in enumerate([2, 30, 300, 1000, 10**6] * 4):
+        lines = [b"%d\n" % chance.randrange(variety) for _ in range(1000)]
+        before[str(name)] = b"".join(lines)
+        for _ in range(chance.randrange(1, 30)):
+            start, source = chance.randrange(len(lines)), chance.randrange(len(lines))
+            moved = lines[source : source + chance.randrange(40)]
+            del lines[source : source + chance.choice([0, len(moved)])]
+            lines[start : start + chance.randrange(3)] = moved
+        after[str(name)] = b"".join(lines)
+    async with sandbox_on(make_tree(top, before)) as box:
+        code = SETUP + "for name in after: put(name, after[name])"
+        result = await box.run(code, inputs={"after": after})
+    assert patched_by_git(top, result.changes["m"].diff()) == after
 
 
 @pytest.mark.parametrize(

@@ -21,8 +21,8 @@ def check_timezone(name: object) -> str:
         raise TypeError(f'timezone must be a name such as "Europe/Oslo", not {type(name).__name__}')
     if name == "UTC" or name in _names():
         return name
-    spellings = {each.rpartition("/")[2].lower(): each for each in _names()}
-    spellings |= {each.lower(): each for each in _names()}
+    spellings = {each.rpartition("/")[2].lower(): each for each in sorted(_names())}
+    spellings |= {each.lower(): each for each in sorted(_names())}
     # An offset gets no suggestion, because the sign in "Etc/GMT+2" is the opposite of the usual.
     is_offset = any(map(str.isdigit, name))
     close = [] if is_offset else difflib.get_close_matches(name[:100].lower(), spellings, 1, 0.8)
@@ -31,5 +31,5 @@ def check_timezone(name: object) -> str:
 
 
 @functools.cache
-def _names() -> tuple[str, ...]:
-    return tuple(sorted(Path(tzdata.__file__).with_name("zones").read_text().split()))
+def _names() -> frozenset[str]:
+    return frozenset(Path(tzdata.__file__).with_name("zones").read_text().split())

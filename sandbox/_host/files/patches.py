@@ -1,7 +1,6 @@
 """Writes changes to files as a patch in git's format."""
 
 import base64
-import difflib
 import hashlib
 import re
 import stat
@@ -11,11 +10,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from sandbox._host.files.line_edits import Edit, edits_between
 from sandbox._host.files.originals import Original
 
 _CONTEXT = 3
-_MOST_LINES_COMPARED = 20_000
-"""Comparing takes quadratic time at worst, so a longer stretch is replaced as a whole."""
 _BYTES_PER_LINE = 52
 _LINE_LENGTHS = string.ascii_uppercase + string.ascii_lowercase
 _NEEDS_ESCAPING = re.compile(r'[\x00-\x1f\x7f"\\]')
@@ -31,13 +29,6 @@ class Change(NamedTuple):
     """It is `None` for a file that was removed."""
     is_executable: bool = False
     """Whether a new file is. Any other keeps its mode."""
-
-
-class _Edit(NamedTuple):
-    """Some lines, and those that take their place."""
-
-    old: slice
-    new: slice
 
 
 def renames_in(changes: Mapping[str, Change]) -> dict[str, str]:
@@ -85,8 +76,8 @@ def _file(path: str, mode: str, before: bytes | None, after: bytes | None) -> It
 
 
 def _hunks(old: list[str], new: list[str]) -> Iterator[str]:
-    groups: list[list[_Edit]] = []
-    for edit in _edits(old, new):
+    groups: list[list[Edit]] = []
+    for edit in edits_between(old, new):
         if groups and edit.old.start - groups[-1][-1].old.stop <= 2 * _CONTEXT:
             groups[-1].append(edit)
         else:
@@ -102,24 +93,6 @@ def _hunks(old: list[str], new: list[str]) -> Iterator[str]:
         new_start = start + group[0].new.start - group[0].old.start
         yield f"@@ -{_range(start, lines, '+')} +{_range(new_start, lines, '-')} @@\n"
         yield from (line if line.endswith("\n") else line + _NO_NEWLINE for line in lines)
-
-
-def _edits(old: list[str], new: list[str]) -> Iterator[_Edit]:
-    start = _equal_count(old, new)
-    end = _equal_count(old[start:][::-1], new[start:][::-1])
-    old, new = old[start : len(old) - end], new[start : len(new) - end]
-    if min(len(old), len(new)) > _MOST_LINES_COMPARED:
-        yield _Edit(slice(start, start + len(old)), slice(start, start + len(new)))
-        return
-    for tag, *ends in difflib.SequenceMatcher(None, old, new).get_opcodes():
-        if tag != "equal":
-            old_from, old_to, new_from, new_to = (start + each for each in ends)
-            yield _Edit(slice(old_from, old_to), slice(new_from, new_to))
-
-
-def _equal_count(old: list[str], new: list[str]) -> int:
-    differing = (n for n, (one, other) in enumerate(zip(old, new, strict=False)) if one != other)
-    return next(differing, min(len(old), len(new)))
 
 
 def _range(start: int, lines: list[str], other_side: str) -> str:
