@@ -1,34 +1,22 @@
 """`Sandbox`: a session whose snippets can call a fixed set of the host's functions."""
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
 from sandbox._host.base.errors import SandboxError
 from sandbox._host.base.limits import Limits, check_seconds
 from sandbox._host.files.given_files import Files, read_files, read_mounts
 from sandbox._host.files.mounts import mounted_again
-from sandbox._host.process.output import OutputCallback, check_callback
-from sandbox._host.session.request import FunctionCall
-from sandbox._host.state.dumps import unpack_state
-from sandbox._host.state.snapshots import SessionState
+from sandbox._host.process.preloading import preload
 from sandbox._host.values.result import Result, SnippetError
-from sandbox.embedding import (
-    CallCheck,
-    FinishedCall,
-    HostFunction,
-    Interface,
-    Runner,
-    Session,
-    SnippetCall,
-    WrittenCall,
-    check_name,
-    in_slices,
-    pause,
-)
+
+if TYPE_CHECKING:
+    from sandbox._host.session.request import FunctionCall
 
 Functions: TypeAlias = Mapping[str, Callable[..., Any] | Mapping[str, Callable[..., Any]]]
+OutputCallback: TypeAlias = Callable[[str], object]
 
 
 class Sandbox:
@@ -97,6 +85,22 @@ class Sandbox:
         state: bytes | None = None,
         timezone: str | None = None,
     ) -> None:
+        # A program's first sandbox imports the rest of the host while its fork server loads.
+        if state is None and isinstance(allow_imports, Collection):
+            preload(
+                language,
+                allow_imports=allow_imports,
+                isolation=isolation,
+                dataframes=dataframes,
+                has_files=files is not None,
+            )
+        from sandbox._host.base.runner import Runner
+        from sandbox._host.process.output import check_callback
+        from sandbox._host.session.function_table import FunctionTable
+        from sandbox._host.session.session import Session
+        from sandbox._host.state.dumps import unpack_state
+        from sandbox._host.state.snapshots import SessionState
+
         check_callback(on_output)
         self._on_output = on_output
         given = None if files is None else read_files(files, (limits or Limits()).disk)
@@ -123,7 +127,7 @@ class Sandbox:
         if given is not None:
             self._session.add_files(given, mounts)
         self._has_writable_mounts = any(each.mount.writable for each in mounts.values())
-        self._functions = _FunctionTable(functions or {}, language)
+        self._functions = FunctionTable(functions or {}, language)
         self._runner = Runner()
 
     @property
@@ -211,7 +215,7 @@ class Sandbox:
             ValueError: The name is not valid in the language, or an argument is past a limit.
             SandboxError: As for `run`.
         """
-        return await self._runner.run(self._work(FunctionCall(name, args, kwargs)))
+        return await self._runner.run(self._calling(name, args, kwargs))
 
     def call_sync(self, name: str, /, *args: object, **kwargs: object) -> Result:
         """Call a function as `call` does, and block until it ends.
@@ -230,7 +234,7 @@ class Sandbox:
             SandboxError: As for `run_sync`.
         """
         self._refuse_inside_async_with("use `await box.call(...)`")
-        return self._runner.block_on(self._work(FunctionCall(name, args, kwargs)))
+        return self._runner.block_on(self._calling(name, args, kwargs))
 
     async def check(self, code: str, *, inputs: Iterable[str] = ()) -> list[SnippetError]:
         """Find a snippet's syntax errors, refusals and sure mistakes, without running any of it.
@@ -323,7 +327,7 @@ class Sandbox:
 
     def _work(
         self,
-        code: str | FunctionCall,
+        code: "str | FunctionCall",
         inputs: Mapping[str, object] | None = None,
         timeout: float | None = None,
         on_output: OutputCallback | None = None,
@@ -334,9 +338,18 @@ class Sandbox:
         work = partial(run, code, self._functions, inputs, timeout=timeout, on_output=on_output)
         return partial(self._with_changes, work) if self._has_writable_mounts else work
 
+    def _calling(
+        self, name: str, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> Callable[[], Awaitable[Result]]:
+        from sandbox._host.session.request import FunctionCall
+
+        return self._work(FunctionCall(name, args, kwargs))
+
     def _checking(
         self, code: str, inputs: Iterable[str]
     ) -> Callable[[], Awaitable[list[SnippetError]]]:
+        from sandbox._host.session.checking import CallCheck
+
         interface, calls = self._functions.interface, CallCheck(self._functions.mistakes_in)
         return partial(self._session.check, code, interface, inputs=inputs, calls=calls)
 
@@ -346,56 +359,3 @@ class Sandbox:
     def _refuse_inside_async_with(self, advice: str) -> None:
         if self._runner.on_callers_loop:
             raise SandboxError(f"this sandbox was opened with `async with`: {advice}")
-
-
-class _FunctionTable:
-    """The `CallHandler` of a `Sandbox`. It answers each call with the function of that name."""
-
-    def __init__(self, functions: Functions, language: Literal["lua", "python"]) -> None:
-        self._language = language
-        self._functions: dict[str, HostFunction] = {}
-        namespaces: dict[str, str | None] = {}
-        for name, entry in functions.items():
-            check_name(name, language)
-            if not isinstance(entry, Mapping):
-                self._functions[name] = HostFunction(name, entry)
-                continue
-            for member, function in entry.items():
-                check_name(member, language)
-                self._functions[f"{name}.{member}"] = HostFunction(f"{name}.{member}", function)
-            namespaces[name] = None
-        for name, host_function in self._functions.items():
-            if "approval" in host_function.marks:
-                raise ValueError(
-                    f"{name} needs approval, and approvals need an agent: a Sandbox has nobody to "
-                    "ask. Make it one of an agent's tools, or ask inside the function."
-                )
-            if "options" in host_function.marks:
-                raise ValueError(
-                    f"{name} has the options of tool(...), which only an agent applies. Give a "
-                    "Sandbox the function itself."
-                )
-        hint = f"The host provides {', '.join(functions)}, with no import." if functions else ""
-        self.interface = Interface(dict.fromkeys(self._functions), namespaces, hint)
-
-    async def call(self, call: SnippetCall) -> object:
-        return await self._functions[call.name].call(call.args, call.kwargs, self._language)
-
-    def mistakes_in(self, call: WrittenCall) -> list[str]:
-        return self._functions[call.name].mistakes_in(call, self._language)
-
-    async def on_answered(self, number: int) -> None:
-        """Do nothing: a sandbox's log is saved only by `dump`."""
-
-    async def last_calls(self, calls: list[FinishedCall]) -> list[dict[str, Any]]:
-        return await in_slices(list, map(self._describe, calls))
-
-    def _describe(self, finished: FinishedCall) -> dict[str, Any]:
-        pause()
-        function = self._functions.get(finished.call.name)
-        return finished.described(
-            function.name_arguments(finished.call, self._language) if function else None
-        )
-
-    def on_kill(self) -> None:
-        """Do nothing: the only work to stop is the current call, which is cancelled anyway."""

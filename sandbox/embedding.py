@@ -28,6 +28,7 @@ from sandbox._host.functions.host_function import HostFunction
 from sandbox._host.functions.marks import mark, marks_of, one_at_a_time, without_marks
 from sandbox._host.functions.urls import without_url_secrets
 from sandbox._host.process.guest_config import can_have_folder
+from sandbox._host.process.preloading import preload
 from sandbox._host.session.checking import CallCheck
 from sandbox._host.session.request import FunctionCall, pack_inputs
 from sandbox._host.session.session import Session
@@ -97,6 +98,7 @@ __all__ = [
     "pack",
     "pack_inputs",
     "pause",
+    "preload",
     "read_files",
     "read_mounts",
     "run_in_thread",

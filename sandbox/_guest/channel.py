@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import mmap
 import os
 import threading
 from collections import OrderedDict
@@ -36,7 +37,15 @@ from sandbox._wire.messages import (
     frame,
     frame_in_pieces,
 )
-from sandbox._wire.output import HEAD_SIZE, OutputTail
+from sandbox._wire.output import (
+    BATCH_END,
+    BATCH_OFFSET,
+    BATCH_START,
+    HEAD_SIZE,
+    MAY_BATCH,
+    SHARED_SIZE,
+    OutputTail,
+)
 
 SOCKET_FD = 63
 """The socket's descriptor.
@@ -55,10 +64,13 @@ _plain_exit = os._exit
 decode = msgspec.msgpack.Decoder(ToGuest).decode
 
 
-class Channel:
-    tail: OutputTail
-    """Set after the fork, because each guest has its own."""
+def _write(piece: bytes | Raw) -> None:
+    sent = plain_write(SOCKET_FD, piece)
+    while sent < len(piece):
+        sent += plain_write(SOCKET_FD, memoryview(piece)[sent:])
 
+
+class Channel:
     def __init__(self) -> None:
         self.connected = False
         """Whether this is a guest that is ready for snippets, and not the fork server."""
@@ -74,10 +86,19 @@ class Channel:
         self.calls = Calls(self)
         self.tape = Tape(lambda: self._exit_with(Readings(None)))
         self._printed = 0
+        """How many bytes of the run's output have been passed on."""
+        self._has_batch = False
         self._to_send = HEAD_SIZE
         """How many bytes of a run's output go in `Print` messages."""
         self._early_replies: list[ToGuest] = []
         """What a replay had sent ahead when the guest asked for a file."""
+
+    def share_memory(self, descriptor: int) -> None:
+        """Call this after the fork, because each guest has its own memory for output."""
+        self._shared = mmap.mmap(descriptor, SHARED_SIZE)
+        self._shared.seek(BATCH_START)
+        self._tail = OutputTail(memoryview(self._shared))
+        self._words = self._tail.words
 
     def begin_run(self, max_concurrent_calls: int, streams_output: bool = False) -> None:
         self.calls.begin_run(max_concurrent_calls)
@@ -87,17 +108,39 @@ class Channel:
         self._to_send = bounds.STREAMED_OUTPUT_SIZE + 1 if streams_output else HEAD_SIZE
 
     def print(self, text: bytes) -> None:
-        """Pass output on at once, so that the host has it even if the guest is then killed."""
+        """Put output where the host will get it even if the guest is then killed."""
         if self.halted or self.is_between_runs:
             return
         with self.lock:
-            room = max(HEAD_SIZE - self._printed, 0)
-            size = min(len(text), self._to_send - self._printed)
-            self._printed += size
-            for start in range(0, size, HEAD_SIZE):
-                self.send(Print(text[start : min(start + HEAD_SIZE, size)]))
-            if len(text) > room:
-                self.tail.append(text[room:])
+            shared, words = self._shared, self._words
+            if words[MAY_BATCH]:
+                try:
+                    shared.write(text)
+                except ValueError:  # it does not fit, and none of it was written
+                    pass
+                else:
+                    if not self._has_batch:
+                        self._has_batch, words[BATCH_OFFSET] = True, self._printed
+                    words[BATCH_END] = shared.tell()
+                    return
+            if self._has_batch:
+                self._pass_on_batch()
+            self._pass_on(text)
+
+    def _pass_on_batch(self) -> None:
+        # The batch is kept if this fails, as it does where the snippet has used up the stack.
+        self._pass_on(self._shared[BATCH_START : self._shared.tell()])
+        self._has_batch, self._words[BATCH_END] = False, 0
+        self._shared.seek(BATCH_START)
+
+    def _pass_on(self, text: bytes) -> None:
+        room = max(HEAD_SIZE - self._printed, 0)
+        size = min(len(text), self._to_send - self._printed)
+        for start in range(0, size, HEAD_SIZE):
+            _write(frame(Print(text[start : min(start + HEAD_SIZE, size)])))
+        if len(text) > room:
+            self._tail.append(text[room:])
+        self._printed += len(text)
 
     def ask(self, request: Call | Wait) -> Answer | TimeUp:
         with self.lock:
@@ -123,13 +166,13 @@ class Channel:
         return part.data
 
     def send(self, message: Message) -> None:
+        if self._has_batch:  # the log has a digest of what was printed before each call
+            self._pass_on_batch()
         pieces = frame_in_pieces(message)
-        if self.tape.has_news and not isinstance(message, Print | ReadFile):
+        if self.tape.has_news and not isinstance(message, ReadFile):
             pieces[0] = frame(self.tape.take_news()) + pieces[0]
         for piece in pieces:
-            sent = plain_write(SOCKET_FD, piece)
-            while sent < len(piece):
-                sent += plain_write(SOCKET_FD, memoryview(piece)[sent:])
+            _write(piece)
 
     def receive(self) -> ToGuest:
         return self._early_replies.pop(0) if self._early_replies else self._read_message()

@@ -1,6 +1,5 @@
 """A guest's main loop: it confines itself, and then runs snippets until it is killed."""
 
-import mmap
 import os
 import socket
 from collections.abc import Callable, Mapping
@@ -31,7 +30,6 @@ from sandbox._wire.messages import (
     frame,
     is_shortage,
 )
-from sandbox._wire.output import SHARED_SIZE, OutputTail
 from sandbox._wire.packing import pack
 
 T = TypeVar("T")
@@ -124,7 +122,7 @@ class Guest:
     def _serve(self, socket_fd: int, tail_fd: int, allowance: Allowance, spare: bool) -> None:
         os.dup2(socket_fd, SOCKET_FD)
         try:
-            self._channel.tail = OutputTail(memoryview(mmap.mmap(tail_fd, SHARED_SIZE)))
+            self._channel.share_memory(tail_fd)
             self._confinement.enter(allowance)
         except OSError as error:
             self._channel.send(Unavailable(Confinement.explain(error), shortage=is_shortage(error)))

@@ -91,6 +91,32 @@ class Tape:
         clock.last = now = clock.source() + clock.offset
         return self._record(clock.kind, now)
 
+    def reader_in_seconds(self, clock: SteadyClock | None) -> Callable[[], float]:
+        """Return a function that reads a clock, or the wall's. Snippets call these in loops.
+
+        So the reading that is recorded without incident, and the one that is not recorded, each
+        take one Python call.
+        """
+        kind, source = (clock.kind, clock.source) if clock else (_WALL, self._time_ns)
+        pack, size = _READING.pack, _READING.size
+
+        def read() -> float:
+            if self._to_play:
+                return (self.read(clock) if clock else self.wall_time()) / 1e9
+            now = source()
+            if clock is not None:
+                clock.last = now = now + clock.offset
+            room = self._room
+            if room >= size and self._recorded is not None:
+                self._room = room - size
+                self._recorded += pack(kind, now)
+                self.has_news = True
+            elif room >= 0:
+                self._stop_recording()
+            return now / 1e9
+
+        return read
+
     def read_by_id(self, clock_id: int) -> int:
         """Read one of the system's clocks, such as `time.CLOCK_BOOTTIME`."""
         self._clock_ns(clock_id)  # this raises the error for a clock that does not exist

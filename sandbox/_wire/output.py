@@ -2,6 +2,9 @@
 
 A guest sends the head in `Print` messages. It writes the rest to a ring buffer in memory that it
 shares with the host. So a flood of output costs the host nothing, and its end survives a kill.
+
+While nobody is waiting for the text, a guest first collects it in a batch. That is in the shared
+memory too, so the host finds there whatever a killed guest had not passed on.
 """
 
 import codecs
@@ -17,16 +20,37 @@ _PIECE_SIZE = 16 * bounds.KB
 _RING_SIZE = _TAIL_SIZE + _PIECE_SIZE
 _COUNTS = struct.Struct("QQ")
 """How many bytes, and how many characters, have been written to the ring during this run."""
-SHARED_SIZE = _COUNTS.size + _RING_SIZE
+_TAIL_END = _COUNTS.size + _RING_SIZE
+MAY_BATCH, BATCH_OFFSET, BATCH_END = range(3)
+"""The words before the batch. The host sets the first. The guest sets the others, to how many bytes
+the run printed before the batch, and to the place in the shared memory at which the batch ends."""
+BATCH_START = _TAIL_END + 3 * 8
+SHARED_SIZE = BATCH_START + _PIECE_SIZE
 
+_WORD = 2**64 - 1
+"""The host appends the last batch, after counts that a guest may have forged."""
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 
 
 class OutputTail:
-    """One guest's ring buffer. The guest appends to it, and the host empties it after each run."""
+    """One guest's ring and batch. The guest fills it, and the host empties it after each run."""
 
     def __init__(self, memory: memoryview) -> None:
-        self._counts, self._ring = memory[: _COUNTS.size], memory[_COUNTS.size :]
+        self._counts, self._ring = memory[: _COUNTS.size], memory[_COUNTS.size : _TAIL_END]
+        self.words = memory[_TAIL_END:BATCH_START].cast("Q")
+        self._batch = memory[BATCH_START:]
+
+    @property
+    def size(self) -> int:
+        """How many bytes have been appended since the host last emptied it."""
+        size: int = _COUNTS.unpack(self._counts)[0]
+        return size
+
+    def take_batch(self, received: int) -> bytes:
+        """Return what the batch has beyond the run's first `received` bytes, and empty it."""
+        start, end = received - self.words[BATCH_OFFSET], self.words[BATCH_END] - BATCH_START
+        self.words[BATCH_OFFSET] = self.words[BATCH_END] = 0
+        return bytes(self._batch[start:end]) if 0 <= start < end else b""
 
     def append(self, text: bytes) -> None:
         size, characters = _COUNTS.unpack(self._counts)
@@ -38,7 +62,7 @@ class OutputTail:
             done += len(piece)
             size += len(piece)
             characters += count_characters(piece)
-            self._counts[:] = _COUNTS.pack(size, characters)
+            self._counts[:] = _COUNTS.pack(size & _WORD, characters & _WORD)
 
     def take_after(self, head: bytes, dropped: int, is_head_full: bool) -> str:
         """Return a run's new output, given that of its head. Whatever the guest wrote is safe.

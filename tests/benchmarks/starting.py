@@ -85,6 +85,84 @@ async def cold_start():
     report("The same, Python against Lua", languages, times={"python": 1.15}, of="lua")
 
 
+ON_MONTY = """
+from pydantic_monty import Monty
+with Monty() as pool, pool.checkout() as session:
+    print(session.feed_run("1 + 1"))
+"""
+IN_A_SANDBOX = """
+from sandbox import Sandbox
+with Sandbox({!r}) as box:
+    print(box.run_sync("1 + 1").value)
+"""
+
+
+@benchmark
+async def new_program():
+    async def launch(program):
+        same(subprocess.check_output([sys.executable, "-c", program]), b"2\n")
+
+    programs = {"monty": ON_MONTY} | {name: IN_A_SANDBOX.format(name) for name in LANGUAGES}
+    samples = await race({n: timed(partial(launch, p)) for n, p in programs.items()}, rounds=11)
+    targets = dict.fromkeys(LANGUAGES, 2)
+    report("A new program that gets one result", samples, times=targets, of="monty")
+
+
+FIRST_TURN = """
+import sys, time, anyio
+from pydantic_ai import ModelResponse, TextPart, ToolCallPart
+from pydantic_ai.models.function import FunctionModel
+from orchestrator import Agent, Config, Orchestrator
+
+CODE = "import pandas as pd\\nfinish(str(pd.Series([1, 2, 3]).sum()))"
+uses_pandas = sys.argv[1] == "pandas"
+
+async def model(messages, info):
+    await anyio.sleep(2)
+    part = ToolCallPart("run_code", {"code": CODE}) if uses_pandas else TextPart("6")
+    return ModelResponse([part])
+
+class Analyst(Agent):
+    "You add numbers."
+    config = Config(
+        model=FunctionModel(model),
+        language="python",
+        allow_imports=[] if sys.argv[1] == "nothing" else ["pandas"],
+    )
+
+async def main():
+    async with Orchestrator() as orc:
+        started = time.perf_counter()
+        outcome = await orc.execute(Analyst, "Add 1, 2 and 3.")
+        print(outcome.unwrap(), time.perf_counter() - started)
+
+anyio.run(main)
+"""
+
+
+@benchmark
+async def first_pandas_snippet():
+    async def seconds_for(kind):
+        program = [sys.executable, "-c", FIRST_TURN, kind]
+        answer, seconds = subprocess.check_output(program, text=True).split()
+        same(answer, "6")
+        return float(seconds)
+
+    kinds = {
+        "the request alone": "nothing",
+        "and a pandas snippet": "pandas",
+        "pandas allowed, no snippet": "unused",
+    }
+    contenders = {name: partial(seconds_for, kind) for name, kind in kinds.items()}
+    samples = await race(contenders, rounds=3, unit="s")
+    target = round(samples["the request alone"].median + 0.1, 3)
+    report(
+        "A process's first turn, with a request of 2 s",
+        samples,
+        at_most=dict.fromkeys(list(kinds)[1:], target),
+    )
+
+
 IMPORTS = "import io, pandas as pd, matplotlib.pyplot as plt"
 PLOT = f"""{IMPORTS}
 totals = pd.DataFrame({{"shop": list("abab"), "sales": [1, 2, 3, 4]}}).groupby("shop").sales.sum()

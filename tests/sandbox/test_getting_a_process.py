@@ -12,6 +12,7 @@ import pytest
 
 from sandbox import Limits, Sandbox, SandboxError, SandboxUnavailable
 from sandbox._host.process import fork_server, fork_servers
+from sandbox.embedding import preload
 from tests.processes import alive, both_backends, guests, no_guests, until
 
 MORE_THAN_THE_SPARES = 5
@@ -26,12 +27,15 @@ def sandbox_with(tmp_path, monkeypatch):
     name = f"module_{abs(hash(tmp_path))}"
     monkeypatch.syspath_prepend(tmp_path)
 
-    def make(source, **options):
+    def write(source):
         header = f"import os, pathlib, time\nFLAG = pathlib.Path({str(make.flag)!r})\n"
         (tmp_path / f"{name}.py").write_text(header + textwrap.dedent(source))
+
+    def make(source, **options):
+        write(source)
         return Sandbox("python", allow_imports=[name], **options)
 
-    make.flag = tmp_path / "flag"
+    make.flag, make.module, make.write = tmp_path / "flag", name, write
     return make
 
 
@@ -175,3 +179,32 @@ async def test_the_server_starts_with_the_library_path_and_a_snippet_does_not_se
 async def test_libseccomp_is_found_where_ctypes_cannot_look_for_it(sandbox_with):
     as_on_musl = "import ctypes.util; ctypes.util.find_library = lambda name: None"
     assert await run_once(sandbox_with(as_on_musl)) == 2
+
+
+def test_a_programs_first_server_starts_before_the_host_imports_its_event_loop():
+    program = """
+import sys
+def note(event, arguments):
+    if event == "subprocess.Popen": print("asyncio" in sys.modules)
+sys.addaudithook(note)
+from sandbox import Sandbox
+print(Sandbox("python").run_sync("1 + 1").value)
+"""
+    assert output_of(program) == "False\n2\n"
+
+
+async def test_preloading_loads_the_imports_once_and_starts_no_guest(sandbox_with):
+    await no_guests()
+    sandbox_with.write("with FLAG.open('a') as file: file.write('loaded;')")
+    preload("python", allow_imports=[sandbox_with.module])
+    await until(sandbox_with.flag.exists)
+    assert not guests()
+    assert await run_once(Sandbox("python", allow_imports=[sandbox_with.module])) == 2
+    assert sandbox_with.flag.read_text() == "loaded;"
+
+
+async def test_a_failure_to_preload_is_not_reported_once_its_cause_is_gone(sandbox_with):
+    sandbox_with.write("if not FLAG.exists(): FLAG.touch(); raise ImportError('not installed')")
+    preload("python", allow_imports=[sandbox_with.module])
+    await until(sandbox_with.flag.exists)
+    assert await run_once(Sandbox("python", allow_imports=[sandbox_with.module])) == 2

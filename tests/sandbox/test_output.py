@@ -104,3 +104,61 @@ async def test_a_warning_is_printed_by_each_snippet_that_gives_it(python):
 async def test_a_snippet_can_silence_warnings(python):
     await python.run("import warnings; warnings.simplefilter('ignore')")
     assert (await python.run("warnings.warn('careful')")).output == ""
+
+
+@pytest.mark.parametrize("count", [3, 5_000, 80_000, 200_000])
+async def test_every_short_line_before_a_kill_is_kept_once(language, pick, count):
+    code = pick(
+        "for i = 1, n do print('é' .. i) end printed() print('last') while true do end",
+        "for i in range(1, n + 1): print(f'é{i}')\nprinted()\nprint('last')\nwhile True: pass",
+    )
+    whole = "".join(f"é{i}\n" for i in range(1, count + 1)) + "last\n"
+    async with Sandbox(language, functions={"printed": lambda: None}) as box:
+        await box.run("print('an earlier run')")
+        result = await box.run(code, inputs={"n": count}, timeout=1 + count / 100_000)
+        assert (await box.run("print('next')")).output == "next\n"
+    assert result.error.kind == "timeout"
+    if len(whole.encode()) > LIMIT:
+        assert_is_cut_from(result.output, whole)
+    else:
+        assert result.output == whole
+
+
+async def test_a_snippet_that_is_killed_as_it_prints_has_no_gap_and_no_repeat(box, pick):
+    code = pick("for i = 1, 1e9 do print(i) end", "for i in range(1, 10**9): print(i)")
+    for timeout in (0.02, 0.05, 0.5):
+        output = (await box.run(code, timeout=timeout)).output
+        for part in re.split(r"\d*\n\[.*\]\n\d*", output):
+            numbers = [int(line) for line in part.split("\n")[:-1] if line]
+            assert [each - 1 for each in numbers[1:]] == numbers[:-1]
+    assert numbers
+
+
+async def test_a_crash_keeps_what_was_printed(python):
+    result = await python.run("import os\nprint('before')\nos._exit(1)")
+    assert result.output == "before\n"
+
+
+async def test_what_was_printed_outlives_a_print_for_which_the_stack_has_no_room(python):
+    code = """
+def down():
+    try: down()
+    except RecursionError: print("x" * 20_000)
+print("first")
+down()
+"""
+    assert (await python.run(code)).output == "first\n" + "x" * 20_000 + "\n"
+
+
+@pytest.mark.parametrize(
+    ("code", "output"),
+    [
+        ("print(); print(1, 2.5, None, True, 'a')", "\n1 2.5 None True a\n"),
+        ("print('\\ud800')", "\ufffd\n"),
+        ("sys.stdout.reconfigure(newline='\\r\\n'); print('a')", "a\r\n"),
+        ("sys.stdout.write = lambda text: sys.stderr.write(text.upper()); print('a')", "A\n"),
+        ("class A:\n def __str__(self): print('b'); return 'c'\nprint('a', A())", "a b\nc\n"),
+    ],
+)
+async def test_print_follows_its_values_and_its_stream(python, code, output):
+    assert (await python.run(f"import sys\n{code}")).output == output

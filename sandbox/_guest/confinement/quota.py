@@ -15,17 +15,14 @@ from sandbox._wire.folders import BLOCK, TEMPORARY, WORK, max_files, opened_fold
 
 _IOVEC_SIZE = 16
 _MAX_IOVECS = 1024
+_MOST_WASTED = 2 * BLOCK
+"""One byte in a sparse file takes a block, and two bytes can take two."""
 
 
 class Consumption(NamedTuple):
     size: float = 0
     files: float = 0
     threads: float = 0
-
-    def plus(self, other: "Consumption") -> "Consumption":
-        return Consumption(
-            self.size + other.size, self.files + other.files, self.threads + other.threads
-        )
 
 
 class SystemCall(NamedTuple):
@@ -46,7 +43,9 @@ class Quota:
     def __init__(self, guest: int, folder: int, disk: int) -> None:
         self._guest, self._folder = guest, folder
         self._limit = Consumption(disk or math.inf, max_files(disk), bounds.THREADS)
-        self._used = Consumption()
+        self._size: float = 0
+        self._files: float = 0
+        self._threads: float = 0
         self.has_mappings = False
         """Whether a file in the folder was mapped into memory when it was last measured."""
         self._is_exact = False
@@ -54,7 +53,18 @@ class Quota:
 
     @property
     def is_exceeded(self) -> bool:
-        return self._used.size > self._limit.size
+        return self._size > self._limit.size
+
+    def take_for_write(self, count: int) -> bool:
+        """Count a write that surely fits, or return `False` to leave it to `decide`.
+
+        Nearly every call is such a write, and the guest stands still while it is counted.
+        """
+        size = self._size + count + _MOST_WASTED
+        if size > self._limit.size or self._host_wrote_at != os.fstat(self._folder).st_mtime_ns:
+            return False
+        self._size, self._is_exact = size, False
+        return True
 
     def decide(self, call: SystemCall) -> int | None:
         """Return 0 to let a call go ahead, an error number to refuse it, or `None` to measure."""
@@ -73,7 +83,9 @@ class Quota:
                 error = 0
         self._is_exact = False
         if not error:
-            self._used = self._used.plus(cost)
+            self._size += cost.size
+            self._files += cost.files
+            self._threads += cost.threads
         return error
 
     def measure(self, *, for_a_call: bool) -> None:
@@ -82,13 +94,11 @@ class Quota:
         process = Path(f"/proc/{self._guest}")
         sizes, is_complete = self._sizes(process)
         size, files = sum(sizes.values()), len(sizes)
-        threads = len(list((process / "task").iterdir()))
+        self._threads = len(list((process / "task").iterdir()))
         if is_complete:
-            self._used = Consumption(size, files, threads)
+            self._size, self._files = size, files
         else:
-            self._used = Consumption(
-                max(size, self._used.size), max(files, self._used.files), threads
-            )
+            self._size, self._files = max(size, self._size), max(files, self._files)
         self._is_exact = for_a_call  # otherwise the guest may free something before its next call
 
     def _sizes(self, process: Path) -> tuple[dict[int, int], bool]:
@@ -116,13 +126,15 @@ class Quota:
         return sizes, is_complete and bool(descriptors)
 
     def _is_past_limit(self) -> bool:
-        return self.is_exceeded or self._used.files > self._limit.files
+        return self.is_exceeded or self._files > self._limit.files
 
     def _refusal(self, cost: Consumption) -> int:
-        used, limit = self._used.plus(cost), self._limit
-        if cost.threads and used.threads > limit.threads:
+        limit = self._limit
+        if cost.threads and self._threads + cost.threads > limit.threads:
             return errno.EAGAIN
-        if (cost.size and used.size > limit.size) or (cost.files and used.files > limit.files):
+        if cost.size and self._size + cost.size > limit.size:
+            return errno.ENOSPC
+        if cost.files and self._files + cost.files > limit.files:
             return errno.ENOSPC
         return 0
 
@@ -148,8 +160,7 @@ def _size_of(status: os.stat_result) -> int:
 def _most_used_by(call: SystemCall) -> Consumption:
     match call.name:
         case "write" | "pwrite64":
-            # One byte in a sparse file takes a block, and two bytes can take two.
-            return Consumption(size=call.args[2] + 2 * BLOCK)
+            return Consumption(size=call.args[2] + _MOST_WASTED)
         case "rename" | "renameat":
             return Consumption(size=BLOCK)
         case "ftruncate" | "truncate":

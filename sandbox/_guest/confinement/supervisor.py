@@ -6,6 +6,7 @@ A supervisor runs no code of a snippet, and serves one guest, so it can delay no
 """
 
 import fcntl
+import mmap
 import os
 import select
 import signal
@@ -21,6 +22,8 @@ from sandbox._wire.bounds import KB
 from sandbox._wire.folders import OUT_OF_THREADS, TOUCHED
 
 _NOTIFICATION = struct.Struct("=QIIiIQ6Q")
+_ARGUMENTS = 6
+"""The first of its fields that are the call's arguments."""
 _RESPONSE = struct.Struct("=QqiI")
 _RECEIVE, _SEND, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x40082104
 _CONTINUE = 1
@@ -41,9 +44,11 @@ class Supervisor:
         self._folder, self._memory = folder, memory
         self._quota = Quota(guest, folder, disk)
         self._names = {seccomp.number_of(name): name for name in seccomp.SUPERVISED}
-        self._touched = os.open(TOUCHED, os.O_WRONLY, dir_fd=folder)
-        os.pwrite(self._touched, b"\0", 1)
+        self._touched = mmap.mmap(os.open(TOUCHED, os.O_RDWR, dir_fd=folder), 2)
+        self._touched[1] = False
         self._has_mapped_a_file = False
+        self._response = bytearray(_RESPONSE.size)
+        """`ioctl` is slower with bytes, which it first tries to write to."""
 
     def serve(self, handover: socket.socket) -> None:
         """Answer the guest's calls until it is gone. If anything goes wrong, kill it."""
@@ -70,29 +75,36 @@ class Supervisor:
                 for ready, events in poll.poll(wait * 1000):
                     if ready != listener or events != select.POLLIN:
                         return
-                    with suppress(FileNotFoundError, InterruptedError):  # a signal withdrew it
+                    try:  # noqa: SIM105  (`suppress` would slow every write)
                         self._answer(ready)
+                    except (FileNotFoundError, InterruptedError):  # a signal withdrew the call
+                        pass
 
     def _answer(self, listener: int) -> None:
         notification = bytearray(_NOTIFICATION.size)
         fcntl.ioctl(listener, _RECEIVE, notification)
-        key, thread, _, number, _, _, *args = _NOTIFICATION.unpack(notification)
-        call = SystemCall(self._names[number], thread, args)
-        if call.name != "mmap":
-            os.pwrite(self._touched, b"\1", 0)
-        elif self._is_open_for_writing(call.args[4]):
-            os.pwrite(self._touched, b"\1\1", 0)
-        self._has_mapped_a_file |= call.name == "mmap"
-        error = self._quota.decide(call)
+        fields = _NOTIFICATION.unpack(notification)
+        key, name = fields[0], self._names[fields[3]]
+        if name == "mmap":
+            self._has_mapped_a_file = True
+            if self._is_open_for_writing(fields[_ARGUMENTS + 4]):
+                self._touched[:] = b"\1\1"
+        else:
+            self._touched[0] = True
+        if name == "write" and self._quota.take_for_write(fields[_ARGUMENTS + 2]):
+            error: int | None = 0
+        else:
+            error = self._quota.decide(SystemCall(name, fields[1], fields[_ARGUMENTS:]))
         if error is None:
             # Stopping the guest withdraws the call, and the kernel makes it again afterwards.
             self._measure(for_a_call=True)
-        elif call.name == "clone" and not error and not libc.can_start_a_thread():
+        elif name == "clone" and not error and not libc.can_start_a_thread():
             # The guest has the same limits. Arrow would wait for ever for the missing thread.
             os.close(os.open(OUT_OF_THREADS, os.O_CREAT, 0o600, dir_fd=self._folder))
             self._signal(signal.SIGKILL)
         else:
-            fcntl.ioctl(listener, _SEND, _RESPONSE.pack(key, 0, -error, 0 if error else _CONTINUE))
+            _RESPONSE.pack_into(self._response, 0, key, 0, -error, 0 if error else _CONTINUE)
+            fcntl.ioctl(listener, _SEND, self._response)
 
     def _is_open_for_writing(self, descriptor: int) -> bool:
         """Another thread can falsify this, and the host may then not collect what it writes."""

@@ -66,8 +66,10 @@ class Allowance(NamedTuple):
 
 
 class ForkServer:
-    def __init__(self, config: GuestConfig) -> None:
+    def __init__(self, config: GuestConfig, *, is_early: bool = False) -> None:
         self.config = config
+        self.is_early = is_early
+        """Whether it was started before any guest was wanted."""
         self.connections: set[Connection] = set()
         """Those that are open, including the spares. Each removes itself, from any thread."""
         self.last_answer: float | None = None

@@ -59,18 +59,23 @@ class ForkServers:
     def warm(self, config: GuestConfig) -> None:
         """Start the fork server early, so that it loads while the host does other work."""
         with suppress(OSError):  # `fork` will meet the same error and report it
-            self._server_for(config)
+            self._server_for(config, is_early=True)
 
     def restock(self, config: GuestConfig, allowance: Allowance) -> None:
         """Fork a few spare guests ahead of time. Errors are left for the next `fork` to report."""
         with self.lock, suppress(OSError, KeyError):
             self._current[config].restock(allowance)
 
-    def retire_server_of(self, connection: Connection) -> None:
-        """Have the next `fork` start a new server, in place of one that failed to load."""
+    def retire_server_of(self, connection: Connection) -> bool:
+        """Have the next `fork` start a new server, in place of one that failed to load.
+
+        Return whether the failure may be out of date, as when a package has been installed since.
+        """
         for server in self._all:
             if connection in server.connections:
                 self._retire(server)
+                return server.is_early
+        return False
 
     def stop(self) -> None:
         with self.lock:
@@ -106,12 +111,12 @@ class ForkServers:
                     await anyio.sleep(_SECONDS_BETWEEN_REQUESTS)
         return None
 
-    def _server_for(self, config: GuestConfig) -> ForkServer:
+    def _server_for(self, config: GuestConfig, *, is_early: bool = False) -> ForkServer:
         with self.lock:
             if config in self._current and not self._current[config].alive:
                 self._retire(self._current[config])
             if config not in self._current:
-                self._current[config] = ForkServer(config)
+                self._current[config] = ForkServer(config, is_early=is_early)
                 self._all += (self._current[config],)
             return self._current[config]
 

@@ -98,8 +98,8 @@ class GuestProcess:
             case Ready(pid, libraries) if not self.gone:
                 self.connection.pid, self._libraries = pid, libraries
             case Unavailable(cause, lasting, shortage):
-                if lasting:
-                    servers.get().retire_server_of(self.connection)
+                if lasting and servers.get().retire_server_of(self.connection):
+                    raise GuestLost(cause)
                 raise SandboxUnavailable(cause) if shortage else SandboxError(cause)
             case _:
                 raise GuestLost(DIED)

@@ -12,7 +12,7 @@ from sandbox._host.base.concurrency import call_function, task_group
 from sandbox._host.base.memory import MemoryAccount, MemoryRefused
 from sandbox._host.process.connection import Connection
 from sandbox._wire import bounds
-from sandbox._wire.output import HEAD_SIZE, count_characters
+from sandbox._wire.output import BATCH_END, HEAD_SIZE, MAY_BATCH, count_characters
 
 OutputCallback: TypeAlias = Callable[[str], object]
 
@@ -38,6 +38,12 @@ class Output:
         self._dropped = 0
         """How many characters of the head the host had no memory for."""
         self._memory: MemoryAccount | None = None
+        self._taken_from_tail = 0
+        """How many bytes of the tail were taken when this run was suspended."""
+
+    def allow_batches(self) -> None:
+        """Let the guest hold text back until its next message. This lasts until `take`."""
+        self._connection.tail.words[MAY_BATCH] = True
 
     @asynccontextmanager
     async def streamed_to(self, callback: OutputCallback) -> AsyncIterator[None]:
@@ -74,12 +80,25 @@ class Output:
         return self._hash.digest() if self._hash else b""
 
     def take(self, *, will_resume: bool = False) -> str:
-        text = self._connection.tail.take_after(bytes(self._head), self._dropped, not self._room)
+        tail = self._connection.tail
+        tail.words[MAY_BATCH] = False
+        if will_resume:
+            self._taken_from_tail += tail.size
+        elif tail.words[BATCH_END]:
+            self._add_last_batch()
+        text = tail.take_after(bytes(self._head), self._dropped, not self._room)
         self._head, self._dropped = bytearray(), 0
         if not will_resume:
-            self._room, self._hash = HEAD_SIZE, None
+            self._room, self._hash, self._taken_from_tail = HEAD_SIZE, None, 0
         self.release()
         return text
+
+    def _add_last_batch(self) -> None:
+        """Add what a guest had printed, and not yet passed on, when it was killed."""
+        tail, room = self._connection.tail, self._room
+        if text := tail.take_batch(HEAD_SIZE - room + self._taken_from_tail + tail.size):
+            self.add(text, MemoryAccount())
+            tail.append(text[room:])
 
     def release(self) -> None:
         if self._memory:

@@ -31,10 +31,10 @@ def _readers(tape: Tape) -> dict[str, Callable[..., Any]]:
     wall_time, read = tape.wall_time, tape.read
 
     def in_both_units(name: str, clock: SteadyClock) -> dict[str, Callable[..., Any]]:
-        return {name: lambda: read(clock) / 1e9, f"{name}_ns": lambda: read(clock)}
+        return {name: tape.reader_in_seconds(clock), f"{name}_ns": lambda: read(clock)}
 
     return {
-        "time": lambda: wall_time() / 1e9,
+        "time": tape.reader_in_seconds(None),
         "time_ns": lambda: wall_time(),
         "clock_gettime": lambda clock, /: tape.read_by_id(clock) / 1e9,
         "clock_gettime_ns": lambda clock, /: tape.read_by_id(clock),

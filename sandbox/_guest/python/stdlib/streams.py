@@ -7,7 +7,7 @@ import os
 import sys
 import weakref
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import IO, Any
 
 from sandbox._guest.channel import Channel
@@ -16,13 +16,15 @@ from sandbox._wire.text import sendable
 
 _DESCRIPTORS = {1: "<stdout>", 2: "<stderr>"}
 _REPLACE_SURROGATES = "sandbox.replace"
+_SCALARS = frozenset({str, int, float, bool, type(None)})
+"""Turning one of these into text runs no code of a snippet."""
 
 
 class Streams:
     """Replaces `sys.stdout`, `sys.stderr` and the other ways of writing to their descriptors."""
 
     def __init__(self, channel: Channel) -> None:
-        self._channel = channel
+        self._print = channel.print
         self._held: list[bytes] | None = None
         codecs.register_error(_REPLACE_SURROGATES, _replace_surrogates)
         for descriptor, name in ((1, "stdout"), (2, "stderr")):
@@ -33,17 +35,33 @@ class Streams:
 
     def printer(self) -> Callable[..., None]:
         """Return a `print` that sends one message, and not one for each value and separator."""
-        plain_print = builtins.print
+        plain_print, stdout, send = builtins.print, sys.stdout, self._print
+        attributes = vars(stdout)
+        unchanged = len(attributes)
 
         @wraps(plain_print)
-        def print(*values: object, **options: Any) -> None:
+        def print(*values: Any, **options: Any) -> None:
+            # The usual call does without the stream, which would run Python for each piece.
+            if (
+                not options
+                and sys.stdout is stdout
+                and len(attributes) == unchanged
+                and self._held is None
+            ):
+                try:
+                    if len(values) == 1 and type(values[0]) is str:
+                        return send(f"{values[0]}\n".encode())
+                    if _SCALARS.issuperset(map(type, values)):
+                        return send(f"{' '.join(map(str, values))}\n".encode())
+                except ValueError:  # a surrogate, or an integer with too many digits
+                    pass
             self._held = self._held or []
             try:
                 plain_print(*values, **options)
             finally:
                 held, self._held = self._held, None
                 if held:
-                    self._channel.print(b"".join(held))
+                    send(b"".join(held))
 
         return print
 
@@ -51,7 +69,7 @@ class Streams:
         if type(data) is not bytes:
             data = bytes(memoryview(data))
         if self._held is None:
-            self._channel.print(data)
+            self._print(data)
         else:
             self._held.append(data)
         return len(data)
@@ -61,7 +79,7 @@ class Streams:
         if "b" in mode:
             return binary  # type: ignore[no-any-return]
         text = io.TextIOWrapper(binary, "utf-8", _REPLACE_SURROGATES, "\n", write_through=True)
-        vars(text)["mode"] = "w"
+        vars(text).update(mode="w", reconfigure=partial(_reconfigure, text))
         return text
 
     @staticmethod
@@ -94,6 +112,12 @@ class _Output(io.BufferedIOBase):
 
     def close(self) -> None:
         """Stay open, because later snippets print here too."""
+
+
+def _reconfigure(stream: io.TextIOWrapper, **settings: Any) -> None:
+    """Leave a new attribute on the stream, which tells `print` that it has to go through it."""
+    vars(stream)["_is_reconfigured"] = True
+    io.TextIOWrapper.reconfigure(stream, **settings)
 
 
 def _replace_surrogates(error: UnicodeError) -> tuple[bytes, int]:
