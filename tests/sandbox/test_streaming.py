@@ -102,3 +102,15 @@ async def test_a_callbacks_exception_kills_the_run_and_is_raised(language):
             await box.run("x = 2; print(x); mark()", on_output=fail)
         await no_guests()
         assert calls == [] and (await box.run("x")).value == 1
+
+
+async def test_a_run_streams_at_once_after_one_that_did_not_stream(box, language):
+    async def stop(text):
+        pieces.append(text)
+        scope.cancel()
+
+    pieces = []
+    await box.run("print('a')")
+    with anyio.CancelScope() as scope:
+        await box.run("print('b')\n" + SPIN[language], on_output=stop)
+    assert scope.cancelled_caught and pieces == ["b\n"]
