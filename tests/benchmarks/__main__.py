@@ -16,6 +16,7 @@ from tests.benchmarks import (  # noqa: F401  (they register)
     checking,
     delegation,
     deployed,
+    everyday_code,
     live_data,
     log,
     mounts,

@@ -45,6 +45,7 @@ from sandbox.embedding import (
     Variables,
     in_slices,
     mounted_again,
+    preload,
 )
 
 Guard: TypeAlias = Callable[[str, Scope], Awaitable[str | None]]
@@ -372,6 +373,18 @@ class CodeExecutor:
         except ValueError as error:  # such as a module with a name that the language cannot have
             raise ConfigError(str(error)) from error
         self._options = options
+
+
+def preload_imports(config: Config) -> None:
+    """Have an agent's imports load while its model writes."""
+    if config.language == "python":
+        preload(
+            "python",
+            allow_imports=config.allow_imports,
+            isolation=config.isolation,
+            prelude=_PRELUDES["python"],
+            dataframes=config.dataframes,
+        )
 
 
 def _session_options(config: Config) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 
-from orchestrator._core.code.executor import CodeExecutor
+from orchestrator._core.code.executor import CodeExecutor, preload_imports
 from orchestrator._core.code.workspace import Workspace
 from orchestrator._core.conversation import agent_methods
 from orchestrator._core.conversation.services import ConversationServices, ConversationToolsets
@@ -384,6 +384,8 @@ class Conversation:
         self, task: Any, turn: TurnState, delegator: Delegator, scope: Scope
     ) -> "Turn":
         model = self._services.models.model_for(self.spec)
+        if self.spec.config.allow_imports or self.spec.config.dataframes:  # these load slowly
+            preload_imports(self.spec.config)
         from orchestrator._core.conversation.turn import Turn
         from orchestrator._model.history.history import History
         from orchestrator._model.prompts.prompt import prompt_for

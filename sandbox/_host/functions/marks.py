@@ -12,7 +12,6 @@ from weakref import WeakValueDictionary
 import anyio
 import anyio.lowlevel
 
-from sandbox._host.base.concurrency import holding_a_slot, holds_a_slot_of
 from sandbox._host.base.per_process import PerProcess
 
 T = TypeVar("T")
@@ -120,6 +119,9 @@ async def one_at_a_time(tool: object) -> AsyncIterator[None]:
     Raises:
         RuntimeError: The current task is already inside a call to this tool.
     """
+    # This brings asyncio, which a program's first sandbox imports while its fork server loads.
+    from sandbox._host.base.concurrency import holding_a_slot, holds_a_slot_of
+
     locks, key = _locks.get(), _identity(tool)
     loop = anyio.lowlevel.current_token().native_token
     with locks.guard:

@@ -46,6 +46,8 @@ class Execution:
         Any exception but `Suspended` kills the guest.
         """
         guest, progress = self._guest, self._progress
+        if not on_output:
+            self._process.output.allow_batches()
         try:
             async with self._process.output.streamed_to(on_output) if on_output else nullcontext():
                 result = await self._run(request)
