@@ -9,6 +9,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 UV := $(BIN)/uv --quiet --no-python-downloads
 LOWEST := $(VENV)/lowest
+HARNESS := $(VENV)/harness
 # The tests that lean on the dependencies, without those that mostly wait.
 LOWEST_TESTS := \
 	tests/test_packaging.py tests/spec tests/records tests/cli/test_cli.py tests/cli/test_data.py \
@@ -56,8 +57,8 @@ lint: $(VENV)/.dev
 reference: $(VENV)/.dev
 	$(BIN)/python -m tests.api.reference
 
-bench: $(VENV)/.bench
-	$(BIN)/python -m tests.benchmarks $(ONLY)
+bench: $(VENV)/.bench $(VENV)/.harness
+	HARNESS_PYTHON=$(HARNESS)/bin/python $(BIN)/python -m tests.benchmarks $(ONLY)
 
 fuzz: $(VENV)/.dev
 	$(BIN)/python -m tests.fuzz --minutes $(MINUTES) $(ONLY)
@@ -94,4 +95,10 @@ $(VENV)/.web: $(VENV)/.runtime
 
 $(VENV)/.bench: $(VENV)/.dev
 	$(BIN)/pip install --quiet --group bench
+	@touch $@
+
+# pydantic-ai-harness pins its own pydantic-ai, so it cannot share an environment with this package.
+$(VENV)/.harness: $(VENV)/.runtime
+	$(PYTHON) -m venv --clear --without-pip $(HARNESS)
+	$(BIN)/pip --python $(HARNESS) install --quiet --group harness
 	@touch $@

@@ -18,6 +18,8 @@ _CHARACTERS_AT_ONCE = 2**17
 _DECIMAL_BITS = 14_000
 _MAX_DEPTH = 150
 """Plain data is never this deep, but a tool's result is shown before it is checked for a cycle."""
+_SMALL_ELEMENTS, _SMALL_LENGTH = 64, 500
+_ONLY_TEXT = frozenset([str])
 _LEAST_ROOM = 30
 """With fewer characters than this, the note on what is omitted would be all that is shown."""
 
@@ -162,7 +164,34 @@ def _whole_entries(entries: Iterator[_Entry], room: int) -> tuple[list[str], _En
     return written, None
 
 
+def _is_small_json(data: object) -> bool:
+    """Say whether data is small, and has only what `json` writes exactly as `_pieces` would."""
+    waiting: list[Any] = [data]
+    for part in waiting:
+        kind = type(part)
+        if kind is list or kind is dict:
+            if len(waiting) + len(part) > _SMALL_ELEMENTS:
+                return False
+            waiting += part
+            if kind is dict:
+                if not _ONLY_TEXT.issuperset(map(type, part)):
+                    return False
+                waiting += part.values()
+        elif kind is str:
+            if len(part) > _SMALL_LENGTH:
+                return False
+        elif kind is int or kind is float:
+            if not -1e30 < part < 1e30:  # NaN fails this too
+                return False
+        elif kind is not bool and part is not None:
+            return False
+    return True
+
+
 def _if_it_fits(data: object, room: int) -> str | None:
+    if _is_small_json(data):  # as the arguments and the results of most calls are
+        whole = str(data) if type(data) is int else _quote(data)
+        return whole if len(whole) <= room else None
     text, length = io.StringIO(), 0
     for piece in _pieces(data, max(room, 0)):
         if (length := length + text.write(piece)) > room:

@@ -1,6 +1,6 @@
 """The tree of all that a run did, with what each piece of work spent and how long it waited."""
 
-import secrets
+import os
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -104,7 +104,7 @@ class Node:
     """How many children were folded into this count, for lack of room. Their usage still counts."""
     images: list[Media] = field(default_factory=list)
     """The images and other media that a snippet showed. Its sub-agents' are in their nodes."""
-    id: str = field(default_factory=lambda: secrets.token_hex(12))
+    id: str = field(default_factory=lambda: os.urandom(12).hex())
     """An id that no other node has. It is the same in a store, and in every process."""
     omitted_failures: list[dict[str, Any]] = field(default_factory=list)
     """The failures in the `omitted` children, which are folded only after a great many.

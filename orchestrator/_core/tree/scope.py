@@ -7,7 +7,8 @@ import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
+from operator import attrgetter
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import anyio
@@ -229,7 +230,8 @@ class Scope:
         above = self.node
         parent = above if self.parent else None
         node = Node(kind, name, above.trace_id, parent, time.time(), input, details)
-        scope = replace(self, node=node, parent=self, position=count_children(above))
+        scope = Scope(*_inherited_fields(self))
+        scope.node, scope.parent, scope.position = node, self, count_children(above)
         scope.call_id = call_id
         if call_id or kind == "agent":
             details[CALL] = scope.turn_id
@@ -442,6 +444,10 @@ class Scope:
         while scope:
             yield scope
             scope = scope.parent
+
+
+# `dataclasses.replace` would take several times as long, and each call makes a scope.
+_inherited_fields = attrgetter(*(each.name for each in fields(Scope) if each.init))
 
 
 def _note_origin(node: Node, *errors: BaseException | None) -> None:

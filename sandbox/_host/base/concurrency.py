@@ -4,7 +4,6 @@ A slot bounds how many calls run at once. It counts those whose threads outlive 
 """
 
 import asyncio
-import contextvars
 import inspect
 import math
 import threading
@@ -16,11 +15,10 @@ from types import FunctionType
 from typing import Any, TypeVar
 
 import anyio
-import anyio.from_thread
 import anyio.lowlevel
 from anyio.abc import TaskGroup
 
-from sandbox._host.base.errors import SandboxUnavailable
+from sandbox._host.base.threads import threads
 
 _POLL_INTERVAL = 0.002
 T = TypeVar("T")
@@ -94,13 +92,8 @@ async def task_group() -> AsyncIterator[TaskGroup]:
     raise first
 
 
-def _start_thread(job: Callable[[], None]) -> None:
-    # anyio's threads come from a limited pool, which functions that wait on nested calls could
-    # fill, leaving no thread for those calls. An abandoned anyio thread also delays Python's exit.
-    try:
-        threading.Thread(target=contextvars.copy_context().run, args=[job], daemon=True).start()
-    except RuntimeError as error:
-        raise SandboxUnavailable(str(error)) from error
+def _submit(job: Callable[[], None]) -> None:
+    threads.get().submit(job)
 
 
 def fulfil(future: Future[T], function: Callable[[], T]) -> None:
@@ -111,7 +104,7 @@ def fulfil(future: Future[T], function: Callable[[], T]) -> None:
 
 
 async def run_in_thread(
-    function: Callable[[], T], submit: Callable[[Callable[[], None]], None] = _start_thread
+    function: Callable[[], T], submit: Callable[[Callable[[], None]], None] = _submit
 ) -> T:
     """Wait while another thread runs a function, and return its result.
 
@@ -120,26 +113,38 @@ async def run_in_thread(
 
     Args:
         function: What to run.
-        submit: Hands a job to the thread that is to run it. The default starts a daemon thread.
+        submit: Hands a job to the thread that is to run it. The default is a daemon thread.
     """
     result: Future[T] = Future()
-    finished = anyio.Event()
-    token = anyio.lowlevel.current_token()
 
     def job() -> None:
         if result.set_running_or_notify_cancel():
             fulfil(result, function)
-            with suppress(RuntimeError):  # the loop has ended, so nobody is waiting
-                anyio.from_thread.run_sync(finished.set, token=token)
 
     await anyio.lowlevel.checkpoint_if_cancelled()
-    submit(job)
     try:
-        await finished.wait()
-    finally:
+        submit(job)
+        await (anyio.lowlevel.checkpoint() if result.done() else _wait_for(result))
+    except BaseException:
         if not (result.cancel() or result.done()):
             keep_slots_until(result)
+        raise
     return result.result()
+
+
+async def _wait_for(result: Future[Any]) -> None:
+    finished = anyio.Event()
+    # anyio's own way to call a loop from a thread blocks the thread until the loop has answered.
+    loop: Any = anyio.lowlevel.current_token().native_token
+    is_asyncio = isinstance(loop, asyncio.AbstractEventLoop)
+    call_soon = loop.call_soon_threadsafe if is_asyncio else loop.run_sync_soon
+
+    def wake(_: object) -> None:
+        with suppress(RuntimeError):  # the loop has ended, so nobody is waiting
+            call_soon(finished.set)
+
+    result.add_done_callback(wake)
+    await finished.wait()
 
 
 def _is_async(function: Callable[..., Any]) -> bool:
@@ -153,7 +158,7 @@ def _is_async(function: Callable[..., Any]) -> bool:
 async def call_function(
     function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]
 ) -> Any:
-    """Call a function without blocking the event loop: await it, or run it in a new thread.
+    """Call a function without blocking the event loop: await it, or run it in another thread.
 
     Args:
         function: The function, sync or async. Any exception that it raises is raised here.

@@ -111,6 +111,9 @@ class Signature:
             if parameter.name not in self._partial_keywords
         ]
         self._whole = inspect.Signature(parameters)
+        is_plain = all(p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters)
+        self._defaults = [(p.name, p.default) for p in parameters] if is_plain else None
+        """Each parameter with its default, if all can be passed in either way."""
         self._supplied = [p.name for p in parameters if supplied in members(p.annotation)]
         visible = [p for p in parameters if p.name not in self._supplied]
         self._fields = {p.name: field for p in visible if (field := field_of(p))}
@@ -121,6 +124,8 @@ class Signature:
         # With `Field`, a required parameter can follow an optional one, which Python would refuse.
         self._visible = inspect.Signature(self.parameters, __validate_parameters__=False)
         self._positional = all(p.kind is p.POSITIONAL_OR_KEYWORD for p in self.parameters)
+        self._names = [p.name for p in self.parameters]
+        self._required = {p.name for p in self.parameters if p.default is p.empty}
         self._required_count = max(
             (count for count, p in enumerate(self.parameters, 1) if p.default is p.empty), default=0
         )
@@ -198,16 +203,23 @@ class Signature:
         try:
             for key in self._partial_keywords.intersection(kwargs):
                 raise TypeError(f"got an unexpected keyword argument {key!r}")
-            if self._positional and not kwargs and len(args) == len(self.parameters):
-                arguments = dict(zip(self._visible.parameters, args, strict=True))
-            else:
-                arguments = self._visible.bind(*args, **kwargs).arguments
+            arguments = self._match(args, kwargs)
             for key in self.validators:
                 if key in arguments:
                     arguments[key] = self.validated(key, arguments[key], ahead=ahead)
         except (TypeError, ValueError) as error:
             raise TypeError(f"bad call to {name}: {error}. Call it as {self.usage(name)}") from None
         return arguments
+
+    def _match(self, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Match arguments to parameters. `inspect` is slow, so it gets only the unusual calls."""
+        if self._positional:
+            arguments = dict(zip(self._names, args, strict=False))
+            if kwargs:
+                arguments |= {key: kwargs[key] for key in self._names[len(args) :] if key in kwargs}
+            if len(arguments) == len(args) + len(kwargs) and self._required <= arguments.keys():
+                return arguments
+        return self._visible.bind(*args, **kwargs).arguments
 
     def by_name(self, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         """Name a call's arguments without checking them, since it may have failed its checks."""
@@ -245,10 +257,12 @@ class Signature:
         """Add the defaults and the `supplied` value, and return the call's args and kwargs."""
         if self._fields:
             arguments = self.with_field_defaults(arguments)
-        if self._positional and not self._supplied and len(arguments) == len(self.parameters):
-            return [arguments[parameter.name] for parameter in self.parameters], {}
+        if self._supplied:
+            arguments = arguments | dict.fromkeys(self._supplied, supplied)
+        if self._defaults is not None:
+            return [arguments.get(name, default) for name, default in self._defaults], {}
         bound = self._whole.bind_partial()
-        bound.arguments.update(arguments, **dict.fromkeys(self._supplied, supplied))
+        bound.arguments.update(arguments)
         bound.apply_defaults()
         return list(bound.args), bound.kwargs
 

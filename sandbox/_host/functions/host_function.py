@@ -19,6 +19,8 @@ from sandbox._wire.messages import UNKNOWN, Language, WrittenCall
 from sandbox._wire.values import SCALARS
 
 _ITEMS_PER_CHECKPOINT = 256
+_NOT_ITERATORS = SCALARS | {str, list, dict}
+"""The usual results, for which asking an abstract class is slow."""
 
 
 class HostFunction:
@@ -137,7 +139,8 @@ class HostFunction:
             if language == "lua":
                 args, kwargs = self.signature.from_lua(args)
             # Checking only numbers and the like cannot take long, and is not worth a slice.
-            if not kwargs and len(args) < 10 and SCALARS.issuperset(map(type, args)):
+            is_few = len(args) + len(kwargs) < 10
+            if is_few and SCALARS.issuperset(map(type, (*args, *kwargs.values()))):
                 return self.bind(args, kwargs)
             return await in_slices(self.bind, args, kwargs)
         except (Exception, SystemExit) as error:
@@ -166,7 +169,7 @@ class HostFunction:
 
     async def _result(self, arguments: dict[str, Any], supplied: object) -> object:
         result, validator = await self.invoke(arguments, supplied), self.signature.result
-        if isinstance(result, Iterator | AsyncIterator):
+        if type(result) not in _NOT_ITERATORS and isinstance(result, Iterator | AsyncIterator):
             return await _collect(result, validator)
         if validator and validator.has_own_form:
             return await in_slices(validator.serialize, result)

@@ -80,12 +80,14 @@ class _Survey(NamedTuple):
 
 
 def decode_if_tiny(frame: bytearray) -> ToHost | None:
-    """Decode a frame that is too short and simple to break a limit, as most frames are."""
-    if len(frame) > bounds.VALUE_DEPTH or _TAGS_TO_CHECK.search(frame):
+    """Decode a frame that is very short and is plain data, as most frames are."""
+    if len(frame) > bounds.VALUE_DEPTH:
         return None
     try:
+        if _TAGS_TO_CHECK.search(frame):  # without those, it is too simple to break a limit
+            _check_limits(bytes(frame), dataframes=False)
         return _decode_at_once(frame)
-    except (msgspec.DecodeError, ValueError):
+    except (GuestLost, msgspec.DecodeError, ValueError, LookupError):
         return None  # `decode` says what is wrong
 
 
