@@ -93,10 +93,10 @@ class ModelPrices:
         reported, and last the published price. Rates cover only tokens, so the published fees for
         web searches are added to them.
         """
-        from pydantic_ai.usage import RequestUsage
-
         names = [self._name, self._model.model_name, response.model_name if response else None]
         if rates := rates or registered_rates(filter(None, names)):
+            from pydantic_ai.usage import RequestUsage
+
             cached = (tokens.cache_read_tokens, tokens.cache_write_tokens)
             searches = getattr(tokens, "web_searches", 0)
             fees = searches and self._published(RequestUsage(web_searches=searches), response)

@@ -268,6 +268,8 @@ def is_media(value: object) -> bool:
 
 def parts_of(task: object) -> list[Any] | None:
     """Return the parts of a task that is media or a list with media in it, and otherwise `None`."""
+    if type(task) is str:
+        return None
     parts = list(task) if isinstance(task, list | tuple) else [task]
     one_of_each_type = dict(zip(map(type, parts), parts, strict=True)).values()
     return parts if any(map(is_media, one_of_each_type)) else None

@@ -4,7 +4,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar, cast
 
 import anyio.lowlevel
@@ -78,9 +78,16 @@ class Delegator:
         self.mailboxes = mailboxes
         """The caller's own long-lived agents, by id. It can reach no others."""
         self.records = records
-        self.starting = anyio.Lock(fast_acquire=True)
+
+    # Most turns call no agent, so the locks are made when they are first needed.
+    @cached_property
+    def starting(self) -> anyio.Lock:
         """Is held from counting the long-lived agents until one more has started."""
-        self._admitting = anyio.Lock(fast_acquire=True)
+        return anyio.Lock(fast_acquire=True)
+
+    @cached_property
+    def _admitting(self) -> anyio.Lock:
+        return anyio.Lock(fast_acquire=True)
 
     async def call(
         self,
@@ -297,16 +304,19 @@ class Delegator:
     async def _closing_unless_paused(
         self, agent: RunningAgent, target: Target, release: Release, call_id: str
     ) -> AsyncIterator[None]:
-        async with AsyncExitStack() as closing:
-            closing.callback(release)
-            closing.push_async_callback(agent.aclose)
-            try:
-                yield
-            except Paused:
-                closing.pop_all()
-                paused = PausedAgent(agent, target, release)
-                self.records.paused_agents[call_id or agent.id] = paused
-                raise
+        is_paused = False
+        try:
+            yield
+        except Paused:
+            is_paused = True
+            self.records.paused_agents[call_id or agent.id] = PausedAgent(agent, target, release)
+            raise
+        finally:
+            if not is_paused:
+                try:
+                    await agent.aclose()
+                finally:
+                    release()
 
     async def _admit(
         self, target: Target, begin: Callable[[], Awaitable[None]] | None, scope: Scope

@@ -146,22 +146,16 @@ class _RequestMeter:
         except Exception as error:
             self.refusal = error
             raise
-        return self._holding(slot, attempt, details)
+        return self._measuring(slot, attempt, details)
 
     @contextmanager
-    def _holding(
+    def _measuring(
         self, slot: ExitStack, attempt: RequestAttempt, details: dict[str, Any]
     ) -> Iterator[None]:
-        # The slot goes back after the charge, so the next request sees what this one has spent.
-        with slot, self._measuring(attempt, details):
-            yield
-
-    @contextmanager
-    def _measuring(self, attempt: RequestAttempt, details: dict[str, Any]) -> Iterator[None]:
         model, sent = attempt.model, attempt.messages[-1]
-        preview = as_text(text_of(sent), PREVIEW_LENGTH)
         failure: Exception | None = None
-        with self.turn.child("model", model.model_name, preview, **details) as scope:
+        # The slot goes back after the charge, so the next request sees what this one has spent.
+        with slot, self.turn.child("model", model.model_name, _preview(sent), **details) as scope:
             if not isinstance(sent, ModelResponse):  # a `FallbackModel` has rejected a reply
                 self.discard_deltas()
             if self.is_recorded:
@@ -182,7 +176,7 @@ class _RequestMeter:
                 self._note_native_tools(attempt, scope, is_dropped=bool(failure))
                 scope.run.listeners.tracer.notify(ModelExchange(scope.node, sent, attempt.response))
             if attempt.response and not failure:
-                scope.node.result = as_text(text_of(attempt.response), PREVIEW_LENGTH)
+                scope.node.result = _preview(attempt.response)
                 if self.is_recorded:
                     self._deltas[-1].finish(attempt.response)
         if failure:  # it is raised out here so that the node keeps the code `model_error`
@@ -212,6 +206,10 @@ class _RequestMeter:
         tokens = measured or estimate_tokens(attempt.messages, attempt.parameters, response)
         cost = self.prices_of(attempt.model).cost(tokens, response, self.turn.rates)
         return Usage(1, tokens.input_tokens, tokens.output_tokens, cost, measured is None)
+
+
+def _preview(message: ModelMessage) -> str:
+    return as_text(text_of(message), PREVIEW_LENGTH)
 
 
 async def admit_request(

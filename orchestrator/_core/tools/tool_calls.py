@@ -1,7 +1,7 @@
 """The one path to a tool: its arguments, approval and admission, the hook, and the call itself."""
 
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import AsyncExitStack, contextmanager, nullcontext
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from types import MethodType
@@ -131,6 +131,12 @@ class ToolCaller:
                 if not scope.has_begun:
                     scope.node.details[NOT_BEGUN] = True
                 raise
+            except Paused:
+                raise
+            except CancelCall as cancel:  # the snippet can catch a denial, or a limit's refusal
+                reason = cancel.reason
+                error = Denied(reason.message) if reason.error == DENIED else OutcomeError(reason)
+                raise CallFailed(error) from None
             if value is not NEEDS_APPROVAL:
                 return value
         problem = f"{call.name} asked for approval again after it was approved"
@@ -148,23 +154,22 @@ class ToolCaller:
         hook = None if tool.is_built_in else self.hook
         bind = partial(_bind, tool.function, call, self.language)
         marked, changes = MarkedCall(tool.max_calls, tool.is_untrusted, scope), dict[str, bytes]()
-        with _as_a_failed_call():
-            marked.check()
-            if tool.pauses_for_an_answer:
-                arguments, approved = await bind(), False
-                run: _Run = partial(_give, await ask_question(arguments.values, scope, records))
-            else:
-                arguments, approved = await approved_arguments(
-                    tool.function, bind, rules, scope, records
+        marked.check()
+        if tool.pauses_for_an_answer:
+            arguments, approved = await bind(), False
+            run: _Run = partial(_give, await ask_question(arguments.values, scope, records))
+        else:
+            arguments, approved = await approved_arguments(
+                tool.function, bind, rules, scope, records
+            )
+            if approved:
+                arguments, changes = await corrected(
+                    arguments, CheckedArguments.amended, CheckedArguments.show, scope, records
                 )
-                if approved:
-                    arguments, changes = await corrected(
-                        arguments, CheckedArguments.amended, CheckedArguments.show, scope, records
-                    )
-                run = partial(_invoke, tool.function, arguments, approved)
-            if call.name in scope.host_call.paid_tools:
-                await scope.admit_spending()
-            shown = b"" if hook is None else await packed(arguments.show)
+            run = partial(_invoke, tool.function, arguments, approved)
+        if call.name in scope.host_call.paid_tools:
+            await scope.admit_spending()
+        shown = b"" if hook is None else await packed(arguments.show)
         save = partial(begin_call, scope, records, approved=approved, **changes)
 
         async def make_call() -> object:
@@ -181,13 +186,12 @@ class ToolCaller:
                 for_the_hook=partial(plain_copy, name=call.name, dataframes=self.dataframes),
             )
 
-        with _as_a_failed_call():
-            try:
-                hide = partial(in_slices, partial(self._without_secrets, scope))
-                return await marked.run(make_call, scope, hide)
-            except CallFailed as failure:
-                message = scope.run.secrets.hide_in_text(str(failure.error))
-                raise CallFailed(failure.error, message) from failure.__cause__
+        try:
+            hide = partial(in_slices, partial(self._without_secrets, scope))
+            return await marked.run(make_call, scope, hide)
+        except CallFailed as failure:
+            message = scope.run.secrets.hide_in_text(str(failure.error))
+            raise CallFailed(failure.error, message) from failure.__cause__
 
     def _without_secrets(self, scope: Scope, value: object) -> object:
         try:
@@ -195,19 +199,6 @@ class ToolCaller:
         except (TypeError, ValueError) as error:
             raise CallFailed(error) from None
         return from_plain_copy(scope.run.secrets.hide_in(plain))
-
-
-@contextmanager
-def _as_a_failed_call() -> Iterator[None]:
-    """Turn a denial, or a refusal by a limit, into an error that the snippet can catch."""
-    try:
-        yield
-    except Paused:
-        raise
-    except CancelCall as cancel:
-        reason = cancel.reason
-        error = Denied(reason.message) if reason.error == DENIED else OutcomeError(reason)
-        raise CallFailed(error) from None
 
 
 async def approved_arguments(
@@ -284,11 +275,13 @@ async def _within_its_time(
     if begin:
         await begin()
     clock = anyio.move_on_after(tool.timeout) if tool.timeout else nullcontext()
-    with clock, scope.user_context() as context:
+    function = tool.function
+    takes_context = not isinstance(function, HostFunction) or bool(function.signature.supplied)
+    with clock, scope.user_context(with_deadline=takes_context) as context:
         return await run(context)
     raise CallFailed(
         TimeoutError(
-            f"{tool.function.name} did not finish within {tool.timeout:g} s. It may or may not "
+            f"{function.name} did not finish within {tool.timeout:g} s. It may or may not "
             "have had effect"
         )
     )

@@ -9,7 +9,6 @@ A call to several agents, such as a `gather`, has a part `ACTION-NUMBER.INDEX` f
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from contextlib import AsyncExitStack
-from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 import anyio
@@ -47,12 +46,13 @@ class CallRecords:
         """Maps the id of each agent that is in the middle of a turn to that turn's call."""
 
     def get(self, id: str) -> CallRecord:
-        return self._by_call.get(_call_of(id), {}).get(id, NO_RECORD)
+        parts = self._by_call.get(_call_of(id)) if self._by_call else None
+        return parts.get(id, NO_RECORD) if parts else NO_RECORD
 
     def update(self, id: str, **changes: Any) -> None:
         """Change a record. The host's own calls have an empty id, and get no record."""
         if id:
-            self._put(id, record := replace(self.get(id), **changes))
+            self._put(id, record := CallRecord(**vars(self.get(id)) | changes))
             self._on_change(id, record)
 
     async def finish(self, part: str, name: str, arguments: Any, result: Any) -> None:
@@ -69,7 +69,9 @@ class CallRecords:
 
     def memory_for(self, id: str) -> MemoryAccount:
         """Return the account that counts a call's finished parts, until the call is forgotten."""
-        return self._accounts.setdefault(_call_of(id), MemoryAccount(self._memory))
+        if (call := _call_of(id)) not in self._accounts:
+            self._accounts[call] = MemoryAccount(self._memory)
+        return self._accounts[call]
 
     def is_busy(self, agent_id: str, but_for: str = "") -> bool:
         """Say whether a long-lived agent has yet to finish its turn on another call."""

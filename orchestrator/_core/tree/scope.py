@@ -410,9 +410,14 @@ class Scope:
             return anyio.current_effective_deadline() - anyio.current_time()
 
     @contextmanager
-    def user_context(self) -> Iterator[Context]:
-        """Make the `Context` for one call to the user's code, such as a tool."""
-        left = anyio.current_effective_deadline() - anyio.current_time()
+    def user_context(self, *, with_deadline: bool = True) -> Iterator[Context]:
+        """Make the `Context` for one call to the user's code, such as a tool.
+
+        The deadline is slow to find, so it can be left out for code that is not given the context.
+        """
+        left = math.inf
+        if with_deadline:
+            left = anyio.current_effective_deadline() - anyio.current_time()
         deadline = None if left == math.inf else time.monotonic() + max(left, 0)
         context = Context(self.context, deadline, self._charge_reported, self.turn_id)
         outer = CURRENT_NODE.get()

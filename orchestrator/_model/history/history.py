@@ -77,7 +77,7 @@ class History:
             self.messages[-1] = replace(last, instructions=instructions)
 
     def update_compaction(self, **changes: Any) -> None:
-        self.compaction = replace(self.compaction, **changes)
+        self.compaction = Compaction(**vars(self.compaction) | changes)
 
     def copy(self) -> "History":
         other = copy.copy(self)

@@ -24,6 +24,7 @@ class Prompt:
         self.returns = returns
         self.instructions = instructions(spec, returns, most_agents)
         self.contracts = spec.contract_targets()
+        self._without_additions: dict[bool, ModelRequestParameters] = {}
         self.parameters = ModelRequestParameters()
         if spec.config.protocol == "tools":
             self.parameters = ModelRequestParameters(
@@ -38,10 +39,15 @@ class Prompt:
         `cache` is set here and not among the settings, because every setting then overrides it,
         including those of the `Model` object.
         """
-        parts = [InstructionPart(self.instructions)] if self.instructions else []
-        if added_instructions:  # the cached beginning ends before a dynamic part
-            parts.append(InstructionPart(added_instructions, dynamic=True))
-        return replace(self.parameters, instruction_parts=parts, cache=cache or None)
+        if cache not in self._without_additions:
+            parts = [InstructionPart(self.instructions)] if self.instructions else []
+            parameters = replace(self.parameters, instruction_parts=parts, cache=cache or None)
+            self._without_additions[cache] = parameters
+        parameters = self._without_additions[cache]
+        if not added_instructions:
+            return parameters
+        added = InstructionPart(added_instructions, dynamic=True)  # the cached beginning ends here
+        return replace(parameters, instruction_parts=[*(parameters.instruction_parts or ()), added])
 
     def result_in(self, arguments: dict[str, Any]) -> Any:
         """Take the answer out of the arguments of `final_result`."""

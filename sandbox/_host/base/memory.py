@@ -48,9 +48,11 @@ class MemoryAccount:
     @property
     def room(self) -> float:
         """How many more bytes fit under every limit. It is `math.inf` if there is no limit."""
-        return min(
-            (each._room() + each._evictable_size for each in self._limited), default=math.inf
-        )
+        least = math.inf
+        for each in self._limited:
+            if (room := each._room() + each._evictable_size) < least:
+                least = room
+        return least
 
     def take(self, size: int) -> None:
         """Count some more bytes.

@@ -114,8 +114,9 @@ class Signature:
         is_plain = all(p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters)
         self._defaults = [(p.name, p.default) for p in parameters] if is_plain else None
         """Each parameter with its default, if all can be passed in either way."""
-        self._supplied = [p.name for p in parameters if supplied in members(p.annotation)]
-        visible = [p for p in parameters if p.name not in self._supplied]
+        self.supplied = [p.name for p in parameters if supplied in members(p.annotation)]
+        """The names of the parameters that the host fills."""
+        visible = [p for p in parameters if p.name not in self.supplied]
         self._fields = {p.name: field for p in visible if (field := field_of(p))}
         self.parameters = [
             as_plain_parameter(p, self._fields[p.name]) if p.name in self._fields else p
@@ -257,8 +258,8 @@ class Signature:
         """Add the defaults and the `supplied` value, and return the call's args and kwargs."""
         if self._fields:
             arguments = self.with_field_defaults(arguments)
-        if self._supplied:
-            arguments = arguments | dict.fromkeys(self._supplied, supplied)
+        if self.supplied:
+            arguments = arguments | dict.fromkeys(self.supplied, supplied)
         if self._defaults is not None:
             return [arguments.get(name, default) for name, default in self._defaults], {}
         bound = self._whole.bind_partial()

@@ -167,7 +167,8 @@ class Session:
             return Result(error=source)
         check_callback(on_output)
         memory, interface = memory or MemoryAccount(), handler.interface
-        async with self._in_use(memory):
+        async with guest:  # as `_in_use` does, which is slow for a trivial run
+            await self._begin_use(memory)
             dataframes = guest.config.dataframes
             packed = {}
             if inputs:
@@ -516,9 +517,12 @@ class Session:
     @asynccontextmanager
     async def _in_use(self, memory: MemoryAccount | None = None) -> AsyncIterator[None]:
         async with self._guest:
-            self._idle_memory = 0
-            if self._old:
-                self._guest.check_open()
-                await self._old.bring_over(self._guest, memory or MemoryAccount())
-                self._old = None
+            await self._begin_use(memory)
             yield
+
+    async def _begin_use(self, memory: MemoryAccount | None) -> None:
+        self._idle_memory = 0
+        if self._old:
+            self._guest.check_open()
+            await self._old.bring_over(self._guest, memory or MemoryAccount())
+            self._old = None

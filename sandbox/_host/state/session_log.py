@@ -43,6 +43,7 @@ class _Buffer:
 
     def __init__(self, evict: Callable[[], None]) -> None:
         self.id = ""
+        """It is made for the first view, since most logs are replaced without being read."""
         self.entries: list[bytes] = []
         self.size = 0
         self.limit = 0
@@ -62,9 +63,9 @@ class _Buffer:
         self.size += len(entry) + _BYTES_PER_ENTRY
         self.entries.append(entry)
 
-    def replace(self, entries: list[bytes], id: str | None = None) -> None:
+    def replace(self, entries: list[bytes], id: str = "") -> None:
         """Begin anew with these entries. The views of the old ones stay as they are."""
-        self.id, self.entries, self.size = id or os.urandom(16).hex(), entries, _size_of(entries)
+        self.id, self.entries, self.size = id, entries, _size_of(entries)
         self.memory.resize(self.size)
 
 
@@ -134,8 +135,10 @@ class SessionLog:
 
     @property
     def view(self) -> Log | None:
-        entries = self._buffer.entries
-        return Log(self._buffer.id, entries, len(entries)) if entries else None
+        if not (entries := self._buffer.entries):
+            return None
+        self._buffer.id = self._buffer.id or os.urandom(16).hex()
+        return Log(self._buffer.id, entries, len(entries))
 
     def previous_events(self) -> list[bytes]:
         """Return the entries that `last_calls()` needs."""
