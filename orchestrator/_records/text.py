@@ -190,6 +190,7 @@ def _is_small_json(data: object) -> bool:
 
 def _if_it_fits(data: object, room: int) -> str | None:
     if _is_small_json(data):  # as the arguments and the results of most calls are
+        pause()
         whole = str(data) if type(data) is int else _quote(data)
         return whole if len(whole) <= room else None
     text, length = io.StringIO(), 0

@@ -120,8 +120,9 @@ WORK = {
                 "sum(int(answer.value) for answer in answers)"
             ],
             "lua": [
-                "local tasks, sum = {}, 0\nfor i = 1, SIZE do tasks[i] = {Echo, tostring(i - 1)} end"
-                "\nfor _, answer in ipairs(AgentTool.gather(tasks)) do\n"
+                "local tasks, sum = {}, 0\n"
+                "for i = 1, SIZE do tasks[i] = {Echo, tostring(i - 1)} end\n"
+                "for _, answer in ipairs(AgentTool.gather(tasks)) do\n"
                 "  sum = sum + tonumber(answer.value)\nend\nreturn sum"
             ],
         },

@@ -124,7 +124,8 @@ async def run_in_thread(
     await anyio.lowlevel.checkpoint_if_cancelled()
     try:
         submit(job)
-        await (anyio.lowlevel.checkpoint() if result.done() else _wait_for(result))
+        if not result.done():
+            await _wait_for(result)
     except BaseException:
         if not (result.cancel() or result.done()):
             keep_slots_until(result)

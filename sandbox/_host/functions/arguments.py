@@ -260,7 +260,7 @@ class Signature:
             arguments = self.with_field_defaults(arguments)
         if self.supplied:
             arguments = arguments | dict.fromkeys(self.supplied, supplied)
-        if self._defaults is not None:
+        if self._defaults is not None and self._required <= arguments.keys():
             return [arguments.get(name, default) for name, default in self._defaults], {}
         bound = self._whole.bind_partial()
         bound.arguments.update(arguments)
