@@ -78,11 +78,11 @@ _ANALYSIS = [
     "sum(totals.values()) + len([row for row in rows if row['amount'] > 90])",
 ]
 WORK = {
-    "one call": _calls("one snippet, which calls a tool {:,} time(s)", 1, 0.15, 10, double),
-    "async": _calls("{:,} calls to an async tool", 100, 0.2, 3, double),
-    "sync": _calls("{:,} calls to a sync tool", 100, 0.25, 3, double_sync),
+    "one call": _calls("one snippet and one tool call", 1, 0.15, 10, double),
+    "async": _calls("100 calls to an async tool", 100, 0.2, 3, double),
+    "sync": _calls("100 calls to a sync tool", 100, 0.25, 3, double_sync),
     "rows": Work(
-        "three snippets over {:,} rows from a tool",
+        "three snippets over 20,000 rows from a tool",
         20_000,
         0.25,
         2,
@@ -104,7 +104,7 @@ WORK = {
         lambda n: sum(row["amount"] * row["paid"] + (row["amount"] > 90) for row in _orders(n)),
     ),
     "gather": Work(
-        "a gather of {:,} sub-agents",
+        "a gather of 50 sub-agents",
         50,
         0.1,
         2,
@@ -234,8 +234,8 @@ async def whole_turns():
                 contenders |= {language: ours(orc, language, work, size) for language in LANGUAGES}
                 samples = await race(contenders, rounds=rounds)
                 targets = dict.fromkeys(LANGUAGES, work.target)
-                title = f"A turn with {work.title.format(size)}"
-                report(title, samples, times=targets, of="harness")
+                larger = "" if size == work.size else ", at ten times that size"
+                report(f"A turn with {work.title}{larger}", samples, times=targets, of="harness")
 
 
 if __name__ == "__main__":
