@@ -240,3 +240,4 @@ async def whole_turns():
 
 if __name__ == "__main__":
     anyio.run(_time_turns_on_request)
+    os._exit(0)  # a thread of the peer's can abort Python's usual exit
