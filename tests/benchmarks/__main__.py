@@ -26,6 +26,7 @@ from tests.benchmarks import (  # noqa: F401  (they register)
     starting,
     tenants,
     traces,
+    turns,
     values,
 )
 from tests.benchmarks.harness import BENCHMARKS
