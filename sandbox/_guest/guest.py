@@ -34,6 +34,8 @@ from sandbox._wire.packing import pack
 
 T = TypeVar("T")
 _REHEARSALS = 12
+_CHECK = CheckCode(b"x = 1 + f(y, 'a')", [], True, [])
+"""An agent's snippet is checked before it runs. This one is valid in both languages."""
 # This reply is encoded ahead of time, because there may be no memory left when it is needed.
 _OUT_OF_MEMORY = frame(Done(failure=Failure("memory", "")))
 
@@ -87,7 +89,7 @@ class Guest:
         left to the guests, each of them has to copy the pages that hold those.
         """
         runs = [RunCode(code, Raw(pack([])), reseed=True) for code in self._interpreter.REHEARSAL]
-        requests = [Open(Interface()), *runs]
+        requests = [Open(Interface()), _CHECK, *runs]
         host, guest = socket.socketpair()
         with host, guest:
             os.dup2(guest.fileno(), SOCKET_FD)
@@ -102,6 +104,7 @@ class Guest:
 
     def _warm_up(self) -> None:
         """In a spare guest, trigger the page faults of a first run ahead of time."""
+        frame(self._interpreter.check(_CHECK))
         for code in self._interpreter.REHEARSAL:
             request = decode(frame(RunCode(code, Raw(pack([]))))[LENGTH.size :])
             assert isinstance(request, RunCode)

@@ -24,6 +24,7 @@ from tests.benchmarks import (  # noqa: F401  (they register)
     scale,
     stalls,
     starting,
+    stored_turns,
     tenants,
     traces,
     turns,

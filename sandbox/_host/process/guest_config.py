@@ -48,7 +48,7 @@ def checked_config(
         language,
         isolation,
         imports,
-        str(prelude.resolve()) if prelude else None,
+        str(prelude.absolute()) if prelude else None,
         dataframes=dataframes,
     )
     # Packages load their parts late, and write caches and temporary files.
