@@ -5,7 +5,7 @@ import re
 from collections.abc import AsyncIterator
 
 import anyio
-from pydantic_ai.messages import ModelMessage, ModelResponse, TextPart
+from pydantic_ai.messages import ModelMessage, ModelResponse, TextPart, ToolCallPart
 from pydantic_ai.models.function import AgentInfo, DeltaToolCall, DeltaToolCalls, FunctionModel
 
 _SECONDS_PER_WORD = 0.04
@@ -58,7 +58,9 @@ async def _write(
 
 
 def _write_at_once(messages: list[ModelMessage], info: AgentInfo) -> ModelResponse:
-    return ModelResponse([TextPart(_reply_to(messages[-1], info)[0])])
+    words, code = _reply_to(messages[-1], info)
+    calls = [ToolCallPart("run_code", {"code": code.strip()})] if code else []
+    return ModelResponse([TextPart(words), *calls])
 
 
 demo_model = FunctionModel(_write_at_once, stream_function=_write, model_name="demo")

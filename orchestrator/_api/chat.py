@@ -398,7 +398,8 @@ class Chat(Generic[ResultT]):
 
     def _cast(self, task: Any, root: Scope, what: str) -> Cancel | None:
         root.host_call.job.finish()  # nobody waits for it, so an error can only be logged
-        turn = RecordedTurn()
+        # Whoever steers can watch only afterwards, when the first request may have been sent.
+        turn = RecordedTurn(always_streams=isinstance(task, Steering))
 
         def on_end(ending: Ending | None) -> None:
             if isinstance(ending, Exception):

@@ -12,10 +12,11 @@ Ending = Ok | Cancel | Exception
 
 
 class RecordedTurn:
-    """One call to a chat. Its models stream their replies only while somebody is reading."""
+    """One call to a chat. Its models stream their replies while somebody is reading."""
 
-    def __init__(self) -> None:
-        self.listener = Listener(self._add, output=True, is_recording=True)
+    def __init__(self, *, always_streams: bool = False) -> None:
+        self.always_streams = always_streams
+        self.listener = Listener(self._add, deltas=always_streams, output=True, is_recording=True)
         self.events = EventBuffer()
         self.readers: list[Watch] = []
 
@@ -60,7 +61,7 @@ class RecordedTurns:
         for turn in self.open:
             if reader in turn.readers:
                 turn.readers.remove(reader)
-                turn.listener.deltas = bool(turn.readers)
+                turn.listener.deltas = turn.always_streams or bool(turn.readers)
 
 
 class Watch(Stream[ResultT]):

@@ -2,6 +2,7 @@
 
 import anyio
 import pytest
+from pydantic_ai.models.function import FunctionModel
 
 from orchestrator import (
     Budget,
@@ -197,6 +198,28 @@ async def test_a_message_that_cannot_be_taken_is_refused(orc):
     with pytest.raises(OutcomeError, match="stopped"):
         await chat.steer("a")
     assert chat.steering == []
+
+
+async def test_a_turn_that_steer_began_streams_to_a_reader_who_comes_after_its_request(orc):
+    asked, watched = anyio.Event(), anyio.Event()
+
+    async def words(*_):
+        asked.set()
+        yield "One "
+        await watched.wait()
+        yield "two."
+
+    def at_once(*_):
+        raise AssertionError("it was not streamed")
+
+    chat = await orc.start(agent(), model=FunctionModel(at_once, stream_function=words))
+    await chat.steer("Count.")
+    with anyio.fail_after(20):
+        await asked.wait()
+    async with chat.watch() as stream:
+        async for _ in stream.text():
+            watched.set()
+    assert stream.outcome.value == "One two."
 
 
 async def test_a_turn_that_nobody_waits_for_logs_its_failure_under_its_own_name(orc, caplog):
