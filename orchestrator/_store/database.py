@@ -6,10 +6,10 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import anyio
 from sqlalchemy import Connection, make_url
@@ -29,17 +29,20 @@ _LARGEST_BATCH = 500
 
 
 @dataclass(slots=True)
-class _Batched:
-    write_all: Callable[[Transaction, Sequence[Any]], object]
-    item: Any
-    finish: Callable[[], None] = field(init=False)
-    """Wakes the task that waits for it."""
-    is_wanted: bool = True
+class _Waiter:
+    is_waiting: bool = True
     error: Exception | None = None
 
     def raise_any_error(self) -> None:
         if self.error:
             raise self.error
+
+
+class _Batched(NamedTuple):
+    write_all: Callable[[Transaction, Sequence[Any]], object]
+    item: Any
+    waiter: _Waiter
+    wake: Callable[[], None]
 
 
 _Job: TypeAlias = Callable[[], object] | _Batched | None
@@ -87,16 +90,14 @@ class Database:
 
         If `write_all` raises, it is tried on each item alone, so only the item at fault fails.
         """
-        entry = _Batched(write_all, item)
-
-        def submit(finish: Callable[[], None]) -> None:
-            entry.finish = finish
-            self._jobs.put(entry)
-
+        waiter = _Waiter()
         try:
-            await self._run_on_thread(entry.raise_any_error, submit)
+            await self._run_on_thread(
+                waiter.raise_any_error,
+                lambda wake: self._jobs.put(_Batched(write_all, item, waiter, wake)),
+            )
         finally:
-            entry.is_wanted = False
+            waiter.is_waiting = False
 
     async def acquire(
         self, take: Callable[[Transaction], T], undo: Callable[[T, Transaction], object]
@@ -153,15 +154,20 @@ class Database:
     # The methods below run on the database's thread.
 
     def _serve(self) -> None:
-        while True:
-            for write_all, jobs in groupby(self._next_jobs(), _batch_of):
-                if write_all:
-                    self._write_batch(cast(list[_Batched], list(jobs)))
-                    continue
-                for job in jobs:
-                    if not callable(job):
-                        return
-                    job()
+        while self._run_jobs(self._next_jobs()):
+            pass
+
+    def _run_jobs(self, waiting: list[_Job]) -> bool:
+        """Return whether the thread is to keep running."""
+        for write_all, jobs in groupby(waiting, _batch_of):
+            if write_all:
+                self._write_batch(cast(list[_Batched], list(jobs)))
+                continue
+            for job in jobs:
+                if not callable(job):
+                    return False
+                job()
+        return True
 
     def _next_jobs(self) -> list[_Job]:
         try:
@@ -173,7 +179,7 @@ class Database:
         return jobs
 
     def _write_batch(self, entries: list[_Batched]) -> None:
-        if not (batch := [entry for entry in entries if entry.is_wanted]):
+        if not (batch := [entry for entry in entries if entry.waiter.is_waiting]):
             return
         is_writing = False
 
@@ -192,9 +198,9 @@ class Database:
                     self._write_batch([entry])
                 return
             for entry in batch:
-                entry.error = error
+                entry.waiter.error = error
         for entry in batch:
-            entry.finish()
+            entry.wake()
 
     def _maintain(self, *, reconnect: bool = False) -> None:
         with suppress(StoreError):
