@@ -6,7 +6,7 @@ They go through the store because they are too large for Temporal.
 import json
 import math
 from collections.abc import Collection, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from sqlalchemy import Delete, Row, Update, delete, func, insert, select, update
 
@@ -16,9 +16,6 @@ from orchestrator._store.tables import calls, events
 from orchestrator._store.transaction import Transaction
 
 _UNANSWERED = calls.c.reply.is_(None)
-
-State: TypeAlias = Literal["waiting", "left", "answered"]
-"""A call is left when its caller has shut down, and whoever resumes that caller may want it."""
 
 
 class Taken(NamedTuple):
@@ -137,16 +134,13 @@ def listed(transaction: Transaction, ids: Sequence[str]) -> dict[str, Listed]:
 
 def waiting(transaction: Transaction, ids: Sequence[str]) -> set[str]:
     """Return the ids, among those given, of the calls whose callers wait for a reply."""
-    return {id for id, state in states(transaction, ids).items() if state == "waiting"}
+    query = select(calls.c.id).where(calls.c.id.in_(ids), calls.c.request.is_not(None))
+    return set(transaction.execute(query).scalars())
 
 
-def states(transaction: Transaction, ids: Sequence[str]) -> dict[str, State]:
-    """Return the state of each of these calls, apart from those that have been removed."""
-    query = select(calls.c.id, calls.c.request.is_not(None), _UNANSWERED)
-    return {
-        id: "waiting" if has_request else "left" if is_unanswered else "answered"
-        for id, has_request, is_unanswered in transaction.execute(query.where(calls.c.id.in_(ids)))
-    }
+def is_unanswered(transaction: Transaction, id: str) -> bool:
+    """Unlike `waiting`, this counts a call that its caller has left, for whoever resumes it."""
+    return bool(transaction.execute(select(_UNANSWERED).where(calls.c.id == id)).scalar())
 
 
 def add_events(transaction: Transaction, call: str, take: int, position: int, batch: bytes) -> None:

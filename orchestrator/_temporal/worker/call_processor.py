@@ -67,17 +67,17 @@ class CallProcessor:
         """End an attempt that nobody waits for. The store says what becomes of its turn."""
         hosted = attempt.hosted
 
-        def look(transaction: Transaction) -> tuple[calls.State | None, bool]:
+        def look(transaction: Transaction) -> tuple[bool, bool]:
             # The call is read first. If it has gone because its agent was taken over, the claims
             # are then sure to show that.
-            state = calls.states(transaction, [attempt.call]).get(attempt.call)
-            return state, bool(hosted and not hosted.is_owned(transaction))
+            may_resume = calls.is_unanswered(transaction, attempt.call)
+            return may_resume, bool(hosted and not hosted.is_owned(transaction))
 
         with anyio.move_on_after(_SECONDS_TO_LOOK), suppress(StoreError):
-            state, is_taken_over = await self._database.read(look)
+            may_resume, is_taken_over = await self._database.read(look)
             if is_taken_over:
                 attempt.abandon()
-            elif state in ("waiting", "left"):
+            elif may_resume:
                 attempt.suspend()
         attempt.cancel()
 
