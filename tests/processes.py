@@ -1,7 +1,10 @@
 """Finding guests, which are the processes of sandboxes, and waiting for them to change."""
 
+import re
+import signal
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import anyio
@@ -61,6 +64,19 @@ async def until(condition):
 
 async def no_guests():
     await until(lambda: not guests())
+
+
+def assert_guests_killed():
+    """Check that each guest has been sent SIGKILL by now, and that it then disappears.
+
+    Closing an idle sandbox does not wait for the kernel, which may be slow to remove its process.
+    """
+    for guest in guests():
+        with suppress(FileNotFoundError, ProcessLookupError):
+            status = Path(f"/proc/{guest.pid}/status").read_text()
+            pending = int(re.search(r"ShdPnd:\s+(\w+)", status)[1], 16)
+            assert pending >> (signal.SIGKILL - 1) & 1 or not alive(guest), f"{guest} was left"
+    wait_until(lambda: not guests())
 
 
 class Unsaved(NamedTuple):

@@ -25,7 +25,7 @@ from orchestrator._api.front_ends import runtime_of
 from orchestrator.testing import ScriptedModel, code, tool_call
 from tests.agents import REPLACED, Echo, Held, agent
 from tests.images import png
-from tests.processes import SPIN, guests, no_guests
+from tests.processes import SPIN, assert_guests_killed, guests, no_guests
 from tests.provider import in_order, run_code
 
 
@@ -217,15 +217,17 @@ async def test_a_run_that_fails_or_is_left_early_leaves_no_process(orc):
     outer = assistant(orc.as_toolset(Shop), "x = 1", RuntimeError("down"))
     with pytest.raises(RuntimeError, match="down"):
         await outer.run("go")
-    assert not guests()
+    assert_guests_killed()
     async with outer.iter("go") as run:
         async for _ in run:
             if guests():
                 break
-    assert not guests() and run.result is None
+    assert_guests_killed()
+    assert run.result is None
 
 
 async def test_a_cancelled_run_stops_its_snippet_and_its_sub_agents(orc):
+    await no_guests()
     held = Held()
     outer = assistant(orc.as_toolset(agent(agents=[held])), "AgentTool.call(Held, 'wait')")
     async with anyio.create_task_group() as tasks:
@@ -256,7 +258,7 @@ async def test_run_stream_can_use_it(orc):
     outer = pydantic_ai.Agent(FunctionModel(stream_function=stream))
     async with outer.run_stream("go", toolsets=[orc.as_toolset(Shop)]) as result:
         assert await result.get_output() == "Value: 3"
-    assert not guests()
+    assert_guests_killed()
 
 
 def test_run_sync_uses_an_orchestrator_on_its_background_loop(store):
@@ -265,7 +267,7 @@ def test_run_sync_uses_an_orchestrator_on_its_background_loop(store):
     calls = [tool_call("shop_run_code", code=each) for each in ("x = 2", "return x")]
     for _ in range(2):
         assert returns_in(assistant(renamed, *calls).run_sync("go"))[1].content == "Value: 2"
-        assert not guests()
+        assert_guests_killed()
     orc.close()
 
 

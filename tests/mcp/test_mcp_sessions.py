@@ -11,7 +11,7 @@ from orchestrator import Agent, ConfigError
 from orchestrator.mcp import serve_http
 from tests.mcp.mcp_fixtures import Served, Verifier
 from tests.mcp.test_mcp_server import bearer, said, serving
-from tests.processes import SPIN, guests, no_guests, until
+from tests.processes import SPIN, assert_guests_killed, guests, no_guests, until
 
 HELLO = {
     "protocolVersion": "2025-11-25",
@@ -108,7 +108,8 @@ async def test_an_identity_at_its_cap_is_refused_and_others_are_not(serve):
         assert [await client.open() for client in clients] == [200, 200, 429, 200, 503]
         assert "Value: 1" in await clients[0].run("1")
         await clients[0].send("DELETE")
-        assert not guests() and await clients[2].open() == 200
+        assert_guests_killed()
+        assert await clients[2].open() == 200
 
 
 async def test_only_its_owner_can_close_a_session(serve):

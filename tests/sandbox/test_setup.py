@@ -4,7 +4,7 @@ import pytest
 
 from sandbox import Limits, Sandbox, SandboxError
 from sandbox.embedding import Interface, Session
-from tests.processes import SPIN, guests, no_guests
+from tests.processes import SPIN, guests, no_guests, wait_until
 from tests.sandbox.losses import unsavable
 
 SETUP = {
@@ -152,6 +152,7 @@ async def test_a_broken_setup_is_raised_with_its_cause(language, setup, problem)
 
 
 def test_an_endless_setup_is_stopped(language):
+    wait_until(lambda: not guests())
     box = Sandbox(language, setup=SPIN[language], limits=Limits(timeout=0.1))
     with pytest.raises(SandboxError, match="setup failed: it did not end within 1 s"), box:
         pass
