@@ -219,11 +219,7 @@ class Run:
 
     async def _save(self, *, ends_run: bool) -> None:
         with anyio.CancelScope(shield=True):
-            try:
-                await self.checkpointer.save()
-            finally:
-                if ends_run:
-                    await self.checkpointer.release()
+            await (self.checkpointer.release(save=True) if ends_run else self.checkpointer.save())
 
 
 class PausedRun(NamedTuple):

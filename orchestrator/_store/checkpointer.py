@@ -1,6 +1,5 @@
 """The `Checkpointer` of a run that has a store."""
 
-import math
 import secrets
 import threading
 import weakref
@@ -9,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import anyio
 import anyio.from_thread
@@ -30,15 +29,14 @@ from orchestrator._limits.ledger import Ledger, Spent
 from orchestrator._records.errors import ConversationBusy, StoreError
 from orchestrator._records.trace import Node
 from orchestrator._store import conversations, listing, runs, saves, traces
-from orchestrator._store.database import Database, Write
+from orchestrator._store.database import Write
+from orchestrator._store.group_commit import GroupCommit
 from orchestrator._store.tables import spending
 from orchestrator._store.transaction import Transaction
 from sandbox.embedding import Session
 
 # A server takes a moment to notice that a killed process's connection has closed.
 _SECONDS_FOR_AN_OWNER_TO_DIE = 0.2
-# In a loop of calls, one's answer is then written along with the next one's beginning.
-_SECONDS_FOR_ANOTHER_SAVE = 0.01
 
 
 @dataclass(eq=False)
@@ -61,6 +59,22 @@ class _Share:
     written: Spent | None = None
 
 
+class _Notes(NamedTuple):
+    """What has happened since the last save began."""
+
+    scopes: list[RecordedScope]
+    changed: dict[str, _Record]
+    refunded: dict[Ledger, str]
+    writes: list[Write]
+
+
+class _SaveUnderWay(NamedTuple):
+    notes: _Notes
+    steps: list[tuple[_Record, saves.Step]]
+    spent: list[tuple[_Share, Spent, dict[str, Any]]]
+    releases: bool
+
+
 class StoreCheckpointer(Checkpointer):
     """Collects notes of what a run does, and writes them in one transaction at each `save`."""
 
@@ -68,7 +82,7 @@ class StoreCheckpointer(Checkpointer):
 
     def __init__(
         self,
-        database: Database,
+        commits: GroupCommit,
         options: StoredOptions,
         part_of: str,
         closing: threading.Event,
@@ -76,7 +90,8 @@ class StoreCheckpointer(Checkpointer):
     ) -> None:
         self.claim_id = secrets.token_hex(12)
         """The token that marks the conversations that this run owns."""
-        self.database = database
+        self.database = commits.database
+        self._commits = commits
         self._spawn = spawn
         self._closing = closing
         """Is set as the orchestrator closes, which freezes every run."""
@@ -90,14 +105,11 @@ class StoreCheckpointer(Checkpointer):
         self._refunded: dict[Ledger, str] = {}
         """Ledgers that have changed outside any scope, each with its top conversation's id."""
         self._writes: list[Write] = []
-        self._one_at_a_time = anyio.Lock(fast_acquire=True)
-        self._saves_begun = self._last_saved = 0
-        self._timer: anyio.CancelScope | None = None
-        self._due = math.inf
-        """When a `save_soon` is to be made, unless another save has begun by then."""
+        self._under_way: _SaveUnderWay | None = None
         self._thread, self._loop = threading.get_ident(), anyio.lowlevel.current_token()
         self._abandoned = False
         self._has_claims = False
+        self._is_releasing = False
 
     def root_id(self, top_id: str) -> str:
         """Return the id of the root agent above a top conversation. Every row is filed under it."""
@@ -175,46 +187,16 @@ class StoreCheckpointer(Checkpointer):
             with suppress(RuntimeError):  # an abandoned thread can outlive the loop
                 anyio.from_thread.run_sync(self.save_soon, token=self._loop)
         elif not self._abandoned:
-            self._due = min(self._due, anyio.current_time() + _SECONDS_FOR_ANOTHER_SAVE)
-            if not self._timer:
-                self._timer = anyio.CancelScope()
-                self._spawn(partial(self._save_when_due, self._timer))
-
-    async def _save_when_due(self, timer: anyio.CancelScope) -> None:
-        with timer:
-            while self._due < math.inf:
-                await anyio.sleep_until(self._due)
-                if self._due <= anyio.current_time():
-                    self._due = math.inf
-                    with suppress(StoreError):  # the next step's save will raise it
-                        await self.save()
-        self._timer = None
+            self._commits.save_soon(self, self._spawn)
 
     async def save(self) -> None:
-        """Write all that has been noted, in one transaction.
+        if self._has_unsaved_notes:
+            await self._commits.save(self)
 
-        Callers that arrive while a save is under way wait for it, and then share one transaction.
-        """
-        next_to_begin = self._saves_begun + 1
-        async with self._one_at_a_time:
-            notes = (self._noted, self._changed, self._refunded, self._writes)
-            if self._abandoned or self._last_saved >= next_to_begin or not any(notes):
-                return
-            self._saves_begun += 1
-            self._due = math.inf
-            scopes = list(dict.fromkeys(self._noted.popleft() for _ in range(len(self._noted))))
-            changed, self._changed = self._changed, {}
-            refunded, self._refunded = self._refunded, {}
-            writes, self._writes = self._writes, []
-            try:
-                await self._write(scopes, changed, refunded, writes)
-            except BaseException:
-                self._noted.extendleft(scopes)
-                self._changed = changed | self._changed
-                self._refunded |= refunded
-                self._writes = writes + self._writes
-                raise
-            self._last_saved = self._saves_begun
+    @property
+    def _has_unsaved_notes(self) -> bool:
+        notes = (self._noted, self._changed, self._refunded, self._writes, self._under_way)
+        return any(notes) and not self._abandoned
 
     async def refresh(self, candidates: Iterable[Ledger]) -> None:
         if shared := [ledger for ledger in candidates if ledger.elsewhere is not None]:
@@ -268,21 +250,24 @@ class StoreCheckpointer(Checkpointer):
     def abandon(self) -> None:
         """Stop writing, as if this process had died. The caller must cancel the run at once."""
         self._abandoned = True
-        if self._timer:
-            self._timer.cancel()
 
-    async def release(self) -> None:
-        self.abandon()
-        if self._has_claims:
-            self._has_claims = False
-            last = saves.Save(self.claim_id, self._options, releases=True)
-            try:
+    async def release(self, *, save: bool = False) -> None:
+        if not (must_save := save and self._has_unsaved_notes):
+            self.abandon()
+        self._is_releasing = True
+        try:
+            if must_save or self._has_claims:
                 with anyio.CancelScope(shield=True):
-                    await self.database.write_in_a_batch(saves.write, last)
-            except BaseException as error:
-                self.database.write_soon(partial(saves.write, saves=[last]))
-                if not isinstance(error, StoreError):
-                    raise
+                    await self._commits.save(self)
+        except BaseException as error:
+            self.database.write_soon(lambda tx: conversations.release(tx, self.claim_id))
+            if must_save or not isinstance(error, StoreError):
+                raise
+        finally:
+            self._note_released()
+
+    def _note_released(self) -> None:
+        self._abandoned, self._has_claims, self._is_releasing = True, False, False
 
     def _record(self, id: str, checkpoint: Checkpoint) -> None:
         record = self._changed[id] = self._records.setdefault(id, _Record(id, checkpoint))
@@ -291,13 +276,46 @@ class StoreCheckpointer(Checkpointer):
     def _share(self, ledger: Ledger) -> _Share:
         return self._shares.setdefault(ledger, _Share())
 
-    async def _write(
-        self,
-        scopes: list[RecordedScope],
-        changed: dict[str, _Record],
-        refunded: dict[Ledger, str],
-        writes: list[Write],
-    ) -> None:
+    def begin_save(self) -> saves.Save | None:
+        if self._has_unsaved_notes:
+            scopes = list(dict.fromkeys(self._noted.popleft() for _ in range(len(self._noted))))
+            notes = _Notes(scopes, self._changed, self._refunded, self._writes)
+            self._changed, self._refunded, self._writes = {}, {}, []
+        elif self._is_releasing:
+            notes = _Notes([], {}, {}, [])
+        else:
+            return None
+        try:
+            return self._save_of(notes)
+        except BaseException:
+            self._put_back(notes)
+            raise
+
+    def end_save(self, is_written: bool) -> None:
+        ended, self._under_way = self._under_way, None
+        assert ended
+        if not is_written:
+            self._put_back(ended.notes)
+        elif ended.releases:
+            self._note_released()
+        for record, step in ended.steps:
+            record.in_doubt = not is_written
+            if is_written:
+                record.written = step.latest
+                for call, written in step.calls.items():
+                    if record.calls[call] is written:
+                        del record.calls[call]
+        for share, amounts, _ in ended.spent:
+            share.written = amounts if is_written else None
+
+    def _put_back(self, notes: _Notes) -> None:
+        self._noted.extendleft(notes.scopes)
+        self._changed = notes.changed | self._changed
+        self._refunded |= notes.refunded
+        self._writes = notes.writes + self._writes
+
+    def _save_of(self, notes: _Notes) -> saves.Save:
+        scopes, changed, refunded, writes = notes
         # Each top conversation is written even if it has not changed, because that write fails if
         # another run has taken the conversation over.
         tops = {scope.top_id for scope in scopes} | {
@@ -316,21 +334,10 @@ class StoreCheckpointer(Checkpointer):
         ]
         charged = {ledger: scope.top_id for scope in scopes for ledger in scope.ledgers}
         spent = self._spent(charged | refunded)
-        save = saves.Save(self.claim_id, self._options, steps, rows, [x[2] for x in spent], writes)
-
-        self._has_claims = True
-        for record in records.values():
-            record.in_doubt = True
-        for share, _, _ in spent:
-            share.written = None
-        await self.database.write_in_a_batch(saves.write, save)
-        for record, step in zip(records.values(), steps, strict=True):
-            record.written, record.in_doubt = step.latest, False
-            for call, written in step.calls.items():
-                if record.calls[call] is written:
-                    del record.calls[call]
-        for share, amounts, _ in spent:
-            share.written = amounts
+        written, releases = list(zip(records.values(), steps, strict=True)), self._is_releasing
+        self._under_way, self._has_claims = _SaveUnderWay(notes, written, spent, releases), True
+        amounts = [row for _, _, row in spent]
+        return saves.Save(self.claim_id, self._options, steps, rows, amounts, writes, releases)
 
     def _spent(self, top_ids: dict[Ledger, str]) -> list[tuple[_Share, Spent, dict[str, Any]]]:
         """Return the share, amounts and row of each of these ledgers that has changed."""

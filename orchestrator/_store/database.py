@@ -6,10 +6,8 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import partial
-from itertools import groupby
-from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar
 
 import anyio
 from sqlalchemy import Connection, make_url
@@ -25,32 +23,6 @@ Write: TypeAlias = Callable[[Transaction], object]
 
 _SECONDS_TO_ANSWER = 30
 _IDLE_SECONDS_BEFORE_MAINTENANCE = 2
-_LARGEST_BATCH = 500
-
-
-@dataclass(slots=True)
-class _Waiter:
-    is_waiting: bool = True
-    error: Exception | None = None
-
-    def raise_any_error(self) -> None:
-        if self.error:
-            raise self.error
-
-
-class _Batched(NamedTuple):
-    write_all: Callable[[Transaction, Sequence[Any]], object]
-    item: Any
-    waiter: _Waiter
-    wake: Callable[[], None]
-
-
-_Job: TypeAlias = Callable[[], object] | _Batched | None
-"""`None` ends the thread."""
-
-
-def _batch_of(job: _Job) -> object:
-    return job.write_all if isinstance(job, _Batched) else None
 
 
 class Database:
@@ -66,7 +38,8 @@ class Database:
         self._opened = False
         self._closed = False
         self._pending_writes: deque[Write] = deque()
-        self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        """`None` ends the thread."""
         self._thread = threading.Thread(target=self._serve, name="store", daemon=True)
 
     @property
@@ -83,21 +56,18 @@ class Database:
         """
         return await self._run_on_thread(partial(self._transact, work, write=True))
 
-    async def write_in_a_batch(
-        self, write_all: Callable[[Transaction, Sequence[T]], object], item: T
+    def write_each(
+        self,
+        write_all: Callable[[Transaction, Sequence[T]], object],
+        items: Sequence[T],
+        on_done: Callable[[list[Exception | None]], None],
     ) -> None:
-        """Write `item` as `write` would, in one transaction with those that are waiting beside it.
+        """Have items written in one transaction, and do not wait.
 
         If `write_all` raises, it is tried on each item alone, so only the item at fault fails.
+        `on_done` is called on the database's thread, with each item's error or `None`.
         """
-        waiter = _Waiter()
-        try:
-            await self._run_on_thread(
-                waiter.raise_any_error,
-                lambda wake: self._jobs.put(_Batched(write_all, item, waiter, wake)),
-            )
-        finally:
-            waiter.is_waiting = False
+        self._submit(lambda: on_done(self._write_each(write_all, items)))
 
     async def acquire(
         self, take: Callable[[Transaction], T], undo: Callable[[T, Transaction], object]
@@ -137,9 +107,19 @@ class Database:
             self._jobs.put(None)
         self._closed = True
 
-    async def _run_on_thread(
-        self, work: Callable[[], T], submit: Callable[[Callable[[], None]], None] | None = None
-    ) -> T:
+    @contextmanager
+    def deadline(self) -> Iterator[None]:
+        """Raise `StoreError` if the block waits for the database for too long."""
+        with anyio.move_on_after(_SECONDS_TO_ANSWER) as clock:
+            yield
+        if clock.cancelled_caught:
+            raise self._failure(f"it did not answer in {_SECONDS_TO_ANSWER} s")
+
+    async def _run_on_thread(self, work: Callable[[], T]) -> T:
+        with self.deadline():
+            return await run_in_thread(work, self._submit)
+
+    def _submit(self, job: Callable[[], object]) -> None:
         if self._closed:
             raise StoreError(f"the store at {self.name} has been closed")
         if not self._thread.ident:
@@ -147,60 +127,40 @@ class Database:
                 self._thread.start()
             except RuntimeError as error:
                 raise self._failure(str(error)) from error
-        with anyio.move_on_after(_SECONDS_TO_ANSWER):
-            return await run_in_thread(work, submit or self._jobs.put)
-        raise self._failure(f"it did not answer in {_SECONDS_TO_ANSWER} s")
+        self._jobs.put(job)
 
     # The methods below run on the database's thread.
 
     def _serve(self) -> None:
-        while self._run_jobs(self._next_jobs()):
-            pass
+        while job := self._next_job():
+            job()
+            del job  # an idle thread must not keep what it has written in memory
 
-    def _run_jobs(self, waiting: list[_Job]) -> bool:
-        """Return whether the thread is to keep running."""
-        for write_all, jobs in groupby(waiting, _batch_of):
-            if write_all:
-                self._write_batch(cast(list[_Batched], list(jobs)))
-                continue
-            for job in jobs:
-                if not callable(job):
-                    return False
-                job()
-        return True
-
-    def _next_jobs(self) -> list[_Job]:
+    def _next_job(self) -> Callable[[], object] | None:
         try:
-            jobs = [self._jobs.get(timeout=_IDLE_SECONDS_BEFORE_MAINTENANCE)]
+            return self._jobs.get(timeout=_IDLE_SECONDS_BEFORE_MAINTENANCE)
         except queue.Empty:
-            return [partial(self._maintain, reconnect=True)]
-        while len(jobs) < _LARGEST_BATCH and not self._jobs.empty():
-            jobs.append(self._jobs.get())
-        return jobs
+            return partial(self._maintain, reconnect=True)
 
-    def _write_batch(self, entries: list[_Batched]) -> None:
-        if not (batch := [entry for entry in entries if entry.waiter.is_waiting]):
-            return
+    def _write_each(
+        self, write_all: Callable[[Transaction, Sequence[T]], object], items: Sequence[T]
+    ) -> list[Exception | None]:
         is_writing = False
 
         def write(transaction: Transaction) -> None:
             nonlocal is_writing
             is_writing = True
-            batch[0].write_all(transaction, [entry.item for entry in batch])
+            write_all(transaction, items)
             is_writing = False
 
         try:
             self._transact(write, write=True)
         except Exception as error:
             # A failure to begin or to commit is no item's fault, and would only come again.
-            if is_writing and len(batch) > 1:
-                for entry in batch:
-                    self._write_batch([entry])
-                return
-            for entry in batch:
-                entry.waiter.error = error
-        for entry in batch:
-            entry.wake()
+            if is_writing and len(items) > 1:
+                return [self._write_each(write_all, [item])[0] for item in items]
+            return [error] * len(items)
+        return [None] * len(items)
 
     def _maintain(self, *, reconnect: bool = False) -> None:
         with suppress(StoreError):

@@ -20,7 +20,7 @@ class Step(NamedTuple):
     latest: Checkpoint
     written: Checkpoint | None
     in_doubt: bool
-    """Whether a save that was cancelled may have written a later checkpoint than `written`."""
+    """Whether a save that failed may have written a later checkpoint than `written`."""
     calls: Mapping[str, CallRecord | None]
     """The records of its calls that have changed."""
 
@@ -69,7 +69,7 @@ def write(transaction: Transaction, saves: Sequence[Save]) -> None:
 def _note(changes: Changes, step: Step) -> None:
     id, latest, written = step.id, step.latest, step.written
     conversations.write_messages(changes, id, latest, written)
-    # After a save that was cancelled, it is not known what the other tables hold.
+    # After a save that failed, it is not known what the other tables hold.
     known = None if step.in_doubt else written or Checkpoint("", "")
     if not (known and latest.variables == known.variables):
         conversations.write_variables(changes, id, latest)

@@ -17,6 +17,7 @@ from orchestrator._store import calls, conversations, listing, runs, traces
 from orchestrator._store.checkpointer import StoreCheckpointer
 from orchestrator._store.counters import StoredRateCounters
 from orchestrator._store.database import Database
+from orchestrator._store.group_commit import GroupCommit
 from orchestrator._store.transaction import Transaction
 
 # Nothing tells this process when another one gives up a conversation.
@@ -30,16 +31,18 @@ class Store:
     def __init__(self, url: str) -> None:
         self.database = Database(url, create=True)
         self.rate_counters = StoredRateCounters(self.database)
+        self._commits = GroupCommit(self.database)
         self._closing = threading.Event()
 
     async def open(self) -> None:
         await self.database.read(lambda transaction: None)
 
     async def close(self) -> None:
+        self._commits.close()
         await self.database.close()
 
     def checkpointer(self, options: StoredOptions, part_of: str, spawn: Spawn) -> StoreCheckpointer:
-        return StoreCheckpointer(self.database, options, part_of, self._closing, spawn)
+        return StoreCheckpointer(self._commits, options, part_of, self._closing, spawn)
 
     def freeze(self) -> None:
         self._closing.set()

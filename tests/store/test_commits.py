@@ -7,7 +7,7 @@ import pytest
 import sqlalchemy
 
 from orchestrator import Orchestrator, StoreError
-from orchestrator._store import checkpointer
+from orchestrator._store import group_commit
 from tests.agents import agent
 from tests.processes import until
 from tests.store.helpers import sql
@@ -62,7 +62,7 @@ async def one(*_: int):
 )
 async def test_a_call_takes_at_most_one_commit(store, commits, monkeypatch, script):
     # On a busy machine, an answer would often not wait long enough for the next call.
-    monkeypatch.setattr(checkpointer, "_SECONDS_FOR_ANOTHER_SAVE", 60)
+    monkeypatch.setattr(group_commit, "_SECONDS_FOR_ANOTHER_SAVE", 60)
     async with Orchestrator(store=store) as orc:
         (await orc.eval(agent(tools=[one]), script)).unwrap()
     assert commits.count <= 300 + 10  # opening the store, and the turn itself, take the rest

@@ -236,7 +236,7 @@ class Conversation:
             self.history.messages[:] if self.history else [],
             executor.variables,
             {id: each.target.name for id, each in self._sub_agents.items() if not each.stopped},
-            replace(turn.as_recorded(), made_files=workspace.changed_names) if turn else None,
+            turn.as_recorded(workspace.changed_names) if turn else None,
             None if (files := executor.files) is None else dict(files),
             executor.log,
             (turn.pending or turn.undecided) if turn else (),

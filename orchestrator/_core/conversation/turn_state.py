@@ -4,9 +4,9 @@ import secrets
 import time
 from asyncio import CancelledError
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from orchestrator._core.tree.call_records import CallRecords
@@ -169,9 +169,11 @@ class TurnState:
             history.say(feedback.lost_messages(list(self.lost_messages.values())))
         return history
 
-    def as_recorded(self) -> TurnProgress:
+    def as_recorded(self, made_files: Sequence[str]) -> TurnProgress:
         self._catch_up()
-        return replace(self.progress)
+        recorded = TurnProgress(**vars(self.progress))  # `replace` is too slow to do at each call
+        recorded.made_files = made_files
+        return recorded
 
     def _catch_up(self) -> None:
         if self._scope:

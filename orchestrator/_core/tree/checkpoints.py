@@ -101,9 +101,9 @@ class Action:
         return f"{self.id}-{number}"
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Checkpoint:
-    """All that a conversation needs in order to resume from one point."""
+    """All that a conversation needs in order to resume from one point. It is never changed."""
 
     agent: str
     top_id: str
@@ -228,5 +228,8 @@ class Checkpointer:
     def record_reported(self, unanswered: dict[str, Node]) -> None:
         """Note that the model has been told of these messages, so that they are not found again."""
 
-    async def release(self) -> None:
-        """Write no more, and give up the run's conversations so that another may resume them."""
+    async def release(self, *, save: bool = False) -> None:
+        """Write no more, and give up the run's conversations so that another may resume them.
+
+        With `save`, what has been noted is written in the same transaction.
+        """
