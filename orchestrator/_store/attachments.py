@@ -11,6 +11,7 @@ import json
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
+from operator import attrgetter
 
 from sqlalchemy import bindparam, delete, select
 
@@ -21,10 +22,13 @@ from orchestrator._store.transaction import Transaction
 
 _REMOVE_ALL = delete(attachments).where(attachments.c.conversation == bindparam("id"))
 _REMOVE = _REMOVE_ALL.where(attachments.c.key == bindparam("the_key"))
+_sources = attrgetter("variables", "files", "mounts", "input_names", "description")
 
 
 def write(changes: Changes, id: str, step: Checkpoint, written: Checkpoint | None) -> None:
     """Write what has changed since `written`. If that is `None`, replace all the rows."""
+    if written and _sources(step) == _sources(written):
+        return
     rows, earlier = _rows(step), _rows(written) if written else {}
     if written is None:
         changes.remove(_REMOVE_ALL, id=id)

@@ -24,6 +24,6 @@ class Changes:
 
     def apply(self, transaction: Transaction) -> None:
         for statement, parameters in self._removals.items():
-            transaction.execute(statement, parameters)
+            transaction.for_each(statement, parameters)
         for table, rows in self._rows.items():
             transaction.put(table, rows)

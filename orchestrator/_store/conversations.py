@@ -7,7 +7,7 @@ from dataclasses import asdict
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from sqlalchemy import Row, bindparam, delete, select, update
+from sqlalchemy import Row, bindparam, delete, null, select, update
 
 from orchestrator._core.tree.checkpoints import Checkpoint, StoredOptions, TurnProgress
 from orchestrator._model.history.compaction_state import Compaction
@@ -29,7 +29,7 @@ _ADVANCE = update(conversations).where(
 _RELEASE = (
     update(conversations)
     .where(conversations.c.claim == bindparam("the_claim"))
-    .values(owner=None, claim=None)
+    .values(owner=null(), claim=null())
 )
 _REMOVE_MESSAGES = delete(messages).where(
     messages.c.conversation == bindparam("id"), messages.c.position >= bindparam("first")
@@ -57,8 +57,8 @@ class New(NamedTuple):
     claim: str | None
 
 
-def add(transaction: Transaction, new: Sequence[New]) -> None:
-    """Insert these conversations, apart from any that are there."""
+def add(transaction: Transaction, new: Sequence[New]) -> bool:
+    """Insert these conversations, apart from any that are there. Say whether none was."""
     rows = [
         {
             "id": id,
@@ -71,15 +71,16 @@ def add(transaction: Transaction, new: Sequence[New]) -> None:
         }
         for id, run, step, options, claim in new
     ]
-    transaction.add(conversations, rows)
+    added = transaction.add(conversations, rows)
     roots = (each for each in new if each.id == each.run)
     listing.begin(transaction, {r.id: r.options.keywords.get("labels") or {} for r in roots})
+    return added == len(rows)
 
 
 def advance(transaction: Transaction, steps: Sequence[tuple[str, str, Checkpoint]]) -> None:
     """Write conversations' states. It raises `StoreError` if one is not held under its claim."""
     rows = [{"the_id": id, "the_claim": claim, **_state(step)} for id, claim, step in steps]
-    if rows and transaction.execute(_ADVANCE, rows).rowcount < len(rows):
+    if transaction.for_each(_ADVANCE, rows) < len(rows):
         held = select(conversations.c.id, conversations.c.claim)
         found = transaction.execute(held.where(conversations.c.id.in_([s[0] for s in steps])))
         claims = {row.id: row.claim for row in found}
@@ -154,8 +155,7 @@ def remove(transaction: Transaction, id: str) -> None:
 
 
 def release(transaction: Transaction, *claims: str) -> None:
-    if claims:
-        transaction.execute(_RELEASE, [{"the_claim": claim} for claim in claims])
+    transaction.for_each(_RELEASE, [{"the_claim": claim} for claim in claims])
 
 
 def live_claims(transaction: Transaction, *runs: str) -> set[str]:

@@ -3,7 +3,7 @@
 import threading
 from pathlib import Path
 
-from sqlalchemy import Connection, Text, column, inspect, select, table
+from sqlalchemy import Connection, inspect
 
 from orchestrator._records.errors import StoreError
 from sandbox.embedding import PerProcess
@@ -12,7 +12,7 @@ VERSIONS = ("1", "2", "3")
 """The revision ids of the migrations. The last is the format that this release writes."""
 VERSION_TABLE = "orchestrator_alembic_version"
 
-_VERSION = select(column("version_num", Text)).select_from(table(VERSION_TABLE))
+_VERSION = f"SELECT version_num FROM {VERSION_TABLE}"
 _migrating = PerProcess(threading.Lock)  # Alembic keeps its context in globals
 
 
@@ -24,7 +24,7 @@ def version_of(connection: Connection, store: str) -> str | None:
 
 def known_version(connection: Connection, store: str) -> str | None:
     """Read the version table, and raise `StoreError` if this release does not know the format."""
-    version: str | None = connection.scalar(_VERSION)
+    version: str | None = connection.exec_driver_sql(_VERSION).scalar()
     if version is not None and version not in VERSIONS:
         raise StoreError(
             f"the store at {store} has format {version!r}, which is newer than this release's "

@@ -11,11 +11,13 @@ import anyio.from_thread
 import anyio.lowlevel
 
 from orchestrator._core.tree.cancellation import Spawn
+from orchestrator._records.errors import StoreError
 from orchestrator._store import saves
 from orchestrator._store.database import Database
 
 # In a loop of calls, one's answer is then written along with the next one's beginning.
 _SECONDS_FOR_ANOTHER_SAVE = 0.01
+_SECONDS_TO_GATHER = 0.005
 _LARGEST_GROUP = 500
 
 
@@ -30,20 +32,36 @@ class Saver(Protocol):
 class _Group:
     errors: dict[Saver, Exception | None] = field(default_factory=dict)
     """Has each member as a key."""
-    done: anyio.Event = field(default_factory=anyio.Event)
+    waiters: int = 0
+    has_leader: bool = False
+    """Whether one of the tasks that wait for it keeps the time for all of them."""
+    is_due: bool = False
+    """Whether it waits for no more members."""
+    is_done: bool = False
+    changed: anyio.Event = field(default_factory=anyio.Event)
+
+    @property
+    def is_closed(self) -> bool:
+        return self.is_done or len(self.errors) >= _LARGEST_GROUP
+
+    def finish(self) -> None:
+        self.is_done = True
+        self.changed.set()
 
 
 class GroupCommit:
     """One group is written at a time, while the next gathers. Use it on the orchestrator's loop.
 
     A saver is asked for its save only when its group's turn comes, so that one save has all that
-    its tasks have noted by then.
+    its tasks have noted by then. Tasks that have shared a commit tend to come back together, so a
+    group waits a moment for as many as there were before.
     """
 
     def __init__(self, database: Database) -> None:
         self.database = database
         self._waiting: deque[_Group] = deque()
         self._is_writing = False
+        self._expected_waiters = 0
         self._due: dict[Saver, float] = {}
         """When each saver that nobody waits for is to join a group, earliest first."""
         self._timer: anyio.CancelScope | None = None
@@ -51,9 +69,10 @@ class GroupCommit:
     async def save(self, saver: Saver) -> None:
         """Wait until all that a saver has noted is durable. A cancellation ends only the wait."""
         group = self._join(saver)
+        group.waiters += 1
         self._write_next()
-        with self.database.deadline():
-            await group.done.wait()
+        while not group.is_done:
+            await (group.changed.wait() if group.has_leader else self._lead(group))
         if error := group.errors[saver]:
             raise error
 
@@ -68,13 +87,36 @@ class GroupCommit:
         if self._timer:
             self._timer.cancel()
 
+    async def _lead(self, group: _Group) -> None:
+        """Keep the time for a group. If this is cancelled, another of its waiters takes over."""
+        group.has_leader = True
+        try:
+            with self.database.deadline():
+                if not group.is_due:
+                    with anyio.move_on_after(_SECONDS_TO_GATHER):
+                        await group.changed.wait()
+                    group.is_due = True
+                    self._write_next()
+                if not group.is_done:
+                    await group.changed.wait()
+        except StoreError as error:
+            group.errors = dict.fromkeys(group.errors, error)
+            group.finish()
+        finally:
+            group.has_leader, group.is_due = False, True
+            if not group.is_done:
+                group.changed.set()
+                group.changed = anyio.Event()
+            self._write_next()
+
     async def _save_those_due(self, timer: anyio.CancelScope) -> None:
         try:
             with timer:
+                await anyio.sleep(_SECONDS_FOR_ANOTHER_SAVE)
                 while self._due:
                     saver, due = next(iter(self._due.items()))
                     if due <= anyio.current_time():
-                        self._join(saver)
+                        self._join(saver).is_due = True
                     else:
                         self._write_next()
                         await anyio.sleep_until(due)
@@ -84,14 +126,17 @@ class GroupCommit:
 
     def _join(self, saver: Saver) -> _Group:
         self._due.pop(saver, None)
-        if not self._waiting or len(self._waiting[-1].errors) >= _LARGEST_GROUP:
+        if not self._waiting or self._waiting[-1].is_closed:
             self._waiting.append(_Group())
         self._waiting[-1].errors[saver] = None
         return self._waiting[-1]
 
     def _write_next(self) -> None:
         while self._waiting and not self._is_writing:
-            group, begun = self._waiting.popleft(), dict[Saver, saves.Save]()
+            group, begun = self._waiting[0], dict[Saver, saves.Save]()
+            if not (group.is_due or group.is_closed or group.waiters >= self._expected_waiters):
+                return
+            self._waiting.popleft().is_due = True
             for saver in group.errors:
                 try:
                     if save := saver.begin_save():
@@ -101,7 +146,7 @@ class GroupCommit:
             if begun:
                 self._submit(group, begun)
             else:
-                group.done.set()
+                group.finish()
 
     def _submit(self, group: _Group, begun: dict[Saver, saves.Save]) -> None:
         loop, end = anyio.lowlevel.current_token(), partial(self._end, group, list(begun))
@@ -120,6 +165,7 @@ class GroupCommit:
         for saver, error in zip(savers, errors, strict=True):
             group.errors[saver] = error
             saver.end_save(is_written=not error)
-        group.done.set()
+        group.finish()
         self._is_writing = False
+        self._expected_waiters = group.waiters + sum(each.waiters for each in self._waiting)
         self._write_next()

@@ -58,7 +58,7 @@ def set_states(transaction: Transaction, states: Mapping[str, str]) -> None:
     """Record the states that runs would have with no live owner, since a crash writes nothing."""
     now = time.time()
     rows = [{"the_run": run, "state": state_for(s), "updated": now} for run, s in states.items()]
-    transaction.execute(_SET_STATE, rows)
+    transaction.for_each(_SET_STATE, rows)
 
 
 def state_for(error_or_status: str) -> str:

@@ -43,12 +43,12 @@ def write(transaction: Transaction, saves: Sequence[Save]) -> None:
     steps = [(save, step) for save in saves for step in save.steps]
     # Those that are there come first, since that finds out whether a run has been taken over.
     conversations.advance(transaction, [(s.id, of.claim, s.latest) for of, s in steps if s.written])
-    if new := [
+    new = [
         conversations.New(step.id, step.run, step.latest, save.options, save.claim)
         for save, step in steps
         if not step.written
-    ]:
-        conversations.add(transaction, new)
+    ]
+    if new and not conversations.add(transaction, new):  # a save that was in doubt had added some
         conversations.advance(transaction, [(n.id, n.claim or "", n.step) for n in new])
     changes = Changes()
     for _, step in steps:

@@ -30,6 +30,7 @@ class Sqlite(Dialect):
         self.name = str(self._file)
         self.engine = create_engine(
             URL.create("sqlite", database=self.name),
+            paramstyle="named",
             connect_args={"timeout": _SECONDS_TO_WAIT_FOR_A_WRITER, "isolation_level": None},
         )
         event.listen(self.engine, "connect", _configure)

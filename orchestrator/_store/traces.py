@@ -28,6 +28,7 @@ from sandbox import Image
 
 _CONTENT = ("kind", "name", "trace_id", "input", "details", "error", "result", "output")
 _USAGE = [field.name for field in fields(Usage)]
+_encode = json.JSONEncoder(default=repr).encode
 
 
 def row_for(scope: RecordedScope, run: str, claim: str) -> dict[str, Any]:
@@ -53,7 +54,7 @@ def row_for(scope: RecordedScope, run: str, claim: str) -> dict[str, Any]:
 
 
 def _content(node: Node) -> str:
-    return json.dumps(content_of(node), default=repr)
+    return _encode(content_of(node))
 
 
 def content_of(node: Node) -> dict[str, Any]:

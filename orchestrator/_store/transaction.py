@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from sqlalchemy import Connection, Engine, Table
+from sqlalchemy.sql.dml import UpdateBase
 
 
 class Dialect:
@@ -24,6 +25,11 @@ class Dialect:
     """Is entered for as long as a connection is being used."""
     insert: Callable[[Table], Any]
     """Makes an `INSERT` statement that supports `ON CONFLICT`."""
+
+    @functools.cached_property
+    def compiled(self) -> dict[tuple[UpdateBase, tuple[str, ...]], str]:
+        """The SQL of each statement that `for_each` has run, by the names of its parameters."""
+        return {}
 
     def around_fork(self) -> AbstractContextManager[object]:
         """Keep the connections in a state in which it is safe for the process to fork."""
@@ -84,15 +90,26 @@ class Transaction:
     def live_owners(self, owners: Collection[int | None]) -> set[int]:
         return self._dialect.live_owners(self._connection, {o for o in owners if o is not None})
 
-    def add(self, table: Table, rows: Sequence[dict[str, Any]]) -> None:
-        """Insert whole rows, apart from any whose primary keys are taken."""
-        if rows:
-            self.execute(_insert_if_new(self._dialect.insert, table), rows)
+    def for_each(self, statement: UpdateBase, rows: Sequence[dict[str, Any]]) -> int:
+        """Run a constant statement with each row's parameters, and count the rows that it changed.
+
+        The driver gets them as they are, since SQLAlchemy's conversions take longer than it does.
+        """
+        if not rows:
+            return 0
+        compiled, keys = self._dialect.compiled, tuple(rows[0])
+        if not (sql := compiled.get((statement, keys))):
+            sql = str(statement.compile(self._connection, column_keys=list(keys)))
+            compiled[statement, keys] = sql
+        return self._connection.exec_driver_sql(sql, list(rows)).rowcount
+
+    def add(self, table: Table, rows: Sequence[dict[str, Any]]) -> int:
+        """Insert whole rows, apart from any whose primary keys are taken. Count those inserted."""
+        return self.for_each(_insert_if_new(self._dialect.insert, table), rows)
 
     def put(self, table: Table, rows: Sequence[dict[str, Any]]) -> None:
         """Insert whole rows, and replace any that have the same primary keys."""
-        if rows:
-            self.execute(_upsert(self._dialect.insert, table), rows)
+        self.for_each(_upsert(self._dialect.insert, table), rows)
 
 
 @functools.cache

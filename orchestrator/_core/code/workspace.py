@@ -26,6 +26,8 @@ class Workspace:
         self._memory = MemoryAccount(memory)
         self._counted: dict[tuple[str, str], int] = {}
         self._files_before: Mapping[str, bytes | None] = {}
+        self._last_compared: object = None
+        self._changed_names: list[str] = []
 
     @property
     def is_empty(self) -> bool:
@@ -47,7 +49,12 @@ class Workspace:
     @property
     def changed_names(self) -> list[str]:
         """The names of the files that the turn has made, changed or removed so far."""
-        return _changed_names(self._files_before, self._files_now())
+        # A store asks at each call, and the files seldom change in between.
+        state = (self._files_before, self.executor.files, self.executor.removed_from_mounts)
+        if state != self._last_compared:
+            self._last_compared = state
+            self._changed_names = _changed_names(self._files_before, self._files_now())
+        return self._changed_names
 
     def restore_changed_names(self, names: Collection[str]) -> None:
         now, changed = self._files_now(), set(names)
@@ -70,6 +77,7 @@ class Workspace:
 
     def close(self) -> None:
         self.input_names, self.description, self._files_before = frozenset(), "", {}
+        self._last_compared = None
         self.executor.clear()
         self._memory.give_back()
 

@@ -237,7 +237,7 @@ class Conversation:
             executor.variables,
             {id: each.target.name for id, each in self._sub_agents.items() if not each.stopped},
             turn.as_recorded(workspace.changed_names) if turn else None,
-            None if (files := executor.files) is None else dict(files),
+            executor.files,
             executor.log,
             (turn.pending or turn.undecided) if turn else (),
             compaction=self.history.compaction if self.history else None,

@@ -113,7 +113,7 @@ class Checkpoint:
     sub_agents: dict[str, str] = field(default_factory=dict)
     """Maps the id of each long-lived sub-agent to the name under which it is listed."""
     progress: TurnProgress | None = None
-    files: dict[str, bytes] | None = None
+    files: Mapping[str, bytes] | None = None
     """The files in its working folder, if it has one."""
     log: Log | None = None
     pending: Sequence[ApprovalRequest] = ()

@@ -293,9 +293,9 @@ class Session:
     def files(self) -> Mapping[str, bytes] | None:
         """The working folder's files as the last run left them, or `None` if there is no folder.
 
-        It has those that were added since, and no caches or temporary files. A file's bytes are
-        the same object for as long as the file is unchanged. Of a mount, it has only the files that
-        snippets have changed.
+        It has those that were added since, and no caches or temporary files. The mapping never
+        changes, and a file's bytes are the same object for as long as the file is unchanged. Of a
+        mount, it has only the files that snippets have changed.
         """
         return self._guest.files.as_bytes() if self._guest.config.folder else None
 
