@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from types import MethodType
-from typing import Self, TypeAlias, cast
+from typing import Self, cast
 
 import anyio
 
@@ -19,7 +19,6 @@ from orchestrator._display.states import NOT_BEGUN
 from orchestrator._records.approvals import DENIED
 from orchestrator._records.errors import CancelCall, OutcomeError, Paused
 from orchestrator._records.text import listed
-from orchestrator._spec.context import Context
 from orchestrator._spec.declarations.marks import (
     ALWAYS,
     ApprovalRule,
@@ -56,7 +55,6 @@ class Interrupted(RuntimeError):
 
 _NAMES_FOR_A_TOOLSET = 5
 """A toolset that is in no namespace is known by its first functions."""
-_Run: TypeAlias = Callable[[Context], Awaitable[object]]
 
 
 @dataclass(frozen=True)
@@ -151,54 +149,106 @@ class ToolCaller:
         records: CallRecords,
     ) -> object:
         """Bind the arguments, get approval, check the budgets, save, and call through the hook."""
-        hook = None if tool.is_built_in else self.hook
-        bind = partial(_bind, tool.function, call, self.language)
-        marked, changes = MarkedCall(tool.max_calls, tool.is_untrusted, scope), dict[str, bytes]()
+        marked = MarkedCall(tool.max_calls, tool.is_untrusted, scope)
         marked.check()
+        bind = partial(_bind, tool.function, call, self.language)
         if tool.pauses_for_an_answer:
-            arguments, approved = await bind(), False
-            run: _Run = partial(_give, await ask_question(arguments.values, scope, records))
+            bound = _BoundCall(self, tool, marked, scope, records, await bind(), False)
+            bound.answer = await ask_question(bound.arguments.values, scope, records)
         else:
-            arguments, approved = await approved_arguments(
-                tool.function, bind, rules, scope, records
+            checked = await approved_arguments(tool.function, bind, rules, scope, records)
+            bound = _BoundCall(self, tool, marked, scope, records, *checked)
+        if bound.is_approved:
+            bound.arguments, bound.corrections = await corrected(
+                bound.arguments, CheckedArguments.amended, CheckedArguments.show, scope, records
             )
-            if approved:
-                arguments, changes = await corrected(
-                    arguments, CheckedArguments.amended, CheckedArguments.show, scope, records
-                )
-            run = partial(_invoke, tool.function, arguments, approved)
         if call.name in scope.host_call.paid_tools:
             await scope.admit_spending()
-        shown = b"" if hook is None else await packed(arguments.show)
-        save = partial(begin_call, scope, records, approved=approved, **changes)
-
-        async def make_call() -> object:
-            if hook is None:
-                return await _when_free(tool, run, scope, partial(marked.begin, save))
-            given = await in_slices(unpack, shown)
-            await marked.begin(save)  # a hook may make the call in its own way, so it counts as one
-            return await call_through_hook(
-                hook,
-                given,
-                partial(_when_free, tool, run, scope),
-                scope,
-                only_once=approved,
-                for_the_hook=partial(plain_copy, name=call.name, dataframes=self.dataframes),
-            )
-
+        make = bound.make if bound.hook is None else partial(bound.make_through, bound.hook)
         try:
-            hide = partial(in_slices, partial(self._without_secrets, scope))
-            return await marked.run(make_call, scope, hide)
+            return await marked.run(make, scope, bound.without_secrets)
         except CallFailed as failure:
             message = scope.run.secrets.hide_in_text(str(failure.error))
             raise CallFailed(failure.error, message) from failure.__cause__
 
-    def _without_secrets(self, scope: Scope, value: object) -> object:
-        try:
-            plain = plain_copy(value, scope.node.name, self.dataframes)
-        except (TypeError, ValueError) as error:
-            raise CallFailed(error) from None
-        return from_plain_copy(scope.run.secrets.hide_in(plain))
+
+@dataclass(slots=True)
+class _BoundCall:
+    """A call that has its arguments, and any approval that it needs."""
+
+    caller: ToolCaller
+    tool: ListedFunction
+    marked: MarkedCall
+    scope: Scope
+    records: CallRecords
+    arguments: CheckedArguments
+    is_approved: bool
+    corrections: Mapping[str, bytes] | None = None
+    answer: str | None = None
+    """A person's answer to its question, which takes the place of the tool's result."""
+
+    @property
+    def hook(self) -> ToolHook | None:
+        return None if self.tool.is_built_in else self.caller.hook
+
+    async def make(self) -> object:
+        """Run the tool once no other call holds its locks. Until then, the call has not begun."""
+        if not self.tool.locked:  # the usual case, which an exit stack would slow down
+            return await self._run()
+        async with AsyncExitStack() as locks:
+            with self.scope.host_call.resumption.interruptible():
+                try:
+                    for holder in self.tool.locked:
+                        await locks.enter_async_context(one_at_a_time(holder))
+                except RuntimeError as error:  # it was called from inside itself
+                    raise CallFailed(error) from error
+            return await self._run()
+
+    async def make_through(self, hook: ToolHook) -> object:
+        given = await in_slices(unpack, await packed(self.arguments.show))
+        await self.marked.begin(self._save)  # a hook may make the call in its own way
+        return await call_through_hook(
+            hook,
+            given,
+            self.make,
+            self.scope,
+            only_once=self.is_approved,
+            for_the_hook=self._plain_copy,
+        )
+
+    async def without_secrets(self, value: object) -> object:
+        def hidden() -> object:
+            try:
+                plain = self._plain_copy(value)
+            except (TypeError, ValueError) as error:
+                raise CallFailed(error) from None
+            return from_plain_copy(self.scope.run.secrets.hide_in(plain))
+
+        return await in_slices(hidden)
+
+    def _plain_copy(self, value: object) -> object:
+        return plain_copy(value, self.scope.node.name, self.caller.dataframes)
+
+    def _save(self) -> Awaitable[None]:
+        changes = self.corrections or {}
+        return begin_call(self.scope, self.records, approved=self.is_approved, **changes)
+
+    async def _run(self) -> object:
+        if self.hook is None:
+            await self.marked.begin(self._save)
+        if self.answer is not None:
+            return self.answer
+        function, values, timeout = self.tool.function, self.arguments.values, self.tool.timeout
+        takes_context = not isinstance(function, HostFunction) or bool(function.signature.supplied)
+        with (
+            anyio.move_on_after(timeout) if timeout else nullcontext(),
+            self.scope.user_context(with_deadline=takes_context) as context,
+        ):
+            if isinstance(function, HostFunction):
+                return await function.call_bound(values, context, has_turn=True)
+            return await function.call(values, context, self.is_approved)
+        problem = f"{function.name} did not finish within {timeout:g} s"
+        raise CallFailed(TimeoutError(f"{problem}. It may or may not have had effect"))
 
 
 async def approved_arguments(
@@ -220,6 +270,8 @@ async def approved_arguments(
         arguments = await check()
         if shown := records.get(id).shown:
             arguments = await in_slices(arguments.as_shown, shown)
+        elif not rules:
+            return arguments, False
     try:
         return arguments, await require_approval(rules, arguments.show, scope, records)
     finally:
@@ -236,52 +288,3 @@ async def _bind(function: Function, call: SnippetCall, language: Language) -> Ch
         raise
     except (Exception, SystemExit) as error:
         raise CallFailed(error) from error
-
-
-async def _invoke(
-    function: Function, arguments: CheckedArguments, approved: bool, context: Context
-) -> object:
-    if isinstance(function, HostFunction):
-        return await function.call_bound(arguments.values, context, has_turn=True)
-    return await function.call(arguments.values, context, approved)
-
-
-async def _give(answer: str, context: Context) -> str:
-    return answer
-
-
-async def _when_free(
-    tool: ListedFunction,
-    run: _Run,
-    scope: Scope,
-    begin: Callable[[], Awaitable[None]] | None = None,
-) -> object:
-    """Run a tool once no other call holds its locks. Until then, its call has not begun."""
-    if not tool.locked:  # the usual case, which an exit stack would slow down
-        return await _within_its_time(tool, run, scope, begin)
-    async with AsyncExitStack() as locks:
-        with scope.host_call.resumption.interruptible():
-            try:
-                for holder in tool.locked:
-                    await locks.enter_async_context(one_at_a_time(holder))
-            except RuntimeError as error:  # it was called from inside itself
-                raise CallFailed(error) from error
-        return await _within_its_time(tool, run, scope, begin)
-
-
-async def _within_its_time(
-    tool: ListedFunction, run: _Run, scope: Scope, begin: Callable[[], Awaitable[None]] | None
-) -> object:
-    if begin:
-        await begin()
-    clock = anyio.move_on_after(tool.timeout) if tool.timeout else nullcontext()
-    function = tool.function
-    takes_context = not isinstance(function, HostFunction) or bool(function.signature.supplied)
-    with clock, scope.user_context(with_deadline=takes_context) as context:
-        return await run(context)
-    raise CallFailed(
-        TimeoutError(
-            f"{function.name} did not finish within {tool.timeout:g} s. It may or may not "
-            "have had effect"
-        )
-    )

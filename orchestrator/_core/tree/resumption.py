@@ -24,6 +24,7 @@ from sandbox.embedding import CallFailed, task_group
 
 _SECONDS_TO_RESUME = 300
 """How long a clock can be held. A guest's restore and its replay are bounded at less."""
+_NOTHING = nullcontext()
 
 
 class PausedTurn(Protocol):
@@ -107,11 +108,11 @@ class Resumption:
 
     def guard(self) -> AbstractContextManager[None]:
         """Turn a failure in this block into a pause. It goes inside whatever an error would end."""
-        return self._guard() if self.is_open else nullcontext()
+        return self._guard() if self.is_open else _NOTHING
 
     def interruptible(self) -> AbstractContextManager[None]:
         """Do as `guard` does, for a wait that a withdrawal can cancel without harm."""
-        return self._interruptible() if self.is_open else nullcontext()
+        return self._interruptible() if self.is_open else _NOTHING
 
     @contextmanager
     def holding(self, set_time_left: Callable[[float], None], seconds: float) -> Iterator[float]:
@@ -144,12 +145,12 @@ class Resumption:
         finally:
             self._set_clocks(_SECONDS_TO_RESUME)
 
-    @contextmanager
-    def beginning(self, undo: Callable[[], None]) -> Iterator[None]:
+    def beginning(self, undo: Callable[[], None]) -> AbstractContextManager[None]:
         """Save in this block that a call begins. The caller must then make it, with no wait."""
-        if not self.is_open:
-            yield
-            return
+        return self._beginning(undo) if self.is_open else _NOTHING
+
+    @contextmanager
+    def _beginning(self, undo: Callable[[], None]) -> Iterator[None]:
         self.has_arrived = True
         try:
             with self._interruptible():

@@ -298,8 +298,9 @@ class Scope:
             listener.notify(event)
 
     def _emit_and_trace(self, event: Event) -> None:
-        self.run.listeners.tracer.notify(event)
-        self.emit(event)
+        listeners = self.run.listeners
+        for listener in listeners.tracer, *listeners.with_(self.host_call.listeners):
+            listener.notify(event)
 
     def enter_agent(self, agent: StartedAgent) -> None:
         """Make this the scope of an agent's work, one level below that agent's caller."""
