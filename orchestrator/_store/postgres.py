@@ -28,8 +28,8 @@ _SERVER_SETTINGS = (
     # A process that is frozen in a transaction must not hold its rows for ever.
     "SET idle_in_transaction_session_timeout = 15000"
 )
-_ON_STATEMENTS = ("42P05", "26000")
-"""A prepared statement already exists, or does not exist."""
+_PREPARED = "_pg3_"
+"""The start of the names that psycopg gives to a connection's prepared statements."""
 _HAS_A_LOCK = "SELECT 1 FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid()"
 _POOLED = (
     "That happens behind a pooler in transaction mode, such as PgBouncer. The store needs a direct "
@@ -75,7 +75,7 @@ class Postgres(Dialect):
 
     def explain(self, error: BaseException) -> str:
         cause = super().explain(error)
-        return f"{cause}. {_POOLED}" if getattr(error, "sqlstate", "") in _ON_STATEMENTS else cause
+        return f"{cause}. {_POOLED}" if _PREPARED in cause else cause
 
     def _configure(self, connection: Any, _: object) -> None:
         self._connections.add(connection)

@@ -37,17 +37,18 @@ async def test_a_pooler_in_transaction_mode_is_refused_once_it_shares_a_session(
                 await Orchestrator(store=store).__aenter__()
 
 
-async def test_a_clash_of_prepared_statements_names_the_pooler(postgres):
+@pytest.mark.parametrize("replaced", [0, 100])
+async def test_a_clash_of_prepared_statements_names_the_pooler(postgres, replaced):
     with servers.pgbouncer(postgres.new_database(), "transaction") as store:
         async with Orchestrator(store=store) as orc:
-            await orc.eval(agent(), "return 1")
+            for _ in range(10):  # so that its statements are prepared
+                await orc.eval(agent(), "return 1")
             with psycopg.connect(store, autocommit=True) as another_program:
                 another_program.execute("DEALLOCATE ALL")
-                for number in range(100):
-                    another_program.execute(f"PREPARE _pg3_{number} AS SELECT 1")
+                for number in range(replaced):
+                    another_program.execute(f"PREPARE _pg3_{number} (int) AS SELECT $1")
             with pytest.raises(StoreError, match=r"PgBouncer.*session mode"):
-                for _ in range(10):
-                    await orc.eval(agent(), "return 1")
+                await orc.eval(agent(), "return 1")
 
 
 async def test_a_sqlite_store_that_is_removed_while_in_use_takes_no_more_turns(tmp_path):
