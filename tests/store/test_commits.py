@@ -1,13 +1,15 @@
 """Saves that wait together share a commit, and nothing begins before its commit."""
 
 import threading
+from contextlib import suppress
 
 import anyio
 import pytest
 import sqlalchemy
 
 from orchestrator import Orchestrator, StoreError
-from orchestrator._store import group_commit
+from orchestrator._core.code import workspace
+from orchestrator._store import attachments, database, group_commit
 from tests.agents import agent
 from tests.processes import until
 from tests.store.helpers import sql
@@ -103,3 +105,52 @@ async def test_waiting_conversations_share_a_commit_and_only_one_at_fault_fails(
         for chat in others[:deleted]
     }
     assert deleted or max(asked) < 21
+
+
+async def test_a_commit_that_hangs_fails_all_who_wait_though_the_first_has_left(
+    store, commits, monkeypatch
+):
+    begun, errors = [], []
+
+    async def pay():
+        begun.append(1)
+
+    async def call(chat):
+        with pytest.raises(StoreError, match=r"did not answer in 0\.2 s") as raised:
+            await chat.eval("pay()")
+        errors.append(raised.value)
+
+    async with Orchestrator(store=store) as orc:
+        writing, first, *others = [await orc.start(agent("Lead", tools=[pay])) for _ in range(4)]
+        commits.allowed.clear()
+        commits.count = 0
+        monkeypatch.setattr(database, "_SECONDS_TO_ANSWER", 0.2)
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(call, writing)
+            await until(lambda: commits.count)
+            leaving = anyio.CancelScope()
+
+            async def leave():
+                with leaving, suppress(StoreError):  # it tries to save that it was cancelled
+                    await first.eval("pay()")
+
+            tasks.start_soon(leave)
+            await anyio.wait_all_tasks_blocked()
+            for chat in others:
+                tasks.start_soon(call, chat)
+            await anyio.wait_all_tasks_blocked()
+            leaving.cancel()
+        monkeypatch.undo()
+        commits.allowed.set()
+    assert (len(errors), begun) == (3, [])
+
+
+async def test_a_stored_call_does_no_work_for_each_file(tmp_path, monkeypatch):
+    compared = []
+    for module, name in (workspace, "_changed_names"), (attachments, "_rows"):
+        real = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *a, real=real: compared.append(1) or real(*a))
+    async with Orchestrator(store=f"sqlite:///{tmp_path}/agents.db") as orc:
+        script, files = "for n = 1, 100 do one() end", {"a.txt": b"a"}
+        (await orc.eval(agent(tools=[one]), script, files=files)).unwrap()
+    assert 0 < len(compared) < 20
