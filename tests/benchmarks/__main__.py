@@ -19,6 +19,7 @@ from tests.benchmarks import (  # noqa: F401  (they register)
     everyday_code,
     live_data,
     log,
+    memory_growth,
     mounts,
     sandboxes,
     scale,

@@ -152,8 +152,8 @@ def _snippets(work, contender, size):
     return [snippet.replace("SIZE", str(size)) for snippet in work.snippets[contender]]
 
 
-def _timed_turns(take_turn, work, size):
-    expected, turns = str(work.answer(size)), work.turns if size == work.size else 1
+def _timed_turns(take_turn, work, size, turns=None):
+    expected, turns = str(work.answer(size)), turns or (work.turns if size == work.size else 1)
 
     async def take_turns():
         for _ in range(turns):
@@ -163,7 +163,7 @@ def _timed_turns(take_turn, work, size):
     return timed(take_turns, per=turns)
 
 
-def ours(orc, language, work, size):
+def ours(orc, language, work, size, turns=None):
     from orchestrator import Agent, Config
 
     class Echo(Agent):
@@ -178,7 +178,7 @@ def ours(orc, language, work, size):
     async def take_turn():
         return (await orc.execute(Lead, "go")).unwrap()
 
-    return _timed_turns(take_turn, work, size)
+    return _timed_turns(take_turn, work, size, turns)
 
 
 @cache
