@@ -110,10 +110,10 @@ class Orchestrator:
         hook = checked_hook(around_tool_call)
         if not isinstance(config, Config | None):
             raise ConfigError(f"config must be a Config(...), not {config!r}")
-        if on_event and any(map(inspect.iscoroutinefunction, (on_event, type(on_event).__call__))):
+        if any(map(inspect.iscoroutinefunction, (on_event, type(on_event).__call__))):
             raise ConfigError("on_event must be a plain function: have it put events on a queue")
         self._config = config or Config()
-        listener = Listener(on_event, deltas) if on_event else None
+        listener = None if on_event is None else Listener(on_event, deltas)
         listeners = Listeners(Telemetry(tracer_provider, trace_content), listener)
         bounds = checked_bounds(max_concurrent_requests)
         idle = checked_idle_memory(max_idle_memory)

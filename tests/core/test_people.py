@@ -1,8 +1,9 @@
 import anyio
 import pytest
 
-from orchestrator import Context, HumanTool
+from orchestrator import Context, HumanTool, Orchestrator, needs_approval
 from orchestrator.testing import code
+from sandbox import Sandbox
 from tests.agents import agent
 
 
@@ -72,3 +73,26 @@ async def test_a_snippet_gets_the_time_that_its_guard_left(orc):
 
     await orc.eval(type("Guarded", (agent(tools=[note]),), {"guard": guard}), "note()")
     assert deadlines[1] == pytest.approx(deadlines[0], abs=0.4)
+
+
+class Recorder(list):
+    """A callback that is false for as long as it has not been called."""
+
+    def __call__(self, item):
+        self.append(item)
+        return True
+
+
+async def test_callbacks_that_are_empty_collections_are_called(language):
+    def pay():
+        return "paid"
+
+    events, requests, printed = Recorder(), Recorder(), Recorder()
+    async with Orchestrator(on_event=events, on_approval=requests) as orc:
+        outcome = await orc.eval(
+            agent(tools=[needs_approval(pay)]), "finish(pay())", language=language
+        )
+    async with Sandbox(language, on_output=printed) as box:
+        await box.run("print('hello')")
+    assert (outcome.value, len(requests), "".join(printed)) == ("paid", 1, "hello\n")
+    assert {event.node.kind for event in events} == {"agent", "snippet", "tool"}

@@ -139,7 +139,7 @@ class Compactor:
 
     async def _transcript(self, exchanges: list[Exchange], view: CompactedView) -> str:
         messages = [message for each in exchanges for message in each.messages]
-        if messages and self.config.history_processor:
+        if messages and self.config.history_processor is not None:
             # The function may hide things from the provider, and then a summary must not show them.
             messages = await call_processor(self.config.history_processor, messages)
         return summaries.transcript(view.shortened(messages))

@@ -86,7 +86,7 @@ class PromptFitter:
         kept = self._with_less_media or self._history.messages
         view = CompactedView(kept, self._history.compaction, bool(self._config.language))
         whole, processor = view.whole_messages(), self._config.history_processor
-        return view.shortened(await processed(processor, whole) if processor else whole)
+        return view.shortened(whole if processor is None else await processed(processor, whole))
 
     async def learn_or_raise(self, failure: CancelCall) -> None:
         """Return if another try could succeed after this failure, and otherwise end the turn."""

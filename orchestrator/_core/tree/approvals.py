@@ -101,7 +101,7 @@ async def decided_in_place(cancel: CancelCall, caller: Scope) -> bool:
     pending = cancel.pending if isinstance(cancel, Paused) else []
     requests = [request for request in pending if request.kind == "approval"]
     on_approval = caller.run.on_approval
-    if not (requests and on_approval) or caller.host_call.resumption.is_withdrawn:
+    if not requests or on_approval is None or caller.host_call.resumption.is_withdrawn:
         return False
     for request in requests:
         try:
@@ -193,12 +193,12 @@ async def _decision_on(
             scope.node.details[EXPOSED_BY] = sources[:]
         request = ApprovalRequest(id, scope.agent.name, tool, arguments, kind, root_id, sources)
         on_approval = scope.run.on_approval if kind == "approval" else None
-        if not on_approval and scope.in_a_cast:
+        if on_approval is None and scope.in_a_cast:
             raise CancelCall(CANNOT_PAUSE)
         if scope.is_recorded:  # a listener gets its own copy of the arguments
             copy = replace(request, arguments=await in_slices(unpack, shown))
             scope.emit(ApprovalRequested(scope.node, copy))
-        if not on_approval:
+        if on_approval is None:
             raise Paused([request])
         await scope.run.checkpointer.save()  # so that after a crash it is known not to have run
         asked = time.time()

@@ -38,7 +38,7 @@ class HumanTool:
     @idempotent
     async def ask(self, question: str) -> str:
         """Ask, and wait for the answer. The wait may count against your snippet's time."""
-        if not self._handler:
+        if self._handler is None:
             raise ConfigError("only an agent's snippet can ask a HumanTool that has no handler")
         answer: str = await call_function(self._handler, [question], {})
         return answer

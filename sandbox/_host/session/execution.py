@@ -45,11 +45,11 @@ class Execution:
 
         Any exception but `Suspended` kills the guest.
         """
-        guest, progress = self._guest, self._progress
-        if not on_output:
-            self._process.output.allow_batches()
+        guest, progress, output = self._guest, self._progress, self._process.output
+        if on_output is None:
+            output.allow_batches()
         try:
-            async with self._process.output.streamed_to(on_output) if on_output else nullcontext():
+            async with nullcontext() if on_output is None else output.streamed_to(on_output):
                 result = await self._run(request)
         except BaseException as error:
             if not (isinstance(error, Suspended) and guest.is_suspended):
