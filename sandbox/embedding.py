@@ -4,7 +4,7 @@ A `Session` runs snippets, and a `CallHandler` of your own answers their calls. 
 handler to check arguments, copy values and call functions in the way that `Sandbox` does.
 """
 
-from sandbox._host.base.concurrency import call_function, run_in_thread, task_group
+from sandbox._host.base.concurrency import ToolThreads, call_function, run_in_thread, task_group
 from sandbox._host.base.errors import Mismatch
 from sandbox._host.base.extras import extra_problem
 from sandbox._host.base.memory import MemoryAccount, MemoryRefused
@@ -76,6 +76,7 @@ __all__ = [
     "SnippetCall",
     "SuspendCall",
     "Suspended",
+    "ToolThreads",
     "Validator",
     "Variables",
     "WrittenCall",

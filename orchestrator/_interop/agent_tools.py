@@ -16,9 +16,9 @@ from orchestrator._core.tools.marked_calls import MarkedCall, call_limits
 from orchestrator._core.tree.approvals import any_applies, in_force, packed
 from orchestrator._core.tree.cancellation import in_own_task
 from orchestrator._core.tree.scope import Scope
-from orchestrator._interop.tools import marks_on
+from orchestrator._interop.tools import marks_on, when_free
 from orchestrator._records.errors import CancelCall
-from orchestrator._spec.declarations.marks import is_untrusted, rules_for
+from orchestrator._spec.declarations.marks import is_untrusted, options_in, rules_for
 from orchestrator._spec.declarations.tools import NEEDS_APPROVAL, ToolHook
 from orchestrator._spec.schemas.checked_arguments import CheckedArguments, Values
 from sandbox.embedding import CallFailed, in_slices, to_plain, unpack, without_url_secrets
@@ -30,7 +30,8 @@ class MarkedTool:
     def __init__(self, run: RunContext[Any], call: ToolCallPart, turn: Scope) -> None:
         assert run.tool_manager and run.tool_manager.tools
         self._name, self._turn, self._is_approved = call.tool_name, turn, run.tool_call_approved
-        self._marks = marks_on(run.tool_manager.tools[call.tool_name])
+        self._tool = run.tool_manager.tools[call.tool_name]
+        self._marks = marks_on(self._tool)
         limits = call_limits((self._name, self._marks))
         self._call = MarkedCall(limits, is_untrusted(self._marks), turn)
 
@@ -58,8 +59,15 @@ class MarkedTool:
         raised: list[BaseException] = []
 
         async def invoke() -> object:
+            timeout = options_in(self._marks).timeout
             try:
-                return await handler(arguments.values)
+                async with when_free(self._tool):
+                    with anyio.move_on_after(timeout):
+                        return await handler(arguments.values)
+                raise ToolFailed(
+                    f"{self._name} did not finish within {timeout:g} s. It may or may not have "
+                    "had effect."
+                )
             except ApprovalRequired as error:
                 raised.append(error)
                 return NEEDS_APPROVAL

@@ -1,10 +1,11 @@
 """Presents pydantic-ai's tools and toolsets as functions that snippets can call."""
 
+import asyncio
 import json
 import sys
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from functools import cached_property, partial
@@ -12,7 +13,7 @@ from typing import Any
 
 import anyio
 from pydantic import ValidationError
-from pydantic_ai import ApprovalRequired, CallDeferred, RunContext, RunUsage, ToolReturn
+from pydantic_ai import Agent, ApprovalRequired, CallDeferred, RunContext, RunUsage, ToolReturn
 from pydantic_ai.models import Model, infer_model
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.toolsets import AbstractToolset, FunctionToolset, ToolsetTool
@@ -29,10 +30,12 @@ from orchestrator._spec.schemas.inputs import with_defaults
 from orchestrator._spec.schemas.tool_arguments import DEFAULT_MAX_SIZE, ToolArguments
 from sandbox.embedding import (
     CallFailed,
+    ToolThreads,
     call_function,
     cut,
     in_slices,
     marks_of,
+    one_at_a_time,
     pause,
     split_images,
     to_plain,
@@ -133,6 +136,18 @@ def marks_on(tool: ToolsetTool[Any]) -> dict[str, Any]:
     return marks
 
 
+@asynccontextmanager
+async def when_free(tool: ToolsetTool[Any]) -> AsyncIterator[None]:
+    """If a tool's function is marked `sequential`, keep this process's other calls to it apart."""
+    if "sequential" not in marks_of(function := _function_behind(tool)):
+        yield
+        return
+    takes_executor = anyio.get_cancelled_exc_class() is asyncio.CancelledError
+    async with one_at_a_time(function):
+        with Agent.using_thread_executor(ToolThreads()) if takes_executor else nullcontext():
+            yield
+
+
 class _Function:
     def __init__(
         self, name: str, own_name: str, description: str | None, source: OpenToolset
@@ -201,7 +216,7 @@ class _Function:
         )
         runs_alone = tool.tool_def.sequential or "sequential" in self.marks
         try:
-            async with source.barrier.turn(alone=runs_alone):
+            async with source.barrier.turn(alone=runs_alone), when_free(tool):
                 # Otherwise pydantic-ai waits for a sync tool's thread, past any deadline.
                 with abandon_threads_on_cancel():
                     if check := tool.args_validator_func:

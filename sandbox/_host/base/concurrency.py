@@ -8,9 +8,10 @@ import inspect
 import math
 import threading
 from collections.abc import AsyncIterator, Callable
-from concurrent.futures import Future
+from concurrent.futures import Executor, Future
 from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
+from functools import partial
 from types import FunctionType
 from typing import Any, TypeVar
 
@@ -131,6 +132,31 @@ async def run_in_thread(
             keep_slots_until(result)
         raise
     return result.result()
+
+
+class ToolThreads(Executor):
+    """An executor for a library that starts a sync tool's thread itself.
+
+    As with `run_in_thread`, a thread that nobody waits for any longer keeps the lock of
+    `one_at_a_time`, and does not keep the program from ending.
+    """
+
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        """Start a function in another thread.
+
+        Args:
+            fn: What to run.
+            *args: Its positional arguments.
+            **kwargs: Its keyword arguments.
+
+        Returns:
+            Its future, which cannot be cancelled.
+        """
+        result: Future[T] = Future()
+        result.set_running_or_notify_cancel()
+        _submit(partial(fulfil, result, partial(fn, *args, **kwargs)))
+        keep_slots_until(result)
+        return result
 
 
 async def _wait_for(result: Future[Any]) -> None:
