@@ -16,8 +16,8 @@ WITHDRAWN = "withdrawn"
 """The key that marks a part of a turn which did nothing, and left its request pending."""
 NOT_BEGUN = "not_begun"
 """The key that marks a tool's call that was cancelled before the tool ran."""
-DENIAL = "A person denied the call to"
-"""How the message of a denial begins."""
+DENIALS = {"person": "A person denied the call to", "on_approval": "The host denied the call to"}
+"""How the message of a denial begins, by who decided."""
 
 _DECIDERS = {"person": " by a person", "on_approval": " by on_approval", "turn": " for the turn"}
 _EFFECT_UNKNOWN = re.compile(r"may or may not have had effect")
@@ -49,12 +49,16 @@ def is_denied(node: ShownNode) -> bool:
         return True
     if node.kind == "group" and not node.result:  # a stored run, which stands as its last turn does
         return any(map(is_denied, node.children[-1:]))
-    return DENIAL in node.result and any(map(is_denied, reversed(node.children)))
+    return tells_of_a_denial(node.result) and any(map(is_denied, reversed(node.children)))
+
+
+def tells_of_a_denial(message: str) -> bool:
+    return any(words in message for words in DENIALS.values())
 
 
 def counted_failures(node: ShownNode) -> list[Mapping[str, Any]]:
     """List the entries for failures that a node had no room to keep, without the denials."""
-    return [each for each in node.omitted_failures if DENIAL not in each["message"]]
+    return [each for each in node.omitted_failures if not tells_of_a_denial(each["message"])]
 
 
 def may_have_had_effect(node: ShownNode) -> bool:

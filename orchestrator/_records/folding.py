@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from orchestrator._display.states import DENIAL, has_error
+from orchestrator._display.states import has_error, tells_of_a_denial
 from orchestrator._display.text import sort_of
 from orchestrator._records.trace import Node
 
@@ -88,4 +88,5 @@ def _failures_in(child: Node) -> Iterator[dict[str, Any]]:
 
 def _key(failures: dict[str, Any]) -> tuple[str, str, str, bool]:
     """Denials are counted apart, because a display does not show them as failures."""
-    return failures["kind"], failures["name"], failures["error"], DENIAL in failures["message"]
+    is_denial = tells_of_a_denial(failures["message"])
+    return failures["kind"], failures["name"], failures["error"], is_denial

@@ -194,7 +194,7 @@ async def test_a_call_that_nobody_can_approve_is_not_made(orc):
 async def test_on_approval_decides():
     async with Orchestrator(on_approval=lambda request: request.arguments["amount"] < 9) as orc:
         said = await told(orc.as_toolset(bank(sent := [])), "wire(5); wire(50)")
-    assert "A person denied the call to wire" in said[0] and sent == [5]
+    assert "The host denied the call to wire" in said[0] and sent == [5]
 
 
 async def test_the_runs_own_handler_of_deferred_calls_decides(orc):

@@ -411,6 +411,7 @@ async def test_on_approval_answers_in_place(language, bank, verdict, made):
     async with Orchestrator(Config(language=language), on_approval=decide) as orc:
         outcome = await orc.eval(paying(bank), "wire(lookup('Ada'))")
     assert (outcome.ok, outcome.pending, asked, len(bank.calls)) == (made == 2, [], ["wire"], made)
+    assert outcome.ok or "Denied: The host denied the call to wire" in outcome.reason.message
 
 
 async def test_a_condition_sees_checked_arguments_and_fails_closed(orc, bank):

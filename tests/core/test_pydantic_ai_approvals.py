@@ -73,7 +73,7 @@ async def test_on_approval_answers_in_place():
     sub = clerk(effects := [], WIRE, tool_call("wire", amount=500))
     async with Orchestrator(on_approval=lambda request: request.arguments["amount"] < 100) as orc:
         outcome = await orc.eval(agent(agents=[sub]), CALL)
-    assert outcome.value == "A person denied the call to wire. | sent 5" and effects == [5]
+    assert outcome.value == "The host denied the call to wire. | sent 5" and effects == [5]
 
 
 async def test_the_agents_own_handler_is_asked_first(orc):

@@ -1,6 +1,7 @@
 """Which trees a cell is left with, and how questions are asked where there are no widgets."""
 
 import io
+import re
 import sys
 import time
 
@@ -278,3 +279,20 @@ async def test_the_tree_of_a_long_loop_lets_go_of_successes_and_keeps_failures_a
     tree = runs.tree()
     assert (len(tree.children), tree.omitted, tree.usage.tokens) == (1001, 6, 960)
     assert "cannot do the last" in tree.children[-1].result
+
+
+@pytest.mark.parametrize("package", ["anywidget", "ipykernel"])
+def test_a_library_that_is_too_old_for_widgets_is_named_once(kernel, package, tmp_path):
+    (metadata := tmp_path / f"{package}-0.1.dist-info").mkdir()
+    (metadata / "METADATA").write_text(f"Name: {package}\nVersion: 0.1\n")
+    forget = "extras._too_old.cache_clear()"
+    kernel.run(
+        "import sys; from sandbox._host.base import extras\n"
+        "from orchestrator._notebook.widgets.front_end import probe_widgets\n"
+        f"sys.path.insert(0, {str(tmp_path)!r}); {forget}\n"
+        "try: probes = [probe_widgets(), probe_widgets()]\n"
+        f"finally: sys.path.pop(0); {forget}\n"
+        "probes"
+    )
+    warning = rf'needs {package} [\d.]+ or later, and 0.1 is installed. .* "notebook" extra'
+    assert len(re.findall(warning, kernel.printed)) == 1 and kernel.result == "[None, None]"

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from orchestrator._core.tree.call_records import CallRecords
 from orchestrator._core.tree.scope import Scope
-from orchestrator._display.states import DECIDED_BY, DECISION, DENIAL, PERSON_WAITS
+from orchestrator._display.states import DECIDED_BY, DECISION, DENIALS, PERSON_WAITS
 from orchestrator._limits.tree_limits import cancelling_if_refused
 from orchestrator._records.approvals import DENIED, ApprovalRequest, Decision
 from orchestrator._records.errors import CancelCall, Paused
@@ -213,5 +213,5 @@ async def _decision_on(
         if kind == "approval":
             scope.node.details["approved"] = False
         because = f": {decision.text}" if decision.text else "."
-        raise CancelCall(Reason(DENIED, f"{DENIAL} {scope.node.name}{because}"))
+        raise CancelCall(Reason(DENIED, f"{DENIALS[decision.by]} {scope.node.name}{because}"))
     return decision.text
