@@ -1,4 +1,4 @@
-"""The implementation of each command. Each function returns the command's exit status."""
+"""The commands, apart from those for stored runs. Each returns the command's exit status."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -6,6 +6,8 @@ from contextlib import closing
 from dataclasses import asdict
 from enum import Enum
 from functools import partial
+from importlib import import_module
+from inspect import iscoroutinefunction
 from pathlib import Path
 from typing import Any
 
@@ -23,16 +25,11 @@ from orchestrator._cli.loading import (
     load_verifier,
     read_script,
 )
+from orchestrator._cli.options import TurnOptions
 from orchestrator._cli.progress import row
 from orchestrator._cli.questions import has_terminal, read_line
-from orchestrator._cli.report import (
-    CANCELLED,
-    MISUSE,
-    OK,
-    PAUSED,
-    print_outcome,
-)
-from orchestrator._cli.turns import Turns, parse_labels, quietly
+from orchestrator._cli.report import CANCELLED, MISUSE, OK, PAUSED, print_outcome
+from orchestrator._cli.turns import Turns, given, quietly
 from orchestrator._display.text import write
 from orchestrator._limits.request_slots import EVERY_OTHER_MODEL
 from orchestrator._records.errors import ConfigError, OrchestratorError
@@ -50,35 +47,37 @@ class Script(Agent):
     """Has no tools and no sub-agents."""
 
 
-def perform(name: str, options: dict[str, Any]) -> int:
-    """Run the command of this name, with those of its options that were given."""
-    command: Callable[..., int] = globals()[name]
-    given = {key: value for key, value in options.items() if value is not None}
+def perform(module: str, name: str, options: dict[str, Any]) -> int:
+    """Run a module's command, with those of its options that were given."""
+    plain = {k: v.value if isinstance(v, Enum) else v for k, v in given(**options).items()}
     try:
-        return command(**{k: v.value if isinstance(v, Enum) else v for k, v in given.items()})
+        command = partial(getattr(import_module(module), name), **plain)  # it may need an extra
+        return (anyio.run(command) if iscoroutinefunction(command) else command()) or OK
     except OrchestratorError as error:
         write(f"error: {error}", sys.stderr)
         return MISUSE
 
 
 def run(agent: str, task: str, json: bool, **options: Any) -> int:
-    with closing(Turns(agent, **options)) as turns:
+    with closing(Turns(agent, TurnOptions(**options))) as turns:
         outcome = turns.run_once(turns.orc.execute, load_agent(agent), task)
-    is_saved = turns.data.save(outcome)
-    status = print_outcome(outcome, json=json, patch=turns.data.patch(outcome))
-    return status if is_saved else MISUSE
+    return _report(outcome, turns, json=json)
 
 
 def evaluate(script: Path, json: bool, agent: str = "", check: bool = False, **options: Any) -> int:
     code, language = read_script(script)
     subject = load_agent(agent) if agent else Script
-    with closing(Turns(agent, **options)) as turns:
+    with closing(Turns(agent, TurnOptions(**options))) as turns:
         if check:
             work = partial(turns.orc.check, subject, code, language=language, **turns.settings)
             return _print_errors(script, quietly(turns.orc, work), json=json)
         outcome = turns.run_once(partial(turns.orc.eval, language=language), subject, code)
+    return _report(outcome, turns, json=json, with_output=True)
+
+
+def _report(outcome: Outcome, turns: Turns, **form: bool) -> int:
     is_saved = turns.data.save(outcome)
-    status = print_outcome(outcome, json=json, with_output=True, patch=turns.data.patch(outcome))
+    status = print_outcome(outcome, patch=turns.data.patch(outcome), **form)
     return status if is_saved else MISUSE
 
 
@@ -95,7 +94,7 @@ def chat(agent: str, resume: str | None = None, **options: Any) -> int:
     is_stored = "store" in options
     if resume is not None and not is_stored:
         raise ConfigError("--resume needs the --store that holds the conversation")
-    with closing(Turns(agent, streams=True, **options)) as turns:
+    with closing(Turns(agent, TurnOptions(**options), streams=True)) as turns:
         orc = turns.orc
         begin = orc.start if resume is None else partial(orc.resume, id=resume)
         conversation = quietly(orc, partial(begin, load_agent(agent), **turns.settings))
@@ -152,7 +151,7 @@ def mcp(
     from orchestrator._mcp.server import serve_http, serve_stdio  # needs the extra
 
     limit = None if max_evals is None else RateLimit(max_evals=max_evals)
-    shared: dict[str, Any] = {"rate_limit": limit, "config": _config(isolation=isolation)}
+    shared: dict[str, Any] = {"rate_limit": limit, "config": Config(**given(isolation=isolation))}
     if "allow_host" in network:
         network["allowed_hosts"] = network.pop("allow_host")
     if "verifier" in network:
@@ -162,36 +161,6 @@ def mcp(
         anyio.run(partial(serve_http, load_agent(agent), **shared, **network))
     else:
         anyio.run(partial(serve_stdio, load_agent(agent), **shared))
-    return OK
-
-
-def list_runs(
-    store: str, *, limit: int, json: bool, labels: Sequence[str] = (), state: str | None = None
-) -> int:
-    from orchestrator._cli.runs import print_list  # needs the extra
-
-    anyio.run(partial(print_list, store, parse_labels(labels), state, limit, json=json))
-    return OK
-
-
-def show_run(store: str, id: str, *, json: bool, html: Path | None = None) -> int:
-    from orchestrator._cli.runs import print_run  # needs the extra
-
-    anyio.run(partial(print_run, store, id, html=html, json=json))
-    return OK
-
-
-def delete_run(store: str, id: str) -> int:
-    from orchestrator._cli.runs import delete  # needs the extra
-
-    anyio.run(delete, store, id)
-    return OK
-
-
-def prune_runs(store: str, older_than: str, labels: Sequence[str] = ()) -> int:
-    from orchestrator._cli.runs import prune  # needs the extra
-
-    anyio.run(prune, store, parse_labels(labels), older_than)
     return OK
 
 
@@ -213,7 +182,8 @@ def worker(
 
     check_queue(queue, "--queue")
     bounds = _request_bounds(max_concurrent_requests)
-    registry = AgentRegistry(load_defined_agents(file), _config(model=model, isolation=isolation))
+    defaults = Config(**given(model=model, isolation=isolation))
+    registry = AgentRegistry(load_defined_agents(file), defaults)
 
     def on_event(event: Event) -> None:
         if isinstance(event, Ended) and not event.node.parent and not quiet:
@@ -237,10 +207,6 @@ def doctor() -> int:
     for finding in findings:
         write(str(finding), sys.stdout)
     return OK if all(finding.sound for finding in findings) else CANCELLED
-
-
-def _config(**settings: Any) -> Config:
-    return Config(**{name: value for name, value in settings.items() if value is not None})
 
 
 def _request_bounds(values: Sequence[str]) -> dict[str, int]:

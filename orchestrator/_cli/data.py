@@ -4,12 +4,11 @@ import json
 import os
 import sys
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from orchestrator._api.new_files import name_of, write_new
+from orchestrator._cli.options import TurnOptions
 from orchestrator._display.media import file_name
 from orchestrator._display.text import write
 from orchestrator._records.bounds import MAX_INPUT_FILE_SIZE
@@ -18,40 +17,35 @@ from orchestrator._records.outcome import Outcome
 from sandbox import Mount, SandboxError
 
 
-@dataclass
-class DataOptions:
-    inputs: Sequence[str] = ()
-    files: Sequence[Path] = ()
-    mounts: Sequence[Path] = ()
-    writable_mounts: Sequence[Path] = ()
-    exclude: Sequence[str] = ()
-    out: Path | None = None
-    diff: bool = False
-    _written: dict[str, Path] = field(default_factory=dict)
-    """Where each file has been written. A chat's later turn replaces its own earlier files."""
+class TurnData:
+    def __init__(self, options: TurnOptions) -> None:
+        self._options = options
+        self._written: dict[str, Path] = {}
+        """Where each file has been written. A chat's later turn replaces its own earlier files."""
 
     def keywords(self) -> dict[str, Any]:
         """Return the `inputs` and `files` of a start. Any mistake is found before the run."""
-        keywords: dict[str, Any] = {}
-        if self.inputs:
-            keywords["inputs"] = _without_repeats([*map(_input, self.inputs)], "--input names")
-        named = [*((name_of(path), path) for path in self.files), *self.named_mounts()]
-        if named or self.out:
-            what = "--file would give" if len(named) == len(self.files) else "--mount would give"
+        options, keywords = self._options, dict[str, Any]()
+        if options.inputs:
+            keywords["inputs"] = _without_repeats([*map(_input, options.inputs)], "--input names")
+        named = [*((name_of(path), path) for path in options.files), *self.named_mounts()]
+        if named or options.out:
+            what = "--file would give" if len(named) == len(options.files) else "--mount would give"
             keywords["files"] = _without_repeats(named, f"{what} the folder")
-        if self.diff and len(self.writable_mounts) != 1:
+        if options.diff and len(options.writable_mounts) != 1:
             raise ConfigError("--diff needs one --mount-writable, since a patch is for one folder")
-        if self.exclude and len(named) == len(self.files):
+        if options.exclude and len(named) == len(options.files):
             raise ConfigError("--exclude is only for --mount and --mount-writable")
-        if self.out:
-            _check_folder(self.out)
+        if options.out:
+            _check_folder(options.out)
         return keywords
 
     def named_mounts(self) -> list[tuple[str, Mount]]:
+        options = self._options
         try:
             return [
-                (name_of(path), Mount(path, writable=writable, exclude=self.exclude))
-                for paths, writable in ((self.mounts, False), (self.writable_mounts, True))
+                (name_of(path), Mount(path, writable=writable, exclude=options.exclude))
+                for paths, writable in ((options.mounts, False), (options.writable_mounts, True))
                 for path in paths
             ]
         except ValueError as error:
@@ -59,8 +53,9 @@ class DataOptions:
 
     def patch(self, outcome: Outcome) -> str | None:
         """Return what `--diff` asks for, if it was given."""
+        patches = (each.diff() for each in outcome.changes.values())
         try:
-            return "".join(each.diff() for each in outcome.changes.values()) if self.diff else None
+            return "".join(patches) if self._options.diff else None
         except SandboxError as error:
             raise ConfigError(str(error)) from None
 
@@ -69,25 +64,22 @@ class DataOptions:
         images = {
             file_name(each, number): each.data for number, each in enumerate(outcome.media, 1)
         }
-        if not self.out:
-            patched = outcome.changes if self.diff else {}
+        if not (out := self._options.out):
+            patched = outcome.changes if self._options.diff else {}
             if made := len(images) + sum(n.split("/")[0] not in patched for n in outcome.files):
                 write(f"Files made: {made:,}. Add --out FOLDER to keep them.", sys.stderr)
             return True
-        return all([*self._save_all(outcome.files, replacing=True), *self._save_all(images)])
+        saved = [self._save(out, *file, replacing=True) for file in outcome.files.items()]
+        return all(saved + [self._save(out, *image, replacing=False) for image in images.items()])
 
-    def _save_all(self, files: Mapping[str, bytes], *, replacing: bool = False) -> list[bool]:
-        return [self._save(name, data, replacing) for name, data in files.items()]
-
-    def _save(self, name: str, data: bytes, replacing: bool) -> bool:
-        assert self.out
+    def _save(self, out: Path, name: str, data: bytes, *, replacing: bool) -> bool:
         try:
             if replacing and name in self._written:
                 self._written[name].write_bytes(data)
             else:
-                self._written[name] = write_new(self.out, name, data)
+                self._written[name] = write_new(out, name, data)
         except OSError as error:
-            write(f"error: cannot write {name} in {self.out}: {error.strerror}", sys.stderr)
+            write(f"error: cannot write {name} in {out}: {error.strerror}", sys.stderr)
             return False
         write(f"Wrote {self._written[name]}", sys.stderr)
         return True

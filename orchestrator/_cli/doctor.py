@@ -108,11 +108,8 @@ def _escapes(isolation: Isolation, targets: dict[str, object]) -> Iterator[Findi
         kernel = box.isolation == "kernel"
         yield Finding("isolation", "kernel (seccomp)" if kernel else "process only", kernel)
         box.run_sync(f"import {', '.join(_MODULES)}", inputs=targets)
-        for subject, code in _ESCAPES.items():
-            error = box.run_sync(code).error
-            # setrlimit turns the kernel's refusal into a ValueError of its own.
-            blocked = bool(error and error.message.startswith(("PermissionError", "ValueError")))
-            yield Finding(subject, "blocked" if blocked else str(error or "POSSIBLE"), blocked)
+        # setrlimit turns the kernel's refusal into a ValueError of its own.
+        yield from _tried(box, _ESCAPES, "blocked", "PermissionError", "ValueError")
         names = box.run_sync("list(os.environ)").value
         yield Finding("environment", f"holds {names}" if names else "empty", names == [])
 
@@ -144,15 +141,9 @@ def examine_folder(isolation: Isolation, targets: dict[str, object]) -> Iterator
         yield Finding("working folder", "writable" if works else str(written.error), works)
         if works and box.run_sync("os.mkdir('inner'); os.rename('made', 'inner/made')").error:
             yield Finding("Landlock", _NEEDS_NEWER_LANDLOCK, is_lack=True)
-        for subject, code in _FOLDER_ESCAPES.items():
-            error = box.run_sync(code).error
-            # Landlock reports a move out of the folder as a move to another device.
-            refused = bool(error and error.message.startswith(("PermissionError", "OSError")))
-            yield Finding(subject, "refused" if refused else str(error or "POSSIBLE"), refused)
-        for subject, code in _FOLDER_EXCESSES.items():
-            error = box.run_sync(code).error
-            enforced = bool(error and error.message.startswith(("OSError", "RuntimeError")))
-            yield Finding(subject, "enforced" if enforced else "NOT ENFORCED", enforced)
+        # Landlock reports a move out of the folder as a move to another device.
+        yield from _tried(box, _FOLDER_ESCAPES, "refused", "PermissionError", "OSError")
+        yield from _tried(box, _FOLDER_EXCESSES, "enforced", "OSError", "RuntimeError")
 
 
 def examine_mount(isolation: Isolation, targets: dict[str, object]) -> Iterator[Finding]:
@@ -166,10 +157,16 @@ def examine_mount(isolation: Isolation, targets: dict[str, object]) -> Iterator[
             read = box.run_sync("import os; open('mount/shown').read()", inputs={"real": real})
             works = read.value == "shown"
             yield Finding("mount", "readable" if works else str(read.error), works)
-            for subject, code in _MOUNT_ESCAPES.items():
-                error = box.run_sync(code).error
-                refused = bool(error and error.message.startswith("PermissionError"))
-                yield Finding(subject, "refused" if refused else str(error or "POSSIBLE"), refused)
+            yield from _tried(box, _MOUNT_ESCAPES, "refused", "PermissionError")
+
+
+def _tried(box: Sandbox, trials: dict[str, str], if_sound: str, *errors: str) -> Iterator[Finding]:
+    """Run each trial's code, which has to fail with one of these errors."""
+    if_it_runs = "NOT ENFORCED" if if_sound == "enforced" else "POSSIBLE"
+    for subject, code in trials.items():
+        error = box.run_sync(code).error
+        sound = bool(error and error.message.startswith(errors))
+        yield Finding(subject, if_sound if sound else str(error or if_it_runs), sound)
 
 
 def _limits(isolation: Isolation) -> Iterator[Finding]:

@@ -12,7 +12,7 @@ from orchestrator._display import states, text
 from orchestrator._display.joining import continues, joined
 from orchestrator._display.previews import Previews
 from orchestrator._records.events import DeltasDiscarded, Ended, Event, Started, TextDelta
-from orchestrator._records.trace import Node
+from orchestrator._records.trace import Node, lineage
 
 _STYLES = {
     "running": "blue",
@@ -78,7 +78,7 @@ class TerminalProgress:
         if self._quiet:
             return
         if not self._console and (not started or node.kind == "agent"):
-            text.write(row(node, _depth(node)).plain, sys.stderr)
+            text.write(row(node, len(lineage(node.parent))).plain, sys.stderr)
         if node is self.root and not started:
             if self._console:
                 self._console.print(self._tree(), no_wrap=True, overflow="ellipsis")
@@ -144,7 +144,3 @@ def row(node: Node, depth: int) -> Text:
         no_wrap=True,
         overflow="ellipsis",
     )
-
-
-def _depth(node: Node) -> int:
-    return 1 + _depth(node.parent) if node.parent else 0

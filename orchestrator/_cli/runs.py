@@ -3,7 +3,7 @@
 import re
 import sys
 import time
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from datetime import datetime
@@ -15,6 +15,7 @@ from typing import Any
 from orchestrator._cli.progress import row
 from orchestrator._cli.questions import describe
 from orchestrator._cli.report import as_data, write_trace
+from orchestrator._cli.turns import parse_labels
 from orchestrator._display import states, text
 from orchestrator._display.joining import joined
 from orchestrator._records.errors import ConfigError
@@ -30,11 +31,12 @@ _RUNS_PER_TRANSACTION = 50  # few, because other writers wait for it on SQLite
 _SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
-async def print_list(
-    store: str, labels: Mapping[str, str], state: str | None, limit: int, *, json: bool
+async def list_runs(
+    store: str, *, limit: int, json: bool, labels: Sequence[str] = (), state: str | None = None
 ) -> None:
+    wanted = parse_labels(labels)
     async with _opened(store) as database:
-        summaries = await database.read(lambda tx: runs.page(tx, labels, state, None, limit))
+        summaries = await database.read(lambda tx: runs.page(tx, wanted, state, None, limit))
     if json:
         text.write(as_exact_json(list(map(_as_data, summaries))), sys.stdout)
     elif summaries:
@@ -46,7 +48,7 @@ async def print_list(
         text.write(f"The store has {which}.", sys.stderr)
 
 
-async def print_run(store: str, id: str, *, html: Path | None, json: bool) -> None:
+async def show_run(store: str, id: str, *, json: bool, html: Path | None = None) -> None:
     def read(transaction: Transaction) -> tuple[ConversationSummary, Node, list[str]]:
         found = runs.summaries(transaction, [runs.root_row(transaction, id).id])
         if not found:
@@ -71,23 +73,23 @@ async def print_run(store: str, id: str, *, html: Path | None, json: bool) -> No
             text.write(f"\nPending, with the id {request.id}:\n{describe(request)}", sys.stdout)
 
 
-async def delete(store: str, id: str) -> None:
+async def delete_run(store: str, id: str) -> None:
     async with _opened(store) as database:
         await database.write(partial(runs.delete, id=id))
     text.write(f"Deleted {id}.", sys.stdout)
 
 
-async def prune(store: str, labels: Mapping[str, str], older_than: str) -> None:
-    since = time.time() - _seconds(older_than)
+async def prune_runs(store: str, older_than: str, labels: Sequence[str] = ()) -> None:
+    wanted, since = parse_labels(labels), time.time() - _seconds(older_than)
     before, found, deleted = listing.Position(since), 0, 0
-    find = partial(listing.candidates, labels=labels, state=None, limit=_RUNS_PER_TRANSACTION)
+    find = partial(listing.candidates, labels=wanted, state=None, limit=_RUNS_PER_TRANSACTION)
     async with _opened(store) as database:
         while batch := await database.read(partial(find, before=before)):
             ids = [each.id for each in batch]
             deleted += await database.write(partial(runs.delete_idle, ids=ids, since=since))
             before, found = batch[-1], found + len(batch)
     left = f" Kept {found - deleted:,}, in use now or since then." if found > deleted else ""
-    text.write(f"Deleted {deleted:,} run{'' if deleted == 1 else 's'}.{left}", sys.stdout)
+    text.write(f"Deleted {text.count(deleted, 'run')}.{left}", sys.stdout)
 
 
 def _seconds(age: str) -> float:

@@ -6,14 +6,14 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import redirect_stdout
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeVar
 
 from orchestrator._api.chat import Chat
 from orchestrator._api.front_ends import block_on
 from orchestrator._api.orchestrator import Orchestrator
 from orchestrator._cli import questions
-from orchestrator._cli.data import DataOptions
+from orchestrator._cli.data import TurnData
+from orchestrator._cli.options import TurnOptions
 from orchestrator._cli.progress import TerminalProgress
 from orchestrator._cli.report import check_trace_path, save_trace
 from orchestrator._display.text import write
@@ -35,47 +35,27 @@ class Turns:
     `agent` is the `FILE:Agent` that the command was given.
     """
 
-    def __init__(
-        self,
-        agent: str,
-        *,
-        quiet: bool,
-        model: str | None = None,
-        timeout: float | None = None,
-        timezone: str | None = None,
-        isolation: str | None = None,
-        store: str | None = None,
-        temporal: str | None = None,
-        trace: Path | None = None,
-        streams: bool = False,
-        labels: Sequence[str] = (),
-        max_cost: float | None = None,
-        max_tokens: int | None = None,
-        **data: Any,
-    ) -> None:
-        self.data = DataOptions(**data)
-        local = {"model": model, "isolation": isolation}
-        self._local: dict[str, Any] = {k: v for k, v in local.items() if v is not None}
+    def __init__(self, agent: str, options: TurnOptions, *, streams: bool = False) -> None:
+        self.data = TurnData(options)
+        self._local = given(model=options.model, isolation=options.isolation)
         """The settings that a store does not keep."""
-        zone: dict[str, Any] = {} if timezone is None else {"timezone": timezone}
-        self.settings = self._local | zone | self.data.keywords()
+        defaults = self._local | given(timezone=options.timezone)  # for the sub-agents too
+        self.settings = defaults | self.data.keywords() | given(sandbox_timeout=options.timeout)
         """The keywords with which to start the agent."""
-        if timeout is not None:
-            self.settings["sandbox_timeout"] = timeout
-        if labels:
-            self.settings["labels"] = parse_labels(labels)
-        if (max_cost, max_tokens) != (None, None):
-            self.settings["budget"] = Budget(max_cost=max_cost, max_tokens=max_tokens)
-        if trace:
-            check_trace_path(trace)
-        self._agent, self._trace, self._is_stored = agent, trace, store is not None
-        self.progress = TerminalProgress(quiet=quiet)
+        if options.labels:
+            self.settings["labels"] = parse_labels(options.labels)
+        if limits := given(max_cost=options.max_cost, max_tokens=options.max_tokens):
+            self.settings["budget"] = Budget(**limits)
+        if options.trace:
+            check_trace_path(options.trace)
+        self._agent, self._trace, self._is_stored = agent, options.trace, options.store is not None
+        self.progress = TerminalProgress(quiet=options.quiet)
         self.orc = Orchestrator(
-            Config(**self._local, **zone),  # as defaults, these apply to the sub-agents too
+            Config(**defaults),
             on_event=self.progress,
             deltas=streams and self.progress.is_live,
-            store=store,
-            temporal=temporal,
+            store=options.store,
+            temporal=options.temporal,
         )
 
     def close(self) -> None:
@@ -151,6 +131,10 @@ class Turns:
             return quietly(self.orc, work)
         except OutcomeError as error:
             return Cancel(error.reason)
+
+
+def given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def parse_labels(values: Sequence[str]) -> dict[str, str]:

@@ -6,7 +6,7 @@ A request holds only what it adds to an earlier one, so the file grows as the co
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -39,14 +39,6 @@ class Recording:
     cancelled_after: float | None = None
 
 
-@dataclass
-class _Prefix:
-    """Some entries with which requests begin. It is a node of a trie."""
-
-    first_number: int
-    longer: dict[Entry, "_Prefix"] = field(default_factory=dict)
-
-
 class CassetteWriter:
     """Writes the whole file after each recording, so that nothing has to be closed."""
 
@@ -54,7 +46,8 @@ class CassetteWriter:
         self._path, self._model, self._credentials = path, model, credentials
         self.numbers = count(1)
         """Requests are numbered as they arrive, so that equal ones get their replies in order."""
-        self._prefixes: dict[Entry, _Prefix] = {}
+        self._first_to_begin: dict[Transcript, int] = {}
+        """For each start of a request, the lowest number of one that begins so."""
         self._written: dict[int, str] = {}
 
     def add(self, number: int, recording: Recording) -> None:
@@ -72,20 +65,16 @@ class CassetteWriter:
         for credential in self._credentials:
             text = text.replace(json.dumps(credential)[1:-1], "[secret]")
         self._written[number] = text
-        prefixes = self._prefixes
-        for entry in request:
-            prefix = prefixes.get(entry) or prefixes.setdefault(entry, _Prefix(number))
-            prefix.first_number, prefixes = min(prefix.first_number, number), prefix.longer
+        for start in (request[: n + 1] for n in range(len(request))):
+            self._first_to_begin[start] = min(number, self._first_to_begin.get(start, number))
         self._write()
 
     def _longest_prefix(self, request: Transcript, number: int) -> tuple[int, int]:
         """Return the most entries that an earlier request shares, and that request's number."""
-        prefixes, shared, base = self._prefixes, 0, 0
-        for entry in request:
-            if not (prefix := prefixes.get(entry)) or prefix.first_number > number:
-                break
-            prefixes, shared, base = prefix.longer, shared + 1, prefix.first_number
-        return shared, base
+        for shared in range(len(request), 0, -1):
+            if (base := self._first_to_begin.get(request[:shared], number)) < number:
+                return shared, base
+        return 0, 0
 
     def _write(self) -> None:
         recordings = ",\n".join(text for _, text in sorted(self._written.items()))

@@ -113,4 +113,4 @@ def test_a_saved_trace_has_its_images(tmp_path):
     [snippet] = json.loads((tmp_path / "out.json").read_text())["children"]
     assert snippet["images"] == [{"data": "base64:/9j/", "media_type": "image/jpeg"}]
     page = (tmp_path / "out.html").read_text()
-    assert "img-src data:" in page and 'src="data:image/jpeg;base64,/9j/"' in page
+    assert "img-src data:" in page and r"src=\"data:image/jpeg;base64,/9j/\"" in page
