@@ -1,4 +1,4 @@
-"""What a row says: its texts, its code and its images. The fragment and the page lay these out."""
+"""What a row says: its texts, its code and its images. Every display lays these out."""
 
 import functools
 import re
@@ -19,7 +19,7 @@ from orchestrator._display.text import visible
 _OUTPUT_LENGTH = 20_000
 _BYTES_OF_IMAGES = 20 * 2**20
 _NAMES_IN_A_FOLD = 3
-LABELS = {
+_LABELS = {
     "agent": ("task", "answer"),
     "model": ("told", "reply"),
     "snippet": ("code", "value"),
@@ -27,8 +27,6 @@ LABELS = {
     "group": ("", ""),
 }
 """What the input and the result of each kind of node are called."""
-CELLS = ("kind", "name", "state", "below", "brief", "figure wait", "figure", "figure time")
-"""The class of each cell in a row's heading."""
 _CHARACTERS_HIGHLIGHTED = 500_000
 """Pygments is slow, so a display colours only this much code, beside that of failed snippets."""
 _OMISSION = re.compile(r"^\[[\d,]+ characters omitted\]$", re.MULTILINE)
@@ -36,10 +34,10 @@ _OMISSION = re.compile(r"^\[[\d,]+ characters omitted\]$", re.MULTILINE)
 
 class Heading(NamedTuple):
     classes: str
-    cells: tuple[str, ...]
-    """One for each of `CELLS`. An empty one is left out."""
+    cells: dict[str, str]
+    """The text of each cell, by its class. An empty one is left out."""
     bar: tuple[float, float]
-    """Where it starts on the timeline and how long it lasts, in percent."""
+    """The seconds from the root's start to its own, and that it lasts. `span` gives the scale."""
 
 
 class Field(NamedTuple):
@@ -51,17 +49,17 @@ class Field(NamedTuple):
 def heading(row: Row, root: ShownNode) -> Heading:
     if row.is_fold:
         return _fold_heading(row, root)
-    node = row.node
-    cells = (
-        node.kind,
-        visible(node.name),
-        visible(states.state(node)),
-        f"{text.count(row.failures_below, 'failure')} inside" if row.failures_below else "",
-        text.one_line(node.result if node.kind == "model" else row.preview, 80),
-        text.waiting(node),
-        text.spent(node.usage),
-        text.seconds(node),
-    )
+    node, below = row.node, row.failures_below
+    cells = {
+        "kind": node.kind,
+        "name": visible(node.name),
+        "state": visible(states.state(node)),
+        "below": f"{text.count(below, 'failure')} inside" if below else "",
+        "brief": text.one_line(node.result if node.kind == "model" else row.preview, 80),
+        "figure wait": text.waiting(node),
+        "figure": text.spent(node.usage),
+        "figure time": text.seconds(node),
+    }
     bar = _bar(node.started, spans.end_of(node), root)
     return Heading(f"{node.kind} {states.status(node)}", cells, bar)
 
@@ -73,37 +71,40 @@ def _fold_heading(row: Row, root: ShownNode) -> Heading:
     others = ["and others"] if len(names) > _NAMES_IN_A_FOLD else []
     brief = nodes[0].name if len(names) == 1 else ", ".join(listed + others)
     title = f"{text.count(len(nodes), f'{nodes[0].kind} call')} succeeded"
-    spent = text.spent(text.Total.of(node.usage for node in nodes))
+    spent = text.spent(text.total_usage(nodes))
     decisions = Counter(filter(None, map(states.decision, nodes)))
     decided = ", ".join(f"{number:,} {decision}" for decision, number in decisions.items())
     start, end = min(node.started for node in nodes), max(map(spans.end_of, nodes))
     waits = spans.union(span for node in nodes for span in spans.person_waits(node))
     idle = waits and spans.without(waits, (span for node in nodes for span in spans.at_work(node)))
     took = text.duration(max(end - start - spans.length(idle), 0))
-    cells = ("", title, decided, "", text.one_line(brief, 80), "", spent, took)
+    cells = {"name": title, "state": decided, "brief": text.one_line(brief, 80)}
+    cells |= {"figure": spent, "figure time": took}
     return Heading("fold ok", cells, _bar(start, end, root))
 
 
 def _bar(start: float, end: float, root: ShownNode) -> tuple[float, float]:
-    span = max(spans.end_of(root) - root.started, 1e-6)
-    left = min(max(100 * (start - root.started) / span, 0), 99)
-    return round(left, 1), round(min(100 * (end - start) / span, 100 - left), 1)
+    return float(f"{start - root.started:.4g}"), float(f"{end - start:.4g}")
+
+
+def span(root: ShownNode) -> str:
+    """Give the style that tells the bars below it how many seconds the whole timeline has."""
+    return f"--span:{max(spans.end_of(root) - root.started, 1e-6):.4g}"
 
 
 def given(node: ShownNode) -> Field:
     """Give the field that comes before a node's children."""
-    return Field(LABELS[node.kind][0], visible(node.input))
+    return Field(_LABELS[node.kind][0], visible(node.input))
 
 
 def results(node: ShownNode) -> list[Field]:
     """List the fields that come after a node's children."""
-    label = result_label(node, LABELS[node.kind][1])
     failed = states.has_failed(node)
     fields = (
         ("corrected to", node.details.get("corrected", ""), False),
         ("counted", _counted_failures(node), bool(states.counted_failures(node))),
         ("output", clipped(node.output), False),
-        (label, node.result, failed),
+        (_result_label(node), node.result, failed),
         ("raised", "" if states.is_denied(node) else text.origin(node), True),
         ("exposed by", ", ".join(node.details.get("exposed_by", ())), False),
         ("waited", _waits(node), False),
@@ -112,10 +113,10 @@ def results(node: ShownNode) -> list[Field]:
     return [Field(label, visible(value), problem) for label, value, problem in fields if value]
 
 
-def result_label(node: ShownNode, usual: str) -> str:
+def _result_label(node: ShownNode) -> str:
     if node.status in ("error", "cancelled"):
         return "stopped" if node.status == "cancelled" else states.status(node)
-    return "answer" if "asks_a_person" in node.details else usual
+    return "answer" if "asks_a_person" in node.details else _LABELS[node.kind][1]
 
 
 def omitted(node: ShownNode) -> str:
@@ -127,9 +128,6 @@ class Images:
 
     def __init__(self, room: int = _BYTES_OF_IMAGES) -> None:
         self._room = room
-
-    def sources(self, node: ShownNode) -> Iterator[str]:
-        return map(media.data_url, self._fitting(node))
 
     def _fitting(self, node: ShownNode) -> Iterator[ShownImage]:
         for each in node.images:

@@ -45,14 +45,15 @@ def fragment(root: ShownNode, *, live: bool = False, opened: Container[str] = ()
     tree = "".join(_Tree(rows, summary.linked.union(chosen), anchor, live).html(rows[0]))
     # The two `_ignore` classes keep a notebook from typesetting text between dollar signs as maths.
     return (
-        '<div class="orc tex2jax_ignore mathjax_ignore" style="overflow-wrap:break-word">'
-        f"<style>{_style()}</style>{summary.html}{tree}</div>"
+        '<div class="orc tex2jax_ignore mathjax_ignore" '
+        f'style="overflow-wrap:break-word;{contents.span(rows[0].node)}">'
+        f"<style>{style()}</style>{summary.html}{tree}</div>"
     )
 
 
 def page(root: ShownNode) -> str:
     """Render a whole trace as one file, with search. It has a script, and fetches nothing."""
-    return standalone_page(root, _style())
+    return standalone_page(root, style())
 
 
 def _rows_to_show(rows: list[Row], linked: Iterable[Row], live: bool) -> set[Row]:
@@ -79,26 +80,21 @@ class _Tree:
         self._root = rows[0].node
         self._shown = _rows_to_show(rows, linked, live)
         self._linked, self._anchor, self._live = linked, anchor, live
-        self._images, self._code = contents.Images(), contents.Highlighter()
+        self._fields = Fields(contents.Images())
 
     def html(self, row: Row) -> Iterator[str]:
         heading = contents.heading(row, self._root)
         yield f'<details class="{heading.classes}"{" open" if row.is_open else ""}>'
-        yield f"<summary>{_heading(heading)}</summary>"
+        yield summary_of(heading)
         # By this, the live tree's script finds the row that takes the place of one of its own.
         mark = "" if row.is_fold else f' data-node="{escape(row.node.id)}"'
         yield f'<blockquote class="in" style="{_INDENT}"{mark}>'
         if row in self._linked:
             yield _target(f"{self._anchor}{row.index}")
-        node, has_fields = row.node, not (self._live or row.is_fold)
-        if has_fields:
-            label, given, _ = contents.given(node)
-            yield _field(label, self._code.html(node) if node.kind == "snippet" else escape(given))
+        has_fields = not (self._live or row.is_fold)
+        yield self._fields.before_children(row.node) if has_fields else ""
         yield from self._children(row)
-        if has_fields:
-            yield _field("images", self._images.html(node))
-            for label, value, is_problem in contents.results(node):
-                yield _field(label, escape(value), is_problem)
+        yield self._fields.after_children(row.node) if has_fields else ""
         yield "</blockquote></details>"
 
     def _children(self, row: Row) -> Iterator[str]:
@@ -132,9 +128,9 @@ def _not_shown(calls: int, failures: int) -> str:
     return f'<div class="note">{calls:,} not shown here{mark if failures else ""}</div>'
 
 
-def _heading(heading: contents.Heading) -> str:
+def summary_of(heading: contents.Heading) -> str:
     words = figures = ""
-    for name, value in zip(contents.CELLS, heading.cells, strict=True):
+    for name, value in heading.cells.items():
         if value:
             tag = _TAGS.get(name, "span")
             gap = " " if name in _TAGS or not words else "<i> &middot; </i>"
@@ -143,9 +139,25 @@ def _heading(heading: contents.Heading) -> str:
                 figures += cell
             else:
                 words += cell
-    left, width = heading.bar
-    track = f'<span class="track"><i style="left:{left}%;width:{width}%"></i></span>'
-    return f'{words}<span class="figures">{figures}{track}</span>'
+    track = '<span class="track"><i style="--from:{};--for:{}"></i></span>'.format(*heading.bar)
+    return f'<summary>{words}<span class="figures">{figures}{track}</span></summary>'
+
+
+class Fields:
+    """Writes what is inside the rows of one display."""
+
+    def __init__(self, images: contents.Images) -> None:
+        self._images, self._code = images, contents.Highlighter()
+
+    def before_children(self, node: ShownNode) -> str:
+        label, given, _ = contents.given(node)
+        return _field(label, self._code.html(node) if node.kind == "snippet" else escape(given))
+
+    def after_children(self, node: ShownNode) -> str:
+        return _field("images", self._images.html(node)) + "".join(
+            _field(label, escape(value), is_problem)
+            for label, value, is_problem in contents.results(node)
+        )
 
 
 def _field(label: str, html: str, is_problem: bool = False) -> str:
@@ -156,5 +168,5 @@ def _field(label: str, html: str, is_problem: bool = False) -> str:
 
 
 @functools.cache
-def _style() -> str:
+def style() -> str:
     return Path(__file__).with_name("trace.css").read_text()

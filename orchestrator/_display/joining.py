@@ -21,6 +21,7 @@ from orchestrator._display.states import (
     is_unfinished,
     is_waiting,
 )
+from orchestrator._display.text import total_usage
 
 N = TypeVar("N", bound=ShownNode)
 
@@ -125,8 +126,7 @@ def _is_replaced(turn: list[ShownNode], latest: dict[object, list[ShownNode]]) -
 def _add_earlier_parts(node: Any, parts: Sequence[ShownNode]) -> None:
     first = parts[0]
     node.id, node.started, node.input = first.id, first.started, first.input
-    usages: list[Any] = [part.usage for part in parts]
-    node.usage = sum(usages[1:], usages[0])
+    node.usage = total_usage(parts)
     node.output = "".join(part.output for part in parts)
     node.images = [each for part in parts for each in part.images]
     node.omitted = sum(part.omitted for part in parts)

@@ -1,5 +1,5 @@
 // Draws the rows that page.py wrote. A row gets its elements only when it comes into view.
-// Text from a trace is set as text. The only markup is the code that the host has highlighted.
+// Text from a trace is set as text. The only markup is the host's, for code and images.
 "use strict";
 
 const ROWS_AT_ONCE = 200;
@@ -7,8 +7,8 @@ const TAGS = { name: "b", state: "mark", below: "mark" };
 const byId = (id) => document.getElementById(id);
 const { cells: CELLS, rows: packed, texts } = JSON.parse(byId("data").textContent);
 const rows = packed.map(
-  ([parent, classes, cells, bar, fields, code, omitted, open, failures], index) => ({
-    index, parent, classes, cells, bar, fields, code, omitted, failures,
+  ([parent, classes, cells, bar, fields, code, images, omitted, open, failures], index) => ({
+    index, parent, classes, cells, bar, fields, code, images, omitted, failures,
     open: Boolean(open), openUnfiltered: false, shown: true, children: [],
   }),
 );
@@ -69,7 +69,7 @@ function heading(row) {
     (name.startsWith("figure") ? figures : summary).append(cell, " ");
   });
   const bar = element("i");
-  [bar.style.left, bar.style.width] = row.bar.map((percent) => `${percent}%`);
+  bar.style.cssText = `--from:${row.bar[0]};--for:${row.bar[1]}`;
   figures.append(element("span", "track", bar));
   summary.append(figures);
   return summary;
@@ -80,9 +80,9 @@ function field(label, content, isProblem) {
   return element("div", isProblem ? "row problem" : "row", element("small", "note", label), value);
 }
 
-function highlighted(row) {
+function markup(number) {
   const template = element("template");
-  template.innerHTML = texts[row.code];
+  template.innerHTML = texts[number];
   return template.content;
 }
 
@@ -90,7 +90,7 @@ function highlighted(row) {
 function body(row) {
   const inside = element("div", "in");
   const [given, ...results] = row.fields;
-  if (given?.[1]) inside.append(field(texts[given[0]], row.code ? highlighted(row) : texts[given[1]]));
+  if (given?.[1]) inside.append(field(texts[given[0]], row.code ? markup(row.code) : texts[given[1]]));
   const children = row.children.filter((child) => child.shown);
   const more = element("div", "note");
   inside.append(more);
@@ -107,8 +107,7 @@ function body(row) {
   continuations.set(more, drawChildren);
   drawChildren();
   if (row.omitted) inside.append(element("div", "note", texts[row.omitted]));
-  const images = byId(`images-${row.index}`);
-  if (images) inside.append(field("images", images.content.cloneNode(true)));
+  if (row.images) inside.append(field("images", markup(row.images)));
   for (const [label, value, isProblem] of results) {
     inside.append(field(texts[label], texts[value], isProblem));
   }

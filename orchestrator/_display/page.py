@@ -41,25 +41,18 @@ def standalone_page(root: ShownNode, shared_style: str) -> str:
         '<meta name="color-scheme" content="light dark">'
         f'<meta http-equiv="Content-Security-Policy" content="{policy}">'
         f"<title>{name}</title><style>{shared_style}{style}</style>"
-        f'<body><main class="orc"><h1>{name} <span class="note">{task}</span></h1>'
+        f'<body><main class="orc" style="{contents.span(root)}">'
+        f'<h1>{name} <span class="note">{task}</span></h1>'
         f"{TraceSummary(rows, 'row-', _MAX_FAILURES, ranks=True).html}{_CONTROLS}</main>"
-        f'{_images(rows)}<script type="application/json" id="data">{_data(rows)}</script>'
+        f'<script type="application/json" id="data">{_data(rows)}</script>'
         f"<script>{script}</script></body></html>\n"
-    )
-
-
-def _images(rows: list[Row]) -> str:
-    images = contents.Images()
-    return "".join(
-        f'<template id="images-{row.index}">{html}</template>'
-        for row in rows
-        if not row.is_fold and (html := images.html(row.node))
     )
 
 
 def _data(rows: list[Row]) -> str:
     """Write the rows as `page.js` reads them. Texts repeat a lot, so each is written only once."""
-    texts, code = {"": 0}, contents.Highlighter()
+    texts, code, images = {"": 0}, contents.Highlighter(), contents.Images()
+    cells = list(contents.heading(rows[0], rows[0].node).cells)
 
     def number(value: str) -> int:
         return texts.setdefault(value, len(texts))
@@ -72,15 +65,16 @@ def _data(rows: list[Row]) -> str:
         return [
             row.parent.index if row.parent else -1,
             number(heading.classes),
-            list(map(number, heading.cells)),
+            [number(heading.cells.get(name, "")) for name in cells],
             heading.bar,
             [(number(label), number(value), int(problem)) for label, value, problem in fields],
             number(code.html(node)) if is_snippet else 0,
+            0 if row.is_fold else number(images.html(node)),
             0 if row.is_fold else number(contents.omitted(node)),
             int(row.is_open),
             0 if row.is_fold else row.has_failed + sum(each["count"] for each in counted),
         ]
 
-    data = {"cells": contents.CELLS, "rows": list(map(packed, rows)), "texts": list(texts)}
+    data = {"cells": cells, "rows": list(map(packed, rows)), "texts": list(texts)}
     # With no "<" in it, no text can end the element that holds it.
     return json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")

@@ -9,7 +9,7 @@ from typing import Any
 
 from orchestrator._display import spans, states, text
 from orchestrator._display.previews import in_common
-from orchestrator._display.protocols import ShownNode
+from orchestrator._display.protocols import ShownNode, ShownUsage
 from orchestrator._display.rows import Row, failures_to_show
 
 _LISTED = 12
@@ -220,17 +220,13 @@ class _Share:
     """An agent's own part of the spending and the time. By totals, the root is always first."""
 
     row: Row
-    usage: text.Total
+    usage: ShownUsage
     seconds: float
 
 
 def _share_of(row: Row) -> _Share:
     node, below = row.node, list(_sub_agents(row))
-    usage = text.Total.of([node.usage])
-    theirs = text.Total.of(each.usage for each in below)
-    usage.tokens -= theirs.tokens
-    if usage.cost is not None:
-        usage.cost = max(round(usage.cost - (theirs.cost or 0), 12), 0)
+    usage = node.usage - text.total_usage(below) if below else node.usage
     own_time = spans.without(spans.at_work(node), (s for sub in below for s in spans.at_work(sub)))
     return _Share(row, usage, spans.length(own_time))
 

@@ -2,9 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Self, TextIO
+from collections.abc import Sequence
+from typing import TextIO
 
 from orchestrator._display import spans, states
 from orchestrator._display.previews import Previews
@@ -84,25 +83,8 @@ def origin(node: ShownNode) -> str:
     return "{type} at {file}:{line}, in {function}".format_map(raised) if raised else ""
 
 
-@dataclass(slots=True)
-class Total:
-    """The usage of several nodes together."""
-
-    requests: int = 0
-    tokens: int = 0
-    cost: float | None = 0.0
-    estimated: bool = False
-
-    @classmethod
-    def of(cls, usages: Iterable[ShownUsage]) -> Self:
-        total = cls()
-        for usage in usages:
-            total.requests += usage.requests
-            total.tokens += usage.tokens
-            total.estimated |= usage.estimated
-            if total.cost is not None:
-                total.cost = None if usage.cost is None else total.cost + usage.cost
-        return total
+def total_usage(nodes: Sequence[ShownNode]) -> ShownUsage:
+    return sum((node.usage for node in nodes[1:]), nodes[0].usage)
 
 
 def spending(usage: ShownUsage) -> str:

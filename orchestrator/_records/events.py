@@ -1,13 +1,12 @@
 """What happens in a run, as its listeners and streams are told of it."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
 from orchestrator._records.approvals import ApprovalRequest
 from orchestrator._records.text import as_json_data
-from orchestrator._records.trace import Kind, Node
+from orchestrator._records.trace import Kind, Node, agent_of, lineage
 
 if TYPE_CHECKING:
     from pydantic_ai.messages import ModelMessage, ModelResponse
@@ -26,12 +25,12 @@ class Event:
     @property
     def agent(self) -> str:
         """The name of the agent whose work this is."""
-        return next((turn.name for turn in _turns_around(self.node)), "")
+        return turn.name if (turn := agent_of(self.node)) else ""
 
     @property
     def depth(self) -> int:
         """How many levels that agent is below the root agent, whose depth is 0."""
-        return max(sum(1 for _ in _turns_around(self.node)) - 1, 0)
+        return max(sum(each.kind == "agent" for each in lineage(self.node)) - 1, 0)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the event as data that `json.dumps` accepts. Its `type` names its class.
@@ -56,13 +55,6 @@ class Event:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.node.name})"
-
-
-def _turns_around(node: Node | None) -> Iterator[Node]:
-    while node:
-        if node.kind == "agent":
-            yield node
-        node = node.parent
 
 
 class Started(Event):

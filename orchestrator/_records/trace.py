@@ -54,6 +54,16 @@ class Usage:
             self.estimated or other.estimated,
         )
 
+    def __sub__(self, part: "Usage") -> "Usage":
+        # Rounding removes what is left over from adding the same costs in another order.
+        return Usage(
+            self.requests - part.requests,
+            self.input_tokens - part.input_tokens,
+            self.output_tokens - part.output_tokens,
+            None if self.cost is None else max(round(self.cost - (part.cost or 0), 12), 0.0),
+            self.estimated,
+        )
+
 
 NO_USAGE = Usage()
 
@@ -158,9 +168,7 @@ class Node:
         `failed`, `file`, `line`, `conversation` and `worker`. `images` and `omitted_failures` are
         counts.
         """
-        above = list(_ancestors(self))
-        agent = next((node.name for node in above if node.kind == "agent"), None)
-        return list(_records(self, len(above), agent))
+        return list(map(_record, self.walk()))
 
     def fail(self, error: str, message: str) -> None:
         """Mark this work as failed, with a short code and a message."""
@@ -168,6 +176,22 @@ class Node:
 
     def __repr__(self) -> str:
         return f"<{self.kind} {self.name}: {self.error or self.status}>"
+
+
+def lineage(node: Node | None) -> list[Node]:
+    """List a node and all that are above it. The root is last."""
+    nodes = []
+    while node:
+        nodes.append(node)
+        node = node.parent
+    return nodes
+
+
+def agent_of(work: Node | None) -> Node | None:
+    """Return the turn of the agent that does this work."""
+    while work and work.kind != "agent":
+        work = work.parent
+    return work
 
 
 def media_in(node: Node) -> list[Media]:
@@ -220,27 +244,17 @@ def merge_waits(part: Mapping[str, Any], *, into: dict[str, Any]) -> None:
         into["waits"] = list({(wait["limit"], wait["started"]): wait for wait in both}.values())
 
 
-def _ancestors(node: Node) -> Iterator[Node]:
-    while node.parent:
-        node = node.parent
-        yield node
-
-
-def _records(node: Node, depth: int, agent: str | None) -> Iterator[dict[str, Any]]:
-    agent = node.name if node.kind == "agent" else agent
-    children, usage = node.children[:], node.usage
-    below = sum((child.usage for child in children), NO_USAGE)
-    raised = node.details.get("raised", {})
-    # Rounding removes what is left over from adding the same costs in another order.
-    own_cost = None if usage.cost is None else max(round(usage.cost - (below.cost or 0), 12), 0.0)
-    yield {
+def _record(node: Node) -> dict[str, Any]:
+    agent, usage, raised = agent_of(node), node.usage, node.details.get("raised", {})
+    own = usage - sum((child.usage for child in node.children), NO_USAGE)
+    return {
         "id": node.id,
         "parent_id": node.parent.id if node.parent else None,
         "trace_id": node.trace_id,
-        "depth": depth,
+        "depth": len(lineage(node.parent)),
         "kind": node.kind,
         "name": node.name,
-        "agent": agent,
+        "agent": agent.name if agent else None,
         "status": node.status,
         "error": node.error,
         "failed": has_error(node),
@@ -254,8 +268,8 @@ def _records(node: Node, depth: int, agent: str | None) -> Iterator[dict[str, An
         "tokens": usage.tokens,
         "cost": usage.cost,
         "estimated": usage.estimated,
-        "own_tokens": usage.tokens - below.tokens,
-        "own_cost": own_cost,
+        "own_tokens": own.tokens,
+        "own_cost": own.cost,
         "input": node.input,
         "result": node.result,
         "output": node.output,
@@ -267,5 +281,3 @@ def _records(node: Node, depth: int, agent: str | None) -> Iterator[dict[str, An
         "omitted": node.omitted,
         "omitted_failures": sum(failures["count"] for failures in node.omitted_failures),
     }
-    for child in children:
-        yield from _records(child, depth + 1, agent)

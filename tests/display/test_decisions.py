@@ -10,7 +10,7 @@ import pytest
 from pydantic_ai.models.test import TestModel
 
 from orchestrator import ConfigError, Orchestrator, needs_approval, tool
-from orchestrator._cli.runs import print_run
+from orchestrator._cli.runs import show_run
 from orchestrator._display import spans
 from orchestrator._display.html import fragment
 from orchestrator._display.joining import joined
@@ -59,7 +59,7 @@ async def test_a_run_that_another_process_resumed_is_one_tree_on_the_page(tmp_pa
         id = (await orc.execute(Desk, paying(4))).conversation
     with helpers.child(decide_on_three, store, id) as process:
         assert process.pipe.recv() == 4
-    await print_run(store, id, html=file, json=False)
+    await show_run(store, id, html=file, json=False)
     page = await browser.new_page()
     await page.goto(file.as_uri())
     await page.get_by_role("button", name="Expand all").click()

@@ -127,6 +127,17 @@ async def test_a_row_has_its_picture_its_cost_its_failing_line_and_its_origin(
 
 
 @both
+async def test_a_bar_has_its_place_on_the_timeline(visit, display):
+    trace = orchestrator.run(agent("Lead", "Done."), "go").trace
+    [request] = trace.children
+    trace.started, request.started, request.ended, trace.ended = 100, 102, 106, 108
+    track = (await visit(display(trace))).locator("details.model .track")
+    whole, bar = await track.bounding_box(), await track.locator("i").bounding_box()
+    shares = [(bar["x"] - whole["x"]) / whole["width"], bar["width"] / whole["width"]]
+    assert shares == pytest.approx([0.25, 0.5], abs=0.01)
+
+
+@both
 @pytest.mark.parametrize("theme", ["light", "dark"])
 async def test_all_text_has_a_contrast_of_4_5(visit, small, display, theme):
     def wire():

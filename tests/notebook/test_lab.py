@@ -153,7 +153,7 @@ async def test_a_live_tree_can_be_explored_in_both_themes_and_a_narrow_window(la
         header, tree = output.locator(".orc-header"), output.locator(".orc-live")
         await expect(header).to_contain_text(re.compile(r"20 running.*0 finished.*1 failed"))
         await expect(header).to_contain_text(re.compile(r"1,920 tokens, \$0\.\d+"))
-        await expect(row(output, "agentAuditor")).to_have_count(20)
+        await expect(row(output, "agent Auditor")).to_have_count(20)
         await expect(row(output, "1 failed below")).to_have_count(1)
 
         await expect(output.locator(".orc-body").last).to_contain_text("Handing out 20 jobs")
@@ -162,11 +162,11 @@ async def test_a_live_tree_can_be_explored_in_both_themes_and_a_narrow_window(la
         await seventh.click()
         await expect(output.locator(".orc-body").last).to_contain_text('"region": 7,')
         await header.get_by_role("button", name="1 failed").click()
-        await expect(output.locator(".orc-problem")).to_contain_text("region 3 is locked")
-        await expect(output.locator(".orc-problem")).to_be_in_viewport()
-        time = await seventh.locator(".orc-time").inner_text()
-        await expect(seventh.locator(".orc-time")).not_to_have_text(time)  # a later frame
-        await expect(seventh).to_have_attribute("aria-expanded", "true")
+        await expect(output.locator(".problem").first).to_contain_text("region 3 is locked")
+        await expect(output.locator(".problem").first).to_be_in_viewport()
+        time = await seventh.locator(".time").inner_text()
+        await expect(seventh.locator(".time")).not_to_have_text(time)  # a later frame
+        await expect(seventh).to_have_attribute("open", "")
 
         for theme in ("Dark", "Light"):
             await notebook.set_theme(theme)
@@ -175,14 +175,14 @@ async def test_a_live_tree_can_be_explored_in_both_themes_and_a_narrow_window(la
             assert contrast >= 4.5, (theme, text)
 
         await notebook.page.set_viewport_size({"width": 600, "height": 900})
-        await expect(seventh.locator(".orc-track")).to_be_hidden()
+        await expect(seventh.locator(".track")).to_be_hidden()
         await notebook.screenshot("tree-narrow")
-        assert (await seventh.locator(".orc-brief").bounding_box())["width"] > 100
+        assert (await seventh.locator(".brief").bounding_box())["width"] > 100
         overflow = "rows => rows.scrollWidth - rows.clientWidth"
         assert await output.locator(".orc-rows").evaluate(overflow) == 0
         await notebook.page.set_viewport_size({"width": 1200, "height": 1100})
 
-        await seventh.focus()
+        await seventh.locator("summary").focus()
         place = (await seventh.bounding_box())["y"]
         (lab.notebooks / "q3.csv").touch()
         await notebook.finish(1)
@@ -214,11 +214,11 @@ async def test_a_tree_of_thousands_of_nodes_draws_few_rows_and_keeps_its_failure
     async with lab.open(browser, cells) as notebook:
         await notebook.run(0)
         output = await notebook.start(1)
-        await expect(row(output, "toolwait_for")).to_have_count(1)
+        await expect(row(output, "tool wait_for")).to_have_count(1)
         await expect(row(output, "region 3 is locked")).to_have_count(1)
-        await expect(row(output, "toollookup")).to_have_count(52)
+        await expect(row(output, "tool lookup")).to_have_count(52)
         await output.get_by_role("button", name="Show more (2,948 hidden)").click()
-        await expect(row(output, "toollookup")).to_have_count(152)
+        await expect(row(output, "tool lookup")).to_have_count(152)
         (lab.notebooks / "thousands").touch()
         await notebook.finish(1)
         await expect(output.locator(FINAL_TREE)).to_have_count(1)
@@ -262,7 +262,7 @@ async def test_markup_is_only_text_while_live_and_in_a_notebook_that_is_not_trus
     async with lab.open(browser, cells) as notebook:
         await notebook.run(0)
         output = await notebook.start(1)
-        await row(output, "toolHumanTool.ask").click()
+        await row(output, "tool HumanTool.ask").click()
         await expect(output.locator(".orc-body")).to_have_count(3)
         await expect(output.locator(".orc-body").first).to_contain_text(MARKUP)
         await expect(card(output, "Question").locator("pre")).to_contain_text([MARKUP, MARKUP])
@@ -361,7 +361,7 @@ async def test_a_question_says_who_asks_stays_in_view_and_ends_with_its_kernel(l
         form, header = card(output, "Which account?").last, output.locator(".orc-header")
         await expect(form).to_contain_text(re.compile("Question from Clerk.*Pay invoice 17"))
         await expect(header).to_contain_text("16 running2 waiting")
-        await expect(row(output, "agentClerkwaiting")).to_have_count(2)
+        await expect(row(output, "agent Clerk waiting")).to_have_count(2)
         await expect(form.get_by_role("textbox")).to_be_in_viewport(ratio=1)
         await notebook.screenshot("question")
 
@@ -386,9 +386,7 @@ async def test_a_question_says_who_asks_stays_in_view_and_ends_with_its_kernel(l
         output = notebook.page.locator(".jp-OutputArea", has_text="Which account?")
         await expect(output).to_contain_text("The kernel has stopped, so this takes no reply.")
         await expect(output.locator(".orc-header")).to_contain_text("17 stopped")
-        await expect(
-            output.locator(".orc-live :is(.orc-is-running, .orc-is-waiting)")
-        ).to_have_count(0)
+        await expect(output.locator(".orc-live :is(.running, .waiting)")).to_have_count(0)
         await expect(output.locator(".orc-header")).not_to_contain_text(
             "running", use_inner_text=True
         )

@@ -25,7 +25,7 @@ async def test_each_agent_and_call_is_shown_once_while_a_person_decides_and_afte
             card = output.locator(".orc-card").filter(has_text=str(1001 + n))
             await expect(card.get_by_role("button", name="Approve", exact=True)).to_be_enabled()
             await expect(output.locator(".orc-header")).to_contain_text(f"{5 - n} waiting")
-            await expect(output.locator(".orc-node.orc-is-agent")).to_have_count(5)
+            await expect(output.locator(".orc-node.agent")).to_have_count(5)
             if n == 2:
                 await notebook.screenshot("deciding")
             await card.get_by_role("button", name=choice, exact=True).click()
@@ -52,7 +52,7 @@ async def test_a_stopped_run_says_so_and_names_the_tool_that_it_left_running(lab
     ) as notebook:
         await notebook.run(0)
         output = await notebook.start(1)
-        await expect(output.locator(".orc-is-tool.orc-is-running")).to_be_visible()
+        await expect(output.locator(".orc-node.tool.running")).to_be_visible()
         await notebook.press_stop()
         tree = output.locator(FINAL_TREE)
         await expect(tree).to_be_visible()

@@ -259,13 +259,12 @@ async def test_a_running_snippet_shows_what_it_has_printed(tmp_path):
         progress.record(event)
         if progress.printed:
             rows = Rows(progress).describe(progress.tree()).values()
-            fields = [field for row in rows for field in row.get("fields", ())]
-            outputs.extend(field["spans"] for field in fields if field["label"] == "output")
+            outputs.extend(re.findall("(?s)>output</small> <pre[^>]*>(.*?)</pre>", "".join(rows)))
             (tmp_path / "seen").touch()
 
     async with Orchestrator(on_event=watch, deltas=True) as orc:
         await orc.eval(Scripted, f"print('so far\\x1b'); wait_for('{tmp_path}/seen')")
-    assert outputs[0] == [("", "so far\\u001b\n")]
+    assert outputs[0] == "so far\\u001b\n"
     assert progress.printed == {}
 
 

@@ -123,3 +123,9 @@ def test_running_out_of_memory_names_the_option_that_gives_more(kernel):
     told = kernel.run(f"%%pysandbox --reset --sandbox-memory 64\n{code}")
     assert told.startswith("memory: ") and "--sandbox-memory" in told
     assert kernel.run(f"%%pysandbox --sandbox-memory 200\n{code}") == "104857600"
+
+
+def test_an_error_that_no_option_would_change_names_none(kernel):
+    kernel.run("def load(): open('on the host.csv')\nA = agent(tools=[load])")
+    told = kernel.run("%%pysandbox --reset --agent A\nload()")
+    assert told.endswith("No such file or directory: 'on the host.csv'")

@@ -15,7 +15,7 @@ from orchestrator._notebook.live.tree_view import TreeView
 from orchestrator._notebook.widgets.front_end import probe_widgets
 from orchestrator._records.events import Ended, Event, Started
 from orchestrator._records.outcome import Outcome
-from orchestrator._records.trace import Node
+from orchestrator._records.trace import Node, lineage
 
 _TREES_IN_A_CELL = 10
 """A cell's further runs share one tree, so that a loop does not fill the notebook."""
@@ -53,10 +53,6 @@ class _Cell:
         self.shared_view: TreeView | None = None
         self.latest_run_was_stopped = False
 
-    @property
-    def has_a_paused_run(self) -> bool:
-        return any(view.progress.may_grow for view in self.views)
-
     def view_for(self, root: Node) -> TreeView:
         self.views = [view for view in self.views if view.is_shown or not view.is_final]
         for view in self.views:
@@ -88,32 +84,18 @@ class LiveTrees:
         self._latest_cell = self._running_cells[0]
         self._views = WeakValueDictionary[str, TreeView]()
         """By the ids of their roots. A view lasts while its cell or its thread does."""
-        self._held_starts: dict[str, tuple[_Cell, Started]] = {}
-        """The starts of runs that may resume from a pause, by the ids of their roots."""
         self._lock = threading.Lock()
 
     def __call__(self, event: Event) -> None:
-        root = event.node
-        while root.parent:
-            root = root.parent
+        root = lineage(event.node)[-1]
         if event.node is root and isinstance(event, Started):
-            if root.kind == "agent" and self._cell.has_a_paused_run:
-                # Only at its next event does a root say which conversation it belongs to.
-                self._held_starts[root.id] = self._cell, event
-            else:
-                self._begin_run(self._cell, event)
-            return
-        if held := self._held_starts.pop(root.id, None):
-            self._begin_run(*held)
-        if view := self._views.get(root.id):
+            with self._lock:  # runs start on several event loops
+                self._views[root.id] = own = self._cell.view_for(root)
+                own.record(event)
+        elif view := self._views.get(root.id):
             view.record(event)
         if event.node is root and isinstance(event, Ended):
             self._cell.latest_run_was_stopped = root.status == "cancelled"
-
-    def _begin_run(self, cell: _Cell, start: Started) -> None:
-        with self._lock:  # runs start on several event loops
-            self._views[start.node.id] = view = cell.view_for(start.node)
-            view.record(start)
 
     @property
     def _cell(self) -> _Cell:

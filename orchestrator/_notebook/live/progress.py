@@ -5,7 +5,7 @@ from collections import Counter
 from orchestrator._display.joining import continues, involves_a_person, joined
 from orchestrator._display.states import CALL, WITHDRAWN, has_failed, is_waiting
 from orchestrator._records.events import Ended, Event, OutputDelta, Started
-from orchestrator._records.trace import NO_USAGE, Node, Usage
+from orchestrator._records.trace import NO_USAGE, Node, Usage, lineage
 
 _OUTPUT_KEPT = 20_000
 _RUNS_KEPT = 1000
@@ -17,8 +17,11 @@ class _Tally:
 
     def __init__(self) -> None:
         self.agents = Counter[str]()
+        """How many are running, waiting, finished, failed and stopped."""
         self.failures: list[Node] = []
+        """The first that failed."""
         self.failures_below = Counter[str]()
+        """How many have failed below each node, by its id."""
 
     def add(self, agent: Node) -> None:
         if is_waiting(agent):
@@ -27,10 +30,7 @@ class _Tally:
             self.agents["failed"] += 1
             if len(self.failures) < _FAILURES_KEPT:
                 self.failures.append(agent)
-            above = agent.parent
-            while above:
-                self.failures_below[above.id] += 1
-                above = above.parent
+            self.failures_below.update(above.id for above in lineage(agent.parent))
         else:
             self.agents[{"ok": "finished", "running": "running"}.get(agent.status, "stopped")] += 1
 
@@ -44,24 +44,9 @@ class Progress:
         """How many nodes are running. A cast can still run after its root has ended."""
         self.printed: dict[str, str] = {}
         """The end of what each running snippet has printed, by its call."""
-        self._of_events = self._tally = _Tally()
+        self._of_events = self.tally = _Tally()
         """Events count each part of a paused agent, so a tree that is joined is counted anew."""
         self._needs_joining = False
-
-    @property
-    def agents(self) -> Counter[str]:
-        """How many agents are running, waiting, finished, failed and stopped."""
-        return self._tally.agents
-
-    @property
-    def failures(self) -> list[Node]:
-        """The first agents that failed."""
-        return self._tally.failures
-
-    @property
-    def failures_below(self) -> Counter[str]:
-        """How many agents have failed below each node, by its id."""
-        return self._tally.failures_below
 
     def printed_by(self, snippet: Node) -> str:
         """Give the end of what a running snippet has printed since it began or last resumed."""
@@ -102,7 +87,7 @@ class Progress:
         for node in root.walk():
             if node.kind == "agent":
                 tally.add(node)
-        self._tally = tally
+        self.tally = tally
         return root
 
     def _parts(self) -> list[Node]:

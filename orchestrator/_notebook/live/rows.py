@@ -1,26 +1,22 @@
-"""Chooses the rows of a live tree, and describes them as plain data for `static/tree.js`.
+"""Chooses the rows of a live tree, and writes each as the final tree does, for `static/tree.js`.
 
-Only what is open is described, so the work does not grow with the size of the tree.
+Only what is open is written, so the work does not grow with the size of the tree.
 """
 
-import functools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection
+from dataclasses import replace
+from html import escape
 from itertools import islice
 from typing import Any
 
-from pygments.lexers import get_lexer_by_name
-from pygments.token import (
-    STANDARD_TYPES,
-)
-
-from orchestrator._display import contents, states, text
+from orchestrator._display import contents, html, states, text
 from orchestrator._display.previews import Previews
-from orchestrator._display.text import printable
+from orchestrator._display.rows import Row
 from orchestrator._notebook.live.progress import Progress
-from orchestrator._records.trace import Node
-
-Row = dict[str, Any]
+from orchestrator._records.approvals import AWAITING_APPROVAL
+from orchestrator._records.trace import Node, lineage
+from sandbox.embedding import sendable
 
 _PAGE = 50
 """How many of a node's first children show, and as many of those that run and that failed."""
@@ -28,7 +24,6 @@ _LATEST = 3
 _FEW_CHILDREN = 3
 _OPEN_UP_TO_ROW = 60
 _BYTES_OF_IMAGES = 4 * 2**20
-_LABELS = contents.LABELS | {"group": contents.LABELS["agent"]}
 
 
 class Rows:
@@ -41,18 +36,19 @@ class Rows:
         self._opened_by_default: set[str] = set()
         self._extra_pages = Counter[str]()
         self._shown: dict[str, Node] = {}
-        self._bodies: dict[str, tuple[object, list[Row]]] = {}
+        self._bodies: dict[str, tuple[object, str]] = {}
 
-    @property
-    def opened(self) -> set[str]:
-        """The ids of the nodes that the user has opened, unless a closed node hides them."""
-        return {id for id, is_open in self._chosen.items() if is_open and id in self._shown}
+    def being_read(self) -> set[str]:
+        """Give the ids of all the open nodes that show, if the user has opened any of them."""
+        if not any(self._chosen.get(id) for id in self._shown):
+            return set()
+        return set(filter(self._is_open, self._shown))
 
     def obey(self, command: dict[str, Any]) -> None:
         """Do what the user asked for with a click."""
         kind, node = command.get("type"), self._shown.get(str(command.get("id")))
         if kind == "failures":
-            for failure in self._progress.failures[:]:
+            for failure in self._progress.tally.failures[:]:
                 self._reveal(failure)
         elif node and kind == "open":
             self._reveal(node)
@@ -62,104 +58,95 @@ class Rows:
             self._reveal(node)
             self._extra_pages[node.id] += 2
 
-    def describe(self, root: Node) -> dict[str, Row]:
-        """Return the rows that show, in order, by their keys."""
-        rows: dict[str, Row] = {}
+    def describe(self, root: Node, asking: Collection[str] = ()) -> dict[str, str]:
+        """Return the HTML of the rows that show, in order, by their keys.
+
+        `asking` has the ids of the work that waits for the answer to a question.
+        """
+        rows: dict[str, str] = {}
         self._shown = {}
-        self._add(root, 0, rows, by_default=True)
+        self._add(root, rows, by_default=True)
         previews = Previews(self._shown.values())
         for id, node in self._shown.items():
-            rows[id]["brief"] = printable(text.brief(node, 120, previews))
+            shown = replace(node, error=AWAITING_APPROVAL) if id in asking else node
+            rows[id] = self._heading(shown, root, text.brief(node, 120, previews), rows[id])
         self._bodies = {id: body for id, body in self._bodies.items() if f"{id} body" in rows}
         return rows
 
-    def _reveal(self, node: Node | None) -> None:
-        while node:
-            self._chosen[node.id] = True
-            node = node.parent
+    def _reveal(self, node: Node) -> None:
+        self._chosen |= {each.id: True for each in lineage(node)}
 
-    def _add(self, node: Node, depth: int, rows: dict[str, Row], *, by_default: bool) -> None:
+    def _is_open(self, id: str) -> bool:
+        return self._chosen.get(id, id in self._opened_by_default)
+
+    def _add(self, node: Node, rows: dict[str, str], depth: int = 0, *, by_default: bool) -> None:
+        """A node's own row gets only its attributes here, since its preview depends on the rest."""
         # A node that has opened by itself stays open, because somebody may be reading it.
         if by_default and len(rows) < _OPEN_UP_TO_ROW:
             self._opened_by_default.add(node.id)
-        is_open = self._chosen.get(node.id, node.id in self._opened_by_default)
         self._shown[node.id] = node
-        rows[node.id] = self._summary(node) | {"depth": depth, "open": is_open}
-        if not is_open:
+        rows[node.id] = _place(node, depth)
+        if not self._is_open(node.id):
             return
+        rows[node.id] += " open"
+        below = _place(node, depth + 1)
         if fields := self._body(node):
-            rows[f"{node.id} body"] = {"type": "body", "depth": depth + 1, "fields": fields}
+            rows[f"{node.id} body"] = f'<div class="orc-body" {below}>{fields}</div>'
         children = node.children[:]
         few = sum(child.kind == "agent" for child in children) <= _FEW_CHILDREN
         shown = self._select(children, _PAGE * (1 + self._extra_pages[node.id]))
         for child in shown:
             leads_on = child.kind == "snippet" or (few and _delegates(child))
-            self._add(child, depth + 1, rows, by_default=leads_on and states.is_unfinished(child))
-        hidden = len(children) - len(shown)
-        if hidden or node.omitted:
-            more = {"id": node.id, "hidden": hidden, "omitted": node.omitted}
-            rows[f"{node.id} more"] = {"type": "more", "depth": depth + 1, **more}
+            self._add(child, rows, depth + 1, by_default=leads_on and states.is_unfinished(child))
+        hidden, omitted = len(children) - len(shown), contents.omitted(node)
+        button = f"<button>Show more ({hidden:,} hidden)</button> " if hidden else ""
+        if hidden or omitted:
+            rows[f"{node.id} more"] = f'<div class="note" {below}>{button}{omitted}</div>'
 
     def _select(self, children: list[Node], limit: int) -> list[Node]:
         if len(children) <= limit + _LATEST:
             return children
-        below, rest = self._progress.failures_below, children[limit:]
+        below, rest = self._progress.tally.failures_below, children[limit:]
         running = (child for child in rest if child.status == "running")
         failed = (child for child in rest if child.error or child.id in below)
         kept = {*islice(running, limit), *islice(failed, limit), *rest[-_LATEST:]}
         return children[:limit] + [c for c in rest if c in kept or c.id in self._chosen]
 
-    def _summary(self, node: Node) -> Row:
-        return {
-            "type": "node",
-            "id": node.id,
-            "kind": node.kind,
-            "name": printable(node.name),
-            "status": states.status(node),
-            "state": printable(states.state(node)),
-            "failures": self._progress.failures_below[node.id] if node.parent else 0,
-            "spending": ", ".join(filter(None, [text.waiting(node), text.spent(node.usage)])),
-            "started": node.started,
-            "ended": node.ended,
-            "waited": text.person_seconds(node),
-        }
+    def _heading(self, node: Node, root: Node, brief: str, place: str) -> str:
+        failures = self._progress.tally.failures_below[node.id] if node.parent else 0
+        heading = contents.heading(Row(node, preview=brief), root)
+        heading.cells["below"] = f"{failures:,} failed below" if failures else ""
+        start = f'<details class="orc-node {heading.classes}" {place}>'
+        return sendable(f"{start}{html.summary_of(heading)}</details>")
 
-    def _body(self, node: Node) -> list[Row]:
+    def _body(self, node: Node) -> str:
         printed = self._progress.printed_by(node)
         version = (node.status, node.input, node.result, node.output, printed, len(node.images))
         if node.id not in self._bodies or self._bodies[node.id][0] != version:
-            self._bodies[node.id] = version, list(_fields(node, node.output + printed))
+            fields = html.Fields(contents.Images(_BYTES_OF_IMAGES))
+            now = replace(node, input=contents.clipped(node.input), output=node.output + printed)
+            body = sendable(fields.before_children(now) + fields.after_children(now))
+            self._bodies[node.id] = version, body
         return self._bodies[node.id][1]
+
+
+def header(root: Node, agents: Counter[str]) -> str:
+    """Count the agents in each state, in a form in which a click shows those that failed."""
+    counts = ""
+    for state in ("running", "waiting", "finished", "failed", "stopped"):
+        words = f"{agents[state]:,} {state}"
+        if agents[state]:
+            tag = "button" if state == "failed" else "span"
+            counts += f'<{tag} class="orc-count orc-count-{state}">{words}</{tag}>'
+        elif state in ("finished", "failed"):
+            counts += f'<span class="orc-count">{words}</span>'
+    total = f"{text.spent(root.usage) or 'nothing spent'}, {text.seconds(root)}"
+    return f'<div class="orc-header"><b>Agents</b>{counts}<span>{total}</span></div>'
+
+
+def _place(node: Node, depth: int) -> str:
+    return f'data-id="{escape(node.id)}" style="--depth:{depth}"'
 
 
 def _delegates(node: Node) -> bool:
     return any(call.kind == "agent" for step in node.children[-1:] for call in step.children[:10])
-
-
-def _fields(node: Node, output: str) -> Iterator[Row]:
-    first, last = _LABELS[node.kind]
-    if node.kind == "snippet" and node.input:
-        yield {"label": first, "spans": _highlighted(_clipped(node.input), node.name)}
-    elif node.input:
-        yield {"label": first, "spans": [("", _clipped(node.input))]}
-    if corrected := node.details.get("corrected"):
-        yield {"label": "corrected to", "spans": [("", _clipped(corrected))]}
-    if output:
-        yield {"label": "output", "spans": [("", _clipped(output))]}
-    if images := list(contents.Images(_BYTES_OF_IMAGES).sources(node)):
-        yield {"label": "images", "images": images}
-    if node.result:
-        label = contents.result_label(node, last)
-        spans = [("", _clipped(node.result))]
-        yield {"label": label, "spans": spans, "problem": states.has_failed(node)}
-
-
-def _clipped(untrusted: str) -> str:
-    return printable(contents.clipped(untrusted))
-
-
-@functools.lru_cache(maxsize=64)
-def _highlighted(code: str, language: str) -> list[tuple[str, str]]:
-    """Split code into pieces, each with the class that Pygments gives it in HTML."""
-    tokens = get_lexer_by_name(language, ensurenl=False).get_tokens(code)
-    return [(STANDARD_TYPES.get(token, ""), piece) for token, piece in tokens]

@@ -4,17 +4,17 @@ import contextvars
 import logging
 import threading
 import time
-from collections import Counter, deque
+from collections import deque
+from dataclasses import replace
 from html import escape
 from typing import Any
 
-from orchestrator._display import spans, text
+from orchestrator._display import contents, text
 from orchestrator._display.html import fragment
 from orchestrator._display.text import printable
 from orchestrator._notebook.live.progress import Progress
-from orchestrator._notebook.live.rows import Row, Rows
-from orchestrator._notebook.live.shown_once import without_the_cells_output
-from orchestrator._notebook.widgets.forms import agent_of, waiting_for_answers
+from orchestrator._notebook.live.rows import Rows, header
+from orchestrator._notebook.widgets.forms import waiting_for_answers
 from orchestrator._notebook.widgets.front_end import (
     Output,
     WidgetProbe,
@@ -22,7 +22,7 @@ from orchestrator._notebook.widgets.front_end import (
     running_kernel,
 )
 from orchestrator._records.events import Event, Started
-from orchestrator._records.trace import Node
+from orchestrator._records.trace import Node, agent_of, lineage
 
 _REDRAW = 0.25
 _REST_FOR_EACH_SECOND_OF_DRAWING = 10
@@ -52,7 +52,7 @@ class TreeView:
         self._context = contextvars.copy_context()
         self._output = Output()
         self._rows = Rows(progress)
-        self._sent: dict[str, Row] = {}
+        self._sent: dict[str, str] = {}
         self._commands: deque[dict[str, Any]] = deque()
         self._lock = threading.Lock()
         self._wake = threading.Event()
@@ -131,11 +131,10 @@ class TreeView:
     def _draw_final(self) -> None:
         root = self.progress.tree()
         self._obey_commands()
-        opened = self._rows.opened
-        if opened:  # somebody is reading, perhaps in a row that opened by itself
-            opened |= {key for key, row in self._rows.describe(root).items() if row.get("open")}
-        shown = without_the_cells_output(root) if self._of_a_magic else root
-        html = fragment(shown, opened=opened)
+        if self._rows.being_read():
+            self._rows.describe(root)  # the latest clicks may have opened more
+        shown = _without_the_cells_output(root) if self._of_a_magic else root
+        html = fragment(shown, opened=self._rows.being_read())
         self._output.show(html, printable(f"{root!r} {text.closing_line(root)}"))
 
     def _draw_live(self, probe: WidgetProbe | None) -> None:
@@ -166,39 +165,43 @@ class TreeView:
                 self._sent = {}
             self._rows.obey(command)
 
-    def _mark_questions(self, rows: dict[str, Row]) -> Counter[str]:
-        """Show the work that has asked a question as waiting, and return the agents' counts."""
-        asking = {work for work in waiting_for_answers[:] if self._shows(work)}
-        agents = {agent for work in asking if (agent := agent_of(work)) and not agent.ended}
-        for node in asking | agents:
-            if node.id in rows and not node.ended:
-                rows[node.id] |= {"status": "waiting", "state": "waiting"}
-        counts = self.progress.agents.copy()
-        counts.update(running=-len(agents), waiting=len(agents))
-        return counts
-
-    def _shows(self, node: Node) -> bool:
-        while node.parent:
-            node = node.parent
-        return node in self.progress.roots
-
     def _send_changes(self, root: Node) -> None:
         self._obey_commands()
-        rows = self._rows.describe(root)
-        agents = self._mark_questions(rows)
-        order = list(rows)
+        roots = self.progress.roots
+        asking = {work for work in waiting_for_answers[:] if lineage(work)[-1] in roots}
+        agents = {agent for work in asking if (agent := agent_of(work)) and not agent.ended}
+        rows = self._rows.describe(root, {work.id for work in asking | agents if not work.ended})
+        counts = self.progress.tally.agents.copy()
+        counts.update(running=-len(agents), waiting=len(agents))
+        if_lost = counts.copy()
+        if_lost["stopped"] += if_lost.pop("running", 0) + if_lost.pop("waiting", 0)
         assert self._output.widget
         self._output.widget.send(
             {
                 "type": "frame",
                 "whole": not self._sent,
-                "order": None if order == list(self._sent) else order,
+                "order": None if list(rows) == list(self._sent) else list(rows),
                 "rows": {key: row for key, row in rows.items() if row != self._sent.get(key)},
-                "agents": dict(agents),
-                "spending": text.spent(root.usage) or "nothing spent",
-                "started": root.started,
-                "waited": text.person_seconds(root),
-                "now": time.time() if self.progress.unfinished else spans.end_of(root),
+                "span": contents.span(root),
+                "header": header(root, counts),
+                "headerIfLost": header(root, if_lost),
             }
         )
         self._sent = rows
+
+
+def _without_the_cells_output(root: Node) -> Node:
+    """Copy a tree without its pictures, and without its root's printed text and answer."""
+    copy = _without_images(root, None)
+    answer = root.result if root.status == "ok" else None
+    for node in (copy, *(each for each in copy.children if each.kind in ("snippet", "model"))):
+        node.output = ""
+        if node.result == answer:
+            node.result = ""
+    return copy
+
+
+def _without_images(node: Node, parent: Node | None) -> Node:
+    copy = replace(node, parent=parent, images=[])
+    copy.children = [_without_images(child, copy) for child in node.children]
+    return copy

@@ -2,6 +2,8 @@
 
 import re
 
+from orchestrator._records.trace import Node
+
 _REFUSED_IMPORT = re.compile(
     r"'(\w{1,100}(?:\.\w{1,100}){0,10})' cannot be imported in the sandbox"
 )
@@ -12,8 +14,11 @@ FOR_A_LIBRARY = " The host can give it a working folder with files=."
 """The end of an error's message, which is of no use in a cell."""
 
 
-def advice_on(error: str | None, message: str) -> str | None:
-    """`error` is the kind of the snippet's error."""
+def advice_on(snippet: Node) -> str | None:
+    error, message = snippet.error, snippet.result
+    failed_calls = (call for call in snippet.children if call.error)
+    if error == "runtime" and any(call.result in message for call in failed_calls):
+        return None  # it is a tool's error, which no option of the sandbox changes
     if error == "refused" and (refused := _REFUSED_IMPORT.search(message)):
         package = refused[1].partition(".")[0]
         option = "--dataframes" if package in _WITH_DATAFRAMES else f"--import {package}"

@@ -131,7 +131,7 @@ class CellTurn:
                 "Too large to save, and so back to the values that -i gave them", names
             )
         # It is usual for a model to try a file's name that is not there.
-        if node.error in _SETBACKS and (advice := advice_on(node.error, node.result)):
+        if node.error in _SETBACKS and (advice := advice_on(node)):
             self._output.note(f"The agent's code {_SETBACKS[node.error]}. {advice}")
 
     def _note_names(self, words: str, names: list[str]) -> None:

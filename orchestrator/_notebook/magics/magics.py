@@ -141,15 +141,15 @@ async def _script(
     except ConfigError:
         await blame_option(chat, inputs, options, is_script=True)
         raise
+    snippets = outcome.trace.children if outcome.trace else []
     if not outcome.ok:
         reason = outcome.reason
-        if advice := advice_on(reason.error, reason.message):
+        if snippets and (advice := advice_on(snippets[-1])):
             message = reason.message.replace(FOR_A_LIBRARY, "").rstrip()
             reason = replace(reason, message=f"{message}\n{advice}")
         raise OutcomeError(reason)
     if has_rows(outcome.value):
         turn.table_options = await options_in_the_sandbox(chat, outcome.value)
-    snippets = outcome.trace.children if outcome.trace else []
     assigned = [name for node in snippets for name in node.details.get("assigned", ())]
     return outcome.value, await copy_out(chat, options.outputs, code, assigned)
 

@@ -3,7 +3,6 @@
 import contextvars
 import json
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from html import escape
@@ -18,7 +17,7 @@ from orchestrator._notebook.widgets.front_end import Output, probe_widgets, runn
 from orchestrator._notebook.widgets.input_box import read_input
 from orchestrator._records.approvals import ApprovalRequest, Decision, exposure_of
 from orchestrator._records.text import as_exact_json
-from orchestrator._records.trace import Node
+from orchestrator._records.trace import Node, agent_of
 from orchestrator._spec.declarations.human import POLL_INTERVAL, one_question_at_a_time
 from sandbox.embedding import run_in_thread
 
@@ -48,8 +47,14 @@ class Form:
     """HTML, in which all that a model chose has been escaped."""
     prompt: str
     """The same as text, for an input box."""
-    read_typed: Callable[[str], Decision]
-    """Interprets what was typed into an input box."""
+
+    def read_typed(self, typed: str) -> Decision:
+        """Interpret what was typed into an input box."""
+        if self.kind == "question":
+            return Decision(True, typed)
+        if (reply := typed.strip()).lower() in ("y", "yes"):
+            return Decision(True)
+        return Decision(False, "" if reply.lower() in ("n", "no") else reply)
 
 
 def _as_paragraph(untrusted: str) -> str:
@@ -165,19 +170,12 @@ async def ask_in_notebook(question: str) -> str:
         waiting_for_answers.remove(work)
 
 
-def agent_of(work: Node | None) -> Node | None:
-    """Return the turn of the agent that does this work."""
-    while work and work.kind != "agent":
-        work = work.parent
-    return work
-
-
 async def _ask_question(question: str, agent: Node | None) -> str:
     def make_form() -> Form:
         title = f"Question from {agent.name}" if agent else "Question"
         body = (_task(agent.input) if agent and agent.input else "") + _as_paragraph(question)
         prompt = printable(f"{agent.name} asks: {question} " if agent else f"{question} ")
-        return Form("question", title, body, prompt, partial(Decision, True))
+        return Form("question", title, body, prompt)
 
     # A model chose the question's length, so it is not escaped on the event loop.
     return (await _ask(await run_in_thread(make_form))).text
@@ -210,7 +208,6 @@ def _form_for(request: ApprovalRequest) -> Form:
         (warning and _as_paragraph(warning))
         + ("".join(arguments) or "<div>It has no arguments.</div>"),
         f"{printable(warning)}Approve {call}? [y, n, or a reason to deny] ",
-        _read_typed,
     )
 
 
@@ -225,10 +222,3 @@ def _argument(name: str, value: object) -> str:
         f'<div style="margin-top:4px">{escape(spelt_out(name))}</div>'
         f'<pre style="{_TEXT_STYLE};{box}">\n{escape(spelt_out(text, keep=_LAYOUT))}</pre>'
     )
-
-
-def _read_typed(typed: str) -> Decision:
-    reply = typed.strip()
-    if reply.lower() in ("y", "yes"):
-        return Decision(True)
-    return Decision(False, "" if reply.lower() in ("n", "no") else reply)

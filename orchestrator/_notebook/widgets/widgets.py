@@ -10,6 +10,7 @@ from comm import create_comm
 from ipywidgets import __protocol_version__  # type: ignore[import-untyped]
 from traitlets import Unicode
 
+from orchestrator._display.html import style
 from orchestrator._notebook.widgets import ipykernel_internals
 
 Message = dict[str, Any]
@@ -33,7 +34,7 @@ class Widget(AnyWidget):
     def __init__(self, script: str, receive: Callable[[Message], None]) -> None:
         source = _read("common.js") + _read(f"{script}.js")
         self.receive = receive
-        super().__init__(_esm=source, _css=_read("widgets.css"))
+        super().__init__(_esm=source, _css=style() + _read("widgets.css"))
 
     def open(self) -> None:
         """Listen before the front end hears of the widget, since it may refuse it at once."""

@@ -5,7 +5,7 @@ from dataclasses import fields
 
 from orchestrator._core.tree.scope import Scope
 from orchestrator._records.events import EVENTS, DeltasDiscarded, Ended, Started
-from orchestrator._records.trace import INTERRUPTED, NO_USAGE, Node, Usage
+from orchestrator._records.trace import INTERRUPTED, NO_USAGE, Node
 from orchestrator._store.checkpointer import checkpointer_of
 from orchestrator._store.traces import merge
 from orchestrator._temporal.sent_events import SentEvent
@@ -70,7 +70,7 @@ class RemoteTrace:
         merge(part, into=scope.node)
         # The worker has already charged the ledgers that are shared through the store.
         local = [ledger for ledger in scope.ledgers if ledger.elsewhere is None]
-        scope.add_usage(_since(self._counted, part.usage), local)
+        scope.add_usage(part.usage - self._counted, local)
         self._counted = part.usage
         for child in scope.node.children:
             self._replay(child)
@@ -136,13 +136,3 @@ class RemoteTrace:
 def _copy_state(node: Node, *, to: Node) -> None:
     for name in _STATE:
         setattr(to, name, getattr(node, name))
-
-
-def _since(before: Usage, now: Usage) -> Usage:
-    return Usage(
-        now.requests - before.requests,
-        now.input_tokens - before.input_tokens,
-        now.output_tokens - before.output_tokens,
-        None if now.cost is None else now.cost - (before.cost or 0),
-        now.estimated,
-    )
