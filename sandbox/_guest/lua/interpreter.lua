@@ -22,6 +22,8 @@ local host = {
   HALT = {}, halted = false, has_own_seed = false, has_finalizers = false, is_restoring = false,
   -- How many requests have been made that are not repeatable.
   effects = 0,
+  -- How many times snippets have called `setmetatable`.
+  metatables_set = 0,
 }
 
 local function answered(ok, status, ...)
@@ -52,7 +54,7 @@ local keys = module.library.keys(host_names)
 local values = module.values(bounds, host, host_names, keys, module.shapes)
 local errors = module.library.errors()
 local globals, show = module.library.globals(values, host, errors)
-local traversal = module.library.traversal(globals, keys, errors, module.shapes)
+local traversal = module.library.traversal(globals, host, keys, errors, module.shapes)
 module.library.sorting(errors)
 local files = has_folder and module.library.files(globals, host, errors)
 local tasks = module.library.tasks(globals, host, errors, values.null)

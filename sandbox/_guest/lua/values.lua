@@ -231,6 +231,9 @@ local EXTENSIONS = { [0xc7] = ">I1", [0xc8] = ">I2", [0xc9] = ">I4" }
 -- Maps the tag of a string of under 32 bytes to its length, and any other tag to false.
 local SHORT_STRINGS = {}
 for tag = 0, 255 do SHORT_STRINGS[tag] = tag >> 5 == 5 and tag - 0xa0 end
+-- Maps each tag that is a whole value, other than nil, to that value.
+local ONE_BYTE = { [0xc2] = false, [0xc3] = true }
+for number = -32, 127 do ONE_BYTE[number & 0xff] = number end
 local TOO_WIDE = "an integer beyond 64 bits does not fit in Lua: pass it as text"
 local SAME_KEY = "two keys of a map are the same in Lua, where bytes are text "
   .. "and a lone surrogate is U+FFFD"
@@ -255,15 +258,16 @@ local function read_map(data, at, count)
       if key == nil then key = null end
     end
     tag, second, third, fourth = byte(data, at, at + 3)
-    if tag < 0x80 then item, at, tag = tag, at + 1, second
-    elseif tag == 0xcc then item, at, tag = second, at + 2, third
+    item, length = ONE_BYTE[tag], SHORT_STRINGS[tag]
+    if item ~= nil then at, tag = at + 1, second
+    elseif length then
+      item = sub(data, at + 1, at + length)
+      at = at + length + 1
+      tag = byte(data, at)
     elseif tag == 0xcd then item, at, tag = second << 8 | third, at + 3, fourth
+    elseif tag == 0xcc then item, at, tag = second, at + 2, third
     else
-      length = SHORT_STRINGS[tag]
-      if length then
-        item = sub(data, at + 1, at + length)
-        at = at + length + 1
-      else item, at = read(data, at, tag) end
+      item, at = read(data, at, tag)
       tag = byte(data, at)
     end
     if map[key] ~= nil or nulls and nulls[key] then error(SAME_KEY, 0) end
@@ -302,14 +306,13 @@ end
 -- Returns the value that starts with `tag` at `at`, and where the next one starts.
 function read(data, at, tag)
   at = at + 1
-  if tag < 0x80 then return tag, at
+  local value = ONE_BYTE[tag]
+  if value ~= nil then return value, at
   elseif tag < 0x90 then return read_map(data, at, tag - 0x80)
   elseif tag < 0xa0 then return read_list(data, at, tag - 0x90)
   elseif tag < 0xc0 then return sub(data, at, at + tag - 0xa1), at + tag - 0xa0
-  elseif tag >= 0xe0 then return tag - 0x100, at
   elseif FORMATS[tag] then return unpack(FORMATS[tag], data, at)
   elseif tag == 0xc0 then return nil, at
-  elseif tag <= 0xc3 then return tag == 0xc3, at
   elseif COUNTS[tag] then
     local count, start = unpack(COUNTS[tag], data, at)
     return (tag < 0xde and read_list or read_map)(data, start, count)

@@ -36,6 +36,7 @@ end
 function globals.setmetatable(...)
   if not pcall(setmetatable, ...) then call_as("setmetatable", setmetatable, ...) end
   local t, metatable = ...
+  host.metatables_set = host.metatables_set + 1
   if metatable and rawget(metatable, "__gc") ~= nil then host.note_finalizer(t) end
   return t
 end

@@ -17,7 +17,7 @@
 -- Comparing takes as long as a traversal, so `next(t)` does it only once for each traversal that
 -- reaches its end. That keeps tests for emptiness and draining loops quick. A traversal that began
 -- without it looks for new keys at its end, and so has them last.
-local globals, keys, errors, shape_finder = ...
+local globals, host, keys, errors, shape_finder = ...
 
 local is_object, precedes, sorted = keys.is_object, keys.precedes, keys.sorted
 local math_type, maxinteger, metatable_of = math.type, math.maxinteger, debug.getmetatable
@@ -31,7 +31,7 @@ local CHECKED_ITEMS = 16
 local WEAK_KEYS, WEAK_VALUES = { __mode = "k" }, { __mode = "v" }
 local orders, small_orders = setmetatable({}, WEAK_KEYS), setmetatable({}, WEAK_KEYS)
 -- How many traversals of small tables have not reached their end, and the finder of shared orders.
-local unfinished, shared_order_of = 0, nil
+local unfinished, shared_order = 0, nil
 
 -- Returns whether Lua's own order for `t` is 1 to n, for an n above 0. Lua keeps the items of a list
 -- in an array, and visits that before any other key. So for a long list, it is enough to look at the
@@ -81,10 +81,13 @@ end
 
 local function forget_small_orders() small_orders, unfinished = setmetatable({}, WEAK_KEYS), 0 end
 
-local function shared_order(t)
-  shared_order_of = shared_order_of or shape_finder(CACHED_KEYS, can_share, sorted_order)
-  return shared_order_of(t)
+-- Most runs traverse no map, so the finder is made by the first that does.
+local function first_shared_order(t)
+  shared_order = shape_finder(CACHED_KEYS, can_share, sorted_order)
+  return shared_order(t)
 end
+
+shared_order = first_shared_order
 
 local function is_small(list, count)
   return count == 0 or count <= SMALL and not is_object(list[count])
@@ -249,12 +252,10 @@ local function ordered_next(...)
   return later_entry(t, key)
 end
 
--- Returns the keys for a loop over a table, and the place after which it begins.
+-- Returns the keys for a loop over a table that shares no order, and the place before the first.
 local function keys_for_loop(t)
   if orders[t] then first_entry(t)
   else
-    local shared = shared_order(t)
-    if shared then return shared.keys, 0 end
     local list, count = sorted(t)
     if is_small(list, count) then return list, 0 end
     keep_order(t, order_with(list, count)).may_check = false
@@ -262,28 +263,39 @@ local function keys_for_loop(t)
   return orders[t].keys, orders[t].first - 1
 end
 
--- Returns a `next` that remembers its place in one table, and so need not look up or check a key.
-local function new_iterator(own)
-  local list, place, last
-  return function(t, key)
-    if key ~= last or t ~= own then return ordered_next(t, key) end
-    if key == nil then list, place = keys_for_loop(t) end
-    local at, value = place, nil
+-- The iterator of the last loop that reached its end. Making one takes longer than a short loop.
+local spare
+
+-- Returns a `next` that remembers its place in a table, and so need not look up or check a key.
+local function new_iterator()
+  -- While `bare_at` is the number of metatables that have been set, the table has none. It can then
+  -- be read without a call to `rawget`.
+  local own, list, place, last, bare_at
+  local function iterator(t, key)
+    if key == nil then
+      if type(t) ~= "table" then return ordered_next(t) end
+      local shared = not orders[t] and shared_order(t)
+      if shared then list, place = shared.keys, 0 else list, place = keys_for_loop(t) end
+      own, bare_at = t, not metatable_of(t) and host.metatables_set
+    elseif key ~= last or t ~= own then return ordered_next(t, key) end
+    local at, found, value = place, nil, nil
     repeat
       at = at + 1
-      last = list[at]
-      value = rawget(t, last)
+      found = list[at]
+      if bare_at == host.metatables_set then value = t[found] else value = rawget(t, found) end
       if value ~= nil then
-        place = at
-        return last, value
+        place, last = at, found
+        return found, value
       end
-    until last == nil
-    if not orders[t] then return nil end
+    until found == nil
     -- The order may have gained keys, or have a gap where an object was collected.
-    list, last, value = NO_KEYS, (key == nil and first_entry or later_entry)(t, key)
-    if last == nil then return nil end
-    return last, value
+    if orders[t] then found, value = (key == nil and first_entry or later_entry)(t, key) end
+    list, last = NO_KEYS, found
+    if found ~= nil then return found, value end
+    own, spare = nil, iterator
+    return nil
   end
+  return iterator
 end
 
 globals.next = ordered_next
@@ -296,20 +308,22 @@ function globals.pairs(...)
   if type(t) ~= "table" then return ordered_next, t, nil end
   if not orders[t] then
     -- An order from an earlier `next(t)` may lack keys, and the loop may call `next` too.
-    small_orders[t] = nil
+    if small_orders[t] then small_orders[t] = nil end
     local first = next(t)
     if first == nil then return ordered_next, t, nil end
     if first == 1 and is_list(t) then return next, t, nil end
   end
-  return new_iterator(t), t, nil
+  local iterator = spare or new_iterator()
+  spare = nil
+  return iterator, t, nil
 end
 
 local traversal = { orders = orders }
 
 -- Keeps only the orders that sorting would not give again, so that a snapshot needs no others.
 function traversal.end_run()
-  if shared_order_of then forget_small_orders() end
-  shared_order_of = nil
+  if unfinished ~= 0 then forget_small_orders() end
+  shared_order = first_shared_order
   for t, order in next, orders do
     if order.is_in_doubt then check(t, order) end
     order.may_check = true

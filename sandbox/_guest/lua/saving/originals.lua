@@ -199,15 +199,16 @@ end
 
 -- Calls `visit(holder, key, value)` for each field of a shared table that is not as in a new guest.
 function originals.each_changed_field(changed, visit)
+  local has_changes = next(changed) ~= nil
   for holder, keys_by_value in next, shared do
     local copy, size, kept = copy_of[holder], sizes[holder], 0
     for key, value in next, holder do
-      local original = copy[key]
-      if original ~= nil then kept = kept + 1 end
-      -- This runs after every snippet, and the first test spares it a call for most fields.
-      if original == nil or changed[value]
-        or not (keys_by_value[value] == key or same(value, original)) then
-        visit(holder, key, value)
+      -- This runs after every snippet, and the first test settles most fields without a call.
+      if keys_by_value[value] == key and not (has_changes and changed[value]) then kept = kept + 1
+      else
+        local original = copy[key]
+        if original ~= nil then kept = kept + 1 end
+        if changed[value] or not same(value, original) then visit(holder, key, value) end
       end
     end
     if kept ~= size then

@@ -1,6 +1,7 @@
--- Compiles a loop that collects the values of tables which all have the same keys and letters.
+-- Compiles a loop that collects the values of tables which have the same keys and the same kinds.
 --
--- Large data is mostly such rows, and the writer's general loop is slower for them.
+-- Large data is mostly such rows, and the writer's general loop takes twice as long for them. A
+-- value's kind is its letter, or b for a boolean, whose letter is added to the list `truths`.
 local maps, originals, traversal = ...
 
 local concat, gsub, sub = table.concat, string.gsub, string.sub
@@ -9,10 +10,11 @@ local load, math_type, metatable_of = load, math.type, debug.getmetatable
 -- A row's new tables are compared with each other in pairs.
 local MOST_TABLES = 4
 local LOOP = [[
-local keys, map, maps, orders, parent_of, places, math_type, metatable_of = ...
+local keys, map, truths, maps, orders, parent_of, places, math_type, metatable_of = ...
 local next, rawequal, type = next, rawequal, type
 $keys
 return function(queue, first, last, arguments, at, queued, base)
+  local told = 0
   for number = first, last do
     local t, size = queue[number], 0
     if metatable_of(t) or maps[t] ~= map or orders[t] then return number - first, at, queued end
@@ -26,21 +28,21 @@ return function(queue, first, last, arguments, at, queued, base)
 end]]
 -- In these, @ stands for the value's variable, and ? for its place among the row's arguments.
 local TESTS = {
-  i = 'math_type(@) ~= "integer"', f = 'math_type(@) ~= "float"', T = "@ ~= true", F = "@ ~= false",
+  i = 'math_type(@) ~= "integer"', f = 'math_type(@) ~= "float"', b = "@ ~= true and @ ~= false",
   s = 'type(@) ~= "string" or #@ > 40', t = 'type(@) ~= "table" or places[@] or parent_of[@]',
 }
 local ARGUMENT = "arguments[at + ?] = @"
 local WRITES = {
-  i = ARGUMENT, f = ARGUMENT, s = ARGUMENT, T = "", F = "",
+  i = ARGUMENT, f = ARGUMENT, s = ARGUMENT, b = 'told = told + 1 truths[told] = @ and "T" or "F"',
   t = "queued = queued + 1 places[@], queue[queued] = base + queued, @",
 }
 
--- Returns the loop, or false if there is none for these letters. The loop stops at the first table
+-- Returns the loop, or false if there is none for these kinds. The loop stops at the first table
 -- that differs. It returns how many it has taken, and the new values of `at` and `queued`.
-return function(keys, letters, map, places)
+return function(keys, kinds, map, truths, places)
   local declared, reads, tests, writes, tables, arguments = {}, {}, {}, {}, {}, 0
   for i = 1, #keys do
-    local letter, value = sub(letters, i, i), "v" .. i
+    local letter, value = sub(kinds, i, i), "v" .. i
     if not TESTS[letter] or #tables > MOST_TABLES then return false end
     if WRITES[letter] == ARGUMENT then arguments = arguments + 1 end
     local names = { ["@"] = value, ["?"] = arguments }
@@ -62,5 +64,5 @@ return function(keys, letters, map, places)
     tests = concat(tests, " "), writes = concat(writes, " "), arguments = arguments,
   })
   return load(source, "=sandbox", "t")(
-    keys, map, maps, traversal.orders, originals.parent_of, places, math_type, metatable_of)
+    keys, map, truths, maps, traversal.orders, originals.parent_of, places, math_type, metatable_of)
 end

@@ -90,7 +90,7 @@ function snapshot.begin_save(emit, is_quick)
   originals.each_changed_field(changed, add_entry)
   local ids, count = scope.joined(entries)
   if is_quick and count > QUICK_ENTRIES then return nil, nil end
-  write, places = new_writer(changed, emit, is_quick)
+  if count > 0 then write, places = new_writer(changed, emit, is_quick) end
   return ids, (scope.joined(entries[SCALARS] or {}))
 end
 
@@ -101,7 +101,7 @@ function snapshot.write(id, room) return write(id, entries[id], room) end
 function snapshot.finish_save()
   local missed = files and files.redirected() or {}
   for _, object in next, host.finalizable do
-    if not (places[object] or originals.parent_of[object]) then missed.__gc = true end
+    if not (places and places[object] or originals.parent_of[object]) then missed.__gc = true end
   end
   return host.has_own_seed, (scope.joined(missed))
 end

@@ -1,7 +1,8 @@
 -- Encodes variables, in the form that snapshot.lua describes.
 local host, maps, originals, traversal, modules, keys, shape_finder, compile_loop = ...
 
-local dump, pack, rep, sub = host.dump, string.pack, string.rep, string.sub
+local dump, format, gsub = host.dump, string.format, string.gsub
+local pack, rep, sub = string.pack, string.rep, string.sub
 local concat, unpack = table.concat, table.unpack
 local getupvalue, metatable_of, upvalueid = debug.getupvalue, debug.getmetatable, debug.upvalueid
 local math_type, min = math.type, math.min
@@ -17,25 +18,27 @@ local CHUNK <const> = 65536
 local GROUP <const>, CACHED_LAYOUTS <const>, CACHED_KEYS <const> = 64, 4000, 12000
 -- Values are packed so many at a time, because a call for each would take most of a save's time.
 local BATCH <const> = 8000
--- After so many tables in a row with one shape and one layout, a loop is compiled for the rest.
+-- After so many tables in a row with one shape and the same kinds, a loop is compiled for the rest.
 local STREAK <const>, MOST_LETTERS <const> = 32, 255
 local INDEXES = {}
 for index = 1, GROUP do INDEXES[index] = index end
 
--- A layout has the `letters` of a group of values, and the `format` that packs the group. Its field
--- for a letter is the layout with one more value, which is made when it is first needed.
+-- A layout has the `letters` of a group of values, their `kinds`, and the `format` that packs the
+-- group. Its field for a letter is the layout with one more value, which is made when it is needed.
 local FORMATS = { i = "j", f = "n", s = "s1", r = "i4", c = "i4", p = "i4", t = "", T = "", F = "" }
 local Layout, empty_layout, layouts = {}, nil, 0
 
 local function forget_layouts()
-  empty_layout, layouts = setmetatable({ letters = "", format = "i4s1" }, Layout), 0
+  empty_layout, layouts = setmetatable({ letters = "", kinds = "", format = "i4s1" }, Layout), 0
 end
 
 function Layout.__index(layout, letter)
   if layouts == CACHED_LAYOUTS then forget_layouts() end
   layouts = layouts + 1
-  local letters, format = layout.letters .. letter, layout.format .. FORMATS[letter]
-  layout[letter] = setmetatable({ letters = letters, format = format }, Layout)
+  local letters = layout.letters .. letter
+  layout[letter] = setmetatable({
+    letters = letters, kinds = gsub(letters, "[TF]", "b"), format = layout.format .. FORMATS[letter],
+  }, Layout)
   return layout[letter]
 end
 
@@ -207,10 +210,10 @@ return function(changed, emit, is_quick)
     local arguments, layout, at = arguments, empty_layout, argument_count + 2
     for i = 1, count do
       local value = t[keys[i]]
-      local kind = type(value)
-      if kind == "number" then
+      local kind = math_type(value) or type(value)
+      if kind == "integer" or kind == "float" then
         at = at + 1
-        arguments[at], layout = value, math_type(value) == "integer" and layout.i or layout.f
+        arguments[at], layout = value, kind == "integer" and layout.i or layout.f
       elseif kind == "string" and #value <= SHORT then
         at = at + 1
         arguments[at], layout = value, layout.s
@@ -230,17 +233,19 @@ return function(changed, emit, is_quick)
 
   -- Writes the tables after `number` that are like it, many to a group. Returns where it ended.
   local function put_rows(number, shape, layout, map)
-    local letters, values_format = layout.letters, sub(layout.format, #empty_layout.format + 1)
+    local kinds, values_format = layout.kinds, sub(layout.format, #empty_layout.format + 1)
     shape.loops = shape.loops or { [""] = false }
-    if shape.loops[letters] == nil then
-      shape.loops[letters] = compile_loop(shape.keys, letters, map, places)
+    if shape.loops[kinds] == nil then
+      shape.loops[kinds] = compile_loop(shape.keys, kinds, map, buffer, places)
     end
-    local loop, rows, at = shape.loops[letters], 0, nil
+    local loop, rows, at = shape.loops[kinds], 0, nil
+    local template, booleans = gsub(kinds, "b", "%%s")
     while loop and number < queued do
-      local last = min(queued, number + MOST_LETTERS // #letters)
+      local last = min(queued, number + MOST_LETTERS // #kinds)
       rows, at, queued = loop(queue, number + 1, last, arguments, argument_count + 2, queued, base)
       if rows == 0 then break end
-      end_group(shape.code, rep(letters, rows), empty_layout.format .. rep(values_format, rows), at)
+      local letters = format(rep(template, rows), unpack(buffer, 1, rows * booleans))
+      end_group(shape.code, letters, empty_layout.format .. rep(values_format, rows), at)
       number = number + rows
     end
     return number
@@ -299,7 +304,7 @@ return function(changed, emit, is_quick)
   local function put_objects()
     local queue, maps, next, metatable_of = queue, maps, next, metatable_of
     local orders, finalizer_numbers, number = traversal.orders, host.finalizer_numbers, 0
-    local last_shape, last_letters, streak = nil, nil, 0
+    local last_shape, last_kinds, streak = nil, nil, 0
     while number < queued do
       number = number + 1
       local t = queue[number]
@@ -318,8 +323,8 @@ return function(changed, emit, is_quick)
       local shape = set and (set.shapes[map or false] or shape_for(set, map))
       if shape then
         local layout = put_group(shape.code, t, shape.keys, shape.size)
-        if shape ~= last_shape or layout.letters ~= last_letters then
-          last_shape, last_letters, streak = shape, layout.letters, 0
+        if shape ~= last_shape or layout.kinds ~= last_kinds then
+          last_shape, last_kinds, streak = shape, layout.kinds, 0
         elseif streak < STREAK then streak = streak + 1
         elseif map == nil or map == true then
           number, streak = put_rows(number, shape, layout, map), 0
