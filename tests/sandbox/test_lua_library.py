@@ -131,6 +131,27 @@ CASES = {
         t.b = 2
         for _ in iterator, t do count = count + 1 end
         note(count)""",
+    "an iterator that is used again after its loop": """
+        local first, second = words(5), words(9)
+        local iterator = pairs(first)
+        for _ in iterator, first do end
+        local sum = 0
+        for _, outer in pairs(second) do
+          for _, inner in iterator, first do sum = sum + outer * inner end
+          for _, inner in pairs(second) do sum = sum + 1000 * outer * inner end
+        end
+        note(sum)
+        try(iterator, 5)""",
+    "a metatable that is set in the middle of a loop": """
+        for _, size in ipairs {3, 99} do
+          local t, count = words(size), 0
+          for key in pairs(t) do
+            for i = 1, size do t["key" .. i] = nil end
+            count = count + 1
+            setmetatable(t, {__index = error})
+          end
+          note(count)
+        end""",
     "asking whether a key is the last": """
         for _, size in ipairs {1, 20, 99} do
           local t, last_keys = words(size), 0

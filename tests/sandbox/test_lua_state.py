@@ -97,6 +97,18 @@ PROGRAMS = {
         ],
         ["float", True, True, True, [], 300, 900],
     ),
+    "rows whose booleans vary": (
+        [
+            """rows = {} for i = 1, 900 do rows[i] = {a = i % 3 == 0, id = i, z = i % 7 == 0} end
+            rows[500].a, rows[700].z = 0, 'F'""",
+            """local wrong = {}
+            for i, row in ipairs(rows) do
+              if row.a ~= (i % 3 == 0) or row.z ~= (i % 7 == 0) then wrong[#wrong + 1] = row end
+            end
+            return wrong""",
+        ],
+        [{"a": 0, "id": 500, "z": False}, {"a": False, "id": 700, "z": "F"}],
+    ),
     "lengths with holes": (
         [
             "a, b, c = {10, nil, 30}, {nil, 2, nil, 4, x = 1}, table.pack(1, nil, nil, 4)\n"

@@ -314,13 +314,8 @@ function interpreter.compile(code)
   return chunk and host.dump(chunk) or false, problem or false
 end
 
-local checked_state = module.checking.state(globals, values, scope)
-interpreter.look_up, interpreter.is_variable = checked_state.look_up, checked_state.is_variable
-
-function interpreter.dumps_behind(name)
-  local functions, dumps = checked_state.functions_behind(name), {}
-  for each in next, functions or dumps do dumps[#dumps + 1] = host.dump(each) end
-  return functions and dumps
+for name, each in next, module.checking.state(globals, host, values, scope) do
+  interpreter[name] = each
 end
 
 -- Returns the names to suggest for a misspelt one: globals, and the fields of the provided tables.

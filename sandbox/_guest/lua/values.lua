@@ -14,7 +14,7 @@ local error, next, rawget, tostring, type = error, next, rawget, tostring, type
 
 local VALUE_DEPTH, VALUE_ELEMENTS, VALUE_SIZE =
   bounds.VALUE_DEPTH, bounds.VALUE_ELEMENTS, bounds.VALUE_SIZE
-local PIECES_PER_CHUNK = 1024
+local PIECES_PER_CHUNK, LONG_PIECE = 1024, 1024
 local FEW_ELEMENTS = 32
 -- These bound the memory that each of the encoder's caches takes.
 local CACHED_STRINGS, LONGEST_CACHED_STRING = 1024, 100
@@ -57,7 +57,10 @@ end
 local BYTES = {}
 for code = 0, 255 do BYTES[code] = char(code) end
 local SMALL_INTEGERS = table.move(BYTES, 0, 127, 0, {})
-local CONSTANTS = { [true] = "\xc3", [false] = "\xc2", [null] = "\xc0" }
+
+local function constants() return { [true] = "\xc3", [false] = "\xc2", [null] = "\xc0" } end
+
+local CONSTANTS = constants()
 
 local function wide_integer(number)
   if number >> 16 == 0 then return char(0xcd, number >> 8, number & 0xff) end
@@ -77,17 +80,15 @@ local function table_header(length, is_list)
 end
 
 -- A shape is what the maps with one set of string keys share, so that those keys are sorted and
--- encoded only once. It has the `keys` in order, their number and total `size`, and the `prefixes`,
--- which are the bytes that come before each key's value.
+-- encoded only once. It has the `keys` in order, and the `prefixes`, which are the bytes that come
+-- before each key's value.
 local function new_shape(t)
   local ordered, length = sorted_keys(t)
   if length == 0 then return false end
-  local prefixes, size = {}, 0
-  for i = 1, length do
-    prefixes[i], size = string_header(ordered[i]) .. ordered[i], size + #ordered[i]
-  end
+  local prefixes = {}
+  for i = 1, length do prefixes[i] = string_header(ordered[i]) .. ordered[i] end
   prefixes[1] = table_header(length, false) .. prefixes[1]
-  return { keys = ordered, length = length, prefixes = prefixes, size = size }
+  return { keys = ordered, prefixes = prefixes }
 end
 
 local function is_short_text(key) return type(key) == "string" and #key <= LONGEST_CACHED_STRING end
@@ -101,9 +102,15 @@ function values.encode(value, count, or_text, no_names)
   -- Pieces are joined into chunks, because many small strings take far more memory than their text.
   local chunks, pieces, last = {}, {}, 0
   local size, elements, open = 0, 0, {}
-  -- Only a large value gets these two caches. `texts` has the encodings of short strings.
-  local shape_of, texts, room_for_texts = nil, nil, 0
+  -- `known` maps values to their encodings. Only a large value gets shapes, and known strings.
+  local known, room_for_texts, shape_of = CONSTANTS, 0, nil
   local put
+
+  local function end_chunk()
+    local chunk = concat(pieces, "", 1, last)
+    chunks[#chunks + 1], last, size = chunk, 0, size + #chunk
+    if size > VALUE_SIZE then error(bounds.TOO_LARGE, 0) end
+  end
 
   local function not_plain(v, what)
     if not or_text then
@@ -112,37 +119,16 @@ function values.encode(value, count, or_text, no_names)
     put(tostring(v))
   end
 
-  -- Repeated strings and integers are written here, which saves a call for each.
-  local function put_shaped(t, depth, entries, shape)
-    local ordered, prefixes, length, at = shape.keys, shape.prefixes, shape.length, last
-    size, elements = size + shape.size, elements + length
-    if elements > VALUE_ELEMENTS then error(bounds.TOO_MANY, 0) end
+  local function put_entries(entries, depth, length)
+    local ordered = sorted_keys(entries)
     for i = 1, length do
-      local item = entries[ordered[i]]
-      local text = texts[item]
-      pieces[at + 1], at = prefixes[i], at + 2
-      if text then pieces[at], size = text, size + #item
-      elseif math_type(item) == "integer" then
-        pieces[at] = SMALL_INTEGERS[item] or wide_integer(item)
-      else
-        last, open[t] = at - 1, true
-        put(item, depth + 1)
-        at = last
-      end
-    end
-    if size > VALUE_SIZE then error(bounds.TOO_LARGE, 0) end
-    if at >= PIECES_PER_CHUNK then chunks[#chunks + 1], at = concat(pieces, "", 1, at), 0 end
-    last, open[t] = at, nil
-  end
-
-  -- Writes the items of a long list. One that has a shape skips the other tests of `put`.
-  local function put_rows(t, depth, length)
-    for i = 1, length do
-      local row = rawget(t, i)
-      local map = maps[row]
-      local shape = (map == true or not map and type(row) == "table" and not names[row])
-        and not open[row] and not metatable_of(row) and shape_of(row)
-      if shape then put_shaped(row, depth + 1, row, shape) else put(row, depth + 1) end
+      local key = ordered[i]
+      if type(key) == "table" and not names[key] and not rawequal(key, null) then
+        not_plain(key, "a table used as a key")
+      elseif type(key) == "boolean" and rawget(entries, key and 1 or 0) ~= nil then
+        error("two keys of a map have the same plain form: to the host, true is 1 and false is 0", 0)
+      else put(key) end
+      put(rawget(entries, key), depth + 1)
     end
   end
 
@@ -150,62 +136,64 @@ function values.encode(value, count, or_text, no_names)
   local function put_table(t, depth, length)
     if open[t] then error(bounds.CYCLE, 0) end
     if depth > VALUE_DEPTH then error(bounds.TOO_DEEP, 0) end
-    local entries, is_list = t, true
+    local entries, is_list, shape = t, true, nil
     if not length then
       local map = maps[t]
       if map and map ~= true then entries = with_nulls(t, map) end
-      local shape = shape_of and not metatable_of(entries) and shape_of(entries)
-      if shape then return put_shaped(t, depth, entries, shape) end
-      length, is_list = measure(entries)
+      shape = shape_of and shape_of(entries)
+      if shape then length = #shape.keys else length, is_list = measure(entries) end
       is_list = is_list and not map
     end
     elements = elements + length
     if elements > VALUE_ELEMENTS then error(bounds.TOO_MANY, 0) end
+    if shape then -- known values and integers are written here, which saves a call for each
+      local ordered, prefixes, at = shape.keys, shape.prefixes, last
+      for i = 1, length do
+        local item = entries[ordered[i]]
+        local piece = known[item]
+          or math_type(item) == "integer" and (SMALL_INTEGERS[item] or wide_integer(item))
+        pieces[at + 1], pieces[at + 2], at = prefixes[i], piece, at + 2
+        if not piece then
+          last, open[t] = at - 1, true
+          put(item, depth + 1)
+          at, open[t] = last, nil
+        end
+      end
+      last = at
+      return
+    end
     if elements > FEW_ELEMENTS and not shape_of then
       shape_of = shape_finder(CACHED_STRINGS, is_short_text, new_shape)
-      texts, room_for_texts = {}, CACHED_STRINGS
+      known, room_for_texts = constants(), CACHED_STRINGS
     end
     open[t], last = true, last + 1
     pieces[last] = table_header(length, is_list)
-    if not is_list then
-      local ordered = sorted_keys(entries)
-      for i = 1, length do
-        local key = ordered[i]
-        if type(key) == "table" and not names[key] and not rawequal(key, null) then
-          not_plain(key, "a table used as a key")
-        elseif type(key) == "boolean" and rawget(entries, key and 1 or 0) ~= nil then
-          error(
-            "two keys of a map have the same plain form: to the host, true is 1 and false is 0", 0)
-        else put(key) end
-        put(rawget(entries, key), depth + 1)
-      end
-    elseif length > FEW_ELEMENTS and depth < VALUE_DEPTH and type(rawget(t, 1)) == "table" then
-      put_rows(t, depth, length)
-    else
+    if is_list then
       for i = 1, length do put(rawget(t, i), depth + 1) end
-    end
+    else put_entries(entries, depth, length) end
     open[t] = nil
   end
 
   function put(v, depth)
-    if last >= PIECES_PER_CHUNK then chunks[#chunks + 1], last = concat(pieces, "", 1, last), 0 end
+    if last >= PIECES_PER_CHUNK then end_chunk() end
     local kind, piece = type(v), nil
     if kind == "string" then
-      local header = string_header(v)
-      size = size + #v
-      if size > VALUE_SIZE then error(bounds.TOO_LARGE, 0) end
-      if room_for_texts > 0 and #v <= LONGEST_CACHED_STRING and not texts[v] then
-        texts[v], room_for_texts = header .. v, room_for_texts - 1
+      local header, length = string_header(v), #v
+      if size + length > VALUE_SIZE then error(bounds.TOO_LARGE, 0) end
+      if room_for_texts > 0 and length <= LONGEST_CACHED_STRING and not known[v] then
+        known[v], room_for_texts = header .. v, room_for_texts - 1
       end
-      last, piece = last + 1, v
-      pieces[last] = header
+      pieces[last + 1], pieces[last + 2], last = header, v, last + 2
+      if length > LONG_PIECE then end_chunk() end
+      return
     elseif kind == "number" then
       if math_type(v) == "float" then piece = pack(">Bd", 0xcb, v)
       else piece = SMALL_INTEGERS[v] or wide_integer(v) end
     elseif CONSTANTS[v] then piece = CONSTANTS[v]
     elseif kind == "nil" then piece = "\xc0"
-    elseif names[v] and no_names then return not_plain(v, names[v])
-    elseif names[v] then return put(names[v])
+    elseif names[v] then
+      if no_names then return not_plain(v, names[v]) end
+      return put(names[v])
     elseif kind == "table" then
       local list_kind = kinds[metatable_of(v)]
       return put_table(v, depth, list_kind and list_kind.length)
@@ -215,10 +203,8 @@ function values.encode(value, count, or_text, no_names)
   end
 
   if count then put_table(value, 0, count) else put(value, 1) end
-  chunks[#chunks + 1] = concat(pieces, "", 1, last)
-  local packed = concat(chunks)
-  if #packed > VALUE_SIZE then error(bounds.TOO_LARGE, 0) end
-  return packed
+  end_chunk()
+  return concat(chunks)
 end
 
 local FORMATS = {

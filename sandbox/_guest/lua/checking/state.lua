@@ -1,5 +1,5 @@
 -- Tells the check what the globals hold. It uses raw access, so that no snippet's code runs.
-local globals, values, scope = ...
+local globals, host, values, scope = ...
 
 local getinfo, getupvalue, metatable_of = debug.getinfo, debug.getupvalue, debug.getmetatable
 local next, rawequal, rawget, type = next, rawequal, rawget, type
@@ -23,9 +23,9 @@ function state.is_variable(name)
   return value ~= nil and not rawequal(value, scope.provided(name))
 end
 
--- Returns a set of the snippets' functions that a global leads to. It returns nil if that global
+-- Returns the bytecode of the snippets' functions that a global leads to, or nil if that global
 -- also leads to code that cannot be read, or to the table of globals itself.
-function state.functions_behind(name)
+function state.dumps_behind(name)
   local found, seen, pending = {}, {}, { rawget(globals, name) }
   local is_provided = not state.is_variable(name)
   local function add(value)
@@ -46,7 +46,7 @@ function state.functions_behind(name)
     elseif type(value) == "function" and not values.names[value] then
       local info = getinfo(value, "Su")
       if info.source ~= "=sandbox" then
-        if info.what ~= "C" then found[value] = true end
+        if info.what ~= "C" then found[#found + 1] = host.dump(value) end
         for i = 1, info.nups do
           local upvalue, item = getupvalue(value, i)
           if not (upvalue == "_ENV" and rawequal(item, globals)) then add(item) end

@@ -8,7 +8,6 @@ local concat, move, sort = table.concat, table.move, table.sort
 local format, sub, getinfo, math_type = string.format, string.sub, debug.getinfo, math.type
 local next, rawget, type = next, rawget, type
 
-local FEW = 8
 local DESCRIBED_FIELDS, DESCRIBED_LENGTH = 32, 100
 local RANKS = { number = 2, string = 3, boolean = 4 }
 local INDEX, OBJECT = 1, 5
@@ -80,19 +79,12 @@ end
 
 -- Returns a list of the keys of `t`, in order, and their number.
 function keys.sorted(t)
-  -- Most maps have a few strings as keys. Those are put in order as they come, in a list that has
-  -- room for them from the start.
-  local list, count, all_strings = { nil, nil, nil, nil, nil, nil, nil, nil }, 0, true
+  local list, count, all_strings = {}, 0, true
   for key in next, t do
-    local at = count
-    if type(key) ~= "string" then all_strings = false
-    elseif all_strings and count < FEW then
-      while at > 0 and key < list[at] do list[at + 1], at = list[at], at - 1 end
-    end
-    list[at + 1], count = key, count + 1
+    if type(key) ~= "string" then all_strings = false end
+    list[count + 1], count = key, count + 1
   end
-  if not all_strings then sort_mixed(list, count, t)
-  elseif count > FEW then sort(list) end
+  if all_strings then sort(list) else sort_mixed(list, count, t) end
   return list, count
 end
 

@@ -210,10 +210,10 @@ return function(changed, emit, is_quick)
     local arguments, layout, at = arguments, empty_layout, argument_count + 2
     for i = 1, count do
       local value = t[keys[i]]
-      local kind = math_type(value) or type(value)
-      if kind == "integer" or kind == "float" then
+      local kind = type(value)
+      if kind == "number" then
         at = at + 1
-        arguments[at], layout = value, kind == "integer" and layout.i or layout.f
+        arguments[at], layout = value, math_type(value) == "integer" and layout.i or layout.f
       elseif kind == "string" and #value <= SHORT then
         at = at + 1
         arguments[at], layout = value, layout.s
