@@ -81,7 +81,7 @@ end
 
 local function forget_small_orders() small_orders, unfinished = setmetatable({}, WEAK_KEYS), 0 end
 
--- Most runs traverse no map, so the finder is made by the first that does.
+-- Many runs traverse no map, so the finder is made by the first that does.
 local function first_shared_order(t)
   shared_order = shape_finder(CACHED_KEYS, can_share, sorted_order)
   return shared_order(t)
@@ -232,15 +232,15 @@ end
 -- This and `pairs` take `...`, because Lua's errors tell a missing argument from nil.
 local function ordered_next(...)
   local t, key = ...
-  local order = small_orders[t] or orders[t]
+  local order = orders[t] or small_orders[t]
   if order then
     -- Most steps end here.
     local place = order.positions[key]
     if place and (order.is_textual or math_type(key) ~= "float") then
       local found = order.keys[place + 1]
-      if found == nil and small_orders[t] then return small_entry(t, order, place) end
       local value = rawget(t, found)
       if value ~= nil then return found, value end
+      if small_orders[t] then return small_entry(t, order, place) end
     end
   elseif type(t) ~= "table" then errors.call_as("next", next, ...) end
   if key == nil then return first_entry(t) end
