@@ -7,7 +7,7 @@ the waiters of one process, and lets only the first of them ask the counters aga
 import math
 from collections import Counter
 from collections.abc import Awaitable, Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -170,10 +170,8 @@ class _Queue:
                 if not self._blocked_agents[caller]:
                     del self._blocked_agents[caller]
 
-    @contextmanager
-    def _recording(self, waiter: Waiter) -> Iterator[None]:
-        with recording_wait(waiter.details, self._refusal.violations[0]):
-            yield
+    def _recording(self, waiter: Waiter) -> AbstractContextManager[None]:
+        return recording_wait(waiter.details, self._refusal.violations[0])
 
     def _refuse_if_deadlocked(self, waiter: Waiter) -> None:
         allowed = self._limit.max_running_agents

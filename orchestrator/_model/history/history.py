@@ -23,6 +23,7 @@ from pydantic_ai.messages import (
 from orchestrator._model.history import attachments
 from orchestrator._model.history.compacted_view import SNIPPET_OUTPUT
 from orchestrator._model.history.compaction_state import Compaction
+from orchestrator._model.history.token_estimates import content_of
 from orchestrator._model.replies.replies import sendable_json
 from orchestrator._records.text import as_text, is_media, parts_of
 from sandbox import Media
@@ -233,8 +234,7 @@ class History:
 
 
 def _size_of(part: ModelRequestPart | ModelResponsePart) -> int:
-    content = getattr(part, "content", None) or getattr(part, "args", None)
-    return _BYTES_PER_PART + size_of(content)
+    return _BYTES_PER_PART + size_of(content_of(part))
 
 
 def _not_blank(text: str) -> str:

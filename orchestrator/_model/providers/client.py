@@ -34,7 +34,6 @@ from orchestrator._records.text import as_text
 
 _EXTRAS = ("openai", "anthropic", "google")
 _ADAPTERS_THAT_SPLIT_THOUGHTS = {"OpenAIChatModel", "GroqModel", "HuggingFaceModel"}
-"""These are given by name, because importing one needs its provider's SDK."""
 _first_users: dict[int, int] = {}
 """Maps the `id` of each provider's client to the id of the process that first used it."""
 
@@ -107,6 +106,11 @@ def unwrapped(model: Model) -> Model:
     return model
 
 
+def is_one_of(adapters: set[str], model: Model) -> bool:
+    """Adapters are given by the names of their classes, because importing one needs its SDK."""
+    return any(kind.__name__ in adapters for kind in type(unwrapped(model)).__mro__)
+
+
 def _view(model: Model, attribute: str, value: object) -> Model:
     """Make an object that differs from `model` in one attribute, and shares all the others.
 
@@ -129,9 +133,7 @@ def with_mentioned_tags(response: ModelResponse, model: Model) -> ModelResponse:
 
     Some adapters make a thought of whatever follows such a tag, even if it is only mentioned.
     """
-    if len(response.parts) < 2 or _ADAPTERS_THAT_SPLIT_THOUGHTS.isdisjoint(
-        kind.__name__ for kind in type(unwrapped(model)).__mro__
-    ):
+    if len(response.parts) < 2 or not is_one_of(_ADAPTERS_THAT_SPLIT_THOUGHTS, model):
         return response
     opening, closing = model.profile.get("thinking_tags", DEFAULT_THINKING_TAGS)
     parts: list[ModelResponsePart] = []
@@ -165,13 +167,10 @@ def estimate_tokens(
     )
     if response:
         tokens.output_tokens = max(tokens.output_tokens, tokens_in_text(text_of(response)))
-        if searches := sum(call.tool_name == "web_search" for call in _native_calls(response)):
+        calls = (part for part in response.parts if isinstance(part, NativeToolCallPart))
+        if searches := sum(call.tool_name == "web_search" for call in calls):
             vars(tokens)["web_searches"] = max(searches, getattr(tokens, "web_searches", 0))
     return tokens
-
-
-def _native_calls(response: ModelResponse) -> Iterator[NativeToolCallPart]:
-    return (part for part in response.parts if isinstance(part, NativeToolCallPart))
 
 
 def _connect(name: str) -> Model:

@@ -13,7 +13,7 @@ from pydantic_ai.messages import (
 from pydantic_ai.models import Model, ModelRequestParameters
 from pydantic_ai.native_tools import AbstractNativeTool
 
-from orchestrator._model.providers.client import members_of, unwrapped
+from orchestrator._model.providers.client import is_one_of, members_of
 from orchestrator._records.errors import ConfigError
 from orchestrator._spec.declarations.marks import options_in
 from sandbox.embedding import marks_of, without_marks
@@ -21,7 +21,6 @@ from sandbox.embedding import marks_of, without_marks
 REPORTS_CALLS = "reports_native_tool_calls"
 """The key in a model's profile that says whether its responses show each use of such a tool."""
 _ADAPTERS_THAT_REPORT_CALLS = {"AnthropicModel", "OpenAIResponsesModel"}
-"""These are given by name, because importing one needs its provider's SDK."""
 _WITHOUT_OUTSIDE_DATA = ("tool_search", "image_generation")
 _SEARCH, _FETCH, _CODE = "web_search", "web_fetch", "code_execution"
 
@@ -110,8 +109,7 @@ def _is_sent(tool: AbstractNativeTool, model: Model) -> bool:
 
 def reports_calls(model: Model) -> bool:
     """Say whether a response with no call to a provider's tool proves that there was none."""
-    kinds = {kind.__name__ for kind in type(unwrapped(model)).__mro__}
-    return bool(model.profile.get(REPORTS_CALLS, kinds & _ADAPTERS_THAT_REPORT_CALLS))
+    return bool(model.profile.get(REPORTS_CALLS, is_one_of(_ADAPTERS_THAT_REPORT_CALLS, model)))
 
 
 def _signs_of_a_search(response: ModelResponse, model: Model, has_calls: bool) -> Iterator[object]:

@@ -7,7 +7,6 @@ what was really sent before it, and its blocks go back only while that is still 
 
 import hashlib
 import json
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -37,8 +36,8 @@ def without_stale_reasoning(
         if isinstance(message, ModelResponse) and not is_bound_to_this:
             message = replace(message, parts=[p for p in message.parts if not _is_signed(p)])
         kept.append(message)
-        for piece in _sent_bytes(message):
-            digest.update(piece)
+        for part in message.parts:
+            digest.update(_encoded([getattr(part, name, None) for name in _SENT_FIELDS]))
     return kept, digest.hexdigest()
 
 
@@ -57,11 +56,6 @@ def _binds_reasoning(model: Model) -> bool:
 
 def _is_signed(part: object) -> bool:
     return isinstance(part, ThinkingPart) and part.signature is not None
-
-
-def _sent_bytes(message: ModelMessage) -> Iterator[bytes]:
-    for part in message.parts:
-        yield _encoded([getattr(part, name, None) for name in _SENT_FIELDS])
 
 
 def _encoded(data: object) -> bytes:
