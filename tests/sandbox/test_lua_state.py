@@ -99,15 +99,18 @@ PROGRAMS = {
     ),
     "rows whose booleans vary": (
         [
-            """rows = {} for i = 1, 900 do rows[i] = {a = i % 3 == 0, id = i, z = i % 7 == 0} end
-            rows[500].a, rows[700].z = 0, 'F'""",
+            """rows = {}
+            for i = 1, 900 do rows[i] = {a = 1, b = i % 3 == 0, c = i, d = i % 7 == 0, e = ''} end
+            rows[500].b, rows[700].d = 0, 'F'""",
             """local wrong = {}
             for i, row in ipairs(rows) do
-              if row.a ~= (i % 3 == 0) or row.z ~= (i % 7 == 0) then wrong[#wrong + 1] = row end
+              if row.b ~= (i % 3 == 0) or row.c ~= i or row.d ~= (i % 7 == 0) then
+                wrong[#wrong + 1] = {i, row.b, row.d}
+              end
             end
             return wrong""",
         ],
-        [{"a": 0, "id": 500, "z": False}, {"a": False, "id": 700, "z": "F"}],
+        [[500, 0, False], [700, False, "F"]],
     ),
     "lengths with holes": (
         [
@@ -415,6 +418,16 @@ async def test_saving_and_restoring_run_no_metamethod():
         )
         assert await kill(box) == []
         assert await value_of(box, "calls, rawequal(rawget(T.inner, t), u[t])") == [0, True]
+
+
+async def test_saving_rows_runs_no_metamethod_of_strings(lua):
+    await value_of(
+        lua,
+        """rows = {} for i = 1, 900 do rows[i] = {id = i, ok = i % 2 == 0} end
+        getmetatable('').__tostring = error""",
+    )
+    assert await kill(lua) == []
+    assert await value_of(lua, "rows[899].ok, rows[900].ok") == [False, True]
 
 
 async def test_a_variable_that_there_is_no_memory_to_save_does_not_cost_the_others(lua):

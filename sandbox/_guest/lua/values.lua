@@ -18,6 +18,8 @@ local PIECES_PER_CHUNK, LONG_PIECE = 1024, 1024
 local FEW_ELEMENTS = 32
 -- These bound the memory that each of the encoder's caches takes.
 local CACHED_STRINGS, LONGEST_CACHED_STRING = 1024, 100
+local TRUE_IS_ONE =
+  "two keys of a map have the same plain form: to the host, true is 1 and false is 0"
 local values = {}
 
 -- json.null represents the host's None inside a list, where nil would end the list.
@@ -126,7 +128,7 @@ function values.encode(value, count, or_text, no_names)
       if type(key) == "table" and not names[key] and not rawequal(key, null) then
         not_plain(key, "a table used as a key")
       elseif type(key) == "boolean" and rawget(entries, key and 1 or 0) ~= nil then
-        error("two keys of a map have the same plain form: to the host, true is 1 and false is 0", 0)
+        error(TRUE_IS_ONE, 0)
       else put(key) end
       put(rawget(entries, key), depth + 1)
     end
@@ -232,35 +234,40 @@ local function read_map(data, at, count)
   local map = (count < 3 or not SHORT_STRINGS[tag]) and {}
     or count < 5 and { a = nil, b = nil, c = nil }
     or { a = nil, b = nil, c = nil, d = nil, e = nil }
-  local nulls, key, item, second, third, fourth
+  -- Short strings are distinct, as they were on the host, so only another key can cause a clash.
+  local nulls, may_clash
   -- Short strings and small integers are faster to read here than with a call.
   for _ = 1, count do
-    local length = SHORT_STRINGS[tag]
+    local length, key = SHORT_STRINGS[tag], nil
     if length then
       key = sub(data, at + 1, at + length)
       at = at + length + 1
     else
       key, at = read(data, at, tag)
       if key == nil then key = null end
+      may_clash = true
     end
-    tag, second, third, fourth = byte(data, at, at + 3)
-    item, length = ONE_BYTE[tag], SHORT_STRINGS[tag]
-    if item ~= nil then at, tag = at + 1, second
-    elseif length then
-      item = sub(data, at + 1, at + length)
-      at = at + length + 1
+    if may_clash and (map[key] ~= nil or nulls and nulls[key]) then error(SAME_KEY, 0) end
+    local first, second, third, fourth = byte(data, at, at + 3)
+    local item = ONE_BYTE[first]
+    if item ~= nil then
+      map[key] = item
+      at = at + 1
+      tag = second
+    elseif SHORT_STRINGS[first] then
+      map[key] = sub(data, at + 1, at + first - 0xa0)
+      at = at + first - 0x9f
       tag = byte(data, at)
-    elseif tag == 0xcd then item, at, tag = second << 8 | third, at + 3, fourth
-    elseif tag == 0xcc then item, at, tag = second, at + 2, third
+    elseif first == 0xcd then map[key], at, tag = second << 8 | third, at + 3, fourth
+    elseif first == 0xcc then map[key], at, tag = second, at + 2, third
     else
-      item, at = read(data, at, tag)
+      map[key], at = read(data, at, first)
       tag = byte(data, at)
+      if first == 0xc0 then
+        nulls = nulls or {}
+        nulls[key] = true
+      end
     end
-    if map[key] ~= nil or nulls and nulls[key] then error(SAME_KEY, 0) end
-    if item == nil then
-      nulls = nulls or {}
-      nulls[key] = true
-    else map[key] = item end
   end
   maps[map] = nulls or true
   return map, at, tag

@@ -1,8 +1,7 @@
 -- Encodes variables, in the form that snapshot.lua describes.
 local host, maps, originals, traversal, modules, keys, shape_finder, compile_loop = ...
 
-local dump, format, gsub = host.dump, string.format, string.gsub
-local pack, rep, sub = string.pack, string.rep, string.sub
+local dump, gsub, pack, rep, sub = host.dump, string.gsub, string.pack, string.rep, string.sub
 local concat, unpack = table.concat, table.unpack
 local getupvalue, metatable_of, upvalueid = debug.getupvalue, debug.getmetatable, debug.upvalueid
 local math_type, min = math.type, math.min
@@ -35,10 +34,9 @@ end
 function Layout.__index(layout, letter)
   if layouts == CACHED_LAYOUTS then forget_layouts() end
   layouts = layouts + 1
-  local letters = layout.letters .. letter
-  layout[letter] = setmetatable({
-    letters = letters, kinds = gsub(letters, "[TF]", "b"), format = layout.format .. FORMATS[letter],
-  }, Layout)
+  local letters, format = layout.letters .. letter, layout.format .. FORMATS[letter]
+  local kinds = gsub(letters, "[TF]", "b")
+  layout[letter] = setmetatable({ letters = letters, kinds = kinds, format = format }, Layout)
   return layout[letter]
 end
 
@@ -239,12 +237,12 @@ return function(changed, emit, is_quick)
       shape.loops[kinds] = compile_loop(shape.keys, kinds, map, buffer, places)
     end
     local loop, rows, at = shape.loops[kinds], 0, nil
-    local template, booleans = gsub(kinds, "b", "%%s")
+    local _, booleans = gsub(kinds, "b", "")
     while loop and number < queued do
       local last = min(queued, number + MOST_LETTERS // #kinds)
       rows, at, queued = loop(queue, number + 1, last, arguments, argument_count + 2, queued, base)
       if rows == 0 then break end
-      local letters = format(rep(template, rows), unpack(buffer, 1, rows * booleans))
+      local letters = booleans == 0 and rep(kinds, rows) or concat(buffer, "", 1, rows * booleans)
       end_group(shape.code, letters, empty_layout.format .. rep(values_format, rows), at)
       number = number + rows
     end
