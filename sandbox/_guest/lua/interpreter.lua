@@ -22,6 +22,8 @@ local host = {
   HALT = {}, halted = false, has_own_seed = false, has_finalizers = false, is_restoring = false,
   -- How many requests have been made that are not repeatable.
   effects = 0,
+  -- How many times snippets have called `setmetatable`.
+  metatables_set = 0,
 }
 
 local function answered(ok, status, ...)
@@ -52,7 +54,7 @@ local keys = module.library.keys(host_names)
 local values = module.values(bounds, host, host_names, keys, module.shapes)
 local errors = module.library.errors()
 local globals, show = module.library.globals(values, host, errors)
-local traversal = module.library.traversal(globals, keys, errors, module.shapes)
+local traversal = module.library.traversal(globals, host, keys, errors, module.shapes)
 module.library.sorting(errors)
 local files = has_folder and module.library.files(globals, host, errors)
 local tasks = module.library.tasks(globals, host, errors, values.null)
@@ -312,13 +314,8 @@ function interpreter.compile(code)
   return chunk and host.dump(chunk) or false, problem or false
 end
 
-local checked_state = module.checking.state(globals, values, scope)
-interpreter.look_up, interpreter.is_variable = checked_state.look_up, checked_state.is_variable
-
-function interpreter.dumps_behind(name)
-  local functions, dumps = checked_state.functions_behind(name), {}
-  for each in next, functions or dumps do dumps[#dumps + 1] = host.dump(each) end
-  return functions and dumps
+for name, each in next, module.checking.state(globals, host, values, scope) do
+  interpreter[name] = each
 end
 
 -- Returns the names to suggest for a misspelt one: globals, and the fields of the provided tables.
