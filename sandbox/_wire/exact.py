@@ -13,11 +13,10 @@ from sandbox._wire import bounds
 from sandbox._wire.dataframes import scalars
 from sandbox._wire.dataframes.objects import is_instance
 from sandbox._wire.dataframes.records import is_tabular
-from sandbox._wire.pacing import pause
+from sandbox._wire.pacing import paced, pause
 from sandbox._wire.values import Copier
 
 MARKER_SIZE = 8
-_ITEMS_PER_STEP = 256
 _STANDARD_ZONES = ("builtins", "datetime", "zoneinfo")
 """The modules of `None`, `timezone` and `ZoneInfo`."""
 _LABELS_THAT_BECOME_TEXT = ("date", "time", "decimal", "period")
@@ -99,9 +98,7 @@ def restore(data: Any, marker: bytes) -> Any:
     if kind is bytes and data.startswith(marker):
         return _built(data[len(marker) :])
     if kind is list:
-        for at, item in enumerate(data):
-            if not at % _ITEMS_PER_STEP:
-                pause()
+        for at, item in paced(enumerate(data)):
             if type(item) in (bytes, list, dict):
                 data[at] = restore(item, marker)
     elif kind is dict:
@@ -124,15 +121,13 @@ def _as_map(keys: list[Any], values: list[Any]) -> dict[Any, Any]:
     found: dict[Any, Any] = {}
     hashes = Counter[int]()
     try:
-        for at, (key, value) in enumerate(zip(keys, values, strict=True)):
+        for key, value in paced(zip(keys, values, strict=True)):
             # The hash of a decimal or a duration is predictable, so keys could be made to collide.
             if type(key) is not str:
                 pause()
                 hashes[hashed := hash(key)] += 1
                 if hashes[hashed] > bounds.EQUAL_HASHES:
                     raise ValueError(f"over {bounds.EQUAL_HASHES} keys of a map have the same hash")
-            elif not at % _ITEMS_PER_STEP:
-                pause()
             found[key] = value
     except (TypeError, ArithmeticError, NotImplementedError):
         raise ValueError("a map has a key that cannot be hashed or compared") from None

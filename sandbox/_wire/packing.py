@@ -5,11 +5,8 @@ those has an extension type. So does an input that holds the marked values of `e
 the host may send.
 """
 
-import importlib
 import io
-import sys
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import msgspec
@@ -17,7 +14,7 @@ from msgspec.msgpack import Ext
 
 from sandbox._wire import bounds, exact
 from sandbox._wire.dataframes.objects import is_dataframe
-from sandbox._wire.pacing import pause, wait_for_thread
+from sandbox._wire.pacing import imported, pause
 from sandbox._wire.values import to_plain
 
 BIG_INTEGER = 1
@@ -26,7 +23,6 @@ DATAFRAME = 3
 MARKED = 4
 
 _LIST_32, _MAP_32, _EXTENSION_32 = b"\xdd", b"\xdf", b"\xc9"
-_DATAFRAME_ENCODING = "sandbox._wire.dataframes.encoding"
 _encode = msgspec.msgpack.Encoder().encode
 
 
@@ -78,12 +74,8 @@ def unpack(packed: bytes | memoryview | msgspec.Raw) -> Any:
 
 
 def _dataframe_encoding() -> Any:
-    """Import the module that needs pandas and pyarrow. The first time, that takes a second."""
-    module = sys.modules.get(_DATAFRAME_ENCODING)
-    if module and not getattr(module.__spec__, "_initializing", False):
-        return module
     try:
-        return wait_for_thread(partial(importlib.import_module, _DATAFRAME_ENCODING))
+        return imported("sandbox._wire.dataframes.encoding")
     except ImportError as error:
         raise ValueError(f"{bounds.NEEDS_DATA_EXTRA} ({error})") from None
 

@@ -5,19 +5,29 @@ import datetime
 import enum
 from collections import deque
 from collections.abc import Collection, Iterable, Mapping, MappingView, Set
-from itertools import chain, islice
+from contextlib import suppress
+from itertools import chain
+from operator import length_hint
 from typing import Any
 
+from msgspec import Raw, msgpack
+
 from sandbox._wire import bounds
-from sandbox._wire.bulk_copy import LEAVES, BulkCopy
-from sandbox._wire.bulk_copy import SCALARS as SCALARS
 from sandbox._wire.dataframes import objects, records
 from sandbox._wire.dataframes.objects import is_dataframe, is_foreign, is_instance
-from sandbox._wire.pacing import pause, wait_for_thread
+from sandbox._wire.pacing import ITEMS_PER_STEP, paced, pause, wait_for_thread
+
+SCALARS = frozenset({type(None), bool, int, float})
+_LEAVES = SCALARS | {str, bytes}
+_PLAIN = _LEAVES | {dict, list, tuple}
 
 _LONG_LIST = 32
 """A shorter list is quicker to copy item by item than in bulk."""
 _ELEMENTS_PER_BATCH = 2048
+_MOST_ELEMENTS = 8192
+"""The host cannot yield during one batch, so this keeps it short."""
+_MOST_LEVELS = 4
+"""A batch that is not plain is tried again further down, so this bounds how often it is read."""
 _WRITTEN_AS_TEXT = (
     *(("decimal", "Decimal"), ("uuid", "UUID"), ("pathlib", "PurePath")),
     *(("pandas", "Period"), ("pandas", "Interval")),
@@ -61,15 +71,16 @@ class Copier:
         self._size = 0
         self._elements = 0
         self._path: list[int] = []
+        self._encodes = False
 
     def simplify(self, value: Any) -> Any:
         """Take one step towards a value's plain form, or return `NotImplemented`."""
         return _simpler(value)
 
-    def entries(self, container: Any, is_map: bool) -> Iterable[Any]:
-        """Go through a container that is being copied. The host yields as it does so."""
-        entries: Iterable[Any] = container.items() if is_map else container
-        return entries
+    def copy_to_pack(self, value: Any) -> Any:
+        """Make a copy that is fit only for `pack`, because its long lists are encoded already."""
+        self._encodes = True
+        return self.copy(value)
 
     def copy(self, value: Any) -> Any:
         kind = type(value)
@@ -121,44 +132,47 @@ class Copier:
         if len(path) == self._max_depth:
             raise ValueError(bounds.CYCLE if len(set(path)) < len(path) else bounds.TOO_DEEP)
         path.append(id(original))
+        pause()
+        # Another task may change the container between slices, so this goes through a copy.
+        entries: Any = dict(form).items() if is_map else tuple(form)
         result: Any
         if is_map:
             result = {
                 (copy if type(key) is str else self._key)(key): copy(item)
-                for key, item in self.entries(form, True)
+                for key, item in (entries if length < ITEMS_PER_STEP else paced(entries))
             }
             if len(result) < length:
                 raise ValueError("two keys of a map have the same plain form")
         elif length < _LONG_LIST:
-            result = self._copy_each(self.entries(form, False))
+            result = [item if type(item) in SCALARS else copy(item) for item in entries]
         else:
-            result = self._copy_in_bulk(self.entries(form, False))
+            result = self._copy_in_bulk(entries)
+            result += map(copy, paced(entries[len(result) :]))
         path.pop()
         return result
 
-    def _copy_each(self, items: Iterable[Any]) -> list[Any]:
-        copy = self.copy
-        return [item if type(item) in SCALARS else copy(item) for item in items]
-
-    def _copy_in_bulk(self, items: Iterable[Any]) -> list[Any]:
-        """Copy batches for as long as they are plain and within the limits, and then each item."""
-        remaining, result = iter(items), list[Any]()
-        count = _LONG_LIST
-        while batch := list(islice(remaining, count)):
-            bulk = BulkCopy(batch, self._max_depth - len(self._path))
-            size, elements = self._size + bulk.size, self._elements + bulk.elements
-            if bulk.copies is None or size > self._limits.size or elements > self._limits.elements:
-                result += self._copy_each(chain(batch, remaining))
-                break
-            self._size, self._elements = size, elements
-            result += bulk.copies
-            count = 1 + _ELEMENTS_PER_BATCH * len(batch) // (len(batch) + bulk.elements)
-            pause()
-        return result
+    def _copy_in_bulk(self, items: tuple[Any, ...]) -> list[Any]:
+        """Copy the first items in batches, for as long as those are plain and within the limits."""
+        copies, count = list[Any](), _LONG_LIST
+        levels = min(self._max_depth - len(self._path), _MOST_LEVELS)
+        # msgspec raises for a few plain values, such as an integer beyond 64 bits.
+        with suppress(OverflowError, TypeError, UnicodeEncodeError):
+            while batch := items[len(copies) : len(copies) + count]:
+                if not (found := _measure(batch, levels)):
+                    break
+                elements, size = self._elements + found[0], self._size + found[1]
+                if size > self._limits.size or elements > self._limits.elements:
+                    break
+                encoded = msgpack.encode(batch)
+                copies += _as_raw(encoded, len(batch)) if self._encodes else msgpack.decode(encoded)
+                self._size, self._elements = size, elements
+                count = 1 + _ELEMENTS_PER_BATCH * len(batch) // (len(batch) + found[0])
+                pause()
+        return copies
 
     def _key(self, key: object) -> Any:
         copy = self.copy(key)
-        if type(copy) not in LEAVES:
+        if type(copy) not in _LEAVES:
             return self._repr(key, f"a map key of type {type(key).__name__}")
         # Python's hash of an integer is predictable, so larger ones could be made to collide.
         if isinstance(copy, int) and not -(2**63) <= copy < 2**64:
@@ -171,6 +185,45 @@ class Copier:
                 f"{what} is not plain data: use none, booleans, numbers, text, bytes, lists or maps"
             )
         return self.copy(repr(value))
+
+
+def _as_raw(encoded_list: bytes, length: int) -> list[Raw]:
+    """Have a list's first item stand for the bytes of them all, and each other item for none."""
+    header_size = 1 if length < 16 else 3  # no batch has 65,536 items
+    return [Raw(memoryview(encoded_list)[header_size:])] + [Raw(b"")] * (length - 1)
+
+
+def _measure(items: Collection[Any], levels: int) -> tuple[int, int] | None:
+    """Count the elements in some items, and the length of their text and bytes.
+
+    It goes level by level: all the rows, then all their values, and so on. Each step loops in C.
+    It gives `None` if they hold much, are deep, or have a part that must be converted.
+    """
+    elements = lengths = 0
+    for _ in range(levels + 1):
+        if not (kinds := set(map(type, items))) <= _PLAIN:
+            return None
+        lengths += 0 if kinds <= SCALARS else sum(map(length_hint, items))  # a scalar's is 0
+        if kinds <= _LEAVES:
+            return elements, lengths - elements
+        maps, lists = _those_of({dict}, items, kinds), _those_of({list, tuple}, items, kinds)
+        entries = sum(map(len, maps))
+        if (elements := elements + entries + sum(map(len, lists))) > _MOST_ELEMENTS:
+            return None
+        if not {str}.issuperset(map(type, keys := set().union(*maps))):
+            return None
+        if len(keys) * len(maps) == entries:  # every map has every key
+            lengths += sum(map(len, keys)) * len(maps)
+        else:
+            lengths += sum(map(len, chain.from_iterable(maps)))
+        items = list(chain.from_iterable(chain(map(dict.values, maps), lists)))
+    return None
+
+
+def _those_of(wanted: set[type], items: Collection[Any], kinds: set[type]) -> Collection[Any]:
+    if kinds <= wanted or kinds.isdisjoint(wanted):
+        return items if kinds <= wanted else ()
+    return [item for item in items if type(item) in wanted]
 
 
 def _simpler(value: Any) -> Any:

@@ -14,7 +14,7 @@ from sandbox._host.base.errors import GuestLost
 from sandbox._host.values import frames, plain
 from sandbox._wire import bounds, values
 from sandbox._wire.messages import Done
-from sandbox._wire.packing import pack
+from sandbox._wire.packing import pack, unpack
 from tests.sandbox.test_values import exactly, random_value
 
 
@@ -23,7 +23,8 @@ class Field(enum.StrEnum):
 
 
 class Text(str):
-    pass
+    def __str__(self):
+        return "other text"
 
 
 def rows(count):
@@ -66,6 +67,9 @@ ODD_ITEMS = {
     "a set": {"id": {2, 1}},
     "an enum as a key": {Field.ID: 1},
     "an enum as a value": {"id": Field.ID},
+    "a subclass of text as a key": {Text("id"): 1},
+    "a large integer": {"id": 2**70},
+    "a lone surrogate": {"id": "\ud800"},
     "a subclass of dict": OrderedDict(id=1),
     "keys that are not text": {1: 1, None: 2},
     "a key that is too wide": {2**64: 1},
@@ -77,7 +81,13 @@ ODD_ITEMS = {
 }
 
 
-@pytest.mark.parametrize("to_plain", [values.to_plain, plain.to_plain], ids=["guest", "host"])
+def through_bytes(value):
+    return unpack(plain.pack_copy(value, dataframes=False))
+
+
+@pytest.mark.parametrize(
+    "to_plain", [values.to_plain, plain.to_plain, through_bytes], ids=["guest", "host", "packed"]
+)
 @pytest.mark.parametrize("item", ODD_ITEMS.values(), ids=ODD_ITEMS)
 def test_a_bulk_copy_is_the_same_wherever_an_odd_item_is(monkeypatch, to_plain, item):
     for place in (0, 31, 32, 600):
@@ -102,7 +112,7 @@ def test_a_bulk_copy_of_ragged_rows_is_the_same(monkeypatch, seed):
 
     value = [row(0) for _ in range(500)]
     assert isinstance(assert_copied_as_item_by_item(monkeypatch, copy_and_count, value), str)
-    assert values.BulkCopy(value[:100], levels=4).copies == values.to_plain(value[:100])
+    assert values._measure(value[:100], levels=4)
 
 
 def test_a_bulk_copy_has_no_subclass_of_text():
@@ -117,7 +127,7 @@ def test_a_bulk_copy_shares_no_list_or_map():
     assert copy == value and len(set(found) - set(containers_in(value))) == len(found)
 
 
-def test_a_bulk_copy_by_columns_shares_nothing_and_keeps_the_order_of_keys():
+def test_a_bulk_copy_of_like_rows_shares_nothing_and_keeps_the_order_of_keys():
     value = [{"z": [1], "id": 1, "at": {"x": (2,)}}] * 100 + [{"id": 1, "z": [], "at": {}}] * 100
     copy = plain.to_plain(value)
     found = list(containers_in(copy))

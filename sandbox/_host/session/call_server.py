@@ -26,7 +26,7 @@ from sandbox._host.session.progress import OpenCall, RunProgress
 from sandbox._host.state.log_entries import Delivered, TimeRanOut, Unreplayable
 from sandbox._host.state.logged_calls import finished_calls
 from sandbox._host.values.frames import SMALL_FRAME
-from sandbox._host.values.plain import pack, to_plain
+from sandbox._host.values.plain import pack_copy
 from sandbox._wire import bounds
 from sandbox._wire.messages import (
     BUILT_IN_CALLS,
@@ -315,7 +315,7 @@ class CallServer:
 def _encoded(value: object, name: str, memory: MemoryAccount, dataframes: bool) -> Return | Raise:
     name = name.strip("<>")
     try:
-        packed = pack(to_plain(value, dataframes=dataframes))
+        packed = pack_copy(value, dataframes)
         if len(packed) >= SMALL_FRAME:
             pause()  # freeing the copy may have taken a while, and so may freeing the value
             memory.take(len(packed))

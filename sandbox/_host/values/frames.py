@@ -16,7 +16,7 @@ from sandbox._host.base.slices import in_slices
 from sandbox._host.values.plain import size_of
 from sandbox._wire import bounds, packing
 from sandbox._wire.messages import Part, Print, Readings, ToHost
-from sandbox._wire.pacing import pause
+from sandbox._wire.pacing import paced, pause
 from sandbox._wire.packing import BIG_INTEGER, DATAFRAME, SURROGATE_TEXT, decode_extension
 
 # Each of these three is the limit on one value, plus room for the message that holds the value.
@@ -256,13 +256,5 @@ def _decode_in_pieces(frame: bytes, start: int, cuts: _Cuts, read_dataframe: _Re
             at, left = max(cuts[at]), left - 1
         items += packing.unpack(b"\xdd" + (left - left_at_end).to_bytes(4) + frame[at:end])
         pause()
-    return _as_map(items) if kind == "map" else items
-
-
-def _as_map(keys_and_values: list[Any]) -> dict[Any, Any]:
-    found: dict[Any, Any] = {}
-    for first in range(0, len(keys_and_values), 2 * _STEPS_PER_PIECE):
-        piece = keys_and_values[first : first + 2 * _STEPS_PER_PIECE]
-        found.update(zip(piece[::2], piece[1::2], strict=True))
-        pause()
-    return found
+    keys_and_values = paced(items)
+    return dict(zip(keys_and_values, keys_and_values, strict=True)) if kind == "map" else items

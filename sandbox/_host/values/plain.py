@@ -2,10 +2,9 @@
 
 import functools
 import heapq
-import itertools
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Set
+from collections.abc import Callable, Iterator, Set
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime, time
@@ -17,10 +16,9 @@ from sandbox._host.values.core_schemas import LISTS, MAPS, Node, TypeTraits, rew
 from sandbox._wire import bounds, exact, packing
 from sandbox._wire.dataframes.objects import is_dataframe, is_instance, memory_size
 from sandbox._wire.drawings import as_png, drawing_of
-from sandbox._wire.pacing import pause, wait_for_thread
+from sandbox._wire.pacing import batches, paced, pause, wait_for_thread
 from sandbox._wire.values import SCALARS, Copier
 
-_ITEMS_PER_STEP = 256
 _ITEMS_SORTED_AT_ONCE = 10_000
 _CHARACTERS_PER_ELEMENT = 10
 _BITS_PER_ELEMENT = 14
@@ -97,6 +95,13 @@ def pack(data: object) -> bytes:
     return packing.pack(data, convert=to_plain)
 
 
+def pack_copy(value: object, dataframes: bool, limits: bounds.ValueLimits = bounds.VALUE) -> bytes:
+    """Do what `to_plain` and then `pack` do, without copying the rows that are plain already."""
+    if type(value) not in SCALARS:
+        value = _HostCopier(False, 0, dataframes, limits).copy_to_pack(value)
+    return packing.pack(value, limits=limits, convert=to_plain)
+
+
 def pack_input(value: object, *, dataframes: bool) -> bytes:
     """Copy and encode one of the host's inputs, which may be larger than other values.
 
@@ -112,14 +117,13 @@ def pack_input(value: object, *, dataframes: bool) -> bytes:
     """
     if isinstance(value, Exact):
         return _pack_exact(value, dataframes)
-    data = _HostCopier(False, 0, dataframes, bounds.INPUT).copy(value)
-    return packing.pack(data, limits=bounds.INPUT, convert=to_plain)
+    return pack_copy(value, dataframes, bounds.INPUT)
 
 
 def _pack_exact(given: Exact, dataframes: bool) -> bytes:
     marker = Marker().prefix
     copier = _MarkingHostCopier(marker, False, 0, dataframes, bounds.INPUT)
-    data, given.types = copier.copy(given.value), copier.types
+    data, given.types = copier.copy_to_pack(given.value), copier.types
     for kind in () if dataframes else given.types:
         if (package := kind.__module__.partition(".")[0]) not in sys.stdlib_module_names:
             raise TypeError(
@@ -130,14 +134,6 @@ def _pack_exact(given: Exact, dataframes: bool) -> bytes:
 
 
 class _HostCopier(Copier):
-    def entries(self, container: Any, is_map: bool) -> Iterable[Any]:
-        # Another task may change the container between slices, so this goes through a copy.
-        entries = dict(container).items() if is_map else tuple(container)
-        pause()
-        if len(entries) <= _ITEMS_PER_STEP:
-            return entries
-        return itertools.chain.from_iterable(_batches(entries, _ITEMS_PER_STEP))
-
     def simplify(self, value: Any) -> Any:
         if isinstance(value, Set) and len(value) > _ITEMS_SORTED_AT_ONCE:
             return _sorted_in_slices(value)
@@ -169,17 +165,9 @@ class ItemCopier(_HostCopier):
         return wait_for_thread(kept.copy) if kept is value else kept
 
 
-def _batches(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
-    remaining = iter(items)
-    while batch := list(itertools.islice(remaining, size)):
-        yield batch
-        pause()
-
-
 def _sorted_in_slices(items: Set[Any]) -> list[Any]:
     try:
-        merged = heapq.merge(*map(sorted, _batches(items, _ITEMS_SORTED_AT_ONCE)))
-        return [item for batch in _batches(merged, _ITEMS_PER_STEP) for item in batch]
+        return list(paced(heapq.merge(*map(sorted, batches(items, _ITEMS_SORTED_AT_ONCE)))))
     except TypeError:
         return list(items)
 

@@ -6,11 +6,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from sandbox._wire.dataframes import pandas_internals
-from sandbox._wire.pacing import pause
+from sandbox._wire.pacing import paced
 
 ARRAY_KINDS = "biufcmMSUO"
 """The kinds of numpy dtype that cross as themselves. An array of any other becomes a list."""
-_CELLS_PER_STEP = 4096
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
@@ -77,17 +76,13 @@ def memory_size(value: Any) -> int:
         size += int(array.nbytes)
         if array.dtype == object and not is_instance(array, "pandas", "MultiIndex"):
             cells = array.flat if is_instance(array, "numpy", "ndarray") else array.to_numpy()
-            for start in range(0, array.size, _CELLS_PER_STEP):
-                size += sum(map(sys.getsizeof, cells[start : start + _CELLS_PER_STEP]))
-                pause()
+            size += sum(map(sys.getsizeof, paced(cells)))
     return size
 
 
 def _arrays_in(value: Any) -> Iterator[Any]:
     if is_instance(value, "pandas", "DataFrame"):
-        for array in pandas_internals.arrays_of(value):
-            pause()
-            yield array
+        yield from paced(pandas_internals.arrays_of(value))
     else:
         yield value
     yield from getattr(value, "axes", ())

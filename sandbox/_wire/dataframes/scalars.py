@@ -3,19 +3,16 @@
 pandas and numpy are imported only to build one of their own values.
 """
 
-import importlib
 import re
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, date, datetime, time, timedelta, timezone, tzinfo
 from decimal import Decimal
-from functools import partial
 from typing import Any, NamedTuple
 
 from sandbox._wire.dataframes.objects import is_instance
 from sandbox._wire.dataframes.zones import zone_info, zone_name, zone_named
-from sandbox._wire.pacing import wait_for_thread
+from sandbox._wire.pacing import imported
 
 LONGEST = 10_000
 """The most characters that one value's text may have."""
@@ -27,13 +24,6 @@ class Scalar(NamedTuple):
     code: bytes
     write: Callable[[Any], str]
     read: Callable[[str], Any]
-
-
-def _package(name: str) -> Any:
-    module = sys.modules.get(name)
-    if module and not getattr(module.__spec__, "_initializing", False):
-        return module
-    return wait_for_thread(partial(importlib.import_module, name))
 
 
 def _write_zone(zone: Any) -> str:
@@ -103,18 +93,18 @@ def _write_pandas_time(value: Any) -> str:
 
 def _read_timestamp(text: str) -> Any:
     count, unit, *zone = text.split()
-    value = _package("pandas").Timestamp(_read_numpy_time(f"{count} M8[{unit}]"))
+    value = imported("pandas").Timestamp(_read_numpy_time(f"{count} M8[{unit}]"))
     return value.tz_localize(UTC).tz_convert(_read_zone(*zone)) if zone else value
 
 
 def _read_pandas_timedelta(text: str) -> Any:
     count, unit = text.split()
-    return _package("pandas").Timedelta(_read_numpy_time(f"{count} m8[{unit}]"))
+    return imported("pandas").Timedelta(_read_numpy_time(f"{count} m8[{unit}]"))
 
 
 def _read_period(text: str) -> Any:
     ordinal, frequency = text.split()
-    return _package("pandas").Period(ordinal=int(ordinal), freq=frequency)
+    return imported("pandas").Period(ordinal=int(ordinal), freq=frequency)
 
 
 def _write_numpy_time(value: Any) -> str:
@@ -125,7 +115,7 @@ def _read_numpy_time(text: str) -> Any:
     count, dtype = text.split()
     if not _NUMPY_TIME.fullmatch(dtype):
         raise ValueError("a unit of time is not known")
-    return _package("numpy").int64(int(count)).view(dtype)
+    return imported("numpy").int64(int(count)).view(dtype)
 
 
 # Saved variables hold these codes, so each must keep its meaning. `cells` has more.
@@ -141,7 +131,7 @@ OF_PANDAS = {
     "Timedelta": Scalar(b"E", _write_pandas_time, _read_pandas_timedelta),
     "Period": Scalar(b"P", lambda value: f"{value.ordinal} {value.freqstr}", _read_period),
 }
-NOT_A_TIME = Scalar(b"2", lambda _: "", lambda _: _package("pandas").NaT)
+NOT_A_TIME = Scalar(b"2", lambda _: "", lambda _: imported("pandas").NaT)
 OF_NUMPY = Scalar(b"N", _write_numpy_time, _read_numpy_time)
 READERS = {
     each.code: each.read for each in (*STANDARD.values(), *OF_PANDAS.values(), NOT_A_TIME, OF_NUMPY)

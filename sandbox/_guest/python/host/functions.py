@@ -14,7 +14,7 @@ from sandbox._guest.python.stored import stored
 from sandbox._wire import bounds
 from sandbox._wire.messages import LAST_CALLS, Answer, Raise, Return
 from sandbox._wire.packing import pack, unpack
-from sandbox._wire.values import SCALARS, Named, to_plain
+from sandbox._wire.values import SCALARS, Copier, Named
 
 _FEW = 10
 _NOT_AWAITED = tuple(f"a value of type {kind} " for kind in ("coroutine", "Task", "DeferredCall"))
@@ -74,7 +74,7 @@ def _packed(
     if not kwargs and len(args) < _FEW and SCALARS.issuperset(map(type, args)):
         return pack(list(args)), NO_KEYWORDS
     try:
-        arguments = to_plain([list(args), kwargs], outer_levels=2, dataframes=dataframes)
+        arguments = Copier(False, 2, dataframes).copy_to_pack([list(args), kwargs])
     except TypeError as error:
         if str(error).startswith(_NOT_AWAITED):
             error.args = (f"{error}. Write `await` before it to get its result",)

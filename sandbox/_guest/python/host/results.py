@@ -17,7 +17,7 @@ def pack_result(value: object, dataframes: bool, marker: bytes) -> bytes:
     if marker:
         data = MarkingCopier(marker, True, 0, dataframes).copy(value)
     else:
-        data = to_plain(value, or_repr=True, dataframes=dataframes)
+        data = Copier(True, 0, dataframes).copy_to_pack(value)
     return pack(data, convert=_plain_or_repr)
 
 
