@@ -1,19 +1,19 @@
 """`Sandbox`: a session whose snippets can call a fixed set of the host's functions."""
 
+from __future__ import annotations
+
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
-from sandbox._host.base.errors import SandboxError
-from sandbox._host.base.limits import Limits, check_seconds
-from sandbox._host.files.given_files import Files, read_files, read_mounts
-from sandbox._host.files.mounts import mounted_again
+from sandbox._host.base.errors import SandboxError, check_seconds
 from sandbox._host.process.preloading import preload
-from sandbox._host.values.result import Result, SnippetError
 
 if TYPE_CHECKING:
+    from sandbox._host.base.limits import Limits
+    from sandbox._host.files.given_files import Files
     from sandbox._host.session.request import FunctionCall
+    from sandbox._host.values.result import Result, SnippetError
 
 Functions: TypeAlias = Mapping[str, Callable[..., Any] | Mapping[str, Callable[..., Any]]]
 OutputCallback: TypeAlias = Callable[[str], object]
@@ -94,7 +94,10 @@ class Sandbox:
                 dataframes=dataframes,
                 has_files=files is not None,
             )
+        from sandbox._host.base.limits import Limits
         from sandbox._host.base.runner import Runner
+        from sandbox._host.files.given_files import read_files, read_mounts
+        from sandbox._host.files.mounts import mounted_again
         from sandbox._host.process.output import check_callback
         from sandbox._host.session.function_table import FunctionTable
         from sandbox._host.session.session import Session
@@ -327,7 +330,7 @@ class Sandbox:
 
     def _work(
         self,
-        code: "str | FunctionCall",
+        code: str | FunctionCall,
         inputs: Mapping[str, object] | None = None,
         timeout: float | None = None,
         on_output: OutputCallback | None = None,
@@ -354,6 +357,8 @@ class Sandbox:
         return partial(self._session.check, code, interface, inputs=inputs, calls=calls)
 
     async def _with_changes(self, work: Callable[[], Awaitable[Result]]) -> Result:
+        from dataclasses import replace
+
         return replace(await work(), changes=await self._session.changes())
 
     def _refuse_inside_async_with(self, advice: str) -> None:

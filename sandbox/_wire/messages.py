@@ -26,9 +26,7 @@ Cancel, Wait, Done or SetupDone. The host may send SkipTime just before any of i
 Values for a guest travel as `Raw`, because each interpreter decodes them into its own types.
 """
 
-import errno
 import struct
-import sys
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, TypeAlias
 
@@ -36,9 +34,11 @@ import msgspec
 from msgspec import Raw
 
 from sandbox._wire.bounds import KB, MB
-
-Language: TypeAlias = Literal["lua", "python"]
-Isolation: TypeAlias = Literal["kernel", "process"]
+from sandbox._wire.forking import FORK_REQUEST as FORK_REQUEST
+from sandbox._wire.forking import GuestConfig as GuestConfig
+from sandbox._wire.forking import Isolation as Isolation
+from sandbox._wire.forking import Language as Language
+from sandbox._wire.forking import is_shortage as is_shortage
 
 SHOW = "<show>"
 """The name in the `Call` that shows an image. No function of a user's can have it."""
@@ -55,13 +55,6 @@ READ_VARIABLE = "<read variable>"
 UNKNOWN = "\0<unknown>"
 """Stands for any part of a `WrittenCall`'s arguments that is not known until the snippet runs."""
 LENGTH = struct.Struct(">I")
-FORK_REQUEST = struct.Struct(">QQ?64p")
-"""What the host sends to a fork server along with a new guest's socket and its `OutputTail`.
-
-It holds the guest's limits on memory and disk (0 for none), whether the guest is a spare, which is
-one that is forked before any sandbox needs it, and the name of its time zone. A guest's working
-folder is a third descriptor.
-"""
 PREFIX = b"\xc1\x03"
 """A snapshot in format 3 begins with this. The next byte says whether it holds a DataFrame."""
 PREFIX_WITH_DATAFRAMES = PREFIX + b"\x01"
@@ -71,40 +64,6 @@ VARIABLE = "v"
 KEY_LENGTH = 65
 SMALLEST_PART = 4 * KB
 LARGEST_PART = MB
-_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM, errno.ENOBUFS, errno.ENOSPC)
-
-
-class GuestConfig(msgspec.Struct, frozen=True):
-    """What a fork server loads. Sandboxes with equal configs are forked from one server."""
-
-    language: Language
-    isolation: Isolation = "kernel"
-    imports: tuple[str, ...] = ()
-    prelude: str | None = None
-    """The path of a file of trusted code in `language`.
-
-    It defines the adapters that can wrap host functions.
-    """
-    folder: bool = False
-    """Whether each guest has a working folder."""
-    dataframes: bool = False
-    """Whether DataFrames, Series and arrays cross as themselves."""
-
-    @property
-    def packages(self) -> list[str]:
-        """The imports that are not from the standard library."""
-        standard = sys.stdlib_module_names
-        return [name for name in self.imports if name.partition(".")[0] not in standard]
-
-    @property
-    def threads(self) -> bool:
-        """Whether guests may start threads, as installed packages do."""
-        return self.folder and bool(self.packages)
-
-    @property
-    def lacks_landlock(self) -> bool:
-        """Whether guests have packages and no folder, which happens only without Landlock."""
-        return not self.folder and bool(self.packages)
 
 
 class Interface(msgspec.Struct, frozen=True):
@@ -440,15 +399,6 @@ def frame_in_pieces(message: Message) -> list[bytes | Raw]:
         else:
             pieces.append(field if type(field) is Raw else _encode(field))
     return [LENGTH.pack(sum(map(len, pieces))), *pieces]
-
-
-def is_shortage(error: BaseException | None) -> bool:
-    """Say whether an error, or any of the errors that caused it, reports such a lack."""
-    if error is None:
-        return False
-    if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno in _SHORTAGES):
-        return True
-    return is_shortage(error.__cause__)
 
 
 def narrowed(snapshot: bytes, names: Iterable[str]) -> bytes:

@@ -181,16 +181,16 @@ async def test_libseccomp_is_found_where_ctypes_cannot_look_for_it(sandbox_with)
     assert await run_once(sandbox_with(as_on_musl)) == 2
 
 
-def test_a_programs_first_server_starts_before_the_host_imports_its_event_loop():
+def test_a_programs_first_server_starts_before_the_host_imports_what_is_slow():
     program = """
 import sys
 def note(event, arguments):
-    if event == "subprocess.Popen": print("asyncio" in sys.modules)
+    if event == "subprocess.Popen": print([*sys.modules.keys() & {"anyio", "asyncio", "msgspec"}])
 sys.addaudithook(note)
 from sandbox import Sandbox
 print(Sandbox("python").run_sync("1 + 1").value)
 """
-    assert output_of(program) == "False\n2\n"
+    assert output_of(program) == "[]\n2\n"
 
 
 async def test_preloading_loads_the_imports_once_and_starts_no_guest(sandbox_with):

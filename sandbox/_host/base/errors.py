@@ -61,3 +61,8 @@ class GuestLost(Exception):
 
 def violation(what: str) -> GuestLost:
     return GuestLost(f"the sandbox's process sent {what}, and was killed")
+
+
+def check_seconds(name: str, seconds: float | None) -> None:
+    if seconds is not None and not (type(seconds) in (int, float) and seconds > 0):
+        raise ValueError(f"{name} must be seconds above 0, or None, not {seconds!r}")

@@ -2,12 +2,8 @@
 
 from dataclasses import dataclass
 
+from sandbox._host.base.errors import check_seconds
 from sandbox._wire.bounds import CONCURRENT_CALLS, MB
-
-
-def check_seconds(name: str, seconds: float | None) -> None:
-    if seconds is not None and not (type(seconds) in (int, float) and seconds > 0):
-        raise ValueError(f"{name} must be seconds above 0, or None, not {seconds!r}")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -23,7 +23,7 @@ from sandbox._host.files.mounts import Mounted
 from sandbox._host.files.scanning import Copy, Scan
 from sandbox._host.files.session_mounts import SessionMount
 from sandbox._wire.folders import folders_of
-from sandbox._wire.messages import is_shortage
+from sandbox._wire.forking import is_shortage
 from sandbox._wire.pacing import wait_for_thread
 from sandbox._wire.text import cut, sendable
 

@@ -24,7 +24,7 @@ from sandbox._host.functions.type_hints import (
 from sandbox._host.values.plain import to_plain
 from sandbox._host.values.validation import Validator, object_schema
 from sandbox._wire import bounds
-from sandbox._wire.messages import Language
+from sandbox._wire.forking import Language
 
 _LUA_KEYWORDS = frozenset({
     *("and", "break", "do", "else", "elseif", "end", "false", "for", "function", "goto", "if"),

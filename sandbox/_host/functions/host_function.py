@@ -15,7 +15,8 @@ from sandbox._host.functions.marks import marks_of, one_at_a_time, without_marks
 from sandbox._host.values.plain import ItemCopier
 from sandbox._host.values.validation import Validator
 from sandbox._wire import bounds
-from sandbox._wire.messages import UNKNOWN, Language, WrittenCall
+from sandbox._wire.forking import Language
+from sandbox._wire.messages import UNKNOWN, WrittenCall
 from sandbox._wire.values import SCALARS
 
 _ITEMS_PER_CHECKPOINT = 256

@@ -1,6 +1,7 @@
 """The host's handle on one fork server, with the guests that it has asked that server for."""
 
 import errno
+import json
 import os
 import signal
 import socket
@@ -12,12 +13,9 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
-
-from sandbox._host.files.folder import folder_root
 from sandbox._host.process.connection import Connection
 from sandbox._wire.folders import opened_folder
-from sandbox._wire.messages import FORK_REQUEST, GuestConfig
+from sandbox._wire.forking import FORK_REQUEST, GuestConfig
 from sandbox._wire.output import SHARED_SIZE, OutputTail
 from sandbox._wire.shared_memory import anonymous_file, attach
 
@@ -179,14 +177,20 @@ class ForkServer:
         return False
 
 
+def _folder_root() -> Path:
+    from sandbox._host.files.folder import folder_root  # other servers start sooner without this
+
+    return folder_root.get().path()
+
+
 def _start(config: GuestConfig, control: int, errors: int) -> subprocess.Popen[bytes]:
     search_path = [str(Path(entry).absolute()) for entry in sys.path]
-    arguments = [str(control), msgspec.json.encode(config).decode(), *search_path]
+    arguments = [str(control), json.dumps(config), *search_path]
     return subprocess.Popen(
         [sys.executable, *_PYTHON_OPTIONS, _ENTRY_POINT, *arguments],
         # A replay needs sets to have the same order in every guest.
         env={"PYTHONHASHSEED": "0"} | {k: os.environ[k] for k in _TO_START if k in os.environ},
-        cwd=folder_root.get().path() if config.folder or config.packages else "/",
+        cwd=_folder_root() if config.folder or config.packages else "/",
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         stderr=errors,

@@ -9,13 +9,11 @@ import threading
 import time
 from contextlib import ExitStack, suppress
 
-import anyio
-
 from sandbox._host.base.errors import SandboxError, SandboxUnavailable
 from sandbox._host.base.per_process import PerProcess
 from sandbox._host.process.connection import Connection
 from sandbox._host.process.fork_server import Allowance, ForkServer, raise_descriptor_limit
-from sandbox._wire.messages import GuestConfig, is_shortage
+from sandbox._wire.forking import GuestConfig, is_shortage
 
 _SECONDS_TO_START = 90
 _SECONDS_BETWEEN_CHECKS = 0.5
@@ -91,6 +89,8 @@ class ForkServers:
         self, server: ForkServer, allowance: Allowance, deadline: float
     ) -> Connection | None:
         """Wait for a guest from one server. Return `None` once it is no use to wait any longer."""
+        import anyio  # a program's first server starts sooner without this
+
         asked = time.monotonic()
         connection = None
         with ExitStack() as unless_answered:
@@ -161,6 +161,8 @@ class ForkServers:
 
 
 async def _answers_soon(connection: Connection) -> bool:
+    import anyio
+
     if not connection.poll():
         with anyio.move_on_after(_SECONDS_BETWEEN_CHECKS):
             await anyio.wait_readable(connection.socket)

@@ -4,13 +4,11 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-import msgspec
-
 from sandbox._host.base.errors import SandboxError
 from sandbox._host.base.extras import extra_problem
 from sandbox._wire import bounds
 from sandbox._wire.folders import landlock_version
-from sandbox._wire.messages import GuestConfig, Isolation, Language
+from sandbox._wire.forking import GuestConfig, Isolation, Language
 
 _DATA_PACKAGES = ("numpy", "pandas", "pyarrow")
 
@@ -62,7 +60,7 @@ def with_folder(config: GuestConfig) -> GuestConfig:
             "machine has no Landlock. It needs Linux 5.13 or later, with Landlock enabled. To run "
             f"without the kernel boundary, {bounds.PASS_PROCESS_ISOLATION}."
         )
-    return msgspec.structs.replace(config, folder=True)
+    return config._replace(folder=True)
 
 
 def can_have_folder(isolation: Isolation) -> bool:

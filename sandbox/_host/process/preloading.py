@@ -7,7 +7,7 @@ from pathlib import Path
 from sandbox._host.base.errors import SandboxError
 from sandbox._host.process.fork_servers import servers
 from sandbox._host.process.guest_config import checked_config, with_folder
-from sandbox._wire.messages import Isolation, Language
+from sandbox._wire.forking import Isolation, Language
 
 
 def preload(

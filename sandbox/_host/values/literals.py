@@ -15,12 +15,13 @@ def has_unknown(value: Any) -> bool:
     return isinstance(value, str) and value == UNKNOWN
 
 
-def check_known_parts(check: Callable[[Any], object], value: Any) -> None:
+def check_known_parts(check: Callable[[Any], object], value: Any, name: str = "") -> None:
     """Run a check on a value of a `WrittenCall`, and ignore what its unknown parts may cause.
 
     Args:
         check: Raises `Mismatch`. What it demands of one part must not depend on another part.
         value: Plain data, in which `UNKNOWN` may stand for any part.
+        name: What the path of each problem starts with.
 
     Raises:
         Mismatch: The value cannot fit, whatever its unknown parts turn out to be.
@@ -29,7 +30,7 @@ def check_known_parts(check: Callable[[Any], object], value: Any) -> None:
         check(value)
     except Mismatch as mismatch:
         if sure := [problem for problem in mismatch.problems if _is_sure(problem, value)]:
-            raise Mismatch(sure) from None
+            raise Mismatch([p._replace(location=(name, *p.location)) for p in sure]) from None
 
 
 def _is_sure(problem: Mismatch.Problem, value: Any) -> bool:

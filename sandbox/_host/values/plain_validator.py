@@ -20,7 +20,7 @@ from sandbox._host.values.core_schemas import (
     rewrite,
     validator_of,
 )
-from sandbox._host.values.plain import to_plain
+from sandbox._host.values.plain import Serializer, to_plain
 from sandbox._host.values.repairs import Repairs, dataframe_class, from_plain, whole_characters
 from sandbox._host.values.schema_limits import (
     around,
@@ -57,44 +57,41 @@ class _Validation:
 _validation: ContextVar[_Validation] = ContextVar("validation")
 
 
-class PlainValidator:
-    def __init__(
-        self, schema: Any, names: Node, *, for_large_values: bool, for_cut_text: bool
-    ) -> None:
-        """`names` has pydantic's keywords that say which names of fields are accepted."""
-        labels = {node["ref"]: _label(node, {}) for node in nodes_in(schema) if "ref" in node}
+def plain_validator(
+    kind: Serializer, for_large_values: bool, for_cut_text: bool
+) -> Callable[[Any], Any]:
+    """Make a function that returns a value as its type, or raises what pydantic does."""
+    schema, traits = kind.adapter.core_schema, kind.traits
+    labels = {node["ref"]: _label(node, {}) for node in nodes_in(schema) if "ref" in node}
 
-        def label_branches(node: Node, _: Node) -> Node:
-            if node["type"] != "union":
-                return node
-            choices = node["choices"]
-            return node | {
-                "choices": [c if isinstance(c, tuple) else (c, _label(c, labels)) for c in choices]
-            }
+    def label_branches(node: Node, _: Node) -> Node:
+        if node["type"] != "union":
+            return node
+        choices = [c if isinstance(c, tuple) else (c, _label(c, labels)) for c in node["choices"]]
+        return node | {"choices": choices}
 
-        def change(node: Node, config: Node) -> Any:
-            bounded: Node = limited(
-                _relaxed(node, config), config, for_large_values=for_large_values
-            )
-            if for_cut_text and node["type"] == "str":
-                return before(whole_characters, bounded)
-            return _accepting_plain_data(node, bounded, config)
+    def change(node: Node, config: Node) -> Any:
+        bounded: Node = limited(_relaxed(node, config), config, for_large_values=for_large_values)
+        if for_cut_text and node["type"] == "str":
+            return before(whole_characters, bounded)
+        return _accepting_plain_data(node, bounded, config)
 
-        changed = rewrite(rewrite(schema, label_branches), change)
-        validator = validator_of(changed)
-        self._validate: Callable[[Any], Any] = partial(validator.validate_python, **names)
-        self._has_hooks = changed != schema
+    changed = rewrite(rewrite(schema, label_branches), change)
+    validate = partial(
+        validator_of(changed).validate_python,
+        by_alias=traits.by_alias or not traits.names_collide,
+        by_name=not (traits.by_alias and traits.names_collide),
+    )
+    return validate if changed == schema else partial(_with_new_state, validate)
 
-    def validate(self, value: Any) -> Any:
-        """Return the value as its type, or raise what pydantic does."""
-        if not self._has_hooks:
-            return self._validate(value)
-        validation, hashes = _validation.set(_Validation()), hashed_values.set({})
-        try:
-            return _as_is_or_repaired(value, self._validate)
-        finally:
-            _validation.reset(validation)
-            hashed_values.reset(hashes)
+
+def _with_new_state(validate: Callable[[Any], Any], value: Any) -> Any:
+    validation, hashes = _validation.set(_Validation()), hashed_values.set({})
+    try:
+        return _as_is_or_repaired(value, validate)
+    finally:
+        _validation.reset(validation)
+        hashed_values.reset(hashes)
 
 
 def _label(node: Node, labels: dict[str, str]) -> str:

@@ -2,9 +2,8 @@
 
 import copy
 import functools
-import operator
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, TypeAlias
 
 from sandbox._host.base.errors import Mismatch
 from sandbox._host.values.literals import check_known_parts, has_unknown
@@ -13,9 +12,6 @@ from sandbox._host.values.repairs import JSON_SCHEMAS, dataframe_class
 from sandbox._wire.messages import UNKNOWN
 from sandbox._wire.pacing import pause
 from sandbox._wire.text import sendable
-
-if TYPE_CHECKING:
-    from sandbox._host.values.plain_validator import PlainValidator
 
 Mode: TypeAlias = Literal["validation", "serialization"]
 
@@ -36,7 +32,7 @@ class Validator:
 
     def __init__(self, hint: Any, *, arbitrary_types: bool = False) -> None:
         self._type = Serializer(hint, arbitrary_types=arbitrary_types)
-        self._validators: dict[tuple[bool, bool], PlainValidator] = {}
+        self._validators: dict[tuple[bool, bool], Callable[[Any], Any]] = {}
 
     def json_schema(self, mode: Mode = "validation") -> dict[str, Any]:
         """Describe the type as a JSON Schema.
@@ -67,8 +63,8 @@ class Validator:
         try:
             return self.check(value)
         except Mismatch as mismatch:
-            named = [p._replace(location=(name, *p.location)) for p in mismatch.problems]
-        raise Mismatch(named)
+            problems = mismatch.problems
+        raise Mismatch([each._replace(location=(name, *each.location)) for each in problems])
 
     def validate_ahead(self, value: Any, name: str = "") -> None:
         """Do what `validate` does to a value of a `WrittenCall`, as far as its verdict is sure.
@@ -83,13 +79,8 @@ class Validator:
         Raises:
             Mismatch: The value cannot fit.
         """
-        if value == UNKNOWN or not self.can_check_ahead(has_unknown(value)):
-            return
-        try:
-            check_known_parts(self.check, value)
-        except Mismatch as mismatch:
-            named = [p._replace(location=(name, *p.location)) for p in mismatch.problems]
-            raise Mismatch(named) from None
+        if value != UNKNOWN and self.can_check_ahead(has_unknown(value)):
+            check_known_parts(self.check, value, name)
 
     def can_check_ahead(self, is_partly_unknown: bool) -> bool:
         """Say whether `check` has no effects, and finds only problems that a later call would have.
@@ -102,27 +93,16 @@ class Validator:
 
     def check(self, value: Any) -> Any:
         """Do the work of `validate`, without naming the problems."""
-        for has_cut_text in (False, True):  # looking at each text is slow, so it is a second try
+        for repairs_text in (False, True):  # looking at each text is slow, so it is a second try
             try:
-                return self._validator_for(value, has_cut_text).validate(value)
+                return self._validator_for(value, repairs_text)(value)
             except Exception as error:
                 errors = _errors_in(error)
-            if not any(isinstance(error["input"], bytes) for error in errors):
+            if any(error["type"] == "string_unicode" for error in errors):
+                value = _without_surrogates(value)
+            elif not any(isinstance(error["input"], bytes) for error in errors):
                 break
-        has_surrogate = any(error["type"] == "string_unicode" for error in errors)
-        if has_surrogate and (valid := _without_surrogates(value)) is not value:
-            return self.check(valid)
-        raise Mismatch(
-            [
-                Mismatch.Problem(
-                    e["loc"],
-                    e["msg"][:_MESSAGE_LENGTH],
-                    e["type"] == "missing",
-                    e["type"] == "extra_forbidden",
-                )
-                for e in errors
-            ]
-        )
+        raise Mismatch([*map(_as_problem, errors)])
 
     @functools.cached_property
     def has_own_form(self) -> bool:
@@ -142,22 +122,11 @@ class Validator:
         """
         return self._type.dump(value, as_json=as_json)
 
-    def _validator_for(self, value: Any, has_cut_text: bool) -> "PlainValidator":
-        key = is_large, _ = not is_small(value), has_cut_text
-        if key not in self._validators:
-            from sandbox._host.values.plain_validator import PlainValidator
+    def _validator_for(self, value: Any, has_cut_text: bool) -> Callable[[Any], Any]:
+        if (key := (not is_small(value), has_cut_text)) not in self._validators:
+            from sandbox._host.values.plain_validator import plain_validator
 
-            traits = self._type.traits
-            names = {
-                "by_alias": traits.by_alias or not traits.names_collide,
-                "by_name": not (traits.by_alias and traits.names_collide),
-            }
-            self._validators[key] = PlainValidator(
-                self._type.adapter.core_schema,
-                names,
-                for_large_values=is_large,
-                for_cut_text=has_cut_text,
-            )
+            self._validators[key] = plain_validator(self._type, *key)
         return self._validators[key]
 
 
@@ -201,17 +170,15 @@ def _errors_in(error: Exception) -> list[Any]:
     raise Mismatch([Mismatch.Problem((), f"{type(error).__name__}: {error}")]) from error
 
 
+def _as_problem(error: Any) -> Mismatch.Problem:
+    kind, message = error["type"], error["msg"][:_MESSAGE_LENGTH]
+    return Mismatch.Problem(error["loc"], message, kind == "missing", kind == "extra_forbidden")
+
+
 def _without_surrogates(value: Any) -> Any:
-    """Return the same object if it has no lone surrogate, since `==` fails on DataFrames."""
     pause()
-    if isinstance(value, str):
-        return value if (valid := sendable(value)) == value else valid
-    if not isinstance(value, dict | list):
-        return value
-    parts = [*value, *value.values()] if isinstance(value, dict) else value
-    valid_parts = [*map(_without_surrogates, parts)]
-    if all(map(operator.is_, parts, valid_parts)):
-        return value
+    if isinstance(value, dict):
+        return {_without_surrogates(key): _without_surrogates(item) for key, item in value.items()}
     if isinstance(value, list):
-        return valid_parts
-    return dict(zip(valid_parts[: len(value)], valid_parts[len(value) :], strict=True))
+        return list(map(_without_surrogates, value))
+    return sendable(value) if isinstance(value, str) else value
