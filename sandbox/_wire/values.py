@@ -6,7 +6,7 @@ import enum
 from collections import deque
 from collections.abc import Collection, Iterable, Mapping, MappingView, Set
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, islice
 from operator import length_hint
 from typing import Any
 
@@ -24,8 +24,8 @@ _PLAIN = _LEAVES | {dict, list, tuple}
 _LONG_LIST = 32
 """A shorter list is quicker to copy item by item than in bulk."""
 _ELEMENTS_PER_BATCH = 2048
-_MOST_ELEMENTS = 8192
-"""The host cannot yield during one batch, so this keeps it short."""
+_MOST_ELEMENTS, _MOST_TEXT = 8192, bounds.MB
+"""The host cannot yield during one batch, so these keep it short."""
 _MOST_LEVELS = 4
 """A batch that is not plain is tried again further down, so this bounds how often it is read."""
 _WRITTEN_AS_TEXT = (
@@ -44,13 +44,9 @@ class Named:
         return hash(self.__name__)
 
 
-def to_plain(
-    value: object, *, or_repr: bool = False, outer_levels: int = 0, dataframes: bool = False
-) -> Any:
+def to_plain(value: object, *, or_repr: bool = False) -> Any:
     """Copy a value inside a guest. The host has a `to_plain` of its own, which knows pydantic."""
-    if type(value) in SCALARS:
-        return value
-    return Copier(or_repr, outer_levels, dataframes).copy(value)
+    return value if type(value) in SCALARS else Copier(or_repr, 0).copy(value)
 
 
 class Copier:
@@ -132,9 +128,9 @@ class Copier:
         if len(path) == self._max_depth:
             raise ValueError(bounds.CYCLE if len(set(path)) < len(path) else bounds.TOO_DEEP)
         path.append(id(original))
-        pause()
         # Another task may change the container between slices, so this goes through a copy.
         entries: Any = dict(form).items() if is_map else tuple(form)
+        pause()
         result: Any
         if is_map:
             result = {
@@ -147,7 +143,7 @@ class Copier:
             result = [item if type(item) in SCALARS else copy(item) for item in entries]
         else:
             result = self._copy_in_bulk(entries)
-            result += map(copy, paced(entries[len(result) :]))
+            result += map(copy, paced(islice(entries, len(result), None)))
         path.pop()
         return result
 
@@ -205,7 +201,7 @@ def _measure(items: Collection[Any], levels: int) -> tuple[int, int] | None:
             return None
         lengths += 0 if kinds <= SCALARS else sum(map(length_hint, items))  # a scalar's is 0
         if kinds <= _LEAVES:
-            return elements, lengths - elements
+            return (elements, lengths - elements) if lengths < _MOST_TEXT else None
         maps, lists = _those_of({dict}, items, kinds), _those_of({list, tuple}, items, kinds)
         entries = sum(map(len, maps))
         if (elements := elements + entries + sum(map(len, lists))) > _MOST_ELEMENTS:

@@ -75,6 +75,7 @@ ODD_ITEMS = {
     "a key that is too wide": {2**64: 1},
     "keys that merge": {"2024-02-29": 1, datetime.date(2024, 2, 29): 2},
     "an object": {"id": object()},
+    "a long text": {"id": "x" * bounds.MB},
     "many elements": [0] * 40_000,
     "the deepest value": nested(99),
     "too deep a value": nested(100),

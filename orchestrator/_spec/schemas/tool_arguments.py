@@ -19,6 +19,7 @@ from orchestrator._spec.schemas.json_schemas import (
     listed_in,
     parts_of,
     properties_in,
+    required_in,
     rewrite,
     with_definitions_apart,
 )
@@ -158,8 +159,7 @@ def _types(schema: Json) -> Json:
 
 def _objects(schema: Json) -> Json:
     properties = {name: _schema(each) for name, each in properties_in(schema).items()}
-    required = [name for name in listed_in(schema, "required") if isinstance(name, str)]
-    needed = [name for name in dict.fromkeys(required) if not _is_filled_in(properties.get(name))]
+    needed = [name for name in required_in(schema) if not _is_filled_in(properties.get(name))]
     kept: Json = {"properties": properties, "required": needed}
     if "additionalProperties" in schema and "patternProperties" not in schema:
         kept["additionalProperties"] = _schema(schema["additionalProperties"])

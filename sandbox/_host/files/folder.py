@@ -24,6 +24,7 @@ import msgspec
 from sandbox._host.base.per_process import PerProcess
 from sandbox._host.files import janitor
 from sandbox._host.files.mounts import Mounted
+from sandbox._host.files.originals import parent_of
 from sandbox._host.files.placing import Placed, build
 from sandbox._wire.bounds import MB
 from sandbox._wire.folders import (
@@ -107,7 +108,7 @@ class Version(NamedTuple):
 class WorkingFolder:
     def __init__(self) -> None:
         self.path = folder_root.get().path() / os.urandom(8).hex()
-        self._host = os.getpid()
+        self._host, self._work = os.getpid(), self.path / WORK
         self.path.mkdir(0o700)
         self._finalizer = weakref.finalize(self, _remove_soon, self.path, self._host)
         self._finalizer.atexit = False
@@ -122,7 +123,7 @@ class WorkingFolder:
     @property
     def is_usable(self) -> bool:
         """Whether it is still there, and is not the folder of a host that this one forked from."""
-        return os.getpid() == self._host and (self.path / WORK).is_dir()
+        return os.getpid() == self._host and self._work.is_dir()
 
     def clear(self) -> None:
         """Remove all that is in the folder. A guest that was started before cannot use it."""
@@ -167,7 +168,7 @@ class WorkingFolder:
             except OSError:
                 janitor.remove(made)
                 raise
-            with opened_folder(str(made)) as top, self._parent_of(name) as (work, _):
+            with opened_folder(str(made)) as top, parent_of(self._work, name) as (work, _):
                 if name in self._readable:  # only a folder that can be written to can be moved
                     with suppress(FileNotFoundError):
                         os.chmod(name, 0o755, dir_fd=work)
@@ -191,7 +192,7 @@ class WorkingFolder:
         with self._one_at_a_time:
             try:
                 for name in removed:
-                    with suppress(OSError), self._parent_of(name) as (parent, last):
+                    with suppress(OSError), parent_of(self._work, name) as (parent, last):
                         os.unlink(last, dir_fd=parent)
                 for name, data in files.items():
                     if not (in_place and self._overwrite(name, data)):
@@ -201,7 +202,7 @@ class WorkingFolder:
         return made
 
     def entries(self, skipped: Container[str]) -> Generator[tuple[str, os.stat_result | None]]:
-        with self._one_at_a_time, opened_folder(str(self.path / WORK)) as work:
+        with self._one_at_a_time, opened_folder(str(self._work)) as work:
             yield from walk(work, lambda name, _: name in skipped)
 
     def read(self, name: str, size: int) -> bytes:
@@ -238,7 +239,7 @@ class WorkingFolder:
                 aside.unlink()
 
     def _write(self, name: str, data: bytes) -> Version:
-        with self._parent_of(name, make=True) as (parent, last):
+        with parent_of(self._work, name, make=True) as (parent, last):
             self._remove(last, parent)
             flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
             with os.fdopen(os.open(last, flags, 0o644, dir_fd=parent), "wb") as file:
@@ -256,7 +257,7 @@ class WorkingFolder:
 
     @contextmanager
     def _opened(self, name: str, mode: int = os.O_RDONLY) -> Iterator[int]:
-        with self._parent_of(name) as (parent, last):
+        with parent_of(self._work, name) as (parent, last):
             # Without O_NONBLOCK, a pipe that had just taken the file's place would never open.
             file = os.open(last, mode | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=parent)
         try:
@@ -266,29 +267,10 @@ class WorkingFolder:
         finally:
             os.close(file)
 
-    @contextmanager
-    def _parent_of(self, name: str, *, make: bool = False) -> Iterator[tuple[int, str]]:
-        *folders, last = name.split("/")
-        with ExitStack() as stack:
-            parent = stack.enter_context(opened_folder(str(self.path / WORK)))
-            for folder in folders:
-                if make:
-                    _make_folder(folder, parent)
-                parent = stack.enter_context(opened_folder(folder, parent))
-            yield parent, last
-
 
 def is_regular(status: os.stat_result) -> bool:
     """Say whether this is a regular file, and not a second name for one that may be outside."""
     return stat.S_ISREG(status.st_mode) and status.st_nlink == 1
-
-
-def _make_folder(name: str, parent: int) -> None:
-    with suppress(FileNotFoundError):
-        if stat.S_ISDIR(os.stat(name, dir_fd=parent, follow_symlinks=False).st_mode):
-            return
-        os.unlink(name, dir_fd=parent)
-    os.mkdir(name, dir_fd=parent)
 
 
 def _remove_soon(path: Path, host: int) -> threading.Thread | None:

@@ -4,7 +4,7 @@ import hashlib
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,14 +42,27 @@ class Record(msgspec.Struct, frozen=True):
 
 
 @contextmanager
-def parent_of(top: Path, path: str) -> Iterator[tuple[int, str]]:
-    """Give the descriptor of the folder that holds `path`, and the last part of that path."""
+def parent_of(top: Path, path: str, *, make: bool = False) -> Iterator[tuple[int, str]]:
+    """Give the descriptor of the folder that holds `path`, and the last part of that path.
+
+    With `make`, a folder is made in place of whatever else is on the way.
+    """
     *folders, last = path.split("/")
     with ExitStack() as stack:
         parent = stack.enter_context(opened_folder(str(top)))
         for folder in folders:
+            if make:
+                _make_folder(folder, parent)
             parent = stack.enter_context(opened_folder(folder, parent))
         yield parent, last
+
+
+def _make_folder(name: str, parent: int) -> None:
+    with suppress(FileNotFoundError):
+        if stat.S_ISDIR(os.stat(name, dir_fd=parent, follow_symlinks=False).st_mode):
+            return
+        os.unlink(name, dir_fd=parent)
+    os.mkdir(name, dir_fd=parent)
 
 
 def status_of(top: Path, path: str) -> os.stat_result | None:

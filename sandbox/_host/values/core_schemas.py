@@ -3,7 +3,7 @@
 Every use of a name that is private to pydantic or pydantic-core is in this module.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -23,26 +23,13 @@ _RUN_CODE = ("function", "post_init", "custom_init", "default_factory", "missing
 _JSON_SETTINGS = ("ser_json_bytes", "ser_json_timedelta", "ser_json_temporal")
 
 
-def nodes_in(schema: Any) -> Iterator[Node]:
-    """Yield a schema, and every schema inside it."""
-    if isinstance(schema, list | tuple):
-        for item in schema:
-            yield from nodes_in(item)
-    elif isinstance(schema, dict):
-        if is_node := _is_node(schema):
-            yield schema
-        for key, item in schema.items():
-            if not (is_node and key in _NOT_NODES):
-                yield from nodes_in(item)
-
-
 def rewrite(schema: Any, change: Callable[[Node, Node], Node], config: Node | None = None) -> Any:
     """Copy a schema from the inside out. `change` gets each node, and the config in force there."""
     if isinstance(schema, list | tuple):
         return type(schema)(rewrite(item, change, config) for item in schema)
     if not isinstance(schema, dict):
         return schema
-    if not _is_node(schema):
+    if not isinstance(schema.get("type"), str):  # it maps names to schemas
         return {key: rewrite(item, change, config) for key, item in schema.items()}
     config = schema.get("config", config) or {}
     copy = {
@@ -59,15 +46,6 @@ def with_items(collection: Node, change: Callable[[Node], Node]) -> Node:
     key = "values_schema" if collection["type"] in MAPS else "items_schema"
     items = collection.get(key, {"type": "any"})
     return collection | {key: [*map(change, items)] if isinstance(items, list) else change(items)}
-
-
-def fields_of(record: Node) -> dict[str, Node]:
-    fields = record["fields"]
-    return fields if isinstance(fields, dict) else {field["name"]: field for field in fields}
-
-
-def _is_node(schema: dict[Any, Any]) -> bool:
-    return isinstance(schema.get("type"), str)  # any other dict maps names to schemas
 
 
 @dataclass
@@ -90,13 +68,17 @@ class TypeTraits:
 
 def traits_of(core_schema: Mapping[str, Any]) -> TypeTraits:
     traits = TypeTraits()
-    for node in nodes_in(core_schema):
-        traits.custom_json |= any(setting in node.get("config", ()) for setting in _JSON_SETTINGS)
+
+    def read(node: Node, config: Node) -> Node:
+        traits.custom_json |= any(setting in config for setting in _JSON_SETTINGS)
         _read_serializer(node.get("serialization", {}), traits)
         if node["type"] in RECORDS:
-            _read_aliases(fields_of(node), traits)
+            _read_aliases(node["fields"], traits)
         traits.has_union |= node["type"] in ("union", "tagged-union")
         traits.runs_code |= any(map(node.get, _RUN_CODE)) or callable(node.get("discriminator"))
+        return node
+
+    rewrite(core_schema, read)
     return traits
 
 
@@ -111,7 +93,8 @@ def _read_serializer(serializer: Mapping[str, Any], traits: TypeTraits) -> None:
         traits.custom_json |= only_json or bool(serializer.get("info_arg"))
 
 
-def _read_aliases(fields: dict[str, Node], traits: TypeTraits) -> None:
+def _read_aliases(given: dict[str, Node] | list[Node], traits: TypeTraits) -> None:
+    fields = given if isinstance(given, dict) else {field["name"]: field for field in given}
     for name, field in fields.items():
         read, written = field.get("validation_alias", name), field.get("serialization_alias", name)
         traits.by_alias &= read == written

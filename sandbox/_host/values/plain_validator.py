@@ -11,15 +11,7 @@ from typing import Any
 
 from pydantic_core import SchemaValidator, ValidationError, to_json
 
-from sandbox._host.values.core_schemas import (
-    LISTS,
-    MAPS,
-    RECORDS,
-    Node,
-    nodes_in,
-    rewrite,
-    validator_of,
-)
+from sandbox._host.values.core_schemas import LISTS, MAPS, RECORDS, Node, rewrite, validator_of
 from sandbox._host.values.plain import Serializer, to_plain
 from sandbox._host.values.repairs import Repairs, dataframe_class, from_plain, whole_characters
 from sandbox._host.values.schema_limits import (
@@ -61,8 +53,8 @@ def plain_validator(
     kind: Serializer, for_large_values: bool, for_cut_text: bool
 ) -> Callable[[Any], Any]:
     """Make a function that returns a value as its type, or raises what pydantic does."""
-    schema, traits = kind.adapter.core_schema, kind.traits
-    labels = {node["ref"]: _label(node, {}) for node in nodes_in(schema) if "ref" in node}
+    schema: Any = kind.adapter.core_schema
+    labels = {node["ref"]: _label(node, {}) for node in schema.get("definitions", ())}
 
     def label_branches(node: Node, _: Node) -> Node:
         if node["type"] != "union":
@@ -77,6 +69,7 @@ def plain_validator(
         return _accepting_plain_data(node, bounded, config)
 
     changed = rewrite(rewrite(schema, label_branches), change)
+    traits = kind.traits
     validate = partial(
         validator_of(changed).validate_python,
         by_alias=traits.by_alias or not traits.names_collide,

@@ -121,23 +121,19 @@ def decode(data: memoryview, reserve: Callable[[int], None]) -> Any:
     reserve(len(data))
     reader = _Reader(data, reserve)
     value = reader.read(0)
-    if reader.bytes_left or not is_dataframe(value):
+    if reader.rest or not is_dataframe(value):
         raise ValueError("the bytes are not one DataFrame")
     return value
 
 
 class _Reader:
     def __init__(self, data: memoryview, reserve: Callable[[int], None]) -> None:
-        self._data = data
+        self.rest = data
         self._reserve = reserve
         self._objects = 0
 
-    @property
-    def bytes_left(self) -> int:
-        return len(self._data)
-
     def read(self, depth: int) -> Any:
-        before, header = self.bytes_left, self._block()
+        before, header = len(self.rest), self._block()
         if len(header) > _HEADER_SIZE or depth > _MAX_DEPTH:
             raise ValueError("a header is past the limits")
         kind, count, options = _decode_header(header)
@@ -150,15 +146,15 @@ class _Reader:
             raise ValueError("an object has too many parts")
         parts = [self.read(depth + 1) for _ in range(count)]
         join = partial(structure.JOINS[kind], *options, *parts)
-        is_quick = before - self.bytes_left < _FEW_BYTES and count < _FEW_PARTS
+        is_quick = before - len(self.rest) < _FEW_BYTES and count < _FEW_PARTS
         return join() if is_quick else wait_for_thread(join)
 
     def _block(self) -> memoryview:
         pause()
-        end = LENGTH.size + LENGTH.unpack_from(self._data)[0]
-        if end > self.bytes_left:
+        end = LENGTH.size + LENGTH.unpack_from(self.rest)[0]
+        if end > len(self.rest):
             raise ValueError("a block is cut short")
-        block, self._data = self._data[LENGTH.size : end], self._data[end:]
+        block, self.rest = self.rest[LENGTH.size : end], self.rest[end:]
         return block
 
     def _batches(self, count: int, kind: Any) -> Iterator[Any]:
@@ -183,7 +179,7 @@ class _Reader:
             raise ValueError("an array has the wrong shape")
         if name == "|O":
             return self._cells(count).reshape(shape)
-        if not _FIXED_WIDTH.fullmatch(name) or count * np.dtype(name).itemsize > self.bytes_left:
+        if not _FIXED_WIDTH.fullmatch(name) or count * np.dtype(name).itemsize > len(self.rest):
             raise ValueError("an array has the wrong dtype, or too few bytes")
         array, at = np.empty(shape, name), 0
         for batch in self._batches(count, pa.binary(array.itemsize)):
@@ -194,7 +190,7 @@ class _Reader:
         return array
 
     def _cells(self, count: int) -> Any:
-        if count > min(self.bytes_left, bounds.DATAFRAME_OBJECTS):
+        if count > min(len(self.rest), bounds.DATAFRAME_OBJECTS):
             raise ValueError(_TOO_MANY_OBJECTS)
         stream = chain.from_iterable(self._tokens())
         return np.fromiter((cells.next_cell(stream) for _ in range(count)), object, count)
