@@ -17,7 +17,7 @@ from sandbox._guest.missing_files import MissingFiles
 from sandbox._wire.messages import Answer, Halt, Raise, Return
 from sandbox._wire.packing import pack, unpack
 from sandbox._wire.text import sendable, text_in
-from sandbox._wire.values import to_plain
+from sandbox._wire.values import Copier
 
 _GeneratorState = ctypes.c_char * 32
 """Lua 5.4's generator is xoshiro256**, whose state is four words of 64 bits."""
@@ -121,7 +121,8 @@ def _show(packed: bytes) -> bytes:
 
 def _from_json(text: bytes) -> bytes:
     # Given bytes, `json` guesses their encoding, and a confined process cannot import its codec.
-    return pack(to_plain(json.loads(text.decode(errors="surrogatepass").removeprefix("\ufeff"))))
+    value = json.loads(text.decode(errors="surrogatepass").removeprefix("\ufeff"))
+    return pack(Copier(False, 0).copy_to_pack(value))
 
 
 def _dumps(data: Any, **options: Any) -> bytes:
