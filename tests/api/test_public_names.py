@@ -116,7 +116,7 @@ def test_every_error_that_can_reach_a_user_is_exported_and_has_one_of_the_two_ba
     # Each of these is caught inside the library, or is turned into an error of a snippet.
     internal = {"CancelCall", "DelegationError", "GuestLost", "SessionExpired", "ToolError"}
     internal |= {"TooManySessions", "Uncheckable"}
-    internal |= {"Denied", "Interrupted", "Paused", "Unreplayable", "_GiveUp"}
+    internal |= {"Denied", "Interrupted", "Paused", "Unreplayable"}
     modules = [
         importlib.import_module(module.name)
         for package in (orchestrator, sandbox)
