@@ -7,7 +7,6 @@ import os
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
-from functools import cached_property
 from typing import NoReturn
 
 import msgspec
@@ -73,7 +72,7 @@ def _write(piece: bytes | Raw) -> None:
 class Channel:
     def __init__(self) -> None:
         self.connected = False
-        """Whether this is a guest that is ready for snippets, and not the fork server."""
+        """Whether this is a guest that is ready for snippets. Until then it sends nothing."""
         self.libraries: tuple[str, ...] = ()
         """What the host reads for this guest, apart from the standard library's modules."""
         self.halted = False
@@ -90,8 +89,11 @@ class Channel:
         self._has_batch = False
         self._to_send = HEAD_SIZE
         """How many bytes of a run's output go in `Print` messages."""
-        self._early_replies: list[ToGuest] = []
-        """What a replay had sent ahead when the guest asked for a file."""
+        self.unread: list[ToGuest] = []
+        """A rehearsal's messages, or what a replay had sent ahead when a file was asked for."""
+        # A confined guest could not make a reader. Its socket takes the place of this descriptor.
+        os.dup2(0, SOCKET_FD)
+        self._socket = io.BufferedReader(io.FileIO(SOCKET_FD, closefd=False), SMALL_READ)
 
     def share_memory(self, descriptor: int) -> None:
         """Call this after the fork, because each guest has its own memory for output."""
@@ -156,7 +158,7 @@ class Channel:
         with self.lock:
             self.send(ReadFile(path, piece))
             while not isinstance(reply := self._read_message(), FilePiece):
-                self._early_replies.append(reply)
+                self.unread.append(reply)
         return reply
 
     def find_part(self, key: str) -> bytes:
@@ -169,13 +171,13 @@ class Channel:
         if self._has_batch:  # the log has a digest of what was printed before each call
             self._pass_on_batch()
         pieces = frame_in_pieces(message)
-        if self.tape.has_news and not isinstance(message, ReadFile):
-            pieces[0] = frame(self.tape.take_news()) + pieces[0]
-        for piece in pieces:
+        if type(message) is not ReadFile and (news := self.tape.take_news()):
+            pieces[0] = frame(news) + pieces[0]
+        for piece in pieces if self.connected else ():
             _write(piece)
 
     def receive(self) -> ToGuest:
-        return self._early_replies.pop(0) if self._early_replies else self._read_message()
+        return self.unread.pop(0) if self.unread else self._read_message()
 
     def _read_message(self) -> ToGuest:
         while True:
@@ -191,11 +193,6 @@ class Channel:
         """Give up a replay. The guest exits, because a snippet could catch an error."""
         plain_write(SOCKET_FD, frame(message))
         _plain_exit(0)
-
-    @cached_property
-    def _socket(self) -> io.BufferedReader:
-        """The fork server makes this when it rehearses. A confined guest could not."""
-        return io.BufferedReader(io.FileIO(SOCKET_FD, closefd=False), SMALL_READ)
 
     def _read(self, size: int) -> bytes:
         data = self._socket.read(size)

@@ -4,6 +4,7 @@ It never sees a snippet or a value, so no guest can find another's data in inher
 """
 
 import gc
+import itertools
 import os
 import signal
 import socket
@@ -15,11 +16,13 @@ import msgspec
 
 from sandbox._guest.channel import Channel
 from sandbox._guest.confinement import environment, without_landlock
-from sandbox._guest.confinement.confiner import Allowance, Confinement
+from sandbox._guest.confinement.confiner import Allowance, Confinement, make_room_for_the_socket
 from sandbox._guest.guest import Guest, Interpreter
 from sandbox._guest.startup import import_without_fork_hooks
 from sandbox._wire.messages import FORK_REQUEST, GuestConfig, Unavailable, frame, is_shortage
 from sandbox._wire.text import sendable
+
+_REHEARSALS = 12
 
 
 def serve(control_fd: int, config_json: str) -> NoReturn:
@@ -35,14 +38,15 @@ def serve(control_fd: int, config_json: str) -> NoReturn:
     except Exception as error:
         guest = error
     os.dup2(1, 2)  # the host quotes what was written so far, to which no guest may add
-    # Collections in a guest would otherwise write to, and so copy, every inherited page.
-    gc.freeze()
-    gc.enable()
+    _freeze_heap()
     try:
-        while True:
+        for served in itertools.count():
             request, descriptors, _, _ = socket.recv_fds(control, FORK_REQUEST.size, expected)
             if not request:
                 break
+            # A program's first guest does not wait for this, and many programs need no other.
+            if served == 1 and isinstance(guest, Guest):
+                _rehearse(guest)
             # The kernel drops the descriptors for which this process has no room.
             if len(descriptors) == expected:
                 memory, disk, spare, zone = FORK_REQUEST.unpack(request)
@@ -60,15 +64,25 @@ def serve(control_fd: int, config_json: str) -> NoReturn:
 def _load(config: GuestConfig) -> Guest:
     if config.language == "python":
         _import_asyncio(with_tls=bool(config.imports))
+    make_room_for_the_socket()
     channel = Channel()
     with environment.loading(config):
         interpreter = _interpreter_for(config, channel)
         if config.lacks_landlock:
             channel.libraries = without_landlock.prepare(config.packages)
-    guest = Guest(interpreter, channel, Confinement(config))
-    gc.freeze()  # a run turns the collector on, and it would go through all that has been loaded
-    guest.rehearse()
-    return guest
+    return Guest(interpreter, channel, Confinement(config))
+
+
+def _rehearse(guest: Guest) -> None:
+    for _ in range(_REHEARSALS):
+        guest.rehearse()
+    _freeze_heap()
+
+
+def _freeze_heap() -> None:
+    """Collections in a guest would otherwise write to, and so copy, every inherited page."""
+    gc.freeze()
+    gc.enable()
 
 
 def _interpreter_for(config: GuestConfig, channel: Channel) -> Interpreter:

@@ -1,10 +1,10 @@
 """A guest's main loop: it confines itself, and then runs snippets until it is killed."""
 
 import os
-import socket
 from collections.abc import Callable, Mapping
 from typing import Protocol, TypeVar
 
+import msgspec
 from msgspec import Raw
 
 from sandbox._guest.channel import SMALL_READ, SOCKET_FD, Channel, decode, plain_read, plain_write
@@ -13,16 +13,17 @@ from sandbox._guest.saver import Saver
 from sandbox._guest.snapshots import OldFormat, State
 from sandbox._wire import bounds
 from sandbox._wire.messages import (
-    LENGTH,
     CheckCode,
     CodeChecked,
     Compare,
     Done,
     Failure,
     Interface,
+    Message,
     Open,
     Ready,
     Restore,
+    Return,
     RunCode,
     Save,
     SetupDone,
@@ -33,9 +34,6 @@ from sandbox._wire.messages import (
 from sandbox._wire.packing import pack
 
 T = TypeVar("T")
-_REHEARSALS = 12
-_CHECK = CheckCode(b"x = 1 + f(y, 'a')", [], True, [])
-"""An agent's snippet is checked before it runs. This one is valid in both languages."""
 # This reply is encoded ahead of time, because there may be no memory left when it is needed.
 _OUT_OF_MEMORY = frame(Done(failure=Failure("memory", "")))
 
@@ -44,7 +42,10 @@ class Interpreter(Protocol):
     """What a guest needs from a language."""
 
     REHEARSAL: tuple[bytes, bytes]
-    """Snippets that take the usual paths, and together leave nothing behind."""
+    """Snippets that take the usual paths, and together leave nothing behind.
+
+    Each may call the host's function `tool` once, which gives 1.
+    """
 
     @property
     def state(self) -> State: ...
@@ -81,34 +82,24 @@ class Guest:
         self._confinement = confinement
         self._saver = self._new_saver()
         self._interface: Interface | None = None
+        messages: list[Message] = [Open(Interface({"tool": None}))]
+        for code in interpreter.REHEARSAL:
+            run = RunCode(code, Raw(pack([])), reseed=True)
+            messages += [CheckCode(code, is_quick=True), run, Return(Raw(pack(1)))]
+        self._rehearsal = [msgspec.msgpack.encode(each) for each in (*messages, Open(Interface()))]
 
     def rehearse(self) -> None:
-        """In the fork server, go through a guest's first exchange, with this process as its host.
+        """Go through a guest's first exchange, with no host.
 
+        A spare guest does so to have its page faults ahead of time. The fork server does so because
         Python writes to its bytecode and caches during the first few runs of any code. If that is
         left to the guests, each of them has to copy the pages that hold those.
         """
-        runs = [RunCode(code, Raw(pack([])), reseed=True) for code in self._interpreter.REHEARSAL]
-        requests = [Open(Interface()), _CHECK, *runs]
-        host, guest = socket.socketpair()
-        with host, guest:
-            os.dup2(guest.fileno(), SOCKET_FD)
-            for _ in range(_REHEARSALS):
-                host.sendall(b"".join(map(frame, requests)))
-                self._greet()
-                for _ in requests:
-                    self._serve_next_message()
-                host.recv(4 * bounds.KB)
-                self._saver = self._new_saver()
-            os.close(SOCKET_FD)
-
-    def _warm_up(self) -> None:
-        """In a spare guest, trigger the page faults of a first run ahead of time."""
-        frame(self._interpreter.check(_CHECK))
-        for code in self._interpreter.REHEARSAL:
-            request = decode(frame(RunCode(code, Raw(pack([]))))[LENGTH.size :])
-            assert isinstance(request, RunCode)
-            frame(self._answer(request))
+        was_connected, self._channel.connected = self._channel.connected, False
+        self._channel.unread += map(decode, self._rehearsal)
+        while self._channel.unread:
+            self._serve_next_message()
+        self._channel.connected = was_connected
         self._saver = self._new_saver()
 
     def _new_saver(self) -> Saver:
@@ -128,13 +119,15 @@ class Guest:
             self._channel.share_memory(tail_fd)
             self._confinement.enter(allowance)
         except OSError as error:
-            self._channel.send(Unavailable(Confinement.explain(error), shortage=is_shortage(error)))
+            refusal = Unavailable(Confinement.explain(error), shortage=is_shortage(error))
+            plain_write(SOCKET_FD, frame(refusal))
             return
         self._channel.connected = True
         self._interpreter.after_fork()
-        self._greet()
+        self._reseed(True)
+        self._channel.send(Ready(os.getpid(), self._channel.libraries))
         if spare:
-            self._warm_up()
+            self.rehearse()
         try:
             while True:
                 self._serve_next_message()
@@ -144,10 +137,6 @@ class Guest:
             # The host may still be sending a large message, which has to be read to its end.
             while plain_read(SOCKET_FD, SMALL_READ):
                 pass
-
-    def _greet(self) -> None:
-        self._reseed(True)
-        self._channel.send(Ready(os.getpid(), self._channel.libraries))
 
     def _serve_next_message(self) -> None:
         message = self._channel.receive()
@@ -165,7 +154,8 @@ class Guest:
             self._channel.send(self._saver.compare(message))
 
     def _open(self, message: Open) -> None:
-        self._confinement.mark_in_use()
+        if self._channel.connected:
+            self._confinement.mark_in_use()
         if message.interface != self._interface:
             self._interface = message.interface
             self._interpreter.declare(message.interface)

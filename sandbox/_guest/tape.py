@@ -8,6 +8,9 @@ import os
 import struct
 import time
 from collections.abc import Callable
+from functools import partial
+from itertools import chain, filterfalse, repeat
+from operator import call, truediv
 from typing import NoReturn
 
 from sandbox._wire import bounds
@@ -17,22 +20,38 @@ _READING = struct.Struct("<cq")
 _WALL, _MONOTONIC, _PROCESS_TIME, _THREAD_TIME, _OTHER_CLOCK = b"w", b"m", b"c", b"t", b"o"
 _SLEEP, _RANDOM, _SEED, _PROCESS_ID = b"z", b"r", b"s", b"p"
 _SEED_SIZE = 16
+_READINGS_IN_A_BATCH = 512
 
 
-class SteadyClock:
-    """A clock that continues from the last reading that was played, whichever machine took it."""
+class Clock:
+    """A clock that snippets read, often in loops. So most readings run no Python code.
 
-    def __init__(self, kind: bytes, source: Callable[[], int]) -> None:
+    They are collected in a batch, which the tape ends before it records anything else.
+    """
+
+    def __init__(
+        self, kind: bytes, source: Callable[[], int], read: Callable[["Clock"], int]
+    ) -> None:
         self.kind = kind
         self.source = source
         self.offset = 0
         self.last = 0
+        self.batch: list[int] = []
+        self.steps: list[Callable[[], int]] = [partial(read, self)]
+        """Each gives one reading, in a cycle. The first asks the tape, and the rest are a batch."""
+        steps = chain.from_iterable(repeat(self.steps))
+        readings = filterfalse(self.batch.append, map(call, steps))
+        self.nanoseconds: Callable[[], int] = readings.__next__
+        self.seconds: Callable[[], float] = map(truediv, readings, repeat(1e9)).__next__
 
-    def continue_from(self, reading: int) -> None:
-        self.last, self.offset = reading, reading - self.source()
+    def now(self) -> int:
+        return self.source() + self.offset
 
-    def skip(self, nanoseconds: int) -> None:
-        self.offset = max(self.offset - nanoseconds, self.last - self.source())
+    def continue_from(self, reading: int) -> int:
+        """Follow on from a reading that was played, whichever machine took it."""
+        if self.kind != _WALL:
+            self.last, self.offset = reading, reading - self.source()
+        return reading
 
 
 class Tape:
@@ -42,16 +61,20 @@ class Tape:
         """`give_up` is called when a replay asks for a reading that the tape does not have next."""
         self._give_up = give_up
         # The Python interpreter replaces these functions with ones that use the tape.
-        self._time_ns, self._sleep, self._clock_ns = time.time_ns, time.sleep, time.clock_gettime_ns
+        self._sleep, self._clock_ns = time.sleep, time.clock_gettime_ns
         self._urandom, self._getpid = os.urandom, os.getpid
-        self.monotonic = SteadyClock(_MONOTONIC, time.monotonic_ns)
-        self.process_time = SteadyClock(_PROCESS_TIME, time.process_time_ns)
-        self.thread_time = SteadyClock(_THREAD_TIME, time.thread_time_ns)
-        self._clocks: dict[int, SteadyClock] = {
+        self.wall = Clock(_WALL, time.time_ns, self._read)
+        self.monotonic = Clock(_MONOTONIC, time.monotonic_ns, self._read)
+        self.process_time = Clock(_PROCESS_TIME, time.process_time_ns, self._read)
+        self.thread_time = Clock(_THREAD_TIME, time.thread_time_ns, self._read)
+        self._clocks = {
+            time.CLOCK_REALTIME: self.wall,
             time.CLOCK_MONOTONIC: self.monotonic,
             time.CLOCK_PROCESS_CPUTIME_ID: self.process_time,
             time.CLOCK_THREAD_CPUTIME_ID: self.thread_time,
         }
+        self._latest: Clock | None = None
+        """The clock that gave the last reading, until a batch has to end. Only it can have one."""
         self._to_play = b""
         """This is emptied when its last reading has been played."""
         self._position = 0
@@ -59,86 +82,52 @@ class Tape:
         """How many more bytes this run may record. It is negative while nothing is recorded."""
         self._recorded: bytearray | None = bytearray()
         """What the host has not been sent. `None` stands for a run that cannot be replayed."""
-        self.has_news = False
-        """Whether `take_news` has something for the host."""
 
     def begin_run(self, to_play: bytes) -> None:
+        self._end_batch()
         self._to_play, self._position = to_play, 0
         self._room = bounds.TAPE_SIZE - len(to_play)
 
     def end_run(self) -> None:
+        self._end_batch()
         self._room = -1
         if self._to_play:
-            self._to_play = b""
-            self._stop_recording()
+            self._to_play, self._recorded = b"", None
 
     @property
     def is_playing(self) -> bool:
         return bool(self._to_play)
 
-    def take_news(self) -> Readings:
-        self.has_news = False
+    def take_news(self) -> Readings | None:
+        self._end_batch()
+        if self._recorded == b"":
+            return None
         recorded, self._recorded = self._recorded, bytearray()
         return Readings(None if recorded is None else bytes(recorded))
-
-    def wall_time(self) -> int:
-        return self._play(_WALL) if self._to_play else self._record(_WALL, self._time_ns())
-
-    def read(self, clock: SteadyClock) -> int:
-        if self._to_play:
-            clock.continue_from(self._play(clock.kind))
-            return clock.last
-        clock.last = now = clock.source() + clock.offset
-        return self._record(clock.kind, now)
-
-    def reader_in_seconds(self, clock: SteadyClock | None) -> Callable[[], float]:
-        """Return a function that reads a clock, or the wall's. Snippets call these in loops.
-
-        So the reading that is recorded without incident, and the one that is not recorded, each
-        take one Python call.
-        """
-        kind, source = (clock.kind, clock.source) if clock else (_WALL, self._time_ns)
-        pack, size = _READING.pack, _READING.size
-
-        def read() -> float:
-            if self._to_play:
-                return (self.read(clock) if clock else self.wall_time()) / 1e9
-            now = source()
-            if clock is not None:
-                clock.last = now = now + clock.offset
-            room = self._room
-            if room >= size and self._recorded is not None:
-                self._room = room - size
-                self._recorded += pack(kind, now)
-                self.has_news = True
-            elif room >= 0:
-                self._stop_recording()
-            return now / 1e9
-
-        return read
 
     def read_by_id(self, clock_id: int) -> int:
         """Read one of the system's clocks, such as `time.CLOCK_BOOTTIME`."""
         self._clock_ns(clock_id)  # this raises the error for a clock that does not exist
-        if clock_id == time.CLOCK_REALTIME:
-            return self.wall_time()
         if clock_id not in self._clocks:
-            self._clocks[clock_id] = SteadyClock(_OTHER_CLOCK, lambda: self._clock_ns(clock_id))
-        return self.read(self._clocks[clock_id])
+            source = partial(self._clock_ns, clock_id)
+            self._clocks[clock_id] = Clock(_OTHER_CLOCK, source, self._read)
+        return self._clocks[clock_id].nanoseconds()
 
     def last_readings(self) -> list[int]:
         return [self.monotonic.last, self.process_time.last, self.thread_time.last]
 
     def never_go_below(self, readings: list[int]) -> None:
         """Keep the clocks from running backwards for variables that hold another guest's times."""
+        self._end_batch()
         clocks = self.monotonic, self.process_time, self.thread_time
         for clock, reading in zip(clocks, readings, strict=True):
             clock.last, clock.offset = reading, max(reading - clock.source(), 0)
 
     def skip_time(self, seconds: float) -> None:
+        self._end_batch()
         for clock in self._clocks.values():
             if clock.kind in (_MONOTONIC, _OTHER_CLOCK):
-                clock.skip(int(seconds * 1e9))
+                clock.offset = max(clock.offset - int(seconds * 1e9), clock.last - clock.source())
 
     def sleep(self, seconds: float) -> None:
         """The end of a sleep is a reading too, which tells a replay that it need not wait."""
@@ -147,7 +136,7 @@ class Tape:
             clock.continue_from(self._play(_SLEEP))
         else:
             self._sleep(seconds)
-            clock.last = self._record(_SLEEP, clock.source() + clock.offset)
+            clock.last = self._record(_SLEEP, clock.now())
 
     def process_id(self) -> int:
         if self._to_play:
@@ -184,14 +173,40 @@ class Tape:
         return number
 
     def _record(self, kind: bytes, number: int, data: bytes = b"") -> int:
-        if self._room >= 0:
-            self._room -= _READING.size + len(data)
-            if self._room < 0 or self._recorded is None:
-                self._stop_recording()
-            else:
-                self._recorded += _READING.pack(kind, number) + data
-                self.has_news = True
+        self._end_batch()
+        self._append(_READING.pack(kind, number) + data)
         return number
 
-    def _stop_recording(self) -> None:
-        self._room, self._recorded, self.has_news = -1, None, True
+    def _read(self, clock: Clock) -> int:
+        """Take a reading outside a batch. A clock that is read twice in a row begins one."""
+        is_repeated = self._latest is clock
+        self._end_batch()
+        clock.batch.clear()
+        if self._to_play:
+            return clock.continue_from(self._play(clock.kind))
+        self._latest = clock
+        clock.last = now = clock.source() + clock.offset
+        if is_repeated:
+            clock.steps[1:] = [clock.now if clock.offset else clock.source] * _READINGS_IN_A_BATCH
+        else:
+            self._append(_READING.pack(clock.kind, now))
+        return now
+
+    def _end_batch(self) -> None:
+        clock = self._latest
+        if clock and len(clock.steps) > 1:
+            batch = clock.batch[:]  # another thread may still add to the clock's own
+            readings = bytearray(struct.pack("<" + "xq" * len(batch), *batch))
+            readings[:: _READING.size] = clock.kind * len(batch)
+            self._append(readings)
+            clock.last = max([clock.last, *batch[-1:]])
+            del clock.steps[1:]
+        self._latest = None
+
+    def _append(self, readings: bytes | bytearray) -> None:
+        if self._room >= 0:
+            self._room -= len(readings)
+            if self._room < 0 or self._recorded is None:
+                self._recorded = None
+            else:
+                self._recorded += readings

@@ -17,9 +17,11 @@ WORK, TEMPORARY = "work", "tmp"
 READABLE = "readable"
 """A file beside those, with a `Readable` for each mount, in MessagePack."""
 TOUCHED = "touched"
-"""Another, of two bytes. The supervisor sets the first before each call that could change a file,
+"""Another, of three bytes. The supervisor sets the first before each call that could change a file,
 and the host clears it. It sets the second once a file may be changed through memory, with no call.
 """
+HOST_WROTE = 2
+"""The third, which the host sets when it has put files in the folder. The supervisor clears it."""
 OUT_OF_THREADS = "out-of-threads"
 """The supervisor makes this file before it kills a guest for which the machine has no thread."""
 READ_ONLY_FOLDER = 0o500

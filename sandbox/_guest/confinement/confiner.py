@@ -57,8 +57,6 @@ class Allowance(NamedTuple):
 class Confinement:
     def __init__(self, config: GuestConfig) -> None:
         self._guest_name = f"sandbox-{config.language}".encode()
-        self._name_in_use = _SPARE_NAME
-        """The fork server keeps its name when it rehearses a guest's work."""
         self._server = os.getpid()
         self._filter: seccomp.Filter | None = None
         self._supervision: seccomp.Filter | None = None
@@ -67,7 +65,6 @@ class Confinement:
         self._libraries = libraries.for_landlock(config.packages) if config.threads else []
         self._lacks_landlock = config.lacks_landlock
         _lower(resource.RLIMIT_CORE, 0)
-        _make_room_for_the_socket()
         if not _LINUX:
             return
         libc.prctl(seccomp.PR_SET_NAME, _SPARE_NAME)
@@ -117,7 +114,6 @@ class Confinement:
             os._exit(0)
 
     def enter(self, allowance: Allowance) -> None:
-        self._name_in_use = self._guest_name
         environment.set_time_zone(allowance.timezone)
         if allowance.folder is None:
             self._detach()
@@ -201,7 +197,7 @@ class Confinement:
     def mark_in_use(self) -> None:
         """Rename the process, so that `ps` distinguishes a guest that is in use from a spare."""
         if _LINUX:
-            libc.prctl(seccomp.PR_SET_NAME, self._name_in_use)
+            libc.prctl(seccomp.PR_SET_NAME, self._guest_name)
 
     @staticmethod
     def explain(error: Exception) -> str:
@@ -214,7 +210,7 @@ class Confinement:
         )
 
 
-def _make_room_for_the_socket() -> None:
+def make_room_for_the_socket() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= hard <= SOCKET_FD:
         raise OSError(

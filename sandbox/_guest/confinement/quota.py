@@ -49,7 +49,6 @@ class Quota:
         self.has_mappings = False
         """Whether a file in the folder was mapped into memory when it was last measured."""
         self._is_exact = False
-        self._host_wrote_at: int | None = None
 
     @property
     def is_exceeded(self) -> bool:
@@ -61,16 +60,13 @@ class Quota:
         Nearly every call is such a write, and the guest stands still while it is counted.
         """
         size = self._size + count + _MOST_WASTED
-        if size > self._limit.size or self._host_wrote_at != os.fstat(self._folder).st_mtime_ns:
+        if size > self._limit.size:
             return False
         self._size, self._is_exact = size, False
         return True
 
     def decide(self, call: SystemCall) -> int | None:
         """Return 0 to let a call go ahead, an error number to refuse it, or `None` to measure."""
-        # The host touches the folder whenever it has put files in it.
-        if self._host_wrote_at != os.fstat(self._folder).st_mtime_ns:
-            return None
         if _moves_a_read_only_mount(call):
             return errno.EACCES
         cost = _most_used_by(call)
@@ -90,7 +86,6 @@ class Quota:
 
     def measure(self, *, for_a_call: bool) -> None:
         """Replace the estimate with what is in use. Every thread of the guest must be stopped."""
-        self._host_wrote_at = os.fstat(self._folder).st_mtime_ns
         process = Path(f"/proc/{self._guest}")
         sizes, is_complete = self._sizes(process)
         size, files = sum(sizes.values()), len(sizes)

@@ -19,7 +19,7 @@ from pathlib import Path
 from sandbox._guest.confinement import libc, seccomp
 from sandbox._guest.confinement.quota import Quota, SystemCall
 from sandbox._wire.bounds import KB
-from sandbox._wire.folders import OUT_OF_THREADS, TOUCHED
+from sandbox._wire.folders import HOST_WROTE, OUT_OF_THREADS, TOUCHED
 
 _NOTIFICATION = struct.Struct("=QIIiIQ6Q")
 _ARGUMENTS = 6
@@ -44,8 +44,8 @@ class Supervisor:
         self._folder, self._memory = folder, memory
         self._quota = Quota(guest, folder, disk)
         self._names = {seccomp.number_of(name): name for name in seccomp.SUPERVISED}
-        self._touched = mmap.mmap(os.open(TOUCHED, os.O_RDWR, dir_fd=folder), 2)
-        self._touched[1] = False
+        self._touched = mmap.mmap(os.open(TOUCHED, os.O_RDWR, dir_fd=folder), HOST_WROTE + 1)
+        self._touched[1], self._touched[HOST_WROTE] = False, True
         self._has_mapped_a_file = False
         self._response = bytearray(_RESPONSE.size)
         """`ioctl` is slower with bytes, which it first tries to write to."""
@@ -88,11 +88,13 @@ class Supervisor:
         if name == "mmap":
             self._has_mapped_a_file = True
             if self._is_open_for_writing(fields[_ARGUMENTS + 4]):
-                self._touched[:] = b"\1\1"
+                self._touched[:2] = b"\1\1"
         else:
             self._touched[0] = True
-        if name == "write" and self._quota.take_for_write(fields[_ARGUMENTS + 2]):
-            error: int | None = 0
+        if self._touched[HOST_WROTE]:
+            error = None
+        elif name == "write" and self._quota.take_for_write(fields[_ARGUMENTS + 2]):
+            error = 0
         else:
             error = self._quota.decide(SystemCall(name, fields[1], fields[_ARGUMENTS:]))
         if error is None:
@@ -119,6 +121,7 @@ class Supervisor:
         while not self._is_stopped():
             time.sleep(_SECONDS_TO_STOP)
             self._signal(signal.SIGSTOP)
+        self._touched[HOST_WROTE] = False
         try:
             self._quota.measure(for_a_call=for_a_call)
         except OSError as error:

@@ -32,7 +32,7 @@ from sandbox._wire.packing import BIG_INTEGER, unpack
 
 
 class LuaInterpreter:
-    REHEARSAL = b"x = 1 + 1", b"x = nil return 1"
+    REHEARSAL = b"x = 0 for y = 1, 1 do x = x + tool(y + 1) end", b"x = nil return 1"
 
     def __init__(self, config: GuestConfig, channel: Channel) -> None:
         missing = MissingFiles(escape="\\u{{{:x}}}")

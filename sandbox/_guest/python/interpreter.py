@@ -65,7 +65,7 @@ _ALLOCATIONS_BETWEEN_COLLECTIONS = 5000
 
 
 class PythonInterpreter:
-    REHEARSAL = b"x = 1 + 1", b"del x; 1"
+    REHEARSAL = b"x = {'a': 0}\nfor y in range(1):\n    x['a'] += tool(y + 1, b=y)\nx", b"del x, y"
 
     def __init__(self, config: GuestConfig, channel: Channel) -> None:
         sys.argv, sys.orig_argv = [""], []  # they held the fork server's own arguments

@@ -27,6 +27,7 @@ from sandbox._host.files.mounts import Mounted
 from sandbox._host.files.placing import Placed, build
 from sandbox._wire.bounds import MB
 from sandbox._wire.folders import (
+    HOST_WROTE,
     OUT_OF_THREADS,
     READ_ONLY_FOLDER,
     READABLE,
@@ -113,7 +114,7 @@ class WorkingFolder:
         self._finalizer.atexit = False
         for part in (WORK, TEMPORARY):
             (self.path / part).mkdir()
-        (self.path / TOUCHED).write_bytes(bytes(2))
+        (self.path / TOUCHED).write_bytes(bytes(HOST_WROTE + 1))
         self._readable: dict[str, Readable] = {}
         self._write_readable()
         # A thread keeps running after the task that waited for it has been cancelled.
@@ -141,6 +142,10 @@ class WorkingFolder:
         except OSError:
             return True
         return is_touched
+
+    def _ask_to_measure(self) -> None:
+        with (self.path / TOUCHED).open("r+b", buffering=0) as marks:
+            os.pwrite(marks.fileno(), b"\1", HOST_WROTE)
 
     def take_out_of_threads(self) -> bool:
         """Say whether the supervisor has killed the guest, because no thread could be started."""
@@ -176,7 +181,7 @@ class WorkingFolder:
                 os.fchmod(top, 0o755 if mount.writable else READ_ONLY_FOLDER)
             self._readable[name] = readable
             self._write_readable()
-            os.utime(self.path, ns=(0, time.time_ns()))  # the supervisor then measures again
+            self._ask_to_measure()
         return placed
 
     def write(
@@ -197,7 +202,7 @@ class WorkingFolder:
                     if not (in_place and self._overwrite(name, data)):
                         made[name] = self._write(name, data)
             finally:
-                os.utime(self.path, ns=(0, time.time_ns()))  # the supervisor then measures again
+                self._ask_to_measure()
         return made
 
     def entries(self, skipped: Container[str]) -> Generator[tuple[str, os.stat_result | None]]:

@@ -22,7 +22,6 @@ from typing import Any
 from greenlet import getcurrent, greenlet
 
 from sandbox._guest.channel import Channel
-from sandbox._guest.python.concurrency.stand_ins import real
 from sandbox._guest.python.language.library import Halted
 from sandbox._wire.messages import Answer
 
@@ -391,7 +390,7 @@ class Scheduler:
             raise Deadlock
         if has_threads and not (has_work or self._ready):
             # A thread needs the channel for its own calls, and the wait above held it.
-            real(time, "sleep")(_SECONDS_BETWEEN_LOOKS_AT_THREADS / 2)
+            self.channel.tape.sleep(_SECONDS_BETWEEN_LOOKS_AT_THREADS / 2)
 
     def _listen_to_host(self, seconds: float | None) -> None:
         now = due = 0.0

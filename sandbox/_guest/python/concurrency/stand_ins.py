@@ -17,12 +17,6 @@ def stand_in(module: ModuleType, **replacements: object) -> None:
     module.__class__ = type("module", (type(module),), usual | attributes)
 
 
-def real(module: ModuleType, name: str) -> Any:
-    """Return what a stand-in replaces, even if a snippet has assigned a wrapper of the stand-in."""
-    replaced: _StandIn = getattr(type(module), name)
-    return replaced.original if replaced.is_patched else vars(module)[name]
-
-
 def replacements_in(module: ModuleType) -> dict[str, object]:
     """Return what snippets get in place of a module's own globals."""
     return {

@@ -2,20 +2,21 @@
 
 import _thread
 import _threading_local
+import operator
 import queue
 import threading
 import time
 from collections import deque
-from functools import wraps
+from collections.abc import Callable
+from functools import partial, wraps
 from typing import Any
 
 from sandbox._guest.python.concurrency.scheduler import Waiter, other_threads_exist, scheduler
-from sandbox._guest.python.concurrency.stand_ins import (
-    AlsoReal,
-    is_working_for_snippet,
-    real,
-    stand_in,
-)
+from sandbox._guest.python.concurrency.stand_ins import AlsoReal, is_working_for_snippet, stand_in
+from sandbox._guest.python.native_functions import replace_functions
+
+_LONGEST_SLEEP = 2**63 // 10**9
+_real_current_thread = threading.current_thread
 
 
 class TaskThread:
@@ -129,21 +130,17 @@ class Condition(threading.Condition, metaclass=AlsoReal):
         super().__init__(RLock() if lock is None else lock)  # type: ignore[arg-type]
 
 
-class _Sleep:
-    """It is an object because a function, unlike a built-in, would become a method in a class."""
-
-    __name__ = __qualname__ = "sleep"
-
-    def __call__(self, seconds: float, /) -> None:
-        if scheduler.is_idle or not scheduler.is_on_its_thread() or not seconds >= 0:
-            real(time, "sleep")(seconds)
-        elif seconds:
-            scheduler.wait(Waiter(), time.monotonic() + seconds)
-        else:
-            scheduler.yield_to_others(poll=True)
-
-    def __repr__(self) -> str:
-        return "<built-in function sleep>"
+def _sleep(real_sleep: Callable[[Any], None], seconds: Any, /) -> None:
+    if hasattr(type(seconds), "__index__"):
+        seconds = operator.index(seconds)
+    if not (isinstance(seconds, int | float) and 0 <= seconds < _LONGEST_SLEEP):
+        real_sleep(seconds)  # this raises Python's own error, in a replay too
+    elif scheduler.is_idle or not _may_let_others_run():
+        scheduler.channel.tape.sleep(seconds)
+    elif seconds:
+        scheduler.wait(Waiter(), time.monotonic() + seconds)
+    else:
+        scheduler.yield_to_others(poll=True)
 
 
 def _lock_owner() -> object:
@@ -156,7 +153,7 @@ def _task_thread() -> Any:
 
 @wraps(threading.current_thread)
 def _current_thread() -> Any:
-    return _task_thread() or real(threading, "current_thread")()
+    return _task_thread() or _real_current_thread()
 
 
 @wraps(threading.get_ident)
@@ -164,18 +161,20 @@ def _get_ident() -> int:
     return int(thread.ident) if (thread := _task_thread()) else _thread.get_ident()
 
 
+def _may_let_others_run() -> bool:
+    """A package that waits may hold a real lock, which another task would block on for good."""
+    return scheduler.is_on_its_thread() and is_working_for_snippet()
+
+
 def _lock_to_wait_on() -> object:
-    # A package that waits may hold a real lock, which another task would then block on for good.
-    is_ours = scheduler.is_on_its_thread() and is_working_for_snippet()
-    return Lock() if is_ours else _thread.allocate_lock()
+    return Lock() if _may_let_others_run() else _thread.allocate_lock()
 
 
 def install() -> None:
     # Events, semaphores, barriers, queues and futures all wait in `Condition.wait`, on a new lock.
-    vars(threading).update(_allocate_lock=_lock_to_wait_on, _time=lambda: time.monotonic())
-    vars(queue)["time"] = lambda: time.monotonic()
+    vars(threading)["_allocate_lock"] = _lock_to_wait_on
     vars(_threading_local)["current_thread"] = _current_thread
-    stand_in(time, sleep=_Sleep())
+    replace_functions(time, {"sleep": partial(_sleep, time.sleep)})
     stand_in(queue, SimpleQueue=vars(queue)["_PySimpleQueue"])
     stand_in(
         threading,

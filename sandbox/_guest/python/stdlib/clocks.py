@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import operator
 import sys
 import time
 import warnings
@@ -11,11 +10,10 @@ from datetime import UTC, date, datetime, tzinfo
 from functools import wraps
 from typing import Any
 
-from sandbox._guest.python.stdlib.native_functions import replace_functions
-from sandbox._guest.tape import SteadyClock, Tape
+from sandbox._guest.python.native_functions import replace_functions
+from sandbox._guest.tape import Tape
 
 _NANOSECONDS = 10**9
-_LONGEST_SLEEP = 2**63 // _NANOSECONDS
 _UTCNOW_IS_DEPRECATED = (
     "datetime.datetime.utcnow() is deprecated and scheduled for removal in a future version. Use "
     "timezone-aware objects to represent datetimes in UTC: datetime.datetime.now(datetime.UTC)."
@@ -23,25 +21,23 @@ _UTCNOW_IS_DEPRECATED = (
 
 
 def read_clocks_from(tape: Tape) -> None:
-    replace_functions(time, _readers(tape) | _with_default_times(tape) | {"sleep": _sleep(tape)})
+    replace_functions(time, _readers(tape) | _with_default_times(tape))
     _replace_constructors(tape)
 
 
 def _readers(tape: Tape) -> dict[str, Callable[..., Any]]:
-    wall_time, read = tape.wall_time, tape.read
-
-    def in_both_units(name: str, clock: SteadyClock) -> dict[str, Callable[..., Any]]:
-        return {name: tape.reader_in_seconds(clock), f"{name}_ns": lambda: read(clock)}
-
+    clocks = {
+        "time": tape.wall,
+        "monotonic": tape.monotonic,
+        "perf_counter": tape.monotonic,
+        "process_time": tape.process_time,
+        "thread_time": tape.thread_time,
+    }
     return {
-        "time": tape.reader_in_seconds(None),
-        "time_ns": lambda: wall_time(),
+        **{name: clock.seconds for name, clock in clocks.items()},
+        **{f"{name}_ns": clock.nanoseconds for name, clock in clocks.items()},
         "clock_gettime": lambda clock, /: tape.read_by_id(clock) / 1e9,
         "clock_gettime_ns": lambda clock, /: tape.read_by_id(clock),
-        **in_both_units("monotonic", tape.monotonic),
-        **in_both_units("perf_counter", tape.monotonic),
-        **in_both_units("process_time", tape.process_time),
-        **in_both_units("thread_time", tape.thread_time),
     }
 
 
@@ -50,7 +46,7 @@ def _with_default_times(tape: Tape) -> dict[str, Callable[..., Any]]:
     localtime, asctime, strftime = time.localtime, time.asctime, time.strftime
 
     def now() -> int:
-        return tape.wall_time() // _NANOSECONDS
+        return tape.wall.nanoseconds() // _NANOSECONDS
 
     def of_seconds(convert: Callable[[float], Any]) -> Callable[..., Any]:
         return lambda seconds=None, /: convert(now() if seconds is None else seconds)
@@ -62,25 +58,11 @@ def _with_default_times(tape: Tape) -> dict[str, Callable[..., Any]]:
     }
 
 
-def _sleep(tape: Tape) -> Callable[[Any], None]:
-    plain_sleep = time.sleep
-
-    def sleep(seconds: Any, /) -> None:
-        if hasattr(type(seconds), "__index__"):
-            seconds = operator.index(seconds)
-        if isinstance(seconds, int | float) and 0 <= seconds < _LONGEST_SLEEP:
-            tape.sleep(seconds)
-        else:
-            plain_sleep(seconds)  # this raises Python's own error, in a replay too
-
-    return sleep
-
-
 def _replace_constructors(tape: Tape) -> None:
     from_timestamp = vars(datetime)["fromtimestamp"]  # `now` ignores a subclass's own
 
     def seconds() -> float:
-        return tape.wall_time() // 1000 / 1e6
+        return tape.wall.nanoseconds() // 1000 / 1e6
 
     def now(cls: type[datetime], /, tz: tzinfo | None = None) -> Any:
         return from_timestamp(cls, seconds(), tz)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-from sandbox._guest.python.stdlib.native_functions import replace_functions
+from sandbox._guest.python.native_functions import replace_functions
 from sandbox._guest.tape import Tape
 
 _SEED_SIZE = 32

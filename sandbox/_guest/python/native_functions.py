@@ -1,14 +1,20 @@
-"""Replaces native functions of the standard library with ones that are written in Python."""
+"""Replaces native functions of the standard library with ones of our own."""
 
 import sys
 from collections.abc import Callable, Mapping
-from functools import wraps
-from types import BuiltinFunctionType, ModuleType
+from types import ModuleType
 from typing import Any, Self
+
+_DESCRIPTION = ("__module__", "__name__", "__qualname__", "__doc__")
 
 
 class _Replacement(staticmethod):  # type: ignore[type-arg]
     """Behaves as a native function does: it is never bound to an instance, and never copied."""
+
+    def __init__(self, function: Callable[..., Any], original: Callable[..., Any]) -> None:
+        super().__init__(function)
+        vars(self).update({name: getattr(original, name) for name in _DESCRIPTION})
+        self._original = original
 
     def __get__(self, instance: object, owner: type | None = None) -> Self:
         return self
@@ -22,12 +28,12 @@ class _Replacement(staticmethod):  # type: ignore[type-arg]
 
 def replace_functions(module: ModuleType, functions: Mapping[str, Callable[..., Any]]) -> None:
     """Replace a module's functions, there and in each loaded module that has imported them."""
-    replacements = {}
+    # An original's id stays its own, because its replacement keeps it.
+    by_id = {}
     for name, function in functions.items():
         original = getattr(module, name)
-        replacements[original] = _Replacement(wraps(original)(function))
+        by_id[id(original)] = _Replacement(function, original)
     for loaded in list(sys.modules.values()):
         names = getattr(loaded, "__dict__", {})
-        for name, value in list(names.items()):
-            if type(value) is BuiltinFunctionType and value in replacements:
-                names[name] = replacements[value]
+        if not by_id.keys().isdisjoint(map(id, names.values())):
+            names.update({n: by_id[id(value)] for n, value in names.items() if id(value) in by_id})
