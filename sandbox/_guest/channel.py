@@ -113,21 +113,23 @@ class Channel:
         """Put output where the host will get it even if the guest is then killed."""
         if self.halted or self.is_between_runs:
             return
-        with self.lock:
-            shared, words = self._shared, self._words
-            if words[MAY_BATCH]:
+        self.lock.acquire()  # `with` would add a tenth to the time of printing a line
+        try:
+            if self._words[MAY_BATCH]:
                 try:
-                    shared.write(text)
+                    self._shared.write(text)
                 except ValueError:  # it does not fit, and none of it was written
                     pass
                 else:
                     if not self._has_batch:
-                        self._has_batch, words[BATCH_OFFSET] = True, self._printed
-                    words[BATCH_END] = shared.tell()
+                        self._has_batch, self._words[BATCH_OFFSET] = True, self._printed
+                    self._words[BATCH_END] = self._shared.tell()
                     return
             if self._has_batch:
                 self._pass_on_batch()
             self._pass_on(text)
+        finally:
+            self.lock.release()
 
     def _pass_on_batch(self) -> None:
         # The batch is kept if this fails, as it does where the snippet has used up the stack.

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 _SEARCHES_IN_A_RUN = 20
 _LONGEST_MESSAGE = 5000
-_SAYS_MISSING = re.compile("no such file|no files found|not found|does not exist", re.IGNORECASE)
+_SAYS_MISSING = ("no such file", "no files found", "not found", "does not exist")
 _NAMES_IN_A_MESSAGE = (r"'([^'\n]+)'", r'"([^"\n]+)"', r": ([^:\n]+)", r"^(.+) not found")
 _INVISIBLE = ("Mn", "Cf", "Cc")
 _ALIKE = str.maketrans(
@@ -45,7 +45,7 @@ class MissingFiles:
     def for_message(self, message: str) -> str:
         """Native libraries give a file's name only as part of their error's text."""
         message = message[:_LONGEST_MESSAGE]
-        if not _SAYS_MISSING.search(message):
+        if not any(words in message.lower() for words in _SAYS_MISSING):
             return ""
         names = [name for form in _NAMES_IN_A_MESSAGE for name in re.findall(form, message)]
         return next(filter(None, map(self.for_path, names[:_SEARCHES_IN_A_RUN])), "")

@@ -6,9 +6,10 @@ run to find. The arguments of calls are judged by the host, which alone knows ho
 
 from collections import Counter
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple, TypeAlias
+
+import msgspec
 
 from sandbox._guest import hints
 from sandbox._wire import bounds
@@ -64,20 +65,19 @@ class Call(NamedTuple):
 TOP = object()
 
 
-@dataclass
-class Reading:
-    uses: list[Use] = field(default_factory=list)
-    calls: list[Call] = field(default_factory=list)
-    mentioned: set[str] = field(default_factory=set)
-    bound: Counter[str] = field(default_factory=Counter)
+class Reading(msgspec.Struct):
+    uses: list[Use] = []
+    calls: list[Call] = []
+    mentioned: set[str] = set()
+    bound: Counter[str] = msgspec.field(default_factory=Counter)
     """How many times the code gives each name a value, in any branch."""
-    bound_members: set[str] = field(default_factory=set)
+    bound_members: set[str] = set()
     """The fields that it sets, in any object."""
-    handled: set[str] = field(default_factory=set)
+    handled: set[str] = set()
     """The paths whose values it tests or passes on, and so may guard against or change."""
-    functions: dict[str, object] = field(default_factory=dict)
+    functions: dict[str, object] = {}
     """The functions that it defines, by name."""
-    runs: list[tuple[object, object]] = field(default_factory=list)
+    runs: list[tuple[object, object]] = []
     """Pairs of an owner and a function that it calls, which may be given by its name."""
     is_dynamic: bool = False
     """Whether it can set globals in a way that its source does not show."""

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from importlib.metadata import Distribution
 
-_TOP_LEVEL = re.compile(r"^(_?[A-Za-z]\w*)(?:/|\.py,|\.[^/,]*so,)", re.MULTILINE)
-_FOR_AN_EXTRA = re.compile(r";.*\bextra\b")
-_NAME = re.compile(r"[\w.-]*")
+_TOP_LEVEL = r"(?m)^(_?[A-Za-z]\w*)(?:/|\.py,|\.[^/,]*so,)"
+_FOR_AN_EXTRA = r";.*\bextra\b"
+_NAME = r"[\w.-]*"
 
 
 @functools.cache
@@ -50,12 +50,12 @@ def _provides(distribution: "Distribution", module: str) -> bool:
 
 def _modules_of(distribution: "Distribution") -> set[str]:
     if files := distribution.read_text("RECORD"):
-        return set(_TOP_LEVEL.findall(files))
+        return set(re.findall(_TOP_LEVEL, files))
     # A system's package manager leaves out the list of files.
     return set(filter(str.isidentifier, (distribution.read_text("top_level.txt") or "").split()))
 
 
 def _requirements_of(distribution: "Distribution") -> Iterator[str]:
     for requirement in distribution.requires or ():
-        if not _FOR_AN_EXTRA.search(requirement) and (name := _NAME.match(requirement)):
+        if not re.search(_FOR_AN_EXTRA, requirement) and (name := re.match(_NAME, requirement)):
             yield name[0]

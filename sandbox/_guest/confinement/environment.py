@@ -52,7 +52,8 @@ _LOADED_AT_FIRST_USE = {
     ("pandas", "pyarrow"): "pyarrow.pandas_compat",
 }
 """Modules that nearly every guest with these packages would otherwise have to load for itself."""
-_folders: list[str] = []
+folders: list[str] = []
+"""The paths of a guest's working folder and temporary folder, if it has them."""
 
 
 @contextmanager
@@ -87,7 +88,7 @@ def describe_guest(work: str, temporary: str, memory: int) -> None:
     """Tell a new guest's libraries where they may write, and how much memory there is."""
     memory = memory or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     os.putenv("SLURM_MEM_PER_NODE", str(memory // MB))
-    _folders[:] = work, temporary
+    folders[:] = work, temporary
     for name in ("TMPDIR", "HOME"):
         os.putenv(name, temporary)
     if tempfile := sys.modules.get("tempfile"):
@@ -156,4 +157,4 @@ def _do_nothing_in_the_folder(
 
 def _is_in_the_folder(path: Any) -> bool:
     whole = os.path.realpath(os.fsdecode(path)) + os.sep
-    return whole.startswith(tuple(folder + os.sep for folder in _folders))
+    return whole.startswith(tuple(folder + os.sep for folder in folders))

@@ -10,39 +10,10 @@ from collections.abc import Callable, Container
 from contextlib import suppress
 from typing import Any
 
-from sandbox._guest.confinement.os_functions import Entries, wrap
+from sandbox._guest.confinement.os_functions import Entries, Entry, wrap
 from sandbox._wire.folders import READ_ONLY_FOLDER
 
 _status_of = os.stat
-
-
-class _File:
-    """Takes the place of a link's `os.DirEntry`. It knows its type, which saves a system call."""
-
-    __slots__ = ("_entry", "name", "path")
-
-    def __init__(self, entry: os.DirEntry[Any]) -> None:
-        self._entry, self.name, self.path = entry, entry.name, entry.path
-
-    def __fspath__(self) -> Any:
-        return self.path
-
-    def __repr__(self) -> str:
-        return repr(self._entry)
-
-    def is_file(self, *, follow_symlinks: bool = True) -> bool:
-        return True
-
-    def is_dir(self, *, follow_symlinks: bool = True) -> bool:
-        return False
-
-    is_symlink = is_junction = is_dir
-
-    def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
-        return self._entry.stat()
-
-    def inode(self) -> int:
-        return self._entry.stat().st_ino
 
 
 def hide_links(but: Container[int]) -> None:
@@ -61,8 +32,11 @@ def hide_links(but: Container[int]) -> None:
         if stat.S_IMODE(_status_of("." if path is None else path).st_mode) != READ_ONLY_FOLDER:
             return entries
         with entries:
-            shown = [_File(e) if e.is_symlink() and e.inode() not in but else e for e in entries]
-        return Entries(iter(shown))
+            return Entries(iter([*map(shown, entries)]))
+
+    def shown(entry: os.DirEntry[Any]) -> object:
+        is_hidden = entry.is_symlink() and entry.inode() not in but
+        return Entry(entry.name, entry.path, stat.S_IFREG, entry.stat) if is_hidden else entry
 
     wrap("stat", status)
     wrap("lstat", status)

@@ -1,13 +1,14 @@
 """The system calls that a guest may make. Every other one fails with EPERM."""
 
 import ctypes
-import ctypes.util
 import errno
 import importlib
 import mmap
 import os
 import signal
 import struct
+import sys
+from types import SimpleNamespace
 from typing import Any
 
 from sandbox._guest.channel import SOCKET_FD
@@ -98,14 +99,17 @@ class Filter:
 def load_library() -> None:
     """Import pyseccomp, and leave it to the loader to find its libraries.
 
-    It would ask `find_library`, which starts `ldconfig`, and finds nothing on musl.
+    It would ask `ctypes.util`, which loads slowly, starts `ldconfig`, and finds nothing on musl.
     """
-    find_library, names = ctypes.util.find_library, {"seccomp": "libseccomp.so.2"}
-    vars(ctypes.util)["find_library"] = names.get  # `None` stands for the C library
+    util: Any = SimpleNamespace(find_library={"seccomp": "libseccomp.so.2"}.get)  # `None` is libc
+    real = sys.modules.get("ctypes.util")
+    sys.modules["ctypes.util"] = vars(ctypes)["util"] = util
     try:
         importlib.import_module("pyseccomp")
     finally:
-        vars(ctypes.util)["find_library"] = find_library
+        del sys.modules["ctypes.util"], vars(ctypes)["util"]
+        if real:
+            sys.modules["ctypes.util"] = vars(ctypes)["util"] = real
 
 
 def number_of(call: str) -> int:

@@ -7,7 +7,6 @@ import traceback
 from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import pairwise
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -122,9 +121,7 @@ class PythonInterpreter:
         self._names.scan_new_modules()
 
     def after_fork(self) -> None:
-        self.state.after_fork()
         if self._open_files:
-            self._pictures.use_folder(Path.cwd())
             self._importer.folder.install(self._builtins, lambda: self._channel.is_between_runs)
 
     def reseed(self, seed: bytes) -> None:
@@ -150,13 +147,14 @@ class PythonInterpreter:
     def _ending(self, call: Callable[..., Any], host: object) -> Callable[..., Any]:
         """Adapt a function that ends the snippet. What it is given stands for the run's value."""
 
-        def marking(*args: object, **kwargs: object) -> Any:
+        def ending(*args: object, **kwargs: object) -> Any:
+            self._pictures.show_open_figures()  # the host takes no image afterwards
             if self._marker:
                 copier = MarkingCopier(self._marker, False, 1, self._dataframes)
                 args, kwargs = copier.copy(args), copier.copy(kwargs)
             return call(*args, **kwargs)
 
-        return self._pictures.before_ending(marking, host)
+        return ending
 
     def _define(self, name: str, value: object) -> None:
         namespace, _, member = name.rpartition(".")
@@ -259,8 +257,7 @@ class PythonInterpreter:
             snippet = compile_snippet(code, self._filename)
         except checking.COMPILE_ERRORS as error:
             return Done(failure=checking.compile_failure(error))
-        for each in filter(None, snippet):
-            note_source(each, code)
+        note_source(snippet, code)
         self._script.begin(self._filename, code)
 
         def evaluate() -> bytes:

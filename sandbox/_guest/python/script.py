@@ -20,7 +20,7 @@ from sandbox._wire import bounds
 # tree also count towards the limit.
 _RECURSION_LIMIT = 2500
 _USUAL_RECURSION_LIMIT = 1000
-_FRAMES_BELOW_A_SNIPPET = 14
+_FRAMES_BELOW_A_SNIPPET = 15
 _GUEST_FOLDER = str(Path(__file__).parent.parent)
 _SOURCE_KEPT = bounds.MB
 _BYTES_PER_SNIPPET = 500

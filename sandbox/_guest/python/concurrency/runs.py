@@ -26,7 +26,7 @@ from sandbox._guest.python.concurrency.executors import busy_executors
 from sandbox._guest.python.concurrency.parallel import parallel_find, parallel_map
 from sandbox._guest.python.concurrency.scheduler import Deadlock, GreenletTask, scheduler, warn
 from sandbox._guest.python.language import awaited_calls
-from sandbox._guest.python.language.policy import CompiledSnippet
+from sandbox._guest.python.language.policy import VALUE
 
 _SECONDS_TO_CLEAN_UP = 1
 _CALLS_NAMED = 5
@@ -49,14 +49,10 @@ class Concurrency:
         for module in (threads, executors, asyncio_functions):
             module.install()
 
-    def evaluate(self, snippet: CompiledSnippet, globals: dict[str, Any]) -> Any:
+    def evaluate(self, snippet: CodeType, globals: dict[str, Any]) -> Any:
         """Run a snippet, which may await at its top level, and return its value."""
-        statements, last = snippet
-        if (statements and _awaits(statements)) or (last and _awaits(last)):
-            return self.call(partial(_evaluate_in_one_task, snippet, globals))
-        if statements:
-            self.call(partial(eval, statements, globals))
-        return self.call(partial(eval, last, globals)) if last else None
+        evaluate = _evaluate_in_one_task if snippet.co_flags & CO_COROUTINE else _evaluate
+        return self.call(partial(evaluate, snippet, globals))
 
     def call(self, function: Callable[[], Any]) -> Any:
         """Call a snippet's function. If it gives a coroutine, run that and give its result."""
@@ -89,20 +85,18 @@ class Concurrency:
             _stop_everything()
 
 
-def _awaits(code: CodeType) -> bool:
-    return bool(code.co_flags & CO_COROUTINE)
-
-
 def _is_unstarted(value: Any) -> bool:
     return type(value) is CoroutineType and not value.cr_suspended and bool(value.cr_frame)
 
 
-async def _evaluate_in_one_task(snippet: CompiledSnippet, globals: dict[str, Any]) -> Any:
-    value: Any = None
-    for code in snippet:
-        value = code and eval(code, globals)
-        if code and _awaits(code):
-            value = await value
+def _evaluate(snippet: CodeType, globals: dict[str, Any]) -> Any:
+    exec(snippet, globals)
+    return globals.pop(VALUE, None)
+
+
+async def _evaluate_in_one_task(snippet: CodeType, globals: dict[str, Any]) -> Any:
+    await eval(snippet, globals)
+    value = globals.pop(VALUE, None)
     return await value if _is_unstarted(value) else value
 
 

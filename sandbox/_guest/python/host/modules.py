@@ -6,9 +6,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from sandbox._guest.python.language.evaluation import checked_compile
+from sandbox._guest.python.language.evaluation import compile_module
 from sandbox._guest.python.language.policy import Refusal
-from sandbox._guest.python.script import publish_source
 
 FILE_PREFIX = "<module "
 
@@ -46,11 +45,7 @@ class HostModules:
     def exec_module(self, module: ModuleType) -> None:
         name = module.__name__
         source, filename = self._sources.get(name, b"").decode(), f"{FILE_PREFIX}{name}>"
-        try:
-            code = checked_compile(source, filename, "exec", dont_inherit=True)
-        except Refusal as refusal:
-            raise Refusal(f"line {refusal.line} of the module {name}: {refusal}") from None
-        publish_source(filename, source)
+        code = compile_module(source, filename, f"module {name}")
         vars(module).update(__builtins__=self._builtins, __file__=filename)
         exec(code, vars(module))
         self._on_loaded(name, vars(module), source.encode())

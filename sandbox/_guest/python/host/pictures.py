@@ -6,8 +6,7 @@ Those are `show`, `display`, a package's own `show`, its value, and leaving a fi
 import io
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from sandbox._guest.channel import Channel
@@ -32,9 +31,6 @@ class Pictures:
         self._shown: weakref.WeakSet[Any] = weakref.WeakSet()
         """The figures of matplotlib that this run has shown, or has failed to."""
         self._is_format_2 = False
-
-    def use_folder(self, folder: Path) -> None:
-        self._pages.folder = folder
 
     def begin_run(self, is_format_2: bool) -> None:
         self._is_format_2 = is_format_2
@@ -79,15 +75,6 @@ class Pictures:
     def show_open_figures(self) -> None:
         if figures := self._pyplot.open_figures():
             self._show_new(figures, "An open figure")
-
-    def before_ending(self, call: Callable[..., Any], _: object) -> Callable[..., Any]:
-        """Adapt a function that ends the snippet, after which the host takes no image."""
-
-        def ending(*args: object, **kwargs: object) -> Any:
-            self.show_open_figures()
-            return call(*args, **kwargs)
-
-        return ending
 
     def _show_new(self, pictures: Iterable[Any], what: str) -> None:
         drawings = (each if is_plotly_figure(each) else drawing_of(each) for each in pictures)

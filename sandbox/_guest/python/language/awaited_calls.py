@@ -12,9 +12,10 @@ import ast
 import copy
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import takewhile
+
+import msgspec
 
 AWAITABLE = "<awaitable>"
 DEFER = "<defer>"
@@ -50,10 +51,9 @@ _Takers = list[ast.expr]
 """The functions that are given a result. `await` itself adds none, since it needs no checking."""
 
 
-@dataclass
-class _Variable:
-    reads: list[ast.Name] = field(default_factory=list)
-    writes: list[ast.AST] = field(default_factory=list)
+class _Variable(msgspec.Struct):
+    reads: list[ast.Name] = []
+    writes: list[ast.AST] = []
 
 
 def defer_awaited_calls(tree: ast.AST) -> None:

@@ -54,7 +54,7 @@ def note_source(code: CodeType, text: str) -> None:
     """Remember the text from which the functions inside some code were compiled."""
     if CodeType in map(type, code.co_consts):
         source = _Source(text)
-        for inner in _inside(code):
+        for inner in code_inside(code):
             _remember(_sources, inner, source)
 
 
@@ -100,7 +100,7 @@ def _code(
         raise Unsavable
     if origin:
         source = _Source("", origin.fragments)
-        for each in (code, *_inside(code)):
+        for each in (code, *code_inside(code)):
             _remember(_sources, each, source)
         _publish(origin)
     return code
@@ -111,11 +111,11 @@ def _remember(table: dict[int, Any], code: CodeType, value: object) -> None:
     weakref.finalize(code, table.pop, id(code), None).atexit = False
 
 
-def _inside(code: CodeType) -> Iterator[CodeType]:
+def code_inside(code: CodeType) -> Iterator[CodeType]:
     for constant in code.co_consts:
         if type(constant) is CodeType:
             yield constant
-            yield from _inside(constant)
+            yield from code_inside(constant)
 
 
 def _outermost(tree: ast.AST) -> Iterator[Any]:
@@ -148,7 +148,7 @@ def _compiled_again(origin: _Origin) -> CodeType:
     found = [
         code
         for fragment in origin.fragments
-        for code in _inside(_compile(fragment, origin))
+        for code in code_inside(_compile(fragment, origin))
         if (code.co_name, code.co_firstlineno) == (origin.name, origin.line)
     ]
     if len(found) > 1:

@@ -9,20 +9,21 @@ from functools import wraps
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
-from sandbox._guest.python.language.bytecode import note_source
-from sandbox._guest.python.language.policy import FUTURE_FLAGS, INSERTED_NAMES, Policy
+from sandbox._guest.python.language.bytecode import code_inside, note_source
+from sandbox._guest.python.language.policy import FUTURE_FLAGS, INSERTED_NAMES, Policy, Refusal
+from sandbox._guest.python.script import publish_source
 
 
 def evaluators(snippet_builtins: dict[str, Any]) -> dict[str, Callable[..., Any]]:
     return {
-        "compile": checked_compile,
+        "compile": _checked_compile,
         "eval": _checked(builtins.eval, snippet_builtins),
         "exec": _checked(builtins.exec, snippet_builtins),
     }
 
 
 @wraps(compile)
-def checked_compile(
+def _checked_compile(
     source: Any,
     filename: Any,
     mode: str,
@@ -36,6 +37,14 @@ def checked_compile(
     if flags & ast.PyCF_ONLY_AST:
         return compile(source, filename, mode, flags, True, optimize, **options)
     return _compile(source, filename, mode, flags, optimize)
+
+
+def compile_module(source: str, filename: str, description: str) -> CodeType:
+    publish_source(filename, source)
+    try:
+        return _compile(source, filename, "exec", 0)
+    except Refusal as refusal:
+        raise Refusal(f"line {refusal.line} of the {description}: {refusal}") from None
 
 
 def _compile(source: Any, filename: Any, mode: str, flags: int, optimize: int = -1) -> CodeType:
@@ -75,5 +84,4 @@ def _future_flags(frame: FrameType) -> int:
 
 
 def _needs_inserted_names(code: CodeType) -> bool:
-    nested = (constant for constant in code.co_consts if isinstance(constant, CodeType))
-    return not INSERTED_NAMES.isdisjoint(code.co_names) or any(map(_needs_inserted_names, nested))
+    return any(INSERTED_NAMES.intersection(each.co_names) for each in (code, *code_inside(code)))

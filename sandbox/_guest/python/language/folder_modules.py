@@ -7,7 +7,6 @@ import os
 import sys
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from hashlib import sha256
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import decode_source, module_from_spec
@@ -15,24 +14,24 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import msgspec
+
 from sandbox._guest.missing_files import MissingFiles
 from sandbox._guest.python.language import standard_modules
-from sandbox._guest.python.language.evaluation import checked_compile
+from sandbox._guest.python.language.evaluation import compile_module
 from sandbox._guest.python.language.folder_finder import FolderFinder, Found
 from sandbox._guest.python.language.outdated import OutdatedVariables, forward
-from sandbox._guest.python.language.policy import Refusal
 from sandbox._guest.python.script import publish_source
 
 FILE_PREFIX = "./"
 """Starts the file name in such a module's code. The folder's own path differs between guests."""
 
 
-@dataclass
-class Loaded:
+class Loaded(msgspec.Struct):
     module: ModuleType
     found: Found
     digest: bytes
-    imports: set[str] = field(default_factory=set)
+    imports: set[str] = set()
 
     def has_changed(self) -> bool:
         return _digest(_source(self.found.file)) != self.digest
@@ -186,12 +185,8 @@ class FolderModules:
         is_package_only = found.folders and not found.has_file
         data = None if is_package_only else Path(found.file).read_bytes()
         source, file = decode_source(data or b""), self.finder.relative(found.file)
-        try:
-            code = checked_compile(source, FILE_PREFIX + file, "exec", dont_inherit=True)
-        except Refusal as refusal:
-            raise Refusal(f"line {refusal.line} of the file {file}: {refusal}") from None
-        for filename in (FILE_PREFIX + file, found.file):
-            publish_source(filename, source)
+        code = compile_module(source, FILE_PREFIX + file, f"file {file}")
+        publish_source(found.file, source)
         if sys.modules.get(name) is not module:  # its caller has made it from a spec, for itself
             vars(module)["__builtins__"] = self._builtins
             return exec(code, vars(module))

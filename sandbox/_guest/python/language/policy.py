@@ -8,8 +8,9 @@ allow-list of syntax, so that a construct from a newer Python is refused until i
 import __future__
 
 import ast
+import functools
 from types import CodeType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 from RestrictedPython.transformer import INSPECT_ATTRIBUTES, RestrictingNodeTransformer
 
@@ -21,6 +22,7 @@ STOP_IF_HALTED = "<stop if halted>"
 GETATTR = "<getattr>"
 IMPORT = "<import>"
 INSERTED_NAMES = frozenset({STOP_IF_HALTED, GETATTR, IMPORT, *HELPERS})
+VALUE = "<value>"
 FUTURE_FLAGS: int = __future__.annotations.compiler_flag | __future__.barry_as_FLUFL.compiler_flag
 
 # Ordinary code uses these to name its caller, or the line of an error.
@@ -35,7 +37,7 @@ _CHECKED_WHEN_READ = {"__dict__", "__subclasses__", "__self__", "__getattribute_
 _STEPS = {"__code__", "tb_frame", "gi_code", "gi_frame"}
 _ORDINARY = (
     *("AsyncFunctionDef", "AsyncFor"),
-    *("Call", "Subscript", "Assign", "AugAssign", "AnnAssign", "For"),
+    *("Call", "Subscript", "Assign", "AugAssign", "AnnAssign", "For", "Expr", "BinOp"),
     *("comprehension", "FunctionDef", "Lambda", "ClassDef", "Nonlocal"),
     *("Match", "match_case", "MatchValue", "MatchSingleton", "MatchSequence", "MatchMapping"),
     *("MatchStar", "MatchAs", "MatchOr", "TypeAlias", "TypeVar", "TypeVarTuple", "ParamSpec"),
@@ -60,6 +62,9 @@ def internal_attribute_message(name: str) -> str:
 
 class Policy(RestrictingNodeTransformer):
     _may_await = False
+
+    def visit(self, node: ast.AST) -> Any:
+        return _visitor_of(type(node))(self, node)
 
     def error(self, node: ast.AST, info: str) -> NoReturn:
         raise Refusal(info, getattr(node, "lineno", None))
@@ -131,37 +136,30 @@ class Policy(RestrictingNodeTransformer):
             self.error(node, internal_attribute_message(name))
 
 
-for _name in _ORDINARY:
-    setattr(Policy, f"visit_{_name}", Policy.node_contents_visit)
-for _name in _LEAVES:
-    setattr(Policy, f"visit_{_name}", lambda self, node: node)
+@functools.cache
+def _visitor_of(kind: type) -> Any:
+    if kind.__name__ in _ORDINARY:
+        return ast.NodeTransformer.generic_visit
+    if kind.__name__ in _LEAVES:
+        return lambda policy, node: node
+    return getattr(Policy, f"visit_{kind.__name__}", Policy.generic_visit)
 
 
-class CompiledSnippet(NamedTuple):
-    """Code that awaits at its top level gives a coroutine, so use `Concurrency.evaluate` on it."""
+def compile_snippet(code: str, filename: str) -> CodeType:
+    """The result leaves a final expression's value in the global `VALUE`.
 
-    statements: CodeType | None
-    last: CodeType | None
-    """The final expression, if there is one."""
-
-
-def compile_snippet(code: str, filename: str) -> CompiledSnippet:
-    module = compile(code, filename, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
-    assert isinstance(module, ast.Module)
+    Code that awaits at its top level gives a coroutine, so use `Concurrency.evaluate` on it.
+    """
+    module: Any = compile(code, filename, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
     last = module.body[-1] if module.body else None
     Policy().visit(module)
-    expression = None
     if isinstance(last, ast.Expr):
-        module.body.pop()
-        expression = ast.Expression(last.value)
-    statements = _compile(module, filename, "exec") if module.body else None
-    value = _compile(expression, filename, "eval") if expression else None
-    return CompiledSnippet(statements, value)
-
-
-def _compile(tree: ast.Module | ast.Expression, filename: str, mode: str) -> CodeType:
-    code: CodeType = compile(tree, filename, mode, ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, True)
-    return code
+        target = ast.Name(VALUE, ast.Store())
+        module.body[-1] = assignment = ast.Assign([target], last.value)
+        for node in (target, assignment):
+            node.lineno, node.col_offset = last.lineno, last.col_offset
+    compiled: CodeType = compile(module, filename, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, True)
+    return compiled
 
 
 def _call(name: str, at: ast.AST, *args: ast.expr) -> ast.Call:

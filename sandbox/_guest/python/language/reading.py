@@ -3,8 +3,8 @@
 import ast
 import gc
 import opcode
-from collections.abc import Callable, Iterable, Iterator
-from types import CodeType, FunctionType, ModuleType
+from collections.abc import Callable, Iterable
+from types import FunctionType, ModuleType
 from typing import Any
 
 from sandbox._guest.mistakes import (
@@ -17,6 +17,7 @@ from sandbox._guest.mistakes import (
     Reading,
     Use,
 )
+from sandbox._guest.python.language.bytecode import code_inside
 from sandbox._wire.messages import UNKNOWN
 
 _DYNAMIC_NAMES = frozenset({
@@ -384,7 +385,7 @@ def effects_of_earlier_code(filenames: tuple[str, ...], globals: dict[str, Any])
 
     It looks at every object, and so is slow beside much data.
     """
-    found, seen, builtins = Reading(), set[CodeType](), globals["__builtins__"]
+    found, builtins = Reading(), globals["__builtins__"]
     ways_in = {
         id(globals),
         id(builtins),
@@ -395,23 +396,13 @@ def effects_of_earlier_code(filenames: tuple[str, ...], globals: dict[str, Any])
         for name, value in globals.items()
         if name != "__builtins__"
     )
-    for each in gc.get_objects():
-        if type(each) is FunctionType and each.__code__.co_filename.startswith(
-            (*filenames, "<string>")
-        ):
-            for code in _code_in(each.__code__, seen):
-                # A name that is read counts too, which saves decoding the instructions.
-                names, operations = code.co_names, code.co_code[::2]
-                found.bound.update(names if _SETS_A_GLOBAL in operations else ())
-                found.bound_members.update(names if _SETS_A_MEMBER in operations else ())
-                found.is_dynamic |= not (_DYNAMIC_NAMES | _DYNAMIC_ATTRIBUTES).isdisjoint(names)
+    filenames = (*filenames, "<string>")
+    functions = (each for each in gc.get_objects() if type(each) is FunctionType)
+    for outer in {f.__code__ for f in functions if f.__code__.co_filename.startswith(filenames)}:
+        for code in (outer, *code_inside(outer)):
+            # A name that is read counts too, which saves decoding the instructions.
+            names, operations = code.co_names, code.co_code[::2]
+            found.bound.update(names if _SETS_A_GLOBAL in operations else ())
+            found.bound_members.update(names if _SETS_A_MEMBER in operations else ())
+            found.is_dynamic |= not (_DYNAMIC_NAMES | _DYNAMIC_ATTRIBUTES).isdisjoint(names)
     return found
-
-
-def _code_in(code: CodeType, seen: set[CodeType]) -> Iterator[CodeType]:
-    if code not in seen:
-        seen.add(code)
-        yield code
-        for constant in code.co_consts:
-            if isinstance(constant, CodeType):
-                yield from _code_in(constant, seen)

@@ -2,12 +2,15 @@
 
 import importlib
 import io
+import os
 import sys
 import zoneinfo
 from contextlib import suppress
 from pathlib import Path
 
 import tzdata
+
+from sandbox._wire.folders import opened_folder
 
 _PRELOADED = (
     *("__future__", "abc", "array", "ast", "asyncio", "base64", "binascii", "bisect", "calendar"),
@@ -92,9 +95,11 @@ def _preload_time_zones() -> None:
     package = Path(tzdata.__file__).parent
     names = (package / "zones").read_text().split()
     zones = {}
-    for name in names:
-        with io.FileIO(f"{package}/zoneinfo/{name}") as file:
-            zones[name] = file.readall()
+    with opened_folder(f"{package}/zoneinfo") as folder:
+        for name in names:  # a file object would take twice as long
+            file = os.open(name, os.O_RDONLY, dir_fd=folder)
+            zones[name] = os.read(file, os.fstat(file).st_size)
+            os.close(file)
 
     def load(key: str) -> io.BytesIO:
         if key not in zones:

@@ -6,6 +6,7 @@ import itertools
 from pathlib import Path
 from typing import Any
 
+from sandbox._guest.confinement import environment
 from sandbox._guest.python.packages.import_hooks import ImportHooks
 from sandbox._wire.dataframes.objects import is_instance
 
@@ -23,8 +24,6 @@ def is_plotly_figure(value: object) -> bool:
 
 class PlotlyPages:
     def __init__(self, hooks: ImportHooks) -> None:
-        self.folder = Path()
-        """Where the pages go, also after a snippet has changed its current folder."""
         self._written: set[bytes] = set()
         hooks.add("plotly.io", self._adapt)
 
@@ -39,7 +38,9 @@ class PlotlyPages:
         digest = hashlib.sha256(html).digest()
         if if_new and digest in self._written:
             return
-        paths = (self.folder / f"figure-{number}.html" for number in itertools.count(1))
+        # A snippet may have changed its current folder.
+        folder = Path(*environment.folders[:1])
+        paths = (folder / f"figure-{number}.html" for number in itertools.count(1))
         path = next(path for path in paths if not path.exists())
         try:
             path.write_bytes(html)

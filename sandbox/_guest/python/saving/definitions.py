@@ -6,7 +6,6 @@ are pickled, only to see whether that still gives the same bytes.
 
 import enum
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from hashlib import sha256
 from importlib.util import MAGIC_NUMBER
 from types import CodeType, ModuleType
@@ -40,8 +39,7 @@ def name_of(key: Key) -> str:
     return key[1] if key[0] == MAIN else ".".join(key)
 
 
-@dataclass
-class _Definition:
+class _Definition(msgspec.Struct):
     value: object
     digest: bytes | None
     """It is `None` if the value cannot be pickled, so that a change to it cannot be seen."""

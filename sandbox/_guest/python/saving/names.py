@@ -98,15 +98,18 @@ class KnownNames:
     def _scan(self, module: str, names: Mapping[str, Any]) -> None:
         package, by_id = module.partition(".")[0], self.by_id
         for name, value in names.items():
-            if (kind := type(value)) in _VALUES or issubclass(kind, enum.Enum):
+            if (kind := type(value)) in _VALUES:
                 continue
             # An instance of another package's class is as likely to be a cached value, such as a
             # compiled pattern. Its name could be gone in the next version.
-            is_its_own = str(kind.__module__).partition(".")[0] in (package, "builtins")
-            if (is_its_own or callable(value) or module == "sys") and (
-                (known := by_id.get(id(value))) is None
-                or (known[1].startswith("_") and not name.startswith("_"))
-            ):
+            is_its_own = (
+                callable(value)
+                or module == "sys"
+                or str(kind.__module__).partition(".")[0] in (package, "builtins")
+            )
+            known = by_id.get(id(value))
+            is_best = not known or (known[1].startswith("_") and not name.startswith("_"))
+            if is_its_own and is_best and not isinstance(kind, enum.EnumType):
                 by_id[id(value)] = module, name, value
 
 

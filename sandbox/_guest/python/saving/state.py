@@ -31,10 +31,6 @@ class State:
         self._randomness = randomness
         self._config = config
         self._writer = VariableWriter(definitions)
-        self._folder = ""
-
-    def after_fork(self) -> None:
-        self._folder = str(Path.cwd()) if self._config.folder else ""
 
     def save(self, pieces: PieceWriter, *, in_reply: bool) -> Contents:
         imported = list(self._importer.imported)
@@ -44,10 +40,10 @@ class State:
         extras |= folder_modules.globals_of(self._importer.folder)
         contents = self._writer.save(pieces, extras, in_reply=in_reply)
         generators, lost = self._randomness.save(may_have_drawn=bool(imported))
-        folder = "."
-        if self._folder and imported:
+        folder, finder = ".", self._importer.folder.finder
+        if finder and imported:
             with suppress(OSError):  # it has been removed
-                folder = os.path.relpath(Path.cwd(), self._folder)
+                folder = os.path.relpath(Path.cwd(), finder.root)
         index = [contents.index, imported, generators, folder]
         if imported or self._importer.folder.loaded:
             index += folder_modules.describe(self._importer.folder, contents.lost)
@@ -82,10 +78,10 @@ class State:
             else:
                 lost.append(name_of(key))
         self._randomness.restore(generators)
-        if folder != "." and self._folder and not data_only:
+        if folder != "." and modules.finder and not data_only:
             try:
-                Path(self._folder, folder).mkdir(parents=True, exist_ok=True)
-                os.chdir(Path(self._folder, folder))
+                (current := modules.finder.root / folder).mkdir(parents=True, exist_ok=True)
+                os.chdir(current)
             except OSError:
                 lost.append("os.getcwd()")
         return lost

@@ -73,13 +73,17 @@ class VariableWriter:
         return Contents(index, names, sorted(map(name_of, save.lost)), has_dataframes)
 
     def _write(self, save: _Save) -> list[Pickler]:
-        variables, seeds, pieces, _, lost = save
+        variables, seeds, pieces, in_reply, lost = save
         for notes in filter(None, (self._entangled, self._deep, self._slow)):
             for key in [key for key in notes if id(variables.get(key)) != notes[key]]:
                 del notes[key]
         lost.update(self._slow)
         suspects = self._unsavable.intersection(variables) - lost
         lost.update(key for key in suspects if self._fails_at_once(variables[key], seeds))
+        if not (in_reply or self._large):
+            # These guesses about what has grown usually save the pass that would find it out.
+            self._large = [key for key, value in variables.items() if _is_long(value)][:1]
+            self._has_sets = True
         start = pieces.mark()
         # A pickler that has failed cannot be used, so whatever goes wrong begins another pass.
         while (streams := self._pass(save)) is None:
@@ -186,6 +190,10 @@ class VariableWriter:
             self._seconds += 1
             if self._seconds > _SECONDS_FOR_A_VARIABLE or self._seconds_in_all > _SECONDS_IN_ALL:
                 raise _TooSlow
+
+
+def _is_long(value: Any) -> bool:
+    return type(value) in (list, dict, str, bytes) and len(value) >= KB
 
 
 def _must_be_shared(value: Any) -> bool:

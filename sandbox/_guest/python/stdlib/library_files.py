@@ -1,16 +1,15 @@
 """Has the host read the files of libraries, for a guest that cannot open them."""
 
-import builtins
 import errno
 import io
 import os
 import stat
 from collections.abc import Callable
-from functools import partial, wraps
+from functools import partial
 from typing import IO, Any
 
 from sandbox._guest.channel import Channel
-from sandbox._guest.confinement.os_functions import Entries, wrap
+from sandbox._guest.confinement.os_functions import Entries, Entry, wrap, wrap_open
 from sandbox._wire.libraries import PIECE_SIZE, is_within
 from sandbox._wire.messages import FilePiece
 
@@ -33,13 +32,7 @@ class LibraryFiles:
 
     def install(self) -> None:
         """Have Python's own functions read packages' data files, such as fonts and templates."""
-        plain_open = io.open
-
-        @wraps(plain_open)
-        def open(*args: Any, **options: Any) -> object:
-            return self._divert(_open, plain_open, *args, **options)
-
-        vars(io)["open"] = vars(builtins)["open"] = open
+        wrap_open(partial(self._divert, _open))
         wrap("stat", partial(self._divert, _status))
         wrap("lstat", partial(self._divert, _status))
         wrap("listdir", partial(self._divert, _names))
@@ -63,13 +56,8 @@ class LibraryFile(io.RawIOBase):
     mode = "rb"
 
     def __init__(self, channel: Channel, path: str, first: FilePiece) -> None:
-        self.name, self.kind, self.size, self.modified = (
-            path,
-            first.kind,
-            first.size,
-            first.modified,
-        )
-        self._channel = channel
+        self.name, self.channel = path, channel
+        self.kind, self.size, self.modified = first.kind, first.size, first.modified
         self._pieces = {0: first.data}
         self._position = 0
 
@@ -90,7 +78,7 @@ class LibraryFile(io.RawIOBase):
             return 0
         number, start = divmod(self._position, PIECE_SIZE)
         if number not in self._pieces:
-            self._pieces[number] = self._channel.read_file(self.name, number).data
+            self._pieces[number] = self.channel.read_file(self.name, number).data
         data = self._pieces[number][start : start + len(buffer)]
         buffer[: len(data)] = data
         self._position += len(data)
@@ -126,32 +114,13 @@ def _names(folder: LibraryFile) -> list[str]:
     return [os.fsdecode(name) for name in folder.readall().split(b"/") if name]
 
 
-class _Entry:
-    """Takes the place of an `os.DirEntry`."""
-
-    def __init__(self, folder: str, name: str) -> None:
-        self.name, self.path = name, f"{folder}/{name}"
-
-    def __fspath__(self) -> str:
-        return self.path
-
-    def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
-        return os.stat(self.path)  # noqa: PTH116
-
-    def is_file(self, *, follow_symlinks: bool = True) -> bool:
-        return os.path.isfile(self.path)  # noqa: PTH113
-
-    def is_dir(self, *, follow_symlinks: bool = True) -> bool:
-        return os.path.isdir(self.path)  # noqa: PTH112
-
-    def is_symlink(self) -> bool:
-        return False
-
-    is_junction = is_symlink
-
-
 def _entries(folder: LibraryFile) -> Entries:
-    return Entries(iter([_Entry(folder.name, name) for name in _names(folder)]))
+    def entry(name: str) -> Entry:
+        path = f"{folder.name}/{name}"
+        mode = _MODES.get(folder.channel.read_file(path, 0).kind, 0)
+        return Entry(name, path, mode, partial(os.stat, path))
+
+    return Entries(map(entry, _names(folder)))
 
 
 def _error(number: int, path: str) -> OSError:

@@ -33,8 +33,8 @@ _NO_LANDLOCK = (
     "This machine's kernel has no Landlock, so a package cannot start a thread, and its native "
     "code cannot open a file."
 )
-_NEEDS_LANDLOCK = re.compile(
-    "not permitted|(start|spawn|launch|create).{0,20} thread|locate.{0,20} timezone", re.IGNORECASE
+_NEEDS_LANDLOCK = (
+    "(?i)not permitted|(start|spawn|launch|create).{0,20} thread|locate.{0,20} timezone"
 )
 _NO_PROCESSES = "A snippet cannot start or signal a process."
 _NO_THREADS = (
@@ -44,7 +44,7 @@ _NO_THREADS = (
 _NO_TIMERS = "A snippet gets no signals. Compare time.monotonic() with a deadline."
 _NO_INSTALLING = "Only the host can add a package: it installs it, and names it in allow_imports."
 _NO_SYSTEM = "A snippet cannot see the machine's users, processes or settings."
-_NEEDS_A_FOLDER = re.compile("No usable temporary directory|into a non-existent directory")
+_NEEDS_A_FOLDER = ("No usable temporary directory", "into a non-existent directory")
 """What tempfile and pandas say when the kernel refuses them every folder."""
 _CAUSES_SEARCHED = 5
 
@@ -201,9 +201,11 @@ class Outside:
         if type(error) is EOFError and str(error) == "EOF when reading a line":
             return ". A snippet's standard input is empty, because nobody is at a keyboard."
         is_about_a_file = type(error) is PermissionError and error.filename
-        if (is_about_a_file or _NEEDS_A_FOLDER.search(text)) and not self._has_folder:
+        if (
+            is_about_a_file or any(words in text for words in _NEEDS_A_FOLDER)
+        ) and not self._has_folder:
             return f". {self._no_files}"
-        if self._lacks_landlock and _NEEDS_LANDLOCK.search(text):
+        if self._lacks_landlock and re.search(_NEEDS_LANDLOCK, text):
             return f"\n{_NO_LANDLOCK}"
         if type(error) is PermissionError and error.errno == errno.EPERM:
             return ". The sandbox does not allow this system call."

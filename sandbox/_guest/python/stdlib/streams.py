@@ -3,7 +3,6 @@
 import builtins
 import codecs
 import io
-import os
 import sys
 import weakref
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from functools import partial, wraps
 from typing import IO, Any
 
 from sandbox._guest.channel import Channel
+from sandbox._guest.confinement.os_functions import wrap, wrap_open
 from sandbox._guest.missing_files import MissingFiles
 from sandbox._wire.text import sendable
 
@@ -30,8 +30,8 @@ class Streams:
         for descriptor, name in ((1, "stdout"), (2, "stderr")):
             stream = self._open(descriptor, "w")
             vars(sys).update({name: stream, f"__{name}__": stream})
-        vars(os)["write"] = self._diverting(os.write, self._write)
-        vars(io)["open"] = vars(builtins)["open"] = self._diverting(io.open, self._open)
+        wrap("write", partial(_divert, self._write))
+        wrap_open(partial(_divert, self._open))
 
     def printer(self) -> Callable[..., None]:
         """Return a `print` that sends one message, and not one for each value and separator."""
@@ -82,15 +82,18 @@ class Streams:
         vars(text).update(mode="w", reconfigure=partial(_reconfigure, text))
         return text
 
-    @staticmethod
-    def _diverting(usual: Callable[..., Any], diverted: Callable[..., Any]) -> Callable[..., Any]:
-        # The real descriptors lead to /dev/null, where the output would be lost without a sign.
-        @wraps(usual)
-        def call(file: object, *args: object, **kwargs: object) -> Any:
-            is_output = type(file) is int and file in _DESCRIPTORS
-            return (diverted if is_output else usual)(file, *args, **kwargs)
 
-        return call
+def _divert(
+    diverted: Callable[..., Any],
+    usual: Callable[..., Any],
+    /,
+    file: Any,
+    *args: Any,
+    **options: Any,
+) -> object:
+    """The real descriptors lead to /dev/null, where the output would be lost without a sign."""
+    is_output = type(file) is int and file in _DESCRIPTORS
+    return (diverted if is_output else usual)(file, *args, **options)
 
 
 class _Output(io.BufferedIOBase):
@@ -130,20 +133,17 @@ class OpenFiles:
 
     def __init__(self, missing: MissingFiles) -> None:
         self._files: weakref.WeakSet[IO[Any]] = weakref.WeakSet()
-        plain_open = io.open
+        self._missing = missing
+        wrap_open(self._open)
 
-        @wraps(plain_open)
-        def open(*args: Any, **kwargs: Any) -> IO[Any]:
-            try:
-                file: IO[Any] = plain_open(*args, **kwargs)
-            except FileNotFoundError as error:
-                if isinstance(error.filename, str) and (hint := missing.after_miss(error.filename)):
-                    error.strerror = f"{error.strerror} ({hint})"
-                raise
-            self._files.add(file)
-            return file
-
-        vars(io)["open"] = vars(builtins)["open"] = open
+    def _open(self, usual: Callable[..., IO[Any]], /, *args: Any, **options: Any) -> IO[Any]:
+        try:
+            self._files.add(file := usual(*args, **options))
+        except FileNotFoundError as error:
+            if isinstance(name := error.filename, str) and (hint := self._missing.after_miss(name)):
+                error.strerror = f"{error.strerror} ({hint})"
+            raise
+        return file
 
     def flush(self) -> None:
         """Flush every file, and then raise the first error. A file is reported only once."""
