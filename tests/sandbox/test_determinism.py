@@ -158,6 +158,26 @@ async def test_python_repeats_itself(guests, expression):
     await replayed(guests("python"), f"{imports}\nnote({expression})")
 
 
+async def test_loops_that_read_clocks_repeat_every_reading_in_its_place(guests):
+    code = """import os, time
+sources = time.time, time.monotonic_ns, time.perf_counter, os.getpid, lambda: note(len(seen))
+seen = []
+for count in (1, 2, 3, 1500):
+    for read in sources:
+        seen += [read() for _ in range(count if read in sources[:3] else 1)]
+seen"""
+    await replayed(guests("python"), code)
+
+
+async def test_a_clock_still_works_after_it_has_met_the_recursion_limit(python):
+    code = """import time
+def descend(): time.time(); time.monotonic(); descend()
+try: descend()
+except RecursionError: stopped = True
+[stopped, time.time() > 0, time.monotonic() > 0]"""
+    assert (await python.run(code)).value == [True] * 3
+
+
 async def test_the_present_is_the_tapes_wherever_it_is_a_default(guests):
     live, replay = guests("python")
     tape = (await live.run("import time\ntime.time()")).tape

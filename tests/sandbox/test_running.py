@@ -39,6 +39,22 @@ async def test_variables_and_functions_last_even_after_an_error(box, pick):
     assert (await box.run("f()")).value == 21
 
 
+async def test_a_rehearsal_leaves_no_name_behind(language, pick):
+    code = pick(
+        "local found = 0 for _, name in ipairs{'tool', 'x', 'y'} do\n"
+        "found = found + (rawget(_G, name) == nil and 0 or 1) end return found",
+        "import builtins\nlen({'tool', 'x', 'y'} & {*globals(), *dir(builtins)})",
+    )
+    for _ in range(3):  # a server's first guest has had no rehearsal
+        async with Sandbox(language) as box:
+            assert (await box.run(code)).value == 0
+
+
+async def test_a_python_snippets_value_is_not_kept_among_its_globals(python):
+    await python.run("import asyncio\nawait asyncio.sleep(0, 1)")
+    assert (await python.run("[name for name in globals() if name[0] != '_']")).value == ["asyncio"]
+
+
 async def test_an_input_of_none_replaces_the_variable(box):
     await box.run("x = 1")
     assert (await box.run("x", inputs={"x": None})).value is None

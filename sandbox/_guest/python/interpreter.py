@@ -16,7 +16,7 @@ from sandbox._guest import hints
 from sandbox._guest.channel import Channel
 from sandbox._guest.missing_files import MissingFiles
 from sandbox._guest.mistakes import OTHER, Names
-from sandbox._guest.python.concurrency import Concurrency
+from sandbox._guest.python.concurrency import runs
 from sandbox._guest.python.host import modules as host_modules
 from sandbox._guest.python.host.functions import Function, Namespace, call_host, last_calls_function
 from sandbox._guest.python.host.pictures import Pictures
@@ -72,7 +72,7 @@ class PythonInterpreter:
         self._randomness = Randomness(channel.tape)
         prelude = runpy.run_path(config.prelude) if config.prelude else {}
         self._channel = channel
-        self._concurrency = Concurrency(channel)
+        runs.install(channel)
         self._importer = Importer(config.imports, self._after_import)
         self._randomness.watch_packages()  # this looks at which ones the importer has loaded
         hooks = ImportHooks()
@@ -103,7 +103,7 @@ class PythonInterpreter:
         self._builtins["show"] = self._pictures.show
         self._builtins["display"] = self._pictures.display
         self._builtins["last_calls"] = last_calls_function(channel, config.dataframes)
-        self._builtins.update(self._concurrency.builtins)
+        self._builtins.update(runs.BUILTINS)
         self._standard_builtins = dict(self._builtins)
         self._globals = self._script.globals
         self._globals["__builtins__"] = self._builtins
@@ -230,7 +230,7 @@ class PythonInterpreter:
             variables = self._definitions.named_variables()
             return pack_variable(variables, self._dataframes, self._marker, *args)
         function = self._find_function(request.function)
-        value = self._concurrency.call(partial(function, *args, **kwargs))
+        value = runs.call(function, *args, **kwargs)
         del args, kwargs  # encoding the value may need their memory
         return self._packed(value)
 
@@ -261,7 +261,7 @@ class PythonInterpreter:
         self._script.begin(self._filename, code)
 
         def evaluate() -> bytes:
-            value = self._concurrency.evaluate(snippet, self._globals)
+            value = runs.evaluate(snippet, self._globals)
             return self._packed(value if wants_value else None)
 
         return self._outcome_of(evaluate, code)
@@ -286,10 +286,11 @@ class PythonInterpreter:
                 raise
             return pack(None)
         finally:
+            has_failed = sys.exception() is not None
             try:
                 self._script.end()
             finally:
-                self._concurrency.end_run()
+                runs.end_run(has_failed)
             if self._filename != "<setup>" and not isinstance(sys.exception(), MemoryError):
                 self._pictures.end_run()
             if self._open_files:

@@ -5,7 +5,6 @@ import contextvars
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from inspect import CO_COROUTINE
 from types import CodeType, CoroutineType, TracebackType
 from typing import Any
@@ -30,71 +29,63 @@ from sandbox._guest.python.language.policy import VALUE
 
 _SECONDS_TO_CLEAN_UP = 1
 _CALLS_NAMED = 5
+BUILTINS: dict[str, Any] = {
+    "parallel_map": parallel_map,
+    "parallel_find": parallel_find,
+    awaited_calls.AWAITABLE: awaitable,
+    awaited_calls.DEFER: asyncio_functions.defer,
+    awaited_calls.DEFER_IN_MAP: asyncio_functions.defer_in_map,
+    awaited_calls.DEFER_IF_AWAITED: asyncio_functions.defer_if_awaited,
+    awaited_calls.CHECK_GATHERED: asyncio_functions.check_gathered,
+}
 
 
-class Concurrency:
-    def __init__(self, channel: Channel) -> None:
-        self._channel = scheduler.channel = channel
-        self._has_failed = False
-        self._has_ended = True
-        self.builtins: dict[str, Any] = {
-            "parallel_map": parallel_map,
-            "parallel_find": parallel_find,
-            awaited_calls.AWAITABLE: awaitable,
-            awaited_calls.DEFER: asyncio_functions.defer,
-            awaited_calls.DEFER_IN_MAP: asyncio_functions.defer_in_map,
-            awaited_calls.DEFER_IF_AWAITED: asyncio_functions.defer_if_awaited,
-            awaited_calls.CHECK_GATHERED: asyncio_functions.check_gathered,
-        }
-        for module in (threads, executors, asyncio_functions):
-            module.install()
+def install(channel: Channel) -> None:
+    scheduler.channel = channel
+    for module in (threads, executors, asyncio_functions):
+        module.install()
 
-    def evaluate(self, snippet: CodeType, globals: dict[str, Any]) -> Any:
-        """Run a snippet, which may await at its top level, and return its value."""
-        evaluate = _evaluate_in_one_task if snippet.co_flags & CO_COROUTINE else _evaluate
-        return self.call(partial(evaluate, snippet, globals))
 
-    def call(self, function: Callable[[], Any]) -> Any:
-        """Call a snippet's function. If it gives a coroutine, run that and give its result."""
-        if self._has_ended:
-            self._has_ended = self._has_failed = False
-            if scheduler.is_in_use:  # an `atexit` function or a thread has left something
-                _stop_everything()
-        try:
-            result = function()
-            if _is_unstarted(result):
-                result = _run_at_top_level(result)
-            self._has_failed = False
-            return result
-        except BaseException as error:
-            self._has_failed = not (isinstance(error, SystemExit) and error.code in (None, 0))
-            if _is_from_task_group(error):
-                raise _first_cause(error) from None
-            raise
+def evaluate(snippet: CodeType, globals: dict[str, Any]) -> Any:
+    """Run a snippet, which may await at its top level, and return its value."""
+    return call(_in_one_task if snippet.co_flags & CO_COROUTINE else _at_once, snippet, globals)
 
-    def end_run(self) -> None:
-        self._has_ended = True
-        if not scheduler.is_in_use:
-            return
-        try:
-            if not self._channel.halted:
-                _wind_down(self._has_failed)
-                if self._channel.tape.is_playing:
-                    time.monotonic()  # a log in format 2 may have a reading for a brief cleanup
-        finally:
-            _stop_everything()
+
+def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Begin a run by calling a function. If it gives a coroutine, run that and give its result."""
+    if scheduler.is_in_use:  # an `atexit` function or a thread has left something
+        _stop_everything()
+    try:
+        result = function(*args, **kwargs)
+        return _run_at_top_level(result) if _is_unstarted(result) else result
+    except BaseExceptionGroup as error:
+        if _is_from_task_group(error):
+            raise _first_cause(error) from None
+        raise
+
+
+def end_run(has_failed: bool) -> None:
+    if not scheduler.is_in_use:
+        return
+    try:
+        if not scheduler.channel.halted:
+            _wind_down(has_failed)
+            if scheduler.channel.tape.is_playing:
+                time.monotonic()  # a log in format 2 may have a reading for a brief cleanup
+    finally:
+        _stop_everything()
 
 
 def _is_unstarted(value: Any) -> bool:
     return type(value) is CoroutineType and not value.cr_suspended and bool(value.cr_frame)
 
 
-def _evaluate(snippet: CodeType, globals: dict[str, Any]) -> Any:
+def _at_once(snippet: CodeType, globals: dict[str, Any]) -> Any:
     exec(snippet, globals)
     return globals.pop(VALUE, None)
 
 
-async def _evaluate_in_one_task(snippet: CodeType, globals: dict[str, Any]) -> Any:
+async def _in_one_task(snippet: CodeType, globals: dict[str, Any]) -> Any:
     await eval(snippet, globals)
     value = globals.pop(VALUE, None)
     return await value if _is_unstarted(value) else value

@@ -320,19 +320,16 @@ class Scheduler:
             if self._ready and not self.channel.halted:
                 self._ready.popleft()()
 
-    def stop(self, task: GreenletTask) -> None:
-        """Unwind a task at once, and do not let it wait again. `is_stopping` must be set."""
-        task.is_cancelled = True
-        try:
-            self.resume(task)
-        except MemoryError:
-            raise
-        except BaseException:
-            pass  # nothing is left that could receive the task's error
-
     def stop_all(self) -> None:
+        """Unwind each task at once, and do not let it wait again. `is_stopping` must be set."""
         while self._tasks:
-            self.stop(next(reversed(self._tasks)))
+            (task := next(reversed(self._tasks))).is_cancelled = True
+            try:
+                self.resume(task)
+            except MemoryError:
+                raise
+            except BaseException:
+                pass  # nothing is left that could receive the task's error
 
     def reset(self) -> None:
         for ticket in list(self._on_answer):

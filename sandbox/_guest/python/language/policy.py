@@ -148,7 +148,7 @@ def _visitor_of(kind: type) -> Any:
 def compile_snippet(code: str, filename: str) -> CodeType:
     """The result leaves a final expression's value in the global `VALUE`.
 
-    Code that awaits at its top level gives a coroutine, so use `Concurrency.evaluate` on it.
+    Code that awaits at its top level gives a coroutine, so use `runs.evaluate` on it.
     """
     module: Any = compile(code, filename, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
     last = module.body[-1] if module.body else None

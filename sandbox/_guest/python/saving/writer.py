@@ -64,7 +64,7 @@ class VariableWriter:
             unchanged = definitions.unchanged(pieces.room if in_reply else None)
             variables = definitions.variables(unchanged) | dict(extras)
             save = _Save(variables, definitions.seeds(unchanged), pieces, in_reply, set())
-            streams = self._write(save)
+            streams = self._write(save) if variables else []
         kept = [key for key in variables if key not in save.lost]
         written = [each.output.pieces for each in streams]
         index = [definitions.describe(unchanged), kept, written, *pandas_internals.release()]
