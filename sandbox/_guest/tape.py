@@ -100,7 +100,7 @@ class Tape:
 
     def take_news(self) -> Readings | None:
         self._end_batch()
-        if self._recorded == b"":
+        if self._recorded is not None and not self._recorded:
             return None
         recorded, self._recorded = self._recorded, bytearray()
         return Readings(None if recorded is None else bytes(recorded))

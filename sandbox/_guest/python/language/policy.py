@@ -64,7 +64,7 @@ class Policy(RestrictingNodeTransformer):
     _may_await = False
 
     def visit(self, node: ast.AST) -> Any:
-        return _visitor_of(type(node))(self, node)
+        return _visitor_of(type(node).__name__)(self, node)
 
     def error(self, node: ast.AST, info: str) -> NoReturn:
         raise Refusal(info, getattr(node, "lineno", None))
@@ -137,12 +137,12 @@ class Policy(RestrictingNodeTransformer):
 
 
 @functools.cache
-def _visitor_of(kind: type) -> Any:
-    if kind.__name__ in _ORDINARY:
+def _visitor_of(kind: str) -> Any:
+    if kind in _ORDINARY:
         return ast.NodeTransformer.generic_visit
-    if kind.__name__ in _LEAVES:
+    if kind in _LEAVES:
         return lambda policy, node: node
-    return getattr(Policy, f"visit_{kind.__name__}", Policy.generic_visit)
+    return getattr(Policy, f"visit_{kind}", Policy.generic_visit)
 
 
 def compile_snippet(code: str, filename: str) -> CodeType:
