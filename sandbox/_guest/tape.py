@@ -20,7 +20,7 @@ _READING = struct.Struct("<cq")
 _WALL, _MONOTONIC, _PROCESS_TIME, _THREAD_TIME, _OTHER_CLOCK = b"w", b"m", b"c", b"t", b"o"
 _SLEEP, _RANDOM, _SEED, _PROCESS_ID = b"z", b"r", b"s", b"p"
 _SEED_SIZE = 16
-_READINGS_IN_A_BATCH = 512
+_READINGS_IN_A_BATCH = 1024
 
 
 class Clock:
@@ -103,7 +103,7 @@ class Tape:
         if self._recorded is not None and not self._recorded:
             return None
         recorded, self._recorded = self._recorded, bytearray()
-        return Readings(None if recorded is None else bytes(recorded))
+        return Readings(recorded)  # type: ignore[arg-type]
 
     def read_by_id(self, clock_id: int) -> int:
         """Read one of the system's clocks, such as `time.CLOCK_BOOTTIME`."""
