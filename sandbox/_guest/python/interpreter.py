@@ -7,7 +7,6 @@ import traceback
 from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import pairwise
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -17,7 +16,7 @@ from sandbox._guest import hints
 from sandbox._guest.channel import Channel
 from sandbox._guest.missing_files import MissingFiles
 from sandbox._guest.mistakes import OTHER, Names
-from sandbox._guest.python.concurrency import Concurrency
+from sandbox._guest.python.concurrency import runs
 from sandbox._guest.python.host import modules as host_modules
 from sandbox._guest.python.host.functions import Function, Namespace, call_host, last_calls_function
 from sandbox._guest.python.host.pictures import Pictures
@@ -65,7 +64,7 @@ _ALLOCATIONS_BETWEEN_COLLECTIONS = 5000
 
 
 class PythonInterpreter:
-    REHEARSAL = b"x = 1 + 1", b"del x; 1"
+    REHEARSAL = b"x = {'a': 0}\nfor y in range(1):\n    x['a'] += tool(y + 1, b=y)\nx", b"del x, y"
 
     def __init__(self, config: GuestConfig, channel: Channel) -> None:
         sys.argv, sys.orig_argv = [""], []  # they held the fork server's own arguments
@@ -73,7 +72,7 @@ class PythonInterpreter:
         self._randomness = Randomness(channel.tape)
         prelude = runpy.run_path(config.prelude) if config.prelude else {}
         self._channel = channel
-        self._concurrency = Concurrency(channel)
+        runs.install(channel)
         self._importer = Importer(config.imports, self._after_import)
         self._randomness.watch_packages()  # this looks at which ones the importer has loaded
         hooks = ImportHooks()
@@ -104,7 +103,7 @@ class PythonInterpreter:
         self._builtins["show"] = self._pictures.show
         self._builtins["display"] = self._pictures.display
         self._builtins["last_calls"] = last_calls_function(channel, config.dataframes)
-        self._builtins.update(self._concurrency.builtins)
+        self._builtins.update(runs.BUILTINS)
         self._standard_builtins = dict(self._builtins)
         self._globals = self._script.globals
         self._globals["__builtins__"] = self._builtins
@@ -122,9 +121,7 @@ class PythonInterpreter:
         self._names.scan_new_modules()
 
     def after_fork(self) -> None:
-        self.state.after_fork()
         if self._open_files:
-            self._pictures.use_folder(Path.cwd())
             self._importer.folder.install(self._builtins, lambda: self._channel.is_between_runs)
 
     def reseed(self, seed: bytes) -> None:
@@ -150,13 +147,14 @@ class PythonInterpreter:
     def _ending(self, call: Callable[..., Any], host: object) -> Callable[..., Any]:
         """Adapt a function that ends the snippet. What it is given stands for the run's value."""
 
-        def marking(*args: object, **kwargs: object) -> Any:
+        def ending(*args: object, **kwargs: object) -> Any:
+            self._pictures.show_open_figures()  # the host takes no image afterwards
             if self._marker:
                 copier = MarkingCopier(self._marker, False, 1, self._dataframes)
                 args, kwargs = copier.copy(args), copier.copy(kwargs)
             return call(*args, **kwargs)
 
-        return self._pictures.before_ending(marking, host)
+        return ending
 
     def _define(self, name: str, value: object) -> None:
         namespace, _, member = name.rpartition(".")
@@ -232,7 +230,7 @@ class PythonInterpreter:
             variables = self._definitions.named_variables()
             return pack_variable(variables, self._dataframes, self._marker, *args)
         function = self._find_function(request.function)
-        value = self._concurrency.call(partial(function, *args, **kwargs))
+        value = runs.call(function, *args, **kwargs)
         del args, kwargs  # encoding the value may need their memory
         return self._packed(value)
 
@@ -259,12 +257,11 @@ class PythonInterpreter:
             snippet = compile_snippet(code, self._filename)
         except checking.COMPILE_ERRORS as error:
             return Done(failure=checking.compile_failure(error))
-        for each in filter(None, snippet):
-            note_source(each, code)
+        note_source(snippet, code)
         self._script.begin(self._filename, code)
 
         def evaluate() -> bytes:
-            value = self._concurrency.evaluate(snippet, self._globals)
+            value = runs.evaluate(snippet, self._globals)
             return self._packed(value if wants_value else None)
 
         return self._outcome_of(evaluate, code)
@@ -289,10 +286,11 @@ class PythonInterpreter:
                 raise
             return pack(None)
         finally:
+            has_failed = sys.exception() is not None
             try:
                 self._script.end()
             finally:
-                self._concurrency.end_run()
+                runs.end_run(has_failed)
             if self._filename != "<setup>" and not isinstance(sys.exception(), MemoryError):
                 self._pictures.end_run()
             if self._open_files:

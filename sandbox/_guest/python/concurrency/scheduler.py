@@ -22,7 +22,6 @@ from typing import Any
 from greenlet import getcurrent, greenlet
 
 from sandbox._guest.channel import Channel
-from sandbox._guest.python.concurrency.stand_ins import real
 from sandbox._guest.python.language.library import Halted
 from sandbox._wire.messages import Answer
 
@@ -321,19 +320,16 @@ class Scheduler:
             if self._ready and not self.channel.halted:
                 self._ready.popleft()()
 
-    def stop(self, task: GreenletTask) -> None:
-        """Unwind a task at once, and do not let it wait again. `is_stopping` must be set."""
-        task.is_cancelled = True
-        try:
-            self.resume(task)
-        except MemoryError:
-            raise
-        except BaseException:
-            pass  # nothing is left that could receive the task's error
-
     def stop_all(self) -> None:
+        """Unwind each task at once, and do not let it wait again. `is_stopping` must be set."""
         while self._tasks:
-            self.stop(next(reversed(self._tasks)))
+            (task := next(reversed(self._tasks))).is_cancelled = True
+            try:
+                self.resume(task)
+            except MemoryError:
+                raise
+            except BaseException:
+                pass  # nothing is left that could receive the task's error
 
     def reset(self) -> None:
         for ticket in list(self._on_answer):
@@ -391,7 +387,7 @@ class Scheduler:
             raise Deadlock
         if has_threads and not (has_work or self._ready):
             # A thread needs the channel for its own calls, and the wait above held it.
-            real(time, "sleep")(_SECONDS_BETWEEN_LOOKS_AT_THREADS / 2)
+            self.channel.tape.sleep(_SECONDS_BETWEEN_LOOKS_AT_THREADS / 2)
 
     def _listen_to_host(self, seconds: float | None) -> None:
         now = due = 0.0
