@@ -6,7 +6,32 @@ import pytest
 
 from tests import servers
 
+# Chromium takes only the last list of features, so this one replaces Playwright's.
+_DISABLED_FEATURES = [
+    # Each window would otherwise draw its toolbar in processes of its own, at twice a page's cost.
+    "InitialWebUI",
+    "PreloadTopChromeWebUI",
+    "SpareRendererForSitePerProcess",
+    "WebUIOmniboxAimPopup",
+    "WebUIOmniboxFullPopup",
+    "WebUIOmniboxPopup",
+    "WebUIReloadButton",
+    # These would hold back a page's input, or upset Playwright as it navigates or closes a window.
+    "AvoidUnnecessaryBeforeUnloadCheckSync",
+    "DestroyProfileOnBrowserClose",
+    "HttpsFirstBalancedModeAutoEnable",
+    "HttpsUpgrades",
+    "PaintHolding",
+    # These would look for services elsewhere.
+    "AimEnabled",
+    "LensOverlay",
+    "MediaRouter",
+    "NetworkTimeServiceQuerying",
+    "OptimizationHints",
+    "PreconnectToSearch",
+]
 _FLAGS = [
+    f"--disable-features={','.join(_DISABLED_FEATURES)}",
     "--disable-background-networking",
     "--disable-component-update",
     "--disable-gpu",

@@ -35,6 +35,10 @@ _OPTIONS = [
     "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
 ]
 _NOTEBOOK = "jupyterapp.shell.currentWidget"
+_OPEN = """async path => {
+    await jupyterapp.serviceManager.sessions.refreshRunning();
+    await (await jupyterapp.commands.execute("docmanager:open", {path})).revealed;
+}"""
 _FINISHED = re.compile(r"\[\d+\]")
 _LOWEST_CONTRAST = """root => {
     const canvas = new OffscreenCanvas(1, 1).getContext("2d", {willReadFrequently: true});
@@ -62,13 +66,13 @@ _LOWEST_CONTRAST = """root => {
 
 
 class Lab:
-    """The server, with one kernel that all its notebooks share, because a kernel starts slowly."""
+    """The server. Its notebooks share one kernel and one tab, because each takes seconds to load."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, browser):
         for package in ("jupyterlab", "anywidget"):
             if not importlib.util.find_spec(package):
                 servers.unavailable(f"{package} is not installed: `make test` installs it")
-        servers.program("chromium", "Chromium")
+        self._browser, self._page = browser, None
         self._folder, self.notebooks = folder, folder / "notebooks"
         self._port, self._token = servers.free_port(), secrets.token_hex()
         self.url = f"http://127.0.0.1:{self._port}"
@@ -124,7 +128,7 @@ class Lab:
             return json.loads(response.read() or "null")
 
     @asynccontextmanager
-    async def open(self, browser, cells):
+    async def open(self, cells, *, then_close_the_tab=False):
         """Open a new notebook. Each cell is its source, or a cell that was saved with outputs."""
         name = next(self._names)
         file = self.notebooks / f"{name}.ipynb"
@@ -132,20 +136,29 @@ class Lab:
         nbformat.write(nbformat.v4.new_notebook(cells=cells), file)
         session = {"path": file.name, "name": file.name, "type": "notebook"}
         self._request("sessions", session | {"kernel": {"id": self._kernel}})
-        page = await browser.new_page(viewport={"width": 1200, "height": 1100})
+        kept, self._page = self._page, None
+        page = kept or await self._browser.new_page(viewport={"width": 1200, "height": 1100})
         notebook = Notebook(page, file)
         try:
-            await page.goto(
-                f"{self.url}/doc/workspaces/{name}/tree/{file.name}?token={self._token}"
-            )
+            if kept:
+                await page.evaluate(_OPEN, file.name)
+            else:
+                page.on("dialog", lambda dialog: dialog.accept())  # a reload asks first
+                await page.goto(
+                    f"{self.url}/doc/workspaces/{name}/tree/{file.name}?token={self._token}"
+                )
             await notebook.until_connected()
             yield notebook
+            if not then_close_the_tab:
+                await page.evaluate(f"{_NOTEBOOK}.dispose()")
+                self._page = page
         except BaseException:
             self._request(f"kernels/{self._kernel}/interrupt", {})  # for the sake of the next test
             await notebook.screenshot(f"failed-{name}")
             raise
         finally:
-            await page.close()
+            if not self._page:
+                await page.close()
 
 
 class Notebook:
@@ -226,7 +239,6 @@ class Notebook:
         return nbformat.read(self._file, as_version=4).cells
 
     async def reload(self):
-        self.page.once("dialog", lambda dialog: dialog.accept())
         await self.page.reload()
         await expect(self.cell(0)).to_be_visible()
 

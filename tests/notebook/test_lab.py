@@ -1,4 +1,4 @@
-"""The live tree, questions and approvals, as a person uses them in JupyterLab.
+"""The magics, the live tree, questions and approvals, as a person uses them in JupyterLab.
 
 To look at what these tests see, set SCREENSHOTS to a folder.
 """
@@ -8,18 +8,31 @@ import re
 import pytest
 
 from tests.browser import expect
+from tests.display.payments import paying
 from tests.notebook.lab import Lab, lowest_contrast
 from tests.notebook.live_agents import MARKUP
 
 SETUP = """%reload_ext orchestrator
 import orchestrator; from tests.notebook.live_agents import *"""
+PAYMENTS = """%reload_ext orchestrator
+import orchestrator; from tests.display.payments import *"""
+SALES = """%reload_ext orchestrator
+import pandas as pd
+from orchestrator import Agent, Config
+from orchestrator.testing import ScriptedModel, code
+sales = pd.DataFrame({"shop": ["north", "south"], "total": [120.126, 80.5]})
+draw = "import matplotlib.pyplot as plt\\nprint(6 * 7)\\nplt.plot([1, 2])\\nplt.show()"
+class Analyst(Agent):
+    "Draws."
+    config = Config(model=ScriptedModel(code(draw), "North is ahead."), language="python")
+"""
 TALL = "\n" * 100
 FINAL_TREE = ".jp-RenderedHTML .orc"
 
 
 @pytest.fixture(scope="module")
-def lab(tmp_path_factory):
-    with Lab(tmp_path_factory.mktemp("lab")) as lab:
+def lab(tmp_path_factory, chromium):
+    with Lab(tmp_path_factory.mktemp("lab"), chromium) as lab:
         yield lab
 
 
@@ -41,7 +54,7 @@ async def assert_markup_did_nothing(notebook):
     await expect(notebook.page.locator(".jp-OutputArea :is(img, mjx-container)")).to_have_count(0)
 
 
-async def test_an_answer_reaches_only_its_own_question(lab, browser):
+async def test_an_answer_reaches_only_its_own_question(lab):
     cells = [
         SETUP,
         "orchestrator.run(Impatient, 'blocked').value",
@@ -51,7 +64,7 @@ async def test_an_answer_reaches_only_its_own_question(lab, browser):
         "%%lua --agent Scripted\nHumanTool.ask('Is anybody there?')",
         f"6 * 7{TALL}",
     ]
-    async with lab.open(browser, cells) as notebook:
+    async with lab.open(cells) as notebook:
         await notebook.run(0)
         for index, file in [(1, "blocked"), (2, "awaited")]:
             output = await notebook.start(index)
@@ -89,7 +102,7 @@ async def test_an_answer_reaches_only_its_own_question(lab, browser):
         assert [saved_types(cell) for cell in saved[1:4]] == [{"text/html", "text/plain"}] * 3
 
 
-async def test_without_widgets_an_answer_to_a_withdrawn_question_is_dropped(lab, browser):
+async def test_without_widgets_an_answer_to_a_withdrawn_question_is_dropped(lab):
     without_anywidget = (
         "from unittest.mock import patch; from orchestrator._notebook.widgets import front_end\n"
         "front_end._probes.clear()\n"
@@ -97,7 +110,7 @@ async def test_without_widgets_an_answer_to_a_withdrawn_question_is_dropped(lab,
         "    answer = orchestrator.run(Impatient, 'no widgets').value\n"
         "answer"
     )
-    async with lab.open(browser, [SETUP, without_anywidget]) as notebook:
+    async with lab.open([SETUP, without_anywidget]) as notebook:
         await notebook.run(0)
         output = await notebook.start(1)
         boxes = output.locator(".jp-Stdin-input")
@@ -113,7 +126,7 @@ async def test_without_widgets_an_answer_to_a_withdrawn_question_is_dropped(lab,
         await expect(result).to_contain_text("'do not email'")
 
 
-async def test_an_approval_shows_all_its_arguments_and_can_be_given_or_denied(lab, browser):
+async def test_an_approval_shows_all_its_arguments_and_can_be_given_or_denied(lab):
     memo = f"{MARKUP}\n{'Invoice 17. ' * 300}THE END"
     snippet = (
         f"wire('Acme', 250, {memo!r})\n"
@@ -121,7 +134,7 @@ async def test_an_approval_shows_all_its_arguments_and_can_be_given_or_denied(la
         "except PermissionError as denial: finish(str(denial))"
     )
     cells = [SETUP, f"%%agent Scripted\n{snippet}", "wired"]
-    async with lab.open(browser, cells) as notebook:
+    async with lab.open(cells) as notebook:
         await notebook.run(0)
         output = await notebook.start(1)
         first, second = card(output, "THE END"), card(output, "9000")
@@ -144,10 +157,8 @@ async def test_an_approval_shows_all_its_arguments_and_can_be_given_or_denied(la
         await assert_markup_did_nothing(notebook)
 
 
-async def test_a_live_tree_can_be_explored_in_both_themes_and_a_narrow_window(lab, browser):
-    async with lab.open(
-        browser, [SETUP, "out = orchestrator.run(Lead, 'q3.csv')", TALL]
-    ) as notebook:
+async def test_a_live_tree_can_be_explored_in_both_themes_and_a_narrow_window(lab):
+    async with lab.open([SETUP, "out = orchestrator.run(Lead, 'q3.csv')", TALL]) as notebook:
         await notebook.run(0)
         output = await notebook.start(1)
         header, tree = output.locator(".orc-header"), output.locator(".orc-live")
@@ -203,7 +214,7 @@ async def test_a_live_tree_can_be_explored_in_both_themes_and_a_narrow_window(la
         assert saved_types((await notebook.save())[1]) == {"text/html", "text/plain"}
 
 
-async def test_a_tree_of_thousands_of_nodes_draws_few_rows_and_keeps_its_failure(lab, browser):
+async def test_a_tree_of_thousands_of_nodes_draws_few_rows_and_keeps_its_failure(lab):
     snippet = (
         "for n in range(3000):\n"
         "    lookup(n)\n"
@@ -211,7 +222,7 @@ async def test_a_tree_of_thousands_of_nodes_draws_few_rows_and_keeps_its_failure
         "wait_for('thousands')"
     )
     cells = [SETUP, f"await orchestrator.Orchestrator().eval(Scripted, {snippet!r});"]
-    async with lab.open(browser, cells) as notebook:
+    async with lab.open(cells) as notebook:
         await notebook.run(0)
         output = await notebook.start(1)
         await expect(row(output, "toolwait_for")).to_have_count(1)
@@ -224,9 +235,9 @@ async def test_a_tree_of_thousands_of_nodes_draws_few_rows_and_keeps_its_failure
         await expect(output.locator(FINAL_TREE)).to_have_count(1)
 
 
-async def test_the_stop_button_leaves_one_tree_and_a_reload_shows_no_run_going_on(lab, browser):
+async def test_the_stop_button_leaves_one_tree_and_a_reload_shows_no_run_going_on(lab):
     cells = [SETUP, "orchestrator.run(Lead, 'never')", "out = orchestrator.run(Lead, 'reloaded')"]
-    async with lab.open(browser, cells) as notebook:
+    async with lab.open(cells) as notebook:
         await notebook.run(0)
         output = await notebook.start(1)
         await expect(output.locator(".orc-header")).to_contain_text("20 running")
@@ -256,10 +267,10 @@ async def test_the_stop_button_leaves_one_tree_and_a_reload_shows_no_run_going_o
         assert "region 7 is in order" in saved[2].outputs[0].data["text/html"]
 
 
-async def test_markup_is_only_text_while_live_and_in_a_notebook_that_is_not_trusted(lab, browser):
+async def test_markup_is_only_text_while_live_and_in_a_notebook_that_is_not_trusted(lab):
     snippet = f"print({MARKUP!r})\nfinish(HumanTool.ask({MARKUP!r}))"
     cells = [SETUP, f"out = orchestrator.run(Scripted, {snippet!r})"]
-    async with lab.open(browser, cells) as notebook:
+    async with lab.open(cells) as notebook:
         await notebook.run(0)
         output = await notebook.start(1)
         await row(output, "toolHumanTool.ask").click()
@@ -281,7 +292,7 @@ async def test_markup_is_only_text_while_live_and_in_a_notebook_that_is_not_trus
     unanswered.id = "unanswered"
     for cell in (unanswered, answered):
         cell.metadata.clear()
-    async with lab.open(browser, [unanswered, answered]) as notebook:
+    async with lab.open([unanswered, answered]) as notebook:
         await expect(notebook.output(0)).to_contain_text(
             "saved before the run of Scripted had ended"
         )
@@ -296,7 +307,7 @@ async def test_markup_is_only_text_while_live_and_in_a_notebook_that_is_not_trus
         await assert_markup_did_nothing(notebook)
 
 
-async def test_a_cell_that_is_run_again_or_cleared_stops_waiting_for_its_form(lab, browser):
+async def test_a_cell_that_is_run_again_or_cleared_stops_waiting_for_its_form(lab):
     cells = [
         f"{SETUP}\nwired.clear(); ran = []",
         "%%agent Scripted --reset\nfinish(wire('Acme', 250))",
@@ -305,7 +316,7 @@ async def test_a_cell_that_is_run_again_or_cleared_stops_waiting_for_its_form(la
         "    ran.append((await orc.execute(Clerk, 'Pay Acme')).value)",
         "wired, ran",
     ]
-    async with lab.open(browser, cells) as notebook:
+    async with lab.open(cells) as notebook:
         await notebook.run(0)
         output = await notebook.start(1)
         approve = output.get_by_role("button", name="Approve")
@@ -342,7 +353,104 @@ async def test_a_cell_that_is_run_again_or_cleared_stops_waiting_for_its_form(la
         await expect(await notebook.run(4)).to_contain_text("[('Acme', 250), ('Acme', 250)]")
 
 
-async def test_a_question_says_who_asks_stays_in_view_and_ends_with_its_kernel(lab, browser):
+async def test_each_agent_and_call_is_shown_once_while_a_person_decides_and_after(lab):
+    async with lab.open([PAYMENTS, f"%%agent Desk\n{paying(4)}"]) as notebook:
+        await notebook.run(0)
+        output = await notebook.start(1)
+        for n, choice in enumerate(["Approve", "Deny", "Approve", "Approve"]):
+            form = card(output, str(1001 + n))
+            await expect(form.get_by_role("button", name="Approve", exact=True)).to_be_enabled()
+            await expect(output.locator(".orc-header")).to_contain_text(f"{5 - n} waiting")
+            await expect(output.locator(".orc-node.orc-is-agent")).to_have_count(5)
+            if n == 2:
+                await notebook.screenshot("deciding")
+            await form.get_by_role("button", name=choice, exact=True).click()
+        await notebook.finish(1)
+        tree = output.locator(FINAL_TREE)
+        await tree.scroll_into_view_if_needed()
+        await notebook.screenshot("decided")
+        await expect(tree.locator(".verdict")).to_have_text("No failures")
+        await expect(tree.locator("details.agent")).to_have_count(5)
+        await expect(tree.locator("details.tool > summary .state")).to_have_text(
+            [f"{what} by a person" for what in ("approved", "denied", "approved", "approved")]
+        )
+        await expect(tree.locator("details.agent details.agent > summary")).to_contain_text(
+            ["1001", "1002", "1003", "1004"]
+        )
+        saved = str((await notebook.save())[1].outputs)
+        assert "3 approved, 1 denied" in saved and "is paused" not in saved
+
+
+async def test_a_stopped_run_says_so_and_names_the_tool_that_it_left_running(lab):
+    script = "AgentTool.gather([(Fetcher, n) for n in (404, 503, 401, 500)])\nexport()"
+    async with lab.open(
+        [PAYMENTS, f"%%agent Desk --reset\n{script}", "released.set()"]
+    ) as notebook:
+        await notebook.run(0)
+        output = await notebook.start(1)
+        await expect(output.locator(".orc-is-tool.orc-is-running")).to_be_visible()
+        await notebook.press_stop()
+        tree = output.locator(FINAL_TREE)
+        await expect(tree).to_be_visible()
+        await notebook.screenshot("stopped-tool")
+        await notebook.finish(1)
+        await notebook.run(2)
+        await expect(tree.locator(".verdict")).to_have_text("Stopped, with 4 failures")
+        await expect(tree.locator(".failures").first).to_contain_text("{404, 503, 401, 500}")
+        await expect(tree.locator("details.tool > summary")).to_contain_text("may have had effect")
+
+
+async def test_an_afternoons_cells(lab):
+    cells = [
+        SALES,
+        "%%pysandbox -i sales\nsales.to_csv('report.csv')\nkept = 1",
+        "%%pysandbox\nfor n in range(1, 4):\n    print(f'{n} of 3', end='\\r', flush=True)\n1;",
+        "%%pysandbox\nkept = 2\nprint('spinning', flush=True)\nwhile True: pass",
+        "%%pysandbox\nimport pandas as pd\npd.set_option('display.precision', kept)\nsales",
+        "%%agent Analyst --import matplotlib\nWho leads?",
+    ]
+    async with lab.open(cells) as notebook:
+        await notebook.run(0)
+        report = lab.notebooks / "sandbox-files" / "report.csv"
+        for _ in range(2):
+            link = (await notebook.run(1)).get_by_role("link", name="Download")
+            async with notebook.page.expect_download() as download:
+                await link.click()
+            assert (await (await download.value).path()).read_text() == report.read_text()
+            report.unlink()
+
+        await expect(await notebook.run(2)).to_have_text("3 of 3")
+
+        output = await notebook.start(3)
+        await expect(output).to_contain_text("spinning")
+        await notebook.press_stop()
+        await expect(output).to_contain_text("variables are back as they were before this cell")
+        await expect((await notebook.run(4)).locator("td")).to_have_text(
+            ["north", "120.1", "south", "80.5"]
+        )
+
+        output = await notebook.run(5)
+        await expect(output.locator(".jp-RenderedHTML .orc")).to_be_visible()
+        await expect(output.locator("img")).to_have_count(1)
+        shown = await output.inner_text()
+        assert (shown.count("North is ahead."), shown.split().count("42")) == (1, 1)
+        await notebook.screenshot("afternoon")
+
+
+async def test_a_notebook_that_is_not_trusted_gives_a_files_path(lab):
+    cell = "%%pysandbox --reset --out made\nopen('page.html', 'w').write('<b>');"
+    async with lab.open([SALES, cell]) as notebook:
+        await notebook.run(0)
+        await notebook.run(1)
+        saved = await notebook.save()
+    saved[1].metadata.pop("trusted", None)
+    async with lab.open([saved[1]]) as notebook:
+        await expect(notebook.output(0)).to_contain_text("Saved made/page.html (3 bytes)")
+        await expect(notebook.output(0).get_by_role("link")).to_have_count(0)
+        await notebook.screenshot("untrusted-link")
+
+
+async def test_a_question_says_who_asks_stays_in_view_and_ends_with_its_kernel(lab):
     task = f"{MARKUP} {'Follow the rules. ' * 20}Pay invoice 17."
     snippet = (
         "jobs = [(Auditor, {'region': n, 'after': 'never'}) for n in range(4, 19)]\n"
@@ -350,7 +458,8 @@ async def test_a_question_says_who_asks_stays_in_view_and_ends_with_its_kernel(l
         f"AgentTool.gather([(Clerk, {task!r}), (Clerk, {task!r}), *jobs])"
     )
     cells = [SETUP + "\n" * 30, f"%%agent Office\n{snippet}", *[TALL] * 8]
-    async with lab.open(browser, cells) as notebook:
+    # The tab's clock is replaced below, for good.
+    async with lab.open(cells, then_close_the_tab=True) as notebook:
         await notebook.run(0)
         output = await notebook.start(1)
         paused = card(output, "Shall I begin?")
