@@ -113,7 +113,13 @@ def temporal():
 
 @pytest.fixture
 def database(postgres):
-    """The URL of an empty PostgreSQL database."""
+    """The URL of an empty store on PostgreSQL."""
+    return postgres.emptied_store()
+
+
+@pytest.fixture
+def new_database(postgres):
+    """The URL of a PostgreSQL database with no tables, for tests that make or change those."""
     url = postgres.new_database()
     yield url
     # One that is dropped at once never reaches the disk, from which it would be slow to remove.
@@ -122,7 +128,7 @@ def database(postgres):
 
 @pytest.fixture(params=["sqlite", "postgres"])
 def store(request, tmp_path):
-    """The URL of an empty database. A test that uses it runs on SQLite and on PostgreSQL."""
+    """The URL of an empty store. A test that uses it runs on SQLite and on PostgreSQL."""
     if request.param == "sqlite":
         return f"sqlite:///{tmp_path}/agents.db"
     return request.getfixturevalue("database")

@@ -15,7 +15,10 @@ import psycopg
 import pytest
 from sqlalchemy import make_url
 
+from orchestrator._store import format
+from orchestrator._store.tables import metadata
 from tests.processes import wait_until
+from tests.store.helpers import connected
 
 _QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 # PostgreSQL refuses to run as root.
@@ -58,6 +61,11 @@ def free_port():
     return holder.getsockname()[1]
 
 
+def _is_listened_on(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 def give_to_postgres(folder):
     if _USER:
         shutil.chown(folder, **_USER)
@@ -75,6 +83,7 @@ class Postgres:
         self._bin = program("initdb", "PostgreSQL").parent
         self._port = free_port()
         self._names = itertools.count()
+        self._lent = None
 
     def __enter__(self):
         self._folder = tempfile.mkdtemp(prefix="postgres-")
@@ -102,14 +111,37 @@ class Postgres:
     def url(self, database):
         return f"postgresql://test@127.0.0.1:{self._port}/{database}"
 
-    def execute(self, statement):
-        with psycopg.connect(self.url("postgres"), autocommit=True) as connection:
-            connection.execute(statement)
+    def execute(self, *statements, on="postgres"):
+        with psycopg.connect(self.url(on), autocommit=True) as connection:
+            for statement in statements:
+                connection.execute(statement)
 
     def new_database(self, options=""):
         name = f"test_{next(self._names)}"
         self.execute(f"CREATE DATABASE {name} {options}")
         return self.url(name)
+
+    def emptied_store(self):
+        """Return the URL of a store that has its tables, and no rows. It ends at the next call.
+
+        Making a database and its tables takes longer than most tests, so one is used again and
+        again. It gets a new name each time, so that no client of an earlier test can reach it.
+        """
+        if self._lent is None:
+            with connected(url := self.new_database()) as connection:
+                format.migrate(connection)
+        else:
+            old, new = self._lent, f"test_{next(self._names)}"
+            self.execute(
+                f"ALTER DATABASE {old} ALLOW_CONNECTIONS false",
+                f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = '{old}'",
+                f"ALTER DATABASE {old} RENAME TO {new}",
+                f"ALTER DATABASE {new} ALLOW_CONNECTIONS true",
+            )
+            url = self.url(new)
+            self.execute(f"TRUNCATE {', '.join(metadata.tables)} RESTART IDENTITY", on=new)
+        self._lent = make_url(url).database
+        return url
 
     @property
     def _options(self):
@@ -139,8 +171,7 @@ def pgbouncer(url, mode):
 
             def listens():
                 assert server.poll() is None, "PgBouncer exited"
-                with socket.socket() as probe:
-                    return probe.connect_ex(("127.0.0.1", port)) == 0
+                return _is_listened_on(port)
 
             try:
                 wait_until(listens, 60)
@@ -152,14 +183,15 @@ def pgbouncer(url, mode):
 @contextmanager
 def temporal():
     binary, port = program("temporal", "Temporal's CLI"), free_port()
-    address, options = f"127.0.0.1:{port}", {"env": clean_environment(), **_QUIET}
+    environment = clean_environment() | {"GOGC": "400"}  # fewer collections, in more memory
+    address, options = f"127.0.0.1:{port}", {"env": environment, **_QUIET}
     command = [binary, "server", "start-dev", "--headless", "--ip", "127.0.0.1", "-p", str(port)]
     probe = [binary, "workflow", "count", "--address", address, "--disable-config-file"]
     with subprocess.Popen(command, **options) as server:
 
         def answers():
             assert server.poll() is None, "Temporal exited"
-            return subprocess.run(probe, **options).returncode == 0
+            return _is_listened_on(port) and subprocess.run(probe, **options).returncode == 0
 
         try:
             wait_until(answers, 60)

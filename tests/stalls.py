@@ -166,12 +166,13 @@ async def lags(clock=time.perf_counter):
     found = []
 
     async def tick():
+        now = clock()
         while True:
-            before = clock()
             try:
                 await anyio.sleep(0.001)
             finally:
-                found.append(clock() - before)
+                before, now = now, clock()
+                found.append(now - before)
 
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(tick)

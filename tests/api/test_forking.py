@@ -8,11 +8,16 @@ import subprocess
 import sys
 import textwrap
 
+from tests import preloaded
+
 HEADER = """
-import asyncio, gc, os, signal, sys, threading
+import asyncio, gc, os, signal, sys, threading, warnings
 from orchestrator import *
 from sandbox import Sandbox
 from tests.agents import Echo, Memory, agent
+
+warnings.simplefilter("ignore", DeprecationWarning)  # of a fork in a process that has threads
+sys.stdout.reconfigure(line_buffering=True)  # a child would print again what was buffered
 
 def in_child(work):
     if (pid := os.fork()) == 0:
@@ -27,10 +32,13 @@ def in_child(work):
 """
 
 
-def lines_of(program, *arguments):
-    source = HEADER + textwrap.dedent(program)
-    command = [sys.executable, "-u", "-W", "ignore::DeprecationWarning", "-c", source, *arguments]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=100)
+def in_a_new_interpreter(command):
+    """Unlike a preloaded one, it leaves some imports until after the fork."""
+    return subprocess.run(command, capture_output=True, text=True, timeout=100)
+
+
+def lines_of(program, *arguments, run=preloaded.run):
+    result = run([sys.executable, "-c", HEADER + textwrap.dedent(program), *arguments])
     assert (result.returncode, result.stderr) == (0, "")
     return result.stdout.splitlines()
 
@@ -45,7 +53,7 @@ def test_what_was_only_constructed_works_in_each_child(store):
         in_child(use)
         print(use())
     """
-    assert lines_of(program, store) == ["(1, 'x')"] * 3
+    assert lines_of(program, store, run=in_a_new_interpreter) == ["(1, 'x')"] * 3
 
 
 def test_a_child_has_a_copy_of_a_sandboxs_state_and_leaves_the_guest_alone(language, pick):

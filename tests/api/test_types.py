@@ -33,7 +33,7 @@ def marked_lines():
 
 
 def test_mypy_knows_the_results_and_reports_exactly_the_mistakes():
-    report = check("mypy")
+    report = check("mypy", "--config-file", PROGRAM.with_name("mypy.ini"))
     reported = re.findall(r"^\S*typed_usage.py:(\d+): error", report, re.M)
     assert set(map(int, reported)) == marked_lines(), report
 

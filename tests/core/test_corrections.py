@@ -8,6 +8,7 @@ from orchestrator import Agent, Config, ConfigError, Orchestrator, delegation, n
 from orchestrator.mcp import MCPTools
 from orchestrator.testing import ScriptedModel, code, tool_call
 from tests.agents import Echo, agent
+from tests.store.helpers import one_store_for_each_language
 
 
 @pytest.fixture
@@ -33,6 +34,7 @@ def from_a_server(wire):
     ("entry", "name"),
     [(lambda f: f, "wire"), (pydantic_ai.Tool, "wire"), (from_a_server, "Bank.wire")],
 )
+@one_store_for_each_language
 async def test_corrections_are_validated_first_and_the_model_and_the_trace_have_them(
     store, language, wire, paid, entry, name
 ):

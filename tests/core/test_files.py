@@ -7,6 +7,7 @@ from orchestrator import Config, ConfigError, Orchestrator
 from orchestrator.testing import code
 from tests.agents import Shout, agent
 from tests.processes import OUT_OF_MEMORY, SPIN
+from tests.store.helpers import one_store_for_each_language
 
 
 @pytest.fixture
@@ -78,6 +79,7 @@ async def test_files_that_do_not_fit_beside_the_earlier_ones_cancel_only_that_tu
 
 
 @pytest.mark.parametrize("scope", ["iteration", "turn", "conversation"])
+@one_store_for_each_language
 async def test_files_are_saved_with_a_store(store, language, read, save, scope):
     lead, long_name = agent(binding_scope=scope), "/".join(["é" * 100] * 10)
     async with Orchestrator(Config(language=language), store=store) as orc:
@@ -151,6 +153,7 @@ async def test_parallel_keeps_its_agents_files_apart_and_a_pipeline_passes_them_
     assert outcome.files == {"b": b"1", "c": b"1"}
 
 
+@one_store_for_each_language
 async def test_an_upload_is_there_for_the_next_question_also_after_a_resume(store, language, read):
     lead = agent("Lead", "noted", code(f"finish({read('a.txt')})"), language=language)
     async with Orchestrator(store=store) as orc:

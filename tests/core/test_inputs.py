@@ -7,6 +7,7 @@ from orchestrator import Config, ConfigError, Orchestrator
 from orchestrator.testing import code
 from tests.agents import Echo, agent
 from tests.processes import OUT_OF_MEMORY, UNSAVED
+from tests.store.helpers import one_store_for_each_language
 
 MB = 2**20
 
@@ -116,6 +117,7 @@ async def test_a_large_input_that_was_deleted_stays_deleted(orc, pick):
 
 
 @pytest.mark.parametrize("scope", ["turn", "conversation"])
+@one_store_for_each_language
 async def test_inputs_outlive_a_resume(store, language, length, scope):
     lead = agent("Lead", "noted", repeat=True, binding_scope=scope)
     async with Orchestrator(Config(language=language), store=store) as orc:

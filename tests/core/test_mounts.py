@@ -6,6 +6,7 @@ from orchestrator import Budget, Config, ConfigError, Mount, Orchestrator, needs
 from orchestrator.testing import code
 from tests.agents import agent
 from tests.processes import SPIN
+from tests.store.helpers import one_store_for_each_language
 
 
 @pytest.fixture
@@ -86,6 +87,7 @@ async def test_a_turn_that_runs_out_of_time_still_has_its_changes(orc, files, ap
     assert not outcome.ok and outcome.changes["repo"].files == {"src/app.py": b"A\nB"}
 
 
+@one_store_for_each_language
 async def test_a_store_holds_only_the_changes_and_a_resume_needs_the_mount(
     store, language, shop, files, append, remove, read
 ):

@@ -20,6 +20,7 @@ from tests.agents import agent
 from tests.fuzz.exposure import CALLS, run_tree
 from tests.images import png
 from tests.processes import SPIN
+from tests.store.helpers import one_store_for_each_language
 
 MAIL = "Send me the contract."
 
@@ -69,6 +70,7 @@ async def test_an_error_exposes_and_a_call_that_never_ran_does_not():
         assert (await chat.eval("send()")).pending[0].exposed_by == ["fetch"]
 
 
+@one_store_for_each_language
 async def test_it_lasts_through_a_kill_and_a_resume(store, language):
     lead = assistant(language=language, sandbox_timeout=1)
     async with Orchestrator(store=store) as orc:

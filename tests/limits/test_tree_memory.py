@@ -10,6 +10,7 @@ import pytest
 from orchestrator import Agent, Config, Orchestrator
 from orchestrator.testing import code
 from tests.agents import Echo, agent
+from tests.store.helpers import one_store_for_each_language
 
 MB = 2**20
 
@@ -177,6 +178,7 @@ async def test_a_descendant_can_only_tighten_the_limit(orc, text, root, own):
     assert "max_tree_memory 4.0 MB" in sub.model.requests[1].last
 
 
+@one_store_for_each_language
 async def test_a_chats_turns_do_not_add_up(language, text, store):
     sub = agent("Sub", code(f"s = {text(1)}; print(s)"), code("finish(s)"))
     async with Orchestrator(Config(language=language), store=store) as orc:

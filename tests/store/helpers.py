@@ -7,11 +7,17 @@ from contextlib import contextmanager
 from functools import partial
 
 import anyio
+import pytest
 import sqlalchemy
 from typer.testing import CliRunner
 
 from orchestrator._cli.main import app
 from tests import preloaded
+
+one_store_for_each_language = pytest.mark.parametrize(
+    ("language", "store"), [("lua", "sqlite"), ("python", "postgres")], indirect=True
+)
+"""For slow tests. A store holds a sandbox's state as bytes, whichever language wrote them."""
 
 _CHILD = """
 import anyio, multiprocessing.connection

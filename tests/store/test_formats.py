@@ -18,6 +18,11 @@ from tests.store.helpers import command, connected, everything_in, runs, said, s
 from tests.temporal.fleet import workers_on
 
 
+@pytest.fixture
+def database(new_database):
+    return new_database
+
+
 @pytest.fixture(params=format.VERSIONS)
 def old(request, store, tmp_path, monkeypatch):
     """The URL of a store in each released format, with the data that its release wrote."""

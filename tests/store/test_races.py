@@ -11,6 +11,11 @@ from tests.processes import until
 from tests.store.helpers import child, everything_in, kill, sql
 
 
+@pytest.fixture
+def database(new_database):
+    return new_database
+
+
 async def obey(pipe, store):
     async with Orchestrator(store=store) as orc:
         pipe.send("ready")
