@@ -200,7 +200,7 @@ class PydanticAITurn:
         await self.approvals.end_step()
         await self._checkpoint()
         with self._ending_the_turn():
-            if processor := self.spec.config.history_processor:
+            if (processor := self.spec.config.history_processor) is not None:
                 messages = await call_processor(processor, messages)
             try:
                 tools = self.spec.config.native_tools

@@ -180,7 +180,7 @@ class _ListWatch:
 
     async def hear(self, message: Any) -> None:
         self.has_changed |= isinstance(message, ToolListChangedNotification)
-        if self._users_handler:
+        if self._users_handler is not None:
             await self._users_handler(message)
 
     async def begin(self, client: Client, tasks: TaskGroup) -> None:

@@ -19,7 +19,8 @@ from sandbox._guest.confinement import environment, without_landlock
 from sandbox._guest.confinement.confiner import Allowance, Confinement, make_room_for_the_socket
 from sandbox._guest.guest import Guest, Interpreter
 from sandbox._guest.startup import import_without_fork_hooks
-from sandbox._wire.messages import FORK_REQUEST, GuestConfig, Unavailable, frame, is_shortage
+from sandbox._wire.forking import FORK_REQUEST, GuestConfig, is_shortage
+from sandbox._wire.messages import Unavailable, frame
 from sandbox._wire.text import sendable
 
 _REHEARSALS = 12

@@ -12,6 +12,7 @@ from sandbox._guest.confinement.confiner import Allowance, Confinement
 from sandbox._guest.saver import Saver
 from sandbox._guest.snapshots import OldFormat, State
 from sandbox._wire import bounds
+from sandbox._wire.forking import is_shortage
 from sandbox._wire.messages import (
     CheckCode,
     CodeChecked,
@@ -29,7 +30,6 @@ from sandbox._wire.messages import (
     SetupDone,
     Unavailable,
     frame,
-    is_shortage,
 )
 from sandbox._wire.packing import pack
 

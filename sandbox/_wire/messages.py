@@ -34,11 +34,6 @@ import msgspec
 from msgspec import Raw
 
 from sandbox._wire.bounds import KB, MB
-from sandbox._wire.forking import FORK_REQUEST as FORK_REQUEST
-from sandbox._wire.forking import GuestConfig as GuestConfig
-from sandbox._wire.forking import Isolation as Isolation
-from sandbox._wire.forking import Language as Language
-from sandbox._wire.forking import is_shortage as is_shortage
 
 SHOW = "<show>"
 """The name in the `Call` that shows an image. No function of a user's can have it."""

@@ -31,7 +31,7 @@ from sandbox._guest.confinement.supervisor import Supervisor
 from sandbox._wire import output
 from sandbox._wire.bounds import MB, PASS_PROCESS_ISOLATION
 from sandbox._wire.folders import READABLE, TEMPORARY, WORK, Readable
-from sandbox._wire.messages import GuestConfig, is_shortage
+from sandbox._wire.forking import GuestConfig, is_shortage
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NO_NEW_PRIVS = 38

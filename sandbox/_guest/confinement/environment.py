@@ -16,7 +16,7 @@ from sandbox._guest.confinement import libc, old_landlock
 from sandbox._guest.confinement.os_functions import wrap
 from sandbox._wire.bounds import MB
 from sandbox._wire.dataframes import pandas_internals
-from sandbox._wire.messages import GuestConfig
+from sandbox._wire.forking import GuestConfig
 
 _VARIABLES = {
     "TZ": "UTC0",

@@ -16,6 +16,7 @@ from sandbox._guest.lua.requests import RandomState, answerer
 from sandbox._guest.lua.saving.state import Format2, State, split_names
 from sandbox._guest.missing_files import MissingFiles
 from sandbox._wire import bounds
+from sandbox._wire.forking import GuestConfig
 from sandbox._wire.messages import (
     LAST_CALLS,
     READ_VARIABLE,
@@ -24,7 +25,6 @@ from sandbox._wire.messages import (
     CodeChecked,
     Done,
     Failure,
-    GuestConfig,
     Interface,
     RunCode,
 )

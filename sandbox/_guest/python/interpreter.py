@@ -44,6 +44,7 @@ from sandbox._guest.python.stdlib.outside import Outside
 from sandbox._guest.python.stdlib.randomness import Randomness
 from sandbox._guest.python.stdlib.streams import OpenFiles, Streams
 from sandbox._wire.exact import MarkingCopier
+from sandbox._wire.forking import GuestConfig
 from sandbox._wire.messages import (
     ENDS_SNIPPET,
     READ_VARIABLE,
@@ -51,7 +52,6 @@ from sandbox._wire.messages import (
     CodeChecked,
     Done,
     Failure,
-    GuestConfig,
     Interface,
     RunCode,
 )

@@ -23,8 +23,8 @@ from sandbox._host.process.inbox import Inbox, Received
 from sandbox._host.process.meter import ProcessMeter
 from sandbox._host.process.output import Output
 from sandbox._wire import bounds
+from sandbox._wire.forking import GuestConfig
 from sandbox._wire.messages import (
-    GuestConfig,
     Message,
     Print,
     ReadFile,

@@ -9,8 +9,9 @@ from functools import partial
 from pathlib import Path
 
 from sandbox._host.base.concurrency import run_in_thread
+from sandbox._wire.forking import is_shortage
 from sandbox._wire.libraries import PIECE_SIZE, STANDARD_LIBRARY, is_within
-from sandbox._wire.messages import FilePiece, ReadFile, frame, is_shortage
+from sandbox._wire.messages import FilePiece, ReadFile, frame
 
 _LONGEST_PATH = 1000
 _MODULE = re.compile(r"(\w+/)*(\w+\.py|__pycache__/\w+\.[\w-]+\.pyc)", re.ASCII)

@@ -33,11 +33,11 @@ from sandbox._host.state.session_log import SessionLog
 from sandbox._host.state.snapshots import ArrivingSnapshot, SavedVariables, SessionState
 from sandbox._host.values.result import Result, SnippetError
 from sandbox._wire import bounds
+from sandbox._wire.forking import GuestConfig
 from sandbox._wire.messages import (
     Compare,
     Done,
     FindPart,
-    GuestConfig,
     Interface,
     Message,
     Open,

@@ -15,7 +15,8 @@ from sandbox._host.process.inbox import is_request
 from sandbox._host.session.request import source_of
 from sandbox._host.values.result import SnippetError, error_from
 from sandbox._wire import bounds
-from sandbox._wire.messages import Call, GuestConfig, Interface, Open, SetupDone
+from sandbox._wire.forking import GuestConfig
+from sandbox._wire.messages import Call, Interface, Open, SetupDone
 
 
 class HostCode(NamedTuple):

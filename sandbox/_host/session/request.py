@@ -9,7 +9,8 @@ from sandbox._host.functions.arguments import check_name
 from sandbox._host.values.plain import pack, pack_input
 from sandbox._host.values.result import SnippetError
 from sandbox._wire import bounds
-from sandbox._wire.messages import READ_VARIABLE, Language, RawPieces, RunCode
+from sandbox._wire.forking import Language
+from sandbox._wire.messages import READ_VARIABLE, RawPieces, RunCode
 from sandbox._wire.text import sendable
 
 _NO_INPUTS = Raw(pack([]))

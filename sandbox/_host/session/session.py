@@ -37,12 +37,8 @@ from sandbox._host.state.snapshots import SessionState, Variables
 from sandbox._host.values.plain import Marker
 from sandbox._host.values.result import Replacement, Result, SnippetError
 from sandbox._wire import bounds
-from sandbox._wire.messages import (
-    PREFIX_WITH_DATAFRAMES,
-    Interface,
-    Isolation,
-    Language,
-)
+from sandbox._wire.forking import Isolation, Language
+from sandbox._wire.messages import PREFIX_WITH_DATAFRAMES, Interface
 
 
 class Session:

@@ -16,7 +16,8 @@ from sandbox._host.state.log_entries import Unreplayable
 from sandbox._host.state.logged_calls import outcome_of
 from sandbox._host.state.snapshots import SessionState, Variables
 from sandbox._wire.bounds import KB
-from sandbox._wire.messages import PREFIX, READ_VARIABLE, Compare, Compared, Done, Halt, Language
+from sandbox._wire.forking import Language
+from sandbox._wire.messages import PREFIX, READ_VARIABLE, Compare, Compared, Done, Halt
 
 _SPARE_CPU_TIME, _TIMES_THE_CPU_TIME = 1, 3
 _ROOM_FOR_A_RESULT = 256 * KB

@@ -12,7 +12,8 @@ import msgspec
 
 from sandbox._host.state.log_entries import Log
 from sandbox._host.state.snapshots import SessionState, Variables
-from sandbox._wire.messages import LENGTH, Language
+from sandbox._wire.forking import Language
+from sandbox._wire.messages import LENGTH
 
 _SIGNATURE = b"\x89SANDBOX"
 _VERSIONS = (1, 3)

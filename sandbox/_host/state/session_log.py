@@ -15,7 +15,8 @@ from sandbox._host.state import log_entries as log
 from sandbox._host.state.log_entries import DAMAGED, Log, Unreplayable, encode, tags_of
 from sandbox._wire import bounds
 from sandbox._wire.bounds import MB
-from sandbox._wire.messages import Answer, GuestConfig, Interface, Raise, RawPieces, Return, RunCode
+from sandbox._wire.forking import GuestConfig
+from sandbox._wire.messages import Answer, Interface, Raise, RawPieces, Return, RunCode
 
 _BYTES_PER_ENTRY = 128
 """What each entry counts for beside its length. This bounds the number of entries too."""

@@ -9,16 +9,8 @@ from sandbox._host.base.errors import violation
 from sandbox._host.base.memory import MemoryAccount, MemoryRefused
 from sandbox._host.state.log_entries import Log
 from sandbox._wire import bounds
-from sandbox._wire.messages import (
-    KEY_LENGTH,
-    PREFIX,
-    SMALLEST_PART,
-    Language,
-    Part,
-    Save,
-    Saved,
-    narrowed,
-)
+from sandbox._wire.forking import Language
+from sandbox._wire.messages import KEY_LENGTH, PREFIX, SMALLEST_PART, Part, Save, Saved, narrowed
 
 _BYTES_PER_NAME = 64
 _BYTES_PER_PART = 250

@@ -13,7 +13,7 @@ from sandbox._guest.python.saving.reader import read_variables
 from sandbox._guest.python.saving.writer import VariableWriter
 from sandbox._guest.python.stdlib.randomness import Randomness
 from sandbox._guest.snapshots import Contents, PieceReader, PieceWriter
-from sandbox._wire.messages import GuestConfig
+from sandbox._wire.forking import GuestConfig
 
 _DECIMAL_CONTEXT = ("decimal", "getcontext()")
 

@@ -19,7 +19,7 @@ from sandbox._guest.channel import Channel
 from sandbox._guest.python.concurrency.stand_ins import stand_in
 from sandbox._guest.python.language.policy import STOP_IF_HALTED, Refusal
 from sandbox._wire.folders import landlock_version
-from sandbox._wire.messages import GuestConfig
+from sandbox._wire.forking import GuestConfig
 
 NO_FILES = (
     "This sandbox has no files; io.StringIO holds text in memory. "
