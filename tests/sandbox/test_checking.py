@@ -1,9 +1,7 @@
 """`check` finds the sure mistakes in a snippet, and reports nothing in one that is correct."""
 
 import ast
-import functools
 import json
-import re
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -232,10 +230,6 @@ async def test_no_program_of_the_corpus_has_a_mistake(box, language):
     assert [(code, errors) for code in programs if (errors := await box.check(code))] == []
 
 
-MAY_DEFINE = re.compile(r"[=\n]|\b(class|def|for|function|import|with)\b")
-
-
-@functools.cache
 def texts_in_the_tests():
     """Every text in the tests' source that may be a script with a call."""
     found = set()
@@ -256,9 +250,8 @@ async def test_no_script_in_the_tests_that_has_a_mistake_can_run_to_its_end(lang
             result = await box.run(code)
             failed += result.error is not None
             wrongly_refused += [] if result.error else [code]
-            if MAY_DEFINE.search(code):  # which would hide the next scripts' mistakes
-                box.close()
-                box = Sandbox(language, limits=Limits(timeout=0.3))
+            box.close()  # what it has defined would hide the next scripts' mistakes
+            box = Sandbox(language, limits=Limits(timeout=0.3))
     box.close()
     print(f"{language}: {passed} without a mistake, and {failed} with one that then failed")
     assert wrongly_refused == []

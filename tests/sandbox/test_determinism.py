@@ -19,6 +19,7 @@ from sandbox._host.process import library_files
 from sandbox._host.process.fork_server import Allowance, ForkServer
 from sandbox._wire import bounds
 from sandbox._wire import messages as m
+from sandbox._wire.forking import GuestConfig
 from sandbox._wire.packing import pack
 
 INTERFACE = m.Interface(dict.fromkeys(["note", "first", "second", "third"]))
@@ -114,7 +115,7 @@ def guests(servers):
     """Returns one guest from each of two fork servers."""
 
     def fork(language, **options):
-        config = m.GuestConfig(language, **options)
+        config = GuestConfig(language, **options)
         for index in range(2):
             if (config, index) not in servers:
                 servers[config, index] = ForkServer(config)
