@@ -1,5 +1,6 @@
 """Sends the host a snapshot of all the variables after each run, and restores them from one."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator
 
 import msgspec
@@ -54,9 +55,12 @@ class Saver:
         self._was_small = not saved.parts and len(saved.snapshot or b"") <= _ROOM_IN_A_REPLY
         self._last = None
         self._channel.send(saved)
-        for data in pieces.parts.values():
-            if data is not None:
-                self._channel.send(Part(data))  # type: ignore[arg-type]
+        unsent = deque(data for data in pieces.parts.values() if data is not None)
+        pieces.take_back(0)
+        while unsent:
+            # A part may be a view of a whole variable's encoding. Copying it frees that before the
+            # last part is sent, at which the host may stop this guest and count its memory.
+            self._channel.send(Part(bytes(unsent.popleft())))
 
     def restore(self, request: Restore) -> Restored:
         if not request.snapshot.startswith(PREFIX):

@@ -45,7 +45,8 @@ async def test_an_idle_guest_is_stopped_and_keeps_all_that_it_holds(new, languag
 async def test_the_least_recently_used_are_evicted_and_first_those_that_lose_nothing(
     language, pick
 ):
-    ballast = pick("ballast = ('x'):rep(10 * 2^20)", "ballast = 'x' * (10 * 2**20)")
+    # Each guest must have about the same size. glibc may keep a freed copy of up to 32 MB.
+    ballast = pick("ballast = ('x'):rep(40 * 2^20)", "ballast = 'x' * (40 * 2**20)")
     lead = agent(**LASTING)
 
     async def parked(script):
