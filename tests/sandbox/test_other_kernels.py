@@ -13,6 +13,7 @@ import textwrap
 import pytest
 
 from tests.sandbox.test_packages import installed
+from tests.servers import unavailable
 from tests.users import as_an_ordinary_user
 
 NO_LANDLOCK = """
@@ -179,10 +180,10 @@ def test_without_landlock_doctor_says_what_will_not_work():
 @pytest.fixture(scope="module")
 def gvisor():
     if not shutil.which("runsc"):
-        pytest.skip("gVisor is not installed: `runsc` is not on the PATH")
+        unavailable("gVisor is not installed: `runsc` is not on the PATH")
     trial = subprocess.run([*GVISOR, "true"], capture_output=True, text=True, input="")
     if trial.returncode:
-        pytest.skip(f"gVisor cannot start here: {trial.stderr.strip()[-200:]}")
+        unavailable(f"gVisor cannot start here: {trial.stderr.strip()[-200:]}")
     return GVISOR
 
 
