@@ -46,8 +46,10 @@ local function traverse(way, ...)
   log[#log + 1] = table.concat(seen, " ") .. " leaves " .. count()
   if last ~= nil then probe(last) end
 end
+-- Plain Lua would accept a new table that happened to get the address of a collected key.
+local ABSENT = {}
 local function probe_absent()
-  for _, key in ipairs {"key", "m", 0.25, 1.0, -1000, 1 << 40, 0/0, {}} do probe(key) end
+  for _, key in ipairs {"key", "m", 0.25, 1.0, -1000, 1 << 40, 0/0, ABSENT} do probe(key) end
 end
 """
 KINDS = ["index", "sparse", "text", "long", "float", "boolean", "object"]
