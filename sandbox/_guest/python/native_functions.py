@@ -11,10 +11,13 @@ _DESCRIPTION = ("__module__", "__name__", "__qualname__", "__doc__")
 class _Replacement(staticmethod):  # type: ignore[type-arg]
     """Behaves as a native function does: it is never bound to an instance, and never copied."""
 
-    def __init__(self, function: Callable[..., Any], original: Callable[..., Any]) -> None:
-        super().__init__(function)
-        vars(self).update({name: getattr(original, name) for name in _DESCRIPTION})
-        self._original = original
+    @classmethod
+    def of(cls, original: Callable[..., Any], function: Callable[..., Any]) -> Self:
+        # From Python 3.15, staticmethod.__new__ refuses a second argument.
+        replacement = cls(function)
+        description = {name: getattr(original, name) for name in _DESCRIPTION}
+        vars(replacement).update(description, _original=original)
+        return replacement
 
     def __get__(self, instance: object, owner: type | None = None) -> Self:
         return self
@@ -32,7 +35,7 @@ def replace_functions(module: ModuleType, functions: Mapping[str, Callable[..., 
     by_id = {}
     for name, function in functions.items():
         original = getattr(module, name)
-        by_id[id(original)] = _Replacement(function, original)
+        by_id[id(original)] = _Replacement.of(original, function)
     for loaded in list(sys.modules.values()):
         names = getattr(loaded, "__dict__", {})
         if not by_id.keys().isdisjoint(map(id, names.values())):
