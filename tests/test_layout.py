@@ -1,6 +1,8 @@
 import ast
+import re
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 from pydantic_ai import ModelResponse, TextPart
@@ -35,6 +37,14 @@ def test_each_folder_of_the_source_is_small_and_says_what_belongs_there():
         sources = [file for file in init.parent.iterdir() if file.suffix in (".py", ".lua")]
         assert len(sources) <= 20, init.parent
         assert ast.get_docstring(ast.parse(init.read_text())), init
+
+
+def test_a_name_stands_for_one_class():
+    files = [file for package in PACKAGES for file in package.rglob("*.py")]
+    names = Counter(re.findall(r"(?m)^class ([A-Z]\w*)", "".join(map(Path.read_text, files))))
+    # Snippets see these under the names that the same things have outside a sandbox.
+    shared = {"Future", "Outcome", "OutcomeError"}
+    assert {name for name, count in names.items() if count > 1} == shared
 
 
 async def test_a_delegation_to_an_agent_that_answers_at_once_runs_code_in_at_most_50_files():

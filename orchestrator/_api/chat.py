@@ -38,7 +38,7 @@ from orchestrator._spec.reading.attachments import with_attachments
 from orchestrator._spec.reading.reader import class_of
 from orchestrator._spec.reading.tasks import (
     ContinueTurn,
-    Script,
+    ScriptTask,
     Steering,
     host_attachments,
     script_for,
@@ -443,7 +443,7 @@ class Chat(Generic[ResultT]):
         return {request.id for request in turn.pending} if turn else set()
 
     async def _attached(self, task: Any, inputs: Any, files: Any) -> Any:
-        spec, is_script = self._mailbox.agent.spec, isinstance(task, Script)
+        spec, is_script = self._mailbox.agent.spec, isinstance(task, ScriptTask)
         async with self._in_order:
             given = await host_attachments(spec, inputs, files, for_a_script=is_script)
         return with_attachments(task, given)

@@ -13,7 +13,7 @@ from orchestrator._records.outcome import Cancel, Ok, media_for_a_model
 from orchestrator._records.text import listed
 from orchestrator._records.trace import EXPOSED_BY
 from orchestrator._spec.declarations.config import Config
-from orchestrator._spec.reading.tasks import Script, host_attachments
+from orchestrator._spec.reading.tasks import ScriptTask, host_attachments
 from sandbox import Mount, Result
 from sandbox.embedding import FunctionCall, Marker, in_slices, split_images
 
@@ -36,7 +36,7 @@ def conversation_of(chat: Chat) -> Conversation:
 
 async def run_models_code(chat: Chat, code: str) -> Ok | Cancel:
     """Do what `Chat.eval` does, for code that a model outside the tree wrote."""
-    return await chat._ask(Script(code, by_model=True))
+    return await chat._ask(ScriptTask(code, by_model=True))
 
 
 async def add_files(chat: Chat, files: Mapping[str, Path | Mount]) -> None:

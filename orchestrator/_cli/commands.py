@@ -99,7 +99,7 @@ def chat(agent: str, resume: str | None = None, **options: Any) -> int:
         begin = orc.start if resume is None else partial(orc.resume, id=resume)
         conversation = quietly(orc, partial(begin, load_agent(agent), **turns.settings))
         if is_stored:
-            write(f"To go on later, add: --resume {conversation.id}", sys.stderr)
+            write(f"To resume later, add: --resume {conversation.id}", sys.stderr)
 
         def take(turn: Callable[[], Outcome | None]) -> None:
             try:

@@ -108,7 +108,7 @@ async def ask(request: ApprovalRequest) -> Reply | None:
 
 
 async def wants_to_continue() -> bool:
-    prompt = "The last turn was cut short. Go on with it? [y, n] "
+    prompt = "The last turn was cut short. Resume it? [y, n] "
     while (line := await read_answer(prompt)) is not None:
         if (word := line.strip().lower()) in _YES + _NO:
             return word in _YES

@@ -112,9 +112,9 @@ class Turns:
             # The store's URL is left out, because it may hold a password.
             id = pending[0].conversation
             command = shlex.join(["orchestrator", "chat", self._agent, "--resume", id])
-            write(f"To go on, run this on a terminal, with the same store: {command}", sys.stderr)
+            write(f"To resume, run this on a terminal, with the same store: {command}", sys.stderr)
         else:
-            write("The run is lost. With --store, it could go on later.", sys.stderr)
+            write("The run is lost. With --store, it could be resumed later.", sys.stderr)
 
     def _answer_all(self, chat: Chat, outcome: Outcome | T) -> Outcome | T:
         """Return the turn's next outcome after all the replies, or `outcome` if there are none."""

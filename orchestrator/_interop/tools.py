@@ -18,7 +18,11 @@ from pydantic_ai.models import Model, infer_model
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.toolsets import AbstractToolset, FunctionToolset, ToolsetTool
 
-from orchestrator._model.pydantic_ai_internals import abandon_threads_on_cancel, function_schema_of
+from orchestrator._model.pydantic_ai_internals import (
+    abandon_threads_on_cancel,
+    function_schema_of,
+    source_of,
+)
 from orchestrator._records.errors import ConfigError
 from orchestrator._records.text import as_text
 from orchestrator._spec.context import Context
@@ -127,10 +131,8 @@ def _function_behind(tool: Any) -> object:
 def marks_on(tool: ToolsetTool[Any]) -> dict[str, Any]:
     """Return the marks on a tool's function, or the one that says that it is an MCP server's."""
     marks, leaves = dict(marks_of(_function_behind(tool))), list[object]()
-    while source := getattr(tool, "source_tool", None):  # a combined toolset has wrapped it
-        tool = source
     if mcp := sys.modules.get("pydantic_ai.mcp"):
-        tool.toolset.apply(leaves.append)
+        source_of(tool).toolset.apply(leaves.append)
         if any(isinstance(leaf, mcp.MCPToolset) for leaf in leaves):
             marks["from_mcp"] = True
     return marks
@@ -216,7 +218,7 @@ class _Function:
         )
         runs_alone = tool.tool_def.sequential or "sequential" in self.marks
         try:
-            async with source.barrier.turn(alone=runs_alone), when_free(tool):
+            async with source.barrier.enter(alone=runs_alone), when_free(tool):
                 # Otherwise pydantic-ai waits for a sync tool's thread, past any deadline.
                 with abandon_threads_on_cancel():
                     if check := tool.args_validator_func:
@@ -255,7 +257,7 @@ class _Barrier:
         self._all_ended = anyio.Event()
 
     @asynccontextmanager
-    async def turn(self, alone: bool) -> AsyncIterator[None]:
+    async def enter(self, alone: bool) -> AsyncIterator[None]:
         async with self._entrance:
             if alone:
                 while self._running:

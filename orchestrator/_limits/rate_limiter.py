@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import partial
 from typing import Protocol
 
-from orchestrator._limits.rate_queues import RUNNING, RateQueues, Refusal, TryOnce, Waiter
+from orchestrator._limits.rate_queues import RUNNING, QueuedWork, RateQueues, RateRefusal, TryOnce
 from orchestrator._records.trace import Node, Usage, add_wait
 from orchestrator._spec.declarations.budget import RateLimit
 
@@ -22,7 +22,7 @@ _MOST_DOLLARS = 10**8
 
 
 class RateCounters(Protocol):
-    async def take(self, limit: RateLimit, amounts: Mapping[str, int]) -> Refusal | None:
+    async def take(self, limit: RateLimit, amounts: Mapping[str, int]) -> RateRefusal | None:
         """Add to all these counters and return `None`, unless any is at its limit."""
 
     def add(self, limit: RateLimit, amounts: Mapping[str, int]) -> None:
@@ -42,7 +42,7 @@ def refusal_by(
     counters: Iterable[str],
     count: Callable[[str], int],
     seconds_until_below: Callable[[str, int], float],
-) -> Refusal | None:
+) -> RateRefusal | None:
     """Say which of these counters are at their limits, and for how long, if any are."""
     violations, seconds = [], 0.0
     for name in counters:
@@ -55,7 +55,7 @@ def refusal_by(
                 seconds = math.inf
             elif name != RUNNING:
                 seconds = max(seconds, seconds_until_below(name, allowed), _SHORTEST_WAIT)
-    return Refusal(violations, seconds) if violations else None
+    return RateRefusal(violations, seconds) if violations else None
 
 
 def _units(dollars: float) -> int:
@@ -77,7 +77,7 @@ class RateLimiter:
         self._last_wait_to_start = ("", 0.0)
         """The limit that an agent of this run last waited for, and when that wait ended."""
 
-    async def admit(self, kind: Hashable, waiter: Waiter | None, try_once: TryOnce) -> None:
+    async def admit(self, kind: Hashable, waiter: QueuedWork | None, try_once: TryOnce) -> None:
         """Return once `try_once` has admitted some work, or raise `CancelCall`.
 
         Work of one `kind` waits in one queue. Work that has no `waiter` never waits.
@@ -88,7 +88,7 @@ class RateLimiter:
             assert self.limit
             raise refusal.cancel(self.limit)
 
-    async def admit_agent(self, waiter: Waiter | None, called_at: float = math.inf) -> None:
+    async def admit_agent(self, waiter: QueuedWork | None, called_at: float = math.inf) -> None:
         """Count a new agent. `called_at` is when its call was made, in seconds since the epoch."""
         # A caller's calls are admitted one at a time, so this one may have stood behind a waiter.
         name, ended = self._last_wait_to_start
@@ -101,7 +101,7 @@ class RateLimiter:
             if waiter and called_at < math.inf and (waits := waiter.details.get("waits")):
                 self._last_wait_to_start = (waits[-1]["limit"], time.time())
 
-    async def readmit_agent(self, waiter: Waiter | None, *, regardless: bool) -> None:
+    async def readmit_agent(self, waiter: QueuedWork | None, *, regardless: bool) -> None:
         """Count a restored agent as running. With `regardless`, do so even past the limit."""
         if not regardless:
             await self._admit_amounts(_RESTORED_AGENT, waiter)
@@ -109,10 +109,10 @@ class RateLimiter:
             self._counters.add(self.limit, {RUNNING: 1})
 
     async def admit_snippet(self, snippet: TracedWork) -> None:
-        waiter = Waiter(snippet.node.details, snippet.most_time_left)
+        waiter = QueuedWork(snippet.node.details, snippet.most_time_left)
         await self._admit_amounts({"max_evals": 1}, waiter)
 
-    async def try_spending(self, requests: int) -> Refusal | None:
+    async def try_spending(self, requests: int) -> RateRefusal | None:
         """Count requests, if tokens and money are left. `spend` counts those, once known."""
         return await self._take(_SPENDING | ({"max_requests": requests} if requests else {}))
 
@@ -127,10 +127,10 @@ class RateLimiter:
             spent = {"max_tokens": usage.tokens, "max_cost": _units(usage.cost or 0)}
             self._counters.add(self.limit, spent)
 
-    async def _admit_amounts(self, amounts: Mapping[str, int], waiter: Waiter | None) -> None:
+    async def _admit_amounts(self, amounts: Mapping[str, int], waiter: QueuedWork | None) -> None:
         await self.admit(tuple(amounts), waiter, partial(self._take, amounts))
 
-    async def _take(self, amounts: Mapping[str, int]) -> Refusal | None:
+    async def _take(self, amounts: Mapping[str, int]) -> RateRefusal | None:
         return await self._counters.take(self.limit, amounts) if self.limit else None
 
 
@@ -169,7 +169,7 @@ class MemoryRateCounters:
         self._running: dict[object, int] = {}
         self._pruned = time.monotonic()
 
-    async def take(self, limit: RateLimit, amounts: Mapping[str, int]) -> Refusal | None:
+    async def take(self, limit: RateLimit, amounts: Mapping[str, int]) -> RateRefusal | None:
         with self._lock:
             self._prune()
             count, seconds = partial(self._count, limit), partial(self._seconds_until_below, limit)

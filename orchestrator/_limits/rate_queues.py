@@ -24,7 +24,7 @@ RUNNING = "max_running_agents"
 _SECONDS_BETWEEN_LOOKS = 0.1
 
 
-class Refusal(NamedTuple):
+class RateRefusal(NamedTuple):
     """Why the counters did not admit some work."""
 
     violations: list[str]
@@ -40,12 +40,12 @@ class Refusal(NamedTuple):
         return CancelCall(Reason("rate_limited", message, violations=self.violations))
 
 
-TryOnce: TypeAlias = Callable[[], Awaitable[Refusal | None]]
+TryOnce: TypeAlias = Callable[[], Awaitable[RateRefusal | None]]
 """Asks the counters to admit some work. It gives `None` if they did."""
 
 
 @dataclass
-class Waiter:
+class QueuedWork:
     """A piece of work that may have to wait."""
 
     details: dict[str, Any]
@@ -69,7 +69,7 @@ class RateQueues:
         self._closed = False
 
     async def admit(
-        self, limit: RateLimit, kind: Hashable, run: str, waiter: Waiter, try_once: TryOnce
+        self, limit: RateLimit, kind: Hashable, run: str, waiter: QueuedWork, try_once: TryOnce
     ) -> None:
         """Return once `try_once` has admitted the work. Raise `CancelCall` if it cannot in time."""
         key = (limit, kind)
@@ -96,7 +96,7 @@ class RateQueues:
 
 
 class _Queue:
-    def __init__(self, limit: RateLimit, refusal: Refusal, *, closed: bool) -> None:
+    def __init__(self, limit: RateLimit, refusal: RateRefusal, *, closed: bool) -> None:
         self.length = 0
         self._limit = limit
         self._closed = closed
@@ -110,7 +110,7 @@ class _Queue:
         """When the counters are to be asked again, unless an agent stops before that."""
         self._note(refusal)
 
-    async def wait(self, run: str, waiter: Waiter, try_once: TryOnce) -> None:
+    async def wait(self, run: str, waiter: QueuedWork, try_once: TryOnce) -> None:
         patience = min(self._limit.max_wait or math.inf, waiter.timeout) - waiter.already_waited
         give_up_at = anyio.current_time() + patience
         with self._joined(waiter):
@@ -133,7 +133,7 @@ class _Queue:
         self.wake()
 
     async def _ask_until_admitted(
-        self, waiter: Waiter, try_once: TryOnce, give_up_at: float
+        self, waiter: QueuedWork, try_once: TryOnce, give_up_at: float
     ) -> None:
         while True:
             if not self._closed and self._ask_at > anyio.current_time():
@@ -151,14 +151,14 @@ class _Queue:
                 return
             self._note(refusal)
 
-    def _note(self, refusal: Refusal) -> None:
+    def _note(self, refusal: RateRefusal) -> None:
         now = anyio.current_time()
         self._refusal = refusal
         self._room_at = now + refusal.seconds
         self._ask_at = now + (refusal.seconds or _SECONDS_BETWEEN_LOOKS)
 
     @contextmanager
-    def _joined(self, waiter: Waiter) -> Iterator[None]:
+    def _joined(self, waiter: QueuedWork) -> Iterator[None]:
         self.length += 1
         self._blocked_agents.update(waiter.callers)
         try:
@@ -170,16 +170,16 @@ class _Queue:
                 if not self._blocked_agents[caller]:
                     del self._blocked_agents[caller]
 
-    def _recording(self, waiter: Waiter) -> AbstractContextManager[None]:
+    def _recording(self, waiter: QueuedWork) -> AbstractContextManager[None]:
         return recording_wait(waiter.details, self._refusal.violations[0])
 
-    def _refuse_if_deadlocked(self, waiter: Waiter) -> None:
+    def _refuse_if_deadlocked(self, waiter: QueuedWork) -> None:
         allowed = self._limit.max_running_agents
         if allowed and max(len(self._blocked_agents), waiter.depth) >= allowed:
             why = ", and every running agent is waiting for a sub-agent to start"
-            raise Refusal([RUNNING], 0).cancel(self._limit, why)
+            raise RateRefusal([RUNNING], 0).cancel(self._limit, why)
 
-    def _refuse_if_too_late(self, waiter: Waiter, give_up_at: float) -> None:
+    def _refuse_if_too_late(self, waiter: QueuedWork, give_up_at: float) -> None:
         if self._room_at == math.inf:  # the limit is 0
             raise self._refusal.cancel(self._limit)
         now = anyio.current_time()

@@ -26,7 +26,7 @@ from orchestrator._api.chat_access import conversation_of, describe_script, run_
 from orchestrator._api.front_ends import start_isolated
 from orchestrator._api.orchestrator import Orchestrator
 from orchestrator._display.media import file_name
-from orchestrator._mcp.sessions import Session, Sessions
+from orchestrator._mcp.sessions import ServedSession, Sessions
 from orchestrator._model.prompts import tool_help
 from orchestrator._model.prompts.instructions import mcp_instructions
 from orchestrator._records.errors import CancelCall, ConfigError, OrchestratorError
@@ -58,7 +58,7 @@ class Repl:
         self._agent = agent
         self._rate_limit = rate_limit
         self._sessions = sessions
-        self._stdio_session = Session()
+        self._stdio_session = ServedSession()
 
     async def server(self, middleware: Sequence[Any] = (), **options: Any) -> MCPServer:
         sample = await start_isolated(
@@ -114,7 +114,7 @@ class Repl:
         return reply | {"tools": tools}
 
     @asynccontextmanager
-    async def _session_of(self, request: Context[Any, Any]) -> AsyncIterator[Session]:
+    async def _session_of(self, request: Context[Any, Any]) -> AsyncIterator[ServedSession]:
         if not self._sessions:
             yield self._stdio_session
             return
@@ -126,7 +126,7 @@ class Repl:
                 raise OrchestratorError(_EXPIRED.format(self._sessions.limits.session_idle_timeout))
             yield session
 
-    async def _chat(self, session: Session) -> Chat:
+    async def _chat(self, session: ServedSession) -> Chat:
         limit, identity = self._rate_limit, session.identity
         if limit and identity:
             limit = limit.model_copy(update={"key": identity})

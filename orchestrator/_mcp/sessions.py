@@ -48,7 +48,7 @@ class TooManySessions(OrchestratorError):
 
 
 @dataclass(eq=False)
-class Session:
+class ServedSession:
     identity: str | None = None
     id: str | None = None
     chat: Chat | None = None
@@ -63,11 +63,11 @@ class Session:
 class Sessions:
     def __init__(self, limits: SessionLimits) -> None:
         self.limits = limits
-        self._open: set[Session] = set()
-        self._by_id: dict[tuple[str | None, str | None], Session] = {}
+        self._open: set[ServedSession] = set()
+        self._by_id: dict[tuple[str | None, str | None], ServedSession] = {}
 
     @asynccontextmanager
-    async def use(self, request: Scope) -> AsyncIterator[Session]:
+    async def use(self, request: Scope) -> AsyncIterator[ServedSession]:
         """Give the session of a request that the SDK has accepted, and keep it from expiring.
 
         If it has expired, a new one takes its id. A request that has no id gets one of its own.
@@ -129,21 +129,21 @@ class Sessions:
         except TooManySessions as error:
             await refusal(str(error), error.status)(request, receive, send)
 
-    def _admit(self, identity: str | None) -> Session:
+    def _admit(self, identity: str | None) -> ServedSession:
         own, overall = self.limits.max_sessions_per_identity, self.limits.max_sessions
         if identity and own and sum(each.identity == identity for each in self._open) >= own:
             raise TooManySessions(f"You have reached your limit of {own:,} open sessions.", 429)
         if overall and len(self._open) >= overall:
             raise TooManySessions(f"The server is at its limit of {overall:,} open sessions.", 503)
-        self._open.add(session := Session(identity))
+        self._open.add(session := ServedSession(identity))
         return session
 
-    def _name(self, session: Session, id: str | None) -> None:
+    def _name(self, session: ServedSession, id: str | None) -> None:
         if id:
             session.id = id
             self._by_id[session.identity, id] = session
 
-    async def _close(self, session: Session) -> None:
+    async def _close(self, session: ServedSession) -> None:
         if session not in self._open:
             return
         self._open.remove(session)

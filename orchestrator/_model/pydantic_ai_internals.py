@@ -51,10 +51,16 @@ def literal_instructions(agent: AbstractAgent[Any, Any]) -> Iterator[str]:
         yield from (text for text in texts if isinstance(text, str) and text.strip())
 
 
-def function_schema_of(tool: ToolsetTool[Any]) -> FunctionSchema | None:
-    """Find what pydantic-ai knows about the user's function. Not every tool has one."""
+def source_of(tool: ToolsetTool[Any]) -> ToolsetTool[Any]:
+    """Return a tool as its own toolset made it, before other toolsets wrapped it."""
     while isinstance(tool, _CombinedToolsetTool | _WrappedTool):
         tool = tool.source_tool
+    return tool
+
+
+def function_schema_of(tool: ToolsetTool[Any]) -> FunctionSchema | None:
+    """Find what pydantic-ai knows about the user's function. Not every tool has one."""
+    tool = source_of(tool)
     if isinstance(tool, FunctionToolsetTool) and inspect.ismethod(tool.call_func):
         owner = tool.call_func.__self__
         return owner if isinstance(owner, FunctionSchema) else None

@@ -16,7 +16,7 @@ from operator import attrgetter
 from sqlalchemy import bindparam, delete, select
 
 from orchestrator._core.tree.checkpoints import Checkpoint
-from orchestrator._store.changes import Changes
+from orchestrator._store.changes import RowChanges
 from orchestrator._store.tables import attachments
 from orchestrator._store.transaction import Transaction
 
@@ -25,7 +25,7 @@ _REMOVE = _REMOVE_ALL.where(attachments.c.key == bindparam("the_key"))
 _sources = attrgetter("variables", "files", "mounts", "input_names", "description")
 
 
-def write(changes: Changes, id: str, step: Checkpoint, written: Checkpoint | None) -> None:
+def write(changes: RowChanges, id: str, step: Checkpoint, written: Checkpoint | None) -> None:
     """Write what has changed since `written`. If that is `None`, replace all the rows."""
     if written and _sources(step) == _sources(written):
         return

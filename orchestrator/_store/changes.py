@@ -9,7 +9,7 @@ from sqlalchemy import Delete, Table
 from orchestrator._store.transaction import Transaction
 
 
-class Changes:
+class RowChanges:
     """Removals are applied before any row is put, whatever the order in which they were noted."""
 
     def __init__(self) -> None:

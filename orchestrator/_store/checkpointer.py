@@ -70,7 +70,7 @@ class _Notes(NamedTuple):
 
 class _SaveUnderWay(NamedTuple):
     notes: _Notes
-    steps: list[tuple[_Record, saves.Step]]
+    steps: list[tuple[_Record, saves.ConversationSave]]
     spent: list[tuple[_Share, Spent, dict[str, Any]]]
     releases: bool
 
@@ -276,7 +276,7 @@ class StoreCheckpointer(Checkpointer):
     def _share(self, ledger: Ledger) -> _Share:
         return self._shares.setdefault(ledger, _Share())
 
-    def begin_save(self) -> saves.Save | None:
+    def begin_save(self) -> saves.RunSave | None:
         if self._has_unsaved_notes:
             scopes = list(dict.fromkeys(self._noted.popleft() for _ in range(len(self._noted))))
             notes = _Notes(scopes, self._changed, self._refunded, self._writes)
@@ -314,7 +314,7 @@ class StoreCheckpointer(Checkpointer):
         self._refunded |= notes.refunded
         self._writes = notes.writes + self._writes
 
-    def _save_of(self, notes: _Notes) -> saves.Save:
+    def _save_of(self, notes: _Notes) -> saves.RunSave:
         scopes, changed, refunded, writes = notes
         # Each top conversation is written even if it has not changed, because that write fails if
         # another run has taken the conversation over.
@@ -324,7 +324,7 @@ class StoreCheckpointer(Checkpointer):
         tops.update(refunded.values())
         records = {id: self._records[id] for id in sorted(tops)} | changed
         steps = [
-            saves.Step(
+            saves.ConversationSave(
                 id, self.root_id(r.latest.top_id), r.latest, r.written, r.in_doubt, dict(r.calls)
             )
             for id, r in records.items()
@@ -337,7 +337,7 @@ class StoreCheckpointer(Checkpointer):
         written, releases = list(zip(records.values(), steps, strict=True)), self._is_releasing
         self._under_way, self._has_claims = _SaveUnderWay(notes, written, spent, releases), True
         amounts = [row for _, _, row in spent]
-        return saves.Save(self.claim_id, self._options, steps, rows, amounts, writes, releases)
+        return saves.RunSave(self.claim_id, self._options, steps, rows, amounts, writes, releases)
 
     def _spent(self, top_ids: dict[Ledger, str]) -> list[tuple[_Share, Spent, dict[str, Any]]]:
         """Return the share, amounts and row of each of these ledgers that has changed."""

@@ -13,7 +13,7 @@ from orchestrator._core.tree.checkpoints import Checkpoint, StoredOptions, TurnP
 from orchestrator._model.history.compaction_state import Compaction
 from orchestrator._records.errors import ConfigError, StoreError
 from orchestrator._store import attachments, listing, logs
-from orchestrator._store.changes import Changes
+from orchestrator._store.changes import RowChanges
 from orchestrator._store.tables import conversations, messages, variables
 from orchestrator._store.transaction import Transaction
 from sandbox.embedding import Variables, sendable
@@ -88,7 +88,9 @@ def advance(transaction: Transaction, steps: Sequence[tuple[str, str, Checkpoint
         raise StoreError(f"{id} has been taken over by another owner, or deleted, so it stops here")
 
 
-def write_messages(changes: Changes, id: str, step: Checkpoint, written: Checkpoint | None) -> None:
+def write_messages(
+    changes: RowChanges, id: str, step: Checkpoint, written: Checkpoint | None
+) -> None:
     """Note the messages that have changed since `written`."""
     earlier = written.messages if written else []
     if len(step.messages) < len(earlier):  # a pydantic-ai agent may shorten its own history
@@ -109,7 +111,7 @@ def write_messages(changes: Changes, id: str, step: Checkpoint, written: Checkpo
     )
 
 
-def write_variables(changes: Changes, id: str, step: Checkpoint) -> None:
+def write_variables(changes: RowChanges, id: str, step: Checkpoint) -> None:
     if step.variables:
         language, snapshot, unsaved, *_ = step.variables
         row = {"language": language, "snapshot": snapshot, "unsaved": json.dumps(unsaved)}

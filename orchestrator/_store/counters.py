@@ -19,7 +19,7 @@ from sqlalchemy import (
 )
 
 from orchestrator._limits.rate_limiter import refusal_by
-from orchestrator._limits.rate_queues import RUNNING, Refusal
+from orchestrator._limits.rate_queues import RUNNING, RateRefusal
 from orchestrator._limits.tree_limits import TurnCounter
 from orchestrator._spec.declarations.budget import RateLimit
 from orchestrator._store.database import Database
@@ -56,8 +56,8 @@ class StoredRateCounters:
         # Each process begins at a random key, so that short-lived ones cover the table together.
         self._swept_to = secrets.token_hex(32)
 
-    async def take(self, limit: RateLimit, amounts: Mapping[str, int]) -> Refusal | None:
-        def take(transaction: Transaction) -> tuple[Refusal | None, float]:
+    async def take(self, limit: RateLimit, amounts: Mapping[str, int]) -> RateRefusal | None:
+        def take(transaction: Transaction) -> tuple[RateRefusal | None, float]:
             key = _Key(transaction, limit)
             if not (refusal := refusal_by(limit, amounts, key.count, key.seconds_until_below)):
                 for counter, amount in amounts.items():
@@ -66,7 +66,7 @@ class StoredRateCounters:
                 self._sweep(transaction, key.now)
             return refusal, key.now
 
-        def undo(taken: tuple[Refusal | None, float], transaction: Transaction) -> None:
+        def undo(taken: tuple[RateRefusal | None, float], transaction: Transaction) -> None:
             refusal, at = taken
             if not refusal and any(amounts.values()):
                 _Key(transaction, limit).take_back(amounts, at)

@@ -21,8 +21,8 @@ _SECONDS_TO_GATHER = 0.005
 _LARGEST_GROUP = 500
 
 
-class Saver(Protocol):
-    def begin_save(self) -> saves.Save | None:
+class SaveSource(Protocol):
+    def begin_save(self) -> saves.RunSave | None:
         """Give all that there is to write now. Unless that is nothing, `end_save` follows."""
 
     def end_save(self, is_written: bool) -> None: ...
@@ -30,7 +30,7 @@ class Saver(Protocol):
 
 @dataclass(slots=True)
 class _Group:
-    errors: dict[Saver, Exception | None] = field(default_factory=dict)
+    errors: dict[SaveSource, Exception | None] = field(default_factory=dict)
     """Has each member as a key."""
     waiters: int = 0
     has_leader: bool = False
@@ -62,11 +62,11 @@ class GroupCommit:
         self._waiting: deque[_Group] = deque()
         self._is_writing = False
         self._expected_waiters = 0
-        self._due: dict[Saver, float] = {}
+        self._due: dict[SaveSource, float] = {}
         """When each saver that nobody waits for is to join a group, earliest first."""
         self._timer: anyio.CancelScope | None = None
 
-    async def save(self, saver: Saver) -> None:
+    async def save(self, saver: SaveSource) -> None:
         """Wait until all that a saver has noted is durable. A cancellation ends only the wait."""
         group = self._join(saver)
         group.waiters += 1
@@ -76,7 +76,7 @@ class GroupCommit:
         if error := group.errors[saver]:
             raise error
 
-    def save_soon(self, saver: Saver, spawn: Spawn) -> None:
+    def save_soon(self, saver: SaveSource, spawn: Spawn) -> None:
         """Do not wait. If the save fails, the saver's next one meets the error."""
         self._due.setdefault(saver, anyio.current_time() + _SECONDS_FOR_ANOTHER_SAVE)
         if not self._timer:
@@ -124,7 +124,7 @@ class GroupCommit:
         finally:
             self._timer = None
 
-    def _join(self, saver: Saver) -> _Group:
+    def _join(self, saver: SaveSource) -> _Group:
         self._due.pop(saver, None)
         if not self._waiting or self._waiting[-1].is_closed:
             self._waiting.append(_Group())
@@ -133,7 +133,7 @@ class GroupCommit:
 
     def _write_next(self) -> None:
         while self._waiting and not self._is_writing:
-            group, begun = self._waiting[0], dict[Saver, saves.Save]()
+            group, begun = self._waiting[0], dict[SaveSource, saves.RunSave]()
             if not (group.is_due or group.is_closed or group.waiters >= self._expected_waiters):
                 return
             self._waiting.popleft().is_due = True
@@ -148,7 +148,7 @@ class GroupCommit:
             else:
                 group.finish()
 
-    def _submit(self, group: _Group, begun: dict[Saver, saves.Save]) -> None:
+    def _submit(self, group: _Group, begun: dict[SaveSource, saves.RunSave]) -> None:
         loop, end = anyio.lowlevel.current_token(), partial(self._end, group, list(begun))
 
         def on_done(errors: list[Exception | None]) -> None:
@@ -161,7 +161,7 @@ class GroupCommit:
         except Exception as error:
             end([error] * len(begun))
 
-    def _end(self, group: _Group, savers: list[Saver], errors: list[Exception | None]) -> None:
+    def _end(self, group: _Group, savers: list[SaveSource], errors: list[Exception | None]) -> None:
         for saver, error in zip(savers, errors, strict=True):
             group.errors[saver] = error
             saver.end_save(is_written=not error)

@@ -30,7 +30,7 @@ class Position(NamedTuple):
     id: str = ""
 
 
-class Entry(NamedTuple):
+class IndexEntry(NamedTuple):
     updated: float
     labels: dict[str, str]
 
@@ -65,12 +65,12 @@ def state_for(error_or_status: str) -> str:
     return PAUSED if error_or_status == AWAITING_APPROVAL else error_or_status
 
 
-def entries(transaction: Transaction, runs: Sequence[str]) -> dict[str, Entry]:
+def entries(transaction: Transaction, runs: Sequence[str]) -> dict[str, IndexEntry]:
     labels: dict[str, dict[str, str]] = defaultdict(dict)
     found = {}
     query = select(listing).where(listing.c.run.in_(runs))
     for row in sorted(transaction.execute(query), key=lambda row: row.name):
-        found[row.run] = Entry(row.updated, labels[row.run])
+        found[row.run] = IndexEntry(row.updated, labels[row.run])
         if row.name:
             labels[row.run][row.name] = row.value
     return found

@@ -10,7 +10,7 @@ from sqlalchemy import bindparam, delete, select
 
 from orchestrator._core.tree.checkpoints import CallRecord, Checkpoint, FinishedPart
 from orchestrator._records.approvals import ApprovalRequest
-from orchestrator._store.changes import Changes
+from orchestrator._store.changes import RowChanges
 from orchestrator._store.tables import call_records, conversations, log
 from orchestrator._store.transaction import Transaction
 from sandbox.embedding import Log, pack, to_plain, unpack
@@ -24,7 +24,7 @@ _REMOVE_RECORD = delete(call_records).where(
 )
 
 
-def write(changes: Changes, id: str, step: Checkpoint, written: Checkpoint | None) -> None:
+def write(changes: RowChanges, id: str, step: Checkpoint, written: Checkpoint | None) -> None:
     """Write what has changed since `written`. If that is `None`, replace all the rows."""
     now, before = step.log, written and written.log
     kept = before.length if now and before and now.id == before.id else 0
@@ -40,7 +40,7 @@ def write(changes: Changes, id: str, step: Checkpoint, written: Checkpoint | Non
         _write_rows(changes, id, {_PENDING: encoded(step.pending) if step.pending else None})
 
 
-def write_records(changes: Changes, id: str, records: Mapping[str, CallRecord | None]) -> None:
+def write_records(changes: RowChanges, id: str, records: Mapping[str, CallRecord | None]) -> None:
     rows = {call: _packed(record) if record else None for call, record in records.items()}
     _write_rows(changes, id, rows)
 
@@ -83,7 +83,7 @@ def decoded(data: bytes) -> list[ApprovalRequest]:
     return [ApprovalRequest(**each | {"arguments": unpack(each["arguments"])}) for each in found]
 
 
-def _write_rows(changes: Changes, id: str, rows: Mapping[str, bytes | None]) -> None:
+def _write_rows(changes: RowChanges, id: str, rows: Mapping[str, bytes | None]) -> None:
     for call, data in rows.items():
         if data is None:
             changes.remove(_REMOVE_RECORD, id=id, the_call=call)

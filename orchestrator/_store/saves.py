@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 from orchestrator._core.tree.checkpoints import CallRecord, Checkpoint, StoredOptions
 from orchestrator._store import attachments, conversations, logs, runs
-from orchestrator._store.changes import Changes
+from orchestrator._store.changes import RowChanges
 from orchestrator._store.database import Write
 from orchestrator._store.tables import nodes, spending
 from orchestrator._store.transaction import Transaction
 
 
-class Step(NamedTuple):
+class ConversationSave(NamedTuple):
     """One conversation's part of a save."""
 
     id: str
@@ -26,12 +26,12 @@ class Step(NamedTuple):
 
 
 @dataclass(slots=True)
-class Save:
+class RunSave:
     """What one checkpointer writes at once. The run goes on meanwhile, so none of it may change."""
 
     claim: str
     options: StoredOptions
-    steps: Sequence[Step] = ()
+    steps: Sequence[ConversationSave] = ()
     nodes: Sequence[dict[str, Any]] = ()
     spending: Sequence[dict[str, Any]] = ()
     writes: Sequence[Write] = ()
@@ -39,7 +39,7 @@ class Save:
     """Whether it gives up the conversations that are held under `claim`."""
 
 
-def write(transaction: Transaction, saves: Sequence[Save]) -> None:
+def write(transaction: Transaction, saves: Sequence[RunSave]) -> None:
     steps = [(save, step) for save in saves for step in save.steps]
     # Those that are there come first, since that finds out whether a run has been taken over.
     conversations.advance(transaction, [(s.id, of.claim, s.latest) for of, s in steps if s.written])
@@ -50,7 +50,7 @@ def write(transaction: Transaction, saves: Sequence[Save]) -> None:
     ]
     if new and not conversations.add(transaction, new):  # a save that was in doubt had added some
         conversations.advance(transaction, [(n.id, n.claim or "", n.step) for n in new])
-    changes = Changes()
+    changes = RowChanges()
     for _, step in steps:
         _note(changes, step)
     for save in saves:
@@ -66,7 +66,7 @@ def write(transaction: Transaction, saves: Sequence[Save]) -> None:
     conversations.release(transaction, *(save.claim for save in saves if save.releases))
 
 
-def _note(changes: Changes, step: Step) -> None:
+def _note(changes: RowChanges, step: ConversationSave) -> None:
     id, latest, written = step.id, step.latest, step.written
     conversations.write_messages(changes, id, latest, written)
     # After a save that failed, it is not known what the other tables hold.
@@ -78,7 +78,7 @@ def _note(changes: Changes, step: Step) -> None:
     logs.write_records(changes, id, step.calls)
 
 
-def _may_change_state(save: Save, step: Step) -> bool:
+def _may_change_state(save: RunSave, step: ConversationSave) -> bool:
     """Say whether the step is a root agent's, and its run may now be listed under another state."""
     if step.id != step.run:
         return False

@@ -156,7 +156,7 @@ class CallerInfo:
     labels: dict[str, str] = field(default_factory=dict)
 
 
-class Request(msgspec.Struct, frozen=True):
+class CallRequest(msgspec.Struct, frozen=True):
     """One call. A field's `name=` is its key in the stored format."""
 
     id: str

@@ -14,7 +14,7 @@ from typing import Any
 from pydantic_ai.messages import ModelMessagesTypeAdapter, ModelResponse
 
 from orchestrator._records.errors import ConfigError
-from orchestrator._testing.transcripts import Entry, Transcript
+from orchestrator._testing.transcripts import Transcript, TranscriptEntry
 
 _FORMAT = 1
 _LINES = "$lines"
@@ -108,7 +108,7 @@ def read_cassette(path: Path) -> tuple[dict[str, Any], list[Recording]]:
 def _recording(data: dict[str, Any], earlier: dict[int, Recording]) -> Recording:
     base = data.get("begins_as")
     request = earlier[base["number"]].request[: base["entries"]] if base else ()
-    request += tuple(Entry(*item) for entry in data["request"] for item in entry.items())
+    request += tuple(TranscriptEntry(*item) for entry in data["request"] for item in entry.items())
     if "rejection" in data:
         return Recording(request, rejection=data["rejection"])
     if "cancelled_after" in data:

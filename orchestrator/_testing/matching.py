@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import cache, cached_property
 from typing import Any
 
-from orchestrator._testing.transcripts import Entry, Transcript
+from orchestrator._testing.transcripts import Transcript, TranscriptEntry
 from sandbox.embedding import cut
 
 _WORD = re.compile(r"[\w-]+(?:[.:+][\w-]+)*")
@@ -33,7 +33,7 @@ _MOST_LINES, _LONGEST_LINE = 40, 500
 class _Text:
     """The forms in which a text is compared. Each is worked out once, however often it is sent."""
 
-    def __init__(self, entry: Entry) -> None:
+    def __init__(self, entry: TranscriptEntry) -> None:
         self._entry = entry
 
     @cached_property
@@ -49,9 +49,9 @@ class _Text:
         return " ".join(sorted(self.masked))
 
     @cached_property
-    def without_times_and_ids(self) -> Entry:
+    def without_times_and_ids(self) -> TranscriptEntry:
         role, text = self._entry.role, _TIME_OR_ID.sub("#", self._entry.text)
-        return Entry(role, _DATE.sub("#", text) if role == "instructions" else text)
+        return TranscriptEntry(role, _DATE.sub("#", text) if role == "instructions" else text)
 
 
 class Matcher:
@@ -64,15 +64,15 @@ class Matcher:
         self._renamed: dict[str, str] = {}
         """What recorded values have turned into. A model may pass one on in a sub-agent's task."""
         self._by_shape: dict[Hashable, set[int]] = defaultdict(set)
-        self._by_entry: dict[Entry, set[int]] = defaultdict(set)
+        self._by_entry: dict[TranscriptEntry, set[int]] = defaultdict(set)
         for index, transcript in enumerate(recorded):
             self._by_shape[self._shape(transcript)].add(index)
             for entry in _by_the_program(transcript):
                 self._by_entry[entry].add(index)
-        self._by_form: dict[Entry, set[int]] = defaultdict(set)
+        self._by_form: dict[TranscriptEntry, set[int]] = defaultdict(set)
         """The recordings that have an entry which agrees with this form, or once did."""
-        self._entries_with_word: dict[str, set[Entry]] = defaultdict(set)
-        self._renamed_forms: dict[Entry, Entry] = {}
+        self._entries_with_word: dict[str, set[TranscriptEntry]] = defaultdict(set)
+        self._renamed_forms: dict[TranscriptEntry, TranscriptEntry] = {}
         for entry, indexes in self._by_entry.items():
             self._by_form[self._form(entry)] |= indexes
             for word in self._text(entry).words:
@@ -114,19 +114,19 @@ class Matcher:
         candidates = set.intersection(*sorted(groups, key=len))
         return [i for i in candidates if all(map(self._agrees, self._recorded[i], request))]
 
-    def _agrees(self, recorded: Entry, requested: Entry) -> bool:
+    def _agrees(self, recorded: TranscriptEntry, requested: TranscriptEntry) -> bool:
         if recorded == requested or recorded.role not in _WRITTEN_BY_THE_PROGRAM:
             return True
         return self._form(requested) in (self._form(recorded), self._renamed_forms.get(recorded))
 
-    def _form(self, entry: Entry) -> Entry:
+    def _form(self, entry: TranscriptEntry) -> TranscriptEntry:
         return self._text(entry).without_times_and_ids
 
     def _rename(self, changes: Mapping[str, str]) -> None:
         words = [old for old, new in changes.items() if self._renamed.get(old) != new]
         self._renamed |= changes
         for entry in {each for word in words for each in self._entries_with_word.get(word, ())}:
-            form = self._form(Entry(entry.role, renamed(entry.text, self._renamed)))
+            form = self._form(TranscriptEntry(entry.role, renamed(entry.text, self._renamed)))
             self._renamed_forms[entry] = form
             self._by_form[form] |= self._by_entry[entry]
 
@@ -172,7 +172,7 @@ def renamed(data: Any, changes: Mapping[str, str]) -> Any:
     return data
 
 
-def _by_the_program(transcript: Transcript) -> Iterator[Entry]:
+def _by_the_program(transcript: Transcript) -> Iterator[TranscriptEntry]:
     return (entry for entry in transcript if entry.role in _WRITTEN_BY_THE_PROGRAM)
 
 

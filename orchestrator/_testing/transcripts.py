@@ -17,12 +17,12 @@ _ATTACHMENT = "[attachment]"
 _UNREADABLE = re.compile(".{1,200}".join(map(re.escape, attachments.UNREADABLE.split("{}"))))
 
 
-class Entry(NamedTuple):
+class TranscriptEntry(NamedTuple):
     role: Role
     text: str
 
 
-Transcript: TypeAlias = tuple[Entry, ...]
+Transcript: TypeAlias = tuple[TranscriptEntry, ...]
 
 
 def transcript_of(
@@ -34,33 +34,33 @@ def transcript_of(
     for message in messages:
         entries += _said(message) if isinstance(message, ai.ModelResponse) else _told(message)
     for pattern in ignored:
-        entries = [Entry(role, pattern.sub("[ignored]", text)) for role, text in entries]
+        entries = [TranscriptEntry(role, pattern.sub("[ignored]", text)) for role, text in entries]
     return tuple(entries)
 
 
 def _prompt(
     messages: Sequence[ai.ModelMessage], parameters: ModelRequestParameters
-) -> Iterator[Entry]:
+) -> Iterator[TranscriptEntry]:
     texts = [part.content for part in parameters.instruction_parts or ()]
     for text in texts or [getattr(messages[-1], "instructions", None) or ""]:
-        yield Entry("instructions", text)
+        yield TranscriptEntry("instructions", text)
     for tool in parameters.tool_defs.values():
         schema = json.dumps(tool.parameters_json_schema, ensure_ascii=False, sort_keys=True)
-        yield Entry("tool", f"{tool.name}: {tool.description or ''}\n{schema}")
+        yield TranscriptEntry("tool", f"{tool.name}: {tool.description or ''}\n{schema}")
     for native in parameters.native_tools:  # its fields can hold credentials
-        yield Entry("tool", native.unique_id)
+        yield TranscriptEntry("tool", native.unique_id)
 
 
-def _said(response: ai.ModelResponse) -> Iterator[Entry]:
+def _said(response: ai.ModelResponse) -> Iterator[TranscriptEntry]:
     if text := "".join(part.content for part in response.parts if isinstance(part, ai.TextPart)):
-        yield Entry("model", text)
+        yield TranscriptEntry("model", text)
     for call in response.tool_calls:
         arguments = call.args.items() if isinstance(call.args, dict) else [("", call.args or "")]
         lines = [f"{name}: {as_text(value)}" for name, value in arguments]
-        yield Entry("model", "\n".join([call.tool_name, *lines]))
+        yield TranscriptEntry("model", "\n".join([call.tool_name, *lines]))
 
 
-def _told(request: ai.ModelRequest) -> Iterator[Entry]:
+def _told(request: ai.ModelRequest) -> Iterator[TranscriptEntry]:
     metadata = request.metadata or {}
     for index, part in enumerate(request.parts):
         role: Role = "result"
@@ -68,7 +68,7 @@ def _told(request: ai.ModelRequest) -> Iterator[Entry]:
             role = "to_summarise"
         elif isinstance(part, ai.UserPromptPart | ai.SystemPromptPart):
             role = "result" if index == 0 and SNIPPET_OUTPUT in metadata else "user"
-        yield Entry(role, _text(getattr(part, "content", "")))
+        yield TranscriptEntry(role, _text(getattr(part, "content", "")))
 
 
 def _text(content: object) -> str:

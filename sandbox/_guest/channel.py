@@ -18,7 +18,7 @@ from sandbox._wire.messages import (
     LENGTH,
     Answer,
     Call,
-    Cancel,
+    CancelStarted,
     FilePiece,
     FindPart,
     Halt,
@@ -262,7 +262,7 @@ class Calls:
             self._answers.pop(ticket, None)
             if (number := self._numbers.pop(ticket, None)) and not self._channel.halted:
                 del self._in_flight[number]
-                self._channel.send(Cancel(number))
+                self._channel.send(CancelStarted(number))
 
     def wait(self, seconds: float | None = None) -> tuple[int, Answer] | None:
         """Return the ticket and the answer of the next call to end, or `None` after `seconds`.

@@ -16,7 +16,11 @@ import msgspec
 
 from sandbox._guest.channel import Channel
 from sandbox._guest.confinement import environment, without_landlock
-from sandbox._guest.confinement.confiner import Allowance, Confinement, make_room_for_the_socket
+from sandbox._guest.confinement.confiner import (
+    Confinement,
+    GuestAllowance,
+    make_room_for_the_socket,
+)
 from sandbox._guest.guest import Guest, Interpreter
 from sandbox._guest.startup import import_without_fork_hooks
 from sandbox._wire.forking import FORK_REQUEST, GuestConfig, is_shortage
@@ -52,7 +56,7 @@ def serve(control_fd: int, config_json: str) -> NoReturn:
             if len(descriptors) == expected:
                 memory, disk, spare, zone = FORK_REQUEST.unpack(request)
                 folder = descriptors[2] if config.folder else None
-                allowance = Allowance(memory, disk, folder, zone.decode())
+                allowance = GuestAllowance(memory, disk, folder, zone.decode())
                 _fork(guest, descriptors[0], descriptors[1], allowance, spare)
             for descriptor in descriptors:
                 os.close(descriptor)
@@ -110,7 +114,7 @@ def _import_asyncio(with_tls: bool) -> None:
 
 
 def _fork(
-    guest: Guest | Exception, socket_fd: int, tail_fd: int, allowance: Allowance, spare: bool
+    guest: Guest | Exception, socket_fd: int, tail_fd: int, allowance: GuestAllowance, spare: bool
 ) -> None:
     try:
         if isinstance(guest, Exception):

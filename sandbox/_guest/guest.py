@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Raw
 
 from sandbox._guest.channel import SMALL_READ, SOCKET_FD, Channel, decode, plain_read, plain_write
-from sandbox._guest.confinement.confiner import Allowance, Confinement
+from sandbox._guest.confinement.confiner import Confinement, GuestAllowance
 from sandbox._guest.saver import Saver
 from sandbox._guest.snapshots import OldFormat, State
 from sandbox._wire import bounds
@@ -105,7 +105,7 @@ class Guest:
     def _new_saver(self) -> Saver:
         return Saver(self._interpreter.state, self._interpreter.old_format, self._channel)
 
-    def fork(self, socket_fd: int, tail_fd: int, allowance: Allowance, spare: bool) -> None:
+    def fork(self, socket_fd: int, tail_fd: int, allowance: GuestAllowance, spare: bool) -> None:
         """Start a guest. This returns only in the fork server."""
         if self._confinement.fork(allowance):
             try:
@@ -113,7 +113,7 @@ class Guest:
             finally:
                 os._exit(0)
 
-    def _serve(self, socket_fd: int, tail_fd: int, allowance: Allowance, spare: bool) -> None:
+    def _serve(self, socket_fd: int, tail_fd: int, allowance: GuestAllowance, spare: bool) -> None:
         os.dup2(socket_fd, SOCKET_FD)
         try:
             self._channel.share_memory(tail_fd)

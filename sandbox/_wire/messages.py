@@ -255,7 +255,7 @@ class Start(Call):
     """Begins a call, and does not wait for its answer."""
 
 
-class Cancel(Message):
+class CancelStarted(Message):
     """Cancels a call that was begun with `Start`. It is never answered."""
 
     call: int
@@ -334,7 +334,7 @@ class CodeChecked(Message):
 
 
 Answer: TypeAlias = Return | Raise | Halt
-Request: TypeAlias = Call | Start | Cancel | Wait
+Request: TypeAlias = Call | Start | CancelStarted | Wait
 ToGuest: TypeAlias = (
     Open
     | Restore

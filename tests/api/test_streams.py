@@ -111,7 +111,7 @@ async def test_each_event_is_plain_json_in_the_documented_form(orc, pick):
     assert asked["request"]["arguments"]["data"] == "base64:/w=="
 
 
-async def test_a_turn_goes_on_in_a_stream_after_an_approval(language, store):
+async def test_a_turn_resumes_in_a_stream_after_an_approval(language, store):
     def wire():
         return "sent"
 

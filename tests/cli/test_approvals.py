@@ -151,7 +151,7 @@ def test_a_chat_offers_to_resume_a_turn_that_was_cut_short(answer, printed):
     crashed = piped("chat", CLERK, *STORE, input="note('once'); pcall(crash); finish('went on')")
     id = crashed.stderr.split("--resume ")[1].split()[0]
     with Terminal("chat", CLERK, "--resume", id, "--quiet", *STORE) as terminal:
-        reply(terminal, "Go on with it? [y, n] ", answer)
+        reply(terminal, "Resume it? [y, n] ", answer)
         terminal.until("> ")
         terminal.type("\x04")
         assert (ending(terminal), effects()) == ((printed, 0), ["once"])

@@ -135,7 +135,7 @@ AgentTool.call(id, 4).value
         assert "max_sub_agents" in await error(two + third, max_sub_agents=2)
         assert await value(two + "AgentTool.stop(a)\n" + third, max_sub_agents=2)
 
-    async def test_a_stopped_one_holds_its_place_while_its_turn_finishes(self, error):
+    async def test_a_stopped_one_holds_its_slot_while_its_turn_finishes(self, error):
         script = "AgentTool.stop(AgentTool.start_link(Held, 'wait').value)\n"
         assert "max_sub_agents" in await error(script * 3, max_sub_agents=2)
 

@@ -281,7 +281,7 @@ async def test_the_deadline_cancels_it(where):
     assert [node for node in outcome.trace.walk() if node.status == "running"] == []
 
 
-async def test_a_cancellation_at_any_moment_frees_its_place_among_the_requests(cancel):
+async def test_a_cancellation_at_any_moment_frees_its_slot_among_the_requests(cancel):
     sub = writer(tool_call("price_of", item="x"), "done", tools=[price_of])
     lead, open_nodes = agent(agents=[sub]), set()
 

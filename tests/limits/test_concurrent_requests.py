@@ -133,7 +133,7 @@ async def test_a_request_that_times_out_while_it_waits_is_not_charged_or_counted
     assert len(model.requests) == 2
 
 
-async def test_a_request_that_fails_or_is_cancelled_gives_its_place_back():
+async def test_a_request_that_fails_or_is_cancelled_frees_its_slot():
     model = HeldModel()
     async with Orchestrator(max_concurrent_requests=1) as orc:
         async with anyio.create_task_group() as tasks:
@@ -146,7 +146,7 @@ async def test_a_request_that_fails_or_is_cancelled_gives_its_place_back():
     assert len(model.requests) == 1
 
 
-async def test_a_place_that_comes_together_with_a_cancellation_is_passed_on():
+async def test_a_slot_that_comes_together_with_a_cancellation_is_passed_on():
     places = FairSemaphore(1)
     await places.acquire("first")
     async with anyio.create_task_group() as tasks:

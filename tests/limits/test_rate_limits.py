@@ -57,7 +57,7 @@ async def test_a_long_lived_agent_runs_from_its_start_and_a_denied_one_leaves_no
     assert await orc.parallel([(Shout, "a")] * 2, rate_limit=limit)
 
 
-async def test_a_cancelled_agent_gives_its_place_back(orc):
+async def test_a_cancelled_agent_frees_its_slot(orc):
     held, limit = Held(), RateLimit(max_running_agents=1)
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(lambda: orc.execute(held, "wait", rate_limit=limit))

@@ -215,7 +215,7 @@ async def test_a_lone_surrogate_is_sent_as_the_replacement_character(scripted):
     assert scripted.calls == [("f", {"s": "a\ufffd"})]
 
 
-async def test_malformed_tools_are_mended_and_take_no_other_down(scripted, orc, caplog):
+async def test_malformed_tools_are_repaired_and_take_no_other_down(scripted, orc, caplog):
     odd = [
         {"inputSchema": None},
         {"inputSchema": "{}"},

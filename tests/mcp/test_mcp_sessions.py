@@ -133,7 +133,7 @@ async def test_the_sdks_client_is_told_which_cap_refused_it(flag):
                     pass
 
 
-async def test_a_request_that_opens_no_session_holds_a_place_only_while_it_runs(serve):
+async def test_a_request_that_opens_no_session_holds_a_slot_only_while_it_runs(serve):
     async with serve(max_sessions=1) as url:
         assert (await BareClient(url).post("ping", {})).status_code == 400
         async with Client(url, mode="2026-07-28") as client, anyio.create_task_group() as tasks:

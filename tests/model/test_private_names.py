@@ -45,7 +45,8 @@ async def test_pydantic_ai_has_the_function_behind_a_tool():
 
     run = pydantic_ai.RunContext(deps=None, model=None, usage=pydantic_ai.RunUsage())
     with pydantic_ai_internals.abandon_threads_on_cancel():
-        tools = await CombinedToolset([FunctionToolset([pay])]).get_tools(run)
+        tools = await CombinedToolset([own := FunctionToolset([pay])]).get_tools(run)
+    assert pydantic_ai_internals.source_of(tools["pay"]).toolset is own
     schema = pydantic_ai_internals.function_schema_of(tools["pay"])
     assert (schema.function, schema.single_arg_name) == (pay, None)
     assert schema.parameter_names == {"payee": "to"}

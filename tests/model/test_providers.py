@@ -160,7 +160,7 @@ def test_an_answer_that_mentions_think_tags_arrives_whole(provider, answer):
 
 
 @on(MESSAGES)
-async def test_a_stored_history_that_providers_refuse_is_mended_on_resume(provider, tmp_path):
+async def test_a_stored_history_that_providers_refuse_is_repaired_on_resume(provider, tmp_path):
     calls = [Reply("TEXT", [run_code("return 1")], call_id=id) for id in ("FIRST", "SECOND")]
     provider.reply = in_order(*calls, "done", "fine")
     async with Orchestrator(store=f"sqlite:///{tmp_path}/agents.db") as orc:

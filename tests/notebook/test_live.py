@@ -84,7 +84,7 @@ def test_an_outcome_shows_its_tree_in_a_later_cell(kernel):
     assert "quick" in tree
 
 
-def test_a_run_that_pauses_and_goes_on_has_one_tree_and_another_chat_has_its_own(kernel):
+def test_a_run_that_pauses_and_resumes_has_one_tree_and_another_chat_has_its_own(kernel):
     kernel.run(
         "first, second = await orc.start(Scripted), await orc.start(Scripted)\n"
         "for chat in (first, second):\n"

@@ -39,7 +39,7 @@ async def suspend(run):
     return caught.value
 
 
-async def test_a_suspended_run_goes_on_where_it_was(sessions, later, pick):
+async def test_a_suspended_run_resumes_where_it_was(sessions, later, pick):
     session, first, second = sessions.new(), Recorder(), Recorder()
     await session.run(pick("function twice(n) return 2 * n end", "twice = lambda n: 2 * n"), first)
     code = (
@@ -125,7 +125,7 @@ async def test_time_and_random_numbers_are_the_same_after_a_replay(sessions, lat
 
 
 @pytest.mark.parametrize("language", ["python"])
-async def test_asyncio_goes_on_with_its_timeouts_and_cancellations(sessions, later):
+async def test_asyncio_resumes_with_its_timeouts_and_cancellations(sessions, later):
     code = """
 import asyncio
 async def call(function, *args): return await function(*args)
@@ -162,7 +162,7 @@ async def test_an_image_is_reported_once(sessions, later):
     ]
 
 
-async def test_output_goes_on_after_a_flood_before_the_suspension(sessions, later, pick):
+async def test_output_resumes_after_a_flood_before_the_suspension(sessions, later, pick):
     session = sessions.new()
     flood = pick("print(('x'):rep(2e6))", "print('x' * 2_000_000)")
     await suspend(session.run(f"{flood}\nask(1)\nprint('after')", Recorder()))
@@ -182,7 +182,7 @@ async def test_parking_keeps_a_suspended_guest_and_an_eviction_ends_it(sessions)
 
 
 @pytest.mark.parametrize("is_concurrent", [False, True])
-async def test_a_run_goes_on_from_every_moment_that_a_store_could_save(
+async def test_a_run_resumes_from_every_moment_that_a_store_could_save(
     sessions, is_concurrent, pick
 ):
     session, saved = sessions.new(), []
@@ -265,7 +265,7 @@ async def test_an_abandoned_run_cannot_be_continued(sessions):
     assert len(handler.calls) == 1
 
 
-async def test_a_run_does_not_go_on_without_a_function_that_it_uses(sessions, later):
+async def test_a_run_does_not_resume_without_a_function_that_it_uses(sessions, later):
     session, fewer = sessions.new(), Recorder()
     fewer.interface = Interface({"ask": None})
     await session.run("x = 1", Recorder())
@@ -277,7 +277,7 @@ async def test_a_run_does_not_go_on_without_a_function_that_it_uses(sessions, la
     assert (await session.run("x", fewer)).value == 1
 
 
-async def test_a_run_goes_on_without_a_function_that_it_does_not_use(sessions, later):
+async def test_a_run_resumes_without_a_function_that_it_does_not_use(sessions, later):
     session = sessions.new()
     await suspend(session.run("ask(1)", Recorder(other=None)))
     assert (await (await later(session)).continue_run(Recorder())).value == 1
@@ -468,7 +468,7 @@ async def test_an_append_is_made_once(sessions, later, pick):
     assert session.files == {"a": b"0123", "b": b"added meanwhile"}
 
 
-async def test_a_run_that_overflows_the_log_goes_on_only_in_its_own_guest(sessions):
+async def test_a_run_that_overflows_the_log_resumes_only_in_its_own_guest(sessions):
     session = sessions.new()
     big = Recorder(big=lambda: "x" * 12_000_000)
     await suspend(session.run("big()\nbig()\nbig()\nx = ask(1)\nx", big))

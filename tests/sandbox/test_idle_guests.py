@@ -29,7 +29,7 @@ async def test_a_guest_that_says_it_is_done_and_spins_on_is_paused():
     await no_guests()
 
 
-async def test_a_paused_guest_goes_on_with_all_that_it_had(language, pick):
+async def test_a_stopped_guest_resumes_with_all_that_it_had(language, pick):
     await no_guests()
     box = Sandbox(language)
     await box.run(pick("function f() return #big end", "def f(): return len(big)"))

@@ -13,7 +13,7 @@ from sandbox._host.values import frames
 from sandbox._wire.messages import (
     LENGTH,
     Call,
-    Cancel,
+    CancelStarted,
     Done,
     Failure,
     Print,
@@ -63,7 +63,7 @@ LIES = {
     "an unasked snapshot": frame(Saved(b"x", [])),
     "a wait for nothing": frame(Wait()),
     "a wait for no length of time": frame(Wait(float("nan"))),
-    "cancelling a call that was never made": frame(Cancel(1)),
+    "cancelling a call that was never made": frame(CancelStarted(1)),
     "more calls at once than it may": frame(Start("hang", [], {})) * 17,
     "a call that would pass the limit": frame(Start("hang", [], {}))
     + frame(Call("record", [], {})),

@@ -245,7 +245,7 @@ async def test_a_lua_task_cannot_yield_to_its_caller(host):
     assert "attempt to yield across parallel_map" in error.message
 
 
-async def test_a_cancelled_thread_keeps_its_place_until_it_ends(language, pick):
+async def test_a_cancelled_thread_keeps_its_slot_until_it_ends(language, pick):
     begun, ended, release = threading.Event(), threading.Event(), threading.Event()
     order = []
 

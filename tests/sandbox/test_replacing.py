@@ -187,7 +187,7 @@ async def test_the_log_holds_no_more_than_two_runs(sessions):
     assert sum(map(len, session.log.entries)) < 810_000
 
 
-async def test_the_log_gives_way_to_a_call_that_needs_the_memory(sessions, language, pick, kill):
+async def test_the_log_is_evicted_for_a_call_that_needs_the_memory(sessions, language, pick, kill):
     session, memory = sessions.new(), MemoryAccount(limit=10_000_000)
     handler = Recorder(big=lambda size: "x" * size)
     await session.run(f"{F[language]}\nbig(4000000)\nx = 1", handler, memory=memory)

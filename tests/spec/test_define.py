@@ -48,7 +48,7 @@ def test_it_inherits_from_the_class_that_it_is_called_on():
     assert prompt.startswith("You help.") and "double" in prompt and prompt.endswith("Serve Ada.")
 
 
-async def test_a_paused_tree_goes_on_with_agents_that_were_defined_again(store):
+async def test_a_paused_tree_resumes_with_agents_that_were_defined_again(store):
     def from_rows():
         config = Config(model=ScriptedModel(code("finish(double(21))")))
         clerk = Agent.define("Clerk", "You pay.", tools=[needs_approval(double)], config=config)

@@ -183,7 +183,7 @@ def crashed_gather(store):
     return id
 
 
-async def test_a_gather_goes_on_with_the_parts_that_had_not_begun(store, crashed_gather):
+async def test_a_gather_resumes_with_the_parts_that_had_not_begun(store, crashed_gather):
     async with Orchestrator(store=store) as orc:
         chat = await orc.resume(reading(lambda task: f"new {task}"), crashed_gather)
         assert (await chat.continue_turn()).value == [

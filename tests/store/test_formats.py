@@ -127,7 +127,7 @@ async def test_an_interrupted_turn(old):
 
 
 @pytest.mark.parametrize("old", format.VERSIONS[:1], indirect=True)
-async def test_a_turn_with_no_log_goes_on_without_its_snippet(old):
+async def test_a_turn_with_no_log_resumes_without_its_snippet(old):
     model = ScriptedModel(lambda request: request.last)
     async with Orchestrator(store=old) as orc:
         id = await id_of(old, archive.Shop, "interrupted")

@@ -45,7 +45,7 @@ async def cut_short(store, model, reached, **options):
     return chat.id
 
 
-async def test_a_turn_that_goes_on_after_a_shutdown_has_its_summary_and_its_task(store):
+async def test_a_turn_that_resumes_after_a_shutdown_has_its_summary_and_its_task(store):
     async def reply(request):
         if not first.summary_requests:
             return code(f"note = '{message(len(first.requests), 200)}'")
@@ -62,7 +62,7 @@ async def test_a_turn_that_goes_on_after_a_shutdown_has_its_summary_and_its_task
     assert second.requests[0].task == "Count them." and not second.summary_requests
 
 
-async def test_a_last_request_goes_on_after_a_shutdown(store):
+async def test_a_last_request_resumes_after_a_shutdown(store):
     async def hang(request):
         reached.set()
         await anyio.sleep_forever()

@@ -163,7 +163,7 @@ async def test_a_new_message_denies_what_a_queued_agent_waits_for(orc, notes):
     assert notes.texts() == []
 
 
-async def test_another_worker_goes_on_after_the_approval(temporal, store, notes):
+async def test_another_worker_resumes_after_the_approval(temporal, store, notes):
     async with Orchestrator(temporal=temporal, store=store) as orc:
         with workers_on(temporal, store, "pool", options=QUICK_TO_MISS) as [first]:
             chats = [await orc.start(Puppet, context=notes.context) for _ in range(2)]

@@ -100,7 +100,7 @@ def has_reply(fleet, id):
 
 
 async def goes_on(orc, id, notes):
-    """Go on with a turn, and let its wait end once that has begun again."""
+    """Resume a turn, and let its wait end once that has begun again."""
 
     async def release():
         await until(lambda: notes.texts().count("waiting for go") == 2)
@@ -116,13 +116,13 @@ async def goes_on(orc, id, notes):
 
 @pytest.mark.parametrize("how", ["crash", "shutdown"])
 @pytest.mark.parametrize("path", PATHS)
-async def test_a_running_call_goes_on_with_its_caller(orc, fleet, notes, path, how):
+async def test_a_running_call_resumes_with_its_caller(orc, fleet, notes, path, how):
     script, agents = PATHS[path]
     id = await cut_short(how, fleet, notes, script)
     assert await goes_on(orc, id, notes) == ("go", agents, 1)
 
 
-async def test_a_call_goes_on_after_the_workers_have_given_up_on_its_caller(orc, fleet, notes):
+async def test_a_call_resumes_after_the_workers_have_given_up_on_its_caller(orc, fleet, notes):
     script, agents = PATHS["two queues"]
     id = await cut_short("crash long ago", fleet, notes, script)
     assert await goes_on(orc, id, notes) == ("go", agents, 1)

@@ -30,7 +30,7 @@ from orchestrator._spec.declarations.config import Config
 from orchestrator._spec.declarations.tools import ToolHook
 from orchestrator._spec.reading.agent_spec import AgentSpec
 from orchestrator._spec.reading.attachments import Attachments
-from orchestrator._spec.reading.tasks import Script
+from orchestrator._spec.reading.tasks import ScriptTask
 from sandbox import Changes, Limits, Media, Result, SandboxError, SandboxUnavailable, SnippetError
 from sandbox.embedding import (
     MAX_CODE_SIZE,
@@ -163,7 +163,12 @@ class CodeExecutor:
         self._session.add_inputs(attachments.inputs)
 
     async def run(
-        self, script: Script, guard: Guard | None, delegator: Delegator, turn: Scope, action: Action
+        self,
+        script: ScriptTask,
+        guard: Guard | None,
+        delegator: Delegator,
+        turn: Scope,
+        action: Action,
     ) -> ExecutedSnippet:
         """Run one snippet, if the rate limit and the agent's guard allow it, or resume one.
 
@@ -408,7 +413,7 @@ def _session_options(config: Config) -> dict[str, Any]:
 
 
 async def _ask_guard(
-    guard: Guard | None, script: Script, scope: Scope, timeout: float
+    guard: Guard | None, script: ScriptTask, scope: Scope, timeout: float
 ) -> tuple[SnippetError | None, float]:
     """Return why a snippet may not run, if it may not, and how much of its `timeout` is left."""
     if not guard:

@@ -38,7 +38,7 @@ from orchestrator._records.snippet import ExecutedSnippet, with_earlier_parts
 from orchestrator._records.text import parts_of, whole_text, with_bytes_as_text, with_line
 from orchestrator._spec.reading.agent_spec import AgentSpec, Target
 from orchestrator._spec.reading.attachments import AttachedTask, Attachments, attached
-from orchestrator._spec.reading.tasks import ContinueTurn, Script, Steering
+from orchestrator._spec.reading.tasks import ContinueTurn, ScriptTask, Steering
 from orchestrator._spec.schemas.schema import INVALID_RESULT, check_result
 from sandbox import Media, SnippetError
 from sandbox.embedding import in_slices, split_images
@@ -159,9 +159,9 @@ class Conversation:
         try:
             with self._reporting_a_failure_to_resume(turn), resumption.interruptible():
                 task = await (self._resume if is_resumed else self._begin)(given, turn, scope)
-                if by_model := self.spec.uses_model and not isinstance(task, Script):
+                if by_model := self.spec.uses_model and not isinstance(task, ScriptTask):
                     model_turn = await self._turn_for_model(task, turn, delegator, scope)
-            if isinstance(task, Script):
+            if isinstance(task, ScriptTask):
                 with resumption.guard():
                     return await self._run_script(task, turn, delegator, scope)
             if by_model:
@@ -302,7 +302,7 @@ class Conversation:
         self.attach(given.attachments)
         if self._workspace:
             self._workspace.begin_turn()
-        if self._contract and not isinstance(given.task, Script | Steering):
+        if self._contract and not isinstance(given.task, ScriptTask | Steering):
             contract = self._contract
             return await agent_methods.call_contract(self._instance, contract, given.task, scope)
         return given.task
@@ -312,7 +312,9 @@ class Conversation:
         if not turn.can_resume:
             raise CancelCall(NOT_REPEATED)
         turn.run_at(scope)
-        return None if turn.progress.by_model else Script(self.workspace.executor.unfinished_code)
+        return (
+            None if turn.progress.by_model else ScriptTask(self.workspace.executor.unfinished_code)
+        )
 
     @contextmanager
     def _reporting_a_failure_to_resume(self, turn: TurnState) -> Iterator[None]:
@@ -469,7 +471,7 @@ class Conversation:
         return answer
 
     async def _run_script(
-        self, script: Script, turn: TurnState, delegator: Delegator, scope: Scope
+        self, script: ScriptTask, turn: TurnState, delegator: Delegator, scope: Scope
     ) -> Any:
         turn.progress.validates_script |= script.validated
         await self._save(turn)
@@ -485,7 +487,7 @@ class Conversation:
         return await check_result(snippet.value, returns, self.spec.config.sandbox_timeout)
 
     async def _run_snippet(
-        self, script: Script, turn: TurnState, delegator: Delegator, scope: Scope
+        self, script: ScriptTask, turn: TurnState, delegator: Delegator, scope: Scope
     ) -> ExecutedSnippet:
         executor = self.workspace.executor
         with scope.host_call.resumption.interruptible():

@@ -30,7 +30,7 @@ from orchestrator._records.snippet import ExecutedSnippet
 from orchestrator._records.text import as_json, as_text
 from orchestrator._records.trace import CORRECTED, PREVIEW_LENGTH
 from orchestrator._spec.declarations.config import Config, fenced_language
-from orchestrator._spec.reading.tasks import Script
+from orchestrator._spec.reading.tasks import ScriptTask
 from orchestrator._spec.schemas.schema import check_result, checked_within
 from sandbox import Media
 from sandbox.embedding import Mismatch, split_images
@@ -81,7 +81,7 @@ class Turn:
     delegator: Delegator
     scope: Scope
     state: TurnState
-    run_snippet: Callable[[Script], Awaitable[ExecutedSnippet]]
+    run_snippet: Callable[[ScriptTask], Awaitable[ExecutedSnippet]]
     describe_replacement: Callable[[], Awaitable[str]]
     """Says what the model has lost, if its guest has been replaced without its knowing."""
     steering: list[str]
@@ -359,7 +359,7 @@ class Turn:
         return steps
 
     async def _run_code(self, code: str, may_answer: bool) -> Step:
-        snippet = await self.run_snippet(Script(code, by_model=True))
+        snippet = await self.run_snippet(ScriptTask(code, by_model=True))
         corrected = snippet.corrected_calls
         # An answer that was written before a person changed a call stands only if it is its result.
         shown = as_text(snippet.value, PREVIEW_LENGTH) if corrected else ""

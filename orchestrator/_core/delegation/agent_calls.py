@@ -21,7 +21,7 @@ from orchestrator._core.tree.cancellation import abort_all
 from orchestrator._core.tree.corrections import corrected
 from orchestrator._core.tree.protocols import AgentFactory, RunningAgent
 from orchestrator._core.tree.scope import Scope
-from orchestrator._limits.rate_queues import Waiter
+from orchestrator._limits.rate_queues import QueuedWork
 from orchestrator._limits.tree_limits import AGENTS, TraceMemory
 from orchestrator._limits.turn_budgets import Reservation
 from orchestrator._records.errors import CancelCall, OrchestratorError, Paused
@@ -114,14 +114,14 @@ async def admit_restored_agent(scope: Scope) -> AsyncIterator[Release]:
         raise
 
 
-def _waiter(scope: Scope) -> Waiter | None:
+def _waiter(scope: Scope) -> QueuedWork | None:
     """Describe an agent that is to start from this scope, if its rate limit lets it wait."""
     if not scope.run.rate_limiter.waits:
         return None
     # A budget's clock starts with the root's turn, so it would leave the root's wait unbounded.
     ledgers = scope.run.ledgers if scope.depth < 0 else []
     bounds = [bound for x in ledgers for bound in (x.budget.timeout, x.left("max_duration"))]
-    return Waiter(
+    return QueuedWork(
         scope.node.details,
         scope.most_time_left,
         timeout=min((bound for bound in bounds if bound is not None), default=math.inf),

@@ -339,7 +339,7 @@ class Delegator:
     async def _readmit(
         self, target: Target, scope: Scope
     ) -> tuple[RunningAgent, Reservation, Release]:
-        """Bring back the agent of a call that goes on: from memory, or else from the store."""
+        """Bring back the agent of a call that resumes: from memory, or else from the store."""
         reservation = self._reserve(target, scope, scope.call_id)
         if paused := self.records.paused_agents.pop(scope.call_id, None):
             return paused.agent, reservation, paused.release

@@ -70,7 +70,7 @@ class Mailbox:
         return len(self._queue) > MAX_QUEUED
 
     def post(self) -> Job:
-        """Take the next place in the queue. Whoever takes it must `remove` it afterwards."""
+        """Add a job to the end of the queue. The caller must `remove` it afterwards."""
         job = Job()
         self._queue[job] = anyio.Event()
         self._lifetime.deadline = self._until_parking.deadline = math.inf

@@ -14,7 +14,7 @@ from pydantic_ai.settings import ModelSettings
 from orchestrator._core.tree.scope import Scope
 from orchestrator._limits.fair_semaphore import FairSemaphore
 from orchestrator._limits.prices import ModelPrices
-from orchestrator._limits.rate_queues import Refusal, Waiter
+from orchestrator._limits.rate_queues import QueuedWork, RateRefusal
 from orchestrator._limits.request_slots import SETTING, RequestSlots
 from orchestrator._model.providers.attempts import (
     RequestAttempt,
@@ -222,7 +222,7 @@ async def admit_request(
     """
     held = ExitStack()
 
-    async def try_once() -> Refusal | None:
+    async def try_once() -> RateRefusal | None:
         # The rate limit is asked last, so that a request counts at the moment when it is sent. If
         # it refuses, the slot goes back, because runs with other keys can use it meanwhile.
         if slots:
@@ -239,7 +239,7 @@ async def admit_request(
     try:
         # Each bound has a queue of its own, so that a busy model does not hold up the others.
         kind = ("request", slots)
-        await turn.run.rate_limiter.admit(kind, Waiter(details, turn.most_time_left), try_once)
+        await turn.run.rate_limiter.admit(kind, QueuedWork(details, turn.most_time_left), try_once)
         # Past this point, a cancellation is charged as a request in flight.
         await anyio.lowlevel.checkpoint_if_cancelled()
     except BaseException:

@@ -15,7 +15,7 @@ class ExtraNode:
     node: Node
     position: int
     """How many children its parent had had before it, including those that were folded."""
-    folder: Folding
+    folding: Folding
     memory: TraceMemory | None
     background: set[Abortable]
     """The casts and long-lived agents that began in it. They can fail after it has ended."""
@@ -33,8 +33,8 @@ class ExtraNode:
             return
         self.is_settled = True
         sorts = sorts_in(self.node)
-        if self.folder.has_room_for(sorts) and self._find_memory(self.folder.is_new(sorts)):
-            self.folder.note_kept(sorts)
+        if self.folding.has_room_for(sorts) and self._find_memory(self.folding.is_new(sorts)):
+            self.folding.note_kept(sorts)
         else:
             self._fold()
 
@@ -49,12 +49,12 @@ class ExtraNode:
         return True
 
     def _fold(self) -> None:
-        parent = self.folder.parent
+        parent = self.folding.parent
         # Only a sibling that was folded can have moved it forward, so the search is short.
         del parent.children[
             parent.children.index(self.node, max(self.position - parent.omitted, 0))
         ]
-        self.folder.fold(self.node)
+        self.folding.fold(self.node)
         if self.memory:
             self.memory.release(self.size, self.reserved)
         for outer in self.outer:

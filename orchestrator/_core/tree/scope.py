@@ -23,7 +23,7 @@ from orchestrator._display.states import CALL, WITHDRAWN
 from orchestrator._limits.ledger import Ledger
 from orchestrator._limits.prices import Rates, cost_at
 from orchestrator._limits.rate_limiter import RateLimiter
-from orchestrator._limits.rate_queues import Refusal, Waiter
+from orchestrator._limits.rate_queues import QueuedWork, RateRefusal
 from orchestrator._limits.tree_limits import TraceMemory, TreeMemory, TurnCounter
 from orchestrator._records.approvals import ApprovalRequest, Decision
 from orchestrator._records.errors import CancelCall, ConfigError, OutcomeError
@@ -175,7 +175,7 @@ class Scope:
     """The long-lived sub-agents and casts that were started here or below, until they end."""
     changed_files: ChangedFiles | None = field(default=None, init=False)
     """For a turn that has ended, what its agent did to its working folder."""
-    folder: Folding | None = field(default=None, init=False)
+    folding: Folding | None = field(default=None, init=False)
     """Set once its node has had an extra child."""
 
     @property
@@ -279,9 +279,9 @@ class Scope:
         self.node.children.append(child.node)
         if child.position < MAX_CHILDREN and not is_full:
             return None
-        self.folder = self.folder or Folding(self.node)
+        self.folding = self.folding or Folding(self.node)
         extra = ExtraNode(
-            child.node, child.position, self.folder, memory, child.background, self.extra_nodes
+            child.node, child.position, self.folding, memory, child.background, self.extra_nodes
         )
         child.extra_nodes += (extra,)
         return extra
@@ -362,10 +362,10 @@ class Scope:
 
     async def admit_spending(self) -> None:
         """Check the budgets and the rate limit, before the user's code that may cost tokens."""
-        waiter = Waiter(self.node.details, self.most_time_left)
+        waiter = QueuedWork(self.node.details, self.most_time_left)
         await self.run.rate_limiter.admit("spending", waiter, self.try_spending)
 
-    async def try_spending(self, requests: int = 0) -> Refusal | None:
+    async def try_spending(self, requests: int = 0) -> RateRefusal | None:
         """Check the budgets, and then ask the rate limit once. Return its refusal, if any."""
         await self.run.checkpointer.refresh(self.ledgers)
         self.check_spending()

@@ -16,7 +16,7 @@ from orchestrator._notebook.live.progress import Progress
 from orchestrator._notebook.live.rows import Rows, header
 from orchestrator._notebook.widgets.forms import waiting_for_answers
 from orchestrator._notebook.widgets.front_end import (
-    Output,
+    OutputArea,
     WidgetProbe,
     probe_widgets,
     running_kernel,
@@ -50,7 +50,7 @@ class TreeView:
         self._of_a_magic = of_a_magic
         # A copy of this context tells IPython, on any thread, which cell gets the output.
         self._context = contextvars.copy_context()
-        self._output = Output()
+        self._output = OutputArea()
         self._rows = Rows(progress)
         self._sent: dict[str, str] = {}
         self._commands: deque[dict[str, Any]] = deque()

@@ -13,7 +13,7 @@ import anyio
 from orchestrator._core.tree.scope import CURRENT_NODE
 from orchestrator._display.text import printable, spelt_out
 from orchestrator._notebook.widgets.executions import executions_of
-from orchestrator._notebook.widgets.front_end import Output, probe_widgets, running_kernel
+from orchestrator._notebook.widgets.front_end import OutputArea, probe_widgets, running_kernel
 from orchestrator._notebook.widgets.input_box import read_input
 from orchestrator._records.approvals import ApprovalRequest, Decision, exposure_of
 from orchestrator._records.text import as_exact_json
@@ -105,7 +105,7 @@ async def _ask_with_widget(form: Form) -> Decision:
     def conclude(colour: str, state: str, text: str = "") -> None:
         output.show(_card(form, colour, state, text), f"{form.prompt}\n{state} {printable(text)}")
 
-    output, widget = Output(), Widget("form", receive)
+    output, widget = OutputArea(), Widget("form", receive)
     unanswered = _card(form, _WITHDRAWN, "Not answered when this notebook was saved.")
     try:
         output.show_widget(widget, unanswered, form.prompt)

@@ -85,7 +85,7 @@ def probe_widgets() -> WidgetProbe | None:
         return _probes[session]
 
 
-class Output:
+class OutputArea:
     """A place under the cell that was running in the context in which it is first shown.
 
     It can hold a widget while it is live, and plain HTML once it is final.
@@ -121,7 +121,7 @@ class Output:
 
 
 def _retire(widget: "Widget", bundle: dict[str, str]) -> None:
-    """Have a widget give way to its output's final HTML, wherever it is still displayed.
+    """Replace a widget with its output's final HTML, wherever it is still displayed.
 
     A notebook that was saved while the widget was live refers to it, and a page that is reloaded
     from that file gets no updates to its outputs. So the latest few widgets stay open.

@@ -18,7 +18,7 @@ from sandbox.embedding import Mounted, in_slices, read_files, read_mounts, run_i
 
 
 @dataclass(frozen=True)
-class Script:
+class ScriptTask:
     """A task that is code. It runs with the agent's tools and sub-agents, and needs no model."""
 
     code: str
@@ -42,10 +42,10 @@ class Steering:
     preview: str
 
 
-def script_for(code: str, *, validated: bool = False) -> Script:
+def script_for(code: str, *, validated: bool = False) -> ScriptTask:
     if not isinstance(code, str):
         raise ConfigError(f"a script must be text, not {type(code).__name__}")
-    return Script(code, validated=validated)
+    return ScriptTask(code, validated=validated)
 
 
 async def host_attachments(
@@ -102,7 +102,7 @@ def task_preview(task: Any) -> str:
     task = attached(task).task
     if isinstance(task, ContinueTurn | Steering):
         return task.preview
-    shown = task.code if isinstance(task, Script) else task
+    shown = task.code if isinstance(task, ScriptTask) else task
     return "" if task is None else as_text(shown, PREVIEW_LENGTH)
 
 

@@ -22,7 +22,7 @@ from orchestrator._temporal.caller.submitted_run import SubmittedRun
 from orchestrator._temporal.client import TemporalClient
 from orchestrator._temporal.messages import (
     AgentReference,
-    Request,
+    CallRequest,
     StoredTask,
     plain_context,
 )
@@ -56,7 +56,7 @@ class TemporalQueues:
         assert target.callee.placement
         id, reference = new_agent_id(), AgentReference.of(target)
         given, options = attached(task), run.stored_options
-        posting = await Request(
+        posting = await CallRequest(
             id,
             reference,
             StoredTask.from_the_host(given.task),

@@ -28,8 +28,8 @@ from orchestrator._temporal.messages import (
     LEAVE_SANDBOXES,
     AgentReference,
     CallerInfo,
+    CallRequest,
     Reply,
-    Request,
     SharedLedger,
     StoredTask,
     decoded,
@@ -181,7 +181,7 @@ class RemoteAgent:
         caller, seconds = self._caller_info(scope), scope.most_time_left()
         context, last = dict(self.context), not self._long_lived
         given = attached(task)
-        request = Request(
+        request = CallRequest(
             self.id,
             self._reference,
             StoredTask.of(given.task),

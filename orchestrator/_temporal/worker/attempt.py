@@ -14,7 +14,7 @@ from orchestrator._limits.turn_budgets import SharedTimeout
 from orchestrator._records.errors import CancelCall, StoreError
 from orchestrator._records.outcome import Cancel, Ok
 from orchestrator._records.trace import merge_waits
-from orchestrator._temporal.messages import Reply, Request
+from orchestrator._temporal.messages import CallRequest, Reply
 from orchestrator._temporal.sent_events import sending_events
 from orchestrator._temporal.worker.hosted_agent import HostedAgent, root_scope_for
 
@@ -70,7 +70,12 @@ class WorkerAttempt:
             raise CancelCall(STOPPED)
 
     async def take_turn(
-        self, hosted: HostedAgent, request: Request, deadline: SharedTimeout, worker: str, take: int
+        self,
+        hosted: HostedAgent,
+        request: CallRequest,
+        deadline: SharedTimeout,
+        worker: str,
+        take: int,
     ) -> Reply:
         self.hosted, self._root = hosted, (root := root_scope_for(hosted.run, request, self.call))
         root.host_call.details["worker"] = worker
@@ -128,7 +133,7 @@ class WorkerAttempt:
 
 
 @contextmanager
-def _under_callers_span(request: Request) -> Iterator[None]:
+def _under_callers_span(request: CallRequest) -> Iterator[None]:
     """Make the caller's OpenTelemetry span the parent of the spans that start in this block."""
     headers = request.caller.span if request.caller else {}
     token = context.attach(TraceContextTextMapPropagator().extract(headers))

@@ -14,7 +14,7 @@ from orchestrator._records.errors import CancelCall, ConfigError, StoreError
 from orchestrator._store import calls, conversations
 from orchestrator._store.database import Database
 from orchestrator._store.transaction import Transaction
-from orchestrator._temporal.messages import LEAVE_SANDBOXES, Reply, Request, decoded
+from orchestrator._temporal.messages import LEAVE_SANDBOXES, CallRequest, Reply, decoded
 from orchestrator._temporal.worker.attempt import WorkerAttempt
 from orchestrator._temporal.worker.hosted_agent import (
     AgentRegistry,
@@ -126,7 +126,7 @@ class CallProcessor:
             await self._database.write(await given_up.to(attempt.call))
             return
         deadline = SharedTimeout(taken.seconds_left)
-        request = await decoded(taken.request, Request)
+        request = await decoded(taken.request, CallRequest)
         try:
             hosted = await self._hosted_agent_for(attempt, request, taken)
             reply = await attempt.take_turn(hosted, request, deadline, self._name, taken.times)
@@ -147,7 +147,7 @@ class CallProcessor:
             await self._stop_agent(attempt.hosted)
 
     async def _hosted_agent_for(
-        self, attempt: WorkerAttempt, request: Request, taken: calls.Taken
+        self, attempt: WorkerAttempt, request: CallRequest, taken: calls.Taken
     ) -> HostedAgent:
         if request.needs_hook and self._runtime.around_tool_call is None:
             raise ConfigError(

@@ -30,7 +30,7 @@ from orchestrator._store.calls import Taken
 from orchestrator._store.checkpointer import StoreCheckpointer, checkpointer_of
 from orchestrator._store.transaction import Transaction
 from orchestrator._temporal.caller.queues import TemporalQueues
-from orchestrator._temporal.messages import AgentReference, CallerInfo, Request
+from orchestrator._temporal.messages import AgentReference, CallerInfo, CallRequest
 
 
 class AgentRegistry:
@@ -118,7 +118,7 @@ class HostedAgent:
 
 
 async def host_root(
-    runtime: Runtime, registry: AgentRegistry, request: Request, taken: Taken
+    runtime: Runtime, registry: AgentRegistry, request: CallRequest, taken: Taken
 ) -> HostedAgent:
     """Start a submitted run, or resume one that another worker began."""
     reference, stored = request.reference, request.options
@@ -145,7 +145,7 @@ async def host_root(
 
 
 async def host_sub_agent(
-    runtime: Runtime, registry: AgentRegistry, request: Request, call_id: str
+    runtime: Runtime, registry: AgentRegistry, request: CallRequest, call_id: str
 ) -> HostedAgent:
     """Start a sub-agent, or restore it. Its caller admits it, counts its calls and times them."""
     reference, caller = request.reference, request.caller
@@ -167,7 +167,7 @@ async def host_sub_agent(
     return HostedAgent(run, mailbox, caller)
 
 
-def root_scope_for(run: Run, request: Request, call_id: str) -> Scope:
+def root_scope_for(run: Run, request: CallRequest, call_id: str) -> Scope:
     """Create a call's root scope. For a sub-agent, it mirrors the caller's place in the tree."""
     root = run.root_scope(call_id=call_id)
     root.host_call.turn_id = request.turn

@@ -44,7 +44,7 @@ _STACK_AND_RELOCATIONS = 32 * MB
 _LINUX = sys.platform == "linux"
 
 
-class Allowance(NamedTuple):
+class GuestAllowance(NamedTuple):
     """What the host has granted to one guest. A limit of 0 is no limit."""
 
     memory: int
@@ -85,7 +85,7 @@ class Confinement:
             self._supervision = seccomp.supervision()
         libc.call("capset", struct.pack("Ii", _CAPABILITY_VERSION_3, 0), bytes(24))
 
-    def fork(self, allowance: Allowance) -> bool:
+    def fork(self, allowance: GuestAllowance) -> bool:
         """Fork a guest, and its supervisor if it needs one. Return whether this is the guest."""
         if not self._supervision:
             return os.fork() == 0
@@ -102,7 +102,9 @@ class Confinement:
                     self._supervise(guest, to_guest, allowance)
         return False
 
-    def _supervise(self, guest: int, to_guest: socket.socket, allowance: Allowance) -> NoReturn:
+    def _supervise(
+        self, guest: int, to_guest: socket.socket, allowance: GuestAllowance
+    ) -> NoReturn:
         try:
             assert allowance.folder is not None
             os.setpgid(0, guest)
@@ -113,7 +115,7 @@ class Confinement:
         finally:
             os._exit(0)
 
-    def enter(self, allowance: Allowance) -> None:
+    def enter(self, allowance: GuestAllowance) -> None:
         environment.set_time_zone(allowance.timezone)
         if allowance.folder is None:
             self._detach()
@@ -179,7 +181,7 @@ class Confinement:
             if os.getppid() != self._server:
                 os._exit(0)
 
-    def _limit(self, allowance: Allowance) -> None:
+    def _limit(self, allowance: GuestAllowance) -> None:
         memory, disk, folder, _ = allowance
         _lower(resource.RLIMIT_NOFILE, SOCKET_FD)
         if disk and folder is not None:

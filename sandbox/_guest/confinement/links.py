@@ -10,7 +10,7 @@ from collections.abc import Callable, Container
 from contextlib import suppress
 from typing import Any
 
-from sandbox._guest.confinement.os_functions import Entries, Entry, wrap
+from sandbox._guest.confinement.os_functions import DirEntry, Entries, wrap
 from sandbox._wire.folders import READ_ONLY_FOLDER
 
 _status_of = os.stat
@@ -36,7 +36,7 @@ def hide_links(but: Container[int]) -> None:
 
     def shown(entry: os.DirEntry[Any]) -> object:
         is_hidden = entry.is_symlink() and entry.inode() not in but
-        return Entry(entry.name, entry.path, stat.S_IFREG, entry.stat) if is_hidden else entry
+        return DirEntry(entry.name, entry.path, stat.S_IFREG, entry.stat) if is_hidden else entry
 
     wrap("stat", status)
     wrap("lstat", status)

@@ -32,7 +32,7 @@ def _wrapped(original: Callable[..., Any], wrapper: Callable[..., object]) -> Ca
     return wrapped
 
 
-class Entry:
+class DirEntry:
     """Takes the place of an `os.DirEntry` that is no link. Knowing its type saves a system call."""
 
     __slots__ = ("_status", "_type", "name", "path")

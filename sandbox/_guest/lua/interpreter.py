@@ -10,10 +10,10 @@ from msgspec import Raw
 
 from sandbox._guest import hints
 from sandbox._guest.channel import Channel
-from sandbox._guest.lua.checking.checker import Checker
+from sandbox._guest.lua.checking.checker import LuaChecker
 from sandbox._guest.lua.errors import NO_FUNCTION, Errors
 from sandbox._guest.lua.requests import RandomState, answerer
-from sandbox._guest.lua.saving.state import Format2, State, split_names
+from sandbox._guest.lua.saving.state import LuaFormat2, LuaState, split_names
 from sandbox._guest.missing_files import MissingFiles
 from sandbox._wire import bounds
 from sandbox._wire.forking import GuestConfig
@@ -76,9 +76,9 @@ class LuaInterpreter:
             config.folder,
         )
         self._lua = {name.decode(): function for name, function in interpreter.items()}
-        self._checker = Checker(self._lua, self._errors, config.folder)
-        self.state = State(self._lua["snapshot"], random)
-        self.old_format = Format2(self._lua["format_2"])
+        self._checker = LuaChecker(self._lua, self._errors, config.folder)
+        self.state = LuaState(self._lua["snapshot"], random)
+        self.old_format = LuaFormat2(self._lua["format_2"])
 
     def after_fork(self) -> None:
         self._lua["after_fork"]()

@@ -32,11 +32,11 @@ from sandbox._guest.python.language.reading import effects_of_earlier_code
 from sandbox._guest.python.packages.import_hooks import ImportHooks
 from sandbox._guest.python.packages.tables import print_all_columns
 from sandbox._guest.python.saving.definitions import MAIN, Definitions, variables_in
-from sandbox._guest.python.saving.format_2 import Format2
+from sandbox._guest.python.saving.format_2 import PythonFormat2
 from sandbox._guest.python.saving.lost_variables import stopping_at
 from sandbox._guest.python.saving.names import KnownNames
-from sandbox._guest.python.saving.state import State
-from sandbox._guest.python.script import Script
+from sandbox._guest.python.saving.state import PythonState
+from sandbox._guest.python.script import MainModule
 from sandbox._guest.python.stdlib.clocks import read_clocks_from
 from sandbox._guest.python.stdlib.library_files import LibraryFiles
 from sandbox._guest.python.stdlib.module_finder import ModuleFinder
@@ -92,32 +92,34 @@ class PythonInterpreter:
         self._open_files = OpenFiles(self._missing_files) if config.folder else None
         self._outside = Outside(channel, config)
         self._outside.guard_loaded_modules()
-        self._script = Script()
+        self._main = MainModule()
         builtins = snippet_builtins(
             channel,
             {"print": streams.printer(), "__import__": self._importer, IMPORT: self._importer.load},
         )
         self._importer.substitute(builtins)
-        self._importer.substitute(self._script.atexit_module())
+        self._importer.substitute(self._main.atexit_module())
         self._builtins = vars(builtins)
         self._builtins["show"] = self._pictures.show
         self._builtins["display"] = self._pictures.display
         self._builtins["last_calls"] = last_calls_function(channel, config.dataframes)
         self._builtins.update(runs.BUILTINS)
         self._standard_builtins = dict(self._builtins)
-        self._globals = self._script.globals
+        self._globals = self._main.globals
         self._globals["__builtins__"] = self._builtins
         self._filename = ""
         """The current snippet's. It is empty in a call, for which any snippet is current."""
         self._names = KnownNames(self._importer, self._builtins, prelude)
         self._definitions = Definitions(self._names, self._globals)
-        self.state = State(self._definitions, self._importer, self._randomness, config)
-        self.old_format = Format2(self._definitions, prelude.get("KINDS", ()), config.dataframes)
+        self.state = PythonState(self._definitions, self._importer, self._randomness, config)
+        self.old_format = PythonFormat2(
+            self._definitions, prelude.get("KINDS", ()), config.dataframes
+        )
         gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
 
     def _after_import(self) -> None:
         self._outside.guard_loaded_modules()
-        self._script.after_import()
+        self._main.after_import()
         self._names.scan_new_modules()
 
     def after_fork(self) -> None:
@@ -212,7 +214,7 @@ class PythonInterpreter:
         before = {name: id(value) for name, value in variables().items()}
         if request.function:
             self._filename = ""
-            self._script.resume()
+            self._main.resume()
             done = self._outcome_of(partial(self._call, request))
         else:
             self._filename = f"<snippet {request.number}>"
@@ -258,7 +260,7 @@ class PythonInterpreter:
         except checking.COMPILE_ERRORS as error:
             return Done(failure=checking.compile_failure(error))
         note_source(snippet, code)
-        self._script.begin(self._filename, code)
+        self._main.begin(self._filename, code)
 
         def evaluate() -> bytes:
             value = runs.evaluate(snippet, self._globals)
@@ -288,7 +290,7 @@ class PythonInterpreter:
         finally:
             has_failed = sys.exception() is not None
             try:
-                self._script.end()
+                self._main.end()
             finally:
                 runs.end_run(has_failed)
             if self._filename != "<setup>" and not isinstance(sys.exception(), MemoryError):

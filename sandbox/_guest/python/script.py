@@ -29,7 +29,7 @@ _BYTES_PER_LINE = 60
 _set_recursion_limit = sys.setrecursionlimit
 
 
-class Script:
+class MainModule:
     def __init__(self) -> None:
         # Snippets run in a real module, because dataclasses and typing look up a class's module.
         main = sys.modules["__main__"] = ModuleType("__main__")

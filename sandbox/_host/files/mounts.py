@@ -62,7 +62,7 @@ class Mount:
         _matcher(patterns)
 
 
-class Entry(NamedTuple):
+class MountEntry(NamedTuple):
     path: str
     """From the top of the mount, with forward slashes."""
     kind: Literal["folder", "file", "link", "withheld"]
@@ -115,7 +115,7 @@ def is_excluded(mount: Mount, path: str) -> bool:
     return any(map(_matcher(mount.exclude), (path, *parents)))
 
 
-def entries_of(mount: Mount) -> Iterator[Entry]:
+def entries_of(mount: Mount) -> Iterator[MountEntry]:
     """Yield what is not excluded, each folder before what it holds. This may raise `OSError`."""
     waiting, matches = [""], _matcher(mount.exclude)
     for folder in waiting:
@@ -133,10 +133,10 @@ def entries_of(mount: Mount) -> Iterator[Entry]:
             if each.is_dir(follow_symlinks=False):
                 if not matches(f"{path}/"):
                     waiting.append(f"{path}/")
-                    yield Entry(path, "folder")
+                    yield MountEntry(path, "folder")
             elif not matches(path):
                 is_file = each.is_file(follow_symlinks=False)
-                yield Entry(path, "file") if is_file else _link_or_withheld(mount, path)
+                yield MountEntry(path, "file") if is_file else _link_or_withheld(mount, path)
 
 
 def surveyed(mount: Mount, most_entries: float) -> Mounted:
@@ -175,14 +175,14 @@ def _shortened(outline: Mapping[str, int]) -> list[tuple[str, int]]:
     return sorted(kept, key=lambda item: (item[0][:-1].count("/"), item[0]))
 
 
-def _link_or_withheld(mount: Mount, path: str) -> Entry:
+def _link_or_withheld(mount: Mount, path: str) -> MountEntry:
     real = Path(os.path.realpath(mount.path / path))
     is_folder = os.path.isdir(real)  # noqa: PTH112  (unlike `Path`'s, it never raises)
     if real.is_relative_to(mount.path) and (is_folder or os.path.isfile(real)):  # noqa: PTH113
         target = real.relative_to(mount.path).as_posix()
         if target == "." or not is_excluded(mount, target + "/" * is_folder):
-            return Entry(path, "link", target)
-    return Entry(path, "withheld")
+            return MountEntry(path, "link", target)
+    return MountEntry(path, "withheld")
 
 
 def _pattern(given: str, folder: Path) -> str:

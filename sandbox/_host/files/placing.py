@@ -12,7 +12,7 @@ from collections.abc import Collection, Container
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
-from sandbox._host.files.mounts import Entry, Mounted, entries_of
+from sandbox._host.files.mounts import Mounted, MountEntry, entries_of
 from sandbox._host.files.originals import Original
 from sandbox._wire.bounds import MB
 from sandbox._wire.folders import READ_ONLY_FOLDER, Readable, folders_of
@@ -108,7 +108,7 @@ def _copy(source: str, destination: str, writable: bool) -> tuple[Signature, Ori
         os.close(reading)
 
 
-def _copy_link(link: Entry, source: str, destination: str) -> tuple[Signature, Original]:
+def _copy_link(link: MountEntry, source: str, destination: str) -> tuple[Signature, Original]:
     copy = Path(destination, link.path)
     copy.symlink_to(os.path.relpath(destination + link.target, copy.parent))
     text = os.readlink(os.fsencode(source + link.path))  # noqa: PTH115  (`Path` would tidy it)

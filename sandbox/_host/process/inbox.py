@@ -14,7 +14,7 @@ from sandbox._wire.messages import (
     LARGEST_PART,
     LENGTH,
     Call,
-    Cancel,
+    CancelStarted,
     Done,
     Message,
     Request,
@@ -29,7 +29,7 @@ _encode = msgspec.msgpack.Encoder().encode
 _TAGS = {_encode(kind.__name__): kind for kind in (Call, Start, Done, Saved)}
 _NAME_AT = {kind: 1 + len(tag) for tag, kind in _TAGS.items()}
 _TAG_ENDS = LENGTH.size + 1 + max(map(len, _TAGS))
-_REQUESTS = frozenset({Call, Start, Cancel, Wait})
+_REQUESTS = frozenset({Call, Start, CancelStarted, Wait})
 _LARGEST_UNCOUNTED = max(HEAD_SIZE, TAPE_SIZE, LARGEST_PART) + 16
 
 

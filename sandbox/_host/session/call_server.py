@@ -32,7 +32,7 @@ from sandbox._wire.messages import (
     BUILT_IN_CALLS,
     SHOW,
     Answer,
-    Cancel,
+    CancelStarted,
     Halt,
     Raise,
     Request,
@@ -139,7 +139,7 @@ class CallServer:
         if isinstance(request, Wait):
             self._memory.give_back()
             progress.wait = request
-        elif isinstance(request, Cancel):
+        elif isinstance(request, CancelStarted):
             self._memory.give_back()
             self._cancel(progress.with_ticket(request.call))
         elif isinstance(request, Dropped):

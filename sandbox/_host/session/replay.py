@@ -33,7 +33,7 @@ from sandbox._wire.messages import (
     SHOW,
     Answer,
     Call,
-    Cancel,
+    CancelStarted,
     LostVariableRead,
     Raise,
     Return,
@@ -231,8 +231,8 @@ class RunReplay:
                 if (await self._expect_wait()).seconds is None:
                     raise Unreplayable(DIFFERENT)
                 self._replies.send_next()
-            case log.Cancelled(number) if call := progress.open.get(number):
-                if await self._next_request() != Cancel(call.ticket):
+            case log.CallCancelled(number) if call := progress.open.get(number):
+                if await self._next_request() != CancelStarted(call.ticket):
                     raise Unreplayable(DIFFERENT)
                 progress.close(call).give_back()
             case log.EndedSnippet(number):

@@ -123,7 +123,7 @@ class TimeRanOut(Entry, tag=37):
     pass
 
 
-class Cancelled(Entry, tag=38):
+class CallCancelled(Entry, tag=38):
     number: int
 
 
@@ -162,7 +162,7 @@ _Event: TypeAlias = (
     | EndedSnippet
     | Delivered
     | TimeRanOut
-    | Cancelled
+    | CallCancelled
     | Read
     | RunSuspended
 )

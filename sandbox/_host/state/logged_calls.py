@@ -56,7 +56,7 @@ class LoggedCalls:
                 case log.Returned(number) | log.Raised(number):
                     self.answers[number] = event
                     self.open.pop(number, None)
-                case log.Cancelled(number):
+                case log.CallCancelled(number):
                     self.open.pop(number, None)
                 case log.EndedSnippet():
                     has_ended = True

@@ -231,7 +231,7 @@ class SessionLog:
         self._close_call(number, entry)
 
     def cancelled(self, number: int) -> None:
-        self._close_call(number, log.Cancelled(number))
+        self._close_call(number, log.CallCancelled(number))
 
     def note(self, event: log.Entry) -> None:
         """Log an event that only a replay needs."""
@@ -273,7 +273,7 @@ class SessionLog:
     def _close_call(self, number: int, entry: log.Entry | None) -> None:
         self._open_calls.pop(number, None)
         if not (self.keeps_calls and entry and self._buffer.add(encode(entry))):
-            self._add_past_the_limit(encode(log.Cancelled(number)))
+            self._add_past_the_limit(encode(log.CallCancelled(number)))
 
     def _add_past_the_limit(self, entry: bytes) -> None:
         """Note that a call has begun or ended, in a log that has no room for finished calls."""

@@ -26,7 +26,7 @@ _MAX_BLOCKS = 100
 """pandas warns when a column is added to a DataFrame that is in more pieces than this."""
 
 
-class Node(NamedTuple):
+class SplitObject(NamedTuple):
     """An object, as the name of the function in `JOINS` that rebuilds it and its arguments."""
 
     kind: str
@@ -36,49 +36,57 @@ class Node(NamedTuple):
     """Arrays of numpy or Arrow, and objects for `split` to take further apart."""
 
 
-def split(value: Any) -> Node:
+def split(value: Any) -> SplitObject:
     match value:
         case pd.DataFrame():
             if len(value.columns) > bounds.DATAFRAME_COLUMNS:
                 raise ValueError(f"a DataFrame may have {bounds.DATAFRAME_COLUMNS:,} columns")
             columns = [_array_of(column) for _, column in value.items()]
-            return Node("DataFrame", [], [value.index, value.columns, *columns])
+            return SplitObject("DataFrame", [], [value.index, value.columns, *columns])
         case pd.Series():
-            return Node("Series", [], [_objects([value.name]), value.index, _array_of(value)])
+            return SplitObject(
+                "Series", [], [_objects([value.name]), value.index, _array_of(value)]
+            )
         case pd.RangeIndex():
-            return Node(
+            return SplitObject(
                 "RangeIndex", [value.start, value.stop, value.step], [_objects(value.names)]
             )
         case pd.MultiIndex():
             levels = map(_labels_of, value.levels)
-            return Node("MultiIndex", [], [_objects(value.names), *levels, *value.codes])
+            return SplitObject("MultiIndex", [], [_objects(value.names), *levels, *value.codes])
         case pd.Index():
-            return Node("Index", [_frequency_of(value)], [_objects(value.names), _array_of(value)])
+            return SplitObject(
+                "Index", [_frequency_of(value)], [_objects(value.names), _array_of(value)]
+            )
     return _split_array(value)
 
 
-def _split_array(array: Any) -> Node:
+def _split_array(array: Any) -> SplitObject:
     match dtype := array.dtype:
         case pd.CategoricalDtype():
-            return Node("category", [dtype.ordered], [_labels_of(dtype.categories), array.codes])
+            return SplitObject(
+                "category", [dtype.ordered], [_labels_of(dtype.categories), array.codes]
+            )
         case pd.DatetimeTZDtype():
             utc = np.asarray(array.view(f"M8[{dtype.unit}]"))
-            return Node("datetime", [zone_name(dtype.tz)], [utc])
+            return SplitObject("datetime", [zone_name(dtype.tz)], [utc])
         case pd.PeriodDtype():
-            return Node("period", [array.freqstr], [array.asi8])
+            return SplitObject("period", [array.freqstr], [array.asi8])
         case pd.IntervalDtype():
-            return Node("interval", [array.closed], [_array_of(array.left), _array_of(array.right)])
+            return SplitObject(
+                "interval", [array.closed], [_array_of(array.left), _array_of(array.right)]
+            )
         case pd.StringDtype():
             in_arrow = dtype.storage != "python"
             text = array.__arrow_array__() if in_arrow else np.asarray(array)
-            return Node("string", [dtype.na_value is pd.NA], [text])
+            return SplitObject("string", [dtype.na_value is pd.NA], [text])
         case pd.ArrowDtype() if type_name(dtype.pyarrow_dtype):
-            return Node("arrow", [], [array.__arrow_array__()])
+            return SplitObject("arrow", [], [array.__arrow_array__()])
         case pd.SparseDtype():
-            return Node("column", [], [array.to_dense()])
+            return SplitObject("column", [], [array.to_dense()])
     if isinstance(array, _MASKED):
-        return Node("nullable", [], pandas_internals.values_and_mask(array))
-    return Node("column", [], [_objects(array.tolist())])
+        return SplitObject("nullable", [], pandas_internals.values_and_mask(array))
+    return SplitObject("column", [], [_objects(array.tolist())])
 
 
 def _array_of(column: Any) -> Any:

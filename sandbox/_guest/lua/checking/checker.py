@@ -13,7 +13,7 @@ from sandbox._wire.messages import UNKNOWN, CheckCode, CodeChecked, Failure
 _MAY_ADD_MODULES = re.compile(rb"package\.(path|loaded)|\.lua\b")
 
 
-class Checker:
+class LuaChecker:
     """`lua` has the functions of interpreter.lua."""
 
     def __init__(self, lua: Mapping[str, Any], errors: Errors, has_folder: bool) -> None:

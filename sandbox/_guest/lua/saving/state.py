@@ -26,7 +26,7 @@ class _Entry(NamedTuple):
         return str in map(type, self.header + self.body)
 
 
-class State:
+class LuaState:
     def __init__(self, functions: Any, random: RandomState) -> None:
         """`functions` is the table that `snapshot.lua` returns."""
         self._lua = {name.decode(): function for name, function in functions.items()}
@@ -125,7 +125,7 @@ class State:
         return joined.getvalue()
 
 
-class Format2:
+class LuaFormat2:
     def __init__(self, functions: Any) -> None:
         """`functions` is the table that `format_2.lua` returns."""
         self._restore, self._equals = functions[b"restore"], functions[b"equals"]

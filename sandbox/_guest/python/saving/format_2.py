@@ -52,7 +52,7 @@ _JOINS: dict[type, _Join] = {
 }
 
 
-class Format2:
+class PythonFormat2:
     def __init__(self, definitions: Definitions, tuples: Iterable[type], dataframes: bool) -> None:
         """`tuples` are subclasses of tuple, from the prelude, that count as data."""
         self._definitions = definitions

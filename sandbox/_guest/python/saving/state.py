@@ -18,7 +18,7 @@ from sandbox._wire.forking import GuestConfig
 _DECIMAL_CONTEXT = ("decimal", "getcontext()")
 
 
-class State:
+class PythonState:
     def __init__(
         self,
         definitions: Definitions,

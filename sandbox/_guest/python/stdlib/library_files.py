@@ -9,7 +9,7 @@ from functools import partial
 from typing import IO, Any
 
 from sandbox._guest.channel import Channel
-from sandbox._guest.confinement.os_functions import Entries, Entry, wrap, wrap_open
+from sandbox._guest.confinement.os_functions import DirEntry, Entries, wrap, wrap_open
 from sandbox._wire.libraries import PIECE_SIZE, is_within
 from sandbox._wire.messages import FilePiece
 
@@ -115,10 +115,10 @@ def _names(folder: LibraryFile) -> list[str]:
 
 
 def _entries(folder: LibraryFile) -> Entries:
-    def entry(name: str) -> Entry:
+    def entry(name: str) -> DirEntry:
         path = f"{folder.name}/{name}"
         mode = _MODES.get(folder.channel.read_file(path, 0).kind, 0)
-        return Entry(name, path, mode, partial(os.stat, path))
+        return DirEntry(name, path, mode, partial(os.stat, path))
 
     return Entries(map(entry, _names(folder)))
 
