@@ -52,7 +52,7 @@ class Use(NamedTuple):
     """The function that it is in, `TOP`, or `None` if it may never run or may be caught."""
 
 
-class CallSite(NamedTuple):
+class SourceCall(NamedTuple):
     path: str
     line: int
     owner: object
@@ -67,7 +67,7 @@ TOP = object()
 
 class Reading(msgspec.Struct):
     uses: list[Use] = []
-    calls: list[CallSite] = []
+    calls: list[SourceCall] = []
     mentioned: set[str] = set()
     bound: Counter[str] = msgspec.field(default_factory=Counter)
     """How many times the code gives each name a value, in any branch."""
@@ -167,7 +167,7 @@ class Comparison:
                 self._add_call(name, call, found)
         return found
 
-    def _add_call(self, name: str, call: CallSite, found: CodeChecked) -> None:
+    def _add_call(self, name: str, call: SourceCall, found: CodeChecked) -> None:
         if name in self._namespaces:
             problem = f"{name} is not a function. {hints.usage(name, self._names.interface)}"
             found.failures.append(Failure("mistake", problem, call.line))

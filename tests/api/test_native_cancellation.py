@@ -16,8 +16,8 @@ from tests.agents import Echo, Held, agent
 from tests.processes import no_guests, until
 from tests.store.helpers import sql
 
-PLACES = 4
-LIMIT = RateLimit(max_running_agents=PLACES)
+SLOTS = 4
+LIMIT = RateLimit(max_running_agents=SLOTS)
 KEEP = {"rate_limit": LIMIT, "binding_scope": "conversation"}
 START_ONE = "id = AgentTool.start_link(Echo, 1).value"
 Lead = agent("Lead", code("finish(AgentTool.call(Echo, 1).value)"), agents=[Echo])
@@ -32,7 +32,7 @@ def any_store(request, tmp_path):
 
 async def assert_nothing_is_held(orc, store):
     await no_guests()
-    chats = [await orc.start(Echo, rate_limit=LIMIT) for _ in range(PLACES)]
+    chats = [await orc.start(Echo, rate_limit=LIMIT) for _ in range(SLOTS)]
     assert not await orc.execute(Echo, 1, rate_limit=LIMIT)
     for chat in chats:
         await chat.stop()

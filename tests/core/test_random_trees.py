@@ -34,8 +34,8 @@ from tests.processes import no_guests, until
 from tests.store.helpers import sql
 
 TOKENS = 100
-PLACES = 12
-RUNNING = RateLimit(max_running_agents=PLACES)
+SLOTS = 12
+RUNNING = RateLimit(max_running_agents=SLOTS)
 WAYS = (
     "AgentTool.call(Sub, name())",
     "AgentTool.parallel{{Sub, name()}, {Sub, name()}, {Sub, name()}}",
@@ -176,7 +176,7 @@ class Host:
         return call
 
     async def start(self):
-        with suppress(OutcomeError):  # the rate limit may have no place left
+        with suppress(OutcomeError):  # the rate limit may have no slot left
             budget = Budget(max_calls=1000)
             chat = await self.orc.start(self.tree.root, rate_limit=RUNNING, budget=budget)
             self.chats.append(chat)
@@ -205,8 +205,8 @@ class Host:
         assert (self.errors, self.tree.violations, self.tree.in_flight) == ([], [], 0)
         await no_guests()
         await until(lambda: len(anyio.get_running_tasks()) == tasks_before)
-        # All the places under the rate limit are free again, and there is none beyond them.
-        chats = [await self.orc.start(Shout, rate_limit=RUNNING) for _ in range(PLACES)]
+        # All the slots under the rate limit are free again, and there is none beyond them.
+        chats = [await self.orc.start(Shout, rate_limit=RUNNING) for _ in range(SLOTS)]
         with pytest.raises(OutcomeError):
             await self.orc.start(Shout, rate_limit=RUNNING)
         for chat in chats:

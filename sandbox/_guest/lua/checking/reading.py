@@ -13,11 +13,11 @@ from sandbox._guest.lua.checking.bytecode import Prototype
 from sandbox._guest.mistakes import (
     RUN_THEIR_ARGUMENT,
     TOP,
-    CallSite,
     Name,
     Names,
     Origin,
     Reading,
+    SourceCall,
     Use,
 )
 from sandbox._wire.messages import UNKNOWN
@@ -283,7 +283,7 @@ class _Function:
         if path == "require" or (root and self._names.look_up(root)):
             given = args[1:] if root != path and args[:1] == [Name(root)] else args
             literals, line = [_literal(each) for each in given], self._prototype.lines[self._at]
-            reading.calls.append(CallSite(path, line, owner, literals, {}, not b))
+            reading.calls.append(SourceCall(path, line, owner, literals, {}, not b))
         elif iterates and args:
             origin = self._pass_on(args[0]) if type(args[0]) is dict else self._need(args[0])
         else:

@@ -10,11 +10,11 @@ from typing import Any
 from sandbox._guest.mistakes import (
     RUN_THEIR_ARGUMENT,
     TOP,
-    CallSite,
     Name,
     Names,
     Origin,
     Reading,
+    SourceCall,
     Use,
 )
 from sandbox._guest.python.language.bytecode import code_inside
@@ -164,7 +164,9 @@ class Reader:
         starred = [at for at, each in enumerate(node.args) if type(each) is ast.Starred]
         has_more = kwargs.pop("", None) is not None or bool(starred)
         args = args[: starred[0]] if starred else args
-        self.reading.calls.append(CallSite(path, node.lineno, self._owner, args, kwargs, has_more))
+        self.reading.calls.append(
+            SourceCall(path, node.lineno, self._owner, args, kwargs, has_more)
+        )
 
     def _literal(self, node: ast.expr, depth: int = 0) -> Any:
         """Visit an argument of one of the host's functions, and return what is known of it."""
