@@ -5,7 +5,7 @@ import io
 import json
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any, TypeAlias
 
@@ -14,6 +14,7 @@ from sandbox.embedding import cut, is_dataframe, pause, sendable, text_in
 
 _encode = json.JSONEncoder(ensure_ascii=False).encode
 _CHARACTERS_AT_ONCE = 2**17
+_ITEMS_AT_ONCE = 50
 # Python refuses to write much longer integers in decimal, because that takes quadratic time.
 _DECIMAL_BITS = 14_000
 _MAX_DEPTH = 150
@@ -216,10 +217,9 @@ def _pieces(data: object, limit: int | None, depth: int = 0) -> Iterator[str]:
         yield "}"
     elif isinstance(data, list | tuple):
         yield "["
-        for index, item in enumerate(data):
-            if index:
-                yield ", "
-            yield from _pieces(item, limit, depth + 1)
+        for start in range(0, len(data), _ITEMS_AT_ONCE):
+            yield ", " if start else ""
+            yield from _items(data[start : start + _ITEMS_AT_ONCE], limit, depth + 1)
         yield "]"
     elif isinstance(data, str) and len(text := data[:limit]) > _CHARACTERS_AT_ONCE:
         yield '"'
@@ -229,6 +229,19 @@ def _pieces(data: object, limit: int | None, depth: int = 0) -> Iterator[str]:
         yield '"'
     else:
         yield _scalar(data, limit)
+
+
+def _items(items: Sequence[Any], limit: int | None, depth: int) -> Iterator[str]:
+    """Yield some items of a list, with commas between them. Small ones are written together."""
+    if _is_small_json(items):
+        pause()
+        yield _quote(items)[1:-1]
+    elif len(items) == 1:
+        yield from _pieces(items[0], limit, depth)
+    else:
+        for index, item in enumerate(items):
+            yield ", " if index else ""
+            yield from _items([item], limit, depth)
 
 
 def _key(key: object, limit: int | None) -> str:
