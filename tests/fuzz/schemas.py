@@ -11,7 +11,7 @@ from orchestrator._mcp.results import ToolResults
 from orchestrator._model.prompts.notation import Notation
 from orchestrator._spec.schemas.json_schemas import with_definitions_apart
 from orchestrator._spec.schemas.schema import schema_of
-from orchestrator._spec.schemas.tool_arguments import ToolArguments
+from orchestrator._spec.schemas.tool_arguments import ToolArguments, checkable_part
 from sandbox.embedding import Mismatch
 from tests.fuzz.properties import for_all
 from tests.fuzz.strategies import LANGUAGES, PLAIN_VALUES
@@ -141,6 +141,7 @@ def any_schema_is_refused_at_once_or_gives_a_verdict(schema, data):
 @for_all(ODD, DATA | PLAIN_VALUES, LANGUAGES, examples=100)
 def any_schema_of_an_mcp_tool_is_shown_and_takes_json_or_names_a_bad_call(schema, data, language):
     assert Notation(language).call("f", schema).startswith("f")
+    jsonschema.Draft202012Validator.check_schema(checkable_part(schema))
     assert Notation(language).shape(ToolResults(schema).schema) is not None
     try:
         sent = ToolArguments("f", schema, None).bind([], {"a": data})

@@ -32,14 +32,13 @@ class Uncheckable(Mismatch):
 
 
 class JsonChecker:
-    """Raises `ValueError` if the schema is not valid."""
+    """Takes a schema that is valid in `dialect`, which is jsonschema's class for a draft."""
 
-    def __init__(self, schema: Json) -> None:
-        dialect = _bounded_dialect(_dialect_of(schema))
+    def __init__(self, schema: Json, dialect: Any = jsonschema.Draft202012Validator) -> None:
         # At a `$schema`, jsonschema would change to its own class for that draft.
         schema = rewrite(schema, lambda part: {k: v for k, v in part.items() if k != "$schema"})
         # With a registry of its own, a remote $ref is never fetched.
-        self._validator = dialect(schema, registry=Registry())
+        self._validator = _bounded_dialect(dialect)(schema, registry=Registry())
 
     def check(self, data: Any) -> Any:
         """Return plain data, repaired if it needs that, or raise `Mismatch`."""
@@ -68,8 +67,11 @@ class _Pass:
 _attempt: ContextVar[_Pass] = ContextVar("attempt")
 
 
-def _dialect_of(schema: Json) -> Any:
-    """Find the draft in which a schema is valid. Many are written in draft 7 and do not say so."""
+def dialect_of(schema: Json) -> Any:
+    """Find the draft in which a schema is valid, or raise `ValueError`.
+
+    Many are written in draft 7 and do not say so.
+    """
     if not isinstance(schema.get("$schema", ""), str):
         raise ValueError("$schema must be text")
     problems = []

@@ -38,12 +38,12 @@ class JsonSchema(Schema):
 
     def __init__(self, schema: dict[str, Any]) -> None:
         # jsonschema is slow to import, and most programs use only type hints.
-        from orchestrator._spec.schemas.json_checker import JsonChecker
+        from orchestrator._spec.schemas.json_checker import JsonChecker, dialect_of
 
         self.json = schema
         self.field_names = []
         self.has_own_form = False
-        self._checker = JsonChecker(schema)
+        self._checker = JsonChecker(schema, dialect_of(schema))
 
     def can_check_ahead(self, is_partly_unknown: bool) -> bool:
         return not (is_partly_unknown and self._has_conditions)

@@ -64,7 +64,7 @@ class ToolArguments:
             raise self._bad_call(error) from None
 
     def _checked(self, arguments: Any) -> Any:
-        self._checker = self._checker or _checker_for(self._schema)
+        self._checker = self._checker or JsonChecker(checkable_part(self._schema))
         with suppress(Uncheckable):  # such as a schema that refers to itself without end
             return self._checker.check(arguments)
         return arguments
@@ -81,15 +81,16 @@ class ToolArguments:
             )
 
 
-def _checker_for(schema: Json) -> JsonChecker:
+def checkable_part(schema: Json) -> Json:
+    """Return what we check of a schema. It is valid in draft 2020-12, whatever `schema` holds."""
     body, definitions = with_definitions_apart(schema)
     known = {f"#/$defs/{name}" for name in definitions}
     loosen = functools.partial(_checkable, references=known)
     try:
         checkable = {name: rewrite(_schema(each), loosen) for name, each in definitions.items()}
-        return JsonChecker(_with_intersections_open(rewrite(body, loosen) | {"$defs": checkable}))
-    except (RecursionError, ValueError):  # it is nested too deeply to read
-        return JsonChecker({})
+        return _with_intersections_open(rewrite(body, loosen) | {"$defs": checkable})
+    except RecursionError:  # it is nested too deeply to read
+        return {}
 
 
 def _as_sent(value: Any) -> Any:
@@ -112,7 +113,7 @@ def _as_key(key: object) -> str:
     return key if isinstance(key, str) else _encode(key)
 
 
-def _with_intersections_open(schema: Json) -> Any:
+def _with_intersections_open(schema: Json) -> Json:
     """Open every object, if the schema has an intersection.
 
     Generators close each part of an `allOf`, so that each refuses the fields of the others. The
@@ -121,7 +122,8 @@ def _with_intersections_open(schema: Json) -> Any:
     if all(len(listed_in(part, "allOf")) < 2 for part in parts_of(schema)):
         return schema
     closed = ("additionalProperties", False)
-    return rewrite(schema, lambda part: dict(item for item in part.items() if item != closed))
+    opened: Json = rewrite(schema, lambda part: dict(x for x in part.items() if x != closed))
+    return opened
 
 
 def _checkable(schema: Json, references: set[str]) -> Json:
