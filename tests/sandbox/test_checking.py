@@ -250,8 +250,10 @@ async def test_no_script_in_the_tests_that_has_a_mistake_can_run_to_its_end(lang
             result = await box.run(code)
             failed += result.error is not None
             wrongly_refused += [] if result.error else [code]
-            box.close()  # what it has defined would hide the next scripts' mistakes
-            box = Sandbox(language, limits=Limits(timeout=0.3))
+            # What it has defined, or may yet define, would hide the next scripts' mistakes.
+            if result.assigned or not await box.check("never_defined()"):
+                box.close()
+                box = Sandbox(language, limits=Limits(timeout=0.3))
     box.close()
     print(f"{language}: {passed} without a mistake, and {failed} with one that then failed")
     assert wrongly_refused == []
