@@ -49,16 +49,13 @@ def is_denied(node: ShownNode) -> bool:
         return True
     if node.kind == "group" and not node.result:  # a stored run, which stands as its last turn does
         return any(map(is_denied, node.children[-1:]))
-    return tells_of_a_denial(node.result) and any(map(is_denied, reversed(node.children)))
-
-
-def tells_of_a_denial(message: str) -> bool:
-    return any(words in message for words in DENIALS.values())
+    quotes_a_denial = any(words in node.result for words in DENIALS.values())
+    return quotes_a_denial and any(map(is_denied, reversed(node.children)))
 
 
 def counted_failures(node: ShownNode) -> list[Mapping[str, Any]]:
     """List the entries for failures that a node had no room to keep, without the denials."""
-    return [each for each in node.omitted_failures if not tells_of_a_denial(each["message"])]
+    return [each for each in node.omitted_failures if "denied" not in each]
 
 
 def may_have_had_effect(node: ShownNode) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from orchestrator._display.states import has_error, tells_of_a_denial
+from orchestrator._display.states import has_error, is_denied
 from orchestrator._display.text import sort_of
 from orchestrator._records.trace import Node
 
@@ -82,11 +82,11 @@ def _failures_in(child: Node) -> Iterator[dict[str, Any]]:
     for node in child.walk():
         if has_error(node):
             sort = {"kind": node.kind, "name": node.name, "error": node.error}
-            yield sort | {"message": node.result[:_MESSAGE_LENGTH], "count": 1}
+            entry = sort | {"message": node.result[:_MESSAGE_LENGTH], "count": 1}
+            yield entry | {"denied": True} if is_denied(node) else entry
         yield from node.omitted_failures
 
 
 def _key(failures: dict[str, Any]) -> tuple[str, str, str, bool]:
     """Denials are counted apart, because a display does not show them as failures."""
-    is_denial = tells_of_a_denial(failures["message"])
-    return failures["kind"], failures["name"], failures["error"], is_denial
+    return failures["kind"], failures["name"], failures["error"], "denied" in failures

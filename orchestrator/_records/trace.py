@@ -120,6 +120,7 @@ class Node:
     """The failures in the `omitted` children, which are folded only after a great many.
 
     Each entry has a `kind`, a `name`, an `error`, their `count`, and the first one's `message`.
+    An entry for calls that were denied also has `denied`, which is true.
 
     After 100 entries, the rest are counted under the name `(others)`.
     """

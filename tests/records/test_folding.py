@@ -1,9 +1,12 @@
 """A trace that has no room folds its successes, and keeps or counts every failure."""
 
+from collections import Counter
+
 import anyio
 import pytest
 
 from orchestrator import Orchestrator, needs_approval
+from orchestrator._display import states
 from orchestrator._records import folding
 from orchestrator.testing import code
 from tests.agents import Broken, Echo, agent
@@ -78,6 +81,20 @@ async def test_a_flood_of_failures_stays_within_the_traces_share_and_hides_no_ot
     assert len(snippet.children) < MB / 4 / 600
     assert len(snippet.failures()) + counted(snippet) == 3001
     assert snippet.children[-1].result == "OSError: the disk is full"
+
+
+async def test_folded_denials_are_counted_apart_from_failures_that_only_quote_one():
+    async def pay(number: int):
+        raise ValueError("The host denied the call to pay")
+
+    lead = agent(tools=[fine, needs_approval(pay, when=lambda given: given["number"] % 3 == 0)])
+    async with Orchestrator(on_approval=lambda request: False) as orc:
+        script = FILL + "for i = 1, 900 do pcall(pay, i) end"
+        [snippet] = (await orc.eval(lead, script, max_tree_memory=MB)).trace.children
+    kept = Counter(states.status(node) for node in snippet.failures())
+    [failed], entries = states.counted_failures(snippet), snippet.omitted_failures
+    [denied] = [each for each in entries if each.get("denied")]
+    assert (kept["error"] + failed["count"], kept["denied"] + denied["count"]) == (600, 300)
 
 
 async def test_failures_that_all_differ_are_bounded_too():
