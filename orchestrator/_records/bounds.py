@@ -14,6 +14,11 @@ MAX_FILES_HANDED_OVER = 1000
 MAX_BYTES_SENT_BACK = 24 * 2**20
 """For a sub-agent's files. This leaves room for its answer in the 32 MB that one value may have."""
 
+MAX_LABELS = 32
+# A label has to fit in one entry of a database's index.
+MAX_LABEL_NAME = 64
+MAX_LABEL_VALUE = 256
+
 MAX_QUEUED = 100
 """How many messages can wait for one long-lived agent."""
 MAX_SUSPENSIONS = 10

@@ -1,9 +1,12 @@
 """Each private name that we use of a dependency exists, and does what we use it for."""
 
+import logging
+
 import jsonschema
 import pydantic_ai
 from ipykernel.comm.comm import BaseComm
 from ipykernel.kernelbase import Kernel
+from jupyter_client.session import Session
 from mcp import Client
 from mcp.server import MCPServer
 from mcp.server.mcpserver import Context
@@ -76,6 +79,17 @@ def test_ipykernel_has_a_cells_client_and_routes_a_comms_messages():
     ipykernel_internals.watch_arrivals(comm, seen.append)
     comm._reply_subshell_for({"content": {}}, None)
     assert seen == [{"content": {}}]
+
+
+def test_ipykernel_aborts_one_request_and_its_whole_queue():
+    session, sent, asked = Session(), [], []
+    session.send = lambda stream, kind, content, **_: sent.append((kind, content["status"]))
+    kernel = Kernel(session=session, log=logging.getLogger(__name__))
+    ipykernel_internals.abort_request(kernel, None, session.msg("execute_request"), [b"front end"])
+    assert sent == [("execute_reply", "aborted")]
+    ipykernel_internals.guard_queue(kernel, lambda: asked.append("asked"))
+    kernel._abort_queues()
+    assert asked == ["asked"]
 
 
 def test_pydantic_ai_says_which_files_a_profile_rules_out():

@@ -2,31 +2,29 @@
 
 from collections.abc import Mapping
 
+from orchestrator._records.bounds import MAX_LABEL_NAME, MAX_LABEL_VALUE, MAX_LABELS
 from orchestrator._records.errors import ConfigError
-
-# A label has to fit in one entry of a database's index.
-_MAX_LABELS, _MAX_NAME, _MAX_VALUE = 32, 64, 256
 
 
 def checked_labels(labels: object) -> dict[str, str]:
     """Return a copy of a value that was given for `labels`, or raise `ConfigError`."""
     if labels is None:
         return {}
-    if not isinstance(labels, Mapping) or len(labels) > _MAX_LABELS:
+    if not isinstance(labels, Mapping) or len(labels) > MAX_LABELS:
         raise ConfigError(
-            f'labels must be a map of up to {_MAX_LABELS} names, such as {{"tenant": "acme"}}, '
+            f'labels must be a map of up to {MAX_LABELS} names, such as {{"tenant": "acme"}}, '
             f"not {labels!r:.100}"
         )
     for name, value in labels.items():
-        if not (_is_text(name, _MAX_NAME) and name and "=" not in name):
+        if not (_is_text(name, MAX_LABEL_NAME) and name and "=" not in name):
             raise ConfigError(
-                f"a label's name must be 1 to {_MAX_NAME} printable characters, with no '=', "
+                f"a label's name must be 1 to {MAX_LABEL_NAME} printable characters, with no '=', "
                 f"not {name!r:.100}"
             )
-        if not _is_text(value, _MAX_VALUE):
+        if not _is_text(value, MAX_LABEL_VALUE):
             raise ConfigError(
-                f"the label {name!r} must be a str of up to {_MAX_VALUE} printable characters, "
-                f"not {value!r:.100}"
+                f"the label {name!r} must be a str of up to {MAX_LABEL_VALUE} printable "
+                f"characters, not {value!r:.100}"
             )
     return dict(labels)
 

@@ -81,7 +81,12 @@ class SessionGuest:
     """
 
     def __init__(
-        self, config: GuestConfig, limits: Limits, host_code: HostCode | None, state: SessionState
+        self,
+        config: GuestConfig,
+        limits: Limits,
+        host_code: HostCode | None,
+        state: SessionState,
+        file_memory: MemoryAccount | None = None,
     ) -> None:
         self.limits: Final = limits
         self.host_code: Final = host_code
@@ -100,7 +105,7 @@ class SessionGuest:
         """The seconds that the current run was last given."""
         self._memory = MemoryAccount()
         """The account that the last run was given."""
-        self.file_memory: MemoryAccount | None = None
+        self._file_memory = file_memory
         """Counts the files that snippets make, in place of that."""
         self.marker = b""
         """The current run's `RunCode.marker`, which its replay needs too."""
@@ -164,7 +169,7 @@ class SessionGuest:
 
     @property
     def _memory_for_files(self) -> MemoryAccount:
-        return self.file_memory or self._memory
+        return self._file_memory or self._memory
 
     @property
     def _holds_variables(self) -> bool:
@@ -342,13 +347,14 @@ class SessionGuest:
         inputs: dict[str, bytes],
         call: tuple[str, Raw] | None,
         names: Interface,
+        marker: bytes,
     ) -> RunCode:
         """Log the start of a run, and return the request for it."""
         held = self.saved.inputs.take_due()
         request = run_message(source, held | inputs, self.log.runs + 1)
         request.max_concurrent_calls = self.limits.max_concurrent_calls
         request.reseed, self._needs_seeds = self._needs_seeds, False
-        request.marker = self.marker
+        request.marker = self.marker = marker
         if call:
             request.function, request.arguments = call
         self.log.begin_run(request, names, inputs, held)

@@ -99,8 +99,7 @@ class Session:
         if (old.holds_dataframes if old else has_frames) and not config.dataframes:
             raise SandboxError("the saved variables hold DataFrames, which need dataframes=True")
         state = state._replace(variables=old.variables) if old else state
-        self._guest = SessionGuest(config, limits or Limits(), host_code, state)
-        self._guest.file_memory = file_memory
+        self._guest = SessionGuest(config, limits or Limits(), host_code, state, file_memory)
         self._idle_memory = 0
         servers.get().warm(self._guest.config)
         self._time_left: float | None = None
@@ -180,8 +179,8 @@ class Session:
                 checker = Checker(guest, interface, check, packed, memory, seconds)
                 if refusal := await checker.refusal(source):
                     return await guest.report(Result(error=refusal))
-            guest.marker = marker.prefix if marker else b""
-            request = guest.begin_run(source, packed, function, interface)
+            prefix = marker.prefix if marker else b""
+            request = guest.begin_run(source, packed, function, interface, prefix)
             request.streams_output = on_output is not None
             progress = RunProgress(interface, request.max_concurrent_calls)
             return await Execution(guest, handler, progress, memory, cpu).run(request, on_output)
