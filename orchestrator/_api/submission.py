@@ -7,7 +7,7 @@ from orchestrator._core.runtime import Runtime
 from orchestrator._records.errors import CancelCall
 from orchestrator._records.outcome import Cancel, Ok, ResultT
 from orchestrator._spec.reading.agent_spec import Target
-from orchestrator._spec.schemas.schema import check_result
+from orchestrator._spec.validation.schema import check_result
 
 if TYPE_CHECKING:
     from orchestrator._temporal.caller.submitted_run import SubmittedRun

@@ -18,7 +18,7 @@ from orchestrator._records.errors import CancelCall, Paused
 from orchestrator._records.text import as_json
 from orchestrator._records.trace import PREVIEW_LENGTH
 from orchestrator._spec.declarations.marks import ALWAYS
-from orchestrator._spec.schemas.checked_arguments import CheckedArguments, Values
+from orchestrator._spec.validation.checked_arguments import CheckedArguments, Values
 from sandbox.embedding import unpack
 
 

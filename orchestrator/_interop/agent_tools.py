@@ -20,7 +20,7 @@ from orchestrator._interop.tools import marks_on, when_free
 from orchestrator._records.errors import CancelCall
 from orchestrator._spec.declarations.marks import is_untrusted, options_in, rules_for
 from orchestrator._spec.declarations.tools import NEEDS_APPROVAL, ToolHook
-from orchestrator._spec.schemas.checked_arguments import CheckedArguments, Values
+from orchestrator._spec.validation.checked_arguments import CheckedArguments, Values
 from sandbox.embedding import CallFailed, in_slices, to_plain, unpack, without_url_secrets
 
 

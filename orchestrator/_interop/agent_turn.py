@@ -63,7 +63,7 @@ from orchestrator._spec.reading.pydantic_ai_agents import (
     DEPS,
     PydanticAIAgent,
 )
-from orchestrator._spec.schemas.schema import INVALID_RESULT
+from orchestrator._spec.validation.schema import INVALID_RESULT
 from sandbox.embedding import in_slices
 
 _CUT_SHORT = "The host stopped during this call. It may or may not have had effect."

@@ -29,9 +29,9 @@ from orchestrator._spec.context import Context
 from orchestrator._spec.declarations.marks import ALWAYS, options_in
 from orchestrator._spec.declarations.tools import NEEDS_APPROVAL, Tool, ValueWithNote
 from orchestrator._spec.reading.names import usable_names
-from orchestrator._spec.schemas.checked_arguments import CheckedArguments, Values
-from orchestrator._spec.schemas.inputs import with_defaults
-from orchestrator._spec.schemas.tool_arguments import DEFAULT_MAX_SIZE, ToolArguments
+from orchestrator._spec.validation.checked_arguments import CheckedArguments, Values
+from orchestrator._spec.validation.inputs import with_defaults
+from orchestrator._spec.validation.tool_arguments import DEFAULT_MAX_SIZE, ToolArguments
 from sandbox.embedding import (
     CallFailed,
     ToolThreads,

@@ -22,11 +22,11 @@ from orchestrator._spec.declarations.tools import (
     SessionExpired,
     ToolServer,
 )
-from orchestrator._spec.schemas.checked_arguments import CheckedArguments
-from orchestrator._spec.schemas.inputs import with_defaults
-from orchestrator._spec.schemas.json_schemas import all_properties
-from orchestrator._spec.schemas.tool_arguments import DEFAULT_MAX_SIZE, ToolArguments
 from orchestrator._spec.settings import did_you_mean
+from orchestrator._spec.validation.checked_arguments import CheckedArguments
+from orchestrator._spec.validation.inputs import with_defaults
+from orchestrator._spec.validation.json_schemas import all_properties
+from orchestrator._spec.validation.tool_arguments import DEFAULT_MAX_SIZE, ToolArguments
 from sandbox.embedding import CallFailed, cut, task_group
 
 _SECONDS_TO_CHECK = 5

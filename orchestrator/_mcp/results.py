@@ -32,7 +32,7 @@ from orchestrator._records.bounds import (
 from orchestrator._records.text import as_json
 from orchestrator._spec.declarations.tools import ValueWithNote
 from orchestrator._spec.reading.names import usable_names
-from orchestrator._spec.schemas.json_schemas import (
+from orchestrator._spec.validation.json_schemas import (
     HOW_SIZE_IS_COUNTED,
     Json,
     forms_of,

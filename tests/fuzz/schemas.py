@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from orchestrator import ConfigError
 from orchestrator._mcp.results import ToolResults
 from orchestrator._model.prompts.notation import Notation
-from orchestrator._spec.schemas.json_schemas import with_definitions_apart
-from orchestrator._spec.schemas.schema import schema_of
-from orchestrator._spec.schemas.tool_arguments import ToolArguments, checkable_part
+from orchestrator._spec.validation.json_schemas import with_definitions_apart
+from orchestrator._spec.validation.schema import schema_of
+from orchestrator._spec.validation.tool_arguments import ToolArguments, checkable_part
 from sandbox.embedding import Mismatch
 from tests.fuzz.properties import for_all
 from tests.fuzz.strategies import LANGUAGES, PLAIN_VALUES

@@ -19,7 +19,7 @@ from pydantic_ai.toolsets import CombinedToolset, FunctionToolset
 from orchestrator._mcp.repl import state_of
 from orchestrator._model import pydantic_ai_internals
 from orchestrator._notebook.widgets import ipykernel_internals
-from orchestrator._spec.schemas.json_unevaluated import followed
+from orchestrator._spec.validation.json_unevaluated import followed
 
 
 def test_pydantic_ai_has_a_providers_own_client():

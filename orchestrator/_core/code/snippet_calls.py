@@ -15,7 +15,7 @@ from orchestrator._records.outcome import Ok
 from orchestrator._records.text import as_json, as_text
 from orchestrator._records.trace import PREVIEW_LENGTH
 from orchestrator._spec.declarations.tools import ValueWithNote
-from orchestrator._spec.schemas.inputs import by_name
+from orchestrator._spec.validation.inputs import by_name
 from sandbox import Media
 from sandbox.embedding import (
     CallFailed,

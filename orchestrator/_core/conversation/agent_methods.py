@@ -14,8 +14,8 @@ from orchestrator._records.reason import Reason
 from orchestrator._spec.context import Context
 from orchestrator._spec.declarations.contracts import Contract
 from orchestrator._spec.reading.own_methods import tidied
-from orchestrator._spec.schemas.inputs import bind_method
-from orchestrator._spec.schemas.schema import INVALID_RESULT
+from orchestrator._spec.validation.inputs import bind_method
+from orchestrator._spec.validation.schema import INVALID_RESULT
 from sandbox.embedding import HostFunction, sendable
 
 

@@ -39,7 +39,7 @@ from orchestrator._records.text import parts_of, whole_text, with_bytes_as_text,
 from orchestrator._spec.reading.agent_spec import AgentSpec, Target
 from orchestrator._spec.reading.attachments import AttachedTask, Attachments, attached
 from orchestrator._spec.reading.tasks import ContinueTurn, ScriptTask, Steering
-from orchestrator._spec.schemas.schema import INVALID_RESULT, check_result
+from orchestrator._spec.validation.schema import INVALID_RESULT, check_result
 from sandbox import Media, SnippetError
 from sandbox.embedding import in_slices, split_images
 

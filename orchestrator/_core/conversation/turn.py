@@ -31,7 +31,7 @@ from orchestrator._records.text import as_json, as_text
 from orchestrator._records.trace import CORRECTED, PREVIEW_LENGTH
 from orchestrator._spec.declarations.config import Config, fenced_language
 from orchestrator._spec.reading.tasks import ScriptTask
-from orchestrator._spec.schemas.schema import check_result, checked_within
+from orchestrator._spec.validation.schema import check_result, checked_within
 from sandbox import Media
 from sandbox.embedding import Mismatch, split_images
 

@@ -32,7 +32,7 @@ from orchestrator._records.trace import INTERRUPTED, PREVIEW_LENGTH, WITHHELD, N
 from orchestrator._spec.reading.agent_spec import Target
 from orchestrator._spec.reading.attachments import attached
 from orchestrator._spec.reading.tasks import task_by_name
-from orchestrator._spec.schemas.choices import choices_in, is_among
+from orchestrator._spec.validation.choices import choices_in, is_among
 from sandbox.embedding import to_plain
 
 NOT_REPEATED = Reason(

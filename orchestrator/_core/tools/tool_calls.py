@@ -34,7 +34,7 @@ from orchestrator._spec.declarations.tools import (
     ToolHook,
     original,
 )
-from orchestrator._spec.schemas.checked_arguments import CheckedArguments, of_function
+from orchestrator._spec.validation.checked_arguments import CheckedArguments, of_function
 from sandbox.embedding import (
     CallFailed,
     HostFunction,

@@ -22,8 +22,8 @@ from orchestrator._spec.declarations.tools import (
     check_marks,
 )
 from orchestrator._spec.reading.agent_spec import AgentSpec
-from orchestrator._spec.schemas.checked_arguments import CheckedArguments
-from orchestrator._spec.schemas.inputs import with_defaults
+from orchestrator._spec.validation.checked_arguments import CheckedArguments
+from orchestrator._spec.validation.inputs import with_defaults
 from sandbox.embedding import CallFailed, in_slices
 
 

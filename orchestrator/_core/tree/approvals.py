@@ -15,7 +15,7 @@ from orchestrator._records.events import ApprovalRequested
 from orchestrator._records.reason import Reason
 from orchestrator._records.trace import EXPOSED_BY
 from orchestrator._spec.declarations.marks import ApprovalRule
-from orchestrator._spec.schemas.checked_arguments import differences
+from orchestrator._spec.validation.checked_arguments import differences
 from sandbox.embedding import call_function, in_slices, pack, to_plain, unpack
 
 CANNOT_PAUSE = Reason(

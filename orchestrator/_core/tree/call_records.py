@@ -16,7 +16,7 @@ import anyio
 from orchestrator._core.tree.checkpoints import CallRecord, FinishedPart
 from orchestrator._core.tree.protocols import RunningAgent
 from orchestrator._spec.reading.agent_spec import Target
-from orchestrator._spec.schemas.checked_arguments import CheckedArguments
+from orchestrator._spec.validation.checked_arguments import CheckedArguments
 from sandbox.embedding import MemoryAccount, MemoryRefused, in_slices, size_of
 
 NO_RECORD = CallRecord()

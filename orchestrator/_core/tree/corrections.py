@@ -10,7 +10,7 @@ from orchestrator._records.errors import CancelCall, ConfigError
 from orchestrator._records.reason import Reason
 from orchestrator._records.text import as_json
 from orchestrator._records.trace import CORRECTED, PREVIEW_LENGTH
-from orchestrator._spec.schemas.checked_arguments import Values, differences
+from orchestrator._spec.validation.checked_arguments import Values, differences
 from sandbox.embedding import in_slices, unpack
 
 T = TypeVar("T")

@@ -45,7 +45,7 @@ from orchestrator._records.trace import (
 from orchestrator._spec.context import Context
 from orchestrator._spec.declarations.config import fenced_language
 from orchestrator._spec.reading.agent_spec import AgentSpec
-from orchestrator._spec.schemas.schema import Schema
+from orchestrator._spec.validation.schema import Schema
 from sandbox.embedding import MemoryAccount, Mounted, PerProcess
 
 logger = logging.getLogger("orchestrator")

@@ -11,7 +11,7 @@ from orchestrator._records.text import listed
 from orchestrator._spec.declarations.config import Config
 from orchestrator._spec.reading.agent_spec import AgentSpec, SubAgentSpec
 from orchestrator._spec.reading.pydantic_ai_agents import NO_DESCRIPTION, PydanticAIAgent
-from orchestrator._spec.schemas.schema import Schema
+from orchestrator._spec.validation.schema import Schema
 from sandbox.embedding import can_have_folder
 
 _NAMES = {"lua": "Lua 5.4", "python": "Python"}

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import PydanticUserError
 
 from orchestrator._records.text import as_json
-from orchestrator._spec.schemas.json_schemas import (
+from orchestrator._spec.validation.json_schemas import (
     Json,
     alternatives,
     branches_in,

@@ -10,8 +10,8 @@ from pydantic_ai.tools import ToolDefinition
 from orchestrator._model.prompts.instructions import instructions
 from orchestrator._spec.declarations.contracts import Contract
 from orchestrator._spec.reading.agent_spec import AgentSpec
-from orchestrator._spec.schemas.json_schemas import flatten, parts_of, with_definitions_apart
-from orchestrator._spec.schemas.schema import JsonSchema, Schema
+from orchestrator._spec.validation.json_schemas import flatten, parts_of, with_definitions_apart
+from orchestrator._spec.validation.schema import JsonSchema, Schema
 from sandbox.embedding import in_slices
 
 RUN_CODE = "run_code"

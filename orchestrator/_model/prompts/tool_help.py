@@ -7,8 +7,8 @@ from orchestrator._model.prompts import tool_docs
 from orchestrator._model.prompts.tool_search import Document, SearchIndex, topics
 from orchestrator._spec.declarations.tools import Function, Tool
 from orchestrator._spec.reading.agent_spec import AgentSpec
-from orchestrator._spec.schemas.json_schemas import all_properties
 from orchestrator._spec.settings import did_you_mean
+from orchestrator._spec.validation.json_schemas import all_properties
 from sandbox.embedding import HostFunction, cut
 
 _INDEX_LENGTH = 8_000

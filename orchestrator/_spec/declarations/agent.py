@@ -14,8 +14,8 @@ from orchestrator._spec.declarations.budget import Budget
 from orchestrator._spec.declarations.config import Config, ModelOrName
 from orchestrator._spec.declarations.contracts import BoundContract
 from orchestrator._spec.declarations.tools import Tool, tool_from
-from orchestrator._spec.schemas.schema import schema_of
 from orchestrator._spec.settings import Settings, did_you_mean
+from orchestrator._spec.validation.schema import schema_of
 from sandbox.embedding import check_name, sendable, without_marks
 
 T = TypeVar("T")

@@ -11,9 +11,9 @@ from pydantic import Field
 from orchestrator._records.errors import ConfigError
 from orchestrator._records.outcome import ResultT
 from orchestrator._spec.declarations.budget import Budget
-from orchestrator._spec.schemas.inputs import Inputs, SchemaInputs, SignatureInputs
-from orchestrator._spec.schemas.schema import Schema, schema_of
 from orchestrator._spec.settings import Settings
+from orchestrator._spec.validation.inputs import Inputs, SchemaInputs, SignatureInputs
+from orchestrator._spec.validation.schema import Schema, schema_of
 from sandbox.embedding import marks_of, without_marks
 
 Narrowing: TypeAlias = bool | Sequence[str]

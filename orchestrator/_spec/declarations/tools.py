@@ -14,12 +14,12 @@ from orchestrator._spec.context import Context
 from orchestrator._spec.declarations.human import HumanTool
 from orchestrator._spec.declarations.marks import check_only, options_in
 from orchestrator._spec.declarations.native_tools import is_native_tool
-from orchestrator._spec.schemas.checked_arguments import CheckedArguments
+from orchestrator._spec.validation.checked_arguments import CheckedArguments
 from sandbox import Media
 from sandbox.embedding import CallFailed, HostFunction, marks_of, without_marks
 
 if TYPE_CHECKING:  # it loads jsonschema, which is slow
-    from orchestrator._spec.schemas.tool_arguments import ToolArguments
+    from orchestrator._spec.validation.tool_arguments import ToolArguments
 
 Language: TypeAlias = Literal["lua", "python"]
 

@@ -16,8 +16,8 @@ from orchestrator._spec.declarations.marks import ApprovalRule, rules_for
 from orchestrator._spec.declarations.options import portable
 from orchestrator._spec.declarations.tools import Tool
 from orchestrator._spec.reading.own_methods import fixed_instructions
-from orchestrator._spec.schemas.schema import Schema
 from orchestrator._spec.settings import did_you_mean
+from orchestrator._spec.validation.schema import Schema
 
 
 @dataclass(eq=False)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from orchestrator._records.errors import ConfigError
 from orchestrator._spec.declarations.agent import Agent, CallSite
 from orchestrator._spec.declarations.config import Config
-from orchestrator._spec.schemas.schema import schema_of
+from orchestrator._spec.validation.schema import schema_of
 
 if TYPE_CHECKING:
     from pydantic_ai.agent import AbstractAgent

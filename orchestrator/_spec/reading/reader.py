@@ -25,8 +25,8 @@ from orchestrator._spec.reading.agent_spec import AgentSpec, Placement, SubAgent
 from orchestrator._spec.reading.names import check_names
 from orchestrator._spec.reading.own_methods import check_methods, has_instructions
 from orchestrator._spec.reading.pydantic_ai_agents import as_agent
-from orchestrator._spec.schemas.schema import Schema, schema_of
 from orchestrator._spec.settings import did_you_mean, given_fields
+from orchestrator._spec.validation.schema import Schema, schema_of
 from sandbox.embedding import marks_of, without_marks
 
 _DEFINITION = ("tools", "agents", "returns", "budget", "config")

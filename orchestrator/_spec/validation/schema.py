@@ -38,7 +38,7 @@ class JsonSchema(Schema):
 
     def __init__(self, schema: dict[str, Any]) -> None:
         # jsonschema is slow to import, and most programs use only type hints.
-        from orchestrator._spec.schemas.json_checker import JsonChecker, dialect_of
+        from orchestrator._spec.validation.json_checker import JsonChecker, dialect_of
 
         self.json = schema
         self.field_names = []

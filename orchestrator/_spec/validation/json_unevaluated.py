@@ -8,7 +8,7 @@ from typing import Any
 
 from jsonschema import ValidationError
 
-from orchestrator._spec.schemas.json_schemas import Json
+from orchestrator._spec.validation.json_schemas import Json
 from sandbox.embedding import matches, pause
 
 

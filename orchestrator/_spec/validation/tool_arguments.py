@@ -8,9 +8,9 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from orchestrator._spec.schemas.inputs import by_name
-from orchestrator._spec.schemas.json_checker import JsonChecker, Uncheckable
-from orchestrator._spec.schemas.json_schemas import (
+from orchestrator._spec.validation.inputs import by_name
+from orchestrator._spec.validation.json_checker import JsonChecker, Uncheckable
+from orchestrator._spec.validation.json_schemas import (
     HOW_SIZE_IS_COUNTED,
     Json,
     all_properties,

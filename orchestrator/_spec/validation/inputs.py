@@ -10,14 +10,14 @@ from pydantic import PydanticUserError
 
 from orchestrator._records.errors import ConfigError
 from orchestrator._spec.context import Context
-from orchestrator._spec.schemas.json_schemas import (
+from orchestrator._spec.validation.json_schemas import (
     Json,
     all_properties,
     flatten,
     listed_in,
     types_of,
 )
-from orchestrator._spec.schemas.schema import Schema
+from orchestrator._spec.validation.schema import Schema
 from sandbox.embedding import HostFunction, Mismatch, is_keyword_table
 
 

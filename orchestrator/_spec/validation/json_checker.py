@@ -16,8 +16,8 @@ from jsonschema import ValidationError
 from referencing import Registry
 
 from orchestrator._records.text import as_json
-from orchestrator._spec.schemas.json_schemas import Json, rewrite
-from orchestrator._spec.schemas.json_unevaluated import unevaluated_items, unevaluated_properties
+from orchestrator._spec.validation.json_schemas import Json, rewrite
+from orchestrator._spec.validation.json_unevaluated import unevaluated_items, unevaluated_properties
 from sandbox.embedding import Mismatch, Repairs, matches, pause
 
 _Keyword: TypeAlias = Callable[[Any, Any, Any, Json], Iterator[ValidationError]]
