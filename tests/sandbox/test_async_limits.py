@@ -67,7 +67,8 @@ async def test_another_gather_may_take_a_dict(box):
 
 
 async def test_a_timeout_that_a_plain_call_held_up_is_reported(box):
-    result = await box.run("async with asyncio.timeout(0.001): time.sleep(0.01)")
+    # asyncio sets no timer if the time is up before the block begins, as it can be under load.
+    result = await box.run("async with asyncio.timeout(1): time.sleep(1.01)")
     assert result.error is None and "a timeout could not interrupt a plain call" in result.output
 
 
